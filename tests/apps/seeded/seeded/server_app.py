@@ -1,0 +1,17 @@
+from flwr.app import ArrayRecord
+from flwr.serverapp import ServerApp
+from flwr.serverapp.strategy import FedAvg
+
+from seeded import model
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid, context):
+    config = context.run_config
+    nodes = config["nodes"]
+    strategy = FedAvg(fraction_evaluate=0.0, min_train_nodes=nodes, min_available_nodes=nodes)
+    arrays = model.initial(config["seed"], config["size"], config["copies"], config["zeros"])
+    result = strategy.start(grid, ArrayRecord(arrays), num_rounds=config["rounds"])
+    print("final model", model.digest(result.arrays.to_numpy_ndarrays()))

@@ -1,0 +1,92 @@
+import signal
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import RELEASES, Cluster, Sandbox  # noqa: E402
+from harness.postgres import fresh_database  # noqa: E402
+
+# Each is a marker, and an option that includes the tests which bear it.
+OPTIONAL_SUITES = ("postgres", "slow")
+
+
+@pytest.fixture(scope="module", params=RELEASES, ids=str)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def sandbox(tmp_path):
+    with Sandbox(tmp_path) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture(scope="module")
+def shared_sandbox(tmp_path_factory, release):
+    """Lasts for one module's tests of one release."""
+    with Sandbox(tmp_path_factory.mktemp(f"shared-{release}-")) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture(scope="module")
+def cluster(shared_sandbox, release):
+    """Two nodes, shared within a module: a test leaves them working and its runs ended."""
+    return Cluster(shared_sandbox, release)
+
+
+@pytest.fixture
+def postgres_url():
+    with fresh_database() as url:
+        yield url
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
+def database_flags(request):
+    """Flags for `umbel serve` that choose each kind of database in turn."""
+    if request.param == "sqlite":
+        return []
+    return ["--database", request.getfixturevalue("postgres_url")]
+
+
+def pytest_addoption(parser):
+    for suite in OPTIONAL_SUITES:
+        parser.addoption(f"--{suite}", action="store_true", help=f"include tests marked {suite}")
+
+
+def pytest_configure():
+    # Sandboxes are cleaned up after an interrupt, but not after a plain SIGTERM.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def suites_left_out(config):
+    return [suite for suite in OPTIONAL_SUITES if not config.getoption(suite)]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    unwanted = [
+        item for item in items if any(map(item.get_closest_marker, suites_left_out(config)))
+    ]
+    config.hook.pytest_deselected(items=unwanted)
+    items[:] = [item for item in items if item not in unwanted]
+
+    # Tests that share processes go to one worker, so that those start only once.
+    for item in items:
+        if "shared_sandbox" in item.fixturenames:
+            group = f"{item.path.stem}-{item.callspec.params['release']}"
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for suite in suites_left_out(config):
+        terminalreporter.write_line(f"Left out: the tests marked {suite} (add --{suite})")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.failed:
+        for sandbox in Sandbox.open:
+            report.sections += sandbox.logs()
+    return report
