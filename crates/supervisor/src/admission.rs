@@ -1,0 +1,80 @@
+//! Lets only the supervised SuperNode use the relay: on a shared host, loopback is everyone's.
+//!
+//! The first caller must hold its socket in a process below the supervisor. From then on, callers
+//! must prove the throwaway key that the first one signed with.
+
+use std::{
+    collections::HashSet,
+    fs,
+    net::{Ipv4Addr, SocketAddr},
+    sync::OnceLock,
+};
+
+use http::HeaderMap;
+use umbel_transport::Connection;
+use umbel_wire::{
+    Fault, FaultKind,
+    object::Digest,
+    signature::{SignatureError, Signed},
+};
+
+pub(crate) struct Admission {
+    relay_port: u16,
+    child_key: OnceLock<Digest>,
+}
+
+#[derive(Clone)]
+struct Admitted;
+
+impl Admission {
+    pub fn new(relay_port: u16) -> Self {
+        Self { relay_port, child_key: OnceLock::new() }
+    }
+
+    pub fn admit(&self, connection: &Connection, headers: &HeaderMap) -> Result<(), Fault> {
+        if connection.memo.lock().get::<Admitted>().is_some() {
+            return Ok(());
+        }
+        let key = proven_key(headers).map_err(|e| Fault::new(FaultKind::Unauthenticated, e))?;
+        if self.child_key.get().is_none() && is_descendant(connection.peer, self.relay_port) {
+            self.child_key.get_or_init(|| key);
+        }
+        if self.child_key.get() != Some(&key) {
+            let text = "this port serves only the SuperNode that `umbel node` started";
+            return Err(Fault::new(FaultKind::Unauthenticated, text));
+        }
+        connection.memo.lock().insert(Admitted);
+        Ok(())
+    }
+}
+
+/// The timestamp's age is not checked: only root can overhear loopback to replay it.
+fn proven_key(headers: &HeaderMap) -> Result<Digest, SignatureError> {
+    let signed = Signed::from_headers(headers)?;
+    let key = signed.public_key()?;
+    signed.verify(&key)?;
+    Ok(key.fingerprint())
+}
+
+fn is_descendant(peer: SocketAddr, relay_port: u16) -> bool {
+    let held: HashSet<_> = umbel_process::descendants()
+        .into_iter()
+        .flat_map(|process| fs::read_dir(format!("/proc/{}/fd", process.pid)))
+        .flatten()
+        .filter_map(|entry| fs::read_link(entry.ok()?.path()).ok())
+        .collect();
+    // gRPC reaches IPv4 addresses through IPv6 sockets.
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(fs::read_to_string);
+    // Ports alone identify the socket only if the caller cannot choose another loopback address.
+    peer.ip() == Ipv4Addr::LOCALHOST
+        && (tables.iter().flatten().flat_map(|table| table.lines()))
+            .filter_map(|row| inode_of(row, peer.port(), relay_port))
+            .any(|inode| held.contains(std::path::Path::new(&format!("socket:[{inode}]"))))
+}
+
+/// The inode in a row of `/proc/net/tcp`, if the row leads from port `from` to port `to`.
+fn inode_of(row: &str, from: u16, to: u16) -> Option<&str> {
+    let fields: Vec<_> = row.split_whitespace().collect();
+    let port = |index: usize| u16::from_str_radix(fields.get(index)?.split_once(':')?.1, 16).ok();
+    fields.get(9).copied().filter(|_| port(1) == Some(from) && port(2) == Some(to))
+}

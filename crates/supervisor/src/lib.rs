@@ -1,0 +1,23 @@
+//! Keeps one stock SuperNode working: what `umbel node` runs.
+//!
+//! The SuperNode calls a relay on loopback, which signs for it with a key that outlasts it. The
+//! calls show what the SuperNode is waiting for and `/proc` shows whether that can still come, so
+//! a broken node is told from a slow one without a deadline on its work.
+//!
+//! The supervisor adopts and reaps every orphan below it, so it needs a process to itself.
+
+mod activity;
+mod admission;
+mod command;
+mod forward;
+mod health;
+mod identity;
+mod relay;
+mod supervise;
+mod tree;
+mod upstream;
+
+pub use command::NodeCommand;
+pub use identity::{Identity, Name};
+pub use supervise::{Options, supervise};
+pub use upstream::Locate;
