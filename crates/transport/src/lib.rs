@@ -1,0 +1,17 @@
+//! gRPC and Flower's protobuf-over-HTTP, on one port and through one set of handlers.
+//!
+//! The framing is done here rather than by tonic's server, which reads a whole message into memory
+//! before a handler sees it. Here a caller is admitted on its headers alone, and large objects
+//! stream through in both directions.
+
+mod call;
+mod incoming;
+mod listener;
+mod outgoing;
+mod router;
+
+pub use call::{Call, Connection, Protocol};
+pub use incoming::Incoming;
+pub use listener::{bind, serve};
+pub use outgoing::{Body, Reply, refusal};
+pub use router::{Api, Router, Routes, Rpc};

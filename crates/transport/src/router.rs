@@ -1,0 +1,250 @@
+//! Maps paths to handlers, and admits each caller before its body is read.
+
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::BodyExt;
+use prost::Message;
+use tower::BoxError;
+use umbel_wire::{Audience, Fault, FaultKind};
+
+use crate::{Body, Call, Connection, Incoming, Protocol, Reply, outgoing::full, refusal};
+
+/// A group of calls with one kind of caller.
+pub trait Api: Send + Sync + 'static {
+    type Caller: Send + 'static;
+    const AUDIENCE: Audience;
+
+    fn admit(&self, call: &Call) -> Result<Self::Caller, Fault>;
+}
+
+/// A call's name and the size limit of its request.
+#[derive(Clone, Copy)]
+pub struct Rpc {
+    name: &'static str,
+    limit: usize,
+}
+
+impl Rpc {
+    pub fn limited(name: &'static str, limit: usize) -> Self {
+        Self { name, limit }
+    }
+}
+
+impl From<&'static str> for Rpc {
+    fn from(name: &'static str) -> Self {
+        Self::limited(name, 64 << 10)
+    }
+}
+
+type Handler = Arc<dyn Fn(Call, Body) -> BoxFuture<'static, Response<Body>> + Send + Sync>;
+type HealthCheck = Arc<dyn Fn() -> Result<(), Fault> + Send + Sync>;
+
+/// Builds the routes of one service.
+pub struct Routes<A> {
+    api: Arc<A>,
+    grpc_service: &'static str,
+    http_prefix: Option<&'static str>,
+    handlers: HashMap<String, Handler>,
+}
+
+impl<A: Api> Routes<A> {
+    pub fn new(api: Arc<A>, grpc_service: &'static str) -> Self {
+        Self { api, grpc_service, http_prefix: None, handlers: HashMap::new() }
+    }
+
+    /// Also serves the calls that follow at `<prefix>/<name in kebab case>`.
+    pub fn over_http(mut self, prefix: &'static str) -> Self {
+        self.http_prefix = Some(prefix);
+        self
+    }
+
+    pub fn unary<Req, Res, F>(
+        self,
+        rpc: impl Into<Rpc>,
+        handler: impl Fn(Arc<A>, A::Caller, Req) -> F + Copy + Send + Sync + 'static,
+    ) -> Self
+    where
+        Req: Message + Default,
+        Res: Message,
+        F: Future<Output = Result<Res, Fault>> + Send,
+    {
+        self.replying(rpc, move |api, caller, request| {
+            handler(api, caller, request).map(|result| result.map(|res| Reply::message(&res)))
+        })
+    }
+
+    /// A handler that shapes its own reply, such as a stream.
+    pub fn replying<Req, F>(
+        self,
+        rpc: impl Into<Rpc>,
+        handler: impl Fn(Arc<A>, A::Caller, Req) -> F + Copy + Send + Sync + 'static,
+    ) -> Self
+    where
+        Req: Message + Default,
+        F: Future<Output = Result<Reply, Fault>> + Send,
+    {
+        let Rpc { name, limit } = rpc.into();
+        self.raw(name, move |api, caller, incoming: Incoming| async move {
+            let request = incoming.decode(limit).await?;
+            handler(api, caller, request).await
+        })
+    }
+
+    /// A handler that reads its request piece by piece.
+    pub fn raw<F>(
+        mut self,
+        name: &'static str,
+        handler: impl Fn(Arc<A>, A::Caller, Incoming) -> F + Copy + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<Reply, Fault>> + Send,
+    {
+        let api = self.api.clone();
+        let handler: Handler = Arc::new(move |call, body| {
+            let Call { protocol, .. } = call;
+            let peer = call.connection.peer;
+            let caller = api.admit(&call);
+            let api = api.clone();
+            Box::pin(async move {
+                let answer = async {
+                    let caller = match caller {
+                        Ok(caller) => caller,
+                        Err(fault) => {
+                            Incoming::discard(body);
+                            return Err(fault);
+                        }
+                    };
+                    let incoming = Incoming::open(protocol, body).await?;
+                    handler(api, caller, incoming).await
+                };
+                match answer.await {
+                    Ok(reply) => reply.into_response(protocol, A::AUDIENCE),
+                    Err(fault) => {
+                        log_refusal(name, peer, &fault);
+                        refusal(&fault, protocol, A::AUDIENCE)
+                    }
+                }
+            })
+        });
+        if let Some(prefix) = self.http_prefix {
+            self.handlers.insert(format!("{prefix}/{}", kebab(name)), handler.clone());
+        }
+        self.handlers.insert(format!("/{}/{name}", self.grpc_service), handler);
+        self
+    }
+}
+
+/// Clients often exit without showing why they were refused, so the server's log must.
+fn log_refusal(call: &str, peer: SocketAddr, fault: &Fault) {
+    use FaultKind::*;
+    match fault.kind {
+        RunOver | UnknownRun | UnknownNode | AlreadyFinished | Unavailable => {
+            tracing::debug!("refused {call} from {peer}: {fault}");
+        }
+        Malformed | TooLarge | Unauthenticated | Forbidden | BadApp | Conflict | Unsupported => {
+            tracing::warn!("refused {call} from {peer}: {fault}");
+        }
+    }
+}
+
+fn kebab(name: &str) -> String {
+    let mut path = String::new();
+    for letter in name.chars() {
+        if letter.is_ascii_uppercase() && !path.is_empty() {
+            path.push('-');
+        }
+        path.push(letter.to_ascii_lowercase());
+    }
+    path
+}
+
+/// All that one listener serves.
+#[derive(Clone, Default)]
+pub struct Router {
+    handlers: Arc<HashMap<String, Handler>>,
+    health: Option<HealthCheck>,
+}
+
+impl Router {
+    pub fn with<A>(mut self, routes: Routes<A>) -> Self {
+        Arc::make_mut(&mut self.handlers).extend(routes.handlers);
+        self
+    }
+
+    pub fn merge(mut self, other: &Router) -> Self {
+        let handlers = other.handlers.iter().map(|(path, handler)| (path.clone(), handler.clone()));
+        Arc::make_mut(&mut self.handlers).extend(handlers);
+        self.health = self.health.or_else(|| other.health.clone());
+        self
+    }
+
+    /// Serves `GET /health`.
+    pub fn with_health(
+        mut self,
+        check: impl Fn() -> Result<(), Fault> + Send + Sync + 'static,
+    ) -> Self {
+        self.health = Some(Arc::new(check));
+        self
+    }
+
+    fn unrouted(&self, method: &Method, path: &str, call: &Call) -> Response<Body> {
+        let fault = match &self.health {
+            Some(check) if path == "/health" => match check() {
+                Ok(()) => return Response::new(Body::default()),
+                Err(fault) => fault,
+            },
+            _ if method != Method::POST => {
+                let mut response = Response::new(full("Umbel has no page here.\n"));
+                *response.status_mut() = StatusCode::NOT_FOUND;
+                return response;
+            }
+            _ => {
+                let text = format!("{path} is not supported by Umbel, or not served on this port");
+                let fault = Fault::new(FaultKind::Unsupported, text);
+                log_refusal("a call", call.connection.peer, &fault);
+                fault
+            }
+        };
+        refusal(&fault, call.protocol, Audience::Operator)
+    }
+}
+
+impl<B> tower::Service<Request<B>> for Router
+where
+    B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let (mut parts, body) = request.into_parts();
+        // A call made inside the process has no connection.
+        let connection = (parts.extensions.remove())
+            .unwrap_or_else(|| Connection::new((Ipv4Addr::LOCALHOST, 0).into()));
+        let call =
+            Call { protocol: Protocol::of(&parts.headers), headers: parts.headers, connection };
+        let body = body.map_err(Into::into).boxed_unsync();
+        match self.handlers.get(parts.uri.path()).filter(|_| parts.method == Method::POST) {
+            Some(handler) => handler(call, body).map(Ok).boxed(),
+            None => {
+                Incoming::discard(body);
+                std::future::ready(Ok(self.unrouted(&parts.method, parts.uri.path(), &call)))
+                    .boxed()
+            }
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Flower app bundles: zip files with a `pyproject.toml` at the top.
+
+use std::{
+    collections::BTreeSet,
+    io::{Cursor, Read},
+};
+
+use serde::Deserialize;
+
+/// Flower's own limit, which its CLI applies when it builds.
+pub const MAX_FAB_BYTES: usize = 10 << 20;
+const MAX_PYPROJECT_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Manifest {
+    /// `publisher/name`
+    pub app: String,
+    pub version: String,
+    /// The keys of `[tool.flwr.app.config]`, nested ones joined with dots.
+    pub config_keys: BTreeSet<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum FabError {
+    #[error("the FAB is {0} bytes; the limit is {MAX_FAB_BYTES}")]
+    TooLarge(usize),
+    #[error("the FAB is not a zip file: {0}")]
+    NotZip(zip::result::ZipError),
+    #[error("cannot read pyproject.toml in the FAB: {0}")]
+    Unreadable(std::io::Error),
+    #[error("pyproject.toml in the FAB is larger than {MAX_PYPROJECT_BYTES} bytes")]
+    LargePyproject,
+    #[error("pyproject.toml in the FAB does not describe a Flower ServerApp: {0}")]
+    Invalid(#[from] toml::de::Error),
+    #[error("run config key `{key}` is not in the app's [tool.flwr.app.config], which has {known}")]
+    UnknownKey { key: String, known: String },
+}
+
+#[derive(Deserialize)]
+struct Pyproject {
+    project: Project,
+    tool: Tool,
+}
+
+#[derive(Deserialize)]
+struct Project {
+    name: String,
+    version: String,
+}
+
+#[derive(Deserialize)]
+struct Tool {
+    flwr: Flwr,
+}
+
+#[derive(Deserialize)]
+struct Flwr {
+    app: App,
+}
+
+#[derive(Deserialize)]
+struct App {
+    publisher: String,
+    #[serde(default)]
+    config: toml::Table,
+    #[serde(rename = "components")]
+    _components: Components,
+}
+
+#[derive(Deserialize)]
+struct Components {
+    #[serde(rename = "serverapp")]
+    _server_app: String,
+}
+
+impl Manifest {
+    pub fn read(fab: &[u8]) -> Result<Self, FabError> {
+        if fab.len() > MAX_FAB_BYTES {
+            return Err(FabError::TooLarge(fab.len()));
+        }
+        let mut zip = zip::ZipArchive::new(Cursor::new(fab)).map_err(FabError::NotZip)?;
+        let file = zip.by_name("pyproject.toml").map_err(|e| FabError::Unreadable(e.into()))?;
+        let mut text = String::new();
+        file.take(MAX_PYPROJECT_BYTES + 1)
+            .read_to_string(&mut text)
+            .map_err(FabError::Unreadable)?;
+        if text.len() as u64 > MAX_PYPROJECT_BYTES {
+            return Err(FabError::LargePyproject);
+        }
+        let Pyproject { project, tool } = toml::from_str(&text)?;
+        let app = tool.flwr.app;
+        Ok(Self {
+            app: format!("{}/{}", app.publisher, project.name),
+            version: project.version,
+            config_keys: flatten(app.config).into_iter().map(|(key, _)| key).collect(),
+        })
+    }
+
+    pub fn check_override(&self, key: &str) -> Result<(), FabError> {
+        if self.config_keys.contains(key) {
+            return Ok(());
+        }
+        let known: Vec<_> = self.config_keys.iter().map(String::as_str).collect();
+        let known = if known.is_empty() { "no keys".to_owned() } else { known.join(", ") };
+        Err(FabError::UnknownKey { key: key.to_owned(), known })
+    }
+}
+
+/// Joins the keys of nested tables with dots, as Flower does for run configs.
+pub fn flatten(table: toml::Table) -> toml::Table {
+    let mut flat = toml::Table::new();
+    for (key, value) in table {
+        match value {
+            toml::Value::Table(inner) => {
+                flat.extend(flatten(inner).into_iter().map(|(k, v)| (format!("{key}.{k}"), v)));
+            }
+            value => drop(flat.insert(key, value)),
+        }
+    }
+    flat
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    const PYPROJECT: &str = r#"
+        project = { name = "digits", version = "1.0" }
+        [tool.flwr.app]
+        publisher = "lab"
+        components.serverapp = "a:app"
+        config = { rounds = 3, optimizer.lr = 0.1 }
+    "#;
+
+    fn read(name: &str, text: &str) -> Result<Manifest, FabError> {
+        let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
+        zip.start_file(name, zip::write::SimpleFileOptions::default()).unwrap();
+        zip.write_all(text.as_bytes()).unwrap();
+        Manifest::read(&zip.finish().unwrap().into_inner())
+    }
+
+    #[test]
+    fn knows_the_app_and_its_nested_keys() {
+        let manifest = read("pyproject.toml", &PYPROJECT.replace('\n', "\r\n")).unwrap();
+        assert_eq!((&*manifest.app, &*manifest.version), ("lab/digits", "1.0"));
+        manifest.check_override("optimizer.lr").unwrap();
+        let error = manifest.check_override("lr").unwrap_err().to_string();
+        assert!(error.contains("`lr`") && error.ends_with("optimizer.lr, rounds"), "{error}");
+    }
+
+    #[test]
+    fn refuses_what_cannot_run() {
+        assert!(matches!(Manifest::read(b"text"), Err(FabError::NotZip(_))));
+        assert!(matches!(read("other.toml", PYPROJECT), Err(FabError::Unreadable(_))));
+        let bomb = "#".repeat(2 << 20);
+        assert!(matches!(read("pyproject.toml", &bomb), Err(FabError::LargePyproject)));
+        let error = read("pyproject.toml", &PYPROJECT.replace("serverapp", "agentapp"));
+        assert!(error.unwrap_err().to_string().contains("serverapp"));
+    }
+}
