@@ -1,0 +1,53 @@
+//! The rules for nodes, runs and messages.
+//!
+//! A transition is a method of [`State`] that takes a command and the time. It returns an answer,
+//! and leaves changed rows in [`State::take_changes`] and wake-ups in [`State::take_wakes`]. There
+//! is no I/O, clock or randomness here, so any history can be replayed.
+//!
+//! Whatever is called a record is durable. Pulses (when someone last called) are not: after a
+//! restart every lease begins afresh.
+
+mod changes;
+mod collecting;
+mod deadlines;
+mod delivery;
+mod explain;
+mod ids;
+mod lifecycle;
+mod liveness;
+mod membership;
+mod message;
+mod node;
+mod objects;
+mod parcel;
+mod refusal;
+mod restore;
+mod roster;
+mod run;
+mod sending;
+mod settings;
+mod settling;
+mod state;
+mod table;
+mod time;
+mod uploads;
+
+pub use changes::{Actor, Changes, Event, LogEntry, Snapshot, Subject, Topic};
+pub use collecting::{Answer, ErrorReply, Replies};
+pub use delivery::{Pulled, Reply};
+pub use explain::{Account, Wait};
+pub use ids::{BlobName, FabHash, KeyId, MessageId, NodeId, ObjectId, PullId, RunId, TokenHash};
+pub use lifecycle::{AppProof, NewRun};
+pub use membership::{Attachment, NewNode};
+pub use message::{ErrorCode, MessageRecord, NoticeRecord, Stage};
+pub use node::{Hold, HoldPhase, Node, NodeRecord, NodeState, Presence, Pulse, Supervision};
+pub use objects::{ObjectRecord, Place};
+pub use parcel::{Parcel, ParcelRecord, Role, Tree};
+pub use refusal::Refusal;
+pub use roster::{Seat, SeatRecord};
+pub use run::{App, Claim, Claimant, Config, ConfigValue, Outcome, Phase, RunRecord};
+pub use sending::Instruction;
+pub use settings::Settings;
+pub use state::State;
+pub use time::{Span, Time};
+pub use uploads::{Addressing, Need, Party, Source, Upload};

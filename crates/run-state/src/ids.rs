@@ -1,0 +1,125 @@
+//! Identifiers.
+
+use std::{fmt, num::ParseIntError, str::FromStr};
+
+macro_rules! number_id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub u64);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.0.fmt(f)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = ParseIntError;
+
+            fn from_str(text: &str) -> Result<Self, ParseIntError> {
+                text.parse().map(Self)
+            }
+        }
+    };
+}
+
+macro_rules! hex_id {
+    ($(#[$doc:meta])* $name:ident, $len:literal) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub [u8; $len]);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                let mut text = [0; 2 * $len];
+                hex::encode_to_slice(self.0, &mut text).map_err(|_| fmt::Error)?;
+                f.write_str(str::from_utf8(&text).map_err(|_| fmt::Error)?)
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Display::fmt(self, f)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = hex::FromHexError;
+
+            fn from_str(text: &str) -> Result<Self, hex::FromHexError> {
+                hex::FromHex::from_hex(text).map(Self)
+            }
+        }
+    };
+}
+
+number_id!(NodeId);
+number_id!(RunId);
+number_id!(
+    /// Tells a node's latest pull from earlier ones that are still held.
+    PullId
+);
+
+hex_id!(
+    /// The SHA-256 of an object.
+    ObjectId,
+    32
+);
+hex_id!(FabHash, 32);
+hex_id!(
+    /// The fingerprint of a node's public key.
+    KeyId,
+    32
+);
+hex_id!(
+    /// The SHA-256 of a ServerApp's token. The token itself is never stored.
+    TokenHash,
+    32
+);
+hex_id!(
+    /// Unique to one upload, so that a late delete cannot remove a new copy of the same object.
+    BlobName,
+    16
+);
+
+/// A message is known by the id of its root object.
+pub type MessageId = ObjectId;
+
+impl ObjectId {
+    pub(crate) const MIN: Self = Self([0; 32]);
+    pub(crate) const MAX: Self = Self([0xff; 32]);
+}
+
+/// Gives a field-less enum the one word by which rows, events and JSON know each variant.
+macro_rules! worded {
+    ($(#[$doc:meta])* $name:ident { $($(#[$vdoc:meta])* $variant:ident = $word:literal,)+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum $name { $($(#[$vdoc])* $variant,)+ }
+
+        impl $name {
+            pub fn word(self) -> &'static str {
+                match self { $(Self::$variant => $word,)+ }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str(self.word())
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = String;
+
+            fn from_str(word: &str) -> Result<Self, String> {
+                match word {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err(format!("`{word}` is not a known {}", stringify!($name))),
+                }
+            }
+        }
+    };
+}
+pub(crate) use worded;

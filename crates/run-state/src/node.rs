@@ -1,0 +1,127 @@
+//! What is known about a node.
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use crate::{KeyId, MessageId, NodeId, PullId, RunId, Time, ids::worded};
+
+worded! {
+    /// What operators see. It follows from presence, hold and drain.
+    NodeState {
+        Registered = "registered",
+        Ready = "ready",
+        Busy = "busy",
+        Lingering = "lingering",
+        Stalled = "stalled",
+        Offline = "offline",
+        Drained = "drained",
+        Unregistered = "unregistered",
+    }
+}
+
+worded! {
+    Presence {
+        Registered = "registered",
+        Connected = "connected",
+        /// Alive, and past a deadline for pulling or answering.
+        Stalled = "stalled",
+        /// Broken, by the word of a supervisor that is restarting it.
+        Restarting = "restarting",
+        Offline = "offline",
+        Unregistered = "unregistered",
+    }
+}
+
+worded! {
+    Supervision {
+        None = "none",
+        Supervised = "supervised",
+        /// Supervised, and restarted after each run that it worked for.
+        Recycling = "recycling",
+    }
+}
+
+worded! {
+    HoldPhase {
+        Downloading = "downloading",
+        /// A download was denied, so the confirmation must be too.
+        Denied = "denied",
+        Working = "working",
+    }
+}
+
+/// The one message that a node has taken. It outlasts the message and its run, because the node
+/// carries on with it until it pulls again.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hold {
+    pub run: RunId,
+    pub message: MessageId,
+    pub kind: String,
+    pub since: Time,
+    pub phase: HoldPhase,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeRecord {
+    pub id: NodeId,
+    pub key: KeyId,
+    pub name: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    pub supervision: Supervision,
+    /// The host that it last connected from.
+    pub address: String,
+    pub heartbeat_interval: Duration,
+    pub registered_at: Time,
+    pub presence: Presence,
+    /// The operator's reason.
+    pub drained: Option<String>,
+    pub holding: Option<Hold>,
+    /// Its process has worked for a run, and keeps memory from it.
+    pub used: bool,
+    pub state: NodeState,
+    pub since: Time,
+    pub reason: String,
+}
+
+/// Signs of life seen by this server process.
+#[derive(Clone, Debug, Default)]
+pub struct Pulse {
+    pub last_call: Option<Time>,
+    pub last_heartbeat: Option<Time>,
+    pub last_pull: Option<Time>,
+    /// Seconds that its clock is ahead of ours.
+    pub skew: f64,
+    pub(crate) reported_skew: f64,
+    pub(crate) held_pull: Option<PullId>,
+    /// When it last ended a pull, connected or let go of a message.
+    pub(crate) idle_since: Time,
+    /// Since when it has been free to take a message.
+    pub(crate) free_since: Time,
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub record: NodeRecord,
+    pub pulse: Pulse,
+}
+
+impl NodeRecord {
+    pub(crate) fn holds(&self, run: RunId, message: MessageId) -> Option<HoldPhase> {
+        let hold = self.holding.as_ref()?;
+        (hold.run == run && hold.message == message).then_some(hold.phase)
+    }
+
+    /// Whether a message to it has a chance of an answer.
+    pub(crate) fn takes_messages(&self) -> bool {
+        matches!(self.state, NodeState::Ready | NodeState::Busy | NodeState::Lingering)
+    }
+}
+
+/// The node as a sentence names it.
+impl fmt::Display for NodeRecord {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.name {
+            Some(name) => write!(f, "node {name}"),
+            None => write!(f, "node {} ({})", self.id, self.address),
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! What is known about a run.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{FabHash, RunId, Time, TokenHash, ids::worded};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum ConfigValue {
+    Bool(bool),
+    Integer(i64),
+    Float(f64),
+    Text(String),
+}
+
+/// Overrides for an app's run config.
+pub type Config = BTreeMap<String, ConfigValue>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct App {
+    /// `publisher/name`
+    pub name: String,
+    pub version: String,
+    pub fab: FabHash,
+}
+
+worded! {
+    Outcome {
+        Completed = "completed",
+        Failed = "failed",
+        Stopped = "stopped",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Pending,
+    /// Claimed; its ServerApp has not fetched its input.
+    Starting,
+    Running,
+    /// A launched ServerApp has reported a failure, and its exit status is awaited.
+    Failing {
+        details: String,
+        at: Time,
+    },
+    Finished {
+        outcome: Outcome,
+        details: String,
+        at: Time,
+    },
+}
+
+worded! {
+    Claimant {
+        /// Umbel starts and watches the ServerApp itself.
+        Launcher = "launcher",
+        /// A SuperExec does.
+        Executor = "executor",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Claim {
+    pub by: Claimant,
+    pub at: Time,
+    /// The answer to a claim can be lost, so a run is offered again until a ServerApp calls in.
+    /// The first token to be used is the only one kept.
+    pub tokens: Vec<TokenHash>,
+    pub called_in: bool,
+    /// The ServerApp names its run instead of sending its token.
+    pub tokenless: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RunRecord {
+    pub id: RunId,
+    pub app: App,
+    pub config: Config,
+    pub phase: Phase,
+    pub claim: Option<Claim>,
+    pub submitted_at: Time,
+    pub started_at: Option<Time>,
+    /// The first loss of a node or a reply.
+    pub short: Option<String>,
+    /// How many messages it has sent.
+    pub messages: u64,
+    /// How many batches it has sent of each message type.
+    pub batches: BTreeMap<String, u32>,
+    /// The time of the latest log entry.
+    pub logged_at: Time,
+    /// Finished long enough for no late logs to come, and dropped from memory.
+    pub retired: bool,
+}
+
+impl RunRecord {
+    pub fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Running | Phase::Failing { .. })
+    }
+
+    pub fn outcome(&self) -> Option<Outcome> {
+        match self.phase {
+            Phase::Finished { outcome, .. } => Some(outcome),
+            Phase::Pending | Phase::Starting | Phase::Running | Phase::Failing { .. } => None,
+        }
+    }
+
+    pub fn finished_at(&self) -> Option<Time> {
+        if let Phase::Finished { at, .. } = self.phase { Some(at) } else { None }
+    }
+
+    pub fn claimed_by(&self, claimant: Claimant) -> bool {
+        self.claim.as_ref().is_some_and(|claim| claim.by == claimant)
+    }
+
+    /// The phase as users know it.
+    pub fn status(&self) -> &'static str {
+        match self.phase {
+            Phase::Pending => "pending",
+            Phase::Starting => "starting",
+            Phase::Running | Phase::Failing { .. } => "running",
+            Phase::Finished { outcome, .. } => outcome.word(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct RunPulse {
+    pub last_call: Option<Time>,
+    /// When the ServerApp last asked for nodes, and how many it was shown.
+    pub last_listing: Option<(Time, usize)>,
+    /// When it last sent, uploaded or collected something.
+    pub last_progress: Time,
+    /// When it last showed that it polls for replies rather than waits for all of them.
+    pub last_poll: Option<Time>,
+    /// When it was last kept pending by nodes that were not free.
+    pub last_held_back: Time,
+    /// When to look next whether its wait is worth a line in its log.
+    pub report_at: Time,
+}
+
+pub(crate) struct Run {
+    pub record: RunRecord,
+    pub pulse: RunPulse,
+}

@@ -1,0 +1,51 @@
+//! The deadlines and waits that an operator can set. `None` turns a deadline off.
+
+use std::time::Duration;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// A node that makes no call for this long is offline.
+    pub node_timeout: Duration,
+    /// The same, once its connection was seen to close.
+    pub disconnect_grace: Duration,
+    /// An idle node that lives and does not pull for this long is stalled.
+    pub pull_timeout: Option<Duration>,
+    /// How long a node may linger on a finished run, and new runs wait for it.
+    pub linger_timeout: Duration,
+    /// For a run that nobody claims.
+    pub claim_timeout: Option<Duration>,
+    /// For a ServerApp that never calls in.
+    pub start_timeout: Option<Duration>,
+    /// For a ServerApp that goes silent.
+    pub app_timeout: Option<Duration>,
+    /// For a message that a free node does not take, or whose upload stands still.
+    pub take_timeout: Option<Duration>,
+    /// For a message that a node took and does not answer.
+    pub answer_timeout: Option<Duration>,
+    /// The least time that nodes and apps get to find a restarted server.
+    pub restart_grace: Duration,
+    /// A wait this old is written into the run's log and details.
+    pub report_after: Duration,
+    /// The longest that a ServerApp's pull is held.
+    pub reply_hold: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            node_timeout: Duration::from_secs(60),
+            disconnect_grace: Duration::from_secs(15),
+            pull_timeout: Some(Duration::from_secs(60)),
+            linger_timeout: Duration::from_mins(5),
+            claim_timeout: Some(Duration::from_hours(1)),
+            start_timeout: Some(Duration::from_mins(5)),
+            app_timeout: Some(Duration::from_mins(2)),
+            take_timeout: Some(Duration::from_mins(5)),
+            answer_timeout: None,
+            // After a long outage a gRPC client tries to connect only every two minutes or so.
+            restart_grace: Duration::from_mins(3),
+            report_after: Duration::from_secs(30),
+            reply_hold: Duration::from_secs(6),
+        }
+    }
+}

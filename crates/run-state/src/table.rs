@@ -1,0 +1,66 @@
+//! A map that remembers which of its rows need writing.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+    ops::Deref,
+};
+
+pub(crate) struct Table<K, V> {
+    rows: BTreeMap<K, V>,
+    dirty: BTreeSet<K>,
+}
+
+impl<K, V> Default for Table<K, V> {
+    fn default() -> Self {
+        Self { rows: BTreeMap::new(), dirty: BTreeSet::new() }
+    }
+}
+
+impl<K, V> Deref for Table<K, V> {
+    type Target = BTreeMap<K, V>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.rows
+    }
+}
+
+impl<K: Ord + Copy, V> Table<K, V> {
+    pub fn insert(&mut self, key: K, value: V) {
+        self.dirty.insert(key);
+        self.rows.insert(key, value);
+    }
+
+    /// Adds a row that is already stored.
+    pub fn restore(&mut self, key: K, value: V) {
+        self.rows.insert(key, value);
+    }
+
+    /// For a change that must be stored. The caller has checked that the row exists.
+    #[track_caller]
+    pub fn edit(&mut self, key: K) -> &mut V {
+        self.dirty.insert(key);
+        self.volatile(key)
+    }
+
+    /// For a change to the parts of a row that are not stored.
+    #[track_caller]
+    pub fn volatile(&mut self, key: K) -> &mut V {
+        self.rows.get_mut(&key).expect("the caller has checked that the row exists")
+    }
+
+    pub fn remove(&mut self, key: K) -> Option<V> {
+        let row = self.rows.remove(&key)?;
+        self.dirty.insert(key);
+        Some(row)
+    }
+
+    pub fn is_dirty(&self) -> bool {
+        !self.dirty.is_empty()
+    }
+
+    /// Each changed key, with its row unless that was removed.
+    pub fn take_dirty(&mut self) -> impl Iterator<Item = (K, Option<&V>)> {
+        mem::take(&mut self.dirty).into_iter().map(|key| (key, self.rows.get(&key)))
+    }
+}
