@@ -1,0 +1,1 @@
+"""Umbel and stock flower-superlink side by side. Run it with scripts/bench."""

@@ -1,0 +1,65 @@
+import argparse
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from bench.figure import HEADER, Figure
+from bench.layout import NEW, OLD, Release
+from bench.rows import clients, fleet, footprint, link, messages, models
+from bench.workspace import MeasurementError
+
+Row = Callable[[list[Release]], Iterator[Figure]]
+
+ROWS: dict[str, Row] = {
+    "start": footprint.start,
+    "round": clients.round_time,
+    "holding": clients.holding,
+    "message": messages.cost,
+    "scale": messages.scale,
+    "idle": fleet.idle,
+    "restart": fleet.restart,
+    "model": models.cost,
+    "large": models.large,
+    "stalled": models.stalled,
+    "link": link.upload,
+    "runs": footprint.runs,
+}
+
+
+def parse_arguments() -> tuple[list[str], list[Release]]:
+    parser = argparse.ArgumentParser(
+        prog="scripts/bench",
+        description="Prints a Markdown table. Exits with 1 if a target is missed or a row fails.",
+        epilog="rows:\n" + "\n".join(f"  {name:9}{row.__doc__}" for name, row in ROWS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="by default, all")
+    parser.add_argument("--flwr", choices=[OLD.name, NEW.name], help="by default, both")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.rows if name not in ROWS]:
+        parser.error(f"there is no row called {unknown[0]}; choose from {', '.join(ROWS)}")
+    releases = [release for release in (OLD, NEW) if arguments.flwr in (None, release.name)]
+    return arguments.rows or list(ROWS), releases
+
+
+def main() -> int:
+    rows, releases = parse_arguments()
+    # Workspaces are cleaned up after an interrupt, but not after a plain SIGTERM.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    print(HEADER, flush=True)
+    shortfalls = 0
+    for name in rows:
+        started = time.monotonic()
+        try:
+            for figure in ROWS[name](releases):
+                print(figure.line(), flush=True)
+                shortfalls += figure.target is not None and not figure.target.met
+        except MeasurementError as error:
+            print(f"Row {name} failed: {error}", file=sys.stderr)
+            shortfalls += 1
+        print(f"Row {name} took {time.monotonic() - started:.0f} s", file=sys.stderr)
+    return 1 if shortfalls else 0
+
+
+sys.exit(main())

@@ -1,0 +1,71 @@
+import json
+import time
+
+import numpy as np
+from flwr.app import ArrayRecord, Context, Message, RecordDict
+from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import FedAvg
+
+POLL_SECONDS = 0.5
+
+app = ServerApp()
+
+
+def query(node: int, pace: str) -> Message:
+    return Message(RecordDict(), node, f"query.{pace}")
+
+
+def seconds_per_round(grid: Grid, rounds: int) -> float:
+    """Leaves out one first round, in which the nodes install the app."""
+    ends: dict[int, float] = {}
+
+    def note_end(server_round: int, _arrays: ArrayRecord) -> None:
+        ends[server_round] = time.monotonic()
+
+    strategy = FedAvg(fraction_evaluate=0.0)
+    result = strategy.start(grid, ArrayRecord([np.ones(100)]), rounds + 1, evaluate_fn=note_end)
+    if len(result.train_metrics_clientapp) != rounds + 1:
+        raise RuntimeError("a round had no replies")
+    return (ends[rounds + 1] - ends[1]) / rounds
+
+
+def seconds_to_give_up(grid: Grid, slow: int, timeout: float) -> float:
+    started = time.monotonic()
+    if list(grid.send_and_receive([query(slow, "slow")], timeout=timeout)):
+        raise RuntimeError("a reply came for the node that never answers")
+    return time.monotonic() - started
+
+
+def updates_per_minute(grid: Grid, quick: int, slow: int, updates: int) -> float:
+    """Gives the quick node new work whenever it has answered, as asynchronous training does."""
+    list(grid.send_and_receive([query(quick, "quick")]))
+    started = time.monotonic()
+    waiting = set(grid.push_messages([query(slow, "slow")]))
+    for _ in range(updates):
+        waiting.update(grid.push_messages([query(quick, "quick")]))
+        while not (replies := list(grid.pull_messages(waiting))):
+            time.sleep(POLL_SECONDS)
+        (reply,) = replies
+        if reply.has_error():
+            raise RuntimeError(f"an error came instead of an update: {reply.error}")
+        waiting.remove(reply.metadata.reply_to_message_id)
+    return 60 * updates / (time.monotonic() - started)
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    config = context.run_config
+    while len(nodes := list(grid.get_node_ids())) < 2:
+        time.sleep(POLL_SECONDS)
+    quick, slow = nodes
+
+    measured: dict[str, object] = {}
+    if rounds := int(config["rounds"]):
+        measured["seconds_per_round"] = seconds_per_round(grid, rounds)
+    # Before the polling, from which a server could learn not to hold this run's pulls.
+    if timeouts := str(config["timeouts"]).split():
+        waits = {each: seconds_to_give_up(grid, slow, float(each)) for each in timeouts}
+        measured["seconds_by_timeout"] = waits
+    if updates := int(config["updates"]):
+        measured["updates_per_minute"] = updates_per_minute(grid, quick, slow, updates)
+    print("measured", json.dumps(measured), flush=True)
