@@ -134,7 +134,9 @@ impl State {
     ) -> Result<(), Refusal> {
         match self.nodes[&id].record.holds(run, message) {
             Some(HoldPhase::Denied) => return Err(Refusal::Withdrawn),
-            Some(HoldPhase::Downloading) => self.set_hold_phase(id, HoldPhase::Working),
+            Some(HoldPhase::Downloading | HoldPhase::Withdrawn) => {
+                self.set_hold_phase(id, HoldPhase::Working)
+            }
             Some(HoldPhase::Working) | None => return Ok(()),
         }
         let key = (run, message);
@@ -193,7 +195,7 @@ impl State {
 
     /// The message that the node holds, while that is still open.
     pub(crate) fn held_message(&self, id: NodeId) -> Option<MessageKey> {
-        let hold = self.nodes[&id].record.holding.as_ref()?;
+        let hold = self.nodes.get(&id)?.record.holding.as_ref()?;
         let key = (hold.run, hold.message);
         let stage = &self.messages.get(&key)?.record.stage;
         matches!(stage, Stage::Offered | Stage::Confirmed | Stage::Replying { .. }).then_some(key)

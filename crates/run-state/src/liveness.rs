@@ -2,7 +2,7 @@
 
 use std::{collections::btree_map::Entry, time::Duration};
 
-use crate::{Actor, KeyId, Node, NodeId, NodeState, Presence, Span, State, Time};
+use crate::{Actor, KeyId, NewNode, Node, NodeId, NodeState, Presence, Span, State, Time};
 
 /// The heartbeat interval that stock nodes declare, for which the node timeout is meant.
 const USUAL_HEARTBEAT: Duration = Duration::from_secs(30);
@@ -15,8 +15,8 @@ const CROWD_FACTOR: u32 = 3;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Cut {
     pub at: Time,
-    /// A new node has since connected from the same host.
-    pub succeeded: bool,
+    /// The new node that has since connected from the same host.
+    pub successor: Option<KeyId>,
 }
 
 impl State {
@@ -24,10 +24,14 @@ impl State {
     pub fn touch(&mut self, key: KeyId, now: Time) {
         let Some(&id) = self.keys.get(&key) else { return };
         self.cut.remove(&id);
-        let node = self.nodes.volatile(id);
-        node.pulse.last_call = Some(now);
-        if node.record.presence == Presence::Offline {
-            node.pulse.idle_since = now;
+        let Node { record, pulse } = self.nodes.volatile(id);
+        let was_offline = record.presence == Presence::Offline;
+        let heartbeat = record.heartbeat_interval.max(USUAL_HEARTBEAT);
+        // Where no heartbeat got through, neither could a pull.
+        if pulse.last_call.replace(now).is_none_or(|at| now.since(at) > heartbeat) || was_offline {
+            pulse.idle_since = now;
+        }
+        if was_offline {
             self.set_presence(id, Presence::Connected, "it called again", Actor::Node, now);
         }
     }
@@ -68,19 +72,21 @@ impl State {
 
     pub(crate) fn mark_cut(&mut self, id: NodeId, now: Time) {
         if is_leased(self.nodes[&id].record.presence) {
-            self.cut.entry(id).or_insert(Cut { at: now, succeeded: false });
+            self.cut.entry(id).or_insert(Cut { at: now, successor: None });
         }
     }
 
     /// A killed SuperNode comes back under a new key, and no run may sample both. The old node
     /// keeps its messages until its grace ends, since it may only share a host with the new one.
-    pub(crate) fn hide_ghosts_at(&mut self, address: &str, now: Time) {
-        let ghost = self.cut.iter_mut().find(|(id, cut)| {
+    pub(crate) fn hide_ghost_of(&mut self, new: &NewNode, now: Time) {
+        let candidates = self.cut.iter_mut().filter(|(id, cut)| {
             let record = &self.nodes[*id].record;
-            !cut.succeeded && record.name.is_none() && record.address == address
+            let is_free = cut.successor.is_none_or(|key| key == new.key);
+            is_free && record.name.is_none() && record.address == new.address
         });
-        if let Some((&id, cut)) = ghost {
-            cut.succeeded = true;
+        // After a failed commit the successor connects again, and must find the same ghost.
+        if let Some((&id, cut)) = candidates.min_by_key(|(_, cut)| cut.successor.is_none()) {
+            cut.successor = Some(new.key);
             let record = &self.nodes[&id].record;
             let loss =
                 format!("{record} lost its connection, and a new node connected from its host");
@@ -94,10 +100,12 @@ impl State {
         let (all, quiet) = leased().fold((0, 0), |(all, quiet), node| {
             (all + 1, quiet + usize::from(self.is_quiet(node, now)))
         });
-        let factor = if all >= 3 && 2 * quiet > all { CROWD_FACTOR } else { 1 };
+        if all >= 3 && 2 * quiet > all {
+            self.crowd_quiet_at = now;
+        }
         let verdicts: Vec<_> = leased()
             .filter_map(|node| {
-                let offline = self.offline_cause(node, factor, now).map(|c| (Presence::Offline, c));
+                let offline = self.offline_cause(node, now).map(|c| (Presence::Offline, c));
                 let stalled = || self.stall_cause(node, now).map(|c| (Presence::Stalled, c));
                 Some((node.record.id, offline.or_else(stalled)?))
             })
@@ -113,7 +121,8 @@ impl State {
 
     fn lease(&self, node: &Node) -> Duration {
         let declared = node.record.heartbeat_interval.div_duration_f64(USUAL_HEARTBEAT);
-        self.settings.node_timeout.mul_f64(declared.max(1.0))
+        let seconds = self.settings.node_timeout.as_secs_f64() * declared.max(1.0);
+        Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
     }
 
     /// It has missed a heartbeat, or lost its connection.
@@ -121,24 +130,30 @@ impl State {
         self.cut.contains_key(&node.record.id) || self.silence(node, now) > self.lease(node) / 2
     }
 
-    fn offline_cause(&self, node: &Node, factor: u32, now: Time) -> Option<String> {
+    fn offline_cause(&self, node: &Node, now: Time) -> Option<String> {
         let (silence, lease) = (self.silence(node, now), self.lease(node));
-        if node.pulse.last_call.is_none() {
+        let Some(last_call) = node.pulse.last_call else {
             return (silence > lease.max(self.settings.restart_grace)).then(|| {
                 format!("it has not called in the {} since the server started", Span(silence))
             });
-        }
+        };
+        // A crowd comes back one by one, each node with its next retry.
+        let is_in_crowd =
+            last_call <= self.crowd_quiet_at && now.since(self.crowd_quiet_at) <= lease / 2;
+        let factor = if is_in_crowd { CROWD_FACTOR } else { 1 };
         if let Some(cut) = self.cut.get(&node.record.id) {
             // An idle node calls again at once. Any other calls only with its next heartbeat.
             let overdue = node.record.state == NodeState::Ready || silence > lease / 2;
-            if overdue && self.charged(cut.at, now) > self.settings.disconnect_grace * factor {
+            let grace = self.settings.disconnect_grace.saturating_mul(factor);
+            if overdue && self.charged(cut.at, now) > grace {
                 return Some(format!(
                     "its connection closed at {} and it has not called since",
                     cut.at
                 ));
             }
         }
-        (silence > lease * factor).then(|| format!("it has not called for {}", Span(silence)))
+        (silence > lease.saturating_mul(factor))
+            .then(|| format!("it has not called for {}", Span(silence)))
     }
 
     fn stall_cause(&self, node: &Node, now: Time) -> Option<String> {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
-    Actor, KeyId, Node, NodeId, NodeRecord, NodeState, Presence, Pulse, Refusal, State,
+    Actor, Hold, KeyId, Node, NodeId, NodeRecord, NodeState, Presence, Pulse, Refusal, State,
     Supervision, Time, Topic,
 };
 
@@ -59,7 +59,7 @@ impl State {
     pub fn activate(&mut self, new: &NewNode, now: Time) -> Result<NodeId, Refusal> {
         let id = self.node_of(new.key, None)?;
         if self.nodes[&id].record.presence == Presence::Registered {
-            self.hide_ghosts_at(&new.address, now);
+            self.hide_ghost_of(new, now);
         }
         self.begin_process(id, new, Supervision::None, now);
         Ok(id)
@@ -241,9 +241,17 @@ impl State {
             }
             (Presence::Connected, None) => NodeState::Ready,
         };
-        if state == record.state {
-            return;
+        if state != record.state {
+            // What made it linger is what it holds, not the call that brought that to light.
+            let lingers = (state == NodeState::Lingering).then(|| why_it_lingers(record));
+            self.enter_state(id, state, lingers.as_deref().unwrap_or(cause), actor, now);
         }
+        if self.restart_order(id).is_some() {
+            self.wake(Topic::Orders(id));
+        }
+    }
+
+    fn enter_state(&mut self, id: NodeId, state: NodeState, cause: &str, actor: Actor, now: Time) {
         let Node { record, pulse } = self.nodes.edit(id);
         (record.state, record.since, record.reason) = (state, now, cause.to_owned());
         pulse.free_since = now;
@@ -253,9 +261,15 @@ impl State {
             self.fail_queued(id, &loss, now);
         }
         self.node_event(id, state.word(), cause, actor, now);
-        match state {
-            NodeState::Lingering => self.wake(Topic::Orders(id)),
-            _ => self.wake(Topic::Inbox(id)),
+        self.wake(Topic::Inbox(id));
+    }
+}
+
+fn why_it_lingers(node: &NodeRecord) -> String {
+    match &node.holding {
+        Some(Hold { kind, run, .. }) => {
+            format!("it still holds the {kind} message of run {run}, which has ended")
         }
+        None => "it is due for recycling between runs".to_owned(),
     }
 }

@@ -43,6 +43,8 @@ worded! {
 worded! {
     HoldPhase {
         Downloading = "downloading",
+        /// The server has lost the objects. The node may have them all, or be denied the next.
+        Withdrawn = "withdrawn",
         /// A download was denied, so the confirmation must be too.
         Denied = "denied",
         Working = "working",

@@ -21,8 +21,8 @@ pub struct ObjectRecord {
     pub round: Option<u32>,
 }
 
-#[derive(Default)]
-struct Demand {
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Demand {
     references: u32,
     /// The messages whose upload lacks it.
     waiting: BTreeSet<MessageId>,
@@ -31,7 +31,7 @@ struct Demand {
 #[derive(Default)]
 pub(crate) struct Objects {
     pub stored: Table<(RunId, ObjectId), ObjectRecord>,
-    demand: BTreeMap<(RunId, ObjectId), Demand>,
+    pub demand: BTreeMap<(RunId, ObjectId), Demand>,
     pub freed_blobs: Vec<BlobName>,
 }
 

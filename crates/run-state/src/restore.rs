@@ -59,6 +59,7 @@ impl State {
         let mut old = mem::replace(self, Self::restore(snapshot, self.settings.clone(), now));
         self.started_at = old.started_at;
         self.pulls = old.pulls;
+        self.crowd_quiet_at = old.crowd_quiet_at;
         self.connections = mem::take(&mut old.connections);
         self.cut = mem::take(&mut old.cut);
         self.cut.retain(|id, _| self.nodes.contains_key(id));

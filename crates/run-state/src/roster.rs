@@ -5,7 +5,7 @@ use std::{ops::RangeInclusive, time::Duration};
 
 use crate::{
     Actor, Node, NodeId, NodeState, Presence, Refusal, RunId, State, Subject, Supervision, Time,
-    Topic, ids::worded,
+    ids::worded,
 };
 
 /// How long after a server start new runs wait for nodes that were connected before. Clients retry
@@ -67,7 +67,7 @@ impl State {
         let cut = self.cut.get(&node.record.id);
         matches!(node.record.state, NodeState::Ready | NodeState::Busy)
             && node.pulse.last_call.is_some()
-            && cut.is_none_or(|cut| !cut.succeeded && now.since(cut.at) < RECONNECT)
+            && cut.is_none_or(|cut| cut.successor.is_none() && now.since(cut.at) < RECONNECT)
     }
 
     /// The nodes that new runs wait for, because each should soon be either free or gone.
@@ -75,7 +75,7 @@ impl State {
         self.nodes().filter(move |Node { record, pulse }| {
             let cut = self.cut.get(&record.id);
             match record.state {
-                _ if cut.is_some_and(|cut| cut.succeeded) => false,
+                _ if cut.is_some_and(|cut| cut.successor.is_some()) => false,
                 NodeState::Ready | NodeState::Busy | NodeState::Lingering
                     if pulse.last_call.is_none() =>
                 {
@@ -148,18 +148,10 @@ impl State {
     pub(crate) fn dismiss(&mut self, run: RunId, now: Time) {
         for id in self.nodes.keys().copied().collect::<Vec<_>>() {
             let was_seated = self.seats.remove((id, run)).is_some();
-            let cause = match &self.nodes[&id].record.holding {
-                Some(hold) if hold.run == run => {
-                    format!(
-                        "it still holds the {} message of run {run}, which has ended",
-                        hold.kind
-                    )
-                }
-                _ if was_seated => format!("it is due for recycling after run {run}"),
-                _ => continue,
-            };
-            self.refresh(id, &cause, Actor::Server, now);
-            self.wake(Topic::Orders(id));
+            let holding = self.nodes[&id].record.holding.as_ref();
+            if was_seated || holding.is_some_and(|hold| hold.run == run) {
+                self.refresh(id, "its run has ended", Actor::Server, now);
+            }
         }
     }
 }

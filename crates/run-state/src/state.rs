@@ -48,6 +48,8 @@ pub struct State {
     /// Open connections by key.
     pub(crate) connections: BTreeMap<KeyId, u32>,
     pub(crate) cut: BTreeMap<NodeId, Cut>,
+    /// When most nodes were last seen to be quiet together.
+    pub(crate) crowd_quiet_at: Time,
     pub(crate) pulls: u64,
 
     /// Events, logs, and the last form of records that have left memory.

@@ -153,7 +153,7 @@ impl State {
             let notice = || self.notices.get(&(run, id)).map(|n| Source::Notice(n.object.clone()));
             return Ok(source.or_else(notice).unwrap_or(Source::NotFound));
         };
-        let hold = self.nodes[&node].record.holding.as_ref();
+        let hold = self.nodes.get(&node).ok_or(Refusal::WrongNode(node))?.record.holding.as_ref();
         let Some(hold) = hold.filter(|hold| hold.run == run && hold.phase != HoldPhase::Working)
         else {
             return self.require_running(run).map(|_| Source::NotFound);
@@ -187,7 +187,7 @@ impl State {
         for (key, node) in hit {
             let phase = self.nodes.get(&node).and_then(|node| node.record.holds(run, key.1));
             if phase == Some(HoldPhase::Downloading) {
-                self.set_hold_phase(node, HoldPhase::Denied);
+                self.set_hold_phase(node, HoldPhase::Withdrawn);
             }
             if matches!(self.messages[&key].record.stage, Stage::Failed { .. }) {
                 self.tidy(key);

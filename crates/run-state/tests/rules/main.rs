@@ -1,0 +1,12 @@
+//! The rules as stories, one file for each subject, and a simulation that mixes them with faults.
+
+mod collecting;
+mod delivery;
+mod fixture;
+mod nodes;
+mod objects;
+mod restarts;
+mod roster;
+mod runs;
+mod samples;
+mod simulation;

@@ -1,0 +1,135 @@
+//! A run's life, its deadlines, and what it says while it waits.
+
+use umbel_run_state::{Claimant::*, *};
+
+use crate::fixture::*;
+
+#[test]
+fn a_run_that_nobody_claims_says_so_and_then_fails() {
+    let mut s = Story::new();
+    let run = s.pending_run();
+    s.pass(3600);
+    assert_says(&s.log(run), "umbel: waiting 2 s for a SuperExec");
+    assert_eq!(s.run(run).unwrap().phase, Phase::Pending);
+    s.pass(1);
+    assert_eq!(s.failure(run), "no SuperExec claimed it within 60 min");
+}
+
+#[test]
+fn waiting_for_nodes_does_not_count_against_the_claim_timeout() {
+    let mut s = Story::with(Settings { claim_timeout: Some(secs(10)), ..Settings::default() });
+    let node = s.plain_node("10.0.0.1");
+    let first = s.running_run();
+    s.give(first, node);
+    s.act(|state, now| state.stop(first, now)).unwrap();
+    let next = s.pending_run();
+    s.pass(100);
+    s.pull(node);
+    s.pass(5);
+    assert!(s.try_claim(next, Executor));
+}
+
+#[test]
+fn a_run_whose_app_never_calls_in_fails() {
+    let mut s = Story::new();
+    let run = s.pending_run();
+    s.try_claim(run, Launcher);
+    s.pass(300);
+    assert_says(&s.waits_for(run), "its ServerApp to start");
+    s.pass(1);
+    assert_says(s.failure(run), "did not call in within 5 min");
+}
+
+#[test]
+fn a_run_whose_app_goes_silent_fails() {
+    let (mut s, run, _) = one_node();
+    s.running.clear();
+    s.pass(120);
+    assert!(s.require_running(run).is_ok());
+    s.pass(1);
+    assert_says(s.failure(run), "has not called for 2 min");
+}
+
+#[test]
+fn a_lost_claim_is_offered_again_and_the_first_app_to_call_wins() {
+    let mut s = Story::new();
+    let (run, second) = (s.pending_run(), TokenHash([2; 32]));
+    assert!(s.try_claim(run, Executor));
+    assert_eq!(s.claimable(s.now), []);
+    s.pass(31);
+    assert_eq!(s.act(|state, now| state.claim(None, Executor, second, now)), Some(run));
+    assert_eq!(s.act(|state, now| state.admit_app(AppProof::Token(second), now)), Ok(run));
+    let first = AppProof::Token(token(run));
+    assert_eq!(s.act(|state, now| state.admit_app(first, now)), Err(Refusal::UnknownToken));
+}
+
+#[test]
+fn naming_a_run_admits_only_an_old_app_and_a_launched_one_only_on_its_own_listener() {
+    for (by, tokenless, admitted) in [
+        (Executor, true, [true, true]),
+        (Launcher, true, [false, true]),
+        (Executor, false, [false, false]),
+    ] {
+        let mut s = Story::new();
+        let run = s.pending_run();
+        s.try_claim(run, by);
+        s.act(|state, now| state.start(run, tokenless, now).map(drop)).unwrap();
+        let proofs = [AppProof::Named(run), AppProof::Private(run)];
+        assert_eq!(proofs.map(|p| s.act(|state, now| state.admit_app(p, now).is_ok())), admitted);
+    }
+}
+
+#[test]
+fn a_reported_failure_stands_whatever_the_exit_status() {
+    let (mut s, run, _) = one_node();
+    s.act(|state, now| state.report(run, Outcome::Failed, "ValueError.".into(), now));
+    s.act(|state, now| state.conclude(run, Outcome::Completed, "exit status 0".into(), now));
+    assert_eq!(s.failure(run), "ValueError; exit status 0");
+    let stopped = s.act(|state, now| state.stop(run, now));
+    assert_eq!(stopped, Err(Refusal::AlreadyFinished(run, Outcome::Failed)));
+}
+
+#[test]
+fn a_failed_app_that_does_not_exit_is_not_waited_for() {
+    let (mut s, run, _) = one_node();
+    s.act(|state, now| state.report(run, Outcome::Failed, "ValueError".into(), now));
+    s.pass(11);
+    assert_eq!(s.failure(run), "ValueError");
+}
+
+#[test]
+fn a_wait_is_logged_each_time_that_it_has_doubled() {
+    let (mut s, run, node) = one_node();
+    s.give(run, node);
+    s.pass(29);
+    assert_eq!(s.notable_wait(run, s.now), None);
+    s.pass(211);
+    let line = |age| {
+        format!(
+            "umbel: waiting {age} for node gpu-03: took the train message at 08:00:00 UTC, \
+             heartbeat 0 s ago\n"
+        )
+    };
+    assert_eq!(s.log(run), ["30 s", "60 s", "2 min", "4 min"].map(line).concat());
+}
+
+#[test]
+fn an_app_that_keeps_asking_for_nodes_is_told_who_is_missing() {
+    let (mut s, run, node) = one_node();
+    s.act(|state, now| state.drain(node, "new disk", now));
+    s.shown(run);
+    assert_says(&s.waits_for(run), "is shown 0; not available: node gpu-03 (drained: new disk)");
+}
+
+#[test]
+fn a_finished_run_takes_its_last_lines_and_leaves_nothing_behind() {
+    let (mut s, run, node) = one_node();
+    s.give(run, node);
+    s.send_to(run, node);
+    s.act(|state, now| state.stop(run, now)).unwrap();
+    s.act(|state, now| state.append_log(run, "goodbye\n".into(), now));
+    assert_says(&s.log(run), "goodbye");
+    s.pass(31);
+    assert_eq!(s.pull(node), None);
+    assert_eq!(Snapshot { nodes: vec![], ..s.snapshot() }, Snapshot::default());
+}

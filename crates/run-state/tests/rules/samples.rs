@@ -1,0 +1,66 @@
+//! Ids, parcels and uploads made from small numbers.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use umbel_run_state::*;
+
+pub const EPOCH: Time = Time(1_800_000_000_000_000);
+pub const TTL: Duration = Duration::from_hours(12);
+
+pub fn secs(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
+}
+
+pub fn bytes<const N: usize>(number: u64) -> [u8; N] {
+    let mut bytes = [0; N];
+    bytes[..8].copy_from_slice(&number.to_be_bytes());
+    bytes
+}
+
+pub fn object(number: u64) -> ObjectId {
+    ObjectId(bytes(number))
+}
+
+pub fn new_node(number: u64, address: &str) -> NewNode {
+    NewNode {
+        key: KeyId(bytes(number)),
+        fresh_id: NodeId(number),
+        address: address.to_owned(),
+        heartbeat_interval: secs(30),
+    }
+}
+
+pub fn new_run(id: RunId) -> NewRun {
+    let app = App { name: "test/app".into(), version: "1.0.0".into(), fab: FabHash([0; 32]) };
+    NewRun { id, app, config: Config::new() }
+}
+
+pub fn parcel(root: ObjectId, content: &[ObjectId]) -> Parcel {
+    let mut preorder = vec![(root, content.len() as u32)];
+    preorder.extend(content.iter().map(|&id| (id, 0)));
+    Parcel { envelope: Bytes::from(root.to_string()), tree: Tree::new(preorder).unwrap() }
+}
+
+pub fn instruction(node: NodeId, parcel: Parcel) -> Instruction {
+    Instruction { node, kind: "train".into(), group: String::new(), ttl: TTL, parcel }
+}
+
+pub fn to_node(run: RunId, node: NodeId) -> Addressing {
+    Addressing { run, from: Party::App, to: Party::Node(node), answers: None }
+}
+
+pub fn to_app(run: RunId, node: NodeId, answers: MessageId) -> Addressing {
+    Addressing { run, from: Party::Node(node), to: Party::App, answers: Some(answers) }
+}
+
+/// The upload of one object of a parcel.
+pub fn upload(parcel: &Parcel, id: ObjectId, addressing: Addressing) -> Upload {
+    let is_root = id == parcel.tree.root();
+    let children = parcel.tree.objects().iter().filter(|&&child| is_root && child != id);
+    Upload {
+        record: ObjectRecord { run: addressing.run, id, size: 1, place: Place::Row, round: None },
+        children: children.copied().collect(),
+        addressing: is_root.then_some(addressing),
+    }
+}

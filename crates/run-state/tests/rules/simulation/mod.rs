@@ -1,0 +1,65 @@
+//! Seeded nodes and apps that act like the stock clients, against a server that commits, fails and
+//! crashes. `UMBEL_SIM_SEEDS=N` runs N seeds, and `UMBEL_SIM_SEED=S` replays one and prints its events.
+
+mod app;
+mod checks;
+mod network;
+mod node;
+mod server;
+mod store;
+mod world;
+
+use std::{collections::BTreeSet, env, panic};
+
+use world::World;
+
+const QUICK_SEEDS: u64 = 30;
+
+/// A simulation that no longer gets this far has stopped testing much.
+const MUST_HAPPEN: [&str; 12] = [
+    "completed",
+    "failed",
+    "stopped",
+    "short",
+    "lingering",
+    "stalled",
+    "offline",
+    "drained",
+    "restarted",
+    "unregistered",
+    "crashed",
+    "reloaded",
+];
+
+fn number(variable: &str) -> Option<u64> {
+    let text = env::var(variable).ok()?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{variable} must be a number, not `{text}`")))
+}
+
+#[test]
+fn every_history_keeps_the_invariants() {
+    if let Some(seed) = number("UMBEL_SIM_SEED") {
+        World::new(seed, true).play();
+        return;
+    }
+    let mut happened = BTreeSet::new();
+    for seed in 0..number("UMBEL_SIM_SEEDS").unwrap_or(0).max(QUICK_SEEDS) {
+        match panic::catch_unwind(|| World::new(seed, false).play()) {
+            Ok(kinds) => happened.extend(kinds),
+            Err(_) => panic!("replay with: UMBEL_SIM_SEED={seed} cargo test -p umbel-run-state"),
+        }
+    }
+    for kind in MUST_HAPPEN {
+        assert!(happened.contains(kind), "no seed led to a `{kind}` event");
+    }
+}
+
+#[test]
+fn a_seed_replays_the_same_history() {
+    let history = || {
+        let mut world = World::new(1, false);
+        world.play();
+        world.server.store.events
+    };
+    assert_eq!(history(), history());
+}

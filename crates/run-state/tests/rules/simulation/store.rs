@@ -1,0 +1,112 @@
+//! A model of the database. It keeps history, and refuses a write that would change the past.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use umbel_run_state::*;
+
+#[derive(Default)]
+pub struct Store {
+    pub nodes: BTreeMap<NodeId, NodeRecord>,
+    pub runs: BTreeMap<RunId, RunRecord>,
+    pub messages: BTreeMap<(RunId, u64), MessageRecord>,
+    seats: BTreeMap<(RunId, NodeId), SeatRecord>,
+    parcels: BTreeMap<(RunId, u64, Role), ParcelRecord>,
+    objects: BTreeMap<(RunId, ObjectId), ObjectRecord>,
+    notices: BTreeMap<(RunId, ObjectId), NoticeRecord>,
+    pub events: Vec<Event>,
+    pub logs: BTreeMap<RunId, Vec<LogEntry>>,
+}
+
+fn write<K: Ord + Copy, V: Clone>(
+    table: &mut BTreeMap<K, V>,
+    (rows, removed): (&[V], &[K]),
+    key: impl Fn(&V) -> K,
+) {
+    let keys: BTreeSet<_> = rows.iter().map(&key).chain(removed.iter().copied()).collect();
+    assert_eq!(keys.len(), rows.len() + removed.len(), "a key appears twice in one commit");
+    table.extend(rows.iter().map(|row| (key(row), row.clone())));
+    removed.iter().for_each(|key| _ = table.remove(key));
+}
+
+impl Store {
+    pub fn apply(&mut self, new: &Changes) {
+        self.check_past_stands(new);
+        write(&mut self.nodes, (&new.nodes, &[]), |row| row.id);
+        write(&mut self.runs, (&new.runs, &[]), |row| row.id);
+        write(&mut self.messages, (&new.messages, &[]), |row| (row.run, row.seq));
+        write(&mut self.seats, (&new.seats, &new.removed_seats), |row| (row.run, row.node));
+        write(&mut self.parcels, (&new.parcels, &new.removed_parcels), |r| (r.run, r.seq, r.role));
+        write(&mut self.objects, (&new.objects, &new.removed_objects), |row| (row.run, row.id));
+        write(&mut self.notices, (&new.notices, &new.removed_notices), |row| (row.run, row.id));
+        self.events.extend_from_slice(&new.events);
+        for entry in &new.logs {
+            let log = self.logs.entry(entry.run).or_default();
+            assert!(log.last().is_none_or(|last| last.at < entry.at), "a log cursor went back");
+            log.push(entry.clone());
+        }
+    }
+
+    fn check_past_stands(&self, new: &Changes) {
+        for node in &new.nodes {
+            let is_told = |e: &Event| e.node == Some(node.id) && e.kind == node.state.word();
+            let old = self.nodes.get(&node.id).map(|old| old.state);
+            assert_ne!(old, Some(NodeState::Unregistered), "{node} came back");
+            assert!(old == Some(node.state) || new.events.iter().any(is_told), "no event: {node}");
+        }
+        for run in &new.runs {
+            let Some(old) = self.runs.get(&run.id) else { continue };
+            let is_told = |e: &Event| e.run == Some(run.id) && e.kind == run.status();
+            assert!(old.status() == run.status() || new.events.iter().any(is_told), "{run:?}");
+            assert!(old.outcome().is_none() || old.phase == run.phase, "a verdict changed");
+            assert!(old.short.is_none() || old.short == run.short, "a loss was forgotten");
+        }
+        for message in &new.messages {
+            let Some(old) = self.messages.get(&(message.run, message.seq)) else { continue };
+            let is_damaged = matches!(&message.stage, Stage::Failed { reason, .. } if reason.contains("damaged"));
+            assert!(!old.closed, "a closed message was written again: {message:?}");
+            assert!(
+                old.stage.is_open() || old.stage == message.stage || is_damaged,
+                "a second answer: {old:?} became {message:?}"
+            );
+        }
+        for &(run, node) in new.removed_seats.iter().filter(|key| self.seats.contains_key(key)) {
+            let is_told = |event: &Event| match event.kind.as_str() {
+                "short" => event.node == Some(node),
+                kind => ["completed", "failed", "stopped", "pending"].contains(&kind),
+            };
+            let mut events = new.events.iter().filter(|event| event.run == Some(run));
+            assert!(events.any(is_told), "run {run} lost node {node} in silence");
+        }
+    }
+
+    pub fn load(&self) -> Snapshot {
+        let is_known = |node: &&NodeRecord| node.state != NodeState::Unregistered;
+        Snapshot {
+            nodes: self.nodes.values().filter(is_known).cloned().collect(),
+            runs: self.runs.values().filter(|run| !run.retired).cloned().collect(),
+            messages: self.messages.values().filter(|message| !message.closed).cloned().collect(),
+            seats: self.seats.values().copied().collect(),
+            parcels: self.parcels.values().cloned().collect(),
+            objects: self.objects.values().cloned().collect(),
+            notices: self.notices.values().cloned().collect(),
+        }
+    }
+
+    pub fn blobs(&self) -> BTreeSet<BlobName> {
+        let name = |object: &ObjectRecord| match object.place {
+            Place::Blob(name) => Some(name),
+            Place::Row => None,
+        };
+        self.objects.values().filter_map(name).collect()
+    }
+
+    /// Every message that was ever sent under this id.
+    pub fn sendings(&self, run: RunId, id: MessageId) -> impl Iterator<Item = &MessageRecord> {
+        let of_run = self.messages.range((run, 0)..=(run, u64::MAX));
+        of_run.map(|(_, message)| message).filter(move |message| message.id == id)
+    }
+
+    pub fn has_logged(&self, run: RunId, text: &str) -> bool {
+        self.logs.get(&run).into_iter().flatten().any(|entry| entry.text.contains(text))
+    }
+}
