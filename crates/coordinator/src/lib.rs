@@ -1,0 +1,23 @@
+//! The only door to the state. It applies transitions in memory, writes the rows of many in one
+//! transaction, and lets no answer out before everything that it rests on is committed.
+
+mod apps;
+mod clock;
+mod commit;
+mod core;
+mod faults;
+mod nodes;
+mod notices;
+mod objects;
+mod runs;
+mod startup;
+
+pub use self::core::Coordinator;
+pub use apps::{Claimed, Token};
+pub use clock::Clock;
+pub use commit::Committer;
+pub use faults::{fault, store_fault};
+pub use nodes::NodeCaller;
+pub use objects::{BlobDraft, Content, Incoming, ObjectCaller, ROW_BYTES};
+pub use runs::RunView;
+pub use umbel_store::EventFilter;

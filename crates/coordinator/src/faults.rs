@@ -1,0 +1,24 @@
+//! Refusals as callers hear them.
+
+use umbel_run_state::Refusal;
+use umbel_wire::{Fault, FaultKind};
+
+pub fn fault(refusal: Refusal) -> Fault {
+    let kind = match refusal {
+        Refusal::UnknownKey | Refusal::WrongNode(_) | Refusal::UnknownToken => {
+            FaultKind::Unauthenticated
+        }
+        Refusal::UnknownNode(_) => FaultKind::UnknownNode,
+        Refusal::NotRunning(_) | Refusal::Withdrawn => FaultKind::RunOver,
+        Refusal::NotYourRun(_) | Refusal::NotYourMessage => FaultKind::Forbidden,
+        Refusal::AlreadyFinished(..) => FaultKind::AlreadyFinished,
+        Refusal::NameInUse { .. } => FaultKind::Conflict,
+        Refusal::IdInUse(_) | Refusal::Mismatch { .. } => FaultKind::Malformed,
+    };
+    Fault::new(kind, refusal)
+}
+
+/// Database trouble is always worth a retry.
+pub fn store_fault(error: umbel_store::Error) -> Fault {
+    Fault::unavailable(format!("the server cannot use its database: {error}"))
+}

@@ -1,0 +1,206 @@
+//! The bytes of objects. Small ones ride in the commit; large ones are files.
+
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::{self, ErrorKind, Write},
+    mem,
+};
+
+use bytes::Bytes;
+use umbel_run_state::{
+    Addressing, AppProof, BlobName, Changes, Need, ObjectId, ObjectRecord, Party, Place, Refusal,
+    RunId, Source, State, Time, Upload,
+};
+use umbel_store::Blobs;
+use umbel_wire::Fault;
+
+use crate::{Coordinator, NodeCaller, store_fault};
+
+/// Objects up to this size are kept in their rows.
+pub const ROW_BYTES: usize = 32 << 10;
+/// How much of those is also kept in memory, to spare their downloads a query.
+const CACHE_BYTES: usize = 16 << 20;
+
+type Key = (RunId, ObjectId);
+
+#[derive(Default)]
+pub(crate) struct Contents {
+    uncommitted: HashMap<Key, Bytes>,
+    cache: HashMap<Key, Bytes>,
+    cached_bytes: usize,
+}
+
+impl Contents {
+    fn insert(&mut self, key: Key, bytes: Bytes) {
+        if self.cached_bytes + bytes.len() <= CACHE_BYTES
+            && self.cache.insert(key, bytes.clone()).is_none()
+        {
+            self.cached_bytes += bytes.len();
+        }
+        self.uncommitted.insert(key, bytes);
+    }
+
+    pub fn take_for(&mut self, changes: &Changes) -> HashMap<Key, Bytes> {
+        for key in &changes.removed_objects {
+            self.cached_bytes -= self.cache.remove(key).map_or(0, |bytes| bytes.len());
+        }
+        mem::take(&mut self.uncommitted)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum ObjectCaller {
+    /// With the run that its request names.
+    Node(NodeCaller, RunId),
+    App(AppProof),
+}
+
+impl ObjectCaller {
+    fn admit(self, state: &mut State, now: Time) -> Result<(Party, RunId), Refusal> {
+        match self {
+            Self::Node(node, run) => Ok((Party::Node(node.id(state)?), run)),
+            Self::App(proof) => Ok((Party::App, state.admit_app(proof, now)?)),
+        }
+    }
+}
+
+/// A blob that is being written. It deletes itself unless an object comes to refer to it.
+pub struct BlobDraft {
+    blobs: Blobs,
+    name: BlobName,
+    file: Option<File>,
+}
+
+impl BlobDraft {
+    /// Blocks.
+    pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let file = match &mut self.file {
+            Some(file) => file,
+            None => self.file.insert(self.blobs.create(self.name)?),
+        };
+        file.write_all(bytes)
+    }
+}
+
+impl Drop for BlobDraft {
+    fn drop(&mut self) {
+        if self.file.take().is_some() {
+            self.blobs.delete(self.name);
+        }
+    }
+}
+
+pub enum Content<B> {
+    Bytes(Bytes),
+    Blob { size: u64, blob: B },
+}
+
+/// An uploaded object whose hash and header have been checked.
+pub struct Incoming {
+    pub id: ObjectId,
+    pub content: Content<BlobDraft>,
+    pub children: Vec<ObjectId>,
+    pub addressing: Option<Addressing>,
+    pub round: Option<u32>,
+}
+
+impl Coordinator {
+    fn blobs(&self) -> Result<&Blobs, Fault> {
+        self.blobs.as_ref().ok_or_else(|| Fault::unavailable("no server is running"))
+    }
+
+    pub fn draft_blob(&self) -> Result<BlobDraft, Fault> {
+        Ok(BlobDraft { blobs: self.blobs()?.clone(), name: Blobs::fresh_name(), file: None })
+    }
+
+    /// Whether an upload is worth reading.
+    pub async fn need(&self, caller: ObjectCaller, id: ObjectId) -> Result<Need, Fault> {
+        let tentative = self.apply(|live, now| {
+            let (party, run) = caller.admit(&mut live.state, now)?;
+            live.state.need(party, run, id)
+        });
+        match tentative.result {
+            Ok(Need::Wanted) => Ok(Need::Wanted),
+            _ => tentative.committed().await,
+        }
+    }
+
+    pub async fn store_object(
+        &self,
+        caller: ObjectCaller,
+        incoming: Incoming,
+    ) -> Result<Need, Fault> {
+        let Incoming { id, mut content, children, addressing, round } = incoming;
+        let (size, place) = match &content {
+            Content::Bytes(bytes) => (bytes.len() as u64, Place::Row),
+            Content::Blob { size, blob } => (*size, Place::Blob(blob.name)),
+        };
+        let tentative = self.apply(|live, now| {
+            let (party, run) = caller.admit(&mut live.state, now)?;
+            let record = ObjectRecord { run, id, size, place, round };
+            let need =
+                live.state.store_object(party, Upload { record, children, addressing }, now)?;
+            if let (Need::Wanted, Content::Bytes(bytes)) = (need, &content) {
+                live.contents.insert((run, id), bytes.clone());
+            }
+            Ok(need)
+        });
+        // The state answers for the blob from here on, even if the commit fails.
+        if let (Ok(Need::Wanted), Content::Blob { blob, .. }) = (&tentative.result, &mut content) {
+            blob.file = None;
+        }
+        tentative.committed().await
+    }
+
+    /// `None` if the caller has no such object.
+    pub async fn fetch_object(
+        &self,
+        caller: ObjectCaller,
+        id: ObjectId,
+    ) -> Result<Option<Content<File>>, Fault> {
+        let located = self.apply(|live, now| {
+            let (party, run) = caller.admit(&mut live.state, now)?;
+            let source = live.state.locate(party, run, id)?;
+            Ok((run, source, live.contents.cache.get(&(run, id)).cloned()))
+        });
+        let (run, source, cached) = located.committed().await?;
+        let (size, place) = match (source, cached) {
+            (Source::NotFound, _) => return Ok(None),
+            (Source::Notice(bytes), _) | (_, Some(bytes)) => {
+                return Ok(Some(Content::Bytes(bytes)));
+            }
+            (Source::Stored { size, place }, None) => (size, place),
+        };
+        let content = match place {
+            Place::Row => {
+                self.history.object(run, id).await.map_err(store_fault)?.map(Content::Bytes)
+            }
+            Place::Blob(name) => {
+                self.open_blob(name, size).await?.map(|blob| Content::Blob { size, blob })
+            }
+        };
+        if content.is_some() {
+            return Ok(content);
+        }
+        // Either it was freed just now, or it is lost. The caller's retry gets the true answer.
+        self.transact(|state, now| {
+            state.object_damaged(run, id, place, "its bytes are missing", now);
+            Ok(())
+        })
+        .await?;
+        Err(Fault::unavailable(format!("object {id} went away while it was being read")))
+    }
+
+    async fn open_blob(&self, name: BlobName, size: u64) -> Result<Option<File>, Fault> {
+        let blobs = self.blobs()?.clone();
+        let open = move || match blobs.read(name) {
+            Ok(file) => Ok((file.metadata()?.len() == size).then_some(file)),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error),
+        };
+        let opened = tokio::task::spawn_blocking(open).await.map_err(io::Error::other).flatten();
+        opened
+            .map_err(|error| Fault::unavailable(format!("the server cannot read a blob: {error}")))
+    }
+}

@@ -1,0 +1,159 @@
+//! What operators ask about runs.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{Stream, stream};
+use umbel_run_state::{
+    App, Config, FabHash, LogEntry, NewRun, Phase, Refusal, RunId, RunRecord, State, Time, Topic,
+};
+use umbel_wire::{Fault, FaultKind, fab::Manifest, object::digest};
+
+use crate::{Coordinator, core::random_id, fault, store_fault};
+
+const CACHED_FABS: usize = 2;
+/// `flwr log --show` prints only the first chunk, so a chunk takes in a long backlog.
+const ENTRIES_PER_CHUNK: u64 = 200_000;
+
+pub struct RunView {
+    pub record: RunRecord,
+    /// Why it ended as it did, or what it waits for.
+    pub details: String,
+}
+
+impl RunView {
+    fn new(record: RunRecord, state: Option<(&State, Time)>) -> Self {
+        let details = match (&record.phase, state) {
+            (Phase::Finished { details, .. }, _) => details.clone(),
+            (_, Some((state, now))) => state.notable_wait(record.id, now).unwrap_or_default(),
+            (_, None) => "unfinished when its server went away".to_owned(),
+        };
+        Self { record, details }
+    }
+}
+
+fn unknown_run(id: RunId) -> Fault {
+    Fault::new(FaultKind::UnknownRun, format!("there is no run {id}"))
+}
+
+impl Coordinator {
+    pub async fn submit(&self, fab: Bytes, config: Config) -> Result<RunId, Fault> {
+        let bad_app = |error| Fault::new(FaultKind::BadApp, error);
+        let manifest = Manifest::read(&fab).map_err(bad_app)?;
+        config.keys().try_for_each(|key| manifest.check_override(key)).map_err(bad_app)?;
+        let app = App { name: manifest.app, version: manifest.version, fab: FabHash(digest(&fab)) };
+        let id = RunId(random_id());
+        let submitted = self.apply(|live, now| {
+            live.new_fabs.insert(app.fab, fab);
+            live.state.submit(NewRun { id, app, config }, now);
+            Ok(id)
+        });
+        submitted.committed().await
+    }
+
+    pub async fn fab(&self, hash: FabHash) -> Result<Bytes, Fault> {
+        let mut cache = self.fabs.lock().await;
+        if let Some((_, fab)) = cache.iter().find(|(cached, _)| *cached == hash) {
+            return Ok(fab.clone());
+        }
+        let fab = self.history.fab(hash).await.map_err(store_fault)?;
+        let fab = fab.ok_or_else(|| {
+            Fault::new(FaultKind::BadApp, format!("FAB {hash} is not in the database"))
+        })?;
+        cache.truncate(CACHED_FABS - 1);
+        cache.insert(0, (hash, fab.clone()));
+        Ok(fab)
+    }
+
+    pub async fn stop(&self, id: RunId) -> Result<(), Fault> {
+        match self.transact(|state, now| Ok(state.stop(id, now))).await? {
+            // It has left memory, or never was.
+            Err(Refusal::NotRunning(_)) => {
+                let outcome =
+                    self.run(id).await?.record.outcome().ok_or_else(|| unknown_run(id))?;
+                Err(fault(Refusal::AlreadyFinished(id, outcome)))
+            }
+            other => other.map_err(fault),
+        }
+    }
+
+    fn view(&self, record: RunRecord, state: &State, now: Time) -> RunView {
+        RunView::new(record, self.is_serving().then_some((state, now)))
+    }
+
+    pub async fn run(&self, id: RunId) -> Result<RunView, Fault> {
+        let live =
+            self.read(|state, now| Some(self.view(state.run(id)?.clone(), state, now))).await?;
+        match live {
+            Some(view) => Ok(view),
+            None => {
+                let record = self.history.run(id).await.map_err(store_fault)?;
+                Ok(RunView::new(record.ok_or_else(|| unknown_run(id))?, None))
+            }
+        }
+    }
+
+    /// Newest first.
+    pub async fn runs(&self, limit: Option<u64>, skip: u64) -> Result<Vec<RunView>, Fault> {
+        let stored = self.history.runs(limit, skip).await.map_err(store_fault)?;
+        self.read(|state, now| {
+            let latest =
+                stored.into_iter().map(|record| state.run(record.id).cloned().unwrap_or(record));
+            latest.map(|record| self.view(record, state, now)).collect()
+        })
+        .await
+    }
+
+    /// Whether the run has ended, waited for up to `hold`.
+    pub async fn has_ended(&self, id: RunId, hold: Duration) -> Result<bool, Fault> {
+        let hold = if self.is_serving() { hold } else { Duration::ZERO };
+        let ended = self.hold(Topic::Run(id), self.now() + hold, |state, _| {
+            Ok(state.require_unfinished(id).is_err().then_some(()))
+        });
+        Ok(ended.await?.is_some())
+    }
+
+    /// The run's log after a cursor, in chunks. With `follow` it ends only when the run has.
+    pub async fn log(
+        &self,
+        id: RunId,
+        after: Time,
+        follow: bool,
+    ) -> Result<impl Stream<Item = Result<LogEntry, Fault>> + use<>, Fault> {
+        self.run(id).await?;
+        let follow = follow && self.is_serving();
+        Ok(stream::try_unfold((self.clone(), after), move |(coordinator, after)| async move {
+            let chunk = coordinator.next_chunk(id, after, follow).await?;
+            Ok(chunk.map(|chunk| {
+                let after = chunk.at;
+                (chunk, (coordinator, after))
+            }))
+        }))
+    }
+
+    async fn next_chunk(
+        &self,
+        id: RunId,
+        after: Time,
+        follow: bool,
+    ) -> Result<Option<LogEntry>, Fault> {
+        if follow {
+            let has_news = |state: &mut State, _| {
+                let is_quiet = state.require_unfinished(id).is_ok_and(|run| run.logged_at <= after);
+                Ok((!is_quiet).then_some(()))
+            };
+            while self
+                .hold(Topic::Log(id), self.now() + Duration::from_hours(1), has_news)
+                .await?
+                .is_none()
+            {}
+        }
+        let entries = self.history.log(id, after, ENTRIES_PER_CHUNK).await.map_err(store_fault)?;
+        let at = entries.last().map(|entry| entry.at);
+        Ok(at.map(|at| LogEntry {
+            run: id,
+            at,
+            text: entries.into_iter().map(|e| e.text).collect(),
+        }))
+    }
+}

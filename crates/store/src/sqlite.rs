@@ -1,0 +1,102 @@
+//! Opens a SQLite file.
+
+use std::{
+    fs::File,
+    io::{ErrorKind, Read},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use sqlx::{
+    ConnectOptions,
+    sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous},
+};
+
+use crate::{
+    Error, Owner,
+    error::at,
+    sql::{Connection, Pool},
+};
+
+/// The format is the number of migrations applied. It is kept in `PRAGMA user_version`.
+const MIGRATIONS: &[&str] = &[include_str!("../../../migrations/sqlite/0001_initial.sql")];
+const KNOWN: i64 = MIGRATIONS.len() as i64;
+const APPLICATION_ID: [u8; 4] = *b"Umbl";
+
+fn options(path: &Path) -> SqliteConnectOptions {
+    SqliteConnectOptions::new()
+        .filename(path)
+        // This keeps the WAL index in our own memory; cluster file systems cannot share it safely.
+        .vfs("unix-excl")
+        .busy_timeout(Duration::from_secs(10))
+        .statement_cache_capacity(200)
+        .disable_statement_logging()
+}
+
+fn owner_path(path: &Path) -> PathBuf {
+    path.with_added_extension("owner")
+}
+
+/// Judges the file by its header, since merely opening it with SQLite can change it.
+fn check_header(path: &Path) -> Result<(), Error> {
+    let mut header = Vec::new();
+    match File::open(path) {
+        Ok(file) => file.take(100).read_to_end(&mut header).map_err(at(path))?,
+        Err(error) if error.kind() == ErrorKind::NotFound => 0,
+        Err(error) => return Err(at(path)(error)),
+    };
+    let field = |offset: usize| header.get(offset..)?.first_chunk::<4>().copied();
+    match field(60) {
+        _ if header.is_empty() => Ok(()),
+        Some(format) if field(68) == Some(APPLICATION_ID) => {
+            check_format(path, i32::from_be_bytes(format).into())
+        }
+        _ => Err(Error::Foreign(path.display().to_string())),
+    }
+}
+
+fn check_format(path: &Path, found: i64) -> Result<(), Error> {
+    if found > KNOWN {
+        return Err(Error::Newer { place: path.display().to_string(), found, known: KNOWN });
+    }
+    Ok(())
+}
+
+pub(crate) async fn take(path: &Path) -> Result<(Connection, Owner), Error> {
+    check_header(path)?;
+    let owner = Owner::claim(&owner_path(path), path).await?;
+    File::options().create(true).append(true).mode(0o600).open(path).map_err(at(path))?;
+
+    let options = options(path).synchronous(SqliteSynchronous::Full);
+    let mut connection = Connection::Sqlite(options.connect().await?);
+    let found: i64 = connection.run("PRAGMA user_version", &[]).await?[0].get("user_version")?;
+    check_format(path, found)?;
+    let id = i32::from_be_bytes(APPLICATION_ID);
+    for (format, migration) in (1..).zip(MIGRATIONS).filter(|(format, _)| *format > found) {
+        let stamp = format!("PRAGMA application_id = {id}; PRAGMA user_version = {format}");
+        connection.script(&format!("BEGIN; {migration}; {stamp}; COMMIT")).await?;
+    }
+    // Only now, so that the application id is in the file itself and not in its WAL.
+    connection.script("PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 16777216").await?;
+    Ok((connection, owner))
+}
+
+/// They open the file for writing, because a read-only connection would want a shared WAL index.
+pub(crate) fn readers(path: &Path) -> Pool {
+    let pool = SqlitePoolOptions::new().max_connections(3).test_before_acquire(false);
+    Pool::Sqlite(pool.connect_lazy_with(options(path).pragma("query_only", "on")))
+}
+
+pub(crate) async fn visit(path: &Path) -> Result<Pool, Error> {
+    path.metadata().map_err(at(path))?;
+    Owner::check_absent(&owner_path(path), path)?;
+    check_header(path)?;
+    let pool = readers(path);
+    let found = pool.run("PRAGMA user_version", &[]).await?[0].get("user_version")?;
+    check_format(path, found)?;
+    if found < KNOWN {
+        return Err(Error::Older { place: path.display().to_string(), found });
+    }
+    Ok(pool)
+}
