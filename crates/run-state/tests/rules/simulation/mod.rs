@@ -13,7 +13,7 @@ use std::{collections::BTreeSet, env, panic};
 
 use world::World;
 
-const QUICK_SEEDS: u64 = 30;
+const QUICK_SEEDS: u64 = 48;
 
 /// A simulation that no longer gets this far has stopped testing much.
 const MUST_HAPPEN: [&str; 12] = [
