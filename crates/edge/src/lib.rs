@@ -1,0 +1,12 @@
+//! Translation between Flower's messages and Umbel's own types, as far as several APIs share it.
+//! Everything a caller sends is validated here, before any transition sees it.
+
+mod download;
+mod parcels;
+mod runs;
+mod upload;
+
+pub use download::pull_object;
+pub use parcels::{instructions, object_id, outgoing, reply};
+pub use runs::{ACCOUNT_ID, ACCOUNT_NAME, FEDERATION, TASK_TYPE, config, fab, iso, run};
+pub use upload::ObjectPush;

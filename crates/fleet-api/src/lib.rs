@@ -1,0 +1,51 @@
+//! The API that SuperNodes and their supervisors call. It translates and authenticates; all state
+//! is the coordinator's.
+
+mod admission;
+mod membership;
+mod messages;
+mod supervision;
+
+use std::{sync::Arc, time::Duration};
+
+pub use admission::SignatureChecks;
+use umbel_coordinator::Coordinator;
+use umbel_transport::{Router, Routes, Rpc};
+
+/// A reply's envelope and tree: room for about 200,000 objects.
+const REPLY_BYTES: usize = 16 << 20;
+
+pub struct Fleet {
+    pub coordinator: Coordinator,
+    pub signature_checks: SignatureChecks,
+    /// Beyond this, a signed timestamp is refused.
+    pub max_clock_skew: Duration,
+}
+
+impl Fleet {
+    pub fn router(self) -> Router {
+        let fleet = Arc::new(self);
+        let flower = Routes::new(fleet.clone(), "flwr.proto.Fleet")
+            .unary("CreateNode", membership::create)
+            .unary("DeleteNode", membership::delete)
+            .over_http("/v1/fleet")
+            .unary("RegisterNode", membership::register)
+            .unary("ActivateNode", membership::activate)
+            .unary("DeactivateNode", membership::deactivate)
+            .unary("UnregisterNode", membership::unregister)
+            .unary("SendNodeHeartbeat", membership::heartbeat)
+            .unary("PullMessages", messages::pull)
+            .unary(Rpc::limited("PushMessages", REPLY_BYTES), messages::push)
+            .unary("GetRun", messages::get_run)
+            .unary("GetFab", messages::get_fab)
+            .raw("PushObject", messages::push_object)
+            .replying("PullObject", messages::pull_object)
+            .unary("ConfirmMessageReceived", messages::confirm);
+        let supervision = Routes::new(fleet, "umbel.v1.Supervision")
+            .unary("Attach", supervision::attach)
+            .unary("Watch", supervision::watch)
+            .unary("ReportFault", supervision::report_fault)
+            .unary("Detach", supervision::detach);
+        Router::default().with(flower).with(supervision)
+    }
+}

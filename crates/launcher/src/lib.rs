@@ -1,0 +1,101 @@
+//! Starts each run's ServerApp, adopts those that an earlier server started, and ends them.
+//!
+//! A ServerApp runs under a [`shim`] that records its output and exit status in files, so it
+//! outlives a killed server. It calls a private listener that is reopened at the same address.
+
+mod files;
+mod flwr;
+pub mod shim;
+mod watch;
+
+use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
+
+pub use flwr::{find_on_path, output_tail};
+use tokio::{
+    sync::{Mutex, SetOnce},
+    task::JoinSet,
+};
+use umbel_coordinator::{Claimed, Coordinator};
+use umbel_run_state::{Claimant, RunId};
+
+use crate::files::AppFiles;
+
+const CLAIM_HOLD: Duration = Duration::from_secs(2);
+const RETRY: Duration = Duration::from_millis(500);
+
+pub struct Options {
+    /// The state directory.
+    pub dir: PathBuf,
+    /// False where SuperExecs claim the runs. ServerApps that are running are adopted either way.
+    pub starts_runs: bool,
+    pub install_dependencies: bool,
+    /// How long a ServerApp outlives its server.
+    pub orphan_timeout: Duration,
+}
+
+pub struct Launcher {
+    coordinator: Coordinator,
+    options: Options,
+    flwr: Mutex<Option<flwr::ServerAppCommand>>,
+    /// Why the server is shutting down, once it is.
+    shutdown: SetOnce<String>,
+}
+
+impl Launcher {
+    pub fn new(coordinator: Coordinator, options: Options) -> Arc<Self> {
+        Arc::new(Self { coordinator, options, flwr: Mutex::default(), shutdown: SetOnce::new() })
+    }
+
+    /// Makes [`Self::run`] fail the runs of its ServerApps with this cause, end them and return.
+    pub fn shut_down(&self, cause: &str) {
+        let _ = self.shutdown.set(cause.to_owned());
+    }
+
+    pub async fn run(self: Arc<Self>) {
+        let mut watchers = JoinSet::new();
+        let mut watched = HashMap::new();
+        // Runs that ended while no server was there may still have a process.
+        let mut unwatched = AppFiles::list(&self.options.dir);
+        loop {
+            while let Some(ended) = watchers.try_join_next_with_id() {
+                let task = ended.map_or_else(|error| error.id(), |(task, ())| task);
+                watched.retain(|_, watcher| *watcher != task);
+            }
+            unwatched.extend(self.launched_runs().await);
+            for run in unwatched.drain(..) {
+                watched
+                    .entry(run)
+                    .or_insert_with(|| watchers.spawn(self.clone().attend(run, None)).id());
+            }
+            let claimed = tokio::select! {
+                biased;
+                _ = self.shutdown.wait() => break,
+                claimed = self.claim() => claimed,
+            };
+            if let Some(Claimed { run, token }) = claimed {
+                watched
+                    .insert(run.id, watchers.spawn(self.clone().attend(run.id, Some(token))).id());
+            }
+        }
+        watchers.join_all().await;
+    }
+
+    /// Also finds a run whose claim was committed although the commit was reported as failed.
+    async fn launched_runs(&self) -> Vec<RunId> {
+        let runs = self.coordinator.read(|state, _| {
+            let unfinished = state.runs().filter(|run| run.outcome().is_none());
+            unfinished.filter(|run| run.claimed_by(Claimant::Launcher)).map(|run| run.id).collect()
+        });
+        runs.await.unwrap_or_default()
+    }
+
+    async fn claim(&self) -> Option<Claimed> {
+        if self.options.starts_runs
+            && let Ok(claimed) = self.coordinator.claim(None, Claimant::Launcher, CLAIM_HOLD).await
+        {
+            return claimed;
+        }
+        tokio::time::sleep(CLAIM_HOLD).await;
+        None
+    }
+}

@@ -1,1 +1,116 @@
-fn main() {}
+//! The `umbel` command.
+
+mod client;
+mod commands;
+mod durations;
+mod exit;
+mod logging;
+mod node;
+mod output;
+mod serve;
+mod server_file;
+mod signals;
+
+use std::{
+    env,
+    ffi::OsString,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
+
+use clap::Parser;
+use umbel_run_state::RunId;
+
+use crate::{commands::*, exit::Status};
+
+/// A federated-learning coordinator for unmodified Flower clients.
+#[derive(Parser)]
+#[command(version, propagate_version = true, after_help = exit::HELP)]
+enum Command {
+    /// Run the server, in the place of flower-superlink
+    Serve(Box<serve::Flags>),
+    /// Build and submit a Flower app
+    Run(run::Args),
+    /// Wait for a run to end, and exit with its outcome
+    Wait(runs::WaitArgs),
+    /// List runs, newest first
+    Runs(runs::ListArgs),
+    /// Print a run's log
+    Logs(runs::LogsArgs),
+    /// Stop a run
+    Stop(runs::StopArgs),
+    /// List nodes, or take one out of service
+    Nodes(nodes::Args),
+    /// Say what a run waits for, or what is the matter with a node
+    Why(why::Args),
+    /// List what happened to runs and nodes
+    Events(why::EventsArgs),
+    /// Run a SuperNode under supervision
+    Node(node::Args),
+    #[command(hide = true)]
+    Shim {
+        dir: PathBuf,
+        run: RunId,
+        orphan_millis: u64,
+        #[arg(last = true)]
+        command: Vec<OsString>,
+    },
+}
+
+impl Command {
+    fn from_arguments() -> Self {
+        let mut arguments: Vec<_> = env::args_os().collect();
+        let name = arguments.first().and_then(|program| Path::new(program).file_name());
+        if name.is_some_and(|name| name == "flower-superlink") {
+            arguments.splice(1..1, ["serve".into(), "--as-superlink".into()]);
+        }
+        Self::parse_from(arguments)
+    }
+
+    async fn execute(self) -> anyhow::Result<Status> {
+        match self {
+            Self::Serve(flags) => serve::run(*flags).await,
+            Self::Run(args) => run::run(args).await,
+            Self::Wait(args) => runs::wait(args).await,
+            Self::Runs(args) => runs::list(args).await,
+            Self::Logs(args) => runs::logs(args).await,
+            Self::Stop(args) => runs::stop(args).await,
+            Self::Nodes(args) => nodes::run(args).await,
+            Self::Why(args) => why::run(args).await,
+            Self::Events(args) => why::events(args).await,
+            Self::Node(args) => {
+                logging::start(true, None)?;
+                node::run(args).await
+            }
+            Self::Shim { dir, run, orphan_millis, command } => {
+                umbel_launcher::shim::run(
+                    &dir,
+                    run,
+                    Duration::from_millis(orphan_millis),
+                    &command,
+                )
+                .await?;
+                Ok(Status::Completed)
+            }
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let command = Command::from_arguments();
+    // Only a server has use for a thread on every core of a large host.
+    let mut builder = match command {
+        Command::Serve(_) | Command::Run(_) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let outcome =
+        builder.max_blocking_threads(32).enable_all().build().map_err(Into::into).and_then(
+            |runtime| {
+                let outcome = runtime.block_on(command.execute());
+                runtime.shutdown_timeout(Duration::from_secs(1));
+                outcome
+            },
+        );
+    outcome.unwrap_or_else(exit::report).into()
+}

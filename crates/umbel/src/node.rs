@@ -1,13 +1,16 @@
 //! `umbel node`: reads the command line and hands over to the supervisor.
 
-use std::{io, path::PathBuf, sync::Arc};
+use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail, ensure};
-use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use umbel_supervisor::{Identity, Locate, Name, NodeCommand, Options, supervise};
 
-use crate::{exit::Status, server_file::ServerFile};
+use crate::{
+    exit::Status,
+    server_file::{ServerFile, this_host},
+    signals,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,6 +35,9 @@ pub struct Args {
     /// Where to keep the node's key [default: DIR/nodes/NAME.key]
     #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
+    /// End when this process, which started the supervisor, is gone
+    #[arg(long, hide = true, value_name = "PID")]
+    parent: Option<u32>,
     /// flower-supernode and its arguments; it needs no address or port
     #[arg(last = true, required = true, value_name = "COMMAND")]
     command: Vec<String>,
@@ -61,13 +67,13 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         locate,
         command,
     };
-    supervise(options, stop_signal()?).await?;
+    supervise(options, stop_signal(args.parent)?).await?;
     Ok(Status::Completed)
 }
 
 impl Args {
     fn name(&self) -> anyhow::Result<Name> {
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let host = this_host();
         let from_host =
             || host.parse::<Name>().with_context(|| format!("give host {host} a --name"));
         self.name.clone().map_or_else(from_host, Ok)
@@ -105,15 +111,19 @@ fn published_address(dir: &std::path::Path) -> io::Result<String> {
     Ok(file.reach(&file.addresses.fleet))
 }
 
-fn stop_signal() -> io::Result<CancellationToken> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
+fn stop_signal(parent: Option<u32>) -> io::Result<CancellationToken> {
+    let termination = signals::termination()?;
     let stop = CancellationToken::new();
     let guard = stop.clone().drop_guard();
+    let orphaned = async move {
+        while parent == Some(std::os::unix::process::parent_id()) {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    };
     tokio::spawn(async move {
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            _ = termination => {}
+            () = orphaned, if parent.is_some() => {}
         }
         drop(guard);
     });

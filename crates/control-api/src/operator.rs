@@ -1,0 +1,154 @@
+//! What the `umbel` command calls.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::TryStreamExt;
+use umbel_coordinator::{EventFilter, store_fault};
+use umbel_run_state::{Config, NodeId, RunId, State, Time};
+use umbel_transport::{Protocol, Reply, Routes, Rpc};
+use umbel_wire::{Fault, FaultKind, fab::flatten, umbel::*};
+
+use crate::{Control, SUBMIT_BYTES, views, why};
+
+const WAIT_HOLD: Duration = Duration::from_secs(20);
+
+type This = Arc<Control>;
+
+pub fn routes(control: This) -> Routes<Control> {
+    Routes::new(control, "umbel.v1.Operator")
+        .unary("GetServer", |control: This, _, _: GetServerRequest| async move {
+            Ok(Server {
+                instance: control.instance.clone(),
+                version: env!("CARGO_PKG_VERSION").into(),
+            })
+        })
+        .unary(Rpc::limited("SubmitRun", SUBMIT_BYTES), submit_run)
+        .unary("GetRun", |control: This, _, request: RunRequest| async move {
+            control.describe(run_id(&request.run)?).await
+        })
+        .unary("ListRuns", list_runs)
+        .unary("StopRun", stop_run)
+        .unary("WaitForRun", wait_for_run)
+        .replying("ReadLog", read_log)
+        .unary("ListNodes", list_nodes)
+        .unary("DrainNode", drain_node)
+        .unary("ResumeNode", |control: This, _, request: NodeRequest| async move {
+            control.change_node(&request.node, State::resume).await
+        })
+        .unary("ListEvents", list_events)
+        .unary("Explain", |control: This, _, request: ExplainRequest| async move {
+            why::explain(&control.coordinator, &request.subject).await
+        })
+}
+
+fn run_id(text: &str) -> Result<RunId, Fault> {
+    text.parse().map_err(|_| {
+        Fault::new(FaultKind::UnknownRun, format!("there is no run `{text}`: a run id is a number"))
+    })
+}
+
+fn limit(count: u32) -> Option<u64> {
+    (count > 0).then_some(count.into())
+}
+
+impl Control {
+    async fn describe(&self, run: RunId) -> Result<Run, Fault> {
+        self.coordinator.run(run).await.map(views::run)
+    }
+
+    async fn change_node(
+        &self,
+        node: &str,
+        change: impl FnOnce(&mut State, NodeId, Time),
+    ) -> Result<Node, Fault> {
+        let changed = self.coordinator.transact(|state, now| {
+            let id = state.find_node(node)?;
+            change(state, id, now);
+            Ok(state.node(id).map(|node| views::node(state, node)).unwrap_or_default())
+        });
+        changed.await
+    }
+}
+
+fn parse_config(text: &str) -> Result<Config, Fault> {
+    let bad = |text| Fault::new(FaultKind::BadApp, text);
+    let table =
+        text.parse().map_err(|error| bad(format!("the run config is not TOML: {error}")))?;
+    let entries = flatten(table).into_iter().map(|(key, value)| match value.try_into() {
+        Ok(value) => Ok((key, value)),
+        Err(_) => Err(bad(format!(
+            "run config key `{key}` must be a bool, an integer, a float or a string"
+        ))),
+    });
+    entries.collect()
+}
+
+async fn submit_run(control: This, _: Protocol, request: SubmitRunRequest) -> Result<Run, Fault> {
+    let id = control.submit(request.fab, parse_config(&request.config)?).await?;
+    control.describe(id).await
+}
+
+async fn list_runs(control: This, _: Protocol, request: ListRunsRequest) -> Result<RunList, Fault> {
+    let runs = control.coordinator.runs(limit(request.limit), 0).await?;
+    Ok(RunList { runs: runs.into_iter().map(views::run).collect() })
+}
+
+async fn stop_run(control: This, _: Protocol, request: RunRequest) -> Result<Run, Fault> {
+    let id = run_id(&request.run)?;
+    match control.coordinator.stop(id).await {
+        Err(fault) if fault.kind != FaultKind::AlreadyFinished => Err(fault),
+        _ => control.describe(id).await,
+    }
+}
+
+async fn wait_for_run(control: This, _: Protocol, request: RunRequest) -> Result<Run, Fault> {
+    let id = run_id(&request.run)?;
+    control.coordinator.has_ended(id, WAIT_HOLD).await?;
+    control.describe(id).await
+}
+
+async fn read_log(control: This, _: Protocol, request: ReadLogRequest) -> Result<Reply, Fault> {
+    let log =
+        control.coordinator.log(run_id(&request.run)?, Time(request.after), request.follow).await?;
+    Ok(Reply::stream(log.map_ok(|chunk| LogChunk { text: chunk.text, cursor: chunk.at.0 })))
+}
+
+async fn list_nodes(
+    control: This,
+    _: Protocol,
+    request: ListNodesRequest,
+) -> Result<NodeList, Fault> {
+    let coordinator = &control.coordinator;
+    let live =
+        coordinator.read(|state, _| state.nodes().map(|node| views::node(state, node)).collect());
+    let mut nodes: Vec<Node> = live.await?;
+    if request.all {
+        let gone = coordinator.history().unregistered_nodes().await.map_err(store_fault)?;
+        nodes.extend(gone.iter().map(views::stored_node));
+    }
+    nodes.sort_by(|a, b| {
+        (a.name.is_none(), &a.name, &a.id).cmp(&(b.name.is_none(), &b.name, &b.id))
+    });
+    Ok(NodeList { nodes })
+}
+
+async fn drain_node(control: This, _: Protocol, request: NodeRequest) -> Result<Node, Fault> {
+    let reason = if request.reason.is_empty() { "an operator drained it" } else { &request.reason };
+    control.change_node(&request.node, |state, id, now| state.drain(id, reason, now)).await
+}
+
+async fn list_events(
+    control: This,
+    _: Protocol,
+    request: ListEventsRequest,
+) -> Result<EventList, Fault> {
+    let coordinator = &control.coordinator;
+    let mut filter = EventFilter { limit: limit(request.limit), ..EventFilter::default() };
+    if let Some(run) = &request.run {
+        filter.run = Some(coordinator.run(run_id(run)?).await?.record.id);
+    }
+    if let Some(node) = &request.node {
+        filter.node = Some(why::find_node(coordinator, node).await?.record.id);
+    }
+    Ok(EventList { events: views::events(coordinator, filter).await? })
+}

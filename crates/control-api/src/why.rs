@@ -1,0 +1,131 @@
+//! Puts together the story of a run or a node.
+
+use std::collections::HashMap;
+
+use umbel_coordinator::{Coordinator, EventFilter, RunView, fault, store_fault};
+use umbel_run_state::{self as state, MessageRecord, Outcome, Pulse, Span, Stage, Subject};
+use umbel_wire::{Fault, FaultKind, umbel::*};
+
+use crate::views;
+
+const LATEST_EVENTS: u64 = 10;
+
+pub async fn explain(coordinator: &Coordinator, subject: &str) -> Result<Explanation, Fault> {
+    if let Ok(id) = subject.parse() {
+        match coordinator.run(id).await {
+            Err(fault) if fault.kind == FaultKind::UnknownRun => {}
+            run => return explain_run(coordinator, run?).await,
+        }
+    }
+    let node = find_node(coordinator, subject).await.map_err(|fault| match fault.kind {
+        FaultKind::UnknownNode => {
+            Fault::new(fault.kind, format!("there is no run or node `{subject}`"))
+        }
+        _ => fault,
+    })?;
+    let (account, view) = coordinator
+        .read(|state, now| (state.account(&node, now), views::node(state, &node)))
+        .await?;
+    let filter = EventFilter {
+        node: Some(node.record.id),
+        limit: Some(LATEST_EVENTS),
+        ..EventFilter::default()
+    };
+    Ok(Explanation {
+        summary: account.summary,
+        facts: account.facts,
+        advice: account.advice,
+        node: Some(view),
+        events: views::events(coordinator, filter).await?,
+        ..Explanation::default()
+    })
+}
+
+/// A node by id or name; by id, an unregistered one too.
+pub async fn find_node(coordinator: &Coordinator, id_or_name: &str) -> Result<state::Node, Fault> {
+    let live =
+        coordinator.read(|state, _| state.find_node(id_or_name).map(|id| state.node(id).cloned()));
+    let unknown = match live.await? {
+        Ok(Some(node)) => return Ok(node),
+        _ => fault(state::Refusal::UnknownNode(id_or_name.to_owned())),
+    };
+    let Ok(id) = id_or_name.parse() else { return Err(unknown) };
+    let record = coordinator.history().node(id).await.map_err(store_fault)?.ok_or(unknown)?;
+    Ok(state::Node { record, pulse: Pulse::default() })
+}
+
+async fn explain_run(coordinator: &Coordinator, view: RunView) -> Result<Explanation, Fault> {
+    let (record, id) = (&view.record, view.record.id);
+    let messages = coordinator.history().messages(id).await.map_err(store_fault)?;
+    let live = coordinator.read(|state, now| {
+        let wait = state.wait(id, now).filter(|_| coordinator.is_serving());
+        (wait, rounds(messages, state))
+    });
+    let (wait, rounds) = live.await?;
+
+    let (what, advice) = match wait {
+        Some(wait) => (wait.text, wait.advice),
+        None => (
+            view.details.clone(),
+            record.outcome().and_then(Outcome::advice).into_iter().map(Into::into).collect(),
+        ),
+    };
+    let state = match record.finished_at() {
+        Some(at) => format!("{} after {}", record.status(), Span(at.since(record.submitted_at))),
+        None => format!("is {}", record.status()),
+    };
+    let summary = format!("run {id} {state}{}{what}", if what.is_empty() { "" } else { ": " });
+    let mut facts = vec![format!(
+        "it runs {} {}, submitted at {}",
+        record.app.name, record.app.version, record.submitted_at
+    )];
+    facts.extend(record.short.as_ref().map(|loss| format!("it is short: {loss}")));
+
+    let filter = EventFilter {
+        run: Some(id),
+        subject: Some(Subject::Run),
+        limit: Some(LATEST_EVENTS),
+        node: None,
+    };
+    let events = views::events(coordinator, filter).await?;
+    Ok(Explanation {
+        summary,
+        facts,
+        advice,
+        run: Some(views::run(view)),
+        node: None,
+        rounds,
+        events,
+    })
+}
+
+/// In the order in which each round's first message of a type was sent.
+fn rounds(messages: Vec<MessageRecord>, state: &state::State) -> Vec<Round> {
+    let mut rounds: Vec<Round> = Vec::new();
+    let mut places = HashMap::new();
+    for message in messages {
+        let (outcome, cause) = match message.stage {
+            Stage::Answered { app_error: None } => ("replied", String::new()),
+            Stage::Answered { app_error: Some(error) } => ("app-error", error),
+            Stage::Failed { reason, .. } => ("failed", reason),
+            Stage::Abandoned => ("abandoned", String::new()),
+            Stage::Uploading | Stage::Queued | Stage::Offered => ("open", String::new()),
+            Stage::Confirmed | Stage::Replying { .. } => ("open", String::new()),
+        };
+        let place = *places.entry((message.round, message.kind.clone())).or_insert_with(|| {
+            rounds.push(Round {
+                round: message.round,
+                r#type: message.kind,
+                participants: Vec::new(),
+            });
+            rounds.len() - 1
+        });
+        rounds[place].participants.push(Participant {
+            node: message.node.to_string(),
+            name: state.node(message.node).and_then(|node| node.record.name.clone()),
+            outcome: outcome.to_owned(),
+            cause,
+        });
+    }
+    rounds
+}

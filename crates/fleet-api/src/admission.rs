@@ -1,0 +1,133 @@
+//! Checks a call's signature, and follows each node's connections.
+
+use std::{
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use http::HeaderValue;
+use parking_lot::Mutex;
+use umbel_coordinator::{Clock, Coordinator, NodeCaller};
+use umbel_run_state::{KeyId, NodeId, Span};
+use umbel_transport::{Api, Call, Protocol};
+use umbel_wire::{
+    Audience, Fault, FaultKind, flower,
+    signature::{PublicKey, SignatureError, Signed},
+};
+
+use crate::Fleet;
+
+/// A connection that closes sooner than this after a call was closed because the call was over.
+const LINGER: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SignatureChecks {
+    /// Enough where anyone who reaches the server may run code on it anyway.
+    PerConnection,
+    /// Needed where a proxy may carry several callers on one connection.
+    EveryCall,
+}
+
+/// A connection on which a key has been proved. Dropped when that closes.
+struct Line {
+    coordinator: Coordinator,
+    key_header: HeaderValue,
+    key: PublicKey,
+    /// It carries several nodes, so its closing says nothing about any of them.
+    is_shared: AtomicBool,
+    last_used: Mutex<Instant>,
+}
+
+impl Line {
+    fn key_id(&self) -> KeyId {
+        KeyId(self.key.fingerprint())
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        let telling = !*self.is_shared.get_mut() && self.last_used.get_mut().elapsed() > LINGER;
+        self.coordinator.connection_closed(self.key_id(), telling);
+    }
+}
+
+pub struct Caller {
+    line: Arc<Line>,
+    skew: f64,
+    pub host: IpAddr,
+    pub protocol: Protocol,
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        *self.line.last_used.lock() = Instant::now();
+    }
+}
+
+impl Caller {
+    /// Whichever node the key belongs to.
+    pub fn by_key(&self) -> NodeCaller {
+        NodeCaller { key: self.line.key_id(), named: None, skew: self.skew }
+    }
+
+    /// The node that the request names, if the key is its own.
+    pub fn naming(&self, node: Option<flower::Node>) -> NodeCaller {
+        NodeCaller { named: Some(NodeId(node.unwrap_or_default().node_id)), ..self.by_key() }
+    }
+}
+
+fn refuse(error: SignatureError) -> Fault {
+    Fault::new(FaultKind::Unauthenticated, error)
+}
+
+impl Api for Fleet {
+    type Caller = Caller;
+    const AUDIENCE: Audience = Audience::Node;
+
+    fn admit(&self, call: &Call) -> Result<Caller, Fault> {
+        let signed = Signed::from_headers(&call.headers).map_err(refuse)?;
+        let skew = (signed.time().map_err(refuse)? - Clock::wall().utc()).as_seconds_f64();
+        if skew.abs() > self.max_clock_skew.as_secs_f64() {
+            let limit = Span(self.max_clock_skew);
+            let text = format!(
+                "the signed timestamp is {skew:+.0} s from the server's clock, and --max-clock-skew is {limit}"
+            );
+            return Err(Fault::new(FaultKind::Unauthenticated, text));
+        }
+
+        let known = call.connection.memo.lock().get::<Arc<Line>>().cloned();
+        let line = match known {
+            Some(line) if line.key_header == signed.key => {
+                if self.signature_checks == SignatureChecks::EveryCall
+                    || line.is_shared.load(Ordering::Relaxed)
+                {
+                    signed.verify(&line.key).map_err(refuse)?;
+                }
+                line
+            }
+            other => {
+                let key = signed.public_key().map_err(refuse)?;
+                signed.verify(&key).map_err(refuse)?;
+                other.iter().for_each(|line| line.is_shared.store(true, Ordering::Relaxed));
+                let line = Arc::new(Line {
+                    coordinator: self.coordinator.clone(),
+                    // A copy, since the header is a slice of the connection's whole read buffer.
+                    key_header: HeaderValue::from_bytes(signed.key.as_bytes())
+                        .map_err(Fault::malformed)?,
+                    key,
+                    is_shared: other.is_some().into(),
+                    last_used: Mutex::new(Instant::now()),
+                });
+                self.coordinator.connection_opened(line.key_id());
+                call.connection.memo.lock().insert(line.clone());
+                line
+            }
+        };
+        self.coordinator.touch(line.key_id());
+        Ok(Caller { line, skew, host: call.connection.peer.ip(), protocol: call.protocol })
+    }
+}

@@ -1,0 +1,104 @@
+//! Nodes register, connect, send heartbeats and leave.
+
+use std::{sync::Arc, time::Duration};
+
+use umbel_run_state::{Actor, NewNode, Refusal};
+use umbel_wire::{Fault, FaultKind, flower::*, signature::PublicKey};
+
+use crate::{Fleet, admission::Caller};
+
+/// What stock nodes declare.
+const USUAL_INTERVAL: f64 = 30.0;
+const GOODBYE: &str = "it said goodbye";
+
+pub fn introduce(caller: &Caller, heartbeat_interval: f64) -> Result<NewNode, Fault> {
+    if !(1.0..=1800.0).contains(&heartbeat_interval) {
+        return Err(Fault::malformed("the heartbeat interval must be from 1 to 1800 s"));
+    }
+    let interval = Duration::from_secs(heartbeat_interval as u64);
+    Ok(caller.by_key().introduce(caller.host.to_string(), interval))
+}
+
+fn check_key(caller: &Caller, pem: &[u8]) -> Result<(), Fault> {
+    if PublicKey::from_pem(pem).map_err(Fault::malformed)?.fingerprint() != caller.by_key().key.0 {
+        let text = "the key in the request is not the one that signed the call";
+        return Err(Fault::new(FaultKind::Unauthenticated, text));
+    }
+    Ok(())
+}
+
+pub async fn register(
+    fleet: Arc<Fleet>,
+    caller: Caller,
+    request: RegisterNodeFleetRequest,
+) -> Result<Node, Fault> {
+    check_key(&caller, &request.public_key)?;
+    let new = introduce(&caller, USUAL_INTERVAL)?;
+    let id = fleet.coordinator.transact(|state, now| Ok(state.register(&new, now))).await?;
+    Ok(Node { node_id: id.0 })
+}
+
+pub async fn activate(
+    fleet: Arc<Fleet>,
+    caller: Caller,
+    request: ActivateNodeRequest,
+) -> Result<Node, Fault> {
+    check_key(&caller, &request.public_key)?;
+    let new = introduce(&caller, request.heartbeat_interval)?;
+    let id = fleet.coordinator.transact(|state, now| state.activate(&new, now)).await?;
+    Ok(Node { node_id: id.0 })
+}
+
+/// Registers and activates in one call.
+pub async fn create(
+    fleet: Arc<Fleet>,
+    caller: Caller,
+    request: CreateNodeRequest,
+) -> Result<CreateNodeResponse, Fault> {
+    let new = introduce(&caller, request.heartbeat_interval)?;
+    let id = fleet.coordinator.transact(|state, now| {
+        state.register(&new, now);
+        state.activate(&new, now)
+    });
+    Ok(CreateNodeResponse { node: Some(Node { node_id: id.await?.0 }) })
+}
+
+pub async fn deactivate(fleet: Arc<Fleet>, caller: Caller, node: Node) -> Result<Empty, Fault> {
+    let done = fleet.coordinator.as_node(caller.naming(Some(node)), |state, id, now| {
+        state.deactivate(id, GOODBYE, Actor::Node, now);
+        Ok(Empty {})
+    });
+    done.await
+}
+
+pub async fn unregister(fleet: Arc<Fleet>, caller: Caller, node: Node) -> Result<Empty, Fault> {
+    let caller = caller.naming(Some(node));
+    let done = fleet.coordinator.transact(|state, now| {
+        match caller.id(state) {
+            Ok(id) => state.unregister(id, GOODBYE, Actor::Node, now),
+            // A retry finds its node gone.
+            Err(Refusal::UnknownKey) if caller.named.is_some_and(|id| state.node(id).is_none()) => {
+            }
+            Err(refusal) => return Err(refusal),
+        }
+        Ok(Empty {})
+    });
+    done.await
+}
+
+pub async fn delete(
+    fleet: Arc<Fleet>,
+    caller: Caller,
+    request: DeleteNodeRequest,
+) -> Result<Empty, Fault> {
+    unregister(fleet, caller, request.node.unwrap_or_default()).await
+}
+
+pub async fn heartbeat(
+    fleet: Arc<Fleet>,
+    caller: Caller,
+    request: SendNodeHeartbeatRequest,
+) -> Result<SuccessResponse, Fault> {
+    fleet.coordinator.heartbeat(caller.naming(request.node)).await?;
+    Ok(SuccessResponse { success: true })
+}

@@ -1,0 +1,283 @@
+//! Follows one ServerApp from its start, or its adoption, to its end.
+
+use std::{
+    fs::{self, File},
+    io,
+    net::Ipv4Addr,
+    process::Stdio,
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{
+    net::TcpListener,
+    process::{Child, Command},
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+use umbel_coordinator::Token;
+use umbel_process::{Exit, Process, Signal};
+use umbel_run_state::{Outcome, Phase, RunId, Span, State, Time};
+use umbel_runtime_api::{Runtime, Scope};
+
+use crate::{
+    Launcher, RETRY,
+    files::{AppFiles, Ending, Launch, Processes, this_boot},
+    flwr::{self, ServerAppCommand, output_tail},
+    shim::GRACE,
+};
+
+/// How long the ServerApp of a completed run may take over its own exit handlers.
+const WIND_DOWN: Duration = Duration::from_secs(60);
+/// The same, when the server is shutting down.
+const HASTY_WIND_DOWN: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(200);
+
+/// A shim that this server watches.
+struct Shim {
+    /// Only if this server started it.
+    child: Option<Child>,
+    process: Option<Process>,
+    _watch_lock: File,
+}
+
+impl Shim {
+    async fn gone(&mut self) {
+        if let Some(child) = &mut self.child {
+            let _ = child.wait().await;
+        }
+        while self.process.is_some_and(Process::is_running) {
+            sleep(POLL).await;
+        }
+    }
+
+    async fn end(&mut self) {
+        self.process.iter().for_each(|process| process.signal(Signal::TERM));
+        if timeout(GRACE + Duration::from_secs(1), self.gone()).await.is_err() {
+            self.process.iter().for_each(|process| process.signal(Signal::KILL));
+        }
+    }
+}
+
+impl Launcher {
+    /// Starts the run's ServerApp if there is a token for it, and adopts it otherwise.
+    pub(crate) async fn attend(self: Arc<Self>, run: RunId, token: Option<Token>) {
+        let files = AppFiles::new(&self.options.dir, run);
+        if token.is_none()
+            && files.read::<Processes>().is_none()
+            && files.read::<Ending>().is_none()
+        {
+            let _ = fs::remove_dir_all(&files.dir);
+            return self.never_started(run).await;
+        }
+        let found = match token {
+            Some(token) => tokio::select! {
+                started = self.start(run, &files, &token) => {
+                    started.map_err(|cause| format!("its ServerApp could not be started: {cause}"))
+                }
+                // Only the look at the installed flwr takes time, and it starts nothing.
+                _ = self.run_ended(run) => Err(String::new()),
+                cause = self.shutdown.wait() => Err(interrupted(cause)),
+            },
+            None => adopt(&files)
+                .await
+                .map_err(|error| format!("its ServerApp could not be adopted: {error}")),
+        };
+        match found {
+            Ok((shim, listener)) => self.watch(run, &files, shim, listener).await,
+            Err(details) => self.conclude(run, Outcome::Failed, details).await,
+        }
+
+        // A shim that was killed has left its ServerApp behind.
+        if let Some(processes) = local_processes(&files) {
+            let _ =
+                spawn_blocking(move || umbel_process::end(|| processes.app.tree(), Duration::ZERO))
+                    .await;
+        }
+        // The exit status stays on disk until the run's end is stored.
+        if self.coordinator.has_ended(run, Duration::ZERO).await == Ok(true) {
+            let _ = fs::remove_dir_all(&files.dir);
+        }
+    }
+
+    async fn never_started(&self, run: RunId) {
+        let details = "its ServerApp is gone, and the state directory has no record of it";
+        self.insist(|state, now| match state.run(run).map(|run| &run.phase) {
+            Some(Phase::Starting) => state.unclaim(run, now),
+            Some(Phase::Pending) => {}
+            _ => state.conclude(run, Outcome::Failed, details.to_owned(), now),
+        })
+        .await;
+    }
+
+    async fn start(
+        &self,
+        run: RunId,
+        files: &AppFiles,
+        token: &Token,
+    ) -> Result<(Shim, Option<TcpListener>), String> {
+        let command = {
+            let mut known = self.flwr.lock().await;
+            let found = ServerAppCommand::find(known.take()).await?;
+            known.insert(found).clone()
+        };
+        let spawn = || {
+            let listener = umbel_transport::bind((Ipv4Addr::LOCALHOST, 0).into())?;
+            let address = listener.local_addr()?;
+            files.create()?;
+            fs::write(files.token(), &token.0)?;
+            files.write(&Launch { address, boot: this_boot() })?;
+            let watch_lock = files.watch_lock()?;
+            watch_lock.lock()?;
+            // This path still works after an upgrade has replaced the file.
+            let child = Command::new("/proc/self/exe")
+                .arg0("umbel")
+                .arg("shim")
+                .arg(&self.options.dir)
+                .args([run.to_string(), self.options.orphan_timeout.as_millis().to_string()])
+                .arg("--")
+                .args(command.words(
+                    address,
+                    &token.0,
+                    &files.token(),
+                    self.options.install_dependencies,
+                ))
+                .process_group(0)
+                .stdin(Stdio::null())
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()?;
+            let process = child.id().and_then(Process::find);
+            Ok((Shim { child: Some(child), process, _watch_lock: watch_lock }, Some(listener)))
+        };
+        spawn().map_err(|error: io::Error| error.to_string())
+    }
+
+    async fn watch(
+        &self,
+        run: RunId,
+        files: &AppFiles,
+        mut shim: Shim,
+        listener: Option<TcpListener>,
+    ) {
+        let stop = CancellationToken::new();
+        let _closes_listener = stop.clone().drop_guard();
+        if let Some(listener) = listener {
+            let runtime =
+                Runtime { coordinator: self.coordinator.clone(), scope: Scope::Private(run) };
+            tokio::spawn(umbel_transport::serve(listener, runtime.router(), stop));
+        }
+
+        let outcome = tokio::select! {
+            biased;
+            () = shim.gone() => {
+                let (outcome, details) = verdict(files);
+                return self.conclude(run, outcome, details).await;
+            }
+            outcome = self.run_ended(run) => outcome,
+            cause = self.shutdown.wait() => {
+                tokio::join!(self.conclude(run, Outcome::Failed, interrupted(cause)), shim.end());
+                return;
+            }
+        };
+        if outcome == Some(Outcome::Completed) {
+            tokio::select! {
+                _ = timeout(WIND_DOWN, shim.gone()) => {}
+                () = async { self.shutdown.wait().await; sleep(HASTY_WIND_DOWN).await } => {}
+            }
+        }
+        shim.end().await;
+    }
+
+    /// How the run ended, unless it has left memory since.
+    async fn run_ended(&self, run: RunId) -> Option<Outcome> {
+        loop {
+            match self.coordinator.has_ended(run, Duration::from_hours(1)).await {
+                Ok(true) => return self.coordinator.run(run).await.ok()?.record.outcome(),
+                Ok(false) => {}
+                Err(_) => sleep(RETRY).await,
+            }
+        }
+    }
+
+    async fn conclude(&self, run: RunId, outcome: Outcome, details: String) {
+        self.insist(|state, now| state.conclude(run, outcome, details.clone(), now)).await;
+    }
+
+    /// Repeats a transition until it is stored, or the server shuts down.
+    async fn insist(&self, transition: impl Fn(&mut State, Time)) {
+        let attempt = || {
+            self.coordinator.transact(|state, now| {
+                transition(state, now);
+                Ok(())
+            })
+        };
+        while attempt().await.is_err() && !self.shutdown.initialized() {
+            sleep(RETRY).await;
+        }
+    }
+}
+
+fn interrupted(cause: &str) -> String {
+    format!("interrupted: the server was shut down ({cause})")
+}
+
+/// The shim and its ServerApp, if they were started on this host since it last booted.
+fn local_processes(files: &AppFiles) -> Option<Processes> {
+    files.read::<Launch>().filter(|launch| launch.boot == this_boot())?;
+    files.read()
+}
+
+async fn adopt(files: &AppFiles) -> io::Result<(Shim, Option<TcpListener>)> {
+    let process =
+        local_processes(files).map(|processes| processes.shim).filter(|shim| shim.is_running());
+    let watch_lock = files.watch_lock()?;
+    let mut listener = None;
+    if let (Some(_), Some(Launch { address, .. })) = (process, files.read()) {
+        // The shim takes the lock only to see whether it is free.
+        watch_lock.lock()?;
+        // An outgoing connection of some other program may have the port for a moment.
+        for _ in 0..50 {
+            listener = umbel_transport::bind(address).ok();
+            if listener.is_some() {
+                break;
+            }
+            sleep(POLL).await;
+        }
+        if listener.is_none() {
+            let cause =
+                |error| io::Error::other(format!("cannot listen on {address} again: {error}"));
+            listener = Some(umbel_transport::bind(address).map_err(cause)?);
+        }
+    }
+    Ok((Shim { child: None, process, _watch_lock: watch_lock }, listener))
+}
+
+/// What the end of the shim means for a run that has not ended.
+fn verdict(files: &AppFiles) -> (Outcome, String) {
+    let tail = output_tail(&files.output);
+    let details = match files.read() {
+        Some(Ending::Exited(Exit::Status(0))) if flwr::completed_unheard(&files.output) => {
+            return (
+                Outcome::Completed,
+                format!("its ServerApp finished while the server was away{tail}"),
+            );
+        }
+        Some(Ending::Exited(exit @ Exit::Status(0))) => {
+            format!("the ServerApp {exit} before the end of its work{tail}")
+        }
+        Some(Ending::Exited(exit)) => format!("the ServerApp {exit}{tail}"),
+        Some(Ending::NotStarted(cause)) => format!("its ServerApp could not be started: {cause}"),
+        Some(Ending::Orphaned { seconds }) => {
+            let absence = Span(Duration::from_secs(seconds));
+            format!(
+                "its ServerApp was ended because the server stayed away for {absence} (--orphan-timeout)"
+            )
+        }
+        None => format!(
+            "the ServerApp's shim was killed, or its host went down, and no exit status was left{tail}"
+        ),
+    };
+    (Outcome::Failed, details)
+}

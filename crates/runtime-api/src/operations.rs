@@ -1,0 +1,137 @@
+//! What ServerApps and SuperExecs do, whatever their release.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use umbel_coordinator::Claimed;
+use umbel_edge as edge;
+use umbel_run_state::{AppProof, Claimant, Outcome, Refusal, RunId};
+use umbel_wire::{Fault, FaultKind, SERVER_NODE_ID, flower::*};
+
+use crate::{Runtime, Scope};
+
+/// Short, because a SuperExec does its other work between these calls.
+pub const CLAIM_HOLD: Duration = Duration::from_secs(10);
+const MAX_DETAILS_BYTES: usize = 4000;
+
+impl Runtime {
+    fn allow_claims(&self) -> Result<(), Fault> {
+        if self.scope == Scope::Executors {
+            return Ok(());
+        }
+        let text = "this server starts ServerApps itself; a SuperExec needs `--isolation process`";
+        Err(Fault::new(FaultKind::Conflict, text))
+    }
+
+    pub(crate) async fn claimable(&self) -> Result<Vec<RunId>, Fault> {
+        self.allow_claims()?;
+        self.coordinator.claimable(CLAIM_HOLD).await
+    }
+
+    pub(crate) async fn claim(
+        &self,
+        wanted: Option<RunId>,
+        hold: Duration,
+    ) -> Result<Option<Claimed>, Fault> {
+        self.allow_claims()?;
+        self.coordinator.claim(wanted, Claimant::Executor, hold).await
+    }
+
+    pub(crate) async fn input(
+        &self,
+        proof: AppProof,
+        tokenless: bool,
+    ) -> Result<PullTaskInputResponse, Fault> {
+        let run = self
+            .coordinator
+            .as_app(proof, |state, run, now| state.start(run, tokenless, now).cloned());
+        let run = run.await?;
+        let id = run.id.0;
+        Ok(PullTaskInputResponse {
+            context: Some(Context { run_id: id, node_id: SERVER_NODE_ID, series_id: id }),
+            fab: Some(edge::fab(&self.coordinator, run.app.fab).await?),
+            run: Some(edge::run(&run, String::new())),
+            task_id: id,
+        })
+    }
+
+    /// The run, unless it has ended. Any call renews the ServerApp's lease.
+    pub(crate) async fn run(&self, proof: AppProof) -> Result<Run, Fault> {
+        let run = self.coordinator.as_app(proof, |state, run, _| {
+            state.require_unfinished(run).map(|run| edge::run(run, String::new()))
+        });
+        run.await
+    }
+
+    pub(crate) async fn report(
+        &self,
+        proof: AppProof,
+        outcome: &str,
+        mut details: String,
+    ) -> Result<Empty, Fault> {
+        let outcome: Outcome = outcome.parse().map_err(Fault::malformed)?;
+        details.truncate(details.floor_char_boundary(MAX_DETAILS_BYTES));
+        let done = self.coordinator.as_app(proof, |state, run, now| {
+            state.report(run, outcome, details, now);
+            Ok(Empty {})
+        });
+        done.await
+    }
+
+    pub(crate) async fn log(&self, proof: AppProof, lines: &[String]) -> Result<Empty, Fault> {
+        let text = lines.concat();
+        let done = self.coordinator.as_app(proof, |state, run, now| {
+            state.append_log(run, text, now);
+            Ok(Empty {})
+        });
+        done.await
+    }
+
+    pub(crate) async fn nodes(&self, proof: AppProof) -> Result<GetNodesResponse, Fault> {
+        let nodes = self.coordinator.as_app(proof, |state, run, now| {
+            let shown = state.list_nodes(run, now)?;
+            let infos = shown.into_iter().filter_map(|id| state.node(id)).map(|node| NodeInfo {
+                node_id: node.record.id.0,
+                status: "online".to_owned(),
+                name: node.record.name.clone(),
+                ..NodeInfo::default()
+            });
+            Ok(infos.collect())
+        });
+        Ok(GetNodesResponse { nodes: nodes.await? })
+    }
+
+    pub(crate) async fn send(
+        &self,
+        proof: AppProof,
+        envelopes: &[Bytes],
+        trees: Vec<ObjectTree>,
+    ) -> Result<PushAppMessagesResponse, Fault> {
+        let (named, batch) = edge::instructions(envelopes, &trees)?;
+        let message_ids = trees.into_iter().map(|tree| tree.object_id).collect();
+        let missing = self.coordinator.as_app(proof, |state, run, now| match named {
+            Some(named) if named != run => Err(Refusal::NotYourRun(named)),
+            _ => state.send(run, batch, now),
+        });
+        let objects_to_push = missing.await?.iter().map(ToString::to_string).collect();
+        Ok(PushAppMessagesResponse { message_ids, objects_to_push })
+    }
+
+    pub(crate) async fn replies(
+        &self,
+        proof: AppProof,
+        ids: &[String],
+    ) -> Result<PullAppMessagesResponse, Fault> {
+        let (messages_list, message_object_trees) =
+            edge::outgoing(self.coordinator.replies(proof, ids).await?);
+        Ok(PullAppMessagesResponse { messages_list, message_object_trees })
+    }
+
+    pub(crate) async fn confirm(&self, proof: AppProof, reply: &str) -> Result<Empty, Fault> {
+        let reply = edge::object_id(reply)?;
+        self.coordinator
+            .as_app(proof, |state, run, now| state.confirm_reply(run, reply, now))
+            .await?;
+        Ok(Empty {})
+    }
+}

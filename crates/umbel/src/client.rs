@@ -1,0 +1,157 @@
+//! Finds the server, or reads what it left behind.
+
+use std::{error::Error, path::PathBuf, time::Duration};
+
+use tonic::{Code, body::Body, transport::Endpoint};
+use tower::{ServiceExt, util::BoxCloneSyncService};
+use umbel_control_api::Control;
+use umbel_coordinator::Coordinator;
+use umbel_store::Database;
+use umbel_wire::umbel::{GetServerRequest, operator_client::OperatorClient};
+
+use crate::{exit::Status, serve::storage::database_of, server_file::ServerFile};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Which server")]
+pub struct Target {
+    /// The server's state directory
+    #[arg(long, global = true, env = "UMBEL_DIR", default_value = ".umbel")]
+    pub dir: PathBuf,
+    /// The server's Control API, in place of the address in --dir
+    #[arg(long, global = true, value_name = "HOST:PORT")]
+    pub server: Option<String>,
+    /// Connect to --server without TLS
+    #[arg(long, global = true)]
+    pub insecure: bool,
+    /// The database to read when no server is running, if --dir does not lead to it (Postgres)
+    #[arg(long, global = true, env = "UMBEL_DATABASE", hide_env_values = true)]
+    pub database: Option<String>,
+}
+
+type Transport = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, tonic::Status>;
+pub type Api = OperatorClient<Transport>;
+
+pub struct Client {
+    pub api: Api,
+    /// Set when no server is running, and the calls are answered from its database.
+    pub stored: Option<Coordinator>,
+}
+
+fn api(transport: Transport) -> Api {
+    OperatorClient::new(transport).max_decoding_message_size(usize::MAX)
+}
+
+fn root_cause(mut error: &dyn Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
+
+impl Target {
+    pub async fn connect(&self) -> anyhow::Result<Client> {
+        let unreachable = |text| Status::Unreachable.because(text);
+        let (address, instance) = match &self.server {
+            Some(_) if !self.insecure => {
+                return Err(Status::Usage.because("Umbel has no TLS, so --server needs --insecure"));
+            }
+            Some(address) => (address.clone(), None),
+            None => {
+                let path = ServerFile::path(&self.dir);
+                let file = ServerFile::read(&self.dir).map_err(|error| {
+                    unreachable(format!("no server is running here ({}: {error})", path.display()))
+                })?;
+                (file.reach(&file.addresses.control), Some(file.instance))
+            }
+        };
+        let endpoint = Endpoint::from_shared(format!("http://{address}"))
+            .map_err(|_| Status::Usage.because(format!("`{address}` is not a HOST:PORT address")))?
+            .http2_keep_alive_interval(Duration::from_secs(20));
+        let greet = async {
+            let channel = endpoint.connect().await.map_err(|error| root_cause(&error))?;
+            let channel = channel.map_err(|error| tonic::Status::unavailable(root_cause(&error)));
+            let mut api = api(Transport::new(channel));
+            let server =
+                api.get_server(GetServerRequest {}).await.map_err(|s| s.message().to_owned())?;
+            match instance {
+                Some(instance) if instance != server.get_ref().instance => {
+                    Err(format!("the server there is not the one of {}", self.dir.display()))
+                }
+                _ => Ok(Client { api, stored: None }),
+            }
+        };
+        let greeted = tokio::time::timeout(CONNECT_TIMEOUT, greet).await;
+        let client = greeted.unwrap_or_else(|_| Err("it does not answer".to_owned()));
+        client
+            .map_err(|cause| unreachable(format!("cannot reach the server at {address}: {cause}")))
+    }
+
+    /// For commands that only read: with no server running, they use its database.
+    pub async fn connect_or_read(&self) -> anyhow::Result<Client> {
+        let absent = match self.connect().await {
+            Err(error) if Status::of(&error) == Status::Unreachable && self.server.is_none() => {
+                error
+            }
+            other => return other,
+        };
+        let named = self.database.as_deref().map(Database::parse).transpose()?;
+        let Some(database) = named.or_else(|| database_of(&self.dir)) else { return Err(absent) };
+        let coordinator = Coordinator::visit(&database).await.map_err(|error| {
+            Status::Unreachable
+                .because(format!("{absent}, and its database cannot be read: {error}"))
+        })?;
+        let control = Control {
+            coordinator: coordinator.clone(),
+            instance: String::new(),
+            simulation: false,
+        };
+        let router = control.router();
+        let transport = Transport::new(tower::service_fn(move |request: http::Request<Body>| {
+            let answer = router.clone().oneshot(request);
+            async { answer.await.map(|r| r.map(Body::new)).map_err(|never| match never {}) }
+        }));
+        Ok(Client { api: api(transport), stored: Some(coordinator) })
+    }
+
+    /// Makes one call that only reads.
+    pub async fn read<T>(
+        &self,
+        call: impl AsyncFnOnce(&mut Api) -> Result<tonic::Response<T>, tonic::Status>,
+    ) -> anyhow::Result<T> {
+        let mut client = self.connect_or_read().await?;
+        if client.stored.is_some() {
+            eprintln!("no server is running; this is what it last stored");
+        }
+        let result = answer(call(&mut client.api).await);
+        client.close().await;
+        result
+    }
+}
+
+impl Client {
+    /// Lets go of the database, which a server may be waiting for.
+    pub async fn close(self) {
+        if let Some(coordinator) = self.stored {
+            coordinator.history().close().await;
+        }
+    }
+}
+
+pub fn answer<T>(result: Result<tonic::Response<T>, tonic::Status>) -> anyhow::Result<T> {
+    result.map(tonic::Response::into_inner).map_err(refusal)
+}
+
+pub fn refusal(status: tonic::Status) -> anyhow::Error {
+    let exit = match status.code() {
+        // A broken connection shows as any of these.
+        Code::Unavailable | Code::Unknown | Code::Cancelled | Code::Internal => Status::Unreachable,
+        Code::NotFound
+        | Code::InvalidArgument
+        | Code::FailedPrecondition
+        | Code::ResourceExhausted => Status::Usage,
+        _ => Status::Failed,
+    };
+    exit.because(status.message())
+}

@@ -1,0 +1,137 @@
+//! Follows a run to its end, across restarts of the server.
+
+use std::{
+    io::Write,
+    time::{Duration, Instant},
+};
+
+use umbel_wire::umbel::{ReadLogRequest, Run, RunRequest};
+
+use crate::{
+    client::{Api, Target, answer, refusal},
+    durations::duration,
+    exit::Status,
+    output::inert,
+};
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct Patience {
+    /// Give up after this long with exit status 4; the run goes on
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    timeout: Option<Duration>,
+    /// How long to wait for a server that has gone away
+    #[arg(long, value_name = "TIME", default_value = "30m", value_parser = duration)]
+    reconnect_timeout: Duration,
+}
+
+pub struct Follower<'a> {
+    target: &'a Target,
+    id: &'a str,
+    log: Option<Box<dyn Write>>,
+    cursor: i64,
+    /// The run as last seen.
+    latest: Option<Run>,
+}
+
+/// `None` for a run that has not ended.
+pub fn outcome(run: &Run) -> Option<Status> {
+    run.finished_at.as_ref().map(|_| match run.status.as_str() {
+        "completed" => Status::Completed,
+        "stopped" => Status::Stopped,
+        _ => Status::Failed,
+    })
+}
+
+pub fn verdict(run: &Run) -> String {
+    let mut text = format!("run {} {}", run.id, run.status);
+    if !run.details.is_empty() {
+        text += &format!(": {}", run.details);
+    }
+    if let Some(loss) = &run.short {
+        text += &format!("\nwarning: the run is short: {loss}");
+    }
+    inert(&text)
+}
+
+impl<'a> Follower<'a> {
+    /// `log` is where to copy the run's log.
+    pub fn new(target: &'a Target, id: &'a str, log: Option<Box<dyn Write>>) -> Self {
+        Self { target, id, log, cursor: 0, latest: None }
+    }
+
+    /// For a run that has just been submitted, whose server is known to have been there.
+    pub fn knowing(self, run: &Run) -> Self {
+        Self { latest: Some(run.clone()), ..self }
+    }
+
+    /// The run when it has ended, or as it is at the timeout.
+    pub async fn follow(mut self, patience: Patience) -> anyhow::Result<Run> {
+        let (target, request) = (self.target, RunRequest { run: self.id.to_owned() });
+        let following = self.until_end(patience.reconnect_timeout);
+        let Some(limit) = patience.timeout else { return following.await };
+        if let Ok(ended) = tokio::time::timeout(limit, following).await {
+            return ended;
+        }
+        let fresh = async { answer(target.connect().await?.api.get_run(request).await) };
+        fresh.await.or_else(|error| self.latest.ok_or(error))
+    }
+
+    async fn until_end(&mut self, reconnect_timeout: Duration) -> anyhow::Result<Run> {
+        let mut lost_at = None;
+        loop {
+            let error = match self.attempt(&mut lost_at).await {
+                Err(error)
+                    if Status::of(&error) == Status::Unreachable && self.latest.is_some() =>
+                {
+                    error
+                }
+                other => return other,
+            };
+            if lost_at.is_none() {
+                eprintln!("lost the server ({error}); waiting for it to return");
+            }
+            if lost_at.get_or_insert_with(Instant::now).elapsed() > reconnect_timeout {
+                return Err(error);
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    async fn attempt(&mut self, lost_at: &mut Option<Instant>) -> anyhow::Result<Run> {
+        let mut client = self.target.connect_or_read().await?;
+        let is_live = client.stored.is_none();
+        let request = || RunRequest { run: self.id.to_owned() };
+        let (get, wait) = (request(), request());
+        let attempt = async {
+            let mut run = answer(client.api.get_run(get).await)?;
+            if is_live {
+                self.latest = Some(run.clone());
+                *lost_at = None;
+            }
+            self.copy_log(&mut client.api, true).await?;
+            while is_live && outcome(&run).is_none() {
+                run = answer(client.api.wait_for_run(wait.clone()).await)?;
+            }
+            match outcome(&run) {
+                Some(_) => Ok(run),
+                None => Err(Status::Unreachable
+                    .because(format!("no server is running, and run {} has not ended", run.id))),
+            }
+        };
+        let result = attempt.await;
+        client.close().await;
+        result
+    }
+
+    pub async fn copy_log(&mut self, api: &mut Api, follow: bool) -> anyhow::Result<()> {
+        let Some(log) = &mut self.log else { return Ok(()) };
+        let request = ReadLogRequest { run: self.id.to_owned(), after: self.cursor, follow };
+        let mut chunks = answer(api.read_log(request).await)?;
+        while let Some(chunk) = chunks.message().await.map_err(refusal)? {
+            log.write_all(chunk.text.as_bytes())?;
+            log.flush()?;
+            self.cursor = chunk.cursor;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,10 @@
+//! The commands that talk to a server.
+
+mod build;
+mod follow;
+mod local;
+pub mod nodes;
+pub mod run;
+mod run_config;
+pub mod runs;
+pub mod why;

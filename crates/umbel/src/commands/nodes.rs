@@ -1,0 +1,79 @@
+//! `umbel nodes`.
+
+use umbel_wire::umbel::{ListNodesRequest, Node, NodeRequest};
+
+use crate::{
+    client::{Target, answer},
+    exit::Status,
+    output::{Output, elapsed, table},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    change: Option<Change>,
+    /// Include nodes that have unregistered
+    #[arg(long)]
+    all: bool,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(clap::Subcommand)]
+enum Change {
+    /// Give a node no more messages; it finishes the one that it holds
+    Drain {
+        /// The node's id or name
+        node: String,
+        /// Shown beside the node, and in the logs of the runs that lose it
+        #[arg(long)]
+        reason: Option<String>,
+    },
+    /// Put a drained node back in service
+    Resume {
+        /// The node's id or name
+        node: String,
+    },
+}
+
+pub async fn run(Args { change, all, output, target }: Args) -> anyhow::Result<Status> {
+    let Some(change) = change else {
+        let list = target.read(async |api| api.list_nodes(ListNodesRequest { all }).await).await?;
+        return output.print(&list.nodes, |nodes| render(nodes)).map(|()| Status::Completed);
+    };
+    let mut api = target.connect().await?.api;
+    let node = answer(match change {
+        Change::Drain { node, reason } => {
+            api.drain_node(NodeRequest { node, reason: reason.unwrap_or_default() }).await
+        }
+        Change::Resume { node } => {
+            api.resume_node(NodeRequest { node, reason: String::new() }).await
+        }
+    })?;
+    output.print(&node, |node| render(std::slice::from_ref(node))).map(|()| Status::Completed)
+}
+
+fn render(nodes: &[Node]) -> String {
+    let ago = |time: &Option<String>| {
+        time.as_deref().map_or("-".to_owned(), |t| elapsed(Some(t), None) + " ago")
+    };
+    let rows = nodes.iter().map(|node| {
+        let holding =
+            node.holding.as_ref().map(|held| format!("{} of run {}", held.r#type, held.run));
+        let skew = node.clock_skew_seconds.map(|skew| format!(" (clock {skew:+} s)"));
+        [
+            node.id.clone(),
+            node.name.clone().unwrap_or("-".to_owned()),
+            node.state.clone(),
+            elapsed(Some(&node.since), None),
+            node.address.clone(),
+            ago(&node.last_heartbeat),
+            ago(&node.last_pull),
+            holding.unwrap_or("-".to_owned()),
+            node.reason.clone() + &skew.unwrap_or_default(),
+        ]
+    });
+    table(["NODE", "NAME", "STATE", "FOR", "ADDRESS", "HEARTBEAT", "PULL", "HOLDS", "REASON"], rows)
+}

@@ -1,0 +1,121 @@
+//! `umbel run`.
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+};
+
+use umbel_wire::umbel::{Run, RunRequest, SubmitRunRequest};
+
+use super::{
+    build,
+    follow::{Follower, Patience, outcome, verdict},
+    local::Federation,
+    run_config,
+};
+use crate::{
+    client::{Target, answer},
+    exit::Status,
+    output::{Format, Output},
+    signals,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A Flower app folder, or a .fab file
+    #[arg(default_value = ".")]
+    app: PathBuf,
+    /// Overrides such as 'rounds=3 name="a"', or a TOML file; may be repeated
+    #[arg(long, short = 'c', value_name = "PAIRS|FILE")]
+    run_config: Vec<String>,
+    /// Print the run's log, and exit with its outcome
+    #[arg(long)]
+    wait: bool,
+    /// Start a server in --dir and N SuperNodes for this run alone; implies --wait
+    #[arg(long, value_name = "N", conflicts_with = "server", value_parser = clap::value_parser!(u16).range(1..))]
+    local: Option<u16>,
+    #[command(flatten)]
+    patience: Patience,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<Status> {
+    let config = run_config::parse(&args.run_config).map_err(|text| Status::Usage.because(text))?;
+    if args.local.is_none() {
+        // A missing server is told before the build, which takes a while.
+        args.target.connect().await?;
+    }
+    let fab = build::fab(&args.app, &args.target.dir).await?;
+    let manifest =
+        umbel_wire::fab::Manifest::read(&fab).map_err(|error| Status::Usage.because(error))?;
+    config
+        .keys()
+        .try_for_each(|key| manifest.check_override(key))
+        .map_err(|error| Status::Usage.because(error))?;
+    let request = SubmitRunRequest { fab: fab.into(), config: config.to_string() };
+
+    let run = match args.local {
+        Some(nodes) => args.run_locally(request, nodes).await?,
+        None if args.wait => args.follow(&args.submit(request).await?).await?,
+        None => {
+            let run = args.submit(request).await?;
+            return args.output.print(&run, |run| run.id.clone()).map(|()| Status::Completed);
+        }
+    };
+    match args.output.format {
+        Format::Table => eprintln!("{}", verdict(&run)),
+        Format::Json => args.output.print(&run, verdict)?,
+    }
+    Ok(outcome(&run).unwrap_or(Status::TimedOut))
+}
+
+impl Args {
+    async fn submit(&self, request: SubmitRunRequest) -> anyhow::Result<Run> {
+        answer(self.target.connect().await?.api.submit_run(request).await)
+    }
+
+    async fn follow(&self, run: &Run) -> anyhow::Result<Run> {
+        eprintln!("run {} submitted", run.id);
+        let log: Box<dyn Write> = match self.output.format {
+            Format::Table => Box::new(io::stdout()),
+            Format::Json => Box::new(io::stderr()),
+        };
+        Follower::new(&self.target, &run.id, Some(log)).knowing(run).follow(self.patience).await
+    }
+
+    async fn run_locally(&self, request: SubmitRunRequest, nodes: u16) -> anyhow::Result<Run> {
+        let dir = &self.target.dir;
+        let termination = signals::termination()?;
+        let mut federation = Federation::start(dir).await?;
+        eprintln!(
+            "starting {nodes} SuperNodes; their logs and the server's are in {}",
+            dir.display()
+        );
+
+        let mut submitted = None;
+        let work = async {
+            federation.add_nodes(dir, nodes)?;
+            federation.ready().await?;
+            self.follow(submitted.insert(self.submit(request).await?)).await
+        };
+        let (result, was_signalled) = tokio::select! {
+            result = work => (result, false),
+            signal = termination => (Err(Status::Stopped.because(format!("stopped by {signal}"))), true),
+        };
+        // Its server is about to go, so the run must not be left waiting for one.
+        let stopped = match submitted {
+            Some(Run { id: run, .. }) => {
+                let stop = async {
+                    answer(self.target.connect().await?.api.stop_run(RunRequest { run }).await)
+                };
+                stop.await.ok()
+            }
+            None => None,
+        };
+        federation.shut_down("`umbel run --local` ended").await;
+        stopped.filter(|_| was_signalled).map_or(result, Ok)
+    }
+}

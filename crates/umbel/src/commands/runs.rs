@@ -1,0 +1,102 @@
+//! `umbel runs`, `wait`, `logs` and `stop`.
+
+use std::io;
+
+use umbel_wire::umbel::{ListRunsRequest, Run, RunRequest};
+
+use super::follow::{Follower, Patience, outcome, verdict};
+use crate::{
+    client::{Target, answer},
+    exit::Status,
+    output::{Output, elapsed, local_time, table},
+};
+
+#[derive(clap::Args)]
+pub struct ListArgs {
+    /// How many runs to list; 0 for all
+    #[arg(long, default_value_t = 100)]
+    limit: u32,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub async fn list(ListArgs { limit, output, target }: ListArgs) -> anyhow::Result<Status> {
+    let runs = target.read(async |api| api.list_runs(ListRunsRequest { limit }).await).await?.runs;
+    output.print(&runs, |runs| {
+        table(["RUN", "APP", "STATUS", "SUBMITTED", "TIME", "DETAILS"], runs.iter().map(row))
+    })?;
+    if limit > 0 && runs.len() == limit as usize {
+        eprintln!("these are the newest {limit}; --limit 0 lists all");
+    }
+    Ok(Status::Completed)
+}
+
+fn row(run: &Run) -> [String; 6] {
+    let (status, details) = match &run.short {
+        Some(loss) if run.details.is_empty() => (format!("{} (short)", run.status), loss),
+        Some(_) => (format!("{} (short)", run.status), &run.details),
+        None => (run.status.clone(), &run.details),
+    };
+    let time = elapsed(run.started_at.as_deref(), run.finished_at.as_deref());
+    [run.id.clone(), run.app.clone(), status, local_time(&run.submitted_at), time, details.clone()]
+}
+
+#[derive(clap::Args)]
+pub struct WaitArgs {
+    /// The run's id
+    run: String,
+    #[command(flatten)]
+    patience: Patience,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub async fn wait(WaitArgs { run, patience, output, target }: WaitArgs) -> anyhow::Result<Status> {
+    let run = Follower::new(&target, &run, None).follow(patience).await?;
+    output.print(&run, verdict)?;
+    Ok(outcome(&run).unwrap_or(Status::TimedOut))
+}
+
+#[derive(clap::Args)]
+pub struct LogsArgs {
+    /// The run's id
+    run: String,
+    /// Keep printing until the run ends
+    #[arg(long, short)]
+    follow: bool,
+    #[command(flatten)]
+    patience: Patience,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub async fn logs(LogsArgs { run, follow, patience, target }: LogsArgs) -> anyhow::Result<Status> {
+    let mut follower = Follower::new(&target, &run, Some(Box::new(io::stdout())));
+    if follow {
+        let run = follower.follow(patience).await?;
+        return Ok(outcome(&run).map_or(Status::TimedOut, |_| Status::Completed));
+    }
+    let mut client = target.connect_or_read().await?;
+    let copied = follower.copy_log(&mut client.api, false).await;
+    client.close().await;
+    copied.map(|()| Status::Completed)
+}
+
+#[derive(clap::Args)]
+pub struct StopArgs {
+    /// The run's id
+    run: String,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub async fn stop(StopArgs { run, output, target }: StopArgs) -> anyhow::Result<Status> {
+    let run = answer(target.connect().await?.api.stop_run(RunRequest { run }).await)?;
+    output.print(&run, verdict).map(|()| Status::Completed)
+}

@@ -1,0 +1,113 @@
+//! `umbel why` and `umbel events`.
+
+use umbel_wire::umbel::{Event, ExplainRequest, Explanation, ListEventsRequest, Round};
+
+use crate::{
+    client::Target,
+    exit::Status,
+    output::{Output, inert, local_time, table},
+};
+
+/// The table shows the latest rounds, and earlier ones that lost a reply. JSON has all.
+const LATEST_ROUNDS: usize = 10;
+const MOST_NAMED: usize = 6;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A run's id, or a node's id or name
+    #[arg(value_name = "RUN|NODE")]
+    subject: String,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub async fn run(Args { subject, output, target }: Args) -> anyhow::Result<Status> {
+    let explanation =
+        target.read(async |api| api.explain(ExplainRequest { subject }).await).await?;
+    output.print(&explanation, render).map(|()| Status::Completed)
+}
+
+fn render(explanation: &Explanation) -> String {
+    let bullets =
+        |lines: &[String]| lines.iter().map(|line| format!("\n  - {line}")).collect::<String>();
+    let mut sections = vec![explanation.summary.clone() + &bullets(&explanation.facts)];
+    if !explanation.advice.is_empty() {
+        sections.push("What to try:".to_owned() + &bullets(&explanation.advice));
+    }
+    if !explanation.rounds.is_empty() {
+        let first_latest = explanation.rounds.len().saturating_sub(LATEST_ROUNDS);
+        let rows = explanation.rounds.iter().map(round_row).enumerate();
+        let rows = rows.filter(|(place, row)| *place >= first_latest || !row[4].is_empty());
+        sections.push(table(
+            ["ROUND", "TYPE", "REPLIES", "FROM", "NOT FROM"],
+            rows.map(|(_, row)| row),
+        ));
+    }
+    sections.push(event_table(&explanation.events));
+    inert(&sections.join("\n\n"))
+}
+
+fn round_row(round: &Round) -> [String; 5] {
+    let (replied, others): (Vec<_>, Vec<_>) =
+        round.participants.iter().partition(|p| p.outcome == "replied");
+    let list = |mut names: Vec<String>| {
+        if names.len() > MOST_NAMED {
+            let more = format!("and {} more", names.len() - MOST_NAMED);
+            names.splice(MOST_NAMED.., [more]);
+        }
+        names.join(", ")
+    };
+    let name = |p: &umbel_wire::umbel::Participant| p.name.clone().unwrap_or(p.node.clone());
+    [
+        round.round.to_string(),
+        round.r#type.clone(),
+        format!("{} of {}", replied.len(), round.participants.len()),
+        list(replied.iter().map(|p| name(p)).collect()),
+        list(others.iter().map(|p| format!("{} ({})", name(p), p.outcome)).collect()),
+    ]
+}
+
+#[derive(clap::Args)]
+pub struct EventsArgs {
+    /// Only those of this run
+    #[arg(long)]
+    run: Option<String>,
+    /// Only those of this node, by id or name
+    #[arg(long)]
+    node: Option<String>,
+    /// How many of the latest to list; 0 for all
+    #[arg(long, default_value_t = 200)]
+    limit: u32,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub async fn events(
+    EventsArgs { run, node, limit, output, target }: EventsArgs,
+) -> anyhow::Result<Status> {
+    let list = target
+        .read(async |api| api.list_events(ListEventsRequest { run, node, limit }).await)
+        .await?;
+    output.print(&list.events, |events| event_table(events)).map(|()| Status::Completed)
+}
+
+fn event_table(events: &[Event]) -> String {
+    let rows = events.iter().map(|event| {
+        let subject = match (event.subject.as_str(), &event.run, &event.node) {
+            ("run", Some(id), _) | ("node", _, Some(id)) => format!("{} {id}", event.subject),
+            _ => event.subject.clone(),
+        };
+        [
+            local_time(&event.at),
+            subject,
+            event.kind.clone(),
+            event.actor.clone(),
+            event.cause.clone(),
+        ]
+    });
+    table(["TIME", "SUBJECT", "EVENT", "BY", "CAUSE"], rows)
+}

@@ -1,0 +1,86 @@
+//! Tables for people and JSON for scripts.
+
+use std::io::{self, Write};
+
+use chrono::{DateTime, Local, Utc};
+use comfy_table::{Table, presets::NOTHING};
+use serde::Serialize;
+use umbel_run_state::Span;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+}
+
+#[derive(Clone, Copy, clap::Args)]
+pub struct Output {
+    /// How to print the result
+    #[arg(long, global = true, value_enum, default_value_t = Format::Table, help_heading = "Output")]
+    pub format: Format,
+}
+
+impl Output {
+    pub fn print<T: Serialize>(
+        self,
+        value: &T,
+        for_people: impl FnOnce(&T) -> String,
+    ) -> anyhow::Result<()> {
+        let text = match self.format {
+            Format::Table => for_people(value),
+            Format::Json => serde_json::to_string_pretty(value)?,
+        };
+        Ok(writeln!(io::stdout(), "{text}")?)
+    }
+}
+
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let mut table = Table::new();
+    table.load_style(NOTHING).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| one_line(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+/// Text from apps and nodes must not move the cursor or break a row.
+pub fn one_line(text: &str) -> String {
+    let mut lines = text.lines();
+    let first = inert(lines.next().unwrap_or_default());
+    if lines.next().is_some() { first + " …" } else { first }
+}
+
+pub fn inert(text: &str) -> String {
+    text.replace(|letter: char| letter.is_control() && letter != '\n', "\u{fffd}")
+}
+
+fn parse(time: &str) -> Option<DateTime<Utc>> {
+    time.parse().ok()
+}
+
+pub fn local_time(time: &str) -> String {
+    parse(time)
+        .map(|time| time.with_timezone(&Local).format("%F %T").to_string())
+        .unwrap_or_default()
+}
+
+/// From `start` to `end`, or to now.
+pub fn elapsed(start: Option<&str>, end: Option<&str>) -> String {
+    let end = end.and_then(parse).unwrap_or_else(Utc::now);
+    let span = start.and_then(parse).map(|start| Span((end - start).to_std().unwrap_or_default()));
+    span.map_or("-".to_owned(), |span| span.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cell_stays_on_its_row_and_cannot_steer_the_terminal() {
+        let text = table(["A", "B"], [["\x1b[2Jx\nsecond".to_owned(), "b".to_owned()]]);
+        assert_eq!(text.lines().count(), 2);
+        assert!(text.ends_with("\u{fffd}[2Jx …  b"), "{text}");
+    }
+}

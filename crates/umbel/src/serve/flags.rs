@@ -1,0 +1,162 @@
+//! The flags of `umbel serve` that mean something here.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{ValueEnum, builder::FalseyValueParser};
+use umbel_run_state::Settings;
+
+use super::stock_flags::StockFlags;
+use crate::durations::{Deadline, deadline, duration};
+
+#[derive(clap::Parser)]
+#[command(args_override_self = true)]
+pub struct Flags {
+    /// Serve without TLS. Whoever reaches the Control API can then run code on the server and its nodes
+    #[arg(long)]
+    pub insecure: bool,
+    /// The state directory [default: .umbel]
+    #[arg(long, env = "UMBEL_DIR")]
+    pub dir: Option<PathBuf>,
+    /// A SQLite path, a postgres:// URL, or :flwr-in-memory: to keep nothing [default: DIR/umbel.db]
+    #[arg(long, env = "UMBEL_DATABASE", hide_env_values = true)]
+    pub database: Option<String>,
+    /// Who starts ServerApps: Umbel, or a flower-superexec that you run
+    #[arg(long, value_enum, default_value_t = Isolation::Subprocess)]
+    pub isolation: Isolation,
+    /// Keep ServerApps from installing the dependencies that their apps declare
+    #[arg(long, env = "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION", value_parser = FalseyValueParser::new())]
+    pub disable_runtime_dependency_installation: bool,
+    /// Also append the server's log to this file
+    #[arg(long, value_name = "FILE")]
+    pub log_file: Option<PathBuf>,
+    /// How often a node's signature is verified
+    #[arg(long, value_enum, default_value_t = Signatures::PerConnection)]
+    pub check_signatures: Signatures,
+    /// Refuse a node whose clock is off by more than this
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = duration)]
+    pub max_clock_skew: Duration,
+    /// Set when the binary is started as flower-superlink
+    #[arg(long, hide = true)]
+    pub as_superlink: bool,
+
+    #[command(
+        flatten,
+        next_help_heading = "Addresses (with no port named: 8000 and 9091-9093; port 0 picks one)"
+    )]
+    pub addresses: AddressFlags,
+    #[command(
+        flatten,
+        next_help_heading = "Deadlines and waits (90, 500ms, 5m; a LIMIT may be `off`)"
+    )]
+    pub timing: Timing,
+    #[command(flatten)]
+    pub stock: StockFlags,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Isolation {
+    Subprocess,
+    Process,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Signatures {
+    PerConnection,
+    EveryCall,
+}
+
+#[derive(clap::Args)]
+pub struct AddressFlags {
+    /// The host of --port and of the default ports [default: 127.0.0.1]
+    #[arg(long)]
+    pub host: Option<String>,
+    /// One port for all APIs
+    #[arg(long)]
+    pub port: Option<u16>,
+    /// A listener for SuperNodes alone
+    #[arg(long, value_name = "HOST:PORT")]
+    pub fleet_api_address: Option<String>,
+    /// A listener for the flwr and umbel commands alone
+    #[arg(long, alias = "exec-api-address", value_name = "HOST:PORT")]
+    pub control_api_address: Option<String>,
+    /// A listener for SuperExecs and their ServerApps alone
+    #[arg(long, value_name = "HOST:PORT")]
+    pub serverappio_api_address: Option<String>,
+    /// A listener for health checks alone; every other listener answers them too
+    #[arg(long, value_name = "HOST:PORT")]
+    pub health_server_address: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Timing {
+    /// A node that makes no call for this long is offline
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration)]
+    node_timeout: Duration,
+    /// The same, once its connection was seen to close
+    #[arg(long, value_name = "TIME", default_value = "15s", value_parser = duration)]
+    disconnect_grace: Duration,
+    /// An idle node that sends heartbeats and does not pull for this long is stalled
+    #[arg(long, value_name = "LIMIT", default_value = "60s", value_parser = deadline)]
+    pull_timeout: Deadline,
+    /// How long new runs wait for a node that is not yet free of a finished run
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
+    linger_timeout: Duration,
+    /// Fail a run that no SuperExec claims
+    #[arg(long, value_name = "LIMIT", default_value = "1h", value_parser = deadline)]
+    claim_timeout: Deadline,
+    /// Fail a run whose ServerApp never calls in
+    #[arg(long, value_name = "LIMIT", default_value = "5m", value_parser = deadline)]
+    start_timeout: Deadline,
+    /// Fail a run whose ServerApp goes silent
+    #[arg(long, value_name = "LIMIT", default_value = "2m", value_parser = deadline)]
+    app_timeout: Deadline,
+    /// Answer with an error for a free node that does not take its message
+    #[arg(long, value_name = "LIMIT", default_value = "5m", value_parser = deadline)]
+    take_timeout: Deadline,
+    /// Answer with an error for a node that took a message and does not reply, and call it stalled
+    #[arg(long, value_name = "LIMIT", default_value = "off", value_parser = deadline)]
+    answer_timeout: Deadline,
+    /// The least time that nodes and ServerApps get to find a restarted server
+    #[arg(long, value_name = "TIME", default_value = "3m", value_parser = duration)]
+    restart_grace: Duration,
+    /// How long a launched ServerApp waits for a server that has gone
+    #[arg(long, value_name = "TIME", default_value = "30m", value_parser = duration)]
+    pub orphan_timeout: Duration,
+    /// Tell of a wait in the run's log and details once it is this old
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
+    report_after: Duration,
+    /// The longest that a ServerApp's pull is held for missing replies; 0 answers at once
+    #[arg(long, value_name = "TIME", default_value = "6s", value_parser = duration)]
+    reply_hold: Duration,
+}
+
+impl Timing {
+    pub fn settings(&self) -> Settings {
+        Settings {
+            node_timeout: self.node_timeout,
+            disconnect_grace: self.disconnect_grace,
+            pull_timeout: self.pull_timeout.0,
+            linger_timeout: self.linger_timeout,
+            claim_timeout: self.claim_timeout.0,
+            start_timeout: self.start_timeout.0,
+            app_timeout: self.app_timeout.0,
+            take_timeout: self.take_timeout.0,
+            answer_timeout: self.answer_timeout.0,
+            restart_grace: self.restart_grace,
+            report_after: self.report_after,
+            reply_hold: self.reply_hold,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[test]
+    fn the_defaults_are_those_that_the_rules_are_tested_with() {
+        assert_eq!(Flags::parse_from(["serve"]).timing.settings(), Settings::default());
+    }
+}

@@ -1,0 +1,85 @@
+//! Where a server keeps its state, and how a reader finds it again.
+
+use std::{
+    fs::{self, DirBuilder},
+    io::ErrorKind,
+    os::unix::fs::{DirBuilderExt, symlink},
+    path::{self, Path, PathBuf},
+};
+
+use anyhow::Context;
+use tempfile::TempDir;
+use umbel_store::{Database, Owner};
+
+const IN_MEMORY: [&str; 3] = [":flwr-in-memory:", ":flwr-in-memory-state:", ":memory:"];
+const DATABASE: &str = "umbel.db";
+/// A symbolic link to a SQLite file that is kept elsewhere.
+const LINK: &str = "database";
+
+pub struct Storage {
+    pub dir: PathBuf,
+    pub database: Database,
+    pub blob_dir: PathBuf,
+    /// Holds the database of a server that is to keep nothing.
+    _scratch: Option<TempDir>,
+    _owner: Owner,
+}
+
+/// Makes the directory owner-only, unless it exists.
+pub fn create_dir(dir: &Path) -> anyhow::Result<()> {
+    if !dir.is_dir() {
+        let created = DirBuilder::new().recursive(true).mode(0o700).create(dir);
+        created
+            .and_then(|()| fs::write(dir.join(".gitignore"), "*\n"))
+            .with_context(|| format!("cannot create the state directory {}", dir.display()))?;
+    }
+    Ok(())
+}
+
+/// The SQLite database that the directory's last server used, if it used one.
+pub fn database_of(dir: &Path) -> Option<Database> {
+    let path = fs::read_link(dir.join(LINK)).unwrap_or_else(|_| dir.join(DATABASE));
+    path.exists().then_some(Database::Sqlite(path))
+}
+
+impl Storage {
+    pub async fn claim(dir: &Path, database: Option<&str>) -> anyhow::Result<Self> {
+        create_dir(dir)?;
+        let dir = path::absolute(dir)?;
+        let _owner = Owner::claim(&dir.join("owner"), &dir).await?;
+
+        let is_scratch = database.is_some_and(|text| IN_MEMORY.contains(&text));
+        let scratch = is_scratch
+            .then(TempDir::new)
+            .transpose()
+            .context("cannot create a temporary directory")?;
+        let database = match (&scratch, database) {
+            (Some(scratch), _) => Database::Sqlite(scratch.path().join(DATABASE)),
+            (None, Some(text)) => Database::parse(text)?,
+            (None, None) => Database::Sqlite(dir.join(DATABASE)),
+        };
+        let blob_dir = match &database {
+            Database::Sqlite(file) if file.extension().is_some_and(|end| end == "db") => {
+                file.with_extension("blobs")
+            }
+            Database::Sqlite(file) => file.with_added_extension("blobs"),
+            Database::Postgres(_) => dir.join("postgres.blobs"),
+        };
+        Ok(Self { dir, database, blob_dir, _scratch: scratch, _owner })
+    }
+
+    /// Lets commands that read find the database through the directory. A Postgres URL may hold a
+    /// password, so it is not kept: the link then leads nowhere.
+    pub fn leave_trail(&self) -> std::io::Result<()> {
+        let link = self.dir.join(LINK);
+        match fs::remove_file(&link) {
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+            _ => {}
+        }
+        match &self.database {
+            Database::Sqlite(file) if *file == self.dir.join(DATABASE) => Ok(()),
+            Database::Sqlite(file) => symlink(path::absolute(file)?, link),
+            Database::Postgres(_) => symlink("postgres://", link),
+        }
+    }
+}

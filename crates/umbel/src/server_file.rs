@@ -1,0 +1,65 @@
+//! `server.json`, by which other commands and batch scripts find a running server.
+
+use std::{
+    fs, io,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub struct ServerFile {
+    pub instance: String,
+    pub pid: u32,
+    pub version: String,
+    pub host: String,
+    pub tls: bool,
+    pub addresses: Addresses,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Addresses {
+    pub fleet: String,
+    pub control: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runtime: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub health: Option<String>,
+}
+
+pub fn this_host() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+impl ServerFile {
+    pub fn path(dir: &Path) -> PathBuf {
+        dir.join("server.json")
+    }
+
+    pub fn read(dir: &Path) -> io::Result<Self> {
+        Ok(serde_json::from_slice(&fs::read(Self::path(dir))?)?)
+    }
+
+    /// A reader sees all of it or nothing.
+    pub fn write(&self, dir: &Path) -> io::Result<()> {
+        let draft = dir.join("server.draft");
+        fs::write(&draft, serde_json::to_string_pretty(self)? + "\n")?;
+        fs::rename(draft, Self::path(dir))
+    }
+
+    /// Where to connect for an address that the server listens on.
+    pub fn reach(&self, address: &str) -> String {
+        match address.parse::<SocketAddr>() {
+            Ok(wildcard) if wildcard.ip().is_unspecified() => {
+                let host = match wildcard {
+                    _ if self.host != this_host() => &self.host,
+                    SocketAddr::V4(_) => "127.0.0.1",
+                    SocketAddr::V6(_) => "[::1]",
+                };
+                format!("{host}:{}", wildcard.port())
+            }
+            _ => address.to_owned(),
+        }
+    }
+}

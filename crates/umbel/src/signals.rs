@@ -1,0 +1,22 @@
+//! The signals that ask a process to end.
+
+use std::io;
+
+use tokio::signal::unix::{SignalKind, signal};
+
+/// Catches them from now on. The future gives the name of the first.
+pub fn termination() -> io::Result<impl Future<Output = &'static str>> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => "SIGTERM",
+            _ = interrupt.recv() => "SIGINT",
+        }
+    })
+}
+
+/// Makes a write past `ulimit -f` fail like one to a full disk, instead of killing the process.
+pub fn survive_file_size_limit() -> io::Result<()> {
+    signal(SignalKind::from_raw(umbel_process::Signal::XFSZ.as_raw())).map(drop)
+}
