@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use umbel_coordinator::{Coordinator, EventFilter, RunView, fault, store_fault};
-use umbel_run_state::{self as state, MessageRecord, Outcome, Pulse, Span, Stage, Subject};
+use umbel_run_state::{
+    self as state, MessageRecord, NodeId, NodeRecord, Outcome, Pulse, Span, Stage, Subject,
+};
 use umbel_wire::{Fault, FaultKind, umbel::*};
 
 use crate::views;
@@ -59,9 +61,12 @@ async fn explain_run(coordinator: &Coordinator, view: RunView) -> Result<Explana
     let messages = coordinator.history().messages(id).await.map_err(store_fault)?;
     let live = coordinator.read(|state, now| {
         let wait = state.wait(id, now).filter(|_| coordinator.is_serving());
-        (wait, rounds(messages, state))
+        (wait, state.nodes().filter_map(|node| named(&node.record)).collect::<HashMap<_, _>>())
     });
-    let (wait, rounds) = live.await?;
+    let (wait, mut names) = live.await?;
+    let gone = coordinator.history().unregistered_nodes().await.map_err(store_fault)?;
+    names.extend(gone.iter().filter_map(named));
+    let rounds = rounds(messages, &names);
 
     let (what, advice) = match wait {
         Some(wait) => (wait.text, wait.advice),
@@ -99,8 +104,12 @@ async fn explain_run(coordinator: &Coordinator, view: RunView) -> Result<Explana
     })
 }
 
+fn named(node: &NodeRecord) -> Option<(NodeId, String)> {
+    Some((node.id, node.name.clone()?))
+}
+
 /// In the order in which each round's first message of a type was sent.
-fn rounds(messages: Vec<MessageRecord>, state: &state::State) -> Vec<Round> {
+fn rounds(messages: Vec<MessageRecord>, names: &HashMap<NodeId, String>) -> Vec<Round> {
     let mut rounds: Vec<Round> = Vec::new();
     let mut places = HashMap::new();
     for message in messages {
@@ -122,7 +131,7 @@ fn rounds(messages: Vec<MessageRecord>, state: &state::State) -> Vec<Round> {
         });
         rounds[place].participants.push(Participant {
             node: message.node.to_string(),
-            name: state.node(message.node).and_then(|node| node.record.name.clone()),
+            name: names.get(&message.node).cloned(),
             outcome: outcome.to_owned(),
             cause,
         });

@@ -58,7 +58,7 @@ impl Committer {
                     if last_trouble.take().is_some() {
                         tracing::info!("the database takes writes again");
                     }
-                    batch.changes.events.iter().for_each(log_event);
+                    self.coordinator.log_events(&batch.changes.events);
                     self.coordinator.delete_blobs(batch.changes.freed_blobs);
                 }
                 Err(error) => {
@@ -129,25 +129,24 @@ async fn tick<T>(coordinator: &Coordinator) -> T {
     unreachable!("the count cycles")
 }
 
-fn log_event(event: &Event) {
-    let Event { kind, cause, .. } = event;
-    let subject = || match (event.subject, event.run, event.node) {
-        (Subject::Run, Some(run), _) => format!("run {run}"),
-        (Subject::Node, _, Some(node)) => format!("node {node}"),
-        _ => "server".to_owned(),
-    };
-    let is_routine =
-        event.subject == Subject::Node && (kind == "busy" || cause.starts_with("it delivered"));
-    match kind.as_str() {
-        _ if is_routine => tracing::debug!("{} {kind}: {cause}", subject()),
-        "failed" | "short" | "stalled" | "clock-skew" => {
-            tracing::warn!("{} {kind}: {cause}", subject())
-        }
-        _ => tracing::info!("{} {kind}: {cause}", subject()),
-    }
-}
-
 impl Coordinator {
+    fn log_events(&self, events: &[Event]) {
+        for event @ Event { kind, cause, .. } in events {
+            let subject = || match (event.subject, event.run, event.node) {
+                (Subject::Run, Some(run), _) => format!("run {run}"),
+                (Subject::Node, _, Some(node)) => self.live.lock().state.name_node(node),
+                _ => "server".to_owned(),
+            };
+            match kind.as_str() {
+                _ if event.is_routine() => tracing::debug!("{} {kind}: {cause}", subject()),
+                "failed" | "short" | "stalled" | "clock-skew" => {
+                    tracing::warn!("{} {kind}: {cause}", subject())
+                }
+                _ => tracing::info!("{} {kind}: {cause}", subject()),
+            }
+        }
+    }
+
     fn take_batch(&self) -> Option<(Batch, Receipt)> {
         let live = &mut *self.live.lock();
         if !live.state.has_changes() {

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use crate::{
-    BlobName, MessageRecord, NodeId, NodeRecord, NoticeRecord, ObjectId, ObjectRecord, Parcel,
-    ParcelRecord, Role, RunId, RunRecord, SeatRecord, Time, ids::worded,
+    BlobName, MessageRecord, NodeId, NodeRecord, NodeState, NoticeRecord, ObjectId, ObjectRecord,
+    Parcel, ParcelRecord, Role, RunId, RunRecord, SeatRecord, Time, delivery::DELIVERED,
+    ids::worded,
 };
 
 /// The rows that transitions have changed, to be written in one transaction.
@@ -80,6 +81,14 @@ pub struct Event {
     pub kind: String,
     pub cause: String,
     pub actor: Actor,
+}
+
+impl Event {
+    /// One of the two that every message brings about.
+    pub fn is_routine(&self) -> bool {
+        self.subject == Subject::Node
+            && (self.kind == NodeState::Busy.word() || self.cause == DELIVERED)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -10,6 +10,7 @@ use crate::{
 
 /// A node that cannot download a message pulls again without confirming it.
 const MOST_OFFERS: u32 = 5;
+pub(crate) const DELIVERED: &str = "it delivered its reply";
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Pulled {
@@ -190,7 +191,7 @@ impl State {
         let id = self.messages[&key].record.node;
         self.settle(key, Stage::Answered { app_error }, now);
         self.drop_hold(id, now);
-        self.refresh(id, "it delivered its reply", Actor::Node, now);
+        self.refresh(id, DELIVERED, Actor::Node, now);
     }
 
     /// The message that the node holds, while that is still open.

@@ -26,7 +26,7 @@ pub struct Account {
 }
 
 impl State {
-    pub(crate) fn name_node(&self, id: NodeId) -> String {
+    pub fn name_node(&self, id: NodeId) -> String {
         self.nodes.get(&id).map_or_else(|| format!("node {id}"), |node| node.record.to_string())
     }
 

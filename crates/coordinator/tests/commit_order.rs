@@ -1,0 +1,37 @@
+//! No answer leaves before everything that it rests on is committed.
+
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio_util::sync::CancellationToken;
+use umbel_coordinator::{Coordinator, NodeCaller};
+use umbel_run_state::{KeyId, Settings};
+use umbel_store::Database;
+use umbel_wire::FaultKind;
+
+#[tokio::test]
+async fn a_retry_and_a_read_wait_for_the_first_try_and_a_heartbeat_does_not() {
+    let dir = tempfile::tempdir().unwrap();
+    let database = Database::Sqlite(dir.path().join("umbel.db"));
+    let (coordinator, committer) =
+        Coordinator::open(&database, &dir.path().join("blobs"), Settings::default()).await.unwrap();
+    let caller = NodeCaller { key: KeyId([1; 32]), named: None, skew: 0.0 };
+    let new = caller.introduce("127.0.0.1".into(), Duration::from_secs(30));
+    let register = || coordinator.transact(|state, now| Ok(state.register(&new, now)));
+
+    // Nothing commits yet.
+    assert_eq!(register().now_or_never(), None);
+    let mut retry = Box::pin(register());
+    assert_eq!(retry.as_mut().now_or_never(), None);
+    assert_eq!(coordinator.read(|_, _| ()).now_or_never(), None);
+    assert_eq!(coordinator.heartbeat(caller).now_or_never(), Some(Ok(())));
+
+    let stop = CancellationToken::new();
+    let committing = tokio::spawn(committer.run(stop.clone()));
+    let id = retry.await.unwrap();
+    assert!(coordinator.history().node(id).await.unwrap().is_some());
+
+    stop.cancel();
+    committing.await.unwrap().unwrap();
+    assert_eq!(register().await.unwrap_err().kind, FaultKind::Unavailable);
+}
