@@ -9,9 +9,11 @@ mod incoming;
 mod listener;
 mod outgoing;
 mod router;
+mod tls;
 
 pub use call::{Call, Connection, Protocol};
 pub use incoming::Incoming;
 pub use listener::{bind, serve};
 pub use outgoing::{Body, Reply, refusal};
 pub use router::{Api, Router, Routes, Rpc};
+pub use tls::{ClientTls, ServerTls, TlsError};
