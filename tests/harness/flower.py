@@ -35,9 +35,9 @@ def is_listening(address):
 
 
 class StockSuperLink:
-    """The server that Umbel replaces, ready for calls."""
+    """The server that Umbel replaces, or `program` on its command line, ready for calls."""
 
-    def __init__(self, sandbox, release, *flags):
+    def __init__(self, sandbox, release, *flags, program="flower-superlink"):
         if release.speaks_http:
             port = sandbox.reserve_port()
             self.fleet = self.control = self.runtime = f"127.0.0.1:{port}"
@@ -49,7 +49,7 @@ class StockSuperLink:
             )
             flags += ("--fleet-api-address", self.fleet, "--control-api-address", self.control)
             flags += ("--serverappio-api-address", self.runtime)
-        command = ["flower-superlink", "--insecure", *flags]
+        command = [program, "--insecure", *flags]
         self.process = sandbox.start("superlink", command, release=release)
-        addresses = {self.fleet, self.control, self.runtime}
-        self.process.wait_for(lambda: all(map(is_listening, addresses)), "its listeners")
+        self.addresses = {self.fleet, self.control, self.runtime}
+        self.process.wait_for(lambda: all(map(is_listening, self.addresses)), "its listeners")

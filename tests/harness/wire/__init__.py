@@ -6,6 +6,7 @@ They use the messages and the transport of an installed release, not Umbel's own
 from harness.wire.control import WireControl, fab_bytes
 from harness.wire.node import WireNode
 from harness.wire.payload import Payload, object_id
+from harness.wire.run import WireRun
 from harness.wire.server_app import WireApp
 from harness.wire.transport import Refused, Wire
 
@@ -16,6 +17,7 @@ __all__ = [
     "WireApp",
     "WireControl",
     "WireNode",
+    "WireRun",
     "fab_bytes",
     "object_id",
 ]
