@@ -7,6 +7,7 @@ CREATE TABLE nodes (
     name TEXT,
     labels TEXT NOT NULL, -- JSON
     supervision TEXT NOT NULL,
+    enrolled BIGINT NOT NULL,
     address TEXT NOT NULL,
     heartbeat_seconds BIGINT NOT NULL,
     registered_at BIGINT NOT NULL,
@@ -34,6 +35,7 @@ CREATE TABLE runs (
     version TEXT NOT NULL,
     fab TEXT NOT NULL,
     config TEXT NOT NULL, -- TOML
+    owner TEXT,
     status TEXT NOT NULL,
     details TEXT NOT NULL,
     short TEXT,
@@ -48,6 +50,7 @@ CREATE TABLE runs (
     messages BIGINT NOT NULL,
     batches TEXT NOT NULL, -- JSON
     logged_at BIGINT NOT NULL,
+    log_bytes BIGINT NOT NULL,
     retired BIGINT NOT NULL
 );
 CREATE INDEX runs_by_time ON runs (submitted_at, id);
@@ -84,7 +87,8 @@ CREATE TABLE events (
     node BIGINT,
     kind TEXT NOT NULL,
     cause TEXT NOT NULL,
-    actor TEXT NOT NULL
+    actor TEXT NOT NULL,
+    account TEXT
 );
 CREATE INDEX events_by_run ON events (run, id) WHERE run IS NOT NULL;
 CREATE INDEX events_by_node ON events (node, id) WHERE node IS NOT NULL;
@@ -94,6 +98,16 @@ CREATE TABLE logs (
     at BIGINT NOT NULL,
     text TEXT NOT NULL,
     PRIMARY KEY (run, at)
+);
+
+CREATE TABLE tokens (
+    hash TEXT PRIMARY KEY, -- SHA-256; the token itself is never stored
+    name TEXT NOT NULL,
+    kind TEXT NOT NULL, -- a role, or 'join'
+    labels TEXT NOT NULL, -- JSON
+    uses_left BIGINT,
+    created_at BIGINT NOT NULL,
+    expires_at BIGINT
 );
 
 -- The tables below hold rows only while their run is unfinished.

@@ -3,25 +3,42 @@
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
-use umbel_coordinator::RunView;
+use umbel_coordinator::{RunView, unseen_node};
 use umbel_edge::{self as edge, ACCOUNT_ID, ACCOUNT_NAME, FEDERATION, iso};
-use umbel_run_state::{NodeRecord, Presence, RunId, Time};
-use umbel_transport::{Protocol, Reply, Routes, Rpc};
-use umbel_wire::{Fault, FaultKind, flower::*};
+use umbel_run_state::{AccountRole, KeyId, NodeRecord, Presence, RunId, Time};
+use umbel_transport::{Protocol, Reply, Router, Rpc};
+use umbel_wire::{Fault, FaultKind, flower::*, signature::PublicKey};
 
-use crate::{Control, SUBMIT_BYTES};
+use crate::{
+    Control, SUBMIT_BYTES,
+    access::{Caller, This, routes},
+    sign_in,
+};
 
 /// The releases that call over HTTP expect this many runs unless they ask for more.
 const USUAL_LIMIT: u64 = 20;
 
-pub fn routes(control: Arc<Control>) -> Routes<Control> {
-    Routes::new(control, "flwr.proto.Control")
-        .over_http("/v1/control")
-        .unary(Rpc::limited("StartRun", SUBMIT_BYTES), start_run)
-        .unary("StopRun", stop_run)
+pub fn router(control: &Arc<Control>) -> Router {
+    let needing = |role| routes(control, "flwr.proto.Control", role).over_http("/v1/control");
+    let anyone = needing(None)
+        .unary("GetLoginDetails", sign_in::begin_login)
+        .unary("GetAuthTokens", sign_in::finish_login);
+    let viewers = needing(Some(AccountRole::Viewer))
         .unary("ListRuns", list_runs)
         .replying("StreamLogs", stream_logs)
-        .unary("ListNodes", list_nodes)
+        .unary("ListNodes", list_nodes);
+    let submitters = needing(Some(AccountRole::Submitter))
+        .unary(Rpc::limited("StartRun", SUBMIT_BYTES), start_run)
+        .unary("StopRun", stop_run);
+    let admins = needing(Some(AccountRole::Admin))
+        .unary("RegisterNode", register_node)
+        .unary("UnregisterNode", unregister_node);
+    Router::default()
+        .with(anyone)
+        .with(viewers)
+        .with(submitters)
+        .with(admins)
+        .with_page(sign_in::LOGIN_PATH, sign_in::LOGIN_PAGE)
 }
 
 /// Over gRPC, the command recognises a missing run by this exact text.
@@ -33,8 +50,8 @@ fn reword(protocol: Protocol) -> impl Fn(Fault) -> Fault {
 }
 
 async fn start_run(
-    control: Arc<Control>,
-    _: Protocol,
+    control: This,
+    caller: Caller,
     request: StartRunRequest,
 ) -> Result<StartRunResponse, Fault> {
     let unsupported = |text: &str| Err(Fault::new(FaultKind::Unsupported, text));
@@ -50,7 +67,8 @@ async fn start_run(
         return unsupported(&format!("federations other than {FEDERATION} are not supported"));
     }
     let config = edge::config(request.override_config)?;
-    let RunId(id) = control.submit(request.fab.unwrap_or_default().content, config).await?;
+    let RunId(id) =
+        control.submit(&caller, request.fab.unwrap_or_default().content, config).await?;
     Ok(StartRunResponse {
         run_id: Some(id),
         series_id: Some(id),
@@ -59,23 +77,23 @@ async fn start_run(
 }
 
 async fn stop_run(
-    control: Arc<Control>,
-    protocol: Protocol,
+    control: This,
+    caller: Caller,
     request: StopRunRequest,
 ) -> Result<SuccessResponse, Fault> {
-    control.coordinator.stop(RunId(request.run_id)).await.map_err(reword(protocol))?;
+    control.stop(&caller, RunId(request.run_id)).await.map_err(reword(caller.protocol))?;
     Ok(SuccessResponse { success: true })
 }
 
 async fn list_runs(
-    control: Arc<Control>,
-    protocol: Protocol,
+    control: This,
+    caller: Caller,
     request: ListRunsRequest,
 ) -> Result<ListRunsResponse, Fault> {
     let coordinator = &control.coordinator;
-    let limit = request.limit.or((protocol == Protocol::Http).then_some(USUAL_LIMIT));
+    let limit = request.limit.or((caller.protocol == Protocol::Http).then_some(USUAL_LIMIT));
     let runs = match request.run_id {
-        Some(id) => vec![coordinator.run(RunId(id)).await.map_err(reword(protocol))?],
+        Some(id) => vec![coordinator.run(RunId(id)).await.map_err(reword(caller.protocol))?],
         None => coordinator.runs(limit, request.skip.unwrap_or(0)).await?,
     };
     let entries = runs.into_iter().map(|RunView { record, details }| {
@@ -89,28 +107,42 @@ async fn list_runs(
 }
 
 async fn stream_logs(
-    control: Arc<Control>,
-    protocol: Protocol,
+    control: This,
+    caller: Caller,
     request: StreamLogsRequest,
 ) -> Result<Reply, Fault> {
     let (run, after) = (RunId(request.run_id), Time::from_seconds(request.after_timestamp));
-    let log = control.coordinator.log(run, after, true).await.map_err(reword(protocol))?;
+    let log = control.coordinator.log(run, after, true).await.map_err(reword(caller.protocol))?;
     Ok(Reply::stream(log.map_ok(|chunk| StreamLogsResponse {
         log_output: chunk.text,
         latest_timestamp: chunk.at.seconds(),
     })))
 }
 
-async fn list_nodes(
-    control: Arc<Control>,
-    _: Protocol,
-    _: Empty,
-) -> Result<ListNodesResponse, Fault> {
+async fn list_nodes(control: This, _: Caller, _: Empty) -> Result<ListNodesResponse, Fault> {
     let response = control.coordinator.read(|state, now| ListNodesResponse {
         nodes_info: state.nodes().map(|node| node_info(&node.record)).collect(),
         now: iso(now),
     });
     response.await
+}
+
+async fn register_node(
+    control: This,
+    caller: Caller,
+    request: RegisterNodeRequest,
+) -> Result<RegisterNodeResponse, Fault> {
+    let key = PublicKey::from_pem(&request.public_key).map_err(Fault::malformed)?;
+    request.name.as_deref().map(edge::check_node_name).transpose()?;
+    let labels = request.location.into_iter().map(|place| ("location".to_owned(), place)).collect();
+    let new = unseen_node(KeyId(key.fingerprint()));
+    let id =
+        control.act(&caller, |state, now| state.enrol(&new, request.name, labels, now)).await?;
+    Ok(RegisterNodeResponse { node_id: Some(id.0) })
+}
+
+async fn unregister_node(control: This, caller: Caller, node: Node) -> Result<Empty, Fault> {
+    control.remove_node(&caller, &node.node_id.to_string()).await.map(|_| Empty {})
 }
 
 fn node_info(node: &NodeRecord) -> NodeInfo {

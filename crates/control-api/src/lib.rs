@@ -1,16 +1,21 @@
 //! The APIs for people: Flower's Control API for the `flwr` command, and Umbel's own for `umbel`.
 
+mod access;
 mod flower;
 mod operator;
+mod sign_in;
 mod views;
 mod why;
 
 use std::sync::Arc;
 
+pub use sign_in::SignIn;
 use umbel_coordinator::Coordinator;
 use umbel_run_state::{Config, RunId};
-use umbel_transport::{Api, Call, Protocol, Router};
-use umbel_wire::{Audience, Fault, FaultKind, fab::MAX_FAB_BYTES};
+use umbel_transport::Router;
+use umbel_wire::{Fault, FaultKind, fab::MAX_FAB_BYTES};
+
+use crate::access::Caller;
 
 /// A FAB and its run config.
 const SUBMIT_BYTES: usize = MAX_FAB_BYTES + (1 << 20);
@@ -21,28 +26,38 @@ pub struct Control {
     pub instance: String,
     /// The server was asked for simulations, which it cannot run.
     pub simulation: bool,
-}
-
-impl Api for Control {
-    type Caller = Protocol;
-    const AUDIENCE: Audience = Audience::Operator;
-
-    fn admit(&self, call: &Call) -> Result<Protocol, Fault> {
-        Ok(call.protocol)
-    }
+    /// Present where the server has accounts.
+    pub sign_in: Option<Arc<SignIn>>,
 }
 
 impl Control {
     pub fn router(self) -> Router {
         let control = Arc::new(self);
-        Router::default().with(flower::routes(control.clone())).with(operator::routes(control))
+        flower::router(&control).merge(&operator::router(&control))
     }
 
-    async fn submit(&self, fab: bytes::Bytes, config: Config) -> Result<RunId, Fault> {
+    async fn submit(
+        &self,
+        caller: &Caller,
+        fab: bytes::Bytes,
+        config: Config,
+    ) -> Result<RunId, Fault> {
         if self.simulation {
             let text = "simulations are not supported: start the server without --simulation, and connect SuperNodes";
             return Err(Fault::new(FaultKind::Unsupported, text));
         }
-        self.coordinator.submit(fab, config).await
+        self.coordinator.submit(fab, config, caller.name()).await
+    }
+
+    async fn stop(&self, caller: &Caller, run: RunId) -> Result<(), Fault> {
+        if !caller.is_admin()
+            && self.coordinator.run(run).await?.record.owner.as_deref() != caller.name()
+        {
+            return Err(Fault::new(
+                FaultKind::Forbidden,
+                format!("run {run} is not yours, so only an admin can stop it"),
+            ));
+        }
+        self.coordinator.stop(run, caller.name()).await
     }
 }

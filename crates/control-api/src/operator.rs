@@ -3,42 +3,65 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::TryStreamExt;
-use umbel_coordinator::{EventFilter, store_fault};
-use umbel_run_state::{Config, NodeId, RunId, State, Time};
-use umbel_transport::{Protocol, Reply, Routes, Rpc};
+use umbel_auth::parse_key_list;
+use umbel_coordinator::{EventFilter, store_fault, unseen_node};
+use umbel_run_state::{AccountRole, Actor, Config, KeyId, NodeId, RunId, State, Time};
+use umbel_transport::{Reply, Router, Rpc};
 use umbel_wire::{Fault, FaultKind, fab::flatten, umbel::*};
 
-use crate::{Control, SUBMIT_BYTES, views, why};
+use crate::{
+    Control, SUBMIT_BYTES,
+    access::{Caller, This, routes},
+    sign_in, views, why,
+};
 
 const WAIT_HOLD: Duration = Duration::from_secs(20);
 
-type This = Arc<Control>;
-
-pub fn routes(control: This) -> Routes<Control> {
-    Routes::new(control, "umbel.v1.Operator")
-        .unary("GetServer", |control: This, _, _: GetServerRequest| async move {
+pub fn router(control: &Arc<Control>) -> Router {
+    let needing = |role| routes(control, "umbel.v1.Operator", role);
+    let anyone =
+        needing(None).unary("GetServer", |control: This, _, _: GetServerRequest| async move {
             Ok(Server {
                 instance: control.instance.clone(),
                 version: env!("CARGO_PKG_VERSION").into(),
             })
-        })
-        .unary(Rpc::limited("SubmitRun", SUBMIT_BYTES), submit_run)
+        });
+    let viewers = needing(Some(AccountRole::Viewer))
         .unary("GetRun", |control: This, _, request: RunRequest| async move {
             control.describe(run_id(&request.run)?).await
         })
         .unary("ListRuns", list_runs)
-        .unary("StopRun", stop_run)
         .unary("WaitForRun", wait_for_run)
         .replying("ReadLog", read_log)
         .unary("ListNodes", list_nodes)
-        .unary("DrainNode", drain_node)
-        .unary("ResumeNode", |control: This, _, request: NodeRequest| async move {
-            control.change_node(&request.node, State::resume).await
-        })
         .unary("ListEvents", list_events)
         .unary("Explain", |control: This, _, request: ExplainRequest| async move {
             why::explain(&control.coordinator, &request.subject).await
         })
+        .unary("ApproveLogin", sign_in::approve_login);
+    let submitters = needing(Some(AccountRole::Submitter))
+        .unary(Rpc::limited("SubmitRun", SUBMIT_BYTES), submit_run)
+        .unary("StopRun", stop_run);
+    let admins = needing(Some(AccountRole::Admin))
+        .unary("DrainNode", drain_node)
+        .unary("ResumeNode", |control: This, caller, request: NodeRequest| async move {
+            control.change_node(&caller, &request.node, State::resume).await
+        })
+        .unary("AddNode", add_node)
+        .unary("LabelNode", |control: This, caller, request: LabelNodeRequest| async move {
+            control
+                .change_node(&caller, &request.node, |state, id, now| {
+                    state.label(id, request.labels, now)
+                })
+                .await
+        })
+        .unary("RemoveNode", |control: This, caller, request: NodeRequest| async move {
+            control.remove_node(&caller, &request.node).await
+        })
+        .unary("CreateToken", sign_in::create_token)
+        .unary("ListTokens", sign_in::list_tokens)
+        .unary("RevokeToken", sign_in::revoke_token);
+    Router::default().with(anyone).with(viewers).with(submitters).with(admins)
 }
 
 fn run_id(text: &str) -> Result<RunId, Fault> {
@@ -56,12 +79,23 @@ impl Control {
         self.coordinator.run(run).await.map(views::run)
     }
 
+    pub(crate) async fn remove_node(&self, caller: &Caller, node: &str) -> Result<Node, Fault> {
+        let removed = self.act(caller, |state, now| {
+            let id = state.find_node(node)?;
+            state.unregister(id, "an operator removed it", Actor::Operator, now);
+            Ok(id)
+        });
+        let record = self.coordinator.history().node(removed.await?).await.map_err(store_fault)?;
+        Ok(record.as_ref().map(views::stored_node).unwrap_or_default())
+    }
+
     async fn change_node(
         &self,
+        caller: &Caller,
         node: &str,
         change: impl FnOnce(&mut State, NodeId, Time),
     ) -> Result<Node, Fault> {
-        let changed = self.coordinator.transact(|state, now| {
+        let changed = self.act(caller, |state, now| {
             let id = state.find_node(node)?;
             change(state, id, now);
             Ok(state.node(id).map(|node| views::node(state, node)).unwrap_or_default())
@@ -83,31 +117,35 @@ fn parse_config(text: &str) -> Result<Config, Fault> {
     entries.collect()
 }
 
-async fn submit_run(control: This, _: Protocol, request: SubmitRunRequest) -> Result<Run, Fault> {
-    let id = control.submit(request.fab, parse_config(&request.config)?).await?;
+async fn submit_run(
+    control: This,
+    caller: Caller,
+    request: SubmitRunRequest,
+) -> Result<Run, Fault> {
+    let id = control.submit(&caller, request.fab, parse_config(&request.config)?).await?;
     control.describe(id).await
 }
 
-async fn list_runs(control: This, _: Protocol, request: ListRunsRequest) -> Result<RunList, Fault> {
+async fn list_runs(control: This, _: Caller, request: ListRunsRequest) -> Result<RunList, Fault> {
     let runs = control.coordinator.runs(limit(request.limit), 0).await?;
     Ok(RunList { runs: runs.into_iter().map(views::run).collect() })
 }
 
-async fn stop_run(control: This, _: Protocol, request: RunRequest) -> Result<Run, Fault> {
+async fn stop_run(control: This, caller: Caller, request: RunRequest) -> Result<Run, Fault> {
     let id = run_id(&request.run)?;
-    match control.coordinator.stop(id).await {
+    match control.stop(&caller, id).await {
         Err(fault) if fault.kind != FaultKind::AlreadyFinished => Err(fault),
         _ => control.describe(id).await,
     }
 }
 
-async fn wait_for_run(control: This, _: Protocol, request: RunRequest) -> Result<Run, Fault> {
+async fn wait_for_run(control: This, _: Caller, request: RunRequest) -> Result<Run, Fault> {
     let id = run_id(&request.run)?;
     control.coordinator.has_ended(id, WAIT_HOLD).await?;
     control.describe(id).await
 }
 
-async fn read_log(control: This, _: Protocol, request: ReadLogRequest) -> Result<Reply, Fault> {
+async fn read_log(control: This, _: Caller, request: ReadLogRequest) -> Result<Reply, Fault> {
     let log =
         control.coordinator.log(run_id(&request.run)?, Time(request.after), request.follow).await?;
     Ok(Reply::stream(log.map_ok(|chunk| LogChunk { text: chunk.text, cursor: chunk.at.0 })))
@@ -115,7 +153,7 @@ async fn read_log(control: This, _: Protocol, request: ReadLogRequest) -> Result
 
 async fn list_nodes(
     control: This,
-    _: Protocol,
+    _: Caller,
     request: ListNodesRequest,
 ) -> Result<NodeList, Fault> {
     let coordinator = &control.coordinator;
@@ -132,14 +170,31 @@ async fn list_nodes(
     Ok(NodeList { nodes })
 }
 
-async fn drain_node(control: This, _: Protocol, request: NodeRequest) -> Result<Node, Fault> {
+async fn drain_node(control: This, caller: Caller, request: NodeRequest) -> Result<Node, Fault> {
     let reason = if request.reason.is_empty() { "an operator drained it" } else { &request.reason };
-    control.change_node(&request.node, |state, id, now| state.drain(id, reason, now)).await
+    control.change_node(&caller, &request.node, |state, id, now| state.drain(id, reason, now)).await
+}
+
+async fn add_node(control: This, caller: Caller, request: AddNodeRequest) -> Result<Node, Fault> {
+    let keys = parse_key_list(&request.public_key).map_err(Fault::malformed)?;
+    let [key] = &keys[..] else {
+        return Err(Fault::malformed(format!(
+            "the file must hold one public key, and holds {}",
+            keys.len()
+        )));
+    };
+    request.name.as_deref().map(umbel_edge::check_node_name).transpose()?;
+    let new = unseen_node(KeyId(key.fingerprint()));
+    let added = control.act(&caller, |state, now| {
+        let id = state.enrol(&new, request.name, request.labels, now)?;
+        Ok(state.node(id).map(|node| views::node(state, node)).unwrap_or_default())
+    });
+    added.await
 }
 
 async fn list_events(
     control: This,
-    _: Protocol,
+    _: Caller,
     request: ListEventsRequest,
 ) -> Result<EventList, Fault> {
     let coordinator = &control.coordinator;

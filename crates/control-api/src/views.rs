@@ -21,6 +21,7 @@ pub fn run(RunView { record, details }: RunView) -> Run {
         app: record.app.name,
         version: record.app.version,
         short: record.short,
+        owner: record.owner,
     }
 }
 
@@ -65,6 +66,7 @@ pub async fn events(coordinator: &Coordinator, filter: EventFilter) -> Result<Ve
         kind: event.kind,
         cause: event.cause,
         actor: event.actor.to_string(),
+        account: event.account,
     });
     Ok(views.collect())
 }

@@ -10,12 +10,18 @@ use umbel_wire::{Fault, object::digest};
 
 use crate::{Coordinator, notices};
 
-/// A ServerApp's credential.
+/// A secret. It has no `Debug` or `Display`, so that it cannot slip into a log.
 pub struct Token(pub String);
 
 impl Token {
     fn generate() -> Self {
         Self(hex::encode(rand::random::<[u8; 32]>()))
+    }
+
+    /// Older ServerApps take their token as an argument, which every user of the host can read. So
+    /// the token of a launched one hashes differently, and only its private listener knows it.
+    pub fn hash_for(by: Claimant, text: &[u8]) -> TokenHash {
+        Self::hash(&[by.word().as_bytes(), b" ", text].concat())
     }
 
     pub fn hash(text: &[u8]) -> TokenHash {
@@ -45,7 +51,7 @@ impl Coordinator {
         hold: Duration,
     ) -> Result<Option<Claimed>, Fault> {
         let token = Token::generate();
-        let hash = Token::hash(token.0.as_bytes());
+        let hash = Token::hash_for(by, token.0.as_bytes());
         let run = self.hold(Topic::Queue, self.now() + hold, |state, now| {
             Ok(state.claim(wanted, by, hash, now).and_then(|id| state.run(id).cloned()))
         });

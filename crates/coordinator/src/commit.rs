@@ -139,7 +139,7 @@ impl Coordinator {
             };
             match kind.as_str() {
                 _ if event.is_routine() => tracing::debug!("{} {kind}: {cause}", subject()),
-                "failed" | "short" | "stalled" | "clock-skew" => {
+                "failed" | "short" | "stalled" | "clock-skew" | "duplicate-key" => {
                     tracing::warn!("{} {kind}: {cause}", subject())
                 }
                 _ => tracing::info!("{} {kind}: {cause}", subject()),

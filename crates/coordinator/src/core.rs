@@ -40,6 +40,8 @@ impl Deref for Coordinator {
 pub(crate) struct Live {
     pub state: State,
     pub contents: Contents,
+    /// The size of the objects that are being uploaded.
+    pub reserved_bytes: u64,
     pub new_fabs: HashMap<FabHash, Bytes>,
     /// For the changes that are in memory only.
     pub next: Receipt,
@@ -94,6 +96,7 @@ impl Coordinator {
         let live = Live {
             state,
             contents: Contents::default(),
+            reserved_bytes: 0,
             new_fabs: HashMap::new(),
             next: Receipt::default(),
             in_flight: None,
@@ -115,6 +118,20 @@ impl Coordinator {
     /// Whether calls can be served now.
     pub fn health(&self) -> Result<(), Fault> {
         self.live.lock().down.clone().map_or(Ok(()), Err)
+    }
+
+    /// For admitting a caller before its request is read. Nothing here can be less than what is
+    /// committed, and a caller learns nothing from it but yes or no.
+    pub fn peek<T>(
+        &self,
+        look: impl FnOnce(&State, Time) -> Option<T>,
+    ) -> Result<Option<T>, Fault> {
+        let live = self.live.lock();
+        match (look(&live.state, self.clock.now()), &live.down) {
+            // A refusal ends a client, so it is not given while memory may be wrong.
+            (None, Some(fault)) => Err(fault.clone()),
+            (found, _) => Ok(found),
+        }
     }
 
     /// For signs of life, which count even while the database is away and need not wait for it.

@@ -5,14 +5,20 @@ use umbel_wire::{Fault, FaultKind};
 
 pub fn fault(refusal: Refusal) -> Fault {
     let kind = match refusal {
-        Refusal::UnknownKey | Refusal::WrongNode(_) | Refusal::UnknownToken => {
-            FaultKind::Unauthenticated
-        }
+        Refusal::NotAdmitted
+        | Refusal::BadJoinToken
+        | Refusal::UnknownKey
+        | Refusal::WrongNode(_)
+        | Refusal::UnknownToken => FaultKind::Unauthenticated,
         Refusal::UnknownNode(_) => FaultKind::UnknownNode,
         Refusal::NotRunning(_) | Refusal::Withdrawn => FaultKind::RunOver,
         Refusal::NotYourRun(_) | Refusal::NotYourMessage => FaultKind::Forbidden,
         Refusal::AlreadyFinished(..) => FaultKind::AlreadyFinished,
         Refusal::NameInUse { .. } => FaultKind::Conflict,
+        Refusal::KeyInUse(_) | Refusal::TooManyNodes(_) | Refusal::UnknownCredential(_) => {
+            FaultKind::Conflict
+        }
+        Refusal::StorageFull(_) => FaultKind::TooLarge,
         Refusal::IdInUse(_) | Refusal::Mismatch { .. } => FaultKind::Malformed,
     };
     Fault::new(kind, refusal)

@@ -17,7 +17,7 @@ pub use apps::{Claimed, Token};
 pub use clock::Clock;
 pub use commit::Committer;
 pub use faults::{fault, store_fault};
-pub use nodes::NodeCaller;
+pub use nodes::{NodeCaller, unseen_node};
 pub use objects::{BlobDraft, Content, Incoming, ObjectCaller, ROW_BYTES};
 pub use runs::RunView;
 pub use umbel_store::EventFilter;

@@ -25,8 +25,14 @@ impl NodeCaller {
     }
 
     pub fn introduce(&self, address: String, heartbeat_interval: Duration) -> NewNode {
-        NewNode { key: self.key, fresh_id: NodeId(random_id()), address, heartbeat_interval }
+        NewNode { address, heartbeat_interval, ..unseen_node(self.key) }
     }
+}
+
+/// A node that is known only by its key.
+pub fn unseen_node(key: KeyId) -> NewNode {
+    let heartbeat_interval = Duration::from_secs(30);
+    NewNode { key, fresh_id: NodeId(random_id()), address: "-".to_owned(), heartbeat_interval }
 }
 
 /// Ends the pull when its call ends. A call that is dropped means that the node hung up.

@@ -105,6 +105,18 @@ pub struct Incoming {
     pub round: Option<u32>,
 }
 
+/// Space for an upload in progress.
+pub struct Reservation<'a> {
+    coordinator: &'a Coordinator,
+    bytes: u64,
+}
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        self.coordinator.live.lock().reserved_bytes -= self.bytes;
+    }
+}
+
 impl Coordinator {
     fn blobs(&self) -> Result<&Blobs, Fault> {
         self.blobs.as_ref().ok_or_else(|| Fault::unavailable("no server is running"))
@@ -112,6 +124,25 @@ impl Coordinator {
 
     pub fn draft_blob(&self) -> Result<BlobDraft, Fault> {
         Ok(BlobDraft { blobs: self.blobs()?.clone(), name: Blobs::fresh_name(), file: None })
+    }
+
+    /// `None` for an object that nobody wants, which takes no space.
+    pub async fn reserve(
+        &self,
+        caller: ObjectCaller,
+        id: ObjectId,
+        bytes: u64,
+    ) -> Result<Option<Reservation<'_>>, Fault> {
+        let tentative = self.apply(|live, now| {
+            let (party, run) = caller.admit(&mut live.state, now)?;
+            if live.state.need(party, run, id)? != Need::Wanted {
+                return Ok(None);
+            }
+            live.state.require_space(run, id, live.reserved_bytes + bytes, now)?;
+            live.reserved_bytes += bytes;
+            Ok(Some(Reservation { coordinator: self, bytes }))
+        });
+        if tentative.result.is_ok() { tentative.result } else { tentative.committed().await }
     }
 
     /// Whether an upload is worth reading.

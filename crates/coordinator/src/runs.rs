@@ -37,7 +37,12 @@ fn unknown_run(id: RunId) -> Fault {
 }
 
 impl Coordinator {
-    pub async fn submit(&self, fab: Bytes, config: Config) -> Result<RunId, Fault> {
+    pub async fn submit(
+        &self,
+        fab: Bytes,
+        config: Config,
+        account: Option<&str>,
+    ) -> Result<RunId, Fault> {
         let bad_app = |error| Fault::new(FaultKind::BadApp, error);
         let manifest = Manifest::read(&fab).map_err(bad_app)?;
         config.keys().try_for_each(|key| manifest.check_override(key)).map_err(bad_app)?;
@@ -45,7 +50,7 @@ impl Coordinator {
         let id = RunId(random_id());
         let submitted = self.apply(|live, now| {
             live.new_fabs.insert(app.fab, fab);
-            live.state.submit(NewRun { id, app, config }, now);
+            live.state.acting_as(account, |state| state.submit(NewRun { id, app, config }, now));
             Ok(id)
         });
         submitted.committed().await
@@ -65,8 +70,11 @@ impl Coordinator {
         Ok(fab)
     }
 
-    pub async fn stop(&self, id: RunId) -> Result<(), Fault> {
-        match self.transact(|state, now| Ok(state.stop(id, now))).await? {
+    pub async fn stop(&self, id: RunId, account: Option<&str>) -> Result<(), Fault> {
+        match self
+            .transact(|state, now| Ok(state.acting_as(account, |state| state.stop(id, now))))
+            .await?
+        {
             // It has left memory, or never was.
             Err(Refusal::NotRunning(_)) => {
                 let outcome =

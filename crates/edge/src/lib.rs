@@ -2,11 +2,13 @@
 //! Everything a caller sends is validated here, before any transition sees it.
 
 mod download;
+mod nodes;
 mod parcels;
 mod runs;
 mod upload;
 
 pub use download::pull_object;
+pub use nodes::check_node_name;
 pub use parcels::{instructions, object_id, outgoing, reply};
 pub use runs::{ACCOUNT_ID, ACCOUNT_NAME, FEDERATION, TASK_TYPE, config, fab, iso, run};
 pub use upload::ObjectPush;

@@ -15,6 +15,10 @@ const MAX_LABEL_BYTES: usize = 256;
 /// How much of a ClientApp's error is kept in the message's row. The ServerApp gets all of it.
 const KEPT_ERROR_BYTES: usize = 1000;
 
+/// Flower's own trees are five deep.
+const MAX_TREE_DEPTH: usize = 16;
+const MAX_TREE_OBJECTS: usize = 250_000;
+
 pub fn object_id(text: &str) -> Result<ObjectId, Fault> {
     text.parse()
         .map_err(|_| Fault::malformed(format!("{text:.80?} is not an object id: 64 hex digits")))
@@ -25,15 +29,21 @@ fn require(condition: bool, complaint: &str) -> Result<(), Fault> {
 }
 
 fn tree(root: &ObjectTree) -> Result<Tree, Fault> {
-    let (mut preorder, mut stack) = (Vec::new(), vec![root]);
-    while let Some(node) = stack.pop() {
+    let (mut preorder, mut stack) = (Vec::new(), vec![(root, 1)]);
+    while let Some((node, depth)) = stack.pop() {
+        if depth > MAX_TREE_DEPTH || preorder.len() >= MAX_TREE_OBJECTS {
+            let text = format!(
+                "an object tree's limit is a depth of {MAX_TREE_DEPTH} and {MAX_TREE_OBJECTS} objects"
+            );
+            return Err(Fault::new(FaultKind::TooLarge, text));
+        }
         preorder.push((object_id(&node.object_id)?, node.children.len() as u32));
-        stack.extend(node.children.iter().rev());
+        stack.extend(node.children.iter().rev().map(|child| (child, depth + 1)));
     }
     Ok(Tree::new(preorder).expect("a walk of a tree is a tree"))
 }
 
-/// Its depth is bounded by that of the request which announced it.
+/// Recurses no deeper than [`MAX_TREE_DEPTH`].
 fn subtree(preorder: &mut impl Iterator<Item = (ObjectId, u32)>) -> Option<ObjectTree> {
     let (id, children) = preorder.next()?;
     let children = (0..children).filter_map(|_| subtree(preorder)).collect();

@@ -44,8 +44,8 @@ pub fn run(record: &RunRecord, details: String) -> flower::Run {
             sub_status: sub_status.into(),
             details,
         }),
-        flwr_aid: ACCOUNT_ID.into(),
-        account_name: ACCOUNT_NAME.into(),
+        flwr_aid: record.owner.as_deref().unwrap_or(ACCOUNT_ID).into(),
+        account_name: record.owner.as_deref().unwrap_or(ACCOUNT_NAME).into(),
         federation: FEDERATION.into(),
         primary_task_type: TASK_TYPE.into(),
         // A run is one task in a series of its own, so one id serves for all three.

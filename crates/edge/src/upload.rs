@@ -82,6 +82,7 @@ impl ObjectPush {
         progress: impl Fn(),
     ) -> Result<Reply, Fault> {
         let id = object_id(&self.request.object_id)?;
+        let _space = coordinator.reserve(caller, id, self.size).await?;
         let mut left = self.size as usize - self.ahead.len();
         let (digest, start, content) = if self.size <= ROW_BYTES as u64 {
             let bytes = Bytes::from([self.ahead, self.incoming.exactly(left).await?].concat());

@@ -11,8 +11,8 @@ use std::{
 
 use http::HeaderValue;
 use parking_lot::Mutex;
-use umbel_coordinator::{Clock, Coordinator, NodeCaller};
-use umbel_run_state::{KeyId, NodeId, Span};
+use umbel_coordinator::{Clock, Coordinator, NodeCaller, fault};
+use umbel_run_state::{KeyId, NodeId, Refusal, Span, State};
 use umbel_transport::{Api, Call, Protocol};
 use umbel_wire::{
     Audience, Fault, FaultKind, flower,
@@ -84,11 +84,45 @@ fn refuse(error: SignatureError) -> Fault {
     Fault::new(FaultKind::Unauthenticated, error)
 }
 
+impl Fleet {
+    pub(crate) fn admits(&self, state: &State, key: KeyId) -> bool {
+        self.listed_keys
+            .as_ref()
+            .is_none_or(|listed| listed.contains(&key) || state.is_enrolled(key))
+    }
+}
+
+/// The calls of a node that may be new: any key that signs will do, and the handler decides.
+pub struct Newcomers(pub Fleet);
+
+impl Api for Newcomers {
+    type Caller = Caller;
+    const AUDIENCE: Audience = Audience::Node;
+
+    fn admit(&self, call: &Call) -> Result<Caller, Fault> {
+        self.0.identify(call)
+    }
+}
+
 impl Api for Fleet {
     type Caller = Caller;
     const AUDIENCE: Audience = Audience::Node;
 
     fn admit(&self, call: &Call) -> Result<Caller, Fault> {
+        let caller = self.identify(call)?;
+        let key = caller.line.key_id();
+        if self.listed_keys.is_some() {
+            let admitted =
+                self.coordinator.peek(|state, _| self.admits(state, key).then_some(()))?;
+            admitted.ok_or_else(|| fault(Refusal::NotAdmitted))?;
+        }
+        self.coordinator.touch(key);
+        Ok(caller)
+    }
+}
+
+impl Fleet {
+    fn identify(&self, call: &Call) -> Result<Caller, Fault> {
         let signed = Signed::from_headers(&call.headers).map_err(refuse)?;
         let skew = (signed.time().map_err(refuse)? - Clock::wall().utc()).as_seconds_f64();
         if skew.abs() > self.max_clock_skew.as_secs_f64() {
@@ -127,7 +161,7 @@ impl Api for Fleet {
                 line
             }
         };
-        self.coordinator.touch(line.key_id());
+
         Ok(Caller { line, skew, host: call.connection.peer.ip(), protocol: call.protocol })
     }
 }

@@ -6,30 +6,39 @@ mod membership;
 mod messages;
 mod supervision;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 pub use admission::SignatureChecks;
 use umbel_coordinator::Coordinator;
+use umbel_run_state::KeyId;
 use umbel_transport::{Router, Routes, Rpc};
 
 /// A reply's envelope and tree: room for about 200,000 objects.
 const REPLY_BYTES: usize = 16 << 20;
 
+#[derive(Clone)]
 pub struct Fleet {
     pub coordinator: Coordinator,
     pub signature_checks: SignatureChecks,
     /// Beyond this, a signed timestamp is refused.
     pub max_clock_skew: Duration,
+    /// With node authentication: the keys that get in besides those enrolled.
+    pub listed_keys: Option<Arc<HashSet<KeyId>>>,
 }
 
 impl Fleet {
     pub fn router(self) -> Router {
         let fleet = Arc::new(self);
+        let newcomers = Arc::new(admission::Newcomers(Fleet::clone(&fleet)));
+        let register = Routes::new(newcomers.clone(), "flwr.proto.Fleet")
+            .over_http("/v1/fleet")
+            .unary("RegisterNode", membership::register);
+        let attach =
+            Routes::new(newcomers, "umbel.v1.Supervision").unary("Attach", supervision::attach);
         let flower = Routes::new(fleet.clone(), "flwr.proto.Fleet")
             .unary("CreateNode", membership::create)
             .unary("DeleteNode", membership::delete)
             .over_http("/v1/fleet")
-            .unary("RegisterNode", membership::register)
             .unary("ActivateNode", membership::activate)
             .unary("DeactivateNode", membership::deactivate)
             .unary("UnregisterNode", membership::unregister)
@@ -42,10 +51,9 @@ impl Fleet {
             .replying("PullObject", messages::pull_object)
             .unary("ConfirmMessageReceived", messages::confirm);
         let supervision = Routes::new(fleet, "umbel.v1.Supervision")
-            .unary("Attach", supervision::attach)
             .unary("Watch", supervision::watch)
             .unary("ReportFault", supervision::report_fault)
             .unary("Detach", supervision::detach);
-        Router::default().with(flower).with(supervision)
+        Router::default().with(register).with(attach).with(flower).with(supervision)
     }
 }

@@ -5,7 +5,10 @@ use std::{sync::Arc, time::Duration};
 use umbel_run_state::{Actor, NewNode, Refusal};
 use umbel_wire::{Fault, FaultKind, flower::*, signature::PublicKey};
 
-use crate::{Fleet, admission::Caller};
+use crate::{
+    Fleet,
+    admission::{Caller, Newcomers},
+};
 
 /// What stock nodes declare.
 const USUAL_INTERVAL: f64 = 30.0;
@@ -28,13 +31,24 @@ fn check_key(caller: &Caller, pem: &[u8]) -> Result<(), Fault> {
 }
 
 pub async fn register(
-    fleet: Arc<Fleet>,
+    api: Arc<Newcomers>,
     caller: Caller,
     request: RegisterNodeFleetRequest,
 ) -> Result<Node, Fault> {
     check_key(&caller, &request.public_key)?;
     let new = introduce(&caller, USUAL_INTERVAL)?;
-    let id = fleet.coordinator.transact(|state, now| Ok(state.register(&new, now))).await?;
+    if api.0.listed_keys.is_some() {
+        let text = "this server has node authentication: start the SuperNode with a registered key (--auth-supernode-private-key)";
+        return Err(Fault::new(FaultKind::Conflict, text));
+    }
+    let id = api
+        .0
+        .coordinator
+        .transact(|state, now| {
+            state.require_room_for(new.key)?;
+            Ok(state.register(&new, now))
+        })
+        .await?;
     Ok(Node { node_id: id.0 })
 }
 
@@ -45,7 +59,17 @@ pub async fn activate(
 ) -> Result<Node, Fault> {
     check_key(&caller, &request.public_key)?;
     let new = introduce(&caller, request.heartbeat_interval)?;
-    let id = fleet.coordinator.transact(|state, now| state.activate(&new, now)).await?;
+    let id = fleet
+        .coordinator
+        .transact(|state, now| {
+            // A listed key was admitted, and becomes a node on its first call.
+            if fleet.listed_keys.is_some() {
+                state.require_room_for(new.key)?;
+                state.register(&new, now);
+            }
+            state.activate(&new, now)
+        })
+        .await?;
     Ok(Node { node_id: id.0 })
 }
 
@@ -57,6 +81,7 @@ pub async fn create(
 ) -> Result<CreateNodeResponse, Fault> {
     let new = introduce(&caller, request.heartbeat_interval)?;
     let id = fleet.coordinator.transact(|state, now| {
+        state.require_room_for(new.key)?;
         state.register(&new, now);
         state.activate(&new, now)
     });
@@ -75,6 +100,10 @@ pub async fn unregister(fleet: Arc<Fleet>, caller: Caller, node: Node) -> Result
     let caller = caller.naming(Some(node));
     let done = fleet.coordinator.transact(|state, now| {
         match caller.id(state) {
+            // What an operator has registered, only an operator removes.
+            Ok(id) if fleet.listed_keys.is_some() || state.is_enrolled(caller.key) => {
+                state.deactivate(id, GOODBYE, Actor::Node, now)
+            }
             Ok(id) => state.unregister(id, GOODBYE, Actor::Node, now),
             // A retry finds its node gone.
             Err(Refusal::UnknownKey) if caller.named.is_some_and(|id| state.node(id).is_none()) => {

@@ -2,40 +2,41 @@
 
 use std::{sync::Arc, time::Duration};
 
-use umbel_run_state::{Actor, Attachment};
+use umbel_coordinator::Token;
+use umbel_run_state::{Actor, Attachment, Refusal};
 use umbel_wire::{Fault, umbel::*};
 
-use crate::{Fleet, admission::Caller, membership::introduce};
+use crate::{
+    Fleet,
+    admission::{Caller, Newcomers},
+    membership::introduce,
+};
 
 const WATCH_HOLD: Duration = Duration::from_secs(20);
 const MAX_CAUSE_BYTES: usize = 1000;
-
-/// A name of digits alone could be taken for an id.
-fn is_valid_name(name: &str) -> bool {
-    name.len() <= 64
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
-        && !name.bytes().all(|byte| byte.is_ascii_digit())
-}
 
 fn clipped(cause: &str) -> &str {
     &cause[..cause.floor_char_boundary(MAX_CAUSE_BYTES)]
 }
 
 pub async fn attach(
-    fleet: Arc<Fleet>,
+    api: Arc<Newcomers>,
     caller: Caller,
     request: AttachRequest,
 ) -> Result<AttachResponse, Fault> {
-    let AttachRequest { name, labels, recycle, heartbeat_interval } = request;
-    if !is_valid_name(&name) {
-        return Err(Fault::malformed(
-            "a node's name is 1 to 64 of A-Z a-z 0-9 . _ - and not all digits",
-        ));
-    }
+    let AttachRequest { name, labels, recycle, heartbeat_interval, join_token } = request;
+    umbel_edge::check_node_name(&name)?;
     let new = introduce(&caller, heartbeat_interval)?;
-    let attachment = Attachment { name, labels, recycle };
-    let id = fleet.coordinator.transact(|state, now| state.attach(&new, attachment, now)).await?;
-    Ok(AttachResponse { node_id: id.0 })
+    let id = api.0.coordinator.transact(|state, now| {
+        if let Some(token) = join_token {
+            state.join(&new, &name, Token::hash(token.as_bytes()), now)?;
+        }
+        if !api.0.admits(state, new.key) {
+            return Err(Refusal::NotAdmitted);
+        }
+        state.attach(&new, Attachment { name, labels, recycle }, now)
+    });
+    Ok(AttachResponse { node_id: id.await?.0 })
 }
 
 pub async fn watch(

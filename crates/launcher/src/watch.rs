@@ -164,8 +164,13 @@ impl Launcher {
         let stop = CancellationToken::new();
         let _closes_listener = stop.clone().drop_guard();
         if let Some(listener) = listener {
-            let runtime =
-                Runtime { coordinator: self.coordinator.clone(), scope: Scope::Private(run) };
+            let runtime = Runtime {
+                coordinator: self.coordinator.clone(),
+                scope: Scope::Private {
+                    run,
+                    port: listener.local_addr().map_or(0, |address| address.port()),
+                },
+            };
             tokio::spawn(umbel_transport::serve(listener, runtime.router(), stop));
         }
 

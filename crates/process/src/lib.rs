@@ -2,6 +2,8 @@
 //!
 //! A process group is not enough: apps start children in groups and sessions of their own.
 
+mod sockets;
+
 use std::{
     collections::HashMap,
     fmt, fs, io,
@@ -13,6 +15,7 @@ use std::{
 
 use rustix::process::Pid;
 pub use rustix::process::Signal;
+pub use sockets::Socket;
 
 /// One process. Its start time tells it from a later one with the same id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]

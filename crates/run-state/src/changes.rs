@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use crate::{
-    BlobName, MessageRecord, NodeId, NodeRecord, NodeState, NoticeRecord, ObjectId, ObjectRecord,
-    Parcel, ParcelRecord, Role, RunId, RunRecord, SeatRecord, Time, delivery::DELIVERED,
-    ids::worded,
+    BlobName, CredentialRecord, MessageRecord, NodeId, NodeRecord, NodeState, NoticeRecord,
+    ObjectId, ObjectRecord, Parcel, ParcelRecord, Role, RunId, RunRecord, SeatRecord, Time,
+    TokenHash, delivery::DELIVERED, ids::worded,
 };
 
 /// The rows that transitions have changed, to be written in one transaction.
@@ -24,6 +24,8 @@ pub struct Changes {
     pub removed_objects: Vec<(RunId, ObjectId)>,
     pub notices: Vec<NoticeRecord>,
     pub removed_notices: Vec<(RunId, ObjectId)>,
+    pub credentials: Vec<CredentialRecord>,
+    pub removed_credentials: Vec<TokenHash>,
     pub events: Vec<Event>,
     pub logs: Vec<LogEntry>,
     /// To be deleted after the commit, never before.
@@ -43,6 +45,7 @@ pub struct Snapshot {
     pub parcels: Vec<ParcelRecord>,
     pub objects: Vec<ObjectRecord>,
     pub notices: Vec<NoticeRecord>,
+    pub credentials: Vec<CredentialRecord>,
 }
 
 pub(crate) type ParcelKey = (RunId, u64, Role);
@@ -81,6 +84,8 @@ pub struct Event {
     pub kind: String,
     pub cause: String,
     pub actor: Actor,
+    /// Which operator, where the server has accounts.
+    pub account: Option<String>,
 }
 
 impl Event {

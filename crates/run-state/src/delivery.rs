@@ -41,6 +41,7 @@ impl State {
         (pulse.last_pull, pulse.idle_since) = (Some(now), now);
         let presence = record.presence;
         if pulse.held_pull.replace(pull).is_some() {
+            self.note_displaced_pull(id, now);
             self.wake(Topic::Inbox(id));
         }
         if let Some(key) = self.held_message(id) {

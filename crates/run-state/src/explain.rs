@@ -2,7 +2,9 @@
 
 use crate::{
     Claimant, MessageRecord, Node, NodeId, NodeState, Outcome, Phase, Presence, RunId, Span, Stage,
-    State, Supervision, Time, liveness::describe_skew, state::of_run,
+    State, Supervision, Time,
+    liveness::{RIVAL_GAP, RIVAL_PULLS, RIVALRY, describe_skew},
+    state::of_run,
 };
 
 const MOST_MESSAGES_NAMED: usize = 3;
@@ -166,6 +168,10 @@ impl State {
             )
         }));
         facts.extend((pulse.skew.abs() >= 2.0).then(|| describe_skew(pulse.skew)));
+
+        let is_shared =
+            pulse.rivalry.in_a_row >= RIVAL_PULLS && now.since(pulse.rivalry.last) < RIVAL_GAP;
+        facts.extend(is_shared.then(|| RIVALRY.to_owned()));
 
         let is_plain = record.supervision == Supervision::None;
         let advice: &[&str] = match record.state {

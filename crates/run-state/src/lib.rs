@@ -7,6 +7,7 @@
 //! Whatever is called a record is durable. Pulses (when someone last called) are not: after a
 //! restart every lease begins afresh.
 
+mod access;
 mod changes;
 mod collecting;
 mod deadlines;
@@ -33,6 +34,7 @@ mod table;
 mod time;
 mod uploads;
 
+pub use access::{AccountRole, CredentialRecord, Grant, Labels};
 pub use changes::{Actor, Changes, Event, LogEntry, Snapshot, Subject, Topic};
 pub use collecting::{Answer, ErrorReply, Replies};
 pub use delivery::{Pulled, Reply};
@@ -49,7 +51,7 @@ pub use refusal::Refusal;
 pub use roster::{Seat, SeatRecord};
 pub use run::{App, Claim, Claimant, Config, ConfigValue, Outcome, Phase, RunRecord};
 pub use sending::Instruction;
-pub use settings::Settings;
+pub use settings::{Limits, Settings};
 pub use state::State;
 pub use time::{Span, Time};
 pub use uploads::{Addressing, Need, Party, Source, Upload};

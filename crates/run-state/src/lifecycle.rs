@@ -39,6 +39,8 @@ impl State {
             config,
             phase: Phase::Pending,
             claim: None,
+            owner: self.acting.clone(),
+            log_bytes: 0,
             submitted_at: now,
             started_at: None,
             short: None,
@@ -197,7 +199,19 @@ impl State {
 
     /// Accepted after the run's end too, since a ServerApp's last lines follow its result.
     pub fn append_log(&mut self, id: RunId, text: String, now: Time) {
-        if !text.is_empty() && self.runs.contains_key(&id) {
+        let limit = self.settings.limits.log_bytes;
+        if text.is_empty() || self.run(id).is_none_or(|run| run.log_bytes > limit) {
+            return;
+        }
+        let record = &mut self.runs.edit(id).record;
+        record.log_bytes += text.len() as u64;
+        // A refusal would only kill the app's log thread.
+        if record.log_bytes > limit {
+            let notice = format!(
+                "the log has reached its limit of {limit} bytes (--max-log-bytes); the app's further output is dropped"
+            );
+            self.tell(id, &notice, now);
+        } else {
             self.log(id, text, now);
         }
     }

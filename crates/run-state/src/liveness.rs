@@ -10,6 +10,10 @@ const USUAL_HEARTBEAT: Duration = Duration::from_secs(30);
 const NOTABLE_SKEW_SECONDS: f64 = 5.0;
 /// How much longer leases last while most nodes are quiet together.
 const CROWD_FACTOR: u32 = 3;
+pub(crate) const RIVAL_GAP: Duration = Duration::from_secs(10);
+pub(crate) const RIVAL_PULLS: u32 = 3;
+pub(crate) const RIVALRY: &str =
+    "two live processes are pulling with its key; stop one, or give it a key of its own";
 
 /// A node's last connection was seen to close, and it has not called since.
 #[derive(Clone, Copy, Debug)]
@@ -50,6 +54,19 @@ impl State {
         {
             pulse.reported_skew = skew;
             self.node_event(id, "clock-skew", &describe_skew(skew), Actor::Server, now);
+        }
+    }
+
+    pub(crate) fn note_displaced_pull(&mut self, id: NodeId, now: Time) {
+        let rivalry = &mut self.nodes.volatile(id).pulse.rivalry;
+        rivalry.in_a_row = if now.since(rivalry.last) < RIVAL_GAP {
+            rivalry.in_a_row.saturating_add(1)
+        } else {
+            1
+        };
+        rivalry.last = now;
+        if rivalry.in_a_row == RIVAL_PULLS {
+            self.node_event(id, "duplicate-key", RIVALRY, Actor::Server, now);
         }
     }
 

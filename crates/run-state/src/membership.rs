@@ -31,8 +31,19 @@ impl State {
         if let Some(&id) = self.keys.get(&new.key) {
             return id;
         }
+        self.add_node(new, &format!("it registered from {}", new.address), Actor::Node, now)
+    }
+
+    pub(crate) fn add_node(
+        &mut self,
+        new: &NewNode,
+        cause: &str,
+        actor: Actor,
+        now: Time,
+    ) -> NodeId {
         let record = NodeRecord {
             id: new.fresh_id,
+            enrolled: false,
             key: new.key,
             name: None,
             labels: BTreeMap::new(),
@@ -46,12 +57,12 @@ impl State {
             used: false,
             state: NodeState::Registered,
             since: now,
-            reason: format!("it registered from {}", new.address),
+            reason: cause.to_owned(),
         };
-        let (id, cause) = (record.id, record.reason.clone());
+        let id = record.id;
         self.keys.insert(new.key, id);
         self.nodes.insert(id, Node { record, pulse: Pulse::default() });
-        self.node_event(id, NodeState::Registered.word(), &cause, Actor::Node, now);
+        self.node_event(id, NodeState::Registered.word(), cause, actor, now);
         id
     }
 
@@ -72,30 +83,20 @@ impl State {
         with: Attachment,
         now: Time,
     ) -> Result<NodeId, Refusal> {
-        if let Some(&holder) = self.names.get(&with.name)
-            && self.nodes[&holder].record.key != new.key
-        {
-            let record = &self.nodes[&holder].record;
-            if record.presence != Presence::Offline {
-                return Err(Refusal::NameInUse {
-                    name: with.name,
-                    address: record.address.clone(),
-                });
-            }
-            self.unregister(
-                holder,
-                "a node with another key took its name",
-                Actor::Supervisor,
-                now,
-            );
+        self.require_room_for(new.key)?;
+        let known = self.keys.get(&new.key).map(|id| &self.nodes[id].record);
+        let keeps_name =
+            self.settings.node_auth && known.is_some_and(|record| record.name.is_some());
+        if !keeps_name {
+            self.require_name_free(&with.name, new.key)?;
         }
         let id = self.register(new, now);
-        let record = &mut self.nodes.edit(id).record;
-        if let Some(old) = record.name.replace(with.name.clone()) {
-            self.names.remove(&old);
+        if !keeps_name {
+            self.rename(id, with.name, Actor::Supervisor, now);
         }
-        record.labels = with.labels;
-        self.names.insert(with.name, id);
+        if !self.settings.node_auth {
+            self.nodes.edit(id).record.labels = with.labels;
+        }
         let supervision =
             if with.recycle { Supervision::Recycling } else { Supervision::Supervised };
         self.begin_process(id, new, supervision, now);

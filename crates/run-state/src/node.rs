@@ -69,6 +69,8 @@ pub struct NodeRecord {
     pub name: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub supervision: Supervision,
+    /// An operator or a join token has vouched for its key.
+    pub enrolled: bool,
     /// The host that it last connected from.
     pub address: String,
     pub heartbeat_interval: Duration,
@@ -94,10 +96,19 @@ pub struct Pulse {
     pub skew: f64,
     pub(crate) reported_skew: f64,
     pub(crate) held_pull: Option<PullId>,
+    pub(crate) rivalry: Rivalry,
     /// When it last ended a pull, connected or let go of a message.
     pub(crate) idle_since: Time,
     /// Since when it has been free to take a message.
     pub(crate) free_since: Time,
+}
+
+/// Pulls that displaced a held one. Two processes with one key do that to each other every few
+/// seconds; one process does it only after a timeout.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Rivalry {
+    pub last: Time,
+    pub in_a_row: u32,
 }
 
 #[derive(Clone, Debug)]

@@ -33,6 +33,8 @@ pub(crate) struct Objects {
     pub stored: Table<(RunId, ObjectId), ObjectRecord>,
     pub demand: BTreeMap<(RunId, ObjectId), Demand>,
     pub freed_blobs: Vec<BlobName>,
+    /// The size of all that are stored.
+    pub bytes: u64,
 }
 
 impl Objects {
@@ -63,7 +65,9 @@ impl Objects {
     }
 
     fn discard(&mut self, run: RunId, id: ObjectId) {
-        if let Some(ObjectRecord { place: Place::Blob(name), .. }) = self.stored.remove((run, id)) {
+        let Some(object) = self.stored.remove((run, id)) else { return };
+        self.bytes -= object.size;
+        if let Place::Blob(name) = object.place {
             self.freed_blobs.push(name);
         }
     }
@@ -84,6 +88,7 @@ impl Objects {
     pub fn store(&mut self, record: ObjectRecord) -> BTreeSet<MessageId> {
         let key = (record.run, record.id);
         let Some(demand) = self.demand.get_mut(&key) else { return BTreeSet::new() };
+        self.bytes += record.size;
         self.stored.insert(key, record);
         std::mem::take(&mut demand.waiting)
     }

@@ -10,8 +10,24 @@ pub enum Refusal {
     WrongNode(NodeId),
     #[error("no node has the id or name `{0}`")]
     UnknownNode(String),
-    #[error("the name `{name}` is in use by a connected node at {address}")]
+    #[error(
+        "the name `{name}` is in use by a node with another key, last seen at {address}; if that is gone for good, run `umbel nodes remove {name}`"
+    )]
     NameInUse { name: String, address: String },
+    #[error(
+        "this server admits only registered keys, and this one is not; use `flwr supernode register`, `umbel nodes add` or a join token"
+    )]
+    NotAdmitted,
+    #[error("this key is already registered, as node {0}")]
+    KeyInUse(NodeId),
+    #[error("the join token is unknown, expired, revoked or used up")]
+    BadJoinToken,
+    #[error("the server has its limit of {0} nodes (--max-nodes); `umbel nodes remove` makes room")]
+    TooManyNodes(usize),
+    #[error("the server's limit of {0} bytes for objects (--max-object-bytes) is reached")]
+    StorageFull(u64),
+    #[error("there is no token with the id `{0}`")]
+    UnknownCredential(String),
     #[error("the token belongs to no run that is in progress")]
     UnknownToken,
     #[error("run {0} is not running: it has ended, or never existed")]

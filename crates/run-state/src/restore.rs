@@ -33,7 +33,11 @@ impl State {
             state.parcels.restore((row.run, row.seq, row.role), row.parcel);
         }
         for row in snapshot.objects {
+            state.objects.bytes += row.size;
             state.objects.stored.restore((row.run, row.id), row);
+        }
+        for row in snapshot.credentials {
+            state.credentials.restore(row.hash, row);
         }
         for row in snapshot.notices {
             state.notices.restore((row.run, row.id), row);
@@ -87,6 +91,7 @@ impl State {
             parcels: self.parcels.iter().map(|(&key, parcel)| parcel_record(key, parcel)).collect(),
             objects: self.objects().cloned().collect(),
             notices: self.notices.values().cloned().collect(),
+            credentials: self.credentials.values().cloned().collect(),
         };
         snapshot.sort();
         snapshot
@@ -103,5 +108,6 @@ impl Snapshot {
         self.parcels.sort_by_key(|row| (row.run, row.seq, row.role));
         self.objects.sort_by_key(|row| (row.run, row.id));
         self.notices.sort_by_key(|row| (row.run, row.id));
+        self.credentials.sort_by_key(|row| row.hash);
     }
 }

@@ -79,6 +79,8 @@ pub struct RunRecord {
     pub app: App,
     pub config: Config,
     pub phase: Phase,
+    /// The account that submitted it, where the server has accounts.
+    pub owner: Option<String>,
     pub claim: Option<Claim>,
     pub submitted_at: Time,
     pub started_at: Option<Time>,
@@ -90,6 +92,8 @@ pub struct RunRecord {
     pub batches: BTreeMap<String, u32>,
     /// The time of the latest log entry.
     pub logged_at: Time,
+    /// How much its ServerApp has printed.
+    pub log_bytes: u64,
     /// Finished long enough for no late logs to come, and dropped from memory.
     pub retired: bool,
 }

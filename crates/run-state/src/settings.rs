@@ -28,6 +28,18 @@ pub struct Settings {
     pub report_after: Duration,
     /// The longest that a ServerApp's pull is held.
     pub reply_hold: Duration,
+    /// Only keys that an operator has vouched for get in, and nodes cannot label or rename themselves.
+    pub node_auth: bool,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub nodes: usize,
+    /// For what one run's ServerApp prints.
+    pub log_bytes: u64,
+    /// For the objects of all runs together.
+    pub object_bytes: u64,
 }
 
 impl Default for Settings {
@@ -46,6 +58,8 @@ impl Default for Settings {
             restart_grace: Duration::from_mins(3),
             report_after: Duration::from_secs(30),
             reply_hold: Duration::from_secs(6),
+            node_auth: false,
+            limits: Limits { nodes: 100_000, log_bytes: 256 << 20, object_bytes: 1 << 40 },
         }
     }
 }

@@ -9,9 +9,9 @@ use std::{
 };
 
 use crate::{
-    Actor, Changes, Event, KeyId, LogEntry, MessageId, Node, NodeId, NoticeRecord, ObjectId,
-    ObjectRecord, Parcel, Role, RunId, RunRecord, Seat, SeatRecord, Settings, Subject, Time,
-    TokenHash, Topic,
+    Actor, Changes, CredentialRecord, Event, KeyId, LogEntry, MessageId, Node, NodeId,
+    NoticeRecord, ObjectId, ObjectRecord, Parcel, Role, RunId, RunRecord, Seat, SeatRecord,
+    Settings, Subject, Time, TokenHash, Topic,
     changes::{ParcelKey, parcel_record},
     liveness::Cut,
     message::{Message, MessageKey},
@@ -35,6 +35,7 @@ pub struct State {
     pub(crate) parcels: Table<ParcelKey, Arc<Parcel>>,
     pub(crate) notices: Table<(RunId, ObjectId), NoticeRecord>,
     pub(crate) objects: Objects,
+    pub(crate) credentials: Table<TokenHash, CredentialRecord>,
 
     // Indexes of the above.
     pub(crate) keys: BTreeMap<KeyId, NodeId>,
@@ -51,6 +52,8 @@ pub struct State {
     /// When most nodes were last seen to be quiet together.
     pub(crate) crowd_quiet_at: Time,
     pub(crate) pulls: u64,
+    /// The account whose command is being carried out.
+    pub(crate) acting: Option<String>,
 
     /// Events, logs, and the last form of records that have left memory.
     pub(crate) journal: Changes,
@@ -116,6 +119,7 @@ impl State {
             || self.messages.is_dirty()
             || self.parcels.is_dirty()
             || self.notices.is_dirty()
+            || self.credentials.is_dirty()
             || self.objects.stored.is_dirty()
             || !self.journal.events.is_empty()
     }
@@ -142,6 +146,12 @@ impl State {
             match notice {
                 Some(notice) => changes.notices.push(notice.clone()),
                 None => changes.removed_notices.push(key),
+            }
+        }
+        for (hash, credential) in self.credentials.take_dirty() {
+            match credential {
+                Some(credential) => changes.credentials.push(credential.clone()),
+                None => changes.removed_credentials.push(hash),
             }
         }
         for (key, object) in self.objects.stored.take_dirty() {
@@ -191,7 +201,8 @@ impl State {
         at: Time,
     ) {
         let (kind, cause) = (kind.to_owned(), cause.to_owned());
-        self.journal.events.push(Event { at, subject, run, node, kind, cause, actor });
+        let account = self.acting.clone().filter(|_| actor == Actor::Operator);
+        self.journal.events.push(Event { at, subject, run, node, kind, cause, actor, account });
     }
 
     pub(crate) fn log(&mut self, run: RunId, text: String, now: Time) {

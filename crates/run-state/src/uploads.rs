@@ -72,6 +72,28 @@ impl State {
         })
     }
 
+    /// Whether a wanted object fits, when `incoming` bytes are on their way with it. If it does not,
+    /// the messages that wait for it end in an error reply.
+    pub fn require_space(
+        &mut self,
+        run: RunId,
+        id: ObjectId,
+        incoming: u64,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        let limit = self.settings.limits.object_bytes;
+        if self.objects.bytes.saturating_add(incoming) <= limit {
+            return Ok(());
+        }
+        let refusal = Refusal::StorageFull(limit);
+        for message in self.objects.waiting(run, id).collect::<Vec<_>>() {
+            let node = self.name_node(self.messages[&(run, message)].record.node);
+            let cause = format!("an object for or from {node} was refused: {refusal}");
+            self.fail((run, message), ErrorCode::MessageUnavailable, &cause, now);
+        }
+        Err(refusal)
+    }
+
     /// For the retry of the upload that completed a reply.
     fn is_in_delivered_reply(&self, party: Party, run: RunId, id: ObjectId) -> bool {
         self.objects.stored.contains_key(&(run, id))

@@ -4,28 +4,18 @@
 //! gives those the names and shapes of some Flower releases.
 
 mod operations;
+mod scope;
 mod server_app_io;
 mod tasks;
 
+pub use scope::Scope;
 use umbel_coordinator::Coordinator;
-use umbel_run_state::RunId;
 use umbel_transport::Router;
 
 /// A batch's envelopes and trees, or the ids of its replies.
 const BATCH_BYTES: usize = 256 << 20;
 /// One push of log lines, or a result with its context.
 const TEXT_BYTES: usize = 64 << 20;
-
-/// Who can reach a listener.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
-    /// SuperExecs claim the runs here.
-    Executors,
-    /// Umbel starts ServerApps itself, so nothing can be claimed.
-    NoClaims,
-    /// Only the launched ServerApp of this run knows the address.
-    Private(RunId),
-}
 
 #[derive(Clone)]
 pub struct Runtime {
@@ -35,6 +25,9 @@ pub struct Runtime {
 
 impl Runtime {
     pub fn router(self) -> Router {
-        Router::default().with(tasks::routes(self.clone())).with(server_app_io::routes(self))
+        Router::default()
+            .with(tasks::claim_routes(self.clone()))
+            .with(tasks::routes(self.clone()))
+            .with(server_app_io::routes(self))
     }
 }

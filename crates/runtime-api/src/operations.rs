@@ -6,25 +6,17 @@ use bytes::Bytes;
 use umbel_coordinator::Claimed;
 use umbel_edge as edge;
 use umbel_run_state::{AppProof, Claimant, Outcome, Refusal, RunId};
-use umbel_wire::{Fault, FaultKind, SERVER_NODE_ID, flower::*};
+use umbel_wire::{Fault, SERVER_NODE_ID, flower::*};
 
-use crate::{Runtime, Scope};
+use crate::Runtime;
 
 /// Short, because a SuperExec does its other work between these calls.
 pub const CLAIM_HOLD: Duration = Duration::from_secs(10);
 const MAX_DETAILS_BYTES: usize = 4000;
 
 impl Runtime {
-    fn allow_claims(&self) -> Result<(), Fault> {
-        if self.scope == Scope::Executors {
-            return Ok(());
-        }
-        let text = "this server starts ServerApps itself; a SuperExec needs `--isolation process`";
-        Err(Fault::new(FaultKind::Conflict, text))
-    }
-
     pub(crate) async fn claimable(&self) -> Result<Vec<RunId>, Fault> {
-        self.allow_claims()?;
+        self.scope.require_claims()?;
         self.coordinator.claimable(CLAIM_HOLD).await
     }
 
@@ -33,7 +25,7 @@ impl Runtime {
         wanted: Option<RunId>,
         hold: Duration,
     ) -> Result<Option<Claimed>, Fault> {
-        self.allow_claims()?;
+        self.scope.require_claims()?;
         self.coordinator.claim(wanted, Claimant::Executor, hold).await
     }
 

@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use umbel_coordinator::{ObjectCaller, Token};
+use umbel_coordinator::ObjectCaller;
 use umbel_edge::{self as edge, ObjectPush};
 use umbel_run_state::{AppProof, RunId};
 use umbel_transport::{Api, Call, Routes, Rpc};
@@ -17,22 +17,23 @@ impl Api for ServerAppIo {
     type Caller = ();
     const AUDIENCE: Audience = Audience::AppWithoutToken;
 
-    fn admit(&self, _: &Call) -> Result<(), Fault> {
-        Ok(())
+    fn admit(&self, call: &Call) -> Result<(), Fault> {
+        self.0.scope.require_trust()?;
+        self.0.scope.check_user(call)
     }
 }
 
 impl ServerAppIo {
     fn named(&self, run: u64) -> AppProof {
         match self.0.scope {
-            Scope::Private(own) if own.0 == run => AppProof::Private(own),
+            Scope::Private { run: own, .. } if own.0 == run => AppProof::Private(own),
             _ => AppProof::Named(RunId(run)),
         }
     }
-}
 
-fn by_token(request: &AppToken) -> AppProof {
-    AppProof::Token(Token::hash(request.token.as_bytes()))
+    fn by_token(&self, request: &AppToken) -> AppProof {
+        AppProof::Token(self.0.scope.hash(request.token.as_bytes()))
+    }
 }
 
 type This = Arc<ServerAppIo>;
@@ -48,27 +49,42 @@ pub fn routes(runtime: Runtime) -> Routes<ServerAppIo> {
             Ok(AppToken { token: claimed.map(|claimed| claimed.token.0).unwrap_or_default() })
         })
         .unary("PullAppInputs", input)
-        .unary(Rpc::limited("PushAppOutputs", TEXT_BYTES), |api: This, (), r: AppToken| async move {
-            api.0.run(by_token(&r)).await.map(|_| Empty {})
-        })
+        .unary(
+            Rpc::limited("PushAppOutputs", TEXT_BYTES),
+            |api: This, (), r: AppToken| async move {
+                api.0.run(api.by_token(&r)).await.map(|_| Empty {})
+            },
+        )
         .unary(Rpc::limited("UpdateRunStatus", TEXT_BYTES), update_status)
         .unary("SendAppHeartbeat", |api: This, (), r: RunRef| async move {
             // Any other answer kills the heartbeat thread, and the app then hangs on its way out.
-            unless_over(api.0.run(api.named(r.run_id)).await).map(|_| SuccessResponse { success: true })
+            unless_over(api.0.run(api.named(r.run_id)).await)
+                .map(|_| SuccessResponse { success: true })
         })
         .unary("GetRun", |api: This, (), r: GetRunRequest| async move {
             Ok(GetRunResponse { run: Some(api.0.run(api.named(r.run_id)).await?) })
         })
-        .unary(Rpc::limited("PushLogs", TEXT_BYTES), |api: This, (), r: PushLogsRequest| async move {
-            api.0.log(api.named(r.run_id), &r.logs).await
+        .unary(
+            Rpc::limited("PushLogs", TEXT_BYTES),
+            |api: This, (), r: PushLogsRequest| async move {
+                api.0.log(api.named(r.run_id), &r.logs).await
+            },
+        )
+        .unary("GetNodes", |api: This, (), r: RunRef| async move {
+            api.0.nodes(api.named(r.run_id)).await
         })
-        .unary("GetNodes", |api: This, (), r: RunRef| async move { api.0.nodes(api.named(r.run_id)).await })
-        .unary(Rpc::limited("PushMessages", BATCH_BYTES), |api: This, (), r: PushRunMessagesRequest| async move {
-            api.0.send(api.named(r.run_id), &r.messages_list, r.message_object_trees).await
-        })
-        .unary(Rpc::limited("PullMessages", BATCH_BYTES), |api: This, (), r: PullRunMessagesRequest| async move {
-            api.0.replies(api.named(r.run_id), &r.message_ids).await
-        })
+        .unary(
+            Rpc::limited("PushMessages", BATCH_BYTES),
+            |api: This, (), r: PushRunMessagesRequest| async move {
+                api.0.send(api.named(r.run_id), &r.messages_list, r.message_object_trees).await
+            },
+        )
+        .unary(
+            Rpc::limited("PullMessages", BATCH_BYTES),
+            |api: This, (), r: PullRunMessagesRequest| async move {
+                api.0.replies(api.named(r.run_id), &r.message_ids).await
+            },
+        )
         .raw("PushObject", |api: This, (), incoming| async move {
             let push = ObjectPush::begin(incoming).await?;
             let app = ObjectCaller::App(api.named(push.request.run_id));
@@ -78,13 +94,16 @@ pub fn routes(runtime: Runtime) -> Routes<ServerAppIo> {
             let app = ObjectCaller::App(api.named(r.run_id));
             edge::pull_object(&api.0.coordinator, app, &r.object_id).await
         })
-        .unary("ConfirmMessageReceived", |api: This, (), r: ConfirmMessageReceivedRequest| async move {
-            api.0.confirm(api.named(r.run_id), &r.message_object_id).await
-        })
+        .unary(
+            "ConfirmMessageReceived",
+            |api: This, (), r: ConfirmMessageReceivedRequest| async move {
+                api.0.confirm(api.named(r.run_id), &r.message_object_id).await
+            },
+        )
 }
 
 async fn input(api: This, (): (), request: AppToken) -> Result<PullTaskInputResponse, Fault> {
-    let mut input = api.0.input(by_token(&request), true).await?;
+    let mut input = api.0.input(api.by_token(&request), true).await?;
     // These releases give a ServerApp's context the node id 0.
     input.context.iter_mut().for_each(|context| context.node_id = 0);
     Ok(input)

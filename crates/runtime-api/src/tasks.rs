@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
-use umbel_coordinator::{Claimed, ObjectCaller, Token};
+use http::HeaderMap;
+use prost::Message as _;
+use umbel_coordinator::{Claimed, Clock, ObjectCaller, fault};
 use umbel_edge::{self as edge, ObjectPush, TASK_TYPE};
-use umbel_run_state::AppProof;
-use umbel_transport::{Api, Call, Routes, Rpc};
+use umbel_run_state::{AppProof, Refusal};
+use umbel_transport::{Api, Call, Incoming, Reply, Routes, Rpc};
 use umbel_wire::{Audience, Fault, flower::*};
 
-use crate::{BATCH_BYTES, Runtime, TEXT_BYTES, operations::CLAIM_HOLD};
+use crate::{BATCH_BYTES, Runtime, Scope, TEXT_BYTES, operations::CLAIM_HOLD};
 
+const CLAIM_BYTES: usize = 64 << 10;
 const TOKEN_HEADER: &str = "flwr-task-token";
 
 pub struct Tasks(Runtime);
@@ -18,11 +21,47 @@ impl Api for Tasks {
     type Caller = AppProof;
     const AUDIENCE: Audience = Audience::AppWithToken;
 
-    /// A missing token is one that belongs to no run, which only a claim can do without.
     fn admit(&self, call: &Call) -> Result<AppProof, Fault> {
+        self.0.scope.check_user(call)?;
         let token = call.headers.get(TOKEN_HEADER).map(|value| value.as_bytes());
-        Ok(AppProof::Token(Token::hash(token.unwrap_or_default())))
+        let hash = self.0.scope.hash(token.unwrap_or_default());
+        let run = self.0.coordinator.peek(|state, _| state.run_of_token(hash))?;
+        run.map(|_| AppProof::Token(hash)).ok_or_else(|| fault(Refusal::UnknownToken))
     }
+}
+
+pub struct Claims(Runtime);
+
+impl Api for Claims {
+    /// A claim's signature covers its body, so the handler checks it.
+    type Caller = HeaderMap;
+    const AUDIENCE: Audience = Audience::AppWithToken;
+
+    fn admit(&self, call: &Call) -> Result<HeaderMap, Fault> {
+        Ok(call.headers.clone())
+    }
+}
+
+pub fn claim_routes(runtime: Runtime) -> Routes<Claims> {
+    Routes::new(Arc::new(Claims(runtime)), "flwr.proto.Runtime").over_http("/v1/runtime").raw(
+        "AcquireTask",
+        |api: Arc<Claims>, headers, incoming: Incoming| async move {
+            let body = incoming.rest(CLAIM_BYTES).await?;
+            match &api.0.scope {
+                Scope::Shared { is_trusted: false, secret: Some(secret), .. } => {
+                    secret.verify(
+                        "/flwr.proto.Runtime/AcquireTask",
+                        &headers,
+                        &body,
+                        Clock::wall(),
+                    )?;
+                }
+                scope => scope.require_trust()?,
+            }
+            let request = AcquireTaskRequest::decode(body).map_err(Fault::malformed)?;
+            Ok(Reply::message(&acquire(&api.0, request).await?))
+        },
+    )
 }
 
 type This = Arc<Tasks>;
@@ -30,7 +69,6 @@ type This = Arc<Tasks>;
 pub fn routes(runtime: Runtime) -> Routes<Tasks> {
     Routes::new(Arc::new(Tasks(runtime)), "flwr.proto.Runtime")
         .over_http("/v1/runtime")
-        .unary("AcquireTask", acquire)
         .unary(
             "PullTaskInput",
             |api: This, app, _: Empty| async move { api.0.input(app, false).await },
@@ -77,15 +115,14 @@ pub fn routes(runtime: Runtime) -> Routes<Tasks> {
 }
 
 async fn acquire(
-    api: This,
-    _: AppProof,
+    runtime: &Runtime,
     request: AcquireTaskRequest,
 ) -> Result<AcquireTaskResponse, Fault> {
     // A SuperExec that is full offers no types.
     if !request.supported_task_types.iter().any(|kind| kind == TASK_TYPE) {
         return Ok(AcquireTaskResponse::default());
     }
-    let Some(Claimed { run, token }) = api.0.claim(None, CLAIM_HOLD).await? else {
+    let Some(Claimed { run, token }) = runtime.claim(None, CLAIM_HOLD).await? else {
         return Ok(AcquireTaskResponse::default());
     };
     let run = edge::run(&run, String::new());

@@ -62,6 +62,7 @@ impl History {
             parcels: self.all("SELECT * FROM parcels", &[]).await?,
             objects: self.all("SELECT run, id, size, round, blob FROM objects", &[]).await?,
             notices: self.all("SELECT * FROM notices", &[]).await?,
+            credentials: self.all("SELECT * FROM tokens", &[]).await?,
         })
     }
 

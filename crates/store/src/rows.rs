@@ -4,8 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::{BufMut, Bytes};
 use umbel_run_state::{
-    App, Claim, Event, Hold, LogEntry, MessageRecord, NodeRecord, NoticeRecord, ObjectId,
-    ObjectRecord, Parcel, ParcelRecord, Phase, Place, RunRecord, SeatRecord, Stage, Tree,
+    App, Claim, CredentialRecord, Event, Grant, Hold, Labels, LogEntry, MessageRecord, NodeRecord,
+    NoticeRecord, ObjectId, ObjectRecord, Parcel, ParcelRecord, Phase, Place, RunRecord,
+    SeatRecord, Stage, Tree,
 };
 
 use crate::{
@@ -36,6 +37,7 @@ pub(crate) fn node(node: &NodeRecord) -> Cells {
         ("name", maybe_text(node.name.as_ref())),
         ("labels", json(&node.labels)),
         ("supervision", text(node.supervision)),
+        ("enrolled", int(node.enrolled)),
         ("address", text(&node.address)),
         ("heartbeat_seconds", int(node.heartbeat_interval.as_secs())),
         ("registered_at", int(node.registered_at)),
@@ -72,6 +74,7 @@ impl Record for NodeRecord {
             labels: serde_json::from_str(&row.get::<String>("labels")?)
                 .map_err(unreadable("labels"))?,
             supervision: row.parsed("supervision")?,
+            enrolled: row.int("enrolled")?,
             address: row.get("address")?,
             heartbeat_interval: Duration::from_secs(row.int("heartbeat_seconds")?),
             registered_at: row.int("registered_at")?,
@@ -100,6 +103,7 @@ pub(crate) fn run(run: &RunRecord) -> Cells {
         ("version", text(&run.app.version)),
         ("fab", text(run.app.fab)),
         ("config", text(toml::to_string(&run.config).expect("a map of scalars is TOML"))),
+        ("owner", maybe_text(run.owner.as_ref())),
         ("status", text(status)),
         ("details", text(details)),
         ("short", maybe_text(run.short.as_ref())),
@@ -114,6 +118,7 @@ pub(crate) fn run(run: &RunRecord) -> Cells {
         ("messages", int(run.messages)),
         ("batches", json(&run.batches)),
         ("logged_at", int(run.logged_at)),
+        ("log_bytes", int(run.log_bytes)),
         ("retired", int(run.retired)),
     ]
 }
@@ -161,6 +166,8 @@ impl Record for RunRecord {
             batches: serde_json::from_str(&row.get::<String>("batches")?)
                 .map_err(unreadable("batches"))?,
             logged_at: row.int("logged_at")?,
+            log_bytes: row.int("log_bytes")?,
+            owner: row.get("owner")?,
             retired: row.int("retired")?,
         })
     }
@@ -336,6 +343,7 @@ pub(crate) fn event(event: &Event) -> Cells {
         ("kind", text(&event.kind)),
         ("cause", text(&event.cause)),
         ("actor", text(event.actor)),
+        ("account", maybe_text(event.account.as_ref())),
     ]
 }
 
@@ -349,6 +357,7 @@ impl Record for Event {
             kind: row.get("kind")?,
             cause: row.get("cause")?,
             actor: row.parsed("actor")?,
+            account: row.get("account")?,
         })
     }
 }
@@ -360,5 +369,41 @@ pub(crate) fn log(entry: &LogEntry) -> Cells {
 impl Record for LogEntry {
     fn read(row: &Row) -> Result<Self, Error> {
         Ok(Self { run: row.int("run")?, at: row.int("at")?, text: row.get("text")? })
+    }
+}
+
+pub(crate) fn credential(record: &CredentialRecord) -> Cells {
+    let (labels, uses_left) = match &record.grant {
+        Grant::Account(_) => (&Labels::new(), None),
+        Grant::Join { labels, uses_left } => (labels, *uses_left),
+    };
+    vec![
+        ("hash", text(record.hash)),
+        ("name", text(&record.name)),
+        ("kind", text(record.kind())),
+        ("labels", json(labels)),
+        ("uses_left", maybe_int(uses_left)),
+        ("created_at", int(record.created_at)),
+        ("expires_at", maybe_int(record.expires_at)),
+    ]
+}
+
+impl Record for CredentialRecord {
+    fn read(row: &Row) -> Result<Self, Error> {
+        let grant = match row.get::<String>("kind")?.as_str() {
+            "join" => Grant::Join {
+                labels: serde_json::from_str(&row.get::<String>("labels")?)
+                    .map_err(unreadable("labels"))?,
+                uses_left: row.maybe_int("uses_left")?,
+            },
+            _ => Grant::Account(row.parsed("kind")?),
+        };
+        Ok(Self {
+            hash: row.parsed("hash")?,
+            name: row.get("name")?,
+            grant,
+            created_at: row.int("created_at")?,
+            expires_at: row.maybe_int("expires_at")?,
+        })
     }
 }

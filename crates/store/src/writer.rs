@@ -130,6 +130,12 @@ impl Writer {
             ("objects", Replace(2), changes.objects.iter().map(object).collect()),
             ("notices", Delete, changes.removed_notices.iter().map(by_id).collect()),
             ("notices", Replace(2), changes.notices.iter().map(rows::notice).collect()),
+            (
+                "tokens",
+                Delete,
+                changes.removed_credentials.iter().map(|hash| vec![("hash", text(hash))]).collect(),
+            ),
+            ("tokens", Replace(1), changes.credentials.iter().map(rows::credential).collect()),
             ("events", Append, changes.events.iter().map(rows::event).collect()),
             ("logs", Append, changes.logs.iter().map(rows::log).collect()),
         ];

@@ -161,6 +161,18 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
     };
     state.reply(node(2), reply, NOW).unwrap();
     state.drain(node(3), "maintenance", NOW);
+    let join =
+        Grant::Join { labels: [("a".to_owned(), "b".to_owned())].into(), uses_left: Some(2) };
+    for (n, grant) in [(1, join), (2, Grant::Account(AccountRole::Admin))] {
+        let record = CredentialRecord {
+            hash: TokenHash([n; 32]),
+            name: "lab".into(),
+            grant,
+            created_at: NOW,
+            expires_at: None,
+        };
+        state.add_credential(record, NOW);
+    }
     state.unregister(node(4), "gone", Actor::Node, NOW);
     let answers = Some(ObjectId([3; 32]));
     state.keep_notice(NoticeRecord {
@@ -175,6 +187,7 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
     assert_eq!(history.fab(FabHash([9; 32])).await.unwrap().unwrap(), "zip");
 
     state.stop(RUN, NOW).unwrap();
+    state.revoke_credential("010101010101", NOW).unwrap();
     commit(&mut writer, &mut state).await;
     assert_eq!(state.snapshot().objects, []);
     writer.close().await;

@@ -3,14 +3,10 @@
 //! The first caller must hold its socket in a process below the supervisor. From then on, callers
 //! must prove the throwaway key that the first one signed with.
 
-use std::{
-    collections::HashSet,
-    fs,
-    net::{Ipv4Addr, SocketAddr},
-    sync::OnceLock,
-};
+use std::{collections::HashSet, fs, net::SocketAddr, path::PathBuf, sync::OnceLock};
 
 use http::HeaderMap;
+use umbel_process::Socket;
 use umbel_transport::Connection;
 use umbel_wire::{
     Fault, FaultKind,
@@ -63,18 +59,6 @@ fn is_descendant(peer: SocketAddr, relay_port: u16) -> bool {
         .flatten()
         .filter_map(|entry| fs::read_link(entry.ok()?.path()).ok())
         .collect();
-    // gRPC reaches IPv4 addresses through IPv6 sockets.
-    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(fs::read_to_string);
-    // Ports alone identify the socket only if the caller cannot choose another loopback address.
-    peer.ip() == Ipv4Addr::LOCALHOST
-        && (tables.iter().flatten().flat_map(|table| table.lines()))
-            .filter_map(|row| inode_of(row, peer.port(), relay_port))
-            .any(|inode| held.contains(std::path::Path::new(&format!("socket:[{inode}]"))))
-}
-
-/// The inode in a row of `/proc/net/tcp`, if the row leads from port `from` to port `to`.
-fn inode_of(row: &str, from: u16, to: u16) -> Option<&str> {
-    let fields: Vec<_> = row.split_whitespace().collect();
-    let port = |index: usize| u16::from_str_radix(fields.get(index)?.split_once(':')?.1, 16).ok();
-    fields.get(9).copied().filter(|_| port(1) == Some(from) && port(2) == Some(to))
+    let link = |socket: Socket| PathBuf::from(format!("socket:[{}]", socket.inode));
+    Socket::of_peer(peer, relay_port).is_some_and(|socket| held.contains(&link(socket)))
 }

@@ -42,7 +42,7 @@ impl NodeCommand {
                     let value = value.map(str::to_owned).or_else(|| words.next());
                     command.superlink = Some(value.context("--superlink needs an address")?);
                 }
-                "--root-certificates" => bail!("remove {flag}: `umbel node` cannot use TLS yet"),
+                "--root-certificates" => bail!("give {flag} to `umbel node`, before the --"),
                 "--auth-supernode-private-key" | "--auth-supernode-public-key" => {
                     bail!("remove {flag}: `umbel node` signs for the SuperNode with its own key")
                 }

@@ -20,4 +20,4 @@ mod upstream;
 pub use command::NodeCommand;
 pub use identity::{Identity, Name};
 pub use supervise::{Options, supervise};
-pub use upstream::Locate;
+pub use upstream::{Locate, Server};

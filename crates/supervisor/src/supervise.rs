@@ -35,6 +35,7 @@ pub struct Options {
     pub identity: Identity,
     pub labels: BTreeMap<String, String>,
     pub recycle: bool,
+    pub join_token: Option<String>,
     pub locate: Locate,
     pub command: NodeCommand,
 }
@@ -49,7 +50,7 @@ enum Ending {
 
 /// Supervises until `stop` is cancelled. Fails only if the node never gets to join the server.
 pub async fn supervise(options: Options, stop: CancellationToken) -> anyhow::Result<()> {
-    let Options { identity, labels, recycle, locate, command } = options;
+    let Options { identity, labels, recycle, join_token, locate, command } = options;
     umbel_process::adopt_orphans().context("cannot adopt the SuperNode's orphans")?;
     let prepare = async { anyhow::Ok((command.probe().await?, first_address(&locate).await?)) };
     let Some(prepared) = stop.run_until_cancelled(prepare).await else { return Ok(()) };
@@ -57,7 +58,7 @@ pub async fn supervise(options: Options, stop: CancellationToken) -> anyhow::Res
 
     let name = identity.name.to_string();
     let membership = Arc::new(Membership {
-        request: AttachRequest { name, labels, recycle, heartbeat_interval: 30.0 },
+        request: AttachRequest { name, labels, recycle, heartbeat_interval: 30.0, join_token },
         upstream: Upstream::new(identity, &address, locate)?,
         unreported: Mutex::default(),
     });
@@ -76,7 +77,7 @@ async fn first_address(locate: &Locate) -> anyhow::Result<String> {
     let mut said = false;
     loop {
         match locate() {
-            Ok(address) => return Ok(address),
+            Ok(server) => return Ok(server.address),
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
             Err(error) if !said => tracing::info!("waiting for the server: {error}"),
             Err(_) => {}

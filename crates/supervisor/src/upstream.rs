@@ -17,7 +17,11 @@ use chrono::Utc;
 use http::{HeaderMap, Request, Response};
 use hyper_util::rt::TokioIo;
 use socket2::SockRef;
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    time::timeout,
+};
 use tokio_io_timeout::TimeoutStream;
 use tonic::{
     Status,
@@ -26,7 +30,7 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 use tower::ServiceExt;
-use umbel_transport::Protocol;
+use umbel_transport::{ClientTls, Protocol, secure};
 use umbel_wire::{
     signature::{GRPC_HEADERS, HTTP_HEADERS},
     umbel::{
@@ -45,8 +49,15 @@ const SILENCE_LIMIT: Duration = Duration::from_secs(15);
 const CALL_LIMIT: Duration = Duration::from_secs(10);
 const WATCH_LIMIT: Duration = Duration::from_secs(60);
 
-/// Gives the server's `HOST:PORT`. Asked before each new connection, so the server may move.
-pub type Locate = Arc<dyn Fn() -> io::Result<String> + Send + Sync>;
+#[derive(Clone)]
+pub struct Server {
+    /// `HOST:PORT`
+    pub address: String,
+    pub tls: Option<ClientTls>,
+}
+
+/// Asked before each new connection, so the server may move.
+pub type Locate = Arc<dyn Fn() -> io::Result<Server> + Send + Sync>;
 
 pub(crate) struct Upstream {
     channel: Channel,
@@ -143,8 +154,8 @@ async fn within<M>(
     Ok(answer.map_err(|_| Status::unavailable("the server did not answer in time"))??.into_inner())
 }
 
-async fn connect(locate: Locate) -> anyhow::Result<TimeoutStream<TcpStream>> {
-    let address =
+async fn connect(locate: Locate) -> anyhow::Result<impl AsyncRead + AsyncWrite> {
+    let Server { address, tls } =
         tokio::task::spawn_blocking(move || locate()).await?.context("cannot find the server")?;
     let stream = timeout(CONNECT_LIMIT, TcpStream::connect(&address))
         .await
@@ -153,8 +164,11 @@ async fn connect(locate: Locate) -> anyhow::Result<TimeoutStream<TcpStream>> {
     stream.set_nodelay(true)?;
     // Keeps heartbeats from queueing behind megabytes of upload. Sandboxed kernels may lack it.
     let _ = SockRef::from(&stream).set_tcp_notsent_lowat(256 << 10);
-    tracing::info!("connected to the server at {address}");
+
     let mut stream = TimeoutStream::new(stream);
     stream.set_read_timeout(Some(SILENCE_LIMIT));
+    let stream = secure(Box::pin(stream), &address, tls.as_ref()).await;
+    let stream = stream.with_context(|| format!("no TLS with the server at {address}"))?;
+    tracing::info!("connected to the server at {address}");
     Ok(stream)
 }

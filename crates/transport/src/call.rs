@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use http::{Extensions, HeaderMap, header::CONTENT_TYPE};
+use http::{Extensions, HeaderMap, header::CONTENT_TYPE, uri::Authority};
 use parking_lot::Mutex;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,5 +36,7 @@ impl Connection {
 pub struct Call {
     pub protocol: Protocol,
     pub headers: HeaderMap,
+    /// The host and port that the caller dialled.
+    pub authority: Option<Authority>,
     pub connection: Arc<Connection>,
 }

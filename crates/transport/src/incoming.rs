@@ -5,7 +5,10 @@ use std::time::Duration;
 use bytes::{Buf, Bytes, BytesMut};
 use http_body::Body as _;
 use http_body_util::BodyExt;
-use tokio::time::timeout;
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::timeout,
+};
 use umbel_wire::{Fault, FaultKind};
 
 use crate::{Body, Protocol};
@@ -15,6 +18,10 @@ const STALL: Duration = Duration::from_secs(120);
 
 /// How much of a refused request is read and thrown away.
 const DISCARD_BYTES: usize = 64 << 20;
+
+/// Requests larger than this share a budget while they are gathered in memory.
+const SMALL_BYTES: usize = 256 << 10;
+static GATHERING: Semaphore = Semaphore::const_new(512 << 20);
 
 pub struct Incoming {
     body: Body,
@@ -89,11 +96,21 @@ impl Incoming {
     pub async fn up_to(&mut self, len: usize) -> Result<Bytes, Fault> {
         let mut first = Bytes::new();
         let mut joined = BytesMut::new();
+        let mut budget: Option<SemaphorePermit> = None;
         while first.len() + joined.len() < len {
             let Some(piece) = self.piece(len - first.len() - joined.len()).await? else { break };
             if first.is_empty() && joined.is_empty() {
                 first = piece;
             } else {
+                if joined.len() + piece.len() > SMALL_BYTES {
+                    let busy =
+                        |_| Fault::unavailable("the server is receiving too many large requests");
+                    let more = GATHERING.try_acquire_many(piece.len() as u32).map_err(busy)?;
+                    match &mut budget {
+                        Some(held) => held.merge(more),
+                        None => budget = Some(more),
+                    }
+                }
                 joined.extend_from_slice(&std::mem::take(&mut first));
                 joined.extend_from_slice(&piece);
             }

@@ -13,7 +13,7 @@ mod tls;
 
 pub use call::{Call, Connection, Protocol};
 pub use incoming::Incoming;
-pub use listener::{bind, serve};
+pub use listener::{Door, bind, serve};
 pub use outgoing::{Body, Reply, refusal};
 pub use router::{Api, Router, Routes, Rpc};
-pub use tls::{ClientTls, ServerTls, TlsError};
+pub use tls::{ClientTls, ServerTls, TlsError, secure};

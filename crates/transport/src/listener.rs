@@ -1,18 +1,40 @@
 //! Accepts connections and speaks HTTP/1.1 or HTTP/2 on each, as the client chooses.
 
-use std::{convert::Infallible, io, net::SocketAddr, time::Duration};
+use std::{
+    convert::Infallible,
+    io,
+    net::SocketAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
-use http::{Request, Response};
+use http::{HeaderValue, Request, Response, Version, header::CONNECTION};
+use hyper::body::Incoming;
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto::Builder,
 };
 use socket2::{SockRef, TcpKeepalive};
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::{
+    net::{TcpListener, TcpSocket, TcpStream},
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{sleep, timeout},
+};
 use tokio_util::sync::CancellationToken;
 use tower::{Service, ServiceExt};
+use umbel_wire::{Audience, Fault};
 
-use crate::{Body, Connection};
+use crate::{Body, Connection, Protocol, ServerTls, refusal};
+
+/// A connection that makes no call for this long only takes a place.
+const FIRST_CALL: Duration = Duration::from_secs(60);
+/// How long a connection past the limit is kept, to tell it so.
+const TURN_AWAY: Duration = Duration::from_secs(5);
+const MOST_TURNED_AWAY: usize = 1000;
+const FULL: &str = "the server has its limit of connections (--max-connections)";
 
 /// Binds with room for a whole fleet to reconnect at once.
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
@@ -36,40 +58,135 @@ fn http() -> Builder<TokioExecutor> {
     builder
 }
 
-/// Serves until `stop` is cancelled, which also closes the open connections.
-pub async fn serve<S>(listener: TcpListener, service: S, stop: CancellationToken)
-where
-    S: Service<Request<hyper::body::Incoming>, Response = Response<Body>, Error = Infallible>,
-    S: Clone + Send + 'static,
-    S::Future: Send,
+/// What a listener serves.
+pub trait Handler:
+    Service<Request<Incoming>, Response = Response<Body>, Error = Infallible, Future: Send>
+    + Clone
+    + Send
+    + 'static
 {
-    let http = std::sync::Arc::new(http());
-    while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
-        let (stream, peer) = match accepted {
-            Ok(accepted) => accepted,
-            Err(error) => {
-                tracing::warn!("cannot accept a connection: {error}");
-                tokio::time::sleep(Duration::from_millis(500)).await;
-                continue;
-            }
-        };
-        // These fail only on a socket that is already closed, which the first read finds out.
-        let _ = stream.set_nodelay(true);
-        let keepalive = TcpKeepalive::new().with_time(Duration::from_secs(120));
-        let _ = SockRef::from(&stream).set_tcp_keepalive(&keepalive);
+}
 
-        let connection = Connection::new(SocketAddr::new(peer.ip().to_canonical(), peer.port()));
-        let service = service.clone();
+impl<S> Handler for S where
+    S: Service<Request<Incoming>, Response = Response<Body>, Error = Infallible, Future: Send>
+        + Clone
+        + Send
+        + 'static
+{
+}
+
+/// How a listener lets connections in.
+#[derive(Clone, Default)]
+pub struct Door {
+    pub tls: Option<ServerTls>,
+    /// Each connection takes a permit.
+    pub connections: Option<Arc<Semaphore>>,
+}
+
+/// Serves without TLS or a limit on connections.
+pub async fn serve(listener: TcpListener, service: impl Handler, stop: CancellationToken) {
+    Door::default().serve(listener, service, stop).await;
+}
+
+impl Door {
+    /// Serves until `stop` is cancelled, which also closes the open connections.
+    pub async fn serve(
+        self,
+        listener: TcpListener,
+        service: impl Handler,
+        stop: CancellationToken,
+    ) {
+        let http = Arc::new(http());
+        let turning_away = Arc::new(Semaphore::new(MOST_TURNED_AWAY));
+        while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
+            let (stream, peer) = match accepted {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    sleep(Duration::from_millis(500)).await;
+                    continue;
+                }
+            };
+            // These fail only on a socket that is already closed, which the first read finds out.
+            let _ = stream.set_nodelay(true);
+            let keepalive = TcpKeepalive::new().with_time(Duration::from_secs(120));
+            let _ = SockRef::from(&stream).set_tcp_keepalive(&keepalive);
+
+            let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
+            let visit = Visit { stream, peer, tls: self.tls.clone(), http: http.clone() };
+            let stop = stop.child_token();
+            match self.connections.clone().map(Semaphore::try_acquire_owned).transpose() {
+                Ok(permit) => {
+                    let serving = visit.serve(service.clone(), permit);
+                    tokio::spawn(stop.run_until_cancelled_owned(serving));
+                }
+                // Closing at once would be fatal to a client in its TLS handshake; a 503 is retried.
+                Err(_) => {
+                    if turning_away.available_permits() == MOST_TURNED_AWAY {
+                        tracing::warn!("turning {peer} away: {FULL}");
+                    }
+                    let permit = turning_away.clone().acquire_owned().await.ok();
+                    tokio::spawn(timeout(
+                        TURN_AWAY,
+                        visit.serve(tower::service_fn(turn_away), permit),
+                    ));
+                }
+            }
+        }
+    }
+}
+
+async fn turn_away(request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
+    let mut response =
+        refusal(&Fault::unavailable(FULL), Protocol::of(request.headers()), Audience::Node);
+    if request.version() != Version::HTTP_2 {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    Ok(response)
+}
+
+/// One accepted connection.
+struct Visit {
+    stream: TcpStream,
+    peer: SocketAddr,
+    tls: Option<ServerTls>,
+    http: Arc<Builder<TokioExecutor>>,
+}
+
+impl Visit {
+    async fn serve(self, service: impl Handler, _permit: Option<OwnedSemaphorePermit>) {
+        let Self { stream, peer, tls, http } = self;
+        let (connection, has_called) = (Connection::new(peer), Arc::new(AtomicBool::new(false)));
+        let calls = has_called.clone();
         let service = hyper::service::service_fn(move |mut request: Request<_>| {
+            calls.store(true, Ordering::Relaxed);
             request.extensions_mut().insert(connection.clone());
             service.clone().oneshot(request)
         });
-        let (http, stop) = (http.clone(), stop.child_token());
-        tokio::spawn(async move {
-            let serving = http.serve_connection(TokioIo::new(stream), service);
-            if let Some(Err(error)) = stop.run_until_cancelled(serving).await {
-                tracing::debug!("the connection from {peer} ended: {error}");
+        let serving = async {
+            let Some(ServerTls(acceptor)) = tls else {
+                return http.serve_connection(TokioIo::new(stream), service).await;
+            };
+            // Boxed, so that connections without TLS do not carry its buffers.
+            let stream = Box::pin(acceptor.accept(stream)).await.map(Box::new).inspect_err(|error| {
+                // Port checks connect and close without a word.
+                if error.kind() == io::ErrorKind::InvalidData {
+                    tracing::warn!("the TLS handshake with {peer} failed (is it using --insecure, or another CA?): {error}");
+                }
+            })?;
+            http.serve_connection(TokioIo::new(stream), service).await
+        };
+        let idle = async {
+            sleep(FIRST_CALL).await;
+            if has_called.load(Ordering::Relaxed) {
+                std::future::pending::<()>().await;
             }
-        });
+        };
+        tokio::select! {
+            ended = serving => if let Err(error) = ended {
+                tracing::debug!("the connection from {peer} ended: {error}");
+            },
+            () = idle => tracing::debug!("closed the connection from {peer}, which made no call"),
+        }
     }
 }

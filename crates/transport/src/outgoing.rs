@@ -101,7 +101,7 @@ fn chunks(pieces: impl Stream<Item = Result<Bytes, Fault>> + Send + 'static) -> 
     StreamBody::new(pieces.map_ok(Frame::data).err_into()).boxed_unsync()
 }
 
-fn typed(content_type: &'static str, body: Body) -> Response<Body> {
+pub(crate) fn typed(content_type: &'static str, body: Body) -> Response<Body> {
     let mut response = Response::new(body);
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response

@@ -10,13 +10,17 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
-use http::{Method, Request, Response, StatusCode};
+use http::{Method, Request, Response, StatusCode, header::HOST};
 use http_body_util::BodyExt;
 use prost::Message;
 use tower::BoxError;
 use umbel_wire::{Audience, Fault, FaultKind};
 
-use crate::{Body, Call, Connection, Incoming, Protocol, Reply, outgoing::full, refusal};
+use crate::{
+    Body, Call, Connection, Incoming, Protocol, Reply,
+    outgoing::{full, typed},
+    refusal,
+};
 
 /// A group of calls with one kind of caller.
 pub trait Api: Send + Sync + 'static {
@@ -172,6 +176,8 @@ fn kebab(name: &str) -> String {
 pub struct Router {
     handlers: Arc<HashMap<String, Handler>>,
     health: Option<HealthCheck>,
+    /// Fixed texts, by the prefix of their paths.
+    pages: Arc<Vec<(&'static str, &'static str)>>,
 }
 
 impl Router {
@@ -184,7 +190,18 @@ impl Router {
         let handlers = other.handlers.iter().map(|(path, handler)| (path.clone(), handler.clone()));
         Arc::make_mut(&mut self.handlers).extend(handlers);
         self.health = self.health.or_else(|| other.health.clone());
+        Arc::make_mut(&mut self.pages).extend(&*other.pages);
         self
+    }
+
+    pub fn with_page(mut self, prefix: &'static str, text: &'static str) -> Self {
+        Arc::make_mut(&mut self.pages).push((prefix, text));
+        self
+    }
+
+    /// The paths of all calls.
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        self.handlers.keys().map(String::as_str)
     }
 
     /// Serves `GET /health`.
@@ -203,6 +220,11 @@ impl Router {
                 Err(fault) => fault,
             },
             _ if method != Method::POST => {
+                if let Some((_, text)) =
+                    self.pages.iter().find(|(prefix, _)| path.starts_with(prefix))
+                {
+                    return typed("text/plain", full(*text));
+                }
                 let mut response = Response::new(full("Umbel has no page here.\n"));
                 *response.status_mut() = StatusCode::NOT_FOUND;
                 return response;
@@ -235,8 +257,14 @@ where
         // A call made inside the process has no connection.
         let connection = (parts.extensions.remove())
             .unwrap_or_else(|| Connection::new((Ipv4Addr::LOCALHOST, 0).into()));
-        let call =
-            Call { protocol: Protocol::of(&parts.headers), headers: parts.headers, connection };
+        let host = || parts.headers.get(HOST)?.as_bytes().try_into().ok();
+        let authority = parts.uri.authority().cloned().or_else(host);
+        let call = Call {
+            authority,
+            protocol: Protocol::of(&parts.headers),
+            headers: parts.headers,
+            connection,
+        };
         let body = body.map_err(Into::into).boxed_unsync();
         match self.handlers.get(parts.uri.path()).filter(|_| parts.method == Method::POST) {
             Some(handler) => handler(call, body).map(Ok).boxed(),

@@ -17,7 +17,9 @@ use rustls::{
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
+use tokio_util::either::Either;
 
+const VERSIONS: &str = "the provider has cipher suites for the default versions";
 const RELOAD_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -32,7 +34,8 @@ fn at<E: ToString>(path: &Path) -> impl FnOnce(E) -> TlsError {
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
-    let all: Vec<_> = CertificateDer::pem_file_iter(path).and_then(Iterator::collect).map_err(at(path))?;
+    let all: Vec<_> =
+        CertificateDer::pem_file_iter(path).and_then(Iterator::collect).map_err(at(path))?;
     if all.is_empty() { Err(at(path)("it holds no PEM certificate")) } else { Ok(all) }
 }
 
@@ -47,7 +50,8 @@ struct Identity {
 fn load(certificate: &Path, key: &Path) -> Result<Arc<CertifiedKey>, TlsError> {
     let private = PrivateKeyDer::from_pem_file(key).map_err(at(key))?;
     let pair = CertifiedKey::from_der(certificates(certificate)?, private, &default_provider());
-    let mismatch = |error| at(key)(format!("it does not go with {}: {error}", certificate.display()));
+    let mismatch =
+        |error| at(key)(format!("it does not go with {}: {error}", certificate.display()));
     pair.map(Arc::new).map_err(mismatch)
 }
 
@@ -78,7 +82,11 @@ impl ServerTls {
                 std::thread::sleep(RELOAD_EVERY);
             }
         });
-        let mut config = ServerConfig::builder().with_no_client_auth().with_cert_resolver(identity);
+        let mut config = ServerConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions()
+            .expect(VERSIONS)
+            .with_no_client_auth()
+            .with_cert_resolver(identity);
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(Self(Arc::new(config).into()))
     }
@@ -103,21 +111,50 @@ impl ClientTls {
     pub fn trusting(file: Option<&Path>) -> Result<Self, TlsError> {
         let mut roots = RootCertStore::empty();
         match file {
-            Some(file) => certificates(file)?.into_iter().try_for_each(|c| roots.add(c)).map_err(at(file))?,
-            None => _ = roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs),
+            Some(file) => {
+                certificates(file)?.into_iter().try_for_each(|c| roots.add(c)).map_err(at(file))?
+            }
+            None => {
+                _ = roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs)
+            }
         }
         Ok(Self(Arc::new(roots)))
     }
 
     /// `address` is the `HOST:PORT` that `stream` leads to; `protocol` is `h2` or `http/1.1`.
-    pub async fn handshake<S>(&self, stream: S, address: &str, protocol: &str) -> io::Result<TlsStream<S>>
+    pub async fn handshake<S>(
+        &self,
+        stream: S,
+        address: &str,
+        protocol: &str,
+    ) -> io::Result<TlsStream<S>>
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
-        let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
+        let host =
+            address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-        let mut config = ClientConfig::builder().with_root_certificates(self.0.clone()).with_no_client_auth();
+        let mut config = ClientConfig::builder_with_provider(default_provider().into())
+            .with_safe_default_protocol_versions()
+            .expect(VERSIONS)
+            .with_root_certificates(self.0.clone())
+            .with_no_client_auth();
         config.alpn_protocols = vec![protocol.into()];
         TlsConnector::from(Arc::new(config)).connect(name, stream).await
     }
+}
+
+/// The stream for HTTP/2, under TLS if there is any.
+pub async fn secure<S>(
+    stream: S,
+    address: &str,
+    tls: Option<&ClientTls>,
+) -> io::Result<Either<S, TlsStream<S>>>
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+{
+    Ok(match tls {
+        Some(tls) => Either::Right(tls.handshake(stream, address, "h2").await?),
+        None => Either::Left(stream),
+    })
 }

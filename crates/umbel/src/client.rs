@@ -1,15 +1,32 @@
 //! Finds the server, or reads what it left behind.
 
-use std::{error::Error, path::PathBuf, time::Duration};
+use std::{env, error::Error, io, path::PathBuf, time::Duration};
 
-use tonic::{Code, body::Body, transport::Endpoint};
+use anyhow::Context;
+use http::{HeaderValue, header::AUTHORIZATION};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
+use tonic::{
+    Code,
+    body::Body,
+    transport::{Channel, Endpoint},
+};
 use tower::{ServiceExt, util::BoxCloneSyncService};
 use umbel_control_api::Control;
 use umbel_coordinator::Coordinator;
 use umbel_store::Database;
+use umbel_transport::{ClientTls, secure};
 use umbel_wire::umbel::{GetServerRequest, operator_client::OperatorClient};
 
-use crate::{exit::Status, serve::storage::database_of, server_file::ServerFile};
+use crate::{
+    exit::Status,
+    secrets::{Secrets, read_token},
+    serve::storage::database_of,
+    server_file::ServerFile,
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -25,6 +42,12 @@ pub struct Target {
     /// Connect to --server without TLS
     #[arg(long, global = true)]
     pub insecure: bool,
+    /// The CA to trust [default: that of --dir, or the system's]
+    #[arg(long, global = true, value_name = "FILE", conflicts_with = "insecure")]
+    pub root_certificates: Option<PathBuf>,
+    /// A file with your token [default: the variable UMBEL_TOKEN, or the admin token in --dir]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
     /// The database to read when no server is running, if --dir does not lead to it (Postgres)
     #[arg(long, global = true, env = "UMBEL_DATABASE", hide_env_values = true)]
     pub database: Option<String>,
@@ -39,8 +62,25 @@ pub struct Client {
     pub stored: Option<Coordinator>,
 }
 
-fn api(transport: Transport) -> Api {
+fn over(transport: Transport) -> Api {
     OperatorClient::new(transport).max_decoding_message_size(usize::MAX)
+}
+
+fn api(channel: Channel, token: Option<HeaderValue>) -> Api {
+    let signed = channel.map_request(move |mut request: http::Request<Body>| {
+        request.headers_mut().extend(token.clone().map(|token| (AUTHORIZATION, token)));
+        request
+    });
+    over(Transport::new(signed.map_err(|error| tonic::Status::unavailable(root_cause(&error)))))
+}
+
+async fn dial(
+    address: String,
+    tls: Option<ClientTls>,
+) -> io::Result<TokioIo<impl AsyncRead + AsyncWrite + Unpin>> {
+    let stream = TcpStream::connect(&address).await?;
+    stream.set_nodelay(true)?;
+    secure(stream, &address, tls.as_ref()).await.map(TokioIo::new)
 }
 
 fn root_cause(mut error: &dyn Error) -> String {
@@ -51,41 +91,69 @@ fn root_cause(mut error: &dyn Error) -> String {
 }
 
 impl Target {
+    /// The admin token of a state directory goes only to that directory's server.
+    fn token(&self) -> anyhow::Result<Option<HeaderValue>> {
+        let admin = Secrets(&self.dir).admin_token();
+        let token = match (&self.token_file, env::var("UMBEL_TOKEN")) {
+            (Some(file), _) => read_token(file)?,
+            (None, Ok(token)) => token.trim().to_owned(),
+            (None, Err(_)) if self.server.is_none() && admin.exists() => read_token(&admin)?,
+            (None, Err(_)) => return Ok(None),
+        };
+        let mut value = HeaderValue::try_from(format!("Bearer {token}"))
+            .context("UMBEL_TOKEN is not a token")?;
+        value.set_sensitive(true);
+        Ok(Some(value))
+    }
+
     pub async fn connect(&self) -> anyhow::Result<Client> {
         let unreachable = |text| Status::Unreachable.because(text);
-        let (address, instance) = match &self.server {
-            Some(_) if !self.insecure => {
-                return Err(Status::Usage.because("Umbel has no TLS, so --server needs --insecure"));
-            }
-            Some(address) => (address.clone(), None),
+        let roots = self.root_certificates.as_deref();
+        let (address, tls, instance) = match &self.server {
+            Some(address) => (
+                address.clone(),
+                (!self.insecure).then(|| ClientTls::trusting(roots)).transpose(),
+                None,
+            ),
             None => {
                 let path = ServerFile::path(&self.dir);
                 let file = ServerFile::read(&self.dir).map_err(|error| {
                     unreachable(format!("no server is running here ({}: {error})", path.display()))
                 })?;
-                (file.reach(&file.addresses.control), Some(file.instance))
+                (file.reach(&file.addresses.control), file.client_tls(roots), Some(file.instance))
             }
         };
+        let tls = tls.map_err(|error| Status::Usage.because(error))?;
+        let hint = if tls.is_some() && self.server.is_some() {
+            " (for a server without TLS, add --insecure)"
+        } else {
+            ""
+        };
+        let token = self.token().map_err(|error| Status::Usage.because(format!("{error:#}")))?;
         let endpoint = Endpoint::from_shared(format!("http://{address}"))
             .map_err(|_| Status::Usage.because(format!("`{address}` is not a HOST:PORT address")))?
             .http2_keep_alive_interval(Duration::from_secs(20));
+        let dialled = address.clone();
+        let connector = tower::service_fn(move |_| dial(dialled.clone(), tls.clone()));
         let greet = async {
-            let channel = endpoint.connect().await.map_err(|error| root_cause(&error))?;
-            let channel = channel.map_err(|error| tonic::Status::unavailable(root_cause(&error)));
-            let mut api = api(Transport::new(channel));
-            let server =
-                api.get_server(GetServerRequest {}).await.map_err(|s| s.message().to_owned())?;
+            let channel = endpoint
+                .connect_with_connector(connector)
+                .await
+                .map_err(|error| root_cause(&error))?;
+            let server = api(channel.clone(), None).get_server(GetServerRequest {}).await;
+            let server = server.map_err(|status| status.message().to_owned())?;
             match instance {
                 Some(instance) if instance != server.get_ref().instance => {
                     Err(format!("the server there is not the one of {}", self.dir.display()))
                 }
-                _ => Ok(Client { api, stored: None }),
+                _ => Ok(Client { api: api(channel, token), stored: None }),
             }
         };
         let greeted = tokio::time::timeout(CONNECT_TIMEOUT, greet).await;
         let client = greeted.unwrap_or_else(|_| Err("it does not answer".to_owned()));
-        client
-            .map_err(|cause| unreachable(format!("cannot reach the server at {address}: {cause}")))
+        client.map_err(|cause| {
+            unreachable(format!("cannot reach the server at {address}: {cause}{hint}"))
+        })
     }
 
     /// For commands that only read: with no server running, they use its database.
@@ -106,13 +174,14 @@ impl Target {
             coordinator: coordinator.clone(),
             instance: String::new(),
             simulation: false,
+            sign_in: None,
         };
         let router = control.router();
         let transport = Transport::new(tower::service_fn(move |request: http::Request<Body>| {
             let answer = router.clone().oneshot(request);
             async { answer.await.map(|r| r.map(Body::new)).map_err(|never| match never {}) }
         }));
-        Ok(Client { api: api(transport), stored: Some(coordinator) })
+        Ok(Client { api: over(transport), stored: Some(coordinator) })
     }
 
     /// Makes one call that only reads.

@@ -4,9 +4,12 @@ mod client;
 mod commands;
 mod durations;
 mod exit;
+mod init;
+mod labels;
 mod logging;
 mod node;
 mod output;
+mod secrets;
 mod serve;
 mod server_file;
 mod signals;
@@ -30,6 +33,8 @@ use crate::{commands::*, exit::Status};
 enum Command {
     /// Run the server, in the place of flower-superlink
     Serve(Box<serve::Flags>),
+    /// Set up TLS and accounts in the state directory
+    Init(init::Args),
     /// Build and submit a Flower app
     Run(run::Args),
     /// Wait for a run to end, and exit with its outcome
@@ -40,7 +45,7 @@ enum Command {
     Logs(runs::LogsArgs),
     /// Stop a run
     Stop(runs::StopArgs),
-    /// List nodes, or take one out of service
+    /// List nodes, register them, or take one out of service
     Nodes(nodes::Args),
     /// Say what a run waits for, or what is the matter with a node
     Why(why::Args),
@@ -48,6 +53,12 @@ enum Command {
     Events(why::EventsArgs),
     /// Run a SuperNode under supervision
     Node(node::Args),
+    /// Create, list and revoke tokens
+    Token(tokens::Args),
+    /// Approve a `flwr login`
+    Login(tokens::LoginArgs),
+    #[command(hide = true)]
+    Routes,
     #[command(hide = true)]
     Shim {
         dir: PathBuf,
@@ -71,6 +82,10 @@ impl Command {
     async fn execute(self) -> anyhow::Result<Status> {
         match self {
             Self::Serve(flags) => serve::run(*flags).await,
+            Self::Init(args) => init::run(args),
+            Self::Token(args) => tokens::run(args).await,
+            Self::Login(args) => tokens::login(args).await,
+            Self::Routes => serve::print_routes().await.map(|()| Status::Completed),
             Self::Run(args) => run::run(args).await,
             Self::Wait(args) => runs::wait(args).await,
             Self::Runs(args) => runs::list(args).await,

@@ -4,10 +4,13 @@ use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use tokio_util::sync::CancellationToken;
-use umbel_supervisor::{Identity, Locate, Name, NodeCommand, Options, supervise};
+use umbel_supervisor::{Identity, Locate, Name, NodeCommand, Options, Server, supervise};
+use umbel_transport::ClientTls;
 
 use crate::{
     exit::Status,
+    labels::label,
+    secrets::read_token,
     server_file::{ServerFile, this_host},
     signals,
 };
@@ -32,6 +35,12 @@ pub struct Args {
     /// Connect to --server without TLS
     #[arg(long)]
     insecure: bool,
+    /// The CA to trust [default: that of --dir, or the system's]
+    #[arg(long, value_name = "FILE", conflicts_with = "insecure")]
+    root_certificates: Option<PathBuf>,
+    /// A file with a join token, for a server with node authentication that does not know this node
+    #[arg(long, value_name = "FILE")]
+    join_token_file: Option<PathBuf>,
     /// Where to keep the node's key [default: DIR/nodes/NAME.key]
     #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
@@ -41,12 +50,6 @@ pub struct Args {
     /// flower-supernode and its arguments; it needs no address or port
     #[arg(last = true, required = true, value_name = "COMMAND")]
     command: Vec<String>,
-}
-
-fn label(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) =
-        text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("a label is KEY=VALUE")?;
-    Ok((key.to_owned(), value.to_owned()))
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Status> {
@@ -64,6 +67,7 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         identity: Identity::open(name, &key_file)?,
         labels: args.labels.into_iter().collect(),
         recycle: args.recycle,
+        join_token: args.join_token_file.as_deref().map(read_token).transpose()?,
         locate,
         command,
     };
@@ -86,29 +90,34 @@ impl Args {
             }
             (Some(address), _) | (None, Some(address)) => address.clone(),
             (None, None) => {
-                let dir = self.dir.clone();
-                return Ok(Arc::new(move || published_address(&dir)));
+                let (dir, roots) = (self.dir.clone(), self.root_certificates.clone());
+                return Ok(Arc::new(move || published(&dir, roots.as_deref())));
             }
         };
         let has_port =
             address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
         ensure!(has_port && !address.contains('/'), "{address} is not a HOST:PORT address");
+        let roots = self.root_certificates.as_deref();
         ensure!(
-            self.insecure || command.insecure,
-            "`umbel node` cannot use TLS yet; add --insecure to reach {address} without it"
+            roots.is_none() || !command.insecure,
+            "--root-certificates and --insecure disagree; give only one"
         );
-        Ok(Arc::new(move || Ok(address.clone())))
+        let tls = (!self.insecure && !command.insecure)
+            .then(|| ClientTls::trusting(roots))
+            .transpose()?;
+        let server = Server { address, tls };
+        Ok(Arc::new(move || Ok(server.clone())))
     }
 }
 
-fn published_address(dir: &std::path::Path) -> io::Result<String> {
+fn published(dir: &std::path::Path, roots: Option<&std::path::Path>) -> io::Result<Server> {
     let file = ServerFile::read(dir).map_err(|error| {
         io::Error::new(error.kind(), format!("{}: {error}", dir.join("server.json").display()))
     })?;
-    if file.tls {
-        return Err(io::Error::other("the server uses TLS, and `umbel node` cannot yet"));
-    }
-    Ok(file.reach(&file.addresses.fleet))
+    Ok(Server {
+        address: file.reach(&file.addresses.fleet),
+        tls: file.client_tls(roots).map_err(io::Error::other)?,
+    })
 }
 
 fn stop_signal(parent: Option<u32>) -> io::Result<CancellationToken> {

@@ -7,6 +7,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use umbel_transport::{ClientTls, TlsError};
 
 #[derive(Serialize, Deserialize)]
 pub struct ServerFile {
@@ -15,6 +16,9 @@ pub struct ServerFile {
     pub version: String,
     pub host: String,
     pub tls: bool,
+    /// The CA to trust, unless that is one of the system's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub root_certificates: Option<PathBuf>,
     pub addresses: Addresses,
 }
 
@@ -46,6 +50,11 @@ impl ServerFile {
         let draft = dir.join("server.draft");
         fs::write(&draft, serde_json::to_string_pretty(self)? + "\n")?;
         fs::rename(draft, Self::path(dir))
+    }
+
+    /// How to secure a connection. `own` is a CA that the user named.
+    pub fn client_tls(&self, own: Option<&Path>) -> Result<Option<ClientTls>, TlsError> {
+        self.tls.then(|| ClientTls::trusting(own.or(self.root_certificates.as_deref()))).transpose()
     }
 
     /// Where to connect for an address that the server listens on.

@@ -9,6 +9,9 @@ use serde::Deserialize;
 
 /// Flower's own limit, which its CLI applies when it builds.
 pub const MAX_FAB_BYTES: usize = 10 << 20;
+/// Every node unpacks the FAB.
+const MAX_UNPACKED_BYTES: u128 = 256 << 20;
+const MAX_FILES: usize = 50_000;
 const MAX_PYPROJECT_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -24,6 +27,10 @@ pub struct Manifest {
 pub enum FabError {
     #[error("the FAB is {0} bytes; the limit is {MAX_FAB_BYTES}")]
     TooLarge(usize),
+    #[error(
+        "the FAB unpacks to more than the limit of {MAX_UNPACKED_BYTES} bytes or {MAX_FILES} files"
+    )]
+    TooLargeUnpacked,
     #[error("the FAB is not a zip file: {0}")]
     NotZip(zip::result::ZipError),
     #[error("cannot read pyproject.toml in the FAB: {0}")]
@@ -79,6 +86,14 @@ impl Manifest {
             return Err(FabError::TooLarge(fab.len()));
         }
         let mut zip = zip::ZipArchive::new(Cursor::new(fab)).map_err(FabError::NotZip)?;
+        let files = zip.len();
+        let sizes =
+            (0..files).map(|index| zip.by_index_raw(index).map(|file| u128::from(file.size())));
+        if files > MAX_FILES
+            || sizes.sum::<Result<u128, _>>().map_err(FabError::NotZip)? > MAX_UNPACKED_BYTES
+        {
+            return Err(FabError::TooLargeUnpacked);
+        }
         let file = zip.by_name("pyproject.toml").map_err(|e| FabError::Unreadable(e.into()))?;
         let mut text = String::new();
         file.take(MAX_PYPROJECT_BYTES + 1)

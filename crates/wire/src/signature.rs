@@ -1,6 +1,9 @@
 //! How a node proves its key: on every call it signs a timestamp with ECDSA and SHA-256.
 
-use aws_lc_rs::signature::{self as aws, ParsedPublicKey};
+use aws_lc_rs::{
+    encoding::AsDer,
+    signature::{self as aws, ParsedPublicKey},
+};
 use base64::{Engine, prelude::BASE64_STANDARD, prelude::BASE64_STANDARD_NO_PAD};
 use chrono::{DateTime, Utc};
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -78,7 +81,11 @@ pub struct PublicKey {
 
 impl PublicKey {
     pub fn from_pem(text: &[u8]) -> Result<Self, SignatureError> {
-        let pem = pem::parse(text).map_err(|_| SignatureError::Key)?;
+        Self::from_bytes(pem::parse(text).map_err(|_| SignatureError::Key)?.contents())
+    }
+
+    /// From a DER SubjectPublicKeyInfo, or a bare curve point.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, SignatureError> {
         let curves = [
             &aws::ECDSA_P384_SHA256_ASN1,
             &aws::ECDSA_P256_SHA256_ASN1,
@@ -86,9 +93,10 @@ impl PublicKey {
         ];
         let parsed = curves
             .into_iter()
-            .find_map(|curve| ParsedPublicKey::new(curve, pem.contents()).ok())
+            .find_map(|curve| ParsedPublicKey::new(curve, bytes).ok())
             .ok_or(SignatureError::Key)?;
-        Ok(Self { parsed, fingerprint: digest(pem.contents()) })
+        let fingerprint = digest(parsed.as_der().map_err(|_| SignatureError::Key)?.as_ref());
+        Ok(Self { parsed, fingerprint })
     }
 
     /// The SHA-256 of the DER form, so that the layout of the PEM text does not matter.

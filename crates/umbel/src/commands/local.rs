@@ -43,8 +43,9 @@ impl Federation {
             .context("flower-supernode is not on PATH; install flwr")?;
         storage::create_dir(dir)?;
         logging::start(false, Some(&dir.join("server.log")))?;
+        // Accounts keep the host's other users from submitting code.
         // The nodes use this environment as it is, so the ServerApp does too.
-        let words = "serve --insecure --port 0 --disable-runtime-dependency-installation --orphan-timeout 5s --dir";
+        let words = "serve --insecure --auth --port 0 --disable-runtime-dependency-installation --orphan-timeout 5s --dir";
         let flags =
             Flags::try_parse_from(words.split(' ').map(OsStr::new).chain([dir.as_os_str()]))?;
         Ok(Self { server: Server::start(&flags).await?, nodes: Vec::new() })

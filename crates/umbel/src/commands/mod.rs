@@ -7,4 +7,5 @@ pub mod nodes;
 pub mod run;
 mod run_config;
 pub mod runs;
+pub mod tokens;
 pub mod why;

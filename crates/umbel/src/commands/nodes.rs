@@ -1,10 +1,14 @@
 //! `umbel nodes`.
 
-use umbel_wire::umbel::{ListNodesRequest, Node, NodeRequest};
+use std::{fs, path::PathBuf};
+
+use anyhow::Context;
+use umbel_wire::umbel::{AddNodeRequest, LabelNodeRequest, ListNodesRequest, Node, NodeRequest};
 
 use crate::{
     client::{Target, answer},
     exit::Status,
+    labels::label,
     output::{Output, elapsed, table},
 };
 
@@ -23,6 +27,29 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Change {
+    /// Register a node's key, for a server with node authentication
+    Add {
+        /// An OpenSSH public key, as `ssh-keygen -t ecdsa -b 384` writes it
+        public_key: PathBuf,
+        /// The node's name
+        #[arg(long)]
+        name: Option<String>,
+        /// A label for the node; may be repeated
+        #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
+        labels: Vec<(String, String)>,
+    },
+    /// Set a node's labels; KEY= removes one
+    Label {
+        /// The node's id or name
+        node: String,
+        #[arg(required = true, value_name = "KEY=VALUE", value_parser = label)]
+        labels: Vec<(String, String)>,
+    },
+    /// Unregister a node for good, which frees its name
+    Remove {
+        /// The node's id or name
+        node: String,
+    },
     /// Give a node no more messages; it finishes the one that it holds
     Drain {
         /// The node's id or name
@@ -45,6 +72,21 @@ pub async fn run(Args { change, all, output, target }: Args) -> anyhow::Result<S
     };
     let mut api = target.connect().await?.api;
     let node = answer(match change {
+        Change::Add { public_key: file, name, labels } => {
+            let public_key = fs::read_to_string(&file)
+                .with_context(|| format!("cannot read {}", file.display()))?;
+            // Before it leaves this host: it may be the private key, named by mistake.
+            umbel_auth::parse_key_list(&public_key)
+                .map_err(|error| Status::Usage.because(format!("{}: {error}", file.display())))?;
+            api.add_node(AddNodeRequest { public_key, name, labels: labels.into_iter().collect() })
+                .await
+        }
+        Change::Label { node, labels } => {
+            api.label_node(LabelNodeRequest { node, labels: labels.into_iter().collect() }).await
+        }
+        Change::Remove { node } => {
+            api.remove_node(NodeRequest { node, reason: String::new() }).await
+        }
         Change::Drain { node, reason } => {
             api.drain_node(NodeRequest { node, reason: reason.unwrap_or_default() }).await
         }

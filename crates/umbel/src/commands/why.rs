@@ -105,7 +105,7 @@ fn event_table(events: &[Event]) -> String {
             local_time(&event.at),
             subject,
             event.kind.clone(),
-            event.actor.clone(),
+            event.account.clone().unwrap_or(event.actor.clone()),
             event.cause.clone(),
         ]
     });

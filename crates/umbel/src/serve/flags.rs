@@ -2,18 +2,16 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use bytesize::ByteSize;
 use clap::{ValueEnum, builder::FalseyValueParser};
-use umbel_run_state::Settings;
+use umbel_run_state::{Limits, Settings};
 
-use super::stock_flags::StockFlags;
+use super::{security::SecurityFlags, stock_flags::StockFlags};
 use crate::durations::{Deadline, deadline, duration};
 
 #[derive(clap::Parser)]
 #[command(args_override_self = true)]
 pub struct Flags {
-    /// Serve without TLS. Whoever reaches the Control API can then run code on the server and its nodes
-    #[arg(long)]
-    pub insecure: bool,
     /// The state directory [default: .umbel]
     #[arg(long, env = "UMBEL_DIR")]
     pub dir: Option<PathBuf>,
@@ -29,12 +27,6 @@ pub struct Flags {
     /// Also append the server's log to this file
     #[arg(long, value_name = "FILE")]
     pub log_file: Option<PathBuf>,
-    /// How often a node's signature is verified
-    #[arg(long, value_enum, default_value_t = Signatures::PerConnection)]
-    pub check_signatures: Signatures,
-    /// Refuse a node whose clock is off by more than this
-    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = duration)]
-    pub max_clock_skew: Duration,
     /// Set when the binary is started as flower-superlink
     #[arg(long, hide = true)]
     pub as_superlink: bool,
@@ -49,6 +41,10 @@ pub struct Flags {
         next_help_heading = "Deadlines and waits (90, 500ms, 5m; a LIMIT may be `off`)"
     )]
     pub timing: Timing,
+    #[command(flatten, next_help_heading = "Security")]
+    pub security: SecurityFlags,
+    #[command(flatten, next_help_heading = "Limits")]
+    pub limits: LimitFlags,
     #[command(flatten)]
     pub stock: StockFlags,
 }
@@ -59,10 +55,20 @@ pub enum Isolation {
     Process,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Signatures {
-    PerConnection,
-    EveryCall,
+#[derive(clap::Args)]
+pub struct LimitFlags {
+    /// Past this many, a connection is told to retry
+    #[arg(long, value_name = "N", default_value_t = 50_000)]
+    pub max_connections: u32,
+    /// Past this many nodes, a new key is refused
+    #[arg(long, value_name = "N", default_value_t = 100_000)]
+    max_nodes: usize,
+    /// Past this, the rest of what a run's ServerApp prints is dropped
+    #[arg(long, value_name = "SIZE", default_value = "256MiB")]
+    max_log_bytes: ByteSize,
+    /// Past this, for the messages of all runs together, an upload is refused and its message fails
+    #[arg(long, value_name = "SIZE", default_value = "1TiB")]
+    max_object_bytes: ByteSize,
 }
 
 #[derive(clap::Args)]
@@ -130,21 +136,28 @@ pub struct Timing {
     reply_hold: Duration,
 }
 
-impl Timing {
-    pub fn settings(&self) -> Settings {
+impl Flags {
+    pub fn settings(&self, node_auth: bool) -> Settings {
+        let Self { timing, limits, .. } = self;
         Settings {
-            node_timeout: self.node_timeout,
-            disconnect_grace: self.disconnect_grace,
-            pull_timeout: self.pull_timeout.0,
-            linger_timeout: self.linger_timeout,
-            claim_timeout: self.claim_timeout.0,
-            start_timeout: self.start_timeout.0,
-            app_timeout: self.app_timeout.0,
-            take_timeout: self.take_timeout.0,
-            answer_timeout: self.answer_timeout.0,
-            restart_grace: self.restart_grace,
-            report_after: self.report_after,
-            reply_hold: self.reply_hold,
+            node_auth,
+            limits: Limits {
+                nodes: limits.max_nodes,
+                log_bytes: limits.max_log_bytes.0,
+                object_bytes: limits.max_object_bytes.0,
+            },
+            node_timeout: timing.node_timeout,
+            disconnect_grace: timing.disconnect_grace,
+            pull_timeout: timing.pull_timeout.0,
+            linger_timeout: timing.linger_timeout,
+            claim_timeout: timing.claim_timeout.0,
+            start_timeout: timing.start_timeout.0,
+            app_timeout: timing.app_timeout.0,
+            take_timeout: timing.take_timeout.0,
+            answer_timeout: timing.answer_timeout.0,
+            restart_grace: timing.restart_grace,
+            report_after: timing.report_after,
+            reply_hold: timing.reply_hold,
         }
     }
 }
@@ -157,6 +170,6 @@ mod tests {
 
     #[test]
     fn the_defaults_are_those_that_the_rules_are_tested_with() {
-        assert_eq!(Flags::parse_from(["serve"]).timing.settings(), Settings::default());
+        assert_eq!(Flags::parse_from(["serve"]).settings(false), Settings::default());
     }
 }

@@ -1,8 +1,10 @@
 //! `umbel serve`: wires the parts together, and takes them down in order.
 
+mod apis;
 mod flags;
 mod health;
 mod listeners;
+mod security;
 mod stock_flags;
 pub mod storage;
 mod superlink;
@@ -10,22 +12,15 @@ mod superlink;
 use std::{fs, path::Path, sync::Arc, time::Duration};
 
 use anyhow::Context;
+pub use apis::print_routes;
 pub use flags::Flags;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{task::JoinHandle, time::timeout};
 use tokio_util::sync::CancellationToken;
-use umbel_control_api::Control;
 use umbel_coordinator::Coordinator;
-use umbel_fleet_api::{Fleet, SignatureChecks};
 use umbel_launcher::Launcher;
-use umbel_runtime_api::{Runtime, Scope};
-use umbel_transport::Router;
 
-use self::{
-    flags::{Isolation, Signatures},
-    listeners::{Api, Listener},
-    storage::Storage,
-};
+use self::{apis::Apis, flags::Isolation, storage::Storage};
 use crate::{
     exit::Status,
     logging,
@@ -42,9 +37,7 @@ const LAST_WORDS: Duration = Duration::from_millis(50);
 pub async fn run(mut flags: Flags) -> anyhow::Result<Status> {
     logging::start(true, flags.log_file.as_deref())?;
     flags.stock.check()?;
-    if !flags.insecure {
-        return Err(Status::Usage.because("Umbel has no TLS, and starts only with --insecure"));
-    }
+
     if flags.as_superlink {
         superlink::apply_defaults(&mut flags)?;
     }
@@ -75,9 +68,16 @@ impl Server {
         let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 
         let dir = flags.dir.as_deref().unwrap_or(Path::new(".umbel"));
+        let security = flags
+            .security
+            .load(dir)
+            .map_err(|error| Status::Usage.because(format!("{error:#}")))?;
         let storage = Storage::claim(dir, flags.database.as_deref()).await?;
-        let opened =
-            Coordinator::open(&storage.database, &storage.blob_dir, flags.timing.settings());
+        let opened = Coordinator::open(
+            &storage.database,
+            &storage.blob_dir,
+            flags.settings(security.listed_keys.is_some()),
+        );
         let (coordinator, committer) = opened.await.context("cannot open the database")?;
         let listeners = listeners::bind(&flags.addresses, flags.isolation)?;
         let (stop_committing, stop_listening) =
@@ -89,7 +89,8 @@ impl Server {
             pid: std::process::id(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
             host: this_host(),
-            tls: false,
+            tls: security.tls.is_some(),
+            root_certificates: security.root_certificates.clone(),
             addresses: listeners::addresses(&listeners),
         };
         let cause = format!(
@@ -100,9 +101,8 @@ impl Server {
             dir.display()
         );
         record(&coordinator, "started", &cause).await.context("cannot write to the database")?;
-        for listener in listeners {
-            serve(listener, flags, &coordinator, &file.instance, stop_listening.clone());
-        }
+        Apis { flags, security: &security, coordinator: &coordinator, instance: &file.instance }
+            .serve(listeners, &stop_listening);
         (storage.leave_trail().and_then(|()| file.write(&storage.dir)))
             .with_context(|| format!("cannot write to {}", dir.display()))?;
 
@@ -157,49 +157,4 @@ async fn record(
         Ok(())
     });
     recorded.await
-}
-
-fn serve(
-    listener: Listener,
-    flags: &Flags,
-    coordinator: &Coordinator,
-    instance: &str,
-    stop: CancellationToken,
-) {
-    let Listener { socket, address, apis } = listener;
-    let mut router = health::router(coordinator.clone());
-    for api in &apis {
-        let coordinator = coordinator.clone();
-        router = router.merge(&match api {
-            Api::Health => Router::default(),
-            Api::Fleet => {
-                let signature_checks = match flags.check_signatures {
-                    Signatures::PerConnection => SignatureChecks::PerConnection,
-                    Signatures::EveryCall => SignatureChecks::EveryCall,
-                };
-                Fleet { coordinator, signature_checks, max_clock_skew: flags.max_clock_skew }
-                    .router()
-            }
-            Api::Control => Control {
-                coordinator,
-                instance: instance.to_owned(),
-                simulation: flags.stock.simulation(),
-            }
-            .router(),
-            Api::Runtime => {
-                let scope = match flags.isolation {
-                    Isolation::Subprocess => Scope::NoClaims,
-                    Isolation::Process => Scope::Executors,
-                };
-                Runtime { coordinator, scope }.router()
-            }
-        });
-    }
-    tracing::info!("serving {apis:?} on {address}");
-    if apis.contains(&Api::Control) && !address.ip().is_loopback() {
-        tracing::warn!(
-            "anyone who reaches {address} can run code on this server and on all its nodes"
-        );
-    }
-    tokio::spawn(umbel_transport::serve(socket, router, stop));
 }

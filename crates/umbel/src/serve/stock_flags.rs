@@ -26,9 +26,8 @@ const SIMULATION: Verdict = Ignored("simulations are not supported, and runs wil
 const OBSOLETE: Verdict = Ignored("Umbel has no use for it");
 const NO_ROTATION: Verdict =
     Ignored("the log file is not rotated; use logrotate with copytruncate");
-const TLS: Verdict = Refused("TLS");
-const NODE_AUTH: Verdict = Refused("node authentication");
-const ACCOUNTS: Verdict = Refused("accounts");
+const ENTERPRISE_LOGIN: &str = "the login of Flower's closed edition (use --auth or --oidc-config)";
+const ACCOUNTS: Verdict = Refused(ENTERPRISE_LOGIN);
 
 const FLAGS: &[(&str, Takes, Verdict)] = &[
     ("simulation", Nothing, SIMULATION),
@@ -54,15 +53,6 @@ const FLAGS: &[(&str, Takes, Verdict)] = &[
     ("disable-oidc-tls-cert-verification", Nothing, OBSOLETE),
     ("auth-superlink-private-key", Value, OBSOLETE),
     ("auth-superlink-public-key", Value, OBSOLETE),
-    ("ssl-certfile", Value, TLS),
-    ("ssl-keyfile", Value, TLS),
-    ("ssl-ca-certfile", Value, TLS),
-    ("appio-ssl-certfile", Value, TLS),
-    ("appio-ssl-keyfile", Value, TLS),
-    ("appio-ssl-ca-certfile", Value, TLS),
-    ("enable-supernode-auth", Nothing, NODE_AUTH),
-    ("auth-list-public-keys", Value, NODE_AUTH),
-    ("superexec-auth-secret-file", Value, Refused("SuperExec authentication")),
     ("user-auth-config", Value, ACCOUNTS),
     ("account-auth-config", Value, ACCOUNTS),
 ];
@@ -88,7 +78,7 @@ impl StockFlags {
             env::var(name).is_ok_and(|v| !["", "0", "false"].contains(&&*v.to_lowercase()))
         };
         if let Some(name) = ACCOUNT_VARIABLES.into_iter().find(is_on) {
-            return refuse(name, "accounts");
+            return refuse(name, ENTERPRISE_LOGIN);
         }
         for &(name, verdict) in &self.0 {
             match verdict {

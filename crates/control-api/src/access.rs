@@ -1,0 +1,87 @@
+//! Each group of calls needs a role. Without accounts, everyone is an admin with no name.
+
+use std::{ops::Deref, sync::Arc};
+
+use http::uri::Authority;
+use umbel_auth::Account;
+use umbel_run_state::{AccountRole, Refusal, State, Time};
+use umbel_transport::{Api, Call, Protocol, Routes};
+use umbel_wire::{Audience, Fault, FaultKind};
+
+use crate::Control;
+
+pub struct Guarded {
+    control: Arc<Control>,
+    /// `None` for calls that come before a login.
+    needs: Option<AccountRole>,
+}
+
+/// What a handler is given of the API.
+pub type This = Arc<Guarded>;
+
+impl Deref for Guarded {
+    type Target = Control;
+
+    fn deref(&self) -> &Control {
+        &self.control
+    }
+}
+
+pub struct Caller {
+    pub protocol: Protocol,
+    pub authority: Option<Authority>,
+    pub account: Option<Account>,
+}
+
+impl Caller {
+    pub fn name(&self) -> Option<&str> {
+        self.account.as_ref().map(|account| account.name.as_str())
+    }
+
+    pub fn is_admin(&self) -> bool {
+        self.account.as_ref().is_none_or(|account| account.role == AccountRole::Admin)
+    }
+}
+
+pub fn routes(
+    control: &Arc<Control>,
+    service: &'static str,
+    needs: Option<AccountRole>,
+) -> Routes<Guarded> {
+    Routes::new(Arc::new(Guarded { control: control.clone(), needs }), service)
+}
+
+impl Api for Guarded {
+    type Caller = Caller;
+    const AUDIENCE: Audience = Audience::Operator;
+
+    fn admit(&self, call: &Call) -> Result<Caller, Fault> {
+        let mut caller =
+            Caller { protocol: call.protocol, authority: call.authority.clone(), account: None };
+        if let (Some(sign_in), Some(needs)) = (&self.sign_in, self.needs) {
+            let account = sign_in.accounts.authenticate(&self.coordinator, &call.headers)?;
+            if account.role < needs {
+                let text = format!(
+                    "this needs the role {needs}, and account {} has {}",
+                    account.name, account.role
+                );
+                return Err(Fault::new(FaultKind::Forbidden, text));
+            }
+            caller.account = Some(account);
+        }
+        Ok(caller)
+    }
+}
+
+impl Control {
+    /// A transition whose events name the caller's account.
+    pub(crate) async fn act<T>(
+        &self,
+        caller: &Caller,
+        command: impl FnOnce(&mut State, Time) -> Result<T, Refusal>,
+    ) -> Result<T, Fault> {
+        self.coordinator
+            .transact(|state, now| state.acting_as(caller.name(), |state| command(state, now)))
+            .await
+    }
+}

@@ -1,0 +1,60 @@
+//! The credentials in a state directory. None has a name that `flwr build` would pack.
+
+use std::{
+    fs,
+    io::Write,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, ensure};
+
+pub struct Secrets<'a>(pub &'a Path);
+
+impl Secrets<'_> {
+    pub fn tls(&self, file: &str) -> PathBuf {
+        self.0.join("tls").join(file)
+    }
+
+    pub fn admin_token(&self) -> PathBuf {
+        self.0.join("admin.token")
+    }
+
+    pub fn executor_secret(&self) -> PathBuf {
+        self.0.join("superexec.secret")
+    }
+
+    /// Its presence turns accounts on.
+    pub fn accounts_marker(&self) -> PathBuf {
+        self.0.join("accounts")
+    }
+
+    /// Creates the admin token and the SuperExec secret, unless they exist.
+    pub fn ensure_tokens(&self) -> anyhow::Result<()> {
+        for path in
+            [self.admin_token(), self.executor_secret()].iter().filter(|path| !path.exists())
+        {
+            write_private(path, &format!("{}\n", umbel_auth::new_token().0))?;
+        }
+        Ok(())
+    }
+}
+
+/// Owner-only from its first byte, and replaced in one step.
+pub fn write_private(path: &Path, text: &str) -> anyhow::Result<()> {
+    let write = || {
+        let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
+        draft.write_all(text.as_bytes())?;
+        draft.as_file().sync_all()?;
+        anyhow::Ok(draft.persist(path).map(drop)?)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+pub fn read_token(path: &Path) -> anyhow::Result<String> {
+    let text =
+        fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let token = text.trim_start_matches('\u{feff}').trim();
+    let is_token = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
+    ensure!(is_token, "{} must hold one token and nothing else", path.display());
+    Ok(token.to_owned())
+}

@@ -1,0 +1,172 @@
+//! TLS, accounts and authentication: their flags, and what those load.
+
+use std::{
+    collections::HashSet,
+    fs,
+    path::{self, Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, bail, ensure};
+use umbel_auth::{Accounts, ExecutorSecret, Logins, parse_key_list};
+use umbel_control_api::SignIn;
+use umbel_coordinator::Token;
+use umbel_fleet_api::SignatureChecks;
+use umbel_run_state::KeyId;
+use umbel_transport::ServerTls;
+
+use crate::{
+    durations::duration,
+    secrets::{Secrets, read_token},
+};
+
+#[derive(clap::Args)]
+pub struct SecurityFlags {
+    /// Serve without TLS
+    #[arg(long, conflicts_with_all = ["ssl_certfile", "ssl_keyfile", "ssl_ca_certfile"])]
+    insecure: bool,
+    /// The server's certificate chain, reloaded when it changes [default: that of `umbel init`]
+    #[arg(long, value_name = "FILE", requires = "ssl_keyfile")]
+    ssl_certfile: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "ssl_certfile")]
+    ssl_keyfile: Option<PathBuf>,
+    /// The CA that signed it, for commands that find the server through --dir
+    #[arg(long, value_name = "FILE", requires = "ssl_certfile")]
+    ssl_ca_certfile: Option<PathBuf>,
+    /// A certificate for --serverappio-api-address, which is otherwise without TLS
+    #[arg(long, value_name = "FILE", requires = "appio_ssl_keyfile")]
+    appio_ssl_certfile: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "appio_ssl_certfile")]
+    appio_ssl_keyfile: Option<PathBuf>,
+    #[arg(long, hide = true, requires = "appio_ssl_certfile")]
+    appio_ssl_ca_certfile: Option<PathBuf>,
+    /// Require accounts, as `umbel init` also does. The first admin's token is DIR/admin.token
+    #[arg(long)]
+    auth: bool,
+    /// How long the token of a `flwr login` lasts
+    #[arg(long, value_name = "TIME", default_value = "7d", value_parser = duration)]
+    login_lifetime: Duration,
+    /// Admit only nodes whose keys are registered, or that have a join token
+    #[arg(long)]
+    enable_supernode_auth: bool,
+    /// The same, and also admit the OpenSSH public keys in this file
+    #[arg(long, value_name = "FILE")]
+    auth_list_public_keys: Option<PathBuf>,
+    /// A SuperExec must sign its claims with this [default with accounts: DIR/superexec.secret]
+    #[arg(long, value_name = "FILE")]
+    superexec_auth_secret_file: Option<PathBuf>,
+    /// Ask no credential on --serverappio-api-address, for a SuperExec before flwr 1.29
+    #[arg(long, requires = "serverappio_api_address")]
+    trust_serverappio_api: bool,
+    /// How often a node's signature is verified [default: per-connection under plain --insecure]
+    #[arg(long, value_enum)]
+    check_signatures: Option<Signatures>,
+    /// Refuse a node whose clock is off by more than this
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = duration)]
+    pub max_clock_skew: Duration,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Signatures {
+    PerConnection,
+    EveryCall,
+}
+
+pub struct Security {
+    pub tls: Option<ServerTls>,
+    pub root_certificates: Option<PathBuf>,
+    pub appio_tls: Option<ServerTls>,
+    pub trusts_appio: bool,
+    pub sign_in: Option<Arc<SignIn>>,
+    /// Present with node authentication.
+    pub listed_keys: Option<Arc<HashSet<KeyId>>>,
+    pub executor_secret: Option<Arc<ExecutorSecret>>,
+    pub signature_checks: SignatureChecks,
+}
+
+impl SecurityFlags {
+    /// The certificate, its key and its CA.
+    fn certificate(
+        &self,
+        secrets: &Secrets,
+    ) -> anyhow::Result<Option<(PathBuf, PathBuf, Option<PathBuf>)>> {
+        Ok(match self.ssl_certfile.clone().zip(self.ssl_keyfile.clone()) {
+            _ if self.insecure => None,
+            Some((certificate, key)) => Some((certificate, key, self.ssl_ca_certfile.clone())),
+            None if secrets.tls("server.pem").exists() => Some((
+                secrets.tls("server.pem"),
+                secrets.tls("server.key"),
+                Some(secrets.tls("ca.pem")),
+            )),
+            None => bail!(
+                "there is no certificate: run `umbel init`, give --ssl-certfile and --ssl-keyfile, or serve without TLS with --insecure"
+            ),
+        })
+    }
+
+    pub fn load(&self, dir: &Path) -> anyhow::Result<Security> {
+        let secrets = Secrets(dir);
+        let (tls, root_certificates) = match self.certificate(&secrets)? {
+            Some((certificate, key, ca)) => {
+                (Some(ServerTls::watch(certificate, key)?), ca.map(path::absolute).transpose()?)
+            }
+            None => (None, None),
+        };
+        let appio = self.appio_ssl_certfile.clone().zip(self.appio_ssl_keyfile.clone());
+        let appio_tls =
+            appio.map(|(certificate, key)| ServerTls::watch(certificate, key)).transpose()?;
+
+        let mut sign_in = None;
+        let mut secret_file = self.superexec_auth_secret_file.clone();
+        if self.auth || secrets.accounts_marker().exists() {
+            super::storage::create_dir(dir)?;
+            secrets.ensure_tokens()?;
+            let accounts = Accounts {
+                admin_token: Token::hash(read_token(&secrets.admin_token())?.as_bytes()),
+            };
+            sign_in = Some(Arc::new(SignIn {
+                accounts,
+                logins: Logins::default(),
+                login_lifetime: self.login_lifetime,
+            }));
+            secret_file.get_or_insert(secrets.executor_secret());
+        }
+        let listed_keys = match &self.auth_list_public_keys {
+            Some(file) => {
+                Some(read_keys(file).with_context(|| format!("cannot use {}", file.display()))?)
+            }
+            None => self.enable_supernode_auth.then(HashSet::new),
+        };
+
+        let is_open = tls.is_none() && sign_in.is_none() && listed_keys.is_none();
+        let signature_checks = match (self.check_signatures, is_open) {
+            (Some(Signatures::PerConnection), _) | (None, true) => SignatureChecks::PerConnection,
+            (Some(Signatures::EveryCall), _) | (None, false) => SignatureChecks::EveryCall,
+        };
+        Ok(Security {
+            tls,
+            root_certificates,
+            appio_tls,
+            trusts_appio: self.trust_serverappio_api,
+            sign_in,
+            listed_keys: listed_keys.map(Arc::new),
+            executor_secret: secret_file.as_deref().map(read_secret).transpose()?.map(Arc::new),
+            signature_checks,
+        })
+    }
+}
+
+fn read_keys(file: &Path) -> anyhow::Result<HashSet<KeyId>> {
+    let keys = parse_key_list(&fs::read_to_string(file)?)?;
+    ensure!(!keys.is_empty(), "it holds no key");
+    Ok(keys.iter().map(|key| KeyId(key.fingerprint())).collect())
+}
+
+fn read_secret(file: &Path) -> anyhow::Result<ExecutorSecret> {
+    let secret = fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
+    ensure!(!secret.trim_ascii().is_empty(), "{} is empty", file.display());
+    Ok(ExecutorSecret::new(&secret))
+}
