@@ -1,0 +1,151 @@
+"""Trouble with the disk or the database costs clients a retry, and damage an error reply."""
+
+import contextlib
+import resource
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from harness import ROOT, SEEDED, Cluster, Gate, model_digest, wait_until
+from harness.wire import WireNode, WireRun
+from seeded.model import expected_digest
+from survival.props import BLOB, assert_told_to_retry, error_reply, retrying
+
+
+@contextlib.contextmanager
+def full_disk(server):
+    """Every write of the server to a file fails, those to its own log too."""
+    soft, hard = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (0, hard))
+    yield
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (soft, hard))
+
+
+@contextlib.contextmanager
+def locked_tables(url):
+    with psycopg.connect(url) as connection:
+        connection.execute("LOCK TABLE nodes, runs, messages, objects IN ACCESS EXCLUSIVE MODE")
+        yield
+
+
+class OwnPostgres:
+    """A Postgres that a test may stop without disturbing the others."""
+
+    def __init__(self, sandbox):
+        hold = 'echo "url $UMBEL_TEST_POSTGRES"; exec sleep infinity'
+        command = [ROOT / "scripts/with-postgres", "sh", "-c", hold]
+        self._keeper = sandbox.start("postgres", command, env={"PYTHON": sys.executable})
+        self.url = self._keeper.wait_for_output(r"url (\S+)\n")[1]
+        with psycopg.connect(self.url) as connection:
+            self._data = Path(connection.execute("SHOW data_directory").fetchone()[0])
+
+    @contextlib.contextmanager
+    def stopped(self):
+        self._control("stop", "--mode", "immediate")
+        yield
+        self._control("restart", "--log", "log")
+
+    def close(self):
+        self._keeper.terminate()
+
+    def _control(self, *words):
+        postgres = Path(shlex.split((self._data / "postmaster.opts").read_text())[0])
+        command = [postgres.with_name("pg_ctl"), *words, "--silent", "--wait", "--pgdata", "data"]
+        subprocess.run(command, cwd=self._data.parent, user=self._data.stat().st_uid, check=True)
+
+
+def exchange_through(played, trouble):
+    """A reply is half uploaded when the trouble begins."""
+    app, node = played.app, played.node
+    message = app.message_to(node.id, BLOB)
+    app.push(message)
+    reply = node.reply_to(node.receive()[0], BLOB[::-1])
+    node.announce(reply)
+    newcomer = WireNode(played.connect())
+    calls = [
+        lambda: node.push(reply),
+        lambda: node.push_object(played.id, reply.chunk, reply.objects[reply.chunk]),
+        lambda: app.log("said once\n"),
+        newcomer.join,
+        played.control.start_run,
+    ]
+
+    with trouble:
+        for call in calls:
+            assert_told_to_retry(call)
+        assert node.heartbeat().success
+
+    for call in calls:
+        retrying(call)
+    assert app.receive(message.id)[1] == reply.objects
+    app.finish()
+    assert played.umbel.wait(played.id)["short"] is None
+    assert played.umbel.logs(played.id).count("said once") == 1
+    assert len(played.umbel.runs()) == len(played.umbel.nodes("--all")) == 2
+    wait_until(lambda: not played.server.blob_files(), "all blobs to be deleted")
+
+
+def test_a_full_disk(sandbox, release):
+    played = WireRun(sandbox, release)
+    exchange_through(played, full_disk(played.server))
+
+
+@pytest.mark.postgres
+def test_a_locked_postgres(sandbox, release, postgres_url):
+    played = WireRun(sandbox, release, "--database", postgres_url)
+    exchange_through(played, locked_tables(postgres_url))
+
+
+@pytest.mark.postgres
+def test_a_restarted_postgres(sandbox, release):
+    with contextlib.closing(OwnPostgres(sandbox)) as postgres:
+        played = WireRun(sandbox, release, "--database", postgres.url)
+        exchange_through(played, postgres.stopped())
+
+
+@pytest.mark.slow
+def test_stock_clients_train_on_through_a_full_disk(sandbox, release):
+    cluster, gate = Cluster(sandbox, release), Gate(sandbox)
+    gate.hold(1, 1)
+    run = cluster.submit(SEEDED, size=100_000, gate=gate.path)
+    gate.wait_for(1, 1)
+    with full_disk(cluster.server):
+        gate.release(1, 1)
+        cluster.nodes[1].wait_for_output(r"(?s)Sending(.*retrying){3}")
+    assert cluster.umbel.wait(run)["short"] is None
+    assert model_digest(cluster.umbel.logs(run)) == expected_digest(size=100_000)
+
+
+DAMAGE = {
+    "flipped": lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?"),
+    "emptied": lambda path: path.write_bytes(b""),
+    "deleted": Path.unlink,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+@pytest.mark.parametrize("victim", ["message", "reply"])
+def test_a_blob_damaged_while_the_server_was_down(sandbox, release, victim, damage):
+    played = WireRun(sandbox, release)
+    app, node, server = played.app, played.node, played.server
+    message = app.message_to(node.id, BLOB if victim == "message" else b"small")
+    app.push(message)
+    if victim == "reply":
+        node.push(node.reply_to(node.receive()[0], BLOB))
+
+    server.kill()
+    (blob,) = server.blob_files()
+    damage(blob)
+    server.start()
+    app.wire, node.wire = played.connect(), played.connect()
+
+    reason = error_reply(played, message)
+    assert f"node {node.id} (127.0.0.1) is damaged" in reason
+    assert reason in played.umbel.logs(played.id)
+    again = app.message_to(node.id, BLOB)
+    app.push(again)
+    assert node.receive()[1] == again.objects
