@@ -16,8 +16,9 @@ use tokio::process::Command;
 use umbel_process::Exit;
 
 const PROGRAM: &str = "flwr-serverapp";
-const TAIL_BYTES: u64 = 2000;
-const TAIL_LINES: usize = 20;
+const TAIL_BYTES: u64 = 4000;
+/// Older releases print 30 lines between the name of a missing module and their exit.
+const TAIL_LINES: usize = 40;
 
 pub fn find_on_path(program: &str) -> Option<PathBuf> {
     let is_executable = |path: &PathBuf| {
