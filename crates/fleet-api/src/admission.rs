@@ -85,7 +85,7 @@ fn refuse(error: SignatureError) -> Fault {
 }
 
 impl Fleet {
-    pub(crate) fn admits(&self, state: &State, key: KeyId) -> bool {
+    pub fn admits(&self, state: &State, key: KeyId) -> bool {
         self.listed_keys
             .as_ref()
             .is_none_or(|listed| listed.contains(&key) || state.is_enrolled(key))

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, bail};
 use parking_lot::Mutex;
-use tokio::time::sleep;
+use tokio::{sync::watch, time::sleep};
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
 use umbel_wire::umbel::AttachRequest;
@@ -37,6 +37,8 @@ pub struct Options {
     pub recycle: bool,
     pub join_token: Option<String>,
     pub locate: Locate,
+    /// Changes when calls to the server begin to fail, and when they succeed again.
+    pub in_touch: watch::Sender<bool>,
     pub command: NodeCommand,
 }
 
@@ -50,7 +52,7 @@ enum Ending {
 
 /// Supervises until `stop` is cancelled. Fails only if the node never gets to join the server.
 pub async fn supervise(options: Options, stop: CancellationToken) -> anyhow::Result<()> {
-    let Options { identity, labels, recycle, join_token, locate, command } = options;
+    let Options { identity, labels, recycle, join_token, locate, in_touch, command } = options;
     umbel_process::adopt_orphans().context("cannot adopt the SuperNode's orphans")?;
     let prepare = async { anyhow::Ok((command.probe().await?, first_address(&locate).await?)) };
     let Some(prepared) = stop.run_until_cancelled(prepare).await else { return Ok(()) };
@@ -59,7 +61,7 @@ pub async fn supervise(options: Options, stop: CancellationToken) -> anyhow::Res
     let name = identity.name.to_string();
     let membership = Arc::new(Membership {
         request: AttachRequest { name, labels, recycle, heartbeat_interval: 30.0, join_token },
-        upstream: Upstream::new(identity, &address, locate)?,
+        upstream: Upstream::new(identity, &address, locate, in_touch)?,
         unreported: Mutex::default(),
     });
     let mut supervisor = Supervisor { launch, membership, stop, has_joined: false, setbacks: 0 };

@@ -20,6 +20,7 @@ use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
+    sync::watch,
     time::timeout,
 };
 use tokio_io_timeout::TimeoutStream;
@@ -61,12 +62,18 @@ pub type Locate = Arc<dyn Fn() -> io::Result<Server> + Send + Sync>;
 
 pub(crate) struct Upstream {
     channel: Channel,
+    in_touch: watch::Sender<bool>,
     pub identity: Identity,
 }
 
 impl Upstream {
     /// Connects only when the first call is made.
-    pub fn new(identity: Identity, address: &str, locate: Locate) -> anyhow::Result<Self> {
+    pub fn new(
+        identity: Identity,
+        address: &str,
+        locate: Locate,
+        in_touch: watch::Sender<bool>,
+    ) -> anyhow::Result<Self> {
         let complained = Arc::new(AtomicBool::new(false));
         let connector = tower::service_fn(move |_| {
             let (locate, complained) = (locate.clone(), complained.clone());
@@ -86,7 +93,7 @@ impl Upstream {
             .keep_alive_timeout(Duration::from_secs(600))
             .keep_alive_while_idle(true)
             .connect_with_connector_lazy(connector);
-        Ok(Self { channel, identity })
+        Ok(Self { channel, in_touch, identity })
     }
 
     pub fn signature(&self, protocol: Protocol) -> HeaderMap {
@@ -102,12 +109,14 @@ impl Upstream {
     }
 
     pub async fn attach(&self, request: AttachRequest) -> Result<u64, Status> {
-        Ok(within(CALL_LIMIT, self.client().attach(self.signed(request))).await?.node_id)
+        let answer = within(CALL_LIMIT, self.client().attach(self.signed(request))).await;
+        Ok(self.noted(answer)?.node_id)
     }
 
     /// Why the server wants a restart, if it does.
     pub async fn watch(&self) -> Result<Option<String>, Status> {
-        Ok(within(WATCH_LIMIT, self.client().watch(self.signed(WatchRequest {}))).await?.restart)
+        let answer = within(WATCH_LIMIT, self.client().watch(self.signed(WatchRequest {}))).await;
+        Ok(self.noted(answer)?.restart)
     }
 
     pub async fn report_fault(&self, cause: String) -> Result<(), Status> {
@@ -118,6 +127,13 @@ impl Upstream {
     pub async fn detach(&self, cause: String) -> Result<(), Status> {
         let request = self.signed(DetachRequest { cause });
         within(CONNECT_LIMIT, self.client().detach(request)).await.map(drop)
+    }
+
+    /// A refusal counts as a failure too, since it may be a proxy's.
+    fn noted<M>(&self, answer: Result<M, Status>) -> Result<M, Status> {
+        let now = answer.is_ok();
+        self.in_touch.send_if_modified(|in_touch| std::mem::replace(in_touch, now) != now);
+        answer
     }
 
     fn client(&self) -> SupervisionClient<Channel> {

@@ -92,7 +92,7 @@ fn root_cause(mut error: &dyn Error) -> String {
 
 impl Target {
     /// The admin token of a state directory goes only to that directory's server.
-    fn token(&self) -> anyhow::Result<Option<HeaderValue>> {
+    pub fn token(&self) -> anyhow::Result<Option<HeaderValue>> {
         let admin = Secrets(&self.dir).admin_token();
         let token = match (&self.token_file, env::var("UMBEL_TOKEN")) {
             (Some(file), _) => read_token(file)?,

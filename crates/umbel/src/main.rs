@@ -2,6 +2,7 @@
 
 mod client;
 mod commands;
+mod doctor;
 mod durations;
 mod exit;
 mod init;
@@ -53,6 +54,8 @@ enum Command {
     Events(why::EventsArgs),
     /// Run a SuperNode under supervision
     Node(node::Args),
+    /// Find out why a node or the CLI cannot connect
+    Doctor(doctor::Args),
     /// Create, list and revoke tokens
     Token(tokens::Args),
     /// Approve a `flwr login`
@@ -94,6 +97,7 @@ impl Command {
             Self::Nodes(args) => nodes::run(args).await,
             Self::Why(args) => why::run(args).await,
             Self::Events(args) => why::events(args).await,
+            Self::Doctor(args) => doctor::run(args).await,
             Self::Node(args) => {
                 logging::start(true, None)?;
                 node::run(args).await

@@ -3,11 +3,13 @@
 use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail, ensure};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use umbel_supervisor::{Identity, Locate, Name, NodeCommand, Options, Server, supervise};
 use umbel_transport::ClientTls;
 
 use crate::{
+    doctor,
     exit::Status,
     labels::label,
     secrets::read_token,
@@ -63,15 +65,25 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         }
     };
     let key_file = args.key_file.unwrap_or_else(|| args.dir.join(format!("nodes/{name}.key")));
+    let (in_touch, outages) = watch::channel(true);
     let options = Options {
         identity: Identity::open(name, &key_file)?,
         labels: args.labels.into_iter().collect(),
         recycle: args.recycle,
         join_token: args.join_token_file.as_deref().map(read_token).transpose()?,
-        locate,
+        locate: locate.clone(),
+        in_touch,
         command,
     };
-    supervise(options, stop_signal(args.parent)?).await?;
+    let (stop, ended) = (stop_signal(args.parent)?, CancellationToken::new());
+    // A node that may yet enrol is right to have a key that is not registered.
+    let key_file = args.join_token_file.is_none().then_some(key_file.as_path());
+    let explaining = doctor::explain_outages(outages, locate, key_file, &ended);
+    let supervising = async {
+        let _ended = ended.drop_guard_ref();
+        supervise(options, stop.clone()).await
+    };
+    tokio::join!(supervising, stop.run_until_cancelled(explaining)).0?;
     Ok(Status::Completed)
 }
 

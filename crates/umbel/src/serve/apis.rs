@@ -19,6 +19,7 @@ use super::{
     flags::Isolation,
     health,
     listeners::{Api, Listener},
+    probe::{self, Ports},
     security::Security,
     storage::Storage,
 };
@@ -31,18 +32,20 @@ pub struct Apis<'a> {
 }
 
 impl Apis<'_> {
-    fn router(&self, apis: &[Api]) -> Router {
+    fn router(&self, apis: &[Api], ports: Ports) -> Router {
         let Self { flags, security, .. } = self;
-        apis.iter().fold(health::router(self.coordinator.clone()), |router, api| {
+        let fleet = Fleet {
+            coordinator: self.coordinator.clone(),
+            signature_checks: security.signature_checks,
+            max_clock_skew: flags.security.max_clock_skew,
+            listed_keys: security.listed_keys.clone(),
+        };
+        let probe = probe::router(fleet.clone(), apis, ports, security.sign_in.is_some());
+        apis.iter().fold(health::router(self.coordinator.clone()).merge(&probe), |router, api| {
             let coordinator = self.coordinator.clone();
             router.merge(&match api {
                 Api::Health => Router::default(),
-                Api::Fleet => {
-                    let (signature_checks, max_clock_skew) =
-                        (security.signature_checks, flags.security.max_clock_skew);
-                    let listed_keys = security.listed_keys.clone();
-                    Fleet { coordinator, signature_checks, max_clock_skew, listed_keys }.router()
-                }
+                Api::Fleet => fleet.clone().router(),
                 Api::Control => {
                     let (instance, simulation) =
                         (self.instance.to_owned(), flags.stock.simulation());
@@ -69,6 +72,7 @@ impl Apis<'_> {
 
     pub fn serve(&self, listeners: Vec<Listener>, stop: &CancellationToken) {
         let connections = Arc::new(Semaphore::new(self.flags.limits.max_connections as usize));
+        let ports = probe::ports(&listeners);
         for Listener { socket, address, apis } in listeners {
             let tls = match apis[..] {
                 [Api::Health] => None,
@@ -84,7 +88,7 @@ impl Apis<'_> {
                 self.warn_of_exposure(&apis, address, tls.is_some());
             }
             let door = Door { tls, connections: Some(connections.clone()) };
-            tokio::spawn(door.serve(socket, self.router(&apis), stop.clone()));
+            tokio::spawn(door.serve(socket, self.router(&apis, ports.clone()), stop.clone()));
         }
     }
 
@@ -116,7 +120,7 @@ pub async fn print_routes() -> anyhow::Result<()> {
         Coordinator::open(&storage.database, &storage.blob_dir, Default::default()).await?;
     let security = flags.security.load(dir.path())?;
     let apis = Apis { flags: &flags, security: &security, coordinator: &coordinator, instance: "" };
-    let router = apis.router(&[Api::Fleet, Api::Control, Api::Runtime]);
+    let router = apis.router(&[Api::Fleet, Api::Control, Api::Runtime], Ports::new());
     let mut paths: Vec<_> = router.paths().collect();
     paths.sort_unstable();
     Ok(writeln!(io::stdout(), "{}", paths.join("\n"))?)

@@ -4,6 +4,7 @@ mod apis;
 mod flags;
 mod health;
 mod listeners;
+mod probe;
 mod security;
 mod stock_flags;
 pub mod storage;
