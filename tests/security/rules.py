@@ -1,0 +1,57 @@
+"""Who may make each call on a server with accounts and node authentication."""
+
+from enum import Enum, auto
+
+
+class Caller(Enum):
+    NOBODY = auto()
+    BAD_TOKEN = auto()
+    VIEWER = auto()
+    SUBMITTER = auto()
+    ADMIN = auto()
+    JOIN_TOKEN = auto()
+    UNKNOWN_KEY = auto()
+    NODE = auto()
+    TASK_TOKEN = auto()
+    SUPEREXEC = auto()
+
+
+ANYONE = set(Caller)
+ADMINS = {Caller.ADMIN}
+SUBMITTERS = ADMINS | {Caller.SUBMITTER}
+VIEWERS = SUBMITTERS | {Caller.VIEWER}
+# The holder of a join token signs with a key that is not yet registered.
+SIGNERS = {Caller.NODE, Caller.UNKNOWN_KEY, Caller.JOIN_TOKEN}
+OBJECTS = "PullMessages PushMessages PullObject PushObject ConfirmMessageReceived"
+
+_TABLE = [
+    ("Control", ANYONE, "GetLoginDetails GetAuthTokens"),
+    ("Control", VIEWERS, "ListRuns StreamLogs ListNodes"),
+    ("Control", SUBMITTERS, "StartRun StopRun"),
+    ("Control", ADMINS, "RegisterNode UnregisterNode"),
+    ("Operator", ANYONE, "GetServer"),
+    ("Operator", VIEWERS, "GetRun ListRuns WaitForRun ReadLog ListNodes ListEvents Explain"),
+    ("Operator", VIEWERS, "ApproveLogin"),
+    ("Operator", SUBMITTERS, "SubmitRun StopRun"),
+    ("Operator", ADMINS, "AddNode LabelNode DrainNode ResumeNode RemoveNode"),
+    ("Operator", ADMINS, "CreateToken ListTokens RevokeToken"),
+    # Each is told that it cannot register itself.
+    ("Fleet", SIGNERS, "RegisterNode"),
+    ("Fleet", {Caller.NODE}, "CreateNode ActivateNode DeactivateNode DeleteNode UnregisterNode"),
+    ("Fleet", {Caller.NODE}, f"SendNodeHeartbeat GetRun GetFab {OBJECTS}"),
+    ("Supervision", {Caller.NODE, Caller.JOIN_TOKEN}, "Attach"),
+    ("Supervision", {Caller.NODE}, "Watch ReportFault Detach"),
+    ("Runtime", {Caller.SUPEREXEC}, "AcquireTask"),
+    ("Runtime", {Caller.TASK_TOKEN}, "PullTaskInput PushTaskOutput SendTaskHeartbeat"),
+    ("Runtime", {Caller.TASK_TOKEN}, f"PushLogs GetNodes {OBJECTS}"),
+    # These carry no credential, so they are served only on a trusted or private listener.
+    ("ServerAppIo", set(), "ListAppsToLaunch RequestToken PullAppInputs PushAppOutputs GetRun"),
+    ("ServerAppIo", set(), f"UpdateRunStatus SendAppHeartbeat PushLogs GetNodes {OBJECTS}"),
+    ("Health", ANYONE, "Check Watch"),
+    ("Probe", ANYONE, "Describe Hold Discard"),
+    ("Probe", SIGNERS, "CheckKey"),
+]
+
+RULES = {
+    f"{service}/{call}": allowed for service, allowed, calls in _TABLE for call in calls.split()
+}

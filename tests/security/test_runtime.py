@@ -1,0 +1,142 @@
+"""Who may claim a run, and who may act as its ServerApp."""
+
+import os
+import re
+
+import pytest
+
+from harness import SCRIPTED, Flwr
+from harness.wire import Refused, Wire, WireApp
+from security.connection import NO_CREDENTIAL, NOT_ALLOWED, refused
+from security.credentials import superexec_headers
+from security.server import NEWEST, OLDEST, SecureServer, activate
+
+CLAIM = "Runtime/AcquireTask"
+NOBODY = 65534
+
+
+@pytest.fixture
+def server(sandbox):
+    return SecureServer(sandbox, None, "--isolation", "process").start()
+
+
+def test_a_task_token_reaches_its_own_run_alone(server):
+    node = server.add_node(NEWEST)
+    activate(node)
+    ours, theirs = server.running_app(), server.running_app()
+    message = theirs.message_to(node.id, b"their question")
+    theirs.push(message)
+    reply = node.reply_to(node.receive()[0], b"their answer")
+    node.push(reply)
+
+    with refused(NOT_ALLOWED, theirs.run):
+        ours.announce(theirs.message_to(node.id, b"in their name"))
+    assert not ours.pull_object(theirs.run, reply.chunk).object_content
+    assert reply.id not in [tree.object_id for tree in ours.pull(message.id).message_object_trees]
+    ours.confirm(theirs.run, reply.id)
+    ours.call("PushLogs", run_id=theirs.run, logs=["our line"])
+    ours.finish()
+
+    assert "our line" not in server.umbel.logs(theirs.run)
+    assert theirs.receive(message.id)[1] == reply.objects
+    assert server.umbel.runs()[str(theirs.run)]["status"] == "running"
+    with refused(NO_CREDENTIAL):
+        ours.nodes()
+
+
+def test_a_claim_needs_a_fresh_signature_of_that_very_request(server):
+    secret = server.secret_file.read_bytes()
+    wire = server.wire(NEWEST)
+    body = wire.encode(CLAIM, supported_task_types=["flwr-serverapp"])
+    control = server.control(NEWEST, server.admin_token)
+    control.start_run()
+    used = superexec_headers(secret, CLAIM, body)
+    assert wire.schema.response(CLAIM).FromString(wire.send(CLAIM, body, used)).token
+
+    waiting = control.start_run()
+    for headers in (
+        used,
+        used | {"flwr-superexec-nonce": "0" * 32},
+        superexec_headers(b"another secret", CLAIM, body),
+        superexec_headers(secret, CLAIM, b"another request"),
+        superexec_headers(secret, "Runtime/GetRun", body),
+        superexec_headers(secret, CLAIM, body, age=86_400),
+        superexec_headers(secret, CLAIM, body, age=-86_400),
+    ):
+        with refused(NO_CREDENTIAL):
+            server.wire(NEWEST).send(CLAIM, body, headers)
+    assert server.umbel.runs()[str(waiting)]["status"] == "pending"
+
+
+def test_a_listener_of_its_own_is_not_trusted_unless_marked(sandbox, release):
+    flags = ["--isolation", "process", "--serverappio-api-address", "127.0.0.1:0"]
+    server = SecureServer(sandbox, None, *flags).start()
+    run = server.control(release, server.admin_token).start_run()
+    with refused(NO_CREDENTIAL):
+        WireApp(Wire(sandbox, release, server.announcement["addresses"]["runtime"]), run)
+
+
+def test_trust_in_one_listener_does_not_spread_to_the_others(sandbox):
+    flags = ["--isolation", "process", "--serverappio-api-address", "127.0.0.1:0"]
+    server = SecureServer(sandbox, None, *flags, "--trust-serverappio-api").start()
+    trusted = Wire(sandbox, OLDEST, server.announcement["addresses"]["runtime"])
+    run = server.control(OLDEST, server.admin_token).start_run()
+    assert WireApp(trusted, run).nodes() == []
+
+    with pytest.raises(Refused, match=f"{NO_CREDENTIAL}|UNIMPLEMENTED"):
+        server.wire(OLDEST).call("ServerAppIo/GetNodes", run_id=run)
+    with refused("UNIMPLEMENTED"):
+        trusted.call("Control/ListRuns")
+    # Nor does it open the runs whose ServerApps have a token to show.
+    later = server.control(NEWEST, server.admin_token).start_run()
+    WireApp(Wire(sandbox, NEWEST, server.announcement["addresses"]["runtime"]), later)
+    with pytest.raises(Refused, match=f"{NO_CREDENTIAL}|{NOT_ALLOWED}"):
+        trusted.call("ServerAppIo/GetNodes", run_id=later)
+
+
+class Launched:
+    """A ServerApp that Umbel has started, with what its own user can find out about it."""
+
+    def __init__(self, sandbox, release):
+        self.server = SecureServer(sandbox, release).start()
+        fab = Flwr(sandbox, release, self.server.address).build(SCRIPTED)
+        self.run = self.server.umbel.submit(fab, ending="wait")
+        self.server.umbel.wait_for_log(self.run, "end of report")
+        (app,) = self.server.process.descendants("flwr-serverapp")
+        self.arguments = " ".join(app.cmdline())
+        self.port = re.search(r"-api-address 127\.0\.0\.1:(\d+)", self.arguments)[1]
+        flag, value = re.search(r"--(token|token-file) (\S+)", self.arguments).groups()
+        self.token = value if flag == "token" else (self.server.cwd / value).read_text().strip()
+
+
+def test_a_launched_apps_token_works_only_on_its_private_listener(sandbox, release):
+    app = Launched(sandbox, release)
+    headers = {"flwr-task-token": app.token}
+    Wire(sandbox, NEWEST, f"127.0.0.1:{app.port}").call("Runtime/GetNodes", headers)
+
+    with refused(NO_CREDENTIAL):
+        app.server.wire(NEWEST).call("Runtime/GetNodes", headers)
+    with pytest.raises(Refused, match=f"{NO_CREDENTIAL}|{NOT_ALLOWED}"):
+        app.server.wire(OLDEST).call("ServerAppIo/PullAppInputs", token=app.token)
+    assert app.token not in app.server.log + app.server.umbel.logs(app.run)
+    # Older releases take it in no other way.
+    assert (app.token in app.arguments) == (not release.speaks_http)
+
+
+@pytest.mark.root
+def test_another_user_cannot_act_as_a_launched_app(sandbox, release):
+    assert os.geteuid() == 0, "only root can make a call as another user"
+    app = Launched(sandbox, release)
+    request = "POST /v1/runtime/get-nodes HTTP/1.0\r\ncontent-type: application/protobuf\r\n"
+    request += f"content-length: 0\r\nflwr-task-token: {app.token}\r\n\r\n"
+
+    def call_as(user):
+        script = 'exec 3<>"/dev/tcp/127.0.0.1/$1" && printf %s "$2" >&3 && cat <&3'
+        command = ["setpriv", "--reuid", user, "--regid", user, "--clear-groups"]
+        command += ["bash", "-c", script, "call", app.port, request]
+        return sandbox.run("caller", command, cwd="/").stdout
+
+    answer = call_as(NOBODY)
+    assert "401 Unauthorized" in answer
+    assert "another user" in answer
+    assert "200 OK" in call_as(0)
