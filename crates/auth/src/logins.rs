@@ -10,7 +10,7 @@ use umbel_wire::{Fault, FaultKind};
 
 use crate::{Account, new_token};
 
-const LIFETIME: Duration = Duration::from_mins(10);
+pub(crate) const LIFETIME: Duration = Duration::from_mins(10);
 /// Anyone may begin a login, so the oldest makes way past this many.
 const MOST_PENDING: usize = 10_000;
 /// No vowels, so no words, and nothing that looks like something else.
@@ -28,7 +28,7 @@ pub struct Login {
 #[derive(Default)]
 pub struct Logins(Mutex<VecDeque<Login>>);
 
-fn unknown() -> Fault {
+pub(crate) fn unknown() -> Fault {
     Fault::new(FaultKind::Conflict, "no login with that code is waiting; run `flwr login` again")
 }
 

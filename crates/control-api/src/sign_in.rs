@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use umbel_auth::{Account, Accounts, Logins, check_name, new_token};
+use umbel_auth::{Account, Accounts, Invitation, Logins, ProviderLogins, check_name, new_token};
 use umbel_coordinator::Token;
 use umbel_edge::iso;
-use umbel_run_state::{AccountRole, CredentialRecord, Grant, Labels};
+use umbel_run_state::{AccountRole, CredentialRecord, Grant, Labels, Time};
 use umbel_wire::{
     Fault, FaultKind, flower,
     umbel::{self, *},
@@ -19,12 +19,14 @@ use crate::{
 pub const LOGIN_PATH: &str = "/login/";
 pub const LOGIN_PAGE: &str = "To finish this login, run `umbel login approve CODE` where you are \
     signed in already,\nor ask an admin to. CODE is the last part of this page's address.\n";
-const POLL_SECONDS: i64 = 1;
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What a server with accounts has.
 pub struct SignIn {
     pub accounts: Accounts,
     pub logins: Logins,
+    /// Takes the place of `logins`, with --oidc-config.
+    pub provider: Option<ProviderLogins>,
     /// Of the token that a login gives.
     pub login_lifetime: Duration,
 }
@@ -41,12 +43,11 @@ impl Control {
         by: Option<&str>,
         name: &str,
         grant: Grant,
-        lifetime: Option<Duration>,
+        expires_at: Option<Time>,
     ) -> Result<NewToken, Fault> {
         let Token(token) = new_token();
         let hash = Token::hash(token.as_bytes());
         let info = self.coordinator.transact(|state, now| {
-            let expires_at = lifetime.map(|lifetime| now + lifetime);
             let record = CredentialRecord {
                 hash,
                 name: name.to_owned(),
@@ -96,7 +97,8 @@ pub async fn create_token(
         word => control.sign_in().and(role(word)).map(Grant::Account)?,
     };
     let lifetime = request.lifetime_millis.map(Duration::from_millis);
-    control.issue(caller.name(), &request.name, grant, lifetime).await
+    let expires_at = lifetime.map(|lifetime| control.coordinator.now() + lifetime);
+    control.issue(caller.name(), &request.name, grant, expires_at).await
 }
 
 pub async fn list_tokens(
@@ -123,16 +125,27 @@ pub async fn begin_login(
     caller: Caller,
     _: flower::Empty,
 ) -> Result<flower::GetLoginDetailsResponse, Fault> {
-    let now = control.coordinator.now();
-    let login = control.sign_in()?.logins.begin(now);
-    let server = caller.authority.as_ref().map_or("server", |authority| authority.as_str());
+    let (sign_in, now) = (control.sign_in()?, control.coordinator.now());
+    let invitation = match &sign_in.provider {
+        Some(provider) => provider.begin(now).await?,
+        None => {
+            let login = sign_in.logins.begin(now);
+            let server = caller.authority.as_ref().map_or("server", |authority| authority.as_str());
+            Invitation {
+                device_code: login.device_code,
+                url: format!("https://{server}{LOGIN_PATH}{}", login.user_code),
+                expires_in: login.expires_at.since(now),
+                interval: POLL_INTERVAL,
+            }
+        }
+    };
     Ok(flower::GetLoginDetailsResponse {
         // The one kind of login that the command knows.
         authn_type: "oidc".to_owned(),
-        verification_uri_complete: format!("https://{server}{LOGIN_PATH}{}", login.user_code),
-        device_code: login.device_code,
-        expires_in: login.expires_at.since(now).as_secs() as i64,
-        interval: POLL_SECONDS,
+        verification_uri_complete: invitation.url,
+        device_code: invitation.device_code,
+        expires_in: invitation.expires_in.as_secs() as i64,
+        interval: invitation.interval.as_secs() as i64,
     })
 }
 
@@ -142,6 +155,10 @@ pub async fn approve_login(
     request: ApproveLoginRequest,
 ) -> Result<umbel::Account, Fault> {
     let sign_in = control.sign_in()?;
+    if sign_in.provider.is_some() {
+        let text = "logins to this server are approved at its identity provider";
+        return Err(Fault::new(FaultKind::Conflict, text));
+    }
     let own = caller
         .account
         .clone()
@@ -173,16 +190,17 @@ pub async fn finish_login(
     _: Caller,
     request: flower::GetAuthTokensRequest,
 ) -> Result<flower::GetAuthTokensResponse, Fault> {
-    let sign_in = control.sign_in()?;
-    let Some(Account { name, role, until }) =
-        sign_in.logins.redeem(&request.device_code, control.coordinator.now())?
-    else {
+    let (sign_in, now) = (control.sign_in()?, control.coordinator.now());
+    let account = match &sign_in.provider {
+        Some(provider) => provider.redeem(&request.device_code, now).await?,
+        None => sign_in.logins.redeem(&request.device_code, now)?,
+    };
+    let Some(Account { name, role, until }) = account else {
         return Ok(flower::GetAuthTokensResponse::default());
     };
-    let left = until.map_or(Duration::MAX, |end| end.since(control.coordinator.now()));
-    let issued = control
-        .issue(Some(&name), &name, Grant::Account(role), Some(left.min(sign_in.login_lifetime)))
-        .await?;
+    let usual_end = control.coordinator.now() + sign_in.login_lifetime;
+    let end = until.map_or(usual_end, |until| until.min(usual_end));
+    let issued = control.issue(Some(&name), &name, Grant::Account(role), Some(end)).await?;
     // The command insists on a refresh token. Logging in again is the only way to a new one.
     Ok(flower::GetAuthTokensResponse {
         access_token: issued.token,

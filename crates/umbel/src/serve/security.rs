@@ -9,10 +9,11 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use umbel_auth::{Accounts, ExecutorSecret, Logins, parse_key_list};
+use umbel_auth::{Accounts, ExecutorSecret, Logins, ProviderLogins, parse_key_list};
 use umbel_control_api::SignIn;
 use umbel_coordinator::Token;
 use umbel_fleet_api::SignatureChecks;
+use umbel_oidc::Provider;
 use umbel_run_state::KeyId;
 use umbel_transport::ServerTls;
 
@@ -46,6 +47,9 @@ pub struct SecurityFlags {
     /// Require accounts, as `umbel init` also does. The first admin's token is DIR/admin.token
     #[arg(long)]
     auth: bool,
+    /// Require accounts, and send `flwr login` to the identity provider that this file describes
+    #[arg(long, value_name = "FILE")]
+    oidc_config: Option<PathBuf>,
     /// How long the token of a `flwr login` lasts
     #[arg(long, value_name = "TIME", default_value = "7d", value_parser = duration)]
     login_lifetime: Duration,
@@ -119,9 +123,10 @@ impl SecurityFlags {
         let appio_tls =
             appio.map(|(certificate, key)| ServerTls::watch(certificate, key)).transpose()?;
 
+        let provider = self.oidc_config.as_deref().map(Provider::load).transpose()?;
         let mut sign_in = None;
         let mut secret_file = self.superexec_auth_secret_file.clone();
-        if self.auth || secrets.accounts_marker().exists() {
+        if self.auth || provider.is_some() || secrets.accounts_marker().exists() {
             super::storage::create_dir(dir)?;
             secrets.ensure_tokens()?;
             let accounts = Accounts {
@@ -130,6 +135,7 @@ impl SecurityFlags {
             sign_in = Some(Arc::new(SignIn {
                 accounts,
                 logins: Logins::default(),
+                provider: provider.map(ProviderLogins::new),
                 login_lifetime: self.login_lifetime,
             }));
             secret_file.get_or_insert(secrets.executor_secret());
