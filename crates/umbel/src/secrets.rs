@@ -1,6 +1,7 @@
 //! The credentials in a state directory. None has a name that `flwr build` would pack.
 
 use std::{
+    fmt::Display,
     fs,
     io::Write,
     path::{Path, PathBuf},
@@ -53,8 +54,12 @@ pub fn write_private(path: &Path, text: &str) -> anyhow::Result<()> {
 pub fn read_token(path: &Path) -> anyhow::Result<String> {
     let text =
         fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    token_in(&text, path.display())
+}
+
+pub fn token_in(text: &str, source: impl Display) -> anyhow::Result<String> {
     let token = text.trim_start_matches('\u{feff}').trim();
     let is_token = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
-    ensure!(is_token, "{} must hold one token and nothing else", path.display());
+    ensure!(is_token, "{source} must hold one token and nothing else");
     Ok(token.to_owned())
 }

@@ -7,5 +7,6 @@ pub mod nodes;
 pub mod run;
 mod run_config;
 pub mod runs;
+mod token_install;
 pub mod tokens;
 pub mod why;

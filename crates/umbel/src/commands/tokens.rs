@@ -6,6 +6,7 @@ use umbel_wire::umbel::{
     ApproveLoginRequest, CreateTokenRequest, ListTokensRequest, RevokeTokenRequest, TokenInfo,
 };
 
+use super::token_install;
 use crate::{
     client::{Target, answer},
     durations::duration,
@@ -55,6 +56,8 @@ enum Action {
         /// As `umbel token list` shows it
         id: String,
     },
+    /// Save a token, from stdin or --token-file, where the stock `flwr` command looks for one
+    Install(token_install::Args),
 }
 
 pub async fn run(Args { action, output, target }: Args) -> anyhow::Result<Status> {
@@ -70,6 +73,7 @@ pub async fn run(Args { action, output, target }: Args) -> anyhow::Result<Status
             let created = answer(target.connect().await?.api.create_token(request).await)?;
             output.print(&created, |created| created.token.clone())?;
         }
+        Action::Install(args) => return token_install::run(&args, target.token_file.as_deref()),
         Action::List => {
             let list = target.read(async |api| api.list_tokens(ListTokensRequest {}).await).await?;
             output.print(&list.tokens, |tokens| render(tokens))?;
