@@ -63,6 +63,8 @@ class Scene:
         if rpc == "Supervision/Watch":
             # Otherwise the call is held.
             supervise(self._node, "ReportFault")
+        elif rpc in ("Fleet/GetRun", "Fleet/GetFab"):
+            self._node.pull()
         elif rpc in ("Fleet/PushMessages", "Fleet/ConfirmMessageReceived"):
             (envelope,) = self._node.pull().messages_list
             self._message = self._node.reply_to(envelope, b"answer")
