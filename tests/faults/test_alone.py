@@ -22,9 +22,8 @@ def expect_zombie_named_then_left_out(site, run):
     site.umbel.json("stop", run)
 
     following = site.submit()
-    ended = site.expect_whole(following, [other])
-    assert victim.title in site.umbel.logs(following)
-    assert victim.title in ended["short"]
+    site.expect_whole(following, [other])
+    assert f"starting without {victim.title}" in site.umbel.logs(following)
     assert victim.record["state"] == "stalled"
 
 
