@@ -114,7 +114,8 @@ def test_a_call_from_an_unknown_node(played):
             stranger.pull()
 
 
-def test_a_message_to_an_unknown_node_gets_an_error_reply(played):
+def test_a_message_to_an_unknown_node_gets_an_error_reply(sandbox, release):
+    played = WireRun(sandbox, release)
     app = played.app
     message = app.message_to(UNKNOWN_ID, b"anybody there?")
     assert app.announce(message).message_ids == [message.id]
@@ -123,6 +124,7 @@ def test_a_message_to_an_unknown_node_gets_an_error_reply(played):
     assert envelope.metadata.reply_to_message_id == message.id
     assert envelope.error.code == NODE_UNAVAILABLE
     assert str(UNKNOWN_ID) in envelope.error.reason
+    assert str(UNKNOWN_ID) in played.umbel.runs()[str(played.id)]["short"]
 
 
 def test_a_missing_wrong_or_stale_signature(played):

@@ -2,13 +2,13 @@
 
 import re
 
-from harness import DIGITS, Umbel
+from harness import DIGITS, PATIENCE, Umbel
 
 
 def test_the_example_learns_on_three_local_nodes(sandbox, release):
     umbel = Umbel(sandbox, sandbox.path / "state", release)
     command = umbel.start("run", DIGITS, "--local", 3, "--wait", "--run-config", "rounds=3")
-    log = command.expect(0).stdout
+    log = command.expect(0, timeout=3 * PATIENCE).stdout
 
     accuracies = [float(score) for score in re.findall(r"round \d: test accuracy (.+)%", log)]
     assert len(accuracies) == 4

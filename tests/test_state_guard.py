@@ -33,12 +33,15 @@ def assert_still_serves(played):
 
 def test_a_second_server_on_the_same_directory(sandbox, release):
     played = WireRun(sandbox, release)
-    before = contents(played.server.dir)
+    # The first server goes on writing to its database and its owner record, so only names compare.
+    files = contents(played.server.dir).keys()
+    announced = (played.server.dir / "server.json").read_text()
     second = Server(sandbox, None, name="second")
     second.dir = played.server.dir
 
     assert str(played.server.process.pid) in refusal(second)
-    assert contents(played.server.dir) == before
+    assert contents(played.server.dir).keys() == files
+    assert (played.server.dir / "server.json").read_text() == announced
     assert_still_serves(played)
 
 

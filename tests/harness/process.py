@@ -91,10 +91,10 @@ class Process:
         """Return the exit status."""
         return self._popen.wait(timeout)
 
-    def expect(self, status):
+    def expect(self, status, timeout=PATIENCE):
         """Wait for the process to end with `status`, and return the process."""
         __tracebackhide__ = True
-        assert self.wait() == status, f"expected exit status {status}\n{self.describe()}"
+        assert self.wait(timeout) == status, f"expected exit status {status}\n{self.describe()}"
         return self
 
     def wait_for(self, condition, what):
