@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from harness import SCRIPTED, Cluster, Exit, is_alive, report_in, wait_until
-from survival.props import HTTP_RELEASE, PatientApp
+from survival.props import GRPC_RELEASE, HTTP_RELEASE, PatientApp
 
 
 @pytest.fixture
@@ -80,6 +80,12 @@ def test_an_outside_app_that_completed_meanwhile_fails_as_result_lost(sandbox):
     cluster.server.flags += ["--app-timeout", "2s", "--restart-grace", "2s"]
     run = end_during_an_outage(cluster, "return")
     assert "result lost" in cluster.umbel.wait(run, Exit.FAILED)["details"]
+
+
+@pytest.mark.slow
+def test_an_older_outside_app_that_completed_meanwhile_reports_to_the_next_server(sandbox):
+    cluster = Cluster(sandbox, GRPC_RELEASE, nodes=0, isolation="process")
+    cluster.umbel.wait(end_during_an_outage(cluster, "return"))
 
 
 def test_an_app_whose_server_never_returns_is_ended(sandbox, release):

@@ -3,6 +3,7 @@
 import contextlib
 import resource
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,10 +11,17 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from harness import ROOT, SEEDED, Cluster, Gate, model_digest, wait_until
+from harness import ROOT, SEEDED, Cluster, Exit, Gate, is_alive, model_digest, wait_until
 from harness.wire import WireNode, WireRun
 from seeded.model import expected_digest
-from survival.props import BLOB, assert_told_to_retry, error_reply, retrying
+from survival.props import (
+    BLOB,
+    GRPC_RELEASE,
+    PatientApp,
+    assert_told_to_retry,
+    error_reply,
+    retrying,
+)
 
 
 @contextlib.contextmanager
@@ -22,7 +30,8 @@ def full_disk(server):
     soft, hard = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (0, hard))
     yield
-    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (soft, hard))
+    if server.process.status is None:
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (soft, hard))
 
 
 @contextlib.contextmanager
@@ -78,11 +87,17 @@ def exchange_through(played, trouble):
         for call in calls:
             assert_told_to_retry(call)
         assert node.heartbeat().success
+        waiter = played.umbel.start("wait", played.id)
+        waiter.wait_for(
+            lambda: assert_told_to_retry(newcomer.join) or "waiting for it" in waiter.stderr,
+            "it to notice the trouble",
+        )
 
     for call in calls:
         retrying(call)
     assert app.receive(message.id)[1] == reply.objects
     app.finish()
+    waiter.expect(Exit.COMPLETED)
     assert played.umbel.wait(played.id)["short"] is None
     assert played.umbel.logs(played.id).count("said once") == 1
     assert len(played.umbel.runs()) == len(played.umbel.nodes("--all")) == 2
@@ -118,6 +133,17 @@ def test_stock_clients_train_on_through_a_full_disk(sandbox, release):
         cluster.nodes[1].wait_for_output(r"(?s)Sending(.*retrying){3}")
     assert cluster.umbel.wait(run)["short"] is None
     assert model_digest(cluster.umbel.logs(run)) == expected_digest(size=100_000)
+
+
+def test_sigterm_ends_a_server_that_cannot_write(sandbox, database_flags):
+    cluster = Cluster(sandbox, GRPC_RELEASE, *database_flags, nodes=0)
+    app, server = PatientApp(cluster), cluster.server
+    with locked_tables(database_flags[1]) if database_flags else full_disk(server):
+        server.process.send(signal.SIGTERM)
+        server.process.wait(timeout=10)
+    assert not is_alive(app.pid)
+    server.start()
+    assert "ServerApp" in cluster.umbel.wait(app.run, Exit.FAILED)["details"]
 
 
 DAMAGE = {

@@ -31,6 +31,8 @@ pub struct Follower<'a> {
     cursor: i64,
     /// The run as last seen.
     latest: Option<Run>,
+    /// A server has answered, if only to say that its database is away.
+    has_met_server: bool,
 }
 
 /// `None` for a run that has not ended.
@@ -56,12 +58,12 @@ pub fn verdict(run: &Run) -> String {
 impl<'a> Follower<'a> {
     /// `log` is where to copy the run's log.
     pub fn new(target: &'a Target, id: &'a str, log: Option<Box<dyn Write>>) -> Self {
-        Self { target, id, log, cursor: 0, latest: None }
+        Self { target, id, log, cursor: 0, latest: None, has_met_server: false }
     }
 
     /// For a run that has just been submitted, whose server is known to have been there.
     pub fn knowing(self, run: &Run) -> Self {
-        Self { latest: Some(run.clone()), ..self }
+        Self { latest: Some(run.clone()), has_met_server: true, ..self }
     }
 
     /// The run when it has ended, or as it is at the timeout.
@@ -80,9 +82,7 @@ impl<'a> Follower<'a> {
         let mut lost_at = None;
         loop {
             let error = match self.attempt(&mut lost_at).await {
-                Err(error)
-                    if Status::of(&error) == Status::Unreachable && self.latest.is_some() =>
-                {
+                Err(error) if Status::of(&error) == Status::Unreachable && self.has_met_server => {
                     error
                 }
                 other => return other,
@@ -100,6 +100,7 @@ impl<'a> Follower<'a> {
     async fn attempt(&mut self, lost_at: &mut Option<Instant>) -> anyhow::Result<Run> {
         let mut client = self.target.connect_or_read().await?;
         let is_live = client.stored.is_none();
+        self.has_met_server |= is_live;
         let request = || RunRequest { run: self.id.to_owned() };
         let (get, wait) = (request(), request());
         let attempt = async {
