@@ -48,8 +48,12 @@ pub(crate) async fn connect(target: &Target, found: &[SocketAddr]) -> Result<Soc
             within(target.patience.connect, TcpStream::connect(peer)).await.map(|_| peer)
         })
     });
-    let address = &target.address;
-    select_ok(attempts).await.map(|(peer, _)| peer).map_err(|error| match error.kind() {
+    let first = select_ok(attempts).await;
+    first.map(|(peer, _)| peer).map_err(|error| not_connected(&target.address, &error))
+}
+
+fn not_connected(address: &str, error: &io::Error) -> Finding {
+    match error.kind() {
         ErrorKind::ConnectionRefused => Step::Connect.problem(
             Verdict::Refused,
             format!("{address} refused the connection: nothing listens there"),
@@ -68,7 +72,7 @@ pub(crate) async fn connect(target: &Target, found: &[SocketAddr]) -> Result<Soc
             "There is no route to that host, or a firewall rejects the connection. Use an address \
              of the server on a network that this machine is on.",
         ),
-    })
+    }
 }
 
 async fn shake_hands(target: &Target, tls: &ClientTls, peer: SocketAddr) -> io::Result<()> {
@@ -194,4 +198,19 @@ pub(crate) async fn first_words(target: &Target, peer: SocketAddr) -> Option<Str
         Ok(String::from_utf8_lossy(&words).into_owned())
     };
     within(target.patience.answer, listen).await.ok().filter(|words| !words.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::io::Errno;
+
+    use super::*;
+
+    /// Loopback always has a route, so these errors cannot be had from a real connection.
+    #[test]
+    fn no_route_is_neither_a_refusal_nor_a_drop() {
+        for errno in [Errno::HOSTUNREACH, Errno::NETUNREACH] {
+            assert_eq!(not_connected("a:1", &errno.into()).verdict, Some(Verdict::Unreachable));
+        }
+    }
 }
