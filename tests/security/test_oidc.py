@@ -107,7 +107,7 @@ def test_a_login_gives_one_token_with_the_role_of_its_rule(sandbox, provider):
 
     # Else a user whom the provider has dropped could renew their own token for ever.
     approval = server.umbel_with(token, "login", "approve", other.url.rsplit("=", 1)[1])
-    assert "identity provider" in approval.expect(Exit.FAILED).stderr
+    assert "identity provider" in approval.expect(Exit.USAGE).stderr
 
     provider.process.kill()
     viewer = server.control(NEWEST, token)
