@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,14 +12,13 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// The open socket at `peer` that is connected to `port`.
+    /// The open socket at `peer` that is connected to `port` of 127.0.0.1.
     pub fn of_peer(peer: SocketAddr, port: u16) -> Option<Self> {
-        // Ports alone identify the socket only if the caller cannot choose another loopback address.
-        (peer.ip() == Ipv4Addr::LOCALHOST).then_some(())?;
+        let listener = (Ipv4Addr::LOCALHOST, port).into();
         // gRPC reaches IPv4 addresses through IPv6 sockets.
         let mut tables =
             ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().flat_map(fs::read_to_string);
-        tables.find_map(|table| table.lines().find_map(|row| parse(row, peer.port(), port)))
+        tables.find_map(|table| table.lines().find_map(|row| parse(row, peer, listener)))
     }
 
     pub fn is_this_users(self) -> bool {
@@ -27,11 +26,42 @@ impl Socket {
     }
 }
 
-fn parse(row: &str, from: u16, to: u16) -> Option<Socket> {
+/// The kernel prints an address as words of 32 bits, in the processor's byte order.
+fn address(text: &str) -> Option<SocketAddr> {
+    let (host, port) = text.split_once(':')?;
+    let word = |index: usize| {
+        u32::from_str_radix(host.get(index * 8..(index + 1) * 8)?, 16).ok().map(u32::to_ne_bytes)
+    };
+    let ip = match host.len() {
+        8 => IpAddr::from(word(0)?),
+        _ => <[u8; 16]>::try_from([word(0)?, word(1)?, word(2)?, word(3)?].as_flattened())
+            .ok()?
+            .into(),
+    };
+    Some(SocketAddr::new(ip.to_canonical(), u16::from_str_radix(port, 16).ok()?))
+}
+
+/// Ports alone would not do: a caller can choose one that makes it look like another user's socket.
+fn parse(row: &str, from: SocketAddr, to: SocketAddr) -> Option<Socket> {
     let fields: Vec<_> = row.split_whitespace().collect();
-    let port = |index: usize| u16::from_str_radix(fields.get(index)?.split_once(':')?.1, 16).ok();
-    (port(1)? == from && port(2)? == to).then_some(())?;
+    (address(fields.get(1)?)? == from && address(fields.get(2)?)? == to).then_some(())?;
     let socket = Socket { user: fields.get(7)?.parse().ok()?, inode: fields.get(9)?.parse().ok()? };
     // A socket that its process has closed shows no inode, and root as its user.
     (socket.inode != 0).then_some(socket)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn a_socket_between_the_same_ports_of_another_address_is_not_the_peer() {
+        let elsewhere = TcpListener::bind("127.0.0.2:0").unwrap();
+        let target = elsewhere.local_addr().unwrap();
+        let stream = TcpStream::connect(target).unwrap();
+        let peer = (Ipv4Addr::LOCALHOST, stream.local_addr().unwrap().port()).into();
+        assert_eq!(Socket::of_peer(peer, target.port()), None);
+    }
 }
