@@ -17,6 +17,8 @@ pub struct NodeCaller {
     pub named: Option<NodeId>,
     /// Seconds that its clock is ahead.
     pub skew: f64,
+    /// By its own clock.
+    pub signed_at: Time,
 }
 
 impl NodeCaller {
@@ -95,9 +97,12 @@ impl Coordinator {
         let begun = self.apply(|live, now| {
             let id = caller.id(&live.state)?;
             live.state.note_skew(id, caller.skew, now);
-            Ok((id, live.state.begin_pull(id, now)))
+            let is_new = !live.state.is_overtaken(id, caller.signed_at);
+            Ok(is_new.then(|| (id, live.state.begin_pull(id, now))))
         });
-        let Ok((node, pull)) = begun.result else { return begun.committed().await.map(|_| None) };
+        let Ok(Some((node, pull))) = begun.result else {
+            return begun.committed().await.map(|_| None);
+        };
 
         let mut held = HeldPull { coordinator: self, node, pull, broken: true };
         let outcome = self.hold(Topic::Inbox(node), self.now() + hold, |state, now| {

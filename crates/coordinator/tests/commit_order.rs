@@ -15,7 +15,8 @@ async fn a_retry_and_a_read_wait_for_the_first_try_and_a_heartbeat_does_not() {
     let database = Database::Sqlite(dir.path().join("umbel.db"));
     let (coordinator, committer) =
         Coordinator::open(&database, &dir.path().join("blobs"), Settings::default()).await.unwrap();
-    let caller = NodeCaller { key: KeyId([1; 32]), named: None, skew: 0.0 };
+    let caller =
+        NodeCaller { key: KeyId([1; 32]), named: None, skew: 0.0, signed_at: coordinator.now() };
     let new = caller.introduce("127.0.0.1".into(), Duration::from_secs(30));
     let register = || coordinator.transact(|state, now| Ok(state.register(&new, now)));
 

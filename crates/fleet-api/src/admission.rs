@@ -12,7 +12,7 @@ use std::{
 use http::HeaderValue;
 use parking_lot::Mutex;
 use umbel_coordinator::{Clock, Coordinator, NodeCaller, fault};
-use umbel_run_state::{KeyId, NodeId, Refusal, Span, State};
+use umbel_run_state::{KeyId, NodeId, Refusal, Span, State, Time};
 use umbel_transport::{Api, Call, Protocol};
 use umbel_wire::{
     Audience, Fault, FaultKind, flower,
@@ -58,6 +58,7 @@ impl Drop for Line {
 pub struct Caller {
     line: Arc<Line>,
     skew: f64,
+    signed_at: Time,
     pub host: IpAddr,
     pub protocol: Protocol,
 }
@@ -71,7 +72,12 @@ impl Drop for Caller {
 impl Caller {
     /// Whichever node the key belongs to.
     pub fn by_key(&self) -> NodeCaller {
-        NodeCaller { key: self.line.key_id(), named: None, skew: self.skew }
+        NodeCaller {
+            key: self.line.key_id(),
+            named: None,
+            skew: self.skew,
+            signed_at: self.signed_at,
+        }
     }
 
     /// The node that the request names, if the key is its own.
@@ -124,7 +130,8 @@ impl Api for Fleet {
 impl Fleet {
     fn identify(&self, call: &Call) -> Result<Caller, Fault> {
         let signed = Signed::from_headers(&call.headers).map_err(refuse)?;
-        let skew = (signed.time().map_err(refuse)? - Clock::wall().utc()).as_seconds_f64();
+        let signed_at = Time(signed.time().map_err(refuse)?.timestamp_micros());
+        let skew = signed_at.seconds() - Clock::wall().seconds();
         if skew.abs() > self.max_clock_skew.as_secs_f64() {
             let limit = Span(self.max_clock_skew);
             let text = format!(
@@ -162,6 +169,12 @@ impl Fleet {
             }
         };
 
-        Ok(Caller { line, skew, host: call.connection.peer.ip(), protocol: call.protocol })
+        Ok(Caller {
+            line,
+            skew,
+            signed_at,
+            host: call.connection.peer.ip(),
+            protocol: call.protocol,
+        })
     }
 }

@@ -1,6 +1,6 @@
 //! A node pulls a message, confirms it and replies.
 
-use std::{ops::RangeInclusive, sync::Arc};
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
 use crate::{
     Actor, ErrorCode, Hold, HoldPhase, MessageId, Node, NodeId, NodeState, ObjectId, Parcel,
@@ -10,6 +10,8 @@ use crate::{
 
 /// A node that cannot download a message pulls again without confirming it.
 const MOST_OFFERS: u32 = 5;
+/// A pull that seems older than this comes from a clock that was set back.
+const LONGEST_DELAY: Duration = Duration::from_mins(2);
 pub(crate) const DELIVERED: &str = "it delivered its reply";
 
 #[derive(Debug, PartialEq, Eq)]
@@ -33,6 +35,18 @@ pub(crate) fn inbox(node: NodeId) -> RangeInclusive<(NodeId, Time, RunId, u64)> 
 }
 
 impl State {
+    /// Whether a pull was held up in the network until after its own retry took a message. Taken
+    /// for a new one, it would cost the node that message. `signed_at` is by the node's clock.
+    pub fn is_overtaken(&mut self, id: NodeId, signed_at: Time) -> bool {
+        let Node { record, pulse } = self.nodes.volatile(id);
+        let lag = pulse.pull_signed_at.since(signed_at);
+        let is_overtaken = record.holding.is_some() && !lag.is_zero() && lag < LONGEST_DELAY;
+        if !is_overtaken {
+            pulse.pull_signed_at = signed_at;
+        }
+        is_overtaken
+    }
+
     /// A node pulls only when it is done with its last message, so this settles that one.
     pub fn begin_pull(&mut self, id: NodeId, now: Time) -> PullId {
         self.pulls += 1;

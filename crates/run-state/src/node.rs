@@ -96,6 +96,8 @@ pub struct Pulse {
     pub skew: f64,
     pub(crate) reported_skew: f64,
     pub(crate) held_pull: Option<PullId>,
+    /// When its latest pull was signed, by its own clock.
+    pub(crate) pull_signed_at: Time,
     pub(crate) rivalry: Rivalry,
     /// When it last ended a pull, connected or let go of a message.
     pub(crate) idle_since: Time,

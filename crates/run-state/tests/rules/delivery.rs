@@ -31,6 +31,20 @@ fn an_unconfirmed_message_is_offered_again_on_a_pull_and_five_times_at_most() {
 }
 
 #[test]
+fn a_pull_that_its_own_retry_overtook_is_told_from_a_new_one() {
+    let (mut s, run, node) = one_node();
+    let overtaken = |s: &mut Story, seconds| {
+        s.act(|state, _| state.is_overtaken(node, Time::from_seconds(seconds)))
+    };
+    assert!(!overtaken(&mut s, 1000.0));
+    s.give(run, node);
+    assert!(overtaken(&mut s, 970.0));
+    assert!(!overtaken(&mut s, 1001.0));
+    // Its clock was set back.
+    assert!(!overtaken(&mut s, 400.0));
+}
+
+#[test]
 fn only_the_latest_pull_is_given_a_message() {
     let (mut s, run, node) = one_node();
     let [old, new] = [(); 2].map(|()| s.act(|state, now| state.begin_pull(node, now)));
