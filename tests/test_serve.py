@@ -29,6 +29,7 @@ ACTED_ON = [
     f"--health-server-address {ANY_PORT}",
     "--disable-runtime-dependency-installation",
     "--log-file server.log",
+    "--enable-supernode-auth",
 ]
 IGNORED = [
     "--allow-runtime-dependency-installation",
@@ -46,13 +47,14 @@ IGNORED = [
     f"--simulationio-api-address {ANY_PORT}",
     "--storage-dir fabs",
 ]
+# With files that do not exist. tests/security has them at work.
 UNSAFE_TO_IGNORE = [
+    "--account-auth-config accounts.yaml",
     "--auth-list-public-keys keys.csv",
-    "--enable-supernode-auth",
     "--ssl-ca-certfile ca.crt",
     "--ssl-certfile server.pem",
     "--ssl-keyfile server.key",
-    "--superexec-auth-secret-file secret",
+    "--superexec-auth-secret-file exec.secret",
 ]
 
 
@@ -152,9 +154,10 @@ def test_stock_flags_are_taken_and_those_without_effect_warn(sandbox):
 
 
 @pytest.mark.parametrize("flag", UNSAFE_TO_IGNORE, ids=lambda flag: flag.split()[0])
-def test_a_stock_flag_that_asks_for_security_is_an_error(sandbox, flag):
+def test_security_that_cannot_be_had_is_an_error(sandbox, flag):
     server = serve(sandbox, "--insecure", "--port 0", flag)
-    assert flag.split()[0] in server.expect(Exit.USAGE).stderr
+    error = server.expect(Exit.USAGE).stderr.splitlines()
+    assert any(word in line for word in flag.split() for line in error[:2])
 
 
 def test_linked_as_flower_superlink_it_takes_stocks_place(sandbox, release):
