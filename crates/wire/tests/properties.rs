@@ -128,7 +128,7 @@ fn pyproject(name: &str, keys: impl IntoIterator<Item = impl AsRef<str>>) -> Str
 
 fn pack(pyproject: &[u8], method: CompressionMethod) -> Vec<u8> {
     let mut zip = ZipWriter::new(Cursor::new(Vec::new()));
-    let options = SimpleFileOptions::DEFAULT.compression_method(method);
+    let options = SimpleFileOptions::default().compression_method(method);
     for (name, content) in [("a.py", &b"app = None"[..]), ("pyproject.toml", pyproject)] {
         zip.start_file(name, options).unwrap();
         zip.write_all(content).unwrap();
