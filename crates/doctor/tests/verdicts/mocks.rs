@@ -43,7 +43,9 @@ impl service::Server for Umbel {
     }
 }
 
-struct Gate(Box<dyn Fn(&Call) -> Option<String> + Send + Sync>);
+type Objection = dyn Fn(&Call) -> Option<String> + Send + Sync;
+
+struct Gate(Box<Objection>);
 
 impl Api for Gate {
     type Caller = ();
