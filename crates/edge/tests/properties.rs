@@ -127,9 +127,10 @@ fn begin(
     cuts: &[Index],
 ) -> Result<PushObjectRequest, FaultKind> {
     let body = in_pieces(&framed(protocol, message), cuts);
-    block_on(async { ObjectPush::begin(Incoming::open(protocol, body).await?).await })
-        .map(|push| push.request)
-        .map_err(|fault| fault.kind)
+    let request = async {
+        ObjectPush::begin(Incoming::open(protocol, body).await?).await.map(|push| push.request)
+    };
+    block_on(request).map_err(|fault| fault.kind)
 }
 
 /// With contents on both sides of what is read ahead.
