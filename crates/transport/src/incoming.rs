@@ -132,12 +132,11 @@ impl Incoming {
             return too_large();
         }
         // A body dropped before its end resets the HTTP/2 stream, which can cost the answer.
-        while let Some(extra) = self.frame().await? {
-            if !extra.is_empty() {
-                return Err(Fault::malformed("the request holds more than one message"));
-            }
+        while self.ahead.is_empty() {
+            let Some(extra) = self.frame().await? else { return Ok(bytes) };
+            self.ahead = extra;
         }
-        Ok(bytes)
+        Err(Fault::malformed("the request holds more than one message"))
     }
 
     pub async fn decode<M: prost::Message + Default>(self, limit: usize) -> Result<M, Fault> {
