@@ -18,7 +18,7 @@ pub fn fault(refusal: Refusal) -> Fault {
         Refusal::KeyInUse(_) | Refusal::TooManyNodes(_) | Refusal::UnknownCredential(_) => {
             FaultKind::Conflict
         }
-        Refusal::StorageFull(_) => FaultKind::TooLarge,
+        Refusal::StorageFull(_) => FaultKind::NoSpace,
         Refusal::IdInUse(_) | Refusal::Mismatch { .. } => FaultKind::Malformed,
     };
     Fault::new(kind, refusal)

@@ -13,7 +13,7 @@ use umbel_run_state::{
     RunId, Source, State, Time, Upload,
 };
 use umbel_store::Blobs;
-use umbel_wire::{Fault, FaultKind};
+use umbel_wire::Fault;
 
 use crate::{Coordinator, NodeCaller, store_fault};
 
@@ -142,16 +142,7 @@ impl Coordinator {
             live.reserved_bytes += bytes;
             Ok(Some(Reservation { coordinator: self, bytes }))
         });
-        if tentative.result.is_ok() {
-            return tentative.result;
-        }
-        tentative.committed().await.map_err(|fault| match (fault.kind, caller) {
-            // The one refusal on which an older SuperNode drops its reply and does not exit.
-            (FaultKind::TooLarge, ObjectCaller::Node(..)) => {
-                Fault { kind: FaultKind::Forbidden, ..fault }
-            }
-            _ => fault,
-        })
+        if tentative.result.is_ok() { tentative.result } else { tentative.committed().await }
     }
 
     /// Whether an upload is worth reading.

@@ -3,7 +3,7 @@
 use std::{
     ffi::OsString,
     fs::File,
-    io,
+    io::{self, Write},
     os::unix::process::CommandExt,
     path::Path,
     process::{Command, Stdio},
@@ -18,6 +18,7 @@ use crate::files::{AppFiles, Ending, Processes};
 
 /// From SIGTERM to SIGKILL.
 pub(crate) const GRACE: Duration = Duration::from_secs(4);
+const MAX_OUTPUT_BYTES: u64 = 256 << 20;
 const LOOK: Duration = Duration::from_millis(500);
 
 /// Runs the command until it exits, the shim gets SIGTERM, or no server has watched it for
@@ -56,7 +57,7 @@ async fn supervise(
         .process_group(0)
         .stdin(Stdio::null())
         .stdout(output.try_clone()?)
-        .stderr(output)
+        .stderr(output.try_clone()?)
         .spawn()?
         .id();
     if let (Some(shim), Some(app)) = (Process::find(std::process::id()), Process::find(pid)) {
@@ -68,6 +69,8 @@ async fn supervise(
         if let Some(exit) = reap(pid) {
             return Ok(Ending::Exited(exit));
         }
+        // Trouble with this file is no reason to end the app.
+        let _ = keep_short(&output, MAX_OUTPUT_BYTES);
         if watch_lock.try_lock().is_ok() {
             watch_lock.unlock()?;
         } else {
@@ -85,8 +88,36 @@ async fn supervise(
     }
 }
 
+/// Starts the file afresh when it is too long, since it is the end that explains a failure.
+fn keep_short(mut output: &File, limit: u64) -> io::Result<()> {
+    if output.metadata()?.len() > limit {
+        output.set_len(0)?;
+        writeln!(output, "umbel: earlier output was dropped, at the limit of {limit} bytes")?;
+    }
+    Ok(())
+}
+
 /// Reaps every child that has ended, adopted ones too, and tells how `app` did if it is one of them.
 fn reap(app: u32) -> Option<Exit> {
     let ended: Vec<_> = std::iter::from_fn(umbel_process::reap).collect();
     ended.into_iter().find_map(|(pid, exit)| (pid == app).then_some(exit))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn output_past_the_limit_makes_way_for_what_follows() {
+        let path = tempfile::NamedTempFile::new().unwrap();
+        let mut output = File::options().append(true).open(&path).unwrap();
+        output.write_all(b"old").unwrap();
+        keep_short(&output, 3).unwrap();
+        assert_eq!(std::fs::read_to_string(&path).unwrap(), "old");
+
+        keep_short(&output, 2).unwrap();
+        output.write_all(b"new").unwrap();
+        let text = std::fs::read_to_string(&path).unwrap();
+        assert_eq!(text, "umbel: earlier output was dropped, at the limit of 2 bytes\nnew");
+    }
 }

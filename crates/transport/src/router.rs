@@ -154,7 +154,8 @@ fn log_refusal(call: &str, peer: SocketAddr, fault: &Fault) {
         RunOver | UnknownRun | UnknownNode | AlreadyFinished | Unavailable => {
             tracing::debug!("refused {call} from {peer}: {fault}");
         }
-        Malformed | TooLarge | Unauthenticated | Forbidden | BadApp | Conflict | Unsupported => {
+        Malformed | TooLarge | NoSpace | Unauthenticated | Forbidden | BadApp | Conflict
+        | Unsupported => {
             tracing::warn!("refused {call} from {peer}: {fault}");
         }
     }

@@ -12,6 +12,8 @@ use tonic::Code;
 pub enum FaultKind {
     Malformed,
     TooLarge,
+    /// The server keeps all the objects that it may.
+    NoSpace,
     /// The signature, key or token is missing, wrong or unknown.
     Unauthenticated,
     /// The caller is known, and the thing is not theirs.
@@ -75,10 +77,12 @@ impl Fault {
         let (grpc, http, flower) = match (self.kind, audience) {
             (Malformed, _) => (Code::InvalidArgument, Http::BAD_REQUEST, Some(1003)),
             // On 413 and RESOURCE_EXHAUSTED a ServerApp carries on as if it had sent nothing.
-            (TooLarge, Audience::AppWithToken | Audience::AppWithoutToken) => {
+            (TooLarge | NoSpace, Audience::AppWithToken | Audience::AppWithoutToken) => {
                 (Code::InvalidArgument, Http::BAD_REQUEST, None)
             }
-            (TooLarge, _) => (Code::ResourceExhausted, Http::PAYLOAD_TOO_LARGE, None),
+            // The one refusal on which an older SuperNode drops its reply and does not exit.
+            (NoSpace, Audience::Node) => (Code::PermissionDenied, Http::FORBIDDEN, None),
+            (TooLarge | NoSpace, _) => (Code::ResourceExhausted, Http::PAYLOAD_TOO_LARGE, None),
             (Unauthenticated | RunOver, Audience::AppWithToken) => {
                 (Code::Unauthenticated, Http::UNAUTHORIZED, Some(1008))
             }
