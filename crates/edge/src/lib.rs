@@ -1,6 +1,7 @@
 //! Translation between Flower's messages and Umbel's own types, as far as several APIs share it.
 //! Everything a caller sends is validated here, before any transition sees it.
 
+mod blob_pieces;
 mod download;
 mod nodes;
 mod parcels;

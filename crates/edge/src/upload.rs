@@ -4,6 +4,7 @@
 use std::io;
 
 use bytes::{Buf, Bytes};
+use futures_util::FutureExt;
 use prost::{
     Message as _,
     encoding::{self, DecodeContext, WireType},
@@ -27,7 +28,7 @@ const MAX_OBJECT_BYTES: u64 = i32::MAX as u64 - 1024;
 /// Enough for the fields on either side of the content.
 const OTHER_FIELDS_BYTES: usize = 1024;
 const CONTENT_FIELD: u32 = 4;
-/// How much is gathered for one trip to a blocking thread.
+/// The most that is gathered for one trip to a blocking thread.
 const STRIDE: usize = 512 << 10;
 
 /// A request that has been read up to its content.
@@ -99,16 +100,9 @@ impl ObjectPush {
             };
             let mut pieces = vec![self.ahead];
             while left > 0 {
-                let stride_end = left.saturating_sub(STRIDE);
-                while left > stride_end {
-                    let piece = self.incoming.piece(left).await?;
-                    let piece = piece.ok_or_else(|| {
-                        Fault::malformed("the request is truncated: it ends within the object")
-                    })?;
-                    left -= piece.len();
-                    pieces.push(piece);
-                    progress();
-                }
+                left -= gather(&mut self.incoming, left, &mut pieces).await?;
+                progress();
+                let _pause = self.incoming.pause();
                 sink = sink.absorb(std::mem::take(&mut pieces)).await?;
             }
             let digest = sink.hasher.finalize().into();
@@ -132,6 +126,28 @@ impl ObjectPush {
         };
         coordinator.store_object(caller, incoming).await.map(answer)
     }
+}
+
+/// Waits for one piece and adds those that have already arrived, so that nothing is held while the
+/// sender stalls. Returns how many bytes it took, of at most `left`.
+async fn gather(
+    incoming: &mut Incoming,
+    left: usize,
+    pieces: &mut Vec<Bytes>,
+) -> Result<usize, Fault> {
+    let mut taken = 0;
+    let mut next = Some(incoming.piece(left).await);
+    while let Some(piece) = next.take() {
+        let piece = piece?.ok_or_else(|| {
+            Fault::malformed("the request is truncated: it ends within the object")
+        })?;
+        taken += piece.len();
+        pieces.push(piece);
+        if taken < left.min(STRIDE) {
+            next = incoming.piece(left - taken).now_or_never();
+        }
+    }
+    Ok(taken)
 }
 
 fn answer(need: Need) -> Reply {

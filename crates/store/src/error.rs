@@ -26,6 +26,8 @@ pub enum Error {
     Row(String),
     #[error("{0}")]
     Sql(sqlx::Error),
+    #[error("{0}")]
+    Sqlite(rusqlite::Error),
     #[error("{}: {cause}", path.display())]
     File { path: PathBuf, cause: io::Error },
 }
@@ -33,6 +35,12 @@ pub enum Error {
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         Self::Sql(error)
+    }
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::Sqlite(error)
     }
 }
 

@@ -4,6 +4,7 @@
 //! survives a crash or a power cut. Any number of [`History`] readers may run beside it. Large
 //! objects live in [`Blobs`], which survive a killed process and are verified after any start.
 
+mod batch;
 mod blobs;
 mod error;
 mod history;
@@ -12,15 +13,17 @@ mod postgres;
 mod rows;
 mod sql;
 mod sqlite;
+mod sqlite_thread;
 mod writer;
 
 use std::path::PathBuf;
 
+pub use batch::Batch;
 pub use blobs::Blobs;
 pub use error::Error;
 pub use history::{EventFilter, History};
 pub use owner::Owner;
-pub use writer::{Batch, Writer};
+pub use writer::Writer;
 
 #[derive(Clone, PartialEq, Eq)]
 pub enum Database {

@@ -6,13 +6,14 @@
 use std::time::Duration;
 
 use sqlx::{
-    ConnectOptions,
+    AssertSqlSafe, ConnectOptions, Connection as _, PgConnection,
     postgres::{PgConnectOptions, PgPoolOptions},
 };
 
 use crate::{
     Error,
-    sql::{Connection, Pool, Row, text},
+    batch::Step,
+    sql::{Pool, Row, Value, fetch, text},
 };
 
 const MIGRATIONS: &[&str] = &[include_str!("../../../migrations/postgres/0001_initial.sql")];
@@ -20,6 +21,43 @@ const KNOWN: i64 = MIGRATIONS.len() as i64;
 const TABLES: &str = "SELECT tablename::text FROM pg_tables WHERE schemaname = current_schema()";
 const LOCK: &str =
     "SELECT pg_try_advisory_lock(hashtext('umbel'), hashtext(current_schema())) AS got";
+/// Statements take 1, 2, 4 … rows up to this, so that few distinct ones need preparing.
+const MOST_ROWS: usize = 32;
+
+/// The connection that writes.
+pub(crate) struct Connection(PgConnection);
+
+impl Connection {
+    async fn run(&mut self, sql: &str, values: &[Value]) -> Result<Vec<Row>, Error> {
+        fetch!(&mut self.0, Row::Postgres, sql, values)
+    }
+
+    async fn script(&mut self, sql: &str) -> Result<(), Error> {
+        sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut self.0).await?;
+        Ok(())
+    }
+
+    pub async fn commit(&mut self, steps: Vec<Step>) -> Result<(), Error> {
+        self.run("BEGIN", &[]).await?;
+        for mut step in steps {
+            // Taken from the end, so reversed first: events keep their order.
+            step.rows.reverse();
+            while !step.rows.is_empty() {
+                let count = 1 << step.rows.len().min(MOST_ROWS).ilog2();
+                let sql = step.statement(count);
+                let cells = step.rows.drain(step.rows.len() - count..).rev().flatten();
+                let values: Vec<Value> = cells.map(|(_, value)| value).collect();
+                self.run(&sql, &values).await?;
+            }
+        }
+        self.run("COMMIT", &[]).await.map(drop)
+    }
+
+    /// All is committed, so a failure to say goodbye loses nothing.
+    pub async fn close(self) {
+        let _ = self.0.close().await;
+    }
+}
 
 pub(crate) struct Tenure {
     options: PgConnectOptions,
@@ -57,7 +95,7 @@ fn format(rows: &[Row], options: &PgConnectOptions) -> Result<i64, Error> {
 }
 
 async fn connect(options: &PgConnectOptions) -> Result<Connection, Error> {
-    let mut connection = Connection::Postgres(options.connect().await?);
+    let mut connection = Connection(options.connect().await?);
     // The keepalives free the lock of a server whose host has vanished.
     let settings = "SET lock_timeout = '5s'; SET tcp_keepalives_idle = 10; \
         SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3";

@@ -4,8 +4,8 @@ use std::{fmt::Display, str::FromStr};
 
 use bytes::Bytes;
 use sqlx::{
-    AssertSqlSafe, Decode, PgConnection, PgPool, Postgres, Row as _, Sqlite, SqliteConnection,
-    SqlitePool, Type, postgres::PgRow, sqlite::SqliteRow,
+    AssertSqlSafe, Decode, PgPool, Postgres, Row as _, Sqlite, SqlitePool, Type, postgres::PgRow,
+    sqlite::SqliteRow,
 };
 use umbel_run_state::{NodeId, RunId, Time};
 
@@ -128,28 +128,7 @@ macro_rules! fetch {
     }};
 }
 
-pub(crate) enum Connection {
-    Sqlite(SqliteConnection),
-    Postgres(PgConnection),
-}
-
-impl Connection {
-    pub async fn run(&mut self, sql: &str, values: &[Value]) -> Result<Vec<Row>, Error> {
-        match self {
-            Self::Sqlite(connection) => fetch!(connection, Row::Sqlite, sql, values),
-            Self::Postgres(connection) => fetch!(connection, Row::Postgres, sql, values),
-        }
-    }
-
-    pub async fn script(&mut self, sql: &str) -> Result<(), Error> {
-        let script = sqlx::raw_sql(AssertSqlSafe(sql));
-        match self {
-            Self::Sqlite(connection) => drop(script.execute(connection).await?),
-            Self::Postgres(connection) => drop(script.execute(connection).await?),
-        }
-        Ok(())
-    }
-}
+pub(crate) use fetch;
 
 #[derive(Clone)]
 pub(crate) enum Pool {

@@ -8,28 +8,27 @@ use std::{
     time::Duration,
 };
 
+use rusqlite::{Connection, OpenFlags};
 use sqlx::{
     ConnectOptions,
-    sqlite::{SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous},
+    sqlite::{SqliteConnectOptions, SqlitePoolOptions},
 };
 
-use crate::{
-    Error, Owner,
-    error::at,
-    sql::{Connection, Pool},
-};
+use crate::{Error, Owner, error::at, sql::Pool};
 
 /// The format is the number of migrations applied. It is kept in `PRAGMA user_version`.
 const MIGRATIONS: &[&str] = &[include_str!("../../../migrations/sqlite/0001_initial.sql")];
 const KNOWN: i64 = MIGRATIONS.len() as i64;
 const APPLICATION_ID: [u8; 4] = *b"Umbl";
+/// This keeps the WAL index in our own memory; cluster file systems cannot share it safely.
+const VFS: &str = "unix-excl";
+const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
 fn options(path: &Path) -> SqliteConnectOptions {
     SqliteConnectOptions::new()
         .filename(path)
-        // This keeps the WAL index in our own memory; cluster file systems cannot share it safely.
-        .vfs("unix-excl")
-        .busy_timeout(Duration::from_secs(10))
+        .vfs(VFS)
+        .busy_timeout(BUSY_TIMEOUT)
         .statement_cache_capacity(200)
         .disable_statement_logging()
 }
@@ -68,17 +67,19 @@ pub(crate) async fn take(path: &Path) -> Result<(Connection, Owner), Error> {
     let owner = Owner::claim(&owner_path(path), path).await?;
     File::options().create(true).append(true).mode(0o600).open(path).map_err(at(path))?;
 
-    let options = options(path).synchronous(SqliteSynchronous::Full);
-    let mut connection = Connection::Sqlite(options.connect().await?);
-    let found: i64 = connection.run("PRAGMA user_version", &[]).await?[0].get("user_version")?;
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let connection = Connection::open_with_flags_and_vfs(path, flags, VFS)?;
+    connection.busy_timeout(BUSY_TIMEOUT)?;
+    connection.execute_batch("PRAGMA synchronous = FULL")?;
+    let found: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
     check_format(path, found)?;
     let id = i32::from_be_bytes(APPLICATION_ID);
     for (format, migration) in (1..).zip(MIGRATIONS).filter(|(format, _)| *format > found) {
         let stamp = format!("PRAGMA application_id = {id}; PRAGMA user_version = {format}");
-        connection.script(&format!("BEGIN; {migration}; {stamp}; COMMIT")).await?;
+        connection.execute_batch(&format!("BEGIN; {migration}; {stamp}; COMMIT"))?;
     }
     // Only now, so that the application id is in the file itself and not in its WAL.
-    connection.script("PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 16777216").await?;
+    connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 16777216")?;
     Ok((connection, owner))
 }
 

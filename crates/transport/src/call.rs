@@ -5,6 +5,8 @@ use std::{net::SocketAddr, sync::Arc};
 use http::{Extensions, HeaderMap, header::CONTENT_TYPE, uri::Authority};
 use parking_lot::Mutex;
 
+use crate::pace::Pace;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
     Grpc,
@@ -25,11 +27,12 @@ pub struct Connection {
     pub peer: SocketAddr,
     /// What an API remembers about the connection. Dropped when the connection closes.
     pub memo: Mutex<Extensions>,
+    pub(crate) pace: Pace,
 }
 
 impl Connection {
     pub fn new(peer: SocketAddr) -> Arc<Self> {
-        Arc::new(Self { peer, memo: Mutex::default() })
+        Arc::new(Self { peer, memo: Mutex::default(), pace: Pace::default() })
     }
 }
 

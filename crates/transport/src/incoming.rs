@@ -1,6 +1,6 @@
 //! Reads a request's one message, whole or piece by piece.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::{Buf, Bytes, BytesMut};
 use http_body::Body as _;
@@ -11,7 +11,7 @@ use tokio::{
 };
 use umbel_wire::{Fault, FaultKind};
 
-use crate::{Body, Protocol};
+use crate::{Body, Connection, Pause, Protocol};
 
 /// How long a sender may pause in the middle of a request.
 const STALL: Duration = Duration::from_secs(120);
@@ -25,6 +25,7 @@ static GATHERING: Semaphore = Semaphore::const_new(512 << 20);
 
 pub struct Incoming {
     body: Body,
+    connection: Arc<Connection>,
     ended: bool,
     /// Received, and not yet handed out.
     ahead: Bytes,
@@ -33,16 +34,20 @@ pub struct Incoming {
 }
 
 impl Incoming {
-    pub(crate) fn discard(body: Body) {
-        drop(Self { body, ended: false, ahead: Bytes::new(), left: None });
+    pub(crate) fn discard(connection: Arc<Connection>, body: Body) {
+        drop(Self { body, connection, ended: false, ahead: Bytes::new(), left: None });
     }
 
-    pub async fn open(protocol: Protocol, body: Body) -> Result<Self, Fault> {
+    pub async fn open(
+        protocol: Protocol,
+        connection: Arc<Connection>,
+        body: Body,
+    ) -> Result<Self, Fault> {
         let left = match protocol {
             Protocol::Grpc => None,
             Protocol::Http => body.size_hint().exact(),
         };
-        let mut incoming = Self { body, ended: false, ahead: Bytes::new(), left };
+        let mut incoming = Self { body, connection, ended: false, ahead: Bytes::new(), left };
         if protocol == Protocol::Grpc {
             let mut prefix = incoming.exactly(5).await?;
             if prefix.get_u8() != 0 {
@@ -54,6 +59,11 @@ impl Incoming {
             incoming.left = Some(prefix.get_u32().into());
         }
         Ok(incoming)
+    }
+
+    /// For a handler that is busy with what it has read, so that no more piles up meanwhile.
+    pub fn pause(&self) -> Pause {
+        Pause::new(self.connection.clone())
     }
 
     /// The next piece of the message, of at most `max` bytes, or `None` at its end.
@@ -185,7 +195,8 @@ mod tests {
         let frames: Vec<_> =
             frames.iter().map(|f| Ok(Frame::data(Bytes::from_static(f)))).collect();
         let body = StreamBody::new(stream::iter(frames)).boxed_unsync();
-        let message = async { Incoming::open(protocol, body).await?.rest(limit).await };
+        let connection = Connection::new(([127, 0, 0, 1], 0).into());
+        let message = async { Incoming::open(protocol, connection, body).await?.rest(limit).await };
         message.await.map_err(|fault| fault.kind)
     }
 

@@ -8,6 +8,7 @@ mod call;
 mod incoming;
 mod listener;
 mod outgoing;
+mod pace;
 mod router;
 mod tls;
 
@@ -15,5 +16,6 @@ pub use call::{Call, Connection, Protocol};
 pub use incoming::Incoming;
 pub use listener::{Door, bind, serve};
 pub use outgoing::{Body, Reply, refusal};
+pub use pace::Pause;
 pub use router::{Api, Router, Routes, Rpc};
 pub use tls::{ClientTls, ServerTls, TlsError, secure};

@@ -27,8 +27,14 @@ use tokio_util::sync::CancellationToken;
 use tower::{Service, ServiceExt};
 use umbel_wire::{Audience, Fault};
 
-use crate::{Body, Connection, Protocol, ServerTls, refusal};
+use crate::{
+    Body, Connection, Protocol, ServerTls,
+    pace::{BURST_BYTES, Paced},
+    refusal,
+};
 
+/// Enough for 160 MB/s at 100 ms round trip. TCP sizes its own buffers, unless it is given a size.
+const WINDOW_BYTES: u32 = 16 << 20;
 /// A connection that makes no call for this long only takes a place.
 const FIRST_CALL: Duration = Duration::from_secs(60);
 /// How long a connection past the limit is kept, to tell it so.
@@ -48,11 +54,13 @@ fn http() -> Builder<TokioExecutor> {
     let mut builder = Builder::new(TokioExecutor::new());
     // This also ends idle connections, so it must outlast the gap between heartbeats.
     builder.http1().timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(300));
+    builder.http1().max_buf_size(BURST_BYTES);
     builder
         .http2()
         .timer(TokioTimer::new())
-        .adaptive_window(true)
-        .max_frame_size(1 << 20)
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES)
+        .max_frame_size(BURST_BYTES as u32)
         // The older strategy API makes one call per node at a time, on one connection.
         .max_concurrent_streams(16_384);
     builder
@@ -158,6 +166,7 @@ impl Visit {
         let Self { stream, peer, tls, http } = self;
         let (connection, has_called) = (Connection::new(peer), Arc::new(AtomicBool::new(false)));
         let calls = has_called.clone();
+        let stream = Paced::new(stream, connection.clone());
         let service = hyper::service::service_fn(move |mut request: Request<_>| {
             calls.store(true, Ordering::Relaxed);
             request.extensions_mut().insert(connection.clone());

@@ -114,20 +114,20 @@ impl<A: Api> Routes<A> {
     {
         let api = self.api.clone();
         let handler: Handler = Arc::new(move |call, body| {
-            let Call { protocol, .. } = call;
-            let peer = call.connection.peer;
             let caller = api.admit(&call);
+            let Call { protocol, connection, .. } = call;
+            let peer = connection.peer;
             let api = api.clone();
             Box::pin(async move {
                 let answer = async {
                     let caller = match caller {
                         Ok(caller) => caller,
                         Err(fault) => {
-                            Incoming::discard(body);
+                            Incoming::discard(connection, body);
                             return Err(fault);
                         }
                     };
-                    let incoming = Incoming::open(protocol, body).await?;
+                    let incoming = Incoming::open(protocol, connection, body).await?;
                     handler(api, caller, incoming).await
                 };
                 match answer.await {
@@ -270,7 +270,7 @@ where
         match self.handlers.get(parts.uri.path()).filter(|_| parts.method == Method::POST) {
             Some(handler) => handler(call, body).map(Ok).boxed(),
             None => {
-                Incoming::discard(body);
+                Incoming::discard(call.connection.clone(), body);
                 std::future::ready(Ok(self.unrouted(&parts.method, parts.uri.path(), &call)))
                     .boxed()
             }
