@@ -42,7 +42,7 @@ def test_a_truncated_body(played):
     node, app, control = played.node, played.app, played.control
     cut_off = {"run_id": played.id, "object_id": "0" * 64, "object_content": b"content"}
     calls = [
-        (node.wire, "Fleet/PushObject", node.headers(), cut_off),
+        (node.wire, "Fleet/PushObject", node.headers(), {"node": {"node_id": node.id}, **cut_off}),
         (node.wire, "Fleet/GetRun", node.headers(), {"run_id": played.id}),
         (app.wire, f"{app.service}/PushObject", app.headers(), cut_off),
         (app.wire, f"{app.service}/PushLogs", app.headers(), {"logs": ["a line"]}),

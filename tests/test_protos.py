@@ -9,11 +9,8 @@ import pytest
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorSet
 
-from harness import RELEASES, ROOT
+from harness import RELEASES, UMBEL
 from harness.wire.schema import Schema, schema_of
-
-# One worker runs cargo for all of these.
-pytestmark = pytest.mark.xdist_group("protos")
 
 # Umbel reads these out of object bodies and envelopes, so no call leads to them.
 NESTED_AS_BYTES = ("Message", "ConfigRecord")
@@ -21,8 +18,7 @@ NESTED_AS_BYTES = ("Message", "ConfigRecord")
 
 @pytest.fixture(scope="module")
 def our_descriptors():
-    command = ["cargo", "run", "--quiet", "--package", "umbel-wire", "--example", "descriptors"]
-    return subprocess.check_output(command, cwd=ROOT)
+    return subprocess.check_output([UMBEL.parent / "examples" / "descriptors"])
 
 
 def kind(field):

@@ -10,7 +10,7 @@ use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed}
 use prost::Message as _;
 use umbel_edge::{ObjectPush, outgoing, reply};
 use umbel_run_state::{NodeId, ObjectId, Tree};
-use umbel_transport::{Body, Incoming, Protocol};
+use umbel_transport::{Body, Connection, Incoming, Protocol};
 use umbel_wire::{
     FaultKind, SERVER_NODE_ID,
     flower::{Message, Metadata, Node, ObjectTree, PushObjectRequest},
@@ -128,7 +128,11 @@ fn begin(
 ) -> Result<PushObjectRequest, FaultKind> {
     let body = in_pieces(&framed(protocol, message), cuts);
     let request = async {
-        ObjectPush::begin(Incoming::open(protocol, body).await?).await.map(|push| push.request)
+        ObjectPush::begin(
+            Incoming::open(protocol, Connection::new(([127, 0, 0, 1], 0).into()), body).await?,
+        )
+        .await
+        .map(|push| push.request)
     };
     block_on(request).map_err(|fault| fault.kind)
 }

@@ -5,7 +5,7 @@ use futures_util::stream;
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
-use umbel_transport::{Body, Incoming, Protocol};
+use umbel_transport::{Body, Connection, Incoming, Protocol};
 use umbel_wire::FaultKind;
 
 fn seeded(cases: u32) -> ProptestConfig {
@@ -43,8 +43,13 @@ fn protocols() -> impl Strategy<Value = Protocol> {
 }
 
 fn read(protocol: Protocol, body: Body, limit: usize) -> Result<Bytes, FaultKind> {
-    block_on(async { Incoming::open(protocol, body).await?.rest(limit).await })
-        .map_err(|fault| fault.kind)
+    block_on(async {
+        Incoming::open(protocol, Connection::new(([127, 0, 0, 1], 0).into()), body)
+            .await?
+            .rest(limit)
+            .await
+    })
+    .map_err(|fault| fault.kind)
 }
 
 proptest! {
@@ -72,7 +77,7 @@ proptest! {
     ) {
         let body = in_pieces(&framed(protocol, &message), &cuts);
         block_on(async {
-            let mut incoming = Incoming::open(protocol, body).await.unwrap();
+            let mut incoming = Incoming::open(protocol, Connection::new(([127, 0, 0, 1], 0).into()), body).await.unwrap();
             let mut left = &message[..];
             for (gathered, most) in steps {
                 let bytes = if gathered {
