@@ -101,15 +101,14 @@ impl Coordinator {
         }
     }
 
-    /// Newest first.
+    /// Newest first, and as committed. So the listing need not wait for the commit in progress,
+    /// which is slow while the disk is busy with blobs.
     pub async fn runs(&self, limit: Option<u64>, skip: u64) -> Result<Vec<RunView>, Fault> {
         let stored = self.history.runs(limit, skip).await.map_err(store_fault)?;
-        self.read(|state, now| {
-            let latest =
-                stored.into_iter().map(|record| state.run(record.id).cloned().unwrap_or(record));
-            latest.map(|record| self.view(record, state, now)).collect()
-        })
-        .await
+        self.health()?;
+        Ok(self.note(|live, now| {
+            stored.into_iter().map(|record| self.view(record, &live.state, now)).collect()
+        }))
     }
 
     /// Whether the run has ended, waited for up to `hold`.
