@@ -14,15 +14,15 @@ Row = Callable[[list[Release]], Iterator[Figure]]
 ROWS: dict[str, Row] = {
     "start": footprint.start,
     "round": clients.round_time,
-    "holding": clients.holding,
     "message": messages.cost,
-    "scale": messages.scale,
-    "idle": fleet.idle,
-    "restart": fleet.restart,
     "model": models.cost,
-    "large": models.large,
     "stalled": models.stalled,
     "link": link.upload,
+    "idle": fleet.idle,
+    "large": models.large,
+    "scale": messages.scale,
+    "holding": clients.holding,
+    "restart": fleet.restart,
     "runs": footprint.runs,
 }
 

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from bench.figure import Figure, Target, at_least, less
 from bench.layout import APP, NEW, OLD, Release
@@ -59,7 +60,9 @@ def holding(releases: list[Release]) -> Iterator[Figure]:
     """real apps that held pulls could hurt: one that polls, and one with a timeout"""
     config = 'timeouts="2 11" updates=5'
     for release in releases:
-        stock, umbel = _run(Stock, release, config), _run(Umbel, release, config)
+        # Both mostly sleep, so they go side by side.
+        with ThreadPoolExecutor() as pool:
+            stock, umbel = pool.map(_run, (Stock, Umbel), [release] * 2, [config] * 2)
         on_stock, on_umbel = stock["updates_per_minute"], umbel["updates_per_minute"]
         ratio = on_umbel / on_stock
         measure = "Updates a minute, polling beside a slow node"
