@@ -28,9 +28,9 @@ use crate::{
 const HEARTBEAT_INTERVAL: f64 = 30.0;
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Signing every call would cost the generator more than checking costs the server. Stock accepts
-/// a signature for 305 s, and neither server remembers one that it has checked.
-const SIGNATURE_LIFE: Duration = Duration::from_secs(240);
+/// Signing every call would make the generator the bottleneck, and neither server remembers a
+/// signature that it has checked. From 5 s on, Umbel would record the node's clock as wrong.
+const SIGNATURE_LIFE: Duration = Duration::from_secs(4);
 
 pub struct Node {
     id: u64,
