@@ -91,13 +91,13 @@ def test_it_takes_the_commands_own_address_and_admits_no_other_supernode(sandbox
 @pytest.mark.parametrize(
     ("words", "status", "complaint"),
     [
-        ("--server 127.0.0.1:1 -- true", Exit.USAGE, "add --insecure"),
-        ("-- true --superlink 127.0.0.1:1", Exit.USAGE, "add --insecure"),
+        ("--server 127.0.0.1:1 --root-certificates absent.pem -- true", Exit.USAGE, "absent.pem"),
+        ("--root-certificates ca.pem -- true --superlink a:1 --insecure", Exit.USAGE, "disagree"),
         ("--server nowhere --insecure -- true", Exit.USAGE, "not a HOST:PORT"),
         ("--server 127.0.0.1:1 --insecure -- true --superlink 127.0.0.1:2", Exit.USAGE, "disagree"),
         ("--name 42 -- true", Exit.USAGE, "not all digits"),
         ("--label gpu -- true", Exit.USAGE, "KEY=VALUE"),
-        ("-- true --root-certificates ca.pem", Exit.USAGE, "cannot use TLS"),
+        ("-- true --root-certificates ca.pem", Exit.USAGE, "to `umbel node`, before the --"),
         ("--name a -- no-such-program", Exit.FAILED, "cannot start no-such-program"),
         ("--name a -- true", Exit.FAILED, "is not flower-supernode"),
     ],
