@@ -13,7 +13,7 @@ from harness import RELEASES, UMBEL
 from harness.wire.schema import Schema, schema_of
 
 # Umbel reads these out of object bodies and envelopes, so no call leads to them.
-NESTED_AS_BYTES = ("Message", "ConfigRecord")
+NESTED_AS_BYTES = ("Message", "ConfigRecord", "MetricRecord")
 
 
 @pytest.fixture(scope="module")

@@ -30,6 +30,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         .message_attribute(".umbel.v1", "#[derive(serde::Serialize)]")
         .field_attribute("SubmitRunRequest.fab", "#[serde(skip)]")
+        .field_attribute("SubmitCampaignRequest.fab", "#[serde(skip)]")
         .compile_fds(protox::compile(UMBEL, [ROOT])?)?;
     Ok(())
 }

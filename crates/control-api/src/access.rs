@@ -1,6 +1,6 @@
 //! Each group of calls needs a role. Without accounts, everyone is an admin with no name.
 
-use std::{ops::Deref, sync::Arc};
+use std::{fmt::Display, ops::Deref, sync::Arc};
 
 use http::uri::Authority;
 use umbel_auth::Account;
@@ -40,6 +40,19 @@ impl Caller {
 
     pub fn is_admin(&self) -> bool {
         self.account.as_ref().is_none_or(|account| account.role == AccountRole::Admin)
+    }
+
+    pub fn require_own(
+        &self,
+        owner: Option<&str>,
+        what: impl Display,
+        verb: &str,
+    ) -> Result<(), Fault> {
+        if self.is_admin() || owner == self.name() {
+            return Ok(());
+        }
+        let text = format!("{what} is not yours, so only an admin can {verb} it");
+        Err(Fault::new(FaultKind::Forbidden, text))
     }
 }
 

@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use futures_util::TryStreamExt;
 use umbel_coordinator::{RunView, unseen_node};
-use umbel_edge::{self as edge, ACCOUNT_ID, ACCOUNT_NAME, FEDERATION, iso};
-use umbel_run_state::{AccountRole, KeyId, NodeRecord, Presence, RunId, Time};
+use umbel_edge::{self as edge, ACCOUNT_ID, ACCOUNT_NAME, federation_id, federation_name, iso};
+use umbel_run_state::{AccountRole, KeyId, NodeRecord, Placement, Presence, RunId, Time};
 use umbel_transport::{Protocol, Reply, Router, Rpc};
 use umbel_wire::{Fault, FaultKind, flower::*, signature::PublicKey};
 
 use crate::{
     Control, SUBMIT_BYTES,
     access::{Caller, This, routes},
-    sign_in,
+    federations, sign_in,
 };
 
 /// The releases that call over HTTP expect this many runs unless they ask for more.
@@ -26,10 +26,16 @@ pub fn router(control: &Arc<Control>) -> Router {
     let viewers = needing(Some(AccountRole::Viewer))
         .unary("ListRuns", list_runs)
         .replying("StreamLogs", stream_logs)
-        .unary("ListNodes", list_nodes);
+        .unary("ListNodes", list_nodes)
+        .unary("ListFederations", federations::list)
+        .unary("ShowFederation", federations::show);
     let submitters = needing(Some(AccountRole::Submitter))
         .unary(Rpc::limited("StartRun", SUBMIT_BYTES), start_run)
-        .unary("StopRun", stop_run);
+        .unary("StopRun", stop_run)
+        .unary("CreateFederation", federations::create)
+        .unary("ArchiveFederation", federations::archive)
+        .unary("AddNodeToFederation", federations::add_node)
+        .unary("RemoveNodeFromFederation", federations::remove_node);
     let admins = needing(Some(AccountRole::Admin))
         .unary("RegisterNode", register_node)
         .unary("UnregisterNode", unregister_node);
@@ -63,16 +69,15 @@ async fn start_run(
     if request.series_id.is_some() {
         return unsupported("continuing a run series is not supported");
     }
-    if !["", "default", FEDERATION].contains(&request.federation.as_str()) {
-        return unsupported(&format!("federations other than {FEDERATION} are not supported"));
-    }
+    let federation = federation_name(&request.federation);
+    let placement = Placement { federation: federation.map(Into::into), ..Placement::default() };
     let config = edge::config(request.override_config)?;
     let RunId(id) =
-        control.submit(&caller, request.fab.unwrap_or_default().content, config).await?;
+        control.submit(&caller, request.fab.unwrap_or_default().content, config, placement).await?;
     Ok(StartRunResponse {
         run_id: Some(id),
         series_id: Some(id),
-        federation: FEDERATION.to_owned(),
+        federation: federation_id(federation),
     })
 }
 
@@ -145,7 +150,7 @@ async fn unregister_node(control: This, caller: Caller, node: Node) -> Result<Em
     control.remove_node(&caller, &node.node_id.to_string()).await.map(|_| Empty {})
 }
 
-fn node_info(node: &NodeRecord) -> NodeInfo {
+pub(crate) fn node_info(node: &NodeRecord) -> NodeInfo {
     let status = match node.presence {
         Presence::Connected | Presence::Stalled | Presence::Restarting => "online",
         Presence::Registered | Presence::Offline | Presence::Unregistered => node.presence.word(),

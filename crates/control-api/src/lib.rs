@@ -1,6 +1,9 @@
 //! The APIs for people: Flower's Control API for the `flwr` command, and Umbel's own for `umbel`.
 
 mod access;
+mod averages;
+mod campaigns;
+mod federations;
 mod flower;
 mod operator;
 mod sign_in;
@@ -11,7 +14,7 @@ use std::sync::Arc;
 
 pub use sign_in::SignIn;
 use umbel_coordinator::Coordinator;
-use umbel_run_state::{Config, RunId};
+use umbel_run_state::{Config, Placement, RunId};
 use umbel_transport::Router;
 use umbel_wire::{Fault, FaultKind, fab::MAX_FAB_BYTES};
 
@@ -19,6 +22,8 @@ use crate::access::Caller;
 
 /// A FAB and its run config.
 const SUBMIT_BYTES: usize = MAX_FAB_BYTES + (1 << 20);
+/// A FAB and the run configs of a whole campaign.
+const CAMPAIGN_BYTES: usize = MAX_FAB_BYTES + (16 << 20);
 
 pub struct Control {
     pub coordinator: Coordinator,
@@ -41,22 +46,24 @@ impl Control {
         caller: &Caller,
         fab: bytes::Bytes,
         config: Config,
+        placement: Placement,
     ) -> Result<RunId, Fault> {
+        self.refuse_simulation()?;
+        self.coordinator.submit_placed(fab, config, placement, caller.name()).await
+    }
+
+    fn refuse_simulation(&self) -> Result<(), Fault> {
         if self.simulation {
             let text = "simulations are not supported: start the server without --simulation, and connect SuperNodes";
             return Err(Fault::new(FaultKind::Unsupported, text));
         }
-        self.coordinator.submit(fab, config, caller.name()).await
+        Ok(())
     }
 
     async fn stop(&self, caller: &Caller, run: RunId) -> Result<(), Fault> {
-        if !caller.is_admin()
-            && self.coordinator.run(run).await?.record.owner.as_deref() != caller.name()
-        {
-            return Err(Fault::new(
-                FaultKind::Forbidden,
-                format!("run {run} is not yours, so only an admin can stop it"),
-            ));
+        if !caller.is_admin() {
+            let owner = self.coordinator.run(run).await?.record.owner;
+            caller.require_own(owner.as_deref(), format!("run {run}"), "stop")?;
         }
         self.coordinator.stop(run, caller.name()).await
     }

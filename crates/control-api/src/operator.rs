@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::TryStreamExt;
+use serde::de::DeserializeOwned;
 use umbel_auth::parse_key_list;
 use umbel_coordinator::{EventFilter, store_fault, unseen_node};
 use umbel_run_state::{AccountRole, Actor, Config, KeyId, NodeId, RunId, State, Time};
@@ -10,9 +11,9 @@ use umbel_transport::{Reply, Router, Rpc};
 use umbel_wire::{Fault, FaultKind, fab::flatten, umbel::*};
 
 use crate::{
-    Control, SUBMIT_BYTES,
+    CAMPAIGN_BYTES, Control, SUBMIT_BYTES,
     access::{Caller, This, routes},
-    sign_in, views, why,
+    campaigns, sign_in, views, why,
 };
 
 const WAIT_HOLD: Duration = Duration::from_secs(20);
@@ -35,13 +36,18 @@ pub fn router(control: &Arc<Control>) -> Router {
         .replying("ReadLog", read_log)
         .unary("ListNodes", list_nodes)
         .unary("ListEvents", list_events)
+        .unary("ListMetrics", campaigns::metrics)
+        .unary("GetCampaign", campaigns::get)
+        .unary("ListCampaigns", campaigns::list)
         .unary("Explain", |control: This, _, request: ExplainRequest| async move {
             why::explain(&control.coordinator, &request.subject).await
         })
         .unary("ApproveLogin", sign_in::approve_login);
     let submitters = needing(Some(AccountRole::Submitter))
         .unary(Rpc::limited("SubmitRun", SUBMIT_BYTES), submit_run)
-        .unary("StopRun", stop_run);
+        .unary("StopRun", stop_run)
+        .unary(Rpc::limited("SubmitCampaign", CAMPAIGN_BYTES), campaigns::submit)
+        .unary("SteerCampaign", campaigns::steer);
     let admins = needing(Some(AccountRole::Admin))
         .unary("DrainNode", drain_node)
         .unary("ResumeNode", |control: This, caller, request: NodeRequest| async move {
@@ -64,7 +70,7 @@ pub fn router(control: &Arc<Control>) -> Router {
     Router::default().with(anyone).with(viewers).with(submitters).with(admins)
 }
 
-fn run_id(text: &str) -> Result<RunId, Fault> {
+pub(crate) fn run_id(text: &str) -> Result<RunId, Fault> {
     text.parse().map_err(|_| {
         Fault::new(FaultKind::UnknownRun, format!("there is no run `{text}`: a run id is a number"))
     })
@@ -104,7 +110,11 @@ impl Control {
     }
 }
 
-fn parse_config(text: &str) -> Result<Config, Fault> {
+pub(crate) fn parse_table<T: DeserializeOwned>(what: &str, text: &str) -> Result<T, Fault> {
+    toml::from_str(text).map_err(|error| Fault::malformed(format!("{what}: {}", error.message())))
+}
+
+pub(crate) fn parse_config(text: &str) -> Result<Config, Fault> {
     let bad = |text| Fault::new(FaultKind::BadApp, text);
     let table =
         text.parse().map_err(|error| bad(format!("the run config is not TOML: {error}")))?;
@@ -122,7 +132,9 @@ async fn submit_run(
     caller: Caller,
     request: SubmitRunRequest,
 ) -> Result<Run, Fault> {
-    let id = control.submit(&caller, request.fab, parse_config(&request.config)?).await?;
+    let (config, placement) =
+        (parse_config(&request.config)?, parse_table("placement", &request.placement)?);
+    let id = control.submit(&caller, request.fab, config, placement).await?;
     control.describe(id).await
 }
 

@@ -9,6 +9,7 @@ use umbel_wire::{Fault, umbel::*};
 const SHOWN_SKEW_SECONDS: f64 = 2.0;
 
 pub fn run(RunView { record, details }: RunView) -> Run {
+    let placement = Some(&record.terms.placement).filter(|placement| !placement.is_anywhere());
     Run {
         id: record.id.to_string(),
         status: record.status().to_owned(),
@@ -22,6 +23,9 @@ pub fn run(RunView { record, details }: RunView) -> Run {
         version: record.app.version,
         short: record.short,
         owner: record.owner,
+        placement: placement.map(|p| toml::to_string(p).expect("a placement is TOML")),
+        campaign: record.terms.campaign,
+        blame: record.blame.map(|blame| blame.to_string()),
     }
 }
 

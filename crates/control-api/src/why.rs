@@ -59,14 +59,11 @@ pub async fn find_node(coordinator: &Coordinator, id_or_name: &str) -> Result<st
 async fn explain_run(coordinator: &Coordinator, view: RunView) -> Result<Explanation, Fault> {
     let (record, id) = (&view.record, view.record.id);
     let messages = coordinator.history().messages(id).await.map_err(store_fault)?;
-    let live = coordinator.read(|state, now| {
-        let wait = state.wait(id, now).filter(|_| coordinator.is_serving());
-        (wait, state.nodes().filter_map(|node| named(&node.record)).collect::<HashMap<_, _>>())
-    });
-    let (wait, mut names) = live.await?;
-    let gone = coordinator.history().unregistered_nodes().await.map_err(store_fault)?;
-    names.extend(gone.iter().filter_map(named));
-    let rounds = rounds(messages, &names);
+    let wait = coordinator
+        .read(|state, now| state.wait(id, now))
+        .await?
+        .filter(|_| coordinator.is_serving());
+    let rounds = rounds(messages, &node_names(coordinator).await?);
 
     let (what, advice) = match wait {
         Some(wait) => (wait.text, wait.advice),
@@ -84,6 +81,10 @@ async fn explain_run(coordinator: &Coordinator, view: RunView) -> Result<Explana
         "it runs {} {}, submitted at {}",
         record.app.name, record.app.version, record.submitted_at
     )];
+    facts.extend(
+        record.terms.campaign.as_ref().map(|name| format!("it belongs to campaign {name}")),
+    );
+    facts.extend(record.client_error.clone());
     facts.extend(record.short.as_ref().map(|loss| format!("it is short: {loss}")));
 
     let filter = EventFilter {
@@ -102,6 +103,16 @@ async fn explain_run(coordinator: &Coordinator, view: RunView) -> Result<Explana
         rounds,
         events,
     })
+}
+
+/// Of all nodes that ever had one.
+pub async fn node_names(coordinator: &Coordinator) -> Result<HashMap<NodeId, String>, Fault> {
+    let live =
+        coordinator.read(|state, _| state.nodes().filter_map(|n| named(&n.record)).collect());
+    let mut names: HashMap<_, _> = live.await?;
+    let gone = coordinator.history().unregistered_nodes().await.map_err(store_fault)?;
+    names.extend(gone.iter().filter_map(named));
+    Ok(names)
 }
 
 fn named(node: &NodeRecord) -> Option<(NodeId, String)> {

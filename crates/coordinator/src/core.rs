@@ -5,7 +5,7 @@ use std::{collections::HashMap, ops::Deref, sync::Arc};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce, oneshot};
-use umbel_run_state::{FabHash, Refusal, State, Time, Topic};
+use umbel_run_state::{FabHash, FederationId, Refusal, State, Time, Topic};
 use umbel_store::{Blobs, History};
 use umbel_wire::Fault;
 
@@ -203,6 +203,10 @@ impl Coordinator {
     pub(crate) async fn sleep(&self, wakeup: Wakeup, until: Time) {
         let _ = tokio::time::timeout(until.since(self.now()), wakeup).await;
     }
+}
+
+pub fn new_federation_id() -> FederationId {
+    FederationId(random_id())
 }
 
 /// Flower reserves the node ids 0 and 1.

@@ -14,7 +14,15 @@ pub fn fault(refusal: Refusal) -> Fault {
         Refusal::NotRunning(_) | Refusal::Withdrawn => FaultKind::RunOver,
         Refusal::NotYourRun(_) | Refusal::NotYourMessage => FaultKind::Forbidden,
         Refusal::AlreadyFinished(..) => FaultKind::AlreadyFinished,
-        Refusal::NameInUse { .. } => FaultKind::Conflict,
+        Refusal::UnknownFederation(_) => FaultKind::UnknownFederation,
+        Refusal::UnknownCampaign(_) | Refusal::UnknownPoint(_) => FaultKind::UnknownCampaign,
+        Refusal::FederationExists(_)
+        | Refusal::Archived(_)
+        | Refusal::NotAMember(..)
+        | Refusal::CampaignUnfinished(_)
+        | Refusal::AppChanged { .. }
+        | Refusal::TooMany(..)
+        | Refusal::NameInUse { .. } => FaultKind::Conflict,
         Refusal::KeyInUse(_) | Refusal::TooManyNodes(_) | Refusal::UnknownCredential(_) => {
             FaultKind::Conflict
         }

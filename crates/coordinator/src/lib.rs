@@ -11,8 +11,9 @@ mod notices;
 mod objects;
 mod runs;
 mod startup;
+mod submission;
 
-pub use self::core::Coordinator;
+pub use self::core::{Coordinator, new_federation_id};
 pub use apps::{Claimed, Token};
 pub use clock::Clock;
 pub use commit::Committer;
@@ -20,4 +21,5 @@ pub use faults::{fault, store_fault};
 pub use nodes::{NodeCaller, unseen_node};
 pub use objects::{BlobDraft, Content, Incoming, ObjectCaller, ROW_BYTES};
 pub use runs::RunView;
+pub use submission::{NewCampaign, place};
 pub use umbel_store::EventFilter;

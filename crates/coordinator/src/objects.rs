@@ -5,12 +5,13 @@ use std::{
     fs::File,
     io::{self, ErrorKind, Write},
     mem,
+    sync::Arc,
 };
 
 use bytes::Bytes;
 use umbel_run_state::{
-    Addressing, AppProof, BlobName, Changes, Need, ObjectId, ObjectRecord, Party, Place, Refusal,
-    RunId, Source, State, Time, Upload,
+    Addressing, AppProof, BlobName, Changes, Gist, Need, ObjectId, ObjectRecord, Party, Place,
+    Refusal, RunId, Source, State, Time, Upload,
 };
 use umbel_store::Blobs;
 use umbel_wire::Fault;
@@ -103,6 +104,7 @@ pub struct Incoming {
     pub children: Vec<ObjectId>,
     pub addressing: Option<Addressing>,
     pub round: Option<u32>,
+    pub gist: Option<Gist>,
 }
 
 /// Space for an upload in progress.
@@ -162,14 +164,15 @@ impl Coordinator {
         caller: ObjectCaller,
         incoming: Incoming,
     ) -> Result<Need, Fault> {
-        let Incoming { id, mut content, children, addressing, round } = incoming;
+        let Incoming { id, mut content, children, addressing, round, gist } = incoming;
         let (size, place) = match &content {
             Content::Bytes(bytes) => (bytes.len() as u64, Place::Row),
             Content::Blob { size, blob } => (*size, Place::Blob(blob.name)),
         };
         let tentative = self.apply(|live, now| {
             let (party, run) = caller.admit(&mut live.state, now)?;
-            let record = ObjectRecord { run, id, size, place, round };
+            let gist = gist.filter(|_| live.state.settings().record_metrics).map(Arc::new);
+            let record = ObjectRecord { run, id, size, place, round, gist };
             let need =
                 live.state.store_object(party, Upload { record, children, addressing }, now)?;
             if let (Need::Wanted, Content::Bytes(bytes)) = (need, &content) {

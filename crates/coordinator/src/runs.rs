@@ -4,12 +4,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, stream};
-use umbel_run_state::{
-    App, Config, FabHash, LogEntry, NewRun, Phase, Refusal, RunId, RunRecord, State, Time, Topic,
-};
-use umbel_wire::{Fault, FaultKind, fab::Manifest, object::digest};
+use umbel_run_state::{FabHash, LogEntry, Phase, Refusal, RunId, RunRecord, State, Time, Topic};
+use umbel_wire::{Fault, FaultKind};
 
-use crate::{Coordinator, core::random_id, fault, store_fault};
+use crate::{Coordinator, fault, store_fault};
 
 const CACHED_FABS: usize = 2;
 /// `flwr log --show` prints only the first chunk, so a chunk takes in a long backlog.
@@ -37,25 +35,6 @@ fn unknown_run(id: RunId) -> Fault {
 }
 
 impl Coordinator {
-    pub async fn submit(
-        &self,
-        fab: Bytes,
-        config: Config,
-        account: Option<&str>,
-    ) -> Result<RunId, Fault> {
-        let bad_app = |error| Fault::new(FaultKind::BadApp, error);
-        let manifest = Manifest::read(&fab).map_err(bad_app)?;
-        config.keys().try_for_each(|key| manifest.check_override(key)).map_err(bad_app)?;
-        let app = App { name: manifest.app, version: manifest.version, fab: FabHash(digest(&fab)) };
-        let id = RunId(random_id());
-        let submitted = self.apply(|live, now| {
-            live.new_fabs.insert(app.fab, fab);
-            live.state.acting_as(account, |state| state.submit(NewRun { id, app, config }, now));
-            Ok(id)
-        });
-        submitted.committed().await
-    }
-
     pub async fn fab(&self, hash: FabHash) -> Result<Bytes, Fault> {
         let mut cache = self.fabs.lock().await;
         if let Some((_, fab)) = cache.iter().find(|(cached, _)| *cached == hash) {

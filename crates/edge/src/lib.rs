@@ -3,13 +3,14 @@
 
 mod blob_pieces;
 mod download;
-mod nodes;
+mod gist;
+mod names;
 mod parcels;
 mod runs;
 mod upload;
 
 pub use download::pull_object;
-pub use nodes::check_node_name;
+pub use names::{check_name, check_node_name, federation_id, federation_name};
 pub use parcels::{instructions, object_id, outgoing, reply};
 pub use runs::{ACCOUNT_ID, ACCOUNT_NAME, FEDERATION, TASK_TYPE, config, fab, iso, run};
 pub use upload::ObjectPush;

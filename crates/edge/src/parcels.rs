@@ -7,13 +7,15 @@ use prost::Message as _;
 use umbel_run_state::{Instruction, NodeId, ObjectId, Parcel, Reply, RunId, Tree};
 use umbel_wire::{
     Fault, FaultKind, SERVER_NODE_ID,
-    flower::{Message, Metadata, ObjectTree},
+    flower::{Error, Message, Metadata, ObjectTree},
 };
 
 /// For a message's type and its group id, which are kept in its row and shown to people.
 const MAX_LABEL_BYTES: usize = 256;
 /// How much of a ClientApp's error is kept in the message's row. The ServerApp gets all of it.
 const KEPT_ERROR_BYTES: usize = 1000;
+/// The error code with which a SuperNode answers for a ClientApp whose process died.
+const CLIENT_APP_CRASHED: i64 = 8;
 
 /// Flower's own trees are five deep.
 const MAX_TREE_DEPTH: usize = 16;
@@ -61,7 +63,7 @@ pub fn outgoing(parcels: impl IntoIterator<Item = Arc<Parcel>>) -> (Vec<Bytes>, 
 fn open(
     envelope: &Bytes,
     objects: &ObjectTree,
-) -> Result<(Metadata, Option<String>, Parcel), Fault> {
+) -> Result<(Metadata, Option<Error>, Parcel), Fault> {
     let message = Message::decode(envelope.clone())
         .map_err(|error| Fault::malformed(format!("an envelope is not a Message: {error}")))?;
     let metadata =
@@ -81,7 +83,7 @@ fn open(
     )?;
     // A copy, since a slice would keep the whole request in memory.
     let parcel = Parcel { envelope: Bytes::copy_from_slice(envelope), tree: tree(objects)? };
-    Ok((metadata, message.error.map(|error| error.reason), parcel))
+    Ok((metadata, message.error, parcel))
 }
 
 /// A ServerApp's batch, and the run that all of it names.
@@ -125,7 +127,9 @@ pub fn reply(node: NodeId, envelopes: &[Bytes], trees: &[ObjectTree]) -> Result<
     let ([envelope], [tree]) = (envelopes, trees) else {
         return Err(Fault::malformed("a node pushes exactly one reply, with one object tree"));
     };
-    let (metadata, mut app_error, parcel) = open(envelope, tree)?;
+    let (metadata, error, parcel) = open(envelope, tree)?;
+    let crashed = error.as_ref().is_some_and(|error| error.code == CLIENT_APP_CRASHED);
+    let mut app_error = error.map(|error| error.reason);
     if metadata.src_node_id != node.0 {
         let text = format!("node {node} cannot reply in the name of node {}", metadata.src_node_id);
         return Err(Fault::new(FaultKind::Forbidden, text));
@@ -136,5 +140,5 @@ pub fn reply(node: NodeId, envelopes: &[Bytes], trees: &[ObjectTree]) -> Result<
         text.truncate(text.floor_char_boundary(KEPT_ERROR_BYTES));
     }
     let answers = object_id(&metadata.reply_to_message_id)?;
-    Ok(Reply { run: RunId(metadata.run_id), answers, app_error, parcel })
+    Ok(Reply { run: RunId(metadata.run_id), answers, app_error, crashed, parcel })
 }

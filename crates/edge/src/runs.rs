@@ -9,7 +9,7 @@ use umbel_wire::{
     flower::{self, scalar::Value},
 };
 
-/// Open-source Flower has one federation and one account, and its clients know them by these names.
+/// Flower's clients know the default federation and the one account of a stock server by these names.
 pub const FEDERATION: &str = "@none/default";
 pub const ACCOUNT_ID: &str = "<id:none>";
 pub const ACCOUNT_NAME: &str = "none";
@@ -46,7 +46,7 @@ pub fn run(record: &RunRecord, details: String) -> flower::Run {
         }),
         flwr_aid: record.owner.as_deref().unwrap_or(ACCOUNT_ID).into(),
         account_name: record.owner.as_deref().unwrap_or(ACCOUNT_NAME).into(),
-        federation: FEDERATION.into(),
+        federation: crate::federation_id(record.terms.placement.federation.as_deref()),
         primary_task_type: TASK_TYPE.into(),
         // A run is one task in a series of its own, so one id serves for all three.
         primary_task_id: Some(record.id.0),

@@ -21,7 +21,7 @@ use umbel_wire::{
     object::{self, Head, Kind, MAX_HEAD_BYTES},
 };
 
-use crate::object_id;
+use crate::{gist, object_id};
 
 /// Protobuf's own limit, less room for the other fields.
 const MAX_OBJECT_BYTES: u64 = i32::MAX as u64 - 1024;
@@ -123,6 +123,12 @@ impl ObjectPush {
             children: head.children.into_iter().map(ObjectId).collect(),
             addressing: body.filter(|_| head.kind == Kind::Message).and_then(addressing),
             round: body.filter(|_| head.kind == Kind::ConfigRecord).and_then(object::server_round),
+            // The config of a message to a node is no result.
+            gist: body
+                .filter(|_| {
+                    head.kind != Kind::ConfigRecord || matches!(caller, ObjectCaller::Node(..))
+                })
+                .and_then(|body| gist::of(head.kind, body)),
         };
         coordinator.store_object(caller, incoming).await.map(answer)
     }

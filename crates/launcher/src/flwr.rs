@@ -99,9 +99,16 @@ impl ServerAppCommand {
 ///
 /// Newer releases try only once to report, and also exit with 0 on a signal or `sys.exit`.
 pub fn completed_unheard(output: &Path) -> bool {
-    let end = read_end(output, 64 << 10).unwrap_or_default();
-    let end = String::from_utf8_lossy(&end);
-    end.contains("Failed to push task output") && !end.contains("Task stopped by user")
+    ends_with_words(output, "Failed to push task output") && !was_signalled(output)
+}
+
+/// Newer releases catch the signal, and report a failure of their own.
+pub fn was_signalled(output: &Path) -> bool {
+    ends_with_words(output, "Task stopped by user")
+}
+
+fn ends_with_words(output: &Path, words: &str) -> bool {
+    String::from_utf8_lossy(&read_end(output, 64 << 10).unwrap_or_default()).contains(words)
 }
 
 fn read_end(path: &Path, bytes: u64) -> io::Result<Vec<u8>> {

@@ -18,7 +18,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use umbel_coordinator::Token;
 use umbel_process::{Exit, Process, Signal};
-use umbel_run_state::{Outcome, Phase, RunId, Span, State, Time};
+use umbel_run_state::{Blame, Outcome, Phase, RunId, Span, State, Time};
 use umbel_runtime_api::{Runtime, Scope};
 
 use crate::{
@@ -33,6 +33,7 @@ const WIND_DOWN: Duration = Duration::from_secs(60);
 /// The same, when the server is shutting down.
 const HASTY_WIND_DOWN: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(200);
+const OUTSIDE_SIGNALS: [Signal; 4] = [Signal::TERM, Signal::KILL, Signal::INT, Signal::HUP];
 
 /// A shim that this server watches.
 struct Shim {
@@ -78,7 +79,7 @@ impl Launcher {
                 }
                 // Only the look at the installed flwr takes time, and it starts nothing.
                 _ = self.run_ended(run) => Err(String::new()),
-                cause = self.shutdown.wait() => Err(interrupted(cause)),
+                cause = self.shutdown.wait() => { self.interrupt(run, cause).await; Err(String::new()) }
             },
             None => adopt(&files)
                 .await
@@ -175,17 +176,19 @@ impl Launcher {
         }
 
         let outcome = tokio::select! {
-            biased;
-            () = shim.gone() => {
-                let (outcome, details) = verdict(files);
-                return self.conclude(run, outcome, details).await;
-            }
-            outcome = self.run_ended(run) => outcome,
-            cause = self.shutdown.wait() => {
-                tokio::join!(self.conclude(run, Outcome::Failed, interrupted(cause)), shim.end());
-                return;
-            }
+                    biased;
+                    () = shim.gone() => {
+                        return match verdict(files) {
+        Ok(details) => self.conclude(run, Outcome::Completed, details).await,
+        Err((blame, details)) => self.fail(run, blame, details).await,
         };
+                    }
+                    outcome = self.run_ended(run) => outcome,
+                    cause = self.shutdown.wait() => {
+                        tokio::join!(self.interrupt(run, cause), shim.end());
+                        return;
+                    }
+                };
         if outcome == Some(Outcome::Completed) {
             tokio::select! {
                 _ = timeout(WIND_DOWN, shim.gone()) => {}
@@ -210,6 +213,15 @@ impl Launcher {
         self.insist(|state, now| state.conclude(run, outcome, details.clone(), now)).await;
     }
 
+    async fn fail(&self, run: RunId, blame: Blame, details: String) {
+        self.insist(|state, now| state.blame(run, blame, details.clone(), now)).await;
+    }
+
+    async fn interrupt(&self, run: RunId, cause: &str) {
+        let details = format!("interrupted: the server was shut down ({cause})");
+        self.fail(run, Blame::Interruption, details).await;
+    }
+
     /// Repeats a transition until it is stored, or the server shuts down.
     async fn insist(&self, transition: impl Fn(&mut State, Time)) {
         let attempt = || {
@@ -222,10 +234,6 @@ impl Launcher {
             sleep(RETRY).await;
         }
     }
-}
-
-fn interrupted(cause: &str) -> String {
-    format!("interrupted: the server was shut down ({cause})")
 }
 
 /// The shim and its ServerApp, if they were started on this host since it last booted.
@@ -260,14 +268,22 @@ async fn adopt(files: &AppFiles) -> io::Result<(Shim, Option<TcpListener>)> {
 }
 
 /// What the end of the shim means for a run that has not ended.
-fn verdict(files: &AppFiles) -> (Outcome, String) {
+fn verdict(files: &AppFiles) -> Result<String, (Blame, String)> {
     let tail = output_tail(&files.output);
-    let details = match files.read() {
+    let ending = files.read();
+    let blame = match &ending {
+        // These come from outside: an operator, the batch system, or the kernel out of memory.
+        Some(Ending::Exited(Exit::Signal(signal)))
+            if OUTSIDE_SIGNALS.map(Signal::as_raw).contains(signal) =>
+        {
+            Blame::Infrastructure
+        }
+        Some(Ending::Exited(_)) if !flwr::was_signalled(&files.output) => Blame::App,
+        _ => Blame::Infrastructure,
+    };
+    let details = match ending {
         Some(Ending::Exited(Exit::Status(0))) if flwr::completed_unheard(&files.output) => {
-            return (
-                Outcome::Completed,
-                format!("its ServerApp finished while the server was away{tail}"),
-            );
+            return Ok(format!("its ServerApp finished while the server was away{tail}"));
         }
         Some(Ending::Exited(exit @ Exit::Status(0))) => {
             format!("the ServerApp {exit} before the end of its work{tail}")
@@ -284,5 +300,5 @@ fn verdict(files: &AppFiles) -> (Outcome, String) {
             "the ServerApp's shim was killed, or its host went down, and no exit status was left{tail}"
         ),
     };
-    (Outcome::Failed, details)
+    Err((blame, details))
 }

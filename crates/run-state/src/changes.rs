@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use crate::{
-    BlobName, CredentialRecord, MessageRecord, NodeId, NodeRecord, NodeState, NoticeRecord,
-    ObjectId, ObjectRecord, Parcel, ParcelRecord, Role, RunId, RunRecord, SeatRecord, Time,
-    TokenHash, delivery::DELIVERED, ids::worded,
+    BlobName, CampaignId, CampaignRecord, CredentialRecord, FederationRecord, MessageRecord,
+    MetricsRecord, NodeId, NodeRecord, NodeState, NoticeRecord, ObjectId, ObjectRecord, Parcel,
+    ParcelRecord, PointRecord, Role, RunId, RunRecord, SeatRecord, Time, TokenHash,
+    delivery::DELIVERED, ids::worded,
 };
 
 /// The rows that transitions have changed, to be written in one transaction.
@@ -26,6 +27,12 @@ pub struct Changes {
     pub removed_notices: Vec<(RunId, ObjectId)>,
     pub credentials: Vec<CredentialRecord>,
     pub removed_credentials: Vec<TokenHash>,
+    pub federations: Vec<FederationRecord>,
+    pub campaigns: Vec<CampaignRecord>,
+    pub removed_campaigns: Vec<CampaignId>,
+    pub points: Vec<PointRecord>,
+    pub removed_points: Vec<(CampaignId, u32)>,
+    pub metrics: Vec<MetricsRecord>,
     pub events: Vec<Event>,
     pub logs: Vec<LogEntry>,
     /// To be deleted after the commit, never before.
@@ -46,6 +53,9 @@ pub struct Snapshot {
     pub objects: Vec<ObjectRecord>,
     pub notices: Vec<NoticeRecord>,
     pub credentials: Vec<CredentialRecord>,
+    pub federations: Vec<FederationRecord>,
+    pub campaigns: Vec<CampaignRecord>,
+    pub points: Vec<PointRecord>,
 }
 
 pub(crate) type ParcelKey = (RunId, u64, Role);

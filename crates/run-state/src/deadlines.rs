@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::{
-    Actor, Claimant, ErrorCode, NodeState, Outcome, Phase, RunId, Span, Stage, State, Time, Topic,
-    message::Message, run::Run,
+    Actor, Blame, Claimant, ErrorCode, NodeState, Outcome, Phase, RunId, Span, Stage, State, Time,
+    Topic, message::Message, run::Run,
 };
 
 /// A longer gap between ticks means that the server itself was frozen.
@@ -32,6 +32,8 @@ impl State {
         for (key, (code, cause)) in overdue {
             self.fail(key, code, &cause, now);
         }
+        // Before finished runs retire, since a campaign has to see how each ended.
+        self.advance_campaigns(now);
         let mut awaits_nodes = None;
         for id in self.runs.keys().copied().collect::<Vec<_>>() {
             if self.is_held_back(&self.runs[&id].record, &mut awaits_nodes, now) {
@@ -83,6 +85,12 @@ impl State {
             if now.since(at) > RETIRE_AFTER {
                 self.retire(id);
             }
+        } else if let Some((blame, details)) = run.record.spoiled() {
+            self.blame(id, blame, details, now);
+        } else if run.record.phase == Phase::Pending
+            && let Some(details) = self.placement_overdue(&run.record, now)
+        {
+            self.blame(id, Blame::Placement, details, now);
         } else if let Some(details) = self.run_overdue(run, now) {
             self.finish(id, Outcome::Failed, details, Actor::Server, now);
         } else {

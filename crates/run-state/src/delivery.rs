@@ -27,6 +27,8 @@ pub struct Reply {
     pub run: RunId,
     pub answers: MessageId,
     pub app_error: Option<String>,
+    /// The error is the SuperNode's word that its ClientApp's process died.
+    pub crashed: bool,
     pub parcel: Parcel,
 }
 
@@ -167,7 +169,7 @@ impl State {
     /// Announces a reply, and returns the objects to upload. One reply is accepted for a message;
     /// a later one, or one that comes too late, is dropped with nothing to upload.
     pub fn reply(&mut self, id: NodeId, reply: Reply, now: Time) -> Result<Vec<ObjectId>, Refusal> {
-        let Reply { run, answers, app_error, parcel } = reply;
+        let Reply { run, answers, app_error, crashed, parcel } = reply;
         self.require_running(run)?;
         let key = (run, answers);
         let Some(record) = self.messages.get(&key).map(|message| &message.record) else {
@@ -184,6 +186,7 @@ impl State {
                     return Err(Refusal::IdInUse(parcel.tree.root()));
                 }
                 self.parcels.insert((run, record.seq, Role::Reply), Arc::new(parcel.clone()));
+                app_error.iter().for_each(|error| self.note_error(key, error, crashed, now));
                 let record = &mut self.messages.edit(key).record;
                 record.stage = Stage::Replying { app_error };
                 record.confirmed_at.get_or_insert(now);
@@ -201,9 +204,23 @@ impl State {
         Ok(accepted.into_iter().flat_map(|reply| self.objects.missing(run, &reply.tree)).collect())
     }
 
+    fn note_error(&mut self, key @ (run, _): MessageKey, error: &str, crashed: bool, now: Time) {
+        let message = &self.messages[&key].record;
+        let (id, kind, round) = (message.node, &message.kind, message.round);
+        let node = self.name_node(id);
+        let text =
+            format!("{node} answered the {kind} message of round {round} with an error: {error}");
+        if crashed {
+            self.mark_short(run, id, &text, now);
+        } else if self.runs[&run].record.client_error.is_none() {
+            self.runs.edit(run).record.client_error = Some(text);
+        }
+    }
+
     /// All objects of the reply are stored.
     pub(crate) fn accept_reply(&mut self, key: MessageKey, app_error: Option<String>, now: Time) {
         let id = self.messages[&key].record.node;
+        self.keep_metrics(key);
         self.settle(key, Stage::Answered { app_error }, now);
         self.drop_hold(id, now);
         self.refresh(id, DELIVERED, Actor::Node, now);

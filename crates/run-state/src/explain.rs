@@ -58,10 +58,18 @@ impl State {
 
     pub fn wait(&self, id: RunId, now: Time) -> Option<Wait> {
         let run = &self.runs.get(&id)?.record;
+        let placement = &run.terms.placement;
         let (since, what, advice): (_, _, &[&str]) = match &run.phase {
             Phase::Finished { .. } => return None,
+            Phase::Pending if let Some(shortfall) = self.describe_shortfall(placement, now) => {
+                let advice = &[
+                    "Start the missing nodes; `umbel why NODE` says what is the matter with one.",
+                    "Or stop the run, and submit it with another placement.",
+                ];
+                (run.submitted_at, format!("its nodes: {shortfall}"), advice)
+            }
             Phase::Pending if self.is_held_back(run, &mut None, now) => {
-                let awaited: Vec<_> = self.awaited(now).collect();
+                let awaited: Vec<_> = self.awaited(placement, now).collect();
                 let advice =
                     &["`umbel nodes drain NODE` lets the run start without a node.", SUPERVISE];
                 (run.submitted_at, self.name_all(&awaited), advice)

@@ -56,6 +56,8 @@ macro_rules! hex_id {
 
 number_id!(NodeId);
 number_id!(RunId);
+number_id!(CampaignId);
+number_id!(FederationId);
 number_id!(
     /// Tells a node's latest pull from earlier ones that are still held.
     PullId

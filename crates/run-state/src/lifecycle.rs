@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use crate::{
-    Actor, App, Claim, Claimant, Config, Outcome, Phase, Refusal, RunId, RunRecord, State, Time,
-    TokenHash, Topic,
+    Actor, App, Blame, Claim, Claimant, Config, Outcome, Phase, Refusal, RunId, RunRecord, State,
+    Terms, Time, TokenHash, Topic,
     run::{Run, RunPulse},
 };
 
@@ -31,19 +31,40 @@ pub enum AppProof {
 
 impl State {
     pub fn submit(&mut self, new: NewRun, now: Time) {
+        self.enqueue_run(new, Terms::default(), self.acting.clone(), now);
+    }
+
+    pub fn submit_on(&mut self, new: NewRun, terms: Terms, now: Time) -> Result<(), Refusal> {
+        self.require_open_federation(&terms.placement)?;
+        self.enqueue_run(new, terms, self.acting.clone(), now);
+        Ok(())
+    }
+
+    pub(crate) fn enqueue_run(
+        &mut self,
+        new: NewRun,
+        terms: Terms,
+        owner: Option<String>,
+        now: Time,
+    ) {
         let NewRun { id, app, config } = new;
         let cause = format!("{} {} was submitted", app.name, app.version);
         let record = RunRecord {
             id,
             app,
             config,
+            terms,
+            job: self.settings.job.clone(),
             phase: Phase::Pending,
             claim: None,
-            owner: self.acting.clone(),
+            owner,
             log_bytes: 0,
             submitted_at: now,
             started_at: None,
             short: None,
+            client_error: None,
+            blame: None,
+            nodes: 0,
             messages: 0,
             batches: BTreeMap::new(),
             logged_at: Time::default(),
@@ -82,9 +103,17 @@ impl State {
         awaits_nodes: &mut Option<bool>,
         now: Time,
     ) -> bool {
-        run.phase == Phase::Pending
-            && self.charged(run.submitted_at, now) <= self.settings.linger_timeout
-            && *awaits_nodes.get_or_insert_with(|| self.awaited(now).next().is_some())
+        let placement = &run.terms.placement;
+        let is_patient = self.charged(run.submitted_at, now) <= self.settings.linger_timeout;
+        let awaits = || self.awaited(placement, now).next().is_some();
+        match run.phase {
+            Phase::Pending if placement.is_anywhere() => {
+                is_patient && *awaits_nodes.get_or_insert_with(awaits)
+            }
+            Phase::Pending if self.shortfall(placement, now).is_some() => true,
+            Phase::Pending => self.minimum(placement).is_none() && is_patient && awaits(),
+            _ => false,
+        }
     }
 
     /// Claims the named run, or else the oldest. `None` if it cannot be claimed now.
@@ -245,6 +274,14 @@ impl State {
         }
     }
 
+    /// Fails a run as [`Self::conclude`] does, and says what that is put down to.
+    pub fn blame(&mut self, id: RunId, blame: Blame, details: String, now: Time) {
+        if self.require_unfinished(id).is_ok() {
+            self.runs.edit(id).record.blame = Some(blame);
+            self.conclude(id, Outcome::Failed, details, now);
+        }
+    }
+
     pub fn stop(&mut self, id: RunId, now: Time) -> Result<(), Refusal> {
         if let Some(outcome) = self.run(id).ok_or(Refusal::NotRunning(id))?.outcome() {
             return Err(Refusal::AlreadyFinished(id, outcome));
@@ -267,6 +304,18 @@ impl State {
         actor: Actor,
         now: Time,
     ) {
+        let record = &mut self.runs.edit(id).record;
+        let (outcome, details) = match record.spoiled().filter(|_| outcome == Outcome::Completed) {
+            Some((_, details)) => (Outcome::Failed, details),
+            None => (outcome, details),
+        };
+        let is_own = actor == Actor::App || matches!(record.phase, Phase::Failing { .. });
+        let blame = record.blame.unwrap_or(if is_own { Blame::App } else { Blame::Infrastructure });
+        record.blame = (outcome == Outcome::Failed).then_some(match blame {
+            // Apps raise when replies are missing.
+            Blame::App if record.short.is_some() => Blame::Infrastructure,
+            other => other,
+        });
         let cause = if details.is_empty() { "its ServerApp ended" } else { &details }.to_owned();
         match (outcome, &self.runs[&id].record.short) {
             (Outcome::Completed, None) if details.is_empty() => {}

@@ -1,8 +1,11 @@
 //! Which objects exist, where they are and who needs them. Objects are never shared between runs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
-use crate::{BlobName, MessageId, ObjectId, RunId, Tree, table::Table};
+use crate::{BlobName, Gist, MessageId, ObjectId, RunId, Tree, table::Table};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
@@ -11,7 +14,7 @@ pub enum Place {
     Blob(BlobName),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ObjectRecord {
     pub run: RunId,
     pub id: ObjectId,
@@ -19,6 +22,7 @@ pub struct ObjectRecord {
     pub place: Place,
     /// The round that a config record names.
     pub round: Option<u32>,
+    pub gist: Option<Arc<Gist>>,
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]

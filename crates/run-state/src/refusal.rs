@@ -36,6 +36,26 @@ pub enum Refusal {
     NotYourRun(RunId),
     #[error("run {0} has already finished: {1}")]
     AlreadyFinished(RunId, Outcome),
+    #[error("the server has its limit of {0} {1}")]
+    TooMany(usize, &'static str),
+    #[error("there is no federation `{0}`; `flwr federation list` shows those that there are")]
+    UnknownFederation(String),
+    #[error("there is a federation `{0}` already")]
+    FederationExists(String),
+    #[error("federation `{0}` is archived")]
+    Archived(String),
+    #[error("node {0} is not in federation `{1}`")]
+    NotAMember(NodeId, String),
+    #[error("there is no campaign `{0}` on this server")]
+    UnknownCampaign(String),
+    #[error("the campaign lists no run {0}")]
+    UnknownPoint(u32),
+    #[error("campaign `{0}` has not ended; cancel it first")]
+    CampaignUnfinished(String),
+    #[error(
+        "the app has changed since campaign `{campaign}` began, in {files}. Give the campaign a new name, or choose with --changed-app: `keep` goes on with the old app, `mix` uses the new one for the runs that are left, `redo` does every run again"
+    )]
+    AppChanged { campaign: String, files: String },
     #[error("the message was withdrawn, so its download cannot go on")]
     Withdrawn,
     #[error("the reply answers a message that this node was not given")]

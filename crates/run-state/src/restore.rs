@@ -39,6 +39,15 @@ impl State {
         for row in snapshot.credentials {
             state.credentials.restore(row.hash, row);
         }
+        for row in snapshot.federations {
+            state.federations.restore(row.id, row);
+        }
+        for row in snapshot.campaigns {
+            state.campaigns.restore(row.id, row);
+        }
+        for row in snapshot.points {
+            state.points.restore((row.campaign, row.number), row);
+        }
         for row in snapshot.notices {
             state.notices.restore((row.run, row.id), row);
         }
@@ -63,6 +72,7 @@ impl State {
         let mut old = mem::replace(self, Self::restore(snapshot, self.settings.clone(), now));
         self.started_at = old.started_at;
         self.pulls = old.pulls;
+        self.hosting = old.hosting;
         self.crowd_quiet_at = old.crowd_quiet_at;
         self.connections = mem::take(&mut old.connections);
         self.cut = mem::take(&mut old.cut);
@@ -92,6 +102,9 @@ impl State {
             objects: self.objects().cloned().collect(),
             notices: self.notices.values().cloned().collect(),
             credentials: self.credentials.values().cloned().collect(),
+            federations: self.federations().cloned().collect(),
+            campaigns: self.campaigns().cloned().collect(),
+            points: self.points.values().cloned().collect(),
         };
         snapshot.sort();
         snapshot
@@ -109,5 +122,8 @@ impl Snapshot {
         self.objects.sort_by_key(|row| (row.run, row.id));
         self.notices.sort_by_key(|row| (row.run, row.id));
         self.credentials.sort_by_key(|row| row.hash);
+        self.federations.sort_by_key(|row| row.id);
+        self.campaigns.sort_by_key(|row| row.id);
+        self.points.sort_by_key(|row| (row.campaign, row.number));
     }
 }

@@ -4,8 +4,8 @@
 use std::{ops::RangeInclusive, time::Duration};
 
 use crate::{
-    Actor, Node, NodeId, NodeState, Presence, Refusal, RunId, State, Subject, Supervision, Time,
-    ids::worded,
+    Actor, Node, NodeId, NodeState, Placement, Presence, Refusal, RunId, State, Subject,
+    Supervision, Time, ids::worded,
 };
 
 /// How long after a server start new runs wait for nodes that were connected before. Clients retry
@@ -39,6 +39,12 @@ fn of_node(node: NodeId) -> RangeInclusive<(NodeId, RunId)> {
     (node, RunId(0))..=(node, RunId(u64::MAX))
 }
 
+/// Lists the first few of `count` items.
+pub(crate) fn abridge(items: impl Iterator<Item = String>, count: usize) -> String {
+    let rest = (count > MOST_NAMED).then(|| format!("and {} more", count - MOST_NAMED));
+    items.take(MOST_NAMED).chain(rest).collect::<Vec<_>>().join(", ")
+}
+
 impl State {
     /// The nodes that a running ServerApp is shown.
     pub fn list_nodes(&mut self, run: RunId, now: Time) -> Result<Vec<NodeId>, Refusal> {
@@ -50,9 +56,12 @@ impl State {
 
     /// Seats the nodes that can be offered, and returns all who have a seat.
     pub(crate) fn seat_available(&mut self, run: RunId, now: Time) -> Vec<NodeId> {
+        let placement = &self.runs[&run].record.terms.placement;
+        let is_free =
+            |node: &Node| self.can_offer(node, now) && self.suits(placement, &node.record);
         let is_seated = |node: &Node| self.seats.contains_key(&(node.record.id, run));
         let shown: Vec<_> = (self.nodes())
-            .filter(|node| is_seated(node) || self.can_offer(node, now))
+            .filter(|node| is_seated(node) || is_free(node))
             .map(|node| node.record.id)
             .collect();
         for &node in &shown {
@@ -60,19 +69,33 @@ impl State {
                 self.seats.insert((node, run), Seat::Shown);
             }
         }
+        if shown.len() > self.runs[&run].record.nodes as usize {
+            self.runs.edit(run).record.nodes = shown.len() as u32;
+        }
         shown
     }
 
-    fn can_offer(&self, node: &Node, now: Time) -> bool {
+    /// Whether the run may send to the node.
+    pub(crate) fn reaches(&self, run: RunId, node: &Node) -> bool {
+        self.seats.contains_key(&(node.record.id, run))
+            || self.suits(&self.runs[&run].record.terms.placement, &node.record)
+    }
+
+    pub(crate) fn can_offer(&self, node: &Node, now: Time) -> bool {
         let cut = self.cut.get(&node.record.id);
         matches!(node.record.state, NodeState::Ready | NodeState::Busy)
             && node.pulse.last_call.is_some()
             && cut.is_none_or(|cut| cut.successor.is_none() && now.since(cut.at) < RECONNECT)
     }
 
-    /// The nodes that new runs wait for, because each should soon be either free or gone.
-    pub(crate) fn awaited(&self, now: Time) -> impl Iterator<Item = &Node> {
-        self.nodes().filter(move |Node { record, pulse }| {
+    /// The nodes that a new run waits for, because each should soon be either free or gone.
+    pub(crate) fn awaited<'a>(
+        &'a self,
+        placement: &'a Placement,
+        now: Time,
+    ) -> impl Iterator<Item = &'a Node> {
+        let suitable = self.nodes().filter(|node| self.suits(placement, &node.record));
+        suitable.filter(move |Node { record, pulse }| {
             let cut = self.cut.get(&record.id);
             match record.state {
                 _ if cut.is_some_and(|cut| cut.successor.is_some()) => false,
@@ -102,19 +125,16 @@ impl State {
             }
             _ => true,
         };
-        let is_absent = |node: &&Node| !self.seats.contains_key(&(node.record.id, run));
+        let is_absent = |node: &&Node| {
+            !self.seats.contains_key(&(node.record.id, run)) && self.reaches(run, node)
+        };
         self.nodes().filter(is_absent).filter(is_expected).collect()
     }
 
     /// Names nodes with what is the matter with each.
     pub(crate) fn name_all(&self, nodes: &[&Node]) -> String {
-        let mut named: Vec<_> = (nodes.iter().take(MOST_NAMED))
-            .map(|node| format!("{} ({})", node.record, self.condition(node)))
-            .collect();
-        if nodes.len() > MOST_NAMED {
-            named.push(format!("and {} more", nodes.len() - MOST_NAMED));
-        }
-        named.join(", ")
+        let named = nodes.iter().map(|node| format!("{} ({})", node.record, self.condition(node)));
+        abridge(named, nodes.len())
     }
 
     pub(crate) fn works_for_a_run(&self, node: NodeId) -> bool {

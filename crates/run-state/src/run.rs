@@ -1,10 +1,10 @@
 //! What is known about a run.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{FabHash, RunId, Time, TokenHash, ids::worded};
+use crate::{FabHash, Placement, RunId, Time, TokenHash, ids::worded};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
@@ -13,6 +13,18 @@ pub enum ConfigValue {
     Integer(i64),
     Float(f64),
     Text(String),
+}
+
+/// Text is shown bare, and a float always looks like one.
+impl fmt::Display for ConfigValue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bool(flag) => flag.fmt(f),
+            Self::Integer(number) => number.fmt(f),
+            Self::Float(number) => write!(f, "{number:?}"),
+            Self::Text(text) => text.fmt(f),
+        }
+    }
 }
 
 /// Overrides for an app's run config.
@@ -32,6 +44,31 @@ worded! {
         Failed = "failed",
         Stopped = "stopped",
     }
+}
+
+worded! {
+    /// What a run's failure is put down to, which tells whether another try can help.
+    Blame {
+        App = "app",
+        /// A node, a process or the network failed, or the run hung.
+        Infrastructure = "infrastructure",
+        /// Its server or its job was ended.
+        Interruption = "interruption",
+        /// Its nodes did not come.
+        Placement = "placement",
+    }
+}
+
+/// What a run's submitter asks for, beyond its app and config.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Terms {
+    pub placement: Placement,
+    /// The name of the campaign that it is an attempt of.
+    pub campaign: Option<String>,
+    /// It fails as soon as it is short, or a ClientApp answers with an error.
+    pub needs_all_nodes: bool,
+    /// Its ServerApp works in its output folder.
+    pub chdir: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,6 +115,9 @@ pub struct RunRecord {
     pub id: RunId,
     pub app: App,
     pub config: Config,
+    pub terms: Terms,
+    /// The batch job whose server took it.
+    pub job: Option<String>,
     pub phase: Phase,
     /// The account that submitted it, where the server has accounts.
     pub owner: Option<String>,
@@ -86,6 +126,12 @@ pub struct RunRecord {
     pub started_at: Option<Time>,
     /// The first loss of a node or a reply.
     pub short: Option<String>,
+    /// The first error that a ClientApp answered with.
+    pub client_error: Option<String>,
+    /// Set when it has failed.
+    pub blame: Option<Blame>,
+    /// The most nodes that it has been shown.
+    pub nodes: u32,
     /// How many messages it has sent.
     pub messages: u64,
     /// How many batches it has sent of each message type.
@@ -112,6 +158,16 @@ impl RunRecord {
 
     pub fn finished_at(&self) -> Option<Time> {
         if let Phase::Finished { at, .. } = self.phase { Some(at) } else { None }
+    }
+
+    /// Why it cannot count as completed, if it needs all its nodes.
+    pub(crate) fn spoiled(&self) -> Option<(Blame, String)> {
+        let (blame, what) = match (&self.short, &self.client_error) {
+            _ if !self.terms.needs_all_nodes => return None,
+            (Some(loss), _) => (Blame::Infrastructure, loss),
+            (None, error) => (Blame::App, error.as_ref()?),
+        };
+        Some((blame, format!("require-all-nodes: {what}")))
     }
 
     pub fn claimed_by(&self, claimant: Claimant) -> bool {

@@ -88,6 +88,8 @@ impl State {
 
     /// All objects of the message are stored.
     pub(crate) fn enqueue(&mut self, key: MessageKey, now: Time) {
+        let addressee = self.nodes.get(&self.messages[&key].record.node);
+        let is_placed = addressee.is_some_and(|node| self.reaches(key.0, node));
         let objects =
             self.parcel(key, Role::Instruction).into_iter().flat_map(|p| p.tree.objects());
         let named_round = { objects }.find_map(|&id| self.objects.stored.get(&(key.0, id))?.round);
@@ -96,6 +98,7 @@ impl State {
         record.round = record.group.parse().ok().or(named_round).unwrap_or(record.round);
         let id = record.node;
         let cause = match self.nodes.get(&id).map(|node| &node.record) {
+            Some(node) if !is_placed => format!("{node} is outside the run's placement"),
             Some(node) if node.takes_messages() => {
                 record.stage = Stage::Queued;
                 self.inboxes.insert(record.inbox_key(), key.1);

@@ -30,6 +30,10 @@ pub struct Settings {
     pub reply_hold: Duration,
     /// Only keys that an operator has vouched for get in, and nodes cannot label or rename themselves.
     pub node_auth: bool,
+    /// Keep the metrics in replies.
+    pub record_metrics: bool,
+    /// The batch job that the server runs in, as a sentence names it.
+    pub job: Option<String>,
     pub limits: Limits,
 }
 
@@ -59,6 +63,8 @@ impl Default for Settings {
             report_after: Duration::from_secs(30),
             reply_hold: Duration::from_secs(6),
             node_auth: false,
+            record_metrics: true,
+            job: None,
             limits: Limits { nodes: 100_000, log_bytes: 256 << 20, object_bytes: 1 << 40 },
         }
     }

@@ -9,9 +9,10 @@ use std::{
 };
 
 use crate::{
-    Actor, Changes, CredentialRecord, Event, KeyId, LogEntry, MessageId, Node, NodeId,
-    NoticeRecord, ObjectId, ObjectRecord, Parcel, Role, RunId, RunRecord, Seat, SeatRecord,
-    Settings, Subject, Time, TokenHash, Topic,
+    Actor, CampaignId, CampaignRecord, Changes, CredentialRecord, Event, FederationId,
+    FederationRecord, Hosting, KeyId, LogEntry, MessageId, Node, NodeId, NoticeRecord, ObjectId,
+    ObjectRecord, Parcel, PointRecord, Role, RunId, RunRecord, Seat, SeatRecord, Settings, Subject,
+    Time, TokenHash, Topic,
     changes::{ParcelKey, parcel_record},
     liveness::Cut,
     message::{Message, MessageKey},
@@ -36,6 +37,9 @@ pub struct State {
     pub(crate) notices: Table<(RunId, ObjectId), NoticeRecord>,
     pub(crate) objects: Objects,
     pub(crate) credentials: Table<TokenHash, CredentialRecord>,
+    pub(crate) federations: Table<FederationId, FederationRecord>,
+    pub(crate) campaigns: Table<CampaignId, CampaignRecord>,
+    pub(crate) points: Table<(CampaignId, u32), PointRecord>,
 
     // Indexes of the above.
     pub(crate) keys: BTreeMap<KeyId, NodeId>,
@@ -52,6 +56,7 @@ pub struct State {
     /// When most nodes were last seen to be quiet together.
     pub(crate) crowd_quiet_at: Time,
     pub(crate) pulls: u64,
+    pub(crate) hosting: Option<Hosting>,
     /// The account whose command is being carried out.
     pub(crate) acting: Option<String>,
 
@@ -120,6 +125,9 @@ impl State {
             || self.parcels.is_dirty()
             || self.notices.is_dirty()
             || self.credentials.is_dirty()
+            || self.federations.is_dirty()
+            || self.campaigns.is_dirty()
+            || self.points.is_dirty()
             || self.objects.stored.is_dirty()
             || !self.journal.events.is_empty()
     }
@@ -152,6 +160,19 @@ impl State {
             match credential {
                 Some(credential) => changes.credentials.push(credential.clone()),
                 None => changes.removed_credentials.push(hash),
+            }
+        }
+        changes.federations.extend(self.federations.take_dirty().filter_map(|(_, f)| f.cloned()));
+        for (id, campaign) in self.campaigns.take_dirty() {
+            match campaign {
+                Some(campaign) => changes.campaigns.push(campaign.clone()),
+                None => changes.removed_campaigns.push(id),
+            }
+        }
+        for (key, point) in self.points.take_dirty() {
+            match point {
+                Some(point) => changes.points.push(point.clone()),
+                None => changes.removed_points.push(key),
             }
         }
         for (key, object) in self.objects.stored.take_dirty() {

@@ -1,8 +1,14 @@
 //! Points in time, and how people read them.
 
-use std::{fmt, ops::Add, time::Duration};
+use std::{fmt, ops::Add, str::FromStr, time::Duration};
 
 use chrono::{DateTime, Utc};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use crate::ConfigValue;
+
+/// Far beyond any use, and far from overflowing a clock.
+const LONGEST: Duration = Duration::from_hours(24 * 3650);
 
 /// Microseconds since the Unix epoch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,5 +60,48 @@ impl fmt::Display for Span {
             seconds @ ..172_800 => write!(f, "{} h {} min", seconds / 3600, seconds / 60 % 60),
             seconds => write!(f, "{} days", seconds / 86_400),
         }
+    }
+}
+
+/// `90` (seconds), `500ms`, `5m`, `1h30m`.
+impl FromStr for Span {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parsed = match text.parse() {
+            Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+            Err(_) => humantime::parse_duration(text).ok(),
+        };
+        (parsed.filter(|&duration| duration <= LONGEST).map(Self))
+            .ok_or("give seconds, or a duration such as 500ms, 5m or 1h30m, of at most ten years")
+    }
+}
+
+/// A deadline that `off` or 0 turns off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limit(pub Option<Duration>);
+
+impl FromStr for Limit {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let Span(limit) = if text == "off" { Span(Duration::ZERO) } else { text.parse()? };
+        Ok(Self(Some(limit).filter(|limit| !limit.is_zero())))
+    }
+}
+
+impl Serialize for Limit {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Some(limit) => serializer.collect_str(&humantime::format_duration(limit)),
+            None => serializer.serialize_str("off"),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Limit {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = ConfigValue::deserialize(deserializer).map(|value| value.to_string());
+        text.unwrap_or_default().parse().map_err(de::Error::custom)
     }
 }

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use umbel_run_state::{Changes, FabHash, ObjectId, RunId};
 
 use crate::{
+    campaign_rows,
     rows::{self, Cells},
     sql::{blob, int, text},
 };
@@ -54,6 +55,10 @@ impl Batch {
             vec![("run", int(run)), ("seq", int(seq)), ("role", text(role))]
         });
         let tokens = changes.removed_credentials.iter().map(|hash| vec![("hash", text(hash))]);
+        let campaigns = changes.removed_campaigns.iter().map(|&id| vec![("id", int(id))]);
+        let points = (changes.removed_points.iter())
+            .map(|&(campaign, number)| vec![("campaign", int(campaign)), ("number", int(number))]);
+        let federations = changes.federations.iter().map(campaign_rows::federation);
         let tables: [(_, _, Vec<Cells>); _] = [
             ("fabs", KeepOld, fabs.iter().map(fab).collect()),
             ("nodes", Replace(1), changes.nodes.iter().map(rows::node).collect()),
@@ -69,6 +74,16 @@ impl Batch {
             ("notices", Replace(2), changes.notices.iter().map(rows::notice).collect()),
             ("tokens", Delete, tokens.collect()),
             ("tokens", Replace(1), changes.credentials.iter().map(rows::credential).collect()),
+            ("federations", Replace(1), federations.collect()),
+            ("campaigns", Delete, campaigns.collect()),
+            (
+                "campaigns",
+                Replace(1),
+                changes.campaigns.iter().map(campaign_rows::campaign).collect(),
+            ),
+            ("points", Delete, points.collect()),
+            ("points", Replace(2), changes.points.iter().map(campaign_rows::point).collect()),
+            ("metrics", KeepOld, changes.metrics.iter().map(campaign_rows::metrics).collect()),
             ("events", Append, changes.events.iter().map(rows::event).collect()),
             ("logs", Append, changes.logs.iter().map(rows::log).collect()),
         ];

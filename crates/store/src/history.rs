@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 use umbel_run_state::{
-    Event, FabHash, LogEntry, MessageRecord, NodeId, NodeRecord, ObjectId, RunId, RunRecord,
-    Snapshot, Subject, Time,
+    Event, FabHash, LogEntry, MessageRecord, MetricsRecord, NodeId, NodeRecord, ObjectId, RunId,
+    RunRecord, Snapshot, Subject, Time,
 };
 
 use crate::{
@@ -60,9 +60,12 @@ impl History {
             messages: self.all(messages, &[]).await?,
             seats: self.all("SELECT * FROM seats", &[]).await?,
             parcels: self.all("SELECT * FROM parcels", &[]).await?,
-            objects: self.all("SELECT run, id, size, round, blob FROM objects", &[]).await?,
+            objects: self.all("SELECT run, id, size, round, blob, gist FROM objects", &[]).await?,
             notices: self.all("SELECT * FROM notices", &[]).await?,
             credentials: self.all("SELECT * FROM tokens", &[]).await?,
+            federations: self.all("SELECT * FROM federations", &[]).await?,
+            campaigns: self.all("SELECT * FROM campaigns", &[]).await?,
+            points: self.all("SELECT * FROM points", &[]).await?,
         })
     }
 
@@ -87,6 +90,19 @@ impl History {
     /// In the order in which they were sent.
     pub async fn messages(&self, run: RunId) -> Result<Vec<MessageRecord>, Error> {
         self.all("SELECT * FROM messages WHERE run = $1 ORDER BY seq", &[int(run)]).await
+    }
+
+    /// In the order in which the messages were sent.
+    pub async fn metrics(&self, run: RunId) -> Result<Vec<MetricsRecord>, Error> {
+        self.all("SELECT * FROM metrics WHERE run = $1 ORDER BY seq", &[int(run)]).await
+    }
+
+    /// Those of the last round of each message type.
+    pub async fn last_metrics(&self, run: RunId) -> Result<Vec<MetricsRecord>, Error> {
+        let sql = "SELECT * FROM metrics WHERE run = $1 AND (type, round) IN (\
+            SELECT type, round FROM metrics WHERE run = $1 AND seq IN (\
+            SELECT max(seq) FROM metrics WHERE run = $1 GROUP BY type)) ORDER BY seq";
+        self.all(sql, &[int(run)]).await
     }
 
     pub async fn log(&self, run: RunId, after: Time, count: u64) -> Result<Vec<LogEntry>, Error> {

@@ -6,6 +6,7 @@
 
 mod batch;
 mod blobs;
+mod campaign_rows;
 mod error;
 mod history;
 mod owner;

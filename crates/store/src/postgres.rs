@@ -16,7 +16,10 @@ use crate::{
     sql::{Pool, Row, Value, fetch, text},
 };
 
-const MIGRATIONS: &[&str] = &[include_str!("../../../migrations/postgres/0001_initial.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("../../../migrations/postgres/0001_initial.sql"),
+    include_str!("../../../migrations/postgres/0002_campaigns.sql"),
+];
 const KNOWN: i64 = MIGRATIONS.len() as i64;
 const TABLES: &str = "SELECT tablename::text FROM pg_tables WHERE schemaname = current_schema()";
 const LOCK: &str =

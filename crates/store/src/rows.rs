@@ -6,12 +6,12 @@ use bytes::{BufMut, Bytes};
 use umbel_run_state::{
     App, Claim, CredentialRecord, Event, Grant, Hold, Labels, LogEntry, MessageRecord, NodeRecord,
     NoticeRecord, ObjectId, ObjectRecord, Parcel, ParcelRecord, Phase, Place, RunRecord,
-    SeatRecord, Stage, Tree,
+    SeatRecord, Stage, Terms, Tree,
 };
 
 use crate::{
     Error,
-    sql::{Row, Value, blob, int, maybe_int, maybe_text, text, unreadable},
+    sql::{Row, Value, blob, int, maybe_int, maybe_text, spaced, text, toml_text, unreadable},
 };
 
 /// A row's columns with their values, the key first.
@@ -96,13 +96,13 @@ pub(crate) fn run(run: &RunRecord) -> Cells {
         Phase::Pending | Phase::Starting | Phase::Running => (run.status(), "", None),
     };
     let claim = run.claim.as_ref();
-    let tokens: Vec<_> = claim.iter().flat_map(|c| &c.tokens).map(ToString::to_string).collect();
+    let placement = Some(&run.terms.placement).filter(|placement| !placement.is_anywhere());
     vec![
         ("id", int(run.id)),
         ("app", text(&run.app.name)),
         ("version", text(&run.app.version)),
         ("fab", text(run.app.fab)),
-        ("config", text(toml::to_string(&run.config).expect("a map of scalars is TOML"))),
+        ("config", text(toml_text(&run.config))),
         ("owner", maybe_text(run.owner.as_ref())),
         ("status", text(status)),
         ("details", text(details)),
@@ -112,7 +112,7 @@ pub(crate) fn run(run: &RunRecord) -> Cells {
         ("started_at", maybe_int(run.started_at)),
         ("ended_at", maybe_int(ended_at)),
         ("claimed_by", maybe_text(claim.map(|claim| claim.by))),
-        ("token_hashes", text(tokens.join(" "))),
+        ("token_hashes", spaced(claim.iter().flat_map(|claim| &claim.tokens))),
         ("called_in", int(claim.is_some_and(|claim| claim.called_in))),
         ("tokenless", int(claim.is_some_and(|claim| claim.tokenless))),
         ("messages", int(run.messages)),
@@ -120,6 +120,14 @@ pub(crate) fn run(run: &RunRecord) -> Cells {
         ("logged_at", int(run.logged_at)),
         ("log_bytes", int(run.log_bytes)),
         ("retired", int(run.retired)),
+        ("placement", maybe_text(placement.map(toml_text))),
+        ("campaign", maybe_text(run.terms.campaign.as_ref())),
+        ("needs_all_nodes", int(run.terms.needs_all_nodes)),
+        ("chdir", int(run.terms.chdir)),
+        ("job", maybe_text(run.job.as_ref())),
+        ("client_error", maybe_text(run.client_error.as_ref())),
+        ("blame", maybe_text(run.blame)),
+        ("nodes", int(run.nodes)),
     ]
 }
 
@@ -141,9 +149,7 @@ impl Record for RunRecord {
             Some(by) => Some(Claim {
                 by,
                 at: row.int("claimed_at")?,
-                tokens: (row.get::<String>("token_hashes")?.split_whitespace())
-                    .map(|hash| hash.parse().map_err(unreadable("token_hashes")))
-                    .collect::<Result<_, _>>()?,
+                tokens: row.spaced("token_hashes")?,
                 called_in: row.int("called_in")?,
                 tokenless: row.int("tokenless")?,
             }),
@@ -156,12 +162,22 @@ impl Record for RunRecord {
                 version: row.get("version")?,
                 fab: row.parsed("fab")?,
             },
-            config: toml::from_str(&row.get::<String>("config")?).map_err(unreadable("config"))?,
+            config: row.toml("config")?,
+            terms: Terms {
+                placement: row.maybe_toml("placement")?.unwrap_or_default(),
+                campaign: row.get("campaign")?,
+                needs_all_nodes: row.int("needs_all_nodes")?,
+                chdir: row.int("chdir")?,
+            },
+            job: row.get("job")?,
             phase,
             claim,
             submitted_at: row.int("submitted_at")?,
             started_at: row.maybe_int("started_at")?,
             short: row.get("short")?,
+            client_error: row.get("client_error")?,
+            blame: row.maybe_parsed("blame")?,
+            nodes: row.int("nodes")?,
             messages: row.int("messages")?,
             batches: serde_json::from_str(&row.get::<String>("batches")?)
                 .map_err(unreadable("batches"))?,
@@ -299,6 +315,7 @@ pub(crate) fn object(object: &ObjectRecord, content: Option<Bytes>) -> Cells {
         ("round", maybe_int(object.round)),
         ("blob", maybe_text(name)),
         ("content", Value::Blob(content)),
+        ("gist", maybe_text(object.gist.as_deref().map(toml_text))),
     ]
 }
 
@@ -310,6 +327,7 @@ impl Record for ObjectRecord {
             size: row.int("size")?,
             place: row.maybe_parsed("blob")?.map_or(Place::Row, Place::Blob),
             round: row.maybe_int("round")?,
+            gist: row.maybe_toml("gist")?.map(Arc::new),
         })
     }
 }

@@ -3,11 +3,12 @@
 use std::{fmt::Display, str::FromStr};
 
 use bytes::Bytes;
+use serde::{Serialize, de::DeserializeOwned};
 use sqlx::{
     AssertSqlSafe, Decode, PgPool, Postgres, Row as _, Sqlite, SqlitePool, Type, postgres::PgRow,
     sqlite::SqliteRow,
 };
-use umbel_run_state::{NodeId, RunId, Time};
+use umbel_run_state::{CampaignId, FederationId, NodeId, RunId, Time};
 
 use crate::Error;
 
@@ -42,6 +43,8 @@ ints! {
     Time: |value| value.0, |int| Time(int);
     RunId: |value| value.0 as i64, |int| RunId(int as u64);
     NodeId: |value| value.0 as i64, |int| NodeId(int as u64);
+    CampaignId: |value| value.0 as i64, |int| CampaignId(int as u64);
+    FederationId: |value| value.0 as i64, |int| FederationId(int as u64);
 }
 
 pub(crate) fn int(value: impl Int) -> Value {
@@ -62,6 +65,14 @@ pub(crate) fn maybe_text(value: Option<impl Display>) -> Value {
     Value::Text(
         text.map(|text| if text.contains('\0') { text.replace('\0', "\u{fffd}") } else { text }),
     )
+}
+
+pub(crate) fn spaced(items: impl IntoIterator<Item: Display>) -> Value {
+    text(items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(" "))
+}
+
+pub(crate) fn toml_text(table: &impl Serialize) -> String {
+    toml::to_string(table).expect("our tables of scalars and lists are TOML")
 }
 
 pub(crate) fn blob(bytes: impl Into<Bytes>) -> Value {
@@ -102,6 +113,23 @@ impl Row {
     pub fn maybe_parsed<T: FromStr<Err: Display>>(&self, column: &str) -> Result<Option<T>, Error> {
         let text = self.get::<Option<String>>(column)?;
         text.map(|text| text.parse().map_err(unreadable(column))).transpose()
+    }
+
+    pub fn spaced<T: FromStr<Err: Display>, C: FromIterator<T>>(
+        &self,
+        column: &str,
+    ) -> Result<C, Error> {
+        let text = self.get::<String>(column)?;
+        text.split_whitespace().map(|word| word.parse().map_err(unreadable(column))).collect()
+    }
+
+    pub fn toml<T: DeserializeOwned>(&self, column: &str) -> Result<T, Error> {
+        toml::from_str(&self.get::<String>(column)?).map_err(unreadable(column))
+    }
+
+    pub fn maybe_toml<T: DeserializeOwned>(&self, column: &str) -> Result<Option<T>, Error> {
+        let text = self.get::<Option<String>>(column)?;
+        text.map(|text| toml::from_str(&text).map_err(unreadable(column))).transpose()
     }
 
     pub fn bytes(&self, column: &str) -> Result<Bytes, Error> {

@@ -67,6 +67,7 @@ macro_rules! on_both {
 
 on_both!(
     every_record_reads_back_as_it_was_written,
+    campaigns_and_federations_read_back_as_they_were_written,
     a_failed_commit_leaves_nothing_and_the_next_succeeds,
     a_nul_in_one_callers_text_does_not_fail_the_batch,
     a_second_writer_is_refused_until_the_first_has_gone,
@@ -143,7 +144,7 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
                 }),
             ),
         };
-        let record = ObjectRecord { run: RUN, id, size: 32, place, round: Some(3) };
+        let record = ObjectRecord { run: RUN, id, size: 32, place, round: Some(3), gist: None };
         state
             .store_object(Party::App, Upload { record, children: vec![], addressing }, NOW)
             .unwrap();
@@ -157,6 +158,7 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
         run: RUN,
         answers: ObjectId([2; 32]),
         app_error: Some("oops".into()),
+        crashed: false,
         parcel: parcel(0xa0),
     };
     state.reply(node(2), reply, NOW).unwrap();
@@ -202,6 +204,30 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
     kinds.dedup();
     assert_eq!(kinds, ["pending", "starting", "running", "short", "stopped"]);
     history.close().await;
+}
+
+async fn campaigns_and_federations_read_back_as_they_were_written(database: &Database) {
+    let mut writer = Writer::open(database).await.unwrap();
+    let mut state = submitted();
+    let (id, run) = (CampaignId(u64::MAX), state.run(RUN).unwrap().clone());
+    state.create_federation(FederationId(u64::MAX), "north", "Zürich".into(), NOW).unwrap();
+    let placement = "nodes = ['a']\nfederation = 'north'\nwait = 0.5\nlabels.site = 'a'";
+    let plan = Plan {
+        name: "mia".into(),
+        app: run.app,
+        defaults: Config::new(),
+        configs: vec![run.config, Config::new()],
+        placement: toml::from_str(placement).unwrap(),
+        policy: toml::from_str("run-timeout = 'off'\nchdir = true").unwrap(),
+    };
+    state.plan_campaign(id, plan, ChangedApp::Refuse, NOW).unwrap();
+    commit(&mut writer, &mut state).await;
+    state.cancel_campaign(id, NOW);
+    commit(&mut writer, &mut state).await;
+    assert_eq!(state.snapshot().points.len(), 2);
+    state.forget_campaign(id, NOW).unwrap();
+    commit(&mut writer, &mut state).await;
+    writer.close().await;
 }
 
 async fn a_failed_commit_leaves_nothing_and_the_next_succeeds(database: &Database) {

@@ -151,7 +151,8 @@ impl<A: Api> Routes<A> {
 fn log_refusal(call: &str, peer: SocketAddr, fault: &Fault) {
     use FaultKind::*;
     match fault.kind {
-        RunOver | UnknownRun | UnknownNode | AlreadyFinished | Unavailable => {
+        RunOver | UnknownRun | UnknownNode | UnknownFederation | UnknownCampaign
+        | AlreadyFinished | Unavailable => {
             tracing::debug!("refused {call} from {peer}: {fault}");
         }
         Malformed | TooLarge | NoSpace | Unauthenticated | Forbidden | BadApp | Conflict

@@ -91,6 +91,11 @@ fn root_cause(mut error: &dyn Error) -> String {
 }
 
 impl Target {
+    /// The server of another state directory.
+    pub fn at(&self, dir: PathBuf) -> Self {
+        Self { dir, ..self.clone() }
+    }
+
     /// The admin token of a state directory goes only to that directory's server.
     pub fn token(&self) -> anyhow::Result<Option<HeaderValue>> {
         let admin = Secrets(&self.dir).admin_token();

@@ -3,7 +3,7 @@
 use std::{
     fs,
     io::{self, Write},
-    path::{self, PathBuf},
+    path::{self, Path, PathBuf},
 };
 
 use anyhow::Context;
@@ -74,15 +74,15 @@ fn authority(secrets: &Secrets) -> anyhow::Result<Issuer<'static, KeyPair>> {
     Ok(Issuer::new(parameters, key))
 }
 
-pub fn run(Args { mut hosts, dir }: Args) -> anyhow::Result<Status> {
-    storage::create_dir(&dir)?;
-    let dir = path::absolute(dir)?;
-    let secrets = Secrets(&dir);
+/// A server certificate for `hosts`, this host and loopback, from the directory's CA.
+pub fn issue_certificate(dir: &Path, mut hosts: Vec<String>) -> anyhow::Result<()> {
+    storage::create_dir(dir)?;
+    let secrets = Secrets(dir);
     fs::create_dir_all(secrets.tls(""))?;
     let issuer = authority(&secrets)?;
 
     hosts.extend([this_host(), "localhost".into(), "127.0.0.1".into(), "::1".into()]);
-    let first = if hosts[0].contains(':') { format!("[{}]", hosts[0]) } else { hosts[0].clone() };
+
     let mut parameters = parameters("Umbel server", hosts, SERVER_DAYS)?;
     parameters.is_ca = IsCa::ExplicitNoCa;
     parameters.use_authority_key_identifier_extension = true;
@@ -90,7 +90,15 @@ pub fn run(Args { mut hosts, dir }: Args) -> anyhow::Result<Status> {
     parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     let key = KeyPair::generate()?;
     write_private(&secrets.tls("server.key"), &key.serialize_pem())?;
-    fs::write(secrets.tls("server.pem"), parameters.signed_by(&key, &issuer)?.pem())?;
+    Ok(fs::write(secrets.tls("server.pem"), parameters.signed_by(&key, &issuer)?.pem())?)
+}
+
+pub fn run(Args { hosts, dir }: Args) -> anyhow::Result<Status> {
+    let first = hosts.first().cloned().unwrap_or_else(this_host);
+    let first = if first.contains(':') { format!("[{first}]") } else { first };
+    issue_certificate(&dir, hosts)?;
+    let dir = path::absolute(dir)?;
+    let secrets = Secrets(&dir);
     secrets.ensure_tokens()?;
     fs::write(secrets.accounts_marker(), "While this file is here, the server has accounts.\n")?;
 

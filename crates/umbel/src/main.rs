@@ -1,5 +1,6 @@
 //! The `umbel` command.
 
+mod campaign;
 mod client;
 mod commands;
 mod doctor;
@@ -10,10 +11,13 @@ mod labels;
 mod logging;
 mod node;
 mod output;
+mod placement;
 mod secrets;
 mod serve;
 mod server_file;
+mod sheet;
 mod signals;
+mod site;
 
 use std::{
     env,
@@ -38,12 +42,17 @@ enum Command {
     Init(init::Args),
     /// Build and submit a Flower app
     Run(run::Args),
+    /// Do many runs of an app from one file, here or under SLURM
+    #[command(subcommand)]
+    Campaign(campaign::Command),
     /// Wait for a run to end, and exit with its outcome
     Wait(runs::WaitArgs),
     /// List runs, newest first
     Runs(runs::ListArgs),
     /// Print a run's log
     Logs(runs::LogsArgs),
+    /// Print the metrics in a run's replies, for each round and node
+    Metrics(metrics::Args),
     /// Stop a run
     Stop(runs::StopArgs),
     /// List nodes, register them, or take one out of service
@@ -90,6 +99,8 @@ impl Command {
             Self::Login(args) => tokens::login(args).await,
             Self::Routes => serve::print_routes().await.map(|()| Status::Completed),
             Self::Run(args) => run::run(args).await,
+            Self::Campaign(command) => command.run().await,
+            Self::Metrics(args) => metrics::run(args).await,
             Self::Wait(args) => runs::wait(args).await,
             Self::Runs(args) => runs::list(args).await,
             Self::Logs(args) => runs::logs(args).await,
@@ -120,7 +131,9 @@ fn main() -> ExitCode {
     let command = Command::from_arguments();
     // Only a server has use for a thread on every core of a large host.
     let mut builder = match command {
-        Command::Serve(_) | Command::Run(_) => tokio::runtime::Builder::new_multi_thread(),
+        Command::Serve(_) | Command::Run(_) | Command::Campaign(_) => {
+            tokio::runtime::Builder::new_multi_thread()
+        }
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let outcome =

@@ -133,7 +133,7 @@ fn published(dir: &std::path::Path, roots: Option<&std::path::Path>) -> io::Resu
 }
 
 fn stop_signal(parent: Option<u32>) -> io::Result<CancellationToken> {
-    let termination = signals::termination()?;
+    let termination = signals::termination_or_warning()?;
     let stop = CancellationToken::new();
     let guard = stop.clone().drop_guard();
     let orphaned = async move {

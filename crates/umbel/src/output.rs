@@ -38,9 +38,16 @@ pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
+    table_of(header, rows)
+}
+
+pub fn table_of(
+    header: impl IntoIterator<Item: AsRef<str>>,
+    rows: impl IntoIterator<Item: IntoIterator<Item = String>>,
+) -> String {
     let mut table = Table::new();
-    table.load_style(NOTHING).set_header(header);
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| one_line(&cell))));
+    table.load_style(NOTHING).set_header(header.into_iter().map(|cell| one_line(cell.as_ref())));
+    table.add_rows(rows.into_iter().map(|row| row.into_iter().map(|cell| one_line(&cell))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt()
 }

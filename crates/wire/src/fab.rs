@@ -14,13 +14,17 @@ const MAX_UNPACKED_BYTES: u128 = 256 << 20;
 const MAX_FILES: usize = 50_000;
 const MAX_PYPROJECT_BYTES: u64 = 1 << 20;
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq)]
 pub struct Manifest {
     /// `publisher/name`
     pub app: String,
     pub version: String,
     /// The keys of `[tool.flwr.app.config]`, nested ones joined with dots.
     pub config_keys: BTreeSet<String>,
+    /// The same, with their values.
+    pub config: toml::Table,
+    /// `[tool.umbel.placement]`
+    pub placement: toml::Table,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -58,6 +62,15 @@ struct Project {
 #[derive(Deserialize)]
 struct Tool {
     flwr: Flwr,
+    #[serde(default)]
+    umbel: Umbel,
+}
+
+/// A misspelt placement must not send the run to any node.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Umbel {
+    placement: toml::Table,
 }
 
 #[derive(Deserialize)]
@@ -104,10 +117,13 @@ impl Manifest {
         }
         let Pyproject { project, tool } = toml::from_str(&text)?;
         let app = tool.flwr.app;
+        let config = flatten(app.config);
         Ok(Self {
             app: format!("{}/{}", app.publisher, project.name),
             version: project.version,
-            config_keys: flatten(app.config).into_iter().map(|(key, _)| key).collect(),
+            config_keys: config.keys().cloned().collect(),
+            config,
+            placement: tool.umbel.placement,
         })
     }
 
@@ -119,6 +135,23 @@ impl Manifest {
         let known = if known.is_empty() { "no keys".to_owned() } else { known.join(", ") };
         Err(FabError::UnknownKey { key: key.to_owned(), known })
     }
+}
+
+/// The files that are in one FAB only, or whose size or checksum differs.
+pub fn changed_files(old: &[u8], new: &[u8]) -> Result<Vec<String>, FabError> {
+    let files = |fab| {
+        let mut zip = zip::ZipArchive::new(Cursor::new(fab))?;
+        let entries = (0..zip.len()).map(|index| {
+            zip.by_index_raw(index).map(|file| (file.name().to_owned(), file.size(), file.crc32()))
+        });
+        entries.collect::<Result<BTreeSet<_>, _>>()
+    };
+    let (old, new) = (files(old).map_err(FabError::NotZip)?, files(new).map_err(FabError::NotZip)?);
+    let mut names: Vec<_> = old.symmetric_difference(&new).map(|file| file.0.clone()).collect();
+    names.dedup();
+    // Flower's own list of the other files.
+    names.retain(|name| !name.starts_with(".info/"));
+    Ok(names)
 }
 
 /// Joins the keys of nested tables with dots, as Flower does for run configs.

@@ -22,6 +22,8 @@ pub enum FaultKind {
     RunOver,
     UnknownRun,
     UnknownNode,
+    UnknownFederation,
+    UnknownCampaign,
     /// The app bundle or its run config cannot be run.
     BadApp,
     AlreadyFinished,
@@ -91,6 +93,8 @@ impl Fault {
             (Forbidden, _) => (Code::PermissionDenied, Http::FORBIDDEN, None),
             (UnknownRun, _) => (Code::NotFound, Http::NOT_FOUND, Some(16)),
             (UnknownNode, _) => (Code::NotFound, Http::NOT_FOUND, Some(24)),
+            (UnknownFederation, _) => (Code::NotFound, Http::NOT_FOUND, Some(2)),
+            (UnknownCampaign, _) => (Code::NotFound, Http::NOT_FOUND, None),
             (BadApp, _) => (Code::FailedPrecondition, Http::PRECONDITION_FAILED, Some(15)),
             (AlreadyFinished, _) => (Code::FailedPrecondition, Http::PRECONDITION_FAILED, Some(18)),
             (Conflict, _) => (Code::FailedPrecondition, Http::PRECONDITION_FAILED, None),

@@ -15,6 +15,8 @@ pub const MAX_HEAD_BYTES: usize = 16 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Message,
+    RecordDict,
+    MetricRecord,
     ConfigRecord,
     /// Any type whose body Umbel has no reason to read.
     Opaque,
@@ -59,6 +61,8 @@ impl Head {
         let kind = match kind {
             "" => return Err(HeadError::Shape),
             "Message" => Kind::Message,
+            "RecordDict" => Kind::RecordDict,
+            "MetricRecord" => Kind::MetricRecord,
             "ConfigRecord" => Kind::ConfigRecord,
             _ => Kind::Opaque,
         };

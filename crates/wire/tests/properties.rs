@@ -152,8 +152,10 @@ proptest! {
         method in methods(),
     ) {
         let fab = pack(pyproject(&name, &config_keys).replace('\n', newline).as_bytes(), method);
-        let expected = Manifest { app: format!("lab/{name}"), version: "1.0".into(), config_keys };
-        prop_assert_eq!(Manifest::read(&fab).unwrap(), expected);
+        let read = Manifest::read(&fab).unwrap();
+        prop_assert_eq!((read.app, &*read.version), (format!("lab/{name}"), "1.0"));
+        prop_assert!(read.config.keys().eq(&config_keys));
+        prop_assert_eq!(read.config_keys, config_keys);
     }
 
     #[test]

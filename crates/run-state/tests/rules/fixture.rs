@@ -246,7 +246,7 @@ impl Story {
 
     pub fn reply_to(&mut self, run: RunId, node: NodeId, answers: MessageId) -> Parcel {
         let parcel = self.model_parcel();
-        let reply = Reply { run, answers, app_error: None, parcel: parcel.clone() };
+        let reply = Reply { run, answers, app_error: None, crashed: false, parcel: parcel.clone() };
         let missing = self.state.reply(node, reply, self.now).unwrap();
         self.store(&parcel, &missing, to_app(run, node, answers));
         parcel

@@ -1,10 +1,12 @@
 //! The rules as stories, one file for each subject, and a simulation that mixes them with faults.
 
+mod campaigns;
 mod collecting;
 mod delivery;
 mod fixture;
 mod nodes;
 mod objects;
+mod placement;
 mod restarts;
 mod roster;
 mod runs;

@@ -59,7 +59,14 @@ pub fn upload(parcel: &Parcel, id: ObjectId, addressing: Addressing) -> Upload {
     let is_root = id == parcel.tree.root();
     let children = parcel.tree.objects().iter().filter(|&&child| is_root && child != id);
     Upload {
-        record: ObjectRecord { run: addressing.run, id, size: 1, place: Place::Row, round: None },
+        record: ObjectRecord {
+            run: addressing.run,
+            id,
+            size: 1,
+            place: Place::Row,
+            round: None,
+            gist: None,
+        },
         children: children.copied().collect(),
         addressing: is_root.then_some(addressing),
     }

@@ -1,11 +1,13 @@
 //! Turns an app folder into a FAB, with the installed `flwr build`.
 //!
-//! That packs every file of certain types below the app, so it is given a copy without Umbel's state.
+//! That packs every file of certain types below the app, so it is given a copy without Umbel's state
+//! and campaign files.
 
 use std::{fs, os::unix::fs::symlink, path::Path, process::Stdio};
 
 use anyhow::Context;
 use tokio::process::Command;
+use umbel_campaign::CampaignFile;
 use walkdir::{DirEntry, WalkDir};
 
 use crate::exit::Status;
@@ -64,7 +66,12 @@ fn stage(app: &Path, staged: &Path, state_dir: &Path) -> anyhow::Result<()> {
         let is_packed =
             entry.path().extension().is_some_and(|end| EXTENSIONS.iter().any(|e| end == *e))
                 || NAMES.iter().any(|name| entry.file_name() == *name);
-        if entry.file_type().is_dir() || !is_packed {
+        // Or a longer sweep would be a changed app.
+        let is_campaign = || {
+            entry.path().extension().is_some_and(|end| end == "toml")
+                && CampaignFile::read(entry.path()).is_ok()
+        };
+        if entry.file_type().is_dir() || !is_packed || is_campaign() {
             continue;
         }
         let copy = staged.join(entry.path().strip_prefix(app)?);

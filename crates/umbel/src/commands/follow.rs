@@ -18,10 +18,10 @@ use crate::{
 pub struct Patience {
     /// Give up after this long with exit status 4; the run goes on
     #[arg(long, value_name = "TIME", value_parser = duration)]
-    timeout: Option<Duration>,
+    pub timeout: Option<Duration>,
     /// How long to wait for a server that has gone away
     #[arg(long, value_name = "TIME", default_value = "30m", value_parser = duration)]
-    reconnect_timeout: Duration,
+    pub reconnect_timeout: Duration,
 }
 
 pub struct Follower<'a> {

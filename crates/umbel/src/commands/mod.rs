@@ -1,8 +1,8 @@
 //! The commands that talk to a server.
 
-mod build;
-mod follow;
-mod local;
+pub mod build;
+pub mod follow;
+pub mod metrics;
 pub mod nodes;
 pub mod run;
 mod run_config;

@@ -10,14 +10,15 @@ use umbel_wire::umbel::{Run, RunRequest, SubmitRunRequest};
 use super::{
     build,
     follow::{Follower, Patience, outcome, verdict},
-    local::Federation,
     run_config,
 };
 use crate::{
     client::{Target, answer},
     exit::Status,
     output::{Format, Output},
+    placement::PlacementFlags,
     signals,
+    site::{self, Site},
 };
 
 #[derive(clap::Args)]
@@ -37,6 +38,8 @@ pub struct Args {
     #[command(flatten)]
     patience: Patience,
     #[command(flatten)]
+    placement: PlacementFlags,
+    #[command(flatten)]
     output: Output,
     #[command(flatten)]
     target: Target,
@@ -55,7 +58,8 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         .keys()
         .try_for_each(|key| manifest.check_override(key))
         .map_err(|error| Status::Usage.because(error))?;
-    let request = SubmitRunRequest { fab: fab.into(), config: config.to_string() };
+    let placement = toml::to_string(&args.placement.placement())?;
+    let request = SubmitRunRequest { fab: fab.into(), config: config.to_string(), placement };
 
     let run = match args.local {
         Some(nodes) => args.run_locally(request, nodes).await?,
@@ -89,7 +93,8 @@ impl Args {
     async fn run_locally(&self, request: SubmitRunRequest, nodes: u16) -> anyhow::Result<Run> {
         let dir = &self.target.dir;
         let termination = signals::termination()?;
-        let mut federation = Federation::start(dir).await?;
+        site::require_flwr()?;
+        let mut site = Site::start(dir, &["--insecure".into()]).await?;
         eprintln!(
             "starting {nodes} SuperNodes; their logs and the server's are in {}",
             dir.display()
@@ -97,8 +102,13 @@ impl Args {
 
         let mut submitted = None;
         let work = async {
-            federation.add_nodes(dir, nodes)?;
-            federation.ready().await?;
+            for partition in 0..nodes.into() {
+                let name = site::local_name(partition);
+                let mut command = site::local_node(dir, &name);
+                command.args(site::supernode_words(partition, nodes.into(), &[]));
+                site.add(name, command)?;
+            }
+            site.ready().await?;
             self.follow(submitted.insert(self.submit(request).await?)).await
         };
         let (result, was_signalled) = tokio::select! {
@@ -115,7 +125,7 @@ impl Args {
             }
             None => None,
         };
-        federation.shut_down("`umbel run --local` ended").await;
+        site.shut_down("`umbel run --local` ended").await;
         stopped.filter(|_| was_signalled).map_or(result, Ok)
     }
 }

@@ -64,14 +64,14 @@ pub async fn wait(WaitArgs { run, patience, output, target }: WaitArgs) -> anyho
 #[derive(clap::Args)]
 pub struct LogsArgs {
     /// The run's id
-    run: String,
+    pub run: String,
     /// Keep printing until the run ends
     #[arg(long, short)]
-    follow: bool,
+    pub follow: bool,
     #[command(flatten)]
-    patience: Patience,
+    pub patience: Patience,
     #[command(flatten)]
-    target: Target,
+    pub target: Target,
 }
 
 pub async fn logs(LogsArgs { run, follow, patience, target }: LogsArgs) -> anyhow::Result<Status> {

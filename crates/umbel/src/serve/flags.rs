@@ -24,6 +24,15 @@ pub struct Flags {
     /// Keep ServerApps from installing the dependencies that their apps declare
     #[arg(long, env = "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION", value_parser = FalseyValueParser::new())]
     pub disable_runtime_dependency_installation: bool,
+    /// Keep none of the metrics that pass through in replies
+    #[arg(long)]
+    no_record_metrics: bool,
+    /// Under another job, the runs that this one leaves unfinished fail as interrupted
+    #[arg(long, hide = true, env = "SLURM_JOB_ID")]
+    job_id: Option<String>,
+    /// A requeued job keeps its id, and its script starts from the top
+    #[arg(long, hide = true, env = "SLURM_RESTART_COUNT")]
+    job_restarts: Option<String>,
     /// Also append the server's log to this file
     #[arg(long, value_name = "FILE")]
     pub log_file: Option<PathBuf>,
@@ -139,8 +148,14 @@ pub struct Timing {
 impl Flags {
     pub fn settings(&self, node_auth: bool) -> Settings {
         let Self { timing, limits, .. } = self;
+        let restart = self.job_restarts.as_ref().map(|count| format!(" (restart {count})"));
         Settings {
             node_auth,
+            record_metrics: !self.no_record_metrics,
+            job: self
+                .job_id
+                .as_ref()
+                .map(|id| format!("SLURM job {id}{}", restart.unwrap_or_default())),
             limits: Limits {
                 nodes: limits.max_nodes,
                 log_bytes: limits.max_log_bytes.0,

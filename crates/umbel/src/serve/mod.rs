@@ -102,6 +102,11 @@ impl Server {
             dir.display()
         );
         record(&coordinator, "started", &cause).await.context("cannot write to the database")?;
+        let begun = coordinator.transact(|state, now| {
+            state.begin_serving(now);
+            Ok(())
+        });
+        begun.await.context("cannot write to the database")?;
         Apis { flags, security: &security, coordinator: &coordinator, instance: &file.instance }
             .serve(listeners, &stop_listening);
         (storage.leave_trail().and_then(|()| file.write(&storage.dir)))

@@ -201,6 +201,12 @@ impl SuperNode {
         self.main.asleep_until = net.within(longest);
         let parcel = net.parcel(to_app(run, self.id.unwrap(), id));
         let app_error = net.chance(0.1).then(|| "it raised".to_owned());
-        self.todo.push_back(NodeRequest::Reply(Reply { run, answers: id, app_error, parcel }));
+        self.todo.push_back(NodeRequest::Reply(Reply {
+            run,
+            answers: id,
+            app_error,
+            crashed: false,
+            parcel,
+        }));
     }
 }

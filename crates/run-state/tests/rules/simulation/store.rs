@@ -82,7 +82,6 @@ impl Store {
     pub fn load(&self) -> Snapshot {
         let is_known = |node: &&NodeRecord| node.state != NodeState::Unregistered;
         Snapshot {
-            credentials: Vec::new(),
             nodes: self.nodes.values().filter(is_known).cloned().collect(),
             runs: self.runs.values().filter(|run| !run.retired).cloned().collect(),
             messages: self.messages.values().filter(|message| !message.closed).cloned().collect(),
@@ -90,6 +89,7 @@ impl Store {
             parcels: self.parcels.values().cloned().collect(),
             objects: self.objects.values().cloned().collect(),
             notices: self.notices.values().cloned().collect(),
+            ..Snapshot::default()
         }
     }
 

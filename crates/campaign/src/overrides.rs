@@ -1,0 +1,68 @@
+//! `lr=0.1,0.01` on the command line.
+
+use std::collections::HashSet;
+
+use serde::de::DeserializeOwned;
+use toml::de::DeValue;
+use umbel_run_state::ConfigValue;
+
+use crate::{
+    Mistake, Origin, Sweep,
+    file::exactly,
+    sweep::{Axis, Setting},
+};
+
+fn as_toml<T: DeserializeOwned>(text: &str) -> Option<T> {
+    exactly(&DeValue::parse(text).ok()?)
+}
+
+/// TOML values, or else bare words, which are text. The brackets of a list may be there.
+fn values(text: &str) -> Result<Vec<ConfigValue>, &'static str> {
+    let text = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+    if let Some(values) = as_toml(&format!("[{text}]")) {
+        return Ok(values);
+    }
+    let words = text.split(',').map(str::trim).map(|word| match as_toml(word) {
+        Some(value) => Ok(value),
+        None if word.is_empty() => Err("a value is missing between two commas"),
+        None if word.contains(['"', '\'']) => Err("quote either all of its text values, or none"),
+        // As in `.5`, which TOML does not take for a number.
+        None => Ok(match word.parse() {
+            Ok(number) if word.trim_start_matches('-').starts_with('.') => {
+                ConfigValue::Float(number)
+            }
+            _ => ConfigValue::Text(word.to_owned()),
+        }),
+    });
+    words.collect()
+}
+
+impl Sweep {
+    /// Replaces the key wherever the file has it. Several values sweep it.
+    pub fn apply(&mut self, text: &str) -> Result<(), Mistake> {
+        let origin = Origin::Override(text.to_owned());
+        let (key, list) =
+            text.split_once('=').ok_or_else(|| origin.mistake("give KEY=VALUE or KEY=A,B,C"))?;
+        let key = key.trim();
+        let values = values(list.trim()).map_err(|text| origin.mistake(text))?;
+        let setting = |value| Setting { key: key.to_owned(), value, origin: origin.clone() };
+        let axis = Axis::new(key, values.into_iter().map(setting).collect(), origin.clone())?;
+
+        self.config.retain(|setting| setting.key != key);
+        if self.runs.iter().flat_map(|run| &run.settings).any(|setting| setting.key == key) {
+            // Runs that differed only in this key are now one.
+            let mut seen = HashSet::new();
+            self.runs.retain_mut(|run| {
+                run.settings.retain(|setting| setting.key != key);
+                let mut pairs: Vec<_> = run.settings.iter().map(|s| (&s.key, &s.value)).collect();
+                pairs.sort_by_key(|&(key, _)| key);
+                seen.insert(format!("{pairs:?}"))
+            });
+        }
+        match self.axes.iter_mut().find(|old| old.key == key) {
+            Some(old) => *old = axis,
+            None => self.axes.push(axis),
+        }
+        Ok(())
+    }
+}

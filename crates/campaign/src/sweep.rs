@@ -1,0 +1,142 @@
+//! From settings and lists of values to one config for each run.
+
+use std::collections::{HashMap, HashSet};
+
+use umbel_run_state::{Config, ConfigValue, MOST_POINTS};
+use umbel_wire::fab::Manifest;
+
+use crate::{Mistake, Origin};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Setting {
+    pub key: String,
+    pub value: ConfigValue,
+    pub origin: Origin,
+}
+
+/// One key with the values to try.
+#[derive(Debug)]
+pub(crate) struct Axis {
+    pub key: String,
+    pub values: Vec<Setting>,
+    origin: Origin,
+}
+
+#[derive(Debug)]
+pub(crate) struct Run {
+    pub settings: Vec<Setting>,
+    pub origin: Origin,
+}
+
+/// Each listed run is done with every combination of the axes' values.
+#[derive(Debug, Default)]
+pub struct Sweep {
+    pub(crate) config: Vec<Setting>,
+    pub(crate) runs: Vec<Run>,
+    pub(crate) axes: Vec<Axis>,
+}
+
+impl Axis {
+    pub fn new(key: &str, values: Vec<Setting>, origin: Origin) -> Result<Self, Mistake> {
+        if values.is_empty() {
+            return Err(origin.mistake(format!("`{key}` has no values, so the sweep has no runs")));
+        }
+        let mut seen = HashSet::new();
+        if let Some(twice) = values.iter().find(|v| !seen.insert(format!("{:?}", v.value))) {
+            return Err(twice.origin.mistake(format!("`{key}` has {} twice", twice.value)));
+        }
+        Ok(Self { key: key.to_owned(), values, origin })
+    }
+}
+
+fn set<'a>(mut config: Config, settings: impl IntoIterator<Item = &'a Setting>) -> Config {
+    config.extend(settings.into_iter().map(|s| (s.key.clone(), s.value.clone())));
+    config
+}
+
+impl Sweep {
+    /// In the file's order, with the last axis changing fastest.
+    pub fn configs(&self) -> Result<Vec<Config>, Mistake> {
+        self.check_size()?;
+        let base = set(Config::new(), &self.config);
+        let mut configs = self.listed(&base)?;
+        for axis in &self.axes {
+            let vary = |config: &Config| -> Vec<_> {
+                axis.values.iter().map(|value| set(config.clone(), [value])).collect()
+            };
+            configs = configs.iter().flat_map(vary).collect();
+        }
+        Ok(configs)
+    }
+
+    fn check_size(&self) -> Result<(), Mistake> {
+        let runs = self.runs.last().map(|last| (self.runs.len(), &last.origin));
+        let factors = || {
+            runs.into_iter().chain(self.axes.iter().map(|axis| (axis.values.len(), &axis.origin)))
+        };
+        let mut size = 1;
+        let Some((_, origin)) = factors().find(|(factor, _)| {
+            size *= factor;
+            size > MOST_POINTS
+        }) else {
+            return Ok(());
+        };
+        let product: Vec<_> = factors().map(|(factor, _)| factor.to_string()).collect();
+        Err(origin.mistake(format!(
+            "the campaign has {} runs; the limit is {MOST_POINTS}",
+            product.join(" × ")
+        )))
+    }
+
+    fn listed(&self, base: &Config) -> Result<Vec<Config>, Mistake> {
+        if self.runs.is_empty() {
+            return Ok(vec![base.clone()]);
+        }
+        let mut seen = HashMap::new();
+        let configs = self.runs.iter().map(|Run { settings, origin }| {
+            if let Some(swept) = settings.iter().find(|s| self.axes.iter().any(|a| a.key == s.key))
+            {
+                let text = format!("`{}` is also under [sweep], which would replace it", swept.key);
+                return Err(swept.origin.mistake(text));
+            }
+            let config = set(base.clone(), settings);
+            match seen.insert(format!("{config:?}"), origin) {
+                None => Ok(config),
+                Some(first) => Err(origin.mistake(format!(
+                    "this run is the same as that of {first}; to repeat one, give each a seed"
+                ))),
+            }
+        });
+        configs.collect()
+    }
+
+    /// Whether the app has every key, and a default of a kind that fits each value.
+    pub fn check(&self, app: &Manifest) -> Result<(), Mistake> {
+        let of_runs = self.runs.iter().flat_map(|run| &run.settings);
+        let of_axes = self.axes.iter().flat_map(|axis| &axis.values);
+        for Setting { key, value, origin } in self.config.iter().chain(of_runs).chain(of_axes) {
+            app.check_override(key).map_err(|error| origin.mistake(error))?;
+            // Apps use `false` and "" for "none", so those defaults say little of the type.
+            let (default, wanted) = match (app.config.get(key), value) {
+                (
+                    Some(default @ (toml::Value::Integer(_) | toml::Value::Float(_))),
+                    ConfigValue::Text(_) | ConfigValue::Bool(_),
+                ) => (default, "a number"),
+                (Some(default @ toml::Value::Boolean(_)), ConfigValue::Text(text))
+                    if text.to_lowercase().parse::<bool>().is_ok() =>
+                {
+                    (default, "true or false, in lower case and without quotes")
+                }
+                _ => continue,
+            };
+            let given = match value {
+                ConfigValue::Text(text) => format!("the text {text:?}"),
+                other => other.to_string(),
+            };
+            return Err(origin.mistake(format!(
+                "`{key}` is {given}, but the app's default is {default}: give {wanted}"
+            )));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,217 @@
+//! A campaign's queue.
+
+use std::num::NonZeroU32;
+
+use umbel_run_state::{PointStatus::*, *};
+
+use crate::fixture::*;
+
+const ID: CampaignId = CampaignId(5);
+
+fn config(pairs: &[(&str, i64)]) -> Config {
+    pairs.iter().map(|&(key, value)| (key.to_owned(), ConfigValue::Integer(value))).collect()
+}
+
+fn plan(seeds: &[i64], policy: Policy) -> Plan {
+    Plan {
+        name: "mia".into(),
+        app: new_run(RunId(2)).app,
+        defaults: config(&[("seed", 0), ("epochs", 1)]),
+        configs: seeds.iter().map(|&seed| config(&[("seed", seed)])).collect(),
+        placement: Placement::default(),
+        policy,
+    }
+}
+
+impl Story {
+    fn plan(&mut self, plan: Plan) {
+        self.act(|state, now| state.plan_campaign(ID, plan, ChangedApp::Refuse, now)).unwrap();
+    }
+
+    fn tally(&self) -> Vec<(PointStatus, usize)> {
+        self.points(ID).map(|point| (point.status, point.attempts.len())).collect()
+    }
+
+    fn standing(&self) -> (CampaignStatus, &str) {
+        let campaign = self.campaign("mia").unwrap();
+        (campaign.status, &campaign.reason)
+    }
+
+    fn next_attempt(&mut self) -> RunId {
+        self.pass(3);
+        let run = self.claimable(self.now)[0];
+        self.launch(run, Claimant::Executor);
+        run
+    }
+
+    fn end(&mut self, run: RunId, outcome: Outcome) {
+        self.act(|state, now| state.report(run, outcome, String::new(), now));
+        self.pass(3);
+    }
+
+    fn attempt(&mut self, outcome: Outcome) {
+        let run = self.next_attempt();
+        self.end(run, outcome);
+    }
+}
+
+fn begun(seeds: &[i64], policy: Policy) -> Story {
+    let mut s = Story::new();
+    s.plan(plan(seeds, policy));
+    s
+}
+
+#[test]
+fn faults_are_retried_as_often_as_allowed_and_an_apps_error_is_not() {
+    let mut s = begun(&[1, 2], Policy { retries: 1, ..Policy::default() });
+    for _ in 0..2 {
+        let run = s.next_attempt();
+        s.running.remove(&run);
+        s.pass(125);
+    }
+    s.attempt(Outcome::Failed);
+    assert_eq!(s.tally(), [(Failed, 2), (Failed, 1)]);
+    assert_eq!(s.standing(), (CampaignStatus::Failed, "2 of 2 runs did not complete"));
+}
+
+#[test]
+fn a_run_that_lost_a_node_counts_only_where_the_policy_allows() {
+    for (require_all_nodes, tally) in [(true, (Running, 2)), (false, (Completed, 1))] {
+        let mut s = begun(&[1], Policy { require_all_nodes, ..Policy::default() });
+        let node = s.named_node("gpu-01");
+        let run = s.next_attempt();
+        s.act(|state, now| state.drain(node, "repairs", now));
+        s.end(run, Outcome::Completed);
+        assert_eq!(s.tally(), [tally]);
+        assert_says(&s.points(ID).next().unwrap().reason, "node gpu-01 is drained");
+    }
+}
+
+#[test]
+fn a_client_apps_error_fails_the_run_for_good_and_its_crash_is_retried() {
+    for (crashed, tally) in [(false, (Failed, 1)), (true, (Running, 2))] {
+        let mut s = begun(&[1], Policy::default());
+        let node = s.named_node("gpu-01");
+        let run = s.next_attempt();
+        let (answers, app_error) = (s.give(run, node), Some("no data".to_owned()));
+        let reply = Reply { run, answers, app_error, crashed, parcel: s.model_parcel() };
+        s.act(|state, now| state.reply(node, reply, now)).unwrap();
+        s.pass(4);
+        assert_says(s.failure(run), "node gpu-01 answered the train message of round 1 with an");
+        assert_eq!(s.tally(), [tally]);
+    }
+}
+
+#[test]
+fn concurrency_max_failures_and_the_run_timeout_hold() {
+    let mut s = begun(
+        &[1, 2, 3, 4],
+        Policy {
+            concurrency: NonZeroU32::new(2).unwrap(),
+            max_failures: NonZeroU32::new(1),
+            run_timeout: Some(Limit(Some(secs(60)))),
+            retries: 0,
+            ..Policy::default()
+        },
+    );
+    assert_eq!(s.claimable(s.now).len(), 2);
+    let hung = s.next_attempt();
+    s.pass(61);
+    assert_says(s.failure(hung), "its run-timeout of 60 s, waiting");
+    s.attempt(Outcome::Completed);
+    let mut tally = s.tally();
+    tally.sort();
+    assert_eq!(tally, [(Queued, 0), (Queued, 0), (Completed, 1), (Failed, 1)]);
+    assert_eq!(s.standing(), (CampaignStatus::Failed, "1 runs failed, and max-failures is 1"));
+}
+
+#[test]
+fn submitting_again_keeps_what_is_done_and_adds_what_is_new() {
+    let mut s = begun(&[1, 2, 3], Policy::default());
+    s.attempt(Outcome::Completed);
+    s.restart_after(secs(5));
+    // The app's default for `epochs` is 1, so the first of these has been done.
+    let mut wider = plan(&[2], Policy::default());
+    wider.configs.extend([1, 2].map(|epochs| config(&[("seed", 1), ("epochs", epochs)])));
+    s.plan(wider);
+    s.attempt(Outcome::Completed);
+    s.attempt(Outcome::Completed);
+    assert_eq!(s.tally(), [(Completed, 1), (Completed, 1), (Queued, 0), (Completed, 1)]);
+    assert_eq!(s.standing().0, CampaignStatus::Completed);
+
+    let mut changed = plan(&[1], Policy::default());
+    changed.app.fab = FabHash([0xee; 32]);
+    let mut submit = |how| s.act(|state, now| state.plan_campaign(ID, changed.clone(), how, now));
+    assert!(matches!(submit(ChangedApp::Refuse), Err(Refusal::AppChanged { .. })));
+    submit(ChangedApp::Redo).unwrap();
+    assert_eq!(s.tally(), [(Running, 2), (Queued, 1), (Queued, 0), (Queued, 1)]);
+}
+
+#[test]
+fn nodes_that_never_come_suspend_the_campaign_and_cost_it_no_run() {
+    let mut s = Story::new();
+    let mut plan = plan(&[1, 2], Policy { retries: 1, ..Policy::default() });
+    plan.placement.wait = Some(Limit(Some(secs(10))));
+    s.plan(plan);
+    s.pass(40);
+    assert_eq!(s.tally(), [(Queued, 2), (Queued, 0)]);
+    assert_eq!(s.standing().0, CampaignStatus::Suspended);
+    assert_says(s.standing().1, "0 of 1 ready");
+}
+
+#[test]
+fn the_end_of_a_job_costs_no_retry_even_if_the_app_hears_of_it_first() {
+    let mut s = Story::new();
+    let plan = plan(&[1], Policy { retries: 0, ..Policy::default() });
+    s.host(Hosting::Gathering);
+    s.plan(plan.clone());
+    s.pass(1);
+    assert_eq!(s.tally(), [(Queued, 0)]);
+    s.host(Hosting::Ready { ends_at: None });
+    let run = s.next_attempt();
+    s.act(|state, now| state.report(run, Outcome::Failed, "SIGTERM".into(), now));
+    s.pass(1);
+    s.act(|state, now| state.stop_hosting("its job got SIGTERM", now));
+    assert_eq!((s.tally(), s.standing().0), (vec![(Queued, 1)], CampaignStatus::Suspended));
+
+    s.host(Hosting::Ready { ends_at: None });
+    s.plan(plan);
+    let run = s.next_attempt();
+    s.restart_after(secs(5));
+    s.act(|state, now| state.begin_serving(now));
+    assert_eq!(s.failure(run), "interrupted: its job ended");
+    s.pass(5);
+    assert_eq!(s.tally(), [(Queued, 2)]);
+}
+
+#[test]
+fn no_run_is_started_that_cannot_finish_in_the_job() {
+    let mut s = Story::new();
+    s.act(|state, now| state.host(Hosting::Ready { ends_at: Some(now + secs(310)) }));
+    s.plan(plan(&[1, 2, 3], Policy::default()));
+    for _ in 0..2 {
+        let run = s.next_attempt();
+        s.pass(100);
+        s.end(run, Outcome::Completed);
+    }
+    assert_eq!(s.tally(), [(Completed, 1), (Completed, 1), (Queued, 0)]);
+    assert_says(s.standing().1, "a run has taken up to 100 s");
+}
+
+#[test]
+fn under_a_new_job_plain_runs_fail_and_a_campaigns_are_redone() {
+    let in_job = |job: &str| Settings { job: Some(job.to_owned()), ..Settings::default() };
+    let mut s = Story::with(in_job("job 1"));
+    s.plan(plan(&[1], Policy { retries: 0, ..Policy::default() }));
+    let plain = s.pending_run();
+    for (job, is_over) in [("job 1", false), ("job 2", true)] {
+        s.act(|state, now| {
+            *state = State::restore(state.snapshot(), in_job(job), now);
+            state.begin_serving(now);
+        });
+        assert_eq!(s.run(plain).unwrap().outcome().is_some(), is_over);
+    }
+    assert_eq!(s.failure(plain), "interrupted: job 1 ended");
+    s.attempt(Outcome::Completed);
+    assert_eq!(s.tally(), [(Completed, 2)]);
+}

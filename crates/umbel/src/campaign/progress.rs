@@ -1,0 +1,189 @@
+//! Follows a campaign: a bar on a terminal, and a line for each thing that happens.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    time::{Duration, Instant},
+};
+
+use chrono::Local;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use umbel_run_state::Span;
+use umbel_wire::umbel::{Campaign, CampaignRequest, CampaignRun, RunRequest};
+
+use super::{results, run::outcome};
+use crate::{
+    client::{Api, Target, answer},
+    commands::follow::Patience,
+    exit::Status,
+    output::one_line,
+};
+
+const POLL: Duration = Duration::from_millis(300);
+/// A wait is told once it has lasted this long, and again each time that it has doubled.
+const FIRST_WORD: Duration = Duration::from_secs(5);
+
+pub struct Progress {
+    bar: ProgressBar,
+    /// As it was submitted.
+    first: Campaign,
+    /// The config keys that tell its runs apart.
+    keys: BTreeSet<String>,
+}
+
+#[derive(Default)]
+struct Seen {
+    status: String,
+    attempts: usize,
+    /// Since when it has had a wait to tell of, and at what age that is told next.
+    wait: Option<(Instant, Duration)>,
+}
+
+/// What has been told so far.
+struct Told {
+    cursor: i64,
+    status: String,
+    runs: HashMap<u32, Seen>,
+    lost_at: Option<Instant>,
+}
+
+fn span(seconds: f64) -> Span {
+    Span(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+}
+
+fn ended(campaign: &Campaign) -> u32 {
+    campaign.completed + campaign.failed + campaign.stopped
+}
+
+fn time_left(campaign: &Campaign) -> String {
+    campaign.seconds_left.map(|left| format!("; about {} left", span(left))).unwrap_or_default()
+}
+
+impl Progress {
+    pub fn new(campaign: &Campaign) -> Self {
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {wide_msg}");
+        let bar = ProgressBar::new(campaign.total.into())
+            .with_style(style.expect("the template is valid"))
+            .with_finish(ProgressFinish::AndClear);
+        let keys = results::varying(&Vec::from_iter(campaign.runs.iter().map(results::config)));
+        let progress = Self { bar, first: campaign.clone(), keys };
+        let Campaign { name, total, .. } = campaign;
+        progress.say(&format!("campaign {name}: {total} runs, {} ended before", ended(campaign)));
+        progress
+    }
+
+    pub fn say(&self, line: &str) {
+        self.bar.suspend(|| eprintln!("{} {}", Local::now().format("%F %T"), one_line(line)));
+    }
+
+    /// Until the campaign has ended or stands still, across restarts of the server.
+    pub async fn follow(&self, target: &Target, patience: Patience) -> anyhow::Result<Status> {
+        let earlier = self.first.runs.iter().map(|run| {
+            let is_running = run.status == "running";
+            let (status, attempts) =
+                (run.status.clone(), run.attempts.len() - usize::from(is_running));
+            let status = if is_running { String::new() } else { status };
+            (run.number, Seen { status, attempts, wait: None })
+        });
+        let (status, runs) = (self.first.status.clone(), earlier.collect());
+        let mut told = Told { cursor: self.first.cursor, status, runs, lost_at: None };
+        let following = async {
+            loop {
+                let error = match self.watch(target, &mut told).await {
+                    Err(error) if Status::of(&error) == Status::Unreachable => error,
+                    other => return other,
+                };
+                if told.lost_at.is_none() {
+                    self.say(&format!("lost the server ({error}); waiting for it to return"));
+                }
+                if told.lost_at.get_or_insert_with(Instant::now).elapsed()
+                    > patience.reconnect_timeout
+                {
+                    return Err(error);
+                }
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        };
+        let limit = patience.timeout.unwrap_or(Duration::MAX);
+        tokio::time::timeout(limit, following).await.unwrap_or(Ok(Status::TimedOut))
+    }
+
+    async fn watch(&self, target: &Target, told: &mut Told) -> anyhow::Result<Status> {
+        let mut api = target.connect().await?.api;
+        loop {
+            let (name, after) = (self.first.name.clone(), told.cursor);
+            let request = CampaignRequest { name, after, metrics: false };
+            let mut campaign = answer(api.get_campaign(request).await)?;
+            // What has ended is told before what started in its place.
+            campaign.runs.sort_by_key(|run| run.status == "running");
+            for run in &campaign.runs {
+                let seen = told.runs.entry(run.number).or_default();
+                self.tell(&mut api, &campaign, run, seen).await?;
+            }
+            (told.cursor, told.lost_at) = (campaign.cursor, None);
+            if let Some(status) = outcome(&campaign) {
+                return Ok(status);
+            }
+            if told.status != campaign.status {
+                self.say(&results::verdict(&campaign));
+                told.status = campaign.status.clone();
+            }
+            self.bar.set_length(campaign.total.into());
+            self.bar.set_position(ended(&campaign).into());
+            let Campaign { status, failed, .. } = &campaign;
+            let failed = if *failed > 0 { format!(", {failed} failed") } else { String::new() };
+            self.bar.set_message(format!("{status}{failed}{}", time_left(&campaign)));
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
+    async fn tell(
+        &self,
+        api: &mut Api,
+        campaign: &Campaign,
+        run: &CampaignRun,
+        seen: &mut Seen,
+    ) -> anyhow::Result<()> {
+        let say = |what: String| {
+            let label = results::label(&results::config(run), &self.keys);
+            let label = if label.is_empty() { label } else { format!(" ({label})") };
+            self.say(&format!(
+                "[{}/{}] run {}{label} {what}",
+                ended(campaign),
+                campaign.total,
+                run.number
+            ));
+        };
+        let is_news = (&seen.status, seen.attempts) != (&run.status, run.attempts.len());
+        for (index, id) in run.attempts.iter().enumerate().skip(seen.attempts) {
+            // An attempt that fails is followed by the next at once, so its end is never seen.
+            if let Some(last) = index.checked_sub(1).filter(|_| seen.status == "running") {
+                let request = RunRequest { run: run.attempts[last].clone() };
+                say(format!("is tried again: {}", answer(api.get_run(request).await)?.details));
+            }
+            let attempt =
+                if index > 0 { format!(", attempt {}", index + 1) } else { String::new() };
+            say(format!("starts as {id}{attempt}"));
+            *seen = Seen { status: "running".to_owned(), attempts: index + 1, wait: None };
+        }
+        let colon = if run.details.is_empty() { "" } else { ": " };
+        match run.status.as_str() {
+            "running" if run.details.is_empty() => seen.wait = None,
+            "running" => {
+                let (since, next) = seen.wait.get_or_insert((Instant::now(), FIRST_WORD));
+                if since.elapsed() >= *next {
+                    *next = (*next * 2).max(Duration::from_mins(1));
+                    say(format!("is {}", run.details));
+                }
+            }
+            _ if !is_news => {}
+            "queued" => say(format!("is queued{colon}{}", run.details)),
+            status => {
+                let took = run.seconds.map(|took| format!(" after {}", span(took)));
+                let (took, left) = (took.unwrap_or_default(), time_left(campaign));
+                say(format!("{status}{took}{left}{colon}{}", run.details));
+            }
+        }
+        seen.status = run.status.clone();
+        Ok(())
+    }
+}

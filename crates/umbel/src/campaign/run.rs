@@ -1,0 +1,154 @@
+//! `umbel campaign run`.
+
+use std::path::PathBuf;
+
+use umbel_campaign::CampaignFile;
+use umbel_run_state::{ChangedApp, Config, Placement};
+use umbel_wire::{
+    fab::Manifest,
+    umbel::{Campaign, SubmitCampaignRequest},
+};
+
+use super::{
+    Located,
+    hosted::{HostFlags, Job},
+    own_dirs,
+    progress::Progress,
+    read_file, results, usage,
+};
+use crate::{
+    client::{Target, answer},
+    commands::{build, follow::Patience},
+    exit::Status,
+    sheet::SheetOutput,
+    signals,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The campaign file
+    file: PathBuf,
+    /// Replace a key wherever the file has it; several values, as in lr=0.1,0.01, sweep it
+    #[arg(value_name = "KEY=VALUES")]
+    overrides: Vec<String>,
+    /// Check the file against the app, list its runs, and start nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Hand the campaign to the server, and do not wait for it
+    #[arg(long, conflicts_with = "hosted")]
+    detach: bool,
+    /// If the app has changed since the campaign began: refuse, keep the old one, mix in the new
+    /// one for the runs that are left, or redo every run
+    #[arg(long, value_name = "refuse|keep|mix|redo", default_value = "refuse")]
+    changed_app: ChangedApp,
+    #[command(flatten)]
+    patience: Patience,
+    #[command(flatten)]
+    output: SheetOutput,
+    #[command(flatten)]
+    host: HostFlags,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<Status> {
+    let mut file = read_file(&args.file)?;
+    args.overrides.iter().try_for_each(|text| file.sweep.apply(text)).map_err(usage)?;
+    let configs = file.sweep.configs().map_err(usage)?;
+    if args.dry_run {
+        args.build(&file).await?;
+        eprintln!("campaign {} has {} runs; none was started", file.name, configs.len());
+        return results::print_plan(&configs, args.output).map(|()| Status::Completed);
+    }
+
+    let (campaign, status) = match args.host.job().await? {
+        Some(job) => args.run_hosted(job, &file, &configs).await?,
+        None => args.run_on_server(&file, &configs).await?,
+    };
+    results::print(&campaign, args.output)?;
+    eprintln!("{}", results::verdict(&campaign));
+    Ok(status)
+}
+
+/// `None` while the campaign may go on by itself.
+pub fn outcome(campaign: &Campaign) -> Option<Status> {
+    match campaign.status.as_str() {
+        "completed" => Some(Status::Completed),
+        "failed" => Some(Status::Failed),
+        "cancelled" => Some(Status::Stopped),
+        "suspended" => Some(Status::TimedOut),
+        _ => None,
+    }
+}
+
+impl Args {
+    /// The FAB, and the placement together with the app's own.
+    async fn build(&self, file: &CampaignFile) -> anyhow::Result<(Vec<u8>, Placement)> {
+        let at_app = |error: &dyn std::fmt::Display| usage(file.app_origin.mistake(error));
+        let fab = build::fab(&file.app, &self.target.dir).await.map_err(|error| {
+            if Status::of(&error) == Status::Usage { at_app(&error) } else { error }
+        })?;
+        let manifest = Manifest::read(&fab).map_err(|error| at_app(&error))?;
+        file.sweep.check(&manifest).map_err(usage)?;
+        let placement = umbel_coordinator::place(file.placement.clone(), &manifest);
+        Ok((fab, placement.map_err(|error| at_app(&error))?))
+    }
+
+    fn request(
+        &self,
+        file: &CampaignFile,
+        configs: &[Config],
+        (fab, placement): (Vec<u8>, Placement),
+    ) -> anyhow::Result<SubmitCampaignRequest> {
+        Ok(SubmitCampaignRequest {
+            name: file.name.clone(),
+            fab: fab.into(),
+            configs: configs.iter().map(toml::to_string).collect::<Result<_, _>>()?,
+            placement: toml::to_string(&placement)?,
+            policy: toml::to_string(&file.policy)?,
+            changed_app: self.changed_app.to_string(),
+        })
+    }
+
+    async fn run_on_server(
+        &self,
+        file: &CampaignFile,
+        configs: &[Config],
+    ) -> anyhow::Result<(Campaign, Status)> {
+        let Located { name, target, has_own_dir } =
+            Located::by_name(file.name.clone(), &self.target);
+        // A missing server is told before the build, which takes a while.
+        let mut client = target.connect().await.map_err(|error| {
+            let began = if has_own_dir { ", as this campaign did before" } else { "" };
+            Status::of(&error).because(format!("{error}; --local N or --slurm starts one{began}"))
+        })?;
+        let request = self.request(file, configs, self.build(file).await?)?;
+        let termination = signals::termination()?;
+        let campaign = answer(client.api.submit_campaign(request).await)?;
+        if self.detach {
+            return Ok((campaign, Status::Completed));
+        }
+        let progress = Progress::new(&campaign);
+        let status = tokio::select! {
+            status = progress.follow(&target, self.patience) => status?,
+            signal = termination => return Err(Status::Stopped.because(format!(
+                "stopped by {signal}; the campaign goes on in the server until `umbel campaign cancel {name}`"
+            ))),
+        };
+        drop(progress);
+        Ok((results::fetch(&target, &name).await?, status))
+    }
+
+    async fn run_hosted(
+        &self,
+        job: Job,
+        file: &CampaignFile,
+        configs: &[Config],
+    ) -> anyhow::Result<(Campaign, Status)> {
+        let (fab, placement) = self.build(file).await?;
+        let request = self.request(file, configs, (fab, job.fit(placement)?))?;
+        crate::serve::storage::create_dir(&self.target.dir)?;
+        let dir = own_dirs(&self.target).join(&file.name);
+        self.host.run(job, &self.target.at(dir), request, self.patience).await
+    }
+}
