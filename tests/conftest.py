@@ -8,7 +8,7 @@ from harness import RELEASES, Cluster, Sandbox  # noqa: E402
 from harness.postgres import fresh_database  # noqa: E402
 
 # Each is a marker, and an option that includes the tests which bear it.
-OPTIONAL_SUITES = ("nginx", "oidc", "postgres", "root", "slow")
+OPTIONAL_SUITES = ("nginx", "oidc", "postgres", "root", "slow", "slurm")
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=str)
