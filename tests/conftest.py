@@ -6,9 +6,10 @@ pytest.register_assert_rewrite("harness")
 
 from harness import RELEASES, Cluster, Sandbox  # noqa: E402
 from harness.postgres import fresh_database  # noqa: E402
+from harness.s3 import Bucket  # noqa: E402
 
 # Each is a marker, and an option that includes the tests which bear it.
-OPTIONAL_SUITES = ("nginx", "oidc", "postgres", "root", "slow", "slurm")
+OPTIONAL_SUITES = ("nginx", "oidc", "postgres", "root", "s3", "slow", "slurm")
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=str)
@@ -47,6 +48,11 @@ def database_flags(request):
     if request.param == "sqlite":
         return []
     return ["--database", request.getfixturevalue("postgres_url")]
+
+
+@pytest.fixture
+def bucket(sandbox):
+    return Bucket(sandbox)
 
 
 def pytest_addoption(parser):

@@ -31,6 +31,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .message_attribute(".umbel.v1", "#[derive(serde::Serialize)]")
         .field_attribute("SubmitRunRequest.fab", "#[serde(skip)]")
         .field_attribute("SubmitCampaignRequest.fab", "#[serde(skip)]")
+        .field_attribute("ArchivePiece.data", "#[serde(skip)]")
         .compile_fds(protox::compile(UMBEL, [ROOT])?)?;
     Ok(())
 }

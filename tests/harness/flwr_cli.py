@@ -49,6 +49,10 @@ class Flwr:
     def stop(self, run, *flags):
         return self._call("stop", run, *self._server(), *flags)
 
+    def pull(self, run):
+        words = [run] if self._release.speaks_http else ["--run-id", run]
+        return self._call("pull", *words, *self._server())
+
     def build(self, app):
         """Return the path of the app's FAB."""
         out = self._sandbox.dir(f"{self._name}-fabs/{app.name}")

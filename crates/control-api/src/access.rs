@@ -19,6 +19,12 @@ pub struct Guarded {
 /// What a handler is given of the API.
 pub type This = Arc<Guarded>;
 
+impl Guarded {
+    pub fn new(control: &Arc<Control>, needs: Option<AccountRole>) -> Self {
+        Self { control: control.clone(), needs }
+    }
+}
+
 impl Deref for Guarded {
     type Target = Control;
 
@@ -61,7 +67,7 @@ pub fn routes(
     service: &'static str,
     needs: Option<AccountRole>,
 ) -> Routes<Guarded> {
-    Routes::new(Arc::new(Guarded { control: control.clone(), needs }), service)
+    Routes::new(Arc::new(Guarded::new(control, needs)), service)
 }
 
 impl Api for Guarded {

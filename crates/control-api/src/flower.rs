@@ -48,7 +48,7 @@ pub fn router(control: &Arc<Control>) -> Router {
 }
 
 /// Over gRPC, the command recognises a missing run by this exact text.
-fn reword(protocol: Protocol) -> impl Fn(Fault) -> Fault {
+pub fn reword(protocol: Protocol) -> impl Fn(Fault) -> Fault {
     move |fault| match (fault.kind, protocol) {
         (FaultKind::UnknownRun, Protocol::Grpc) => Fault::new(fault.kind, "Run ID not found"),
         _ => fault,

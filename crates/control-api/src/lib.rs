@@ -5,13 +5,16 @@ mod averages;
 mod campaigns;
 mod federations;
 mod flower;
+mod links;
 mod operator;
 mod sign_in;
+mod storage;
 mod views;
 mod why;
 
 use std::sync::Arc;
 
+pub use links::LinkBase;
 pub use sign_in::SignIn;
 use umbel_coordinator::Coordinator;
 use umbel_run_state::{Config, Placement, RunId};
@@ -37,8 +40,14 @@ pub struct Control {
 
 impl Control {
     pub fn router(self) -> Router {
+        self.router_with(LinkBase::Dialled { tls: false })
+    }
+
+    pub fn router_with(self, links: LinkBase) -> Router {
         let control = Arc::new(self);
-        flower::router(&control).merge(&operator::router(&control))
+        flower::router(&control)
+            .merge(&operator::router(&control))
+            .merge(&storage::router(&control, links))
     }
 
     async fn submit(

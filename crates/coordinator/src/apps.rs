@@ -8,7 +8,7 @@ use umbel_run_state::{
 };
 use umbel_wire::{Fault, object::digest};
 
-use crate::{Coordinator, notices};
+use crate::{Coordinator, notices, objects::blobs_in};
 
 /// A secret. It has no `Debug` or `Display`, so that it cannot slip into a log.
 pub struct Token(pub String);
@@ -81,7 +81,7 @@ impl Coordinator {
         let breather = Duration::from_micros(10) * ids.len() as u32;
         let asked_at = self.now();
         loop {
-            let mut held = None;
+            let (mut held, mut blobs) = (None, Vec::new());
             let tentative = self.apply(|live, now| {
                 let run = live.state.admit_app(proof, now)?;
                 let answers = match live.state.replies(run, &ids, asked_at, now)? {
@@ -93,7 +93,10 @@ impl Coordinator {
                 };
                 let parcels = answers.into_iter().map(|(position, answer)| {
                     let (error, answers) = match answer {
-                        Answer::Reply(parcel) => return parcel,
+                        Answer::Reply(parcel) => {
+                            blobs.extend(blobs_in(&mut live.state, run, &parcel));
+                            return parcel;
+                        }
                         Answer::Error(error) => (error, ids[position]),
                         Answer::Unknown => (notices::unknown_message(now), None),
                     };
@@ -103,7 +106,13 @@ impl Coordinator {
                 });
                 Ok(parcels.collect())
             });
-            let Some((wakeup, until)) = held else { return tentative.committed().await };
+            let Some((wakeup, until)) = held else {
+                let parcels = tentative.committed().await?;
+                match self.are_intact(blobs).await? {
+                    true => return Ok(parcels),
+                    false => continue,
+                }
+            };
             if breather >= Duration::from_millis(1) {
                 tokio::time::sleep(breather).await;
             }

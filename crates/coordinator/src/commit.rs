@@ -33,6 +33,7 @@ impl Committer {
         let outcome = tokio::select! {
             outcome = self.commit_until(&stop) => outcome,
             never = tick(&coordinator) => never,
+            never = coordinator.keep_up() => never,
         };
         coordinator.go_down(&Fault::unavailable("the server is shutting down"));
         self.writer.close().await;
@@ -97,6 +98,7 @@ impl Committer {
             doubtful.retain(|name| !kept.contains(name));
             live.contents = Default::default();
             live.new_fabs.clear();
+            live.removals.clear();
             live.down = None;
             live.waiters.clear();
         });
@@ -156,7 +158,8 @@ impl Coordinator {
         let contents = live.contents.take_for(&changes);
         let receipt = mem::take(&mut live.next);
         live.in_flight = Some(receipt.clone());
-        Some((Batch { changes, contents, fabs: mem::take(&mut live.new_fabs) }, receipt))
+        let (fabs, removals) = (mem::take(&mut live.new_fabs), mem::take(&mut live.removals));
+        Some((Batch { changes, contents, fabs, removals }, receipt))
     }
 
     /// Fails everything that waits for a commit, and whatever comes next.
@@ -169,7 +172,7 @@ impl Coordinator {
         live.waiters.clear();
     }
 
-    fn delete_blobs(&self, names: Vec<BlobName>) {
+    pub(crate) fn delete_blobs(&self, names: Vec<BlobName>) {
         if let Some(blobs) = self.blobs.clone().filter(|_| !names.is_empty()) {
             tokio::task::spawn_blocking(move || {
                 names.into_iter().for_each(|name| blobs.delete(name))

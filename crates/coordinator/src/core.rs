@@ -6,10 +6,10 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce, oneshot};
 use umbel_run_state::{FabHash, FederationId, Refusal, State, Time, Topic};
-use umbel_store::{Blobs, History};
+use umbel_store::{Blobs, History, Removal};
 use umbel_wire::Fault;
 
-use crate::{Clock, fault, objects::Contents};
+use crate::{Clock, fault, objects::Contents, upkeep::Upkeep};
 
 /// Settled when a batch has been committed, or has failed to be.
 pub(crate) type Receipt = Arc<SetOnce<Result<(), Fault>>>;
@@ -24,6 +24,7 @@ pub struct Shared {
     pub(crate) history: History,
     /// Absent where the state is only being read.
     pub(crate) blobs: Option<Blobs>,
+    pub(crate) upkeep: Option<Upkeep>,
     pub(crate) has_changes: Notify,
     /// FABs of recent runs, since every node asks for the same one at once.
     pub(crate) fabs: tokio::sync::Mutex<Vec<(FabHash, Bytes)>>,
@@ -43,6 +44,7 @@ pub(crate) struct Live {
     /// The size of the objects that are being uploaded.
     pub reserved_bytes: u64,
     pub new_fabs: HashMap<FabHash, Bytes>,
+    pub removals: Vec<Removal>,
     /// For the changes that are in memory only.
     pub next: Receipt,
     /// For the batch that is being written.
@@ -92,19 +94,34 @@ impl<T> Tentative<T> {
 }
 
 impl Coordinator {
-    pub(crate) fn new(state: State, clock: Clock, history: History, blobs: Option<Blobs>) -> Self {
+    pub(crate) fn new(
+        state: State,
+        clock: Clock,
+        history: History,
+        stores: Option<(Blobs, Upkeep)>,
+    ) -> Self {
+        let (blobs, upkeep) = stores.unzip();
         let live = Live {
             state,
             contents: Contents::default(),
             reserved_bytes: 0,
             new_fabs: HashMap::new(),
+            removals: Vec::new(),
             next: Receipt::default(),
             in_flight: None,
             down: None,
             waiters: HashMap::new(),
         };
         let (has_changes, fabs) = Default::default();
-        Self(Arc::new(Shared { live: Mutex::new(live), clock, history, blobs, has_changes, fabs }))
+        Self(Arc::new(Shared {
+            live: Mutex::new(live),
+            clock,
+            history,
+            blobs,
+            upkeep,
+            has_changes,
+            fabs,
+        }))
     }
 
     pub fn now(&self) -> Time {

@@ -36,3 +36,8 @@ pub fn fault(refusal: Refusal) -> Fault {
 pub fn store_fault(error: umbel_store::Error) -> Fault {
     Fault::unavailable(format!("the server cannot use its database: {error}"))
 }
+
+/// So is trouble with the disk or the bucket.
+pub fn files_fault(error: umbel_store::Error) -> Fault {
+    Fault::unavailable(format!("the server cannot use its files: {error}"))
+}

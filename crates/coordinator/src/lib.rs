@@ -12,14 +12,16 @@ mod objects;
 mod runs;
 mod startup;
 mod submission;
+mod upkeep;
 
 pub use self::core::{Coordinator, new_federation_id};
 pub use apps::{Claimed, Token};
 pub use clock::Clock;
 pub use commit::Committer;
-pub use faults::{fault, store_fault};
+pub use faults::{fault, files_fault, store_fault};
 pub use nodes::{NodeCaller, unseen_node};
 pub use objects::{BlobDraft, Content, Incoming, ObjectCaller, ROW_BYTES};
 pub use runs::RunView;
 pub use submission::{NewCampaign, place};
-pub use umbel_store::EventFilter;
+pub use umbel_store::{EventFilter, Listing};
+pub use upkeep::Pruned;

@@ -3,20 +3,20 @@
 use std::{
     collections::HashMap,
     fs::File,
-    io::{self, ErrorKind, Write},
+    io::{self, Write},
     mem,
     sync::Arc,
 };
 
 use bytes::Bytes;
 use umbel_run_state::{
-    Addressing, AppProof, BlobName, Changes, Gist, Need, ObjectId, ObjectRecord, Party, Place,
-    Refusal, RunId, Source, State, Time, Upload,
+    Addressing, AppProof, BlobName, Changes, Gist, Need, ObjectId, ObjectRecord, Parcel, Party,
+    Place, Refusal, RunId, Source, State, Time, Upload,
 };
 use umbel_store::Blobs;
 use umbel_wire::Fault;
 
-use crate::{Coordinator, NodeCaller, store_fault};
+use crate::{Coordinator, NodeCaller, files_fault, store_fault};
 
 /// Objects up to this size are kept in their rows.
 pub const ROW_BYTES: usize = 32 << 10;
@@ -120,12 +120,13 @@ impl Drop for Reservation<'_> {
 }
 
 impl Coordinator {
-    fn blobs(&self) -> Result<&Blobs, Fault> {
+    pub(crate) fn blobs(&self) -> Result<&Blobs, Fault> {
         self.blobs.as_ref().ok_or_else(|| Fault::unavailable("no server is running"))
     }
 
     pub fn draft_blob(&self) -> Result<BlobDraft, Fault> {
-        Ok(BlobDraft { blobs: self.blobs()?.clone(), name: Blobs::fresh_name(), file: None })
+        let blobs = self.blobs()?.clone();
+        Ok(BlobDraft { name: blobs.new_name(), blobs, file: None })
     }
 
     /// `None` for an object that nobody wants, which takes no space.
@@ -167,7 +168,13 @@ impl Coordinator {
         let Incoming { id, mut content, children, addressing, round, gist } = incoming;
         let (size, place) = match &content {
             Content::Bytes(bytes) => (bytes.len() as u64, Place::Row),
-            Content::Blob { size, blob } => (*size, Place::Blob(blob.name)),
+            Content::Blob { size, blob } => {
+                blob.blobs.publish(blob.name, *size).await.map_err(|error| {
+                    tracing::error!("cannot write a blob: {error}; the caller is told to retry");
+                    files_fault(error)
+                })?;
+                (*size, Place::Blob(blob.name))
+            }
         };
         let tentative = self.apply(|live, now| {
             let (party, run) = caller.admit(&mut live.state, now)?;
@@ -211,30 +218,68 @@ impl Coordinator {
                 self.history.object(run, id).await.map_err(store_fault)?.map(Content::Bytes)
             }
             Place::Blob(name) => {
-                self.open_blob(name, size).await?.map(|blob| Content::Blob { size, blob })
+                let found = self.blobs()?.find(name, id, size).await.map_err(files_fault)?;
+                found.map(|blob| Content::Blob { size, blob })
             }
         };
         if content.is_some() {
             return Ok(content);
         }
         // Either it was freed just now, or it is lost. The caller's retry gets the true answer.
-        self.transact(|state, now| {
-            state.object_damaged(run, id, place, "its bytes are missing", now);
-            Ok(())
-        })
-        .await?;
+        self.give_up(run, id, place).await?;
         Err(Fault::unavailable(format!("object {id} went away while it was being read")))
     }
 
-    async fn open_blob(&self, name: BlobName, size: u64) -> Result<Option<File>, Fault> {
+    /// Whether the blobs of a reply are all there. One that is not makes it an error reply.
+    ///
+    /// This comes before the reply is handed out, because an older ServerApp dies of an object
+    /// that is not found.
+    pub(crate) async fn are_intact(&self, wanted: Vec<WantedBlob>) -> Result<bool, Fault> {
+        if wanted.is_empty() {
+            return Ok(true);
+        }
         let blobs = self.blobs()?.clone();
-        let open = move || match blobs.read(name) {
-            Ok(file) => Ok((file.metadata()?.len() == size).then_some(file)),
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(error),
-        };
-        let opened = tokio::task::spawn_blocking(open).await.map_err(io::Error::other).flatten();
-        opened
-            .map_err(|error| Fault::unavailable(format!("the server cannot read a blob: {error}")))
+        let absent = tokio::task::spawn_blocking(move || {
+            wanted.into_iter().filter(|blob| !blobs.is_here(blob.name, blob.size)).collect()
+        });
+        let absent: Vec<_> = absent.await.map_err(Fault::unavailable)?;
+        let mut are_intact = true;
+        for WantedBlob { run, id, name, size } in absent {
+            if self.blobs()?.find(name, id, size).await.map_err(files_fault)?.is_none() {
+                self.give_up(run, id, Place::Blob(name)).await?;
+                are_intact = false;
+            }
+        }
+        Ok(are_intact)
     }
+
+    /// Changes nothing if the object was freed just now.
+    async fn give_up(&self, run: RunId, id: ObjectId, place: Place) -> Result<(), Fault> {
+        let damaged = self.transact(|state, now| {
+            state.object_damaged(run, id, place, "its bytes are missing or have changed", now);
+            Ok(())
+        });
+        damaged.await
+    }
+}
+
+pub(crate) struct WantedBlob {
+    run: RunId,
+    id: ObjectId,
+    name: BlobName,
+    size: u64,
+}
+
+/// The blobs of a reply.
+pub(crate) fn blobs_in<'a>(
+    state: &'a mut State,
+    run: RunId,
+    reply: &'a Parcel,
+) -> impl Iterator<Item = WantedBlob> {
+    reply.tree.objects().iter().filter_map(move |&id| match state.locate(Party::App, run, id) {
+        Ok(Source::Stored { size, place: Place::Blob(name) }) => {
+            Some(WantedBlob { run, id, name, size })
+        }
+        _ => None,
+    })
 }

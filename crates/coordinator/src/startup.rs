@@ -1,15 +1,16 @@
 //! Loads the state.
 
 use std::{
+    collections::HashSet,
     io::{self, BufRead, BufReader},
     path::Path,
 };
 
 use sha2::{Digest, Sha256};
 use umbel_run_state::{BlobName, ObjectId, Place, Settings, State};
-use umbel_store::{Blobs, Database, Error, History, Writer};
+use umbel_store::{Blobs, Database, Error, History, Stores, Writer};
 
-use crate::{Clock, Committer, Coordinator, commit::blobs_of};
+use crate::{Clock, Committer, Coordinator, commit::blobs_of, upkeep::Upkeep};
 
 impl Coordinator {
     /// Takes the database. Nothing is committed until the [`Committer`] runs.
@@ -18,13 +19,24 @@ impl Coordinator {
         blob_dir: &Path,
         settings: Settings,
     ) -> Result<(Self, Committer), Error> {
-        let writer = Writer::open(database).await?;
+        let dir = blob_dir.with_file_name("");
+        let stores = Stores { dir, blob_dir: blob_dir.to_owned(), bucket: None, retention: None };
+        Self::open_with(Writer::open(database).await?, &stores, settings).await
+    }
+
+    pub async fn open_with(
+        writer: Writer,
+        stores: &Stores,
+        settings: Settings,
+    ) -> Result<(Self, Committer), Error> {
         let history = writer.history();
         let snapshot = history.snapshot().await?;
-        let blobs = Blobs::open(blob_dir)?;
+        let blobs = stores.blobs()?;
 
-        // Blobs are written and not synced, so a power cut may have damaged any of them.
-        let damaged: Vec<_> = (snapshot.objects.iter())
+        // Blobs are written and not synced, so a power cut may have damaged any of them. With a
+        // bucket the files are only a cache, which starts empty and checks what it takes in.
+        let is_cache = stores.bucket.is_some();
+        let damaged: Vec<_> = (snapshot.objects.iter().filter(|_| !is_cache))
             .filter_map(|object| match object.place {
                 Place::Blob(name) => Some((object.clone(), verify(&blobs, name, object.id).err()?)),
                 Place::Row => None,
@@ -32,7 +44,7 @@ impl Coordinator {
             .collect();
         let clock = Clock::start();
         let mut state = State::restore(snapshot, settings, clock.now());
-        blobs.sweep(&blobs_of(&state))?;
+        blobs.sweep(&if is_cache { HashSet::new() } else { blobs_of(&state) })?;
         for (object, error) in damaged {
             state.object_damaged(
                 object.run,
@@ -43,7 +55,7 @@ impl Coordinator {
             );
         }
 
-        let coordinator = Self::new(state, clock, history, Some(blobs));
+        let coordinator = Self::new(state, clock, history, Some((blobs, Upkeep::new(stores))));
         Ok((coordinator.clone(), Committer { coordinator, writer }))
     }
 

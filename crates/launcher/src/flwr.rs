@@ -38,7 +38,8 @@ pub struct ServerAppCommand {
 impl ServerAppCommand {
     /// Asks the program on `PATH`, unless that is the one already `known`.
     pub async fn find(known: Option<Self>) -> Result<Self, String> {
-        let program = find_on_path(PROGRAM).ok_or_else(|| {
+        // Absolute, since a ServerApp may be started in its output folder.
+        let program = find_on_path(PROGRAM).and_then(|found| std::path::absolute(found).ok()).ok_or_else(|| {
             format!("{PROGRAM} is not on the server's PATH; install flwr and start the server in that environment")
         })?;
         let installed_at = program.metadata().and_then(|meta| meta.modified()).ok();

@@ -72,9 +72,9 @@ impl Launcher {
                 _ = self.shutdown.wait() => break,
                 claimed = self.claim() => claimed,
             };
-            if let Some(Claimed { run, token }) = claimed {
-                watched
-                    .insert(run.id, watchers.spawn(self.clone().attend(run.id, Some(token))).id());
+            if let Some(claimed) = claimed {
+                let run = claimed.run.id;
+                watched.insert(run, watchers.spawn(self.clone().attend(run, Some(claimed))).id());
             }
         }
         watchers.join_all().await;

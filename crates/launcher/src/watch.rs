@@ -16,7 +16,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
-use umbel_coordinator::Token;
+use umbel_coordinator::Claimed;
 use umbel_process::{Exit, Process, Signal};
 use umbel_run_state::{Blame, Outcome, Phase, RunId, Span, State, Time};
 use umbel_runtime_api::{Runtime, Scope};
@@ -32,6 +32,7 @@ use crate::{
 const WIND_DOWN: Duration = Duration::from_secs(60);
 /// The same, when the server is shutting down.
 const HASTY_WIND_DOWN: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_mins(1);
 const POLL: Duration = Duration::from_millis(200);
 const OUTSIDE_SIGNALS: [Signal; 4] = [Signal::TERM, Signal::KILL, Signal::INT, Signal::HUP];
 
@@ -62,19 +63,19 @@ impl Shim {
 }
 
 impl Launcher {
-    /// Starts the run's ServerApp if there is a token for it, and adopts it otherwise.
-    pub(crate) async fn attend(self: Arc<Self>, run: RunId, token: Option<Token>) {
+    /// Starts the run's ServerApp if it has just been claimed, and adopts it otherwise.
+    pub(crate) async fn attend(self: Arc<Self>, run: RunId, claimed: Option<Claimed>) {
         let files = AppFiles::new(&self.options.dir, run);
-        if token.is_none()
+        if claimed.is_none()
             && files.read::<Processes>().is_none()
             && files.read::<Ending>().is_none()
         {
             let _ = fs::remove_dir_all(&files.dir);
             return self.never_started(run).await;
         }
-        let found = match token {
-            Some(token) => tokio::select! {
-                started = self.start(run, &files, &token) => {
+        let found = match claimed {
+            Some(claimed) => tokio::select! {
+                started = self.start(&claimed, &files) => {
                     started.map_err(|cause| format!("its ServerApp could not be started: {cause}"))
                 }
                 // Only the look at the installed flwr takes time, and it starts nothing.
@@ -96,10 +97,26 @@ impl Launcher {
                 spawn_blocking(move || umbel_process::end(|| processes.app.tree(), Duration::ZERO))
                     .await;
         }
-        // The exit status stays on disk until the run's end is stored.
-        if self.coordinator.has_ended(run, Duration::ZERO).await == Ok(true) {
+        // These files make the next server take over, until the outputs and the run's end are stored.
+        if self.put_outputs_away(run).await
+            && self.coordinator.has_ended(run, Duration::ZERO).await == Ok(true)
+        {
             let _ = fs::remove_dir_all(&files.dir);
         }
+    }
+
+    /// Keeps trying, unless the server shuts down.
+    async fn put_outputs_away(&self, run: RunId) -> bool {
+        let Ok(outputs) = self.coordinator.outputs() else { return false };
+        let mut pause = RETRY;
+        while let Err(error) = outputs.put_away(run).await {
+            tracing::error!("cannot store the outputs of run {run}, and will try again: {error}");
+            if timeout(pause, self.shutdown.wait()).await.is_ok() {
+                return false;
+            }
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+        true
     }
 
     async fn never_started(&self, run: RunId) {
@@ -114,25 +131,32 @@ impl Launcher {
 
     async fn start(
         &self,
-        run: RunId,
+        claimed: &Claimed,
         files: &AppFiles,
-        token: &Token,
     ) -> Result<(Shim, Option<TcpListener>), String> {
         let command = {
             let mut known = self.flwr.lock().await;
             let found = ServerAppCommand::find(known.take()).await?;
             known.insert(found).clone()
         };
+        let outputs = self.coordinator.outputs().map_err(|fault| fault.message)?;
+        let (run, token) = (claimed.run.id, &claimed.token);
         let spawn = || {
             let listener = umbel_transport::bind((Ipv4Addr::LOCALHOST, 0).into())?;
             let address = listener.local_addr()?;
             files.create()?;
+            let run_dir = outputs.create(run)?;
             fs::write(files.token(), &token.0)?;
             files.write(&Launch { address, boot: this_boot() })?;
             let watch_lock = files.watch_lock()?;
             watch_lock.lock()?;
             // This path still works after an upgrade has replaced the file.
-            let child = Command::new("/proc/self/exe")
+            let mut shim = Command::new("/proc/self/exe");
+            // The ServerApp inherits the shim's working directory and variables.
+            if claimed.run.terms.chdir {
+                shim.current_dir(&run_dir);
+            }
+            let child = shim
                 .arg0("umbel")
                 .arg("shim")
                 .arg(&self.options.dir)
@@ -144,6 +168,8 @@ impl Launcher {
                     &files.token(),
                     self.options.install_dependencies,
                 ))
+                .env("UMBEL_RUN_DIR", &run_dir)
+                .env_remove("UMBEL_S3_SECRET_ACCESS_KEY")
                 .process_group(0)
                 .stdin(Stdio::null())
                 .stdout(Stdio::null())

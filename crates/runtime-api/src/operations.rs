@@ -8,10 +8,12 @@ use umbel_edge as edge;
 use umbel_run_state::{AppProof, Claimant, Outcome, Refusal, RunId};
 use umbel_wire::{Fault, SERVER_NODE_ID, flower::*};
 
-use crate::Runtime;
+use crate::{Runtime, Scope};
 
 /// Short, because a SuperExec does its other work between these calls.
 pub const CLAIM_HOLD: Duration = Duration::from_secs(10);
+/// A newer ServerApp kills itself 5 s after it has begun to exit, whether or not it has been heard.
+const OUTPUTS_HOLD: Duration = Duration::from_secs(1);
 const MAX_DETAILS_BYTES: usize = 4000;
 
 impl Runtime {
@@ -63,6 +65,13 @@ impl Runtime {
     ) -> Result<Empty, Fault> {
         let outcome: Outcome = outcome.parse().map_err(Fault::malformed)?;
         details.truncate(details.floor_char_boundary(MAX_DETAILS_BYTES));
+        if let Scope::Private { run, .. } = self.scope {
+            // So that whoever hears of the end finds the outputs stored. The launcher does it again
+            // when the process has gone, and reports any trouble.
+            let outputs = self.coordinator.outputs()?.clone();
+            let securing = tokio::spawn(async move { outputs.secure(run).await });
+            let _ = tokio::time::timeout(OUTPUTS_HOLD, securing).await;
+        }
         let done = self.coordinator.as_app(proof, |state, run, now| {
             state.report(run, outcome, details, now);
             Ok(Empty {})

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use umbel_run_state::{Changes, FabHash, ObjectId, RunId};
 
 use crate::{
-    campaign_rows,
+    Removal, campaign_rows,
     rows::{self, Cells},
     sql::{blob, int, text},
 };
@@ -18,6 +18,8 @@ pub struct Batch {
     /// The bytes of each new object that is kept in its row.
     pub contents: HashMap<(RunId, ObjectId), Bytes>,
     pub fabs: HashMap<FabHash, Bytes>,
+    /// Applied last.
+    pub removals: Vec<Removal>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -27,6 +29,8 @@ pub(crate) enum Write {
     Replace(usize),
     KeepOld,
     Delete,
+    /// A statement of its own, for a single row.
+    Own(&'static str),
 }
 
 /// Rows that go to one table in the same way. There is at least one.
@@ -39,7 +43,7 @@ pub(crate) struct Step {
 impl Batch {
     pub(crate) fn steps(&self) -> Vec<Step> {
         use Write::*;
-        let Self { changes, contents, fabs } = self;
+        let Self { changes, contents, fabs, removals } = self;
         let fab = |(hash, content): (_, &Bytes)| {
             vec![("hash", text(hash)), ("content", blob(content.clone()))]
         };
@@ -89,7 +93,8 @@ impl Batch {
         ];
 
         let steps = tables.into_iter().map(|(table, write, rows)| Step { table, write, rows });
-        steps.filter(|step| !step.rows.is_empty()).collect()
+        let removals = removals.iter().flat_map(|removal| removal.steps());
+        steps.filter(|step| !step.rows.is_empty()).chain(removals).collect()
     }
 }
 
@@ -116,6 +121,7 @@ impl Step {
                 let keys = each_row(|column, value| format!("{column} = {value}"), " AND ", " OR ");
                 return format!("DELETE FROM {table} WHERE {keys}");
             }
+            Write::Own(sql) => return sql.to_owned(),
             Write::Append => String::new(),
             Write::KeepOld => "ON CONFLICT DO NOTHING".to_owned(),
             Write::Replace(keys) => {

@@ -30,6 +30,14 @@ pub enum Error {
     Sqlite(rusqlite::Error),
     #[error("{}: {cause}", path.display())]
     File { path: PathBuf, cause: io::Error },
+    #[error("{place}: {cause}")]
+    Bucket { place: String, cause: String },
+    #[error("the receiver has gone, or has taken nothing for a minute")]
+    Abandoned,
+    #[error(
+        "{0} is not empty, and was left untouched; a backup is restored only into empty places"
+    )]
+    NotEmpty(String),
 }
 
 impl From<sqlx::Error> for Error {
@@ -42,6 +50,13 @@ impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
         Self::Sqlite(error)
     }
+}
+
+/// Runs file operations off the async threads.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
 }
 
 pub(crate) fn at(path: impl Into<PathBuf>) -> impl FnOnce(io::Error) -> Error {

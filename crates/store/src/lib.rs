@@ -3,27 +3,42 @@
 //! One [`Writer`] owns a database and commits whole batches of changes; what it has committed
 //! survives a crash or a power cut. Any number of [`History`] readers may run beside it. Large
 //! objects live in [`Blobs`], which survive a killed process and are verified after any start.
+//! What ServerApps write is in [`Outputs`]. Both can be kept in a [`Bucket`].
 
+mod archive;
+mod backup;
 mod batch;
 mod blobs;
+mod bucket;
+mod bucket_blobs;
 mod campaign_rows;
 mod error;
 mod history;
+mod outputs;
 mod owner;
 mod postgres;
+mod prune;
 mod rows;
 mod sql;
 mod sqlite;
 mod sqlite_thread;
+mod stores;
 mod writer;
 
 use std::path::PathBuf;
 
+pub use archive::{Pieces, unpack};
+pub use backup::{Backup, Manifest, Original, Totals};
 pub use batch::Batch;
-pub use blobs::Blobs;
+pub use blobs::{Blobs, Reprieve};
+pub use bucket::{Bucket, Credentials};
+pub use bucket_blobs::BucketBlobs;
 pub use error::Error;
 pub use history::{EventFilter, History};
+pub use outputs::{Listing, Outputs};
 pub use owner::Owner;
+pub use prune::{Expired, OldRun, Removal};
+pub use stores::Stores;
 pub use writer::Writer;
 
 #[derive(Clone, PartialEq, Eq)]

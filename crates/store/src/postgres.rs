@@ -16,7 +16,7 @@ use crate::{
     sql::{Pool, Row, Value, fetch, text},
 };
 
-const MIGRATIONS: &[&str] = &[
+pub(crate) const MIGRATIONS: &[&str] = &[
     include_str!("../../../migrations/postgres/0001_initial.sql"),
     include_str!("../../../migrations/postgres/0002_campaigns.sql"),
 ];
@@ -69,12 +69,12 @@ pub(crate) struct Tenure {
     generation: i64,
 }
 
-fn options(url: &str) -> Result<PgConnectOptions, Error> {
+pub(crate) fn options(url: &str) -> Result<PgConnectOptions, Error> {
     Ok(url.parse::<PgConnectOptions>()?.disable_statement_logging().statement_cache_capacity(200))
 }
 
 /// The database as messages name it, without its password.
-fn place(options: &PgConnectOptions) -> String {
+pub(crate) fn place(options: &PgConnectOptions) -> String {
     let name = options.get_database().unwrap_or(options.get_username());
     format!("database {name} at {}:{}", options.get_host(), options.get_port())
 }

@@ -17,17 +17,17 @@ use sqlx::{
 use crate::{Error, Owner, error::at, sql::Pool};
 
 /// The format is the number of migrations applied. It is kept in `PRAGMA user_version`.
-const MIGRATIONS: &[&str] = &[
+pub(crate) const MIGRATIONS: &[&str] = &[
     include_str!("../../../migrations/sqlite/0001_initial.sql"),
     include_str!("../../../migrations/sqlite/0002_campaigns.sql"),
 ];
 const KNOWN: i64 = MIGRATIONS.len() as i64;
-const APPLICATION_ID: [u8; 4] = *b"Umbl";
+pub(crate) const APPLICATION_ID: [u8; 4] = *b"Umbl";
 /// This keeps the WAL index in our own memory; cluster file systems cannot share it safely.
 const VFS: &str = "unix-excl";
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
-fn options(path: &Path) -> SqliteConnectOptions {
+pub(crate) fn options(path: &Path) -> SqliteConnectOptions {
     SqliteConnectOptions::new()
         .filename(path)
         .vfs(VFS)

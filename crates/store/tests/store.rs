@@ -101,7 +101,7 @@ async fn commit(writer: &mut Writer, state: &mut State) {
     let contents = changes.objects.iter().filter(|object| object.place == Place::Row);
     let contents = contents.map(|o| ((o.run, o.id), Bytes::copy_from_slice(&o.id.0))).collect();
     let fabs = HashMap::from([(FabHash([9; 32]), Bytes::from_static(b"zip"))]);
-    writer.commit(&Batch { changes, contents, fabs }).await.unwrap();
+    writer.commit(&Batch { changes, contents, fabs, ..Batch::default() }).await.unwrap();
     let mut stored = writer.history().snapshot().await.unwrap();
     stored.sort();
     assert_eq!(stored, state.snapshot());

@@ -15,7 +15,7 @@ mod tls;
 pub use call::{Call, Connection, Protocol};
 pub use incoming::Incoming;
 pub use listener::{Door, bind, serve};
-pub use outgoing::{Body, Reply, refusal};
+pub use outgoing::{Body, Reply, chunks, refusal};
 pub use pace::Pause;
 pub use router::{Api, Router, Routes, Rpc};
 pub use tls::{ClientTls, ServerTls, TlsError, secure};

@@ -97,7 +97,7 @@ pub(crate) fn full(bytes: impl Into<Bytes>) -> Body {
 }
 
 /// HTTP has no way to report a fault in mid-body, so one breaks the connection.
-fn chunks(pieces: impl Stream<Item = Result<Bytes, Fault>> + Send + 'static) -> Body {
+pub fn chunks(pieces: impl Stream<Item = Result<Bytes, Fault>> + Send + 'static) -> Body {
     StreamBody::new(pieces.map_ok(Frame::data).err_into()).boxed_unsync()
 }
 

@@ -50,6 +50,7 @@ impl From<&'static str> for Rpc {
 }
 
 type Handler = Arc<dyn Fn(Call, Body) -> BoxFuture<'static, Response<Body>> + Send + Sync>;
+type Getter = Arc<dyn Fn(&str) -> BoxFuture<'static, Response<Body>> + Send + Sync>;
 type HealthCheck = Arc<dyn Fn() -> Result<(), Fault> + Send + Sync>;
 
 /// Builds the routes of one service.
@@ -180,6 +181,8 @@ pub struct Router {
     health: Option<HealthCheck>,
     /// Fixed texts, by the prefix of their paths.
     pages: Arc<Vec<(&'static str, &'static str)>>,
+    /// Handlers of GET requests, likewise.
+    getters: Arc<Vec<(&'static str, Getter)>>,
 }
 
 impl Router {
@@ -193,11 +196,22 @@ impl Router {
         Arc::make_mut(&mut self.handlers).extend(handlers);
         self.health = self.health.or_else(|| other.health.clone());
         Arc::make_mut(&mut self.pages).extend(&*other.pages);
+        Arc::make_mut(&mut self.getters).extend_from_slice(&other.getters);
         self
     }
 
     pub fn with_page(mut self, prefix: &'static str, text: &'static str) -> Self {
         Arc::make_mut(&mut self.pages).push((prefix, text));
+        self
+    }
+
+    /// Serves GET on the paths with this prefix. The handler is given the path, and admits its caller itself.
+    pub fn with_get(
+        mut self,
+        prefix: &'static str,
+        handler: impl Fn(&str) -> BoxFuture<'static, Response<Body>> + Send + Sync + 'static,
+    ) -> Self {
+        Arc::make_mut(&mut self.getters).push((prefix, Arc::new(handler)));
         self
     }
 
@@ -272,8 +286,14 @@ where
             Some(handler) => handler(call, body).map(Ok).boxed(),
             None => {
                 Incoming::discard(call.connection.clone(), body);
-                std::future::ready(Ok(self.unrouted(&parts.method, parts.uri.path(), &call)))
-                    .boxed()
+                let path = parts.uri.path();
+                if let Some((_, get)) =
+                    self.getters.iter().find(|(prefix, _)| path.starts_with(prefix))
+                    && parts.method == Method::GET
+                {
+                    return get(path).map(Ok).boxed();
+                }
+                std::future::ready(Ok(self.unrouted(&parts.method, path, &call))).boxed()
             }
         }
     }

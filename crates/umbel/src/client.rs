@@ -161,16 +161,23 @@ impl Target {
         })
     }
 
+    /// Whether this error of [`Self::connect`] leaves the state directory as a way to read.
+    pub fn may_read_instead(&self, error: &anyhow::Error) -> bool {
+        Status::of(error) == Status::Unreachable && self.server.is_none()
+    }
+
+    pub fn stored_database(&self) -> anyhow::Result<Option<Database>> {
+        let named = self.database.as_deref().map(Database::parse).transpose()?;
+        Ok(named.or_else(|| database_of(&self.dir)))
+    }
+
     /// For commands that only read: with no server running, they use its database.
     pub async fn connect_or_read(&self) -> anyhow::Result<Client> {
         let absent = match self.connect().await {
-            Err(error) if Status::of(&error) == Status::Unreachable && self.server.is_none() => {
-                error
-            }
+            Err(error) if self.may_read_instead(&error) => error,
             other => return other,
         };
-        let named = self.database.as_deref().map(Database::parse).transpose()?;
-        let Some(database) = named.or_else(|| database_of(&self.dir)) else { return Err(absent) };
+        let Some(database) = self.stored_database()? else { return Err(absent) };
         let coordinator = Coordinator::visit(&database).await.map_err(|error| {
             Status::Unreachable
                 .because(format!("{absent}, and its database cannot be read: {error}"))

@@ -55,6 +55,14 @@ enum Command {
     Metrics(metrics::Args),
     /// Stop a run
     Stop(runs::StopArgs),
+    /// Download a run's outputs
+    Pull(pull::Args),
+    /// Write the server's state to a file, while it runs
+    Backup(backup::BackupArgs),
+    /// Fill an empty database and blob store from a backup
+    Restore(backup::RestoreArgs),
+    /// Remove old runs, with their logs, outputs and FABs
+    Prune(prune::Args),
     /// List nodes, register them, or take one out of service
     Nodes(nodes::Args),
     /// Say what a run waits for, or what is the matter with a node
@@ -105,6 +113,10 @@ impl Command {
             Self::Runs(args) => runs::list(args).await,
             Self::Logs(args) => runs::logs(args).await,
             Self::Stop(args) => runs::stop(args).await,
+            Self::Pull(args) => pull::run(args).await,
+            Self::Backup(args) => backup::backup(args).await,
+            Self::Restore(args) => backup::restore(args).await,
+            Self::Prune(args) => prune::run(args).await,
             Self::Nodes(args) => nodes::run(args).await,
             Self::Why(args) => why::run(args).await,
             Self::Events(args) => why::events(args).await,

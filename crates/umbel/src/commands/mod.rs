@@ -1,9 +1,12 @@
 //! The commands that talk to a server.
 
+pub mod backup;
 pub mod build;
 pub mod follow;
 pub mod metrics;
 pub mod nodes;
+pub mod prune;
+pub mod pull;
 pub mod run;
 mod run_config;
 pub mod runs;

@@ -8,7 +8,7 @@ use std::{
 use clap::Parser;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
-use umbel_control_api::Control;
+use umbel_control_api::{Control, LinkBase};
 use umbel_coordinator::Coordinator;
 use umbel_fleet_api::Fleet;
 use umbel_runtime_api::{Runtime, Scope};
@@ -47,10 +47,11 @@ impl Apis<'_> {
                 Api::Health => Router::default(),
                 Api::Fleet => fleet.clone().router(),
                 Api::Control => {
+                    let dialled = LinkBase::Dialled { tls: security.tls.is_some() };
                     let (instance, simulation) =
                         (self.instance.to_owned(), flags.stock.simulation());
                     Control { coordinator, instance, simulation, sign_in: security.sign_in.clone() }
-                        .router()
+                        .router_with(flags.public_url.clone().map_or(dialled, LinkBase::Public))
                 }
                 Api::Runtime => {
                     let scope = Scope::Shared {

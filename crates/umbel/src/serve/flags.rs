@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use clap::{ValueEnum, builder::FalseyValueParser};
 use umbel_run_state::{Limits, Settings};
 
-use super::{security::SecurityFlags, stock_flags::StockFlags};
+use super::{security::SecurityFlags, stock_flags::StockFlags, stores::StoreFlags};
 use crate::durations::{Deadline, deadline, duration};
 
 #[derive(clap::Parser)]
@@ -18,6 +18,12 @@ pub struct Flags {
     /// A SQLite path, a postgres:// URL, or :flwr-in-memory: to keep nothing [default: DIR/umbel.db]
     #[arg(long, env = "UMBEL_DATABASE", hide_env_values = true)]
     pub database: Option<String>,
+    /// Remove runs, with their logs, outputs and FABs, and events once they are this old, such as 90d
+    #[arg(long, env = "UMBEL_RETENTION", value_name = "LIMIT", default_value = "off", value_parser = deadline)]
+    pub retention: Deadline,
+    /// How the links of `flwr pull` start, behind a proxy [default: the address that was dialled]
+    #[arg(long, env = "UMBEL_PUBLIC_URL", value_name = "URL", value_parser = web_url)]
+    pub public_url: Option<String>,
     /// Who starts ServerApps: Umbel, or a flower-superexec that you run
     #[arg(long, value_enum, default_value_t = Isolation::Subprocess)]
     pub isolation: Isolation,
@@ -55,7 +61,14 @@ pub struct Flags {
     #[command(flatten, next_help_heading = "Limits")]
     pub limits: LimitFlags,
     #[command(flatten)]
+    pub stores: StoreFlags,
+    #[command(flatten)]
     pub stock: StockFlags,
+}
+
+fn web_url(text: &str) -> Result<String, &'static str> {
+    let url = url::Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+    url.map(String::from).ok_or("give a URL such as https://umbel.example.org")
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -8,6 +8,7 @@ mod probe;
 mod security;
 mod stock_flags;
 pub mod storage;
+pub mod stores;
 mod superlink;
 
 use std::{fs, path::Path, sync::Arc, time::Duration};
@@ -20,6 +21,7 @@ use tokio::{task::JoinHandle, time::timeout};
 use tokio_util::sync::CancellationToken;
 use umbel_coordinator::Coordinator;
 use umbel_launcher::Launcher;
+use umbel_store::{Stores, Writer};
 
 use self::{apis::Apis, flags::Isolation, storage::Storage};
 use crate::{
@@ -74,11 +76,11 @@ impl Server {
             .load(dir)
             .map_err(|error| Status::Usage.because(format!("{error:#}")))?;
         let storage = Storage::claim(dir, flags.database.as_deref()).await?;
-        let opened = Coordinator::open(
-            &storage.database,
-            &storage.blob_dir,
-            flags.settings(security.listed_keys.is_some()),
-        );
+        let stores = flags.stores.open(&storage.dir, &storage.blob_dir).await?;
+        let stores = Stores { retention: flags.retention.0, ..stores };
+        let writer = Writer::open(&storage.database).await.context("cannot open the database")?;
+        let settings = flags.settings(security.listed_keys.is_some());
+        let opened = Coordinator::open_with(writer, &stores, settings);
         let (coordinator, committer) = opened.await.context("cannot open the database")?;
         let listeners = listeners::bind(&flags.addresses, flags.isolation)?;
         let (stop_committing, stop_listening) =
@@ -109,7 +111,8 @@ impl Server {
         begun.await.context("cannot write to the database")?;
         Apis { flags, security: &security, coordinator: &coordinator, instance: &file.instance }
             .serve(listeners, &stop_listening);
-        (storage.leave_trail().and_then(|()| file.write(&storage.dir)))
+        (storage.leave_trail().and_then(|()| flags.stores.leave_trail(&storage.dir)))
+            .and_then(|()| file.write(&storage.dir))
             .with_context(|| format!("cannot write to {}", dir.display()))?;
 
         let options = umbel_launcher::Options {

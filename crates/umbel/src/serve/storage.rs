@@ -21,7 +21,7 @@ pub struct Storage {
     pub database: Database,
     pub blob_dir: PathBuf,
     /// Holds the database of a server that is to keep nothing.
-    _scratch: Option<TempDir>,
+    scratch: Option<TempDir>,
     _owner: Owner,
 }
 
@@ -42,6 +42,25 @@ pub fn database_of(dir: &Path) -> Option<Database> {
     path.exists().then_some(Database::Sqlite(path))
 }
 
+/// Where blobs go unless --blob-store says otherwise.
+pub fn blob_dir(dir: &Path, database: &Database) -> PathBuf {
+    match database {
+        Database::Sqlite(file) if file.extension().is_some_and(|end| end == "db") => {
+            file.with_extension("blobs")
+        }
+        Database::Sqlite(file) => file.with_added_extension("blobs"),
+        Database::Postgres(_) => dir.join("postgres.blobs"),
+    }
+}
+
+/// Replaces a symbolic link, or removes it.
+pub fn relink(link: &Path, target: Option<&Path>) -> std::io::Result<()> {
+    match fs::remove_file(link) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+        _ => target.map_or(Ok(()), |target| symlink(target, link)),
+    }
+}
+
 impl Storage {
     pub async fn claim(dir: &Path, database: Option<&str>) -> anyhow::Result<Self> {
         create_dir(dir)?;
@@ -58,28 +77,22 @@ impl Storage {
             (None, Some(text)) => Database::parse(text)?,
             (None, None) => Database::Sqlite(dir.join(DATABASE)),
         };
-        let blob_dir = match &database {
-            Database::Sqlite(file) if file.extension().is_some_and(|end| end == "db") => {
-                file.with_extension("blobs")
-            }
-            Database::Sqlite(file) => file.with_added_extension("blobs"),
-            Database::Postgres(_) => dir.join("postgres.blobs"),
-        };
-        Ok(Self { dir, database, blob_dir, _scratch: scratch, _owner })
+        let blob_dir = blob_dir(&dir, &database);
+        Ok(Self { dir, database, blob_dir, scratch, _owner })
+    }
+
+    pub fn is_lasting(&self) -> bool {
+        self.scratch.is_none()
     }
 
     /// Lets commands that read find the database through the directory. A Postgres URL may hold a
     /// password, so it is not kept: the link then leads nowhere.
     pub fn leave_trail(&self) -> std::io::Result<()> {
-        let link = self.dir.join(LINK);
-        match fs::remove_file(&link) {
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-            _ => {}
-        }
-        match &self.database {
-            Database::Sqlite(file) if *file == self.dir.join(DATABASE) => Ok(()),
-            Database::Sqlite(file) => symlink(path::absolute(file)?, link),
-            Database::Postgres(_) => symlink("postgres://", link),
-        }
+        let target = match &self.database {
+            Database::Sqlite(file) if *file == self.dir.join(DATABASE) => None,
+            Database::Sqlite(file) => Some(path::absolute(file)?),
+            Database::Postgres(_) => Some("postgres://".into()),
+        };
+        relink(&self.dir.join(LINK), target.as_deref())
     }
 }

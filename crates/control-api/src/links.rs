@@ -1,0 +1,79 @@
+//! Links to a run's outputs, which need no other credential and so do not last.
+
+use std::{sync::LazyLock, time::Duration};
+
+use aws_lc_rs::{hmac, rand::SystemRandom};
+use http::uri::Authority;
+use umbel_run_state::{RunId, Time};
+use umbel_wire::{Fault, FaultKind};
+
+pub(crate) const PREFIX: &str = "/outputs/";
+const LIFETIME: Duration = Duration::from_mins(10);
+
+/// In memory only, so a link also ends with its server.
+static KEY: LazyLock<hmac::Key> = LazyLock::new(|| {
+    hmac::Key::generate(hmac::HMAC_SHA256, &SystemRandom::new()).expect("the system has randomness")
+});
+
+/// How a link starts.
+#[derive(Clone)]
+pub enum LinkBase {
+    /// With the address that the caller dialled, which is known to work for them.
+    Dialled { tls: bool },
+    /// With this URL, where a proxy changes the scheme or the name.
+    Public(String),
+}
+
+impl LinkBase {
+    pub(crate) fn link(
+        &self,
+        dialled: Option<&Authority>,
+        run: RunId,
+        now: Time,
+    ) -> Result<String, Fault> {
+        let base = match (self, dialled) {
+            (Self::Public(url), _) => url.trim_end_matches('/').to_owned(),
+            (Self::Dialled { tls: true }, Some(address)) => format!("https://{address}"),
+            (Self::Dialled { tls: false }, Some(address)) => format!("http://{address}"),
+            (Self::Dialled { .. }, None) => {
+                return Err(Fault::malformed("the request names no host"));
+            }
+        };
+        let Time(until) = now + LIFETIME;
+        let signature = hex::encode(hmac::sign(&KEY, claim(run, until).as_bytes()));
+        Ok(format!("{base}{PREFIX}{until}/{signature}/{run}.tar"))
+    }
+}
+
+fn claim(run: RunId, until: i64) -> String {
+    format!("{run} {until}")
+}
+
+/// The run whose outputs the path of a link opens.
+pub(crate) fn admit(path: &str, now: Time) -> Result<RunId, Fault> {
+    let check = || {
+        let (until, rest) = path.strip_prefix(PREFIX)?.split_once('/')?;
+        let (signature, run) = rest.strip_suffix(".tar")?.split_once('/')?;
+        let (run, until) = (run.parse().ok()?, until.parse().ok()?);
+        hmac::verify(&KEY, claim(run, until).as_bytes(), &hex::decode(signature).ok()?).ok()?;
+        (now <= Time(until)).then_some(run)
+    };
+    let text = "this link has expired or is not valid; `flwr pull` prints a new one";
+    check().ok_or_else(|| Fault::new(FaultKind::Forbidden, text))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_opens_its_own_run_for_ten_minutes() {
+        let base = LinkBase::Public("https://hub.example/".to_owned());
+        let link = base.link(None, RunId(7), Time(0)).unwrap();
+        let path = link.strip_prefix("https://hub.example").unwrap();
+        assert_eq!(admit(path, Time(600_000_000)), Ok(RunId(7)));
+        assert!(admit(path, Time(600_000_001)).is_err());
+        assert!(admit(&path.replace("/7.tar", "/8.tar"), Time(0)).is_err());
+        assert!(admit(&path.replace("/600000000/", "/900000000/"), Time(0)).is_err());
+    }
+}

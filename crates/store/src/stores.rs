@@ -1,0 +1,26 @@
+//! Where a server keeps what is not in its database.
+
+use std::{path::PathBuf, time::Duration};
+
+use crate::{Blobs, Bucket, Error, Outputs};
+
+#[derive(Clone)]
+pub struct Stores {
+    /// The state directory, which holds the outputs.
+    pub dir: PathBuf,
+    pub blob_dir: PathBuf,
+    /// Holds the blobs, and the outputs of runs that have ended.
+    pub bucket: Option<Bucket>,
+    /// How long history is kept. `None` keeps it for good.
+    pub retention: Option<Duration>,
+}
+
+impl Stores {
+    pub fn blobs(&self) -> Result<Blobs, Error> {
+        Ok(Blobs::open(&self.blob_dir)?.backed_by(self.bucket.clone()))
+    }
+
+    pub fn outputs(&self) -> Outputs {
+        Outputs::new(&self.dir, self.bucket.clone())
+    }
+}

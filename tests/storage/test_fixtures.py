@@ -1,0 +1,86 @@
+"""State that earlier releases wrote opens whole: as it lies, and by way of a backup."""
+
+import json
+import tarfile
+
+import pytest
+
+from harness import Server, Umbel
+from harness.wire import Wire, WireApp
+from storage.make_fixture import FIXTURES, MODEL, known_node
+from storage.props import pulled, query
+from survival.props import HTTP_RELEASE
+
+FORMATS = sorted(int(path.name.removeprefix("format-")) for path in FIXTURES.iterdir())
+
+
+class ReturningApp(WireApp):
+    def __init__(self, wire, run, token):
+        self.wire, self.run, self.token = wire, run, token
+        self._by_token, self.service = True, "Runtime"
+
+
+def unpack(sandbox, stored_format, database_flags):
+    folder, kind = sandbox.dir("fixture"), "postgres" if database_flags else "sqlite"
+    with tarfile.open(FIXTURES / f"format-{stored_format}/{kind}.tar.xz") as archive:
+        archive.extractall(folder, filter="tar")
+    if database_flags:
+        query(None, database_flags, (folder / "dump.sql").read_text())
+    return folder, json.loads((folder / "facts.json").read_text())
+
+
+def assert_has(now, then):
+    """A later release may add fields."""
+    assert [{key: new[key] for key in old} for new, old in zip(now, then, strict=False)] == then
+
+
+def assert_whole(sandbox, directory, database_flags, facts, stored_format):
+    server = Server(sandbox, None, "--isolation", "process", *database_flags)
+    server.dir = directory
+    server.start()
+    umbel, wire = Umbel(sandbox, directory), Wire(sandbox, HTTP_RELEASE, server.address)
+
+    runs = umbel.runs()
+    assert_has(runs.values(), list(facts["runs"].values()))
+    for status in ("completed", "failed", "stopped", "running"):
+        assert runs[str(facts[status])]["status"] == status
+    assert runs[str(facts["failed"])]["details"] == "out of memory"
+    assert "rate = 0.25" in runs[str(facts["completed"])]["config"]
+    assert "round 3: accuracy 0.91 ✓\n" in umbel.logs(facts["completed"])
+    assert_has(umbel.json("events", "--limit", "0"), facts["events"])
+    (token,) = umbel.json("token", "list")
+    assert_has([token], facts["tokens"])
+    assert (token["uses_left"], token["labels"]) == (3, {"site": "south"})
+    assert umbel.nodes()[str(facts["node"])]["labels"] == {"site": "north"}
+    if stored_format > 1:
+        assert pulled(sandbox, umbel, facts["completed"]) == {"models/final.pt": MODEL}
+
+    # The run that was under way goes on, with the same node key and ServerApp token.
+    app, node = ReturningApp(wire, facts["running"], facts["app_token"]), known_node(wire)
+    node.id = facts["node"]
+    assert MODEL[::-1] in b"".join(app.receive(facts["answered"])[1].values())
+    assert MODEL in b"".join(node.receive()[1].values())
+    fab_hash = runs[str(app.run)]["fab_hash"]
+    fab = node.call("GetFab", node={"node_id": node.id}, run_id=app.run, hash_str=fab_hash).fab
+    assert fab.content.startswith(b"PK")
+    app.finish()
+    assert umbel.wait(app.run)["short"] is None
+
+
+@pytest.mark.parametrize("stored_format", FORMATS)
+def test_it_opens(sandbox, database_flags, stored_format):
+    folder, facts = unpack(sandbox, stored_format, database_flags)
+    assert_whole(sandbox, folder / "state", database_flags, facts, stored_format)
+
+
+@pytest.mark.parametrize("stored_format", FORMATS)
+def test_its_backup_restores(sandbox, database_flags, stored_format):
+    folder, facts = unpack(sandbox, stored_format, [])
+    backup, target = folder / "backup.tar", sandbox.path / "restored"
+    # The release of format 1 made no backups, so this one makes it before the upgrade.
+    if not backup.exists():
+        Umbel(sandbox, folder / "state").json("backup", backup)
+    assert (
+        Umbel(sandbox, target).json("restore", backup, *database_flags)["format"] == stored_format
+    )
+    assert_whole(sandbox, target, database_flags, facts, stored_format)
