@@ -14,6 +14,8 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from campaigns.lab import Lab
+from campaigns.test_queue import Reply, metrics
 from harness import Sandbox, Server, Umbel
 from harness.postgres import fresh_database
 from harness.wire import Wire, WireApp, WireControl, WireNode
@@ -51,8 +53,8 @@ class Author:
         self.control = WireControl(self.wire)
         self.node = known_node(self.wire).join()
         self.facts = {}
-        commands = self.umbel.call("--help").stdout
-        self.has_backups = "backup" in commands
+        # Format 1 came before outputs, backups, campaigns and federations.
+        self.is_format_1 = "backup" not in self.umbel.call("--help").stdout
 
     def start(self, name, **fields):
         self.facts[name] = run = self.control.start_run(**fields)
@@ -73,10 +75,31 @@ class Author:
         app.log("round 3: accuracy 0.91 ✓\n")
         app.receive(self.exchange(app, b"question", b"answer"))
         app.finish()
-        if self.has_backups:
+        if not self.is_format_1:
             write_files(self.server.dir / f"outputs/{app.run}", {"models/final.pt": MODEL})
         self.start("failed").call("PushTaskOutput", sub_status="failed", details="out of memory")
         self.umbel.json("stop", self.start("stopped").run)
+
+    def write_campaign(self):
+        """Of three runs, one has completed with metrics, one was stopped and one is yet to start."""
+        self.control.call("CreateFederation", federation_name="north")
+        self.control.call("AddNodeToFederation", federation_name="north", node_id=self.node.id)
+        lab = Lab(self.sandbox, state=self.server.dir)
+        (lab.path / "mia.toml").write_text(
+            'name = "mia"\napp = "app.fab"\n[sweep]\nseed = [1, 2, 3]'
+        )
+        lab.campaign("run", "--detach").expect(0)
+        app = WireApp(self.wire, lab.attempt(1))
+        app.push(app.message_to(self.node.id, b"question"))
+        metadata = self.node.reply_to(self.node.receive()[0], b"").metadata
+        self.node.push(
+            Reply(self.wire.schema, metadata, metrics(loss=0.125, **{"num-examples": 40}))
+        )
+        app.finish()
+        second = lab.attempt(2)
+        lab.campaign("pause").expect(0)
+        self.umbel.json("stop", second)
+        self.facts |= {"attempt": app.run, "results": lab.results()}
 
     def write_live_run(self):
         app = self.start("running")
@@ -86,6 +109,8 @@ class Author:
 
     def write(self):
         self.write_history()
+        if not self.is_format_1:
+            self.write_campaign()
         for _ in range(RETIREMENT):
             self.node.heartbeat()
             time.sleep(1)
@@ -94,7 +119,7 @@ class Author:
         self.facts["runs"] = self.umbel.runs()
         self.facts["events"] = self.umbel.json("events", "--limit", "0")
         self.facts["tokens"] = self.umbel.json("token", "list")
-        if self.has_backups:
+        if not self.is_format_1:
             self.umbel.json("backup", self.server.cwd / "backup.tar")
         self.server.stop()
         (self.server.cwd / "facts.json").write_text(json.dumps(self.facts, indent=1))

@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 from harness import Server, Umbel
-from harness.wire import Wire, WireApp
+from harness.wire import Wire, WireApp, WireControl
 from storage.make_fixture import FIXTURES, MODEL, known_node
 from storage.props import pulled, query
 from survival.props import HTTP_RELEASE
@@ -41,6 +41,8 @@ def assert_whole(sandbox, directory, database_flags, facts, stored_format):
     umbel, wire = Umbel(sandbox, directory), Wire(sandbox, HTTP_RELEASE, server.address)
 
     runs = umbel.runs()
+    # It tells what the run waits for now.
+    del facts["runs"][str(facts["running"])]["details"]
     assert_has(runs.values(), list(facts["runs"].values()))
     for status in ("completed", "failed", "stopped", "running"):
         assert runs[str(facts[status])]["status"] == status
@@ -54,6 +56,14 @@ def assert_whole(sandbox, directory, database_flags, facts, stored_format):
     assert umbel.nodes()[str(facts["node"])]["labels"] == {"site": "north"}
     if stored_format > 1:
         assert pulled(sandbox, umbel, facts["completed"]) == {"models/final.pt": MODEL}
+        campaign = umbel.json("campaign", "status", "mia")
+        assert (campaign["status"], campaign["name"]) == ("paused", "mia")
+        assert [run["status"] for run in campaign["runs"]] == ["completed", "stopped", "queued"]
+        assert_has(umbel.json("campaign", "results", "mia"), facts["results"])
+        (reply,) = umbel.json("metrics", facts["attempt"])
+        assert reply["values"] == {"loss": 0.125, "num-examples": 40}
+        listing = WireControl(wire).call("ShowFederation", federation_name="north")
+        assert [node.node_id for node in listing.federation.nodes] == [facts["node"]]
 
     # The run that was under way goes on, with the same node key and ServerApp token.
     app, node = ReturningApp(wire, facts["running"], facts["app_token"]), known_node(wire)

@@ -9,8 +9,8 @@ import tarfile
 import httpx
 import pytest
 
-from harness import Cluster, Exit, Server, Umbel, wait_until
-from harness.wire import Refused, Wire, WireControl, WireRun
+from harness import SCRIPTED, Cluster, Exit, Server, Umbel, report_in, wait_until
+from harness.wire import Refused, Wire, WireControl, WireNode, WireRun
 from security.server import SecureServer
 from storage.props import FILES, SCRIBE, files_in, pulled, write_files
 from survival.props import GRPC_RELEASE, HTTP_RELEASE
@@ -60,6 +60,17 @@ def test_what_a_server_app_writes_can_be_pulled_by_both_commands(sandbox, releas
 
     cluster.server.stop()
     assert pulled(sandbox, cluster.umbel, run) == FILES
+
+
+def test_a_campaign_can_make_the_folder_the_working_directory(sandbox):
+    server = Server(sandbox, GRPC_RELEASE).start()
+    umbel = Umbel(sandbox, server.dir, GRPC_RELEASE)
+    WireNode(Wire(sandbox, GRPC_RELEASE, server.address)).join()
+    (sandbox.path / "mia.toml").write_text(f'name = "mia"\napp = "{SCRIPTED}"\npolicy.chdir = true')
+    umbel.call("campaign", "run", "mia.toml").expect(0)
+    (run,) = umbel.runs()
+    report = wait_until(lambda: report_in(umbel.logs(run)), "the app's report")
+    assert report["cwd"] == f"{server.dir}/outputs/{run}"
 
 
 def test_only_regular_files_inside_the_folder_are_sent(sandbox, finished):

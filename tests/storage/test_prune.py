@@ -1,7 +1,10 @@
 """`umbel prune` and --retention."""
 
+from functools import partial
+
 import pytest
 
+from campaigns.test_queue import Site, metrics
 from harness import SCRIPTED, Exit, wait_until
 from harness.wire import WireApp, WireRun, fab_bytes
 from storage.props import FILES, pulled, query, write_files
@@ -84,6 +87,36 @@ def test_prune_removes_what_is_old_and_not_needed(sandbox, database_flags):
     assert aged.query("SELECT count(*) FROM fabs") == [(2,)]
     for table in ("messages", "logs", "events"):
         assert aged.query(f"SELECT run FROM {table} WHERE run NOT IN (SELECT id FROM runs)") == []
+
+
+def test_a_campaign_keeps_its_runs_and_its_app_until_it_is_forgotten(sandbox, database_flags):
+    site = Site(sandbox, *database_flags)
+    site.submit("[sweep]\nseed = [1, 2]")
+    app = site.app(1)
+    site.exchange(app, site.nodes[0], metrics(loss=1.0))
+    site.lab.campaign("pause").expect(0)
+    app.finish()
+    # This one has no run yet.
+    site.lab.pack(other="app")
+    site.lab.write("[placement]\nmin-nodes = 9", name="other")
+    site.lab.campaign("run", "--detach", name="other").expect(0)
+    site.lab.campaign("cancel", name="other").expect(0)
+    site.server.stop()
+    stored = partial(query, site.server.dir, database_flags)
+    stored("UPDATE runs SET retired = 1", "DELETE FROM runs WHERE campaign = 'other'")
+    site.server.start()
+
+    report = site.umbel.json("prune", "--older-than", "0")
+    assert (report["runs"], report["fabs"]) == ([], 0)
+    assert len(site.umbel.json("metrics", app.run)) == 1
+
+    for verb in ("cancel", "forget"):
+        site.lab.campaign(verb).expect(0)
+    report = site.umbel.json("prune", "--older-than", "0")
+    assert (report["runs"], report["fabs"]) == ([str(app.run)], 1)
+    site.server.stop()
+    assert stored("SELECT run FROM metrics") == []
+    assert stored("SELECT hash FROM fabs") == stored("SELECT fab FROM campaigns")
 
 
 @pytest.mark.s3
