@@ -23,6 +23,11 @@ impl ExecutorSecret {
         Self { key: Key::new(HMAC_SHA256, derived.as_ref()), used: Mutex::default() }
     }
 
+    /// Equal for equal secrets.
+    pub fn fingerprint(&self) -> String {
+        hex::encode(hmac::sign(&self.key, b"fingerprint"))
+    }
+
     /// `method` is the call's gRPC path, over HTTP too.
     pub fn verify(
         &self,

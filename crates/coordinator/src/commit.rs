@@ -120,8 +120,10 @@ async fn tick<T>(coordinator: &Coordinator) -> T {
     for count in (0..=u8::MAX).cycle() {
         ticks.tick().await;
         coordinator.note(|live, now| {
-            if live.down.is_none() {
-                live.state.tick(now);
+            match live.trouble() {
+                None => live.state.tick(now),
+                // A lease lapses unannounced, and held calls must hear of it.
+                Some(_) => live.waiters.clear(),
             }
             if count == 0 {
                 live.waiters.retain(|_, waiters| waiters.iter().any(|waiter| !waiter.is_closed()));
@@ -172,7 +174,11 @@ impl Coordinator {
         live.waiters.clear();
     }
 
+    /// Those that a replica without a valid lease leaves are swept by the next owner.
     pub(crate) fn delete_blobs(&self, names: Vec<BlobName>) {
+        if !self.live.lock().lease.is_valid() {
+            return;
+        }
         if let Some(blobs) = self.blobs.clone().filter(|_| !names.is_empty()) {
             tokio::task::spawn_blocking(move || {
                 names.into_iter().for_each(|name| blobs.delete(name))

@@ -6,10 +6,10 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce, oneshot};
 use umbel_run_state::{FabHash, FederationId, Refusal, State, Time, Topic};
-use umbel_store::{Blobs, History, Removal};
+use umbel_store::{Blobs, Error, History, Lease, Removal};
 use umbel_wire::Fault;
 
-use crate::{Clock, fault, objects::Contents, upkeep::Upkeep};
+use crate::{Clock, fault, objects::Contents, store_fault, upkeep::Upkeep};
 
 /// Settled when a batch has been committed, or has failed to be.
 pub(crate) type Receipt = Arc<SetOnce<Result<(), Fault>>>;
@@ -51,6 +51,7 @@ pub(crate) struct Live {
     pub in_flight: Option<Receipt>,
     /// Why memory cannot be trusted or changed now.
     pub down: Option<Fault>,
+    pub lease: Lease,
     pub waiters: HashMap<Topic, Vec<oneshot::Sender<()>>>,
 }
 
@@ -58,6 +59,11 @@ pub(crate) struct Live {
 pub(crate) type Wakeup = oneshot::Receiver<()>;
 
 impl Live {
+    /// Why nothing may be answered from memory now.
+    pub fn trouble(&self) -> Option<Fault> {
+        self.down.clone().or_else(|| (!self.lease.is_valid()).then(|| store_fault(Error::Lapsed)))
+    }
+
     pub fn watch(&mut self, topic: Topic) -> Wakeup {
         let (sender, receiver) = oneshot::channel();
         let waiters = self.waiters.entry(topic).or_default();
@@ -110,6 +116,7 @@ impl Coordinator {
             next: Receipt::default(),
             in_flight: None,
             down: None,
+            lease: Lease::default(),
             waiters: HashMap::new(),
         };
         let (has_changes, fabs) = Default::default();
@@ -134,7 +141,7 @@ impl Coordinator {
 
     /// Whether calls can be served now.
     pub fn health(&self) -> Result<(), Fault> {
-        self.live.lock().down.clone().map_or(Ok(()), Err)
+        self.live.lock().trouble().map_or(Ok(()), Err)
     }
 
     /// For admitting a caller before its request is read. Nothing here can be less than what is
@@ -144,9 +151,9 @@ impl Coordinator {
         look: impl FnOnce(&State, Time) -> Option<T>,
     ) -> Result<Option<T>, Fault> {
         let live = self.live.lock();
-        match (look(&live.state, self.clock.now()), &live.down) {
+        match (look(&live.state, self.clock.now()), live.trouble()) {
             // A refusal ends a client, so it is not given while memory may be wrong.
-            (None, Some(fault)) => Err(fault.clone()),
+            (None, Some(fault)) => Err(fault),
             (found, _) => Ok(found),
         }
     }
@@ -167,8 +174,8 @@ impl Coordinator {
         transition: impl FnOnce(&mut Live, Time) -> Result<T, Refusal>,
     ) -> Tentative<T> {
         self.note(|live, now| {
-            if let Some(fault) = &live.down {
-                return Tentative { result: Err(fault.clone()), receipt: None };
+            if let Some(fault) = live.trouble() {
+                return Tentative { result: Err(fault), receipt: None };
             }
             let result = transition(live, now).map_err(fault);
             let is_dirty = live.state.has_changes();

@@ -56,6 +56,7 @@ impl Coordinator {
         }
 
         let coordinator = Self::new(state, clock, history, Some((blobs, Upkeep::new(stores))));
+        coordinator.live.lock().lease = writer.lease();
         Ok((coordinator.clone(), Committer { coordinator, writer }))
     }
 

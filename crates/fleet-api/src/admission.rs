@@ -13,7 +13,7 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use umbel_coordinator::{Clock, Coordinator, NodeCaller, fault};
 use umbel_run_state::{KeyId, NodeId, Refusal, Span, State, Time};
-use umbel_transport::{Api, Call, Protocol};
+use umbel_transport::{Api, Call, Protocol, delay};
 use umbel_wire::{
     Audience, Fault, FaultKind, flower,
     signature::{PublicKey, SignatureError, Signed},
@@ -171,7 +171,8 @@ impl Fleet {
 
         Ok(Caller {
             line,
-            skew,
+            // The time that the call waited for a takeover is no fault of the node's clock.
+            skew: skew + delay(&call.headers).as_secs_f64(),
             signed_at,
             host: call.connection.peer.ip(),
             protocol: call.protocol,

@@ -8,7 +8,13 @@ mod flwr;
 pub mod shim;
 mod watch;
 
-use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 pub use flwr::{find_on_path, output_tail};
 use tokio::{
@@ -31,6 +37,15 @@ pub struct Options {
     pub install_dependencies: bool,
     /// How long a ServerApp outlives its server.
     pub orphan_timeout: Duration,
+    /// Whether the last owner may have been another replica, with a state directory of its own.
+    pub is_replica: bool,
+}
+
+/// Makes the shims of a state directory end their ServerApps, whose runs another replica has failed.
+pub fn abandon_apps(dir: &Path) {
+    for run in AppFiles::list(dir) {
+        let _ = fs::remove_dir_all(AppFiles::new(dir, run).dir);
+    }
 }
 
 pub struct Launcher {

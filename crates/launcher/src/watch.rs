@@ -120,7 +120,10 @@ impl Launcher {
     }
 
     async fn never_started(&self, run: RunId) {
-        let details = "its ServerApp is gone, and the state directory has no record of it";
+        let details = match self.options.is_replica {
+            true => "its ServerApp was lost with the replica that had launched it",
+            false => "its ServerApp is gone, and the state directory has no record of it",
+        };
         self.insist(|state, now| match state.run(run).map(|run| &run.phase) {
             Some(Phase::Starting) => state.unclaim(run, now),
             Some(Phase::Pending) => {}

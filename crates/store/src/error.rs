@@ -20,6 +20,10 @@ pub enum Error {
     InUse { place: String, owner: String },
     #[error("another Umbel server has taken over the database")]
     Deposed,
+    #[error("this replica has not been able to renew its lease")]
+    Lapsed,
+    #[error("the database is not named by a valid postgres:// URL")]
+    NoUrl,
     #[error("the database did not answer in time")]
     Timeout,
     #[error("the database holds a row that Umbel cannot read: {0}")]

@@ -14,10 +14,12 @@ mod bucket_blobs;
 mod campaign_rows;
 mod error;
 mod history;
+mod lease;
 mod outputs;
 mod owner;
 mod postgres;
 mod prune;
+mod register;
 mod rows;
 mod sql;
 mod sqlite;
@@ -35,9 +37,11 @@ pub use bucket::{Bucket, Credentials};
 pub use bucket_blobs::BucketBlobs;
 pub use error::Error;
 pub use history::{EventFilter, History};
+pub use lease::Lease;
 pub use outputs::{Listing, Outputs};
 pub use owner::Owner;
 pub use prune::{Expired, OldRun, Removal};
+pub use register::{Holder, Register, Standing};
 pub use stores::Stores;
 pub use writer::Writer;
 
@@ -59,5 +63,13 @@ impl Database {
             }
             Some((scheme, _)) => Err(Error::Scheme(scheme.to_owned())),
         }
+    }
+
+    /// It replaces any password in the URL.
+    pub fn with_password(self, password: &str) -> Result<Self, Error> {
+        let Self::Postgres(url) = self else { return Err(Error::NoUrl) };
+        let mut url = url::Url::parse(&url).map_err(|_| Error::NoUrl)?;
+        url.query_pairs_mut().append_pair("password", password);
+        Ok(Self::Postgres(url.into()))
     }
 }

@@ -1,7 +1,8 @@
 //! Opens a Postgres database.
 //!
 //! The writing connection holds an advisory lock, so a commit that succeeds was made by the owner.
-//! A generation tells, after a reconnect, whether anyone else was the owner in between.
+//! Each owner has a generation of its own. Every transaction checks it, and after a reconnect it
+//! tells whether anyone else was the owner in between.
 
 use std::time::Duration;
 
@@ -9,21 +10,35 @@ use sqlx::{
     AssertSqlSafe, ConnectOptions, Connection as _, PgConnection,
     postgres::{PgConnectOptions, PgPoolOptions},
 };
+use tokio::time::{Instant, sleep};
 
 use crate::{
-    Error,
+    Error, Standing,
     batch::Step,
-    sql::{Pool, Row, Value, fetch, text},
+    register::STANDING,
+    sql::{Pool, Row, Value, fetch, int, maybe_int, text},
 };
 
 pub(crate) const MIGRATIONS: &[&str] = &[
     include_str!("../../../migrations/postgres/0001_initial.sql"),
     include_str!("../../../migrations/postgres/0002_campaigns.sql"),
+    include_str!("../../../migrations/postgres/0003_lease.sql"),
 ];
-const KNOWN: i64 = MIGRATIONS.len() as i64;
+pub(crate) const KNOWN: i64 = MIGRATIONS.len() as i64;
+/// The first format that has the lease.
+const LEASE_FORMAT: i64 = 3;
 const TABLES: &str = "SELECT tablename::text FROM pg_tables WHERE schemaname = current_schema()";
 const LOCK: &str =
     "SELECT pg_try_advisory_lock(hashtext('umbel'), hashtext(current_schema())) AS got";
+pub(crate) const LOCK_HOLDERS: &str = "FROM pg_locks JOIN pg_stat_activity USING (pid) \
+    WHERE locktype = 'advisory' AND granted AND datname = current_database() AND objsubid = 2 \
+    AND classid = hashtext('umbel')::oid AND objid = hashtext(current_schema())::oid";
+const LOCKED: &str = "it holds the advisory lock";
+/// The session of a server that was just killed takes a moment to end.
+const LOCK_TRIES: u32 = 40;
+const LOCK_PAUSE: Duration = Duration::from_millis(50);
+/// The application name of replicas' sessions.
+pub(crate) const REPLICA: &str = "umbel replica";
 /// Statements take 1, 2, 4 … rows up to this, so that few distinct ones need preparing.
 const MOST_ROWS: usize = 32;
 
@@ -31,7 +46,7 @@ const MOST_ROWS: usize = 32;
 pub(crate) struct Connection(PgConnection);
 
 impl Connection {
-    async fn run(&mut self, sql: &str, values: &[Value]) -> Result<Vec<Row>, Error> {
+    pub async fn run(&mut self, sql: &str, values: &[Value]) -> Result<Vec<Row>, Error> {
         fetch!(&mut self.0, Row::Postgres, sql, values)
     }
 
@@ -40,8 +55,22 @@ impl Connection {
         Ok(())
     }
 
-    pub async fn commit(&mut self, steps: Vec<Step>) -> Result<(), Error> {
-        self.run("BEGIN", &[]).await?;
+    async fn begin(&mut self, generation: i64) -> Result<(), Error> {
+        let begin = sqlx::raw_sql("BEGIN; SELECT generation FROM umbel").fetch_all(&mut self.0);
+        let rows: Vec<_> = begin.await?.into_iter().map(Row::Postgres).collect();
+        if only(&rows)?.int::<i64>("generation")? != generation {
+            return Err(Error::Deposed);
+        }
+        Ok(())
+    }
+
+    pub async fn commit(&mut self, tenure: &Tenure, steps: Vec<Step>) -> Result<(), Error> {
+        // Postgres may have restarted since the last commit. Nothing is in doubt yet, so no caller
+        // need hear of that.
+        if self.begin(tenure.generation).await.is_err() {
+            *self = tenure.renew().await?;
+            self.begin(tenure.generation).await?;
+        }
         for mut step in steps {
             // Taken from the end, so reversed first: events keep their order.
             step.rows.reverse();
@@ -62,13 +91,6 @@ impl Connection {
     }
 }
 
-pub(crate) struct Tenure {
-    options: PgConnectOptions,
-    /// Marks our writing sessions among the server's.
-    application: String,
-    generation: i64,
-}
-
 pub(crate) fn options(url: &str) -> Result<PgConnectOptions, Error> {
     Ok(url.parse::<PgConnectOptions>()?.disable_statement_logging().statement_cache_capacity(200))
 }
@@ -79,6 +101,10 @@ pub(crate) fn place(options: &PgConnectOptions) -> String {
     format!("database {name} at {}:{}", options.get_host(), options.get_port())
 }
 
+fn in_use(options: &PgConnectOptions, owner: impl Into<String>) -> Error {
+    Error::InUse { place: place(options), owner: owner.into() }
+}
+
 /// Whether Umbel has set the schema up. One that holds other tables is refused.
 fn is_set_up(tables: &[Row], options: &PgConnectOptions) -> Result<bool, Error> {
     let is_ours =
@@ -86,18 +112,18 @@ fn is_set_up(tables: &[Row], options: &PgConnectOptions) -> Result<bool, Error> 
     if is_ours || tables.is_empty() { Ok(is_ours) } else { Err(Error::Foreign(place(options))) }
 }
 
-fn only<T: crate::sql::Int>(rows: &[Row], column: &str) -> Result<T, Error> {
-    rows.first().ok_or_else(|| Error::Row("table umbel is empty".to_owned()))?.int(column)
+pub(crate) fn only(rows: &[Row]) -> Result<&Row, Error> {
+    rows.first().ok_or_else(|| Error::Row("table umbel is empty".to_owned()))
 }
 
 fn format(rows: &[Row], options: &PgConnectOptions) -> Result<i64, Error> {
-    match only(rows, "format")? {
+    match only(rows)?.int("format")? {
         found if found > KNOWN => Err(Error::Newer { place: place(options), found, known: KNOWN }),
         found => Ok(found),
     }
 }
 
-async fn connect(options: &PgConnectOptions) -> Result<Connection, Error> {
+pub(crate) async fn connect(options: &PgConnectOptions) -> Result<Connection, Error> {
     let mut connection = Connection(options.connect().await?);
     // The keepalives free the lock of a server whose host has vanished.
     let settings = "SET lock_timeout = '5s'; SET tcp_keepalives_idle = 10; \
@@ -106,49 +132,132 @@ async fn connect(options: &PgConnectOptions) -> Result<Connection, Error> {
     Ok(connection)
 }
 
-async fn lock(connection: &mut Connection, options: &PgConnectOptions) -> Result<(), Error> {
-    // The session of a server that was just killed takes a moment to end.
-    for _ in 0..20 {
-        if connection.run(LOCK, &[]).await?[0].get("got")? {
-            return Ok(());
+/// What an owner does with its connection before it writes.
+impl Connection {
+    async fn format(&mut self, options: &PgConnectOptions) -> Result<i64, Error> {
+        match is_set_up(&self.run(TABLES, &[]).await?, options)? {
+            true => format(&self.run("SELECT format FROM umbel", &[]).await?, options),
+            false => Ok(0),
         }
-        tokio::time::sleep(Duration::from_millis(100)).await;
     }
-    Err(Error::InUse { place: place(options), owner: "it holds the advisory lock".to_owned() })
+
+    async fn standing(&mut self) -> Result<Standing, Error> {
+        Standing::read(only(&self.run(STANDING, &[]).await?)?)
+    }
+
+    async fn try_lock(&mut self) -> Result<bool, Error> {
+        self.run(LOCK, &[]).await?[0].get("got")
+    }
+
+    /// Needs the lock.
+    async fn upgrade(&mut self, options: &PgConnectOptions) -> Result<(), Error> {
+        let found = self.format(options).await?;
+        for (format, migration) in (1..).zip(MIGRATIONS).filter(|(format, _)| *format > found) {
+            let stamp = format!("UPDATE umbel SET format = {format}");
+            self.script(&format!("BEGIN; {migration}; {stamp}; COMMIT")).await?;
+        }
+        Ok(())
+    }
+
+    /// What the row says once no replica's lease can be valid.
+    async fn outwait_replicas(&mut self, options: &PgConnectOptions) -> Result<Standing, Error> {
+        let (seen, began) = (self.standing().await?, Instant::now());
+        while let Some(holder) = seen.holder.as_ref().filter(|h| began.elapsed() < h.lease) {
+            sleep(LOCK_PAUSE).await;
+            if self.standing().await? != seen {
+                return Err(in_use(options, format!("replica {}", holder.name)));
+            }
+        }
+        Ok(seen)
+    }
 }
 
+/// Refuses a database that a single server is using, and gives an old or empty one its lease.
+pub(crate) async fn prepare_for_replicas(options: &PgConnectOptions) -> Result<(), Error> {
+    let single = format!("SELECT {LOCK_HOLDERS} AND application_name <> '{REPLICA}'");
+    let mut connection = connect(options).await?;
+    let mut tries = 0;
+    loop {
+        if !connection.run(&single, &[]).await?.is_empty() {
+            tries += 1;
+            if tries == LOCK_TRIES {
+                return Err(in_use(options, "one that was started without --replica-address"));
+            }
+        } else if connection.format(options).await? >= LEASE_FORMAT {
+            connection.close().await;
+            return Ok(());
+        } else if connection.try_lock().await? {
+            connection.upgrade(options).await?;
+            continue;
+        }
+        sleep(LOCK_PAUSE).await;
+    }
+}
+
+/// For a single server.
 pub(crate) async fn take(url: &str) -> Result<(Connection, Tenure), Error> {
     let application = format!("umbel {}", uuid::Uuid::new_v4());
     let options = options(url)?.application_name(&application);
     let mut connection = connect(&options).await?;
-    lock(&mut connection, &options).await?;
-
-    let found = match is_set_up(&connection.run(TABLES, &[]).await?, &options)? {
-        true => format(&connection.run("SELECT format FROM umbel", &[]).await?, &options)?,
-        false => 0,
+    let seen = match connection.format(&options).await? {
+        LEASE_FORMAT.. => Some(connection.outwait_replicas(&options).await?),
+        _ => None,
     };
-    for (format, migration) in (1..).zip(MIGRATIONS).filter(|(format, _)| *format > found) {
-        let stamp = format!("UPDATE umbel SET format = {format}");
-        connection.script(&format!("BEGIN; {migration}; {stamp}; COMMIT")).await?;
+    let mut tries = 1..LOCK_TRIES;
+    while !connection.try_lock().await? {
+        tries.next().ok_or_else(|| in_use(&options, LOCKED))?;
+        sleep(LOCK_PAUSE).await;
     }
-    let raise = "UPDATE umbel SET generation = generation + 1 RETURNING generation";
-    let generation = only(&connection.run(raise, &[]).await?, "generation")?;
-    Ok((connection, Tenure { options, application, generation }))
+    connection.upgrade(&options).await?;
+
+    let raise = "UPDATE umbel SET generation = generation + 1, holder = NULL, contact = NULL \
+        WHERE holder IS NULL OR (generation = $1 AND renewals = $2) RETURNING generation";
+    let seen = seen.unwrap_or_default();
+    let raised = connection.run(raise, &[int(seen.generation), maybe_int(seen.renewals())]).await?;
+    let generation =
+        raised.first().ok_or_else(|| in_use(&options, "a replica"))?.int("generation")?;
+    Ok((connection, Tenure { options, rivals: application, generation }))
+}
+
+/// For the replica that has claimed `generation`.
+pub(crate) async fn take_over(url: &str, generation: i64) -> Result<(Connection, Tenure), Error> {
+    let options = options(url)?.application_name(REPLICA);
+    let tenure = Tenure { options, rivals: REPLICA.to_owned(), generation };
+    let mut connection = tenure.renew().await?;
+    connection.upgrade(&tenure.options).await?;
+    Ok((connection, tenure))
+}
+
+pub(crate) struct Tenure {
+    options: PgConnectOptions,
+    /// The application name of the sessions that may be ended for the lock: a single server's own,
+    /// or those of all replicas.
+    rivals: String,
+    generation: i64,
 }
 
 impl Tenure {
-    /// A new connection. Once it has the lock, the old one's transaction has ended one way or the other.
+    /// A new connection. Once it has the lock, the last holder's transaction has ended one way or
+    /// the other.
     pub async fn renew(&self) -> Result<Connection, Error> {
         let mut connection = connect(&self.options).await?;
-        let end_old = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
-            WHERE application_name = $1 AND pid <> pg_backend_pid()";
-        connection.run(end_old, &[text(&self.application)]).await?;
-        let locked = lock(&mut connection, &self.options).await;
-        let rows = connection.run("SELECT generation FROM umbel", &[]).await?;
-        if only::<i64>(&rows, "generation")? != self.generation {
-            return Err(Error::Deposed);
+        // One statement, so that a deposed owner that wakes up here cannot end its successor.
+        let evict = format!(
+            "SELECT pg_terminate_backend(pid) {LOCK_HOLDERS} AND application_name = $1 \
+            AND (SELECT generation FROM umbel) = $2"
+        );
+        for _ in 0..LOCK_TRIES {
+            connection.run(&evict, &[text(&self.rivals), int(self.generation)]).await?;
+            let is_locked = connection.try_lock().await?;
+            if connection.standing().await?.generation != self.generation {
+                return Err(Error::Deposed);
+            }
+            if is_locked {
+                return Ok(connection);
+            }
+            sleep(LOCK_PAUSE).await;
         }
-        locked.map(|()| connection)
+        Err(in_use(&self.options, LOCKED))
     }
 }
 

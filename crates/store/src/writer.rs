@@ -5,7 +5,9 @@ use std::time::Duration;
 use tokio::time::timeout;
 use umbel_run_state::Snapshot;
 
-use crate::{Batch, Database, Error, History, postgres, sqlite, sqlite_thread::SqliteThread};
+use crate::{
+    Batch, Database, Error, History, Lease, postgres, sqlite, sqlite_thread::SqliteThread,
+};
 
 /// Past this, a Postgres server counts as gone.
 const POSTGRES_TIMEOUT: Duration = Duration::from_secs(30);
@@ -18,6 +20,7 @@ enum Backend {
 pub struct Writer {
     backend: Backend,
     history: History,
+    lease: Lease,
 }
 
 impl Writer {
@@ -33,7 +36,20 @@ impl Writer {
                 (Backend::Postgres(connection, Box::new(tenure)), postgres::readers(url)?)
             }
         };
-        Ok(Self { backend, history: History { pool } })
+        Ok(Self { backend, history: History { pool }, lease: Lease::default() })
+    }
+
+    /// Takes the database for the replica that has claimed `generation`, from whichever replica
+    /// still holds it, and upgrades it.
+    pub async fn take_over(url: &str, generation: i64, lease: Lease) -> Result<Self, Error> {
+        let (connection, tenure) =
+            while_valid(&lease, postgres::take_over(url, generation)).await?;
+        let history = History { pool: postgres::readers(url)? };
+        Ok(Self { backend: Backend::Postgres(connection, Box::new(tenure)), history, lease })
+    }
+
+    pub fn lease(&self) -> Lease {
+        self.lease.clone()
     }
 
     pub fn history(&self) -> History {
@@ -44,9 +60,9 @@ impl Writer {
     pub async fn commit(&mut self, batch: &Batch) -> Result<(), Error> {
         match &mut self.backend {
             Backend::Sqlite(thread) => thread.commit(batch.steps()).await,
-            Backend::Postgres(connection, _) => {
-                let outcome = timeout(POSTGRES_TIMEOUT, connection.commit(batch.steps())).await;
-                outcome.map_err(|_| Error::Timeout)?
+            Backend::Postgres(connection, tenure) => {
+                let commit = connection.commit(tenure, batch.steps());
+                while_valid(&self.lease, in_time(commit)).await
             }
         }
     }
@@ -57,11 +73,10 @@ impl Writer {
             // Its thread has rolled back already.
             Backend::Sqlite(_) => {}
             Backend::Postgres(connection, tenure) => {
-                let renewed = timeout(POSTGRES_TIMEOUT, tenure.renew()).await;
-                *connection = renewed.map_err(|_| Error::Timeout)??;
+                *connection = while_valid(&self.lease, in_time(tenure.renew())).await?;
             }
         }
-        self.history.snapshot().await
+        while_valid(&self.lease, self.history.snapshot()).await
     }
 
     pub async fn close(self) {
@@ -70,5 +85,20 @@ impl Writer {
             Backend::Sqlite(thread) => thread.close().await,
             Backend::Postgres(connection, _) => connection.close().await,
         }
+    }
+}
+
+async fn in_time<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    timeout(POSTGRES_TIMEOUT, work).await.map_err(|_| Error::Timeout)?
+}
+
+async fn while_valid<T>(
+    lease: &Lease,
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    tokio::select! {
+        biased;
+        () = lease.lapsed() => Err(Error::Lapsed),
+        outcome = work => outcome,
     }
 }

@@ -1,9 +1,10 @@
 //! What is known about a call before its body is read.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use http::{Extensions, HeaderMap, header::CONTENT_TYPE, uri::Authority};
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use crate::pace::Pace;
 
@@ -27,12 +28,29 @@ pub struct Connection {
     pub peer: SocketAddr,
     /// What an API remembers about the connection. Dropped when the connection closes.
     pub memo: Mutex<Extensions>,
-    pub(crate) pace: Pace,
+    pub(crate) pace: Arc<Pace>,
+    pub(crate) unwanted: Notify,
 }
 
 impl Connection {
     pub fn new(peer: SocketAddr) -> Arc<Self> {
-        Arc::new(Self { peer, memo: Mutex::default(), pace: Pace::default() })
+        Arc::new(Self {
+            peer,
+            memo: Mutex::default(),
+            pace: Arc::default(),
+            unwanted: Notify::new(),
+        })
+    }
+
+    /// The same socket with an empty memo, for calls that it carries on behalf of `peer`.
+    pub fn on_behalf_of(&self, peer: SocketAddr) -> Arc<Self> {
+        let pace = self.pace.clone();
+        Arc::new(Self { peer, memo: Mutex::default(), pace, unwanted: Notify::new() })
+    }
+
+    /// Closes it in a moment, so that the client connects anew and may reach another server.
+    pub fn hang_up(&self) {
+        self.unwanted.notify_one();
     }
 }
 
@@ -42,4 +60,17 @@ pub struct Call {
     /// The host and port that the caller dialled.
     pub authority: Option<Authority>,
     pub connection: Arc<Connection>,
+}
+
+const DELAY: &str = "umbel-delay-millis";
+
+/// How long replicas have kept a call waiting for an owner. Its caller can claim any value.
+pub fn delay(headers: &HeaderMap) -> Duration {
+    let millis = || headers.get(DELAY)?.to_str().ok()?.parse::<u16>().ok();
+    Duration::from_millis(millis().unwrap_or(0).into())
+}
+
+pub fn add_delay(headers: &mut HeaderMap, more: Duration) {
+    let millis = u16::try_from((delay(headers) + more).as_millis()).unwrap_or(u16::MAX);
+    headers.insert(DELAY, millis.into());
 }

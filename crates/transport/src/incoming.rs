@@ -34,7 +34,8 @@ pub struct Incoming {
 }
 
 impl Incoming {
-    pub(crate) fn discard(connection: Arc<Connection>, body: Body) {
+    /// For a request that is refused unread.
+    pub fn discard(connection: Arc<Connection>, body: Body) {
         drop(Self { body, connection, ended: false, ahead: Bytes::new(), left: None });
     }
 

@@ -12,9 +12,9 @@ mod pace;
 mod router;
 mod tls;
 
-pub use call::{Call, Connection, Protocol};
+pub use call::{Call, Connection, Protocol, add_delay, delay};
 pub use incoming::Incoming;
-pub use listener::{Door, bind, serve};
+pub use listener::{Door, Handler, bind, serve};
 pub use outgoing::{Body, Reply, chunks, refusal};
 pub use pace::Pause;
 pub use router::{Api, Router, Routes, Rpc};

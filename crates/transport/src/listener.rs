@@ -40,6 +40,8 @@ const FIRST_CALL: Duration = Duration::from_secs(60);
 /// How long a connection past the limit is kept, to tell it so.
 const TURN_AWAY: Duration = Duration::from_secs(5);
 const MOST_TURNED_AWAY: usize = 1000;
+/// For answers to get out before a connection is hung up on.
+const PARTING: Duration = Duration::from_millis(250);
 const FULL: &str = "the server has its limit of connections (--max-connections)";
 
 /// Binds with room for a whole fleet to reconnect at once.
@@ -165,7 +167,7 @@ impl Visit {
     async fn serve(self, service: impl Handler, _permit: Option<OwnedSemaphorePermit>) {
         let Self { stream, peer, tls, http } = self;
         let (connection, has_called) = (Connection::new(peer), Arc::new(AtomicBool::new(false)));
-        let calls = has_called.clone();
+        let (calls, own) = (has_called.clone(), connection.clone());
         let stream = Paced::new(stream, connection.clone());
         let service = hyper::service::service_fn(move |mut request: Request<_>| {
             calls.store(true, Ordering::Relaxed);
@@ -196,6 +198,7 @@ impl Visit {
                 tracing::debug!("the connection from {peer} ended: {error}");
             },
             () = idle => tracing::debug!("closed the connection from {peer}, which made no call"),
+            () = async { own.unwanted.notified().await; sleep(PARTING).await } => {}
         }
     }
 }

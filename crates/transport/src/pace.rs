@@ -67,7 +67,7 @@ impl AsyncRead for Paced {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Pace { pauses, reader } = &self.connection.pace;
+        let Pace { pauses, reader } = &*self.connection.pace;
         if pauses.load(Ordering::SeqCst) > 0 {
             reader.register(cx.waker());
             if pauses.load(Ordering::SeqCst) > 0 {

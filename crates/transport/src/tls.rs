@@ -13,7 +13,7 @@ use rustls::{
     crypto::aws_lc_rs::default_provider,
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
     server::{ClientHello, ResolvesServerCert},
-    sign::CertifiedKey,
+    sign::{CertifiedKey, SingleCertAndKey},
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
@@ -82,13 +82,24 @@ impl ServerTls {
                 std::thread::sleep(RELOAD_EVERY);
             }
         });
+        Ok(Self::resolving(identity))
+    }
+
+    /// For a certificate and a PKCS #8 key, both in DER, that are kept in no file.
+    pub fn fixed(certificate: Vec<u8>, key: Vec<u8>) -> Result<Self, rustls::Error> {
+        let key = PrivateKeyDer::Pkcs8(key.into());
+        let pair = CertifiedKey::from_der(vec![certificate.into()], key, &default_provider())?;
+        Ok(Self::resolving(Arc::new(SingleCertAndKey::from(pair))))
+    }
+
+    fn resolving(identity: Arc<dyn ResolvesServerCert>) -> Self {
         let mut config = ServerConfig::builder_with_provider(default_provider().into())
             .with_safe_default_protocol_versions()
             .expect(VERSIONS)
             .with_no_client_auth()
             .with_cert_resolver(identity);
         config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        Ok(Self(Arc::new(config).into()))
+        Self(Arc::new(config).into())
     }
 }
 
@@ -118,6 +129,13 @@ impl ClientTls {
                 _ = roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs)
             }
         }
+        Ok(Self(Arc::new(roots)))
+    }
+
+    /// Trusts one self-signed certificate, given in DER.
+    pub fn pinning(certificate: Vec<u8>) -> Result<Self, rustls::Error> {
+        let mut roots = RootCertStore::empty();
+        roots.add(certificate.into())?;
         Ok(Self(Arc::new(roots)))
     }
 

@@ -23,7 +23,7 @@ use umbel_wire::umbel::{GetServerRequest, operator_client::OperatorClient};
 
 use crate::{
     exit::Status,
-    secrets::{Secrets, read_token},
+    secrets::{DatabasePassword, Secrets, read_token},
     serve::storage::database_of,
     server_file::ServerFile,
 };
@@ -51,6 +51,8 @@ pub struct Target {
     /// The database to read when no server is running, if --dir does not lead to it (Postgres)
     #[arg(long, global = true, env = "UMBEL_DATABASE", hide_env_values = true)]
     pub database: Option<String>,
+    #[command(flatten)]
+    pub password: DatabasePassword,
 }
 
 type Transport = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, tonic::Status>;
@@ -168,6 +170,7 @@ impl Target {
 
     pub fn stored_database(&self) -> anyhow::Result<Option<Database>> {
         let named = self.database.as_deref().map(Database::parse).transpose()?;
+        let named = named.map(|database| self.password.apply(database)).transpose()?;
         Ok(named.or_else(|| database_of(&self.dir)))
     }
 

@@ -94,6 +94,7 @@ impl Args {
             root_certificates: self.root_certificates.clone(),
             token_file: self.token_file.clone(),
             database: None,
+            password: Default::default(),
         };
         Ok(Target {
             address,

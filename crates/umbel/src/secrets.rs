@@ -8,6 +8,9 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use umbel_store::Database;
+
+use crate::exit::Status;
 
 pub struct Secrets<'a>(pub &'a Path);
 
@@ -37,6 +40,30 @@ impl Secrets<'_> {
             write_private(path, &format!("{}\n", umbel_auth::new_token().0))?;
         }
         Ok(())
+    }
+}
+
+#[derive(Clone, Default, clap::Args)]
+pub struct DatabasePassword {
+    /// A file with the password for a postgres:// URL
+    #[arg(long, global = true, env = "UMBEL_DATABASE_PASSWORD_FILE", value_name = "FILE")]
+    database_password_file: Option<PathBuf>,
+}
+
+impl DatabasePassword {
+    /// SQLite has no use for it. The variable may be set for other commands, so that is no error.
+    pub fn apply(&self, database: Database) -> anyhow::Result<Database> {
+        let (Some(path), Database::Postgres(_)) = (&self.database_password_file, &database) else {
+            return Ok(database);
+        };
+        let unusable = |cause: &dyn Display| {
+            Status::Usage.because(format!("cannot use the password in {}: {cause}", path.display()))
+        };
+        let text = fs::read_to_string(path).map_err(|error| unusable(&error))?;
+        match text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']) {
+            "" => Err(unusable(&"the file is empty")),
+            password => database.with_password(password).map_err(|error| unusable(&error)),
+        }
     }
 }
 

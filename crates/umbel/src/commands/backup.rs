@@ -18,6 +18,7 @@ use crate::{
     client::{Target, answer, refusal},
     exit::Status,
     output::{Output, local_time},
+    secrets::DatabasePassword,
     serve::{
         storage::{Storage, blob_dir},
         stores::StoreFlags,
@@ -97,6 +98,8 @@ pub struct RestoreArgs {
     #[arg(long, env = "UMBEL_DATABASE", hide_env_values = true)]
     database: Option<String>,
     #[command(flatten)]
+    password: DatabasePassword,
+    #[command(flatten)]
     output: Output,
     #[command(flatten)]
     stores: StoreFlags,
@@ -107,7 +110,8 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<Status> {
     if args.check {
         return report(args.output, "checked", &args.file, &backup);
     }
-    let storage = Storage::claim(&args.dir, args.database.as_deref()).await?;
+    let mut storage = Storage::claim(&args.dir, args.database.as_deref()).await?;
+    storage.database = args.password.apply(storage.database)?;
     ensure!(storage.is_lasting(), "a database in memory would forget the backup at once");
     let stores = args.stores.open(&storage.dir, &storage.blob_dir).await?;
     backup.restore(&storage.database, &stores).await?;

@@ -6,8 +6,13 @@ use bytesize::ByteSize;
 use clap::{ValueEnum, builder::FalseyValueParser};
 use umbel_run_state::{Limits, Settings};
 
-use super::{security::SecurityFlags, stock_flags::StockFlags, stores::StoreFlags};
-use crate::durations::{Deadline, deadline, duration};
+use super::{
+    replica::ReplicaFlags, security::SecurityFlags, stock_flags::StockFlags, stores::StoreFlags,
+};
+use crate::{
+    durations::{Deadline, deadline, duration},
+    secrets::DatabasePassword,
+};
 
 #[derive(clap::Parser)]
 #[command(args_override_self = true)]
@@ -18,6 +23,8 @@ pub struct Flags {
     /// A SQLite path, a postgres:// URL, or :flwr-in-memory: to keep nothing [default: DIR/umbel.db]
     #[arg(long, env = "UMBEL_DATABASE", hide_env_values = true)]
     pub database: Option<String>,
+    #[command(flatten)]
+    pub password: DatabasePassword,
     /// Remove runs, with their logs, outputs and FABs, and events once they are this old, such as 90d
     #[arg(long, env = "UMBEL_RETENTION", value_name = "LIMIT", default_value = "off", value_parser = deadline)]
     pub retention: Deadline,
@@ -60,6 +67,8 @@ pub struct Flags {
     pub security: SecurityFlags,
     #[command(flatten, next_help_heading = "Limits")]
     pub limits: LimitFlags,
+    #[command(flatten, next_help_heading = "Failover")]
+    pub replica: ReplicaFlags,
     #[command(flatten)]
     pub stores: StoreFlags,
     #[command(flatten)]

@@ -22,7 +22,7 @@ pub struct Listener {
     pub apis: Vec<Api>,
 }
 
-fn resolve(address: impl ToSocketAddrs, shown: &str) -> anyhow::Result<SocketAddr> {
+pub fn resolve(address: impl ToSocketAddrs, shown: &str) -> anyhow::Result<SocketAddr> {
     // IPv4 first: that is what `localhost` means to most clients.
     let found = address.to_socket_addrs().map(|all| all.min_by_key(SocketAddr::is_ipv6));
     let cause = match found {
@@ -72,10 +72,13 @@ fn plan(flags: &AddressFlags, isolation: Isolation) -> anyhow::Result<Vec<(Socke
     Ok(merged)
 }
 
+pub fn bind_one(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    umbel_transport::bind(address).with_context(|| format!("cannot listen on {address}"))
+}
+
 pub fn bind(flags: &AddressFlags, isolation: Isolation) -> anyhow::Result<Vec<Listener>> {
     let listeners = plan(flags, isolation)?.into_iter().map(|(address, apis)| {
-        let socket = umbel_transport::bind(address)
-            .with_context(|| format!("cannot listen on {address}"))?;
+        let socket = bind_one(address)?;
         Ok(Listener { address: socket.local_addr()?, socket, apis })
     });
     listeners.collect()

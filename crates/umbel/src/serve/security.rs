@@ -1,7 +1,7 @@
 //! TLS, accounts and authentication: their flags, and what those load.
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeSet, HashSet},
     fs,
     path::{self, Path, PathBuf},
     sync::Arc,
@@ -19,7 +19,7 @@ use umbel_transport::ServerTls;
 
 use crate::{
     durations::duration,
-    secrets::{Secrets, read_token},
+    secrets::{Secrets, read_token, write_private},
 };
 
 #[derive(clap::Args)]
@@ -47,6 +47,9 @@ pub struct SecurityFlags {
     /// Require accounts, as `umbel init` also does. The first admin's token is DIR/admin.token
     #[arg(long)]
     auth: bool,
+    /// Require accounts, and copy this file to DIR/admin.token, so that replicas share the token
+    #[arg(long, env = "UMBEL_ADMIN_TOKEN_FILE", value_name = "FILE")]
+    admin_token_file: Option<PathBuf>,
     /// Require accounts, and send `flwr login` to the identity provider that this file describes
     #[arg(long, value_name = "FILE")]
     oidc_config: Option<PathBuf>,
@@ -91,6 +94,17 @@ pub struct Security {
     pub signature_checks: SignatureChecks,
 }
 
+impl Security {
+    /// Equal for servers that let the same callers in.
+    pub fn terms(&self) -> String {
+        let accounts =
+            self.sign_in.as_ref().map(|s| (s.accounts.admin_token, s.provider.is_some()));
+        let keys = self.listed_keys.as_ref().map(|keys| keys.iter().collect::<BTreeSet<_>>());
+        let secret = self.executor_secret.as_ref().map(|secret| secret.fingerprint());
+        format!("{accounts:?} {keys:?} {secret:?} {}", self.trusts_appio)
+    }
+}
+
 impl SecurityFlags {
     /// The certificate, its key and its CA.
     fn certificate(
@@ -126,8 +140,18 @@ impl SecurityFlags {
         let provider = self.oidc_config.as_deref().map(Provider::load).transpose()?;
         let mut sign_in = None;
         let mut secret_file = self.superexec_auth_secret_file.clone();
-        if self.auth || provider.is_some() || secrets.accounts_marker().exists() {
+        let admin_token = self.admin_token_file.as_deref().map(read_token).transpose()?;
+        if self.auth
+            || admin_token.is_some()
+            || provider.is_some()
+            || secrets.accounts_marker().exists()
+        {
             super::storage::create_dir(dir)?;
+            if let Some(token) = admin_token
+                .filter(|token| read_token(&secrets.admin_token()).ok().as_ref() != Some(token))
+            {
+                write_private(&secrets.admin_token(), &format!("{token}\n"))?;
+            }
             secrets.ensure_tokens()?;
             let accounts = Accounts {
                 admin_token: Token::hash(read_token(&secrets.admin_token())?.as_bytes()),

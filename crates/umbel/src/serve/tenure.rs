@@ -1,0 +1,121 @@
+//! All that runs only while this process owns the state: once in a single server, and any number of
+//! times in a replica.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Context;
+use tokio::time::timeout;
+use tokio_util::{
+    sync::{CancellationToken, DropGuard},
+    task::AbortOnDropHandle,
+};
+use umbel_coordinator::{Committer, Coordinator};
+use umbel_launcher::Launcher;
+use umbel_store::Writer;
+
+use super::{Site, flags::Isolation};
+use crate::server_file::this_host;
+
+/// The steps of an end get this much each, and stay within 10 s together.
+const END_APPS: Duration = Duration::from_millis(7500);
+const LAST_COMMIT: Duration = Duration::from_secs(1);
+
+pub struct Tenure {
+    pub coordinator: Coordinator,
+    launcher: Arc<Launcher>,
+    launching: AbortOnDropHandle<()>,
+    committing: AbortOnDropHandle<Result<(), umbel_store::Error>>,
+    stop_committing: DropGuard,
+}
+
+/// Reads the state. Nothing is committed until the tenure begins.
+pub async fn load(
+    site: &Site<'_>,
+    writer: Writer,
+) -> Result<(Coordinator, Committer), umbel_store::Error> {
+    let settings = site.flags.settings(site.security.listed_keys.is_some());
+    Coordinator::open_with(writer, &site.stores, settings).await
+}
+
+impl Tenure {
+    /// `role` ends the sentence that says who has started.
+    pub async fn begin(
+        Site { flags, storage, .. }: &Site<'_>,
+        (coordinator, committer): (Coordinator, Committer),
+        role: &str,
+    ) -> anyhow::Result<Self> {
+        let stop = CancellationToken::new();
+        let committing = AbortOnDropHandle::new(tokio::spawn(committer.run(stop.clone())));
+        let (version, pid) = (env!("CARGO_PKG_VERSION"), std::process::id());
+        let cause = format!("Umbel {version} on {}, pid {pid}, {role}", this_host());
+        record(&coordinator, "started", &cause).await.context("cannot write to the database")?;
+
+        let is_replica = flags.replica.replica_address.is_some();
+        // That another replica owned the state does not mean that its batch job has ended.
+        if !is_replica {
+            let begun = coordinator.transact(|state, now| {
+                state.begin_serving(now);
+                Ok(())
+            });
+            begun.await.context("cannot write to the database")?;
+        }
+
+        let options = umbel_launcher::Options {
+            dir: storage.dir.clone(),
+            starts_runs: flags.isolation == Isolation::Subprocess,
+            install_dependencies: !flags.disable_runtime_dependency_installation,
+            orphan_timeout: flags.timing.orphan_timeout,
+            is_replica,
+        };
+        if options.starts_runs && umbel_launcher::find_on_path("flwr-serverapp").is_none() {
+            tracing::warn!(
+                "flwr-serverapp is not on PATH, so runs will fail; install flwr, or use --isolation process"
+            );
+        }
+        let launcher = Launcher::new(coordinator.clone(), options);
+        let launching = AbortOnDropHandle::new(tokio::spawn(launcher.clone().run()));
+        Ok(Self {
+            coordinator,
+            launcher,
+            launching,
+            committing,
+            stop_committing: stop.drop_guard(),
+        })
+    }
+
+    /// Waits until another server turns out to have taken the database, and returns that error.
+    pub async fn deposed(&mut self) -> anyhow::Result<()> {
+        Ok((&mut self.committing).await??)
+    }
+
+    /// Launched ServerApps end with the tenure. Those of a SuperExec wait for the next one.
+    pub async fn end_apps(&mut self, cause: &str) {
+        self.launcher.shut_down(cause);
+        let ending = async {
+            tokio::join!(record(&self.coordinator, "stopping", cause), &mut self.launching)
+        };
+        if timeout(END_APPS, ending).await.is_err() {
+            tracing::warn!("shutting down before everything was ended and stored");
+        }
+    }
+
+    /// Commits what is left, and lets go of the database.
+    pub async fn close(self) {
+        drop(self.stop_committing);
+        if !self.committing.is_finished() {
+            let _ = timeout(LAST_COMMIT, self.committing).await;
+        }
+    }
+}
+
+async fn record(
+    coordinator: &Coordinator,
+    kind: &str,
+    cause: &str,
+) -> Result<(), umbel_wire::Fault> {
+    let recorded = coordinator.transact(|state, now| {
+        state.server_event(kind, cause, now);
+        Ok(())
+    });
+    recorded.await
+}

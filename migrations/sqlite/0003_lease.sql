@@ -1,0 +1,1 @@
+-- Only replicas on Postgres hold a lease. This keeps the format's number the same in both.
