@@ -31,9 +31,17 @@ def shared_sandbox(tmp_path_factory, release):
 
 
 @pytest.fixture(scope="module")
-def cluster(shared_sandbox, release):
-    """Two nodes, shared within a module: a test leaves them working and its runs ended."""
-    return Cluster(shared_sandbox, release)
+def cluster(request, shared_sandbox, release):
+    """Two nodes, shared within a module: a test leaves them working and its runs ended.
+
+    With --postgres the gRPC release runs on Postgres, so each test meets both databases. Nothing
+    below the dialects knows the release.
+    """
+    if release.speaks_http or not request.config.getoption("postgres"):
+        yield Cluster(shared_sandbox, release)
+    else:
+        with fresh_database() as url:
+            yield Cluster(shared_sandbox, release, "--database", url)
 
 
 @pytest.fixture

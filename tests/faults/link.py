@@ -64,6 +64,16 @@ class Link:
         """The open connections stay open and carry nothing more. New ones work."""
         self._swallowed |= self._sockets
 
+    @contextlib.contextmanager
+    def partitioned(self):
+        """Neither end hears that the open connections are dead, and new ones fail."""
+        self._is_down = True
+        self.black_hole()
+        try:
+            yield
+        finally:
+            self._is_down = False
+
     def lose(self, direction, marker):
         """Close the connection in place of delivering the next data with `marker` in it."""
         return self._set(Trap(direction, lambda data: marker in data, _break))

@@ -39,7 +39,8 @@ class Server:
 
     def spawn(self):
         """Start it without waiting."""
-        command = [UMBEL, "serve", "--insecure", "--dir", self.dir, "--port", self.port]
+        command = [UMBEL, "serve", "--dir", self.dir, "--port", self.port]
+        command += [] if "--ssl-certfile" in self.flags else ["--insecure"]
         command += ["--disable-runtime-dependency-installation", *self.flags]
         self.process = self._sandbox.start(
             self._name, command, release=self._release, env=self._env, cwd=self.cwd

@@ -2,16 +2,14 @@
 
 import contextlib
 import resource
-import shlex
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import psycopg
 import pytest
 
-from harness import ROOT, SEEDED, Cluster, Exit, Gate, is_alive, model_digest, wait_until
+from harness import SEEDED, Cluster, Exit, Gate, is_alive, model_digest, wait_until
+from harness.postgres import OwnPostgres
 from harness.wire import WireNode, WireRun
 from seeded.model import expected_digest
 from survival.props import (
@@ -39,32 +37,6 @@ def locked_tables(url):
     with psycopg.connect(url) as connection:
         connection.execute("LOCK TABLE nodes, runs, messages, objects IN ACCESS EXCLUSIVE MODE")
         yield
-
-
-class OwnPostgres:
-    """A Postgres that a test may stop without disturbing the others."""
-
-    def __init__(self, sandbox):
-        hold = 'echo "url $UMBEL_TEST_POSTGRES"; exec sleep infinity'
-        command = [ROOT / "scripts/with-postgres", "sh", "-c", hold]
-        self._keeper = sandbox.start("postgres", command, env={"PYTHON": sys.executable})
-        self.url = self._keeper.wait_for_output(r"url (\S+)\n")[1]
-        with psycopg.connect(self.url) as connection:
-            self._data = Path(connection.execute("SHOW data_directory").fetchone()[0])
-
-    @contextlib.contextmanager
-    def stopped(self):
-        self._control("stop", "--mode", "immediate")
-        yield
-        self._control("restart", "--log", "log")
-
-    def close(self):
-        self._keeper.terminate()
-
-    def _control(self, *words):
-        postgres = Path(shlex.split((self._data / "postmaster.opts").read_text())[0])
-        command = [postgres.with_name("pg_ctl"), *words, "--silent", "--wait", "--pgdata", "data"]
-        subprocess.run(command, cwd=self._data.parent, user=self._data.stat().st_uid, check=True)
 
 
 def exchange_through(played, trouble):

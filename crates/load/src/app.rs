@@ -60,14 +60,22 @@ impl App {
         target: Target,
         script: impl AsyncFnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
-        let control = Control::new(target)?;
-        let app = Self::claim(target, control.start_run().await?).await?;
+        Self::play_run(target, Control::new(target)?.start_run().await?, script).await
+    }
+
+    /// The same for the oldest pending run.
+    pub async fn play_run<T>(
+        target: Target,
+        run: u64,
+        script: impl AsyncFnOnce(&Self) -> Result<T>,
+    ) -> Result<T> {
+        let app = Self::claim(target, run).await?;
         let outcome = tokio::select! {
             outcome = script(&app) => outcome?,
             Err(error) = app.beat() => return Err(error),
         };
         app.finish().await?;
-        control.expect_completed(app.run).await?;
+        Control::new(target)?.expect_completed(app.run).await?;
         Ok(outcome)
     }
 

@@ -64,6 +64,19 @@ impl Control {
         Ok(())
     }
 
+    pub async fn oldest_pending(&self) -> Result<Option<u64>> {
+        let request = flower::ListRunsRequest::default();
+        let answer: flower::ListRunsResponse = self.call("ListRuns", &request).await?;
+        let is_pending =
+            |run: &&flower::Run| run.status.as_ref().is_some_and(|s| s.status == "pending");
+        Ok(answer
+            .run_dict
+            .values()
+            .filter(is_pending)
+            .min_by_key(|run| &run.pending_at)
+            .map(|run| run.run_id))
+    }
+
     pub async fn expect_completed(&self, run: u64) -> Result<()> {
         let request = flower::ListRunsRequest { run_id: Some(run), ..Default::default() };
         let answer: flower::ListRunsResponse = self.call("ListRuns", &request).await?;

@@ -45,10 +45,15 @@ pub struct Fleet {
 impl Fleet {
     /// `size` nodes that answer every message with content of `shape`.
     pub async fn join(target: Target, size: usize, shape: Shape) -> Result<Self> {
+        Self::join_each(std::iter::repeat_n(target, size), shape).await
+    }
+
+    /// The same, with one node for each target.
+    pub async fn join_each(targets: impl Iterator<Item = Target>, shape: Shape) -> Result<Self> {
         let stage = Arc::<Stage>::default();
         let mut loops = JoinSet::new();
-        let nodes = stream::repeat_with(|| Node::join(target))
-            .take(size)
+        let nodes = stream::iter(targets)
+            .map(Node::join)
             .buffer_unordered(JOINING_AT_ONCE)
             .map_ok(Arc::new)
             .inspect_ok(|node| {

@@ -19,7 +19,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use scenario::{floor, history, idle, messages, model, restart, runs, upload};
+use scenario::{failover, floor, history, idle, messages, model, restart, runs, upload};
 use serde_json::Value;
 
 #[derive(Parser)]
@@ -50,6 +50,8 @@ enum Scenario {
     Runs(runs::Args),
     /// Fill the server's database with finished runs
     History(history::Args),
+    /// Runs one after another, while the caller breaks the servers
+    Failover(failover::Args),
 }
 
 impl Scenario {
@@ -63,6 +65,7 @@ impl Scenario {
             Self::Restart(args) => restart::play(args).await,
             Self::Runs(args) => runs::play(args).await,
             Self::History(args) => history::play(args).await,
+            Self::Failover(args) => failover::play(args).await,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Each scenario plays one kind of load and returns its measurements.
 
+pub mod failover;
 pub mod floor;
 pub mod history;
 pub mod idle;
