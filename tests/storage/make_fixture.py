@@ -81,7 +81,7 @@ class Author:
         self.umbel.json("stop", self.start("stopped").run)
 
     def write_campaign(self):
-        """Of three runs, one has completed with metrics, one was stopped and one is yet to start."""
+        """Of three runs, one has completed with metrics, one was stopped and one is queued."""
         self.control.call("CreateFederation", federation_name="north")
         self.control.call("AddNodeToFederation", federation_name="north", node_id=self.node.id)
         lab = Lab(self.sandbox, state=self.server.dir)
@@ -99,7 +99,7 @@ class Author:
         second = lab.attempt(2)
         lab.campaign("pause").expect(0)
         self.umbel.json("stop", second)
-        self.facts |= {"attempt": app.run, "results": lab.results()}
+        self.facts["attempt"] = app.run
 
     def write_live_run(self):
         app = self.start("running")
@@ -120,6 +120,7 @@ class Author:
         self.facts["events"] = self.umbel.json("events", "--limit", "0")
         self.facts["tokens"] = self.umbel.json("token", "list")
         if not self.is_format_1:
+            self.facts["results"] = self.umbel.json("campaign", "results", "mia")
             self.umbel.json("backup", self.server.cwd / "backup.tar")
         self.server.stop()
         (self.server.cwd / "facts.json").write_text(json.dumps(self.facts, indent=1))

@@ -3,11 +3,11 @@
 import hashlib
 import io
 import json
-import os
-import signal
 import tarfile
 
+import grpc
 import pytest
+from google.protobuf.wrappers_pb2 import BytesValue
 
 from harness import Exit, Umbel, wait_until
 from harness.postgres import fresh_database
@@ -110,20 +110,21 @@ def test_a_backup_with_no_server_finds_the_blobs_on_scratch(sandbox):
 
 def test_a_backup_is_of_one_moment_while_the_server_goes_on(sandbox, database_flags):
     busy = Busy(sandbox, *database_flags)
-    # More than the sockets hold, so that the backup stalls in the table of logs.
-    for _ in range(100):
+    # More than the server reads ahead, so that the backup stalls in the table of logs.
+    for _ in range(32):
         busy.app.log("x" * 250_000)
-    backup = busy.umbel.start("backup", "backup.tar")
-    backup.wait_for(lambda: any(map(os.path.getsize, sandbox.path.glob(".umbel-*"))), "its start")
-    backup.send(signal.SIGSTOP)
+    options = [("grpc.http2.bdp_probe", 0)]
+    channel = sandbox.closing(grpc.insecure_channel(busy.server.address, options))
+    pieces = channel.unary_stream("/umbel.v1.Operator/Backup")(b"")
+    first = next(pieces)
 
     assert busy.node.receive()[1] == busy.message.objects
     busy.umbel.json("stop", busy.id)
     assert busy.server.blob_files(), "the backup has yet to copy it"
     prune = busy.umbel.call("prune", "--older-than", "0").expect(Exit.USAGE)
     assert "under way" in prune.stderr
-    backup.send(signal.SIGCONT)
-    backup.expect(0)
+    archive = b"".join(BytesValue.FromString(piece).value for piece in [first, *pieces])
+    (sandbox.path / "backup.tar").write_bytes(archive)
     wait_until(lambda: not busy.server.blob_files(), "the blob to be deleted")
 
     busy.move("backup.tar")

@@ -1,7 +1,9 @@
 """Message blobs on scratch and in S3."""
 
 import os
+import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -116,8 +118,8 @@ def test_another_host_carries_on_from_the_database_and_the_bucket(sandbox, bucke
 
 
 @pytest.mark.s3
-def test_an_outage_of_s3_costs_retries(sandbox, release, bucket):
-    played = WireRun(sandbox, release, *bucket.flags)
+def test_an_outage_of_s3_costs_retries(sandbox, bucket):
+    played = WireRun(sandbox, HTTP_RELEASE, *bucket.flags)
     app, node = played.app, played.node
     asked, reply = answer(played)
     queued = send(played, BLOB[::-1])
@@ -178,3 +180,27 @@ def test_stock_clients_train_through_s3(sandbox, release, bucket):
     cluster = Cluster(sandbox, release, *bucket.flags)
     assert model_digest(cluster.train(SEEDED, size=100_000)) == expected_digest(size=100_000)
     wait_until(lambda: not bucket.keys(), "all blobs to be deleted")
+
+
+def peak_megabytes(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) // 1000
+
+
+@pytest.mark.s3
+@pytest.mark.slow
+def test_memory_does_not_grow_with_what_passes_through_s3(sandbox, bucket):
+    played = WireRun(sandbox, HTTP_RELEASE, *bucket.flags)
+    idle = peak_megabytes(played.server)
+    sizes = [160_000_000] + [5_000_000] * 32
+    with ThreadPoolExecutor(len(sizes)) as pool:
+        sent = list(pool.map(lambda size: send(played, os.urandom(size)), sizes))
+    uploading = peak_megabytes(played.server)
+    played.crash()
+    received = {}
+    for _ in sent:
+        received |= played.node.receive()[1]
+    assert all(received[message.chunk] == message.objects[message.chunk] for message in sent)
+    downloading = peak_megabytes(played.server)
+    print(f"peak MB: {idle} idle, {uploading} uploading, {downloading} downloading")
+    assert max(uploading, downloading) - idle < 120
