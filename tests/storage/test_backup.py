@@ -102,7 +102,7 @@ def test_a_backup_with_no_server_finds_the_blobs_on_scratch(sandbox):
     assert busy.umbel.json("backup", "backup.tar")["blobs"] == 1
     (blob,) = busy.server.cwd.glob("scratch/*/*")
     blob.unlink()
-    assert "1 blobs were lost" in busy.umbel.call("backup", "short.tar").expect(0).stderr
+    assert "error replies: 1" in busy.umbel.call("backup", "short.tar").expect(0).stderr
     busy.server.start()
     busy.move("backup.tar")
     busy.assert_carries_on()

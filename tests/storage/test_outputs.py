@@ -108,6 +108,12 @@ def test_pull_replaces_nothing_and_follows_no_link_at_home(sandbox, finished):
     assert files_in(home) == FILES | {"notes": b"mine"}
 
 
+def test_pull_looks_into_the_directories_of_campaigns(sandbox):
+    write_files(sandbox.dir("state/campaigns/first/outputs/1"), {"model": b"first"})
+    write_files(sandbox.dir("state/campaigns/second/outputs/2"), {"model": b"second"})
+    assert pulled(sandbox, Umbel(sandbox, sandbox.path / "state"), 2) == {"model": b"second"}
+
+
 def test_a_run_that_is_unknown_or_has_no_outputs(sandbox):
     played = WireRun(sandbox, GRPC_RELEASE)
     assert "no run 5" in played.umbel.call("pull", 5).expect(Exit.USAGE).stderr

@@ -59,7 +59,7 @@ pub struct Listing {
 }
 
 impl Outputs {
-    pub(crate) fn new(state_dir: &Path, bucket: Option<Bucket>) -> Self {
+    pub fn new(state_dir: &Path, bucket: Option<Bucket>) -> Self {
         Self {
             dir: state_dir.join(FOLDER).into(),
             consoles: state_dir.join("runs").into(),

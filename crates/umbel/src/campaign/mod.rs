@@ -65,7 +65,7 @@ fn read_file(path: &Path) -> anyhow::Result<CampaignFile> {
 
 /// Under --local and --slurm each campaign has a server and a state directory of its own, so that
 /// several can run from one folder at once.
-fn own_dirs(target: &Target) -> PathBuf {
+pub fn own_dirs(target: &Target) -> PathBuf {
     target.dir.join("campaigns")
 }
 

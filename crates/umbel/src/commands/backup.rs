@@ -136,12 +136,12 @@ fn report(output: Output, verb: &str, file: &Path, backup: &Backup) -> anyhow::R
     let Totals { rows, blobs, blobs_missing, outputs, outputs_left_out } = totals;
     if *blobs_missing > 0 {
         eprintln!(
-            "{blobs_missing} blobs were lost before the backup; their messages will get error replies"
+            "blobs that were lost before the backup, and whose messages will get error replies: {blobs_missing}"
         );
     }
     if *outputs_left_out > 0 {
         eprintln!(
-            "{outputs_left_out} outputs were left out: they are not regular files that the server can read"
+            "outputs left out, as they are not regular files that the server can read: {outputs_left_out}"
         );
     }
     let report = Report {

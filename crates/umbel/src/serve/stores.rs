@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Not a flag, since every user of a host can read those.
-pub const SECRET_VARIABLE: &str = "UMBEL_S3_SECRET_ACCESS_KEY";
+const SECRET_VARIABLE: &str = "UMBEL_S3_SECRET_ACCESS_KEY";
 /// A symbolic link whose text is the --blob-store of the directory's last server.
 const TRAIL: &str = "blob-store";
 
