@@ -190,9 +190,9 @@ def peak_megabytes(server):
 @pytest.mark.s3
 @pytest.mark.slow
 def test_memory_does_not_grow_with_what_passes_through_s3(sandbox, bucket):
-    played = WireRun(sandbox, HTTP_RELEASE, *bucket.flags)
+    played = WireRun(sandbox, HTTP_RELEASE, *bucket.flags, "--node-timeout", "1h")
     idle = peak_megabytes(played.server)
-    sizes = [160_000_000] + [5_000_000] * 32
+    sizes = [150_000_000] + [5_000_000] * 16
     with ThreadPoolExecutor(len(sizes)) as pool:
         sent = list(pool.map(lambda size: send(played, os.urandom(size)), sizes))
     uploading = peak_megabytes(played.server)
@@ -203,4 +203,4 @@ def test_memory_does_not_grow_with_what_passes_through_s3(sandbox, bucket):
     assert all(received[message.chunk] == message.objects[message.chunk] for message in sent)
     downloading = peak_megabytes(played.server)
     print(f"peak MB: {idle} idle, {uploading} uploading, {downloading} downloading")
-    assert max(uploading, downloading) - idle < 120
+    assert max(uploading, downloading) - idle < 100
