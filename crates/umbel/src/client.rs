@@ -55,6 +55,13 @@ pub struct Target {
     pub password: DatabasePassword,
 }
 
+pub struct Location {
+    pub address: String,
+    pub tls: Option<ClientTls>,
+    /// The server that is expected there, if a state directory names one.
+    pub instance: Option<String>,
+}
+
 type Transport = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, tonic::Status>;
 pub type Api = OperatorClient<Transport>;
 
@@ -85,7 +92,7 @@ async fn dial(
     secure(stream, &address, tls.as_ref()).await.map(TokioIo::new)
 }
 
-fn root_cause(mut error: &dyn Error) -> String {
+pub fn root_cause(mut error: &dyn Error) -> String {
     while let Some(source) = error.source() {
         error = source;
     }
@@ -113,8 +120,7 @@ impl Target {
         Ok(Some(value))
     }
 
-    pub async fn connect(&self) -> anyhow::Result<Client> {
-        let unreachable = |text| Status::Unreachable.because(text);
+    pub fn locate(&self) -> anyhow::Result<Location> {
         let roots = self.root_certificates.as_deref();
         let (address, tls, instance) = match &self.server {
             Some(address) => (
@@ -125,42 +131,57 @@ impl Target {
             None => {
                 let path = ServerFile::path(&self.dir);
                 let file = ServerFile::read(&self.dir).map_err(|error| {
-                    unreachable(format!("no server is running here ({}: {error})", path.display()))
+                    let text = format!("no server is running here ({}: {error})", path.display());
+                    Status::Unreachable.because(text)
                 })?;
                 (file.reach(&file.addresses.control), file.client_tls(roots), Some(file.instance))
             }
         };
         let tls = tls.map_err(|error| Status::Usage.because(error))?;
+        Ok(Location { address, tls, instance })
+    }
+
+    /// Connects and puts a first question. If that fails or takes long, the server is unreachable.
+    pub async fn ask<T>(
+        &self,
+        Location { address, tls, .. }: &Location,
+        question: impl AsyncFnOnce(Channel) -> Result<T, String>,
+    ) -> anyhow::Result<T> {
         let hint = if tls.is_some() && self.server.is_some() {
             " (for a server without TLS, add --insecure)"
         } else {
             ""
         };
-        let token = self.token().map_err(|error| Status::Usage.because(format!("{error:#}")))?;
         let endpoint = Endpoint::from_shared(format!("http://{address}"))
             .map_err(|_| Status::Usage.because(format!("`{address}` is not a HOST:PORT address")))?
             .http2_keep_alive_interval(Duration::from_secs(20));
-        let dialled = address.clone();
+        let (dialled, tls) = (address.clone(), tls.clone());
         let connector = tower::service_fn(move |_| dial(dialled.clone(), tls.clone()));
-        let greet = async {
-            let channel = endpoint
-                .connect_with_connector(connector)
-                .await
-                .map_err(|error| root_cause(&error))?;
+        let asking = async {
+            let channel = endpoint.connect_with_connector(connector).await;
+            question(channel.map_err(|error| root_cause(&error))?).await
+        };
+        let answer = tokio::time::timeout(CONNECT_TIMEOUT, asking).await;
+        answer.unwrap_or_else(|_| Err("it does not answer".to_owned())).map_err(|cause| {
+            let text = format!("cannot reach the server at {address}: {cause}{hint}");
+            Status::Unreachable.because(text)
+        })
+    }
+
+    pub async fn connect(&self) -> anyhow::Result<Client> {
+        let location = self.locate()?;
+        let token = self.token().map_err(|error| Status::Usage.because(format!("{error:#}")))?;
+        self.ask(&location, async |channel| {
             let server = api(channel.clone(), None).get_server(GetServerRequest {}).await;
             let server = server.map_err(|status| status.message().to_owned())?;
-            match instance {
-                Some(instance) if instance != server.get_ref().instance => {
+            match &location.instance {
+                Some(instance) if *instance != server.get_ref().instance => {
                     Err(format!("the server there is not the one of {}", self.dir.display()))
                 }
                 _ => Ok(Client { api: api(channel, token), stored: None }),
             }
-        };
-        let greeted = tokio::time::timeout(CONNECT_TIMEOUT, greet).await;
-        let client = greeted.unwrap_or_else(|_| Err("it does not answer".to_owned()));
-        client.map_err(|cause| {
-            unreachable(format!("cannot reach the server at {address}: {cause}{hint}"))
         })
+        .await
     }
 
     /// Whether this error of [`Self::connect`] leaves the state directory as a way to read.

@@ -8,10 +8,12 @@ mod durations;
 mod exit;
 mod init;
 mod labels;
+mod link;
 mod logging;
 mod node;
 mod output;
 mod placement;
+mod reaper;
 mod secrets;
 mod serve;
 mod server_file;
@@ -73,6 +75,10 @@ enum Command {
     Node(node::Args),
     /// Find out why a node or the CLI cannot connect
     Doctor(doctor::Args),
+    /// Exit with 0 if the server is healthy
+    Health(health::Args),
+    /// Make flower-superlink start Umbel in a Python environment, or undo that
+    Link(link::Args),
     /// Create, list and revoke tokens
     Token(tokens::Args),
     /// Approve a `flwr login`
@@ -121,6 +127,8 @@ impl Command {
             Self::Why(args) => why::run(args).await,
             Self::Events(args) => why::events(args).await,
             Self::Doctor(args) => doctor::run(args).await,
+            Self::Health(args) => health::run(args).await,
+            Self::Link(args) => link::run(args),
             Self::Node(args) => {
                 logging::start(true, None)?;
                 node::run(args).await
@@ -140,6 +148,9 @@ impl Command {
 }
 
 fn main() -> ExitCode {
+    if reaper::is_needed() {
+        return reaper::run().unwrap_or_else(|error| exit::report(error).into());
+    }
     let command = Command::from_arguments();
     // Only a server has use for a thread on every core of a large host.
     let mut builder = match command {

@@ -3,6 +3,7 @@
 pub mod backup;
 pub mod build;
 pub mod follow;
+pub mod health;
 pub mod metrics;
 pub mod nodes;
 pub mod prune;

@@ -120,7 +120,7 @@ pub struct AddressFlags {
     #[arg(long, value_name = "HOST:PORT")]
     pub serverappio_api_address: Option<String>,
     /// A listener for health checks alone; every other listener answers them too
-    #[arg(long, value_name = "HOST:PORT")]
+    #[arg(long, env = "UMBEL_HEALTH_SERVER_ADDRESS", value_name = "HOST:PORT")]
     pub health_server_address: Option<String>,
 }
 
