@@ -9,7 +9,18 @@ from harness.postgres import fresh_database  # noqa: E402
 from harness.s3 import Bucket  # noqa: E402
 
 # Each is a marker, and an option that includes the tests which bear it.
-OPTIONAL_SUITES = ("nginx", "oidc", "postgres", "root", "s3", "slow", "slurm")
+OPTIONAL_SUITES = (
+    "docker",
+    "kubernetes",
+    "nginx",
+    "oidc",
+    "postgres",
+    "root",
+    "s3",
+    "slow",
+    "slurm",
+    "systemd",
+)
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=str)

@@ -1,0 +1,52 @@
+{{- if .Values.superexec.enabled }}
+{{- $labels := include "umbel.labels" (list . "superexec") }}
+{{- $address := printf "%s-runtime:9091" (include "umbel.name" .) }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "umbel.name" . }}-superexec
+  labels: {{- $labels | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- $labels | nindent 8 }}
+    spec:
+      {{- include "umbel.pod" . | nindent 6 }}
+      containers:
+        - name: superexec
+          image: {{ quote .Values.superexec.image }}
+          {{- include "umbel.container" . | nindent 10 }}
+          resources: {{ toJson .Values.superexec.resources }}
+          command: [flower-superexec]
+          args:
+            - --insecure
+            {{- if .Values.superexec.legacy }}
+            - --plugin-type=serverapp
+            - --appio-api-address={{ $address }}
+            {{- else }}
+            - --runtime-api-address={{ $address }}
+            - --superexec-auth-secret-file=/etc/umbel/superexec.secret
+            {{- end }}
+            {{- range .Values.superexec.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          workingDir: /work
+          env:
+            - {name: HOME, value: /work}
+          volumeMounts:
+            - {name: work, mountPath: /work}
+            - {name: tmp, mountPath: /tmp}
+            - {name: credentials, mountPath: /etc/umbel, readOnly: true}
+      volumes:
+        - name: work
+          emptyDir: {}
+        - name: tmp
+          emptyDir: {}
+        - name: credentials
+          secret:
+            secretName: {{ include "umbel.credentials" . | quote }}
+            # Submitted code runs here, and must not see the admin token.
+            items: [{key: superexec.secret, path: superexec.secret}]
+{{- end }}

@@ -1,0 +1,94 @@
+image:
+  # Required: where you pushed an image of deploy/Dockerfile.
+  repository: ""
+  # By default the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# More than one needs database.url and s3.url.
+replicas: 1
+
+tls:
+  # A Secret with tls.crt and tls.key, as cert-manager writes it. A renewal needs no restart.
+  secretName: ""
+  # Set to false where a mesh or a proxy encrypts instead.
+  enabled: true
+
+# A Secret with admin.token and superexec.secret. By default the chart makes one, which needs
+# `helm install`: under `helm template` it would change each time.
+credentialsSecretName: ""
+# Admit only nodes whose keys are registered, or that have a join token.
+nodeAuthentication: true
+
+database:
+  # postgres://USER@HOST/NAME, without the password. By default SQLite, on the volume.
+  url: ""
+  passwordSecret:
+    name: ""
+    key: password
+
+s3:
+  # s3://BUCKET/PREFIX. By default large objects are on the volume.
+  url: ""
+  endpoint: ""
+  region: us-east-1
+  # A Secret with access-key-id and secret-access-key.
+  secretName: ""
+
+# The volume, unless there are both Postgres and S3. `helm uninstall` keeps it.
+persistence:
+  size: 20Gi
+  storageClassName: ""
+
+superexec:
+  # Set to false to run your own, or with `--isolation subprocess` in extraArgs.
+  enabled: true
+  # Usually one of your own, with what your ServerApps import.
+  image: docker.io/flwr/superexec:1.42.0
+  # For flwr 1.22, whose SuperExec has no credential: only the NetworkPolicy then guards its port.
+  legacy: false
+  extraArgs: []
+  resources: {}
+
+# For SuperNodes on 9092, and for flwr and umbel on 9093. Each port takes both gRPC and HTTP.
+service:
+  type: ClusterIP
+  annotations: {}
+  # What a mesh is told of ports without TLS: tcp suits all clients, http flwr 1.42, grpc flwr 1.22.
+  protocol: tcp
+
+# Each list holds NetworkPolicy peers.
+networkPolicy:
+  enabled: true
+  # Empty admits all.
+  nodes: []
+  users: []
+  # Besides the chart's own.
+  superexecs: []
+
+# An AuthorizationPolicy, for namespaces that deny by default, such as Kubeflow's.
+# Each list holds Istio sources, such as {namespaces: [hospital-a]}. Empty admits all.
+istio:
+  enabled: false
+  nodes: []
+  users: []
+
+# The rest is for the server's pods.
+extraArgs: []
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+resources:
+  requests: {cpu: 100m, memory: 128Mi}
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+
+# For SuperExec too. Set the ids to null on a platform that assigns them.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 49999
+  fsGroup: 49999
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}

@@ -1,0 +1,79 @@
+"""The files of deploy/compose, with stock Flower in containers beside them."""
+
+import pytest
+
+from deploy.faults import cut_off, restarted
+from deploy.federation import AS_FLOWER, HTTP_RELEASE, RemoteUmbel, Training
+from deploy.replicated import Replicated
+from harness import RELEASES, SCRIPTED, Flwr
+from harness.wire import Wire, WireNode
+
+pytestmark = [pytest.mark.docker, pytest.mark.xdist_group("deploy")]
+
+
+def test_replicas_train_through_restarts_cut_networks_and_a_lost_owner(sandbox, engine, images):
+    site = Replicated(sandbox, engine, images)
+    network, flower = site.project.network, images.flower(HTTP_RELEASE)
+    training = Training(sandbox, engine, flower, site.umbel, network, "umbel:8000", site.ca)
+    training.through(
+        restarted(*site.replicas),
+        cut_off(training.nodes[1], network),
+        site.owner_cut_off(),
+        site.owner_lost(),
+    )
+    assert sorted(replica.details["State"]["Running"] for replica in site.replicas) == [False, True]
+
+
+@pytest.mark.slow
+def test_the_drop_in_serves_both_published_ports_and_keeps_its_state(sandbox, engine, images):
+    project = engine.project("drop-in", UMBEL_IMAGE=images.superlink(HTTP_RELEASE)).up()
+    fleet, control = (project["superlink"].published(port) for port in (9092, 9093))
+    project["superlink"].wait_for_health()
+    for release in RELEASES:
+        WireNode(Wire(sandbox, release, fleet)).join()
+    log = Flwr(sandbox, HTTP_RELEASE, control).run(SCRIPTED, "--stream").expect(0).stdout
+    assert "the script has ended" in log
+
+    umbel = RemoteUmbel(sandbox, None, control)
+    (run,) = umbel.runs()
+    umbel.wait(run)
+    project.compose("down")
+    project.up()["superlink"].wait_for_log("serving")
+    assert umbel.runs()[run]["status"] == "completed"
+    assert len(umbel.nodes("--all")) == len(RELEASES)
+
+
+@pytest.mark.slow
+def test_the_drop_in_trains_with_a_superexec_through_restarts_and_a_cut_network(
+    sandbox, engine, images, release
+):
+    project = engine.project("drop-in", UMBEL_IMAGE=images.superlink(release))
+    override = "services: {superlink: {command: [--insecure, --isolation, process]}}"
+    (project.dir / "compose.override.yaml").write_text(override)
+    server, flower = project.up()["superlink"], images.flower(release)
+    server.wait_for_health()
+    flags = ["--runtime-api-address=superlink:9091"]
+    if not release.speaks_http:
+        flags = ["--appio-api-address=superlink:9091", "--plugin-type=serverapp"]
+    command = ["flower-superexec", "--insecure", *flags]
+    engine.run(flower, *command, options=AS_FLOWER, network=project.network)
+
+    umbel = RemoteUmbel(sandbox, release, server.published(9093))
+    training = Training(sandbox, engine, flower, umbel, project.network, "superlink:9092")
+    training.through(restarted(server), cut_off(server, project.network))
+
+
+@pytest.mark.slow
+def test_the_small_file_trains_with_tls_accounts_and_node_keys(sandbox, engine, images):
+    project = engine.project("small", UMBEL_IMAGE=images.superlink(HTTP_RELEASE)).up()
+    server, ca, token = project["umbel"], sandbox.path / "ca.pem", sandbox.path / "admin.token"
+    server.wait_for_health()
+    ca.write_text(server.exec("cat", "/var/lib/umbel/tls/ca.pem"))
+    token.write_text(server.exec("cat", "/var/lib/umbel/admin.token"))
+    umbel = RemoteUmbel(sandbox, HTTP_RELEASE, server.published(8000), ca, token)
+    flower = images.flower(HTTP_RELEASE)
+    run = Training(sandbox, engine, flower, umbel, project.network, "umbel:8000", ca).through()
+
+    project.compose("down")
+    project.up()["umbel"].wait_for_health()
+    assert umbel.runs()[run]["status"] == "completed"
