@@ -123,7 +123,10 @@ spec:
           # Stays true while the database is away, which a restart would not mend.
           livenessProbe:
             httpGet: {path: /health/live, port: health}
+            # A frozen server must be gone within 30 s, or clients give up their TLS handshakes.
+            periodSeconds: 5
             timeoutSeconds: 5
+            terminationGracePeriodSeconds: 5
           readinessProbe:
             httpGet: {path: /health, port: health}
             periodSeconds: 2
