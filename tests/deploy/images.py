@@ -9,13 +9,14 @@ import re
 import shutil
 import tarfile
 import tempfile
+import zlib
 from pathlib import Path
 
 from deploy.docker import check, docker, unique_name
 from harness import ROOT, UMBEL
 
 _TREE_SCRIPT = ROOT / "scripts/debian-tree"
-_TREE = UMBEL.parents[1] / "debian.tar"
+_TREE = UMBEL.parents[1] / f"debian-{zlib.crc32(_TREE_SCRIPT.read_bytes()):x}.tar"
 _BUILD_PATIENCE = 900
 _PATH = "/usr/local/bin:/usr/sbin:/usr/bin:/usr/lib/postgresql/15/bin"
 _OFFLINE = "FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1 UV_OFFLINE=1 OMP_NUM_THREADS=1"
@@ -93,7 +94,7 @@ class Images:
 
     @functools.cached_property
     def debian(self):
-        if not _TREE.exists() or _TREE.stat().st_mtime < _TREE_SCRIPT.stat().st_mtime:
+        if not _TREE.exists():
             check(_TREE_SCRIPT, _TREE, timeout=_BUILD_PATIENCE)
         return self._import("debian", _TREE)
 
