@@ -18,7 +18,7 @@ from harness import ROOT, UMBEL
 _TREE_SCRIPT = ROOT / "scripts/debian-tree"
 _TREE = UMBEL.parents[1] / f"debian-{zlib.crc32(_TREE_SCRIPT.read_bytes()):x}.tar"
 _BUILD_PATIENCE = 900
-_PATH = "/usr/local/bin:/usr/sbin:/usr/bin:/usr/lib/postgresql/15/bin"
+_PATH = "/usr/local/bin:/usr/sbin:/usr/bin"
 _OFFLINE = "FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1 UV_OFFLINE=1 OMP_NUM_THREADS=1"
 
 # What the Compose file relies on in the official image.
@@ -77,7 +77,8 @@ class Images:
         def fill(archive):
             self._add(archive, "start", _START_POSTGRES.encode())
 
-        return self._derive("postgres", fill, 'CMD ["/start"]')
+        path = f"ENV PATH=/usr/lib/postgresql/15/bin:{_PATH}"
+        return self._derive("postgres", fill, path, 'CMD ["/start"]')
 
     def garage(self):
         program = shutil.which("garage")
