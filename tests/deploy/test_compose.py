@@ -74,6 +74,6 @@ def test_the_small_file_trains_with_tls_accounts_and_node_keys(sandbox, engine, 
     flower = images.flower(HTTP_RELEASE)
     run = Training(sandbox, engine, flower, umbel, project.network, "umbel:8000", ca).through()
 
-    project.compose("down")
+    project.compose("rm", "--stop", "--force")
     project.up()["umbel"].wait_for_health()
     assert umbel.runs()[run]["status"] == "completed"
