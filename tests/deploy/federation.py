@@ -4,7 +4,7 @@ from harness import RELEASES, SEEDED, UMBEL, Gate, Umbel, model_digest
 from security.credentials import KeyFiles
 from seeded.model import expected_digest
 
-GRPC_RELEASE, HTTP_RELEASE = RELEASES
+_, HTTP_RELEASE = RELEASES
 AS_FLOWER = ("--user=49999", "--env=HOME=/tmp")
 # Large enough for blobs.
 SIZE = 100_000
@@ -15,6 +15,7 @@ class RemoteUmbel(Umbel):
 
     def __init__(self, sandbox, release, address, ca=None, token=None):
         super().__init__(sandbox, None, release)
+        self.release = release
         self._flags = [
             "--server",
             address,
@@ -46,6 +47,9 @@ class Training:
                 umbel.call("nodes", "add", key.public).expect(0)
                 options += [f"--volume={ca}:/ca.pem:ro", f"--volume={key.private}:/key:ro"]
                 command += ["--root-certificates=/ca.pem", "--auth-supernode-private-key=/key"]
+                if not umbel.release.speaks_http:
+                    options += [f"--volume={key.public}:/key.pub:ro"]
+                    command += ["--auth-supernode-public-key=/key.pub"]
             else:
                 command += ["--insecure"]
             self.nodes.append(engine.run(image, *command, options=options, network=network))
