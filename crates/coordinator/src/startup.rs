@@ -6,9 +6,9 @@ use std::{
     path::Path,
 };
 
-use sha2::{Digest, Sha256};
 use umbel_run_state::{BlobName, ObjectId, Place, Settings, State};
 use umbel_store::{Blobs, Database, Error, History, Stores, Writer};
+use umbel_wire::object::Hasher;
 
 use crate::{Clock, Committer, Coordinator, commit::blobs_of, upkeep::Upkeep};
 
@@ -76,13 +76,13 @@ impl Coordinator {
 
 fn verify(blobs: &Blobs, name: BlobName, id: ObjectId) -> io::Result<()> {
     let mut reader = BufReader::with_capacity(1 << 20, blobs.read(name)?);
-    let mut hasher = Sha256::new();
+    let mut hasher = Hasher::default();
     while let piece @ [_, ..] = reader.fill_buf()? {
         hasher.update(piece);
         let len = piece.len();
         reader.consume(len);
     }
-    if ObjectId(hasher.finalize().into()) != id {
+    if ObjectId(hasher.finish()) != id {
         return Err(io::Error::other("its bytes no longer match its hash"));
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! `PushObject`. A large object is hashed and written as it arrives, so a transfer needs the same
 //! little memory whatever its size, and a slow peer holds nothing that others wait for.
 
-use std::io;
+use std::{io, sync::LazyLock, thread};
 
 use bytes::{Buf, Bytes};
 use futures_util::FutureExt;
@@ -9,7 +9,7 @@ use prost::{
     Message as _,
     encoding::{self, DecodeContext, WireType},
 };
-use sha2::{Digest, Sha256};
+use tokio::sync::Semaphore;
 use umbel_coordinator::{
     self as coordinator, BlobDraft, Content, Coordinator, ObjectCaller, ROW_BYTES,
 };
@@ -18,7 +18,7 @@ use umbel_transport::{Incoming, Reply};
 use umbel_wire::{
     Fault, FaultKind, SERVER_NODE_ID,
     flower::{Message, PushObjectRequest, PushObjectResponse},
-    object::{self, Head, Kind, MAX_HEAD_BYTES},
+    object::{self, Hasher, Head, Kind, MAX_HEAD_BYTES},
 };
 
 use crate::{gist, object_id};
@@ -30,6 +30,10 @@ const OTHER_FIELDS_BYTES: usize = 1024;
 const CONTENT_FIELD: u32 = 4;
 /// The most that is gathered for one trip to a blocking thread.
 const STRIDE: usize = 512 << 10;
+
+/// One for each core. More would hash no faster, and take the CPU from the threads that answer calls.
+static HASHERS: LazyLock<Semaphore> =
+    LazyLock::new(|| Semaphore::new(thread::available_parallelism().map_or(1, usize::from)));
 
 /// A request that has been read up to its content.
 pub struct ObjectPush {
@@ -92,7 +96,7 @@ impl ObjectPush {
             let need = coordinator.need(caller, id).await?;
             let blob = (need == Need::Wanted).then(|| coordinator.draft_blob()).transpose()?;
             let mut sink = Sink {
-                hasher: Sha256::new(),
+                hasher: Hasher::default(),
                 blob,
                 start: Vec::new(),
                 size: self.size,
@@ -105,7 +109,7 @@ impl ObjectPush {
                 let _pause = self.incoming.pause();
                 sink = sink.absorb(std::mem::take(&mut pieces)).await?;
             }
-            let digest = sink.hasher.finalize().into();
+            let digest = sink.hasher.finish();
             let Some(blob) = sink.blob else {
                 self.incoming.rest(OTHER_FIELDS_BYTES).await?;
                 return check_hash(id, digest).map(|()| answer(need));
@@ -181,7 +185,7 @@ fn addressing(body: &[u8]) -> Option<Addressing> {
 }
 
 struct Sink {
-    hasher: Sha256,
+    hasher: Hasher,
     /// Absent when the object is only checked, because it is not needed.
     blob: Option<BlobDraft>,
     size: u64,
@@ -193,7 +197,9 @@ struct Sink {
 
 impl Sink {
     async fn absorb(mut self, pieces: Vec<Bytes>) -> Result<Self, Fault> {
+        let turn = HASHERS.acquire().await;
         let work = move || {
+            let _turn = turn;
             for piece in &pieces {
                 self.keep_start(piece);
                 self.hasher.update(piece);

@@ -7,10 +7,9 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use prost::Message as _;
 use rand::RngCore;
-use sha2::{Digest as _, Sha256};
 use umbel_wire::{
     flower::{self, Metadata, ObjectTree},
-    object::{self, Digest},
+    object::{self, Digest, Hasher},
 };
 
 const TAG_BYTES: usize = 32;
@@ -57,7 +56,7 @@ impl Object {
 pub struct Chunks {
     count: usize,
     start: Bytes,
-    hashed_start: Sha256,
+    hashed_start: Hasher,
 }
 
 impl Chunks {
@@ -67,12 +66,16 @@ impl Chunks {
         rand::rng().fill_bytes(&mut body);
         let chunk = object::encode("ArrayChunk", &[], &body);
         let start = chunk.slice(..chunk.len() - TAG_BYTES);
-        Self { count, hashed_start: Sha256::new_with_prefix(&start), start }
+        let mut hashed_start = Hasher::default();
+        hashed_start.update(&start);
+        Self { count, start, hashed_start }
     }
 
     fn fresh(&self) -> Arc<Object> {
         let tag: [u8; TAG_BYTES] = rand::random();
-        let digest = self.hashed_start.clone().chain_update(tag).finalize().into();
+        let mut hasher = self.hashed_start.clone();
+        hasher.update(&tag);
+        let digest = hasher.finish();
         let pieces = vec![self.start.clone(), Bytes::copy_from_slice(&tag)];
         Arc::new(Object { digest, id: hex::encode(digest), pieces, children: Vec::new() })
     }

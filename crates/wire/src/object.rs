@@ -1,9 +1,9 @@
 //! Flower's object format: `<Type> <child ids, comma-separated> <body length>`, a NUL, the body.
 //! An object's id is the SHA-256 of all of it.
 
+use aws_lc_rs::digest::{Context, SHA256};
 use bytes::{BufMut, Bytes};
 use prost::Message as _;
-use sha2::{Digest as _, Sha256};
 
 use crate::flower::ConfigRecord;
 
@@ -82,7 +82,29 @@ pub fn encode(kind: &str, children: &[Digest], body: &[u8]) -> Bytes {
 }
 
 pub fn digest(bytes: &[u8]) -> Digest {
-    Sha256::digest(bytes).into()
+    let mut hasher = Hasher::default();
+    hasher.update(bytes);
+    hasher.finish()
+}
+
+/// SHA-256 by aws-lc, which has vector code for the many CPUs that lack SHA instructions.
+#[derive(Clone)]
+pub struct Hasher(Context);
+
+impl Default for Hasher {
+    fn default() -> Self {
+        Self(Context::new(&SHA256))
+    }
+}
+
+impl Hasher {
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    pub fn finish(self) -> Digest {
+        self.0.finish().as_ref().try_into().expect("a SHA-256 hash has 32 bytes")
+    }
 }
 
 /// The round that Flower's strategies write into a config record's body.

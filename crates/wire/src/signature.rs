@@ -1,16 +1,14 @@
 //! How a node proves its key: on every call it signs a timestamp with ECDSA and SHA-256.
 
 use aws_lc_rs::{
+    digest as aws_digest,
     encoding::AsDer,
-    signature::{self as aws, ParsedPublicKey},
+    signature::{self as aws, EcdsaKeyPair, KeyPair, ParsedPublicKey},
 };
 use base64::{Engine, prelude::BASE64_STANDARD, prelude::BASE64_STANDARD_NO_PAD};
 use chrono::{DateTime, Utc};
 use http::{HeaderMap, HeaderName, HeaderValue};
-use p384::{
-    ecdsa::{Signature, SigningKey, signature::hazmat::PrehashSigner},
-    pkcs8::{DecodePrivateKey, EncodePrivateKey, EncodePublicKey, LineEnding},
-};
+use pem::{EncodeConfig, LineEnding, Pem};
 
 use crate::{
     object::{Digest, digest},
@@ -107,47 +105,54 @@ impl PublicKey {
 
 /// A node's private key.
 pub struct Signer {
-    key: SigningKey,
+    key: EcdsaKeyPair,
     public_pem: String,
+}
+
+fn to_pem(label: &str, der: &[u8]) -> String {
+    pem::encode_config(&Pem::new(label, der), EncodeConfig::new().set_line_ending(LineEnding::LF))
 }
 
 impl Signer {
     pub fn generate() -> Self {
-        loop {
-            let mut scalar = [0; 48];
-            aws_lc_rs::rand::fill(&mut scalar).expect("the system gives random bytes");
-            if let Ok(key) = SigningKey::from_slice(&scalar) {
-                return Self::new(key);
-            }
-        }
+        let key = EcdsaKeyPair::generate(&aws::ECDSA_P384_SHA384_ASN1_SIGNING);
+        Self::new(key.expect("the system gives random bytes"))
     }
 
     pub fn from_pem(text: &str) -> Result<Self, SignatureError> {
-        SigningKey::from_pkcs8_pem(text).map(Self::new).map_err(|_| SignatureError::PrivateKey)
+        let pem = pem::parse(text).map_err(|_| SignatureError::PrivateKey)?;
+        let key = EcdsaKeyPair::from_pkcs8(&aws::ECDSA_P384_SHA384_ASN1_SIGNING, pem.contents());
+        key.map(Self::new).map_err(|_| SignatureError::PrivateKey)
     }
 
-    fn new(key: SigningKey) -> Self {
-        let public_pem = key.verifying_key().to_public_key_pem(LineEnding::LF);
-        Self { key, public_pem: public_pem.expect("a valid key has a PEM form") }
+    fn new(key: EcdsaKeyPair) -> Self {
+        let der = key.public_key().as_der().expect("a valid key has a DER form");
+        Self { public_pem: to_pem("PUBLIC KEY", der.as_ref()), key }
     }
 
     pub fn private_pem(&self) -> String {
-        self.key.to_pkcs8_pem(LineEnding::LF).expect("a valid key has a PEM form").to_string()
+        to_pem("PRIVATE KEY", self.key.to_pkcs8v1().expect("a valid key has a DER form").as_ref())
     }
 
     pub fn public_pem(&self) -> &str {
         &self.public_pem
     }
 
+    /// aws-lc signs with P-384 only over SHA-384. ECDSA reads a hash as a big-endian number, so a
+    /// SHA-256 hash behind 16 zeros gives the signature that Flower expects.
+    fn sign(&self, message: &[u8]) -> aws::Signature {
+        let padded = [&[0; 16][..], &digest(message)].concat();
+        let hash = aws_digest::Digest::import_less_safe(&padded, &aws_digest::SHA384);
+        hash.and_then(|hash| self.key.sign_digest(&hash)).expect("the hash has 48 bytes")
+    }
+
     /// The three headers of a signed call. `names` is [`HTTP_HEADERS`] or [`GRPC_HEADERS`].
     pub fn headers(&self, names: [&'static str; 2], now: DateTime<Utc>) -> HeaderMap {
         let timestamp = iso(now);
-        let signature: Signature = (self.key)
-            .sign_prehash(&digest(timestamp.as_bytes()))
-            .expect("SHA-256 is long enough for P-384");
+        let signature = self.sign(timestamp.as_bytes());
         [
             (names[0], BASE64_STANDARD.encode(&self.public_pem)),
-            (names[1], BASE64_STANDARD.encode(signature.to_der())),
+            (names[1], BASE64_STANDARD.encode(signature)),
             (TIMESTAMP_HEADER, timestamp),
         ]
         .into_iter()

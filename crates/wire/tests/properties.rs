@@ -175,12 +175,15 @@ proptest! {
     }
 }
 
-/// With a fixed key, and so with fixed signatures: ECDSA's nonce is derived from the message.
-static SIGNER: LazyLock<Signer> = LazyLock::new(|| {
-    use p384::pkcs8::{EncodePrivateKey, LineEnding};
+static SIGNER: LazyLock<Signer> = LazyLock::new(Signer::generate);
+
+#[test]
+fn a_key_file_of_another_library_gives_the_same_public_key() {
+    use p384::pkcs8::{EncodePrivateKey, EncodePublicKey, LineEnding};
     let key = p384::ecdsa::SigningKey::from_slice(&[7; 48]).unwrap();
-    Signer::from_pem(&key.to_pkcs8_pem(LineEnding::LF).unwrap()).unwrap()
-});
+    let signer = Signer::from_pem(&key.to_pkcs8_pem(LineEnding::LF).unwrap()).unwrap();
+    assert_eq!(signer.public_pem(), key.verifying_key().to_public_key_pem(LineEnding::LF).unwrap());
+}
 
 fn check(headers: &HeaderMap) -> Result<(Digest, DateTime<Utc>), SignatureError> {
     let signed = Signed::from_headers(headers)?;

@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
+use umbel_wire::object::Hasher;
 
 use super::model::Size;
 use crate::{meter::Meter, target::Dialect};
@@ -60,12 +60,12 @@ pub fn play(&Args { size, ref scratch }: &Args) -> Result<Value> {
 }
 
 fn store(source: impl Read, path: &Path, buffer: &mut [u8]) -> io::Result<()> {
-    let (mut file, mut hash) = (File::create(path)?, Sha256::new());
+    let (mut file, mut hash) = (File::create(path)?, Hasher::default());
     copy(source, buffer, |piece| {
         hash.update(piece);
         file.write_all(piece)
     })?;
-    std::hint::black_box(hash.finalize());
+    std::hint::black_box(hash.finish());
     Ok(())
 }
 
