@@ -205,13 +205,15 @@ impl Coordinator {
             let source = live.state.locate(party, run, id)?;
             Ok((run, source, live.contents.cache.get(&(run, id)).cloned()))
         });
-        let (run, source, cached) = located.committed().await?;
-        let (size, place) = match (source, cached) {
-            (Source::NotFound, _) => return Ok(None),
-            (Source::Notice(bytes), _) | (_, Some(bytes)) => {
-                return Ok(Some(Content::Bytes(bytes)));
-            }
-            (Source::Stored { size, place }, None) => (size, place),
+        // Bytes that match their id are right whether or not the commit in progress succeeds.
+        if let Ok((_, Source::Stored { .. }, Some(bytes))) = located.result {
+            return Ok(Some(Content::Bytes(bytes)));
+        }
+        let (run, source, _) = located.committed().await?;
+        let (size, place) = match source {
+            Source::NotFound => return Ok(None),
+            Source::Notice(bytes) => return Ok(Some(Content::Bytes(bytes))),
+            Source::Stored { size, place } => (size, place),
         };
         let content = match place {
             Place::Row => {

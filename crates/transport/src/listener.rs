@@ -11,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::BoxFuture;
 use http::{HeaderValue, Request, Response, Version, header::CONNECTION};
 use hyper::body::Incoming;
 use hyper_util::{
@@ -24,7 +25,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
-use tower::{Service, ServiceExt};
+use tower::{Service, ServiceExt, util::BoxCloneService};
 use umbel_wire::{Audience, Fault};
 
 use crate::{
@@ -85,6 +86,8 @@ impl<S> Handler for S where
 {
 }
 
+type AnyHandler = BoxCloneService<Request<Incoming>, Response<Body>, Infallible>;
+
 /// How a listener lets connections in.
 #[derive(Clone, Default)]
 pub struct Door {
@@ -106,6 +109,20 @@ impl Door {
         service: impl Handler,
         stop: CancellationToken,
     ) {
+        self.accept(listener, BoxCloneService::new(service), stop).await;
+    }
+
+    /// Boxed and not generic, so that hyper is compiled once and not for each caller.
+    fn accept(
+        self,
+        listener: TcpListener,
+        service: AnyHandler,
+        stop: CancellationToken,
+    ) -> BoxFuture<'static, ()> {
+        Box::pin(self.accept_all(listener, service, stop))
+    }
+
+    async fn accept_all(self, listener: TcpListener, service: AnyHandler, stop: CancellationToken) {
         let http = Arc::new(http());
         let turning_away = Arc::new(Semaphore::new(MOST_TURNED_AWAY));
         while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
@@ -138,7 +155,7 @@ impl Door {
                     let permit = turning_away.clone().acquire_owned().await.ok();
                     tokio::spawn(timeout(
                         TURN_AWAY,
-                        visit.serve(tower::service_fn(turn_away), permit),
+                        visit.serve(BoxCloneService::new(tower::service_fn(turn_away)), permit),
                     ));
                 }
             }
@@ -164,7 +181,7 @@ struct Visit {
 }
 
 impl Visit {
-    async fn serve(self, service: impl Handler, _permit: Option<OwnedSemaphorePermit>) {
+    async fn serve(self, service: AnyHandler, _permit: Option<OwnedSemaphorePermit>) {
         let Self { stream, peer, tls, http } = self;
         let (connection, has_called) = (Connection::new(peer), Arc::new(AtomicBool::new(false)));
         let (calls, own) = (has_called.clone(), connection.clone());

@@ -26,6 +26,7 @@ use std::{
     ffi::OsString,
     path::{Path, PathBuf},
     process::ExitCode,
+    thread,
     time::Duration,
 };
 
@@ -152,13 +153,15 @@ fn main() -> ExitCode {
         return reaper::run().unwrap_or_else(|error| exit::report(error).into());
     }
     let command = Command::from_arguments();
-    // Only a server has use for a thread on every core of a large host.
+    // Only a server has use for many threads. It leaves half of the cores to the database and to
+    // hashing: a call that hops between threads costs a fifth more.
     let mut builder = match command {
         Command::Serve(_) | Command::Run(_) | Command::Campaign(_) => {
             tokio::runtime::Builder::new_multi_thread()
         }
         _ => tokio::runtime::Builder::new_current_thread(),
     };
+    builder.worker_threads(thread::available_parallelism().map_or(1, usize::from).div_ceil(2));
     let outcome =
         builder.max_blocking_threads(32).enable_all().build().map_err(Into::into).and_then(
             |runtime| {
