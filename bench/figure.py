@@ -1,9 +1,9 @@
 """One line of the report."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-HEADER = "| Measure | flwr | Stock | Umbel | Ratio | Target | Met |\n|---|---|---|---|---|---|---|"
+HEADER = "| Measure | flwr | Stock | Umbel | Ratio | Target | Met | On Postgres |\n|" + "---|" * 8
 
 
 def rounded(value: float) -> str:
@@ -38,6 +38,11 @@ class Figure:
     stock: float | None = None
     ratio: float | None = None
     target: Target | None = None
+    postgres: float | None = None
+
+    def on_postgres(self, value: float) -> "Figure":
+        """Targets are for SQLite, so this one has none."""
+        return replace(self, postgres=value)
 
     def line(self) -> str:
         def cell(value: float | None, unit: str) -> str:
@@ -46,6 +51,7 @@ class Figure:
         cells = [self.measure, self.release, cell(self.stock, self.unit)]
         cells += [cell(self.umbel, self.unit), cell(self.ratio, "x")]
         cells += [self.target.text, "yes" if self.target.met else "NO"] if self.target else ["", ""]
+        cells += [cell(self.postgres, self.unit)]
         return f"| {' | '.join(cells)} |"
 
 

@@ -14,6 +14,8 @@ Measured = dict[str, Any]
 def start(server: Server, *scenario: object, prefix: Sequence[str] = ()) -> Process:
     target = ["--dialect", server.release.dialect, "--pid", server.process.popen.pid]
     target += ["--fleet", server.fleet, "--control", server.control, "--runtime", server.runtime]
+    if server.database_pid:
+        target += ["--database-pid", server.database_pid]
     return server.workspace.start("load", [*prefix, LOAD, *scenario, *target], piped=True)
 
 

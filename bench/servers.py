@@ -1,4 +1,4 @@
-"""The two servers: Umbel on its default SQLite store, and stock in memory."""
+"""The servers: Umbel on its default SQLite store or on Postgres, and stock in memory."""
 
 import json
 import socket
@@ -6,12 +6,15 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from bench import postgres
 from bench.layout import NEW, UMBEL, Release
 from bench.workspace import Workspace
 
 
 class Server(ABC):
     """Ready for calls once made. `prefix` goes before its command."""
+
+    database_pid: int | None = None
 
     def __init__(
         self,
@@ -58,6 +61,12 @@ class Umbel(Server):
     def _is_ready(self) -> bool:
         file = self.workspace.path / "state" / "server.json"
         return file.exists() and json.loads(file.read_text())["pid"] == self.process.popen.pid
+
+
+class UmbelOnPostgres(Umbel):
+    def _program(self) -> list[str]:
+        self.database_pid = postgres.pid()
+        return [*super()._program(), "--database", postgres.new_database()]
 
 
 class Stock(Server):

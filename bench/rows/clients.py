@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from bench.figure import Figure, Target, at_least, less
 from bench.layout import APP, NEW, OLD, Release
 from bench.load import Measured
-from bench.servers import Server, Stock, Umbel
+from bench.servers import Server, Stock, Umbel, UmbelOnPostgres
 from bench.workspace import Workspace
 
 _TIMES_FASTER = {OLD: 2.5, NEW: 1.7}
@@ -52,8 +52,10 @@ def round_time(releases: list[Release]) -> Iterator[Figure]:
     for release in releases:
         stock = _run(Stock, release, "rounds=3")["seconds_per_round"]
         umbel = _run(Umbel, release, "rounds=6")["seconds_per_round"]
+        postgres = _run(UmbelOnPostgres, release, "rounds=6")["seconds_per_round"]
         times = _TIMES_FASTER[release]
-        yield less("Round on 2 real SuperNodes", release.name, " s", umbel, stock, times)
+        figure = less("Round on 2 real SuperNodes", release.name, " s", umbel, stock, times)
+        yield figure.on_postgres(postgres)
 
 
 def holding(releases: list[Release]) -> Iterator[Figure]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from bench import load
 from bench.figure import Figure, at_most, less, relative, under
 from bench.layout import Release
-from bench.servers import Server, Stock, Umbel
+from bench.servers import Server, Stock, Umbel, UmbelOnPostgres
 from bench.workspace import Workspace
 
 
@@ -27,8 +27,12 @@ def start(releases: list[Release]) -> Iterator[Figure]:
     for release in releases:
         stock_ms, stock_mb = measure(Stock, release)
         umbel_ms, umbel_mb = measure(Umbel, release)
-        yield less("Start to ready", release.name, " ms", umbel_ms, stock_ms, 20)
-        yield under("Idle RSS", release.name, " MB", umbel_mb, 20, stock_mb)
+        postgres_ms, postgres_mb = measure(UmbelOnPostgres, release)
+        ready = less("Start to ready", release.name, " ms", umbel_ms, stock_ms, 20)
+        yield ready.on_postgres(postgres_ms)
+        yield under("Idle RSS", release.name, " MB", umbel_mb, 20, stock_mb).on_postgres(
+            postgres_mb
+        )
 
 
 def runs(releases: list[Release]) -> Iterator[Figure]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from bench import load
 from bench.figure import Figure, less, relative
 from bench.layout import NEW, OLD, Release
-from bench.servers import Stock, Umbel
+from bench.servers import Stock, Umbel, UmbelOnPostgres
 from bench.workspace import Workspace
 
 EVERY_CALL = ("--check-signatures", "every-call")
@@ -27,8 +27,11 @@ def cost(releases: list[Release]) -> Iterator[Figure]:
     for release in releases:
         stock = load.on_fresh(Stock, release, "messages", "--nodes", 10, "--rounds", 8)[_COST]
         umbel = _umbel_cost(release)
-        yield less("CPU per small message", release.name, " ms", umbel, stock, _TIMES_LESS[release])
         scenario = ("messages", "--nodes", 10, "--rounds", 50)
+        postgres = load.on_fresh(UmbelOnPostgres, release, *scenario)[_COST]
+        times = _TIMES_LESS[release]
+        figure = less("CPU per small message", release.name, " ms", umbel, stock, times)
+        yield figure.on_postgres(postgres)
         umbel = load.on_fresh(Umbel, release, *scenario, flags=EVERY_CALL)[_COST]
         yield less("The same, every signature checked", release.name, " ms", umbel, stock)
 
@@ -36,9 +39,14 @@ def cost(releases: list[Release]) -> Iterator[Figure]:
 def scale(releases: list[Release]) -> Iterator[Figure]:
     """the same on 10,000 nodes, and with 100,000 finished runs in the database"""
     for release in releases:
-        many = load.on_fresh(Umbel, release, "messages", "--nodes", 10_000, "--rounds", 1)
-        measure = "CPU per small message on 10,000 nodes, against 10"
-        yield relative(measure, release.name, " ms", many[_COST], _umbel_cost(release), _FLAT)
+        scenario = ("messages", "--nodes", 10_000, "--rounds", 1, "--upkeep", "56s")
+        many, few = load.on_fresh(Umbel, release, *scenario), _umbel_cost(release)
+        yield Figure("CPU per small message on 10 nodes", release.name, " ms", few)
+        # This includes a minute or more of heartbeats and empty pulls from each node.
+        whole = many[_COST]
+        yield Figure("The same on 10,000 nodes", release.name, " ms", whole, ratio=whole / few)
+        measure = "The same, less what those nodes cost when idle"
+        yield relative(measure, release.name, " ms", many["less_upkeep"], few, _FLAT)
         yield Figure("Round over 10,000 nodes", release.name, " s", many["seconds_per_round"])
 
     with Workspace() as workspace:

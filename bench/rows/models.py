@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from bench import load
 from bench.figure import Figure, less, relative, under
 from bench.layout import LOAD, NEW, OLD, Release
-from bench.servers import Stock, Umbel
+from bench.servers import Stock, Umbel, UmbelOnPostgres
 from bench.workspace import MeasurementError, Workspace
 
 _TIMES_LESS = {OLD: 3, NEW: 5}
@@ -29,11 +29,14 @@ def cost(releases: list[Release]) -> Iterator[Figure]:
         floor = min(floor for floor, _ in turns)
         cpu = min(umbel[_COST] for _, umbel in turns)
         rss = max(umbel["peak_rss_mb"] for _, umbel in turns)
+        postgres = load.on_fresh(UmbelOnPostgres, release, "model")
         measure = "256 MB to 4 nodes and back: CPU per GB"
-        yield less(measure, name, " s", cpu, stock[_COST], _TIMES_LESS[release])
+        figure = less(measure, name, " s", cpu, stock[_COST], _TIMES_LESS[release])
+        yield figure.on_postgres(postgres[_COST])
         yield Figure("Only copying, hashing and writing those bytes", name, " s", floor)
         yield relative("Umbel against that floor", name, " s", cpu, floor, 1.5)
-        yield under("256 MB to 4 nodes: peak RSS", name, " MB", rss, _RSS_MB, stock["peak_rss_mb"])
+        peak = under("256 MB to 4 nodes: peak RSS", name, " MB", rss, _RSS_MB, stock["peak_rss_mb"])
+        yield peak.on_postgres(postgres["peak_rss_mb"])
 
 
 def large(releases: list[Release]) -> Iterator[Figure]:

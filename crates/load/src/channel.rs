@@ -2,8 +2,8 @@
 
 use std::{
     convert::Infallible,
-    net::SocketAddr,
-    sync::atomic::{AtomicU64, Ordering},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    sync::atomic::{AtomicU32, AtomicU64, Ordering},
     time::Duration,
 };
 
@@ -85,6 +85,7 @@ impl Channel {
     pub fn new(dialect: Dialect, address: SocketAddr) -> Self {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
+        connector.set_local_address(own_host(address));
         let mut builder = Client::builder(TokioExecutor::new());
         match dialect {
             // What grpcio starts with.
@@ -188,6 +189,14 @@ impl Channel {
             Dialect::Http => Ok(()),
         }
     }
+}
+
+/// A loopback address for each client. From one address, ten thousand would use up the ports, and
+/// the kernel's search for a free one would slow the generator long before that.
+fn own_host(server: SocketAddr) -> Option<IpAddr> {
+    static NEXT: AtomicU32 = AtomicU32::new(Ipv4Addr::new(127, 1, 0, 1).to_bits());
+    let next = || Ipv4Addr::from_bits(NEXT.fetch_add(1, Ordering::Relaxed)).into();
+    (server.ip() == Ipv4Addr::LOCALHOST).then(next)
 }
 
 fn body(mut pieces: Vec<Bytes>, sending: Sending) -> BoxBody<Bytes, Infallible> {

@@ -40,10 +40,13 @@ pub struct Target {
     /// The server's process, whose CPU time and memory are measured
     #[arg(long)]
     pid: u32,
+    /// The first process of its database server, whose CPU time is added
+    #[arg(long)]
+    database_pid: Option<u32>,
 }
 
 impl Target {
     pub fn meter(&self) -> Meter {
-        Meter::process(self.pid)
+        Meter::process(self.pid).with_database(self.database_pid)
     }
 }
