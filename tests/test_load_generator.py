@@ -20,8 +20,9 @@ def play(request, sandbox):
 
 
 def test_small_messages_come_back_from_many_nodes(play):
-    report = play("messages", "--nodes", 20, "--rounds", 2)
+    report = play("messages", "--nodes", 20, "--rounds", 2, "--upkeep", "100ms")
     assert (report["messages"], report["retries"]) == (40, 0)
+    assert report["less_upkeep"] <= report["cpu_ms_per_message"]
 
 
 def test_a_model_moves_beside_stalled_transfers(play):
