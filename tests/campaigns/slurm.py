@@ -9,6 +9,7 @@ from pathlib import Path
 from harness import UMBEL, wait_until
 
 NODES = ("n1", "n2", "n3", "n4")
+_UNDER_WAY = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "REQUEUED")
 _PATH = f"{os.environ['PATH']}:/usr/sbin"
 _CONFIG = """\
 ClusterName=umbel
@@ -116,7 +117,7 @@ class Slurm:
         return path.read_text() if path.exists() else ""
 
     def _has_ended(self, job):
-        return self.show(job)["JobState"] not in ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING")
+        return self.show(job)["JobState"] not in _UNDER_WAY
 
     def wait_for(self, job, condition, what):
         """Like `wait_until`, but fails as soon as the job has ended."""

@@ -1,12 +1,14 @@
 """Campaigns, and a script written for stock Flower, under a real SLURM."""
 
 import json
+import os
+import signal
 
 import pytest
 
 from campaigns.lab import Lab
 from campaigns.slurm import Slurm
-from harness import RELEASES, ROOT, UMBEL, Exit, Umbel
+from harness import RELEASES, ROOT, UMBEL, Exit, Umbel, wait_until
 
 pytestmark = pytest.mark.slurm
 
@@ -95,25 +97,26 @@ def test_two_campaigns_from_one_folder_share_the_hosts(lab, slurm):
 
 @pytest.mark.slow
 def test_on_the_warning_it_requeues_itself_and_then_starts_no_run_that_cannot_finish(lab, slurm):
-    lab.write("[sweep]\nseed = [1, 2, 3]")
+    lab.write("[sweep]\nseed = [1, 2]")
     lab.hold(2)
     job = slurm.submit("--nodes=2", "--time=60", SCRIPT, "mia.toml")
     slurm.wait_for(job, lambda: lab.reached(2), "the second run")
-    # SLURM warns two minutes before the limit. With less left than the margin, no run fits.
+    # The script asks for the warning two minutes before the limit.
     slurm.call("scontrol", "update", f"JobId={job}", "TimeLimit=3").expect(0)
-    slurm.expect(job, "FAILED")
-
-    assert (slurm.show(job)["Restarts"], slurm.show(job)["ExitCode"]) == ("1", "4:0")
-    before, after = slurm.output(job).split(f"requeueing job {job}")
-    assert "not requeued, since this job finished no run" in after
-    assert "a run has taken up to" in lab.status()["reason"]
-    assert "run 2 (seed=2) starts" in before
-    assert "its job got SIGUSR1" in lab.campaign("logs", 2).expect(0).stdout
-    assert attempts(lab) == [("completed", 1), ("queued", 1), ("queued", 0)]
-
+    slurm.wait_for(job, lambda: "requeueing" in slurm.output(job), "the warning")
+    wait_until(lambda: slurm.show(job)["JobState"] == "PENDING", "the job to be in the queue")
+    slurm.call("scontrol", "update", f"JobId={job}", "TimeLimit=60").expect(0)
     lab.let_go(2)
-    slurm.expect(slurm.submit("--nodes=2", "--time=60", SCRIPT, "mia.toml"), "COMPLETED")
-    assert lab.ledger() == [1, 2, 3]
+    slurm.expect(job, "COMPLETED")
+    assert (slurm.show(job)["Restarts"], lab.ledger()) == ("1", [1, 2])
+    assert "its job got SIGUSR1" in lab.campaign("logs", 2, "--attempt", 1).expect(0).stdout
+
+    job = slurm.submit("--nodes=2", "--time=60", SCRIPT, "mia.toml", "seed=3", "--time-margin=1h")
+    slurm.expect(job, "FAILED")
+    assert slurm.show(job)["ExitCode"] == "4:0"
+    assert "0 s left for runs" in slurm.output(job)
+    assert "not requeued, since this job finished no run" in slurm.output(job)
+    assert attempts(lab) == [("completed", 1), ("completed", 2), ("queued", 0)]
 
 
 @pytest.mark.slow
@@ -156,7 +159,10 @@ def test_a_script_for_stock_flower_works_and_its_next_job_starts_clean(sandbox, 
     slurm.wait_for(first, lambda: lab.reached(1), "the first run")
     lab.pack()
     waiting = umbel("run", lab.path / "app.fab", "--nodes", "absent")["id"]
-    slurm.call("scancel", "--signal=KILL", "--full", first).expect(0)
+    (state,) = (sandbox.flwr_home("slurm") / "umbel").iterdir()
+    # A server that gets to hear of the job's end fails its running run by itself.
+    os.kill(json.loads((state / "server.json").read_text())["pid"], signal.SIGKILL)
+    slurm.call("scancel", first).expect(0)
     slurm.expect(first, "CANCELLED")
     (lab.desk / "nodes-are-up").unlink()
     lab.let_go(1)
@@ -165,7 +171,6 @@ def test_a_script_for_stock_flower_works_and_its_next_job_starts_clean(sandbox, 
     slurm.expect(second, "COMPLETED")
     assert "seed 2 had 2 replies" in slurm.output(second)
     assert lab.ledger() == [2]
-    (state,) = (sandbox.flwr_home("slurm") / "umbel").iterdir()
     runs = list(Umbel(sandbox, state).runs().values())
     interrupted = ("failed", f"interrupted: SLURM job {first} ended")
     assert [(run["status"], run["details"]) for run in runs[1:]] == [interrupted] * 2

@@ -86,7 +86,7 @@ impl State {
         if let Some(most) = campaign.policy.max_failures
             && campaign.failures >= most.get()
         {
-            let reason = format!("{} runs failed, and max-failures is {most}", campaign.failures);
+            let reason = format!("it has reached max-failures = {most}");
             return Some((CampaignStatus::Failed, reason));
         }
         let Some(Hosting::Ready { ends_at: Some(end) }) = self.hosting else { return None };
@@ -94,7 +94,8 @@ impl State {
         let longest = self.durations(id).max()?;
         (left < longest + longest / 10).then(|| {
             let (left, longest) = (Span(left), Span(longest));
-            let reason = format!("the job has {left} left, and a run has taken up to {longest}");
+            let reason =
+                format!("the job has {left} left for runs, and one has taken up to {longest}");
             (CampaignStatus::Suspended, reason)
         })
     }

@@ -122,7 +122,7 @@ fn concurrency_max_failures_and_the_run_timeout_hold() {
     let mut tally = s.tally();
     tally.sort();
     assert_eq!(tally, [(Queued, 0), (Queued, 0), (Completed, 1), (Failed, 1)]);
-    assert_eq!(s.standing(), (CampaignStatus::Failed, "1 runs failed, and max-failures is 1"));
+    assert_eq!(s.standing(), (CampaignStatus::Failed, "it has reached max-failures = 1"));
 }
 
 #[test]
@@ -195,7 +195,7 @@ fn no_run_is_started_that_cannot_finish_in_the_job() {
         s.end(run, Outcome::Completed);
     }
     assert_eq!(s.tally(), [(Completed, 1), (Completed, 1), (Queued, 0)]);
-    assert_says(s.standing().1, "a run has taken up to 100 s");
+    assert_says(s.standing().1, "one has taken up to 100 s");
 }
 
 #[test]

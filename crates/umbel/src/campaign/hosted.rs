@@ -120,8 +120,9 @@ impl HostFlags {
         target: &Target,
         request: SubmitCampaignRequest,
         patience: Patience,
+        signalled: impl Future<Output = &'static str>,
     ) -> anyhow::Result<(Campaign, Status)> {
-        let (name, signalled) = (request.name.clone(), signals::termination_or_warning()?);
+        let name = request.name.clone();
         let mut site = Site::start(&target.dir, &self.serve_words(&job, target)?).await?;
         let coordinator = site.server.coordinator.clone();
         let mut left_before = 0;
@@ -129,16 +130,17 @@ impl HostFlags {
             change(&coordinator, begin_job).await?;
             let campaign = answer(target.connect().await?.api.submit_campaign(request).await)?;
             left_before = campaign.queued;
-            match outcome(&campaign) {
-                Some(status) => Ok(status),
-                None => self.carry_on(&job, &mut site, &campaign, (target, patience)).await,
+            if let Some(status) = outcome(&campaign) {
+                return Ok(Ending::Campaign(status));
+            }
+            let going = self.carry_on(&job, &mut site, &campaign, (target, patience));
+            tokio::select! {
+                biased;
+                signal = signalled => Ok(Ending::Signal(signal)),
+                status = going => status.map(Ending::Campaign),
             }
         };
-        let ending = tokio::select! {
-            biased;
-            signal = signalled => Ok(Ending::Signal(signal)),
-            status = work => status.map(Ending::Campaign),
-        };
+        let ending = work.await;
 
         let cause = match &ending {
             Ok(Ending::Signal(signal)) => format!("its job got {signal}"),

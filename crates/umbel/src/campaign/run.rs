@@ -145,10 +145,12 @@ impl Args {
         file: &CampaignFile,
         configs: &[Config],
     ) -> anyhow::Result<(Campaign, Status)> {
+        // A signal during the build is acted on as soon as there is a campaign to suspend.
+        let signalled = signals::termination_or_warning()?;
         let (fab, placement) = self.build(file).await?;
         let request = self.request(file, configs, (fab, job.fit(placement)?))?;
         crate::serve::storage::create_dir(&self.target.dir)?;
         let dir = own_dirs(&self.target).join(&file.name);
-        self.host.run(job, &self.target.at(dir), request, self.patience).await
+        self.host.run(job, &self.target.at(dir), request, self.patience, signalled).await
     }
 }

@@ -16,6 +16,8 @@ use crate::{durations::duration, exit::Status};
 
 /// A busy controller can keep its clients waiting.
 const PATIENCE: Duration = Duration::from_mins(1);
+/// For a warning asked for two minutes before the end, which SLURM may send a minute early.
+const USUAL_MARGIN: Duration = Duration::from_mins(3);
 
 #[derive(Clone, clap::Args)]
 pub struct SlurmFlags {
@@ -29,8 +31,9 @@ pub struct SlurmFlags {
     #[arg(long, requires = "slurm")]
     requeue: bool,
     /// Plan no run into the job's last so long, in which the warning signal may come
-    #[arg(long, requires = "slurm", value_name = "TIME", default_value = "3m", value_parser = duration)]
-    time_margin: Duration,
+    /// [default: 3m, or a tenth of the time left if that is less]
+    #[arg(long, requires = "slurm", value_name = "TIME", value_parser = duration)]
+    time_margin: Option<Duration>,
 }
 
 pub struct Allocation {
@@ -134,7 +137,8 @@ impl Allocation {
             other => other.and_then(parse_time),
         };
         let left = left.with_context(|| format!("squeue says `{listed}`"))?;
-        Ok(Some(left.saturating_sub(self.flags.time_margin)))
+        let margin = self.flags.time_margin.unwrap_or(USUAL_MARGIN.min(left / 10));
+        Ok(Some(left.saturating_sub(margin)))
     }
 
     /// A job that finished no run is not requeued, or it could go round for ever.
