@@ -54,11 +54,10 @@ struct Outline {
 
 type Value<'a> = Spanned<DeValue<'a>>;
 
-struct Source<'a> {
+struct Source {
     file: String,
     /// Where each line ends.
     breaks: Vec<usize>,
-    text: &'a str,
 }
 
 impl CampaignFile {
@@ -72,7 +71,7 @@ impl CampaignFile {
         let (text, _, is_garbled) = encoding_rs::UTF_8.decode(bytes);
         let text = &text.replace("\r\n", "\n");
         let breaks = text.match_indices('\n').map(|(at, _)| at).collect();
-        let source = Source { file: path.display().to_string(), breaks, text };
+        let source = Source { file: path.display().to_string(), breaks };
         if let Some(at) = text.find(char::REPLACEMENT_CHARACTER).filter(|_| is_garbled) {
             return Err(source.at(at..at).mistake("this is not UTF-8; save the file as UTF-8"));
         }
@@ -104,7 +103,7 @@ pub(crate) fn exactly<T: DeserializeOwned>(value: &Value<'_>) -> Option<T> {
     T::deserialize(ValueDeserializer::from(value.clone())).ok()
 }
 
-impl Source<'_> {
+impl Source {
     fn at(&self, span: Range<usize>) -> Origin {
         Origin::Line(self.file.clone(), self.breaks.partition_point(|&at| at < span.start) + 1)
     }
@@ -116,8 +115,8 @@ impl Source<'_> {
             .replace("struct Placement", "a table")
             .replace("struct Policy", "a table")
             .replace(" field `", " key `");
-        match error.span().filter(|span| span.end > 0 && span.len() < self.text.trim().len()) {
-            Some(span) if !text.starts_with("missing") => self.at(span).mistake(text),
+        match error.span() {
+            Some(span) if !text.starts_with("missing key") => self.at(span).mistake(text),
             _ => Origin::File(self.file.clone()).mistake(text),
         }
     }

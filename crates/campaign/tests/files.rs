@@ -116,6 +116,7 @@ fn each_mistake_is_told_with_its_line() {
         ("[config]\nflag = \"False\"", 4, "without quotes"),
         ("[config]\na = 1\na = 2", 5, "duplicate key"),
         ("[config]\na = ", 4, "quoted"),
+        ("[config]\na = adam\"", 4, "missing opening quote"),
         ("config = 1", 3, "must be a table"),
         ("[sweep]", 3, "[sweep] is empty"),
         ("[sweep]\na = []", 4, "has no values"),
