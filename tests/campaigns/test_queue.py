@@ -4,11 +4,12 @@ import csv
 import io
 import json
 import math
+import sys
 
 import pytest
 
 from campaigns.lab import Lab
-from harness import RELEASES, Exit, Server, Umbel
+from harness import RELEASES, UMBEL, Exit, Server, Umbel
 from harness.wire import Payload, Wire, WireApp, WireNode, object_id
 
 OLD, NEW = RELEASES
@@ -193,6 +194,16 @@ def test_a_changed_app_is_reported_and_mixed_in_only_on_request(site):
     assert "not all runs used the same app" in lab.campaign("run").expect(0).stderr
     first, kept, mixed = (row["fab_hash"] for row in lab.results())
     assert first == kept != mixed
+
+
+def test_a_terminal_gets_a_bar_with_the_time_left(site):
+    site.lab.write("[sweep]\nseed = [1, 2]")
+    words = [UMBEL, "campaign", "run", site.lab.path / "mia.toml", "--dir", site.server.dir]
+    on_terminal = [sys.executable, "-c", "import pty, sys; pty.spawn(sys.argv[1:])", *words]
+    terminal = site.sandbox.start("terminal", on_terminal, env={"TERM": "xterm"})
+    terminal.wait_for_output("0/2 running")
+    site.app(1).finish()
+    terminal.wait_for_output(r"█.* 1/2 running; about \d+ s left")
 
 
 def test_a_dry_run_needs_no_server_and_a_mistake_names_its_line(sandbox):

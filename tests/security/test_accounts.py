@@ -2,6 +2,7 @@
 
 import pytest
 
+from campaigns.lab import Lab
 from harness import Exit, Server, Umbel, wait_until
 from harness.wire import Refused, Wire, WireControl
 from security.connection import NO_CREDENTIAL, NOT_ALLOWED, refused
@@ -52,6 +53,25 @@ def test_a_submitter_stops_only_their_own_runs(server, release):
     server.umbel.json("stop", runs[1])
     ends = [(run["owner"], run["status"]) for run in server.umbel.runs().values()]
     assert ends == [("first", "stopped")] * 2
+
+
+def test_a_submitter_changes_only_their_own_campaigns_and_federations(sandbox, server):
+    owner, colleague = (server.token(name, "--role", "submitter") for name in ("first", "second"))
+    Lab(sandbox).write("")
+    file = sandbox.path / "lab/mia.toml"
+    server.umbel_with(owner, "campaign", "run", file, "--detach").expect(0)
+    server.control(NEWEST, owner).call("CreateFederation", federation_name="north")
+
+    for verb in ("run", "cancel"):
+        refusal = server.umbel_with(colleague, "campaign", verb, file).expect(Exit.FAILED)
+        assert "campaign mia is not yours" in refusal.stderr
+    with refused(NOT_ALLOWED, "not yours"):
+        server.control(NEWEST, colleague).call("ArchiveFederation", federation_name="north")
+    server.umbel_with(owner, "campaign", "cancel", file).expect(0)
+    server.control(NEWEST, owner).call("ArchiveFederation", federation_name="north")
+    assert [(run["owner"], run["status"]) for run in server.umbel.runs().values()] == [
+        ("first", "stopped")
+    ]
 
 
 def test_tokens_owners_and_revocations_outlast_a_crash(sandbox, database_flags):

@@ -15,7 +15,7 @@ class NoisyClient(NumPyClient):
 
     def fit(self, parameters, config):
         noise = np.random.default_rng([self.partition, config["round"]]).random(1000)
-        return [parameters[0] * 0.9 + noise], 10 + self.partition, {}
+        return [parameters[0] * 0.9 + noise], 10 + self.partition, {"loss": 0.5, "by": "text"}
 
 
 def make_client(context):
