@@ -14,7 +14,7 @@ use toml::{
     Spanned,
     de::{DeTable, DeValue, ValueDeserializer},
 };
-use umbel_run_state::{ConfigValue, Placement, Policy};
+use umbel_run_state::{Placement, Policy};
 
 use crate::{
     Mistake, Origin, Sweep,

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use crate::{
     ErrorCode, HoldPhase, MessageId, NodeId, ObjectId, ObjectRecord, Place, Refusal, Role, RunId,
-    Stage, State, Time, message::MessageKey, state::of_run,
+    Seat, Stage, State, Time, message::MessageKey, state::of_run,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,6 +67,7 @@ impl State {
         Ok(match (is_announced, is_wanted) {
             (true, true) => Need::Wanted,
             (true, false) => Need::Satisfied,
+            (false, _) if self.has_delivered(party, run) => Need::Satisfied,
             (false, _) if self.is_in_delivered_reply(party, run, id) => Need::Satisfied,
             (false, _) => Need::Unannounced,
         })
@@ -94,7 +95,15 @@ impl State {
         Err(refusal)
     }
 
-    /// For the retry of the upload that completed a reply.
+    /// For the retry of the upload that completed a reply. It can come after the ServerApp has
+    /// collected that reply, when nothing of it is left to compare with.
+    fn has_delivered(&self, party: Party, run: RunId) -> bool {
+        let Party::Node(id) = party else { return false };
+        self.seats.get(&(id, run)) == Some(&Seat::Worked)
+            && self.nodes[&id].record.holding.is_none()
+    }
+
+    /// The same, for a node that has moved on while its reply is still here.
     fn is_in_delivered_reply(&self, party: Party, run: RunId, id: ObjectId) -> bool {
         self.objects.stored.contains_key(&(run, id))
             && self.messages.range(of_run(run)).any(|(&key, message)| {

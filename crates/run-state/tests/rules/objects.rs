@@ -52,7 +52,11 @@ fn a_retried_upload_counts_as_done_even_after_the_object_has_moved_on() {
     let (mut s, run, node) = one_node();
     let message = s.give(run, node);
     assert_eq!(s.need(Party::App, run, MODEL), Ok(Need::Satisfied));
-    s.reply_to(run, node, message);
+    let reply = s.reply_to(run, node, message).tree.root();
+    assert_eq!(s.need(Party::Node(node), run, MODEL), Ok(Need::Satisfied));
+    s.answer(run, message).unwrap();
+    s.act(|state, now| state.confirm_reply(run, reply, now)).unwrap();
+    assert_eq!(s.objects().count(), 0);
     assert_eq!(s.need(Party::Node(node), run, MODEL), Ok(Need::Satisfied));
 }
 
