@@ -23,6 +23,22 @@ OPTIONAL_SUITES = (
 )
 
 
+# These modules start many Flower processes. To keep CI short, each needs --slow for one release.
+OLDEST, NEWEST = RELEASES
+SLOW_RELEASE = {
+    "test_alone": NEWEST,
+    "test_example": OLDEST,
+    "test_holding": OLDEST,
+    "test_launch": OLDEST,
+    "test_server_apps": OLDEST,
+    "test_server_killed": NEWEST,
+    "test_stock_clients": NEWEST,
+    "test_supervised": OLDEST,
+    "test_umbel_cli": NEWEST,
+    "test_umbel_node": OLDEST,
+}
+
+
 @pytest.fixture(scope="module", params=RELEASES, ids=str)
 def release(request):
     return request.param
@@ -90,6 +106,11 @@ def suites_left_out(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        release = item.callspec.params.get("release") if hasattr(item, "callspec") else None
+        if release and release == SLOW_RELEASE.get(item.path.stem):
+            item.add_marker(pytest.mark.slow)
+
     unwanted = [
         item for item in items if any(map(item.get_closest_marker, suites_left_out(config)))
     ]
