@@ -7,6 +7,9 @@ from harness import ROOT, UMBEL, wait_until
 from harness.wire import fab_bytes
 
 SWEPT = ROOT / "tests/campaigns/swept"
+# For a server whose nodes and ServerApps a test plays: they call only when it tells them to.
+PLAYED = ["--isolation=process", "--node-timeout=1h", "--disconnect-grace=1h"]
+PLAYED += ["--pull-timeout=off", "--app-timeout=off"]
 
 
 class Lab:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from campaigns.lab import Lab
+from campaigns.lab import PLAYED, Lab
 from harness import RELEASES, Exit, Flwr, Server, Umbel
 from harness.wire import Refused, Wire, WireApp, WireControl, WireNode
 
@@ -11,7 +11,7 @@ OLD, NEW = RELEASES
 
 @pytest.fixture
 def server(sandbox):
-    return Server(sandbox, None, "--isolation", "process").start()
+    return Server(sandbox, None, *PLAYED).start()
 
 
 def test_stock_flwr_run_takes_the_placement_from_pyproject(sandbox, server, release):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from campaigns.lab import Lab
+from campaigns.lab import PLAYED, Lab
 from harness import RELEASES, UMBEL, Exit, Server, Umbel
 from harness.wire import Payload, Wire, WireApp, WireNode, object_id
 
@@ -43,7 +43,7 @@ def metrics(**values):
 class Site:
     def __init__(self, sandbox, *flags):
         self.sandbox = sandbox
-        self.server = Server(sandbox, None, "--isolation", "process", *flags).start()
+        self.server = Server(sandbox, None, *PLAYED, *flags).start()
         self.umbel = Umbel(sandbox, self.server.dir)
         self.lab = Lab(sandbox, state=self.server.dir)
         self.nodes = [WireNode(self.connect()).join() for _ in range(2)]
