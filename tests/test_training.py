@@ -45,6 +45,7 @@ def test_the_final_model_is_byte_identical_to_stocks_under_both_strategy_apis(cl
     ]
 
 
+@pytest.mark.slow
 def test_consecutive_runs_start_clean(cluster):
     for _ in range(2):
         assert model_digest(cluster.train(SEEDED, rounds=1)) == expected_digest(rounds=1)
@@ -80,6 +81,7 @@ def test_a_model_of_many_chunks_arrives_whole_and_is_freed(cluster, gate):
     wait_until(lambda: not cluster.server.blob_files(), "the run's blobs to be deleted")
 
 
+@pytest.mark.slow
 def test_a_model_with_repeated_arrays_and_chunks_arrives_whole(cluster):
     config = {"rounds": 2, "copies": 3, "zeros": MANY_CHUNKS}
     assert model_digest(cluster.train(SEEDED, **config)) == expected_digest(**config)

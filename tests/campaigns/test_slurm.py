@@ -76,6 +76,7 @@ def test_a_campaign_that_the_time_limit_cuts_off_carries_on_on_other_hosts(sandb
     assert (lab.path / "mia.toml").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_two_campaigns_from_one_folder_share_the_hosts(lab, slurm):
     jobs = {}
     for seed, name in enumerate(["one", "two"]):

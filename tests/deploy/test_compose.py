@@ -11,6 +11,7 @@ from harness.wire import Wire, WireNode
 pytestmark = [pytest.mark.docker, pytest.mark.xdist_group("deploy")]
 
 
+@pytest.mark.slow
 def test_replicas_train_through_restarts_cut_networks_and_a_lost_owner(sandbox, engine, images):
     site = Replicated(sandbox, engine, images)
     network, flower = site.project.network, images.flower(HTTP_RELEASE)
