@@ -180,9 +180,10 @@ def test_an_unknown_run_config_key(played):
         played.control.start_run(override_config={"cuont": {"sint64": 3}})
 
 
-def test_a_call_that_is_not_served(played):
+def test_a_call_that_is_not_served(played, release):
+    rpc = "Control/ListInvitations" if release.speaks_http else "ServerAppIo/GetRunStatus"
     with refused("UNIMPLEMENTED", "not"):
-        played.control.call("PullArtifacts", run_id=played.id)
+        played.control.wire.call(rpc)
 
 
 def test_a_nul_in_a_log_line_is_stored_with_the_rest(sandbox, release, database_flags):
