@@ -1,6 +1,6 @@
 """Stock SuperNodes in containers, and the `umbel` command on the host."""
 
-from harness import RELEASES, SEEDED, UMBEL, Gate, Umbel, model_digest
+from harness import RELEASES, SEEDED, UMBEL, Exit, Gate, Umbel, model_digest, wait_until
 from security.credentials import KeyFiles
 from seeded.model import expected_digest
 
@@ -72,6 +72,8 @@ class Training:
                 gate.release(number, 1)
                 self.nodes[1].wait_for_log("Sending", times=number)
 
+        # A call may still go to the replica that has just died, and commands do not retry.
+        wait_until(lambda: umbel.call("wait", run).status != Exit.UNREACHABLE, "the run's end")
         assert umbel.wait(run)["short"] is None
         assert model_digest(umbel.logs(run)) == expected_digest(rounds=rounds, size=SIZE)
         assert sorted(umbel.nodes("--all")) == sorted(self._node_ids)
