@@ -27,7 +27,7 @@ OPTIONAL_SUITES = (
 OLDEST, NEWEST = RELEASES
 SLOW_RELEASE = {
     "test_alone": NEWEST,
-    "test_example": OLDEST,
+    "test_example": NEWEST,
     "test_holding": OLDEST,
     "test_launch": OLDEST,
     "test_server_apps": OLDEST,
