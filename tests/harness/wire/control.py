@@ -35,4 +35,7 @@ class WireControl:
 
     def runs(self):
         """By id."""
-        return dict(self.call("ListRuns").run_dict)
+        fields = self.wire.schema.request("Control/ListRuns").DESCRIPTOR.fields_by_name
+        # Releases that have a limit list only the newest 20 without one.
+        everything = {"limit": 10_000} if "limit" in fields else {}
+        return dict(self.call("ListRuns", **everything).run_dict)
