@@ -5,6 +5,7 @@ use protox::prost::Message;
 const ROOT: &str = "../../proto";
 const FLOWER: &[&str] = &[
     "flower/control.proto",
+    "flower/earlier_listings.proto",
     "flower/fleet.proto",
     "flower/runtime.proto",
     "flower/server_app_io.proto",

@@ -6,7 +6,7 @@ import socket
 def supernode_command(sandbox, release, partition, partitions):
     """All but the SuperLink's address, which `umbel node` supplies."""
     port = sandbox.reserve_port()
-    if release.speaks_http:
+    if release.minor >= 35:
         listener = ["--host", "127.0.0.1", "--port", port]
     else:
         listener = ["--clientappio-api-address", f"127.0.0.1:{port}"]
@@ -21,10 +21,9 @@ def start_supernode(sandbox, release, address, partition, partitions, env=None):
 
 def start_superexec(sandbox, release, address):
     """The program that claims runs from a server with --isolation process."""
-    if release.speaks_http:
-        flags = ["--runtime-api-address", address]
-    else:
-        flags = ["--appio-api-address", address, "--plugin-type", "serverapp"]
+    flags = ["--runtime-api-address" if release.minor >= 36 else "--appio-api-address", address]
+    if release.minor <= 37:
+        flags += ["--plugin-type", "serverapp"]
     return sandbox.start("superexec", ["flower-superexec", "--insecure", *flags], release=release)
 
 

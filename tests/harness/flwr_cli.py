@@ -1,4 +1,4 @@
-"""The stock `flwr` command of either release."""
+"""The stock `flwr` command of any release."""
 
 import shutil
 
@@ -15,7 +15,8 @@ class Flwr:
         self._release = release
         self._name = name
         self._settings = f'address = "{address}"\ninsecure = true\n'
-        if release.speaks_http:
+        self._has_config = release.minor >= 26
+        if self._has_config:
             config = sandbox.flwr_home(name) / "config.toml"
             config.write_text(f"[superlink.{_CONNECTION}]\n{self._settings}")
 
@@ -50,8 +51,12 @@ class Flwr:
         return self._call("stop", run, *self._server(), *flags)
 
     def pull(self, run):
-        words = [run] if self._release.speaks_http else ["--run-id", run]
+        words = [run] if self._has_config else ["--run-id", run]
         return self._call("pull", *words, *self._server())
+
+    def ask(self, *words):
+        """Any command that takes the server after its other arguments."""
+        return self._call(*words, *self._server())
 
     def build(self, app):
         """Return the path of the app's FAB."""
@@ -68,12 +73,12 @@ class Flwr:
         return ["run", self._project(app), _CONNECTION, *flags, *run_config_flags(config)]
 
     def _server(self):
-        if self._release.speaks_http:
+        if self._has_config:
             return [_CONNECTION]
         return [self._project(SCRIPTED), _CONNECTION]
 
     def _project(self, app):
-        if self._release.speaks_http:
+        if self._has_config:
             return app
         # Older releases read the server's address from the app's pyproject.toml.
         copy = self._sandbox.path / f"{self._name}-projects" / app.name

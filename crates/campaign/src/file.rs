@@ -14,7 +14,7 @@ use toml::{
     Spanned,
     de::{DeTable, DeValue, ValueDeserializer},
 };
-use umbel_run_state::{Placement, Policy};
+use umbel_run_state::{Execution, Placement, Policy, Simulation};
 
 use crate::{
     Mistake, Origin, Sweep,
@@ -27,6 +27,7 @@ pub struct CampaignFile {
     /// From the working directory.
     pub app: PathBuf,
     pub placement: Placement,
+    pub execution: Execution,
     pub policy: Policy,
     pub sweep: Sweep,
     /// Where the name and the app are given.
@@ -44,6 +45,9 @@ struct Outline {
     placement: Placement,
     #[serde(default)]
     policy: Policy,
+    #[serde(rename = "app-env")]
+    app_env: Option<String>,
+    simulation: Option<Simulation>,
     #[serde(rename = "config")]
     _config: Option<IgnoredAny>,
     #[serde(rename = "sweep")]
@@ -75,12 +79,17 @@ impl CampaignFile {
         if let Some(at) = text.find(char::REPLACEMENT_CHARACTER).filter(|_| is_garbled) {
             return Err(source.at(at..at).mistake("this is not UTF-8; save the file as UTF-8"));
         }
-        let Outline { name, app, placement, policy, .. } =
+        let Outline { name, app, placement, policy, app_env, simulation, .. } =
             toml::from_str(text).map_err(|error| source.relay(&error))?;
         let root = DeTable::parse(text).map_err(|error| source.relay(&error))?.into_inner();
         let origin = |key| source.at(root.get(key).map_or(0..0, Spanned::span));
         placement.check().map_err(|text| origin("placement").mistake(text))?;
 
+        simulation
+            .iter()
+            .try_for_each(Simulation::check)
+            .map_err(|text| origin("simulation").mistake(text))?;
+        let execution = Execution { app_env, simulation };
         let mut sweep = Sweep::default();
         if let Some(config) = root.get("config") {
             sweep.config = source.settings("[config]", config)?;
@@ -93,7 +102,7 @@ impl CampaignFile {
         }
         let app = path.parent().unwrap_or(path).join(app);
         let (name_origin, app_origin) = (origin("name"), origin("app"));
-        Ok(Self { name, app, placement, policy, sweep, name_origin, app_origin })
+        Ok(Self { name, app, placement, execution, policy, sweep, name_origin, app_origin })
     }
 }
 
@@ -114,6 +123,9 @@ impl Source {
             .replace("expected u8", "expected a whole number from 0 to 255")
             .replace("struct Placement", "a table")
             .replace("struct Policy", "a table")
+            .replace("struct Simulation", "a table")
+            .replace("expected u32", "expected a whole number from 0")
+            .replace("expected f32", "expected a number")
             .replace(" field `", " key `");
         match error.span() {
             Some(span) if !text.starts_with("missing key") => self.at(span).mistake(text),

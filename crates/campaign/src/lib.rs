@@ -1,12 +1,15 @@
-//! A campaign file, and the runs that it stands for. Every mistake is told with its place.
+//! A campaign file, the runs that it stands for, and their results. Every mistake is told with its place.
 
 mod file;
 mod overrides;
+pub mod results;
+mod sheet;
 mod sweep;
 
 use std::fmt;
 
 pub use file::CampaignFile;
+pub use sheet::{Cell, Sheet};
 pub use sweep::Sweep;
 
 /// Where something was written.

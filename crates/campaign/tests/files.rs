@@ -40,6 +40,9 @@ fn runs(body: &str, overrides: &[&str]) -> Result<Vec<String>, Mistake> {
         version: String::new(),
         config_keys: config.keys().cloned().collect(),
         config,
+        app_env: None,
+        dependencies: Vec::new(),
+        flwr_target: None,
         placement: toml::Table::new(),
     })?;
     let line = |config| toml::to_string(&config).unwrap().trim().replace('\n', ", ");

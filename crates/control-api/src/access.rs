@@ -48,6 +48,13 @@ impl Caller {
         self.account.as_ref().is_none_or(|account| account.role == AccountRole::Admin)
     }
 
+    /// A model can tell much about the data that trained it, so not every viewer gets it.
+    pub fn may_pull(&self, owner: Option<&str>) -> bool {
+        let is_submitter =
+            self.account.as_ref().is_none_or(|account| account.role >= AccountRole::Submitter);
+        self.is_admin() || (is_submitter && owner == self.name())
+    }
+
     pub fn require_own(
         &self,
         owner: Option<&str>,

@@ -14,31 +14,59 @@ fn weight(reply: &MetricsRecord) -> Option<f64> {
     })
 }
 
-/// By `<message type>.<key>`. A mean is weighted by the number of examples if every reply with that
-/// key has one, and the numbers of examples themselves are summed. Lists are left out.
-pub fn averages(replies: &[MetricsRecord]) -> BTreeMap<String, f64> {
-    let mut samples = BTreeMap::<_, Vec<_>>::new();
-    for reply in replies {
-        for (key, metric) in &reply.values {
-            if let Metric::One(value) = metric {
-                samples.entry((&reply.kind, key)).or_default().push((*value, weight(reply)));
+/// The values of one metric in one round.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    count: u32,
+    sum: f64,
+    weighted_sum: f64,
+    weights: f64,
+    lacks_weight: bool,
+    is_weight: bool,
+}
+
+impl Tally {
+    /// A mean is weighted by the number of examples if every reply has one, and the numbers of
+    /// examples themselves are summed.
+    pub fn figure(&self) -> f64 {
+        match self {
+            Self { is_weight: true, .. } => self.sum,
+            Self { lacks_weight: false, .. } if self.weights > 0.0 => {
+                self.weighted_sum / self.weights
             }
+            _ => self.sum / f64::from(self.count),
         }
     }
-    let figures = samples.into_iter().map(|((kind, key), samples)| {
-        let sum: f64 = samples.iter().map(|&(value, _)| value).sum();
-        let total = samples.iter().map(|&(_, weight)| weight).sum::<Option<f64>>();
-        let figure = match total {
-            _ if WEIGHTS.contains(&key.as_str()) => sum,
-            Some(total) if total > 0.0 => {
-                samples.iter().filter_map(|&(value, weight)| Some(value * weight?)).sum::<f64>()
-                    / total
-            }
-            _ => sum / samples.len() as f64,
-        };
-        (format!("{kind}.{key}"), figure)
-    });
-    figures.collect()
+
+    pub fn merge(&mut self, other: Self) {
+        self.count += other.count;
+        self.sum += other.sum;
+        self.weighted_sum += other.weighted_sum;
+        self.weights += other.weights;
+        self.lacks_weight |= other.lacks_weight;
+        self.is_weight |= other.is_weight;
+    }
+}
+
+/// By `<message type>.<key>`. Lists are left out.
+pub fn tallies(reply: &MetricsRecord) -> impl Iterator<Item = (String, Tally)> {
+    let (weights, lacks_weight) = weight(reply).map_or((0.0, true), |weight| (weight, false));
+    reply.values.iter().filter_map(move |(key, metric)| {
+        let &Metric::One(sum) = metric else { return None };
+        let is_weight = WEIGHTS.contains(&key.as_str());
+        let tally =
+            Tally { count: 1, sum, weighted_sum: sum * weights, weights, lacks_weight, is_weight };
+        Some((format!("{}.{key}", reply.kind), tally))
+    })
+}
+
+pub fn averages(replies: &[MetricsRecord]) -> BTreeMap<String, f64> {
+    let mut all = BTreeMap::<_, Tally>::new();
+    replies
+        .iter()
+        .flat_map(tallies)
+        .for_each(|(key, tally)| all.entry(key).or_default().merge(tally));
+    all.into_iter().map(|(key, tally)| (key, tally.figure())).collect()
 }
 
 #[cfg(test)]

@@ -21,8 +21,10 @@ pub async fn submit(
     caller: Caller,
     request: SubmitCampaignRequest,
 ) -> Result<Campaign, Fault> {
-    let SubmitCampaignRequest { name, fab, configs, placement, policy, changed_app } = request;
-    control.refuse_simulation()?;
+    let SubmitCampaignRequest { name, fab, configs, placement, policy, changed_app, execution } =
+        request;
+    let execution = parse_table("execution", &execution)?;
+    control.check_environment(&execution)?;
     umbel_edge::check_name("campaign", &name)?;
     if !(1..=MOST_POINTS).contains(&configs.len()) {
         return Err(Fault::malformed(format!("a campaign has 1 to {MOST_POINTS} runs")));
@@ -37,6 +39,7 @@ pub async fn submit(
         fab,
         configs: configs.iter().map(|text| parse_config(text)).collect::<Result<_, _>>()?,
         placement: parse_table("placement", &placement)?,
+        execution,
         policy: parse_table("policy", &policy)?,
         on_change: changed_app.parse().map_err(Fault::malformed)?,
     };
@@ -109,7 +112,7 @@ pub async fn steer(
     steered.await?
 }
 
-fn summary(state: &State, record: &CampaignRecord, is_serving: bool, now: Time) -> Campaign {
+pub fn summary(state: &State, record: &CampaignRecord, is_serving: bool, now: Time) -> Campaign {
     let listed = || state.points(record.id).filter(|point| point.listed);
     let count = |status| listed().filter(|point| point.status == status).count() as u32;
     let (status, reason) = match record.status {

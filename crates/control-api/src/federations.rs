@@ -2,7 +2,7 @@
 
 use umbel_coordinator::new_federation_id;
 use umbel_edge::{self as edge, FEDERATION, federation_id, federation_name, iso};
-use umbel_run_state::{FederationRecord, NodeId, Refusal, State, Time};
+use umbel_run_state::{FederationRecord, NodeId, Refusal, Simulation, State, Time};
 use umbel_wire::{Fault, FaultKind, flower::*};
 
 use crate::{
@@ -16,9 +16,13 @@ const RECENT_RUNS: u64 = 1000;
 const LONGEST_DESCRIPTION: usize = 500;
 
 /// `None` is the default one, which has every node.
-fn outline(record: Option<&FederationRecord>) -> Federation {
+fn outline(state: &State, record: Option<&FederationRecord>) -> Federation {
+    let name = record.map(|record| record.name.as_str());
+    let settings = state.simulation_in(name);
     Federation {
-        name: federation_id(record.map(|record| record.name.as_str())),
+        name: federation_id(name),
+        simulation: settings.is_some(),
+        config: settings.map(edge::simulation_config),
         description: record.map_or("Every node", |record| &record.description).to_owned(),
         archived: record.is_some_and(|record| record.archived),
         ..Federation::default()
@@ -26,12 +30,13 @@ fn outline(record: Option<&FederationRecord>) -> Federation {
 }
 
 pub async fn list(control: This, _: Caller, _: Empty) -> Result<ListFederationsResponse, Fault> {
-    let named = control.coordinator.read(|state, _| {
-        let mut named: Vec<_> = state.federations().map(Some).map(outline).collect();
+    let listed = control.coordinator.read(|state, _| {
+        let mut named: Vec<_> =
+            state.federations().map(|record| outline(state, Some(record))).collect();
         named.sort_by(|a, b| a.name.cmp(&b.name));
-        named
+        [vec![outline(state, None)], named].concat()
     });
-    Ok(ListFederationsResponse { federations: [vec![outline(None)], named.await?].concat() })
+    Ok(ListFederationsResponse { federations: listed.await? })
 }
 
 pub async fn show(
@@ -44,7 +49,7 @@ pub async fn show(
         let record = name.map(|name| state.federation(name)).transpose()?;
         let members = state.nodes().map(|node| &node.record);
         let members = members.filter(|node| record.is_none_or(|f| f.nodes.contains(&node.id)));
-        Ok(Federation { nodes: members.map(node_info).collect(), ..outline(record) })
+        Ok(Federation { nodes: members.map(node_info).collect(), ..outline(state, record) })
     });
     let mut federation = shown.await?;
     federation.runs = (coordinator.runs(Some(RECENT_RUNS), 0).await?.into_iter())
@@ -60,10 +65,7 @@ pub async fn create(
     request: CreateFederationRequest,
 ) -> Result<CreateFederationResponse, Fault> {
     let CreateFederationRequest { federation_name: id, description, simulation } = request;
-    if simulation {
-        let text = "federations for simulation are not supported";
-        return Err(Fault::new(FaultKind::Unsupported, text));
-    }
+
     let name = own_name(&id)?;
     edge::check_name("federation", name)?;
     // `flwr federation list` would take brackets for markup, and fail for everybody.
@@ -75,8 +77,14 @@ pub async fn create(
         )));
     }
     let created = control.act(&caller, |state, now| {
-        state.create_federation(new_federation_id(), name, description, now)?;
-        Ok(outline(Some(state.federation(name)?)))
+        state.create_federation(
+            new_federation_id(),
+            name,
+            description,
+            simulation.then(Simulation::usual),
+            now,
+        )?;
+        Ok(outline(state, Some(state.federation(name)?)))
     });
     Ok(CreateFederationResponse { federation: Some(created.await?) })
 }
@@ -87,6 +95,18 @@ pub async fn archive(
     request: FederationRequest,
 ) -> Result<Empty, Fault> {
     change(&control, &caller, &request.federation_name, State::archive_federation).await
+}
+
+pub async fn configure_simulation(
+    control: This,
+    caller: Caller,
+    request: ConfigureSimulationRequest,
+) -> Result<FederationRequest, Fault> {
+    let name = federation_name(&request.federation_name);
+    let changes = edge::simulation(request.config.unwrap_or_default())?;
+    require_own(&control, &caller, name).await?;
+    control.act(&caller, |state, now| state.configure_simulation(name, changes, now)).await?;
+    Ok(FederationRequest { federation_name: federation_id(name) })
 }
 
 pub async fn add_node(
@@ -112,6 +132,21 @@ fn own_name(id: &str) -> Result<&str, Fault> {
     federation_name(id).ok_or_else(|| Fault::new(FaultKind::Conflict, text))
 }
 
+/// The default federation is nobody's.
+async fn require_own(control: &Control, caller: &Caller, name: Option<&str>) -> Result<(), Fault> {
+    let owner = control.coordinator.transact(|state, _| {
+        Ok(name
+            .map(|name| state.federation(name))
+            .transpose()?
+            .and_then(|record| record.owner.clone()))
+    });
+    caller.require_own(
+        owner.await?.as_deref(),
+        format!("federation {}", name.unwrap_or(FEDERATION)),
+        "change",
+    )
+}
+
 async fn change(
     control: &Control,
     caller: &Caller,
@@ -119,7 +154,6 @@ async fn change(
     change: impl FnOnce(&mut State, &str, Time) -> Result<(), Refusal>,
 ) -> Result<Empty, Fault> {
     let name = own_name(id)?;
-    let owner = control.coordinator.transact(|state, _| Ok(state.federation(name)?.owner.clone()));
-    caller.require_own(owner.await?.as_deref(), format!("federation {name}"), "change")?;
+    require_own(control, caller, Some(name)).await?;
     control.act(caller, |state, now| change(state, name, now)).await.map(|()| Empty {})
 }

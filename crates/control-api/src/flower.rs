@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
+use prost::Message;
 use umbel_coordinator::{RunView, unseen_node};
 use umbel_edge::{self as edge, ACCOUNT_ID, ACCOUNT_NAME, federation_id, federation_name, iso};
-use umbel_run_state::{AccountRole, KeyId, NodeRecord, Placement, Presence, RunId, Time};
+use umbel_run_state::{
+    AccountRole, Execution, KeyId, NodeRecord, Placement, Presence, RunId, Terms, Time,
+};
 use umbel_transport::{Protocol, Reply, Router, Rpc};
 use umbel_wire::{Fault, FaultKind, flower::*, signature::PublicKey};
 
@@ -34,6 +37,7 @@ pub fn router(control: &Arc<Control>) -> Router {
         .unary("StopRun", stop_run)
         .unary("CreateFederation", federations::create)
         .unary("ArchiveFederation", federations::archive)
+        .unary("ConfigureSimulationFederation", federations::configure_simulation)
         .unary("AddNodeToFederation", federations::add_node)
         .unary("RemoveNodeFromFederation", federations::remove_node);
     let admins = needing(Some(AccountRole::Admin))
@@ -72,13 +76,26 @@ async fn start_run(
     let federation = federation_name(&request.federation);
     let placement = Placement { federation: federation.map(Into::into), ..Placement::default() };
     let config = edge::config(request.override_config)?;
+    // Other runs have no use for these bytes, which mean something else to earlier releases.
+    let simulates = control.coordinator.read(|state, _| state.simulation_in(federation).is_some());
+    let overrides =
+        simulates.await?.then(|| simulation_overrides(&request.override_federation_config));
+    let execution = Execution { simulation: overrides.transpose()?, app_env: None };
+    let terms = Terms { placement, execution, ..Terms::default() };
     let RunId(id) =
-        control.submit(&caller, request.fab.unwrap_or_default().content, config, placement).await?;
+        control.submit(&caller, request.fab.unwrap_or_default().content, config, terms).await?;
     Ok(StartRunResponse {
         run_id: Some(id),
         series_id: Some(id),
         federation: federation_id(federation),
     })
+}
+
+fn simulation_overrides(bytes: &[u8]) -> Result<umbel_run_state::Simulation, Fault> {
+    let text = "this flwr command is too old for simulations, which need 1.28 or newer";
+    edge::simulation(
+        SimulationConfig::decode(bytes).map_err(|_| Fault::new(FaultKind::Unsupported, text))?,
+    )
 }
 
 async fn stop_run(
@@ -124,7 +141,7 @@ async fn stream_logs(
     })))
 }
 
-async fn list_nodes(control: This, _: Caller, _: Empty) -> Result<ListNodesResponse, Fault> {
+pub async fn list_nodes(control: This, _: Caller, _: Empty) -> Result<ListNodesResponse, Fault> {
     let response = control.coordinator.read(|state, now| ListNodesResponse {
         nodes_info: state.nodes().map(|node| node_info(&node.record)).collect(),
         now: iso(now),

@@ -3,6 +3,8 @@
 mod access;
 mod averages;
 mod campaigns;
+mod dashboard;
+mod earlier;
 mod federations;
 mod flower;
 mod links;
@@ -14,12 +16,13 @@ mod why;
 
 use std::sync::Arc;
 
+pub use dashboard::metrics_router;
 pub use links::LinkBase;
 pub use sign_in::SignIn;
 use umbel_coordinator::Coordinator;
-use umbel_run_state::{Config, Placement, RunId};
+use umbel_run_state::{Config, Execution, RunId, Terms};
 use umbel_transport::Router;
-use umbel_wire::{Fault, FaultKind, fab::MAX_FAB_BYTES};
+use umbel_wire::{Fault, FaultKind, fab::MAX_FAB_BYTES, release::Release};
 
 use crate::access::Caller;
 
@@ -32,8 +35,10 @@ pub struct Control {
     pub coordinator: Coordinator,
     /// Tells this server process from any other at the same address.
     pub instance: String,
-    /// The server was asked for simulations, which it cannot run.
-    pub simulation: bool,
+    /// The names of the environments that the server can start ServerApps in.
+    pub app_envs: Vec<String>,
+    /// That of a `flwr` command which does not tell its own.
+    pub assumed_release: Option<Release>,
     /// Present where the server has accounts.
     pub sign_in: Option<Arc<SignIn>>,
 }
@@ -45,9 +50,10 @@ impl Control {
 
     pub fn router_with(self, links: LinkBase) -> Router {
         let control = Arc::new(self);
-        flower::router(&control)
+        earlier::amend(flower::router(&control), &control)
             .merge(&operator::router(&control))
             .merge(&storage::router(&control, links))
+            .merge(&dashboard::router(&control))
     }
 
     async fn submit(
@@ -55,18 +61,24 @@ impl Control {
         caller: &Caller,
         fab: bytes::Bytes,
         config: Config,
-        placement: Placement,
+        terms: Terms,
     ) -> Result<RunId, Fault> {
-        self.refuse_simulation()?;
-        self.coordinator.submit_placed(fab, config, placement, caller.name()).await
+        self.check_environment(&terms.execution)?;
+        self.coordinator.submit_on(fab, config, terms, caller.name()).await
     }
 
-    fn refuse_simulation(&self) -> Result<(), Fault> {
-        if self.simulation {
-            let text = "simulations are not supported: start the server without --simulation, and connect SuperNodes";
-            return Err(Fault::new(FaultKind::Unsupported, text));
-        }
-        Ok(())
+    fn check_environment(&self, execution: &Execution) -> Result<(), Fault> {
+        let Some(name) = execution.app_env.as_ref().filter(|name| !self.app_envs.contains(name))
+        else {
+            return Ok(());
+        };
+        let text = match self.app_envs.join(", ").as_str() {
+            "" => format!(
+                "the server starts no ServerApps (--isolation process), so it has no environment `{name}`"
+            ),
+            known => format!("the server has no environment `{name}` (--app-env); it has {known}"),
+        };
+        Err(Fault::new(FaultKind::BadApp, text))
     }
 
     async fn stop(&self, caller: &Caller, run: RunId) -> Result<(), Fault> {

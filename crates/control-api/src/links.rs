@@ -39,10 +39,14 @@ impl LinkBase {
                 return Err(Fault::malformed("the request names no host"));
             }
         };
-        let Time(until) = now + LIFETIME;
-        let signature = hex::encode(hmac::sign(&KEY, claim(run, until).as_bytes()));
-        Ok(format!("{base}{PREFIX}{until}/{signature}/{run}.tar"))
+        Ok(base + &path(run, now))
     }
+}
+
+pub(crate) fn path(run: RunId, now: Time) -> String {
+    let Time(until) = now + LIFETIME;
+    let signature = hex::encode(hmac::sign(&KEY, claim(run, until).as_bytes()));
+    format!("{PREFIX}{until}/{signature}/{run}.tar")
 }
 
 fn claim(run: RunId, until: i64) -> String {

@@ -6,7 +6,7 @@ use futures_util::TryStreamExt;
 use serde::de::DeserializeOwned;
 use umbel_auth::parse_key_list;
 use umbel_coordinator::{EventFilter, store_fault, unseen_node};
-use umbel_run_state::{AccountRole, Actor, Config, KeyId, NodeId, RunId, State, Time};
+use umbel_run_state::{AccountRole, Actor, Config, KeyId, NodeId, RunId, State, Terms, Time};
 use umbel_transport::{Reply, Router, Rpc};
 use umbel_wire::{Fault, FaultKind, fab::flatten, umbel::*};
 
@@ -132,9 +132,13 @@ async fn submit_run(
     caller: Caller,
     request: SubmitRunRequest,
 ) -> Result<Run, Fault> {
-    let (config, placement) =
-        (parse_config(&request.config)?, parse_table("placement", &request.placement)?);
-    let id = control.submit(&caller, request.fab, config, placement).await?;
+    let config = parse_config(&request.config)?;
+    let terms = Terms {
+        placement: parse_table("placement", &request.placement)?,
+        execution: parse_table("execution", &request.execution)?,
+        ..Terms::default()
+    };
+    let id = control.submit(&caller, request.fab, config, terms).await?;
     control.describe(id).await
 }
 

@@ -49,19 +49,18 @@ pub fn router(control: &Arc<Control>, base: LinkBase) -> Router {
         .with(flower.unary("PullArtifacts", link))
         .with(routes(control, OPERATOR, submitter).replying("PullOutputs", pull))
         .with(admins.replying("Backup", back_up).unary("Prune", prune))
-        .with_get(links::PREFIX, move |path| {
+        .with_get(links::PREFIX, move |_, uri| {
             let refuse = |fault| refusal(&fault, Protocol::Http, Audience::Operator);
-            download(downloads.clone(), path.to_owned())
+            download(downloads.clone(), uri.path().to_owned())
                 .map(move |r| r.unwrap_or_else(refuse))
                 .boxed()
         })
 }
 
 impl Control {
-    /// A model can tell much about the data that trained it, so not every viewer gets it.
     async fn outputs_for(&self, caller: &Caller, run: RunId) -> Result<Listing, Fault> {
         let record = self.coordinator.run(run).await?.record;
-        if !caller.is_admin() && record.owner.as_deref() != caller.name() {
+        if !caller.may_pull(record.owner.as_deref()) {
             let text = format!("run {run} is not yours, so only an admin can pull its outputs");
             return Err(Fault::new(FaultKind::Forbidden, text));
         }

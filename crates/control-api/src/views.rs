@@ -25,6 +25,13 @@ pub fn run(RunView { record, details }: RunView) -> Run {
         owner: record.owner,
         placement: placement.map(|p| toml::to_string(p).expect("a placement is TOML")),
         campaign: record.terms.campaign,
+        flwr: record.environment.as_ref().and_then(|environment| environment.release.clone()),
+        app_env: record.environment.map(|environment| environment.name),
+        simulation: record
+            .terms
+            .execution
+            .simulation
+            .map(|settings| toml::to_string(&settings).expect("the settings are TOML")),
         blame: record.blame.map(|blame| blame.to_string()),
     }
 }
@@ -49,6 +56,7 @@ pub fn stored_node(record: &NodeRecord) -> Node {
         since: iso(record.since),
         address: record.address.clone(),
         labels: record.labels.clone(),
+        release: record.release.clone(),
         supervised: record.supervision != Supervision::None,
         holding: record.holding.as_ref().map(|hold| HeldMessage {
             run: hold.run.to_string(),

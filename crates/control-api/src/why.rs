@@ -25,6 +25,13 @@ pub async fn explain(coordinator: &Coordinator, subject: &str) -> Result<Explana
         }
         _ => fault,
     })?;
+    explain_node(coordinator, node).await
+}
+
+pub async fn explain_node(
+    coordinator: &Coordinator,
+    node: state::Node,
+) -> Result<Explanation, Fault> {
     let (account, view) = coordinator
         .read(|state, now| (state.account(&node, now), views::node(state, &node)))
         .await?;
@@ -57,13 +64,18 @@ pub async fn find_node(coordinator: &Coordinator, id_or_name: &str) -> Result<st
 }
 
 async fn explain_run(coordinator: &Coordinator, view: RunView) -> Result<Explanation, Fault> {
+    let messages = coordinator.history().messages(view.record.id).await.map_err(store_fault)?;
+    let rounds = rounds(messages, &node_names(coordinator).await?);
+    Ok(Explanation { rounds, ..outline_run(coordinator, view).await? })
+}
+
+/// All but the rounds, which may be many.
+pub async fn outline_run(coordinator: &Coordinator, view: RunView) -> Result<Explanation, Fault> {
     let (record, id) = (&view.record, view.record.id);
-    let messages = coordinator.history().messages(id).await.map_err(store_fault)?;
     let wait = coordinator
         .read(|state, now| state.wait(id, now))
         .await?
         .filter(|_| coordinator.is_serving());
-    let rounds = rounds(messages, &node_names(coordinator).await?);
 
     let (what, advice) = match wait {
         Some(wait) => (wait.text, wait.advice),
@@ -84,6 +96,13 @@ async fn explain_run(coordinator: &Coordinator, view: RunView) -> Result<Explana
     facts.extend(
         record.terms.campaign.as_ref().map(|name| format!("it belongs to campaign {name}")),
     );
+    facts.extend(record.environment.iter().filter_map(|environment| {
+        Some(format!(
+            "its ServerApp has flwr {}, in environment {}",
+            environment.release.as_ref()?,
+            environment.name
+        ))
+    }));
     facts.extend(record.client_error.clone());
     facts.extend(record.short.as_ref().map(|loss| format!("it is short: {loss}")));
 
@@ -100,7 +119,7 @@ async fn explain_run(coordinator: &Coordinator, view: RunView) -> Result<Explana
         advice,
         run: Some(views::run(view)),
         node: None,
-        rounds,
+        rounds: Vec::new(),
         events,
     })
 }
@@ -119,19 +138,24 @@ fn named(node: &NodeRecord) -> Option<(NodeId, String)> {
     Some((node.id, node.name.clone()?))
 }
 
+/// A word for how a message has fared, and the cause of an error.
+pub fn outcome(stage: Stage) -> (&'static str, String) {
+    match stage {
+        Stage::Answered { app_error: None } => ("replied", String::new()),
+        Stage::Answered { app_error: Some(error) } => ("app-error", error),
+        Stage::Failed { reason, .. } => ("failed", reason),
+        Stage::Abandoned => ("abandoned", String::new()),
+        Stage::Uploading | Stage::Queued | Stage::Offered => ("open", String::new()),
+        Stage::Confirmed | Stage::Replying { .. } => ("open", String::new()),
+    }
+}
+
 /// In the order in which each round's first message of a type was sent.
 fn rounds(messages: Vec<MessageRecord>, names: &HashMap<NodeId, String>) -> Vec<Round> {
     let mut rounds: Vec<Round> = Vec::new();
     let mut places = HashMap::new();
     for message in messages {
-        let (outcome, cause) = match message.stage {
-            Stage::Answered { app_error: None } => ("replied", String::new()),
-            Stage::Answered { app_error: Some(error) } => ("app-error", error),
-            Stage::Failed { reason, .. } => ("failed", reason),
-            Stage::Abandoned => ("abandoned", String::new()),
-            Stage::Uploading | Stage::Queued | Stage::Offered => ("open", String::new()),
-            Stage::Confirmed | Stage::Replying { .. } => ("open", String::new()),
-        };
+        let (outcome, cause) = outcome(message.stage);
         let place = *places.entry((message.round, message.kind.clone())).or_insert_with(|| {
             rounds.push(Round {
                 round: message.round,

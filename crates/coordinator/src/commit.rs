@@ -4,7 +4,8 @@ use std::{collections::HashSet, mem, time::Duration};
 
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tokio_util::sync::CancellationToken;
-use umbel_run_state::{BlobName, Event, Place, State, Subject};
+use umbel_metrics::METRICS;
+use umbel_run_state::{BlobName, Place, State};
 use umbel_store::{Batch, Error, Writer};
 use umbel_wire::Fault;
 
@@ -52,17 +53,20 @@ impl Committer {
                 }
                 continue;
             };
+            let began = std::time::Instant::now();
             match self.writer.commit(&batch).await {
                 Ok(()) => {
+                    METRICS.commit_seconds.observe(began.elapsed().as_secs_f64());
                     self.coordinator.live.lock().in_flight = None;
                     let _ = receipt.set(Ok(()));
                     if last_trouble.take().is_some() {
                         tracing::info!("the database takes writes again");
                     }
-                    self.coordinator.log_events(&batch.changes.events);
+                    self.coordinator.observe(&batch.changes);
                     self.coordinator.delete_blobs(batch.changes.freed_blobs);
                 }
                 Err(error) => {
+                    METRICS.commit_failures.inc();
                     let fault = store_fault(error);
                     report(&mut last_trouble, &fault);
                     self.coordinator.go_down(&fault);
@@ -134,23 +138,6 @@ async fn tick<T>(coordinator: &Coordinator) -> T {
 }
 
 impl Coordinator {
-    fn log_events(&self, events: &[Event]) {
-        for event @ Event { kind, cause, .. } in events {
-            let subject = || match (event.subject, event.run, event.node) {
-                (Subject::Run, Some(run), _) => format!("run {run}"),
-                (Subject::Node, _, Some(node)) => self.live.lock().state.name_node(node),
-                _ => "server".to_owned(),
-            };
-            match kind.as_str() {
-                _ if event.is_routine() => tracing::debug!("{} {kind}: {cause}", subject()),
-                "failed" | "short" | "stalled" | "clock-skew" | "duplicate-key" => {
-                    tracing::warn!("{} {kind}: {cause}", subject())
-                }
-                _ => tracing::info!("{} {kind}: {cause}", subject()),
-            }
-        }
-    }
-
     fn take_batch(&self) -> Option<(Batch, Receipt)> {
         let live = &mut *self.live.lock();
         if !live.state.has_changes() {

@@ -18,6 +18,7 @@ pub fn fault(refusal: Refusal) -> Fault {
         Refusal::UnknownCampaign(_) | Refusal::UnknownPoint(_) => FaultKind::UnknownCampaign,
         Refusal::FederationExists(_)
         | Refusal::Archived(_)
+        | Refusal::NoSimulation(_)
         | Refusal::NotAMember(..)
         | Refusal::CampaignUnfinished(_)
         | Refusal::AppChanged { .. }

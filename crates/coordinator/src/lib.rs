@@ -9,6 +9,7 @@ mod faults;
 mod nodes;
 mod notices;
 mod objects;
+mod observation;
 mod runs;
 mod startup;
 mod submission;

@@ -34,7 +34,13 @@ impl NodeCaller {
 /// A node that is known only by its key.
 pub fn unseen_node(key: KeyId) -> NewNode {
     let heartbeat_interval = Duration::from_secs(30);
-    NewNode { key, fresh_id: NodeId(random_id()), address: "-".to_owned(), heartbeat_interval }
+    NewNode {
+        key,
+        fresh_id: NodeId(random_id()),
+        address: "-".to_owned(),
+        release: None,
+        heartbeat_interval,
+    }
 }
 
 /// Ends the pull when its call ends. A call that is dropped means that the node hung up.

@@ -83,7 +83,20 @@ impl Coordinator {
     /// Newest first, and as committed. So the listing need not wait for the commit in progress,
     /// which is slow while the disk is busy with blobs.
     pub async fn runs(&self, limit: Option<u64>, skip: u64) -> Result<Vec<RunView>, Fault> {
-        let stored = self.history.runs(limit, skip).await.map_err(store_fault)?;
+        self.views(self.history.runs(limit, skip).await.map_err(store_fault)?)
+    }
+
+    /// Newest first, from those submitted before a time.
+    pub async fn runs_before(
+        &self,
+        before: Time,
+        status: Option<&str>,
+        count: u64,
+    ) -> Result<Vec<RunView>, Fault> {
+        self.views(self.history.runs_before(before, status, count).await.map_err(store_fault)?)
+    }
+
+    fn views(&self, stored: Vec<RunRecord>) -> Result<Vec<RunView>, Fault> {
         self.health()?;
         Ok(self.note(|live, now| {
             stored.into_iter().map(|record| self.view(record, &live.state, now)).collect()

@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 use umbel_run_state::{
-    App, CampaignId, ChangedApp, Config, FabHash, NewRun, Placement, Plan, Policy, Refusal, RunId,
-    Terms,
+    App, CampaignId, ChangedApp, Config, Execution, FabHash, NewRun, Placement, Plan, Policy,
+    Refusal, RunId, Terms,
 };
 use umbel_wire::{
     Fault, FaultKind,
@@ -20,6 +20,7 @@ pub struct NewCampaign {
     pub fab: Bytes,
     pub configs: Vec<Config>,
     pub placement: Placement,
+    pub execution: Execution,
     pub policy: Policy,
     pub on_change: ChangedApp,
 }
@@ -38,6 +39,12 @@ pub fn place(asked: Placement, manifest: &Manifest) -> Result<Placement, Fault> 
     Ok(placement)
 }
 
+/// What is asked for, with the rest from the app's `[tool.umbel]`.
+fn execute(asked: Execution, manifest: &Manifest) -> Result<Execution, Fault> {
+    asked.simulation.iter().try_for_each(|settings| settings.check()).map_err(bad_app)?;
+    Ok(Execution { app_env: asked.app_env.or_else(|| manifest.app_env.clone()), ..asked })
+}
+
 fn examine(fab: &[u8], configs: &[Config]) -> Result<(App, Manifest), Fault> {
     let manifest = Manifest::read(fab).map_err(bad_app)?;
     let mut keys = configs.iter().flat_map(Config::keys);
@@ -53,18 +60,22 @@ impl Coordinator {
         config: Config,
         account: Option<&str>,
     ) -> Result<RunId, Fault> {
-        self.submit_placed(fab, config, Placement::default(), account).await
+        self.submit_on(fab, config, Terms::default(), account).await
     }
 
-    pub async fn submit_placed(
+    pub async fn submit_on(
         &self,
         fab: Bytes,
         config: Config,
-        placement: Placement,
+        asked: Terms,
         account: Option<&str>,
     ) -> Result<RunId, Fault> {
         let (app, manifest) = examine(&fab, std::slice::from_ref(&config))?;
-        let terms = Terms { placement: place(placement, &manifest)?, ..Terms::default() };
+        let terms = Terms {
+            placement: place(asked.placement, &manifest)?,
+            execution: execute(asked.execution, &manifest)?,
+            ..asked
+        };
         let (id, hash) = (RunId(random_id()), app.fab);
         let new = NewRun { id, app, config };
         let submitted = self.apply(|live, now| {
@@ -81,13 +92,14 @@ impl Coordinator {
         account: Option<&str>,
     ) -> Result<(), Fault> {
         let fab = self.choose_app(&new).await?;
-        let NewCampaign { name, configs, placement, policy, on_change, .. } = new;
+        let NewCampaign { name, configs, placement, execution, policy, on_change, .. } = new;
         let (app, manifest) = examine(&fab, &configs)?;
-        let placement = place(placement, &manifest)?;
+        let (placement, execution) = (place(placement, &manifest)?, execute(execution, &manifest)?);
         let defaults =
             manifest.config.into_iter().filter_map(|(k, v)| Some((k, v.try_into().ok()?)));
         let hash = app.fab;
-        let plan = Plan { name, app, defaults: defaults.collect(), configs, placement, policy };
+        let plan =
+            Plan { name, app, defaults: defaults.collect(), configs, placement, execution, policy };
         let planned = self.apply(|live, now| {
             let id = CampaignId(random_id());
             live.state.acting_as(account, |state| state.plan_campaign(id, plan, on_change, now))?;

@@ -7,10 +7,12 @@ mod gist;
 mod names;
 mod parcels;
 mod runs;
+mod simulation;
 mod upload;
 
 pub use download::pull_object;
 pub use names::{check_name, check_node_name, federation_id, federation_name};
 pub use parcels::{instructions, object_id, outgoing, reply};
-pub use runs::{ACCOUNT_ID, ACCOUNT_NAME, FEDERATION, TASK_TYPE, config, fab, iso, run};
+pub use runs::{ACCOUNT_ID, ACCOUNT_NAME, FEDERATION, config, fab, iso, run};
+pub use simulation::{simulation, simulation_config};
 pub use upload::ObjectPush;

@@ -13,7 +13,6 @@ use umbel_wire::{
 pub const FEDERATION: &str = "@none/default";
 pub const ACCOUNT_ID: &str = "<id:none>";
 pub const ACCOUNT_NAME: &str = "none";
-pub const TASK_TYPE: &str = "flwr-serverapp";
 
 pub fn iso(time: Time) -> String {
     umbel_wire::time::iso(time.utc())
@@ -47,7 +46,12 @@ pub fn run(record: &RunRecord, details: String) -> flower::Run {
         flwr_aid: record.owner.as_deref().unwrap_or(ACCOUNT_ID).into(),
         account_name: record.owner.as_deref().unwrap_or(ACCOUNT_NAME).into(),
         federation: crate::federation_id(record.terms.placement.federation.as_deref()),
-        primary_task_type: TASK_TYPE.into(),
+        primary_task_type: if record.is_simulation() {
+            "flwr-simulation"
+        } else {
+            "flwr-serverapp"
+        }
+        .into(),
         // A run is one task in a series of its own, so one id serves for all three.
         primary_task_id: Some(record.id.0),
         series_id: record.id.0,

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use http::HeaderValue;
+use http::{HeaderMap, HeaderValue};
 use parking_lot::Mutex;
 use umbel_coordinator::{Clock, Coordinator, NodeCaller, fault};
 use umbel_run_state::{KeyId, NodeId, Refusal, Span, State, Time};
@@ -124,6 +124,18 @@ impl Api for Fleet {
         }
         self.coordinator.touch(key);
         Ok(caller)
+    }
+}
+
+/// The calls with which an admitted node joins. Their headers may name its release.
+pub struct Joining(pub Fleet);
+
+impl Api for Joining {
+    type Caller = (Caller, HeaderMap);
+    const AUDIENCE: Audience = Audience::Node;
+
+    fn admit(&self, call: &Call) -> Result<Self::Caller, Fault> {
+        Ok((self.0.admit(call)?, call.headers.clone()))
     }
 }
 

@@ -35,11 +35,15 @@ impl Fleet {
             .unary("RegisterNode", membership::register);
         let attach =
             Routes::new(newcomers, "umbel.v1.Supervision").unary("Attach", supervision::attach);
+        let join =
+            Routes::new(Arc::new(admission::Joining(Fleet::clone(&fleet))), "flwr.proto.Fleet")
+                .unary("CreateNode", membership::create)
+                .over_http("/v1/fleet")
+                .unary("ActivateNode", membership::activate);
         let flower = Routes::new(fleet.clone(), "flwr.proto.Fleet")
-            .unary("CreateNode", membership::create)
+            .unary("Ping", membership::turn_away)
             .unary("DeleteNode", membership::delete)
             .over_http("/v1/fleet")
-            .unary("ActivateNode", membership::activate)
             .unary("DeactivateNode", membership::deactivate)
             .unary("UnregisterNode", membership::unregister)
             .unary("SendNodeHeartbeat", membership::heartbeat)
@@ -54,6 +58,6 @@ impl Fleet {
             .unary("Watch", supervision::watch)
             .unary("ReportFault", supervision::report_fault)
             .unary("Detach", supervision::detach);
-        Router::default().with(register).with(attach).with(flower).with(supervision)
+        Router::default().with(register).with(attach).with(join).with(flower).with(supervision)
     }
 }

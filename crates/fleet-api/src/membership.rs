@@ -2,12 +2,18 @@
 
 use std::{sync::Arc, time::Duration};
 
+use http::HeaderMap;
 use umbel_run_state::{Actor, NewNode, Refusal};
-use umbel_wire::{Fault, FaultKind, flower::*, signature::PublicKey};
+use umbel_wire::{
+    Fault, FaultKind,
+    flower::*,
+    release::{self, Greeting},
+    signature::PublicKey,
+};
 
 use crate::{
     Fleet,
-    admission::{Caller, Newcomers},
+    admission::{Caller, Joining, Newcomers},
 };
 
 /// What stock nodes declare.
@@ -53,12 +59,14 @@ pub async fn register(
 }
 
 pub async fn activate(
-    fleet: Arc<Fleet>,
-    caller: Caller,
+    api: Arc<Joining>,
+    (caller, headers): (Caller, HeaderMap),
     request: ActivateNodeRequest,
 ) -> Result<Node, Fault> {
     check_key(&caller, &request.public_key)?;
-    let new = introduce(&caller, request.heartbeat_interval)?;
+    let (fleet, release) =
+        (&api.0, Some(release::of_node(Greeting::Activate, &headers).to_owned()));
+    let new = NewNode { release, ..introduce(&caller, request.heartbeat_interval)? };
     let id = fleet
         .coordinator
         .transact(|state, now| {
@@ -75,17 +83,32 @@ pub async fn activate(
 
 /// Registers and activates in one call.
 pub async fn create(
-    fleet: Arc<Fleet>,
-    caller: Caller,
+    api: Arc<Joining>,
+    (caller, headers): (Caller, HeaderMap),
     request: CreateNodeRequest,
 ) -> Result<CreateNodeResponse, Fault> {
-    let new = introduce(&caller, request.heartbeat_interval)?;
+    let (fleet, release) = (&api.0, Some(release::of_node(Greeting::Create, &headers).to_owned()));
+    let new = NewNode { release, ..introduce(&caller, request.heartbeat_interval)? };
     let id = fleet.coordinator.transact(|state, now| {
         state.require_room_for(new.key)?;
         state.register(&new, now);
         state.activate(&new, now)
     });
     Ok(CreateNodeResponse { node: Some(Node { node_id: id.await?.0 }) })
+}
+
+/// A SuperNode that pings has joined like any other, and could read no message that it was given.
+pub async fn turn_away(fleet: Arc<Fleet>, caller: Caller, _: Empty) -> Result<Empty, Fault> {
+    let cause = release::too_old("SuperNode");
+    let removed = fleet.coordinator.as_node(caller.by_key(), |state, id, now| {
+        match state.is_enrolled(caller.by_key().key) {
+            true => state.drain(id, &cause, now),
+            false => state.unregister(id, &cause, Actor::Server, now),
+        }
+        Ok(())
+    });
+    removed.await?;
+    Err(Fault::new(FaultKind::Conflict, cause))
 }
 
 pub async fn deactivate(fleet: Arc<Fleet>, caller: Caller, node: Node) -> Result<Empty, Fault> {

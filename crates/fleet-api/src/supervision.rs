@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use umbel_coordinator::Token;
-use umbel_run_state::{Actor, Attachment, Refusal};
-use umbel_wire::{Fault, umbel::*};
+use umbel_run_state::{Actor, Attachment, NewNode, Refusal};
+use umbel_wire::{Fault, release::is_version, umbel::*};
 
 use crate::{
     Fleet,
@@ -24,9 +24,10 @@ pub async fn attach(
     caller: Caller,
     request: AttachRequest,
 ) -> Result<AttachResponse, Fault> {
-    let AttachRequest { name, labels, recycle, heartbeat_interval, join_token } = request;
+    let AttachRequest { name, labels, recycle, heartbeat_interval, join_token, release } = request;
     umbel_edge::check_node_name(&name)?;
-    let new = introduce(&caller, heartbeat_interval)?;
+    let release = release.filter(|text| is_version(text));
+    let new = NewNode { release, ..introduce(&caller, heartbeat_interval)? };
     let id = api.0.coordinator.transact(|state, now| {
         if let Some(token) = join_token {
             state.join(&new, &name, Token::hash(token.as_bytes()), now)?;

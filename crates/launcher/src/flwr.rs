@@ -14,8 +14,10 @@ use std::{
 
 use tokio::process::Command;
 use umbel_process::Exit;
+use umbel_wire::release::Release;
 
-const PROGRAM: &str = "flwr-serverapp";
+use crate::{AppEnv, environments::SERVER_APP};
+
 const TAIL_BYTES: u64 = 4000;
 /// Older releases print 30 lines between the name of a missing module and their exit.
 const TAIL_LINES: usize = 40;
@@ -27,6 +29,38 @@ pub fn find_on_path(program: &str) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(program)).find(is_executable)
 }
 
+/// Whether ServerApps install the dependencies that their apps declare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Installation {
+    Never,
+    /// As the server of the ServerApp's own release would have it.
+    AsStock,
+    Always,
+}
+
+impl Installation {
+    pub(crate) fn applies_in(self, env: &AppEnv) -> bool {
+        match self {
+            Self::AsStock => env.release().is_none_or(|release| release >= Release(32)),
+            other => other == Self::Always,
+        }
+    }
+}
+
+pub(crate) fn program(env: &AppEnv, is_simulation: bool) -> Result<PathBuf, String> {
+    match is_simulation {
+        false => Ok(env.bin.join(SERVER_APP)),
+        true if env.release().is_none_or(|release| release >= Release(28)) => {
+            Ok(env.bin.join("flwr-simulation"))
+        }
+        true => Err(format!(
+            "simulations need flwr 1.28 or newer, and environment {} has {}",
+            env.name,
+            env.version().unwrap_or_default()
+        )),
+    }
+}
+
 /// How to start a ServerApp. Its flags differ between releases, and its help says which it takes.
 #[derive(Clone)]
 pub struct ServerAppCommand {
@@ -36,16 +70,10 @@ pub struct ServerAppCommand {
 }
 
 impl ServerAppCommand {
-    /// Asks the program on `PATH`, unless that is the one already `known`.
-    pub async fn find(known: Option<Self>) -> Result<Self, String> {
-        // Absolute, since a ServerApp may be started in its output folder.
-        let program = find_on_path(PROGRAM).and_then(|found| std::path::absolute(found).ok()).ok_or_else(|| {
-            format!("{PROGRAM} is not on the server's PATH; install flwr and start the server in that environment")
-        })?;
+    /// Asks the program, unless it is the one already `known`.
+    pub async fn find(program: PathBuf, known: Option<Self>) -> Result<Self, String> {
         let installed_at = program.metadata().and_then(|meta| meta.modified()).ok();
-        if let Some(known) =
-            known.filter(|k| k.program == program && k.installed_at == installed_at)
-        {
+        if let Some(known) = known.filter(|known| known.installed_at == installed_at) {
             return Ok(known);
         }
         let mut command = Command::new(&program);

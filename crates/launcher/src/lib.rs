@@ -3,6 +3,7 @@
 //! A ServerApp runs under a [`shim`] that records its output and exit status in files, so it
 //! outlives a killed server. It calls a private listener that is reopened at the same address.
 
+mod environments;
 mod files;
 mod flwr;
 pub mod shim;
@@ -16,7 +17,8 @@ use std::{
     time::Duration,
 };
 
-pub use flwr::{find_on_path, output_tail};
+pub use environments::{AppEnv, AppEnvs};
+pub use flwr::{Installation, find_on_path, output_tail};
 use tokio::{
     sync::{Mutex, SetOnce},
     task::JoinSet,
@@ -34,7 +36,8 @@ pub struct Options {
     pub dir: PathBuf,
     /// False where SuperExecs claim the runs. ServerApps that are running are adopted either way.
     pub starts_runs: bool,
-    pub install_dependencies: bool,
+    pub app_envs: AppEnvs,
+    pub installation: Installation,
     /// How long a ServerApp outlives its server.
     pub orphan_timeout: Duration,
     /// Whether the last owner may have been another replica, with a state directory of its own.
@@ -51,7 +54,8 @@ pub fn abandon_apps(dir: &Path) {
 pub struct Launcher {
     coordinator: Coordinator,
     options: Options,
-    flwr: Mutex<Option<flwr::ServerAppCommand>>,
+    /// By program.
+    flwr: Mutex<HashMap<PathBuf, flwr::ServerAppCommand>>,
     /// Why the server is shutting down, once it is.
     shutdown: SetOnce<String>,
 }

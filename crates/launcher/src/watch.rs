@@ -1,6 +1,7 @@
 //! Follows one ServerApp from its start, or its adoption, to its end.
 
 use std::{
+    env,
     fs::{self, File},
     io,
     net::Ipv4Addr,
@@ -18,11 +19,12 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use umbel_coordinator::Claimed;
 use umbel_process::{Exit, Process, Signal};
-use umbel_run_state::{Blame, Outcome, Phase, RunId, Span, State, Time};
+use umbel_run_state::{Blame, Environment, Outcome, Phase, RunId, RunRecord, Span, State, Time};
 use umbel_runtime_api::{Runtime, Scope};
+use umbel_wire::fab::Manifest;
 
 use crate::{
-    Launcher, RETRY,
+    AppEnv, Launcher, RETRY,
     files::{AppFiles, Ending, Launch, Processes, this_boot},
     flwr::{self, ServerAppCommand, output_tail},
     shim::GRACE,
@@ -132,16 +134,35 @@ impl Launcher {
         .await;
     }
 
+    async fn choose_environment(&self, run: &RunRecord) -> Result<AppEnv, String> {
+        let fab = self.coordinator.fab(run.app.fab).await.map_err(|fault| fault.message)?;
+        let app = Manifest::read(&fab).map_err(|error| error.to_string())?;
+        let (env, reason) =
+            self.options.app_envs.choose(run.terms.execution.app_env.as_deref(), &app)?;
+        let used = Environment { name: env.name.clone(), release: env.version() };
+        self.insist(|state, now| {
+            state.note_environment(run.id, used.clone(), reason.as_deref(), now)
+        })
+        .await;
+        Ok(env)
+    }
+
     async fn start(
         &self,
         claimed: &Claimed,
         files: &AppFiles,
     ) -> Result<(Shim, Option<TcpListener>), String> {
+        let env = self.choose_environment(&claimed.run).await?;
+        let program = flwr::program(&env, claimed.run.is_simulation())?;
         let command = {
             let mut known = self.flwr.lock().await;
-            let found = ServerAppCommand::find(known.take()).await?;
-            known.insert(found).clone()
+            let found = ServerAppCommand::find(program.clone(), known.remove(&program)).await?;
+            known.entry(program).or_insert(found).clone()
         };
+        let inherited = env::var_os("PATH").unwrap_or_default();
+        let path =
+            env::join_paths([env.bin.clone()].into_iter().chain(env::split_paths(&inherited)))
+                .map_err(|error| error.to_string())?;
         let outputs = self.coordinator.outputs().map_err(|fault| fault.message)?;
         let (run, token) = (claimed.run.id, &claimed.token);
         let spawn = || {
@@ -169,9 +190,10 @@ impl Launcher {
                     address,
                     &token.0,
                     &files.token(),
-                    self.options.install_dependencies,
+                    self.options.installation.applies_in(&env),
                 ))
                 .env("UMBEL_RUN_DIR", &run_dir)
+                .env("PATH", path)
                 .env_remove("UMBEL_S3_SECRET_ACCESS_KEY")
                 .process_group(0)
                 .stdin(Stdio::null())

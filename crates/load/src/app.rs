@@ -252,7 +252,11 @@ impl App {
                 self.call("PullMessages", &request).await
             }
             Dialect::Http => {
-                self.call("PullMessages", &flower::PullAppMessagesRequest { message_ids }).await
+                self.call(
+                    "PullMessages",
+                    &flower::PullAppMessagesRequest { wanted: Default::default(), message_ids },
+                )
+                .await
             }
         }
     }

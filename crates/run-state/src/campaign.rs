@@ -5,7 +5,8 @@ use std::{num::NonZeroU32, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    App, CampaignId, Config, FabHash, Limit, Placement, Refusal, RunId, State, Time, ids::worded,
+    App, CampaignId, Config, Execution, FabHash, Limit, Placement, Refusal, RunId, State, Time,
+    ids::worded,
 };
 
 pub const MOST_POINTS: usize = 10_000;
@@ -59,6 +60,7 @@ pub struct CampaignRecord {
     pub owner: Option<String>,
     pub app: App,
     pub placement: Placement,
+    pub execution: Execution,
     pub policy: Policy,
     /// It runs only in a server that was started for it, together with its nodes.
     pub hosted: bool,

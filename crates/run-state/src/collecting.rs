@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 
 use crate::{
     ErrorCode, MessageId, MessageRecord, NoticeRecord, ObjectId, Parcel, Refusal, Role, RunId,
-    Stage, State, Time, Topic,
+    Stage, State, Time, Topic, state::of_run,
 };
 
 /// A little under the client's own sleep.
@@ -93,6 +93,19 @@ impl State {
             self.messages.volatile((run, id)).last_unanswered = Some(now);
         }
         Ok(Replies::Ready(answers))
+    }
+
+    /// The messages whose answer has not been collected.
+    pub fn answered(&self, run: RunId) -> Vec<MessageId> {
+        let records = self.messages.range(of_run(run)).map(|(_, message)| &message.record);
+        records.filter(|m| !m.stage.is_open() && !m.collected).map(|m| m.id).collect()
+    }
+
+    /// Every message with a lower `seq` has its answer. `None` once the run has ended.
+    pub fn first_unanswered(&self, run: RunId) -> Option<u64> {
+        let sent = self.require_unfinished(run).ok()?.messages;
+        let records = self.messages.range(of_run(run)).map(|(_, message)| &message.record);
+        Some(records.filter(|m| m.stage.is_open()).map(|m| m.seq).min().unwrap_or(sent))
     }
 
     fn answer(&self, record: &MessageRecord) -> Option<Answer> {

@@ -190,6 +190,7 @@ impl State {
                 let record = &mut self.messages.edit(key).record;
                 record.stage = Stage::Replying { app_error };
                 record.confirmed_at.get_or_insert(now);
+                record.replied_at = Some(now);
                 self.set_hold_phase(id, HoldPhase::Working);
                 // The reply is pinned first, so that what it shares with the message stays stored.
                 self.pin(key, Role::Reply);

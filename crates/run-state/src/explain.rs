@@ -61,7 +61,10 @@ impl State {
         let placement = &run.terms.placement;
         let (since, what, advice): (_, _, &[&str]) = match &run.phase {
             Phase::Finished { .. } => return None,
-            Phase::Pending if let Some(shortfall) = self.describe_shortfall(placement, now) => {
+            Phase::Pending
+                if !run.is_simulation()
+                    && let Some(shortfall) = self.describe_shortfall(placement, now) =>
+            {
                 let advice = &[
                     "Start the missing nodes; `umbel why NODE` says what is the matter with one.",
                     "Or stop the run, and submit it with another placement.",
@@ -130,8 +133,12 @@ impl State {
             }
             _ => {
                 let last_call = ago(pulse.last_call, now);
-                let what =
-                    format!("the ServerApp's own work: no message is open, last call {last_call}");
+                let what = match self.runs[&id].record.is_simulation() {
+                    true => format!("the simulation to end, last call {last_call}"),
+                    false => format!(
+                        "the ServerApp's own work: no message is open, last call {last_call}"
+                    ),
+                };
                 waiting(
                     pulse.last_progress,
                     &what,

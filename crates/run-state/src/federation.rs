@@ -2,11 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use crate::{FederationId, NodeId, Placement, Refusal, State, Time};
+use crate::{FederationId, NodeId, Placement, Refusal, Simulation, State, Time};
 
 const MOST_FEDERATIONS: usize = 10_000;
+/// The federation of all nodes has a record only to keep its simulation settings.
+const DEFAULT: FederationId = FederationId(0);
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct FederationRecord {
     pub id: FederationId,
     pub name: String,
@@ -17,11 +19,13 @@ pub struct FederationRecord {
     pub nodes: BTreeSet<NodeId>,
     /// It takes no new runs and no changes.
     pub archived: bool,
+    /// Its runs are simulations, with these settings unless they say otherwise.
+    pub simulation: Option<Simulation>,
 }
 
 impl State {
     pub fn federations(&self) -> impl Iterator<Item = &FederationRecord> {
-        self.federations.values()
+        self.federations.values().filter(|federation| federation.id != DEFAULT)
     }
 
     pub fn federation(&self, name: &str) -> Result<&FederationRecord, Refusal> {
@@ -45,6 +49,7 @@ impl State {
         id: FederationId,
         name: &str,
         description: String,
+        simulation: Option<Simulation>,
         now: Time,
     ) -> Result<(), Refusal> {
         if self.federation(name).is_ok() {
@@ -55,8 +60,47 @@ impl State {
         }
         self.audit("federation-created", name, now);
         let (name, owner, nodes) = (name.to_owned(), self.acting.clone(), BTreeSet::new());
-        let record = FederationRecord { id, name, description, owner, nodes, archived: false };
+        let record =
+            FederationRecord { id, name, description, owner, nodes, archived: false, simulation };
         self.federations.insert(id, record);
+        Ok(())
+    }
+
+    /// The settings of a federation whose runs are simulations. `None` names the default one.
+    pub fn simulation_in(&self, name: Option<&str>) -> Option<Simulation> {
+        let own = name.and_then(|name| self.federation(name).ok()?.simulation.clone());
+        let default =
+            || self.federations.get(&DEFAULT).and_then(|record| record.simulation.clone());
+        own.or_else(|| {
+            self.settings.simulation.then(|| default().unwrap_or_else(Simulation::usual))
+        })
+    }
+
+    pub fn configure_simulation(
+        &mut self,
+        name: Option<&str>,
+        changes: Simulation,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        let id = name.map_or(Ok(DEFAULT), |name| self.open_federation(name))?;
+        let shown = name.unwrap_or("default");
+        let base =
+            self.simulation_in(name).ok_or_else(|| Refusal::NoSimulation(shown.to_owned()))?;
+        if !self.federations.contains_key(&id) {
+            let (description, nodes) = Default::default();
+            let record = FederationRecord {
+                id,
+                name: shown.to_owned(),
+                description,
+                owner: None,
+                nodes,
+                archived: false,
+                simulation: None,
+            };
+            self.federations.insert(id, record);
+        }
+        self.federations.edit(id).simulation = Some(changes.over(base));
+        self.audit("simulation-configured", shown, now);
         Ok(())
     }
 

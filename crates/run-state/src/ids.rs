@@ -101,6 +101,8 @@ macro_rules! worded {
         pub enum $name { $($(#[$vdoc])* $variant,)+ }
 
         impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant,)+];
+
             pub fn word(self) -> &'static str {
                 match self { $(Self::$variant => $word,)+ }
             }

@@ -13,6 +13,7 @@ mod changes;
 mod collecting;
 mod deadlines;
 mod delivery;
+mod execution;
 mod explain;
 mod federation;
 mod ids;
@@ -46,6 +47,7 @@ pub use campaign::{CampaignRecord, CampaignStatus, MOST_POINTS, PointRecord, Poi
 pub use changes::{Actor, Changes, Event, LogEntry, Snapshot, Subject, Topic};
 pub use collecting::{Answer, ErrorReply, Replies};
 pub use delivery::{Pulled, Reply};
+pub use execution::{Environment, Execution, Simulation};
 pub use explain::{Account, Wait};
 pub use federation::FederationRecord;
 pub use ids::{

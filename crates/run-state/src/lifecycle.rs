@@ -34,8 +34,9 @@ impl State {
         self.enqueue_run(new, Terms::default(), self.acting.clone(), now);
     }
 
-    pub fn submit_on(&mut self, new: NewRun, terms: Terms, now: Time) -> Result<(), Refusal> {
+    pub fn submit_on(&mut self, new: NewRun, mut terms: Terms, now: Time) -> Result<(), Refusal> {
         self.require_open_federation(&terms.placement)?;
+        terms.execution = self.complete(terms.execution, terms.placement.federation.as_deref());
         self.enqueue_run(new, terms, self.acting.clone(), now);
         Ok(())
     }
@@ -55,6 +56,7 @@ impl State {
             config,
             terms,
             job: self.settings.job.clone(),
+            environment: None,
             phase: Phase::Pending,
             claim: None,
             owner,
@@ -107,6 +109,7 @@ impl State {
         let is_patient = self.charged(run.submitted_at, now) <= self.settings.linger_timeout;
         let awaits = || self.awaited(placement, now).next().is_some();
         match run.phase {
+            _ if run.is_simulation() => false,
             Phase::Pending if placement.is_anywhere() => {
                 is_patient && *awaits_nodes.get_or_insert_with(awaits)
             }
@@ -152,13 +155,19 @@ impl State {
                 self.enter(id, Phase::Starting, "a SuperExec claimed it", Actor::Executor, now);
             }
         }
+        if !self.runs[&id].record.is_simulation() {
+            self.call_the_roll(id, now);
+        }
+        Some(id)
+    }
+
+    fn call_the_roll(&mut self, id: RunId, now: Time) {
         self.seat_available(id, now);
         let absentees = self.absentees(id, now);
         if !absentees.is_empty() {
             let line = format!("starting without {}", self.name_all(&absentees));
             self.tell(id, &line, now);
         }
-        Some(id)
     }
 
     /// Puts back a run whose ServerApp the launcher never started.

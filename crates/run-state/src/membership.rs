@@ -14,6 +14,7 @@ pub struct NewNode {
     /// Used only if the key is new.
     pub fresh_id: NodeId,
     pub address: String,
+    pub release: Option<String>,
     pub heartbeat_interval: Duration,
 }
 
@@ -49,6 +50,7 @@ impl State {
             labels: BTreeMap::new(),
             supervision: Supervision::None,
             address: new.address.clone(),
+            release: new.release.clone(),
             heartbeat_interval: new.heartbeat_interval,
             registered_at: now,
             presence: Presence::Registered,
@@ -114,6 +116,7 @@ impl State {
         record.presence = Presence::Connected;
         record.supervision = supervision;
         record.address = new.address.clone();
+        record.release = new.release.clone();
         record.heartbeat_interval = new.heartbeat_interval;
         pulse.last_call = Some(now);
         pulse.idle_since = now;

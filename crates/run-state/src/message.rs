@@ -67,6 +67,8 @@ pub struct MessageRecord {
     pub expires_at: Time,
     pub offered_at: Option<Time>,
     pub confirmed_at: Option<Time>,
+    /// When its node announced the reply.
+    pub replied_at: Option<Time>,
     pub settled_at: Option<Time>,
     /// The ServerApp has confirmed the answer.
     pub collected: bool,

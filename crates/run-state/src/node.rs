@@ -73,6 +73,8 @@ pub struct NodeRecord {
     pub enrolled: bool,
     /// The host that it last connected from.
     pub address: String,
+    /// What its latest process showed of its software.
+    pub release: Option<String>,
     pub heartbeat_interval: Duration,
     pub registered_at: Time,
     pub presence: Presence,

@@ -162,7 +162,10 @@ impl State {
         let placement = &run.terms.placement;
         let wait = placement.wait.map_or(Some(USUAL_WAIT), |limit| limit.0)?;
         let grace = wait.min(self.settings.restart_grace);
-        if now.since(run.submitted_at) <= wait || self.charged(run.submitted_at, now) <= grace {
+        if run.is_simulation()
+            || now.since(run.submitted_at) <= wait
+            || self.charged(run.submitted_at, now) <= grace
+        {
             return None;
         }
         let shortfall = self.describe_shortfall(placement, now)?;

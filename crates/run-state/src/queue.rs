@@ -119,6 +119,7 @@ impl State {
         let new = NewRun { id: run, app: campaign.app, config: point.config.clone() };
         let terms = Terms {
             placement,
+            execution: campaign.execution,
             campaign: Some(campaign.name),
             needs_all_nodes: campaign.policy.require_all_nodes,
             chdir: campaign.policy.chdir,

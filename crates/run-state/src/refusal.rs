@@ -44,6 +44,10 @@ pub enum Refusal {
     FederationExists(String),
     #[error("federation `{0}` is archived")]
     Archived(String),
+    #[error(
+        "federation `{0}` does not simulate; start the server with --simulation, or use `flwr federation create --simulation`"
+    )]
+    NoSimulation(String),
     #[error("node {0} is not in federation `{1}`")]
     NotAMember(NodeId, String),
     #[error("there is no campaign `{0}` on this server")]

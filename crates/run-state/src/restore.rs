@@ -102,7 +102,7 @@ impl State {
             objects: self.objects().cloned().collect(),
             notices: self.notices.values().cloned().collect(),
             credentials: self.credentials.values().cloned().collect(),
-            federations: self.federations().cloned().collect(),
+            federations: self.federations.values().cloned().collect(),
             campaigns: self.campaigns().cloned().collect(),
             points: self.points.values().cloned().collect(),
         };

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{FabHash, Placement, RunId, Time, TokenHash, ids::worded};
+use crate::{Environment, Execution, FabHash, Placement, RunId, Time, TokenHash, ids::worded};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
@@ -60,9 +60,10 @@ worded! {
 }
 
 /// What a run's submitter asks for, beyond its app and config.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Terms {
     pub placement: Placement,
+    pub execution: Execution,
     /// The name of the campaign that it is an attempt of.
     pub campaign: Option<String>,
     /// It fails as soon as it is short, or a ClientApp answers with an error.
@@ -118,6 +119,7 @@ pub struct RunRecord {
     pub terms: Terms,
     /// The batch job whose server took it.
     pub job: Option<String>,
+    pub environment: Option<Environment>,
     pub phase: Phase,
     /// The account that submitted it, where the server has accounts.
     pub owner: Option<String>,
@@ -145,6 +147,11 @@ pub struct RunRecord {
 }
 
 impl RunRecord {
+    /// It has nodes of its own, inside its process.
+    pub fn is_simulation(&self) -> bool {
+        self.terms.execution.simulation.is_some()
+    }
+
     pub fn is_running(&self) -> bool {
         matches!(self.phase, Phase::Running | Phase::Failing { .. })
     }

@@ -65,6 +65,7 @@ impl State {
                 expires_at: now + ttl,
                 offered_at: None,
                 confirmed_at: None,
+                replied_at: None,
                 settled_at: None,
                 collected: false,
                 closed: false,

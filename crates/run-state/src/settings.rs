@@ -32,6 +32,8 @@ pub struct Settings {
     pub node_auth: bool,
     /// Keep the metrics in replies.
     pub record_metrics: bool,
+    /// Every run is a simulation.
+    pub simulation: bool,
     /// The batch job that the server runs in, as a sentence names it.
     pub job: Option<String>,
     pub limits: Limits,
@@ -64,6 +66,7 @@ impl Default for Settings {
             reply_hold: Duration::from_secs(6),
             node_auth: false,
             record_metrics: true,
+            simulation: false,
             job: None,
             limits: Limits { nodes: 100_000, log_bytes: 256 << 20, object_bytes: 1 << 40 },
         }

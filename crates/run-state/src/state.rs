@@ -95,6 +95,10 @@ impl State {
         self.objects.stored.values()
     }
 
+    pub fn object_bytes(&self) -> u64 {
+        self.objects.bytes
+    }
+
     pub(crate) fn is_running(&self, id: RunId) -> bool {
         self.run(id).is_some_and(RunRecord::is_running)
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    Actor, App, CampaignId, CampaignRecord, CampaignStatus, Config, Outcome, Placement,
+    Actor, App, CampaignId, CampaignRecord, CampaignStatus, Config, Execution, Outcome, Placement,
     PointRecord, PointStatus, Policy, Refusal, State, Time, campaign::MOST_POINTS, ids::worded,
 };
 
@@ -18,6 +18,7 @@ pub struct Plan {
     pub defaults: Config,
     pub configs: Vec<Config>,
     pub placement: Placement,
+    pub execution: Execution,
     pub policy: Policy,
 }
 
@@ -50,8 +51,9 @@ impl State {
         on_change: ChangedApp,
         now: Time,
     ) -> Result<(), Refusal> {
-        let Plan { name, app, defaults, configs, placement, policy } = plan;
+        let Plan { name, app, defaults, configs, placement, execution, policy } = plan;
         self.require_open_federation(&placement)?;
+        let execution = self.complete(execution, placement.federation.as_deref());
         let old = self.campaign(&name).ok().cloned();
         let is_changed = old.as_ref().is_some_and(|old| old.app.fab != app.fab);
         if is_changed && matches!(on_change, ChangedApp::Refuse | ChangedApp::Keep) {
@@ -73,6 +75,7 @@ impl State {
             owner,
             app,
             placement,
+            execution,
             policy,
             hosted: self.hosting.is_some(),
             status: CampaignStatus::Running,

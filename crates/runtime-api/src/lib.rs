@@ -3,10 +3,12 @@
 //! `operations` has one handler for each thing that they do. A dialect is a file beside it that
 //! gives those the names and shapes of some Flower releases.
 
+mod claims;
 mod operations;
 mod scope;
 mod server_app_io;
 mod tasks;
+mod tasks_1_43;
 
 pub use scope::Scope;
 use umbel_coordinator::Coordinator;
@@ -26,8 +28,12 @@ pub struct Runtime {
 impl Runtime {
     pub fn router(self) -> Router {
         Router::default()
-            .with(tasks::claim_routes(self.clone()))
-            .with(tasks::routes(self.clone()))
-            .with(server_app_io::routes(self))
+            .merge(&claims::router(&self))
+            .with(server_app_io::routes::<false>(self.clone()))
+            .with_if(server_app_io::has_token, server_app_io::routes::<true>(self.clone()))
+            .with_if(server_app_io::has_token, server_app_io::get_run(self.clone()))
+            .with_if(tasks::has_token, tasks::routes(tasks::under_old_name(self.clone())))
+            .with(tasks::routes(tasks::under_own_name(self.clone())))
+            .with_if(tasks_1_43::is_spoken, tasks_1_43::routes(self))
     }
 }

@@ -3,32 +3,51 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use umbel_coordinator::Claimed;
+use umbel_coordinator::{Claimed, fault};
 use umbel_edge as edge;
-use umbel_run_state::{AppProof, Claimant, Outcome, Refusal, RunId};
+use umbel_run_state::{AppProof, Claimant, Outcome, Refusal, RunId, RunRecord};
+use umbel_transport::Call;
 use umbel_wire::{Fault, SERVER_NODE_ID, flower::*};
 
 use crate::{Runtime, Scope};
 
 /// Short, because a SuperExec does its other work between these calls.
-pub const CLAIM_HOLD: Duration = Duration::from_secs(10);
+const CLAIM_HOLD: Duration = Duration::from_secs(10);
 /// A newer ServerApp kills itself 5 s after it has begun to exit, whether or not it has been heard.
 const OUTPUTS_HOLD: Duration = Duration::from_secs(1);
 const MAX_DETAILS_BYTES: usize = 4000;
 
 impl Runtime {
-    pub(crate) async fn claimable(&self) -> Result<Vec<RunId>, Fault> {
-        self.scope.require_claims()?;
-        self.coordinator.claimable(CLAIM_HOLD).await
+    /// Admits a ServerApp that sends its token in this header.
+    pub(crate) fn admit_token(&self, call: &Call, header: &str) -> Result<AppProof, Fault> {
+        self.scope.check_user(call)?;
+        let token = call.headers.get(header).map(|value| value.as_bytes());
+        let hash = self.scope.hash(token.unwrap_or_default());
+        let run = self.coordinator.peek(|state, _| state.run_of_token(hash))?;
+        run.map(|_| AppProof::Token(hash)).ok_or_else(|| fault(Refusal::UnknownToken))
     }
 
-    pub(crate) async fn claim(
-        &self,
-        wanted: Option<RunId>,
-        hold: Duration,
-    ) -> Result<Option<Claimed>, Fault> {
+    /// Oldest first.
+    pub(crate) async fn claimable(&self) -> Result<Vec<RunRecord>, Fault> {
         self.scope.require_claims()?;
-        self.coordinator.claim(wanted, Claimant::Executor, hold).await
+        let ids = self.coordinator.claimable(CLAIM_HOLD).await?;
+        self.coordinator
+            .read(|state, _| ids.into_iter().filter_map(|id| state.run(id).cloned()).collect())
+            .await
+    }
+
+    pub(crate) async fn claim(&self, wanted: RunId) -> Result<Option<Claimed>, Fault> {
+        self.scope.require_claims()?;
+        self.coordinator.claim(Some(wanted), Claimant::Executor, Duration::ZERO).await
+    }
+
+    /// A run that a SuperExec has claimed.
+    pub(crate) async fn claimed_run(&self, id: RunId) -> Result<Run, Fault> {
+        let run = self.coordinator.transact(|state, _| match state.require_unfinished(id)? {
+            run if run.claimed_by(Claimant::Executor) => Ok(edge::run(run, String::new())),
+            _ => Err(Refusal::NotYourRun(id)),
+        });
+        run.await
     }
 
     pub(crate) async fn input(
@@ -45,6 +64,7 @@ impl Runtime {
             context: Some(Context { run_id: id, node_id: SERVER_NODE_ID, series_id: id }),
             fab: Some(edge::fab(&self.coordinator, run.app.fab).await?),
             run: Some(edge::run(&run, String::new())),
+            federation_config: run.terms.execution.simulation.map(edge::simulation_config),
             task_id: id,
         })
     }
@@ -126,6 +146,12 @@ impl Runtime {
         let (messages_list, message_object_trees) =
             edge::outgoing(self.coordinator.replies(proof, ids).await?);
         Ok(PullAppMessagesResponse { messages_list, message_object_trees })
+    }
+
+    /// The ids of the messages whose answer has not been collected.
+    pub(crate) async fn answered(&self, proof: AppProof) -> Result<Vec<String>, Fault> {
+        let ids = self.coordinator.as_app(proof, |state, run, _| Ok(state.answered(run))).await?;
+        Ok(ids.iter().map(ToString::to_string).collect())
     }
 
     pub(crate) async fn confirm(&self, proof: AppProof, reply: &str) -> Result<Empty, Fault> {

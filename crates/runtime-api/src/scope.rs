@@ -5,7 +5,7 @@ use std::sync::Arc;
 use umbel_auth::ExecutorSecret;
 use umbel_coordinator::Token;
 use umbel_process::Socket;
-use umbel_run_state::{Claimant, RunId, TokenHash};
+use umbel_run_state::{AppProof, Claimant, RunId, TokenHash};
 use umbel_transport::Call;
 use umbel_wire::{Fault, FaultKind};
 
@@ -31,6 +31,14 @@ impl Scope {
         match self {
             Self::Shared { .. } => Token::hash_for(Claimant::Executor, token),
             Self::Private { .. } => Token::hash_for(Claimant::Launcher, token),
+        }
+    }
+
+    /// The proof of a ServerApp that only names its run.
+    pub(crate) fn named(&self, run: u64) -> AppProof {
+        match *self {
+            Self::Private { run: own, .. } if own.0 == run => AppProof::Private(own),
+            _ => AppProof::Named(RunId(run)),
         }
     }
 

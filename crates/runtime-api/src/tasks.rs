@@ -1,74 +1,47 @@
-//! The current dialect: a run is a task, and every call of its ServerApp carries the task's token.
+//! The dialect of 1.30 to 1.42: a run is a task, and every call of its ServerApp carries the task's
+//! token.
 
 use std::sync::Arc;
 
 use http::HeaderMap;
-use prost::Message as _;
-use umbel_coordinator::{Claimed, Clock, ObjectCaller, fault};
-use umbel_edge::{self as edge, ObjectPush, TASK_TYPE};
-use umbel_run_state::{AppProof, Refusal};
-use umbel_transport::{Api, Call, Incoming, Reply, Routes, Rpc};
+use umbel_coordinator::ObjectCaller;
+use umbel_edge::{self as edge, ObjectPush};
+use umbel_run_state::AppProof;
+use umbel_transport::{Api, Call, Routes, Rpc};
 use umbel_wire::{Audience, Fault, flower::*};
 
-use crate::{BATCH_BYTES, Runtime, Scope, TEXT_BYTES, operations::CLAIM_HOLD};
+use crate::{BATCH_BYTES, Runtime, TEXT_BYTES, server_app_io};
 
-const CLAIM_BYTES: usize = 64 << 10;
 const TOKEN_HEADER: &str = "flwr-task-token";
 
-pub struct Tasks(Runtime);
+pub struct Tasks(pub Runtime);
 
 impl Api for Tasks {
     type Caller = AppProof;
     const AUDIENCE: Audience = Audience::AppWithToken;
 
     fn admit(&self, call: &Call) -> Result<AppProof, Fault> {
-        self.0.scope.check_user(call)?;
-        let token = call.headers.get(TOKEN_HEADER).map(|value| value.as_bytes());
-        let hash = self.0.scope.hash(token.unwrap_or_default());
-        let run = self.0.coordinator.peek(|state, _| state.run_of_token(hash))?;
-        run.map(|_| AppProof::Token(hash)).ok_or_else(|| fault(Refusal::UnknownToken))
+        self.0.admit_token(call, TOKEN_HEADER)
     }
 }
 
-pub struct Claims(Runtime);
-
-impl Api for Claims {
-    /// A claim's signature covers its body, so the handler checks it.
-    type Caller = HeaderMap;
-    const AUDIENCE: Audience = Audience::AppWithToken;
-
-    fn admit(&self, call: &Call) -> Result<HeaderMap, Fault> {
-        Ok(call.headers.clone())
-    }
+pub fn has_token(headers: &HeaderMap) -> bool {
+    headers.contains_key(TOKEN_HEADER)
 }
 
-pub fn claim_routes(runtime: Runtime) -> Routes<Claims> {
-    Routes::new(Arc::new(Claims(runtime)), "flwr.proto.Runtime").over_http("/v1/runtime").raw(
-        "AcquireTask",
-        |api: Arc<Claims>, headers, incoming: Incoming| async move {
-            let body = incoming.rest(CLAIM_BYTES).await?;
-            match &api.0.scope {
-                Scope::Shared { is_trusted: false, secret: Some(secret), .. } => {
-                    secret.verify(
-                        "/flwr.proto.Runtime/AcquireTask",
-                        &headers,
-                        &body,
-                        Clock::wall(),
-                    )?;
-                }
-                scope => scope.require_trust()?,
-            }
-            let request = AcquireTaskRequest::decode(body).map_err(Fault::malformed)?;
-            Ok(Reply::message(&acquire(&api.0, request).await?))
-        },
-    )
+/// Up to 1.33.
+pub fn under_old_name(runtime: Runtime) -> Routes<Tasks> {
+    Routes::new(Arc::new(Tasks(runtime)), server_app_io::SERVICE)
+}
+
+pub fn under_own_name(runtime: Runtime) -> Routes<Tasks> {
+    Routes::new(Arc::new(Tasks(runtime)), "flwr.proto.Runtime").over_http("/v1/runtime")
 }
 
 type This = Arc<Tasks>;
 
-pub fn routes(runtime: Runtime) -> Routes<Tasks> {
-    Routes::new(Arc::new(Tasks(runtime)), "flwr.proto.Runtime")
-        .over_http("/v1/runtime")
+pub fn routes(service: Routes<Tasks>) -> Routes<Tasks> {
+    service
         .unary(
             "PullTaskInput",
             |api: This, app, _: Empty| async move { api.0.input(app, false).await },
@@ -112,28 +85,4 @@ pub fn routes(runtime: Runtime) -> Routes<Tasks> {
                 api.0.confirm(app, &r.message_object_id).await
             },
         )
-}
-
-async fn acquire(
-    runtime: &Runtime,
-    request: AcquireTaskRequest,
-) -> Result<AcquireTaskResponse, Fault> {
-    // A SuperExec that is full offers no types.
-    if !request.supported_task_types.iter().any(|kind| kind == TASK_TYPE) {
-        return Ok(AcquireTaskResponse::default());
-    }
-    let Some(Claimed { run, token }) = runtime.claim(None, CLAIM_HOLD).await? else {
-        return Ok(AcquireTaskResponse::default());
-    };
-    let run = edge::run(&run, String::new());
-    let task = Task {
-        task_id: run.run_id,
-        r#type: TASK_TYPE.to_owned(),
-        run_id: run.run_id,
-        status: run.status,
-        pending_at: run.pending_at,
-        starting_at: run.starting_at,
-        fab_hash: Some(run.fab_hash),
-    };
-    Ok(AcquireTaskResponse { task: Some(task), token: token.0 })
 }

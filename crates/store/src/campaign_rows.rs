@@ -6,7 +6,7 @@ use umbel_run_state::{App, CampaignRecord, FederationRecord, MetricsRecord, Poin
 
 use crate::{
     Error,
-    rows::{Cells, Record},
+    rows::{Cells, Record, execution},
     sql::{Row, int, maybe_int, maybe_text, spaced, text, toml_text},
 };
 
@@ -18,6 +18,7 @@ pub(crate) fn federation(federation: &FederationRecord) -> Cells {
         ("owner", maybe_text(federation.owner.as_ref())),
         ("nodes", spaced(&federation.nodes)),
         ("archived", int(federation.archived)),
+        ("simulation", maybe_text(federation.simulation.as_ref().map(toml_text))),
     ]
 }
 
@@ -30,6 +31,7 @@ impl Record for FederationRecord {
             owner: row.get("owner")?,
             nodes: row.spaced("nodes")?,
             archived: row.int("archived")?,
+            simulation: row.maybe_toml("simulation")?,
         })
     }
 }
@@ -43,6 +45,7 @@ pub(crate) fn campaign(campaign: &CampaignRecord) -> Cells {
         ("version", text(&campaign.app.version)),
         ("fab", text(campaign.app.fab)),
         ("placement", text(toml_text(&campaign.placement))),
+        ("execution", execution(&campaign.execution)),
         ("policy", text(toml_text(&campaign.policy))),
         ("hosted", int(campaign.hosted)),
         ("status", text(campaign.status)),
@@ -66,6 +69,7 @@ impl Record for CampaignRecord {
                 fab: row.parsed("fab")?,
             },
             placement: row.toml("placement")?,
+            execution: row.maybe_toml("execution")?.unwrap_or_default(),
             policy: row.toml("policy")?,
             hosted: row.int("hosted")?,
             status: row.parsed("status")?,

@@ -1,5 +1,7 @@
 //! Reads what has been committed.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use umbel_run_state::{
     Event, FabHash, LogEntry, MessageRecord, MetricsRecord, NodeId, NodeRecord, ObjectId, RunId,
@@ -79,6 +81,19 @@ impl History {
         self.all(sql, &[limit(count), limit(Some(skip))]).await
     }
 
+    /// Newest first, from those submitted before a time.
+    pub async fn runs_before(
+        &self,
+        before: Time,
+        status: Option<&str>,
+        count: u64,
+    ) -> Result<Vec<RunRecord>, Error> {
+        let sql = "SELECT * FROM runs WHERE submitted_at < $1 \
+                   AND $2 IN ('', replace(status, 'failing', 'running')) \
+                   ORDER BY submitted_at DESC, id DESC LIMIT $3";
+        self.all(sql, &[int(before), text(status.unwrap_or_default()), int(count)]).await
+    }
+
     pub async fn node(&self, id: NodeId) -> Result<Option<NodeRecord>, Error> {
         Ok(self.all("SELECT * FROM nodes WHERE id = $1", &[int(id)]).await?.pop())
     }
@@ -97,6 +112,25 @@ impl History {
         self.all("SELECT * FROM metrics WHERE run = $1 ORDER BY seq", &[int(run)]).await
     }
 
+    pub async fn messages_in(
+        &self,
+        run: RunId,
+        seqs: Range<u64>,
+    ) -> Result<Vec<MessageRecord>, Error> {
+        let sql = "SELECT * FROM messages WHERE run = $1 AND seq >= $2 AND seq < $3 ORDER BY seq";
+        self.all(sql, &[int(run), int(seqs.start), int(seqs.end)]).await
+    }
+
+    pub async fn metrics_from(
+        &self,
+        run: RunId,
+        seq: u64,
+        count: u64,
+    ) -> Result<Vec<MetricsRecord>, Error> {
+        let sql = "SELECT * FROM metrics WHERE run = $1 AND seq >= $2 ORDER BY seq LIMIT $3";
+        self.all(sql, &[int(run), int(seq), int(count)]).await
+    }
+
     /// Those of the last round of each message type.
     pub async fn last_metrics(&self, run: RunId) -> Result<Vec<MetricsRecord>, Error> {
         let sql = "SELECT * FROM metrics WHERE run = $1 AND (type, round) IN (\
@@ -108,6 +142,26 @@ impl History {
     pub async fn log(&self, run: RunId, after: Time, count: u64) -> Result<Vec<LogEntry>, Error> {
         let sql = "SELECT * FROM logs WHERE run = $1 AND at > $2 ORDER BY at LIMIT $3";
         self.all(sql, &[int(run), int(after), int(count)]).await
+    }
+
+    /// Newest first.
+    pub async fn log_tail(
+        &self,
+        run: RunId,
+        after: Time,
+        count: u64,
+    ) -> Result<Vec<LogEntry>, Error> {
+        let sql = "SELECT * FROM logs WHERE run = $1 AND at > $2 ORDER BY at DESC LIMIT $3";
+        self.all(sql, &[int(run), int(after), int(count)]).await
+    }
+
+    /// Newest first, and without those that every message brings about.
+    pub async fn events_of_note(&self, node: NodeId, count: u64) -> Result<Vec<Event>, Error> {
+        // Word for word the condition of its index.
+        let sql = "SELECT * FROM events WHERE node = $1 AND subject = 'node' \
+                   AND cause <> 'it delivered its reply' AND substr(cause, 1, 12) <> 'it took the ' \
+                   ORDER BY id DESC LIMIT $2";
+        self.all(sql, &[int(node), int(count)]).await
     }
 
     /// Oldest first.

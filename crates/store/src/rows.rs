@@ -4,9 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::{BufMut, Bytes};
 use umbel_run_state::{
-    App, Claim, CredentialRecord, Event, Grant, Hold, Labels, LogEntry, MessageRecord, NodeRecord,
-    NoticeRecord, ObjectId, ObjectRecord, Parcel, ParcelRecord, Phase, Place, RunRecord,
-    SeatRecord, Stage, Terms, Tree,
+    App, Claim, CredentialRecord, Environment, Event, Execution, Grant, Hold, Labels, LogEntry,
+    MessageRecord, NodeRecord, NoticeRecord, ObjectId, ObjectRecord, Parcel, ParcelRecord, Phase,
+    Place, RunRecord, SeatRecord, Stage, Terms, Tree,
 };
 
 use crate::{
@@ -29,6 +29,10 @@ fn json(value: &impl serde::Serialize) -> Value {
     text(serde_json::to_string(value).expect("a map with text keys is JSON"))
 }
 
+pub(crate) fn execution(execution: &Execution) -> Value {
+    maybe_text(Some(execution).filter(|&asked| *asked != Execution::default()).map(toml_text))
+}
+
 pub(crate) fn node(node: &NodeRecord) -> Cells {
     let hold = node.holding.as_ref();
     vec![
@@ -39,6 +43,7 @@ pub(crate) fn node(node: &NodeRecord) -> Cells {
         ("supervision", text(node.supervision)),
         ("enrolled", int(node.enrolled)),
         ("address", text(&node.address)),
+        ("flwr", maybe_text(node.release.as_ref())),
         ("heartbeat_seconds", int(node.heartbeat_interval.as_secs())),
         ("registered_at", int(node.registered_at)),
         ("presence", text(node.presence)),
@@ -76,6 +81,7 @@ impl Record for NodeRecord {
             supervision: row.parsed("supervision")?,
             enrolled: row.int("enrolled")?,
             address: row.get("address")?,
+            release: row.get("flwr")?,
             heartbeat_interval: Duration::from_secs(row.int("heartbeat_seconds")?),
             registered_at: row.int("registered_at")?,
             presence: row.parsed("presence")?,
@@ -128,6 +134,9 @@ pub(crate) fn run(run: &RunRecord) -> Cells {
         ("client_error", maybe_text(run.client_error.as_ref())),
         ("blame", maybe_text(run.blame)),
         ("nodes", int(run.nodes)),
+        ("execution", execution(&run.terms.execution)),
+        ("app_env", maybe_text(run.environment.as_ref().map(|used| &used.name))),
+        ("flwr", maybe_text(run.environment.as_ref().and_then(|used| used.release.as_ref()))),
     ]
 }
 
@@ -165,11 +174,16 @@ impl Record for RunRecord {
             config: row.toml("config")?,
             terms: Terms {
                 placement: row.maybe_toml("placement")?.unwrap_or_default(),
+                execution: row.maybe_toml("execution")?.unwrap_or_default(),
                 campaign: row.get("campaign")?,
                 needs_all_nodes: row.int("needs_all_nodes")?,
                 chdir: row.int("chdir")?,
             },
             job: row.get("job")?,
+            environment: match row.get("app_env")? {
+                Some(name) => Some(Environment { name, release: row.get("flwr")? }),
+                None => None,
+            },
             phase,
             claim,
             submitted_at: row.int("submitted_at")?,
@@ -217,6 +231,7 @@ pub(crate) fn message(message: &MessageRecord) -> Cells {
         ("expires_at", int(message.expires_at)),
         ("offered_at", maybe_int(message.offered_at)),
         ("confirmed_at", maybe_int(message.confirmed_at)),
+        ("replied_at", maybe_int(message.replied_at)),
         ("settled_at", maybe_int(message.settled_at)),
         ("collected", int(message.collected)),
         ("closed", int(message.closed)),
@@ -253,6 +268,7 @@ impl Record for MessageRecord {
             expires_at: row.int("expires_at")?,
             offered_at: row.maybe_int("offered_at")?,
             confirmed_at: row.maybe_int("confirmed_at")?,
+            replied_at: row.maybe_int("replied_at")?,
             settled_at: row.maybe_int("settled_at")?,
             collected: row.int("collected")?,
             closed: row.int("closed")?,

@@ -21,6 +21,7 @@ pub(crate) const MIGRATIONS: &[&str] = &[
     include_str!("../../../migrations/sqlite/0001_initial.sql"),
     include_str!("../../../migrations/sqlite/0002_campaigns.sql"),
     include_str!("../../../migrations/sqlite/0003_lease.sql"),
+    include_str!("../../../migrations/sqlite/0004_releases.sql"),
 ];
 const KNOWN: i64 = MIGRATIONS.len() as i64;
 pub(crate) const APPLICATION_ID: [u8; 4] = *b"Umbl";

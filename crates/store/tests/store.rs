@@ -113,7 +113,13 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
     let node = |n: u8| NodeId(u64::MAX - u64::from(n));
     for n in 0..NODES {
         let (address, heartbeat_interval) = ("::1".into(), Duration::from_secs(30));
-        let new = NewNode { key: KeyId([n; 32]), fresh_id: node(n), address, heartbeat_interval };
+        let new = NewNode {
+            key: KeyId([n; 32]),
+            fresh_id: node(n),
+            address,
+            heartbeat_interval,
+            release: Some("1.42.0".into()),
+        };
         let labels = [("site".to_owned(), "Zürich".to_owned())].into();
         state
             .attach(&new, Attachment { name: format!("n{n}"), labels, recycle: n == 9 }, NOW)
@@ -210,7 +216,15 @@ async fn campaigns_and_federations_read_back_as_they_were_written(database: &Dat
     let mut writer = Writer::open(database).await.unwrap();
     let mut state = submitted();
     let (id, run) = (CampaignId(u64::MAX), state.run(RUN).unwrap().clone());
-    state.create_federation(FederationId(u64::MAX), "north", "Zürich".into(), NOW).unwrap();
+    state
+        .create_federation(
+            FederationId(u64::MAX),
+            "north",
+            "Zürich".into(),
+            Some(Simulation::usual()),
+            NOW,
+        )
+        .unwrap();
     let placement = "nodes = ['a']\nfederation = 'north'\nwait = 0.5\nlabels.site = 'a'";
     let plan = Plan {
         name: "mia".into(),
@@ -218,6 +232,7 @@ async fn campaigns_and_federations_read_back_as_they_were_written(database: &Dat
         defaults: Config::new(),
         configs: vec![run.config, Config::new()],
         placement: toml::from_str(placement).unwrap(),
+        execution: toml::from_str("app-env = 'gpu'\nsimulation.num-supernodes = 7").unwrap(),
         policy: toml::from_str("run-timeout = 'off'\nchdir = true").unwrap(),
     };
     state.plan_campaign(id, plan, ChangedApp::Refuse, NOW).unwrap();

@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use http::{Request, Response};
+use http::{HeaderMap, Request, Response};
 use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use prost::Message;
@@ -20,6 +20,7 @@ use umbel_transport::{Body, Connection, Protocol, Reply, refusal};
 use umbel_wire::{
     Audience, Fault, FaultKind,
     flower::{CreateNodeResponse, Empty, Node, PullMessagesResponse},
+    release::{self, Greeting},
     umbel::AttachRequest,
 };
 
@@ -50,9 +51,12 @@ impl Membership {
         Ok(())
     }
 
-    async fn attach(&self) -> Result<u64, tonic::Status> {
+    async fn attach(&self, release: &str) -> Result<u64, tonic::Status> {
         self.report().await?;
-        let id = self.upstream.attach(self.request.clone()).await?;
+        let id = self
+            .upstream
+            .attach(AttachRequest { release: Some(release.to_owned()), ..self.request.clone() })
+            .await?;
         tracing::info!("node {} has joined the server with id {id}", self.request.name);
         Ok(id)
     }
@@ -139,10 +143,16 @@ impl Relay {
                 let answer = async {
                     match rpc {
                         Rpc::Create => {
-                            let node = Some(self.join().await?);
+                            let headers = request.into_parts().0.headers;
+                            let node = Some(self.join(Greeting::Create, &headers).await?);
                             Ok(reply(Reply::message(&CreateNodeResponse { node })))
                         }
-                        Rpc::Join => Ok(reply(Reply::message(&self.join().await?))),
+                        Rpc::Join => {
+                            let headers = request.into_parts().0.headers;
+                            Ok(reply(Reply::message(
+                                &self.join(Greeting::Activate, &headers).await?,
+                            )))
+                        }
                         _ => self.pass_on(rpc, protocol, request).await,
                     }
                 };
@@ -153,9 +163,10 @@ impl Relay {
         answer
     }
 
-    async fn join(&self) -> Result<Node, Fault> {
+    async fn join(&self, greeting: Greeting, headers: &HeaderMap) -> Result<Node, Fault> {
+        let release = release::of_node(greeting, headers);
         let _call = self.activity.begin(Rpc::Join);
-        match self.node_id.get_or_try_init(|| self.membership.attach()).await {
+        match self.node_id.get_or_try_init(|| self.membership.attach(release)).await {
             Ok(&node_id) => Ok(Node { node_id }),
             Err(status) => {
                 if is_refusal(&status) {

@@ -60,7 +60,14 @@ pub async fn supervise(options: Options, stop: CancellationToken) -> anyhow::Res
 
     let name = identity.name.to_string();
     let membership = Arc::new(Membership {
-        request: AttachRequest { name, labels, recycle, heartbeat_interval: 30.0, join_token },
+        request: AttachRequest {
+            name,
+            labels,
+            recycle,
+            heartbeat_interval: 30.0,
+            join_token,
+            release: None,
+        },
         upstream: Upstream::new(identity, &address, locate, in_touch)?,
         unreported: Mutex::default(),
     });

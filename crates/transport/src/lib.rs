@@ -15,7 +15,7 @@ mod tls;
 pub use call::{Call, Connection, Protocol, add_delay, delay};
 pub use incoming::Incoming;
 pub use listener::{Door, Handler, bind, serve};
-pub use outgoing::{Body, Reply, chunks, refusal};
+pub use outgoing::{Body, Reply, chunks, full, refusal};
 pub use pace::Pause;
 pub use router::{Api, Router, Routes, Rpc};
 pub use tls::{ClientTls, ServerTls, TlsError, secure};

@@ -19,6 +19,8 @@ use tokio::{
     net::TcpStream,
 };
 
+use umbel_metrics::METRICS;
+
 use crate::Connection;
 
 /// How much is read before the handlers get a turn, in which they may pause the connection.
@@ -82,9 +84,16 @@ impl AsyncRead for Paced {
         }
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buffer))?;
-        self.burst += buffer.filled().len() - before;
+        let count = buffer.filled().len() - before;
+        self.burst += count;
+        METRICS.received_bytes.inc_by(count as u64);
         Poll::Ready(Ok(()))
     }
+}
+
+fn count_sent(count: usize) -> usize {
+    METRICS.sent_bytes.inc_by(count as u64);
+    count
 }
 
 impl AsyncWrite for Paced {
@@ -93,7 +102,7 @@ impl AsyncWrite for Paced {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, bytes)
+        Pin::new(&mut self.stream).poll_write(cx, bytes).map_ok(count_sent)
     }
 
     fn poll_write_vectored(
@@ -101,7 +110,7 @@ impl AsyncWrite for Paced {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(cx, slices)
+        Pin::new(&mut self.stream).poll_write_vectored(cx, slices).map_ok(count_sent)
     }
 
     fn is_write_vectored(&self) -> bool {

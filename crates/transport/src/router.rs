@@ -4,17 +4,19 @@ use std::{
     collections::HashMap,
     convert::Infallible,
     net::{Ipv4Addr, SocketAddr},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     task::{Context, Poll},
+    time::Instant,
 };
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
-use http::{Method, Request, Response, StatusCode, header::HOST};
+use http::{HeaderMap, Method, Request, Response, StatusCode, Uri, header::HOST};
 use http_body_util::BodyExt;
 use prost::Message;
 use tower::BoxError;
-use umbel_wire::{Audience, Fault, FaultKind};
+use umbel_metrics::METRICS;
+use umbel_wire::{Audience, Fault, FaultKind, release};
 
 use crate::{
     Body, Call, Connection, Incoming, Protocol, Reply,
@@ -50,7 +52,7 @@ impl From<&'static str> for Rpc {
 }
 
 type Handler = Arc<dyn Fn(Call, Body) -> BoxFuture<'static, Response<Body>> + Send + Sync>;
-type Getter = Arc<dyn Fn(&str) -> BoxFuture<'static, Response<Body>> + Send + Sync>;
+type Getter = Arc<dyn Fn(&Call, &Uri) -> BoxFuture<'static, Response<Body>> + Send + Sync>;
 type HealthCheck = Arc<dyn Fn() -> Result<(), Fault> + Send + Sync>;
 
 /// Builds the routes of one service.
@@ -114,7 +116,11 @@ impl<A: Api> Routes<A> {
         F: Future<Output = Result<Reply, Fault>> + Send,
     {
         let api = self.api.clone();
+        let service = self.grpc_service.rsplit('.').next().unwrap_or_default();
+        // Only a call that is made gets a series.
+        let timer = Arc::new(OnceLock::new());
         let handler: Handler = Arc::new(move |call, body| {
+            let (began, timer) = (Instant::now(), timer.clone());
             let caller = api.admit(&call);
             let Call { protocol, connection, .. } = call;
             let peer = connection.peer;
@@ -131,7 +137,11 @@ impl<A: Api> Routes<A> {
                     let incoming = Incoming::open(protocol, connection, body).await?;
                     handler(api, caller, incoming).await
                 };
-                match answer.await {
+                let answer = answer.await;
+                let timer =
+                    timer.get_or_init(|| METRICS.call_seconds.with_label_values(&[service, name]));
+                timer.observe(began.elapsed().as_secs_f64());
+                match answer {
                     Ok(reply) => reply.into_response(protocol, A::AUDIENCE),
                     Err(fault) => {
                         log_refusal(name, peer, &fault);
@@ -151,6 +161,7 @@ impl<A: Api> Routes<A> {
 /// Clients often exit without showing why they were refused, so the server's log must.
 fn log_refusal(call: &str, peer: SocketAddr, fault: &Fault) {
     use FaultKind::*;
+    METRICS.refusals.with_label_values(&[kebab(&format!("{:?}", fault.kind))]).inc();
     match fault.kind {
         RunOver | UnknownRun | UnknownNode | UnknownFederation | UnknownCampaign
         | AlreadyFinished | Unavailable => {
@@ -181,13 +192,27 @@ pub struct Router {
     health: Option<HealthCheck>,
     /// Fixed texts, by the prefix of their paths.
     pages: Arc<Vec<(&'static str, &'static str)>>,
-    /// Handlers of GET requests, likewise.
+    /// Handlers of GET requests.
     getters: Arc<Vec<(&'static str, Getter)>>,
 }
 
 impl Router {
     pub fn with<A>(mut self, routes: Routes<A>) -> Self {
         Arc::make_mut(&mut self.handlers).extend(routes.handlers);
+        self
+    }
+
+    /// For a dialect that gives known paths another meaning, and is told by its headers.
+    pub fn with_if<A>(mut self, applies: fn(&HeaderMap) -> bool, routes: Routes<A>) -> Self {
+        let handlers = Arc::make_mut(&mut self.handlers);
+        for (path, special) in routes.handlers {
+            let usual = handlers.remove(&path).unwrap_or_else(|| special.clone());
+            let choose = move |call: Call, body| match applies(&call.headers) {
+                true => special(call, body),
+                false => usual(call, body),
+            };
+            handlers.insert(path, Arc::new(choose));
+        }
         self
     }
 
@@ -205,13 +230,13 @@ impl Router {
         self
     }
 
-    /// Serves GET on the paths with this prefix. The handler is given the path, and admits its caller itself.
+    /// Serves GET on a path, or on all below a folder such as `/outputs/`. The handler admits its caller itself.
     pub fn with_get(
         mut self,
-        prefix: &'static str,
-        handler: impl Fn(&str) -> BoxFuture<'static, Response<Body>> + Send + Sync + 'static,
+        path: &'static str,
+        handler: impl Fn(&Call, &Uri) -> BoxFuture<'static, Response<Body>> + Send + Sync + 'static,
     ) -> Self {
-        Arc::make_mut(&mut self.getters).push((prefix, Arc::new(handler)));
+        Arc::make_mut(&mut self.getters).push((path, Arc::new(handler)));
         self
     }
 
@@ -246,8 +271,7 @@ impl Router {
                 return response;
             }
             _ => {
-                let text = format!("{path} is not supported by Umbel, or not served on this port");
-                let fault = Fault::new(FaultKind::Unsupported, text);
+                let fault = release::unserved(path);
                 log_refusal("a call", call.connection.peer, &fault);
                 fault
             }
@@ -287,11 +311,14 @@ where
             None => {
                 Incoming::discard(call.connection.clone(), body);
                 let path = parts.uri.path();
-                if let Some((_, get)) =
-                    self.getters.iter().find(|(prefix, _)| path.starts_with(prefix))
+                let covers = |served: &str| {
+                    path == served
+                        || (served != "/" && served.ends_with('/') && path.starts_with(served))
+                };
+                if let Some((_, get)) = self.getters.iter().find(|(served, _)| covers(served))
                     && parts.method == Method::GET
                 {
-                    return get(path).map(Ok).boxed();
+                    return get(&call, &parts.uri).map(Ok).boxed();
                 }
                 std::future::ready(Ok(self.unrouted(&parts.method, path, &call))).boxed()
             }

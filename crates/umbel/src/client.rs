@@ -209,7 +209,8 @@ impl Target {
         let control = Control {
             coordinator: coordinator.clone(),
             instance: String::new(),
-            simulation: false,
+            app_envs: Vec::new(),
+            assumed_release: None,
             sign_in: None,
         };
         let router = control.router();

@@ -95,8 +95,5 @@ pub fn run(Args { env: environment, undo }: Args) -> anyhow::Result<Status> {
 }
 
 fn linked(umbel: &Path) -> String {
-    format!(
-        "now starts {}, which runs no simulations. `umbel link --undo` puts flwr's own back",
-        umbel.display()
-    )
+    format!("now starts {}. `umbel link --undo` puts flwr's own back", umbel.display())
 }

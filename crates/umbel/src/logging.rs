@@ -4,10 +4,22 @@ use std::{env, fs::File, io, path::Path, sync::Arc};
 
 use anyhow::Context;
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+use tracing_subscriber::{
+    filter::Targets,
+    fmt::{self, format::debug_fn, writer::BoxMakeWriter},
+    prelude::*,
+};
+
+use crate::output::inert;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
 
 /// `FLWR_LOG_LEVEL` sets how much Umbel says; its libraries say only what is wrong.
-pub fn start(to_stderr: bool, file: Option<&Path>) -> anyhow::Result<()> {
+pub fn start(to_stderr: bool, file: Option<&Path>, format: LogFormat) -> anyhow::Result<()> {
     let level = match env::var("FLWR_LOG_LEVEL").unwrap_or_default().to_uppercase().as_str() {
         "DEBUG" => LevelFilter::DEBUG,
         "WARN" | "WARNING" => LevelFilter::WARN,
@@ -19,12 +31,28 @@ pub fn start(to_stderr: bool, file: Option<&Path>) -> anyhow::Result<()> {
         file.with_context(|| format!("cannot open the log file {}", Path::display(path)))
     };
     let file = file.map(open).transpose()?;
-    let layer = || fmt::layer().with_target(false).with_ansi(false).log_internal_errors(false);
+    let layer = |writer: BoxMakeWriter| {
+        let layer = fmt::layer()
+            .with_target(false)
+            .with_ansi(false)
+            .log_internal_errors(false)
+            .with_writer(writer);
+        match format {
+            LogFormat::Json => layer.json().flatten_event(true).boxed(),
+            // The other fields repeat what the sentence says.
+            LogFormat::Text => layer
+                .fmt_fields(debug_fn(|line, field, value| match field.name() {
+                    "message" => line.write_str(&inert(&format!("{value:?}"))),
+                    _ => Ok(()),
+                }))
+                .boxed(),
+        }
+    };
     tracing_subscriber::registry()
         .with(Vec::from_iter(
             [
-                to_stderr.then(|| layer().with_writer(io::stderr).boxed()),
-                file.map(|file| layer().with_writer(Arc::new(file)).boxed()),
+                to_stderr.then(|| layer(BoxMakeWriter::new(io::stderr))),
+                file.map(|file| layer(BoxMakeWriter::new(Arc::new(file)))),
             ]
             .into_iter()
             .flatten(),

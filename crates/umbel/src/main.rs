@@ -24,13 +24,14 @@ mod site;
 use std::{
     env,
     ffi::OsString,
+    io::{self, Write},
     path::{Path, PathBuf},
     process::ExitCode,
     thread,
     time::Duration,
 };
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use umbel_run_state::RunId;
 
 use crate::{commands::*, exit::Status};
@@ -70,6 +71,8 @@ enum Command {
     Nodes(nodes::Args),
     /// Say what a run waits for, or what is the matter with a node
     Why(why::Args),
+    /// Print a link to the server's dashboard
+    Dashboard(commands::dashboard::Args),
     /// List what happened to runs and nodes
     Events(why::EventsArgs),
     /// Run a SuperNode under supervision
@@ -84,6 +87,8 @@ enum Command {
     Token(tokens::Args),
     /// Approve a `flwr login`
     Login(tokens::LoginArgs),
+    /// Print the script that completes umbel's commands in a shell
+    Completions { shell: clap_complete::Shell },
     #[command(hide = true)]
     Routes,
     #[command(hide = true)]
@@ -130,8 +135,16 @@ impl Command {
             Self::Doctor(args) => doctor::run(args).await,
             Self::Health(args) => health::run(args).await,
             Self::Link(args) => link::run(args),
+            Self::Dashboard(args) => commands::dashboard::run(args).await,
+            Self::Completions { shell } => {
+                // It would panic on a closed pipe.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "umbel", &mut script);
+                io::stdout().write_all(&script)?;
+                Ok(Status::Completed)
+            }
             Self::Node(args) => {
-                logging::start(true, None)?;
+                logging::start(true, None, args.log_format)?;
                 node::run(args).await
             }
             Self::Shim { dir, run, orphan_millis, command } => {

@@ -19,6 +19,10 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Write the supervisor's log as text, or as one JSON object on each line
+    #[arg(long, env = "UMBEL_LOG_FORMAT", value_enum, default_value_t = crate::logging::LogFormat::Text)]
+    pub log_format: crate::logging::LogFormat,
+
     /// The node's name, which keeps its id across restarts [default: the host name]
     #[arg(long)]
     name: Option<Name>,

@@ -88,7 +88,7 @@ impl Site {
             Status::Usage.because(format!("a flag for the server: {first}"))
         })?;
         storage::create_dir(dir)?;
-        logging::start(false, Some(&dir.join("server.log")))?;
+        logging::start(false, Some(&dir.join("server.log")), flags.log_format)?;
         let server = Server::start(&flags).await?;
         Ok(Self { server, dir: std::path::absolute(dir)?, members: Vec::new() })
     }

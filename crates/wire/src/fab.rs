@@ -14,7 +14,7 @@ const MAX_UNPACKED_BYTES: u128 = 256 << 20;
 const MAX_FILES: usize = 50_000;
 const MAX_PYPROJECT_BYTES: u64 = 1 << 20;
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Manifest {
     /// `publisher/name`
     pub app: String,
@@ -25,6 +25,12 @@ pub struct Manifest {
     pub config: toml::Table,
     /// `[tool.umbel.placement]`
     pub placement: toml::Table,
+    /// `app-env` in `[tool.umbel]`
+    pub app_env: Option<String>,
+    /// As pip reads them.
+    pub dependencies: Vec<String>,
+    /// `flwr-version-target`
+    pub flwr_target: Option<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -57,6 +63,8 @@ struct Pyproject {
 struct Project {
     name: String,
     version: String,
+    #[serde(default)]
+    dependencies: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -68,8 +76,9 @@ struct Tool {
 
 /// A misspelt placement must not send the run to any node.
 #[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 struct Umbel {
+    app_env: Option<String>,
     placement: toml::Table,
 }
 
@@ -81,6 +90,8 @@ struct Flwr {
 #[derive(Deserialize)]
 struct App {
     publisher: String,
+    #[serde(rename = "flwr-version-target")]
+    flwr_target: Option<String>,
     #[serde(default)]
     config: toml::Table,
     #[serde(rename = "components")]
@@ -124,6 +135,9 @@ impl Manifest {
             config_keys: config.keys().cloned().collect(),
             config,
             placement: tool.umbel.placement,
+            app_env: tool.umbel.app_env,
+            dependencies: project.dependencies,
+            flwr_target: app.flwr_target,
         })
     }
 

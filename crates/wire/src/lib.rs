@@ -4,6 +4,7 @@
 pub mod fab;
 pub mod fault;
 pub mod object;
+pub mod release;
 pub mod signature;
 pub mod time;
 

@@ -20,6 +20,7 @@ fn plan(seeds: &[i64], policy: Policy) -> Plan {
         configs: seeds.iter().map(|&seed| config(&[("seed", seed)])).collect(),
         placement: Placement::default(),
         policy,
+        execution: Execution::default(),
     }
 }
 

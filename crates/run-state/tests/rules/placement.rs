@@ -84,7 +84,7 @@ fn a_federation_does_not_shrink_in_silence() {
     let (kept, gone) = (s.named_node("kept"), s.named_node("gone"));
     s.named_node("outsider");
     s.act(|state, now| {
-        state.create_federation(FederationId(2), "north", String::new(), now).unwrap();
+        state.create_federation(FederationId(2), "north", String::new(), None, now).unwrap();
         [kept, gone].iter().for_each(|&node| state.federate("north", node, now).unwrap());
         state.unregister(gone, "it left", Actor::Node, now);
     });

@@ -28,6 +28,7 @@ pub fn new_node(number: u64, address: &str) -> NewNode {
         fresh_id: NodeId(number),
         address: address.to_owned(),
         heartbeat_interval: secs(30),
+        release: None,
     }
 }
 

@@ -9,7 +9,9 @@ use std::{
 
 use tokio::time::sleep;
 use umbel_coordinator::{Coordinator, Token};
-use umbel_run_state::{Actor, CredentialRecord, Grant, Hosting, Placement, State, Time};
+use umbel_run_state::{
+    Actor, CredentialRecord, Grant, Hosting, Placement, Simulation, State, Time,
+};
 use umbel_wire::{
     Fault,
     umbel::{Campaign, SubmitCampaignRequest},
@@ -41,7 +43,7 @@ const JOIN_TOKEN_NAME: &str = "the nodes of a job";
 #[command(next_help_heading = "A server and nodes for this campaign alone")]
 #[command(group = clap::ArgGroup::new("hosted").conflicts_with("server"))]
 pub struct HostFlags {
-    /// Start a server and N SuperNodes on this host
+    /// Start a server and N SuperNodes on this host; a [simulation] takes N unless it has a number
     #[arg(long, group = "hosted", value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     local: Option<u16>,
     /// Inside an allocation: start a server here, and a SuperNode on each other host
@@ -105,11 +107,18 @@ impl Job {
 }
 
 impl HostFlags {
-    pub async fn job(&self) -> anyhow::Result<Option<Job>> {
-        let job = match self.local {
-            Some(count) => Job::Local(count.into()),
-            None if self.slurm => Job::Slurm(Allocation::find(&self.slurm_flags).await?),
-            None => return Ok(None),
+    /// A simulation needs the server alone.
+    pub async fn job(&self, simulation: Option<&mut Simulation>) -> anyhow::Result<Option<Job>> {
+        let job = match (self.local, simulation) {
+            (Some(count), None) => Job::Local(count.into()),
+            (Some(count), Some(settings)) => {
+                settings.num_supernodes = settings.num_supernodes.or(NonZeroU32::new(count.into()));
+                Job::Local(0)
+            }
+            (None, simulation) if self.slurm => {
+                Job::Slurm(Allocation::find(&self.slurm_flags, simulation.is_none()).await?)
+            }
+            (None, _) => return Ok(None),
         };
         site::require_flwr().map(|()| Some(job))
     }
@@ -193,11 +202,13 @@ impl HostFlags {
         (target, patience): (&Target, Patience),
     ) -> anyhow::Result<Status> {
         let (names, coordinator) = (job.names(), site.server.coordinator.clone());
-        eprintln!(
-            "starting {} SuperNodes; their logs are in {}",
-            names.len(),
-            target.dir.display()
-        );
+        if !names.is_empty() {
+            eprintln!(
+                "starting {} SuperNodes; their logs are in {}",
+                names.len(),
+                target.dir.display()
+            );
+        }
         let reach = match job {
             Job::Local(_) => Vec::new(),
             Job::Slurm(allocation) => invite(&coordinator, &site.dir, allocation).await?,

@@ -22,6 +22,8 @@ pub enum Command {
     Status(reading::StatusArgs),
     /// Print a row for each run: its configuration, outcome and last metrics
     Results(reading::ResultsArgs),
+    /// Write a campaign's page, with its table and curves, as one HTML file
+    Report(reading::ReportArgs),
     /// Print the log of one of a campaign's runs
     Logs(reading::LogsArgs),
     /// Let the runs in progress finish, and start no others
@@ -42,6 +44,7 @@ impl Command {
             Self::Run(args) => run::run(*args).await,
             Self::Status(args) => reading::status(args).await,
             Self::Results(args) => reading::results(args).await,
+            Self::Report(args) => reading::report(args).await,
             Self::Logs(args) => reading::logs(args).await,
             Self::Pause(args) => args.steer("pause", Vec::new()).await,
             Self::Resume(args) => args.steer("resume", Vec::new()).await,
@@ -70,9 +73,9 @@ pub fn own_dirs(target: &Target) -> PathBuf {
 }
 
 /// A campaign, and the server that has it.
-struct Located {
-    name: String,
-    target: Target,
+pub struct Located {
+    pub name: String,
+    pub target: Target,
     has_own_dir: bool,
 }
 
@@ -84,7 +87,7 @@ impl Located {
         Self { name, target: target.at(dir), has_own_dir }
     }
 
-    fn by_file_or_name(campaign: &Path, target: &Target) -> anyhow::Result<Self> {
+    pub fn by_file_or_name(campaign: &Path, target: &Target) -> anyhow::Result<Self> {
         let is_file = campaign.is_file() || campaign.extension().is_some_and(|end| end == "toml");
         let name = campaign.to_str().filter(|name| umbel_edge::check_name("", name).is_ok());
         Ok(match name {

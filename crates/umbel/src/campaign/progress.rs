@@ -7,6 +7,7 @@ use std::{
 
 use chrono::Local;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use umbel_campaign::results as rows;
 use umbel_run_state::Span;
 use umbel_wire::umbel::{Campaign, CampaignRequest, CampaignRun, RunRequest};
 
@@ -64,7 +65,7 @@ impl Progress {
         let bar = ProgressBar::new(campaign.total.into())
             .with_style(style.expect("the template is valid"))
             .with_finish(ProgressFinish::AndClear);
-        let keys = results::varying(&Vec::from_iter(campaign.runs.iter().map(results::config)));
+        let keys = rows::varying(&Vec::from_iter(campaign.runs.iter().map(rows::config)));
         let progress = Self { bar, first: campaign.clone(), keys };
         let Campaign { name, total, .. } = campaign;
         progress.say(&format!("campaign {name}: {total} runs, {} ended before", ended(campaign)));
@@ -144,7 +145,7 @@ impl Progress {
         seen: &mut Seen,
     ) -> anyhow::Result<()> {
         let say = |what: String| {
-            let label = results::label(&results::config(run), &self.keys);
+            let label = rows::label(&rows::config(run), &self.keys);
             let label = if label.is_empty() { label } else { format!(" ({label})") };
             self.say(&format!(
                 "[{}/{}] run {}{label} {what}",

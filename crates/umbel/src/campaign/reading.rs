@@ -1,7 +1,8 @@
-//! `umbel campaign status`, `results` and `logs`. They also work after the job has ended.
+//! `umbel campaign status`, `results`, `report` and `logs`. They also work after the job has ended.
 
 use std::{fs, path::PathBuf, time::Duration};
 
+use anyhow::Context;
 use umbel_run_state::Span;
 use umbel_wire::umbel::{Campaign, CampaignRequest, ListCampaignsRequest};
 
@@ -11,7 +12,7 @@ use crate::{
     commands::{follow::Patience, runs},
     exit::Status,
     output::{Output, local_time, table},
-    sheet::SheetOutput,
+    sheet::{self, SheetOutput},
 };
 
 #[derive(clap::Args)]
@@ -35,7 +36,11 @@ pub async fn status(StatusArgs { campaign, output, target }: StatusArgs) -> anyh
     output.print(&fetch(&located).await?, |campaign| {
         let left = campaign.seconds_left.map(|left| Span(Duration::from_secs(left as u64)));
         let left = left.map(|left| format!("; about {left} left")).unwrap_or_default();
-        format!("{}{left}\n{}", results::verdict(campaign), results::sheet(campaign, true).table())
+        format!(
+            "{}{left}\n{}",
+            results::verdict(campaign),
+            sheet::table(umbel_campaign::results::sheet(campaign, true))
+        )
     })?;
     if located.has_own_dir {
         eprintln!(
@@ -83,6 +88,29 @@ pub struct ResultsArgs {
 pub async fn results(args: ResultsArgs) -> anyhow::Result<Status> {
     let Located { name, target, .. } = Located::by_file_or_name(&args.campaign, &args.target)?;
     results::print(&results::fetch(&target, &name).await?, args.output).map(|()| Status::Completed)
+}
+
+#[derive(clap::Args)]
+pub struct ReportArgs {
+    /// The campaign's file or name
+    campaign: PathBuf,
+
+    /// Where to write it [default: NAME.html]
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+
+    #[command(flatten)]
+    target: Target,
+}
+
+pub async fn report(args: ReportArgs) -> anyhow::Result<Status> {
+    let Located { name, target, .. } = Located::by_file_or_name(&args.campaign, &args.target)?;
+    let path = args.output.unwrap_or_else(|| format!("{name}.html").into());
+    let request = CampaignRequest { name, ..CampaignRequest::default() };
+    let report = target.read(async |api| api.report_campaign(request).await).await?;
+    fs::write(&path, report.html).with_context(|| format!("cannot write {}", path.display()))?;
+    eprintln!("wrote {}", path.display());
+    Ok(Status::Completed)
 }
 
 #[derive(clap::Args)]

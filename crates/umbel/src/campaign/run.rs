@@ -58,10 +58,13 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     if args.dry_run {
         args.build(&file).await?;
         eprintln!("campaign {} has {} runs; none was started", file.name, configs.len());
-        return results::print_plan(&configs, args.output).map(|()| Status::Completed);
+        return args
+            .output
+            .print(&configs, || umbel_campaign::results::plan(&configs))
+            .map(|()| Status::Completed);
     }
 
-    let (campaign, status) = match args.host.job().await? {
+    let (campaign, status) = match args.host.job(file.execution.simulation.as_mut()).await? {
         Some(job) => args.run_hosted(job, &file, &configs).await?,
         None => args.run_on_server(&file, &configs).await?,
     };
@@ -106,6 +109,7 @@ impl Args {
             configs: configs.iter().map(toml::to_string).collect::<Result<_, _>>()?,
             placement: toml::to_string(&placement)?,
             policy: toml::to_string(&file.policy)?,
+            execution: toml::to_string(&file.execution)?,
             changed_app: self.changed_app.to_string(),
         })
     }

@@ -81,7 +81,7 @@ fn parse_time(text: &str) -> Option<Duration> {
 }
 
 impl Allocation {
-    pub async fn find(flags: &SlurmFlags) -> anyhow::Result<Self> {
+    pub async fn find(flags: &SlurmFlags, needs_nodes: bool) -> anyhow::Result<Self> {
         let variable = |name| {
             env::var(name).map_err(|_| {
                 Status::Usage.because(format!(
@@ -94,8 +94,8 @@ impl Allocation {
         let own = env::var("SLURMD_NODENAME").unwrap_or_default();
         let hosts = ask(&["scontrol", "show", "hostnames", &list]).await?;
         let other_hosts: Vec<_> =
-            hosts.lines().filter(|&host| host != own).map(Into::into).collect();
-        if other_hosts.is_empty() {
+            hosts.lines().filter(|&host| needs_nodes && host != own).map(Into::into).collect();
+        if needs_nodes && other_hosts.is_empty() {
             return Err(Status::Usage.because(format!(
                 "the job has only {own}, which is the server's: ask for a host more than you want nodes, or use --local N"
             )));

@@ -2,13 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use umbel_campaign::{Cell, Sheet};
 use umbel_wire::umbel::{ReplyMetrics, RunRequest};
 
-use crate::{
-    client::Target,
-    exit::Status,
-    sheet::{Cell, Sheet, SheetOutput},
-};
+use crate::{client::Target, exit::Status, sheet::SheetOutput};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,6 +2,7 @@
 
 pub mod backup;
 pub mod build;
+pub mod dashboard;
 pub mod follow;
 pub mod health;
 pub mod metrics;

@@ -111,11 +111,26 @@ fn render(nodes: &[Node]) -> String {
             node.state.clone(),
             elapsed(Some(&node.since), None),
             node.address.clone(),
+            node.release.clone().unwrap_or("-".to_owned()),
             ago(&node.last_heartbeat),
             ago(&node.last_pull),
             holding.unwrap_or("-".to_owned()),
             node.reason.clone() + &skew.unwrap_or_default(),
         ]
     });
-    table(["NODE", "NAME", "STATE", "FOR", "ADDRESS", "HEARTBEAT", "PULL", "HOLDS", "REASON"], rows)
+    table(
+        [
+            "NODE",
+            "NAME",
+            "STATE",
+            "FOR",
+            "ADDRESS",
+            "RELEASE",
+            "HEARTBEAT",
+            "PULL",
+            "HOLDS",
+            "REASON",
+        ],
+        rows,
+    )
 }

@@ -2,9 +2,11 @@
 
 use std::{
     io::{self, Write},
+    num::NonZeroU32,
     path::PathBuf,
 };
 
+use umbel_run_state::{Execution, Simulation};
 use umbel_wire::umbel::{Run, RunRequest, SubmitRunRequest};
 
 use super::{
@@ -35,6 +37,14 @@ pub struct Args {
     /// Start a server in --dir and N SuperNodes for this run alone; implies --wait
     #[arg(long, value_name = "N", conflicts_with = "server", value_parser = clap::value_parser!(u16).range(1..))]
     local: Option<u16>,
+    /// Simulate N nodes in Flower's engine, and use no SuperNodes; needs flwr[simulation]
+    #[arg(long, value_name = "N", conflicts_with = "local")]
+    simulate: Option<NonZeroU32>,
+
+    /// Which of the server's environments to start the ServerApp in [default: by the app's flwr requirement]
+    #[arg(long, value_name = "NAME")]
+    app_env: Option<String>,
+
     #[command(flatten)]
     patience: Patience,
     #[command(flatten)]
@@ -59,7 +69,12 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         .try_for_each(|key| manifest.check_override(key))
         .map_err(|error| Status::Usage.because(error))?;
     let placement = toml::to_string(&args.placement.placement())?;
-    let request = SubmitRunRequest { fab: fab.into(), config: config.to_string(), placement };
+    let simulation = args
+        .simulate
+        .map(|count| Simulation { num_supernodes: Some(count), ..Simulation::default() });
+    let execution = toml::to_string(&Execution { app_env: args.app_env.clone(), simulation })?;
+    let request =
+        SubmitRunRequest { fab: fab.into(), config: config.to_string(), placement, execution };
 
     let run = match args.local {
         Some(nodes) => args.run_locally(request, nodes).await?,

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use clap::Parser;
-use umbel_control_api::{Control, LinkBase};
+use umbel_control_api::{Control, LinkBase, metrics_router};
 use umbel_coordinator::Coordinator;
 use umbel_fleet_api::Fleet;
 use umbel_runtime_api::{Runtime, Scope};
@@ -39,13 +39,18 @@ impl Apis<'_> {
         apis.iter().fold(health.merge(&probe), |router, api| {
             let coordinator = self.coordinator.clone();
             router.merge(&match api {
-                Api::Health => Router::default(),
+                Api::Health => metrics_router(coordinator),
                 Api::Fleet => fleet.clone().router(),
                 Api::Control => {
                     let dialled = LinkBase::Dialled { tls: security.tls.is_some() };
-                    let (instance, simulation) = (instance.clone(), flags.stock.simulation());
-                    Control { coordinator, instance, simulation, sign_in: security.sign_in.clone() }
-                        .router_with(flags.public_url.clone().map_or(dialled, LinkBase::Public))
+                    let control = Control {
+                        coordinator,
+                        instance: instance.clone(),
+                        app_envs: flags.environment_names(),
+                        assumed_release: flags.assumed_release(),
+                        sign_in: security.sign_in.clone(),
+                    };
+                    control.router_with(flags.public_url.clone().map_or(dialled, LinkBase::Public))
                 }
                 Api::Runtime => {
                     let scope = Scope::Shared {

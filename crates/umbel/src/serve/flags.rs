@@ -4,13 +4,16 @@ use std::{path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
 use clap::{ValueEnum, builder::FalseyValueParser};
+use umbel_launcher::{AppEnv, AppEnvs, Installation};
 use umbel_run_state::{Limits, Settings};
+use umbel_wire::release::Release;
 
 use super::{
     replica::ReplicaFlags, security::SecurityFlags, stock_flags::StockFlags, stores::StoreFlags,
 };
 use crate::{
     durations::{Deadline, deadline, duration},
+    logging::LogFormat,
     secrets::DatabasePassword,
 };
 
@@ -34,9 +37,14 @@ pub struct Flags {
     /// Who starts ServerApps: Umbel, or a flower-superexec that you run
     #[arg(long, value_enum, default_value_t = Isolation::Subprocess)]
     pub isolation: Isolation,
-    /// Keep ServerApps from installing the dependencies that their apps declare
-    #[arg(long, env = "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION", value_parser = FalseyValueParser::new())]
-    pub disable_runtime_dependency_installation: bool,
+    /// Run every app in Flower's simulation engine, which needs flwr[simulation] and no SuperNodes
+    #[arg(long)]
+    pub simulation: bool,
+
+    /// The release of the flwr commands that do not tell theirs (before 1.30), for their lists of
+    /// nodes and federations [default: the flwr on PATH]
+    #[arg(long, value_name = "RELEASE")]
+    assume_flwr: Option<Release>,
     /// Keep none of the metrics that pass through in replies
     #[arg(long)]
     no_record_metrics: bool,
@@ -49,6 +57,10 @@ pub struct Flags {
     /// Also append the server's log to this file
     #[arg(long, value_name = "FILE")]
     pub log_file: Option<PathBuf>,
+    /// Write the server's log as text, or as one JSON object on each line
+    #[arg(long, env = "UMBEL_LOG_FORMAT", value_enum, default_value_t = LogFormat::Text)]
+    pub log_format: LogFormat,
+
     /// Set when the binary is started as flower-superlink
     #[arg(long, hide = true)]
     pub as_superlink: bool,
@@ -63,6 +75,9 @@ pub struct Flags {
         next_help_heading = "Deadlines and waits (90, 500ms, 5m; a LIMIT may be `off`)"
     )]
     pub timing: Timing,
+    #[command(flatten, next_help_heading = "ServerApps that Umbel starts")]
+    pub apps: AppFlags,
+
     #[command(flatten, next_help_heading = "Security")]
     pub security: SecurityFlags,
     #[command(flatten, next_help_heading = "Limits")]
@@ -84,6 +99,39 @@ fn web_url(text: &str) -> Result<String, &'static str> {
 pub enum Isolation {
     Subprocess,
     Process,
+}
+
+#[derive(clap::Args)]
+pub struct AppFlags {
+    /// A Python environment that runs may ask for by name, or be given for their app's flwr
+    /// requirement; may be repeated [default: the one on PATH, called `default`]
+    #[arg(long, value_name = "NAME=PATH")]
+    app_env: Vec<AppEnv>,
+
+    /// Keep ServerApps from installing the dependencies that their apps declare
+    #[arg(long, env = "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION", value_parser = FalseyValueParser::new())]
+    disable_runtime_dependency_installation: bool,
+
+    /// Let them, in the releases of flwr that do not by default
+    #[arg(long)]
+    allow_runtime_dependency_installation: bool,
+}
+
+impl AppFlags {
+    pub fn environments(&self) -> AppEnvs {
+        AppEnvs(self.app_env.clone())
+    }
+
+    pub fn installation(&self) -> Installation {
+        match (
+            self.disable_runtime_dependency_installation,
+            self.allow_runtime_dependency_installation,
+        ) {
+            (true, _) => Installation::Never,
+            (false, true) => Installation::Always,
+            (false, false) => Installation::AsStock,
+        }
+    }
 }
 
 #[derive(clap::Args)]
@@ -168,12 +216,24 @@ pub struct Timing {
 }
 
 impl Flags {
+    pub fn assumed_release(&self) -> Option<Release> {
+        self.assume_flwr.or_else(|| AppEnv::on_path()?.release())
+    }
+
+    pub fn environment_names(&self) -> Vec<String> {
+        match self.isolation {
+            Isolation::Subprocess => self.apps.environments().names(),
+            Isolation::Process => Vec::new(),
+        }
+    }
+
     pub fn settings(&self, node_auth: bool) -> Settings {
         let Self { timing, limits, .. } = self;
         let restart = self.job_restarts.as_ref().map(|count| format!(" (restart {count})"));
         Settings {
             node_auth,
             record_metrics: !self.no_record_metrics,
+            simulation: self.simulation,
             job: self
                 .job_id
                 .as_ref()

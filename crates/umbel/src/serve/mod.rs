@@ -24,13 +24,30 @@ use umbel_coordinator::Coordinator;
 use umbel_store::Writer;
 
 use self::{apis::Apis, site::Site, storage::Storage, tenure::Tenure};
-use crate::{exit::Status, logging, server_file::ServerFile, signals};
+use crate::{
+    exit::Status,
+    logging::{self, LogFormat},
+    server_file::ServerFile,
+    signals,
+};
 
 /// For log streams to deliver the line that says why their runs ended.
 const LAST_WORDS: Duration = Duration::from_millis(50);
 
-pub async fn run(mut flags: Flags) -> anyhow::Result<Status> {
-    logging::start(true, flags.log_file.as_deref())?;
+pub async fn run(flags: Flags) -> anyhow::Result<Status> {
+    logging::start(true, flags.log_file.as_deref(), flags.log_format)?;
+    // Whoever asked for a file or for JSON may read nothing else.
+    let is_log_read = flags.log_file.is_some() || flags.log_format == LogFormat::Json;
+    match serve(flags).await {
+        Err(error) if is_log_read => {
+            tracing::error!("{error:#}");
+            Ok(Status::of(&error))
+        }
+        outcome => outcome,
+    }
+}
+
+async fn serve(mut flags: Flags) -> anyhow::Result<Status> {
     flags.stock.check()?;
 
     if flags.as_superlink {

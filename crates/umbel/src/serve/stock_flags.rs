@@ -22,7 +22,6 @@ enum Takes {
 
 use {Takes::*, Verdict::*};
 
-const SIMULATION: Verdict = Ignored("simulations are not supported, and runs will be refused");
 const OBSOLETE: Verdict = Ignored("Umbel has no use for it");
 const NO_ROTATION: Verdict =
     Ignored("the log file is not rotated; use logrotate with copytruncate");
@@ -30,7 +29,6 @@ const ENTERPRISE_LOGIN: &str = "the login of Flower's closed edition (use --auth
 const ACCOUNTS: Verdict = Refused(ENTERPRISE_LOGIN);
 
 const FLAGS: &[(&str, Takes, Verdict)] = &[
-    ("simulation", Nothing, SIMULATION),
     ("simulationio-api-address", Value, OBSOLETE),
     (
         "fleet-api-type",
@@ -45,7 +43,6 @@ const FLAGS: &[(&str, Takes, Verdict)] = &[
     ("executor-config", Value, OBSOLETE),
     ("enable-http-api", Nothing, Ignored("every listener speaks HTTP")),
     ("disable-grpc-api", Nothing, Ignored("every listener speaks gRPC")),
-    ("allow-runtime-dependency-installation", Nothing, Ignored("that is the default")),
     ("log-rotation-interval-hours", Value, NO_ROTATION),
     ("log-rotation-backup-count", Value, NO_ROTATION),
     ("enable-event-log", Nothing, Ignored("`umbel events` always has the events")),
@@ -63,10 +60,6 @@ const ACCOUNT_VARIABLES: [&str; 2] = ["FLWR_ACCOUNT_AUTH_CONFIG", "FLWR_OIDC_ENA
 pub struct StockFlags(Vec<(&'static str, Verdict)>);
 
 impl StockFlags {
-    pub fn simulation(&self) -> bool {
-        self.0.iter().any(|&(name, _)| name == "simulation")
-    }
-
     pub fn check(&self) -> anyhow::Result<()> {
         let refuse = |name: &str, protection| {
             let text = format!(

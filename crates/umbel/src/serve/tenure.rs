@@ -10,7 +10,7 @@ use tokio_util::{
     task::AbortOnDropHandle,
 };
 use umbel_coordinator::{Committer, Coordinator};
-use umbel_launcher::Launcher;
+use umbel_launcher::{AppEnv, Launcher};
 use umbel_store::Writer;
 
 use super::{Site, flags::Isolation};
@@ -63,13 +63,14 @@ impl Tenure {
         let options = umbel_launcher::Options {
             dir: storage.dir.clone(),
             starts_runs: flags.isolation == Isolation::Subprocess,
-            install_dependencies: !flags.disable_runtime_dependency_installation,
+            app_envs: flags.apps.environments(),
+            installation: flags.apps.installation(),
             orphan_timeout: flags.timing.orphan_timeout,
             is_replica,
         };
-        if options.starts_runs && umbel_launcher::find_on_path("flwr-serverapp").is_none() {
+        if options.starts_runs && options.app_envs.0.is_empty() && AppEnv::on_path().is_none() {
             tracing::warn!(
-                "flwr-serverapp is not on PATH, so runs will fail; install flwr, or use --isolation process"
+                "flwr-serverapp is not on PATH, so runs will fail; install flwr, or use --app-env or --isolation process"
             );
         }
         let launcher = Launcher::new(coordinator.clone(), options);

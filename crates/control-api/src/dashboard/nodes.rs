@@ -1,0 +1,75 @@
+//! Nodes, with what they have been through.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+use umbel_coordinator::{Coordinator, store_fault};
+use umbel_run_state::{Node, NodeId, NodeState, State};
+use umbel_wire::Fault;
+
+use super::{Query, millis};
+use crate::{views, why};
+
+const PAGE: usize = 50;
+const CHANGES_SHOWN: u64 = 100;
+
+pub fn census(state: &State) -> BTreeMap<&'static str, usize> {
+    let mut counts = BTreeMap::new();
+    state.nodes().for_each(|node| *counts.entry(node.record.state.word()).or_default() += 1);
+    counts
+}
+
+/// The states that it entered, oldest first.
+async fn history(coordinator: &Coordinator, id: NodeId) -> Result<Value, Fault> {
+    let events =
+        coordinator.history().events_of_note(id, CHANGES_SHOWN).await.map_err(store_fault)?;
+    let changes = events.into_iter().rev().filter(|event| event.kind.parse::<NodeState>().is_ok());
+    Ok(changes
+        .map(|event| json!({ "at": millis(event.at), "state": event.kind, "cause": event.cause }))
+        .collect())
+}
+
+fn is_found(Node { record, .. }: &Node, words: &str) -> bool {
+    let has = |text: &str| text.to_lowercase().contains(words);
+    words.is_empty()
+        || record.name.iter().chain(&record.release).chain([&record.address]).any(|text| has(text))
+        || record.labels.iter().any(|(key, value)| has(&format!("{key}={value}")))
+        || record.id.to_string().starts_with(words)
+}
+
+/// Those in trouble come first.
+pub async fn list(coordinator: &Coordinator, query: Query) -> Result<Value, Fault> {
+    let words = query.search.trim().to_lowercase();
+    let found = coordinator.read(|state, _| {
+        let is_in_state =
+            |node: &&Node| query.state.as_ref().is_none_or(|word| word == node.record.state.word());
+        let mut nodes: Vec<_> =
+            state.nodes().filter(is_in_state).filter(|node| is_found(node, &words)).collect();
+        nodes.sort_unstable_by_key(|Node { record, .. }| {
+            let rank = match record.state {
+                NodeState::Stalled => 0,
+                NodeState::Offline => 1,
+                _ => 2,
+            };
+            (rank, record.name.is_none(), &record.name, record.id)
+        });
+        let page = nodes
+            .iter()
+            .skip(query.skip)
+            .take(PAGE)
+            .map(|node| (node.record.id, views::node(state, node)));
+        (page.collect::<Vec<_>>(), nodes.len(), census(state))
+    });
+    let (page, total, states) = found.await?;
+    let mut nodes = Vec::new();
+    for (id, node) in page {
+        nodes.push(json!({ "node": node, "history": history(coordinator, id).await? }));
+    }
+    Ok(json!({ "nodes": nodes, "total": total, "page": PAGE, "states": states }))
+}
+
+pub async fn one(coordinator: &Coordinator, id: &str) -> Result<Value, Fault> {
+    let node = why::find_node(coordinator, id).await?;
+    let history = history(coordinator, node.record.id).await?;
+    Ok(json!({ "why": why::explain_node(coordinator, node).await?, "history": history }))
+}

@@ -1,0 +1,71 @@
+//! Where the time of a run's latest rounds went, node by node.
+
+use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
+
+use serde_json::{Value, json};
+use umbel_coordinator::{Coordinator, store_fault};
+use umbel_run_state::{MessageRecord, NodeId, Time};
+use umbel_wire::Fault;
+
+use super::{Query, millis};
+use crate::{operator::run_id, why};
+
+/// A window has so many messages, and then the rest of those that were sent with its first.
+const MESSAGES: u64 = 600;
+const MOST_MESSAGES: u64 = 20_000;
+const ROUNDS: u32 = 8;
+const NODES: usize = 40;
+
+async fn window(
+    coordinator: &Coordinator,
+    query: &Query,
+) -> Result<(Vec<MessageRecord>, Time), Fault> {
+    let run = coordinator.run(run_id(&query.id)?).await?.record;
+    let read =
+        async |seqs| coordinator.history().messages_in(run.id, seqs).await.map_err(store_fault);
+    let end = query.before.map_or(run.messages, |before| run.messages.min(before.max(0) as u64));
+    let mut messages = read(end.saturating_sub(MESSAGES)..end).await?;
+    let latest = messages.last().map_or(0, |message| message.round);
+    let first = messages.iter().position(|message| message.round.saturating_add(ROUNDS) > latest);
+    messages.drain(..first.unwrap_or(0));
+    if let Some(first) = messages.first().filter(|first| first.batch < first.seq) {
+        let rest = read(first.batch.max(end.saturating_sub(MOST_MESSAGES))..first.seq).await?;
+        messages.splice(..0, rest);
+    }
+    Ok((messages, run.finished_at().unwrap_or(coordinator.now())))
+}
+
+fn bar(message: &MessageRecord, end: Time) -> Value {
+    let (outcome, cause) = why::outcome(message.stage.clone());
+    // The starts of waiting, download, compute and upload, as far as it got.
+    let starts =
+        [Some(message.sent_at), message.offered_at, message.confirmed_at, message.replied_at];
+    json!({
+    "round": message.round, "type": message.kind, "outcome": outcome, "cause": cause,
+    "starts": starts.map(|start| start.map(millis)), "end": millis(message.settled_at.unwrap_or(end)),
+    })
+}
+
+/// Of many nodes, it shows those that took longest.
+pub async fn view(coordinator: &Coordinator, query: Query) -> Result<Value, Fault> {
+    let (messages, end) = window(coordinator, &query).await?;
+    let mut by_node = BTreeMap::<NodeId, (Duration, Vec<_>)>::new();
+    for message in &messages {
+        let (took, own) = by_node.entry(message.node).or_default();
+        *took += message.settled_at.unwrap_or(end).since(message.sent_at);
+        own.push(message);
+    }
+    let mut nodes: Vec<_> = by_node.into_iter().collect();
+    nodes.sort_by_key(|(_, (took, _))| Reverse(*took));
+    let median = nodes.get(nodes.len() / 2).map(|(_, (took, _))| took.as_millis() as u64);
+
+    let names = why::node_names(coordinator).await?;
+    let rows = nodes.iter().take(NODES).map(|(id, (took, own))| {
+let bars: Vec<_> = own.iter().map(|message| bar(message, end)).collect();
+json!({ "id": id.to_string(), "name": names.get(id), "took": took.as_millis() as u64, "bars": bars })
+});
+    let earlier = messages.first().map(|first| first.seq).filter(|&seq| seq > 0);
+    Ok(
+        json!({ "rows": rows.collect::<Vec<_>>(), "nodes": nodes.len(), "median": median, "earlier": earlier }),
+    )
+}

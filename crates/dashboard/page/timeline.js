@@ -1,0 +1,51 @@
+// A run's rounds, as a row of bars for each node.
+
+const PHASES = ['waiting', 'download', 'compute', 'upload'];
+const STRAGGLER_FACTOR = 1.5;
+
+/** The phases that a message went through, each with its start and end. */
+function phasesOf(bar) {
+  const begun = bar.starts.map((start, at) => ({ name: PHASES[at], start })).filter(({ start }) => start !== null);
+  return begun.map((phase, at) => ({ ...phase, end: begun[at + 1]?.start ?? bar.end }));
+}
+
+function timeline({ rows, nodes, median, earlier }, whenNone) {
+  const { before } = route().query;
+  if (!rows.length) return empty('No rounds yet', whenNone);
+  const bars = rows.flatMap((row) => row.bars);
+  const start = bars.reduce((least, bar) => Math.min(least, bar.starts[0]), Infinity);
+  const length = bars.reduce((most, bar) => Math.max(most, bar.end), start + 1) - start;
+  const between = (from, to) => ({ left: percent((from - start) / length), width: percent(Math.max(0, to - from) / length) });
+
+  const roundStarts = new Map();
+  for (const bar of bars) roundStarts.set(bar.round, Math.min(bar.starts[0], roundStarts.get(bar.round) ?? Infinity));
+  const rounds = [...roundStarts].sort((a, b) => a[1] - b[1]);
+  const marks = rounds.map(([round, from], at) => h('span.mark', { style: between(from, rounds[at + 1]?.[1] ?? start + length), title: `round ${round}` }, round));
+
+  const drawBar = (bar) => {
+    const phases = phasesOf(bar);
+    const parts = phases.map((phase) => `${phase.name} ${span(phase.end - phase.start)}`).join(', ');
+    const title = `Round ${bar.round}, ${bar.type}: ${bar.outcome}\n${parts}\n${bar.cause}`.trim();
+    const hasFailed = ['failed', 'app-error'].includes(bar.outcome);
+    return [
+      phases.map((phase) => h('i', { 'data-phase': phase.name, 'data-outcome': bar.outcome, title, style: between(phase.start, phase.end) })),
+      hasFailed && h('i', { 'data-phase': 'error', title, style: between(bar.end, bar.end) }),
+    ];
+  };
+  const drawRow = (row) => {
+    const factor = row.took / Math.max(1, median);
+    const isSlow = factor >= STRAGGLER_FACTOR && row.took - median > 1000;
+    return h(isSlow ? 'div.lane.straggler' : 'div.lane', null,
+      h('a.clip', { href: `#/nodes/${row.id}`, title: row.name ?? row.id }, nodeName(row)),
+      h('div.track', null, row.bars.map(drawBar)),
+      h('span.took', null, span(row.took), isSlow && h('b', null, ` ${factor.toFixed(1)}× median`)));
+  };
+  const shown = nodes > rows.length ? `The ${rows.length} slowest of ${count(nodes)} nodes` : 'Slowest node first';
+  return h('div.card.timeline', null,
+    h('div.lane', null, h('span.quiet', null, 'Round'), h('div.marks', null, marks), h('span.quiet.took', null, 'Total')),
+    rows.map(drawRow),
+    h('footer', null,
+      h('div.legend', null, [...PHASES, 'error'].map((name) => h('span', null, h('i', { 'data-phase': name }), name))),
+      h('span.quiet', null, `${shown}, over ${span(length)}`),
+      pager(earlier !== null && ['Earlier rounds', { before: earlier }], before && ['Latest', { before: null }])));
+}

@@ -1,0 +1,57 @@
+"""What a user does with one release of flwr, against Umbel."""
+
+from seeded.model import expected_digest
+
+from harness import SEEDED, Cluster, Exit, Gate, model_digest
+
+STEPS = ("train", "ls", "log", "restart", "stop", "other commands")
+
+
+def exercise(sandbox, release, isolation):
+    """Yield the name of each step once it has passed."""
+    cluster = Cluster(sandbox, release, isolation=isolation)
+    flwr, umbel, gate = cluster.flwr, cluster.umbel, Gate(sandbox)
+
+    gate.hold(2, 0)
+    run = flwr.submit(SEEDED, gate=gate.path)
+    gate.wait_for(2, 0)
+    yield "train"
+
+    assert flwr.runs()[run]["status"] == "running"
+    yield "ls"
+
+    umbel.wait_for_log(run, "[ROUND 1/2]")
+    assert "[ROUND 1/2]" in flwr.log(run).output
+    yield "log"
+
+    cluster.server.kill()
+    cluster.server.start()
+    gate.release(2, 0)
+    umbel.wait(run)
+    assert model_digest(umbel.logs(run)) == expected_digest()
+    yield "restart"
+
+    gate = Gate(sandbox, "second-gate")
+    gate.hold(1, 0)
+    run = cluster.submit(SEEDED, gate=gate.path)
+    gate.wait_for(1, 0)
+    flwr.stop(run).expect(0)
+    umbel.wait(run, Exit.STOPPED)
+    yield "stop"
+
+    check_other_commands(cluster, run)
+    yield "other commands"
+
+
+def check_other_commands(cluster, run):
+    flwr, minor, nodes = cluster.flwr, cluster.release.minor, cluster.umbel.nodes()
+    assert "has no accounts" in flwr.ask("login").output
+    if minor >= 22:
+        assert "has no outputs" in flwr.pull(run).output
+    if minor >= 23:
+        listed = flwr.ask("supernode", "list", "--format", "json").json()["nodes"]
+        assert {str(node["node-id"]): node["status"] for node in listed} == dict.fromkeys(
+            nodes, "online"
+        )
+    if minor >= 24:
+        assert "default" in flwr.ask("federation", "list").expect(0).output

@@ -1,0 +1,65 @@
+"""Exercises every release in both isolation modes. See scripts/matrix."""
+
+import re
+import shutil
+import sys
+import tempfile
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from harness import ROOT, Release, Sandbox
+from releases.exercise import STEPS, exercise
+
+SERVED = [Release(f"1.{minor}.{int(minor in (26, 32))}") for minor in range(21, 43)]
+NIGHTLY = Release("nightly")
+ISOLATIONS = ("subprocess", "process")
+DOCUMENT = ROOT / "docs/compatibility.md"
+TABLE = re.compile(r"^\| flwr \|.*?\n\n", re.MULTILINE | re.DOTALL)
+
+
+def passed_steps(release, isolation):
+    path, passed = Path(tempfile.mkdtemp(prefix=f"matrix-{release}-{isolation}-")), []
+    try:
+        with Sandbox(path) as sandbox:
+            for step in exercise(sandbox, release, isolation):
+                passed.append(step)
+    except Exception:
+        print(f"{release} {isolation} failed after {passed}; see {path}", file=sys.stderr)
+        traceback.print_exc()
+        # If all steps passed, it was the clean-up that found a panic.
+        return passed[: len(STEPS) - 1]
+    shutil.rmtree(path)
+    print(f"{release} {isolation} passed", file=sys.stderr)
+    return passed
+
+
+def row(release, outcomes):
+    def cell(step):
+        modes = [mode for mode in ISOLATIONS if step in outcomes[release, mode]]
+        return "both" if len(modes) == len(ISOLATIONS) else f"**{''.join(modes) or 'neither'}**"
+
+    name = release.version
+    if release == NIGHTLY:
+        frozen = (release.bin.parent / "installed.txt").read_text()
+        name = re.search(r"flwr-nightly==(\S+)", frozen)[1] + " (provisional)"
+    return [name, *map(cell, STEPS)]
+
+
+def main(versions):
+    releases = [release.installed() for release in map(Release, versions)]
+    releases = releases or [release.installed() for release in (*SERVED, NIGHTLY)]
+    cases = [(release, isolation) for release in releases for isolation in ISOLATIONS]
+    with ThreadPoolExecutor(3) as pool:
+        outcomes = dict(zip(cases, pool.map(passed_steps, *zip(*cases, strict=True)), strict=True))
+
+    rows = [["flwr", *STEPS], ["---"] * (1 + len(STEPS)), *(row(r, outcomes) for r in releases)]
+    table = "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
+    print(table)
+    if not versions:
+        DOCUMENT.write_text(TABLE.sub(table + "\n", DOCUMENT.read_text(), count=1))
+    return any(len(passed) < len(STEPS) for passed in outcomes.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
