@@ -10,11 +10,13 @@ from harness.s3 import Bucket  # noqa: E402
 
 # Each is a marker, and an option that includes the tests which bear it.
 OPTIONAL_SUITES = (
+    "browser",
     "docker",
     "kubernetes",
     "nginx",
     "oidc",
     "postgres",
+    "prometheus",
     "root",
     "s3",
     "slow",

@@ -27,12 +27,12 @@ ACTED_ON = [
     f"--exec-api-address {ANY_PORT}",
     f"--serverappio-api-address {ANY_PORT}",
     f"--health-server-address {ANY_PORT}",
-    "--disable-runtime-dependency-installation",
+    "--allow-runtime-dependency-installation",
     "--log-file server.log",
     "--enable-supernode-auth",
+    "--simulation",
 ]
 IGNORED = [
-    "--allow-runtime-dependency-installation",
     "--auth-superlink-private-key key",
     "--auth-superlink-public-key key.pub",
     "--executor module:executor",
@@ -43,7 +43,6 @@ IGNORED = [
     "--flwr-dir flwr",
     "--log-rotation-backup-count 7",
     "--log-rotation-interval-hours 24",
-    "--simulation",
     f"--simulationio-api-address {ANY_PORT}",
     "--storage-dir fabs",
 ]
@@ -142,6 +141,8 @@ def test_no_stock_flag_is_missing_from_these_tests(sandbox, release):
     usage = help_text.split("\n\n")[0]
     stock = set(re.findall(r"--[a-z-]+", usage))
     assert "--database" in stock
+    # Every server of the harness has that one.
+    stock.discard("--disable-runtime-dependency-installation")
     assert stock <= names(ACTED_ON + IGNORED + UNSAFE_TO_IGNORE)
 
 

@@ -14,9 +14,9 @@ def supernode_command(sandbox, release, partition, partitions):
     return ["flower-supernode", "--insecure", *listener, "--node-config", config]
 
 
-def start_supernode(sandbox, release, address, partition, partitions, env=None):
+def start_supernode(sandbox, release, address, partition, partitions, env=None, name="node"):
     command = [*supernode_command(sandbox, release, partition, partitions), "--superlink", address]
-    return sandbox.start(f"node-{partition}", command, release=release, env=env)
+    return sandbox.start(f"{name}-{partition}", command, release=release, env=env)
 
 
 def start_superexec(sandbox, release, address):

@@ -1,8 +1,7 @@
 """What a user does with one release of flwr, against Umbel."""
 
-from seeded.model import expected_digest
-
 from harness import SEEDED, Cluster, Exit, Gate, model_digest
+from seeded.model import expected_digest
 
 STEPS = ("train", "ls", "log", "restart", "stop", "other commands")
 

@@ -91,6 +91,7 @@ class Scene:
         # A token goes into every header that takes one, to show that it opens no other door.
         if token := self._token(caller):
             headers = bearer(token) | {"flwr-oidc-access-token": token, "flwr-task-token": token}
+            headers |= {"flwr-app-token": token}
         if caller in SIGNERS:
             headers |= signer.headers()
         if caller == Caller.SUPEREXEC:

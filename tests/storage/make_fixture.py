@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from campaigns.lab import Lab
-from campaigns.test_queue import Reply, metrics
+from campaigns.played import Reply, metrics
 from harness import Sandbox, Server, Umbel
 from harness.postgres import fresh_database
 from harness.wire import Wire, WireApp, WireControl, WireNode

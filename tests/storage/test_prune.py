@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from campaigns.test_queue import Site, metrics
+from campaigns.played import Site, metrics
 from harness import SCRIPTED, Exit, wait_until
 from harness.wire import WireApp, WireRun, fab_bytes
 from storage.props import FILES, pulled, query, write_files

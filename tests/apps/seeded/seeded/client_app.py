@@ -28,6 +28,7 @@ def train(message, context):
 
     arrays = message.content["arrays"].to_numpy_ndarrays()
     trained = model.train(arrays, context.run_config["seed"], partition, step)
-    metrics = MetricRecord({"num-examples": model.examples(partition)})
+    drift = float(abs(trained[0] - arrays[0]).mean())
+    metrics = MetricRecord({"num-examples": model.examples(partition), "drift": drift})
     content = RecordDict({"arrays": ArrayRecord(trained), "metrics": metrics})
     return Message(content, reply_to=message)

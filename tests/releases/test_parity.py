@@ -1,0 +1,43 @@
+"""Flower's own recipes give on Umbel what they give on stock."""
+
+import numpy as np
+import pytest
+
+from harness import ROOT, Flwr, Release, Server, StockSuperLink, start_supernode
+
+pytestmark = pytest.mark.slow
+RECIPES = ROOT / "tests/releases/recipes"
+# Replies are summed in the order of their arrival, and SecAgg+ rounds at random.
+TOLERANCES = {
+    "secagg": 5e-5,
+    "privacy:server-fixed": 1e-12,
+    "privacy:client-adaptive": 1e-12,
+    "privacy:local": 1e-12,
+    "pytorch": 1e-5,
+}
+
+
+@pytest.mark.parametrize("recipe", TOLERANCES)
+def test_the_final_model_is_stocks(sandbox, recipe):
+    release = Release("1.42.0+torch" if recipe == "pytorch" else "1.42.0").installed()
+    addresses = {
+        "stock": StockSuperLink(sandbox, release).fleet,
+        "umbel": Server(sandbox, release).start().address,
+    }
+    runs = []
+    for name, address in addresses.items():
+        for partition in range(3):
+            start_supernode(sandbox, release, address, partition, 3, name=f"{name}-node")
+        out = sandbox.path / f"{name}.npy"
+        runs.append(
+            (Flwr(sandbox, release, address, name).stream(RECIPES, recipe=recipe, out=out), out)
+        )
+
+    models = []
+    for process, out in runs:
+        process.wait(600)
+        models.append(np.load(out))
+    stock, umbel = models
+    print(f"{recipe}: largest difference {np.abs(stock - umbel).max():.1e}")
+    assert np.count_nonzero(stock) >= 100
+    np.testing.assert_allclose(umbel, stock, rtol=0, atol=TOLERANCES[recipe])
