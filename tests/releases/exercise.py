@@ -1,6 +1,8 @@
 """What a user does with one release of flwr, against Umbel."""
 
 from harness import SEEDED, Cluster, Exit, Gate, model_digest
+import re
+
 from seeded.model import expected_digest
 
 STEPS = ("train", "ls", "log", "restart", "stop", "other commands")
@@ -44,7 +46,8 @@ def exercise(sandbox, release, isolation):
 
 def check_other_commands(cluster, run):
     flwr, minor, nodes = cluster.flwr, cluster.release.minor, cluster.umbel.nodes()
-    assert "has no accounts" in flwr.ask("login").output
+    # Newer releases refuse by themselves.
+    assert re.search("has no accounts|requires TLS", flwr.ask("login").output)
     if minor >= 22:
         assert "has no outputs" in flwr.pull(run).output
     if minor >= 23:

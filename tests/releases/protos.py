@@ -53,6 +53,10 @@ def fields_below(path, ours, theirs, ancestors=()):
 def paired_fields(ours, theirs, minor=None):
     for name, rpc in ours.rpcs.items():
         twin = theirs.rpcs.get(name)
+        if "ServerAppIo/PullTaskInput" in theirs.rpcs:
+            # These releases make the newer calls under the old name, with a header that says so.
+            renamed = name.replace("Runtime/", "ServerAppIo/")
+            twin = None if name.startswith("ServerAppIo/") else theirs.rpcs.get(renamed)
         yield from fields_below(f"{name} request", rpc.input_type, twin and twin.input_type)
         minors, earlier = EARLIER_ANSWERS.get(name, ([], None))
         answer = ours.message(earlier).DESCRIPTOR if minor in minors else rpc.output_type
@@ -85,7 +89,8 @@ def unmatched(ours, releases):
 def unserved(ours, release):
     """Its calls that we lack, of the services that we have."""
     services = {name.split("/")[0] for name in ours.rpcs}
-    lacking = schema_of(release).rpcs.keys() - ours.rpcs.keys()
+    aliases = {name.replace("Runtime/", "ServerAppIo/") for name in ours.rpcs}
+    lacking = schema_of(release).rpcs.keys() - ours.rpcs.keys() - aliases
     return sorted(name for name in lacking if name.split("/")[0] in services)
 
 

@@ -11,7 +11,7 @@ def environment(sandbox, name, version):
     """Its ServerApp only says where it is."""
     sandbox.dir(f"{name}/lib/python3.11/site-packages/flwr-{version}.dist-info")
     program = sandbox.dir(f"{name}/bin") / "flwr-serverapp"
-    program.write_text(f'#!/bin/sh\necho "started in {name} with $*"\nexit 3\n')
+    program.write_text(f'#!/bin/sh\necho "started in {name}"\n[ "$1" = --help ]\n')
     program.chmod(0o755)
     return f"--app-env={name}={sandbox.path / name}"
 

@@ -29,9 +29,8 @@ def test_the_final_model_is_stocks(sandbox, recipe):
         for partition in range(3):
             start_supernode(sandbox, release, address, partition, 3, name=f"{name}-node")
         out = sandbox.path / f"{name}.npy"
-        runs.append(
-            (Flwr(sandbox, release, address, name).stream(RECIPES, recipe=recipe, out=out), out)
-        )
+        flwr = Flwr(sandbox, release, address, name)
+        runs.append((flwr.stream(RECIPES, recipe=recipe, out=out), out))
 
     models = []
     for process, out in runs:

@@ -47,14 +47,19 @@ _TABLE = [
     ("Fleet", SIGNERS, "RegisterNode"),
     ("Fleet", {Caller.NODE}, "CreateNode ActivateNode DeactivateNode DeleteNode UnregisterNode"),
     ("Fleet", {Caller.NODE}, f"SendNodeHeartbeat GetRun GetFab {OBJECTS}"),
+    # Its only answer is that the caller is too old.
+    ("Fleet", {Caller.NODE}, "Ping"),
     ("Supervision", {Caller.NODE, Caller.JOIN_TOKEN}, "Attach"),
     ("Supervision", {Caller.NODE}, "Watch ReportFault Detach"),
     ("Runtime", {Caller.SUPEREXEC}, "AcquireTask PullPendingTasks ClaimTask"),
     ("Runtime", {Caller.TASK_TOKEN}, "PullTaskInput PushTaskOutput SendTaskHeartbeat"),
     ("Runtime", {Caller.TASK_TOKEN}, f"PushLogs GetNodes {OBJECTS}"),
-    # These carry no credential, so they are served only on a trusted or private listener.
-    ("ServerAppIo", set(), "ListAppsToLaunch RequestToken PullAppInputs PushAppOutputs GetRun"),
-    ("ServerAppIo", set(), f"UpdateRunStatus SendAppHeartbeat PushLogs GetNodes {OBJECTS}"),
+    # Releases that have no credential to show are served only on a trusted or private listener.
+    ("ServerAppIo", {Caller.SUPEREXEC}, "ListAppsToLaunch RequestToken PullPendingTasks ClaimTask"),
+    ("ServerAppIo", {Caller.SUPEREXEC, Caller.TASK_TOKEN}, "GetRun"),
+    ("ServerAppIo", {Caller.TASK_TOKEN}, "PullAppInputs PushAppOutputs UpdateRunStatus"),
+    ("ServerAppIo", {Caller.TASK_TOKEN}, "PullTaskInput PushTaskOutput SendTaskHeartbeat"),
+    ("ServerAppIo", {Caller.TASK_TOKEN}, f"SendAppHeartbeat PushLogs GetNodes {OBJECTS}"),
     ("Health", ANYONE, "Check Watch"),
     ("Probe", ANYONE, "Describe Hold Discard"),
     ("Probe", SIGNERS, "CheckKey"),

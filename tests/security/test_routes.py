@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import uuid
 
-from harness import UMBEL
+from harness import UMBEL, Release
 from harness.wire import Refused, WireApp, WireControl, WireNode, fab_bytes
 from harness.wire.schema import schema_of
 from security.connection import NO_CREDENTIAL, NOT_ALLOWED, http_path
@@ -40,6 +40,7 @@ class Scene:
 
     def __init__(self, server, wire, tokens):
         self._wire = wire
+        self._pending = 0
         self._tokens = tokens
         self._secret = server.secret_file.read_bytes()
         self._admin = WireControl(wire.with_credentials(lambda *_: bearer(server.admin_token)))
@@ -53,6 +54,7 @@ class Scene:
     def close(self):
         for rpc, fields in (
             ("StopRun", {"run_id": self._app.run}),
+            ("StopRun", {"run_id": self._pending}),
             ("UnregisterNode", {"node_id": self._node.id}),
         ):
             with contextlib.suppress(Refused):
@@ -63,6 +65,9 @@ class Scene:
         if rpc == "Supervision/Watch":
             # Otherwise the call is held.
             supervise(self._node, "ReportFault")
+        elif rpc.endswith(("ListAppsToLaunch", "PullPendingTasks")):
+            # So are these.
+            self._pending = self._admin.start_run(FAB)
         elif rpc in ("Fleet/GetRun", "Fleet/GetFab"):
             self._node.pull()
         elif rpc in ("Fleet/PushMessages", "Fleet/ConfirmMessageReceived"):
@@ -101,9 +106,11 @@ class Scene:
     def _body(self, rpc, caller, signer):
         if rpc == "Supervision/Attach":
             return attach_request(f"node-{uuid.uuid4()}", join_token=self._token(caller))
-        if rpc.split("/")[0] not in ("Fleet", "Runtime", "ServerAppIo"):
+        # Beside a token in the newer header, the old service reads the newer messages.
+        releases = (NEWEST, Release("1.32.1"), OLDEST)
+        schema = next((s for s in map(schema_of, releases) if rpc in s.rpcs), None)
+        if not schema or rpc.startswith("Control/"):
             return b""
-        schema = next(s for s in map(schema_of, (NEWEST, OLDEST)) if rpc in s.rpcs)
         values = {
             "node": {"node_id": self._node.id},
             "node_id": self._node.id,

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import re
 
 import pytest
 from playwright.sync_api import expect
@@ -48,7 +47,7 @@ def test_a_real_campaigns_stalled_node_is_found_with_its_reason_and_the_curves(s
     expect(page.get_by_role("alert")).to_contain_text("does not answer")
     server.flags += ["--answer-timeout", "1s"]
     server.start()
-    stalled = region(page, "Needs attention").get_by_role("link", name=re.compile("is stalled"))
+    stalled = region(page, "Needs attention").get_by_role("link", name="has been stalled")
     expect(stalled).to_be_visible()
     (node,) = (node for node in umbel.nodes().values() if node["state"] == "stalled")
     expect(stalled).to_contain_text(node["reason"])

@@ -40,7 +40,8 @@ def main():
     for module in pkgutil.iter_modules(flwr.proto.__path__, "flwr.proto."):
         if module.name.endswith("_pb2"):
             add_with_imports(schema.file, importlib.import_module(module.name).DESCRIPTOR)
-    if "--http" in sys.argv:
+    services = {service.name for file in schema.file for service in file.service}
+    if not services & {"Runtime", "ServerAppIo"}:
         add_runtime_service(schema.file)
     sys.stdout.buffer.write(schema.SerializeToString())
 

@@ -41,6 +41,4 @@ class Schema:
 def schema_of(release):
     # -P keeps this directory, whose module names are commonplace, off the import path.
     command = [release.bin / "python", "-P", Path(__file__).with_name("dump_schema.py")]
-    if release.minor >= 35:
-        command.append("--http")
     return Schema(subprocess.check_output(command))
