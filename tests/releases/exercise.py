@@ -1,8 +1,6 @@
 """What a user does with one release of flwr, against Umbel."""
 
 from harness import SEEDED, Cluster, Exit, Gate, model_digest
-import re
-
 from seeded.model import expected_digest
 
 STEPS = ("train", "ls", "log", "restart", "stop", "other commands")
@@ -46,8 +44,7 @@ def exercise(sandbox, release, isolation):
 
 def check_other_commands(cluster, run):
     flwr, minor, nodes = cluster.flwr, cluster.release.minor, cluster.umbel.nodes()
-    # Newer releases refuse by themselves.
-    assert re.search("has no accounts|requires TLS", flwr.ask("login").output)
+    assert list(flwr.runs("--run-id", run)) == [run]
     if minor >= 22:
         assert "has no outputs" in flwr.pull(run).output
     if minor >= 23:

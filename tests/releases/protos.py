@@ -21,6 +21,8 @@ EARLIER_ANSWERS = {
     "Control/ListFederations": ([24, 25, 26], "EarlierListFederationsResponse"),
     "Control/ShowFederation": ([24, 25, 26], "EarlierShowFederationResponse"),
 }
+# And the requests.
+LATER_REQUESTS = {"ServerAppIo/SendAppHeartbeat": (range(24, 30), "AppToken")}
 
 
 def our_descriptors():
@@ -51,15 +53,19 @@ def fields_below(path, ours, theirs, ancestors=()):
 
 
 def paired_fields(ours, theirs, minor=None):
+    def variant(table, name):
+        minors, message = table.get(name, ([], None))
+        return minor in minors and ours.message(message).DESCRIPTOR
+
     for name, rpc in ours.rpcs.items():
         twin = theirs.rpcs.get(name)
         if "ServerAppIo/PullTaskInput" in theirs.rpcs:
             # These releases make the newer calls under the old name, with a header that says so.
             renamed = name.replace("Runtime/", "ServerAppIo/")
             twin = None if name.startswith("ServerAppIo/") else theirs.rpcs.get(renamed)
-        yield from fields_below(f"{name} request", rpc.input_type, twin and twin.input_type)
-        minors, earlier = EARLIER_ANSWERS.get(name, ([], None))
-        answer = ours.message(earlier).DESCRIPTOR if minor in minors else rpc.output_type
+        request = variant(LATER_REQUESTS, name) or rpc.input_type
+        yield from fields_below(f"{name} request", request, twin and twin.input_type)
+        answer = variant(EARLIER_ANSWERS, name) or rpc.output_type
         yield from fields_below(f"{name} response", answer, twin and twin.output_type)
     for name in NESTED_AS_BYTES:
         messages = (schema.message(name).DESCRIPTOR for schema in (ours, theirs))

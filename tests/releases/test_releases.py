@@ -1,10 +1,22 @@
 """The oldest and the newest release, and several in one run. scripts/matrix has them all."""
 
+import re
+
 import pytest
 
-from harness import RELEASES, SEEDED, Flwr, Release, Server, Umbel, model_digest, start_supernode
+from harness import (
+    RELEASES,
+    SEEDED,
+    UMBEL,
+    Flwr,
+    Release,
+    Server,
+    Umbel,
+    model_digest,
+    start_supernode,
+)
 from releases.exercise import STEPS, exercise
-from releases.matrix import SERVED
+from releases.matrix import NIGHTLY, SERVED
 from seeded.model import possible_digests
 
 OLD, NEW = RELEASES
@@ -35,3 +47,16 @@ def test_nodes_of_three_releases_train_one_model(sandbox, submitter):
     ended = umbel.wait(run)
     assert (ended["app_env"], ended["flwr"]) == ("lab", submitter.version)
     assert model_digest(umbel.logs(run)) in possible_digests(3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", [*SERVED, NIGHTLY], ids=str)
+def test_every_flag_of_its_server_is_known(sandbox, release):
+    command = ["flower-superlink", "--help"]
+    usage = sandbox.run("help", command, release=release.installed()).stdout.split("\n\n")[0]
+    flags = set(re.findall(r"--[a-z-]+", usage))
+    assert "--database" in flags
+    for flag in flags - {"--version"}:
+        # The second flag keeps it from starting.
+        error = sandbox.run("umbel", [UMBEL, "serve", flag, "--invented"]).stderr
+        assert f"unexpected argument '{flag}'" not in error

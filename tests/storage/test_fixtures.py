@@ -84,6 +84,17 @@ def test_it_opens(sandbox, database_flags, stored_format):
 
 
 @pytest.mark.parametrize("stored_format", FORMATS)
+def test_it_is_read_without_a_server_and_keeps_its_format(sandbox, stored_format):
+    folder, facts = unpack(sandbox, stored_format, [])
+    umbel = Umbel(sandbox, folder / "state")
+    assert list(umbel.runs()) == list(facts["runs"])
+    assert "round 3: accuracy 0.91 ✓\n" in umbel.logs(facts["completed"])
+    if stored_format > 1:
+        assert_has(umbel.json("campaign", "results", "mia"), facts["results"])
+    assert umbel.json("backup", folder / "new.tar")["format"] == stored_format
+
+
+@pytest.mark.parametrize("stored_format", FORMATS)
 def test_its_backup_restores(sandbox, database_flags, stored_format):
     folder, facts = unpack(sandbox, stored_format, [])
     backup, target = folder / "backup.tar", sandbox.path / "restored"

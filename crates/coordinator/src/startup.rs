@@ -62,7 +62,7 @@ impl Coordinator {
 
     /// The state as a server left it, for reading only: nothing would ever commit a change.
     pub async fn visit(database: &Database) -> Result<Self, Error> {
-        let history = History::open(database).await?;
+        let history = History::open_as_current(database).await?;
         let clock = Clock::start();
         let state = State::restore(history.snapshot().await?, Settings::default(), clock.now());
         Ok(Self::new(state, clock, history, None))

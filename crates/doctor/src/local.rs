@@ -12,7 +12,7 @@ use tokio::process::Command;
 
 use crate::{Finding, Step, Verdict, dial::within, finding::quote};
 
-const OLDEST_FLWR: (u32, u32) = (1, 22);
+const OLDEST_FLWR: (u32, u32) = (1, 21);
 const NEWEST_FLWR: (u32, u32) = (1, 42);
 /// Python can take minutes to start from a busy cluster file system.
 const START_LIMIT: Duration = Duration::from_secs(300);

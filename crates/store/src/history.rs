@@ -43,6 +43,16 @@ impl History {
         Ok(Self { pool })
     }
 
+    /// The same, but a SQLite file of an older format is read as if it were upgraded.
+    pub async fn open_as_current(database: &Database) -> Result<Self, Error> {
+        match (Self::open(database).await, database) {
+            (Err(Error::Older { found: found @ 1.., .. }), Database::Sqlite(path)) => {
+                Ok(Self { pool: sqlite::upgraded_copy(path, found).await? })
+            }
+            (other, _) => other,
+        }
+    }
+
     pub async fn close(&self) {
         self.pool.close().await;
     }

@@ -78,14 +78,32 @@ pub(crate) async fn take(path: &Path) -> Result<(Connection, Owner), Error> {
     connection.execute_batch("PRAGMA synchronous = FULL")?;
     let found: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
     check_format(path, found)?;
-    let id = i32::from_be_bytes(APPLICATION_ID);
-    for (format, migration) in (1..).zip(MIGRATIONS).filter(|(format, _)| *format > found) {
-        let stamp = format!("PRAGMA application_id = {id}; PRAGMA user_version = {format}");
-        connection.execute_batch(&format!("BEGIN; {migration}; {stamp}; COMMIT"))?;
-    }
+    upgrade(&connection, found)?;
     // Only now, so that the application id is in the file itself and not in its WAL.
     connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 16777216")?;
     Ok((connection, owner))
+}
+
+fn upgrade(connection: &Connection, found: i64) -> rusqlite::Result<()> {
+    let id = i32::from_be_bytes(APPLICATION_ID);
+    (1..).zip(MIGRATIONS).filter(|(format, _)| *format > found).try_for_each(
+        |(format, migration)| {
+            let stamp = format!("PRAGMA application_id = {id}; PRAGMA user_version = {format}");
+            connection.execute_batch(&format!("BEGIN; {migration}; {stamp}; COMMIT"))
+        },
+    )
+}
+
+/// For reading an older format, which stays as the release that wrote it can still use it.
+pub(crate) async fn upgraded_copy(path: &Path, found: i64) -> Result<Pool, Error> {
+    let copy = tempfile::NamedTempFile::new().map_err(at(&std::env::temp_dir()))?;
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE;
+    Connection::open_with_flags_and_vfs(path, flags, VFS)?
+        .execute("VACUUM INTO ?", [copy.path().to_string_lossy()])?;
+    upgrade(&Connection::open(copy.path())?, found)?;
+    // Its one connection outlasts the file's name.
+    let pool = SqlitePoolOptions::new().max_connections(1).idle_timeout(None).max_lifetime(None);
+    Ok(Pool::Sqlite(pool.connect_with(options(copy.path())).await?))
 }
 
 /// They open the file for writing, because a read-only connection would want a shared WAL index.

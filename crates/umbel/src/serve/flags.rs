@@ -167,7 +167,7 @@ pub struct AddressFlags {
     /// A listener for SuperExecs and their ServerApps alone
     #[arg(long, value_name = "HOST:PORT")]
     pub serverappio_api_address: Option<String>,
-    /// A listener for health checks alone; every other listener answers them too
+    /// A listener for health checks and /metrics alone, without accounts
     #[arg(long, env = "UMBEL_HEALTH_SERVER_ADDRESS", value_name = "HOST:PORT")]
     pub health_server_address: Option<String>,
 }
