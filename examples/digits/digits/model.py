@@ -28,6 +28,11 @@ def train(model: Model, data: Digits, steps: int, learning_rate: float) -> Model
     return model
 
 
+def loss(model: Model, data: Digits) -> float:
+    chances = _probabilities(model, data)[np.arange(len(data.labels)), data.labels]
+    return float(-np.mean(np.log(chances)))
+
+
 def accuracy(model: Model, data: Digits) -> float:
     return float(np.mean(_probabilities(model, data).argmax(axis=1) == data.labels))
 
