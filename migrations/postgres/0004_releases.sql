@@ -11,4 +11,4 @@ ALTER TABLE messages ADD COLUMN replied_at BIGINT;
 -- A node's history, without the two events that every message brings about.
 CREATE INDEX events_of_note ON events (node, id)
     WHERE subject = 'node' AND cause <> 'it delivered its reply'
-    AND substr(cause, 1, 12) <> 'it took the ';
+    AND (kind <> 'busy' OR substr(cause, 1, 12) <> 'it took the ');

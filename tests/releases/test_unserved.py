@@ -5,6 +5,7 @@ import pytest
 from harness import (
     RELEASES,
     SCRIPTED,
+    SEEDED,
     Flwr,
     Release,
     Server,
@@ -40,7 +41,7 @@ def test_the_answer_and_the_log_name_the_releases_served(sandbox, server, releas
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", ["1.18.0", "1.20.0"])
+@pytest.mark.parametrize("version", ["1.19.0", "1.20.0"])
 def test_a_command_that_is_too_old_is_told(sandbox, server, version):
     flwr = Flwr(sandbox, Release(version).installed(), server.address)
     for process in (flwr.ls(), flwr.run(SCRIPTED)):
@@ -56,14 +57,25 @@ def test_a_supernode_that_is_too_old_is_told(sandbox, server):
 
 
 @pytest.mark.slow
+def test_a_supernode_that_cannot_read_its_first_message_is_explained(sandbox):
+    server = Server(sandbox, OLD).start()
+    node = start_supernode(sandbox, Release("1.19.0").installed(), server.address, 0, 1)
+    Flwr(sandbox, OLD, server.address).submit(SEEDED, nodes=1)
+    node.wait()
+    assert f"as flwr 1.19 does; {SERVED}" in server.log
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["grpc-adapter", "rest"])
 def test_a_supernode_on_another_transport_is_told(sandbox, server, transport):
     release = Release("1.22.0+rest").installed()
     address = f"http://{server.address}" if transport == "rest" else server.address
     command = [*supernode_command(sandbox, release, 0, 1), f"--{transport}", "--superlink", address]
     node = sandbox.run("node", command, release=release)
-    assert f"the {transport} transport is not supported" in node.output
-    assert f"the {transport} transport is not supported" in server.log
+    cause = f"the {transport} transport is not supported"
+    assert cause in server.log
+    # The rest client prints nothing of an answer that it did not expect.
+    assert ("Failed to register" if transport == "rest" else cause) in node.output
 
 
 @pytest.mark.slow
@@ -82,8 +94,8 @@ def test_a_command_for_hosted_features_says_not_supported(sandbox, server, words
     assert "not supported by Umbel" in Flwr(sandbox, NEW, server.address).ask(*words.split()).output
 
 
-@pytest.mark.slow
-def test_chat_says_not_supported(sandbox, server):
-    Flwr(sandbox, NEW, server.address)
-    env = {"FLWR_CHAT_SUPERLINK": "under-test"}
-    assert "Umbel" in sandbox.run("flwr", ["flwr", "chat"], release=NEW, env=env).output
+def test_a_prompt_of_flwr_chat_is_told_not_supported(sandbox, server):
+    with pytest.raises(Refused, match=r"agents .* not supported by Umbel"):
+        Wire(sandbox, NEW, server.address).call(
+            "Control/StartRun", app_spec="@flwrlabs/flwr-agent", user_prompt="hello"
+        )

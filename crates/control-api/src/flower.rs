@@ -67,7 +67,7 @@ async fn start_run(
     let unsupported = |text: &str| Err(Fault::new(FaultKind::Unsupported, text));
     if !request.app_spec.is_empty() {
         return unsupported(
-            "apps from Flower Hub are not supported; download the app and run its folder",
+            "apps and agents from Flower Hub are not supported by Umbel; download an app and run its folder",
         );
     }
     if request.series_id.is_some() {

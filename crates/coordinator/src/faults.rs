@@ -1,13 +1,17 @@
 //! Refusals as callers hear them.
 
 use umbel_run_state::Refusal;
-use umbel_wire::{Fault, FaultKind};
+use umbel_wire::{Fault, FaultKind, release::SERVED};
 
 pub fn fault(refusal: Refusal) -> Fault {
     let kind = match refusal {
+        // A SuperNode that was turned away prints the refusal of its next pull, not of its ping.
+        Refusal::UnknownKey => {
+            let text = format!("{refusal}, unless it is too old: {SERVED}");
+            return Fault::new(FaultKind::Unauthenticated, text);
+        }
         Refusal::NotAdmitted
         | Refusal::BadJoinToken
-        | Refusal::UnknownKey
         | Refusal::WrongNode(_)
         | Refusal::UnknownToken => FaultKind::Unauthenticated,
         Refusal::UnknownNode(_) => FaultKind::UnknownNode,

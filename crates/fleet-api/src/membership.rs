@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use http::HeaderMap;
-use umbel_run_state::{Actor, NewNode, Refusal};
+use umbel_run_state::{Actor, NewNode, NodeId, Refusal, State, Time};
 use umbel_wire::{
     Fault, FaultKind,
     flower::*,
@@ -19,6 +19,7 @@ use crate::{
 /// What stock nodes declare.
 const USUAL_INTERVAL: f64 = 30.0;
 const GOODBYE: &str = "it said goodbye";
+const AT_ONCE: Duration = Duration::from_secs(1);
 
 pub fn introduce(caller: &Caller, heartbeat_interval: f64) -> Result<NewNode, Fault> {
     if !(1.0..=1800.0).contains(&heartbeat_interval) {
@@ -120,14 +121,23 @@ pub async fn deactivate(fleet: Arc<Fleet>, caller: Caller, node: Node) -> Result
 }
 
 pub async fn unregister(fleet: Arc<Fleet>, caller: Caller, node: Node) -> Result<Empty, Fault> {
+    leave(fleet, caller, node, |_, _, _| GOODBYE.to_owned()).await
+}
+
+async fn leave(
+    fleet: Arc<Fleet>,
+    caller: Caller,
+    node: Node,
+    cause: fn(&State, NodeId, Time) -> String,
+) -> Result<Empty, Fault> {
     let caller = caller.naming(Some(node));
     let done = fleet.coordinator.transact(|state, now| {
         match caller.id(state) {
             // What an operator has registered, only an operator removes.
             Ok(id) if fleet.listed_keys.is_some() || state.is_enrolled(caller.key) => {
-                state.deactivate(id, GOODBYE, Actor::Node, now)
+                state.deactivate(id, &cause(state, id, now), Actor::Node, now)
             }
-            Ok(id) => state.unregister(id, GOODBYE, Actor::Node, now),
+            Ok(id) => state.unregister(id, &cause(state, id, now), Actor::Node, now),
             // A retry finds its node gone.
             Err(Refusal::UnknownKey) if caller.named.is_some_and(|id| state.node(id).is_none()) => {
             }
@@ -143,7 +153,16 @@ pub async fn delete(
     caller: Caller,
     request: DeleteNodeRequest,
 ) -> Result<Empty, Fault> {
-    unregister(fleet, caller, request.node.unwrap_or_default()).await
+    leave(fleet, caller, request.node.unwrap_or_default(), cause_of_deletion).await
+}
+
+/// A SuperNode of 1.19 makes the same calls as a later one, until it fails to read a message.
+fn cause_of_deletion(state: &State, id: NodeId, now: Time) -> String {
+    let hold = state.node(id).and_then(|node| node.record.holding.as_ref());
+    match hold.is_some_and(|hold| now.since(hold.since) < AT_ONCE) {
+        true => format!("{GOODBYE} on taking a message, as flwr 1.19 does; {}", release::SERVED),
+        false => GOODBYE.to_owned(),
+    }
 }
 
 pub async fn heartbeat(

@@ -73,9 +73,10 @@ impl State {
             }
             Phase::Pending if self.is_held_back(run, &mut None, now) => {
                 let awaited: Vec<_> = self.awaited(placement, now).collect();
-                let advice =
-                    &["`umbel nodes drain NODE` lets the run start without a node.", SUPERVISE];
-                (run.submitted_at, self.name_all(&awaited), advice)
+                let mut advice =
+                    vec!["`umbel nodes drain NODE` lets the run start without a node."];
+                advice.extend(advise_supervision(awaited.iter().copied()));
+                return Some(waiting(run.submitted_at, &self.name_all(&awaited), &advice, now));
             }
             Phase::Pending => {
                 let advice = &[
@@ -108,11 +109,13 @@ impl State {
             if open.len() > what.len() {
                 what.push(format!("and {} more", open.len() - what.len()));
             }
-            let advice = [
+            let mut advice = vec![
                 "A slow trainer and a stuck one look alike from here: see the node's own log.",
                 "`umbel serve --answer-timeout` sets a deadline for answers.",
-                SUPERVISE,
             ];
+            advice.extend(advise_supervision(
+                open.iter().filter_map(|message| self.nodes.get(&message.node)),
+            ));
             return waiting(oldest.sent_at, &what.join("; "), &advice, now);
         }
 
@@ -217,6 +220,10 @@ impl Outcome {
     pub fn advice(self) -> Option<&'static str> {
         (self == Self::Failed).then_some("`umbel logs RUN` shows what the ServerApp printed.")
     }
+}
+
+fn advise_supervision<'a>(mut nodes: impl Iterator<Item = &'a Node>) -> Option<&'static str> {
+    nodes.any(|node| node.record.supervision == Supervision::None).then_some(SUPERVISE)
 }
 
 fn waiting(since: Time, what: &str, advice: &[&str], now: Time) -> Wait {

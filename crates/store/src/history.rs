@@ -169,7 +169,8 @@ impl History {
     pub async fn events_of_note(&self, node: NodeId, count: u64) -> Result<Vec<Event>, Error> {
         // Word for word the condition of its index.
         let sql = "SELECT * FROM events WHERE node = $1 AND subject = 'node' \
-                   AND cause <> 'it delivered its reply' AND substr(cause, 1, 12) <> 'it took the ' \
+                   AND cause <> 'it delivered its reply' \
+                   AND (kind <> 'busy' OR substr(cause, 1, 12) <> 'it took the ') \
                    ORDER BY id DESC LIMIT $2";
         self.all(sql, &[int(node), int(count)]).await
     }

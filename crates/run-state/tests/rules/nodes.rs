@@ -200,3 +200,15 @@ fn a_node_that_returns_with_the_message_of_an_ended_run_is_said_to_linger_on_it(
     assert_eq!(s.state_of(node), Lingering);
     assert_says(s.reason_of(node), &format!("train message of run {run}, which has ended"));
 }
+
+#[test]
+fn a_supervisor_is_advised_only_for_nodes_that_lack_one() {
+    let mut story = Story::new();
+    let (supervised, plain) = (story.named_node("gpu-01"), story.plain_node("10.0.0.2"));
+    let run = story.running_run();
+    for (node, is_advised) in [(supervised, false), (plain, true)] {
+        story.give(run, node);
+        let advice = story.wait(run, story.now).unwrap().advice.join("\n");
+        assert_eq!(advice.contains("`umbel node --"), is_advised, "{advice}");
+    }
+}
