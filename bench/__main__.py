@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from bench.figure import HEADER, Figure
 from bench.layout import NEW, OLD, Release
-from bench.rows import clients, fleet, footprint, link, messages, models
+from bench.rows import clients, dashboard, fleet, footprint, link, messages, models
 from bench.workspace import MeasurementError
 
 Row = Callable[[list[Release]], Iterator[Figure]]
@@ -24,6 +24,7 @@ ROWS: dict[str, Row] = {
     "holding": clients.holding,
     "restart": fleet.restart,
     "runs": footprint.runs,
+    "dashboard": dashboard.pages,
 }
 
 
@@ -31,7 +32,7 @@ def parse_arguments() -> tuple[list[str], list[Release]]:
     parser = argparse.ArgumentParser(
         prog="scripts/bench",
         description="Prints a Markdown table. Exits with 1 if a target is missed or a row fails.",
-        epilog="rows:\n" + "\n".join(f"  {name:9}{row.__doc__}" for name, row in ROWS.items()),
+        epilog="rows:\n" + "\n".join(f"  {name:11}{row.__doc__}" for name, row in ROWS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help="by default, all")
