@@ -16,10 +16,22 @@ use crate::{
     transfer::{Peer, WORKERS, pull_request, push_request},
 };
 
-/// For the transfers to get as far as they will, which the sender cannot observe.
-const SETTLE: Duration = Duration::from_secs(2);
+const QUIET_WINDOW: Duration = Duration::from_secs(1);
+const QUIET_CPU_SECONDS: f64 = 0.1;
 
 pub struct Stalled(JoinSet<()>);
+
+/// The transfers first move gigabytes, and only the server's CPU time shows when they have stopped.
+async fn until_quiet(target: Target) -> Result<()> {
+    let meter = target.meter();
+    loop {
+        let before = meter.cpu_seconds()?;
+        tokio::time::sleep(QUIET_WINDOW).await;
+        if meter.cpu_seconds()? - before < QUIET_CPU_SECONDS {
+            return Ok(());
+        }
+    }
+}
 
 impl Stalled {
     pub async fn begin(target: Target, app: &App, nodes: usize) -> Result<Self> {
@@ -56,7 +68,7 @@ impl Stalled {
             }
         }
         if nodes > 0 {
-            tokio::time::sleep(SETTLE).await;
+            until_quiet(target).await?;
         }
         Ok(Self(transfers))
     }
