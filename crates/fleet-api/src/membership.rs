@@ -156,11 +156,10 @@ pub async fn delete(
     leave(fleet, caller, request.node.unwrap_or_default(), cause_of_deletion).await
 }
 
-/// A SuperNode of 1.19 makes the same calls as a later one, until it fails to read a message.
 fn cause_of_deletion(state: &State, id: NodeId, now: Time) -> String {
     let hold = state.node(id).and_then(|node| node.record.holding.as_ref());
     match hold.is_some_and(|hold| now.since(hold.since) < AT_ONCE) {
-        true => format!("{GOODBYE} on taking a message, as flwr 1.19 does; {}", release::SERVED),
+        true => format!("{GOODBYE} {}", release::leaving_at_once()),
         false => GOODBYE.to_owned(),
     }
 }

@@ -74,6 +74,11 @@ pub fn too_old(what: &str) -> String {
     format!("this {what} is too old: {SERVED}")
 }
 
+/// A SuperNode of 1.19 makes the same calls as a later one, until it fails to read a message.
+pub fn leaving_at_once() -> String {
+    format!("on taking a message, as flwr 1.19 does; {SERVED}")
+}
+
 /// Why there is no handler for a call.
 pub fn unserved(path: &str) -> Fault {
     let transport = |name| {
