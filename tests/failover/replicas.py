@@ -10,6 +10,7 @@ import psycopg
 from faults.link import Link
 from harness import Server, Umbel, wait_until
 from harness.wire import Wire, WireApp, WireControl, WireNode
+from survival.props import retrying
 
 _PROBES = httpx.Client(verify=False, trust_env=False, timeout=2, headers={"connection": "close"})
 
@@ -123,6 +124,6 @@ class Played:
         return reply
 
     def complete(self, message, reply):
-        assert self.app.receive(message.id)[1] == reply.objects
+        assert retrying(lambda: self.app.receive(message.id))[1] == reply.objects
         self.app.finish()
         assert self.umbel.wait(self.id)["short"] is None

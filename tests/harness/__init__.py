@@ -5,7 +5,17 @@ A `Sandbox` owns every process, file and port of a test. A `Cluster` is the usua
 protocol directly, for what no stock client would send.
 """
 
-from harness.apps import BROKEN, DIGITS, LEGACY, SCRIPTED, SEEDED, Gate, model_digest, report_in
+from harness.apps import (
+    BROKEN,
+    DIGITS,
+    LEGACY,
+    SCRIPTED,
+    SEEDED,
+    SNIPPET,
+    Gate,
+    model_digest,
+    report_in,
+)
 from harness.cluster import Cluster
 from harness.flower import StockSuperLink, start_superexec, start_supernode, supernode_command
 from harness.flwr_cli import Flwr
@@ -25,6 +35,7 @@ __all__ = [
     "ROOT",
     "SCRIPTED",
     "SEEDED",
+    "SNIPPET",
     "UMBEL",
     "Cluster",
     "Exit",

@@ -10,6 +10,7 @@ DIGITS = ROOT / "examples/digits"
 SEEDED = ROOT / "tests/apps/seeded"
 LEGACY = ROOT / "tests/apps/legacy"
 SCRIPTED = ROOT / "tests/apps/scripted"
+SNIPPET = ROOT / "tests/apps/snippet"
 BROKEN = ROOT / "tests/apps/broken"
 
 
@@ -50,6 +51,6 @@ class Gate:
 
 
 def report_in(log):
-    """What SCRIPTED says about its run config and its process, or None before it has."""
+    """What SCRIPTED or SNIPPET has reported, or None before it has."""
     match = re.search(r"report (\{.*\}) end of report", log)
     return match and json.loads(match[1])

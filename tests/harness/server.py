@@ -22,10 +22,11 @@ def announcement(directory, process):
 class Server:
     """Serves all APIs on one port, and keeps that port and its state when started again.
 
-    It launches ServerApps from `release`; with None, it has no flwr on its PATH.
+    It launches ServerApps from `release`; with None, it has no flwr on its PATH. `wrapper` is the
+    start of a command that goes on to become the server.
     """
 
-    def __init__(self, sandbox, release, *flags, name="server", env=None):
+    def __init__(self, sandbox, release, *flags, name="server", env=None, wrapper=()):
         self.dir = sandbox.path / f"{name}-state"
         self.cwd = sandbox.dir(f"{name}-cwd")
         self.port = sandbox.reserve_port()
@@ -36,10 +37,11 @@ class Server:
         self._release = release
         self._name = name
         self._env = env
+        self._wrapper = wrapper
 
     def spawn(self):
         """Start it without waiting."""
-        command = [UMBEL, "serve", "--dir", self.dir, "--port", self.port]
+        command = [*self._wrapper, UMBEL, "serve", "--dir", self.dir, "--port", self.port]
         command += [] if "--ssl-certfile" in self.flags else ["--insecure"]
         command += ["--disable-runtime-dependency-installation", *self.flags]
         self.process = self._sandbox.start(

@@ -45,10 +45,10 @@ def test_a_registration_outlasts_goodbyes_and_crashes_until_it_is_removed(
 
 
 def test_nodes_from_before_authentication_was_on_are_out(sandbox, release):
-    server = SecureServer(sandbox, None).start()
+    server = SecureServer(sandbox, None, "--allow-any-node").start()
     node = server.stranger(release).join()
     server.stop()
-    server.flags.append("--enable-supernode-auth")
+    server.flags.clear()
     node.wire = server.start().wire(release)
     for call in (node.heartbeat, lambda: activate(node)):
         with refused(NO_CREDENTIAL, "registered"):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness import SCRIPTED, Flwr
+from harness import SCRIPTED, Flwr, Server, Umbel
 from harness.wire import Refused, Wire, WireApp
 from security.connection import NO_CREDENTIAL, NOT_ALLOWED, refused
 from security.credentials import superexec_headers
@@ -97,11 +97,12 @@ def test_trust_in_one_listener_does_not_spread_to_the_others(sandbox):
 class Launched:
     """A ServerApp that Umbel has started, with what its own user can find out about it."""
 
-    def __init__(self, sandbox, release):
-        self.server = SecureServer(sandbox, release).start()
+    def __init__(self, sandbox, release, kind=SecureServer):
+        self.server = kind(sandbox, release).start()
+        umbel = Umbel(sandbox, self.server.dir)
         fab = Flwr(sandbox, release, self.server.address).build(SCRIPTED)
-        self.run = self.server.umbel.submit(fab, ending="wait")
-        self.server.umbel.wait_for_log(self.run, "end of report")
+        self.run = umbel.submit(fab, ending="wait")
+        umbel.wait_for_log(self.run, "end of report")
         (app,) = self.server.process.descendants("flwr-serverapp")
         self.arguments = " ".join(app.cmdline())
         self.port = re.search(r"-api-address 127\.0\.0\.1:(\d+)", self.arguments)[1]
@@ -109,10 +110,11 @@ class Launched:
         self.token = value if flag == "token" else (self.server.cwd / value).read_text().strip()
 
 
-def test_a_launched_apps_token_works_only_on_its_private_listener(sandbox, release):
+def test_with_accounts_a_launched_apps_token_works_for_nobody_else(sandbox, release):
     app = Launched(sandbox, release)
     headers = {"flwr-task-token": app.token}
-    Wire(sandbox, NEWEST, f"127.0.0.1:{app.port}").call("Runtime/GetNodes", headers)
+    with refused(NO_CREDENTIAL, "another user or program"):
+        Wire(sandbox, NEWEST, f"127.0.0.1:{app.port}").call("Runtime/GetNodes", headers)
 
     with refused(NO_CREDENTIAL):
         app.server.wire(NEWEST).call("Runtime/GetNodes", headers)
@@ -126,7 +128,7 @@ def test_a_launched_apps_token_works_only_on_its_private_listener(sandbox, relea
 @pytest.mark.root
 def test_another_user_cannot_act_as_a_launched_app(sandbox, release):
     assert os.geteuid() == 0, "only root can make a call as another user"
-    app = Launched(sandbox, release)
+    app = Launched(sandbox, release, Server)
     request = "POST /v1/runtime/get-nodes HTTP/1.0\r\ncontent-type: application/protobuf\r\n"
     request += f"content-length: 0\r\nflwr-task-token: {app.token}\r\n\r\n"
 

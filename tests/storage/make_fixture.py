@@ -19,10 +19,9 @@ from campaigns.played import Reply, metrics
 from harness import Sandbox, Server, Umbel
 from harness.postgres import fresh_database
 from harness.wire import Wire, WireApp, WireControl, WireNode
-from storage.props import query, write_files
+from storage.props import FIXTURES, query, write_files
 from survival.props import HTTP_RELEASE
 
-FIXTURES = Path(__file__).parent / "fixtures"
 # Large enough for a blob.
 MODEL = bytes(range(256)) * 200
 CENTURY = 100 * 365 * 86_400

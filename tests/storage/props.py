@@ -1,13 +1,16 @@
 """What the storage tests share."""
 
 import contextlib
+import json
 import os
 import sqlite3
+import tarfile
 from pathlib import Path
 
 import psycopg
 
 SCRIBE = Path(__file__).parent / "scribe"
+FIXTURES = Path(__file__).parent / "fixtures"
 
 FILES = {
     "final_model.pt": bytes(range(256)) * 3000,
@@ -49,3 +52,12 @@ def query(directory, database_flags, *statements):
         for statement in statements:
             cursor = connection.execute(statement)
         return cursor.fetchall() if cursor.description else None
+
+
+def unpack(sandbox, stored_format, database_flags):
+    folder, kind = sandbox.dir("fixture"), "postgres" if database_flags else "sqlite"
+    with tarfile.open(FIXTURES / f"format-{stored_format}/{kind}.tar.xz") as archive:
+        archive.extractall(folder, filter="tar")
+    if database_flags:
+        query(None, database_flags, (folder / "dump.sql").read_text())
+    return folder, json.loads((folder / "facts.json").read_text())

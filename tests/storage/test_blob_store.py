@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import SEEDED, Cluster, Exit, Server, model_digest, wait_until
-from harness.wire import WireRun
+from harness import SEEDED, Cluster, Exit, Server, Umbel, model_digest, wait_until
+from harness.wire import Wire, WireApp, WireControl, WireNode, WireRun
 from seeded.model import expected_digest
 from survival.props import BLOB, HTTP_RELEASE, assert_told_to_retry, error_reply, retrying
 
@@ -100,7 +100,8 @@ def test_another_host_carries_on_from_the_database_and_the_bucket(sandbox, bucke
     queued = send(played, os.urandom(9 << 20))
     live = set(bucket.keys(BLOBS))
     assert len(live) == 2
-    orphan, foreign = BLOBS + "ab" * 16, BLOBS + "notes"
+    # The end of a name counts the blobs of its server.
+    orphan, foreign = min(live)[:-4] + "ffff", BLOBS + "notes"
     for key in (orphan, foreign):
         bucket.put(key, b"left behind")
 
@@ -115,6 +116,49 @@ def test_another_host_carries_on_from_the_database_and_the_bucket(sandbox, bucke
     assert played.node.receive()[1] == queued.objects
     wait_until(lambda: bucket.keys() == [foreign], "delivered blobs to be deleted")
     wait_until(lambda: not played.server.blob_files(), "the cache to empty")
+
+
+@pytest.mark.s3
+@pytest.mark.parametrize("second", ["new", "copy"])
+def test_a_second_database_on_the_prefix_deletes_none_of_the_firsts_blobs(sandbox, bucket, second):
+    played = WireRun(sandbox, HTTP_RELEASE, *bucket.flags)
+    asked, reply = answer(played)
+    other = Server(sandbox, None, "--isolation", "process", *bucket.flags, name="other")
+    played.server.kill()
+    if second == "copy":
+        shutil.copytree(played.server.dir, other.dir, symlinks=True)
+    played.restart()
+    queued = send(played, BLOB[::-1])
+    live = set(bucket.keys(BLOBS))
+
+    # The sweep of an orphan of its own shows that the second server has looked at them all.
+    wire = Wire(sandbox, HTTP_RELEASE, other.start().address)
+    app, node = WireApp(wire, WireControl(wire).start_run()), WireNode(wire).join()
+    app.push(app.message_to(node.id, BLOB))
+    (own,) = set(bucket.keys(BLOBS)) - live
+    orphan = own[:-4] + "ffff"
+    bucket.put(orphan, b"left behind")
+    if second == "copy":
+        Umbel(sandbox, other.dir).json("stop", played.id)
+    other.kill()
+    other.start()
+    wait_until(lambda: orphan not in bucket.keys(BLOBS), "the sweep")
+    assert set(bucket.keys(BLOBS)) == live | {own}
+
+    played.crash()
+    assert played.app.receive(asked.id)[1] == reply.objects
+    assert played.node.receive()[1] == queued.objects
+
+
+def test_a_second_database_in_the_blob_folder_deletes_none_either(sandbox):
+    played = WireRun(sandbox, HTTP_RELEASE, "--blob-store", sandbox.path / "scratch")
+    message = send(played)
+    played.server.stop()
+    played.server.flags += ["--database", sandbox.path / "mistyped.db"]
+    played.server.start().stop()
+    del played.server.flags[-2:]
+    played.restart()
+    assert played.node.receive()[1] == message.objects
 
 
 @pytest.mark.s3

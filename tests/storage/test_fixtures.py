@@ -1,14 +1,11 @@
 """State that earlier releases wrote opens whole: as it lies, and by way of a backup."""
 
-import json
-import tarfile
-
 import pytest
 
 from harness import Server, Umbel
 from harness.wire import Wire, WireApp, WireControl
-from storage.make_fixture import FIXTURES, MODEL, known_node
-from storage.props import pulled, query
+from storage.make_fixture import MODEL, known_node
+from storage.props import FIXTURES, pulled, unpack
 from survival.props import HTTP_RELEASE
 
 FORMATS = sorted(int(path.name.removeprefix("format-")) for path in FIXTURES.iterdir())
@@ -18,15 +15,6 @@ class ReturningApp(WireApp):
     def __init__(self, wire, run, token):
         self.wire, self.run, self.token = wire, run, token
         self._by_token, self.service = True, "Runtime"
-
-
-def unpack(sandbox, stored_format, database_flags):
-    folder, kind = sandbox.dir("fixture"), "postgres" if database_flags else "sqlite"
-    with tarfile.open(FIXTURES / f"format-{stored_format}/{kind}.tar.xz") as archive:
-        archive.extractall(folder, filter="tar")
-    if database_flags:
-        query(None, database_flags, (folder / "dump.sql").read_text())
-    return folder, json.loads((folder / "facts.json").read_text())
 
 
 def assert_has(now, then):

@@ -115,17 +115,34 @@ def test_a_killed_shim_fails_the_run_and_leaves_no_app(sandbox, server_is_down):
     wait_for_no_apps(launcher)
 
 
-def test_sigterm_ends_the_server_and_its_apps_and_records_why(cluster):
+def test_sigterm_leaves_the_apps_to_the_next_server(cluster):
+    app = PatientApp(cluster)
+    cluster.server.stop()
+    assert is_alive(app.pid)
+    cluster.server.start()
+    app.end("return")
+    assert cluster.umbel.wait(app.run)["details"] == ""
+    assert cluster.umbel.logs(app.run).count("awaits its orders") == 1
+
+
+def test_sigterm_ends_apps_that_no_server_could_adopt(sandbox):
+    cluster = Cluster(sandbox, HTTP_RELEASE, "--database", ":flwr-in-memory:", nodes=0)
+    app = PatientApp(cluster)
+    cluster.server.stop()
+    assert not is_alive(app.pid)
+
+
+def test_sigint_ends_the_server_and_its_apps_and_records_why(cluster):
     run = cluster.submit(SCRIPTED, ending="wait")
     report = report_in(cluster.umbel.wait_for_log(run, "end of report"))
-    cluster.server.process.send(signal.SIGTERM)
+    cluster.server.process.send(signal.SIGINT)
     # Batch systems follow up with SIGKILL, so this bound is the promise itself.
     assert cluster.server.process.wait(timeout=10) == 0
     assert not is_alive(report["pid"])
     wait_for_no_apps(cluster.server.process)
 
-    assert "SIGTERM" in cluster.umbel.runs()[run]["details"]
-    assert "SIGTERM" in cluster.umbel.logs(run)
+    assert "SIGINT" in cluster.umbel.runs()[run]["details"]
+    assert "SIGINT" in cluster.umbel.logs(run)
     stopping = [event for event in cluster.umbel.json("events") if event["kind"] == "stopping"]
-    assert ["SIGTERM" in event["cause"] for event in stopping] == [True]
+    assert ["SIGINT" in event["cause"] for event in stopping] == [True]
     assert not (cluster.server.dir / "server.json").exists()

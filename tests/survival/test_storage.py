@@ -10,14 +10,16 @@ import pytest
 
 from harness import SEEDED, Cluster, Exit, Gate, is_alive, model_digest, wait_until
 from harness.postgres import OwnPostgres
-from harness.wire import WireNode, WireRun
+from harness.wire import Refused, WireNode, WireRun
 from seeded.model import expected_digest
 from survival.props import (
     BLOB,
     GRPC_RELEASE,
+    HTTP_RELEASE,
     PatientApp,
     assert_told_to_retry,
     error_reply,
+    keep_beating,
     retrying,
 )
 
@@ -107,11 +109,11 @@ def test_stock_clients_train_on_through_a_full_disk(sandbox, release):
     assert model_digest(cluster.umbel.logs(run)) == expected_digest(size=100_000)
 
 
-def test_sigterm_ends_a_server_that_cannot_write(sandbox, database_flags):
+def test_sigint_ends_a_server_that_cannot_write(sandbox, database_flags):
     cluster = Cluster(sandbox, GRPC_RELEASE, *database_flags, nodes=0)
     app, server = PatientApp(cluster), cluster.server
     with locked_tables(database_flags[1]) if database_flags else full_disk(server):
-        server.process.send(signal.SIGTERM)
+        server.process.send(signal.SIGINT)
         server.process.wait(timeout=10)
     assert not is_alive(app.pid)
     server.start()
@@ -147,3 +149,29 @@ def test_a_blob_damaged_while_the_server_was_down(sandbox, release, victim, dama
     again = app.message_to(node.id, BLOB)
     app.push(again)
     assert node.receive()[1] == again.objects
+
+
+def test_a_reply_that_nobody_collects_is_freed_at_its_ttl(sandbox):
+    played = WireRun(sandbox, GRPC_RELEASE)
+    app, node = played.app, played.node
+    message = app.message_to(node.id, b"small", ttl=10)
+    app.push(message)
+    node.push(node.reply_to(node.receive()[0], BLOB))
+    assert played.server.blob_files()
+    keep_beating(node, lambda: not played.server.blob_files(), "the reply to be freed")
+    assert played.umbel.runs()[str(played.id)]["short"] is None
+    assert "was not collected within the TTL" in error_reply(played, message)
+
+
+@pytest.mark.root
+def test_uploads_are_refused_while_the_database_still_has_room(sandbox):
+    disk = sandbox.dir("disk")
+    mount = f'mount -t tmpfs -o size=40m tmpfs {disk} && exec "$0" "$@"'
+    wrapper = ["unshare", "--mount", "sh", "-c", mount]
+    played = WireRun(sandbox, HTTP_RELEASE, "--database", disk / "umbel.db", wrapper=wrapper)
+    messages = [played.app.message_to(played.node.id, BLOB + bytes([n])) for n in range(20)]
+    with pytest.raises(Refused, match="disk is nearly full"):
+        list(map(played.app.push, messages))
+    played.app.log("commits go on\n" * 10_000)
+    played.app.finish()
+    assert "disk is nearly full" in played.umbel.wait(played.id)["short"]

@@ -14,6 +14,8 @@ pub struct Account {
     pub role: AccountRole,
     /// When its token ends. A login that it approves for itself ends no later.
     pub until: Option<Time>,
+    /// Its token, if that is one that can be revoked.
+    pub token: Option<TokenHash>,
 }
 
 pub struct Accounts {
@@ -55,12 +57,14 @@ impl Accounts {
         })?;
         let hash = Token::hash(token);
         if hash == self.admin_token {
-            return Ok(Account { name: "admin".to_owned(), role: AccountRole::Admin, until: None });
+            let name = "admin".to_owned();
+            return Ok(Account { name, role: AccountRole::Admin, until: None, token: None });
         }
         let account = coordinator.peek(|state, now| {
             let record = state.credential(hash, now)?;
             let Grant::Account(role) = record.grant else { return None };
-            Some(Account { name: record.name.clone(), role, until: record.expires_at })
+            let name = record.name.clone();
+            Some(Account { name, role, until: record.expires_at, token: Some(hash) })
         });
         account?.ok_or_else(|| refuse("the token is unknown, expired or revoked"))
     }

@@ -95,7 +95,8 @@ mod tests {
     #[test]
     fn a_login_gives_its_account_once_and_only_in_time() {
         let (logins, now) = (Logins::default(), Time(0));
-        let account = Account { name: "lab".into(), role: AccountRole::Viewer, until: None };
+        let account =
+            Account { name: "lab".into(), role: AccountRole::Viewer, until: None, token: None };
         let (login, late) = (logins.begin(now), logins.begin(now));
         assert_eq!(logins.redeem(&login.device_code, now), Ok(None));
 

@@ -87,7 +87,7 @@ impl ProviderLogins {
         };
         self.pending.lock().remove(&key).ok_or_else(unknown)?;
         let identity = verdict.map_err(failed)?;
-        Ok(Some(Account { name: identity.account, role: identity.role, until: None }))
+        Ok(Some(Account { name: identity.account, role: identity.role, until: None, token: None }))
     }
 
     fn count_pending(&self, now: Time) -> usize {

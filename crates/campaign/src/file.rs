@@ -15,6 +15,7 @@ use toml::{
     de::{DeTable, DeValue, ValueDeserializer},
 };
 use umbel_run_state::{Execution, Placement, Policy, Simulation};
+use umbel_wire::nesting;
 
 use crate::{
     Mistake, Origin, Sweep,
@@ -79,6 +80,7 @@ impl CampaignFile {
         if let Some(at) = text.find(char::REPLACEMENT_CHARACTER).filter(|_| is_garbled) {
             return Err(source.at(at..at).mistake("this is not UTF-8; save the file as UTF-8"));
         }
+        nesting::check(text).map_err(|deep| source.at(deep.offset..deep.offset).mistake(deep))?;
         let Outline { name, app, placement, policy, app_env, simulation, .. } =
             toml::from_str(text).map_err(|error| source.relay(&error))?;
         let root = DeTable::parse(text).map_err(|error| source.relay(&error))?.into_inner();

@@ -44,6 +44,7 @@ impl Sweep {
         let (key, list) =
             text.split_once('=').ok_or_else(|| origin.mistake("give KEY=VALUE or KEY=A,B,C"))?;
         let key = key.trim();
+        umbel_wire::nesting::check(text).map_err(|deep| origin.mistake(deep))?;
         let values = values(list.trim()).map_err(|text| origin.mistake(text))?;
         let setting = |value| Setting { key: key.to_owned(), value, origin: origin.clone() };
         let axis = Axis::new(key, values.into_iter().map(setting).collect(), origin.clone())?;

@@ -4,8 +4,8 @@ use std::{fmt::Display, ops::Deref, sync::Arc};
 
 use http::uri::Authority;
 use umbel_auth::Account;
-use umbel_run_state::{AccountRole, Refusal, State, Time};
-use umbel_transport::{Api, Call, Protocol, Routes};
+use umbel_run_state::{AccountRole, Refusal, State, Time, TokenHash};
+use umbel_transport::{Api, Call, Expulsion, Protocol, Routes};
 use umbel_wire::{Audience, Fault, FaultKind};
 
 use crate::Control;
@@ -42,6 +42,11 @@ pub struct Caller {
 impl Caller {
     pub fn name(&self) -> Option<&str> {
         self.account.as_ref().map(|account| account.name.as_str())
+    }
+
+    /// The token that it called with, if that is one that can end.
+    pub fn token(&self) -> Option<TokenHash> {
+        self.account.as_ref()?.token
     }
 
     pub fn is_admin(&self) -> bool {
@@ -96,6 +101,10 @@ impl Api for Guarded {
             caller.account = Some(account);
         }
         Ok(caller)
+    }
+
+    fn expulsion(&self, caller: &Caller) -> Option<Expulsion> {
+        Some(Box::pin(self.coordinator.clone().credential_ended(caller.token()?)))
     }
 }
 

@@ -21,8 +21,16 @@ pub async fn submit(
     caller: Caller,
     request: SubmitCampaignRequest,
 ) -> Result<Campaign, Fault> {
-    let SubmitCampaignRequest { name, fab, configs, placement, policy, changed_app, execution } =
-        request;
+    let SubmitCampaignRequest {
+        name,
+        fab,
+        configs,
+        placement,
+        policy,
+        changed_app,
+        execution,
+        written_by_runs,
+    } = request;
     let execution = parse_table("execution", &execution)?;
     control.check_environment(&execution)?;
     umbel_edge::check_name("campaign", &name)?;
@@ -41,6 +49,8 @@ pub async fn submit(
         placement: parse_table("placement", &placement)?,
         execution,
         policy: parse_table("policy", &policy)?,
+        confined: control.must_confine(&caller)?,
+        written_by_runs,
         on_change: changed_app.parse().map_err(Fault::malformed)?,
     };
     control.coordinator.submit_campaign(new, caller.name()).await?;

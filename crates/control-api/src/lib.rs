@@ -39,6 +39,8 @@ pub struct Control {
     pub app_envs: Vec<String>,
     /// That of a `flwr` command which does not tell its own.
     pub assumed_release: Option<Release>,
+    /// Why the server cannot safely start code that is not an admin's, if it cannot.
+    pub cannot_confine: Option<String>,
     /// Present where the server has accounts.
     pub sign_in: Option<Arc<SignIn>>,
 }
@@ -64,7 +66,17 @@ impl Control {
         terms: Terms,
     ) -> Result<RunId, Fault> {
         self.check_environment(&terms.execution)?;
+        let terms = Terms { confined: self.must_confine(caller)?, ..terms };
         self.coordinator.submit_on(fab, config, terms, caller.name()).await
+    }
+
+    /// Whether the caller's code is to be confined. It is refused if the server cannot do that.
+    fn must_confine(&self, caller: &Caller) -> Result<bool, Fault> {
+        match &self.cannot_confine {
+            _ if caller.is_admin() => Ok(false),
+            Some(reason) => Err(Fault::new(FaultKind::Forbidden, reason)),
+            None => Ok(true),
+        }
     }
 
     fn check_environment(&self, execution: &Execution) -> Result<(), Fault> {

@@ -1,19 +1,29 @@
 //! Links to a run's outputs, which need no other credential and so do not last.
+//!
+//! A link also ends with the token of the account that asked for it.
 
 use std::{sync::LazyLock, time::Duration};
 
 use aws_lc_rs::{hmac, rand::SystemRandom};
 use http::uri::Authority;
-use umbel_run_state::{RunId, Time};
+use umbel_run_state::{RunId, Time, TokenHash};
 use umbel_wire::{Fault, FaultKind};
 
 pub(crate) const PREFIX: &str = "/outputs/";
+const SIGNATURE_DIGITS: usize = 64;
 const LIFETIME: Duration = Duration::from_mins(10);
 
 /// In memory only, so a link also ends with its server.
 static KEY: LazyLock<hmac::Key> = LazyLock::new(|| {
     hmac::Key::generate(hmac::HMAC_SHA256, &SystemRandom::new()).expect("the system has randomness")
 });
+
+/// What a link stands for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Ticket {
+    pub run: RunId,
+    pub token: Option<TokenHash>,
+}
 
 /// How a link starts.
 #[derive(Clone)]
@@ -28,7 +38,7 @@ impl LinkBase {
     pub(crate) fn link(
         &self,
         dialled: Option<&Authority>,
-        run: RunId,
+        ticket: Ticket,
         now: Time,
     ) -> Result<String, Fault> {
         let base = match (self, dialled) {
@@ -39,28 +49,30 @@ impl LinkBase {
                 return Err(Fault::malformed("the request names no host"));
             }
         };
-        Ok(base + &path(run, now))
+        Ok(base + &path(ticket, now))
     }
 }
 
-pub(crate) fn path(run: RunId, now: Time) -> String {
+pub(crate) fn path(Ticket { run, token }: Ticket, now: Time) -> String {
     let Time(until) = now + LIFETIME;
-    let signature = hex::encode(hmac::sign(&KEY, claim(run, until).as_bytes()));
-    format!("{PREFIX}{until}/{signature}/{run}.tar")
+    let token = token.map(|hash| hash.to_string()).unwrap_or_default();
+    let signature = hex::encode(hmac::sign(&KEY, claim(run, until, &token).as_bytes()));
+    format!("{PREFIX}{until}/{signature}{token}/{run}.tar")
 }
 
-fn claim(run: RunId, until: i64) -> String {
-    format!("{run} {until}")
+fn claim(run: RunId, until: i64, token: &str) -> String {
+    format!("{run} {until} {token}")
 }
 
-/// The run whose outputs the path of a link opens.
-pub(crate) fn admit(path: &str, now: Time) -> Result<RunId, Fault> {
+pub(crate) fn admit(path: &str, now: Time) -> Result<Ticket, Fault> {
     let check = || {
         let (until, rest) = path.strip_prefix(PREFIX)?.split_once('/')?;
-        let (signature, run) = rest.strip_suffix(".tar")?.split_once('/')?;
+        let (proof, run) = rest.strip_suffix(".tar")?.split_once('/')?;
+        let (signature, token) = proof.split_at_checked(SIGNATURE_DIGITS)?;
         let (run, until) = (run.parse().ok()?, until.parse().ok()?);
-        hmac::verify(&KEY, claim(run, until).as_bytes(), &hex::decode(signature).ok()?).ok()?;
-        (now <= Time(until)).then_some(run)
+        let claim = claim(run, until, token);
+        hmac::verify(&KEY, claim.as_bytes(), &hex::decode(signature).ok()?).ok()?;
+        (now <= Time(until)).then_some(Ticket { run, token: token.parse().ok() })
     };
     let text = "this link has expired or is not valid; `flwr pull` prints a new one";
     check().ok_or_else(|| Fault::new(FaultKind::Forbidden, text))
@@ -73,10 +85,12 @@ mod tests {
     #[test]
     fn a_link_opens_its_own_run_for_ten_minutes() {
         let base = LinkBase::Public("https://hub.example/".to_owned());
-        let link = base.link(None, RunId(7), Time(0)).unwrap();
+        let ticket = Ticket { run: RunId(7), token: Some(TokenHash([1; 32])) };
+        let link = base.link(None, ticket, Time(0)).unwrap();
         let path = link.strip_prefix("https://hub.example").unwrap();
-        assert_eq!(admit(path, Time(600_000_000)), Ok(RunId(7)));
+        assert_eq!(admit(path, Time(600_000_000)), Ok(ticket));
         assert!(admit(path, Time(600_000_001)).is_err());
+        assert!(admit(&path.replace(&"01".repeat(32), ""), Time(0)).is_err());
         assert!(admit(&path.replace("/7.tar", "/8.tar"), Time(0)).is_err());
         assert!(admit(&path.replace("/600000000/", "/900000000/"), Time(0)).is_err());
     }

@@ -8,7 +8,7 @@ use umbel_auth::parse_key_list;
 use umbel_coordinator::{EventFilter, store_fault, unseen_node};
 use umbel_run_state::{AccountRole, Actor, Config, KeyId, NodeId, RunId, State, Terms, Time};
 use umbel_transport::{Reply, Router, Rpc};
-use umbel_wire::{Fault, FaultKind, fab::flatten, umbel::*};
+use umbel_wire::{Fault, FaultKind, fab::flatten, nesting, umbel::*};
 
 use crate::{
     CAMPAIGN_BYTES, Control, SUBMIT_BYTES,
@@ -111,11 +111,13 @@ impl Control {
 }
 
 pub(crate) fn parse_table<T: DeserializeOwned>(what: &str, text: &str) -> Result<T, Fault> {
+    nesting::check(text).map_err(|deep| Fault::malformed(format!("{what}: {deep}")))?;
     toml::from_str(text).map_err(|error| Fault::malformed(format!("{what}: {}", error.message())))
 }
 
 pub(crate) fn parse_config(text: &str) -> Result<Config, Fault> {
     let bad = |text| Fault::new(FaultKind::BadApp, text);
+    nesting::check(text).map_err(|deep| bad(format!("in the run config, {deep}")))?;
     let table =
         text.parse().map_err(|error| bad(format!("the run config is not TOML: {error}")))?;
     let entries = flatten(table).into_iter().map(|(key, value)| match value.try_into() {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use umbel_auth::{Account, Accounts, Invitation, Logins, ProviderLogins, check_name, new_token};
 use umbel_coordinator::Token;
 use umbel_edge::iso;
-use umbel_run_state::{AccountRole, CredentialRecord, Grant, Labels, Time};
+use umbel_run_state::{AccountRole, CredentialRecord, Grant, Labels, Refusal, Time, TokenHash};
 use umbel_wire::{
     Fault, FaultKind, flower,
     umbel::{self, *},
@@ -44,16 +44,21 @@ impl Control {
         name: &str,
         grant: Grant,
         expires_at: Option<Time>,
+        parent: Option<TokenHash>,
     ) -> Result<NewToken, Fault> {
         let Token(token) = new_token();
         let hash = Token::hash(token.as_bytes());
         let info = self.coordinator.transact(|state, now| {
+            if parent.is_some_and(|parent| state.credential(parent, now).is_none()) {
+                return Err(Refusal::ApprovalRevoked);
+            }
             let record = CredentialRecord {
                 hash,
                 name: name.to_owned(),
                 grant,
                 created_at: now,
                 expires_at,
+                parent,
             };
             let info = info(&record);
             state.acting_as(by, |state| state.add_credential(record, now));
@@ -98,7 +103,7 @@ pub async fn create_token(
     };
     let lifetime = request.lifetime_millis.map(Duration::from_millis);
     let expires_at = lifetime.map(|lifetime| control.coordinator.now() + lifetime);
-    control.issue(caller.name(), &request.name, grant, expires_at).await
+    control.issue(caller.name(), &request.name, grant, expires_at, None).await
 }
 
 pub async fn list_tokens(
@@ -170,6 +175,7 @@ pub async fn approve_login(
         name: request.account.unwrap_or_else(|| own.name.clone()),
         role: request.role.as_deref().map_or(Ok(usual_role), role)?,
         until: own.until.filter(|_| !caller.is_admin()),
+        token: own.token.filter(|_| !caller.is_admin()),
     };
     if !caller.is_admin() && (account.name != own.name || account.role > own.role) {
         let text = "only an admin approves a login for another account, or for a higher role";
@@ -195,12 +201,12 @@ pub async fn finish_login(
         Some(provider) => provider.redeem(&request.device_code, now).await?,
         None => sign_in.logins.redeem(&request.device_code, now)?,
     };
-    let Some(Account { name, role, until }) = account else {
+    let Some(Account { name, role, until, token }) = account else {
         return Ok(flower::GetAuthTokensResponse::default());
     };
     let usual_end = control.coordinator.now() + sign_in.login_lifetime;
     let end = until.map_or(usual_end, |until| until.min(usual_end));
-    let issued = control.issue(Some(&name), &name, Grant::Account(role), Some(end)).await?;
+    let issued = control.issue(Some(&name), &name, Grant::Account(role), Some(end), token).await?;
     // The command insists on a refresh token. Logging in again is the only way to a new one.
     Ok(flower::GetAuthTokensResponse {
         access_token: issued.token,

@@ -8,7 +8,7 @@ use http::{Response, header};
 use umbel_coordinator::{Listing, Pruned, files_fault};
 use umbel_edge::iso;
 use umbel_run_state::{AccountRole, RunId};
-use umbel_transport::{Api, Body, Call, Protocol, Reply, Router, Routes, chunks, refusal};
+use umbel_transport::{Api, Body, Call, Protocol, Reply, Router, Routes, chunks, refusal, until};
 use umbel_wire::{
     Audience, Fault, FaultKind,
     flower::{PullArtifactsRequest, PullArtifactsResponse},
@@ -19,7 +19,7 @@ use crate::{
     Control, LinkBase,
     access::{Caller, Guarded, This, routes},
     flower::reword,
-    links,
+    links::{self, Ticket},
     operator::run_id,
 };
 
@@ -78,12 +78,26 @@ async fn link(
         let text = format!("run {run} has no outputs; a ServerApp writes them to $UMBEL_RUN_DIR");
         return Err(Fault::new(FaultKind::Conflict, text));
     }
-    let url = api.base.link(caller.authority.as_ref(), run, control.coordinator.now())?;
+    let url = api.base.link(
+        caller.authority.as_ref(),
+        Ticket { run, token: caller.token() },
+        control.coordinator.now(),
+    )?;
     Ok(PullArtifactsResponse { url: Some(url) })
 }
 
 async fn download(control: Arc<Control>, path: String) -> Result<Response<Body>, Fault> {
-    let run = links::admit(&path, control.coordinator.now())?;
+    let Ticket { run, token } = links::admit(&path, control.coordinator.now())?;
+    let expulsion = match token {
+        Some(hash) => {
+            let valid =
+                control.coordinator.peek(|state, now| state.credential(hash, now).map(drop));
+            let text = "the token that this link was made with has expired or was revoked";
+            valid?.ok_or_else(|| Fault::new(FaultKind::Forbidden, text))?;
+            control.coordinator.clone().credential_ended(hash).boxed()
+        }
+        None => std::future::pending().boxed(),
+    };
     // It may have been pruned since.
     control.coordinator.run(run).await?;
     let outputs = control.coordinator.outputs()?;
@@ -93,7 +107,9 @@ async fn download(control: Arc<Control>, path: String) -> Result<Response<Body>,
         .header(header::CONTENT_TYPE, "application/x-tar")
         .header(header::CONTENT_DISPOSITION, format!("attachment; filename=\"{run}.tar\""))
         .header(header::CACHE_CONTROL, "no-store");
-    Ok(response.body(chunks(archive.map_err(files_fault))).expect("the headers are ASCII"))
+    Ok(response
+        .body(chunks(until(archive.map_err(files_fault), expulsion)))
+        .expect("the headers are ASCII"))
 }
 
 fn piece(data: Bytes) -> ArchivePiece {

@@ -83,6 +83,18 @@ impl Live {
     }
 }
 
+/// A transition that panics may be half made. The next commit would store that half, whereas a
+/// restart loses nothing that was acknowledged.
+struct AbortOnPanic;
+
+impl Drop for AbortOnPanic {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            std::process::abort();
+        }
+    }
+}
+
 /// A result that may not be shown to anyone until it is [`Self::committed`].
 #[must_use]
 pub(crate) struct Tentative<T> {
@@ -161,6 +173,8 @@ impl Coordinator {
     /// For signs of life, which count even while the database is away and need not wait for it.
     pub(crate) fn note<T>(&self, change: impl FnOnce(&mut Live, Time) -> T) -> T {
         let mut live = self.live.lock();
+        // Declared after the lock's guard, so that it acts while the lock is still held.
+        let _abort = AbortOnPanic;
         let output = change(&mut live, self.clock.now());
         live.fire_wakes();
         if live.state.has_changes() {

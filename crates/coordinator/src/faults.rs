@@ -12,6 +12,7 @@ pub fn fault(refusal: Refusal) -> Fault {
         }
         Refusal::NotAdmitted
         | Refusal::BadJoinToken
+        | Refusal::ApprovalRevoked
         | Refusal::WrongNode(_)
         | Refusal::UnknownToken => FaultKind::Unauthenticated,
         Refusal::UnknownNode(_) => FaultKind::UnknownNode,
@@ -31,7 +32,7 @@ pub fn fault(refusal: Refusal) -> Fault {
         Refusal::KeyInUse(_) | Refusal::TooManyNodes(_) | Refusal::UnknownCredential(_) => {
             FaultKind::Conflict
         }
-        Refusal::StorageFull(_) => FaultKind::NoSpace,
+        Refusal::StorageFull(_) | Refusal::DiskFull => FaultKind::NoSpace,
         Refusal::IdInUse(_) | Refusal::Mismatch { .. } => FaultKind::Malformed,
     };
     Fault::new(kind, refusal)

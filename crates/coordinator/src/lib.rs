@@ -5,6 +5,7 @@ mod apps;
 mod clock;
 mod commit;
 mod core;
+mod credentials;
 mod faults;
 mod nodes;
 mod notices;

@@ -136,12 +136,14 @@ impl Coordinator {
         id: ObjectId,
         bytes: u64,
     ) -> Result<Option<Reservation<'_>>, Fault> {
+        // Small objects are mostly control messages, and asking a network disk takes time.
+        let room = if bytes > ROW_BYTES as u64 { self.blobs()?.room() } else { u64::MAX };
         let tentative = self.apply(|live, now| {
             let (party, run) = caller.admit(&mut live.state, now)?;
             if live.state.need(party, run, id)? != Need::Wanted {
                 return Ok(None);
             }
-            live.state.require_space(run, id, live.reserved_bytes + bytes, now)?;
+            live.state.require_space(run, id, live.reserved_bytes + bytes, room, now)?;
             live.reserved_bytes += bytes;
             Ok(Some(Reservation { coordinator: self, bytes }))
         });

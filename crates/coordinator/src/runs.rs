@@ -22,6 +22,9 @@ pub struct RunView {
 impl RunView {
     fn new(record: RunRecord, state: Option<(&State, Time)>) -> Self {
         let details = match (&record.phase, state) {
+            (Phase::Finished { details, .. }, _) if details.is_empty() => {
+                record.warning.clone().unwrap_or_default()
+            }
             (Phase::Finished { details, .. }, _) => details.clone(),
             (_, Some((state, now))) => state.notable_wait(record.id, now).unwrap_or_default(),
             (_, None) => "unfinished when its server went away".to_owned(),
@@ -110,6 +113,25 @@ impl Coordinator {
             Ok(state.require_unfinished(id).is_err().then_some(()))
         });
         Ok(ended.await?.is_some())
+    }
+
+    /// Waits until the run has ended, or its launched ServerApp has reported success. Gives its
+    /// phase then, unless it has left memory.
+    pub async fn work_ended(&self, id: RunId) -> Result<Option<Phase>, Fault> {
+        let ended = |state: &mut State, _| {
+            Ok(match state.run(id).map(|run| &run.phase) {
+                phase @ (None | Some(Phase::Completing { .. } | Phase::Finished { .. })) => {
+                    Some(phase.cloned())
+                }
+                Some(_) => None,
+            })
+        };
+        loop {
+            let until = self.now() + Duration::from_hours(1);
+            if let Some(phase) = self.hold(Topic::Run(id), until, ended).await? {
+                return Ok(phase);
+            }
+        }
     }
 
     /// The run's log after a cursor, in chunks. With `follow` it ends only when the run has.

@@ -1,7 +1,6 @@
 //! Loads the state.
 
 use std::{
-    collections::HashSet,
     io::{self, BufRead, BufReader},
     path::Path,
 };
@@ -31,7 +30,7 @@ impl Coordinator {
     ) -> Result<(Self, Committer), Error> {
         let history = writer.history();
         let snapshot = history.snapshot().await?;
-        let blobs = stores.blobs()?;
+        let blobs = stores.blobs(history.blob_names().await?)?;
 
         // Blobs are written and not synced, so a power cut may have damaged any of them. With a
         // bucket the files are only a cache, which starts empty and checks what it takes in.
@@ -44,7 +43,7 @@ impl Coordinator {
             .collect();
         let clock = Clock::start();
         let mut state = State::restore(snapshot, settings, clock.now());
-        blobs.sweep(&if is_cache { HashSet::new() } else { blobs_of(&state) })?;
+        blobs.sweep(&blobs_of(&state))?;
         for (object, error) in damaged {
             state.object_damaged(
                 object.run,
@@ -62,7 +61,7 @@ impl Coordinator {
 
     /// The state as a server left it, for reading only: nothing would ever commit a change.
     pub async fn visit(database: &Database) -> Result<Self, Error> {
-        let history = History::open_as_current(database).await?;
+        let history = History::open(database).await?;
         let clock = Clock::start();
         let state = State::restore(history.snapshot().await?, Settings::default(), clock.now());
         Ok(Self::new(state, clock, history, None))

@@ -9,6 +9,7 @@ use umbel_wire::{
     Fault, FaultKind,
     fab::{self, Manifest},
     object::digest,
+    repack,
 };
 
 use crate::{Coordinator, core::random_id, fault};
@@ -23,6 +24,9 @@ pub struct NewCampaign {
     pub execution: Execution,
     pub policy: Policy,
     pub on_change: ChangedApp,
+    pub confined: bool,
+    /// Files in the FAB that the campaign's own runs have written.
+    pub written_by_runs: Vec<String>,
 }
 
 fn bad_app(error: impl std::fmt::Display) -> Fault {
@@ -45,6 +49,11 @@ fn execute(asked: Execution, manifest: &Manifest) -> Result<Execution, Fault> {
     Ok(Execution { app_env: asked.app_env.or_else(|| manifest.app_env.clone()), ..asked })
 }
 
+/// `flwr run` packs a state directory that lies in the app's folder, and every node gets the FAB.
+fn without_state(fab: Bytes) -> Result<Bytes, Fault> {
+    fab::check_size(&fab).and_then(|()| repack::without(fab, |_| false)).map_err(bad_app)
+}
+
 fn examine(fab: &[u8], configs: &[Config]) -> Result<(App, Manifest), Fault> {
     let manifest = Manifest::read(fab).map_err(bad_app)?;
     let mut keys = configs.iter().flat_map(Config::keys);
@@ -54,15 +63,6 @@ fn examine(fab: &[u8], configs: &[Config]) -> Result<(App, Manifest), Fault> {
 }
 
 impl Coordinator {
-    pub async fn submit(
-        &self,
-        fab: Bytes,
-        config: Config,
-        account: Option<&str>,
-    ) -> Result<RunId, Fault> {
-        self.submit_on(fab, config, Terms::default(), account).await
-    }
-
     pub async fn submit_on(
         &self,
         fab: Bytes,
@@ -70,6 +70,7 @@ impl Coordinator {
         asked: Terms,
         account: Option<&str>,
     ) -> Result<RunId, Fault> {
+        let fab = without_state(fab)?;
         let (app, manifest) = examine(&fab, std::slice::from_ref(&config))?;
         let terms = Terms {
             placement: place(asked.placement, &manifest)?,
@@ -88,18 +89,29 @@ impl Coordinator {
 
     pub async fn submit_campaign(
         &self,
-        new: NewCampaign,
+        mut new: NewCampaign,
         account: Option<&str>,
     ) -> Result<(), Fault> {
+        new.fab = without_state(new.fab)?;
         let fab = self.choose_app(&new).await?;
-        let NewCampaign { name, configs, placement, execution, policy, on_change, .. } = new;
+        let NewCampaign {
+            name, configs, placement, execution, policy, on_change, confined, ..
+        } = new;
         let (app, manifest) = examine(&fab, &configs)?;
         let (placement, execution) = (place(placement, &manifest)?, execute(execution, &manifest)?);
         let defaults =
             manifest.config.into_iter().filter_map(|(k, v)| Some((k, v.try_into().ok()?)));
         let hash = app.fab;
-        let plan =
-            Plan { name, app, defaults: defaults.collect(), configs, placement, execution, policy };
+        let plan = Plan {
+            name,
+            app,
+            defaults: defaults.collect(),
+            configs,
+            placement,
+            execution,
+            policy,
+            confined,
+        };
         let planned = self.apply(|live, now| {
             let id = CampaignId(random_id());
             live.state.acting_as(account, |state| state.plan_campaign(id, plan, on_change, now))?;
@@ -114,7 +126,7 @@ impl Coordinator {
         let known = self.read(|state, _| state.campaign(&new.name).ok().map(|c| c.app.fab));
         let Some(hash) = known.await? else { return Ok(new.fab.clone()) };
         let old = self.fab(hash).await?;
-        let changed = fab::changed_files(&old, &new.fab).map_err(bad_app)?;
+        let changed = fab::changed_files(&old, &new.fab, &new.written_by_runs).map_err(bad_app)?;
         match new.on_change {
             _ if changed.is_empty() => Ok(old),
             ChangedApp::Keep => Ok(old),

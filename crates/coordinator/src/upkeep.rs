@@ -77,11 +77,11 @@ impl Coordinator {
     ) -> Result<impl Stream<Item = Result<bytes::Bytes, Fault>> + use<>, Fault> {
         let turn = self.take_turn()?;
         self.record(account, "backup", "a backup was begun", Vec::new()).await?;
-        let original = Original {
-            history: self.history.clone(),
-            blobs: self.blobs()?.clone(),
-            outputs: self.outputs()?.clone(),
-        };
+        let original = Original::of_server(
+            self.history.clone(),
+            self.blobs()?.clone(),
+            self.outputs()?.clone(),
+        );
         let failure = |error| Fault::unavailable(format!("the backup failed: {error}"));
         Ok(original.back_up(self.now(), turn).map_err(failure))
     }
@@ -151,7 +151,7 @@ impl Coordinator {
     async fn sweep_bucket(&self) -> Result<(), Fault> {
         let blobs = self.blobs()?.clone();
         let Some(bucket) = blobs.bucket() else { return Ok(()) };
-        let mut orphans = bucket.of_others().await.map_err(files_fault)?;
+        let mut orphans = bucket.of_earlier_servers().await.map_err(files_fault)?;
         let proof = self.transact(|state, now| {
             let needed = blobs_of(state);
             orphans.retain(|name| !needed.contains(name));

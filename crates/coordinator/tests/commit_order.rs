@@ -1,13 +1,15 @@
 //! No answer leaves before everything that it rests on is committed.
 
-use std::time::Duration;
+use std::{env, os::unix::process::ExitStatusExt, path::PathBuf, process::Command, time::Duration};
 
 use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 use umbel_coordinator::{Coordinator, NodeCaller};
 use umbel_run_state::{KeyId, Settings};
-use umbel_store::Database;
+use umbel_store::{Database, History};
 use umbel_wire::FaultKind;
+
+const SIGABRT: i32 = 6;
 
 #[tokio::test]
 async fn a_retry_and_a_read_wait_for_the_first_try_and_a_heartbeat_does_not() {
@@ -35,4 +37,33 @@ async fn a_retry_and_a_read_wait_for_the_first_try_and_a_heartbeat_does_not() {
     stop.cancel();
     committing.await.unwrap().unwrap();
     assert_eq!(register().await.unwrap_err().kind, FaultKind::Unavailable);
+}
+
+/// Runs itself again, as the process that is to abort.
+#[tokio::test]
+async fn a_panic_in_a_transition_ends_the_process_before_anything_is_committed() {
+    const VARIABLE: &str = "UMBEL_TEST_PANIC_IN";
+    let Some(dir) = env::var_os(VARIABLE).map(PathBuf::from) else {
+        let dir = tempfile::tempdir().unwrap();
+        let mut child = Command::new("sh");
+        child.args(["-c", r#"ulimit -c 0; exec "$0" a_panic_in_a_transition"#]);
+        let ended = child.arg(env::current_exe().unwrap()).env(VARIABLE, dir.path()).output();
+        assert_eq!(ended.unwrap().status.signal(), Some(SIGABRT));
+        let history = History::open(&Database::Sqlite(dir.path().join("umbel.db"))).await.unwrap();
+        return assert_eq!(history.events(Default::default()).await.unwrap(), []);
+    };
+    let database = Database::Sqlite(dir.join("umbel.db"));
+    let (coordinator, committer) =
+        Coordinator::open(&database, &dir.join("blobs"), Settings::default()).await.unwrap();
+    tokio::spawn(committer.run(CancellationToken::new()));
+    let caller = coordinator.clone();
+    let call = tokio::spawn(async move {
+        let half = caller.transact::<()>(|state, now| {
+            state.server_event("half", "of a transition", now);
+            panic!("the other half");
+        });
+        half.await
+    });
+    call.await.unwrap_err();
+    coordinator.read(|_, _| ()).await.unwrap();
 }

@@ -45,17 +45,21 @@ pub fn this_boot() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 
+#[derive(Clone)]
 pub struct AppFiles {
     /// Exists while the ServerApp may be running.
     pub dir: PathBuf,
     /// Stays after the run.
     pub output: PathBuf,
+    /// The mirror that it works in, or the home of a confined one. Goes when the ServerApp has.
+    pub work: PathBuf,
 }
 
 impl AppFiles {
     pub fn new(state_dir: &Path, run: RunId) -> Self {
         let output = state_dir.join(format!("runs/{run}/output.log"));
-        Self { dir: state_dir.join(format!("apps/{run}")), output }
+        let work = output.with_file_name("work");
+        Self { dir: state_dir.join(format!("apps/{run}")), output, work }
     }
 
     pub fn list(state_dir: &Path) -> Vec<RunId> {

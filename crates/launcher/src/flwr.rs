@@ -4,7 +4,7 @@ use std::{
     env,
     ffi::OsString,
     fs::File,
-    io::{self, Read, Seek, SeekFrom},
+    io::{self, BufRead, BufReader, Read, Seek, SeekFrom},
     net::SocketAddr,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
@@ -27,6 +27,21 @@ pub fn find_on_path(program: &str) -> Option<PathBuf> {
         path.metadata().is_ok_and(|m| m.is_file() && m.permissions().mode() & 0o111 != 0)
     };
     env::split_paths(&env::var_os("PATH")?).map(|dir| dir.join(program)).find(is_executable)
+}
+
+/// The interpreter that runs one of flwr's programs.
+pub fn python_of(program: &Path) -> PathBuf {
+    let mut first_line = String::new();
+    let _ = File::open(program)
+        .and_then(|file| BufReader::new(file.take(4096)).read_line(&mut first_line));
+    let named = first_line.strip_prefix("#!").map(|rest| PathBuf::from(rest.trim()));
+    // Where the first line would be too long, or a version manager is in between, it names a shell.
+    let beside = program.canonicalize().ok().map(|real| real.with_file_name("python3"));
+    let mut candidates = named.into_iter().chain(beside).filter(|path| path.is_file());
+    let is_python = |path: &PathBuf| {
+        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python"))
+    };
+    candidates.find(is_python).unwrap_or("python3".into())
 }
 
 /// Whether ServerApps install the dependencies that their apps declare.

@@ -3,14 +3,21 @@
 //! A ServerApp runs under a [`shim`] that records its output and exit status in files, so it
 //! outlives a killed server. It calls a private listener that is reopened at the same address.
 
+pub mod confine;
 mod environments;
 mod files;
 mod flwr;
+mod install;
+mod mirror;
+mod output;
 pub mod shim;
+mod start;
+mod verdict;
 mod watch;
 
 use std::{
     collections::HashMap,
+    ffi::OsString,
     fs,
     path::{Path, PathBuf},
     sync::Arc,
@@ -18,7 +25,8 @@ use std::{
 };
 
 pub use environments::{AppEnv, AppEnvs};
-pub use flwr::{Installation, find_on_path, output_tail};
+pub use flwr::{Installation, find_on_path, output_tail, python_of};
+pub use mirror::written_by_runs;
 use tokio::{
     sync::{Mutex, SetOnce},
     task::JoinSet,
@@ -42,6 +50,21 @@ pub struct Options {
     pub orphan_timeout: Duration,
     /// Whether the last owner may have been another replica, with a state directory of its own.
     pub is_replica: bool,
+    /// The variables that hold the server's own secrets, which no ServerApp inherits.
+    pub withheld: Vec<OsString>,
+    /// For the ServerApps of accounts that are not admins.
+    pub boundary: confine::Boundary,
+    /// Whether there may be such accounts.
+    pub has_accounts: bool,
+}
+
+/// Why a server stops.
+#[derive(Clone, Debug)]
+pub enum Shutdown {
+    /// Its ServerApps go on, for the next server to adopt.
+    Restart,
+    /// Its ServerApps are ended, and their runs fail with this cause.
+    Final(String),
 }
 
 /// Makes the shims of a state directory end their ServerApps, whose runs another replica has failed.
@@ -57,7 +80,7 @@ pub struct Launcher {
     /// By program.
     flwr: Mutex<HashMap<PathBuf, flwr::ServerAppCommand>>,
     /// Why the server is shutting down, once it is.
-    shutdown: SetOnce<String>,
+    shutdown: SetOnce<Shutdown>,
 }
 
 impl Launcher {
@@ -65,9 +88,9 @@ impl Launcher {
         Arc::new(Self { coordinator, options, flwr: Mutex::default(), shutdown: SetOnce::new() })
     }
 
-    /// Makes [`Self::run`] fail the runs of its ServerApps with this cause, end them and return.
-    pub fn shut_down(&self, cause: &str) {
-        let _ = self.shutdown.set(cause.to_owned());
+    /// Makes [`Self::run`] return, once it has dealt with its ServerApps.
+    pub fn shut_down(&self, shutdown: Shutdown) {
+        let _ = self.shutdown.set(shutdown);
     }
 
     pub async fn run(self: Arc<Self>) {

@@ -4,7 +4,7 @@ use std::{
     ffi::OsString,
     fs::File,
     io::{self, Write},
-    os::unix::process::CommandExt,
+    os::unix::{fs::FileExt, process::CommandExt},
     path::Path,
     process::{Command, Stdio},
     time::{Duration, Instant},
@@ -18,7 +18,10 @@ use crate::files::{AppFiles, Ending, Processes};
 
 /// From SIGTERM to SIGKILL.
 pub(crate) const GRACE: Duration = Duration::from_secs(4);
-const MAX_OUTPUT_BYTES: u64 = 256 << 20;
+/// How far the output file may grow past what the log takes, before it is cut back.
+const SLACK_BYTES: u64 = 16 << 20;
+/// How much of the file's end outlasts a cut, since the end is what explains a failure.
+const KEPT_END_BYTES: u64 = 64 << 10;
 const LOOK: Duration = Duration::from_millis(500);
 
 /// Runs the command until it exits, the shim gets SIGTERM, or no server has watched it for
@@ -27,10 +30,11 @@ pub async fn run(
     state_dir: &Path,
     run: RunId,
     orphan_timeout: Duration,
+    log_limit: u64,
     command: &[OsString],
 ) -> io::Result<()> {
     let files = AppFiles::new(state_dir, run);
-    let ending = match supervise(&files, orphan_timeout, command).await {
+    let ending = match supervise(&files, orphan_timeout, log_limit, command).await {
         Ok(ending) => ending,
         Err(error) => Ending::NotStarted(error.to_string()),
     };
@@ -42,6 +46,7 @@ pub async fn run(
 async fn supervise(
     files: &AppFiles,
     orphan_timeout: Duration,
+    log_limit: u64,
     command: &[OsString],
 ) -> io::Result<Ending> {
     let mut terminate = signal(SignalKind::terminate())?;
@@ -50,7 +55,7 @@ async fn supervise(
     umbel_process::adopt_orphans()?;
 
     let watch_lock = files.watch_lock()?;
-    let output = File::options().create(true).append(true).open(&files.output)?;
+    let output = File::options().create(true).read(true).append(true).open(&files.output)?;
     let (program, arguments) = command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let pid = Command::new(program)
         .args(arguments)
@@ -70,7 +75,7 @@ async fn supervise(
             return Ok(Ending::Exited(exit));
         }
         // Trouble with this file is no reason to end the app.
-        let _ = keep_short(&output, MAX_OUTPUT_BYTES);
+        let _ = keep_short(&output, log_limit);
         if watch_lock.try_lock().is_ok() {
             watch_lock.unlock()?;
         } else {
@@ -88,11 +93,16 @@ async fn supervise(
     }
 }
 
-/// Starts the file afresh when it is too long, since it is the end that explains a failure.
-fn keep_short(mut output: &File, limit: u64) -> io::Result<()> {
-    if output.metadata()?.len() > limit {
-        output.set_len(0)?;
-        writeln!(output, "umbel: earlier output was dropped, at the limit of {limit} bytes")?;
+/// Drops the middle of a file that is too long. Its start stays, since the server reads that by offset.
+fn keep_short(mut output: &File, log_limit: u64) -> io::Result<()> {
+    let len = output.metadata()?.len();
+    if len > log_limit.saturating_add(SLACK_BYTES) {
+        let mut end = vec![0; KEPT_END_BYTES as usize];
+        output.read_exact_at(&mut end, len - KEPT_END_BYTES)?;
+        output.set_len(log_limit)?;
+        let notice =
+            format!("\numbel: output was dropped here, at the limit of {log_limit} bytes\n");
+        output.write_all(&[notice.as_bytes(), &end].concat())?;
     }
     Ok(())
 }
@@ -108,16 +118,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn output_past_the_limit_makes_way_for_what_follows() {
+    fn output_past_the_limit_keeps_its_start_and_its_end() {
         let path = tempfile::NamedTempFile::new().unwrap();
-        let mut output = File::options().append(true).open(&path).unwrap();
-        output.write_all(b"old").unwrap();
-        keep_short(&output, 3).unwrap();
-        assert_eq!(std::fs::read_to_string(&path).unwrap(), "old");
+        let mut output = File::options().read(true).append(true).open(&path).unwrap();
+        write!(output, "start{}end", "-".repeat(SLACK_BYTES as usize)).unwrap();
+        keep_short(&output, 8).unwrap();
+        assert_eq!(output.metadata().unwrap().len(), SLACK_BYTES + 8);
 
-        keep_short(&output, 2).unwrap();
+        keep_short(&output, 5).unwrap();
         output.write_all(b"new").unwrap();
         let text = std::fs::read_to_string(&path).unwrap();
-        assert_eq!(text, "umbel: earlier output was dropped, at the limit of 2 bytes\nnew");
+        assert!(
+            text.starts_with("start\numbel: output was dropped here, at the limit of 5 bytes\n-")
+        );
+        assert!(text.ends_with("-endnew") && text.len() < 2 * KEPT_END_BYTES as usize);
     }
 }

@@ -3,7 +3,10 @@
 use std::{
     fs,
     net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::PathBuf,
 };
+
+use crate::Process;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Socket {
@@ -19,6 +22,15 @@ impl Socket {
         let mut tables =
             ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().flat_map(fs::read_to_string);
         tables.find_map(|table| table.lines().find_map(|row| parse(row, peer, listener)))
+    }
+
+    pub fn is_held_by(self, processes: &[Process]) -> bool {
+        let link = PathBuf::from(format!("socket:[{}]", self.inode));
+        let tables = processes.iter().flat_map(|p| fs::read_dir(format!("/proc/{}/fd", p.pid)));
+        tables
+            .flatten()
+            .flatten()
+            .any(|entry| fs::read_link(entry.path()).is_ok_and(|to| to == link))
     }
 
     pub fn is_this_users(self) -> bool {

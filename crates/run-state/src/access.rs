@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::{
     Actor, KeyId, NewNode, NodeId, Presence, Refusal, RunId, State, Subject, Time, TokenHash,
-    ids::worded,
+    Topic, ids::worded,
 };
 
 pub type Labels = BTreeMap<String, String>;
@@ -36,6 +36,8 @@ pub struct CredentialRecord {
     pub grant: Grant,
     pub created_at: Time,
     pub expires_at: Option<Time>,
+    /// The token with which its account approved this login. Revoking that revokes this one.
+    pub parent: Option<TokenHash>,
 }
 
 impl CredentialRecord {
@@ -98,11 +100,22 @@ impl State {
             self.credentials.values().find(|record| record.id() == id).map(|record| record.hash);
         let record = hash.and_then(|hash| self.credentials.remove(hash));
         let record = record.ok_or_else(|| Refusal::UnknownCredential(id.to_owned()))?;
+        self.wake(Topic::Credential(record.hash));
         self.audit(
             "token-revoked",
             &format!("{} token {id} for {}", record.kind(), record.name),
             now,
         );
+        // Not by recursion, since an account can make its chain of logins as long as it likes.
+        let mut revoked = vec![record.hash];
+        while let Some(parent) = revoked.pop() {
+            let logins = self.credentials.values().filter(|login| login.parent == Some(parent));
+            for login in logins.map(|login| login.hash).collect::<Vec<_>>() {
+                self.credentials.remove(login);
+                self.wake(Topic::Credential(login));
+                revoked.push(login);
+            }
+        }
         Ok(record)
     }
 

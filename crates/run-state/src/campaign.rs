@@ -1,6 +1,10 @@
 //! What is known about a campaign: a durable queue of runs of one app.
 
-use std::{num::NonZeroU32, time::Duration};
+use std::{
+    num::NonZeroU32,
+    path::{Component, PathBuf},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -22,8 +26,36 @@ pub struct Policy {
     /// Once so many runs have failed, no more are started.
     pub max_failures: Option<NonZeroU32>,
     pub require_all_nodes: bool,
-    /// Each ServerApp works in its run's output folder.
-    pub chdir: bool,
+    /// Each ServerApp works in its run's output folder, or else in the server's working directory.
+    /// If this is not set, it works in a mirror of that directory.
+    pub chdir: Option<bool>,
+    /// The paths at which all mirrors lead to the real thing.
+    pub shared: Vec<SharedPath>,
+}
+
+/// How many levels above the server's working directory a mirror reaches.
+pub const MIRRORED_PARENTS: usize = 2;
+
+/// A relative path of plain names, which may start with `..`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "PathBuf")]
+pub struct SharedPath(pub PathBuf);
+
+impl TryFrom<PathBuf> for SharedPath {
+    type Error = String;
+
+    fn try_from(path: PathBuf) -> Result<Self, String> {
+        let parts: Vec<_> = path.components().filter(|part| *part != Component::CurDir).collect();
+        let (ups, names) =
+            parts.split_at(parts.iter().take_while(|part| **part == Component::ParentDir).count());
+        let are_plain = names.iter().all(|part| matches!(part, Component::Normal(_)));
+        if ups.len() > MIRRORED_PARENTS || names.is_empty() || !are_plain {
+            return Err(format!(
+                "`shared` takes relative paths such as \"data\" or \"../data\", at most {MIRRORED_PARENTS} levels up, and not {path:?}"
+            ));
+        }
+        Ok(Self(parts.iter().collect()))
+    }
 }
 
 impl Default for Policy {
@@ -34,7 +66,8 @@ impl Default for Policy {
             run_timeout: None,
             max_failures: None,
             require_all_nodes: true,
-            chdir: false,
+            chdir: None,
+            shared: vec![SharedPath("data".into())],
         }
     }
 }
@@ -64,6 +97,8 @@ pub struct CampaignRecord {
     pub policy: Policy,
     /// It runs only in a server that was started for it, together with its nodes.
     pub hosted: bool,
+    /// An account that is not an admin has submitted it at some time.
+    pub confined: bool,
     pub status: CampaignStatus,
     pub reason: String,
     pub created_at: Time,

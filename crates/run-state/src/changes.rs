@@ -127,6 +127,8 @@ pub enum Topic {
     Run(RunId),
     /// The run's log has grown, or the run has ended.
     Log(RunId),
+    /// The token was revoked.
+    Credential(TokenHash),
     /// A message of this batch was answered, or the run has ended.
     Batch(RunId, u64),
 }

@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 
 use crate::{
     ErrorCode, MessageId, MessageRecord, NoticeRecord, ObjectId, Parcel, Refusal, Role, RunId,
-    Stage, State, Time, Topic, state::of_run,
+    Span, Stage, State, Time, Topic, message::MessageKey, state::of_run,
 };
 
 /// A little under the client's own sleep.
@@ -59,6 +59,7 @@ impl State {
         now: Time,
     ) -> Result<Replies, Refusal> {
         self.require_running(run)?;
+        ids.iter().flatten().for_each(|&id| self.fail_if_reply_expired((run, id), now));
         let messages: Vec<_> = (ids.iter())
             .map(|id| self.messages.get(&(run, (*id)?)).filter(|message| !message.record.collected))
             .collect();
@@ -89,10 +90,29 @@ impl State {
                 None => Some((position, Answer::Unknown)),
             })
             .collect();
-        for id in open().map(|message| message.record.id).collect::<Vec<_>>() {
-            self.messages.volatile((run, id)).last_unanswered = Some(now);
+        for id in messages.iter().flatten().map(|message| message.record.id).collect::<Vec<_>>() {
+            let message = self.messages.volatile((run, id));
+            match message.record.stage.is_open() {
+                true => message.last_unanswered = Some(now),
+                false => message.last_answered = Some(now),
+            }
         }
         Ok(Replies::Ready(answers))
+    }
+
+    /// A reply that was freed at its TTL is a loss only if the ServerApp asks for it after all.
+    fn fail_if_reply_expired(&mut self, key: MessageKey, now: Time) {
+        let Some(record) = self.messages.get(&key).map(|message| &message.record) else { return };
+        if matches!(record.stage, Stage::Answered { .. })
+            && !record.collected
+            && self.parcel(key, Role::Reply).is_none()
+        {
+            let (node, ttl) =
+                (self.name_node(record.node), record.expires_at.since(record.sent_at));
+            let cause =
+                format!("the reply of {node} was not collected within the TTL of {}", Span(ttl));
+            self.fail(key, ErrorCode::ReplyUnavailable, &cause, now);
+        }
     }
 
     /// The messages whose answer has not been collected.

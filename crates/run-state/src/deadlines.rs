@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use crate::{
-    Actor, Blame, Claimant, ErrorCode, NodeState, Outcome, Phase, RunId, Span, Stage, State, Time,
-    Topic, message::Message, run::Run,
+    Actor, Blame, Claimant, ErrorCode, NodeState, Outcome, Phase, Role, RunId, Span, Stage, State,
+    Time, Topic,
+    message::{Message, MessageKey},
+    run::Run,
 };
 
 /// A longer gap between ticks means that the server itself was frozen.
@@ -13,6 +15,10 @@ const FROZEN: Duration = Duration::from_secs(10);
 const EXIT_WAIT: Duration = Duration::from_secs(10);
 /// How long a finished run still takes its ServerApp's last log lines.
 const RETIRE_AFTER: Duration = Duration::from_secs(30);
+/// A reply that came in time is kept at least this long. A ServerApp asks every 3 s.
+const COLLECT_WAIT: Duration = Duration::from_secs(10);
+/// How long a reply is kept past its TTL for a ServerApp that may be downloading it.
+const DOWNLOAD_WAIT: Duration = Duration::from_mins(30);
 /// A pending run says this soon what it waits for.
 const FIRST_REPORT: Duration = Duration::from_secs(2);
 const RAREST_REPORT: Duration = Duration::from_mins(30);
@@ -31,6 +37,11 @@ impl State {
             .collect();
         for (key, (code, cause)) in overdue {
             self.fail(key, code, &cause, now);
+        }
+        let stale =
+            self.messages.iter().filter(|&(&key, message)| self.is_stale(key, message, now));
+        for key in stale.map(|(&key, _)| key).collect::<Vec<_>>() {
+            self.release_reply(key);
         }
         // Before finished runs retire, since a campaign has to see how each ended.
         self.advance_campaigns(now);
@@ -77,6 +88,21 @@ impl State {
             }
             _ => None,
         }
+    }
+
+    /// Whether the message has a reply that is past its TTL, and that nobody is about to collect.
+    fn is_stale(&self, key: MessageKey, live: &Message, now: Time) -> bool {
+        let Some(settled_at) = live.record.settled_at.filter(|_| now > live.record.expires_at)
+        else {
+            return false;
+        };
+        // A restart forgets who is downloading, and the ServerApp may take a while to be back.
+        let (since, patience) = match live.last_answered {
+            Some(at) => (at, DOWNLOAD_WAIT),
+            None if settled_at < self.resumed_at => (settled_at, DOWNLOAD_WAIT),
+            None => (settled_at, COLLECT_WAIT),
+        };
+        self.charged(since, now) > patience && self.parcel(key, Role::Reply).is_some()
     }
 
     fn check_run(&mut self, id: RunId, now: Time) {
@@ -137,7 +163,7 @@ impl State {
             Phase::Failing { details, at } => {
                 self.past(*at, Some(EXIT_WAIT), now).map(|_| details.clone())
             }
-            Phase::Finished { .. } => None,
+            Phase::Completing { .. } | Phase::Finished { .. } => None,
         }
     }
 

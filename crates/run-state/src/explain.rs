@@ -94,6 +94,11 @@ impl State {
                 (run.claim.as_ref()?.at, "its ServerApp to start and call in".to_owned(), advice)
             }
             Phase::Failing { at, .. } => (*at, "its failed ServerApp to exit".to_owned(), &[]),
+            Phase::Completing { .. } => (
+                self.runs[&id].pulse.last_progress,
+                "its log and outputs to be stored".to_owned(),
+                &[],
+            ),
             Phase::Running => return Some(self.wait_of_running(id, now)),
         };
         Some(waiting(since, &what, advice, now))

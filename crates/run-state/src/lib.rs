@@ -21,6 +21,7 @@ mod indexes;
 mod jobs;
 mod lifecycle;
 mod liveness;
+mod logs;
 mod membership;
 mod message;
 mod metrics;
@@ -43,7 +44,10 @@ mod time;
 mod uploads;
 
 pub use access::{AccountRole, CredentialRecord, Grant, Labels};
-pub use campaign::{CampaignRecord, CampaignStatus, MOST_POINTS, PointRecord, PointStatus, Policy};
+pub use campaign::{
+    CampaignRecord, CampaignStatus, MIRRORED_PARENTS, MOST_POINTS, PointRecord, PointStatus,
+    Policy, SharedPath,
+};
 pub use changes::{Actor, Changes, Event, LogEntry, Snapshot, Subject, Topic};
 pub use collecting::{Answer, ErrorReply, Replies};
 pub use delivery::{Pulled, Reply};
@@ -66,7 +70,10 @@ pub use parcel::{Parcel, ParcelRecord, Role, Tree};
 pub use placement::{FEDERATION_PREFIX, Placement};
 pub use refusal::Refusal;
 pub use roster::{Seat, SeatRecord};
-pub use run::{App, Blame, Claim, Claimant, Config, ConfigValue, Outcome, Phase, RunRecord, Terms};
+pub use run::{
+    App, Blame, Claim, Claimant, Config, ConfigValue, Outcome, Phase, RunRecord, Terms,
+    WorkingFolder,
+};
 pub use sending::Instruction;
 pub use settings::{Limits, Settings};
 pub use state::State;

@@ -61,6 +61,8 @@ impl State {
             claim: None,
             owner,
             log_bytes: 0,
+            output_offset: None,
+            warning: None,
             submitted_at: now,
             started_at: None,
             short: None,
@@ -143,6 +145,7 @@ impl State {
             Some(Claim { by, at: now, tokens: vec![token], called_in: false, tokenless: false });
         match by {
             Claimant::Launcher => {
+                record.output_offset.get_or_insert(0);
                 self.enter(
                     id,
                     Phase::Starting,
@@ -235,25 +238,6 @@ impl State {
         self.require_running(id)
     }
 
-    /// Accepted after the run's end too, since a ServerApp's last lines follow its result.
-    pub fn append_log(&mut self, id: RunId, text: String, now: Time) {
-        let limit = self.settings.limits.log_bytes;
-        if text.is_empty() || self.run(id).is_none_or(|run| run.log_bytes > limit) {
-            return;
-        }
-        let record = &mut self.runs.edit(id).record;
-        record.log_bytes += text.len() as u64;
-        // A refusal would only kill the app's log thread.
-        if record.log_bytes > limit {
-            let notice = format!(
-                "the log has reached its limit of {limit} bytes (--max-log-bytes); the app's further output is dropped"
-            );
-            self.tell(id, &notice, now);
-        } else {
-            self.log(id, text, now);
-        }
-    }
-
     /// The ServerApp reports how it ended. The first report counts.
     pub fn report(&mut self, id: RunId, outcome: Outcome, details: String, now: Time) {
         let Some(run) = self.run(id) else { return };
@@ -261,23 +245,36 @@ impl State {
             Phase::Running if outcome == Outcome::Failed && run.claimed_by(Claimant::Launcher) => {
                 self.runs.edit(id).record.phase = Phase::Failing { details, at: now };
             }
+            Phase::Running
+                if outcome == Outcome::Completed && run.claimed_by(Claimant::Launcher) =>
+            {
+                self.runs.edit(id).record.phase = Phase::Completing { details };
+                self.note_progress(id, now);
+                self.wake(Topic::Run(id));
+            }
             Phase::Running => self.finish(id, outcome, details, Actor::App, now),
             Phase::Starting => {
                 let details =
                     format!("the ServerApp ended before it had fetched its input. {details}");
                 self.finish(id, Outcome::Failed, details, Actor::App, now);
             }
-            Phase::Pending | Phase::Failing { .. } | Phase::Finished { .. } => {}
+            Phase::Pending
+            | Phase::Failing { .. }
+            | Phase::Completing { .. }
+            | Phase::Finished { .. } => {}
         }
     }
 
-    /// The server ends a run, unless it has ended. A failure that its app reported stands.
+    /// The server ends a run, unless it has ended. What its app has reported stands.
     pub fn conclude(&mut self, id: RunId, outcome: Outcome, details: String, now: Time) {
         match self.run(id).map(|run| &run.phase) {
             None | Some(Phase::Finished { .. }) => {}
             Some(Phase::Failing { details: reported, .. }) => {
                 let details = format!("{}; {details}", reported.trim_end_matches(['.', '\n']));
                 self.finish(id, Outcome::Failed, details, Actor::Server, now);
+            }
+            Some(Phase::Completing { details }) => {
+                self.finish(id, Outcome::Completed, details.clone(), Actor::App, now);
             }
             Some(_) => self.finish(id, outcome, details, Actor::Server, now),
         }

@@ -87,6 +87,8 @@ pub(crate) struct Message {
     pub queued_at: Time,
     /// When the ServerApp was last told that it has no answer yet.
     pub last_unanswered: Option<Time>,
+    /// When the ServerApp was last given its answer, which it may still be downloading.
+    pub last_answered: Option<Time>,
 }
 
 impl Message {
@@ -97,6 +99,7 @@ impl Message {
             missing: 0,
             queued_at: Time::default(),
             last_unanswered: None,
+            last_answered: None,
         }
     }
 }

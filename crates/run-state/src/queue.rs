@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, num::NonZeroU32, time::Duration};
 
 use crate::{
     Blame, CampaignId, CampaignStatus, Hosting, NewRun, Outcome, Phase, PointRecord, PointStatus,
-    RunId, Span, State, Terms, Time,
+    RunId, Span, State, Terms, Time, WorkingFolder,
 };
 
 /// When a job ends, all its processes get the signal at once. A failure is judged only after this
@@ -122,7 +122,12 @@ impl State {
             execution: campaign.execution,
             campaign: Some(campaign.name),
             needs_all_nodes: campaign.policy.require_all_nodes,
-            chdir: campaign.policy.chdir,
+            working_folder: match campaign.policy.chdir {
+                None => WorkingFolder::Mirror,
+                Some(true) => WorkingFolder::Outputs,
+                Some(false) => WorkingFolder::Server,
+            },
+            confined: campaign.confined,
         };
         self.enqueue_run(new, terms, campaign.owner, now);
         self.tell(run, &line, now);
@@ -154,11 +159,11 @@ impl State {
         let point = self.edit_point(key, now);
         point.status = PointStatus::Queued;
         if let Some(record) = record
-            && let Phase::Finished { outcome, details, at } = record.phase
+            && let Phase::Finished { outcome, details, at } = &record.phase
         {
             point.reason = match outcome {
-                Outcome::Completed => record.short.or(record.client_error).unwrap_or_default(),
-                Outcome::Failed | Outcome::Stopped => details,
+                Outcome::Completed => record.caveats(),
+                Outcome::Failed | Outcome::Stopped => details.clone(),
             };
             point.took = record.claim.map(|claim| at.since(claim.at));
             point.nodes = record.nodes;
@@ -201,7 +206,11 @@ impl State {
                 Some(Some(Outcome::Completed)) => self.judge((id, number), run, now),
                 Some(None) => {
                     end(self, run);
-                    self.put_back((id, number), run, now);
+                    match self.runs[&run].record.outcome() {
+                        // Its app had reported success already.
+                        Some(Outcome::Completed) => self.judge((id, number), run, now),
+                        _ => self.put_back((id, number), run, now),
+                    }
                 }
                 _ => self.put_back((id, number), run, now),
             }

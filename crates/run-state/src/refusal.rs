@@ -22,10 +22,14 @@ pub enum Refusal {
     KeyInUse(NodeId),
     #[error("the join token is unknown, expired, revoked or used up")]
     BadJoinToken,
+    #[error("the token that approved this login has expired or was revoked")]
+    ApprovalRevoked,
     #[error("the server has its limit of {0} nodes (--max-nodes); `umbel nodes remove` makes room")]
     TooManyNodes(usize),
     #[error("the server's limit of {0} bytes for objects (--max-object-bytes) is reached")]
     StorageFull(u64),
+    #[error("the server's disk is nearly full, and what is left is kept for its database")]
+    DiskFull,
     #[error("there is no token with the id `{0}`")]
     UnknownCredential(String),
     #[error("the token belongs to no run that is in progress")]

@@ -68,8 +68,23 @@ pub struct Terms {
     pub campaign: Option<String>,
     /// It fails as soon as it is short, or a ClientApp answers with an error.
     pub needs_all_nodes: bool,
-    /// Its ServerApp works in its output folder.
-    pub chdir: bool,
+    pub working_folder: WorkingFolder,
+    /// Its code is not an admin's, so its ServerApp is kept away from all that is the server's.
+    pub confined: bool,
+}
+
+worded! {
+    /// Where a launched ServerApp works.
+    #[derive(Default)]
+    WorkingFolder {
+        /// The server's own working directory, as with stock Flower.
+        #[default]
+        Server = "server",
+        /// The run's output folder.
+        Outputs = "outputs",
+        /// A folder of its own that looks like the server's. What it writes there becomes output.
+        Mirror = "mirror",
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,6 +97,10 @@ pub enum Phase {
     Failing {
         details: String,
         at: Time,
+    },
+    /// A launched ServerApp has reported success, and its log and outputs are being stored.
+    Completing {
+        details: String,
     },
     Finished {
         outcome: Outcome,
@@ -142,6 +161,11 @@ pub struct RunRecord {
     pub logged_at: Time,
     /// How much its ServerApp has printed.
     pub log_bytes: u64,
+    /// How much of a launched ServerApp's output file is in the log. `None` for a ServerApp whose
+    /// log is what it pushes.
+    pub output_offset: Option<u64>,
+    /// What a reader of its results must know, although it did not fail the run.
+    pub warning: Option<String>,
     /// Finished long enough for no late logs to come, and dropped from memory.
     pub retired: bool,
 }
@@ -153,13 +177,17 @@ impl RunRecord {
     }
 
     pub fn is_running(&self) -> bool {
-        matches!(self.phase, Phase::Running | Phase::Failing { .. })
+        matches!(self.phase, Phase::Running | Phase::Failing { .. } | Phase::Completing { .. })
     }
 
     pub fn outcome(&self) -> Option<Outcome> {
         match self.phase {
             Phase::Finished { outcome, .. } => Some(outcome),
-            Phase::Pending | Phase::Starting | Phase::Running | Phase::Failing { .. } => None,
+            Phase::Pending
+            | Phase::Starting
+            | Phase::Running
+            | Phase::Failing { .. }
+            | Phase::Completing { .. } => None,
         }
     }
 
@@ -177,6 +205,12 @@ impl RunRecord {
         Some((blame, format!("require-all-nodes: {what}")))
     }
 
+    /// What is to be said of it even if it has completed.
+    pub(crate) fn caveats(&self) -> String {
+        let loss = self.short.as_deref().or(self.client_error.as_deref());
+        loss.into_iter().chain(self.warning.as_deref()).collect::<Vec<_>>().join("; ")
+    }
+
     pub fn claimed_by(&self, claimant: Claimant) -> bool {
         self.claim.as_ref().is_some_and(|claim| claim.by == claimant)
     }
@@ -186,7 +220,7 @@ impl RunRecord {
         match self.phase {
             Phase::Pending => "pending",
             Phase::Starting => "starting",
-            Phase::Running | Phase::Failing { .. } => "running",
+            Phase::Running | Phase::Failing { .. } | Phase::Completing { .. } => "running",
             Phase::Finished { outcome, .. } => outcome.word(),
         }
     }

@@ -45,9 +45,8 @@ impl State {
             let instruction = &self.parcels[&(run, seq, Role::Instruction)];
             self.objects.release(run, id, &instruction.tree);
         }
-        if !needs_reply && let Some(reply) = self.parcels.remove((run, seq, Role::Reply)) {
-            self.replies.remove(&(run, reply.tree.root()));
-            self.objects.release(run, id, &reply.tree);
+        if !needs_reply {
+            self.release_reply(key);
         }
         if is_done
             && !needs_instruction
@@ -56,6 +55,14 @@ impl State {
             self.parcels.remove((run, seq, Role::Instruction));
             message.record.closed = true;
             self.journal.messages.push(message.record);
+        }
+    }
+
+    pub(crate) fn release_reply(&mut self, key @ (run, id): MessageKey) {
+        let seq = self.messages[&key].record.seq;
+        if let Some(reply) = self.parcels.remove((run, seq, Role::Reply)) {
+            self.replies.remove(&(run, reply.tree.root()));
+            self.objects.release(run, id, &reply.tree);
         }
     }
 

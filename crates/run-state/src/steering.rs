@@ -20,6 +20,7 @@ pub struct Plan {
     pub placement: Placement,
     pub execution: Execution,
     pub policy: Policy,
+    pub confined: bool,
 }
 
 worded! {
@@ -51,7 +52,7 @@ impl State {
         on_change: ChangedApp,
         now: Time,
     ) -> Result<(), Refusal> {
-        let Plan { name, app, defaults, configs, placement, execution, policy } = plan;
+        let Plan { name, app, defaults, configs, placement, execution, policy, confined } = plan;
         self.require_open_federation(&placement)?;
         let execution = self.complete(execution, placement.federation.as_deref());
         let old = self.campaign(&name).ok().cloned();
@@ -65,6 +66,8 @@ impl State {
         let id = old.as_ref().map_or(fresh_id, |old| old.id);
         let listed = self.number_configs(id, configs, &defaults)?;
 
+        // An admin who changes the sweep does not thereby vouch for the app.
+        let confined = confined || old.as_ref().is_some_and(|old| old.confined);
         let (owner, created_at, attempts) = match old {
             Some(old) => (old.owner, old.created_at, old.attempts),
             None => (self.acting.clone(), now, 0),
@@ -78,6 +81,7 @@ impl State {
             execution,
             policy,
             hosted: self.hosting.is_some(),
+            confined,
             status: CampaignStatus::Running,
             reason: String::new(),
             created_at,

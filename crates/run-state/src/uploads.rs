@@ -74,19 +74,23 @@ impl State {
     }
 
     /// Whether a wanted object fits, when `incoming` bytes are on their way with it. If it does not,
-    /// the messages that wait for it end in an error reply.
+    /// the messages that wait for it end in an error reply. `disk_room` is what the disk can spare.
     pub fn require_space(
         &mut self,
         run: RunId,
         id: ObjectId,
         incoming: u64,
+        disk_room: u64,
         now: Time,
     ) -> Result<(), Refusal> {
         let limit = self.settings.limits.object_bytes;
-        if self.objects.bytes.saturating_add(incoming) <= limit {
+        let refusal = if self.objects.bytes.saturating_add(incoming) > limit {
+            Refusal::StorageFull(limit)
+        } else if incoming > disk_room {
+            Refusal::DiskFull
+        } else {
             return Ok(());
-        }
-        let refusal = Refusal::StorageFull(limit);
+        };
         for message in self.objects.waiting(run, id).collect::<Vec<_>>() {
             let node = self.name_node(self.messages[&(run, message)].record.node);
             let cause = format!("an object for or from {node} was refused: {refusal}");

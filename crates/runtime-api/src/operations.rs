@@ -3,18 +3,17 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use prost::Message as _;
 use umbel_coordinator::{Claimed, fault};
 use umbel_edge as edge;
 use umbel_run_state::{AppProof, Claimant, Outcome, Refusal, RunId, RunRecord};
-use umbel_transport::Call;
+use umbel_transport::{Call, Incoming, Reply};
 use umbel_wire::{Fault, SERVER_NODE_ID, flower::*};
 
-use crate::{Runtime, Scope};
+use crate::{Runtime, TEXT_BYTES};
 
 /// Short, because a SuperExec does its other work between these calls.
 const CLAIM_HOLD: Duration = Duration::from_secs(10);
-/// A newer ServerApp kills itself 5 s after it has begun to exit, whether or not it has been heard.
-const OUTPUTS_HOLD: Duration = Duration::from_secs(1);
 const MAX_DETAILS_BYTES: usize = 4000;
 
 impl Runtime {
@@ -85,13 +84,6 @@ impl Runtime {
     ) -> Result<Empty, Fault> {
         let outcome: Outcome = outcome.parse().map_err(Fault::malformed)?;
         details.truncate(details.floor_char_boundary(MAX_DETAILS_BYTES));
-        if let Scope::Private { run, .. } = self.scope {
-            // So that whoever hears of the end finds the outputs stored. The launcher does it again
-            // when the process has gone, and reports any trouble.
-            let outputs = self.coordinator.outputs()?.clone();
-            let securing = tokio::spawn(async move { outputs.secure(run).await });
-            let _ = tokio::time::timeout(OUTPUTS_HOLD, securing).await;
-        }
         let done = self.coordinator.as_app(proof, |state, run, now| {
             state.report(run, outcome, details, now);
             Ok(Empty {})
@@ -99,11 +91,35 @@ impl Runtime {
         done.await
     }
 
-    pub(crate) async fn log(&self, proof: AppProof, lines: &[String]) -> Result<Empty, Fault> {
-        let text = lines.concat();
-        let done = self.coordinator.as_app(proof, |state, run, now| {
+    /// A refusal would end the ServerApp's log for good, so a push that is too large is cut short.
+    /// `prove` is given the run that the request names.
+    pub(crate) async fn log(
+        &self,
+        mut incoming: Incoming,
+        prove: impl FnOnce(u64) -> AppProof,
+    ) -> Result<Reply, Fault> {
+        let start = incoming.up_to(TEXT_BYTES).await?;
+        let mut is_whole = true;
+        while incoming.piece(TEXT_BYTES).await?.is_some() {
+            is_whole = false;
+        }
+        incoming.rest(0).await?;
+        let mut request = PushLogsRequest::default();
+        // Decoding keeps the lines that come before the cut.
+        if let Err(error) = request.merge(start)
+            && is_whole
+        {
+            return Err(Fault::malformed(format!(
+                "the request is truncated or not the expected protobuf: {error}"
+            )));
+        }
+        let text = request.logs.concat();
+        let done = self.coordinator.as_app(prove(request.run_id), |state, run, now| {
             state.append_log(run, text, now);
-            Ok(Empty {})
+            if !is_whole {
+                state.note_dropped_log(run, TEXT_BYTES, now);
+            }
+            Ok(Reply::message(&Empty {}))
         });
         done.await
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use umbel_auth::ExecutorSecret;
 use umbel_coordinator::Token;
-use umbel_process::Socket;
+use umbel_process::{Process, Socket};
 use umbel_run_state::{AppProof, Claimant, RunId, TokenHash};
 use umbel_transport::Call;
 use umbel_wire::{Fault, FaultKind};
@@ -20,7 +20,13 @@ pub enum Scope {
         secret: Option<Arc<ExecutorSecret>>,
     },
     /// On loopback, for the launched ServerApp of one run.
-    Private { run: RunId, port: u16 },
+    Private {
+        run: RunId,
+        port: u16,
+        /// If given, callers must run below this process. Other accounts' ServerApps run as the
+        /// same user, and an older release's token can be read off its command line.
+        shim: Option<Process>,
+    },
 }
 
 #[derive(Clone)]
@@ -44,14 +50,17 @@ impl Scope {
 
     /// Keeps the host's other users off a private listener.
     pub(crate) fn check_user(&self, Call { connection, .. }: &Call) -> Result<(), Fault> {
-        let Self::Private { port, .. } = *self else { return Ok(()) };
+        let Self::Private { port, shim, .. } = *self else { return Ok(()) };
         if connection.memo.lock().get::<SameUser>().is_some() {
             return Ok(());
         }
+        let is_app = |socket: Socket| shim.is_none_or(|shim| socket.is_held_by(&shim.tree()));
         match Socket::of_peer(connection.peer, port) {
-            Some(socket) if socket.is_this_users() => _ = connection.memo.lock().insert(SameUser),
+            Some(socket) if socket.is_this_users() && is_app(socket) => {
+                connection.memo.lock().insert(SameUser);
+            }
             Some(_) => {
-                let text = "this port serves only the ServerApp that Umbel started, and you are another user";
+                let text = "this port serves only the ServerApp that Umbel started, and you are another user or program";
                 return Err(Fault::new(FaultKind::Unauthenticated, text));
             }
             // The kernel's list can miss a socket while it changes.

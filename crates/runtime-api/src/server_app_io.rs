@@ -78,12 +78,9 @@ pub fn routes<const T: bool>(runtime: Runtime) -> Routes<ServerAppIo<T>> {
         )
         .unary(Rpc::limited("UpdateRunStatus", TEXT_BYTES), update_status)
         .raw("SendAppHeartbeat", heartbeat)
-        .unary(
-            Rpc::limited("PushLogs", TEXT_BYTES),
-            |api: This<T>, shown, r: PushLogsRequest| async move {
-                api.0.log(api.proof(shown, r.run_id), &r.logs).await
-            },
-        )
+        .raw("PushLogs", |api: This<T>, shown, incoming| async move {
+            api.0.log(incoming, |run| api.proof(shown, run)).await
+        })
         .unary("GetNodes", |api: This<T>, shown, r: RunRef| async move {
             api.0.nodes(api.proof(shown, r.run_id)).await
         })

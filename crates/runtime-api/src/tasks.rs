@@ -55,9 +55,9 @@ pub fn routes(service: Routes<Tasks>) -> Routes<Tasks> {
         .unary("SendTaskHeartbeat", |api: This, app, _: Empty| async move {
             api.0.run(app).await.map(|_| SuccessResponse { success: true })
         })
-        .unary(
-            Rpc::limited("PushLogs", TEXT_BYTES),
-            |api: This, app, r: PushLogsRequest| async move { api.0.log(app, &r.logs).await },
+        .raw(
+            "PushLogs",
+            |api: This, app, incoming| async move { api.0.log(incoming, |_| app).await },
         )
         .unary("GetNodes", |api: This, app, _: Empty| async move { api.0.nodes(app).await })
         .unary(

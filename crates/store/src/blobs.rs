@@ -16,14 +16,19 @@ use parking_lot::Mutex;
 use umbel_run_state::{BlobName, ObjectId};
 
 use crate::{
-    Bucket, Error,
+    BlobNames, Bucket, Error,
+    blob_names::Author,
     bucket_blobs::BucketBlobs,
     error::{at, blocking},
 };
 
+/// What uploads leave free on the disk, or a tenth of a small one.
+const RESERVED_BYTES: u64 = 512 << 20;
+
 #[derive(Clone)]
 pub struct Blobs {
     dir: Arc<Path>,
+    names: Arc<BlobNames>,
     bucket: Option<Arc<BucketBlobs>>,
     /// Present while deletions are put off.
     postponed: Arc<Mutex<Option<Vec<BlobName>>>>,
@@ -41,13 +46,14 @@ impl Drop for Reprieve {
 }
 
 impl Blobs {
-    pub fn open(dir: &Path) -> Result<Self, Error> {
-        DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(at(dir))?;
-        Ok(Self { dir: dir.into(), bucket: None, postponed: Arc::default() })
+    pub fn create_dir(dir: &Path) -> Result<(), Error> {
+        DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(at(dir))
     }
 
-    pub(crate) fn backed_by(self, bucket: Option<Bucket>) -> Self {
-        Self { bucket: bucket.map(|bucket| BucketBlobs::start(bucket, self.clone())), ..self }
+    pub(crate) fn new(dir: &Path, names: BlobNames, bucket: Option<Bucket>) -> Self {
+        let (dir, names) = (dir.into(), Arc::new(names));
+        let here = Self { dir, names, bucket: None, postponed: Arc::default() };
+        Self { bucket: bucket.map(|bucket| BucketBlobs::start(bucket, here.clone())), ..here }
     }
 
     pub fn bucket(&self) -> Option<&BucketBlobs> {
@@ -58,13 +64,24 @@ impl Blobs {
         self.dir.join(name.to_string())
     }
 
-    pub fn fresh_name() -> BlobName {
-        BlobName(uuid::Uuid::new_v4().into_bytes())
+    pub fn new_name(&self) -> BlobName {
+        self.names.next()
     }
 
-    /// A fresh name, which a sweep of the bucket can tell from those of other servers.
-    pub fn new_name(&self) -> BlobName {
-        self.bucket().map_or_else(Self::fresh_name, BucketBlobs::new_name)
+    pub(crate) fn author(&self, name: BlobName) -> Author {
+        self.names.author(name)
+    }
+
+    /// How many more bytes the disk can take before the database might lack room to commit.
+    pub fn room(&self) -> u64 {
+        // Trouble with the folder shows when the blob is written, and is reported then.
+        let Ok(disk) = rustix::fs::statvfs(&*self.dir) else { return u64::MAX };
+        let bytes = |blocks: u64| blocks.saturating_mul(disk.f_frsize);
+        match bytes(disk.f_blocks) {
+            // Some network file systems give no figures.
+            0 => u64::MAX,
+            size => bytes(disk.f_bavail).saturating_sub(RESERVED_BYTES.min(size / 10)),
+        }
     }
 
     pub fn create(&self, name: BlobName) -> io::Result<File> {
@@ -133,15 +150,23 @@ impl Blobs {
         }
     }
 
-    /// Deletes the file of every blob but those named. Files with other names are left alone.
+    /// Deletes the files that this database's servers left behind, but for those named. With a
+    /// bucket every file is only a copy, and goes.
     pub fn sweep(&self, keep: &HashSet<BlobName>) -> Result<(), Error> {
+        let mut foreign = 0;
         for entry in fs::read_dir(&self.dir).map_err(at(&*self.dir))? {
             let name = entry.map_err(at(&*self.dir))?.file_name();
-            if let Some(name) = name.to_str().and_then(|name| name.parse().ok())
-                && !keep.contains(&name)
-            {
-                self.delete_file(name);
+            let Some(name) = name.to_str().and_then(|name| name.parse().ok()) else { continue };
+            match self.author(name) {
+                _ if self.bucket.is_some() => self.delete_file(name),
+                _ if keep.contains(&name) => {}
+                Author::ThisServer | Author::EarlierServer => self.delete_file(name),
+                Author::OtherCopy | Author::Unknown => foreign += 1,
             }
+        }
+        if foreign > 0 {
+            let dir = self.dir.display();
+            tracing::warn!("{foreign} blobs in {dir} are not this database's, and were left alone");
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! The blobs in a bucket, which the servers of one database use in turn.
+//! The blobs in a bucket, which outlast the host of the server that wrote them.
 
 use std::{fs::File, io::Write, sync::Arc, time::Duration};
 
@@ -14,6 +14,7 @@ use umbel_run_state::{BlobName, ObjectId};
 
 use crate::{
     Blobs, Bucket, Error,
+    blob_names::Author,
     bucket::PATIENCE,
     error::{at, blocking},
 };
@@ -28,8 +29,6 @@ pub(crate) fn key(bucket: &Bucket, name: BlobName) -> Key {
 
 pub struct BucketBlobs {
     shared: Arc<Shared>,
-    /// The start of every name that this server gives.
-    mark: [u8; 6],
     deletions: mpsc::UnboundedSender<BlobName>,
 }
 
@@ -73,14 +72,7 @@ impl BucketBlobs {
         let shared = Arc::new(Shared { bucket, cache, turns: Default::default() });
         let (deletions, queue) = mpsc::unbounded_channel();
         tokio::spawn(shared.clone().delete_all(queue));
-        let mark = *Blobs::fresh_name().0.first_chunk().expect("a name has 16 bytes");
-        Arc::new(Self { shared, mark, deletions })
-    }
-
-    pub(crate) fn new_name(&self) -> BlobName {
-        let mut name = Blobs::fresh_name();
-        name.0[..self.mark.len()].copy_from_slice(&self.mark);
-        name
+        Arc::new(Self { shared, deletions })
     }
 
     pub(crate) async fn put(&self, name: BlobName, file: File, size: u64) -> Result<(), Error> {
@@ -88,7 +80,10 @@ impl BucketBlobs {
     }
 
     pub(crate) fn delete(&self, name: BlobName) {
-        let _ = self.deletions.send(name);
+        // A copy of a database refers to blobs that the original may still need.
+        if self.shared.cache.author(name) != Author::OtherCopy {
+            let _ = self.deletions.send(name);
+        }
     }
 
     /// Copies a blob into the cache. `None` if it is not in the bucket, or is not that object.
@@ -108,7 +103,7 @@ impl BucketBlobs {
         let Some(mut source) = source.filter(|source| source.size == size) else { return Ok(None) };
 
         // Named like a blob, so that the next start sweeps it if this server is killed.
-        let path = cache.path(Blobs::fresh_name());
+        let path = cache.path(cache.new_name());
         let file = File::create_new(&path).map_err(at(&path))?;
         let draft = tempfile::TempPath::try_from_path(&path).map_err(at(&path))?;
         let mut sink = (NamedTempFile::from_parts(file, draft), Context::new(&SHA256));
@@ -127,11 +122,11 @@ impl BucketBlobs {
         cache.find_here(name, size).await
     }
 
-    /// The blobs that other servers have named.
-    pub async fn of_others(&self) -> Result<Vec<BlobName>, Error> {
+    /// The blobs that this database's earlier servers have named.
+    pub async fn of_earlier_servers(&self) -> Result<Vec<BlobName>, Error> {
         let bucket = &self.shared.bucket;
         let listed = bucket.list(&bucket.key([FOLDER])).await?;
         let names = listed.iter().filter_map(|blob| str::from_utf8(&blob.name).ok()?.parse().ok());
-        Ok(names.filter(|name: &BlobName| !name.0.starts_with(&self.mark)).collect())
+        Ok(names.filter(|&name| self.shared.cache.author(name) == Author::EarlierServer).collect())
     }
 }

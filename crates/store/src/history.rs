@@ -1,6 +1,6 @@
 //! Reads what has been committed.
 
-use std::ops::Range;
+use std::{ops::Range, os::unix::fs::MetadataExt};
 
 use bytes::Bytes;
 use umbel_run_state::{
@@ -9,10 +9,12 @@ use umbel_run_state::{
 };
 
 use crate::{
-    Database, Error, postgres,
+    BlobNames, Database, Error,
+    error::at,
+    postgres,
     rows::{Record, read_all},
     sql::{Pool, Value, int, text},
-    sqlite,
+    sqlite_copy::PrivateCopy,
 };
 
 #[derive(Clone)]
@@ -34,23 +36,37 @@ fn limit(count: Option<u64>) -> Value {
 }
 
 impl History {
-    /// Opens a database that no server is using, to read it.
+    /// Opens a database that no server is using, to read it. A SQLite file is never changed or
+    /// locked, and one of an older format is read as if it were upgraded.
     pub async fn open(database: &Database) -> Result<Self, Error> {
         let pool = match database {
-            Database::Sqlite(path) => sqlite::visit(path).await?,
+            Database::Sqlite(path) => PrivateCopy::of(path)?.into_current().await?,
             Database::Postgres(url) => postgres::visit(url).await?,
         };
         Ok(Self { pool })
     }
 
-    /// The same, but a SQLite file of an older format is read as if it were upgraded.
-    pub async fn open_as_current(database: &Database) -> Result<Self, Error> {
-        match (Self::open(database).await, database) {
-            (Err(Error::Older { found: found @ 1.., .. }), Database::Sqlite(path)) => {
-                Ok(Self { pool: sqlite::upgraded_copy(path, found).await? })
+    /// Whether the state's last server had accounts.
+    pub async fn has_accounts(&self) -> Result<bool, Error> {
+        Ok(!self.pool.run("SELECT accounts FROM access WHERE accounts = 1", &[]).await?.is_empty())
+    }
+
+    /// Names for this server's blobs, which tell them from those of any other database.
+    pub async fn blob_names(&self) -> Result<BlobNames, Error> {
+        let rows = self.pool.run("SELECT id FROM identity", &[]).await?;
+        let id: String = rows.first().ok_or(Error::Row("it has no identity".into()))?.get("id")?;
+        // A copy of the database has the same id, but it is another file or another table.
+        let place = match &self.pool {
+            Pool::Sqlite(pool) => {
+                let path = pool.connect_options().get_filename().to_owned();
+                path.metadata().map_err(at(&path))?.ino()
             }
-            (other, _) => other,
-        }
+            Pool::Postgres(_) => {
+                let sql = "SELECT 'identity'::regclass::oid::bigint AS place";
+                postgres::only(&self.pool.run(sql, &[]).await?)?.int("place")?
+            }
+        };
+        Ok(BlobNames::new(&id, place))
     }
 
     pub async fn close(&self) {
@@ -99,7 +115,7 @@ impl History {
         count: u64,
     ) -> Result<Vec<RunRecord>, Error> {
         let sql = "SELECT * FROM runs WHERE submitted_at < $1 \
-                   AND $2 IN ('', replace(status, 'failing', 'running')) \
+                   AND $2 IN ('', replace(replace(status, 'failing', 'running'), 'completing', 'running')) \
                    ORDER BY submitted_at DESC, id DESC LIMIT $3";
         self.all(sql, &[int(before), text(status.unwrap_or_default()), int(count)]).await
     }

@@ -8,6 +8,7 @@
 mod archive;
 mod backup;
 mod batch;
+mod blob_names;
 mod blobs;
 mod bucket;
 mod bucket_blobs;
@@ -23,15 +24,19 @@ mod register;
 mod rows;
 mod sql;
 mod sqlite;
+mod sqlite_copy;
 mod sqlite_thread;
 mod stores;
 mod writer;
 
 use std::path::PathBuf;
 
+use percent_encoding::percent_decode_str;
+
 pub use archive::{Pieces, unpack};
 pub use backup::{Backup, Manifest, Original, Totals};
 pub use batch::Batch;
+pub use blob_names::BlobNames;
 pub use blobs::{Blobs, Reprieve};
 pub use bucket::{Bucket, Credentials};
 pub use bucket_blobs::BucketBlobs;
@@ -63,6 +68,21 @@ impl Database {
             }
             Some((scheme, _)) => Err(Error::Scheme(scheme.to_owned())),
         }
+    }
+
+    /// The TCP port of a Postgres server.
+    pub fn port(&self) -> Option<u16> {
+        let Self::Postgres(url) = self else { return None };
+        postgres::options(url).ok().map(|options| options.get_port())
+    }
+
+    /// The passwords in a Postgres URL.
+    pub fn passwords(&self) -> Vec<String> {
+        let Self::Postgres(url) = self else { return Vec::new() };
+        let Ok(url) = url::Url::parse(url) else { return Vec::new() };
+        let before_host = url.password().map(|text| percent_decode_str(text).decode_utf8_lossy());
+        let in_query = url.query_pairs().filter(|(key, _)| key == "password").map(|pair| pair.1);
+        before_host.into_iter().chain(in_query).map(String::from).collect()
     }
 
     /// It replaces any password in the URL.

@@ -5,15 +5,19 @@
 
 use std::{
     fs::{self, File, TryLockError},
-    io::ErrorKind,
     os::unix::fs::FileExt,
-    path::Path,
-    sync::mpsc::{self, RecvTimeoutError},
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        mpsc::{self, RecvTimeoutError},
+    },
     thread::{self, JoinHandle},
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use umbel_process::Process;
 
 use crate::{Error, error::at};
 
@@ -23,7 +27,7 @@ const WATCH: Duration = Duration::from_secs(10);
 /// Readers do not wait, and go by the file's age instead, with room for clocks that differ.
 const STALE: Duration = Duration::from_secs(60);
 
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Record {
     host: String,
     pid: u32,
@@ -32,7 +36,15 @@ struct Record {
 
 /// Held for as long as the state is in use.
 pub struct Owner {
+    tenancy: Arc<Tenancy>,
     beating: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+}
+
+struct Tenancy {
+    path: PathBuf,
+    record: Record,
+    /// By the wall clock, which goes on while the host is suspended.
+    confirmed_at: Mutex<SystemTime>,
 }
 
 fn this_host() -> String {
@@ -55,7 +67,7 @@ impl Owner {
     pub async fn claim(path: &Path, guarded: &Path) -> Result<Self, Error> {
         let options = File::options().create(true).write(true).truncate(false).clone();
         let file = options.open(path).map_err(at(path))?;
-        // A reader holds the lock for a moment, and so does a server that was just killed.
+        // A server that was just killed holds the lock for a moment.
         let began = Instant::now();
         loop {
             match file.try_lock() {
@@ -92,32 +104,62 @@ impl Owner {
             file.sync_data()
         };
         write(&file, &record).map_err(at(path))?;
+        let tenancy = Arc::new(Tenancy {
+            path: path.to_owned(),
+            record: record.clone(),
+            confirmed_at: Mutex::new(SystemTime::now()),
+        });
         let (stop, stopped) = mpsc::channel();
+        let beating = tenancy.clone();
         let thread = thread::spawn(move || {
             while stopped.recv_timeout(BEAT) == Err(RecvTimeoutError::Timeout) {
+                beating.exit_if_lost();
                 record.beat += 1;
                 // Trouble with the disk shows in the commits, which report it.
-                let _ = write(&file, &record);
+                if write(&file, &record).is_ok() {
+                    *beating.confirmed_at.lock() = SystemTime::now();
+                }
             }
+            beating.exit_if_lost();
             let _ = file.set_len(0);
         });
-        Ok(Self { beating: Some((stop, thread)) })
+        Ok(Self { tenancy, beating: Some((stop, thread)) })
     }
 
-    /// For a reader, which must not open state that a server is using.
+    /// To be called before each write to the guarded state.
+    pub(crate) fn exit_if_lost(&self) {
+        self.tenancy.exit_if_lost();
+    }
+
+    /// For a reader, so that it does not pass a live server's state off as final. It takes no lock.
     pub fn check_absent(path: &Path, guarded: &Path) -> Result<(), Error> {
-        let file = match File::open(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-            other => other.map_err(at(path))?,
-        };
-        let record = read(path);
-        let age = file.metadata().and_then(|meta| meta.modified()).map_err(at(path))?.elapsed();
-        let is_elsewhere = record.as_ref().is_some_and(|record| record.host != this_host());
-        let is_locked = matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
-        if is_locked || (is_elsewhere && age.unwrap_or_default() < STALE) {
-            return Err(in_use(guarded, record));
+        let Some(record) = read(path) else { return Ok(()) };
+        let age = path.metadata().and_then(|meta| meta.modified()).map_err(at(path))?.elapsed();
+        let has_died = record.host == this_host()
+            && (record.pid == std::process::id() || Process::find(record.pid).is_none());
+        if has_died || age.unwrap_or_default() > STALE {
+            return Ok(());
         }
-        Ok(())
+        Err(in_use(guarded, Some(record)))
+    }
+}
+
+impl Tenancy {
+    /// A server that was suspended may wake up to find that one on another host has taken over.
+    /// Even closing the database would then damage it, so the process ends on the spot.
+    fn exit_if_lost(&self) {
+        if self.confirmed_at.lock().elapsed().is_ok_and(|silence| silence < WATCH / 2) {
+            return;
+        }
+        // A successor that has come and gone leaves the file empty.
+        let Ok(bytes) = fs::read(&self.path) else { return };
+        let found = serde_json::from_slice::<Record>(&bytes).ok();
+        let own = &self.record;
+        if bytes.is_empty() || found.is_some_and(|r| (&r.host, r.pid) != (&own.host, own.pid)) {
+            let path = self.path.display();
+            tracing::error!("another server took over {path} while this one stood still");
+            std::process::exit(1);
+        }
     }
 }
 

@@ -24,6 +24,7 @@ pub(crate) const MIGRATIONS: &[&str] = &[
     include_str!("../../../migrations/postgres/0002_campaigns.sql"),
     include_str!("../../../migrations/postgres/0003_lease.sql"),
     include_str!("../../../migrations/postgres/0004_releases.sql"),
+    include_str!("../../../migrations/postgres/0005_safety.sql"),
 ];
 pub(crate) const KNOWN: i64 = MIGRATIONS.len() as i64;
 /// The first format that has the lease.

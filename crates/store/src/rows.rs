@@ -98,6 +98,7 @@ impl Record for NodeRecord {
 pub(crate) fn run(run: &RunRecord) -> Cells {
     let (status, details, ended_at) = match &run.phase {
         Phase::Failing { details, at } => ("failing", details.as_str(), Some(*at)),
+        Phase::Completing { details } => ("completing", details.as_str(), None),
         Phase::Finished { details, at, .. } => (run.status(), details.as_str(), Some(*at)),
         Phase::Pending | Phase::Starting | Phase::Running => (run.status(), "", None),
     };
@@ -129,7 +130,10 @@ pub(crate) fn run(run: &RunRecord) -> Cells {
         ("placement", maybe_text(placement.map(toml_text))),
         ("campaign", maybe_text(run.terms.campaign.as_ref())),
         ("needs_all_nodes", int(run.terms.needs_all_nodes)),
-        ("chdir", int(run.terms.chdir)),
+        ("working_folder", text(run.terms.working_folder)),
+        ("confined", int(run.terms.confined)),
+        ("output_offset", maybe_int(run.output_offset)),
+        ("warning", maybe_text(run.warning.as_ref())),
         ("job", maybe_text(run.job.as_ref())),
         ("client_error", maybe_text(run.client_error.as_ref())),
         ("blame", maybe_text(run.blame)),
@@ -147,6 +151,7 @@ impl Record for RunRecord {
             "pending" => Phase::Pending,
             "starting" => Phase::Starting,
             "running" => Phase::Running,
+            "completing" => Phase::Completing { details },
             "failing" => Phase::Failing { details, at: row.int("ended_at")? },
             _ => Phase::Finished {
                 outcome: row.parsed("status")?,
@@ -177,7 +182,8 @@ impl Record for RunRecord {
                 execution: row.maybe_toml("execution")?.unwrap_or_default(),
                 campaign: row.get("campaign")?,
                 needs_all_nodes: row.int("needs_all_nodes")?,
-                chdir: row.int("chdir")?,
+                working_folder: row.parsed("working_folder")?,
+                confined: row.int("confined")?,
             },
             job: row.get("job")?,
             environment: match row.get("app_env")? {
@@ -197,6 +203,8 @@ impl Record for RunRecord {
                 .map_err(unreadable("batches"))?,
             logged_at: row.int("logged_at")?,
             log_bytes: row.int("log_bytes")?,
+            output_offset: row.maybe_int("output_offset")?,
+            warning: row.get("warning")?,
             owner: row.get("owner")?,
             retired: row.int("retired")?,
         })
@@ -419,6 +427,7 @@ pub(crate) fn credential(record: &CredentialRecord) -> Cells {
         ("uses_left", maybe_int(uses_left)),
         ("created_at", int(record.created_at)),
         ("expires_at", maybe_int(record.expires_at)),
+        ("parent", maybe_text(record.parent)),
     ]
 }
 
@@ -438,6 +447,7 @@ impl Record for CredentialRecord {
             grant,
             created_at: row.int("created_at")?,
             expires_at: row.maybe_int("expires_at")?,
+            parent: row.maybe_parsed("parent")?,
         })
     }
 }

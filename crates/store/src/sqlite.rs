@@ -22,11 +22,12 @@ pub(crate) const MIGRATIONS: &[&str] = &[
     include_str!("../../../migrations/sqlite/0002_campaigns.sql"),
     include_str!("../../../migrations/sqlite/0003_lease.sql"),
     include_str!("../../../migrations/sqlite/0004_releases.sql"),
+    include_str!("../../../migrations/sqlite/0005_safety.sql"),
 ];
 const KNOWN: i64 = MIGRATIONS.len() as i64;
 pub(crate) const APPLICATION_ID: [u8; 4] = *b"Umbl";
 /// This keeps the WAL index in our own memory; cluster file systems cannot share it safely.
-const VFS: &str = "unix-excl";
+pub(crate) const VFS: &str = "unix-excl";
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) fn options(path: &Path) -> SqliteConnectOptions {
@@ -38,12 +39,12 @@ pub(crate) fn options(path: &Path) -> SqliteConnectOptions {
         .disable_statement_logging()
 }
 
-fn owner_path(path: &Path) -> PathBuf {
+pub(crate) fn owner_path(path: &Path) -> PathBuf {
     path.with_added_extension("owner")
 }
 
 /// Judges the file by its header, since merely opening it with SQLite can change it.
-fn check_header(path: &Path) -> Result<(), Error> {
+pub(crate) fn check_header(path: &Path) -> Result<(), Error> {
     let mut header = Vec::new();
     match File::open(path) {
         Ok(file) => file.take(100).read_to_end(&mut header).map_err(at(path))?,
@@ -60,7 +61,7 @@ fn check_header(path: &Path) -> Result<(), Error> {
     }
 }
 
-fn check_format(path: &Path, found: i64) -> Result<(), Error> {
+pub(crate) fn check_format(path: &Path, found: i64) -> Result<(), Error> {
     if found > KNOWN {
         return Err(Error::Newer { place: path.display().to_string(), found, known: KNOWN });
     }
@@ -84,7 +85,7 @@ pub(crate) async fn take(path: &Path) -> Result<(Connection, Owner), Error> {
     Ok((connection, owner))
 }
 
-fn upgrade(connection: &Connection, found: i64) -> rusqlite::Result<()> {
+pub(crate) fn upgrade(connection: &Connection, found: i64) -> rusqlite::Result<()> {
     let id = i32::from_be_bytes(APPLICATION_ID);
     (1..).zip(MIGRATIONS).filter(|(format, _)| *format > found).try_for_each(
         |(format, migration)| {
@@ -94,33 +95,8 @@ fn upgrade(connection: &Connection, found: i64) -> rusqlite::Result<()> {
     )
 }
 
-/// For reading an older format, which stays as the release that wrote it can still use it.
-pub(crate) async fn upgraded_copy(path: &Path, found: i64) -> Result<Pool, Error> {
-    let copy = tempfile::NamedTempFile::new().map_err(at(&std::env::temp_dir()))?;
-    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE;
-    Connection::open_with_flags_and_vfs(path, flags, VFS)?
-        .execute("VACUUM INTO ?", [copy.path().to_string_lossy()])?;
-    upgrade(&Connection::open(copy.path())?, found)?;
-    // Its one connection outlasts the file's name.
-    let pool = SqlitePoolOptions::new().max_connections(1).idle_timeout(None).max_lifetime(None);
-    Ok(Pool::Sqlite(pool.connect_with(options(copy.path())).await?))
-}
-
-/// They open the file for writing, because a read-only connection would want a shared WAL index.
+/// For the process that owns the file. They open it for writing, because a read-only connection would want a shared WAL index.
 pub(crate) fn readers(path: &Path) -> Pool {
     let pool = SqlitePoolOptions::new().max_connections(3).test_before_acquire(false);
     Pool::Sqlite(pool.connect_lazy_with(options(path).pragma("query_only", "on")))
-}
-
-pub(crate) async fn visit(path: &Path) -> Result<Pool, Error> {
-    path.metadata().map_err(at(path))?;
-    Owner::check_absent(&owner_path(path), path)?;
-    check_header(path)?;
-    let pool = readers(path);
-    let found = pool.run("PRAGMA user_version", &[]).await?[0].get("user_version")?;
-    check_format(path, found)?;
-    if found < KNOWN {
-        return Err(Error::Older { place: path.display().to_string(), found });
-    }
-    Ok(pool)
 }

@@ -34,7 +34,7 @@ impl SqliteThread {
     pub fn start(connection: Connection, owner: Owner) -> Self {
         let (jobs, queue) = mpsc::channel();
         let thread = thread::spawn(move || {
-            serve(connection, queue);
+            serve(connection, queue, &owner);
             // Not before the file is closed.
             drop(owner);
         });
@@ -54,9 +54,10 @@ impl SqliteThread {
     }
 }
 
-fn serve(connection: Connection, queue: mpsc::Receiver<Job>) {
+fn serve(connection: Connection, queue: mpsc::Receiver<Job>, owner: &Owner) {
     let mut prepared = HashMap::new();
     for (steps, done) in queue {
+        owner.exit_if_lost();
         let outcome = write(&connection, &mut prepared, &steps);
         if !connection.is_autocommit() {
             // If this fails too, so does the next BEGIN, and it is tried again.
@@ -64,6 +65,7 @@ fn serve(connection: Connection, queue: mpsc::Receiver<Job>) {
         }
         let _ = done.send(outcome);
     }
+    owner.exit_if_lost();
 }
 
 fn write<'c>(

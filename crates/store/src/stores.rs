@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use crate::{Blobs, Bucket, Error, Outputs};
+use crate::{BlobNames, Blobs, Bucket, Error, Outputs};
 
 #[derive(Clone)]
 pub struct Stores {
@@ -16,8 +16,9 @@ pub struct Stores {
 }
 
 impl Stores {
-    pub fn blobs(&self) -> Result<Blobs, Error> {
-        Ok(Blobs::open(&self.blob_dir)?.backed_by(self.bucket.clone()))
+    pub fn blobs(&self, names: BlobNames) -> Result<Blobs, Error> {
+        Blobs::create_dir(&self.blob_dir)?;
+        Ok(Blobs::new(&self.blob_dir, names, self.bucket.clone()))
     }
 
     pub fn outputs(&self) -> Outputs {

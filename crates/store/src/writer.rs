@@ -6,7 +6,12 @@ use tokio::time::timeout;
 use umbel_run_state::Snapshot;
 
 use crate::{
-    Batch, Database, Error, History, Lease, postgres, sqlite, sqlite_thread::SqliteThread,
+    Batch, Database, Error, History, Lease,
+    batch::{Step, Write},
+    postgres,
+    sql::int,
+    sqlite,
+    sqlite_thread::SqliteThread,
 };
 
 /// Past this, a Postgres server counts as gone.
@@ -58,10 +63,21 @@ impl Writer {
 
     /// After an error the outcome is unknown, and [`Self::recover`] must succeed before the next.
     pub async fn commit(&mut self, batch: &Batch) -> Result<(), Error> {
+        self.write(batch.steps()).await
+    }
+
+    /// Makes the data say whether its callers need accounts, wherever it goes from here.
+    pub async fn record_accounts(&mut self, has_accounts: bool) -> Result<(), Error> {
+        let write = Write::Own("UPDATE access SET accounts = $1");
+        let rows = vec![vec![("accounts", int(has_accounts))]];
+        self.write(vec![Step { table: "access", write, rows }]).await
+    }
+
+    async fn write(&mut self, steps: Vec<Step>) -> Result<(), Error> {
         match &mut self.backend {
-            Backend::Sqlite(thread) => thread.commit(batch.steps()).await,
+            Backend::Sqlite(thread) => thread.commit(steps).await,
             Backend::Postgres(connection, tenure) => {
-                let commit = connection.commit(tenure, batch.steps());
+                let commit = connection.commit(tenure, steps);
                 while_valid(&self.lease, in_time(commit)).await
             }
         }

@@ -178,6 +178,7 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
             grant,
             created_at: NOW,
             expires_at: None,
+            parent: Some(TokenHash([3; 32])),
         };
         state.add_credential(record, NOW);
     }
@@ -233,7 +234,8 @@ async fn campaigns_and_federations_read_back_as_they_were_written(database: &Dat
         configs: vec![run.config, Config::new()],
         placement: toml::from_str(placement).unwrap(),
         execution: toml::from_str("app-env = 'gpu'\nsimulation.num-supernodes = 7").unwrap(),
-        policy: toml::from_str("run-timeout = 'off'\nchdir = true").unwrap(),
+        policy: toml::from_str("run-timeout = 'off'\nchdir = true\nshared = ['../a']").unwrap(),
+        confined: true,
     };
     state.plan_campaign(id, plan, ChangedApp::Refuse, NOW).unwrap();
     commit(&mut writer, &mut state).await;

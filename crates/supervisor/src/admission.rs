@@ -3,7 +3,7 @@
 //! The first caller must hold its socket in a process below the supervisor. From then on, callers
 //! must prove the throwaway key that the first one signed with.
 
-use std::{collections::HashSet, fs, net::SocketAddr, path::PathBuf, sync::OnceLock};
+use std::{net::SocketAddr, sync::OnceLock};
 
 use http::HeaderMap;
 use umbel_process::Socket;
@@ -53,12 +53,6 @@ fn proven_key(headers: &HeaderMap) -> Result<Digest, SignatureError> {
 }
 
 fn is_descendant(peer: SocketAddr, relay_port: u16) -> bool {
-    let held: HashSet<_> = umbel_process::descendants()
-        .into_iter()
-        .flat_map(|process| fs::read_dir(format!("/proc/{}/fd", process.pid)))
-        .flatten()
-        .filter_map(|entry| fs::read_link(entry.ok()?.path()).ok())
-        .collect();
-    let link = |socket: Socket| PathBuf::from(format!("socket:[{}]", socket.inode));
-    Socket::of_peer(peer, relay_port).is_some_and(|socket| held.contains(&link(socket)))
+    Socket::of_peer(peer, relay_port)
+        .is_some_and(|socket| socket.is_held_by(&umbel_process::descendants()))
 }

@@ -17,7 +17,7 @@ use prost::Message;
 use tower::BoxError;
 use umbel_wire::{Audience, Fault};
 
-use crate::Protocol;
+use crate::{Expulsion, Protocol};
 
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
 
@@ -70,6 +70,14 @@ impl Reply {
         Self(Shape::Stream(messages.map_ok(|message| prefixed(&message)).boxed()))
     }
 
+    /// Breaks a stream off when its caller is expelled.
+    pub(crate) fn until(self, expulsion: Expulsion) -> Self {
+        match self.0 {
+            Shape::Stream(messages) => Self(Shape::Stream(until(messages, expulsion).boxed())),
+            single => Self(single),
+        }
+    }
+
     pub fn into_response(self, protocol: Protocol, audience: Audience) -> Response<Body> {
         match (protocol, self.0) {
             (Protocol::Grpc, Shape::Whole(framed)) => grpc(stream::iter([Ok(framed)]), audience),
@@ -90,6 +98,21 @@ impl Reply {
             }
         }
     }
+}
+
+/// The pieces that come before the expulsion, and then its refusal.
+pub fn until(
+    pieces: impl Stream<Item = Result<Bytes, Fault>> + Send + 'static,
+    expulsion: Expulsion,
+) -> impl Stream<Item = Result<Bytes, Fault>> + Send {
+    stream::unfold(Some((pieces.boxed(), expulsion)), |open| async {
+        let (mut pieces, mut expulsion) = open?;
+        tokio::select! {
+            biased;
+            fault = &mut expulsion => Some((Err(fault), None)),
+            piece = pieces.next() => Some((piece?, Some((pieces, expulsion)))),
+        }
+    })
 }
 
 pub fn full(bytes: impl Into<Bytes>) -> Body {

@@ -30,7 +30,15 @@ pub trait Api: Send + Sync + 'static {
     const AUDIENCE: Audience;
 
     fn admit(&self, call: &Call) -> Result<Self::Caller, Fault>;
+
+    /// For a caller whose right to be here can end while its call is open.
+    fn expulsion(&self, _: &Self::Caller) -> Option<Expulsion> {
+        None
+    }
 }
+
+/// Completes when a call must end, with the refusal that ends it.
+pub type Expulsion = BoxFuture<'static, Fault>;
 
 /// A call's name and the size limit of its request.
 #[derive(Clone, Copy)]
@@ -134,8 +142,18 @@ impl<A: Api> Routes<A> {
                             return Err(fault);
                         }
                     };
-                    let incoming = Incoming::open(protocol, connection, body).await?;
-                    handler(api, caller, incoming).await
+                    let expulsion = api.expulsion(&caller);
+                    let reply = async {
+                        let incoming = Incoming::open(protocol, connection, body).await?;
+                        handler(api, caller, incoming).await
+                    };
+                    let Some(mut expulsion) = expulsion else { return reply.await };
+                    tokio::select! {
+                        // A call that revokes its own token still gets its answer.
+                        biased;
+                        reply = reply => Ok(reply?.until(expulsion)),
+                        fault = &mut expulsion => Err(fault),
+                    }
                 };
                 let answer = answer.await;
                 let timer =

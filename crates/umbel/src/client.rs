@@ -100,9 +100,12 @@ pub fn root_cause(mut error: &dyn Error) -> String {
 }
 
 impl Target {
-    /// The server of another state directory.
+    /// The server that `--local` or `--slurm` starts in `dir`. A token or a database that was
+    /// given is meant for another.
     pub fn at(&self, dir: PathBuf) -> Self {
-        Self { dir, ..self.clone() }
+        let token_file = Some(Secrets(&dir).admin_token());
+        let database = self.database.clone().filter(|_| database_of(&dir).is_none());
+        Self { dir, token_file, database, ..self.clone() }
     }
 
     /// The admin token of a state directory goes only to that directory's server.
@@ -211,6 +214,7 @@ impl Target {
             instance: String::new(),
             app_envs: Vec::new(),
             assumed_release: None,
+            cannot_confine: None,
             sign_in: None,
         };
         let router = control.router();
@@ -237,7 +241,6 @@ impl Target {
 }
 
 impl Client {
-    /// Lets go of the database, which a server may be waiting for.
     pub async fn close(self) {
         if let Some(coordinator) = self.stored {
             coordinator.history().close().await;

@@ -100,24 +100,33 @@ pub fn run(Args { hosts, dir }: Args) -> anyhow::Result<Status> {
     let dir = path::absolute(dir)?;
     let secrets = Secrets(&dir);
     secrets.ensure_tokens()?;
-    fs::write(secrets.accounts_marker(), "While this file is here, the server has accounts.\n")?;
+    secrets.require_accounts()?;
 
     let (ca, token) = (secrets.tls("ca.pem"), secrets.admin_token());
-    let (quoted_ca, ca, token, dir) =
-        (toml::Value::from(&*ca.to_string_lossy()), ca.display(), token.display(), dir.display());
+    let (quoted_ca, ca, token) =
+        (toml::Value::from(&*ca.to_string_lossy()), ca.display(), token.display());
+    let (dir, address) = (dir.to_string_lossy(), format!("{first}:8000"));
+    let (dir, server) = (shlex::try_quote(&dir)?, shlex::try_quote(&address)?);
     writeln!(
         io::stdout(),
-        r#"Start the server; with --enable-supernode-auth it admits only registered nodes:
+        r#"Start the server. It admits only nodes that have a join token or a registered key:
   umbel serve --dir {dir} --host 0.0.0.0
 
-Copy {ca} to each node, and start it:
-  umbel node --server {first}:8000 --root-certificates ca.pem -- flower-supernode
-or, without supervision:
-  flower-supernode --superlink {first}:8000 --root-certificates ca.pem
+While it runs, make a join token:
+  (umask 077; umbel token create nodes --join --dir {dir} > join.token)
+
+Copy join.token and {ca} to each node, and start it:
+  umbel node --server {server} --root-certificates ca.pem --join-token-file join.token -- flower-supernode
+
+A node without supervision needs ca.pem and a key. Make the key, register it here, and start the node:
+  ssh-keygen -t ecdsa -b 384 -N '' -f node.key
+  umbel nodes add node.key.pub --dir {dir}
+  flower-supernode --superlink {server} --root-certificates ca.pem --auth-supernode-private-key node.key
+(before flwr 1.23, also --auth-supernode-public-key node.key.pub)
 
 For the flwr command, add this to ~/.flwr/config.toml and run `flwr login umbel`:
   [superlink.umbel]
-  address = "{first}:8000"
+  address = "{address}"
   root-certificates = {quoted_ca}
 (flwr 1.22: the same under [tool.flwr.federations.umbel] in pyproject.toml, with enable-user-auth = true)
 

@@ -6,6 +6,7 @@ mod commands;
 mod doctor;
 mod durations;
 mod exit;
+mod hosted_dirs;
 mod init;
 mod labels;
 mod link;
@@ -96,6 +97,14 @@ enum Command {
         dir: PathBuf,
         run: RunId,
         orphan_millis: u64,
+        log_limit: u64,
+        #[arg(last = true)]
+        command: Vec<OsString>,
+    },
+    #[command(hide = true)]
+    Confine {
+        dir: PathBuf,
+        run: RunId,
         #[arg(last = true)]
         command: Vec<OsString>,
     },
@@ -147,11 +156,15 @@ impl Command {
                 logging::start(true, None, args.log_format)?;
                 node::run(args).await
             }
-            Self::Shim { dir, run, orphan_millis, command } => {
+            Self::Confine { dir, run, command } => {
+                Err(umbel_launcher::confine::exec(&dir, run, &command).into())
+            }
+            Self::Shim { dir, run, orphan_millis, log_limit, command } => {
                 umbel_launcher::shim::run(
                     &dir,
                     run,
                     Duration::from_millis(orphan_millis),
+                    log_limit,
                     &command,
                 )
                 .await?;

@@ -22,6 +22,13 @@ pub fn is_needed() -> bool {
     std::process::id() == 1
 }
 
+/// Whether this is the one child of a container's first process, so that all ends when it does.
+pub fn ends_container() -> bool {
+    let first = std::fs::read_to_string("/proc/1/comm").unwrap_or_default();
+    let names = ["umbel", "docker-init", "tini", "dumb-init", "catatonit", "podman-init"];
+    std::os::unix::process::parent_id() == 1 && names.contains(&first.trim_end())
+}
+
 /// Runs this command line again as a child, and ends as that does.
 #[tokio::main(flavor = "current_thread")]
 pub async fn run() -> anyhow::Result<ExitCode> {

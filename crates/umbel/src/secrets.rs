@@ -32,6 +32,13 @@ impl Secrets<'_> {
         self.0.join("accounts")
     }
 
+    pub fn require_accounts(&self) -> anyhow::Result<()> {
+        write_private(
+            &self.accounts_marker(),
+            "While this file is here, the server has accounts.\n",
+        )
+    }
+
     /// Creates the admin token and the SuperExec secret, unless they exist.
     pub fn ensure_tokens(&self) -> anyhow::Result<()> {
         for path in
@@ -47,7 +54,7 @@ impl Secrets<'_> {
 pub struct DatabasePassword {
     /// A file with the password for a postgres:// URL
     #[arg(long, global = true, env = "UMBEL_DATABASE_PASSWORD_FILE", value_name = "FILE")]
-    database_password_file: Option<PathBuf>,
+    pub database_password_file: Option<PathBuf>,
 }
 
 impl DatabasePassword {

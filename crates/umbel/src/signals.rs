@@ -4,13 +4,15 @@ use std::io;
 
 use tokio::signal::unix::{SignalKind, signal};
 
+pub const TERMINATE: &str = "SIGTERM";
+
 /// Catches them from now on. The future gives the name of the first.
 pub fn termination() -> io::Result<impl Future<Output = &'static str>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
         tokio::select! {
-            _ = terminate.recv() => "SIGTERM",
+            _ = terminate.recv() => TERMINATE,
             _ = interrupt.recv() => "SIGINT",
         }
     })

@@ -9,18 +9,20 @@ use std::{
 };
 
 use anyhow::{Context, bail};
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches};
 use tokio::{
     process::{Child, Command},
     time::{Instant, sleep, timeout_at},
 };
+use umbel_coordinator::Token;
 use umbel_launcher::{find_on_path, output_tail};
 use umbel_process::{Exit, Process, Signal};
-use umbel_run_state::{Actor, State};
+use umbel_run_state::{Actor, CredentialRecord, Grant, State};
 
 use crate::{
     exit::Status,
     logging,
+    secrets::write_private,
     serve::{Flags, Server, storage},
 };
 
@@ -28,8 +30,15 @@ const START_TIMEOUT: Duration = Duration::from_mins(5);
 const END_TIMEOUT: Duration = Duration::from_secs(10);
 const REVIVE_AFTER: Duration = Duration::from_secs(10);
 
-/// Accounts keep the host's other users from submitting code. The nodes use this environment as
-/// it is, so the ServerApp does too.
+const JOIN_TOKEN: &str = "join.token";
+const JOIN_TOKEN_NAME: &str = "the nodes of a job";
+/// Where these flags are set through variables, they are meant for a standing server. With its
+/// database, this server would take over that one's queue.
+const NOT_FROM_VARIABLES: [&str; 4] =
+    ["database", "admin_token_file", "health_server_address", "retention"];
+
+/// Accounts keep the host's other users from submitting code and from joining as nodes. The nodes
+/// use this environment as it is, so the ServerApp does too.
 const SERVE: &str =
     "serve --auth --port 0 --disable-runtime-dependency-installation --orphan-timeout 5s --dir";
 
@@ -49,7 +58,9 @@ pub struct Site {
 
 /// The arguments of `umbel node` for a member, up to those of its SuperNode.
 pub fn node_words(dir: &Path, name: &str) -> Vec<OsString> {
-    vec!["node".into(), "--name".into(), name.into(), "--dir".into(), dir.into()]
+    let token = ["--join-token-file".into(), dir.join(JOIN_TOKEN).into()];
+    [&["node".into(), "--name".into(), name.into(), "--dir".into(), dir.into()][..], &token]
+        .concat()
 }
 
 /// Starts a SuperNode for one partition of the data. `config` is more node config.
@@ -81,22 +92,56 @@ impl Site {
     /// `extra` are flags of `umbel serve`.
     pub async fn start(dir: &Path, extra: &[OsString]) -> anyhow::Result<Self> {
         let words = SERVE.split(' ').map(OsStr::new).chain([dir.as_os_str()]);
-        let flags = Flags::try_parse_from(words.chain(extra.iter().map(OsString::as_os_str)));
-        let flags = flags.map_err(|error| {
+        let mut command = NOT_FROM_VARIABLES
+            .into_iter()
+            .fold(Flags::command(), |command, flag| command.mut_arg(flag, |flag| flag.env(None)));
+        let flags = (command
+            .try_get_matches_from_mut(words.chain(extra.iter().map(OsString::as_os_str))))
+        .and_then(|matches| Flags::from_arg_matches(&matches));
+        let mut flags = flags.map_err(|error| {
             let text = error.to_string();
             let first = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
             Status::Usage.because(format!("a flag for the server: {first}"))
         })?;
+        flags.is_hosted = true;
         storage::create_dir(dir)?;
         logging::start(false, Some(&dir.join("server.log")), flags.log_format)?;
         let server = Server::start(&flags).await?;
-        Ok(Self { server, dir: std::path::absolute(dir)?, members: Vec::new() })
+        let site = Self { server, dir: std::path::absolute(dir)?, members: Vec::new() };
+        site.renew_join_token().await.map(|()| site)
+    }
+
+    /// The nodes and the join token of an earlier job count for nothing in this one.
+    async fn renew_join_token(&self) -> anyhow::Result<()> {
+        let token = umbel_auth::new_token();
+        write_private(&self.dir.join(JOIN_TOKEN), &token.0)?;
+        let renewed = self.server.coordinator.transact(|state, now| {
+            for id in state.nodes().map(|node| node.record.id).collect::<Vec<_>>() {
+                state.unregister(id, "its job has ended", Actor::Server, now);
+            }
+            let old = state.credentials(now).filter(|token| token.name == JOIN_TOKEN_NAME);
+            for id in old.map(CredentialRecord::id).collect::<Vec<_>>() {
+                state.revoke_credential(&id, now)?;
+            }
+            let record = CredentialRecord {
+                hash: Token::hash(token.0.as_bytes()),
+                name: JOIN_TOKEN_NAME.to_owned(),
+                grant: Grant::Join { labels: Default::default(), uses_left: None },
+                created_at: now,
+                expires_at: None,
+                parent: None,
+            };
+            state.add_credential(record, now);
+            Ok(())
+        });
+        Ok(renewed.await?)
     }
 
     pub fn add(&mut self, name: String, mut command: Command) -> anyhow::Result<()> {
         let log = self.dir.join(format!("{name}.log"));
         let output = File::options().create(true).append(true).open(&log)?;
         command.process_group(0).stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
+        self.server.withheld.iter().for_each(|name| _ = command.env_remove(name));
         let program = command.as_std().get_program().to_string_lossy().into_owned();
         let process = command.spawn().with_context(|| format!("cannot start {program}"))?;
         self.members.push(Member { name, command, process, log });

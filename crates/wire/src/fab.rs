@@ -2,10 +2,14 @@
 
 use std::{
     collections::BTreeSet,
-    io::{Cursor, Read},
+    fs::{self, File},
+    io::{self, Cursor, Read},
+    path::Path,
 };
 
 use serde::Deserialize;
+
+use crate::nesting::{self, TooDeep};
 
 /// Flower's own limit, which its CLI applies when it builds.
 pub const MAX_FAB_BYTES: usize = 10 << 20;
@@ -47,6 +51,8 @@ pub enum FabError {
     Unreadable(std::io::Error),
     #[error("pyproject.toml in the FAB is larger than {MAX_PYPROJECT_BYTES} bytes")]
     LargePyproject,
+    #[error("in pyproject.toml in the FAB, {0}")]
+    TooDeep(#[from] TooDeep),
     #[error("pyproject.toml in the FAB does not describe a Flower ServerApp: {0}")]
     Invalid(#[from] toml::de::Error),
     #[error("run config key `{key}` is not in the app's [tool.flwr.app.config], which has {known}")]
@@ -104,20 +110,26 @@ struct Components {
     _server_app: String,
 }
 
+/// Packed and unpacked.
+pub fn check_size(fab: &[u8]) -> Result<(), FabError> {
+    if fab.len() > MAX_FAB_BYTES {
+        return Err(FabError::TooLarge(fab.len()));
+    }
+    let mut zip = zip::ZipArchive::new(Cursor::new(fab)).map_err(FabError::NotZip)?;
+    let files = zip.len();
+    let sizes = (0..files).map(|index| zip.by_index_raw(index).map(|file| u128::from(file.size())));
+    if files > MAX_FILES
+        || sizes.sum::<Result<u128, _>>().map_err(FabError::NotZip)? > MAX_UNPACKED_BYTES
+    {
+        return Err(FabError::TooLargeUnpacked);
+    }
+    Ok(())
+}
+
 impl Manifest {
     pub fn read(fab: &[u8]) -> Result<Self, FabError> {
-        if fab.len() > MAX_FAB_BYTES {
-            return Err(FabError::TooLarge(fab.len()));
-        }
+        check_size(fab)?;
         let mut zip = zip::ZipArchive::new(Cursor::new(fab)).map_err(FabError::NotZip)?;
-        let files = zip.len();
-        let sizes =
-            (0..files).map(|index| zip.by_index_raw(index).map(|file| u128::from(file.size())));
-        if files > MAX_FILES
-            || sizes.sum::<Result<u128, _>>().map_err(FabError::NotZip)? > MAX_UNPACKED_BYTES
-        {
-            return Err(FabError::TooLargeUnpacked);
-        }
         let file = zip.by_name("pyproject.toml").map_err(|e| FabError::Unreadable(e.into()))?;
         let mut text = String::new();
         file.take(MAX_PYPROJECT_BYTES + 1)
@@ -126,6 +138,7 @@ impl Manifest {
         if text.len() as u64 > MAX_PYPROJECT_BYTES {
             return Err(FabError::LargePyproject);
         }
+        nesting::check(&text)?;
         let Pyproject { project, tool } = toml::from_str(&text)?;
         let app = tool.flwr.app;
         let config = flatten(app.config);
@@ -151,8 +164,29 @@ impl Manifest {
     }
 }
 
-/// The files that are in one FAB only, or whose size or checksum differs.
-pub fn changed_files(old: &[u8], new: &[u8]) -> Result<Vec<String>, FabError> {
+pub fn file_names(fab: &[u8]) -> Result<Vec<String>, FabError> {
+    let zip = zip::ZipArchive::new(Cursor::new(fab)).map_err(FabError::NotZip)?;
+    Ok(zip.file_names().map(str::to_owned).collect())
+}
+
+/// Writes the app's files below `folder`, as flwr does when it installs the app.
+pub fn unpack(fab: &[u8], folder: &Path) -> io::Result<()> {
+    let mut zip = zip::ZipArchive::new(Cursor::new(fab))?;
+    for index in 0..zip.len() {
+        let file = zip.by_index(index)?;
+        let name = file.enclosed_name().ok_or(io::ErrorKind::InvalidFilename)?;
+        if file.is_file() && !name.starts_with(".info") {
+            let (path, size) = (folder.join(name), file.size());
+            fs::create_dir_all(path.with_file_name(""))?;
+            io::copy(&mut file.take(size), &mut File::create(path)?)?;
+        }
+    }
+    Ok(())
+}
+
+/// The files that are in one FAB only, or whose size or checksum differs. `by_runs` names
+/// files that do not count if only the new FAB has them.
+pub fn changed_files(old: &[u8], new: &[u8], by_runs: &[String]) -> Result<Vec<String>, FabError> {
     let files = |fab| {
         let mut zip = zip::ZipArchive::new(Cursor::new(fab))?;
         let entries = (0..zip.len()).map(|index| {
@@ -161,7 +195,10 @@ pub fn changed_files(old: &[u8], new: &[u8]) -> Result<Vec<String>, FabError> {
         entries.collect::<Result<BTreeSet<_>, _>>()
     };
     let (old, new) = (files(old).map_err(FabError::NotZip)?, files(new).map_err(FabError::NotZip)?);
-    let mut names: Vec<_> = old.symmetric_difference(&new).map(|file| file.0.clone()).collect();
+    let by_runs: BTreeSet<_> = by_runs.iter().collect();
+    let differing = old.symmetric_difference(&new);
+    let counted = differing.filter(|file| old.contains(*file) || !by_runs.contains(&file.0));
+    let mut names: Vec<_> = counted.map(|file| file.0.clone()).collect();
     names.dedup();
     // Flower's own list of the other files.
     names.retain(|name| !name.starts_with(".info/"));

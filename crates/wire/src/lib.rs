@@ -3,9 +3,12 @@
 
 pub mod fab;
 pub mod fault;
+pub mod nesting;
 pub mod object;
 pub mod release;
+pub mod repack;
 pub mod signature;
+pub mod state_files;
 pub mod time;
 
 pub use fault::{Audience, Fault, FaultKind};

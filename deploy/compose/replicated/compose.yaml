@@ -26,7 +26,6 @@ x-replica: &replica
     - --auth
     - --admin-token-file=/run/secrets/admin.token
     - --superexec-auth-secret-file=/run/secrets/superexec.secret
-    - --enable-supernode-auth
     - --database=postgres://umbel@postgres/umbel
     - --database-password-file=/run/secrets/postgres.password
     - --blob-store=s3://umbel/blobs

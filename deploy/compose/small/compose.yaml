@@ -20,7 +20,7 @@ services:
 
   umbel:
     <<: *umbel
-    command: [--port, "8000", --enable-supernode-auth]
+    command: [--port, "8000"]
     ports: ["${UMBEL_PORT:-8000}:8000"]
     depends_on:
       init: {condition: service_completed_successfully}

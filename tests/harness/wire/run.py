@@ -11,10 +11,10 @@ from harness.wire.transport import Wire
 class WireRun:
     """A server with one running run, whose ServerApp and one node the test plays."""
 
-    def __init__(self, sandbox, release, *flags):
+    def __init__(self, sandbox, release, *flags, **options):
         self._sandbox = sandbox
         self._release = release
-        self.server = Server(sandbox, None, "--isolation", "process", *flags).start()
+        self.server = Server(sandbox, None, "--isolation", "process", *flags, **options).start()
         self.umbel = Umbel(sandbox, self.server.dir)
         self.node = WireNode(self.connect()).join()
         self.control = WireControl(self.connect())

@@ -59,8 +59,9 @@ pub async fn log(coordinator: &Coordinator, query: Query) -> Result<Value, Fault
 pub async fn outputs(coordinator: &Coordinator, caller: &Caller, id: &str) -> Result<Value, Fault> {
     let run = coordinator.run(run_id(id)?).await?.record;
     let files = coordinator.outputs()?.list(run.id).await.map_err(files_fault)?.files;
-    let link =
-        caller.may_pull(run.owner.as_deref()).then(|| links::path(run.id, coordinator.now()));
+    let link = caller.may_pull(run.owner.as_deref()).then(|| {
+        links::path(links::Ticket { run: run.id, token: caller.token() }, coordinator.now())
+    });
     let shown: Vec<_> =
         files.iter().take(FILES_SHOWN).map(|(name, size)| (name.to_string_lossy(), size)).collect();
     Ok(json!({ "files": shown, "total": files.len(), "link": link }))

@@ -14,6 +14,7 @@ fn config(pairs: &[(&str, i64)]) -> Config {
 
 fn plan(seeds: &[i64], policy: Policy) -> Plan {
     Plan {
+        confined: false,
         name: "mia".into(),
         app: new_run(RunId(2)).app,
         defaults: config(&[("seed", 0), ("epochs", 1)]),

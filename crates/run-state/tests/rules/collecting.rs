@@ -101,3 +101,38 @@ fn an_error_reply_is_downloaded_and_confirmed_like_any_other() {
     s.act(|state, now| state.confirm_reply(run, id, now)).unwrap();
     assert_eq!((s.snapshot().messages, s.snapshot().notices), (vec![], vec![]));
 }
+
+/// A reply that has been there from the start, a minute before its TTL.
+fn nearly_expired() -> (Story, RunId, MessageId) {
+    let (mut s, run, node) = one_node();
+    let message = s.give(run, node);
+    s.reply_to(run, node, message);
+    s.pass(TTL.as_secs() - 60);
+    assert!(s.object_bytes() > 0);
+    (s, run, message)
+}
+
+#[test]
+fn a_reply_that_nobody_collects_is_freed_at_its_ttl_and_is_a_loss_only_if_asked_for() {
+    let (mut s, run, message) = nearly_expired();
+    s.pass(61);
+    assert_eq!((s.object_bytes(), s.short(run)), (0, None));
+    s.restart_after(secs(1));
+    assert_says(
+        &s.error(run, message),
+        "the reply of node gpu-03 was not collected within the TTL",
+    );
+    assert!(s.short(run).is_some());
+}
+
+#[test]
+fn a_reply_outlasts_its_ttl_while_it_may_be_on_its_way_to_the_app() {
+    let (mut s, run, message) = nearly_expired();
+    assert!(matches!(s.answer(run, message), Some(Answer::Reply(_))));
+    s.pass(600);
+    s.restart_after(secs(1));
+    s.pass(600);
+    assert!(s.object_bytes() > 0);
+    s.pass(1300);
+    assert_eq!(s.object_bytes(), 0);
+}

@@ -179,6 +179,12 @@ impl Story {
         run
     }
 
+    /// A launched ServerApp reports success, and the launcher stores its results.
+    pub fn complete(&mut self, run: RunId) {
+        self.state.report(run, Outcome::Completed, String::new(), self.now);
+        self.state.conclude(run, Outcome::Completed, String::new(), self.now);
+    }
+
     pub fn shown(&mut self, run: RunId) -> Vec<NodeId> {
         self.state.list_nodes(run, self.now).unwrap()
     }

@@ -60,7 +60,7 @@ fn losing_a_node_marks_the_run_as_short_to_its_end() {
     s.kill(node);
     s.pass(16);
     assert_eq!(s.shown(run), []);
-    s.act(|state, now| state.report(run, Outcome::Completed, String::new(), now));
+    s.complete(run);
     assert_says(&s.log(run), "run completed, but short: node gpu-03 is offline");
 }
 
@@ -125,7 +125,7 @@ fn a_recycling_node_is_restarted_only_when_no_run_keeps_state_on_it() {
         run
     }) {
         assert_eq!(s.restart_order(node), None);
-        s.act(|state, now| state.report(run, Outcome::Completed, String::new(), now));
+        s.complete(run);
     }
     assert_eq!(s.restart_order(node).as_deref(), Some("recycling between runs"));
     let next = s.pending_run();

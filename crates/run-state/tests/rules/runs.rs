@@ -127,9 +127,36 @@ fn a_finished_run_takes_its_last_lines_and_leaves_nothing_behind() {
     s.give(run, node);
     s.send_to(run, node);
     s.act(|state, now| state.stop(run, now)).unwrap();
-    s.act(|state, now| state.append_log(run, "goodbye\n".into(), now));
+    s.act(|state, now| state.append_output(run, 0..8, "goodbye\n".into(), now));
     assert_says(&s.log(run), "goodbye");
     s.pass(31);
     assert_eq!(s.pull(node), None);
     assert_eq!(Snapshot { nodes: vec![], ..s.snapshot() }, Snapshot::default());
+}
+
+#[test]
+fn a_launched_run_is_running_until_its_results_are_stored_and_its_success_stands() {
+    let (mut s, run, _) = one_node();
+    s.act(|state, now| state.report(run, Outcome::Completed, String::new(), now));
+    s.running.clear();
+    s.restart_after(secs(5));
+    s.pass(600);
+    assert_says(&s.waits_for(run), "its log and outputs to be stored");
+    s.act(|state, now| state.blame(run, Blame::Interruption, "the job ended".into(), now));
+    let record = s.run(run).unwrap();
+    assert_eq!((record.outcome(), record.blame), (Some(Outcome::Completed), None));
+}
+
+#[test]
+fn output_is_logged_once_and_up_to_the_limit() {
+    let limits = Limits { log_bytes: 7, ..Settings::default().limits };
+    let mut s = Story::with(Settings { limits, ..Settings::default() });
+    let run = s.running_run();
+    for (bytes, text) in [(0..4, "one\n"), (0..4, "one\n"), (4..9, "twé\n"), (9..15, "three\n")] {
+        s.act(|state, now| state.append_log(run, text.into(), now));
+        s.act(|state, now| state.append_output(run, bytes, text.into(), now));
+    }
+    let log = s.log(run);
+    assert!(log.starts_with("one\ntw\numbel: the log has reached its limit of 7 bytes"), "{log}");
+    assert_eq!((log.lines().count(), s.output_wanted_from(run)), (3, None));
 }

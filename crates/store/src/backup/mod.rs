@@ -38,6 +38,9 @@ pub struct Manifest {
     pub version: String,
     /// RFC 3339.
     pub created_at: String,
+    /// The state directory called for accounts, whether or not the tables say so too.
+    #[serde(default)]
+    has_accounts: bool,
     /// The columns of each table, in the order of its rows' values.
     tables: BTreeMap<String, Vec<String>>,
 }

@@ -18,16 +18,20 @@ use super::{
     tables::{Row, Schema, Tables},
 };
 use crate::{
-    Blobs, Database, Error, Outputs, Stores, Writer,
+    BlobNames, Blobs, Database, Error, Outputs, Stores, Writer,
     archive::{extract, name_of},
     bucket_blobs,
     error::at,
     outputs, postgres, sqlite,
 };
 
+/// The first format that records whether there are accounts.
+const ACCESS_FORMAT: i64 = 5;
+
 impl Backup {
-    /// Blocks now and then, so it is for a command and not for a server.
-    pub async fn restore(&self, database: &Database, stores: &Stores) -> Result<(), Error> {
+    /// Returns whether the state has accounts. Blocks now and then, so it is for a command and not
+    /// for a server.
+    pub async fn restore(&self, database: &Database, stores: &Stores) -> Result<bool, Error> {
         let (found, known) = (self.manifest.format, sqlite::MIGRATIONS.len() as i64);
         if found > known {
             return Err(Error::Newer { place: self.path.display().to_string(), found, known });
@@ -35,7 +39,7 @@ impl Backup {
         require_empty(stores).await?;
         let (mut tables, draft) = create(database, found.max(0) as usize).await?;
         let mut files = Files {
-            blobs: stores.blobs()?,
+            blobs: stores.blobs(BlobNames::anonymous())?,
             outputs: stores.outputs(),
             names: Vec::new(),
             runs: Vec::new(),
@@ -45,14 +49,22 @@ impl Backup {
             files.take_back(stores).await;
             return Err(error);
         }
+        // Earlier formats do not say whether there were accounts, but their rows name them.
+        let named = "SELECT id FROM runs WHERE owner IS NOT NULL \
+            UNION ALL SELECT id FROM events WHERE account IS NOT NULL LIMIT 1";
+        let had_accounts = self.manifest.has_accounts
+            || (found < ACCESS_FORMAT && !tables.all(named).await?.is_empty());
         tables.script("COMMIT").await?;
         tables.close().await?;
         if let (Some(draft), Database::Sqlite(path)) = (draft, database) {
             draft.persist_noclobber(path).map_err(|failure| at(path)(failure.error))?;
             File::open(folder_of(path)).and_then(|folder| folder.sync_all()).map_err(at(path))?;
         }
-        Writer::open(database).await?.close().await;
-        Ok(())
+        let mut writer = Writer::open(database).await?;
+        let has_accounts = had_accounts || writer.history().has_accounts().await?;
+        writer.record_accounts(has_accounts).await?;
+        writer.close().await;
+        Ok(has_accounts)
     }
 
     fn invalid(&self, cause: impl ToString) -> Error {

@@ -13,8 +13,8 @@ use crate::{
     sql::{Pool, unreadable},
 };
 
-/// These say who owns the database, which a copy must not inherit.
-const NOT_COPIED: [&str; 1] = ["umbel"];
+/// These say which database this is and who owns it, which a copy must not inherit.
+const NOT_COPIED: [&str; 2] = ["identity", "umbel"];
 /// SQLite takes 32,766 parameters, and Postgres twice that.
 const MOST_PARAMETERS: usize = 4000;
 

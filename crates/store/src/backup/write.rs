@@ -5,6 +5,7 @@ use std::{path::Path, time::SystemTime};
 use aws_lc_rs::digest::{Context, SHA256, SHA256_OUTPUT_LEN};
 use futures_util::TryStreamExt;
 use serde::Serialize;
+use tempfile::TempDir;
 use umbel_run_state::{RunId, Time};
 
 use super::{
@@ -12,11 +13,13 @@ use super::{
     tables::{Cell, Tables},
 };
 use crate::{
-    Blobs, Database, Error, History, Outputs, Pieces, Stores,
+    BlobNames, Blobs, Database, Error, History, Outputs, Pieces, Stores,
     archive::{Packer, Source, pack},
-    bucket_blobs, outputs, postgres,
+    bucket_blobs,
+    error::at,
+    outputs, postgres,
     sql::{Int, unreadable},
-    sqlite,
+    sqlite_copy::PrivateCopy,
 };
 
 /// An entry's size comes before it, so rows are gathered up to about this much.
@@ -24,9 +27,12 @@ const CHUNK_BYTES: usize = 1 << 20;
 
 /// What a backup is made of.
 pub struct Original {
-    pub history: History,
-    pub blobs: Blobs,
-    pub outputs: Outputs,
+    history: History,
+    blobs: Blobs,
+    outputs: Outputs,
+    has_accounts: bool,
+    /// What a reader has to keep while it reads: its copy of the database, and a bucket's cache.
+    _scratch: (Option<PrivateCopy>, Option<TempDir>),
 }
 
 fn json(value: &impl Serialize) -> Vec<u8> {
@@ -36,19 +42,32 @@ fn json(value: &impl Serialize) -> Vec<u8> {
 }
 
 impl Original {
-    /// State that no server is using. An older format is taken as it is, so that there can be a
-    /// backup from before the upgrade.
-    pub async fn visit(database: &Database, stores: &Stores) -> Result<Self, Error> {
-        let history = match (History::open(database).await, database) {
-            (Err(Error::Older { found: 1.., .. }), Database::Sqlite(path)) => {
-                History { pool: sqlite::readers(path) }
+    pub fn of_server(history: History, blobs: Blobs, outputs: Outputs) -> Self {
+        Self { history, blobs, outputs, has_accounts: false, _scratch: (None, None) }
+    }
+
+    /// State that no server is using, which is only read. An older format is taken as it is, so
+    /// that there can be a backup from before the upgrade.
+    pub async fn visit(
+        database: &Database,
+        stores: &Stores,
+        has_accounts: bool,
+    ) -> Result<Self, Error> {
+        let (pool, copy) = match database {
+            Database::Sqlite(path) => {
+                PrivateCopy::of(path).map(|copy| (copy.readers(), Some(copy)))?
             }
-            (Err(Error::Older { found: 1.., .. }), Database::Postgres(url)) => {
-                History { pool: postgres::readers(url)? }
-            }
-            (other, _) => other?,
+            Database::Postgres(url) => match postgres::visit(url).await {
+                Err(Error::Older { found: 1.., .. }) => (postgres::readers(url)?, None),
+                other => (other?, None),
+            },
         };
-        Ok(Self { history, blobs: stores.blobs()?, outputs: stores.outputs() })
+        let cache = stores.bucket.as_ref().map(|_| TempDir::new()).transpose();
+        let cache = cache.map_err(at(std::env::temp_dir()))?;
+        let blob_dir = cache.as_ref().map_or(&*stores.blob_dir, TempDir::path);
+        let blobs = Blobs::new(blob_dir, BlobNames::anonymous(), stores.bucket.clone());
+        let (history, outputs) = (History { pool }, stores.outputs());
+        Ok(Self { history, blobs, outputs, has_accounts, _scratch: (copy, cache) })
     }
 
     /// The archive. `turn` is held until it has been read or given up; it must keep other backups
@@ -89,6 +108,7 @@ impl Job {
             format: tables.freeze().await?,
             version: env!("CARGO_PKG_VERSION").to_owned(),
             created_at: self.now.utc().to_rfc3339(),
+            has_accounts: self.original.has_accounts,
             tables: tables.schema().await?,
         };
         self.add(MANIFEST, json(&manifest)).await?;

@@ -8,10 +8,8 @@ use std::{
 };
 
 use tokio::time::sleep;
-use umbel_coordinator::{Coordinator, Token};
-use umbel_run_state::{
-    Actor, CredentialRecord, Grant, Hosting, Placement, Simulation, State, Time,
-};
+use umbel_coordinator::Coordinator;
+use umbel_run_state::{Hosting, Placement, Simulation, State, Time};
 use umbel_wire::{
     Fault,
     umbel::{Campaign, SubmitCampaignRequest},
@@ -28,7 +26,6 @@ use crate::{
     commands::follow::Patience,
     exit::Status,
     init,
-    secrets::write_private,
     server_file::ServerFile,
     signals,
     site::{self, Site},
@@ -36,8 +33,6 @@ use crate::{
 
 /// An administrator may give the job more time.
 const ASK_TIME_EVERY: Duration = Duration::from_mins(5);
-const JOIN_TOKEN: &str = "join.token";
-const JOIN_TOKEN_NAME: &str = "the nodes of a job";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "A server and nodes for this campaign alone")]
@@ -136,7 +131,7 @@ impl HostFlags {
         let coordinator = site.server.coordinator.clone();
         let mut left_before = 0;
         let work = async {
-            change(&coordinator, begin_job).await?;
+            change(&coordinator, |state, _| state.host(Hosting::Gathering)).await?;
             let campaign = answer(target.connect().await?.api.submit_campaign(request).await)?;
             left_before = campaign.queued;
             if let Some(status) = outcome(&campaign) {
@@ -182,7 +177,7 @@ impl HostFlags {
                 if !target.insecure {
                     init::issue_certificate(&target.dir, advertised.into_iter().collect())?;
                 }
-                let words = ["--enable-supernode-auth", "--host", host];
+                let words = ["--host", host];
                 words
                     .into_iter()
                     .chain(target.insecure.then_some("--insecure"))
@@ -211,7 +206,7 @@ impl HostFlags {
         }
         let reach = match job {
             Job::Local(_) => Vec::new(),
-            Job::Slurm(allocation) => invite(&coordinator, &site.dir, allocation).await?,
+            Job::Slurm(allocation) => directions(&site.dir, allocation)?,
         };
         for (partition, name) in names.iter().enumerate() {
             let mut command = match job {
@@ -246,44 +241,13 @@ async fn change(
     changed.await
 }
 
-/// The nodes and the join token of an earlier job count for nothing in this one.
-fn begin_job(state: &mut State, now: Time) {
-    for id in state.nodes().map(|node| node.record.id).collect::<Vec<_>>() {
-        state.unregister(id, "its job has ended", Actor::Server, now);
-    }
-    let tokens = state.credentials(now).filter(|token| token.name == JOIN_TOKEN_NAME);
-    for id in tokens.map(CredentialRecord::id).collect::<Vec<_>>() {
-        let _ = state.revoke_credential(&id, now);
-    }
-    state.host(Hosting::Gathering);
-}
-
-/// The flags with which `umbel node` on another host finds the server and is let in.
-async fn invite(
-    coordinator: &Coordinator,
-    dir: &Path,
-    allocation: &Allocation,
-) -> anyhow::Result<Vec<OsString>> {
-    let (token, path) = (umbel_auth::new_token(), dir.join(JOIN_TOKEN));
-    write_private(&path, &token.0)?;
-    let added = change(coordinator, |state, now| {
-        let record = CredentialRecord {
-            hash: Token::hash(token.0.as_bytes()),
-            name: JOIN_TOKEN_NAME.to_owned(),
-            grant: Grant::Join { labels: Default::default(), uses_left: None },
-            created_at: now,
-            expires_at: None,
-        };
-        state.add_credential(record, now);
-    });
-    added.await?;
-
+/// The flags with which `umbel node` on another host finds the server.
+fn directions(dir: &Path, allocation: &Allocation) -> anyhow::Result<Vec<OsString>> {
     // Not through server.json, of which an NFS client may still have the last job's.
     let file = ServerFile::read(dir)?;
     let port = file.addresses.fleet.parse::<std::net::SocketAddr>()?.port();
     let address = allocation.server_address(&file.host, port);
-    let mut words: Vec<OsString> =
-        vec!["--server".into(), address.into(), "--join-token-file".into(), path.into()];
+    let mut words: Vec<OsString> = vec!["--server".into(), address.into()];
     match file.root_certificates {
         Some(ca) => words.extend(["--root-certificates".into(), ca.into()]),
         None => words.push("--insecure".into()),

@@ -8,7 +8,7 @@ mod run;
 mod slurm;
 mod steering;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use umbel_campaign::{CampaignFile, Mistake};
 
@@ -66,12 +66,6 @@ fn read_file(path: &Path) -> anyhow::Result<CampaignFile> {
     Ok(file)
 }
 
-/// Under --local and --slurm each campaign has a server and a state directory of its own, so that
-/// several can run from one folder at once.
-pub fn own_dirs(target: &Target) -> PathBuf {
-    target.dir.join("campaigns")
-}
-
 /// A campaign, and the server that has it.
 pub struct Located {
     pub name: String,
@@ -81,10 +75,10 @@ pub struct Located {
 
 impl Located {
     fn by_name(name: String, target: &Target) -> Self {
-        let own = own_dirs(target).join(&name);
+        let own = target.campaign_dirs().join(&name);
         let has_own_dir = target.server.is_none() && own.is_dir();
-        let dir = if has_own_dir { own } else { target.dir.clone() };
-        Self { name, target: target.at(dir), has_own_dir }
+        let target = if has_own_dir { target.at(own) } else { target.clone() };
+        Self { name, target, has_own_dir }
     }
 
     pub fn by_file_or_name(campaign: &Path, target: &Target) -> anyhow::Result<Self> {

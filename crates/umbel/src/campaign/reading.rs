@@ -6,7 +6,7 @@ use anyhow::Context;
 use umbel_run_state::Span;
 use umbel_wire::umbel::{Campaign, CampaignRequest, ListCampaignsRequest};
 
-use super::{Located, own_dirs, results};
+use super::{Located, results};
 use crate::{
     client::Target,
     commands::{follow::Patience, runs},
@@ -52,7 +52,7 @@ pub async fn status(StatusArgs { campaign, output, target }: StatusArgs) -> anyh
 }
 
 async fn list(target: &Target, output: Output) -> anyhow::Result<Status> {
-    let own = fs::read_dir(own_dirs(target)).into_iter().flatten().flatten();
+    let own = fs::read_dir(target.campaign_dirs()).into_iter().flatten().flatten();
     let own: Vec<_> =
         own.filter(|_| target.server.is_none()).map(|dir| target.at(dir.path())).collect();
     let mut campaigns = Vec::new();

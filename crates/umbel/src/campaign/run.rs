@@ -1,7 +1,8 @@
 //! `umbel campaign run`.
 
-use std::path::PathBuf;
+use std::{collections::HashSet, path::PathBuf};
 
+use bytes::Bytes;
 use umbel_campaign::CampaignFile;
 use umbel_run_state::{ChangedApp, Config, Placement};
 use umbel_wire::{
@@ -12,7 +13,6 @@ use umbel_wire::{
 use super::{
     Located,
     hosted::{HostFlags, Job},
-    own_dirs,
     progress::Progress,
     read_file, results, usage,
 };
@@ -86,7 +86,7 @@ pub fn outcome(campaign: &Campaign) -> Option<Status> {
 
 impl Args {
     /// The FAB, and the placement together with the app's own.
-    async fn build(&self, file: &CampaignFile) -> anyhow::Result<(Vec<u8>, Placement)> {
+    async fn build(&self, file: &CampaignFile) -> anyhow::Result<(Bytes, Placement)> {
         let at_app = |error: &dyn std::fmt::Display| usage(file.app_origin.mistake(error));
         let fab = build::fab(&file.app, &self.target.dir).await.map_err(|error| {
             if Status::of(&error) == Status::Usage { at_app(&error) } else { error }
@@ -101,11 +101,17 @@ impl Args {
         &self,
         file: &CampaignFile,
         configs: &[Config],
-        (fab, placement): (Vec<u8>, Placement),
+        (fab, placement): (Bytes, Placement),
     ) -> anyhow::Result<SubmitCampaignRequest> {
+        let Located { target, .. } = Located::by_name(file.name.clone(), &self.target);
+        let written = umbel_launcher::written_by_runs(&target.dir, &file.app.canonicalize()?);
+        let written: HashSet<_> = written.iter().filter_map(|name| name.to_str()).collect();
+        let mut written_by_runs = umbel_wire::fab::file_names(&fab)?;
+        written_by_runs.retain(|name| written.contains(name.as_str()));
         Ok(SubmitCampaignRequest {
+            written_by_runs,
             name: file.name.clone(),
-            fab: fab.into(),
+            fab,
             configs: configs.iter().map(toml::to_string).collect::<Result<_, _>>()?,
             placement: toml::to_string(&placement)?,
             policy: toml::to_string(&file.policy)?,
@@ -154,7 +160,7 @@ impl Args {
         let (fab, placement) = self.build(file).await?;
         let request = self.request(file, configs, (fab, job.fit(placement)?))?;
         crate::serve::storage::create_dir(&self.target.dir)?;
-        let dir = own_dirs(&self.target).join(&file.name);
+        let dir = self.target.campaign_dirs().join(&file.name);
         self.host.run(job, &self.target.at(dir), request, self.patience, signalled).await
     }
 }

@@ -18,7 +18,7 @@ use crate::{
     client::{Target, answer, refusal},
     exit::Status,
     output::{Output, local_time},
-    secrets::DatabasePassword,
+    secrets::{DatabasePassword, Secrets},
     serve::{
         storage::{Storage, blob_dir},
         stores::StoreFlags,
@@ -42,6 +42,13 @@ pub async fn backup(args: BackupArgs) -> anyhow::Result<Status> {
     if file.symlink_metadata().is_ok() {
         return Err(Status::Usage.because(format!("{} exists already", file.display())));
     }
+    if let dirs @ [first, ..] = &target.hosted_dirs()[..] {
+        eprintln!(
+            "left out: the state of {} servers that --local or --slurm started; back each up with a --dir such as {}",
+            dirs.len(),
+            first.display()
+        );
+    }
     let folder = std::path::absolute(&file)?.with_file_name("");
     let cannot_write = || format!("cannot write {}", file.display());
     let mut draft =
@@ -50,15 +57,18 @@ pub async fn backup(args: BackupArgs) -> anyhow::Result<Status> {
         Err(absent) if target.may_read_instead(&absent) => {
             let Some(database) = target.stored_database()? else { return Err(absent) };
             let stores = stores.visit(&target.dir, &blob_dir(&target.dir, &database))?;
-            let original = (Original::visit(&database, &stores).await).map_err(|error| {
-                Status::Unreachable
-                    .because(format!("{absent}, and its state cannot be read: {error}"))
-            })?;
+            let original = (Original::visit(
+                &database,
+                &stores,
+                Secrets(&target.dir).accounts_marker().exists(),
+            )
+            .await)
+                .map_err(|error| {
+                    Status::Unreachable
+                        .because(format!("{absent}, and its state cannot be read: {error}"))
+                })?;
             eprintln!("no server is running; this is what it last stored");
-            let history = original.history.clone();
-            let copied = copy(original.back_up(Clock::wall(), ()).err_into(), &mut draft).await;
-            history.close().await;
-            copied
+            copy(original.back_up(Clock::wall(), ()).err_into(), &mut draft).await
         }
         connected => {
             let pieces = answer(connected?.api.backup(BackupRequest {}).await)?;
@@ -114,9 +124,15 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<Status> {
     storage.database = args.password.apply(storage.database)?;
     ensure!(storage.is_lasting(), "a database in memory would forget the backup at once");
     let stores = args.stores.open(&storage.dir, &storage.blob_dir).await?;
-    backup.restore(&storage.database, &stores).await?;
+    let has_accounts = backup.restore(&storage.database, &stores).await?;
+    if has_accounts {
+        Secrets(&storage.dir).require_accounts()?;
+    }
     storage.leave_trail()?;
     args.stores.leave_trail(&storage.dir)?;
+    if has_accounts {
+        eprintln!("the restored server requires accounts, as the original did");
+    }
     eprintln!("a backup has no certificates or admin token: copy them, or run `umbel init`");
     report(args.output, "restored", &args.file, &backup)
 }

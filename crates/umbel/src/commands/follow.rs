@@ -14,6 +14,9 @@ use crate::{
     output::inert,
 };
 
+/// Reading a database without its server means copying it.
+const READ_STORED_EVERY: Duration = Duration::from_secs(30);
+
 #[derive(Clone, Copy, clap::Args)]
 pub struct Patience {
     /// Give up after this long with exit status 4; the run goes on
@@ -33,6 +36,8 @@ pub struct Follower<'a> {
     latest: Option<Run>,
     /// A server has answered, if only to say that its database is away.
     has_met_server: bool,
+    /// When the database was last read in the server's absence.
+    stored_read_at: Option<Instant>,
 }
 
 /// `None` for a run that has not ended.
@@ -58,7 +63,15 @@ pub fn verdict(run: &Run) -> String {
 impl<'a> Follower<'a> {
     /// `log` is where to copy the run's log.
     pub fn new(target: &'a Target, id: &'a str, log: Option<Box<dyn Write>>) -> Self {
-        Self { target, id, log, cursor: 0, latest: None, has_met_server: false }
+        Self {
+            target,
+            id,
+            log,
+            cursor: 0,
+            latest: None,
+            has_met_server: false,
+            stored_read_at: None,
+        }
     }
 
     /// For a run that has just been submitted, whose server is known to have been there.
@@ -98,9 +111,13 @@ impl<'a> Follower<'a> {
     }
 
     async fn attempt(&mut self, lost_at: &mut Option<Instant>) -> anyhow::Result<Run> {
-        let mut client = self.target.connect_or_read().await?;
+        let mut client = match self.stored_read_at {
+            Some(at) if at.elapsed() < READ_STORED_EVERY => self.target.connect().await?,
+            _ => self.target.connect_or_read().await?,
+        };
         let is_live = client.stored.is_none();
         self.has_met_server |= is_live;
+        self.stored_read_at = (!is_live).then(Instant::now);
         let request = || RunRequest { run: self.id.to_owned() };
         let (get, wait) = (request(), request());
         let attempt = async {

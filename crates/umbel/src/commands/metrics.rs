@@ -18,6 +18,7 @@ pub struct Args {
 }
 
 pub async fn run(Args { run, output, target }: Args) -> anyhow::Result<Status> {
+    let target = target.of_run(&run);
     let replies =
         target.read(async |api| api.list_metrics(RunRequest { run }).await).await?.replies;
     if replies.is_empty() {

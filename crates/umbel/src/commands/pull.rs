@@ -13,11 +13,10 @@ use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use serde::Serialize;
 use tokio::{runtime::Handle, task::spawn_blocking};
 use umbel_run_state::RunId;
-use umbel_store::{Outputs, unpack};
+use umbel_store::unpack;
 use umbel_wire::umbel::RunRequest;
 
 use crate::{
-    campaign::own_dirs,
     client::{Target, answer, refusal},
     exit::Status,
     output::{Output, one_line, table},
@@ -56,7 +55,7 @@ struct PulledFile {
 type Archive = BoxStream<'static, anyhow::Result<Bytes>>;
 
 pub async fn run(Args { run, to, output, target, stores }: Args) -> anyhow::Result<Status> {
-    let target = campaign_of(&target, run).unwrap_or(target);
+    let target = target.of_run(&run.to_string());
     let (archive, left_out) = match target.connect().await {
         Err(absent) if target.may_read_instead(&absent) => {
             from_dir(&target.dir, &stores, run, absent).await?
@@ -96,13 +95,6 @@ pub async fn run(Args { run, to, output, target, stores }: Args) -> anyhow::Resu
     };
     output.print(&pulled, |pulled| table(["FILE", "SIZE"], pulled.files.iter().map(row)))?;
     Ok(Status::Completed)
-}
-
-/// The state directory of the --local or --slurm campaign that has the run, if one does.
-fn campaign_of(target: &Target, run: RunId) -> Option<Target> {
-    let dirs = fs::read_dir(own_dirs(target)).ok().filter(|_| target.server.is_none())?;
-    let mut dirs = dirs.flatten().map(|entry| entry.path());
-    dirs.find(|dir| Outputs::new(dir, None).folder(run).is_dir()).map(|dir| target.at(dir))
 }
 
 /// Needs no database, so it also works beside a Postgres that is out of reach.

@@ -17,6 +17,7 @@ use super::{
 use crate::{
     client::{Target, answer},
     exit::Status,
+    hosted_dirs,
     output::{Format, Output},
     placement::PlacementFlags,
     signals,
@@ -34,7 +35,7 @@ pub struct Args {
     /// Print the run's log, and exit with its outcome
     #[arg(long)]
     wait: bool,
-    /// Start a server in --dir and N SuperNodes for this run alone; implies --wait
+    /// Start a server and N SuperNodes for this run alone, with their state in DIR/local; implies --wait
     #[arg(long, value_name = "N", conflicts_with = "server", value_parser = clap::value_parser!(u16).range(1..))]
     local: Option<u16>,
     /// Simulate N nodes in Flower's engine, and use no SuperNodes; needs flwr[simulation]
@@ -73,14 +74,15 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         .simulate
         .map(|count| Simulation { num_supernodes: Some(count), ..Simulation::default() });
     let execution = toml::to_string(&Execution { app_env: args.app_env.clone(), simulation })?;
-    let request =
-        SubmitRunRequest { fab: fab.into(), config: config.to_string(), placement, execution };
+    let request = SubmitRunRequest { fab, config: config.to_string(), placement, execution };
 
     let run = match args.local {
         Some(nodes) => args.run_locally(request, nodes).await?,
-        None if args.wait => args.follow(&args.submit(request).await?).await?,
+        None if args.wait => {
+            args.follow(&args.target, &submit(&args.target, request).await?).await?
+        }
         None => {
-            let run = args.submit(request).await?;
+            let run = submit(&args.target, request).await?;
             return args.output.print(&run, |run| run.id.clone()).map(|()| Status::Completed);
         }
     };
@@ -91,24 +93,25 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     Ok(outcome(&run).unwrap_or(Status::TimedOut))
 }
 
-impl Args {
-    async fn submit(&self, request: SubmitRunRequest) -> anyhow::Result<Run> {
-        answer(self.target.connect().await?.api.submit_run(request).await)
-    }
+async fn submit(target: &Target, request: SubmitRunRequest) -> anyhow::Result<Run> {
+    answer(target.connect().await?.api.submit_run(request).await)
+}
 
-    async fn follow(&self, run: &Run) -> anyhow::Result<Run> {
+impl Args {
+    async fn follow(&self, target: &Target, run: &Run) -> anyhow::Result<Run> {
         eprintln!("run {} submitted", run.id);
         let log: Box<dyn Write> = match self.output.format {
             Format::Table => Box::new(io::stdout()),
             Format::Json => Box::new(io::stderr()),
         };
-        Follower::new(&self.target, &run.id, Some(log)).knowing(run).follow(self.patience).await
+        Follower::new(target, &run.id, Some(log)).knowing(run).follow(self.patience).await
     }
 
     async fn run_locally(&self, request: SubmitRunRequest, nodes: u16) -> anyhow::Result<Run> {
-        let dir = &self.target.dir;
         let termination = signals::termination()?;
         site::require_flwr()?;
+        let target = &self.target.at(self.target.new_local_dir()?);
+        let dir = &target.dir;
         let mut site = Site::start(dir, &["--insecure".into()]).await?;
         eprintln!(
             "starting {nodes} SuperNodes; their logs and the server's are in {}",
@@ -124,7 +127,9 @@ impl Args {
                 site.add(name, command)?;
             }
             site.ready().await?;
-            self.follow(submitted.insert(self.submit(request).await?)).await
+            let run = submitted.insert(submit(target, request).await?);
+            hosted_dirs::note_run(dir, &run.id)?;
+            self.follow(target, run).await
         };
         let (result, was_signalled) = tokio::select! {
             result = work => (result, false),
@@ -134,7 +139,7 @@ impl Args {
         let stopped = match submitted {
             Some(Run { id: run, .. }) => {
                 let stop = async {
-                    answer(self.target.connect().await?.api.stop_run(RunRequest { run }).await)
+                    answer(target.connect().await?.api.stop_run(RunRequest { run }).await)
                 };
                 stop.await.ok()
             }

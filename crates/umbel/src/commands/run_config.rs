@@ -4,7 +4,7 @@ use std::fs;
 
 use regex_lite::Regex;
 use toml::Table;
-use umbel_wire::fab::flatten;
+use umbel_wire::{fab::flatten, nesting};
 
 /// Later values replace earlier ones.
 pub fn parse(arguments: &[String]) -> Result<Table, String> {
@@ -15,6 +15,7 @@ pub fn parse(arguments: &[String]) -> Result<Table, String> {
         if argument.ends_with(".toml") && !argument.contains('=') {
             let text = fs::read_to_string(argument)
                 .map_err(|error| format!("cannot read {argument}: {error}"))?;
+            nesting::check(&text).map_err(|deep| format!("{argument}: {deep}"))?;
             config.extend(flatten(text.parse().map_err(|error| format!("{argument}: {error}"))?));
             continue;
         }
@@ -23,6 +24,7 @@ pub fn parse(arguments: &[String]) -> Result<Table, String> {
             let found = pair
                 .captures(rest)
                 .ok_or_else(|| format!("--run-config: `{rest}` is not key=value"))?;
+            nesting::check(&found[0]).map_err(|deep| format!("--run-config: {deep}"))?;
             let (key, value) = (&found[1], &found[2]);
             config.extend(flatten(format!("{key} = {value}").parse().map_err(|_| {
                 format!("--run-config: `{key}={value}` is not a number, true, false or quoted text, as in {key}=\"text\"")

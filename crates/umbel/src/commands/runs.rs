@@ -23,7 +23,30 @@ pub struct ListArgs {
 }
 
 pub async fn list(ListArgs { limit, output, target }: ListArgs) -> anyhow::Result<Status> {
-    let runs = target.read(async |api| api.list_runs(ListRunsRequest { limit }).await).await?.runs;
+    let most = if limit == 0 { usize::MAX } else { limit as usize };
+    let local = target.local_dirs();
+    let has_only_local =
+        !local.is_empty() && target.locate().is_err() && target.stored_database()?.is_none();
+    let mut runs = match has_only_local {
+        true => Vec::new(),
+        false => {
+            target.read(async |api| api.list_runs(ListRunsRequest { limit }).await).await?.runs
+        }
+    };
+    for dir in local.into_iter().take(most) {
+        let listed = async {
+            let mut client = target.at(dir.clone()).connect_or_read().await?;
+            let listed = answer(client.api.list_runs(ListRunsRequest { limit }).await);
+            client.close().await;
+            listed
+        };
+        match listed.await {
+            Ok(list) => runs.extend(list.runs),
+            Err(error) => eprintln!("left out the run in {}: {error:#}", dir.display()),
+        }
+    }
+    runs.sort_by(|a, b| b.submitted_at.cmp(&a.submitted_at));
+    runs.truncate(most);
     output.print(&runs, |runs| {
         table(["RUN", "APP", "STATUS", "SUBMITTED", "TIME", "DETAILS"], runs.iter().map(row))
     })?;
@@ -56,7 +79,7 @@ pub struct WaitArgs {
 }
 
 pub async fn wait(WaitArgs { run, patience, output, target }: WaitArgs) -> anyhow::Result<Status> {
-    let run = Follower::new(&target, &run, None).follow(patience).await?;
+    let run = Follower::new(&target.of_run(&run), &run, None).follow(patience).await?;
     output.print(&run, verdict)?;
     Ok(outcome(&run).unwrap_or(Status::TimedOut))
 }
@@ -75,6 +98,7 @@ pub struct LogsArgs {
 }
 
 pub async fn logs(LogsArgs { run, follow, patience, target }: LogsArgs) -> anyhow::Result<Status> {
+    let target = target.of_run(&run);
     let mut follower = Follower::new(&target, &run, Some(Box::new(io::stdout())));
     if follow {
         let run = follower.follow(patience).await?;
@@ -97,6 +121,7 @@ pub struct StopArgs {
 }
 
 pub async fn stop(StopArgs { run, output, target }: StopArgs) -> anyhow::Result<Status> {
+    let target = target.of_run(&run);
     let run = answer(target.connect().await?.api.stop_run(RunRequest { run }).await)?;
     output.print(&run, verdict).map(|()| Status::Completed)
 }

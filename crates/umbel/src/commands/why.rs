@@ -24,6 +24,7 @@ pub struct Args {
 }
 
 pub async fn run(Args { subject, output, target }: Args) -> anyhow::Result<Status> {
+    let target = target.of_run(&subject);
     let explanation =
         target.read(async |api| api.explain(ExplainRequest { subject }).await).await?;
     output.print(&explanation, render).map(|()| Status::Completed)
@@ -90,6 +91,7 @@ pub async fn events(
     EventsArgs { run, node, limit, output, target }: EventsArgs,
 ) -> anyhow::Result<Status> {
     let list = target
+        .of_run(run.as_deref().unwrap_or_default())
         .read(async |api| api.list_events(ListEventsRequest { run, node, limit }).await)
         .await?;
     output.print(&list.events, |events| event_table(events)).map(|()| Status::Completed)

@@ -48,6 +48,7 @@ impl Apis<'_> {
                         instance: instance.clone(),
                         app_envs: flags.environment_names(),
                         assumed_release: flags.assumed_release(),
+                        cannot_confine: self.site.cannot_confine(),
                         sign_in: security.sign_in.clone(),
                     };
                     control.router_with(flags.public_url.clone().map_or(dialled, LinkBase::Public))

@@ -65,6 +65,11 @@ pub struct Flags {
     #[arg(long, hide = true)]
     pub as_superlink: bool,
 
+    /// Set for the server of `--local` and `--slurm`. Its one account keeps the host's other users
+    /// out, and is no choice of its user's that the data should keep.
+    #[arg(skip)]
+    pub is_hosted: bool,
+
     #[command(
         flatten,
         next_help_heading = "Addresses (with no port named: 8000 and 9091-9093; port 0 picks one)"
@@ -90,6 +95,10 @@ pub struct Flags {
     pub stock: StockFlags,
 }
 
+fn existing(text: &str) -> std::io::Result<PathBuf> {
+    std::fs::canonicalize(text)
+}
+
 fn web_url(text: &str) -> Result<String, &'static str> {
     let url = url::Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
     url.map(String::from).ok_or("give a URL such as https://umbel.example.org")
@@ -107,6 +116,14 @@ pub struct AppFlags {
     /// requirement; may be repeated [default: the one on PATH, called `default`]
     #[arg(long, value_name = "NAME=PATH")]
     app_env: Vec<AppEnv>,
+
+    /// A file or folder that the ServerApps of accounts other than admins may read; may be repeated
+    #[arg(long, value_name = "PATH", value_parser = existing)]
+    pub app_readable: Vec<PathBuf>,
+
+    /// One that they may also write to, and so share; may be repeated
+    #[arg(long, value_name = "PATH", value_parser = existing)]
+    pub app_writable: Vec<PathBuf>,
 
     /// Keep ServerApps from installing the dependencies that their apps declare
     #[arg(long, env = "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION", value_parser = FalseyValueParser::new())]

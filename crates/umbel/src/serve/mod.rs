@@ -1,6 +1,7 @@
 //! `umbel serve`: wires the parts together, and takes them down in order.
 
 mod apis;
+mod app_access;
 mod flags;
 mod health;
 mod listeners;
@@ -14,19 +15,22 @@ pub mod stores;
 mod superlink;
 mod tenure;
 
-use std::{fs, time::Duration};
+use std::{ffi::OsString, fs, time::Duration};
 
 use anyhow::Context;
 pub use apis::print_routes;
 pub use flags::Flags;
 use tokio_util::sync::CancellationToken;
 use umbel_coordinator::Coordinator;
+use umbel_launcher::Shutdown;
 use umbel_store::Writer;
 
 use self::{apis::Apis, site::Site, storage::Storage, tenure::Tenure};
 use crate::{
     exit::Status,
     logging::{self, LogFormat},
+    reaper,
+    secrets::Secrets,
     server_file::ServerFile,
     signals,
 };
@@ -60,7 +64,14 @@ async fn serve(mut flags: Flags) -> anyhow::Result<Status> {
     }
     let mut server = Server::start(&flags).await?;
     tokio::select! {
-        signal = termination => server.shut_down(signal).await,
+        signal = termination => {
+            // Scripts that were written for `flower-superlink` count on its ending everything.
+            let can_be_outlived = server.storage.is_lasting() && !reaper::ends_container() && !flags.as_superlink;
+            match signal == signals::TERMINATE && can_be_outlived {
+                true => server.stop(signal, Shutdown::Restart).await,
+                false => server.shut_down(signal).await,
+            }
+        }
         deposed = server.tenure.deposed() => deposed?,
     }
     Ok(Status::Completed)
@@ -69,6 +80,8 @@ async fn serve(mut flags: Flags) -> anyhow::Result<Status> {
 /// A single server, which owns its state from start to end.
 pub struct Server {
     pub coordinator: Coordinator,
+    /// The variables with its secrets, which nothing that runs an app should inherit.
+    pub withheld: Vec<OsString>,
     storage: Storage,
     tenure: Tenure,
     stop_listening: CancellationToken,
@@ -76,9 +89,19 @@ pub struct Server {
 
 impl Server {
     pub async fn start(flags: &Flags) -> anyhow::Result<Self> {
-        let site = Site::claim(flags).await?;
-        let loading =
-            async { tenure::load(&site, Writer::open(&site.storage.database).await?).await };
+        let mut site = Site::claim(flags).await?;
+        let loading = async {
+            let writer = Writer::open(&site.storage.database).await?;
+            let is_decided = site.security.sign_in.is_some() || flags.security.no_auth;
+            if !is_decided && writer.history().has_accounts().await? {
+                tracing::info!(
+                    "this state has accounts, so they are required; --no-auth drops them"
+                );
+                Secrets(site.dir).require_accounts()?;
+                site.security = flags.security.load(site.dir)?;
+            }
+            tenure::load(&site, writer).await
+        };
         let loaded = loading.await.context("cannot open the database")?;
         let listeners = listeners::bind(&flags.addresses, flags.isolation)?;
         let role = format!("with its state in {}", site.dir.display());
@@ -88,11 +111,17 @@ impl Server {
         let (apis, ports) =
             (Apis { site: &site, coordinator: &coordinator }, probe::ports(&listeners));
         site.serve(listeners, &stop_listening, |served| apis.router(served, ports.clone()))?;
-        Ok(Self { coordinator, storage: site.storage, tenure, stop_listening })
+        let withheld = site.withheld_variables();
+        Ok(Self { coordinator, withheld, storage: site.storage, tenure, stop_listening })
     }
 
-    pub async fn shut_down(mut self, cause: &str) {
-        self.tenure.end_apps(cause).await;
+    /// Ends its ServerApps too.
+    pub async fn shut_down(self, cause: &str) {
+        self.stop(cause, Shutdown::Final(cause.to_owned())).await;
+    }
+
+    async fn stop(mut self, cause: &str, shutdown: Shutdown) {
+        self.tenure.stop_launching(cause, shutdown).await;
         tokio::time::sleep(LAST_WORDS).await;
         // Closing our listeners says nothing about the nodes, so no more is stored by then.
         self.tenure.close().await;

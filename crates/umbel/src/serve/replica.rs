@@ -12,6 +12,7 @@ use anyhow::Context;
 use http::uri::Authority;
 use tokio::{sync::Semaphore, time::sleep};
 use tokio_util::sync::CancellationToken;
+use umbel_launcher::Shutdown;
 use umbel_replica::{Mandate, Options, Replica};
 use umbel_store::Database;
 use umbel_transport::Door;
@@ -172,7 +173,9 @@ impl Member<'_> {
                 () = mandate.lost() => None,
                 _ = tenure.deposed() => None,
             };
-            tenure.end_apps(signal.unwrap_or("it is no longer the owner")).await;
+            // The next owner is another replica, which cannot adopt the ServerApps of this one.
+            let cause = signal.unwrap_or("it is no longer the owner");
+            tenure.stop_launching(cause, Shutdown::Final(cause.to_owned())).await;
             mandate.stop_serving();
             sleep(LAST_CALLS).await;
             tenure.close().await;

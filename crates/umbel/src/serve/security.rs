@@ -44,9 +44,12 @@ pub struct SecurityFlags {
     appio_ssl_keyfile: Option<PathBuf>,
     #[arg(long, hide = true, requires = "appio_ssl_certfile")]
     appio_ssl_ca_certfile: Option<PathBuf>,
-    /// Require accounts, as `umbel init` also does. The first admin's token is DIR/admin.token
+    /// Require accounts from now on, as `umbel init` does. The first admin's token is DIR/admin.token
     #[arg(long)]
     auth: bool,
+    /// Stop requiring the accounts that this state has had so far
+    #[arg(long, conflicts_with_all = ["auth", "admin_token_file", "oidc_config"])]
+    pub no_auth: bool,
     /// Require accounts, and copy this file to DIR/admin.token, so that replicas share the token
     #[arg(long, env = "UMBEL_ADMIN_TOKEN_FILE", value_name = "FILE")]
     admin_token_file: Option<PathBuf>,
@@ -56,12 +59,15 @@ pub struct SecurityFlags {
     /// How long the token of a `flwr login` lasts
     #[arg(long, value_name = "TIME", default_value = "7d", value_parser = duration)]
     login_lifetime: Duration,
-    /// Admit only nodes whose keys are registered, or that have a join token
+    /// Admit only nodes whose keys are registered, or that have a join token [default with accounts]
     #[arg(long)]
     enable_supernode_auth: bool,
     /// The same, and also admit the OpenSSH public keys in this file
     #[arg(long, value_name = "FILE")]
     auth_list_public_keys: Option<PathBuf>,
+    /// Despite accounts, give models to any node that reaches the server, and trust its replies
+    #[arg(long, conflicts_with_all = ["enable_supernode_auth", "auth_list_public_keys"])]
+    allow_any_node: bool,
     /// A SuperExec must sign its claims with this [default with accounts: DIR/superexec.secret]
     #[arg(long, value_name = "FILE")]
     superexec_auth_secret_file: Option<PathBuf>,
@@ -125,6 +131,18 @@ impl SecurityFlags {
         })
     }
 
+    /// The files that these flags name and that hold secrets.
+    pub fn secret_files(&self) -> impl Iterator<Item = &PathBuf> {
+        let files = [
+            &self.ssl_keyfile,
+            &self.appio_ssl_keyfile,
+            &self.admin_token_file,
+            &self.oidc_config,
+            &self.superexec_auth_secret_file,
+        ];
+        files.into_iter().flatten()
+    }
+
     pub fn load(&self, dir: &Path) -> anyhow::Result<Security> {
         let secrets = Secrets(dir);
         let (tls, root_certificates) = match self.certificate(&secrets)? {
@@ -144,7 +162,7 @@ impl SecurityFlags {
         if self.auth
             || admin_token.is_some()
             || provider.is_some()
-            || secrets.accounts_marker().exists()
+            || (secrets.accounts_marker().exists() && !self.no_auth)
         {
             super::storage::create_dir(dir)?;
             if let Some(token) = admin_token
@@ -168,6 +186,7 @@ impl SecurityFlags {
             Some(file) => {
                 Some(read_keys(file).with_context(|| format!("cannot use {}", file.display()))?)
             }
+            None if sign_in.is_some() && !self.allow_any_node => Some(HashSet::new()),
             None => self.enable_supernode_auth.then(HashSet::new),
         };
 

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Not a flag, since every user of a host can read those.
-const SECRET_VARIABLE: &str = "UMBEL_S3_SECRET_ACCESS_KEY";
+pub const SECRET_VARIABLE: &str = "UMBEL_S3_SECRET_ACCESS_KEY";
 /// A symbolic link whose text is the --blob-store of the directory's last server.
 const TRAIL: &str = "blob-store";
 
@@ -52,12 +52,20 @@ impl StoreFlags {
             bucket.check().await.context("cannot write to the bucket")?;
         } else if self.blob_store.is_some() {
             // Anybody can make a folder of that name on shared scratch.
-            Blobs::open(&stores.blob_dir)?;
+            Blobs::create_dir(&stores.blob_dir)?;
             let owner = stores.blob_dir.symlink_metadata()?.uid();
             let place = stores.blob_dir.display();
             ensure!(owner == rustix::process::geteuid().as_raw(), "{place} is another user's");
         }
         Ok(stores)
+    }
+
+    pub fn secret_file(&self) -> Option<&PathBuf> {
+        self.s3_secret_key_file.as_ref()
+    }
+
+    pub fn uses_instance_credentials(&self) -> bool {
+        self.s3_instance_credentials
     }
 
     /// Lets commands that read find these stores through the directory.

@@ -3,18 +3,18 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use tokio::time::timeout;
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::AbortOnDropHandle,
 };
 use umbel_coordinator::{Committer, Coordinator};
-use umbel_launcher::{AppEnv, Launcher};
+use umbel_launcher::{AppEnv, Launcher, Shutdown};
 use umbel_store::Writer;
 
-use super::{Site, flags::Isolation};
-use crate::server_file::this_host;
+use super::{Site, flags::Isolation, storage::relink};
+use crate::{secrets::Secrets, server_file::this_host};
 
 /// The steps of an end get this much each, and stay within 10 s together.
 const END_APPS: Duration = Duration::from_millis(7500);
@@ -29,18 +29,27 @@ pub struct Tenure {
 }
 
 /// Reads the state. Nothing is committed until the tenure begins.
-pub async fn load(
-    site: &Site<'_>,
-    writer: Writer,
-) -> Result<(Coordinator, Committer), umbel_store::Error> {
+pub async fn load(site: &Site<'_>, mut writer: Writer) -> anyhow::Result<(Coordinator, Committer)> {
+    let (had_accounts, has_accounts) =
+        (writer.history().has_accounts().await?, site.security.sign_in.is_some());
+    ensure!(
+        has_accounts || !had_accounts || site.flags.security.no_auth,
+        "its state has accounts; give --admin-token-file as for the other replicas, or drop them with --no-auth"
+    );
+    if had_accounts != has_accounts && !site.flags.is_hosted {
+        writer.record_accounts(has_accounts).await?;
+    }
+    if site.flags.security.no_auth {
+        relink(&Secrets(site.dir).accounts_marker(), None)?;
+    }
     let settings = site.flags.settings(site.security.listed_keys.is_some());
-    Coordinator::open_with(writer, &site.stores, settings).await
+    Ok(Coordinator::open_with(writer, &site.stores, settings).await?)
 }
 
 impl Tenure {
     /// `role` ends the sentence that says who has started.
     pub async fn begin(
-        Site { flags, storage, .. }: &Site<'_>,
+        site @ Site { flags, storage, .. }: &Site<'_>,
         (coordinator, committer): (Coordinator, Committer),
         role: &str,
     ) -> anyhow::Result<Self> {
@@ -67,11 +76,17 @@ impl Tenure {
             installation: flags.apps.installation(),
             orphan_timeout: flags.timing.orphan_timeout,
             is_replica,
+            withheld: site.withheld_variables(),
+            boundary: site.boundary(),
+            has_accounts: site.security.sign_in.is_some() && !flags.is_hosted,
         };
         if options.starts_runs && options.app_envs.0.is_empty() && AppEnv::on_path().is_none() {
             tracing::warn!(
                 "flwr-serverapp is not on PATH, so runs will fail; install flwr, or use --app-env or --isolation process"
             );
+        }
+        if let Some(reason) = site.cannot_confine().filter(|_| options.has_accounts) {
+            tracing::warn!("{reason}");
         }
         let launcher = Launcher::new(coordinator.clone(), options);
         let launching = AbortOnDropHandle::new(tokio::spawn(launcher.clone().run()));
@@ -89,9 +104,9 @@ impl Tenure {
         Ok((&mut self.committing).await??)
     }
 
-    /// Launched ServerApps end with the tenure. Those of a SuperExec wait for the next one.
-    pub async fn end_apps(&mut self, cause: &str) {
-        self.launcher.shut_down(cause);
+    /// Ends the launched ServerApps, or leaves them. Those of a SuperExec always wait for the next tenure.
+    pub async fn stop_launching(&mut self, cause: &str, shutdown: Shutdown) {
+        self.launcher.shut_down(shutdown);
         let ending = async {
             tokio::join!(record(&self.coordinator, "stopping", cause), &mut self.launching)
         };

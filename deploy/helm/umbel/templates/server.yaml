@@ -64,8 +64,8 @@ spec:
             {{- if .Values.superexec.legacy }}
             - --trust-serverappio-api
             {{- end }}
-            {{- if .Values.nodeAuthentication }}
-            - --enable-supernode-auth
+            {{- if not .Values.nodeAuthentication }}
+            - --allow-any-node
             {{- end }}
             {{- if .Values.tls.enabled }}
             - --ssl-certfile=/etc/umbel/tls/tls.crt

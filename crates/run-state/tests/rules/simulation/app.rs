@@ -133,7 +133,10 @@ impl ServerApp {
             (AppRequest::Log(text), Ok(_)) => assert!(store.has_logged(run, &text), "a lost line"),
             (AppRequest::Report(_), Ok(_)) => {
                 let phase = &store.runs[&run].phase;
-                assert!(matches!(phase, Phase::Failing { .. } | Phase::Finished { .. }));
+                assert!(matches!(
+                    phase,
+                    Phase::Failing { .. } | Phase::Completing { .. } | Phase::Finished { .. }
+                ));
                 self.life = Life::Gone;
             }
             (_, Ok(Response::Done)) => {}

@@ -170,7 +170,10 @@ impl Server {
             }
             AppRequest::Download(id) => return self.download(Party::App, run, id, now),
             AppRequest::Confirm(id) => state.confirm_reply(run, id, now)?,
-            AppRequest::Log(text) => state.append_log(run, text, now),
+            AppRequest::Log(text) => match state.output_wanted_from(run) {
+                Some(at) => state.append_output(run, at..at + text.len() as u64, text, now),
+                None => state.append_log(run, text, now),
+            },
             AppRequest::Report(outcome) => state.report(run, outcome, "it said so".into(), now),
         }
         Ok(Some(Response::Done))

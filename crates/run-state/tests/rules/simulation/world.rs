@@ -113,6 +113,12 @@ impl World {
         if server.down_until.is_some() {
             return;
         }
+        // The launcher concludes a run once it has stored its results.
+        let completing =
+            server.state.runs().find(|run| matches!(run.phase, Phase::Completing { .. }));
+        if let Some(run) = completing.map(|run| run.id) {
+            server.state.conclude(run, Outcome::Completed, String::new(), now);
+        }
         server.state.tick(now);
         server.wake(now);
         server.begin_commit();

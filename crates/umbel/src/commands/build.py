@@ -1,0 +1,27 @@
+"""Runs `flwr build --app APP`, and has it write to FAB. Umbel starts this as `python -c`."""
+
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def main(app: str, fab: str) -> None:
+    # The `flwr` command does not import from the working directory, as `python -c` would.
+    sys.path = [entry for entry in sys.path if entry]
+    build: Any = importlib.import_module("flwr.cli.build")
+    utils: Any = importlib.import_module("flwr.cli.utils")
+    build.get_fab_filename = lambda *_: fab
+    # Umbel's own files must not count against these. It checks the size once they are out.
+    build.FAB_MAX_SIZE = utils.MAX_DIR_DEPTH = sys.maxsize
+    # The folder's name is not part of the FAB, so there is no reason to refuse any.
+    folder = Path(app).name
+    for name in ("is_valid_project_name", "validate_project_name"):
+        if check := getattr(build, name, None):
+            setattr(build, name, lambda text, *rest, f=check: text == folder or f(text, *rest))
+
+    sys.argv = ["flwr", "build", "--app", app]
+    importlib.import_module("flwr.cli.app").app()
+
+
+main(*sys.argv[1:])

@@ -1,0 +1,29 @@
+-- Tells this database from any other that uses the same blob store. A backup leaves it out.
+CREATE TABLE identity (id TEXT NOT NULL PRIMARY KEY);
+INSERT INTO identity VALUES (lower(hex(randomblob(16))));
+
+-- Whether callers need an account. Only a server with accounts can have made an account's token.
+CREATE TABLE access (accounts INTEGER NOT NULL PRIMARY KEY);
+INSERT INTO access SELECT CASE WHEN EXISTS (SELECT 1 FROM tokens WHERE kind <> 'join') THEN 1 ELSE 0 END;
+
+-- Where the ServerApp works: server, outputs or mirror.
+ALTER TABLE runs ADD COLUMN working_folder TEXT NOT NULL DEFAULT 'server';
+UPDATE runs SET working_folder = 'outputs' WHERE chdir = 1;
+ALTER TABLE runs DROP COLUMN chdir;
+-- Format 4 wrote this line whether or not the campaign's file had it.
+UPDATE campaigns SET policy = replace(policy, 'chdir = false', '');
+
+-- How much of a launched ServerApp's output file is in its log. NULL if the app pushes its log.
+ALTER TABLE runs ADD COLUMN output_offset INTEGER;
+ALTER TABLE runs ADD COLUMN warning TEXT;
+
+-- Set for code from an account that is not an admin.
+ALTER TABLE runs ADD COLUMN confined INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE campaigns ADD COLUMN confined INTEGER NOT NULL DEFAULT 0;
+UPDATE runs SET confined = 1 WHERE status = 'pending'
+    AND owner <> 'admin' AND owner NOT IN (SELECT name FROM tokens WHERE kind = 'admin');
+UPDATE campaigns SET confined = 1
+    WHERE owner <> 'admin' AND owner NOT IN (SELECT name FROM tokens WHERE kind = 'admin');
+
+-- The token with which an account approved its own login. Revoking that revokes this one.
+ALTER TABLE tokens ADD COLUMN parent TEXT;

@@ -1,0 +1,170 @@
+"""Code from an account that is not an admin is kept away from all that is the server's."""
+
+import json
+import sys
+from textwrap import dedent
+from urllib.parse import urlsplit
+
+import pytest
+
+from harness import RELEASES, SNIPPET, Exit, Flwr, Server, Umbel, report_in
+from harness.apps import run_config_flags
+from harness.wire import fab_bytes
+from storage.props import pulled
+
+OLDEST, NEWEST = RELEASES
+
+# Runs each expression in `attempts`, and reports those that worked.
+TRY_EACH = """
+import resource, signal, socket, subprocess
+worked = []
+for name, attempt in attempts.items():
+    try:
+        eval(attempt)
+        worked.append(name)
+    except (OSError, subprocess.CalledProcessError):
+        pass
+report(worked=worked, env=dict(os.environ))
+"""
+
+# Becomes its arguments, on what looks to them like a kernel without Landlock.
+WITHOUT_LANDLOCK = """
+import ctypes, os, struct, sys
+steps = [(0x20, 0, 0, 0), (0x15, 0, 1, 444), (6, 0, 0, 0x50000 | 38), (6, 0, 0, 0x7FFF0000)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+prctl = ctypes.CDLL(None).prctl
+assert prctl(38, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
+assert prctl(22, ctypes.c_ulong(2), struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+class Lab:
+    """A server with accounts, an admin and a submitter."""
+
+    def __init__(self, sandbox, release, *flags, **options):
+        self.sandbox, self.release = sandbox, release
+        self.server = Server(sandbox, release, "--auth", *flags, **options).start()
+        self.admin = Umbel(sandbox, self.server.dir, release)
+        self.token = sandbox.path / "student.token"
+        self.token.write_text(self.admin.call("token", "create", "student").expect(0).stdout)
+
+    @property
+    def fab(self):
+        return Flwr(self.sandbox, self.release, self.server.address).build(SNIPPET)
+
+    def as_student(self, *words):
+        return self.admin.call(*words, "--token-file", self.token)
+
+    def attempt(self, attempts):
+        """Return the student's run, and its report."""
+        flags = run_config_flags({"code": f"attempts = {attempts!r}{TRY_EACH}"})
+        run = self.as_student("run", self.fab, *flags).expect(0).stdout.strip()
+        self.admin.wait(run)
+        return run, report_in(self.admin.logs(run))
+
+
+def test_a_submitters_app_reaches_only_its_own_files(sandbox, release):
+    data, secret = sandbox.dir("data"), sandbox.dir("data/keys") / "superexec"
+    (data / "set.csv").write_text("1,2")
+    secret.write_text("a secret inside a readable folder")
+    flags = ["--app-readable", data, "--superexec-auth-secret-file", secret]
+    lab = Lab(sandbox, release, *flags)
+    state, pid, done = lab.server.dir, lab.server.process.pid, sandbox.path / "done"
+    code = dedent(f"""
+        Path(os.environ["UMBEL_RUN_DIR"], "model").write_text("private")
+        Path("final_model.pt").write_text("private")
+        words = Path("/proc/self/cmdline").read_text().split("\\0")
+        report(port=next(w for w in words if w.startswith("127.")).split(":")[1])
+        wait_for("{done}")
+    """)
+    other = lab.admin.submit(lab.fab, code=code)
+    port = report_in(lab.admin.wait_for_log(other, "end of report"))["port"]
+    # This call needs no token in older releases, so only the listener can refuse it.
+    call_other = f"""__import__("grpc").insecure_channel("127.0.0.1:{port}").unary_unary(
+        "/flwr.proto.ServerAppIo/GetNodes").future(b"").details()"""
+    allowed = {
+        "data": f"open('{data}/set.csv').read()",
+        "own folder": "Path('model.txt').write_text('mine')",
+        "temporary": "__import__('shutil').copy('model.txt', __import__('tempfile').gettempdir())",
+        "child": "subprocess.run(['sh', '-c', 'echo > /dev/null'], check=True)",
+        "lock": "__import__('multiprocessing').Lock()",
+        "call": f"Path('answer').write_text({call_other})",
+        "chmod, to no effect": f"os.chmod('{state}/admin.token', 0o666)",
+    }
+    refused = {
+        "admin token": f"open('{state}/admin.token').read()",
+        "by a child": f"subprocess.run(['cat', '{state}/admin.token'], check=True)",
+        "through proc": f"open('/proc/{pid}/root{state}/admin.token').read()",
+        "by a link": f"os.link('{state}/admin.token', 'link')",
+        "secret": f"open('{secret}').read()",
+        "database": f"open('{state}/umbel.db', 'rb').read()",
+        "truncate": f"os.truncate('{state}/umbel.db', 0)",
+        "marker": f"open('{state}/new', 'w')",
+        "outputs": f"open('{state}/outputs/{other}/model').read()",
+        "working directory": f"open('{lab.server.cwd}/final_model.pt').read()",
+        "write data": f"open('{data}/set.csv', 'a')",
+        "flwr itself": "open(__import__('flwr').__file__, 'a')",
+        "variables": f"open('/proc/{pid}/environ').read()",
+        "memory": f"open('/proc/{pid}/mem', 'rb')",
+        "signal": f"os.kill({pid}, signal.SIGCONT)",
+        "shim": "os.kill(os.getppid(), signal.SIGCONT)",
+        "limits": f"resource.prlimit({pid}, resource.RLIMIT_CORE, (0, 0))",
+    }
+    run, report = lab.attempt(allowed | refused)
+
+    assert report["worked"] == list(allowed)
+    assert (state / "admin.token").stat().st_mode & 0o777 == 0o600
+    outputs = pulled(sandbox, lab.admin, run)
+    assert outputs["model.txt"] == b"mine"
+    assert b"another user or program" in outputs["answer"]
+    done.touch()
+    lab.admin.wait(other)
+
+
+def test_a_submitters_campaign_stays_confined_when_an_admin_extends_it(sandbox):
+    lab = Lab(sandbox, NEWEST)
+    code = json.dumps(f"open('{lab.server.dir}/admin.token')")
+    file = sandbox.path / "mia.toml"
+    file.write_text(f'name = "mia"\napp = "{lab.fab}"\nconfig.code = {code}\n')
+    lab.as_student("campaign", "run", file, "seed=1").expect(Exit.FAILED)
+    lab.admin.call("campaign", "run", file, "seed=1,2").expect(Exit.FAILED)
+    rows = lab.admin.json("campaign", "results", "mia")
+    assert ["Permission denied" in row["details"] for row in rows] == [True, True]
+
+
+@pytest.mark.postgres
+def test_no_app_inherits_the_database_and_a_submitters_cannot_dial_it(sandbox, postgres_url):
+    url = urlsplit(postgres_url)
+    secrets = {"UMBEL_DATABASE": postgres_url, "UMBEL_TOKEN": "t", "PGPASSWORD": "p"}
+    secrets["DB_PASSWORD"] = url.password
+    lab = Lab(sandbox, NEWEST, env=secrets | {"WANDB_PROJECT": "kept"})
+    dial = "socket.create_connection(('127.0.0.1', {}))".format
+    _, confined = lab.attempt({"server": dial(lab.server.port), "database": dial(url.port)})
+    assert confined["worked"] == ["server"]
+
+    run = lab.admin.submit(lab.fab, code="report(env=dict(os.environ))")
+    lab.admin.wait(run)
+    for report in (confined, report_in(lab.admin.logs(run))):
+        assert report["env"].keys() & {*secrets, "WANDB_PROJECT"} == {"WANDB_PROJECT"}
+
+
+def assert_only_admins_submit(lab, remedy):
+    fab = lab.sandbox.path / "app.fab"
+    fab.write_bytes(fab_bytes())
+    refusal = lab.as_student("run", fab).expect(Exit.FAILED).stderr
+    assert remedy in refusal
+    assert "--isolation process" in refusal
+    assert lab.admin.runs() == {}
+    lab.admin.submit(fab)
+
+
+def test_a_host_that_cannot_confine_takes_code_only_from_admins(sandbox):
+    lab = Lab(sandbox, None, wrapper=[sys.executable, "-c", WITHOUT_LANDLOCK])
+    assert_only_admins_submit(lab, "with Landlock enabled")
+
+
+@pytest.mark.postgres
+def test_so_does_a_server_whose_arguments_show_its_password(sandbox, postgres_url):
+    lab = Lab(sandbox, None, "--database", postgres_url)
+    assert_only_admins_submit(lab, "--database-password-file")
