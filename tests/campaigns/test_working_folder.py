@@ -41,7 +41,9 @@ class Folder:
     def own_files(self):
         tops = [top for top in self.path.iterdir() if top.name != ".umbel"]
         paths = [path for top in tops for path in (top, *top.rglob("*"))]
-        return {path: path.read_bytes() for path in paths if path.is_file()}
+        return {
+            path: path.read_bytes() for path in paths if path.is_file() and path.suffix != ".pyc"
+        }
 
 
 def test_runs_side_by_side_keep_what_each_wrote_and_read_what_is_there(sandbox):

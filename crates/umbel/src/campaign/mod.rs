@@ -77,7 +77,11 @@ impl Located {
     fn by_name(name: String, target: &Target) -> Self {
         let own = target.campaign_dirs().join(&name);
         let has_own_dir = target.server.is_none() && own.is_dir();
-        let target = if has_own_dir { target.at(own) } else { target.clone() };
+        let mut target = target.clone();
+        if has_own_dir {
+            let own = target.at(own);
+            target = Target { token_file: target.token_file.or(own.token_file.clone()), ..own };
+        }
         Self { name, target, has_own_dir }
     }
 
