@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from bench.figure import Figure, Target, at_least, less
+from bench.generator import Measured
 from bench.layout import APP, NEW, OLD, Release
-from bench.load import Measured
 from bench.servers import Server, Stock, Umbel, UmbelOnPostgres
 from bench.workspace import Workspace
 

@@ -6,7 +6,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 
-from bench import load
+from bench import generator
 from bench.figure import Figure
 from bench.layout import Release
 from bench.servers import Umbel
@@ -31,8 +31,8 @@ def pages(releases: list[Release]) -> Iterator[Figure]:
     """the dashboard's answers with 100,000 runs, after two rounds over 10,000 nodes"""
     with Workspace() as workspace:
         server = Umbel(workspace, releases[0])
-        load.play(server, "history", "--runs", 100_000)
-        load.play(server, "messages", "--nodes", 10_000, "--rounds", 1)
+        generator.play(server, "history", "--runs", 100_000)
+        generator.play(server, "messages", "--nodes", 10_000, "--rounds", 1)
         run = json.loads(_get(server, "dashboard/api/runs"))["data"]["runs"][0]["id"]
         views = ["overview", "nodes", "nodes?search=127.1.9.", "runs", "runs?state=failed"]
         views += [f"{view}?id={run}" for view in ("run", "timeline", "curves")]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from bench import load
+from bench import generator
 from bench.figure import Figure, at_least, under
 from bench.layout import Release
 from bench.rows.messages import EVERY_CALL
@@ -15,9 +15,9 @@ _NODES = 10_000
 def idle(releases: list[Release]) -> Iterator[Figure]:
     """CPU and memory for 10,000 idle nodes with every signature checked (stock: 100)"""
     for release in releases:
-        stock = load.on_fresh(Stock, release, "idle", "--nodes", 100, "--window", "18s")
+        stock = generator.on_fresh(Stock, release, "idle", "--nodes", 100, "--window", "18s")
         scenario = ("idle", "--nodes", _NODES, "--window", "56s")
-        umbel = load.on_fresh(Umbel, release, *scenario, flags=EVERY_CALL)
+        umbel = generator.on_fresh(Umbel, release, *scenario, flags=EVERY_CALL)
         stock_held, umbel_held = (each["nodes"] / each["cores"] for each in (stock, umbel))
         ratio = umbel_held / stock_held
         yield Figure("Idle nodes per core", release.name, "", umbel_held, stock_held, ratio)
@@ -30,7 +30,7 @@ def restart(releases: list[Release]) -> Iterator[Figure]:
     for release in releases:
         with Workspace() as workspace:
             server = Umbel(workspace, release)
-            generator = load.start(server, "restart", "--nodes", _NODES)
+            generator = generator.start(server, "restart", "--nodes", _NODES)
             stdin, stdout = generator.popen.stdin, generator.popen.stdout
             assert stdin is not None
             assert stdout is not None
@@ -39,7 +39,7 @@ def restart(releases: list[Release]) -> Iterator[Figure]:
             server.process.kill()
             server.start()
             print("ready", file=stdin, flush=True)
-            result = load.result(generator)
+            result = generator.result(generator)
         back = result["nodes_back"]
         target = at_least(back, _NODES, "")
         yield Figure("Nodes back after kill -9 in mid-round", release.name, "", back, target=target)

@@ -4,7 +4,7 @@ import statistics
 import time
 from collections.abc import Iterator
 
-from bench import load
+from bench import generator
 from bench.figure import Figure, at_most, less, relative, under
 from bench.layout import Release
 from bench.servers import Server, Stock, Umbel, UmbelOnPostgres
@@ -43,8 +43,8 @@ def runs(releases: list[Release]) -> Iterator[Figure]:
         for release in releases:
             workspace = workspaces.enter_context(Workspace())
             blobs = workspace.path / "state" / "umbel.blobs"
-            generators.append(load.start(Umbel(workspace, release), "runs", "--blobs", blobs))
-        results = [load.result(generator) for generator in generators]
+            generators.append(generator.start(Umbel(workspace, release), "runs", "--blobs", blobs))
+        results = [generator.result(generator) for generator in generators]
     for release, result in zip(releases, results, strict=True):
         # By the 500th run, finished runs leave memory as fast as they come.
         half, last = result["samples"][4], result["samples"][-1]

@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 
-from bench import load
+from bench import generator
 from bench.figure import Figure, at_least
 from bench.layout import ROOT, Release
 from bench.servers import Umbel
@@ -49,13 +49,13 @@ class Link:
     def _ip(self, words: str) -> str:
         return self._workspace.start("ip", ["ip", *words.split()], piped=True).output()
 
-    def plain_tcp(self) -> load.Measured:
+    def plain_tcp(self) -> generator.Measured:
         script = [sys.executable, ROOT / "bench" / "plain_tcp.py"]
         sink = self._workspace.start("sink", [*self.server, *script, "sink", _SERVER], piped=True)
         assert sink.popen.stdout is not None
         port = sink.popen.stdout.readline().strip()
         command = [*self.client, *script, "send", _SERVER, port, _MEGABYTES]
-        return load.result(self._workspace.start("send", command, piped=True))
+        return generator.result(self._workspace.start("send", command, piped=True))
 
 
 def upload(releases: list[Release]) -> Iterator[Figure]:
@@ -71,7 +71,7 @@ def upload(releases: list[Release]) -> Iterator[Figure]:
             with Workspace() as inner:
                 server = Umbel(inner, release, host=_SERVER, prefix=link.server)
                 scenario = ("upload", "--megabytes", _MEGABYTES)
-                speed = load.result(load.start(server, *scenario, prefix=link.client))[
+                speed = generator.result(generator.start(server, *scenario, prefix=link.client))[
                     "mb_per_second"
                 ]
             ratio = speed / plain["mb_per_second"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from bench import load
+from bench import generator
 from bench.figure import Figure, less, relative, under
 from bench.layout import LOAD, NEW, OLD, Release
 from bench.servers import Stock, Umbel, UmbelOnPostgres
@@ -16,20 +16,20 @@ _COST = "cpu_s_per_gb"
 def _floor() -> float:
     with Workspace() as workspace:
         command = [LOAD, "floor", "--scratch", workspace.path / "files"]
-        return float(load.result(workspace.start("floor", command, piped=True))[_COST])
+        return float(generator.result(workspace.start("floor", command, piped=True))[_COST])
 
 
 def cost(releases: list[Release]) -> Iterator[Figure]:
     """server CPU and memory for 256 MB to four nodes and back"""
     for release in releases:
         name = release.name
-        stock = load.on_fresh(Stock, release, "model")
+        stock = generator.on_fresh(Stock, release, "model")
         # The least of three, by turns: the first use of a page of memory can cost many times more.
-        turns = [(_floor(), load.on_fresh(Umbel, release, "model")) for _ in range(3)]
+        turns = [(_floor(), generator.on_fresh(Umbel, release, "model")) for _ in range(3)]
         floor = min(floor for floor, _ in turns)
         cpu = min(umbel[_COST] for _, umbel in turns)
         rss = max(umbel["peak_rss_mb"] for _, umbel in turns)
-        postgres = load.on_fresh(UmbelOnPostgres, release, "model")
+        postgres = generator.on_fresh(UmbelOnPostgres, release, "model")
         measure = "256 MB to 4 nodes and back: CPU per GB"
         figure = less(measure, name, " s", cpu, stock[_COST], _TIMES_LESS[release])
         yield figure.on_postgres(postgres[_COST])
@@ -44,7 +44,7 @@ def large(releases: list[Release]) -> Iterator[Figure]:
     sizes = {"2.5 GB to 4 nodes": ("--megabytes", 2500), "256 MB to 40 nodes": ("--nodes", 40)}
     for release in releases:
         for size, flags in sizes.items():
-            umbel = load.on_fresh(Umbel, release, "model", "--probe", *flags)
+            umbel = generator.on_fresh(Umbel, release, "model", "--probe", *flags)
             yield under(f"{size}: peak RSS", release.name, " MB", umbel["peak_rss_mb"], _RSS_MB)
             for key, call in (("heartbeat", "a heartbeat"), ("list_runs", "`flwr ls`")):
                 p99 = umbel["probe"][key]["p99_ms"]
@@ -55,8 +55,8 @@ def stalled(releases: list[Release]) -> Iterator[Figure]:
     """a round of 256 MB beside 100 nodes that stall in the middle of their transfers"""
     for release in releases:
         name = release.name
-        alone = load.on_fresh(Umbel, release, "model")
-        beside = load.on_fresh(Umbel, release, "model", "--stalled", 100)
+        alone = generator.on_fresh(Umbel, release, "model")
+        beside = generator.on_fresh(Umbel, release, "model", "--stalled", 100)
         if beside["stalled_transfers"] != 200:
             raise MeasurementError(f"only {beside['stalled_transfers']} transfers stayed stalled")
         measure = "Round of 256 MB beside 200 stalled transfers, against none"

@@ -1,4 +1,4 @@
-"""`umbel doctor` against the real server. crates/doctor has a test for each verdict."""
+"""`umbel doctor` against the real server. Its Rust tests cover each verdict."""
 
 import os
 import shutil

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use umbel_run_state::{Config, ConfigValue, MOST_POINTS};
-use umbel_wire::fab::Manifest;
+use umbel_wire::flower::fab::Manifest;
 
 use crate::{Mistake, Origin};
 

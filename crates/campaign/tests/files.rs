@@ -2,7 +2,7 @@ use std::{path::Path, time::Duration};
 
 use umbel_campaign::{CampaignFile, Mistake};
 use umbel_run_state::{Limit, Policy};
-use umbel_wire::fab::Manifest;
+use umbel_wire::flower::fab::Manifest;
 
 const HEAD: &str = "name = \"mia\"\napp = \".\"\n";
 const FULL: &str = r#"name = "mia"  # Zürich

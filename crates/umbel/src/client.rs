@@ -17,8 +17,8 @@ use tonic::{
 use tower::{ServiceExt, util::BoxCloneSyncService};
 use umbel_control_api::Control;
 use umbel_coordinator::Coordinator;
+use umbel_net::{ClientTls, secure};
 use umbel_store::Database;
-use umbel_transport::{ClientTls, secure};
 use umbel_wire::umbel::{GetServerRequest, operator_client::OperatorClient};
 
 use crate::{

@@ -2,7 +2,9 @@
 //! that the user named. So it does nobody else's work, and several can run from one folder at once.
 
 use std::{
-    fs::{self, DirBuilder},
+    fs::{
+        DirBuilder, {self},
+    },
     os::unix::fs::{DirBuilderExt, symlink},
     path::{Path, PathBuf},
 };

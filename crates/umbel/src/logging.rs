@@ -6,7 +6,11 @@ use anyhow::Context;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{
     filter::Targets,
-    fmt::{self, format::debug_fn, writer::BoxMakeWriter},
+    fmt::{
+        format::debug_fn,
+        writer::BoxMakeWriter,
+        {self},
+    },
     prelude::*,
 };
 

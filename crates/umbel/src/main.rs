@@ -1,31 +1,27 @@
 //! The `umbel` command.
 
-mod campaign;
 mod client;
 mod commands;
 mod doctor;
 mod durations;
 mod exit;
 mod hosted_dirs;
-mod init;
 mod labels;
-mod link;
 mod logging;
-mod node;
 mod output;
 mod placement;
-mod reaper;
 mod secrets;
 mod serve;
 mod server_file;
 mod sheet;
-mod signals;
 mod site;
 
 use std::{
     env,
     ffi::OsString,
-    io::{self, Write},
+    io::{
+        Write, {self},
+    },
     path::{Path, PathBuf},
     process::ExitCode,
     thread,
@@ -33,7 +29,7 @@ use std::{
 };
 
 use clap::{CommandFactory, Parser};
-use umbel_run_state::RunId;
+use umbel_host::reaper;
 
 use crate::{commands::*, exit::Status};
 
@@ -79,7 +75,7 @@ enum Command {
     /// Run a SuperNode under supervision
     Node(node::Args),
     /// Find out why a node or the CLI cannot connect
-    Doctor(doctor::Args),
+    Doctor(commands::doctor::Args),
     /// Exit with 0 if the server is healthy
     Health(health::Args),
     /// Make flower-superlink start Umbel in a Python environment, or undo that
@@ -95,7 +91,7 @@ enum Command {
     #[command(hide = true)]
     Shim {
         dir: PathBuf,
-        run: RunId,
+        run: u64,
         orphan_millis: u64,
         log_limit: u64,
         #[arg(last = true)]
@@ -104,7 +100,7 @@ enum Command {
     #[command(hide = true)]
     Confine {
         dir: PathBuf,
-        run: RunId,
+        run: u64,
         #[arg(last = true)]
         command: Vec<OsString>,
     },
@@ -141,7 +137,7 @@ impl Command {
             Self::Nodes(args) => nodes::run(args).await,
             Self::Why(args) => why::run(args).await,
             Self::Events(args) => why::events(args).await,
-            Self::Doctor(args) => doctor::run(args).await,
+            Self::Doctor(args) => commands::doctor::run(args).await,
             Self::Health(args) => health::run(args).await,
             Self::Link(args) => link::run(args),
             Self::Dashboard(args) => commands::dashboard::run(args).await,
@@ -157,10 +153,10 @@ impl Command {
                 node::run(args).await
             }
             Self::Confine { dir, run, command } => {
-                Err(umbel_launcher::confine::exec(&dir, run, &command).into())
+                Err(umbel_host::app::confine::exec(&dir, run, &command).into())
             }
             Self::Shim { dir, run, orphan_millis, log_limit, command } => {
-                umbel_launcher::shim::run(
+                umbel_host::app::shim::run(
                     &dir,
                     run,
                     Duration::from_millis(orphan_millis),

@@ -1,6 +1,8 @@
 //! Tables for people and JSON for scripts.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 
 use chrono::{DateTime, Local, Utc};
 use comfy_table::{Table, presets::NOTHING};

@@ -7,7 +7,8 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use umbel_transport::{ClientTls, TlsError};
+use umbel_host::hostname;
+use umbel_net::{ClientTls, TlsError};
 
 #[derive(Serialize, Deserialize)]
 pub struct ServerFile {
@@ -30,10 +31,6 @@ pub struct Addresses {
     pub runtime: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub health: Option<String>,
-}
-
-pub fn this_host() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
 impl ServerFile {
@@ -62,7 +59,7 @@ impl ServerFile {
         match address.parse::<SocketAddr>() {
             Ok(wildcard) if wildcard.ip().is_unspecified() => {
                 let host = match wildcard {
-                    _ if self.host != this_host() => &self.host,
+                    _ if self.host != hostname() => &self.host,
                     SocketAddr::V4(_) => "127.0.0.1",
                     SocketAddr::V6(_) => "[::1]",
                 };

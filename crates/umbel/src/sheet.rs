@@ -1,6 +1,8 @@
 //! Prints a sheet in the format that was asked for.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 
 use serde::Serialize;
 use umbel_campaign::{Cell, Sheet};

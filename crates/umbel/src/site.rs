@@ -15,8 +15,10 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 use umbel_coordinator::Token;
-use umbel_launcher::{find_on_path, output_tail};
-use umbel_process::{Exit, Process, Signal};
+use umbel_host::{
+    Exit, Process, Signal,
+    python::flwr::{find_on_path, output_tail},
+};
 use umbel_run_state::{Actor, CredentialRecord, Grant, State};
 
 use crate::{

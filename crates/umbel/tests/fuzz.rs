@@ -12,10 +12,14 @@ use bytes::Bytes;
 use prost::Message as _;
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use umbel_campaign::CampaignFile;
-use umbel_wire::{
-    fab::{self, Manifest},
-    flower::{ConfigRecord, Message, MetricRecord, ObjectTree},
-    object::{self, Head},
+use umbel_wire::flower::{
+    ConfigRecord, Message, MetricRecord, ObjectTree,
+    fab::{
+        Manifest, {self},
+    },
+    object::{
+        Head, {self},
+    },
     repack,
 };
 

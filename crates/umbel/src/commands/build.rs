@@ -6,8 +6,8 @@ use anyhow::Context;
 use bytes::Bytes;
 use tokio::process::Command;
 use umbel_campaign::CampaignFile;
-use umbel_launcher::{find_on_path, python_of};
-use umbel_wire::{repack, state_files};
+use umbel_host::python::flwr::{find_on_path, python_of};
+use umbel_wire::{flower::repack, state_files};
 
 use crate::exit::Status;
 

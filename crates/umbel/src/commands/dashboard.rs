@@ -1,7 +1,9 @@
 //! `umbel dashboard`.
 
 use std::{
-    io::{self, Write},
+    io::{
+        Write, {self},
+    },
     path::PathBuf,
     time::Duration,
 };
@@ -10,8 +12,8 @@ use tonic::Code;
 use umbel_wire::umbel::CreateTokenRequest;
 
 use crate::{
-    campaign::Located,
     client::{Location, Target, answer},
+    commands::campaign::Located,
     durations::duration,
     exit::Status,
 };

@@ -1,6 +1,8 @@
 //! `umbel health`: the server's `GET /health`, for images that hold no other program.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 
 use anyhow::bail;
 use http_body_util::{BodyExt, Limited};

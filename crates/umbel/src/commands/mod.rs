@@ -2,10 +2,15 @@
 
 pub mod backup;
 pub mod build;
+pub mod campaign;
 pub mod dashboard;
+pub mod doctor;
 pub mod follow;
 pub mod health;
+pub mod init;
+pub mod link;
 pub mod metrics;
+pub mod node;
 pub mod nodes;
 pub mod prune;
 pub mod pull;

@@ -1,11 +1,14 @@
 //! `umbel run`.
 
 use std::{
-    io::{self, Write},
+    io::{
+        Write, {self},
+    },
     num::NonZeroU32,
     path::PathBuf,
 };
 
+use umbel_host::signals;
 use umbel_run_state::{Execution, Simulation};
 use umbel_wire::umbel::{Run, RunRequest, SubmitRunRequest};
 
@@ -20,8 +23,9 @@ use crate::{
     hosted_dirs,
     output::{Format, Output},
     placement::PlacementFlags,
-    signals,
-    site::{self, Site},
+    site::{
+        Site, {self},
+    },
 };
 
 #[derive(clap::Args)]
@@ -63,8 +67,8 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         args.target.connect().await?;
     }
     let fab = build::fab(&args.app, &args.target.dir).await?;
-    let manifest =
-        umbel_wire::fab::Manifest::read(&fab).map_err(|error| Status::Usage.because(error))?;
+    let manifest = umbel_wire::flower::fab::Manifest::read(&fab)
+        .map_err(|error| Status::Usage.because(error))?;
     config
         .keys()
         .try_for_each(|key| manifest.check_override(key))

@@ -4,7 +4,7 @@ use std::fs;
 
 use regex_lite::Regex;
 use toml::Table;
-use umbel_wire::{fab::flatten, nesting};
+use umbel_wire::{flower::fab::flatten, nesting};
 
 /// Later values replace earlier ones.
 pub fn parse(arguments: &[String]) -> Result<Table, String> {

@@ -2,7 +2,9 @@
 
 use std::{
     env, fs,
-    io::{self, IsTerminal},
+    io::{
+        IsTerminal, {self},
+    },
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };

@@ -1,21 +1,25 @@
 //! Puts the APIs on their listeners.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 
 use clap::Parser;
 use umbel_control_api::{Control, LinkBase, metrics_router};
 use umbel_coordinator::Coordinator;
 use umbel_fleet_api::Fleet;
+use umbel_net::Router;
 use umbel_runtime_api::{Runtime, Scope};
 use umbel_store::Writer;
-use umbel_transport::Router;
 
 use super::{
     Flags, Site,
     flags::Isolation,
     health,
     listeners::Api,
-    probe::{self, Ports},
+    probe::{
+        Ports, {self},
+    },
     tenure,
 };
 

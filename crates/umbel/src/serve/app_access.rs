@@ -3,10 +3,12 @@
 use std::{
     env,
     ffi::OsString,
-    path::{self, PathBuf},
+    path::{
+        PathBuf, {self},
+    },
 };
 
-use umbel_launcher::confine::Boundary;
+use umbel_host::app::confine::Boundary;
 use umbel_store::Database;
 
 use super::{Site, flags::Isolation, stores::SECRET_VARIABLE};

@@ -4,9 +4,12 @@ use std::{path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
 use clap::{ValueEnum, builder::FalseyValueParser};
-use umbel_launcher::{AppEnv, AppEnvs, Installation};
+use umbel_host::python::{
+    environments::{AppEnv, AppEnvs},
+    flwr::Installation,
+};
 use umbel_run_state::{Limits, Settings};
-use umbel_wire::release::Release;
+use umbel_wire::flower::releases::Release;
 
 use super::{
     replica::ReplicaFlags, security::SecurityFlags, stock_flags::StockFlags, stores::StoreFlags,

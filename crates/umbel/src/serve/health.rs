@@ -6,8 +6,8 @@ use futures_util::stream;
 use tonic_health::pb::{
     HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus,
 };
-use umbel_replica::Replica;
-use umbel_transport::{Api, Call, Reply, Router, Routes};
+use umbel_net::{Api, Call, Reply, Router, Routes};
+use umbel_server::replica::Replica;
 use umbel_wire::{
     Audience, Fault,
     umbel::{GetServerRequest, Server},

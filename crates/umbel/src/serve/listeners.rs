@@ -73,7 +73,7 @@ fn plan(flags: &AddressFlags, isolation: Isolation) -> anyhow::Result<Vec<(Socke
 }
 
 pub fn bind_one(address: SocketAddr) -> anyhow::Result<TcpListener> {
-    umbel_transport::bind(address).with_context(|| format!("cannot listen on {address}"))
+    umbel_net::bind(address).with_context(|| format!("cannot listen on {address}"))
 }
 
 pub fn bind(flags: &AddressFlags, isolation: Isolation) -> anyhow::Result<Vec<Listener>> {

@@ -22,17 +22,18 @@ pub use apis::print_routes;
 pub use flags::Flags;
 use tokio_util::sync::CancellationToken;
 use umbel_coordinator::Coordinator;
-use umbel_launcher::Shutdown;
+use umbel_host::{reaper, signals};
+use umbel_server::launcher::Shutdown;
 use umbel_store::Writer;
 
 use self::{apis::Apis, site::Site, storage::Storage, tenure::Tenure};
 use crate::{
     exit::Status,
-    logging::{self, LogFormat},
-    reaper,
+    logging::{
+        LogFormat, {self},
+    },
     secrets::Secrets,
     server_file::ServerFile,
-    signals,
 };
 
 /// For log streams to deliver the line that says why their runs ended.

@@ -1,10 +1,10 @@
 //! What one listener tells `umbel doctor` about the server.
 
-use umbel_doctor::{probe::Description, service};
 use umbel_fleet_api::Fleet;
+use umbel_net::Router;
 use umbel_run_state::KeyId;
-use umbel_transport::Router;
-use umbel_wire::{Fault, object::Digest};
+use umbel_server::probe as service;
+use umbel_wire::{Fault, flower::object::Digest, umbel::Description};
 
 use super::listeners::{Api, Listener};
 
@@ -13,7 +13,7 @@ struct Probed {
     fixed: Description,
 }
 
-impl service::Server for Probed {
+impl service::Probed for Probed {
     fn describe(&self) -> Description {
         let trouble = self.fleet.coordinator.health().err().map(|fault| fault.message);
         Description { trouble, ..self.fixed.clone() }
@@ -27,9 +27,9 @@ impl service::Server for Probed {
 
 fn name(api: &Api) -> Option<String> {
     let api = match api {
-        Api::Fleet => umbel_doctor::Api::Fleet,
-        Api::Control => umbel_doctor::Api::Control,
-        Api::Runtime => umbel_doctor::Api::Runtime,
+        Api::Fleet => crate::doctor::Api::Fleet,
+        Api::Control => crate::doctor::Api::Control,
+        Api::Runtime => crate::doctor::Api::Runtime,
         Api::Health => return None,
     };
     Some(api.name().to_owned())

@@ -12,25 +12,30 @@ use anyhow::Context;
 use http::uri::Authority;
 use tokio::{sync::Semaphore, time::sleep};
 use tokio_util::sync::CancellationToken;
-use umbel_launcher::Shutdown;
-use umbel_replica::{Mandate, Options, Replica};
+use umbel_host::hostname;
+use umbel_net::Door;
+use umbel_server::{
+    launcher::Shutdown,
+    replica::{Mandate, Options, Replica},
+};
 use umbel_store::Database;
-use umbel_transport::Door;
-use umbel_wire::object::digest;
+use umbel_wire::flower::object::digest;
 
 use super::{
     Flags, Site,
     apis::Apis,
     health,
-    listeners::{self, Api},
-    probe::{self, Ports},
-    tenure::{self, Tenure},
+    listeners::{
+        Api, {self},
+    },
+    probe::{
+        Ports, {self},
+    },
+    tenure::{
+        Tenure, {self},
+    },
 };
-use crate::{
-    durations::duration,
-    exit::Status,
-    server_file::{ServerFile, this_host},
-};
+use crate::{durations::duration, exit::Status, server_file::ServerFile};
 
 /// For calls that were let in just before a hand-over to reach the last commit.
 const LAST_CALLS: Duration = Duration::from_millis(200);
@@ -72,7 +77,7 @@ impl ReplicaFlags {
     fn advertise(&self, bound: SocketAddr) -> String {
         match &self.advertise_address {
             Some(given) => format!("{}:{}", given.host(), given.port_u16().unwrap_or(bound.port())),
-            None if bound.ip().is_unspecified() => format!("{}:{}", this_host(), bound.port()),
+            None if bound.ip().is_unspecified() => format!("{}:{}", hostname(), bound.port()),
             None => bound.to_string(),
         }
     }
@@ -108,7 +113,7 @@ pub async fn run(
     let port = listeners::bind_one(listeners::resolve(address, address)?)?;
     let address = flags.replica.advertise(port.local_addr()?);
     let options = Options {
-        name: format!("{} ({address})", this_host()),
+        name: format!("{} ({address})", hostname()),
         address,
         lease: flags.replica.lease,
         fingerprint: hex::encode(&digest(terms.as_bytes())[..4]),
@@ -192,7 +197,7 @@ impl Member<'_> {
         let mut winning = pin!(self.replica.win());
         tokio::select! {
             mandate = &mut winning => return mandate,
-            () = self.replica.following() => umbel_launcher::abandon_apps(&self.site.storage.dir),
+            () = self.replica.following() => umbel_server::launcher::abandon_apps(&self.site.storage.dir),
         }
         winning.await
     }
@@ -230,7 +235,7 @@ mod tests {
     #[test]
     fn the_others_are_told_an_address_that_they_can_dial() {
         assert_eq!(advertised_by("10.0.0.1:7", "").unwrap(), "10.0.0.1:7");
-        assert_eq!(advertised_by("[::]:7", "").unwrap(), format!("{}:7", this_host()));
+        assert_eq!(advertised_by("[::]:7", "").unwrap(), format!("{}:7", hostname()));
         let given = |text| advertised_by("0.0.0.0:7", &format!("--advertise-address {text}"));
         assert_eq!(given("a.example").unwrap(), "a.example:7");
         assert_eq!(given("a.example:8").unwrap(), "a.example:8");

@@ -3,19 +3,22 @@
 use std::{
     collections::{BTreeSet, HashSet},
     fs,
-    path::{self, Path, PathBuf},
+    path::{
+        Path, PathBuf, {self},
+    },
     sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, bail, ensure};
-use umbel_auth::{Accounts, ExecutorSecret, Logins, ProviderLogins, parse_key_list};
+use umbel_auth::{
+    Accounts, ExecutorSecret, Logins, ProviderLogins, oidc::Provider, parse_key_list,
+};
 use umbel_control_api::SignIn;
 use umbel_coordinator::Token;
 use umbel_fleet_api::SignatureChecks;
-use umbel_oidc::Provider;
+use umbel_net::ServerTls;
 use umbel_run_state::KeyId;
-use umbel_transport::ServerTls;
 
 use crate::{
     durations::duration,

@@ -6,21 +6,20 @@ use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
+use umbel_host::{hostname, signals};
+use umbel_net::{Door, Handler};
 use umbel_store::Stores;
-use umbel_transport::{Door, Handler};
 
 use super::{
     Flags,
     flags::Isolation,
-    listeners::{self, Api, Listener},
+    listeners::{
+        Api, Listener, {self},
+    },
     security::Security,
     storage::Storage,
 };
-use crate::{
-    exit::Status,
-    server_file::{ServerFile, this_host},
-    signals,
-};
+use crate::{exit::Status, server_file::ServerFile};
 
 pub struct Site<'a> {
     pub flags: &'a Flags,
@@ -75,7 +74,7 @@ impl<'a> Site<'a> {
             instance: self.instance.clone(),
             pid: std::process::id(),
             version: env!("CARGO_PKG_VERSION").to_owned(),
-            host: this_host(),
+            host: hostname(),
             tls: self.security.tls.is_some(),
             root_certificates: self.security.root_certificates.clone(),
             addresses: listeners::addresses(&listeners),

@@ -20,7 +20,8 @@ enum Takes {
     Value,
 }
 
-use {Takes::*, Verdict::*};
+use Takes::*;
+use Verdict::*;
 
 const OBSOLETE: Verdict = Ignored("Umbel has no use for it");
 const NO_ROTATION: Verdict =

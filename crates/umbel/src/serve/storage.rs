@@ -1,10 +1,14 @@
 //! Where a server keeps its state, and how a reader finds it again.
 
 use std::{
-    fs::{self, DirBuilder},
+    fs::{
+        DirBuilder, {self},
+    },
     io::ErrorKind,
     os::unix::fs::{DirBuilderExt, symlink},
-    path::{self, Path, PathBuf},
+    path::{
+        Path, PathBuf, {self},
+    },
 };
 
 use anyhow::Context;

@@ -3,11 +3,12 @@
 use std::{
     env, fs,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
-    path::{self, Path, PathBuf},
+    path::{
+        Path, PathBuf, {self},
+    },
 };
 
 use anyhow::{Context, bail, ensure};
-
 use umbel_store::{Blobs, Bucket, Credentials, Stores};
 
 use super::storage::relink;
@@ -94,7 +95,7 @@ impl StoreFlags {
             // A server sweeps its folder, so servers that share scratch must not share that.
             Some(scratch) => {
                 let state = fs::canonicalize(dir).with_context(|| dir.display().to_string())?;
-                let hash = umbel_wire::object::digest(state.as_os_str().as_bytes());
+                let hash = umbel_wire::flower::object::digest(state.as_os_str().as_bytes());
                 let hash = u64::from_be_bytes(*hash.first_chunk().expect("a hash has 32 bytes"));
                 (path::absolute(scratch)?.join(format!("umbel-{hash:016x}.blobs")), None)
             }

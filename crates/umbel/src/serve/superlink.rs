@@ -7,8 +7,7 @@ use std::{
 };
 
 use anyhow::Context;
-
-use umbel_launcher::AppEnv;
+use umbel_host::python::environments::AppEnv;
 
 use super::Flags;
 
@@ -71,7 +70,7 @@ pub fn apply_defaults(flags: &mut Flags) -> anyhow::Result<()> {
         let port = addresses
             .port
             .map_or_else(|| control_port.unwrap_or_default().to_owned(), |port| port.to_string());
-        let name = format!("umbel/{}-{port}", crate::server_file::this_host());
+        let name = format!("umbel/{}-{port}", umbel_host::hostname());
         flags.dir = Some(
             home.context("set FLWR_HOME or --dir, for there is no home directory")?.join(name),
         );

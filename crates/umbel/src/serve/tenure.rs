@@ -10,11 +10,12 @@ use tokio_util::{
     task::AbortOnDropHandle,
 };
 use umbel_coordinator::{Committer, Coordinator};
-use umbel_launcher::{AppEnv, Launcher, Shutdown};
+use umbel_host::{hostname, python::environments::AppEnv};
+use umbel_server::launcher::{Launcher, Shutdown};
 use umbel_store::Writer;
 
 use super::{Site, flags::Isolation, storage::relink};
-use crate::{secrets::Secrets, server_file::this_host};
+use crate::secrets::Secrets;
 
 /// The steps of an end get this much each, and stay within 10 s together.
 const END_APPS: Duration = Duration::from_millis(7500);
@@ -56,7 +57,7 @@ impl Tenure {
         let stop = CancellationToken::new();
         let committing = AbortOnDropHandle::new(tokio::spawn(committer.run(stop.clone())));
         let (version, pid) = (env!("CARGO_PKG_VERSION"), std::process::id());
-        let cause = format!("Umbel {version} on {}, pid {pid}, {role}", this_host());
+        let cause = format!("Umbel {version} on {}, pid {pid}, {role}", hostname());
         record(&coordinator, "started", &cause).await.context("cannot write to the database")?;
 
         let is_replica = flags.replica.replica_address.is_some();
@@ -69,7 +70,7 @@ impl Tenure {
             begun.await.context("cannot write to the database")?;
         }
 
-        let options = umbel_launcher::Options {
+        let options = umbel_server::launcher::Options {
             dir: storage.dir.clone(),
             starts_runs: flags.isolation == Isolation::Subprocess,
             app_envs: flags.apps.environments(),

@@ -1,0 +1,111 @@
+//! The files through which a server and a shim know of each other.
+//!
+//! None is named like something that `flwr build` packs, since the state directory often lies
+//! inside an app.
+
+use std::{
+    fs::{
+        DirBuilder, File, {self},
+    },
+    io,
+    net::SocketAddr,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{Exit, Process};
+
+/// Written by the server before it starts the shim.
+#[derive(Serialize, Deserialize)]
+pub struct Launch {
+    pub address: SocketAddr,
+    /// Process ids mean something only during the boot of the host that gave them out.
+    pub boot: String,
+}
+
+/// Written by the shim once the ServerApp has started.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Processes {
+    pub shim: Process,
+    pub app: Process,
+}
+
+/// Written by the shim as its last act.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Ending {
+    Exited(Exit),
+    NotStarted(String),
+    /// No server came back in time.
+    Orphaned {
+        seconds: u64,
+    },
+}
+
+pub fn this_boot() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
+#[derive(Clone)]
+pub struct AppFiles {
+    /// Exists while the ServerApp may be running.
+    pub dir: PathBuf,
+    /// Stays after the run.
+    pub output: PathBuf,
+    /// The mirror that it works in, or the home of a confined one. Goes when the ServerApp has.
+    pub work: PathBuf,
+}
+
+impl AppFiles {
+    pub fn new(state_dir: &Path, run: u64) -> Self {
+        let output = state_dir.join(format!("runs/{run}/output.log"));
+        let work = output.with_file_name("work");
+        Self { dir: state_dir.join(format!("apps/{run}")), output, work }
+    }
+
+    pub fn list(state_dir: &Path) -> Vec<u64> {
+        let entries = fs::read_dir(state_dir.join("apps")).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    }
+
+    pub fn create(&self) -> io::Result<()> {
+        let dirs = self.output.parent().into_iter().chain([&*self.dir]);
+        { dirs }.try_for_each(|dir| DirBuilder::new().recursive(true).mode(0o700).create(dir))
+    }
+
+    pub fn token(&self) -> PathBuf {
+        self.dir.join("token")
+    }
+
+    /// A server holds its lock for as long as it watches the ServerApp.
+    pub fn watch_lock(&self) -> io::Result<File> {
+        File::options().create(true).append(true).open(self.dir.join("watched"))
+    }
+
+    pub fn write<R: Record>(&self, record: &R) -> io::Result<()> {
+        let draft = self.dir.join(R::NAME).with_extension("draft");
+        fs::write(&draft, serde_json::to_vec(record)?)?;
+        fs::rename(draft, self.dir.join(R::NAME))
+    }
+
+    pub fn read<R: Record>(&self) -> Option<R> {
+        serde_json::from_slice(&fs::read(self.dir.join(R::NAME)).ok()?).ok()
+    }
+}
+
+pub trait Record: Serialize + DeserializeOwned {
+    const NAME: &str;
+}
+
+impl Record for Launch {
+    const NAME: &str = "launch";
+}
+
+impl Record for Processes {
+    const NAME: &str = "processes";
+}
+
+impl Record for Ending {
+    const NAME: &str = "ending";
+}

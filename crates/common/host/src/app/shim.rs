@@ -1,0 +1,139 @@
+//! The small process between a server and a ServerApp.
+
+use std::{
+    ffi::OsString,
+    fs::File,
+    io::{
+        Write, {self},
+    },
+    os::unix::{fs::FileExt, process::CommandExt},
+    path::Path,
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{
+    Exit, Process,
+    app::files::{AppFiles, Ending, Processes},
+};
+
+/// From SIGTERM to SIGKILL.
+pub const GRACE: Duration = Duration::from_secs(4);
+/// How far the output file may grow past what the log takes, before it is cut back.
+const SLACK_BYTES: u64 = 16 << 20;
+/// How much of the file's end outlasts a cut, since the end is what explains a failure.
+const KEPT_END_BYTES: u64 = 64 << 10;
+const LOOK: Duration = Duration::from_millis(500);
+
+/// Runs the command until it exits, the shim gets SIGTERM, or no server has watched it for
+/// `orphan_timeout`. Nothing that the command started is left running.
+pub async fn run(
+    state_dir: &Path,
+    run: u64,
+    orphan_timeout: Duration,
+    log_limit: u64,
+    command: &[OsString],
+) -> io::Result<()> {
+    let files = AppFiles::new(state_dir, run);
+    let ending = match supervise(&files, orphan_timeout, log_limit, command).await {
+        Ok(ending) => ending,
+        Err(error) => Ending::NotStarted(error.to_string()),
+    };
+    crate::process::end(crate::process::descendants, GRACE);
+    reap(0);
+    files.write(&ending)
+}
+
+async fn supervise(
+    files: &AppFiles,
+    orphan_timeout: Duration,
+    log_limit: u64,
+    command: &[OsString],
+) -> io::Result<Ending> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut children = signal(SignalKind::child())?;
+    let _ignored = signal(SignalKind::hangup())?;
+    crate::process::adopt_orphans()?;
+
+    let watch_lock = files.watch_lock()?;
+    let output = File::options().create(true).read(true).append(true).open(&files.output)?;
+    let (program, arguments) = command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    let pid = Command::new(program)
+        .args(arguments)
+        .process_group(0)
+        .stdin(Stdio::null())
+        .stdout(output.try_clone()?)
+        .stderr(output.try_clone()?)
+        .spawn()?
+        .id();
+    if let (Some(shim), Some(app)) = (Process::find(std::process::id()), Process::find(pid)) {
+        files.write(&Processes { shim, app })?;
+    }
+
+    let mut last_watched = Instant::now();
+    loop {
+        if let Some(exit) = reap(pid) {
+            return Ok(Ending::Exited(exit));
+        }
+        // Trouble with this file is no reason to end the app.
+        let _ = keep_short(&output, log_limit);
+        if watch_lock.try_lock().is_ok() {
+            watch_lock.unlock()?;
+        } else {
+            last_watched = Instant::now();
+        }
+        // A server on another host removes the directory when it gives the run up.
+        if last_watched.elapsed() > orphan_timeout || !files.dir.exists() {
+            return Ok(Ending::Orphaned { seconds: last_watched.elapsed().as_secs() });
+        }
+        tokio::select! {
+            _ = terminate.recv() => crate::process::end(crate::process::descendants, GRACE),
+            _ = children.recv() => {}
+            () = tokio::time::sleep(LOOK) => {}
+        }
+    }
+}
+
+/// Drops the middle of a file that is too long. Its start stays, since the server reads that by offset.
+fn keep_short(mut output: &File, log_limit: u64) -> io::Result<()> {
+    let len = output.metadata()?.len();
+    if len > log_limit.saturating_add(SLACK_BYTES) {
+        let mut end = vec![0; KEPT_END_BYTES as usize];
+        output.read_exact_at(&mut end, len - KEPT_END_BYTES)?;
+        output.set_len(log_limit)?;
+        let notice =
+            format!("\numbel: output was dropped here, at the limit of {log_limit} bytes\n");
+        output.write_all(&[notice.as_bytes(), &end].concat())?;
+    }
+    Ok(())
+}
+
+/// Reaps every child that has ended, adopted ones too, and tells how `app` did if it is one of them.
+fn reap(app: u32) -> Option<Exit> {
+    let ended: Vec<_> = std::iter::from_fn(crate::process::reap).collect();
+    ended.into_iter().find_map(|(pid, exit)| (pid == app).then_some(exit))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn output_past_the_limit_keeps_its_start_and_its_end() {
+        let path = tempfile::NamedTempFile::new().unwrap();
+        let mut output = File::options().read(true).append(true).open(&path).unwrap();
+        write!(output, "start{}end", "-".repeat(SLACK_BYTES as usize)).unwrap();
+        keep_short(&output, 8).unwrap();
+        assert_eq!(output.metadata().unwrap().len(), SLACK_BYTES + 8);
+
+        keep_short(&output, 5).unwrap();
+        output.write_all(b"new").unwrap();
+        let text = std::fs::read_to_string(&path).unwrap();
+        assert!(
+            text.starts_with("start\numbel: output was dropped here, at the limit of 5 bytes\n-")
+        );
+        assert!(text.ends_with("-endnew") && text.len() < 2 * KEPT_END_BYTES as usize);
+    }
+}

@@ -1,0 +1,177 @@
+//! Frames answers and refusals.
+
+use std::future::ready;
+
+use bytes::{BufMut, Bytes};
+use futures_util::{
+    Stream, StreamExt, TryStreamExt,
+    stream::{
+        BoxStream, {self},
+    },
+};
+use http::{
+    HeaderMap, HeaderValue, Response,
+    header::{CONTENT_LENGTH, CONTENT_TYPE},
+};
+use http_body::Frame;
+use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
+use prost::Message;
+use tower::BoxError;
+use umbel_wire::{Audience, Fault};
+
+use crate::{Expulsion, Protocol};
+
+pub type Body = UnsyncBoxBody<Bytes, BoxError>;
+
+const GRPC: &str = "application/grpc";
+const PROTOBUF: &str = "application/protobuf";
+const PROTOBUF_STREAM: &str = "application/flower-protobuf-stream";
+
+/// A handler's answer.
+pub struct Reply(Shape);
+
+enum Shape {
+    /// Encoded behind five spare bytes, so that gRPC's prefix needs no copy.
+    Whole(Bytes),
+    Pieces {
+        len: u32,
+        pieces: BoxStream<'static, Result<Bytes, Fault>>,
+    },
+    Stream(BoxStream<'static, Result<Bytes, Fault>>),
+}
+
+fn prefixed(message: &impl Message) -> Bytes {
+    let len = message.encoded_len();
+    let mut buffer = Vec::with_capacity(5 + len);
+    buffer.put_slice(&prefix(len as u32));
+    message.encode(&mut buffer).expect("a Vec grows as needed");
+    buffer.into()
+}
+
+fn prefix(len: u32) -> [u8; 5] {
+    let [a, b, c, d] = len.to_be_bytes();
+    [0, a, b, c, d]
+}
+
+impl Reply {
+    pub fn message(message: &impl Message) -> Self {
+        Self(Shape::Whole(prefixed(message)))
+    }
+
+    /// One message of `len` bytes, already encoded, that is sent as its pieces come.
+    pub fn pieces(
+        len: u32,
+        pieces: impl Stream<Item = Result<Bytes, Fault>> + Send + 'static,
+    ) -> Self {
+        Self(Shape::Pieces { len, pieces: pieces.boxed() })
+    }
+
+    pub fn stream<M: Message>(
+        messages: impl Stream<Item = Result<M, Fault>> + Send + 'static,
+    ) -> Self {
+        Self(Shape::Stream(messages.map_ok(|message| prefixed(&message)).boxed()))
+    }
+
+    /// Breaks a stream off when its caller is expelled.
+    pub(crate) fn until(self, expulsion: Expulsion) -> Self {
+        match self.0 {
+            Shape::Stream(messages) => Self(Shape::Stream(until(messages, expulsion).boxed())),
+            single => Self(single),
+        }
+    }
+
+    pub fn into_response(self, protocol: Protocol, audience: Audience) -> Response<Body> {
+        match (protocol, self.0) {
+            (Protocol::Grpc, Shape::Whole(framed)) => grpc(stream::iter([Ok(framed)]), audience),
+            (Protocol::Grpc, Shape::Stream(framed)) => grpc(framed, audience),
+            (Protocol::Grpc, Shape::Pieces { len, pieces }) => {
+                let prefix = Bytes::copy_from_slice(&prefix(len));
+                grpc(stream::iter([Ok(prefix)]).chain(pieces), audience)
+            }
+            (Protocol::Http, Shape::Whole(framed)) => typed(PROTOBUF, full(framed.slice(5..))),
+            (Protocol::Http, Shape::Pieces { len, pieces }) => {
+                let mut response = typed(PROTOBUF, chunks(pieces));
+                response.headers_mut().insert(CONTENT_LENGTH, len.into());
+                response
+            }
+            // Flower's HTTP streams have gRPC's length prefix without its flag byte.
+            (Protocol::Http, Shape::Stream(framed)) => {
+                typed(PROTOBUF_STREAM, chunks(framed.map_ok(|message| message.slice(1..))))
+            }
+        }
+    }
+}
+
+/// The pieces that come before the expulsion, and then its refusal.
+pub fn until(
+    pieces: impl Stream<Item = Result<Bytes, Fault>> + Send + 'static,
+    expulsion: Expulsion,
+) -> impl Stream<Item = Result<Bytes, Fault>> + Send {
+    stream::unfold(Some((pieces.boxed(), expulsion)), |open| async {
+        let (mut pieces, mut expulsion) = open?;
+        tokio::select! {
+            biased;
+            fault = &mut expulsion => Some((Err(fault), None)),
+            piece = pieces.next() => Some((piece?, Some((pieces, expulsion)))),
+        }
+    })
+}
+
+pub fn full(bytes: impl Into<Bytes>) -> Body {
+    Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
+}
+
+/// HTTP has no way to report a fault in mid-body, so one breaks the connection.
+pub fn chunks(pieces: impl Stream<Item = Result<Bytes, Fault>> + Send + 'static) -> Body {
+    StreamBody::new(pieces.map_ok(Frame::data).err_into()).boxed_unsync()
+}
+
+pub(crate) fn typed(content_type: &'static str, body: Body) -> Response<Body> {
+    let mut response = Response::new(body);
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+fn grpc(
+    data: impl Stream<Item = Result<Bytes, Fault>> + Send + 'static,
+    audience: Audience,
+) -> Response<Body> {
+    let ok = || tonic::Status::ok("");
+    let frames = data
+        .map_err(move |fault| grpc_status(&fault, audience))
+        .chain(stream::once(async move { Err(ok()) }))
+        .scan(false, |ended, item| {
+            let frame = (!*ended).then(|| item.map_or_else(trailers, Frame::data));
+            *ended |= frame.as_ref().is_some_and(Frame::is_trailers);
+            ready(frame.map(Ok))
+        });
+    typed(GRPC, StreamBody::new(frames).boxed_unsync())
+}
+
+fn trailers(status: tonic::Status) -> Frame<Bytes> {
+    let mut headers = HeaderMap::new();
+    status.add_header(&mut headers).expect("the message is percent-encoded");
+    Frame::trailers(headers)
+}
+
+fn grpc_status(fault: &Fault, audience: Audience) -> tonic::Status {
+    // Clients drop trailers above 8 kB, and percent-encoding can triple the text.
+    let message = &fault.message[..fault.message.floor_char_boundary(2000)];
+    tonic::Status::new(fault.status(audience).grpc, message)
+}
+
+pub fn refusal(fault: &Fault, protocol: Protocol, audience: Audience) -> Response<Body> {
+    match protocol {
+        Protocol::Grpc => grpc_status(fault, audience).into_http(),
+        Protocol::Http => {
+            let status = fault.status(audience);
+            let mut json = serde_json::json!({ "detail": fault.message });
+            if let Some(code) = status.flower {
+                json["code"] = code.into();
+            }
+            let mut response = typed("application/json", full(json.to_string()));
+            *response.status_mut() = status.http;
+            response
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! Flower app bundles: zip files with a `pyproject.toml` at the top.
+
+use std::{
+    collections::BTreeSet,
+    fs::{
+        File, {self},
+    },
+    io::{
+        Cursor, Read, {self},
+    },
+    path::Path,
+};
+
+use serde::Deserialize;
+
+use crate::nesting::{
+    TooDeep, {self},
+};
+
+/// Flower's own limit, which its CLI applies when it builds.
+pub const MAX_FAB_BYTES: usize = 10 << 20;
+/// Every node unpacks the FAB.
+const MAX_UNPACKED_BYTES: u128 = 256 << 20;
+const MAX_FILES: usize = 50_000;
+const MAX_PYPROJECT_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Manifest {
+    /// `publisher/name`
+    pub app: String,
+    pub version: String,
+    /// The keys of `[tool.flwr.app.config]`, nested ones joined with dots.
+    pub config_keys: BTreeSet<String>,
+    /// The same, with their values.
+    pub config: toml::Table,
+    /// `[tool.umbel.placement]`
+    pub placement: toml::Table,
+    /// `app-env` in `[tool.umbel]`
+    pub app_env: Option<String>,
+    /// As pip reads them.
+    pub dependencies: Vec<String>,
+    /// `flwr-version-target`
+    pub flwr_target: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum FabError {
+    #[error("the FAB is {0} bytes; the limit is {MAX_FAB_BYTES}")]
+    TooLarge(usize),
+    #[error(
+        "the FAB unpacks to more than the limit of {MAX_UNPACKED_BYTES} bytes or {MAX_FILES} files"
+    )]
+    TooLargeUnpacked,
+    #[error("the FAB is not a zip file: {0}")]
+    NotZip(zip::result::ZipError),
+    #[error("cannot read pyproject.toml in the FAB: {0}")]
+    Unreadable(std::io::Error),
+    #[error("pyproject.toml in the FAB is larger than {MAX_PYPROJECT_BYTES} bytes")]
+    LargePyproject,
+    #[error("in pyproject.toml in the FAB, {0}")]
+    TooDeep(#[from] TooDeep),
+    #[error("pyproject.toml in the FAB does not describe a Flower ServerApp: {0}")]
+    Invalid(#[from] toml::de::Error),
+    #[error("run config key `{key}` is not in the app's [tool.flwr.app.config], which has {known}")]
+    UnknownKey { key: String, known: String },
+}
+
+#[derive(Deserialize)]
+struct Pyproject {
+    project: Project,
+    tool: Tool,
+}
+
+#[derive(Deserialize)]
+struct Project {
+    name: String,
+    version: String,
+    #[serde(default)]
+    dependencies: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Tool {
+    flwr: Flwr,
+    #[serde(default)]
+    umbel: Umbel,
+}
+
+/// A misspelt placement must not send the run to any node.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+struct Umbel {
+    app_env: Option<String>,
+    placement: toml::Table,
+}
+
+#[derive(Deserialize)]
+struct Flwr {
+    app: App,
+}
+
+#[derive(Deserialize)]
+struct App {
+    publisher: String,
+    #[serde(rename = "flwr-version-target")]
+    flwr_target: Option<String>,
+    #[serde(default)]
+    config: toml::Table,
+    #[serde(rename = "components")]
+    _components: Components,
+}
+
+#[derive(Deserialize)]
+struct Components {
+    #[serde(rename = "serverapp")]
+    _server_app: String,
+}
+
+/// Packed and unpacked.
+pub fn check_size(fab: &[u8]) -> Result<(), FabError> {
+    if fab.len() > MAX_FAB_BYTES {
+        return Err(FabError::TooLarge(fab.len()));
+    }
+    let mut zip = zip::ZipArchive::new(Cursor::new(fab)).map_err(FabError::NotZip)?;
+    let files = zip.len();
+    let sizes = (0..files).map(|index| zip.by_index_raw(index).map(|file| u128::from(file.size())));
+    if files > MAX_FILES
+        || sizes.sum::<Result<u128, _>>().map_err(FabError::NotZip)? > MAX_UNPACKED_BYTES
+    {
+        return Err(FabError::TooLargeUnpacked);
+    }
+    Ok(())
+}
+
+impl Manifest {
+    pub fn read(fab: &[u8]) -> Result<Self, FabError> {
+        check_size(fab)?;
+        let mut zip = zip::ZipArchive::new(Cursor::new(fab)).map_err(FabError::NotZip)?;
+        let file = zip.by_name("pyproject.toml").map_err(|e| FabError::Unreadable(e.into()))?;
+        let mut text = String::new();
+        file.take(MAX_PYPROJECT_BYTES + 1)
+            .read_to_string(&mut text)
+            .map_err(FabError::Unreadable)?;
+        if text.len() as u64 > MAX_PYPROJECT_BYTES {
+            return Err(FabError::LargePyproject);
+        }
+        nesting::check(&text)?;
+        let Pyproject { project, tool } = toml::from_str(&text)?;
+        let app = tool.flwr.app;
+        let config = flatten(app.config);
+        Ok(Self {
+            app: format!("{}/{}", app.publisher, project.name),
+            version: project.version,
+            config_keys: config.keys().cloned().collect(),
+            config,
+            placement: tool.umbel.placement,
+            app_env: tool.umbel.app_env,
+            dependencies: project.dependencies,
+            flwr_target: app.flwr_target,
+        })
+    }
+
+    pub fn check_override(&self, key: &str) -> Result<(), FabError> {
+        if self.config_keys.contains(key) {
+            return Ok(());
+        }
+        let known: Vec<_> = self.config_keys.iter().map(String::as_str).collect();
+        let known = if known.is_empty() { "no keys".to_owned() } else { known.join(", ") };
+        Err(FabError::UnknownKey { key: key.to_owned(), known })
+    }
+}
+
+pub fn file_names(fab: &[u8]) -> Result<Vec<String>, FabError> {
+    let zip = zip::ZipArchive::new(Cursor::new(fab)).map_err(FabError::NotZip)?;
+    Ok(zip.file_names().map(str::to_owned).collect())
+}
+
+/// Writes the app's files below `folder`, as flwr does when it installs the app.
+pub fn unpack(fab: &[u8], folder: &Path) -> io::Result<()> {
+    let mut zip = zip::ZipArchive::new(Cursor::new(fab))?;
+    for index in 0..zip.len() {
+        let file = zip.by_index(index)?;
+        let name = file.enclosed_name().ok_or(io::ErrorKind::InvalidFilename)?;
+        if file.is_file() && !name.starts_with(".info") {
+            let (path, size) = (folder.join(name), file.size());
+            fs::create_dir_all(path.with_file_name(""))?;
+            io::copy(&mut file.take(size), &mut File::create(path)?)?;
+        }
+    }
+    Ok(())
+}
+
+/// The files that are in one FAB only, or whose size or checksum differs. `by_runs` names
+/// files that do not count if only the new FAB has them.
+pub fn changed_files(old: &[u8], new: &[u8], by_runs: &[String]) -> Result<Vec<String>, FabError> {
+    let files = |fab| {
+        let mut zip = zip::ZipArchive::new(Cursor::new(fab))?;
+        let entries = (0..zip.len()).map(|index| {
+            zip.by_index_raw(index).map(|file| (file.name().to_owned(), file.size(), file.crc32()))
+        });
+        entries.collect::<Result<BTreeSet<_>, _>>()
+    };
+    let (old, new) = (files(old).map_err(FabError::NotZip)?, files(new).map_err(FabError::NotZip)?);
+    let by_runs: BTreeSet<_> = by_runs.iter().collect();
+    let differing = old.symmetric_difference(&new);
+    let counted = differing.filter(|file| old.contains(*file) || !by_runs.contains(&file.0));
+    let mut names: Vec<_> = counted.map(|file| file.0.clone()).collect();
+    names.dedup();
+    // Flower's own list of the other files.
+    names.retain(|name| !name.starts_with(".info/"));
+    Ok(names)
+}
+
+/// Joins the keys of nested tables with dots, as Flower does for run configs.
+pub fn flatten(table: toml::Table) -> toml::Table {
+    let mut flat = toml::Table::new();
+    for (key, value) in table {
+        match value {
+            toml::Value::Table(inner) => {
+                flat.extend(flatten(inner).into_iter().map(|(k, v)| (format!("{key}.{k}"), v)));
+            }
+            value => drop(flat.insert(key, value)),
+        }
+    }
+    flat
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    const PYPROJECT: &str = r#"
+        project = { name = "digits", version = "1.0" }
+        [tool.flwr.app]
+        publisher = "lab"
+        components.serverapp = "a:app"
+        config = { rounds = 3, optimizer.lr = 0.1 }
+    "#;
+
+    fn read(name: &str, text: &str) -> Result<Manifest, FabError> {
+        let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
+        zip.start_file(name, zip::write::SimpleFileOptions::default()).unwrap();
+        zip.write_all(text.as_bytes()).unwrap();
+        Manifest::read(&zip.finish().unwrap().into_inner())
+    }
+
+    #[test]
+    fn knows_the_app_and_its_nested_keys() {
+        let manifest = read("pyproject.toml", &PYPROJECT.replace('\n', "\r\n")).unwrap();
+        assert_eq!((&*manifest.app, &*manifest.version), ("lab/digits", "1.0"));
+        manifest.check_override("optimizer.lr").unwrap();
+        let error = manifest.check_override("lr").unwrap_err().to_string();
+        assert!(error.contains("`lr`") && error.ends_with("optimizer.lr, rounds"), "{error}");
+    }
+
+    #[test]
+    fn refuses_what_cannot_run() {
+        assert!(matches!(Manifest::read(b"text"), Err(FabError::NotZip(_))));
+        assert!(matches!(read("other.toml", PYPROJECT), Err(FabError::Unreadable(_))));
+        let bomb = "#".repeat(2 << 20);
+        assert!(matches!(read("pyproject.toml", &bomb), Err(FabError::LargePyproject)));
+        let error = read("pyproject.toml", &PYPROJECT.replace("serverapp", "agentapp"));
+        assert!(error.unwrap_err().to_string().contains("serverapp"));
+    }
+}

@@ -1,0 +1,10 @@
+//! What travels between Umbel and its clients: messages, objects, app bundles, signatures and
+//! status codes. Nothing here holds state.
+
+pub mod flower;
+pub mod nesting;
+pub mod state_files;
+mod status;
+pub mod umbel;
+
+pub use status::{Audience, Fault, FaultKind};

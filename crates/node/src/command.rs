@@ -1,0 +1,209 @@
+//! The user's `flower-supernode` command, and what the supervisor adds to it.
+
+use std::{
+    env,
+    ffi::OsString,
+    iter,
+    net::{Ipv4Addr, SocketAddr, TcpListener},
+    path::Path,
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use anyhow::{Context, bail, ensure};
+use umbel_host::Exit;
+
+const OLD_ADDRESS_FLAG: &str = "--clientappio-api-address";
+const PORT_FLAG: &str = "--port";
+pub(crate) const SUPEREXEC: &str = "flower-superexec";
+
+/// Python can take minutes to start from a busy cluster file system.
+pub(crate) const START_LIMIT: Duration = Duration::from_secs(300);
+
+pub struct NodeCommand {
+    program: String,
+    /// Without `--superlink` and `--insecure`.
+    arguments: Vec<String>,
+    /// The server that the command named.
+    pub superlink: Option<String>,
+    pub insecure: bool,
+}
+
+impl NodeCommand {
+    pub fn parse(words: Vec<String>) -> anyhow::Result<Self> {
+        let mut words = words.into_iter();
+        let program = words.next().context("give the flower-supernode command after --")?;
+        let mut command = Self { program, arguments: Vec::new(), superlink: None, insecure: false };
+        while let Some(word) = words.next() {
+            let (flag, value) = word.split_once('=').map_or((&*word, None), |(f, v)| (f, Some(v)));
+            match flag {
+                "--insecure" => command.insecure = true,
+                "--superlink" => {
+                    let value = value.map(str::to_owned).or_else(|| words.next());
+                    command.superlink = Some(value.context("--superlink needs an address")?);
+                }
+                "--root-certificates" => bail!("give {flag} to `umbel node`, before the --"),
+                "--auth-supernode-private-key" | "--auth-supernode-public-key" => {
+                    bail!("remove {flag}: `umbel node` signs for the SuperNode with its own key")
+                }
+                "--rest" | "--grpc-adapter" => bail!("remove {flag}: Umbel does not serve it"),
+                _ => command.arguments.push(word),
+            }
+        }
+        Ok(command)
+    }
+
+    fn value_of(&self, flag: &str) -> Option<&str> {
+        let mut words = self.arguments.iter();
+        while let Some(word) = words.next() {
+            match word.split_once('=') {
+                Some((name, value)) if name == flag => return Some(value),
+                None if word == flag => return words.next().map(String::as_str),
+                _ => {}
+            }
+        }
+        None
+    }
+
+    fn base(&self) -> Command {
+        let mut command = Command::new(&self.program);
+        command.args(&self.arguments).stdin(Stdio::null());
+        if let Some(path) = self.path_with_own_environment() {
+            command.env("PATH", path);
+        }
+        // Clusters often set a proxy, and Flower would send its calls to the relay through it.
+        let direct = env::var("no_proxy").or_else(|_| env::var("NO_PROXY")).unwrap_or_default();
+        if direct != "*" {
+            let direct = format!("127.0.0.1,{direct}").trim_end_matches(',').to_owned();
+            command.env("no_proxy", &direct).env("NO_PROXY", &direct);
+        }
+        command
+    }
+
+    /// A SuperNode finds its SuperExec on `PATH`, which may lack the environment it was named in.
+    fn path_with_own_environment(&self) -> Option<OsString> {
+        let bin = Path::new(&self.program).parent()?.canonicalize().ok()?;
+        let inherited = env::var_os("PATH")?;
+        let path = iter::once(bin.clone()).chain(env::split_paths(&inherited));
+        env::join_paths(path).ok().filter(|_| bin.join(SUPEREXEC).exists())
+    }
+
+    /// Reads the command's `--help`, which tells its flags whatever its release or wrapper.
+    pub(crate) async fn probe(self) -> anyhow::Result<Launch> {
+        let mut help = tokio::process::Command::from(self.base());
+        let output =
+            tokio::time::timeout(START_LIMIT, help.arg("--help").kill_on_drop(true).output())
+                .await
+                .with_context(|| format!("`{} --help` did not end", self.program))?
+                .with_context(|| format!("cannot start {}", self.program))?;
+        ensure!(
+            output.status.success(),
+            "cannot start {}: with --help it {}\n{}",
+            self.program,
+            Exit::from(output.status),
+            String::from_utf8_lossy(&output.stderr).trim_end()
+        );
+        self.with_help(&String::from_utf8_lossy(&output.stdout))
+    }
+
+    fn with_help(self, help: &str) -> anyhow::Result<Launch> {
+        let lists = |flag| help.split_whitespace().any(|word| word == flag);
+        ensure!(
+            lists("--superlink"),
+            "{} is not flower-supernode, or does not pass its arguments on: its --help lists no \
+             --superlink",
+            self.program
+        );
+        let local_api = match () {
+            () if self.value_of(OLD_ADDRESS_FLAG).or(self.value_of(PORT_FLAG)).is_some() => {
+                LocalApi::Given
+            }
+            () if lists(OLD_ADDRESS_FLAG) => LocalApi::ByAddress,
+            () => LocalApi::ByPort,
+        };
+        // SuperExec and the health server both came with flwr 1.21.
+        let has_superexec =
+            lists("--health-server-address") && self.value_of("--isolation") != Some("process");
+        Ok(Launch { command: self, local_api, has_superexec })
+    }
+}
+
+/// How the SuperNode is told where to serve its ClientApps.
+enum LocalApi {
+    Given,
+    ByAddress,
+    ByPort,
+}
+
+pub(crate) struct Launch {
+    command: NodeCommand,
+    local_api: LocalApi,
+    /// Whether the SuperNode starts a SuperExec, which starts the ClientApps.
+    pub has_superexec: bool,
+}
+
+impl Launch {
+    pub fn command(&self, relay: SocketAddr) -> std::io::Result<Command> {
+        let mut command = self.command.base();
+        command.args(["--insecure", "--superlink", &relay.to_string()]);
+        // If another process takes the port first, the SuperNode exits and is given a new one.
+        let free = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr();
+        match self.local_api {
+            LocalApi::Given => &mut command,
+            LocalApi::ByAddress => command.args([OLD_ADDRESS_FLAG, &free()?.to_string()]),
+            LocalApi::ByPort => command.args([PORT_FLAG, &free()?.port().to_string()]),
+        };
+        Ok(command)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OLD: &str = "--superlink A --clientappio-api-address B --health-server-address C";
+    const NEW: &str = "--superlink A --port B --health-server-address C";
+
+    fn parse(line: &str) -> anyhow::Result<NodeCommand> {
+        NodeCommand::parse(line.split(' ').map(str::to_owned).collect())
+    }
+
+    fn arguments(line: &str, help: &str) -> String {
+        let launch = parse(line).unwrap().with_help(help).unwrap();
+        let command = launch.command("127.0.0.1:7".parse().unwrap()).unwrap();
+        command.get_args().map(|word| word.to_str().unwrap()).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn the_server_address_gives_way_to_the_relay() {
+        for line in ["n --superlink hub:1 --insecure --port 5", "n --superlink=hub:1 --port 5"] {
+            assert_eq!(parse(line).unwrap().superlink.as_deref(), Some("hub:1"));
+            assert_eq!(arguments(line, NEW), "--port 5 --insecure --superlink 127.0.0.1:7");
+        }
+    }
+
+    #[test]
+    fn the_local_api_gets_the_flag_that_the_release_lists() {
+        assert!(arguments("n", OLD).contains(" --clientappio-api-address 127.0.0.1:"));
+        assert!(arguments("n", NEW).contains(" --port "));
+    }
+
+    #[test]
+    fn a_superexec_is_expected_only_where_the_supernode_starts_one() {
+        let expects = |line, help| parse(line).unwrap().with_help(help).unwrap().has_superexec;
+        assert!(expects("n", OLD));
+        assert!(!expects("n --isolation process", NEW));
+        assert!(!expects("n --isolation=process", NEW));
+        assert!(!expects("n", "--superlink A --clientappio-api-address B"));
+    }
+
+    #[test]
+    fn what_the_relay_cannot_honour_is_refused() {
+        for line in
+            ["n --superlink", "n --root-certificates ca", "n --auth-supernode-private-key=k"]
+        {
+            assert!(parse(line).is_err(), "{line}");
+        }
+        assert!(parse("sleep").unwrap().with_help("Usage: sleep NUMBER").is_err());
+    }
+}

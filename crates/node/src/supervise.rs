@@ -1,0 +1,279 @@
+//! Starts the SuperNode, waits for a reason to end it, and starts it again.
+
+use std::{
+    collections::BTreeMap,
+    io::ErrorKind,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, bail};
+use parking_lot::Mutex;
+use tokio::{sync::watch, time::sleep};
+use tokio_util::sync::CancellationToken;
+use tonic::Code;
+use umbel_wire::umbel::AttachRequest;
+
+use crate::{
+    Identity, Locate, NodeCommand,
+    activity::Phase,
+    command::Launch,
+    health::{ClientApp, Health},
+    relay::{
+        Membership, Rejection, Relay, {self},
+    },
+    tree::Tree,
+    upstream::Upstream,
+};
+
+const TICK: Duration = Duration::from_millis(500);
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// A process that fails sooner than this, with no message to blame, is restarted after a pause.
+const SETTLED: Duration = Duration::from_secs(60);
+/// More than one, because a start can lose the race for its port.
+const FIRST_START_TRIES: u32 = 3;
+
+pub struct Options {
+    pub identity: Identity,
+    pub labels: BTreeMap<String, String>,
+    pub recycle: bool,
+    pub join_token: Option<String>,
+    pub locate: Locate,
+    /// Changes when calls to the server begin to fail, and when they succeed again.
+    pub in_touch: watch::Sender<bool>,
+    pub command: NodeCommand,
+}
+
+/// Why one SuperNode process is ended.
+enum Ending {
+    Stop,
+    Fault(String),
+    Order(String),
+    Rejected(Rejection),
+}
+
+/// Supervises until `stop` is cancelled. Fails only if the node never gets to join the server.
+pub async fn supervise(options: Options, stop: CancellationToken) -> anyhow::Result<()> {
+    let Options { identity, labels, recycle, join_token, locate, in_touch, command } = options;
+    umbel_host::process::adopt_orphans().context("cannot adopt the SuperNode's orphans")?;
+    let prepare = async { anyhow::Ok((command.probe().await?, first_address(&locate).await?)) };
+    let Some(prepared) = stop.run_until_cancelled(prepare).await else { return Ok(()) };
+    let (launch, address) = prepared?;
+
+    let name = identity.name.to_string();
+    let membership = Arc::new(Membership {
+        request: AttachRequest {
+            name,
+            labels,
+            recycle,
+            heartbeat_interval: 30.0,
+            join_token,
+            release: None,
+        },
+        upstream: Upstream::new(identity, &address, locate, in_touch)?,
+        unreported: Mutex::default(),
+    });
+    let mut supervisor = Supervisor { launch, membership, stop, has_joined: false, setbacks: 0 };
+    supervisor.run().await?;
+    if supervisor.has_joined {
+        let cause = "its supervisor was told to stop".to_owned();
+        if let Err(status) = supervisor.membership.upstream.detach(cause).await {
+            tracing::warn!("left without telling the server: {}", status.message());
+        }
+    }
+    Ok(())
+}
+
+async fn first_address(locate: &Locate) -> anyhow::Result<String> {
+    let mut said = false;
+    loop {
+        match locate() {
+            Ok(server) => return Ok(server.address),
+            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
+            Err(error) if !said => tracing::info!("waiting for the server: {error}"),
+            Err(_) => {}
+        }
+        said = true;
+        sleep(TICK).await;
+    }
+}
+
+struct Supervisor {
+    launch: Launch,
+    membership: Arc<Membership>,
+    stop: CancellationToken,
+    has_joined: bool,
+    /// Processes in a row that failed early.
+    setbacks: u32,
+}
+
+impl Supervisor {
+    async fn run(&mut self) -> anyhow::Result<()> {
+        loop {
+            let began = Instant::now();
+            let (ending, worked) = self.run_once().await;
+            let early = !worked && began.elapsed() < SETTLED;
+            let cause = match ending {
+                Ending::Stop => return Ok(()),
+                Ending::Order(_) => {
+                    self.setbacks = 0;
+                    continue;
+                }
+                Ending::Rejected(Rejection::AtAttach(reason)) if !self.has_joined => {
+                    bail!("the server refused node {}: {reason}", self.membership.request.name)
+                }
+                ending => ending.to_string(),
+            };
+            self.setbacks = if early { self.setbacks + 1 } else { 0 };
+            if !self.has_joined && self.setbacks >= FIRST_START_TRIES {
+                bail!("giving up after {FIRST_START_TRIES} starts that never joined: {cause}");
+            }
+            let pause = pause_after(self.setbacks);
+            if !pause.is_zero() {
+                tracing::info!("starting it again in {} s", pause.as_secs());
+            }
+            tokio::select! {
+                () = self.stop.cancelled() => return Ok(()),
+                () = sleep(pause) => {}
+                never = self.stay_known() => match never {},
+            }
+        }
+    }
+
+    /// One process from start to end. Also tells whether it was given a message.
+    async fn run_once(&mut self) -> (Ending, bool) {
+        let started = relay::bind().and_then(|(listener, address)| {
+            let tree = Tree::start(self.launch.command(address)?)?;
+            Ok((listener, Relay::new(self.membership.clone(), address.port(), tree)))
+        });
+        let (listener, relay) = match started {
+            Ok(started) => started,
+            Err(error) => {
+                let ending = Ending::Fault(format!("the SuperNode could not be started: {error}"));
+                tracing::warn!("{ending}");
+                return (ending, false);
+            }
+        };
+        let _serving = relay.serve(listener);
+        let ending = tokio::select! {
+            biased;
+            () = self.stop.cancelled() => Ending::Stop,
+            rejection = relay.rejection.wait() => Ending::Rejected(rejection.clone()),
+            cause = self.find_fault(&relay) => Ending::Fault(cause),
+            ending = self.await_order(&relay) => ending,
+        };
+        relay.retired.cancel();
+        match &ending {
+            Ending::Stop | Ending::Order(_) => tracing::info!("ending the SuperNode: {ending}"),
+            Ending::Fault(_) | Ending::Rejected(_) => {
+                tracing::warn!("ending the SuperNode: {ending}")
+            }
+        }
+        if relay.node_id.initialized() {
+            self.has_joined = true;
+            if let Ending::Fault(cause) = &ending {
+                *self.membership.unreported.lock() = Some(cause.clone());
+            }
+        }
+        // A report that does not get through now goes ahead of the next attach.
+        let report = self.stop.run_until_cancelled(self.membership.report());
+        let end = relay.tree.lock().end();
+        tokio::join!(report, end);
+
+        let mut tree = relay.tree.lock();
+        tree.exit();
+        (ending, tree.has_had_message())
+    }
+
+    async fn find_fault(&self, relay: &Relay) -> String {
+        let mut health = Health::default();
+        loop {
+            sleep(TICK).await;
+            let activity = relay.activity.now();
+            let mut tree = relay.tree.lock();
+            if let Some(exit) = tree.exit() {
+                return format!("the SuperNode {exit}");
+            }
+            let mut app = ClientApp::Unknown;
+            if self.launch.has_superexec && activity.phase != Phase::Starting {
+                if let Some(cause) = tree.superexec_fault() {
+                    return cause;
+                }
+                if activity.phase != Phase::Fetching {
+                    app = tree.client_app();
+                }
+            }
+            if let Some(cause) = health.check(TICK, activity, app) {
+                return cause;
+            }
+        }
+    }
+
+    async fn await_order(&self, relay: &Relay) -> Ending {
+        // Until this process has attached, any order is still the one for the process before it.
+        let attached = async {
+            while !relay.node_id.initialized() {
+                sleep(TICK).await;
+            }
+        };
+        tokio::select! {
+            () = attached => {}
+            never = self.stay_known() => match never {},
+        }
+        loop {
+            match self.membership.upstream.watch().await {
+                Ok(Some(reason)) => return Ending::Order(reason),
+                Ok(None) => sleep(TICK).await,
+                Err(status) if status.code() == Code::Unauthenticated => {
+                    return Ending::Rejected(Rejection::Forgotten);
+                }
+                Err(_) => sleep(RETRY_PAUSE).await,
+            }
+        }
+    }
+
+    /// Shows signs of life between two processes, so that new runs go on waiting for the node.
+    async fn stay_known(&self) -> std::convert::Infallible {
+        loop {
+            sleep(RETRY_PAUSE).await;
+            if self.has_joined && self.membership.report().await.is_ok() {
+                let _ = self.membership.upstream.watch().await;
+            }
+        }
+    }
+}
+
+impl std::fmt::Display for Ending {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Stop => write!(f, "the supervisor was told to stop"),
+            Self::Fault(cause) => write!(f, "{cause}"),
+            Self::Order(reason) => write!(f, "the server asks for a restart: {reason}"),
+            Self::Rejected(Rejection::AtAttach(reason)) => {
+                write!(f, "the server refused: {reason}")
+            }
+            Self::Rejected(Rejection::Forgotten) => {
+                write!(f, "the server no longer accepts this node, so it has to join again")
+            }
+        }
+    }
+}
+
+fn pause_after(setbacks: u32) -> Duration {
+    Duration::from_secs(match setbacks {
+        0 | 1 => 0,
+        2..=6 => 1 << (setbacks - 2),
+        _ => 30,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_repeated_early_failures_slow_the_restarts() {
+        let pauses: Vec<_> = (0..9).map(|setbacks| pause_after(setbacks).as_secs()).collect();
+        assert_eq!(pauses, [0, 0, 1, 2, 4, 8, 16, 30, 30]);
+    }
+}

@@ -1,0 +1,138 @@
+//! From a valid ID token's claims to an account and its role.
+
+use serde::{Deserialize, Deserializer, de::Error};
+use serde_json::Value;
+use umbel_run_state::AccountRole;
+
+use crate::oidc::{LoginError, id_token::Claims};
+
+/// A built-in account's name cannot hold a colon, so none is mistaken for a provider's user.
+const ACCOUNT_PREFIX: &str = "oidc:";
+/// The most that OpenID Connect allows for `sub`.
+const MAX_NAME_BYTES: usize = 255;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub account: String,
+    pub role: AccountRole,
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Rule {
+    claim: String,
+    value: String,
+    #[serde(deserialize_with = "role")]
+    role: AccountRole,
+}
+
+fn role<'de, D: Deserializer<'de>>(source: D) -> Result<AccountRole, D::Error> {
+    let word = String::deserialize(source)?;
+    word.parse()
+        .map_err(|_| Error::custom(format!("`{word}` is not a role: viewer, submitter or admin")))
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Access {
+    pub name_claim: String,
+    pub rules: Vec<Rule>,
+}
+
+impl Access {
+    /// The highest role among the rules that match. Without a match there is no account.
+    pub fn admit(&self, claims: &Claims) -> Result<Identity, LoginError> {
+        let account = self.account(claims)?;
+        match self.rules.iter().filter(|rule| rule.matches(claims)).map(|rule| rule.role).max() {
+            Some(role) => Ok(Identity { account, role }),
+            None => Err(LoginError::NotAdmitted { account }),
+        }
+    }
+
+    fn account(&self, claims: &Claims) -> Result<String, LoginError> {
+        let claim = &self.name_claim;
+        let unusable = |what| LoginError::Unusable(format!("the ID token's `{claim}` is {what}"));
+        let name = trusted(claims, claim).and_then(Value::as_str);
+        let name = name.ok_or_else(|| unusable("missing, unverified or not a string"))?;
+        if !(1..=MAX_NAME_BYTES).contains(&name.len()) || name.contains(char::is_control) {
+            return Err(unusable("empty, too long or not printable"));
+        }
+        Ok(format!("{ACCOUNT_PREFIX}{name}"))
+    }
+}
+
+impl Rule {
+    fn matches(&self, claims: &Claims) -> bool {
+        match trusted(claims, &self.claim) {
+            Some(Value::Array(values)) => values.iter().any(|value| *value == self.value),
+            Some(value) => *value == self.value,
+            None => false,
+        }
+    }
+}
+
+/// Many providers let their users type in any address.
+fn trusted<'a>(claims: &'a Claims, name: &str) -> Option<&'a Value> {
+    let verified = || claims.get("email_verified") == Some(&Value::Bool(true));
+    claims.get(name).filter(|_| name != "email" || verified())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn admit(name_claim: &str, claims: Value) -> Result<Identity, LoginError> {
+        let rules = [
+            ("groups", "lab", AccountRole::Viewer),
+            ("groups", "ops", AccountRole::Admin),
+            ("email", "a@example.org", AccountRole::Submitter),
+        ]
+        .map(|(claim, value, role)| Rule {
+            claim: claim.into(),
+            value: value.into(),
+            role,
+        });
+        let access = Access { name_claim: name_claim.into(), rules: rules.into() };
+        access.admit(claims.as_object().unwrap())
+    }
+
+    fn role(mut claims: Value) -> Option<AccountRole> {
+        claims["sub"] = "7".into();
+        admit("sub", claims).ok().map(|identity| identity.role)
+    }
+
+    #[test]
+    fn the_highest_matching_rule_wins() {
+        assert_eq!(role(json!({"groups": "lab"})), Some(AccountRole::Viewer));
+        assert_eq!(role(json!({"groups": ["lab", "ops", 3]})), Some(AccountRole::Admin));
+    }
+
+    #[test]
+    fn nobody_is_admitted_without_an_exact_match() {
+        for groups in [json!(null), json!([]), json!("ops2"), json!("OPS"), json!({"ops": true})] {
+            assert_eq!(role(json!({"groups": groups})), None, "{groups}");
+        }
+        let refusal = LoginError::NotAdmitted { account: "oidc:admin".into() };
+        assert_eq!(admit("sub", json!({"sub": "admin", "teams": "ops"})), Err(refusal));
+    }
+
+    #[test]
+    fn an_email_address_counts_only_when_verified() {
+        let claims = |verified| json!({"email": "a@example.org", "email_verified": verified});
+        assert_eq!(role(claims(json!(true))), Some(AccountRole::Submitter));
+        assert_eq!(admit("email", claims(json!(true))).unwrap().account, "oidc:a@example.org");
+        for verified in [json!(false), json!(null)] {
+            assert_eq!(role(claims(verified.clone())), None);
+            assert!(matches!(admit("email", claims(verified)), Err(LoginError::Unusable(_))));
+        }
+    }
+
+    #[test]
+    fn a_name_must_be_fit_for_the_audit_trail() {
+        for name in [json!(""), json!("a\nb"), json!("a".repeat(256)), json!(7)] {
+            let verdict = admit("sub", json!({"sub": name, "groups": "ops"}));
+            assert!(matches!(verdict, Err(LoginError::Unusable(_))), "{name}");
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! What `umbel campaign` and `umbel metrics` call.
+
+use std::time::Duration;
+
+use umbel_coordinator::{NewCampaign, store_fault};
+use umbel_messages::iso;
+use umbel_run_state::{
+    CampaignRecord, CampaignStatus, MOST_POINTS, Metric, PointRecord, PointStatus, State, Time,
+};
+use umbel_wire::{Fault, umbel::*};
+
+use crate::{
+    access::{Caller, This},
+    averages::averages,
+    operator::{parse_config, parse_table, run_id},
+    why::node_names,
+};
+
+pub async fn submit(
+    control: This,
+    caller: Caller,
+    request: SubmitCampaignRequest,
+) -> Result<Campaign, Fault> {
+    let SubmitCampaignRequest {
+        name,
+        fab,
+        configs,
+        placement,
+        policy,
+        changed_app,
+        execution,
+        written_by_runs,
+    } = request;
+    let execution = parse_table("execution", &execution)?;
+    control.check_environment(&execution)?;
+    umbel_messages::check_name("campaign", &name)?;
+    if !(1..=MOST_POINTS).contains(&configs.len()) {
+        return Err(Fault::malformed(format!("a campaign has 1 to {MOST_POINTS} runs")));
+    }
+    let known =
+        control.coordinator.read(|state, _| Some(state.campaign(&name).ok()?.owner.clone()));
+    if let Some(owner) = known.await? {
+        caller.require_own(owner.as_deref(), format!("campaign {name}"), "change")?;
+    }
+    let new = NewCampaign {
+        name: name.clone(),
+        fab,
+        configs: configs.iter().map(|text| parse_config(text)).collect::<Result<_, _>>()?,
+        placement: parse_table("placement", &placement)?,
+        execution,
+        policy: parse_table("policy", &policy)?,
+        confined: control.must_confine(&caller)?,
+        written_by_runs,
+        on_change: changed_app.parse().map_err(Fault::malformed)?,
+    };
+    control.coordinator.submit_campaign(new, caller.name()).await?;
+    get(control, caller, CampaignRequest { name, ..CampaignRequest::default() }).await
+}
+
+pub async fn get(control: This, _: Caller, request: CampaignRequest) -> Result<Campaign, Fault> {
+    let coordinator = &control.coordinator;
+    let is_serving = coordinator.is_serving();
+    let viewed = coordinator.transact(|state, now| {
+        let record = state.campaign(&request.name)?;
+        let is_shown = |point: &&PointRecord| {
+            (point.listed || point.status != PointStatus::Queued)
+                && (point.changed_at.0 >= request.after || point.status == PointStatus::Running)
+        };
+        let points = state.points(record.id).filter(is_shown);
+        let runs = points.map(|point| run(state, point, is_serving.then_some(now))).collect();
+        Ok(Campaign { runs, ..summary(state, record, is_serving, now) })
+    });
+    let mut campaign = viewed.await?;
+    // What an attempt left behind before it was withdrawn is no result.
+    let has_result = |run: &&mut CampaignRun| run.status != PointStatus::Queued.word();
+    for run in campaign.runs.iter_mut().filter(|_| request.metrics).filter(has_result) {
+        if let Some(id) = run.attempts.last() {
+            let replies = coordinator.history().last_metrics(run_id(id)?).await;
+            run.metrics = averages(&replies.map_err(store_fault)?);
+        }
+    }
+    Ok(campaign)
+}
+
+pub async fn list(
+    control: This,
+    _: Caller,
+    _: ListCampaignsRequest,
+) -> Result<CampaignList, Fault> {
+    let is_serving = control.coordinator.is_serving();
+    let listed = control.coordinator.read(|state, now| {
+        let mut records: Vec<_> = state.campaigns().collect();
+        records.sort_by_key(|record| std::cmp::Reverse(record.created_at));
+        records.into_iter().map(|record| summary(state, record, is_serving, now)).collect()
+    });
+    Ok(CampaignList { campaigns: listed.await? })
+}
+
+pub async fn steer(
+    control: This,
+    caller: Caller,
+    request: SteerCampaignRequest,
+) -> Result<Campaign, Fault> {
+    let SteerCampaignRequest { name, action, numbers } = request;
+    let steered = control.act(&caller, |state, now| {
+        let record = state.campaign(&name)?;
+        let (id, before) = (record.id, summary(state, record, true, now));
+        let what = format!("campaign {name}");
+        if let Err(fault) = caller.require_own(record.owner.as_deref(), what, "change") {
+            return Ok(Err(fault));
+        }
+        match action.as_str() {
+            "pause" => state.pause_campaign(id, now),
+            "resume" => state.resume_campaign(id, now),
+            "cancel" => state.cancel_campaign(id, now),
+            "retry" => state.retry_campaign(id, &numbers, now)?,
+            "forget" => state.forget_campaign(id, now)?,
+            _ => return Ok(Err(Fault::malformed(format!("`{action}` is not an action")))),
+        }
+        Ok(Ok(state.campaign(&name).map_or(before, |record| summary(state, record, true, now))))
+    });
+    steered.await?
+}
+
+pub fn summary(state: &State, record: &CampaignRecord, is_serving: bool, now: Time) -> Campaign {
+    let listed = || state.points(record.id).filter(|point| point.listed);
+    let count = |status| listed().filter(|point| point.status == status).count() as u32;
+    let (status, reason) = match record.status {
+        CampaignStatus::Running if !is_serving => {
+            (CampaignStatus::Suspended, "its server went away")
+        }
+        status => (status, record.reason.as_str()),
+    };
+    let is_running = status == CampaignStatus::Running;
+    Campaign {
+        name: record.name.clone(),
+        status: status.to_string(),
+        reason: reason.to_owned(),
+        app: record.app.name.clone(),
+        fab_hash: record.app.fab.to_string(),
+        owner: record.owner.clone(),
+        created_at: iso(record.created_at),
+        total: listed().count() as u32,
+        queued: count(PointStatus::Queued),
+        running: count(PointStatus::Running),
+        completed: count(PointStatus::Completed),
+        failed: count(PointStatus::Failed),
+        stopped: count(PointStatus::Stopped),
+        seconds_left: time_left(state, record, now).filter(|_| is_running),
+        runs: Vec::new(),
+        cursor: now.0,
+    }
+}
+
+/// For how long the point's attempt has had a ServerApp.
+fn elapsed(state: &State, point: &PointRecord, now: Time) -> Option<Duration> {
+    let run = state.run(*point.attempts.last()?)?;
+    Some(run.finished_at().unwrap_or(now).since(run.claim.as_ref()?.at))
+}
+
+fn time_left(state: &State, record: &CampaignRecord, now: Time) -> Option<f64> {
+    let durations: Vec<_> = state.durations(record.id).collect();
+    let mean = durations.iter().sum::<Duration>().checked_div(durations.len() as u32)?;
+    let remaining: Vec<_> = (state.points(record.id))
+        .filter_map(|point| match point.status {
+            PointStatus::Queued if point.listed => Some(mean),
+            PointStatus::Running => {
+                Some(mean.saturating_sub(elapsed(state, point, now).unwrap_or_default()))
+            }
+            _ => None,
+        })
+        .collect();
+    let abreast = record.policy.concurrency.get().min(remaining.len() as u32);
+    Some(remaining.iter().sum::<Duration>().checked_div(abreast)?.as_secs_f64())
+}
+
+/// `now` is absent where no server is running.
+fn run(state: &State, point: &PointRecord, now: Option<Time>) -> CampaignRun {
+    let live = point.attempts.last().filter(|_| point.status == PointStatus::Running);
+    let (details, took, nodes) = match (live.and_then(|&id| state.run(id)), now) {
+        (Some(run), Some(now)) => {
+            let wait = state.notable_wait(run.id, now).unwrap_or_default();
+            (wait, elapsed(state, point, now), run.nodes)
+        }
+        (Some(run), None) => ("unfinished when its server went away".to_owned(), None, run.nodes),
+        (None, _) => (point.reason.clone(), point.took, point.nodes),
+    };
+    CampaignRun {
+        number: point.number,
+        status: point.status.to_string(),
+        details,
+        config: toml::to_string(&point.config).expect("a map of scalars is TOML"),
+        listed: point.listed,
+        attempts: point.attempts.iter().map(ToString::to_string).collect(),
+        fab_hash: point.fab.map(|hash| hash.to_string()),
+        seconds: took.map(|took| took.as_millis() as f64 / 1000.0),
+        nodes,
+        metrics: Default::default(),
+    }
+}
+
+pub async fn metrics(control: This, _: Caller, request: RunRequest) -> Result<MetricList, Fault> {
+    let coordinator = &control.coordinator;
+    let id = coordinator.run(run_id(&request.run)?).await?.record.id;
+    let names = node_names(coordinator).await?;
+    let stored = coordinator.history().metrics(id).await.map_err(store_fault)?;
+    let replies = stored.into_iter().map(|record| {
+        let mut reply = ReplyMetrics {
+            round: record.round,
+            r#type: record.kind,
+            node: record.node.to_string(),
+            name: names.get(&record.node).cloned(),
+            ..ReplyMetrics::default()
+        };
+        for (key, metric) in record.values {
+            match metric {
+                Metric::One(value) => _ = reply.values.insert(key, value),
+                Metric::Many(values) => _ = reply.lists.insert(key, Numbers { values }),
+            }
+        }
+        reply
+    });
+    Ok(MetricList { replies: replies.collect() })
+}

@@ -1,0 +1,159 @@
+//! What `flwr federation` calls.
+
+use umbel_coordinator::new_federation_id;
+use umbel_messages::{FEDERATION, federation_id, federation_name, iso};
+use umbel_run_state::{FederationRecord, NodeId, Refusal, Simulation, State, Time};
+use umbel_wire::{Fault, FaultKind, flower::*};
+
+use crate::{
+    Control,
+    access::{Caller, This},
+    flower::node_info,
+};
+
+/// Of the newest so many runs, a federation shows its own.
+const RECENT_RUNS: u64 = 1000;
+const LONGEST_DESCRIPTION: usize = 500;
+
+/// `None` is the default one, which has every node.
+fn outline(state: &State, record: Option<&FederationRecord>) -> Federation {
+    let name = record.map(|record| record.name.as_str());
+    let settings = state.simulation_in(name);
+    Federation {
+        name: federation_id(name),
+        simulation: settings.is_some(),
+        config: settings.map(umbel_messages::simulation_config),
+        description: record.map_or("Every node", |record| &record.description).to_owned(),
+        archived: record.is_some_and(|record| record.archived),
+        ..Federation::default()
+    }
+}
+
+pub async fn list(control: This, _: Caller, _: Empty) -> Result<ListFederationsResponse, Fault> {
+    let listed = control.coordinator.read(|state, _| {
+        let mut named: Vec<_> =
+            state.federations().map(|record| outline(state, Some(record))).collect();
+        named.sort_by(|a, b| a.name.cmp(&b.name));
+        [vec![outline(state, None)], named].concat()
+    });
+    Ok(ListFederationsResponse { federations: listed.await? })
+}
+
+pub async fn show(
+    control: This,
+    _: Caller,
+    request: FederationRequest,
+) -> Result<ShowFederationResponse, Fault> {
+    let (coordinator, name) = (&control.coordinator, federation_name(&request.federation_name));
+    let shown = coordinator.transact(|state, _| {
+        let record = name.map(|name| state.federation(name)).transpose()?;
+        let members = state.nodes().map(|node| &node.record);
+        let members = members.filter(|node| record.is_none_or(|f| f.nodes.contains(&node.id)));
+        Ok(Federation { nodes: members.map(node_info).collect(), ..outline(state, record) })
+    });
+    let mut federation = shown.await?;
+    federation.runs = (coordinator.runs(Some(RECENT_RUNS), 0).await?.into_iter())
+        .filter(|view| view.record.terms.placement.federation.as_deref() == name)
+        .map(|view| umbel_messages::run(&view.record, view.details))
+        .collect();
+    Ok(ShowFederationResponse { federation: Some(federation), now: iso(coordinator.now()) })
+}
+
+pub async fn create(
+    control: This,
+    caller: Caller,
+    request: CreateFederationRequest,
+) -> Result<CreateFederationResponse, Fault> {
+    let CreateFederationRequest { federation_name: id, description, simulation } = request;
+
+    let name = own_name(&id)?;
+    umbel_messages::check_name("federation", name)?;
+    // `flwr federation list` would take brackets for markup, and fail for everybody.
+    if description.len() > LONGEST_DESCRIPTION
+        || description.contains(|letter: char| letter.is_control() || letter == '[')
+    {
+        return Err(Fault::malformed(format!(
+            "a description is one line of at most {LONGEST_DESCRIPTION} bytes, without square brackets"
+        )));
+    }
+    let created = control.act(&caller, |state, now| {
+        state.create_federation(
+            new_federation_id(),
+            name,
+            description,
+            simulation.then(Simulation::usual),
+            now,
+        )?;
+        Ok(outline(state, Some(state.federation(name)?)))
+    });
+    Ok(CreateFederationResponse { federation: Some(created.await?) })
+}
+
+pub async fn archive(
+    control: This,
+    caller: Caller,
+    request: FederationRequest,
+) -> Result<Empty, Fault> {
+    change(&control, &caller, &request.federation_name, State::archive_federation).await
+}
+
+pub async fn configure_simulation(
+    control: This,
+    caller: Caller,
+    request: ConfigureSimulationRequest,
+) -> Result<FederationRequest, Fault> {
+    let name = federation_name(&request.federation_name);
+    let changes = umbel_messages::simulation(request.config.unwrap_or_default())?;
+    require_own(&control, &caller, name).await?;
+    control.act(&caller, |state, now| state.configure_simulation(name, changes, now)).await?;
+    Ok(FederationRequest { federation_name: federation_id(name) })
+}
+
+pub async fn add_node(
+    control: This,
+    caller: Caller,
+    FederationNodeRequest { federation_name, node_id }: FederationNodeRequest,
+) -> Result<Empty, Fault> {
+    let add = |state: &mut State, name: &str, now| state.federate(name, NodeId(node_id), now);
+    change(&control, &caller, &federation_name, add).await
+}
+
+pub async fn remove_node(
+    control: This,
+    caller: Caller,
+    FederationNodeRequest { federation_name, node_id }: FederationNodeRequest,
+) -> Result<Empty, Fault> {
+    let remove = |state: &mut State, name: &str, now| state.defederate(name, NodeId(node_id), now);
+    change(&control, &caller, &federation_name, remove).await
+}
+
+fn own_name(id: &str) -> Result<&str, Fault> {
+    let text = format!("{FEDERATION} always exists and has every node; give another name");
+    federation_name(id).ok_or_else(|| Fault::new(FaultKind::Conflict, text))
+}
+
+/// The default federation is nobody's.
+async fn require_own(control: &Control, caller: &Caller, name: Option<&str>) -> Result<(), Fault> {
+    let owner = control.coordinator.transact(|state, _| {
+        Ok(name
+            .map(|name| state.federation(name))
+            .transpose()?
+            .and_then(|record| record.owner.clone()))
+    });
+    caller.require_own(
+        owner.await?.as_deref(),
+        format!("federation {}", name.unwrap_or(FEDERATION)),
+        "change",
+    )
+}
+
+async fn change(
+    control: &Control,
+    caller: &Caller,
+    id: &str,
+    change: impl FnOnce(&mut State, &str, Time) -> Result<(), Refusal>,
+) -> Result<Empty, Fault> {
+    let name = own_name(id)?;
+    require_own(control, caller, Some(name)).await?;
+    control.act(caller, |state, now| change(state, name, now)).await.map(|()| Empty {})
+}

@@ -1,0 +1,175 @@
+//! Puts together the story of a run or a node.
+
+use std::collections::HashMap;
+
+use umbel_coordinator::{Coordinator, EventFilter, RunView, fault, store_fault};
+use umbel_run_state::{
+    MessageRecord, NodeId, NodeRecord, Outcome, Pulse, Span, Stage, Subject, {self as state},
+};
+use umbel_wire::{Fault, FaultKind, umbel::*};
+
+use crate::views;
+
+const LATEST_EVENTS: u64 = 10;
+
+pub async fn explain(coordinator: &Coordinator, subject: &str) -> Result<Explanation, Fault> {
+    if let Ok(id) = subject.parse() {
+        match coordinator.run(id).await {
+            Err(fault) if fault.kind == FaultKind::UnknownRun => {}
+            run => return explain_run(coordinator, run?).await,
+        }
+    }
+    let node = find_node(coordinator, subject).await.map_err(|fault| match fault.kind {
+        FaultKind::UnknownNode => {
+            Fault::new(fault.kind, format!("there is no run or node `{subject}`"))
+        }
+        _ => fault,
+    })?;
+    explain_node(coordinator, node).await
+}
+
+pub async fn explain_node(
+    coordinator: &Coordinator,
+    node: state::Node,
+) -> Result<Explanation, Fault> {
+    let (account, view) = coordinator
+        .read(|state, now| (state.account(&node, now), views::node(state, &node)))
+        .await?;
+    let filter = EventFilter {
+        node: Some(node.record.id),
+        limit: Some(LATEST_EVENTS),
+        ..EventFilter::default()
+    };
+    Ok(Explanation {
+        summary: account.summary,
+        facts: account.facts,
+        advice: account.advice,
+        node: Some(view),
+        events: views::events(coordinator, filter).await?,
+        ..Explanation::default()
+    })
+}
+
+/// A node by id or name; by id, an unregistered one too.
+pub async fn find_node(coordinator: &Coordinator, id_or_name: &str) -> Result<state::Node, Fault> {
+    let live =
+        coordinator.read(|state, _| state.find_node(id_or_name).map(|id| state.node(id).cloned()));
+    let unknown = match live.await? {
+        Ok(Some(node)) => return Ok(node),
+        _ => fault(state::Refusal::UnknownNode(id_or_name.to_owned())),
+    };
+    let Ok(id) = id_or_name.parse() else { return Err(unknown) };
+    let record = coordinator.history().node(id).await.map_err(store_fault)?.ok_or(unknown)?;
+    Ok(state::Node { record, pulse: Pulse::default() })
+}
+
+async fn explain_run(coordinator: &Coordinator, view: RunView) -> Result<Explanation, Fault> {
+    let messages = coordinator.history().messages(view.record.id).await.map_err(store_fault)?;
+    let rounds = rounds(messages, &node_names(coordinator).await?);
+    Ok(Explanation { rounds, ..outline_run(coordinator, view).await? })
+}
+
+/// All but the rounds, which may be many.
+pub async fn outline_run(coordinator: &Coordinator, view: RunView) -> Result<Explanation, Fault> {
+    let (record, id) = (&view.record, view.record.id);
+    let wait = coordinator
+        .read(|state, now| state.wait(id, now))
+        .await?
+        .filter(|_| coordinator.is_serving());
+
+    let (what, advice) = match wait {
+        Some(wait) => (wait.text, wait.advice),
+        None => (
+            view.details.clone(),
+            record.outcome().and_then(Outcome::advice).into_iter().map(Into::into).collect(),
+        ),
+    };
+    let state = match record.finished_at() {
+        Some(at) => format!("{} after {}", record.status(), Span(at.since(record.submitted_at))),
+        None => format!("is {}", record.status()),
+    };
+    let summary = format!("run {id} {state}{}{what}", if what.is_empty() { "" } else { ": " });
+    let mut facts = vec![format!(
+        "it runs {} {}, submitted at {}",
+        record.app.name, record.app.version, record.submitted_at
+    )];
+    facts.extend(
+        record.terms.campaign.as_ref().map(|name| format!("it belongs to campaign {name}")),
+    );
+    facts.extend(record.environment.iter().filter_map(|environment| {
+        Some(format!(
+            "its ServerApp has flwr {}, in environment {}",
+            environment.release.as_ref()?,
+            environment.name
+        ))
+    }));
+    facts.extend(record.client_error.clone());
+    facts.extend(record.short.as_ref().map(|loss| format!("it is short: {loss}")));
+
+    let filter = EventFilter {
+        run: Some(id),
+        subject: Some(Subject::Run),
+        limit: Some(LATEST_EVENTS),
+        node: None,
+    };
+    let events = views::events(coordinator, filter).await?;
+    Ok(Explanation {
+        summary,
+        facts,
+        advice,
+        run: Some(views::run(view)),
+        node: None,
+        rounds: Vec::new(),
+        events,
+    })
+}
+
+/// Of all nodes that ever had one.
+pub async fn node_names(coordinator: &Coordinator) -> Result<HashMap<NodeId, String>, Fault> {
+    let live =
+        coordinator.read(|state, _| state.nodes().filter_map(|n| named(&n.record)).collect());
+    let mut names: HashMap<_, _> = live.await?;
+    let gone = coordinator.history().unregistered_nodes().await.map_err(store_fault)?;
+    names.extend(gone.iter().filter_map(named));
+    Ok(names)
+}
+
+fn named(node: &NodeRecord) -> Option<(NodeId, String)> {
+    Some((node.id, node.name.clone()?))
+}
+
+/// A word for how a message has fared, and the cause of an error.
+pub fn outcome(stage: Stage) -> (&'static str, String) {
+    match stage {
+        Stage::Answered { app_error: None } => ("replied", String::new()),
+        Stage::Answered { app_error: Some(error) } => ("app-error", error),
+        Stage::Failed { reason, .. } => ("failed", reason),
+        Stage::Abandoned => ("abandoned", String::new()),
+        Stage::Uploading | Stage::Queued | Stage::Offered => ("open", String::new()),
+        Stage::Confirmed | Stage::Replying { .. } => ("open", String::new()),
+    }
+}
+
+/// In the order in which each round's first message of a type was sent.
+fn rounds(messages: Vec<MessageRecord>, names: &HashMap<NodeId, String>) -> Vec<Round> {
+    let mut rounds: Vec<Round> = Vec::new();
+    let mut places = HashMap::new();
+    for message in messages {
+        let (outcome, cause) = outcome(message.stage);
+        let place = *places.entry((message.round, message.kind.clone())).or_insert_with(|| {
+            rounds.push(Round {
+                round: message.round,
+                r#type: message.kind,
+                participants: Vec::new(),
+            });
+            rounds.len() - 1
+        });
+        rounds[place].participants.push(Participant {
+            node: message.node.to_string(),
+            name: names.get(&message.node).cloned(),
+            outcome: outcome.to_owned(),
+            cause,
+        });
+    }
+    rounds
+}

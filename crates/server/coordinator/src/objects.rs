@@ -1,0 +1,291 @@
+//! The bytes of objects. Small ones ride in the commit; large ones are files.
+
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::{
+        Write, {self},
+    },
+    mem,
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use umbel_run_state::{
+    Addressing, AppProof, BlobName, Changes, Gist, Need, ObjectId, ObjectRecord, Parcel, Party,
+    Place, Refusal, RunId, Source, State, Time, Upload,
+};
+use umbel_store::Blobs;
+use umbel_wire::Fault;
+
+use crate::{Coordinator, NodeCaller, files_fault, store_fault};
+
+/// Objects up to this size are kept in their rows.
+pub const ROW_BYTES: usize = 32 << 10;
+/// How much of those is also kept in memory, to spare their downloads a query.
+const CACHE_BYTES: usize = 16 << 20;
+
+type Key = (RunId, ObjectId);
+
+#[derive(Default)]
+pub(crate) struct Contents {
+    uncommitted: HashMap<Key, Bytes>,
+    cache: HashMap<Key, Bytes>,
+    cached_bytes: usize,
+}
+
+impl Contents {
+    fn insert(&mut self, key: Key, bytes: Bytes) {
+        if self.cached_bytes + bytes.len() <= CACHE_BYTES
+            && self.cache.insert(key, bytes.clone()).is_none()
+        {
+            self.cached_bytes += bytes.len();
+        }
+        self.uncommitted.insert(key, bytes);
+    }
+
+    pub fn take_for(&mut self, changes: &Changes) -> HashMap<Key, Bytes> {
+        for key in &changes.removed_objects {
+            self.cached_bytes -= self.cache.remove(key).map_or(0, |bytes| bytes.len());
+        }
+        mem::take(&mut self.uncommitted)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum ObjectCaller {
+    /// With the run that its request names.
+    Node(NodeCaller, RunId),
+    App(AppProof),
+}
+
+impl ObjectCaller {
+    fn admit(self, state: &mut State, now: Time) -> Result<(Party, RunId), Refusal> {
+        match self {
+            Self::Node(node, run) => Ok((Party::Node(node.id(state)?), run)),
+            Self::App(proof) => Ok((Party::App, state.admit_app(proof, now)?)),
+        }
+    }
+}
+
+/// A blob that is being written. It deletes itself unless an object comes to refer to it.
+pub struct BlobDraft {
+    blobs: Blobs,
+    name: BlobName,
+    file: Option<File>,
+}
+
+impl BlobDraft {
+    /// Blocks.
+    pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let file = match &mut self.file {
+            Some(file) => file,
+            None => self.file.insert(self.blobs.create(self.name)?),
+        };
+        file.write_all(bytes)
+    }
+}
+
+impl Drop for BlobDraft {
+    fn drop(&mut self) {
+        if self.file.take().is_some() {
+            self.blobs.delete(self.name);
+        }
+    }
+}
+
+pub enum Content<B> {
+    Bytes(Bytes),
+    Blob { size: u64, blob: B },
+}
+
+/// An uploaded object whose hash and header have been checked.
+pub struct Incoming {
+    pub id: ObjectId,
+    pub content: Content<BlobDraft>,
+    pub children: Vec<ObjectId>,
+    pub addressing: Option<Addressing>,
+    pub round: Option<u32>,
+    pub gist: Option<Gist>,
+}
+
+/// Space for an upload in progress.
+pub struct Reservation<'a> {
+    coordinator: &'a Coordinator,
+    bytes: u64,
+}
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        self.coordinator.live.lock().reserved_bytes -= self.bytes;
+    }
+}
+
+impl Coordinator {
+    pub(crate) fn blobs(&self) -> Result<&Blobs, Fault> {
+        self.blobs.as_ref().ok_or_else(|| Fault::unavailable("no server is running"))
+    }
+
+    pub fn draft_blob(&self) -> Result<BlobDraft, Fault> {
+        let blobs = self.blobs()?.clone();
+        Ok(BlobDraft { name: blobs.new_name(), blobs, file: None })
+    }
+
+    /// `None` for an object that nobody wants, which takes no space.
+    pub async fn reserve(
+        &self,
+        caller: ObjectCaller,
+        id: ObjectId,
+        bytes: u64,
+    ) -> Result<Option<Reservation<'_>>, Fault> {
+        // Small objects are mostly control messages, and asking a network disk takes time.
+        let room = if bytes > ROW_BYTES as u64 { self.blobs()?.room() } else { u64::MAX };
+        let tentative = self.apply(|live, now| {
+            let (party, run) = caller.admit(&mut live.state, now)?;
+            if live.state.need(party, run, id)? != Need::Wanted {
+                return Ok(None);
+            }
+            live.state.require_space(run, id, live.reserved_bytes + bytes, room, now)?;
+            live.reserved_bytes += bytes;
+            Ok(Some(Reservation { coordinator: self, bytes }))
+        });
+        if tentative.result.is_ok() { tentative.result } else { tentative.committed().await }
+    }
+
+    /// Whether an upload is worth reading.
+    pub async fn need(&self, caller: ObjectCaller, id: ObjectId) -> Result<Need, Fault> {
+        let tentative = self.apply(|live, now| {
+            let (party, run) = caller.admit(&mut live.state, now)?;
+            live.state.need(party, run, id)
+        });
+        match tentative.result {
+            Ok(Need::Wanted) => Ok(Need::Wanted),
+            _ => tentative.committed().await,
+        }
+    }
+
+    pub async fn store_object(
+        &self,
+        caller: ObjectCaller,
+        incoming: Incoming,
+    ) -> Result<Need, Fault> {
+        let Incoming { id, mut content, children, addressing, round, gist } = incoming;
+        let (size, place) = match &content {
+            Content::Bytes(bytes) => (bytes.len() as u64, Place::Row),
+            Content::Blob { size, blob } => {
+                blob.blobs.publish(blob.name, *size).await.map_err(|error| {
+                    tracing::error!("cannot write a blob: {error}; the caller is told to retry");
+                    files_fault(error)
+                })?;
+                (*size, Place::Blob(blob.name))
+            }
+        };
+        let tentative = self.apply(|live, now| {
+            let (party, run) = caller.admit(&mut live.state, now)?;
+            let gist = gist.filter(|_| live.state.settings().record_metrics).map(Arc::new);
+            let record = ObjectRecord { run, id, size, place, round, gist };
+            let need =
+                live.state.store_object(party, Upload { record, children, addressing }, now)?;
+            if let (Need::Wanted, Content::Bytes(bytes)) = (need, &content) {
+                live.contents.insert((run, id), bytes.clone());
+            }
+            Ok(need)
+        });
+        // The state answers for the blob from here on, even if the commit fails.
+        if let (Ok(Need::Wanted), Content::Blob { blob, .. }) = (&tentative.result, &mut content) {
+            blob.file = None;
+        }
+        tentative.committed().await
+    }
+
+    /// `None` if the caller has no such object.
+    pub async fn fetch_object(
+        &self,
+        caller: ObjectCaller,
+        id: ObjectId,
+    ) -> Result<Option<Content<File>>, Fault> {
+        let located = self.apply(|live, now| {
+            let (party, run) = caller.admit(&mut live.state, now)?;
+            let source = live.state.locate(party, run, id)?;
+            Ok((run, source, live.contents.cache.get(&(run, id)).cloned()))
+        });
+        // Bytes that match their id are right whether or not the commit in progress succeeds.
+        if let Ok((_, Source::Stored { .. }, Some(bytes))) = located.result {
+            return Ok(Some(Content::Bytes(bytes)));
+        }
+        let (run, source, _) = located.committed().await?;
+        let (size, place) = match source {
+            Source::NotFound => return Ok(None),
+            Source::Notice(bytes) => return Ok(Some(Content::Bytes(bytes))),
+            Source::Stored { size, place } => (size, place),
+        };
+        let content = match place {
+            Place::Row => {
+                self.history.object(run, id).await.map_err(store_fault)?.map(Content::Bytes)
+            }
+            Place::Blob(name) => {
+                let found = self.blobs()?.find(name, id, size).await.map_err(files_fault)?;
+                found.map(|blob| Content::Blob { size, blob })
+            }
+        };
+        if content.is_some() {
+            return Ok(content);
+        }
+        // Either it was freed just now, or it is lost. The caller's retry gets the true answer.
+        self.give_up(run, id, place).await?;
+        Err(Fault::unavailable(format!("object {id} went away while it was being read")))
+    }
+
+    /// Whether the blobs of a reply are all there. One that is not makes it an error reply.
+    ///
+    /// This comes before the reply is handed out, because an older ServerApp dies of an object
+    /// that is not found.
+    pub(crate) async fn are_intact(&self, wanted: Vec<WantedBlob>) -> Result<bool, Fault> {
+        if wanted.is_empty() {
+            return Ok(true);
+        }
+        let blobs = self.blobs()?.clone();
+        let absent = tokio::task::spawn_blocking(move || {
+            wanted.into_iter().filter(|blob| !blobs.is_here(blob.name, blob.size)).collect()
+        });
+        let absent: Vec<_> = absent.await.map_err(Fault::unavailable)?;
+        let mut are_intact = true;
+        for WantedBlob { run, id, name, size } in absent {
+            if self.blobs()?.find(name, id, size).await.map_err(files_fault)?.is_none() {
+                self.give_up(run, id, Place::Blob(name)).await?;
+                are_intact = false;
+            }
+        }
+        Ok(are_intact)
+    }
+
+    /// Changes nothing if the object was freed just now.
+    async fn give_up(&self, run: RunId, id: ObjectId, place: Place) -> Result<(), Fault> {
+        let damaged = self.transact(|state, now| {
+            state.object_damaged(run, id, place, "its bytes are missing or have changed", now);
+            Ok(())
+        });
+        damaged.await
+    }
+}
+
+pub(crate) struct WantedBlob {
+    run: RunId,
+    id: ObjectId,
+    name: BlobName,
+    size: u64,
+}
+
+/// The blobs of a reply.
+pub(crate) fn blobs_in<'a>(
+    state: &'a mut State,
+    run: RunId,
+    reply: &'a Parcel,
+) -> impl Iterator<Item = WantedBlob> {
+    reply.tree.objects().iter().filter_map(move |&id| match state.locate(Party::App, run, id) {
+        Ok(Source::Stored { size, place: Place::Blob(name) }) => {
+            Some(WantedBlob { run, id, name, size })
+        }
+        _ => None,
+    })
+}

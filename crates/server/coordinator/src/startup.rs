@@ -1,0 +1,90 @@
+//! Loads the state.
+
+use std::{
+    io::{
+        BufRead, BufReader, {self},
+    },
+    path::Path,
+};
+
+use umbel_run_state::{BlobName, ObjectId, Place, Settings, State};
+use umbel_store::{Blobs, Database, Error, History, Stores, Writer};
+use umbel_wire::flower::object::Hasher;
+
+use crate::{Clock, Committer, Coordinator, commit::blobs_of, upkeep::Upkeep};
+
+impl Coordinator {
+    /// Takes the database. Nothing is committed until the [`Committer`] runs.
+    pub async fn open(
+        database: &Database,
+        blob_dir: &Path,
+        settings: Settings,
+    ) -> Result<(Self, Committer), Error> {
+        let dir = blob_dir.with_file_name("");
+        let stores = Stores { dir, blob_dir: blob_dir.to_owned(), bucket: None, retention: None };
+        Self::open_with(Writer::open(database).await?, &stores, settings).await
+    }
+
+    pub async fn open_with(
+        writer: Writer,
+        stores: &Stores,
+        settings: Settings,
+    ) -> Result<(Self, Committer), Error> {
+        let history = writer.history();
+        let snapshot = history.snapshot().await?;
+        let blobs = stores.blobs(history.blob_names().await?)?;
+
+        // Blobs are written and not synced, so a power cut may have damaged any of them. With a
+        // bucket the files are only a cache, which starts empty and checks what it takes in.
+        let is_cache = stores.bucket.is_some();
+        let damaged: Vec<_> = (snapshot.objects.iter().filter(|_| !is_cache))
+            .filter_map(|object| match object.place {
+                Place::Blob(name) => Some((object.clone(), verify(&blobs, name, object.id).err()?)),
+                Place::Row => None,
+            })
+            .collect();
+        let clock = Clock::start();
+        let mut state = State::restore(snapshot, settings, clock.now());
+        blobs.sweep(&blobs_of(&state))?;
+        for (object, error) in damaged {
+            state.object_damaged(
+                object.run,
+                object.id,
+                object.place,
+                &error.to_string(),
+                clock.now(),
+            );
+        }
+
+        let coordinator = Self::new(state, clock, history, Some((blobs, Upkeep::new(stores))));
+        coordinator.live.lock().lease = writer.lease();
+        Ok((coordinator.clone(), Committer { coordinator, writer }))
+    }
+
+    /// The state as a server left it, for reading only: nothing would ever commit a change.
+    pub async fn visit(database: &Database) -> Result<Self, Error> {
+        let history = History::open(database).await?;
+        let clock = Clock::start();
+        let state = State::restore(history.snapshot().await?, Settings::default(), clock.now());
+        Ok(Self::new(state, clock, history, None))
+    }
+
+    /// Whether a server is behind this state, so that waiting for a change makes sense.
+    pub fn is_serving(&self) -> bool {
+        self.blobs.is_some()
+    }
+}
+
+fn verify(blobs: &Blobs, name: BlobName, id: ObjectId) -> io::Result<()> {
+    let mut reader = BufReader::with_capacity(1 << 20, blobs.read(name)?);
+    let mut hasher = Hasher::default();
+    while let piece @ [_, ..] = reader.fill_buf()? {
+        hasher.update(piece);
+        let len = piece.len();
+        reader.consume(len);
+    }
+    if ObjectId(hasher.finish()) != id {
+        return Err(io::Error::other("its bytes no longer match its hash"));
+    }
+    Ok(())
+}

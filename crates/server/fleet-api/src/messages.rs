@@ -1,0 +1,110 @@
+//! Nodes fetch messages and deliver replies.
+
+use std::{sync::Arc, time::Duration};
+
+use umbel_coordinator::ObjectCaller;
+use umbel_messages::ObjectPush;
+use umbel_net::{Incoming, Protocol, Reply};
+use umbel_run_state::{NodeId, RunId};
+use umbel_wire::{Fault, FaultKind, flower::*};
+
+use crate::{Fleet, admission::Caller};
+
+/// A node sleeps 3 s after an empty answer, so its pull is held for as long as is safe.
+fn hold(protocol: Protocol) -> Duration {
+    match protocol {
+        // The client gives up after 30 s.
+        Protocol::Http => Duration::from_secs(25),
+        // The client waits for good; common proxies wait 60 s.
+        Protocol::Grpc => Duration::from_secs(50),
+    }
+}
+
+pub async fn pull(
+    fleet: Arc<Fleet>,
+    caller: Caller,
+    request: PullMessagesRequest,
+) -> Result<PullMessagesResponse, Fault> {
+    let parcel = fleet.coordinator.pull(caller.naming(request.node), hold(caller.protocol)).await?;
+    let (messages_list, message_object_trees) = umbel_messages::outgoing(parcel);
+    Ok(PullMessagesResponse { messages_list, message_object_trees })
+}
+
+pub async fn push(
+    fleet: Arc<Fleet>,
+    caller: Caller,
+    request: PushMessagesRequest,
+) -> Result<PushMessagesResponse, Fault> {
+    let named = NodeId(request.node.unwrap_or_default().node_id);
+    let reply =
+        umbel_messages::reply(named, &request.messages_list, &request.message_object_trees)?;
+    let missing = fleet
+        .coordinator
+        .as_node(caller.naming(request.node), |state, id, now| state.reply(id, reply, now));
+    Ok(PushMessagesResponse {
+        objects_to_push: missing.await?.iter().map(ToString::to_string).collect(),
+    })
+}
+
+pub async fn get_run(
+    fleet: Arc<Fleet>,
+    caller: Caller,
+    request: GetRunRequest,
+) -> Result<GetRunResponse, Fault> {
+    let run = fleet.coordinator.as_node(caller.naming(request.node), |state, id, _| {
+        state
+            .run_for_node(id, RunId(request.run_id))
+            .map(|run| umbel_messages::run(run, String::new()))
+    });
+    Ok(GetRunResponse { run: Some(run.await?) })
+}
+
+pub async fn get_fab(
+    fleet: Arc<Fleet>,
+    caller: Caller,
+    request: GetFabRequest,
+) -> Result<GetFabResponse, Fault> {
+    let run = RunId(request.run_id);
+    let hash = fleet.coordinator.as_node(caller.naming(request.node), |state, id, _| {
+        Ok(state.run_for_node(id, run)?.app.fab)
+    });
+    let hash = hash.await?;
+    if request.hash_str.parse() != Ok(hash) {
+        return Err(Fault::new(FaultKind::Forbidden, format!("that is not the FAB of run {run}")));
+    }
+    Ok(GetFabResponse { fab: Some(umbel_messages::fab(&fleet.coordinator, hash).await?) })
+}
+
+pub async fn push_object(
+    fleet: Arc<Fleet>,
+    caller: Caller,
+    incoming: Incoming,
+) -> Result<Reply, Fault> {
+    let push = ObjectPush::begin(incoming).await?;
+    let node = caller.naming(push.request.node);
+    let uploader = ObjectCaller::Node(node, RunId(push.request.run_id));
+    // On a slow link, heartbeats queue behind the upload.
+    push.finish(&fleet.coordinator, uploader, || fleet.coordinator.touch(node.key)).await
+}
+
+pub async fn pull_object(
+    fleet: Arc<Fleet>,
+    caller: Caller,
+    request: PullObjectRequest,
+) -> Result<Reply, Fault> {
+    let downloader = ObjectCaller::Node(caller.naming(request.node), RunId(request.run_id));
+    umbel_messages::pull_object(&fleet.coordinator, downloader, &request.object_id).await
+}
+
+pub async fn confirm(
+    fleet: Arc<Fleet>,
+    caller: Caller,
+    request: ConfirmMessageReceivedRequest,
+) -> Result<Empty, Fault> {
+    let (run, message) =
+        (RunId(request.run_id), umbel_messages::object_id(&request.message_object_id)?);
+    let done = fleet.coordinator.as_node(caller.naming(request.node), |state, id, now| {
+        state.confirm_delivery(id, run, message, now)
+    });
+    done.await.map(|()| Empty {})
+}

@@ -1,0 +1,99 @@
+//! Runs and their configs, as Flower describes them.
+
+use std::collections::BTreeMap;
+
+use umbel_coordinator::Coordinator;
+use umbel_run_state::{Config, ConfigValue, FabHash, RunRecord, Time};
+use umbel_wire::{
+    Fault, FaultKind,
+    flower::{
+        scalar::Value,
+        {self},
+    },
+};
+
+/// Flower's clients know the default federation and the one account of a stock server by these names.
+pub const FEDERATION: &str = "@none/default";
+pub const ACCOUNT_ID: &str = "<id:none>";
+pub const ACCOUNT_NAME: &str = "none";
+
+pub fn iso(time: Time) -> String {
+    umbel_wire::flower::time::iso(time.utc())
+}
+
+pub fn run(record: &RunRecord, details: String) -> flower::Run {
+    let (status, sub_status) = match record.outcome() {
+        Some(outcome) => ("finished", outcome.word()),
+        None => (record.status(), ""),
+    };
+    let time = |time: Option<Time>| time.map(iso).unwrap_or_default();
+    flower::Run {
+        run_id: record.id.0,
+        fab_id: record.app.name.clone(),
+        fab_version: record.app.version.clone(),
+        override_config: record
+            .config
+            .iter()
+            .map(|(key, value)| (key.clone(), scalar(value)))
+            .collect(),
+        fab_hash: record.app.fab.to_string(),
+        pending_at: iso(record.submitted_at),
+        starting_at: time(record.claim.as_ref().map(|claim| claim.at)),
+        running_at: time(record.started_at),
+        finished_at: time(record.finished_at()),
+        status: Some(flower::RunStatus {
+            status: status.into(),
+            sub_status: sub_status.into(),
+            details,
+        }),
+        flwr_aid: record.owner.as_deref().unwrap_or(ACCOUNT_ID).into(),
+        account_name: record.owner.as_deref().unwrap_or(ACCOUNT_NAME).into(),
+        federation: crate::federation_id(record.terms.placement.federation.as_deref()),
+        primary_task_type: if record.is_simulation() {
+            "flwr-simulation"
+        } else {
+            "flwr-serverapp"
+        }
+        .into(),
+        // A run is one task in a series of its own, so one id serves for all three.
+        primary_task_id: Some(record.id.0),
+        series_id: record.id.0,
+    }
+}
+
+pub async fn fab(coordinator: &Coordinator, hash: FabHash) -> Result<flower::Fab, Fault> {
+    Ok(flower::Fab { hash_str: hash.to_string(), content: coordinator.fab(hash).await? })
+}
+
+fn scalar(value: &ConfigValue) -> flower::Scalar {
+    let value = match value {
+        ConfigValue::Bool(flag) => Value::Bool(*flag),
+        ConfigValue::Integer(number) => Value::Sint64(*number),
+        ConfigValue::Float(number) => Value::Double(*number),
+        ConfigValue::Text(text) => Value::String(text.clone()),
+    };
+    flower::Scalar { value: Some(value) }
+}
+
+pub fn config(overrides: BTreeMap<String, flower::Scalar>) -> Result<Config, Fault> {
+    let entries = overrides.into_iter().map(|(key, scalar)| {
+        let value = match scalar.value {
+            Some(Value::Bool(flag)) => Some(ConfigValue::Bool(flag)),
+            Some(Value::Sint64(number)) => Some(ConfigValue::Integer(number)),
+            Some(Value::Uint64(number)) => number.try_into().ok().map(ConfigValue::Integer),
+            Some(Value::Double(number)) => Some(ConfigValue::Float(number)),
+            Some(Value::String(text)) => Some(ConfigValue::Text(text)),
+            None => None,
+        };
+        match value {
+            Some(value) => Ok((key, value)),
+            None => {
+                let text = format!(
+                    "run config key `{key}` must be a bool, a 64-bit integer, a float or a string"
+                );
+                Err(Fault::new(FaultKind::BadApp, text))
+            }
+        }
+    });
+    entries.collect()
+}

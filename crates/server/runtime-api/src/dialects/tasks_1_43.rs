@@ -1,0 +1,33 @@
+//! What 1.43 changes, as far as its nightly builds show: a pull's ids move to another field, and
+//! without them it asks for every reply.
+
+use std::sync::Arc;
+
+use http::HeaderMap;
+use umbel_net::{Routes, Rpc};
+use umbel_wire::flower::{PullAppMessagesRequest, releases::Release};
+
+use crate::{
+    BATCH_BYTES, Runtime,
+    dialects::tasks::{
+        Tasks, {self},
+    },
+};
+
+pub fn is_spoken(headers: &HeaderMap) -> bool {
+    Release::of_caller(headers) >= Some(Release(43))
+}
+
+pub fn routes(runtime: Runtime) -> Routes<Tasks> {
+    tasks::under_own_name(runtime).unary(
+        Rpc::limited("PullMessages", BATCH_BYTES),
+        |api: Arc<Tasks>, app, request: PullAppMessagesRequest| async move {
+            let ids = match request.wanted {
+                Some(list) => list.vals,
+                None if request.message_ids.is_empty() => api.0.answered(app).await?,
+                None => request.message_ids,
+            };
+            api.0.replies(app, &ids).await
+        },
+    )
+}

@@ -1,0 +1,5 @@
+//! Puts a server together.
+
+pub mod launcher;
+pub mod probe;
+pub mod replica;

@@ -1,0 +1,141 @@
+//! A transaction's changes as rows, and the statements that write them.
+
+use std::collections::HashMap;
+
+use bytes::Bytes;
+use umbel_run_state::{Changes, FabHash, ObjectId, RunId};
+
+use crate::{
+    Removal,
+    db::{
+        campaign_rows,
+        rows::{
+            Cells, {self},
+        },
+        sql::{blob, int, text},
+    },
+};
+
+/// What one transaction writes.
+#[derive(Default)]
+pub struct Batch {
+    pub changes: Changes,
+    /// The bytes of each new object that is kept in its row.
+    pub contents: HashMap<(RunId, ObjectId), Bytes>,
+    pub fabs: HashMap<FabHash, Bytes>,
+    /// Applied last.
+    pub removals: Vec<Removal>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Write {
+    Append,
+    /// The first so many columns are the key.
+    Replace(usize),
+    KeepOld,
+    Delete,
+    /// A statement of its own, for a single row.
+    Own(&'static str),
+}
+
+/// Rows that go to one table in the same way. There is at least one.
+pub(crate) struct Step {
+    pub table: &'static str,
+    pub write: Write,
+    pub rows: Vec<Cells>,
+}
+
+impl Batch {
+    pub(crate) fn steps(&self) -> Vec<Step> {
+        use Write::*;
+        let Self { changes, contents, fabs, removals } = self;
+        let fab = |(hash, content): (_, &Bytes)| {
+            vec![("hash", text(hash)), ("content", blob(content.clone()))]
+        };
+        let object = |o: &umbel_run_state::ObjectRecord| {
+            rows::object(o, contents.get(&(o.run, o.id)).cloned())
+        };
+        let by_id = |&(run, id): &(RunId, ObjectId)| vec![("run", int(run)), ("id", text(id))];
+        let seats = changes
+            .removed_seats
+            .iter()
+            .map(|&(run, node)| vec![("run", int(run)), ("node", int(node))]);
+        let parcels = (changes.removed_parcels.iter()).map(|&(run, seq, role)| {
+            vec![("run", int(run)), ("seq", int(seq)), ("role", text(role))]
+        });
+        let tokens = changes.removed_credentials.iter().map(|hash| vec![("hash", text(hash))]);
+        let campaigns = changes.removed_campaigns.iter().map(|&id| vec![("id", int(id))]);
+        let points = (changes.removed_points.iter())
+            .map(|&(campaign, number)| vec![("campaign", int(campaign)), ("number", int(number))]);
+        let federations = changes.federations.iter().map(campaign_rows::federation);
+        let tables: [(_, _, Vec<Cells>); _] = [
+            ("fabs", KeepOld, fabs.iter().map(fab).collect()),
+            ("nodes", Replace(1), changes.nodes.iter().map(rows::node).collect()),
+            ("runs", Replace(1), changes.runs.iter().map(rows::run).collect()),
+            ("messages", Replace(2), changes.messages.iter().map(rows::message).collect()),
+            ("seats", Delete, seats.collect()),
+            ("seats", Replace(2), changes.seats.iter().map(rows::seat).collect()),
+            ("parcels", Delete, parcels.collect()),
+            ("parcels", Replace(3), changes.parcels.iter().map(rows::parcel).collect()),
+            ("objects", Delete, changes.removed_objects.iter().map(by_id).collect()),
+            ("objects", Replace(2), changes.objects.iter().map(object).collect()),
+            ("notices", Delete, changes.removed_notices.iter().map(by_id).collect()),
+            ("notices", Replace(2), changes.notices.iter().map(rows::notice).collect()),
+            ("tokens", Delete, tokens.collect()),
+            ("tokens", Replace(1), changes.credentials.iter().map(rows::credential).collect()),
+            ("federations", Replace(1), federations.collect()),
+            ("campaigns", Delete, campaigns.collect()),
+            (
+                "campaigns",
+                Replace(1),
+                changes.campaigns.iter().map(campaign_rows::campaign).collect(),
+            ),
+            ("points", Delete, points.collect()),
+            ("points", Replace(2), changes.points.iter().map(campaign_rows::point).collect()),
+            ("metrics", KeepOld, changes.metrics.iter().map(campaign_rows::metrics).collect()),
+            ("events", Append, changes.events.iter().map(rows::event).collect()),
+            ("logs", Append, changes.logs.iter().map(rows::log).collect()),
+        ];
+
+        let steps = tables.into_iter().map(|(table, write, rows)| Step { table, write, rows });
+        let removals = removals.iter().flat_map(|removal| removal.steps());
+        steps.filter(|step| !step.rows.is_empty()).chain(removals).collect()
+    }
+}
+
+impl Step {
+    /// Writes `count` rows. Both databases number parameters in the order of their first use.
+    pub fn statement(&self, count: usize) -> String {
+        let Self { table, write, rows } = self;
+        let columns: Vec<_> = rows[0].iter().map(|&(column, _)| column).collect();
+        let mut number = 0;
+        let mut placeholder = || {
+            number += 1;
+            format!("${number}")
+        };
+        let mut each_row = |cell: fn(&str, String) -> String, within, between| {
+            let rows = (0..count).map(|_| {
+                let cells: Vec<_> =
+                    columns.iter().map(|column| cell(column, placeholder())).collect();
+                format!("({})", cells.join(within))
+            });
+            rows.collect::<Vec<_>>().join(between)
+        };
+        let on_conflict = match *write {
+            Write::Delete => {
+                let keys = each_row(|column, value| format!("{column} = {value}"), " AND ", " OR ");
+                return format!("DELETE FROM {table} WHERE {keys}");
+            }
+            Write::Own(sql) => return sql.to_owned(),
+            Write::Append => String::new(),
+            Write::KeepOld => "ON CONFLICT DO NOTHING".to_owned(),
+            Write::Replace(keys) => {
+                let (key, rest) = columns.split_at(keys);
+                let set: Vec<_> = rest.iter().map(|c| format!("{c} = excluded.{c}")).collect();
+                format!("ON CONFLICT ({}) DO UPDATE SET {}", key.join(", "), set.join(", "))
+            }
+        };
+        let values = each_row(|_, value| value, ", ", ", ");
+        format!("INSERT INTO {table} ({}) VALUES {values} {on_conflict}", columns.join(", "))
+    }
+}

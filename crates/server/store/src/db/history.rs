@@ -1,0 +1,231 @@
+//! Reads what has been committed.
+
+use std::{ops::Range, os::unix::fs::MetadataExt};
+
+use bytes::Bytes;
+use umbel_run_state::{
+    Event, FabHash, LogEntry, MessageRecord, MetricsRecord, NodeId, NodeRecord, ObjectId, RunId,
+    RunRecord, Snapshot, Subject, Time,
+};
+
+use crate::{
+    BlobNames, Database, Error,
+    db::{
+        postgres,
+        rows::{Record, read_all},
+        sql::{Pool, Value, int, text},
+        sqlite_copy::PrivateCopy,
+    },
+    error::at,
+};
+
+#[derive(Clone)]
+pub struct History {
+    pub(crate) pool: Pool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EventFilter {
+    pub run: Option<RunId>,
+    pub node: Option<NodeId>,
+    pub subject: Option<Subject>,
+    /// The newest so many.
+    pub limit: Option<u64>,
+}
+
+fn limit(count: Option<u64>) -> Value {
+    int(count.unwrap_or(u64::MAX).min(i64::MAX as u64 / 2))
+}
+
+impl History {
+    /// Opens a database that no server is using, to read it. A SQLite file is never changed or
+    /// locked, and one of an older format is read as if it were upgraded.
+    pub async fn open(database: &Database) -> Result<Self, Error> {
+        let pool = match database {
+            Database::Sqlite(path) => PrivateCopy::of(path)?.into_current().await?,
+            Database::Postgres(url) => postgres::visit(url).await?,
+        };
+        Ok(Self { pool })
+    }
+
+    /// Whether the state's last server had accounts.
+    pub async fn has_accounts(&self) -> Result<bool, Error> {
+        Ok(!self.pool.run("SELECT accounts FROM access WHERE accounts = 1", &[]).await?.is_empty())
+    }
+
+    /// Names for this server's blobs, which tell them from those of any other database.
+    pub async fn blob_names(&self) -> Result<BlobNames, Error> {
+        let rows = self.pool.run("SELECT id FROM identity", &[]).await?;
+        let id: String = rows.first().ok_or(Error::Row("it has no identity".into()))?.get("id")?;
+        // A copy of the database has the same id, but it is another file or another table.
+        let place = match &self.pool {
+            Pool::Sqlite(pool) => {
+                let path = pool.connect_options().get_filename().to_owned();
+                path.metadata().map_err(at(&path))?.ino()
+            }
+            Pool::Postgres(_) => {
+                let sql = "SELECT 'identity'::regclass::oid::bigint AS place";
+                postgres::only(&self.pool.run(sql, &[]).await?)?.int("place")?
+            }
+        };
+        Ok(BlobNames::new(&id, place))
+    }
+
+    pub async fn close(&self) {
+        self.pool.close().await;
+    }
+
+    async fn all<R: Record>(&self, sql: &str, values: &[Value]) -> Result<Vec<R>, Error> {
+        read_all(self.pool.run(sql, values).await?)
+    }
+
+    /// All live records. Consistent only while nothing is being committed.
+    pub async fn snapshot(&self) -> Result<Snapshot, Error> {
+        // Going through the live runs keeps this quick however long the history is.
+        let messages = "SELECT * FROM messages \
+            WHERE run IN (SELECT id FROM runs WHERE retired = 0) AND closed = 0";
+        Ok(Snapshot {
+            nodes: self.all("SELECT * FROM nodes WHERE presence <> 'unregistered'", &[]).await?,
+            runs: self.all("SELECT * FROM runs WHERE retired = 0", &[]).await?,
+            messages: self.all(messages, &[]).await?,
+            seats: self.all("SELECT * FROM seats", &[]).await?,
+            parcels: self.all("SELECT * FROM parcels", &[]).await?,
+            objects: self.all("SELECT run, id, size, round, blob, gist FROM objects", &[]).await?,
+            notices: self.all("SELECT * FROM notices", &[]).await?,
+            credentials: self.all("SELECT * FROM tokens", &[]).await?,
+            federations: self.all("SELECT * FROM federations", &[]).await?,
+            campaigns: self.all("SELECT * FROM campaigns", &[]).await?,
+            points: self.all("SELECT * FROM points", &[]).await?,
+        })
+    }
+
+    pub async fn run(&self, id: RunId) -> Result<Option<RunRecord>, Error> {
+        Ok(self.all("SELECT * FROM runs WHERE id = $1", &[int(id)]).await?.pop())
+    }
+
+    /// Newest first.
+    pub async fn runs(&self, count: Option<u64>, skip: u64) -> Result<Vec<RunRecord>, Error> {
+        let sql = "SELECT * FROM runs ORDER BY submitted_at DESC, id DESC LIMIT $1 OFFSET $2";
+        self.all(sql, &[limit(count), limit(Some(skip))]).await
+    }
+
+    /// Newest first, from those submitted before a time.
+    pub async fn runs_before(
+        &self,
+        before: Time,
+        status: Option<&str>,
+        count: u64,
+    ) -> Result<Vec<RunRecord>, Error> {
+        let sql = "SELECT * FROM runs WHERE submitted_at < $1 \
+                   AND $2 IN ('', replace(replace(status, 'failing', 'running'), 'completing', 'running')) \
+                   ORDER BY submitted_at DESC, id DESC LIMIT $3";
+        self.all(sql, &[int(before), text(status.unwrap_or_default()), int(count)]).await
+    }
+
+    pub async fn node(&self, id: NodeId) -> Result<Option<NodeRecord>, Error> {
+        Ok(self.all("SELECT * FROM nodes WHERE id = $1", &[int(id)]).await?.pop())
+    }
+
+    pub async fn unregistered_nodes(&self) -> Result<Vec<NodeRecord>, Error> {
+        self.all("SELECT * FROM nodes WHERE presence = 'unregistered'", &[]).await
+    }
+
+    /// In the order in which they were sent.
+    pub async fn messages(&self, run: RunId) -> Result<Vec<MessageRecord>, Error> {
+        self.all("SELECT * FROM messages WHERE run = $1 ORDER BY seq", &[int(run)]).await
+    }
+
+    /// In the order in which the messages were sent.
+    pub async fn metrics(&self, run: RunId) -> Result<Vec<MetricsRecord>, Error> {
+        self.all("SELECT * FROM metrics WHERE run = $1 ORDER BY seq", &[int(run)]).await
+    }
+
+    pub async fn messages_in(
+        &self,
+        run: RunId,
+        seqs: Range<u64>,
+    ) -> Result<Vec<MessageRecord>, Error> {
+        let sql = "SELECT * FROM messages WHERE run = $1 AND seq >= $2 AND seq < $3 ORDER BY seq";
+        self.all(sql, &[int(run), int(seqs.start), int(seqs.end)]).await
+    }
+
+    pub async fn metrics_from(
+        &self,
+        run: RunId,
+        seq: u64,
+        count: u64,
+    ) -> Result<Vec<MetricsRecord>, Error> {
+        let sql = "SELECT * FROM metrics WHERE run = $1 AND seq >= $2 ORDER BY seq LIMIT $3";
+        self.all(sql, &[int(run), int(seq), int(count)]).await
+    }
+
+    /// Those of the last round of each message type.
+    pub async fn last_metrics(&self, run: RunId) -> Result<Vec<MetricsRecord>, Error> {
+        let sql = "SELECT * FROM metrics WHERE run = $1 AND (type, round) IN (\
+            SELECT type, round FROM metrics WHERE run = $1 AND seq IN (\
+            SELECT max(seq) FROM metrics WHERE run = $1 GROUP BY type)) ORDER BY seq";
+        self.all(sql, &[int(run)]).await
+    }
+
+    pub async fn log(&self, run: RunId, after: Time, count: u64) -> Result<Vec<LogEntry>, Error> {
+        let sql = "SELECT * FROM logs WHERE run = $1 AND at > $2 ORDER BY at LIMIT $3";
+        self.all(sql, &[int(run), int(after), int(count)]).await
+    }
+
+    /// Newest first.
+    pub async fn log_tail(
+        &self,
+        run: RunId,
+        after: Time,
+        count: u64,
+    ) -> Result<Vec<LogEntry>, Error> {
+        let sql = "SELECT * FROM logs WHERE run = $1 AND at > $2 ORDER BY at DESC LIMIT $3";
+        self.all(sql, &[int(run), int(after), int(count)]).await
+    }
+
+    /// Newest first, and without those that every message brings about.
+    pub async fn events_of_note(&self, node: NodeId, count: u64) -> Result<Vec<Event>, Error> {
+        // Word for word the condition of its index.
+        let sql = "SELECT * FROM events WHERE node = $1 AND subject = 'node' \
+                   AND cause <> 'it delivered its reply' \
+                   AND (kind <> 'busy' OR substr(cause, 1, 12) <> 'it took the ') \
+                   ORDER BY id DESC LIMIT $2";
+        self.all(sql, &[int(node), int(count)]).await
+    }
+
+    /// Oldest first.
+    pub async fn events(&self, filter: EventFilter) -> Result<Vec<Event>, Error> {
+        let conditions = [
+            ("run", filter.run.map(int)),
+            ("node", filter.node.map(int)),
+            ("subject", filter.subject.map(text)),
+        ];
+        let mut sql = "SELECT * FROM events WHERE 1 = 1".to_owned();
+        let mut values = Vec::new();
+        for (column, value) in conditions {
+            if let Some(value) = value {
+                values.push(value);
+                sql += &format!(" AND {column} = ${}", values.len());
+            }
+        }
+        values.push(limit(filter.limit));
+        sql += &format!(" ORDER BY id DESC LIMIT ${}", values.len());
+        let mut events = self.all(&sql, &values).await?;
+        events.reverse();
+        Ok(events)
+    }
+
+    pub async fn fab(&self, hash: FabHash) -> Result<Option<Bytes>, Error> {
+        self.content("SELECT content FROM fabs WHERE hash = $1", &[text(hash)]).await
+    }
+
+    /// The bytes of an object that is kept in its row.
+    pub async fn object(&self, run: RunId, id: ObjectId) -> Result<Option<Bytes>, Error> {
+        let sql = "SELECT content FROM objects WHERE run = $1 AND id = $2 AND content IS NOT NULL";
+        self.content(sql, &[int(run), text(id)]).await
+    }
+
+    async fn content(&self, sql: &str, values: &[Value]) -> Result<Option<Bytes>, Error> {
+        self.pool.run(sql, values).await?.first().map(|row| row.bytes("content")).transpose()
+    }
+}

@@ -1,0 +1,15 @@
+//! The rows, in SQLite or Postgres.
+
+pub(crate) mod batch;
+pub(crate) mod campaign_rows;
+pub(crate) mod history;
+pub(crate) mod lease;
+pub(crate) mod postgres;
+pub(crate) mod prune;
+pub(crate) mod register;
+pub(crate) mod rows;
+pub(crate) mod sql;
+pub(crate) mod sqlite;
+pub(crate) mod sqlite_copy;
+pub(crate) mod sqlite_thread;
+pub(crate) mod writer;

@@ -1,0 +1,94 @@
+//! Finds history that may go, and removes it.
+
+use umbel_run_state::{FabHash, RunId, Time};
+
+use crate::{
+    Error, History,
+    db::{
+        batch::{Step, Write},
+        sql::{int, text},
+    },
+};
+
+/// The runs that ended before `$1`, and that no campaign has. A retired run has left memory, and no
+/// commit touches its rows again.
+const OLD_RUNS: &str = "SELECT id FROM runs WHERE retired = 1 AND ended_at < $1 \
+    AND (campaign IS NULL OR campaign NOT IN (SELECT name FROM campaigns))";
+/// Checks again, because a run or campaign with this FAB may have been submitted since it was found unused.
+const DELETE_FAB: &str = "DELETE FROM fabs WHERE hash = $1 \
+    AND hash NOT IN (SELECT fab FROM runs) AND hash NOT IN (SELECT fab FROM campaigns)";
+const DELETE_RUN: [&str; 5] = [
+    "DELETE FROM metrics WHERE run = $1",
+    "DELETE FROM messages WHERE run = $1",
+    "DELETE FROM logs WHERE run = $1",
+    "DELETE FROM events WHERE run = $1",
+    "DELETE FROM runs WHERE id = $1",
+];
+const DELETE_EVENTS: &str = "DELETE FROM events \
+    WHERE id IN (SELECT id FROM events WHERE run IS NULL AND at < $1 ORDER BY id LIMIT $2)";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Removal {
+    /// With its messages, metrics, log and events.
+    Run(RunId),
+    Fab(FabHash),
+    /// The oldest so many that belong to no run.
+    Events {
+        before: Time,
+        count: u64,
+    },
+}
+
+impl Removal {
+    pub(crate) fn steps(self) -> Vec<Step> {
+        let step = |sql, row| Step { table: "", write: Write::Own(sql), rows: vec![row] };
+        match self {
+            Self::Run(run) => DELETE_RUN.map(|sql| step(sql, vec![("run", int(run))])).into(),
+            Self::Fab(hash) => vec![step(DELETE_FAB, vec![("hash", text(hash))])],
+            Self::Events { before, count } => {
+                vec![step(DELETE_EVENTS, vec![("at", int(before)), ("count", int(count))])]
+            }
+        }
+    }
+}
+
+pub struct OldRun {
+    pub id: RunId,
+    pub messages: u64,
+    pub log_bytes: u64,
+}
+
+/// What is older than some time, and not needed.
+pub struct Expired {
+    /// Oldest first.
+    pub runs: Vec<OldRun>,
+    /// Those that no other run and no campaign uses, with their sizes.
+    pub fabs: Vec<(FabHash, u64)>,
+    /// How many events that belong to no run.
+    pub events: u64,
+}
+
+impl History {
+    pub async fn expired(&self, before: Time) -> Result<Expired, Error> {
+        let runs = format!(
+            "SELECT id, messages, log_bytes FROM runs WHERE id IN ({OLD_RUNS}) ORDER BY ended_at"
+        );
+        let fabs = format!(
+            "SELECT hash, CAST(length(content) AS BIGINT) AS size FROM fabs \
+            WHERE hash NOT IN (SELECT fab FROM runs WHERE id NOT IN ({OLD_RUNS})) \
+            AND hash NOT IN (SELECT fab FROM campaigns)"
+        );
+        let events = "SELECT count(*) AS count FROM events WHERE run IS NULL AND at < $1";
+        let before = [int(before)];
+        let runs = self.pool.run(&runs, &before).await?.into_iter().map(|row| {
+            let (messages, log_bytes) = (row.int("messages")?, row.int("log_bytes")?);
+            Ok(OldRun { id: row.int("id")?, messages, log_bytes })
+        });
+        let runs = runs.collect::<Result<_, Error>>()?;
+        let fabs = self.pool.run(&fabs, &before).await?.into_iter();
+        let fabs = fabs.map(|row| Ok((row.parsed("hash")?, row.int("size")?)));
+        let fabs = fabs.collect::<Result<_, Error>>()?;
+        let events = self.pool.run(events, &before).await?[0].int("count")?;
+        Ok(Expired { runs, fabs, events })
+    }
+}

@@ -1,0 +1,453 @@
+//! Records as rows, and rows as records.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::{BufMut, Bytes};
+use umbel_run_state::{
+    App, Claim, CredentialRecord, Environment, Event, Execution, Grant, Hold, Labels, LogEntry,
+    MessageRecord, NodeRecord, NoticeRecord, ObjectId, ObjectRecord, Parcel, ParcelRecord, Phase,
+    Place, RunRecord, SeatRecord, Stage, Terms, Tree,
+};
+
+use crate::{
+    Error,
+    db::sql::{Row, Value, blob, int, maybe_int, maybe_text, spaced, text, toml_text, unreadable},
+};
+
+/// A row's columns with their values, the key first.
+pub(crate) type Cells = Vec<(&'static str, Value)>;
+
+pub(crate) trait Record: Sized {
+    fn read(row: &Row) -> Result<Self, Error>;
+}
+
+pub(crate) fn read_all<R: Record>(rows: Vec<Row>) -> Result<Vec<R>, Error> {
+    rows.iter().map(R::read).collect()
+}
+
+fn json(value: &impl serde::Serialize) -> Value {
+    text(serde_json::to_string(value).expect("a map with text keys is JSON"))
+}
+
+pub(crate) fn execution(execution: &Execution) -> Value {
+    maybe_text(Some(execution).filter(|&asked| *asked != Execution::default()).map(toml_text))
+}
+
+pub(crate) fn node(node: &NodeRecord) -> Cells {
+    let hold = node.holding.as_ref();
+    vec![
+        ("id", int(node.id)),
+        ("key", text(node.key)),
+        ("name", maybe_text(node.name.as_ref())),
+        ("labels", json(&node.labels)),
+        ("supervision", text(node.supervision)),
+        ("enrolled", int(node.enrolled)),
+        ("address", text(&node.address)),
+        ("flwr", maybe_text(node.release.as_ref())),
+        ("heartbeat_seconds", int(node.heartbeat_interval.as_secs())),
+        ("registered_at", int(node.registered_at)),
+        ("presence", text(node.presence)),
+        ("drained", maybe_text(node.drained.as_ref())),
+        ("held_run", maybe_int(hold.map(|hold| hold.run))),
+        ("held_message", maybe_text(hold.map(|hold| hold.message))),
+        ("held_type", maybe_text(hold.map(|hold| &hold.kind))),
+        ("held_since", maybe_int(hold.map(|hold| hold.since))),
+        ("held_phase", maybe_text(hold.map(|hold| hold.phase))),
+        ("used", int(node.used)),
+        ("state", text(node.state)),
+        ("since", int(node.since)),
+        ("reason", text(&node.reason)),
+    ]
+}
+
+impl Record for NodeRecord {
+    fn read(row: &Row) -> Result<Self, Error> {
+        let holding = match row.maybe_int("held_run")? {
+            Some(run) => Some(Hold {
+                run,
+                message: row.parsed("held_message")?,
+                kind: row.get("held_type")?,
+                since: row.int("held_since")?,
+                phase: row.parsed("held_phase")?,
+            }),
+            None => None,
+        };
+        Ok(Self {
+            id: row.int("id")?,
+            key: row.parsed("key")?,
+            name: row.get("name")?,
+            labels: serde_json::from_str(&row.get::<String>("labels")?)
+                .map_err(unreadable("labels"))?,
+            supervision: row.parsed("supervision")?,
+            enrolled: row.int("enrolled")?,
+            address: row.get("address")?,
+            release: row.get("flwr")?,
+            heartbeat_interval: Duration::from_secs(row.int("heartbeat_seconds")?),
+            registered_at: row.int("registered_at")?,
+            presence: row.parsed("presence")?,
+            drained: row.get("drained")?,
+            holding,
+            used: row.int("used")?,
+            state: row.parsed("state")?,
+            since: row.int("since")?,
+            reason: row.get("reason")?,
+        })
+    }
+}
+
+pub(crate) fn run(run: &RunRecord) -> Cells {
+    let (status, details, ended_at) = match &run.phase {
+        Phase::Failing { details, at } => ("failing", details.as_str(), Some(*at)),
+        Phase::Completing { details } => ("completing", details.as_str(), None),
+        Phase::Finished { details, at, .. } => (run.status(), details.as_str(), Some(*at)),
+        Phase::Pending | Phase::Starting | Phase::Running => (run.status(), "", None),
+    };
+    let claim = run.claim.as_ref();
+    let placement = Some(&run.terms.placement).filter(|placement| !placement.is_anywhere());
+    vec![
+        ("id", int(run.id)),
+        ("app", text(&run.app.name)),
+        ("version", text(&run.app.version)),
+        ("fab", text(run.app.fab)),
+        ("config", text(toml_text(&run.config))),
+        ("owner", maybe_text(run.owner.as_ref())),
+        ("status", text(status)),
+        ("details", text(details)),
+        ("short", maybe_text(run.short.as_ref())),
+        ("submitted_at", int(run.submitted_at)),
+        ("claimed_at", maybe_int(claim.map(|claim| claim.at))),
+        ("started_at", maybe_int(run.started_at)),
+        ("ended_at", maybe_int(ended_at)),
+        ("claimed_by", maybe_text(claim.map(|claim| claim.by))),
+        ("token_hashes", spaced(claim.iter().flat_map(|claim| &claim.tokens))),
+        ("called_in", int(claim.is_some_and(|claim| claim.called_in))),
+        ("tokenless", int(claim.is_some_and(|claim| claim.tokenless))),
+        ("messages", int(run.messages)),
+        ("batches", json(&run.batches)),
+        ("logged_at", int(run.logged_at)),
+        ("log_bytes", int(run.log_bytes)),
+        ("retired", int(run.retired)),
+        ("placement", maybe_text(placement.map(toml_text))),
+        ("campaign", maybe_text(run.terms.campaign.as_ref())),
+        ("needs_all_nodes", int(run.terms.needs_all_nodes)),
+        ("working_folder", text(run.terms.working_folder)),
+        ("confined", int(run.terms.confined)),
+        ("output_offset", maybe_int(run.output_offset)),
+        ("warning", maybe_text(run.warning.as_ref())),
+        ("job", maybe_text(run.job.as_ref())),
+        ("client_error", maybe_text(run.client_error.as_ref())),
+        ("blame", maybe_text(run.blame)),
+        ("nodes", int(run.nodes)),
+        ("execution", execution(&run.terms.execution)),
+        ("app_env", maybe_text(run.environment.as_ref().map(|used| &used.name))),
+        ("flwr", maybe_text(run.environment.as_ref().and_then(|used| used.release.as_ref()))),
+    ]
+}
+
+impl Record for RunRecord {
+    fn read(row: &Row) -> Result<Self, Error> {
+        let details = row.get("details")?;
+        let phase = match row.get::<String>("status")?.as_str() {
+            "pending" => Phase::Pending,
+            "starting" => Phase::Starting,
+            "running" => Phase::Running,
+            "completing" => Phase::Completing { details },
+            "failing" => Phase::Failing { details, at: row.int("ended_at")? },
+            _ => Phase::Finished {
+                outcome: row.parsed("status")?,
+                details,
+                at: row.int("ended_at")?,
+            },
+        };
+        let claim = match row.maybe_parsed("claimed_by")? {
+            Some(by) => Some(Claim {
+                by,
+                at: row.int("claimed_at")?,
+                tokens: row.spaced("token_hashes")?,
+                called_in: row.int("called_in")?,
+                tokenless: row.int("tokenless")?,
+            }),
+            None => None,
+        };
+        Ok(Self {
+            id: row.int("id")?,
+            app: App {
+                name: row.get("app")?,
+                version: row.get("version")?,
+                fab: row.parsed("fab")?,
+            },
+            config: row.toml("config")?,
+            terms: Terms {
+                placement: row.maybe_toml("placement")?.unwrap_or_default(),
+                execution: row.maybe_toml("execution")?.unwrap_or_default(),
+                campaign: row.get("campaign")?,
+                needs_all_nodes: row.int("needs_all_nodes")?,
+                working_folder: row.parsed("working_folder")?,
+                confined: row.int("confined")?,
+            },
+            job: row.get("job")?,
+            environment: match row.get("app_env")? {
+                Some(name) => Some(Environment { name, release: row.get("flwr")? }),
+                None => None,
+            },
+            phase,
+            claim,
+            submitted_at: row.int("submitted_at")?,
+            started_at: row.maybe_int("started_at")?,
+            short: row.get("short")?,
+            client_error: row.get("client_error")?,
+            blame: row.maybe_parsed("blame")?,
+            nodes: row.int("nodes")?,
+            messages: row.int("messages")?,
+            batches: serde_json::from_str(&row.get::<String>("batches")?)
+                .map_err(unreadable("batches"))?,
+            logged_at: row.int("logged_at")?,
+            log_bytes: row.int("log_bytes")?,
+            output_offset: row.maybe_int("output_offset")?,
+            warning: row.get("warning")?,
+            owner: row.get("owner")?,
+            retired: row.int("retired")?,
+        })
+    }
+}
+
+pub(crate) fn message(message: &MessageRecord) -> Cells {
+    let (stage, code, error) = match &message.stage {
+        Stage::Uploading => ("uploading", None, None),
+        Stage::Queued => ("queued", None, None),
+        Stage::Offered => ("offered", None, None),
+        Stage::Confirmed => ("confirmed", None, None),
+        Stage::Replying { app_error } => ("replying", None, app_error.as_ref()),
+        Stage::Answered { app_error } => ("answered", None, app_error.as_ref()),
+        Stage::Failed { code, reason } => ("failed", Some(code), Some(reason)),
+        Stage::Abandoned => ("abandoned", None, None),
+    };
+    vec![
+        ("run", int(message.run)),
+        ("seq", int(message.seq)),
+        ("id", text(message.id)),
+        ("node", int(message.node)),
+        ("type", text(&message.kind)),
+        ("group_id", text(&message.group)),
+        ("round", int(message.round)),
+        ("batch", int(message.batch)),
+        ("stage", text(stage)),
+        ("error_code", maybe_text(code)),
+        ("error", maybe_text(error)),
+        ("offers", int(message.offers)),
+        ("sent_at", int(message.sent_at)),
+        ("expires_at", int(message.expires_at)),
+        ("offered_at", maybe_int(message.offered_at)),
+        ("confirmed_at", maybe_int(message.confirmed_at)),
+        ("replied_at", maybe_int(message.replied_at)),
+        ("settled_at", maybe_int(message.settled_at)),
+        ("collected", int(message.collected)),
+        ("closed", int(message.closed)),
+    ]
+}
+
+impl Record for MessageRecord {
+    fn read(row: &Row) -> Result<Self, Error> {
+        let stage = match row.get::<String>("stage")?.as_str() {
+            "uploading" => Stage::Uploading,
+            "queued" => Stage::Queued,
+            "offered" => Stage::Offered,
+            "confirmed" => Stage::Confirmed,
+            "replying" => Stage::Replying { app_error: row.get("error")? },
+            "answered" => Stage::Answered { app_error: row.get("error")? },
+            "failed" => {
+                Stage::Failed { code: row.parsed("error_code")?, reason: row.get("error")? }
+            }
+            "abandoned" => Stage::Abandoned,
+            other => return Err(unreadable("stage")(other)),
+        };
+        Ok(Self {
+            run: row.int("run")?,
+            seq: row.int("seq")?,
+            id: row.parsed("id")?,
+            node: row.int("node")?,
+            kind: row.get("type")?,
+            group: row.get("group_id")?,
+            round: row.int("round")?,
+            batch: row.int("batch")?,
+            stage,
+            offers: row.int("offers")?,
+            sent_at: row.int("sent_at")?,
+            expires_at: row.int("expires_at")?,
+            offered_at: row.maybe_int("offered_at")?,
+            confirmed_at: row.maybe_int("confirmed_at")?,
+            replied_at: row.maybe_int("replied_at")?,
+            settled_at: row.maybe_int("settled_at")?,
+            collected: row.int("collected")?,
+            closed: row.int("closed")?,
+        })
+    }
+}
+
+pub(crate) fn seat(seat: &SeatRecord) -> Cells {
+    vec![("run", int(seat.run)), ("node", int(seat.node)), ("seat", text(seat.seat))]
+}
+
+impl Record for SeatRecord {
+    fn read(row: &Row) -> Result<Self, Error> {
+        Ok(Self { run: row.int("run")?, node: row.int("node")?, seat: row.parsed("seat")? })
+    }
+}
+
+pub(crate) fn parcel(record: &ParcelRecord) -> Cells {
+    let mut tree = Vec::new();
+    for (id, children) in record.parcel.tree.preorder() {
+        tree.put_slice(&id.0);
+        tree.put_u32(*children);
+    }
+    vec![
+        ("run", int(record.run)),
+        ("seq", int(record.seq)),
+        ("role", text(record.role)),
+        ("envelope", blob(record.parcel.envelope.clone())),
+        ("tree", blob(tree)),
+    ]
+}
+
+impl Record for ParcelRecord {
+    fn read(row: &Row) -> Result<Self, Error> {
+        let bytes = row.bytes("tree")?;
+        let preorder = bytes.chunks(36).map(|entry| {
+            let (id, children) = entry.split_first_chunk()?;
+            Some((ObjectId(*id), u32::from_be_bytes(children.try_into().ok()?)))
+        });
+        let tree = preorder.collect::<Option<_>>().and_then(Tree::new);
+        let tree = tree.ok_or_else(|| unreadable("tree")("not a tree"))?;
+        Ok(Self {
+            run: row.int("run")?,
+            seq: row.int("seq")?,
+            role: row.parsed("role")?,
+            parcel: Arc::new(Parcel { envelope: row.bytes("envelope")?, tree }),
+        })
+    }
+}
+
+pub(crate) fn object(object: &ObjectRecord, content: Option<Bytes>) -> Cells {
+    let name = match object.place {
+        Place::Blob(name) => Some(name),
+        Place::Row => None,
+    };
+    vec![
+        ("run", int(object.run)),
+        ("id", text(object.id)),
+        ("size", int(object.size)),
+        ("round", maybe_int(object.round)),
+        ("blob", maybe_text(name)),
+        ("content", Value::Blob(content)),
+        ("gist", maybe_text(object.gist.as_deref().map(toml_text))),
+    ]
+}
+
+impl Record for ObjectRecord {
+    fn read(row: &Row) -> Result<Self, Error> {
+        Ok(Self {
+            run: row.int("run")?,
+            id: row.parsed("id")?,
+            size: row.int("size")?,
+            place: row.maybe_parsed("blob")?.map_or(Place::Row, Place::Blob),
+            round: row.maybe_int("round")?,
+            gist: row.maybe_toml("gist")?.map(Arc::new),
+        })
+    }
+}
+
+pub(crate) fn notice(notice: &NoticeRecord) -> Cells {
+    vec![
+        ("run", int(notice.run)),
+        ("id", text(notice.id)),
+        ("answers", maybe_text(notice.answers)),
+        ("content", blob(notice.object.clone())),
+    ]
+}
+
+impl Record for NoticeRecord {
+    fn read(row: &Row) -> Result<Self, Error> {
+        Ok(Self {
+            run: row.int("run")?,
+            id: row.parsed("id")?,
+            answers: row.maybe_parsed("answers")?,
+            object: row.bytes("content")?,
+        })
+    }
+}
+
+pub(crate) fn event(event: &Event) -> Cells {
+    vec![
+        ("at", int(event.at)),
+        ("subject", text(event.subject)),
+        ("run", maybe_int(event.run)),
+        ("node", maybe_int(event.node)),
+        ("kind", text(&event.kind)),
+        ("cause", text(&event.cause)),
+        ("actor", text(event.actor)),
+        ("account", maybe_text(event.account.as_ref())),
+    ]
+}
+
+impl Record for Event {
+    fn read(row: &Row) -> Result<Self, Error> {
+        Ok(Self {
+            at: row.int("at")?,
+            subject: row.parsed("subject")?,
+            run: row.maybe_int("run")?,
+            node: row.maybe_int("node")?,
+            kind: row.get("kind")?,
+            cause: row.get("cause")?,
+            actor: row.parsed("actor")?,
+            account: row.get("account")?,
+        })
+    }
+}
+
+pub(crate) fn log(entry: &LogEntry) -> Cells {
+    vec![("run", int(entry.run)), ("at", int(entry.at)), ("text", text(&entry.text))]
+}
+
+impl Record for LogEntry {
+    fn read(row: &Row) -> Result<Self, Error> {
+        Ok(Self { run: row.int("run")?, at: row.int("at")?, text: row.get("text")? })
+    }
+}
+
+pub(crate) fn credential(record: &CredentialRecord) -> Cells {
+    let (labels, uses_left) = match &record.grant {
+        Grant::Account(_) => (&Labels::new(), None),
+        Grant::Join { labels, uses_left } => (labels, *uses_left),
+    };
+    vec![
+        ("hash", text(record.hash)),
+        ("name", text(&record.name)),
+        ("kind", text(record.kind())),
+        ("labels", json(labels)),
+        ("uses_left", maybe_int(uses_left)),
+        ("created_at", int(record.created_at)),
+        ("expires_at", maybe_int(record.expires_at)),
+        ("parent", maybe_text(record.parent)),
+    ]
+}
+
+impl Record for CredentialRecord {
+    fn read(row: &Row) -> Result<Self, Error> {
+        let grant = match row.get::<String>("kind")?.as_str() {
+            "join" => Grant::Join {
+                labels: serde_json::from_str(&row.get::<String>("labels")?)
+                    .map_err(unreadable("labels"))?,
+                uses_left: row.maybe_int("uses_left")?,
+            },
+            _ => Grant::Account(row.parsed("kind")?),
+        };
+        Ok(Self {
+            hash: row.parsed("hash")?,
+            name: row.get("name")?,
+            grant,
+            created_at: row.int("created_at")?,
+            expires_at: row.maybe_int("expires_at")?,
+            parent: row.maybe_parsed("parent")?,
+        })
+    }
+}

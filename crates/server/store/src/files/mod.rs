@@ -1,0 +1,9 @@
+//! What is not in the database: blobs and outputs, on disk or in S3.
+
+pub(crate) mod archive;
+pub(crate) mod blob_names;
+pub(crate) mod blobs;
+pub(crate) mod bucket;
+pub(crate) mod bucket_blobs;
+pub(crate) mod outputs;
+pub(crate) mod stores;

@@ -1,0 +1,273 @@
+//! The folders in which ServerApps leave their results.
+//!
+//! A folder's content is the app's, so only regular files count and no link is followed. With a
+//! bucket, a file moves there once its ServerApp has gone, and readers look in both places.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ffi::OsString,
+    fs::{
+        DirBuilder, File, Metadata, {self},
+    },
+    io::{
+        ErrorKind, {self},
+    },
+    os::unix::{
+        ffi::{OsStrExt, OsStringExt},
+        fs::{DirBuilderExt, MetadataExt},
+    },
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use object_store::path::Path as Key;
+use rustix::{
+    fs::{Access, Mode, OFlags, access, openat},
+    io::Errno,
+};
+use umbel_run_state::RunId;
+use walkdir::WalkDir;
+
+use crate::{
+    Bucket, Error, Pieces,
+    error::{at, blocking},
+    files::archive::{Packer, Source, is_plain, pack},
+};
+
+pub(crate) const FOLDER: &str = "outputs";
+
+/// Changes whenever a file's content does.
+type Stamp = (u64, u64, i64, i64);
+/// The files of one run that are in the bucket as they are here.
+type Uploaded = Arc<tokio::sync::Mutex<HashMap<PathBuf, Stamp>>>;
+
+fn stamp(meta: &Metadata) -> Stamp {
+    (meta.ino(), meta.size(), meta.ctime(), meta.ctime_nsec())
+}
+
+#[derive(Clone)]
+pub struct Outputs {
+    dir: Arc<Path>,
+    consoles: Arc<Path>,
+    bucket: Option<Bucket>,
+    uploaded: Arc<parking_lot::Mutex<HashMap<RunId, Uploaded>>>,
+}
+
+/// Names are relative to the run's folder.
+#[derive(Debug, Default)]
+pub struct Listing {
+    /// With their sizes.
+    pub files: BTreeMap<PathBuf, u64>,
+    /// Links, devices and whatever cannot be read.
+    pub left_out: Vec<PathBuf>,
+}
+
+impl Outputs {
+    pub fn new(state_dir: &Path, bucket: Option<Bucket>) -> Self {
+        Self {
+            dir: state_dir.join(FOLDER).into(),
+            consoles: state_dir.join("runs").into(),
+            bucket,
+            uploaded: Arc::default(),
+        }
+    }
+
+    pub fn folder(&self, run: RunId) -> PathBuf {
+        self.dir.join(run.to_string())
+    }
+
+    /// Returns the folder. Blocks.
+    pub fn create(&self, run: RunId) -> io::Result<PathBuf> {
+        let folder = self.folder(run);
+        DirBuilder::new().recursive(true).mode(0o700).create(&folder).map(|()| folder)
+    }
+
+    fn key(bucket: &Bucket, run: RunId, name: &Path) -> Key {
+        let path = Path::new(FOLDER).join(run.to_string()).join(name);
+        bucket.key(path.iter().map(OsStrExt::as_bytes))
+    }
+
+    async fn list_here(&self, run: RunId) -> Result<Listing, Error> {
+        let folder = self.folder(run);
+        blocking(move || walk(&folder)).await.map_err(at(self.folder(run)))
+    }
+
+    pub async fn list(&self, run: RunId) -> Result<Listing, Error> {
+        // In the order in which files move, so that none is missed.
+        let mut listing = self.list_here(run).await?;
+        let Some(bucket) = &self.bucket else { return Ok(listing) };
+        for file in bucket.list(&Self::key(bucket, run, Path::new(""))).await? {
+            let name = PathBuf::from(OsString::from_vec(file.name));
+            if is_plain(&name) && Self::key(bucket, run, &name) == file.key {
+                listing.files.entry(name).or_insert(file.size);
+            } else {
+                listing.left_out.push(name);
+            }
+        }
+        Ok(listing)
+    }
+
+    async fn open_here(&self, run: RunId, name: &Path) -> Result<Option<File>, Error> {
+        let (dir, inside) = (self.dir.clone(), Path::new(&run.to_string()).join(name));
+        let opened = blocking(move || open_below(&dir, &inside)).await;
+        opened.map_err(at(self.folder(run).join(name)))
+    }
+
+    /// Adds the listed files below `within`, apart from those that a running app has since removed.
+    pub(crate) async fn pack_into(
+        &self,
+        packer: &mut Packer,
+        within: &Path,
+        run: RunId,
+        listing: &Listing,
+    ) -> Result<(), Error> {
+        for name in listing.files.keys() {
+            let source = match (self.open_here(run, name).await?, &self.bucket) {
+                (Some(file), _) => Some(Source::file(file, self.folder(run).join(name))?),
+                (None, Some(bucket)) => bucket.get(&Self::key(bucket, run, name)).await?,
+                (None, None) => None,
+            };
+            if let Some(source) = source {
+                packer.add(within.join(name), source).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A tar archive of the listed files, with their names below `within`.
+    pub fn archive(&self, run: RunId, listing: Listing, within: PathBuf) -> Pieces {
+        let outputs = self.clone();
+        pack(async move |mut packer| {
+            outputs.pack_into(&mut packer, &within, run, &listing).await?;
+            packer.finish().await
+        })
+    }
+
+    /// Makes what the folder holds now outlast a power cut and, with a bucket, this host.
+    pub async fn secure(&self, run: RunId) -> Result<(), Error> {
+        let listing = self.list_here(run).await?;
+        if listing.files.is_empty() {
+            return Ok(());
+        }
+        let (dir, names) = (self.dir.clone(), listing.files.keys().cloned().collect());
+        blocking(move || sync(&dir, run, names)).await.map_err(at(self.folder(run)))?;
+
+        let Some(bucket) = &self.bucket else { return Ok(()) };
+        let uploaded = self.uploaded.lock().entry(run).or_default().clone();
+        let mut uploaded = uploaded.lock().await;
+        for name in listing.files.into_keys() {
+            let key = Self::key(bucket, run, &name);
+            let Some(file) = self.open_here(run, &name).await? else { continue };
+            let meta = file.metadata().map_err(at(&name))?;
+            if !Bucket::fits(&key) {
+                tracing::warn!(
+                    "output {name:?} of run {run} stays here: its name is too long for S3"
+                );
+            } else if uploaded.get(&name) != Some(&stamp(&meta)) {
+                bucket.put(&key, file, meta.size()).await?;
+                uploaded.insert(name, stamp(&meta));
+            }
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::secure`], when nothing writes to the folder any more. What is in the bucket
+    /// then leaves the disk.
+    pub async fn put_away(&self, run: RunId) -> Result<(), Error> {
+        self.secure(run).await?;
+        let Some(bucket) = &self.bucket else { return Ok(()) };
+        let uploaded = self.uploaded.lock().entry(run).or_default().clone();
+        let mut uploaded = uploaded.lock().await;
+        let mut moved = Vec::new();
+        let mut withdrawn = Vec::new();
+        for name in uploaded.keys() {
+            match self.open_here(run, name).await? {
+                Some(_) => moved.push(name.clone()),
+                // The app removed it on its way out.
+                None => withdrawn.push(Self::key(bucket, run, name)),
+            }
+        }
+        bucket.delete(withdrawn).await?;
+        uploaded.clear();
+        self.uploaded.lock().remove(&run);
+        let folder = self.folder(run);
+        blocking(move || clear(&folder, &moved)).await.map_err(at(self.folder(run)))
+    }
+
+    /// Also removes what the launcher kept of the process's own output.
+    pub async fn remove(&self, run: RunId) -> Result<(), Error> {
+        if let Some(bucket) = &self.bucket {
+            let listed = bucket.list(&Self::key(bucket, run, Path::new(""))).await?;
+            bucket.delete(listed.into_iter().map(|file| file.key).collect()).await?;
+        }
+        for folder in [self.folder(run), self.consoles.join(run.to_string())] {
+            match tokio::fs::remove_dir_all(&folder).await {
+                Err(error) if error.kind() != ErrorKind::NotFound => return Err(at(folder)(error)),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+fn walk(folder: &Path) -> io::Result<Listing> {
+    let mut listing = Listing::default();
+    let name = |path: &Path| path.strip_prefix(folder).unwrap_or(path).to_owned();
+    for entry in WalkDir::new(folder).follow_root_links(false).min_depth(1) {
+        match entry.and_then(|entry| Ok((entry.metadata()?, entry.into_path()))) {
+            Ok((meta, _)) if meta.is_dir() => {}
+            Ok((meta, path)) if meta.is_file() && access(&path, Access::READ_OK).is_ok() => {
+                listing.files.insert(name(&path), meta.size());
+            }
+            Ok((_, path)) => listing.left_out.push(name(&path)),
+            Err(error) => match error.io_error().map(io::Error::kind) {
+                Some(ErrorKind::NotFound) => {}
+                Some(ErrorKind::PermissionDenied | ErrorKind::InvalidFilename) => {
+                    listing.left_out.extend(error.path().map(name));
+                }
+                _ => return Err(error.into()),
+            },
+        }
+    }
+    listing.left_out.sort();
+    Ok(listing)
+}
+
+/// Step by step, since a link may have taken the place of anything that was listed.
+fn open_below(dir: &Path, name: &Path) -> io::Result<Option<File>> {
+    // Opening a pipe would wait for a writer.
+    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let opened =
+        rustix::fs::open(dir, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).and_then(|dir| {
+            name.iter().try_fold(dir, |dir, part| openat(dir, part, flags, Mode::empty()))
+        });
+    match opened.map(File::from) {
+        Ok(file) => Ok(file.metadata()?.is_file().then_some(file)),
+        Err(Errno::NOENT | Errno::LOOP | Errno::NOTDIR) => Ok(None),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+/// The files, and every folder from theirs up to the state directory.
+fn sync(dir: &Path, run: RunId, names: Vec<PathBuf>) -> io::Result<()> {
+    let mut folders = std::collections::BTreeSet::from([dir.join("..")]);
+    for name in names {
+        let inside = Path::new(&run.to_string()).join(name);
+        if let Some(file) = open_below(dir, &inside)? {
+            file.sync_all()?;
+            folders.extend(inside.ancestors().skip(1).map(|folder| dir.join(folder)));
+        }
+    }
+    folders.iter().try_for_each(|folder| {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        File::from(rustix::fs::open(folder, flags, Mode::empty())?).sync_all()
+    })
+}
+
+/// Removes these files, and then every folder that is empty.
+fn clear(folder: &Path, names: &[PathBuf]) -> io::Result<()> {
+    names.iter().try_for_each(|name| fs::remove_file(folder.join(name)))?;
+    let entries = WalkDir::new(folder).follow_root_links(false).contents_first(true);
+    entries.into_iter().flatten().for_each(|entry| _ = fs::remove_dir(entry.path()));
+    Ok(())
+}

@@ -1,0 +1,149 @@
+//! `umbel campaign status`, `results`, `report` and `logs`. They also work after the job has ended.
+
+use std::{fs, path::PathBuf, time::Duration};
+
+use anyhow::Context;
+use umbel_run_state::Span;
+use umbel_wire::umbel::{Campaign, CampaignRequest, ListCampaignsRequest};
+
+use super::{Located, results};
+use crate::{
+    client::Target,
+    commands::{follow::Patience, runs},
+    exit::Status,
+    output::{Output, local_time, table},
+    sheet::{
+        SheetOutput, {self},
+    },
+};
+
+#[derive(clap::Args)]
+pub struct StatusArgs {
+    /// A campaign's file or name [default: list them all]
+    campaign: Option<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+async fn fetch(Located { name, target, .. }: &Located) -> anyhow::Result<Campaign> {
+    let request = CampaignRequest { name: name.clone(), ..CampaignRequest::default() };
+    target.read(async |api| api.get_campaign(request).await).await
+}
+
+pub async fn status(StatusArgs { campaign, output, target }: StatusArgs) -> anyhow::Result<Status> {
+    let Some(campaign) = campaign else { return list(&target, output).await };
+    let located = Located::by_file_or_name(&campaign, &target)?;
+    output.print(&fetch(&located).await?, |campaign| {
+        let left = campaign.seconds_left.map(|left| Span(Duration::from_secs(left as u64)));
+        let left = left.map(|left| format!("; about {left} left")).unwrap_or_default();
+        format!(
+            "{}{left}\n{}",
+            results::verdict(campaign),
+            sheet::table(umbel_campaign::results::sheet(campaign, true))
+        )
+    })?;
+    if located.has_own_dir {
+        eprintln!(
+            "`umbel logs`, `why` and `pull` find its runs with --dir {}",
+            located.target.dir.display()
+        );
+    }
+    Ok(Status::Completed)
+}
+
+async fn list(target: &Target, output: Output) -> anyhow::Result<Status> {
+    let own = fs::read_dir(target.campaign_dirs()).into_iter().flatten().flatten();
+    let own: Vec<_> =
+        own.filter(|_| target.server.is_none()).map(|dir| target.at(dir.path())).collect();
+    let mut campaigns = Vec::new();
+    for each in own.iter().chain([target]) {
+        match each.read(async |api| api.list_campaigns(ListCampaignsRequest {}).await).await {
+            Ok(list) => campaigns.extend(list.campaigns),
+            Err(error) if own.is_empty() => return Err(error),
+            // The folder above the campaigns need never have had a server.
+            Err(error) if each.dir == target.dir && Status::of(&error) == Status::Unreachable => {}
+            Err(error) => eprintln!("warning: {}: {error:#}", each.dir.display()),
+        }
+    }
+    campaigns.sort_by(|a, b| b.created_at.cmp(&a.created_at));
+    let row = |c: &Campaign| {
+        let (completed, began) =
+            (format!("{} of {}", c.completed, c.total), local_time(&c.created_at));
+        [c.name.clone(), c.app.clone(), c.status.clone(), completed, began, c.reason.clone()]
+    };
+    let header = ["CAMPAIGN", "APP", "STATUS", "COMPLETED", "BEGAN", "DETAILS"];
+    output.print(&campaigns, |all| table(header, all.iter().map(row))).map(|()| Status::Completed)
+}
+
+#[derive(clap::Args)]
+pub struct ResultsArgs {
+    /// The campaign's file or name
+    campaign: PathBuf,
+    #[command(flatten)]
+    output: SheetOutput,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub async fn results(args: ResultsArgs) -> anyhow::Result<Status> {
+    let Located { name, target, .. } = Located::by_file_or_name(&args.campaign, &args.target)?;
+    results::print(&results::fetch(&target, &name).await?, args.output).map(|()| Status::Completed)
+}
+
+#[derive(clap::Args)]
+pub struct ReportArgs {
+    /// The campaign's file or name
+    campaign: PathBuf,
+
+    /// Where to write it [default: NAME.html]
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+
+    #[command(flatten)]
+    target: Target,
+}
+
+pub async fn report(args: ReportArgs) -> anyhow::Result<Status> {
+    let Located { name, target, .. } = Located::by_file_or_name(&args.campaign, &args.target)?;
+    let path = args.output.unwrap_or_else(|| format!("{name}.html").into());
+    let request = CampaignRequest { name, ..CampaignRequest::default() };
+    let report = target.read(async |api| api.report_campaign(request).await).await?;
+    fs::write(&path, report.html).with_context(|| format!("cannot write {}", path.display()))?;
+    eprintln!("wrote {}", path.display());
+    Ok(Status::Completed)
+}
+
+#[derive(clap::Args)]
+pub struct LogsArgs {
+    /// The campaign's file or name
+    campaign: PathBuf,
+    /// The run's number in the campaign
+    number: u32,
+    /// Which attempt, from 1 [default: the latest]
+    #[arg(long, value_name = "N")]
+    attempt: Option<usize>,
+    /// Keep printing until the attempt ends
+    #[arg(long, short)]
+    follow: bool,
+    #[command(flatten)]
+    patience: Patience,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub async fn logs(args: LogsArgs) -> anyhow::Result<Status> {
+    let LogsArgs { campaign, number, attempt, follow, patience, target } = args;
+    let located = Located::by_file_or_name(&campaign, &target)?;
+    let campaign = fetch(&located).await?;
+    let run = campaign.runs.into_iter().find(|run| run.number == number);
+    let run =
+        run.ok_or_else(|| Status::Usage.because(format!("the campaign has no run {number}")))?;
+    let count = run.attempts.len();
+    let id = attempt.unwrap_or(count).checked_sub(1).and_then(|index| run.attempts.get(index));
+    let run = id
+        .cloned()
+        .ok_or_else(|| Status::Usage.because(format!("run {number} has had {count} attempts")))?;
+    runs::logs(runs::LogsArgs { run, follow, patience, target: located.target }).await
+}

@@ -1,0 +1,20 @@
+//! The checks of `umbel doctor`.
+//!
+//! Flower's clients turn what a proxy says into errors about runs and nodes. The checks therefore
+//! make the same kinds of call one layer at a time, and keep whatever came back.
+
+mod admission;
+mod dial;
+mod endurance;
+mod exchange;
+mod finding;
+mod greeting;
+mod key;
+pub mod local;
+#[cfg(test)]
+mod tests;
+mod visit;
+
+pub use finding::{Finding, Level, Step, Verdict};
+pub use key::NodeKey;
+pub use visit::{Api, Patience, Target};
