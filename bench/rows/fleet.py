@@ -30,8 +30,8 @@ def restart(releases: list[Release]) -> Iterator[Figure]:
     for release in releases:
         with Workspace() as workspace:
             server = Umbel(workspace, release)
-            generator = generator.start(server, "restart", "--nodes", _NODES)
-            stdin, stdout = generator.popen.stdin, generator.popen.stdout
+            process = generator.start(server, "restart", "--nodes", _NODES)
+            stdin, stdout = process.popen.stdin, process.popen.stdout
             assert stdin is not None
             assert stdout is not None
             if stdout.readline() != "restart\n":
@@ -39,7 +39,7 @@ def restart(releases: list[Release]) -> Iterator[Figure]:
             server.process.kill()
             server.start()
             print("ready", file=stdin, flush=True)
-            result = generator.result(generator)
+            result = generator.result(process)
         back = result["nodes_back"]
         target = at_least(back, _NODES, "")
         yield Figure("Nodes back after kill -9 in mid-round", release.name, "", back, target=target)

@@ -1,4 +1,4 @@
-"""Each limit in docs/security.md: what is within it works, and what is past it is told why."""
+"""Each limit in docs/limits.md: what is within it works, and what is past it is told why."""
 
 import http.client
 import io
