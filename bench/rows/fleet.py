@@ -35,7 +35,7 @@ def restart(releases: list[Release]) -> Iterator[Figure]:
             assert stdin is not None
             assert stdout is not None
             if stdout.readline() != "restart\n":
-                raise generator.failure("ended before the restart")
+                raise process.failure("ended before the restart")
             server.process.kill()
             server.start()
             print("ready", file=stdin, flush=True)

@@ -44,7 +44,7 @@ def runs(releases: list[Release]) -> Iterator[Figure]:
             workspace = workspaces.enter_context(Workspace())
             blobs = workspace.path / "state" / "umbel.blobs"
             generators.append(generator.start(Umbel(workspace, release), "runs", "--blobs", blobs))
-        results = [generator.result(process) for generator in generators]
+        results = [generator.result(process) for process in generators]
     for release, result in zip(releases, results, strict=True):
         # By the 500th run, finished runs leave memory as fast as they come.
         half, last = result["samples"][4], result["samples"][-1]
