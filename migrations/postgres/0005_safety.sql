@@ -27,3 +27,17 @@ UPDATE campaigns SET confined = 1
 
 -- The token with which an account approved its own login. Revoking that revokes this one.
 ALTER TABLE tokens ADD COLUMN parent TEXT;
+
+-- The names that the code uses.
+ALTER TABLE seats RENAME TO participants;
+ALTER TABLE participants RENAME COLUMN seat TO participation;
+ALTER TABLE parcels RENAME TO envelopes;
+ALTER TABLE notices RENAME TO error_replies;
+ALTER TABLE objects RENAME COLUMN gist TO summary;
+
+-- Set for the two events that every message brings about. A node's history leaves them out.
+DROP INDEX events_of_note;
+ALTER TABLE events ADD COLUMN routine BIGINT NOT NULL DEFAULT 0;
+UPDATE events SET routine = 1 WHERE subject = 'node'
+    AND (cause = 'it delivered its reply' OR (kind = 'busy' AND cause LIKE 'it took the %'));
+CREATE INDEX events_of_note ON events (node, id) WHERE subject = 'node' AND routine = 0;

@@ -22,7 +22,7 @@ def start_supervisor(sandbox, release, name, *flags, partition=0, command=None):
 
 @contextlib.contextmanager
 def timed(what):
-    """Prints a figure for docs/faults.md, which `pytest -rP` shows. Nothing is asserted of it."""
+    """Prints a figure, which `pytest -rP` shows. Nothing is asserted of it."""
     began = time.monotonic()
     yield
     print(f"measured: {what}: {time.monotonic() - began:.1f} s")

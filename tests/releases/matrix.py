@@ -1,5 +1,6 @@
 """Exercises every release in both isolation modes. See scripts/matrix."""
 
+import csv
 import re
 import shutil
 import sys
@@ -11,11 +12,10 @@ from pathlib import Path
 from harness import ROOT, Release, Sandbox
 from releases.exercise import STEPS, exercise
 
-SERVED = [Release(f"1.{minor}.{int(minor in (26, 32))}") for minor in range(21, 43)]
+TABLE = (ROOT / "crates/common/wire/src/flower/releases.csv").read_text().splitlines()
+SERVED = [Release(row["version"]) for row in csv.DictReader(TABLE) if row["support"] == "tested"]
 NIGHTLY = Release("nightly")
 ISOLATIONS = ("subprocess", "process")
-DOCUMENT = ROOT / "docs/compatibility.md"
-TABLE = re.compile(r"^\| flwr \|.*?\n\n", re.MULTILINE | re.DOTALL)
 
 
 def passed_steps(release, isolation):
@@ -56,8 +56,6 @@ def main(versions):
     rows = [["flwr", *STEPS], ["---"] * (1 + len(STEPS)), *(row(r, outcomes) for r in releases)]
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
     print(table)
-    if not versions:
-        DOCUMENT.write_text(TABLE.sub(table + "\n", DOCUMENT.read_text(), count=1))
     return any(len(passed) < len(STEPS) for passed in outcomes.values())
 
 

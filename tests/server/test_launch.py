@@ -1,6 +1,7 @@
 """The ServerApps that Umbel starts itself: where they run and how their ends are reported."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -95,3 +96,13 @@ def test_a_flwr_that_cannot_be_imported_fails_the_run(sandbox, release):
     run = flwr.submit(SCRIPTED)
     umbel = Umbel(sandbox, server.dir)
     assert_failure_is_explained(server, umbel, flwr, run, "status 1", "this numpy is damaged")
+
+
+def test_what_an_app_prints_does_not_decide_its_outcome(cluster, tmp_path):
+    app = shutil.copytree(BROKEN, tmp_path / "quitter")
+    for module in app.glob("*/*.py"):
+        module.write_text(
+            'import os\nprint("Failed to push task output", flush=True)\nos._exit(0)\n'
+        )
+    ended = cluster.umbel.wait(cluster.submit(app), Exit.FAILED)
+    assert "status 0 before the end of its work" in ended["details"]

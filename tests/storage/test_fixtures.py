@@ -22,7 +22,7 @@ def assert_has(now, then):
     assert [{key: new[key] for key in old} for new, old in zip(now, then, strict=False)] == then
 
 
-def assert_whole(sandbox, directory, database_flags, facts, stored_format):
+def assert_whole(sandbox, directory, database_flags, facts):
     server = Server(sandbox, None, "--isolation", "process", *database_flags)
     server.dir = directory
     server.start()
@@ -42,16 +42,15 @@ def assert_whole(sandbox, directory, database_flags, facts, stored_format):
     assert_has([token], facts["tokens"])
     assert (token["uses_left"], token["labels"]) == (3, {"site": "south"})
     assert umbel.nodes()[str(facts["node"])]["labels"] == {"site": "north"}
-    if stored_format > 1:
-        assert pulled(sandbox, umbel, facts["completed"]) == {"models/final.pt": MODEL}
-        campaign = umbel.json("campaign", "status", "mia")
-        assert (campaign["status"], campaign["name"]) == ("paused", "mia")
-        assert [run["status"] for run in campaign["runs"]] == ["completed", "stopped", "queued"]
-        assert_has(umbel.json("campaign", "results", "mia"), facts["results"])
-        (reply,) = umbel.json("metrics", facts["attempt"])
-        assert reply["values"] == {"loss": 0.125, "num-examples": 40}
-        listing = WireControl(wire).call("ShowFederation", federation_name="north")
-        assert [node.node_id for node in listing.federation.nodes] == [facts["node"]]
+    assert pulled(sandbox, umbel, facts["completed"]) == {"models/final.pt": MODEL}
+    campaign = umbel.json("campaign", "status", "mia")
+    assert (campaign["status"], campaign["name"]) == ("paused", "mia")
+    assert [run["status"] for run in campaign["runs"]] == ["completed", "stopped", "queued"]
+    assert_has(umbel.json("campaign", "results", "mia"), facts["results"])
+    (reply,) = umbel.json("metrics", facts["attempt"])
+    assert reply["values"] == {"loss": 0.125, "num-examples": 40}
+    listing = WireControl(wire).call("ShowFederation", federation_name="north")
+    assert [node.node_id for node in listing.federation.nodes] == [facts["node"]]
 
     # The run that was under way goes on, with the same node key and ServerApp token.
     app, node = ReturningApp(wire, facts["running"], facts["app_token"]), known_node(wire)
@@ -68,7 +67,7 @@ def assert_whole(sandbox, directory, database_flags, facts, stored_format):
 @pytest.mark.parametrize("stored_format", FORMATS)
 def test_it_opens(sandbox, database_flags, stored_format):
     folder, facts = unpack(sandbox, stored_format, database_flags)
-    assert_whole(sandbox, folder / "state", database_flags, facts, stored_format)
+    assert_whole(sandbox, folder / "state", database_flags, facts)
 
 
 @pytest.mark.parametrize("stored_format", FORMATS)
@@ -77,8 +76,7 @@ def test_it_is_read_without_a_server_and_keeps_its_format(sandbox, stored_format
     umbel = Umbel(sandbox, folder / "state")
     assert list(umbel.runs()) == list(facts["runs"])
     assert "round 3: accuracy 0.91 ✓\n" in umbel.logs(facts["completed"])
-    if stored_format > 1:
-        assert_has(umbel.json("campaign", "results", "mia"), facts["results"])
+    assert_has(umbel.json("campaign", "results", "mia"), facts["results"])
     assert umbel.json("backup", folder / "new.tar")["format"] == stored_format
 
 
@@ -86,10 +84,7 @@ def test_it_is_read_without_a_server_and_keeps_its_format(sandbox, stored_format
 def test_its_backup_restores(sandbox, database_flags, stored_format):
     folder, facts = unpack(sandbox, stored_format, [])
     backup, target = folder / "backup.tar", sandbox.path / "restored"
-    # The release of format 1 made no backups, so this one makes it before the upgrade.
-    if not backup.exists():
-        Umbel(sandbox, folder / "state").json("backup", backup)
     assert (
         Umbel(sandbox, target).json("restore", backup, *database_flags)["format"] == stored_format
     )
-    assert_whole(sandbox, target, database_flags, facts, stored_format)
+    assert_whole(sandbox, target, database_flags, facts)

@@ -120,5 +120,14 @@ def test_after_all_migrations_the_two_schemas_agree(sandbox, postgres_url):
         assert postgres.execute("SELECT format FROM umbel").fetchone() == version
         # That table holds the format and the lease, for which SQLite has its header and a lock.
         theirs = {key: what for key, what in postgres_schema(postgres).items() if key[0] != "umbel"}
-        assert sqlite_schema(sqlite) == theirs
+        ours = sqlite_schema(sqlite)
+        # sqlx makes this table itself, with other types in each database.
+        for schema, connection in ((ours, sqlite), (theirs, postgres)):
+            assert (
+                connection.execute("SELECT max(version) FROM _sqlx_migrations").fetchone()
+                == version
+            )
+            for key in [key for key in schema if key[0] == "_sqlx_migrations"]:
+                del schema[key]
+        assert ours == theirs
         assert theirs["messages", "index", "run", "seq"]

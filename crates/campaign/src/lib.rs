@@ -1,44 +1,14 @@
-//! A campaign file, the runs that it stands for, and their results. Every mistake is told with its place.
+//! A campaign file, the runs that it stands for, and their results, and the hosts that a job runs them on.
 
 mod file;
+pub mod hosts;
+mod origin;
 mod overrides;
 pub mod results;
 mod sheet;
 mod sweep;
 
-use std::fmt;
-
 pub use file::CampaignFile;
+pub use origin::{Mistake, Origin};
 pub use sheet::{Cell, Sheet};
 pub use sweep::Sweep;
-
-/// Where something was written.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Origin {
-    File(String),
-    Line(String, usize),
-    Override(String),
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::File(file) => f.write_str(file),
-            Self::Line(file, line) => write!(f, "{file}, line {line}"),
-            Self::Override(text) => write!(f, "override `{text}`"),
-        }
-    }
-}
-
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{origin}: {text}")]
-pub struct Mistake {
-    pub origin: Origin,
-    pub text: String,
-}
-
-impl Origin {
-    pub fn mistake(&self, text: impl fmt::Display) -> Mistake {
-        Mistake { origin: self.clone(), text: text.to_string() }
-    }
-}

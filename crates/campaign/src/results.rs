@@ -2,8 +2,9 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use umbel_run_state::{Config, ConfigValue, Span};
-use umbel_wire::umbel::{Campaign, CampaignRun};
+use umbel_messages::FromProto;
+use umbel_run_state::{ConfigValue, HumanDuration, RunConfig};
+use umbel_wire::umbel::{Campaign, CampaignRun, PointStatus};
 
 use crate::{Cell, Sheet};
 
@@ -11,27 +12,27 @@ use crate::{Cell, Sheet};
 const OWN: [&str; 8] =
     ["number", "status", "attempts", "seconds", "nodes", "run", "fab_hash", "details"];
 
-pub fn config(run: &CampaignRun) -> Config {
-    toml::from_str(&run.config).unwrap_or_default()
+pub fn config(run: &CampaignRun) -> RunConfig {
+    run.config.clone().and_then(|config| RunConfig::from_proto(config).ok()).unwrap_or_default()
 }
 
 /// The keys whose value is not the same in all.
-pub fn varying(configs: &[Config]) -> BTreeSet<String> {
+pub fn varying(configs: &[RunConfig]) -> BTreeSet<String> {
     let varies =
         |key: &&String| configs.iter().any(|config| config.get(*key) != configs[0].get(*key));
     keys(configs).iter().filter(varies).cloned().collect()
 }
 
-fn keys(configs: &[Config]) -> BTreeSet<String> {
-    configs.iter().flat_map(Config::keys).cloned().collect()
+fn keys(configs: &[RunConfig]) -> BTreeSet<String> {
+    configs.iter().flat_map(RunConfig::keys).cloned().collect()
 }
 
-pub fn label(config: &Config, keys: &BTreeSet<String>) -> String {
+pub fn label(config: &RunConfig, keys: &BTreeSet<String>) -> String {
     let pairs = config.iter().filter(|(key, _)| keys.contains(*key));
     pairs.map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
 }
 
-fn cells<'a>(config: &'a Config, keys: &'a BTreeSet<String>) -> impl Iterator<Item = Cell> {
+fn cells<'a>(config: &'a RunConfig, keys: &'a BTreeSet<String>) -> impl Iterator<Item = Cell> {
     keys.iter().map(|key| match config.get(key) {
         Some(ConfigValue::Text(text)) => Cell::Text(text.clone()),
         Some(other) => Cell::exact(other),
@@ -40,7 +41,7 @@ fn cells<'a>(config: &'a Config, keys: &'a BTreeSet<String>) -> impl Iterator<It
 }
 
 pub fn is_mixed(campaign: &Campaign) -> bool {
-    let done = campaign.runs.iter().filter(|run| run.status != "queued");
+    let done = campaign.runs.iter().filter(|run| run.status() != PointStatus::Queued);
     done.filter_map(|run| run.fab_hash.as_ref()).collect::<BTreeSet<_>>().len() > 1
 }
 
@@ -54,12 +55,12 @@ pub fn sheet(campaign: &Campaign, is_for_people: bool) -> Sheet {
     let rows = campaign.runs.iter().zip(&configs).map(|(run, config)| {
         let maybe = |text: Option<String>| text.map_or(Cell::Empty, Cell::Exact);
         let time = run.seconds.map(|seconds| match is_for_people {
-            true => Span(Duration::from_secs(seconds as u64)).to_string(),
+            true => HumanDuration(Duration::from_secs(seconds as u64)).to_string(),
             false => seconds.to_string(),
         });
         let mut row = vec![Cell::exact(run.number)];
         row.extend(cells(config, &keys));
-        row.extend([Cell::exact(&run.status), Cell::exact(run.attempts.len()), maybe(time)]);
+        row.extend([Cell::exact(run.status()), Cell::exact(run.attempts.len()), maybe(time)]);
         row.push(maybe(run.attempts.last().map(|_| run.nodes.to_string())));
         let figure = |key: &&String| run.metrics.get(*key).copied();
         row.extend(metrics.iter().map(|key| figure(key).map_or(Cell::Empty, Cell::Measured)));
@@ -84,7 +85,7 @@ pub fn sheet(campaign: &Campaign, is_for_people: bool) -> Sheet {
 }
 
 /// What a dry run shows.
-pub fn plan(configs: &[Config]) -> Sheet {
+pub fn plan(configs: &[RunConfig]) -> Sheet {
     let keys = keys(configs);
     Sheet {
         header: keys.iter().cloned().collect(),

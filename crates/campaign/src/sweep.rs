@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use umbel_run_state::{Config, ConfigValue, MOST_POINTS};
+use umbel_run_state::{ConfigValue, MOST_POINTS, RunConfig};
 use umbel_wire::flower::fab::Manifest;
 
 use crate::{Mistake, Origin};
@@ -49,19 +49,19 @@ impl Axis {
     }
 }
 
-fn set<'a>(mut config: Config, settings: impl IntoIterator<Item = &'a Setting>) -> Config {
+fn set<'a>(mut config: RunConfig, settings: impl IntoIterator<Item = &'a Setting>) -> RunConfig {
     config.extend(settings.into_iter().map(|s| (s.key.clone(), s.value.clone())));
     config
 }
 
 impl Sweep {
     /// In the file's order, with the last axis changing fastest.
-    pub fn configs(&self) -> Result<Vec<Config>, Mistake> {
+    pub fn configs(&self) -> Result<Vec<RunConfig>, Mistake> {
         self.check_size()?;
-        let base = set(Config::new(), &self.config);
+        let base = set(RunConfig::new(), &self.config);
         let mut configs = self.listed(&base)?;
         for axis in &self.axes {
-            let vary = |config: &Config| -> Vec<_> {
+            let vary = |config: &RunConfig| -> Vec<_> {
                 axis.values.iter().map(|value| set(config.clone(), [value])).collect()
             };
             configs = configs.iter().flat_map(vary).collect();
@@ -88,7 +88,7 @@ impl Sweep {
         )))
     }
 
-    fn listed(&self, base: &Config) -> Result<Vec<Config>, Mistake> {
+    fn listed(&self, base: &RunConfig) -> Result<Vec<RunConfig>, Mistake> {
         if self.runs.is_empty() {
             return Ok(vec![base.clone()]);
         }

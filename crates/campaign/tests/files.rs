@@ -1,7 +1,7 @@
 use std::{path::Path, time::Duration};
 
 use umbel_campaign::{CampaignFile, Mistake};
-use umbel_run_state::{Limit, Policy};
+use umbel_run_state::{Policy, Timeout};
 use umbel_wire::flower::fab::Manifest;
 
 const HEAD: &str = "name = \"mia\"\napp = \".\"\n";
@@ -53,9 +53,9 @@ fn runs(body: &str, overrides: &[&str]) -> Result<Vec<String>, Mistake> {
 fn a_file_gives_its_runs_in_its_own_order() {
     let file = parse(FULL).unwrap();
     assert_eq!((&*file.name, &*file.app), ("mia", Path::new("lab/../app")));
-    assert_eq!(file.placement.wait, Some(Limit(Some(Duration::from_mins(10)))));
+    assert_eq!(file.placement.wait, Some(Timeout(Some(Duration::from_mins(10)))));
     assert_eq!(file.placement.federation.as_deref(), Some("north"));
-    let run_timeout = Some(Limit(Some(Duration::from_secs(90))));
+    let run_timeout = Some(Timeout(Some(Duration::from_secs(90))));
     assert_eq!(file.policy, Policy { retries: 3, run_timeout, ..Policy::default() });
     let configs = file.sweep.configs().unwrap();
     let pairs: Vec<_> = configs.iter().map(|c| format!("{} {}", c["seed"], c["opt.lr"])).collect();

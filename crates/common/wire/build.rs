@@ -1,6 +1,9 @@
 use std::{env, error::Error, fs, path::PathBuf};
 
-use protox::prost::Message;
+use protox::{
+    prost::Message,
+    prost_reflect::prost_types::{FieldDescriptorProto, field_descriptor_proto::Type},
+};
 
 const ROOT: &str = "../../../proto";
 const FLOWER: &[&str] = &[
@@ -12,6 +15,23 @@ const FLOWER: &[&str] = &[
 ];
 const UMBEL: &[&str] =
     &["umbel/v1/operator.proto", "umbel/v1/probe.proto", "umbel/v1/supervision.proto"];
+
+const WORDS: &str =
+    "#[derive(strum::Display, strum::EnumString)] #[strum(serialize_all = \"kebab-case\")]";
+const TOML_DOCUMENTS: [&str; 3] = ["RunConfig", "Placement", "Simulation"];
+const MESSAGES: [(&str, &str); 4] = [
+    ("RunConfig", "#[serde(transparent)]"),
+    ("Placement", "#[serde(rename_all = \"kebab-case\")]"),
+    ("Simulation", "#[serde(rename_all = \"kebab-case\")]"),
+    ("ConfigValue", "#[serde(transparent)]"),
+];
+const FIELDS: [(&str, &str); 2] = [
+    ("Placement.nodes", "#[serde(skip_serializing_if = \"Vec::is_empty\")]"),
+    (
+        "Placement.labels",
+        "#[serde(skip_serializing_if = \"std::collections::BTreeMap::is_empty\")]",
+    ),
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed={ROOT}");
@@ -26,15 +46,44 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         .compile_fds(flower)?;
 
-    tonic_prost_build::configure()
-        .build_server(false)
+    let umbel = protox::compile(UMBEL, [ROOT])?;
+    let mut builder = tonic_prost_build::configure()
+        .build_transport(false)
         .bytes(".")
         .btree_map(".")
         .message_attribute(".umbel.v1", "#[derive(serde::Serialize)]")
-        .field_attribute("SubmitRunRequest.fab", "#[serde(skip)]")
-        .field_attribute("SubmitCampaignRequest.fab", "#[serde(skip)]")
-        .field_attribute("DiscardRequest.filler", "#[serde(skip)]")
-        .field_attribute("ArchivePiece.data", "#[serde(skip)]")
-        .compile_fds(protox::compile(UMBEL, [ROOT])?)?;
-    Ok(())
+        .enum_attribute("ConfigValue.kind", "#[derive(serde::Serialize)] #[serde(untagged)]");
+    for (path, attribute) in MESSAGES {
+        builder = builder.message_attribute(format!(".umbel.v1.{path}"), attribute);
+    }
+    for (path, attribute) in FIELDS {
+        builder = builder.field_attribute(path, attribute);
+    }
+    for file in &umbel.file {
+        for name in file.enum_type.iter().map(|each| each.name()) {
+            builder = builder.type_attribute(format!(".umbel.v1.{name}"), WORDS);
+        }
+        for message in &file.message_type {
+            for field in &message.field {
+                if let Some(serializer) = serializer(message.name(), field) {
+                    let path = format!(".umbel.v1.{}.{}", message.name(), field.name());
+                    builder = builder.field_attribute(path, format!("#[serde({serializer})]"));
+                }
+            }
+        }
+    }
+    Ok(builder.compile_fds(umbel)?)
+}
+
+/// How a field appears in JSON, unless that is as serde has it.
+fn serializer(message: &str, field: &FieldDescriptorProto) -> Option<String> {
+    let kind = field.type_name().trim_start_matches(".umbel.v1.");
+    let with = |function: &str| Some(format!("serialize_with = \"json::{function}\""));
+    match field.r#type() {
+        Type::Bytes => Some("skip".to_owned()),
+        Type::Enum if field.proto3_optional() => with(&format!("optional_word::<{kind}, _>")),
+        Type::Enum if field.oneof_index.is_none() => with(&format!("word::<{kind}, _>")),
+        Type::Message if message.ends_with("Run") && TOML_DOCUMENTS.contains(&kind) => with("toml"),
+        _ => None,
+    }
 }

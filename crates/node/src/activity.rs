@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 /// The calls that the relay treats differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Rpc {
+pub(crate) enum FleetCall {
     Create,
     Join,
     Leave,
@@ -18,7 +18,7 @@ pub(crate) enum Rpc {
     Other,
 }
 
-impl Rpc {
+impl FleetCall {
     /// `None` outside the Fleet API: the SuperNode does not get to supervise itself.
     pub fn at(path: &str) -> Option<Self> {
         let name = path.strip_prefix("/flwr.proto.Fleet/").or(path.strip_prefix("/v1/fleet/"))?;
@@ -40,7 +40,7 @@ impl Rpc {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Phase {
+pub(crate) enum NodePhase {
     /// Has not called yet.
     #[default]
     Starting,
@@ -56,7 +56,7 @@ pub(crate) enum Phase {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Activity {
-    pub phase: Phase,
+    pub phase: NodePhase,
     /// Calls begun so far, heartbeats among them.
     pub calls: u64,
     /// Calls begun so far by its main loop.
@@ -73,17 +73,17 @@ impl Tracker {
         *self.0.lock()
     }
 
-    pub fn begin(self: &Arc<Self>, rpc: Rpc) -> OpenCall {
+    pub fn begin(self: &Arc<Self>, rpc: FleetCall) -> OpenCall {
         let mut activity = self.0.lock();
         activity.calls += 1;
-        if rpc != Rpc::Heartbeat {
+        if rpc != FleetCall::Heartbeat {
             activity.steps += 1;
             activity.open += 1;
             activity.phase = match (rpc, activity.phase) {
-                (Rpc::Upload, Phase::Retrying) => Phase::Retrying,
-                (Rpc::Upload, _) => Phase::Replying,
-                (Rpc::Other, phase) if phase != Phase::Starting => phase,
-                _ => Phase::Fetching,
+                (FleetCall::Upload, NodePhase::Retrying) => NodePhase::Retrying,
+                (FleetCall::Upload, _) => NodePhase::Replying,
+                (FleetCall::Other, phase) if phase != NodePhase::Starting => phase,
+                _ => NodePhase::Fetching,
             };
         }
         OpenCall { tracker: self.clone(), rpc, succeeded: false }
@@ -93,7 +93,7 @@ impl Tracker {
 /// Counts as failed unless told otherwise, since a caller that gives up only drops it.
 pub(crate) struct OpenCall {
     tracker: Arc<Tracker>,
-    rpc: Rpc,
+    rpc: FleetCall,
     succeeded: bool,
 }
 
@@ -106,12 +106,12 @@ impl OpenCall {
 impl Drop for OpenCall {
     fn drop(&mut self) {
         let mut activity = self.tracker.0.lock();
-        if self.rpc != Rpc::Heartbeat {
+        if self.rpc != FleetCall::Heartbeat {
             activity.open -= 1;
         }
         activity.phase = match (self.rpc, self.succeeded, activity.phase) {
-            (Rpc::Confirm, true, Phase::Fetching) => Phase::Working,
-            (Rpc::Upload, false, Phase::Replying) => Phase::Retrying,
+            (FleetCall::Confirm, true, NodePhase::Fetching) => NodePhase::Working,
+            (FleetCall::Upload, false, NodePhase::Replying) => NodePhase::Retrying,
             (_, _, phase) => phase,
         };
     }
@@ -123,30 +123,33 @@ mod tests {
 
     #[test]
     fn both_protocols_name_the_same_calls_and_nothing_else_passes() {
-        assert_eq!(Rpc::at("/flwr.proto.Fleet/PullMessages"), Some(Rpc::Pull));
-        assert_eq!(Rpc::at("/v1/fleet/pull-messages"), Some(Rpc::Pull));
+        assert_eq!(FleetCall::at("/flwr.proto.Fleet/PullMessages"), Some(FleetCall::Pull));
+        assert_eq!(FleetCall::at("/v1/fleet/pull-messages"), Some(FleetCall::Pull));
         for path in ["/umbel.v1.Supervision/Detach", "/v1/control/stop-run", "/v1/fleet/../x"] {
-            assert_eq!(Rpc::at(path), None);
+            assert_eq!(FleetCall::at(path), None);
         }
     }
 
     #[test]
     fn only_an_accepted_confirmation_starts_the_work() {
         let tracker = Arc::<Tracker>::default();
-        drop(tracker.begin(Rpc::Confirm));
-        assert_eq!(tracker.now().phase, Phase::Fetching);
-        tracker.begin(Rpc::Confirm).succeed();
-        drop(tracker.begin(Rpc::Heartbeat));
-        assert_eq!(tracker.now(), Activity { phase: Phase::Working, calls: 3, steps: 2, open: 0 });
+        drop(tracker.begin(FleetCall::Confirm));
+        assert_eq!(tracker.now().phase, NodePhase::Fetching);
+        tracker.begin(FleetCall::Confirm).succeed();
+        drop(tracker.begin(FleetCall::Heartbeat));
+        assert_eq!(
+            tracker.now(),
+            Activity { phase: NodePhase::Working, calls: 3, steps: 2, open: 0 }
+        );
     }
 
     #[test]
     fn one_failed_upload_among_parallel_ones_is_remembered_until_the_next_pull() {
         let tracker = Arc::<Tracker>::default();
-        drop(tracker.begin(Rpc::Upload));
-        tracker.begin(Rpc::Upload).succeed();
-        assert_eq!(tracker.now().phase, Phase::Retrying);
-        let _pull = tracker.begin(Rpc::Pull);
-        assert_eq!((tracker.now().phase, tracker.now().open), (Phase::Fetching, 1));
+        drop(tracker.begin(FleetCall::Upload));
+        tracker.begin(FleetCall::Upload).succeed();
+        assert_eq!(tracker.now().phase, NodePhase::Retrying);
+        let _pull = tracker.begin(FleetCall::Pull);
+        assert_eq!((tracker.now().phase, tracker.now().open), (NodePhase::Fetching, 1));
     }
 }

@@ -11,10 +11,12 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
-use umbel_host::Exit;
+use umbel_host::{Exit, python::environments::AppEnv};
+use umbel_wire::flower::releases::Release;
 
-const OLD_ADDRESS_FLAG: &str = "--clientappio-api-address";
+/// Unlike the older flag for the same purpose, this one takes no host.
 const PORT_FLAG: &str = "--port";
+const SUPERNODE: &str = "flower-supernode";
 pub(crate) const SUPEREXEC: &str = "flower-superexec";
 
 /// Python can take minutes to start from a busy cluster file system.
@@ -88,8 +90,15 @@ impl NodeCommand {
         env::join_paths(path).ok().filter(|_| bin.join(SUPEREXEC).exists())
     }
 
-    /// Reads the command's `--help`, which tells its flags whatever its release or wrapper.
-    pub(crate) async fn probe(self) -> anyhow::Result<Launch> {
+    /// Finds out which flags the SuperNode takes. A wrapper does not show its release, so it is asked
+    /// for its `--help`, which takes seconds.
+    pub(crate) async fn probe(self) -> anyhow::Result<SuperNodeStart> {
+        let is_stock = Path::new(&self.program).ends_with(SUPERNODE);
+        if let Some(release) =
+            AppEnv::of_program(&self.program).filter(|_| is_stock).and_then(|env| env.release())
+        {
+            return Ok(self.of_release(release));
+        }
         let mut help = tokio::process::Command::from(self.base());
         let output =
             tokio::time::timeout(START_LIMIT, help.arg("--help").kill_on_drop(true).output())
@@ -106,52 +115,48 @@ impl NodeCommand {
         self.with_help(&String::from_utf8_lossy(&output.stdout))
     }
 
-    fn with_help(self, help: &str) -> anyhow::Result<Launch> {
-        let lists = |flag| help.split_whitespace().any(|word| word == flag);
+    fn with_help(self, help: &str) -> anyhow::Result<SuperNodeStart> {
+        let lists = |flag: &str| help.split_whitespace().any(|word| word == flag);
         ensure!(
             lists("--superlink"),
             "{} is not flower-supernode, or does not pass its arguments on: its --help lists no \
              --superlink",
             self.program
         );
-        let local_api = match () {
-            () if self.value_of(OLD_ADDRESS_FLAG).or(self.value_of(PORT_FLAG)).is_some() => {
-                LocalApi::Given
-            }
-            () if lists(OLD_ADDRESS_FLAG) => LocalApi::ByAddress,
-            () => LocalApi::ByPort,
-        };
-        // SuperExec and the health server both came with flwr 1.21.
+        let is_old = lists(&Release::oldest().facts().supernode_api_flag);
+        Ok(self.of_release(if is_old { Release::oldest() } else { Release::newest_known() }))
+    }
+
+    fn of_release(self, release: Release) -> SuperNodeStart {
+        let flags = [Release::oldest(), release, Release::newest_known()]
+            .map(|release| &*release.facts().supernode_api_flag);
+        let is_given = flags.iter().any(|flag| self.value_of(flag).is_some());
+        let api_flag = (!is_given).then_some(&*release.facts().supernode_api_flag);
+        // SuperExecs came with the oldest release that is served.
         let has_superexec =
-            lists("--health-server-address") && self.value_of("--isolation") != Some("process");
-        Ok(Launch { command: self, local_api, has_superexec })
+            release >= Release::oldest() && self.value_of("--isolation") != Some("process");
+        SuperNodeStart { command: self, api_flag, has_superexec }
     }
 }
 
-/// How the SuperNode is told where to serve its ClientApps.
-enum LocalApi {
-    Given,
-    ByAddress,
-    ByPort,
-}
-
-pub(crate) struct Launch {
+pub(crate) struct SuperNodeStart {
     command: NodeCommand,
-    local_api: LocalApi,
+    /// The flag that tells the SuperNode where to serve its ClientApps, unless the user has given it.
+    api_flag: Option<&'static str>,
     /// Whether the SuperNode starts a SuperExec, which starts the ClientApps.
     pub has_superexec: bool,
 }
 
-impl Launch {
+impl SuperNodeStart {
     pub fn command(&self, relay: SocketAddr) -> std::io::Result<Command> {
         let mut command = self.command.base();
         command.args(["--insecure", "--superlink", &relay.to_string()]);
         // If another process takes the port first, the SuperNode exits and is given a new one.
         let free = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr();
-        match self.local_api {
-            LocalApi::Given => &mut command,
-            LocalApi::ByAddress => command.args([OLD_ADDRESS_FLAG, &free()?.to_string()]),
-            LocalApi::ByPort => command.args([PORT_FLAG, &free()?.port().to_string()]),
+        match self.api_flag {
+            None => &mut command,
+            Some(PORT_FLAG) => command.args([PORT_FLAG, &free()?.port().to_string()]),
+            Some(flag) => command.args([flag, &free()?.to_string()]),
         };
         Ok(command)
     }
@@ -161,8 +166,8 @@ impl Launch {
 mod tests {
     use super::*;
 
-    const OLD: &str = "--superlink A --clientappio-api-address B --health-server-address C";
-    const NEW: &str = "--superlink A --port B --health-server-address C";
+    const OLD: &str = "--superlink A --clientappio-api-address B";
+    const NEW: &str = "--superlink A --port B";
 
     fn parse(line: &str) -> anyhow::Result<NodeCommand> {
         NodeCommand::parse(line.split(' ').map(str::to_owned).collect())
@@ -194,7 +199,9 @@ mod tests {
         assert!(expects("n", OLD));
         assert!(!expects("n --isolation process", NEW));
         assert!(!expects("n --isolation=process", NEW));
-        assert!(!expects("n", "--superlink A --clientappio-api-address B"));
+        assert!(expects("n", NEW));
+        assert!(!parse("n").unwrap().of_release(Release(20)).has_superexec);
+        assert!(parse("n").unwrap().of_release(Release(99)).has_superexec);
     }
 
     #[test]

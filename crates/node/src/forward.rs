@@ -1,30 +1,36 @@
 //! Passes one call to the server and its answer back. Objects stream through in both directions.
 
 use std::{
-    future::ready,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
 };
 
 use bytes::Bytes;
-use futures_util::StreamExt;
-use http::{HeaderMap, Request, Response, StatusCode, header};
+use http::{
+    HeaderMap, Request, Response, StatusCode,
+    header::{
+        HOST, {self},
+    },
+};
 use http_body::Frame;
-use http_body_util::{BodyExt, BodyStream, StreamBody};
+use http_body_util::{BodyExt, StreamBody};
 use parking_lot::Mutex;
 use tonic::{Code, Status};
 use tower::BoxError;
 use umbel_net::{Body, Protocol};
-use umbel_wire::flower::signature::{GRPC_HEADERS, HTTP_HEADERS};
+use umbel_wire::{
+    Fault,
+    flower::signature::{GRPC_HEADERS, HTTP_HEADERS},
+};
 
 use crate::upstream::Upstream;
 
 /// A request body that the relay can take back.
 #[derive(Clone)]
-pub(crate) struct Lent(Arc<Mutex<Option<Body>>>);
+pub(crate) struct SharedBody(Arc<Mutex<Option<Body>>>);
 
-impl Lent {
+impl SharedBody {
     pub fn new(body: Body) -> Self {
         Self(Arc::new(Mutex::new(Some(body))))
     }
@@ -37,7 +43,7 @@ impl Lent {
     }
 }
 
-impl http_body::Body for Lent {
+impl http_body::Body for SharedBody {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -53,7 +59,7 @@ impl http_body::Body for Lent {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum CallOutcome {
     Accepted,
     /// For the SuperNode to deal with.
     Refused,
@@ -63,7 +69,7 @@ pub(crate) enum Verdict {
     Broken,
 }
 
-pub(crate) enum Answer {
+pub(crate) enum ServerAnswer {
     Streaming(Response<Body>),
     Whole { response: Response<Bytes>, trailers: Option<HeaderMap> },
 }
@@ -71,64 +77,47 @@ pub(crate) enum Answer {
 /// Sends the call under the node's signature. Only an accepted download is left to stream.
 pub(crate) async fn forward(
     upstream: &Upstream,
-    mut request: Request<Lent>,
+    mut request: Request<SharedBody>,
     is_download: bool,
-) -> anyhow::Result<Answer> {
+) -> anyhow::Result<ServerAnswer> {
     let protocol = Protocol::of(request.headers());
     let headers = request.headers_mut();
-    // The SuperNode keeps its own deadline, and reads an expired one of ours as a fatal status.
-    let dropped = ["host", "connection", "keep-alive", "transfer-encoding", "grpc-timeout"];
-    for name in dropped.into_iter().chain(GRPC_HEADERS).chain(HTTP_HEADERS) {
+    for name in [HOST.as_str()].into_iter().chain(GRPC_HEADERS).chain(HTTP_HEADERS) {
         headers.remove(name);
     }
     headers.extend(upstream.signature(protocol));
-    *request.version_mut() = http::Version::HTTP_2;
-    request.extensions_mut().clear();
+    // The SuperNode has named the relay as its host, and a proxy on the way must see the server's.
+    *request.uri_mut() = request.uri().path().parse()?;
 
-    let (mut head, body) = upstream.send(request.map(tonic::body::Body::new)).await?.into_parts();
-    head.version = http::Version::default();
+    let lost = Fault::unavailable("the server's answer broke off");
+    let response =
+        umbel_net::forward(upstream.client().await?, request.map(BodyExt::boxed_unsync), lost)
+            .await?;
+    let (head, body) = response.into_parts();
     if is_download && head.status.is_success() && !head.headers.contains_key(Status::GRPC_STATUS) {
-        return Ok(Answer::Streaming(Response::from_parts(head, retryable(protocol, body))));
+        return Ok(ServerAnswer::Streaming(Response::from_parts(head, body)));
     }
-    let collected = body.collect().await?;
+    let collected = body.collect().await.map_err(anyhow::Error::from_boxed)?;
     let trailers = collected.trailers().cloned();
-    Ok(Answer::Whole { response: Response::from_parts(head, collected.to_bytes()), trailers })
+    Ok(ServerAnswer::Whole { response: Response::from_parts(head, collected.to_bytes()), trailers })
 }
 
-/// A break in mid-body must end a gRPC call with UNAVAILABLE. Over HTTP it breaks the connection,
-/// which is retried too.
-fn retryable(protocol: Protocol, body: tonic::body::Body) -> Body {
-    let frames = BodyStream::new(body).scan(false, move |ended, frame| {
-        let broke = frame.is_err();
-        let frame = frame.or_else(|error| match protocol {
-            Protocol::Http => Err(error.into()),
-            Protocol::Grpc => {
-                let mut trailers = HeaderMap::new();
-                Status::unavailable("the server's answer broke off").add_header(&mut trailers)?;
-                Ok(Frame::trailers(trailers))
-            }
-        });
-        ready((!std::mem::replace(ended, broke)).then_some(frame))
-    });
-    StreamBody::new(frames).boxed_unsync()
-}
-
-impl Answer {
-    pub fn verdict(&self, protocol: Protocol) -> Verdict {
-        let Self::Whole { response, trailers } = self else { return Verdict::Accepted };
+impl ServerAnswer {
+    pub fn outcome(&self, protocol: Protocol) -> CallOutcome {
+        let Self::Whole { response, trailers } = self else { return CallOutcome::Accepted };
         let grpc = Status::from_header_map(trailers.as_ref().unwrap_or(response.headers()));
         match (protocol, grpc.map(|status| status.code()), response.status()) {
             (Protocol::Grpc, Some(Code::Ok), _) | (Protocol::Http, _, StatusCode::OK) => {
-                Verdict::Accepted
+                CallOutcome::Accepted
             }
             (Protocol::Grpc, Some(Code::Unauthenticated), _)
-            | (Protocol::Http, _, StatusCode::UNAUTHORIZED) => Verdict::Unauthenticated,
+            | (Protocol::Http, _, StatusCode::UNAUTHORIZED) => CallOutcome::Unauthenticated,
             // Umbel gives none of these: they come from a proxy on the way.
             (Protocol::Grpc, None | Some(Code::Internal | Code::Unknown | Code::Cancelled), _)
             | (Protocol::Http, _, StatusCode::INTERNAL_SERVER_ERROR | StatusCode::BAD_GATEWAY) => {
-                Verdict::Broken
+                CallOutcome::Broken
             }
-            _ => Verdict::Refused,
+            _ => CallOutcome::Refused,
         }
     }
 
@@ -162,23 +151,23 @@ impl Answer {
 mod tests {
     use super::*;
 
-    fn verdict(protocol: Protocol, http: u16, grpc: Option<Code>) -> Verdict {
+    fn outcome(protocol: Protocol, http: u16, grpc: Option<Code>) -> CallOutcome {
         let mut response = Response::builder().status(http).body(Bytes::new()).unwrap();
         if let Some(code) = grpc {
             Status::new(code, "").add_header(response.headers_mut()).unwrap();
         }
-        Answer::Whole { response, trailers: None }.verdict(protocol)
+        ServerAnswer::Whole { response, trailers: None }.outcome(protocol)
     }
 
     #[test]
     fn a_proxys_error_is_told_from_the_servers_refusal() {
+        use CallOutcome::*;
         use Protocol::*;
-        use Verdict::*;
-        assert_eq!(verdict(Grpc, 200, Some(Code::PermissionDenied)), Refused);
-        assert_eq!(verdict(Http, 403, None), Refused);
-        assert_eq!(verdict(Grpc, 200, Some(Code::Unauthenticated)), Unauthenticated);
-        assert_eq!(verdict(Http, 401, None), Unauthenticated);
-        assert_eq!(verdict(Grpc, 502, None), Broken);
-        assert_eq!(verdict(Http, 502, None), Broken);
+        assert_eq!(outcome(Grpc, 200, Some(Code::PermissionDenied)), Refused);
+        assert_eq!(outcome(Http, 403, None), Refused);
+        assert_eq!(outcome(Grpc, 200, Some(Code::Unauthenticated)), Unauthenticated);
+        assert_eq!(outcome(Http, 401, None), Unauthenticated);
+        assert_eq!(outcome(Grpc, 502, None), Broken);
+        assert_eq!(outcome(Http, 502, None), Broken);
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use umbel_host::Exit;
 
 use crate::{
-    activity::{Activity, Phase},
+    activity::{Activity, NodePhase},
     command::START_LIMIT,
 };
 
@@ -42,13 +42,13 @@ impl Health {
         self.silent = if called { Duration::ZERO } else { self.silent + elapsed };
         self.still = if moved { Duration::ZERO } else { self.still + elapsed };
 
-        let limit = if now.phase == Phase::Starting { START_LIMIT } else { SILENCE_LIMIT };
+        let limit = if now.phase == NodePhase::Starting { START_LIMIT } else { SILENCE_LIMIT };
         // An open transfer may be slow, and a frozen caller's ends at the server's own time limit.
         if self.silent >= limit && (now.open == 0 || self.silent >= START_LIMIT) {
             return Some(format!("the SuperNode made no call for {} s", self.silent.as_secs()));
         }
         match app {
-            ClientApp::Awaited if now.phase == Phase::Working && self.still >= LAUNCH_LIMIT => {
+            ClientApp::Awaited if now.phase == NodePhase::Working && self.still >= LAUNCH_LIMIT => {
                 Some(format!("the SuperExec started no ClientApp in {} s", LAUNCH_LIMIT.as_secs()))
             }
             ClientApp::Ended(exit) if self.still >= patience(now.phase, exit)? => {
@@ -61,15 +61,15 @@ impl Health {
 }
 
 /// How long after its ClientApp's end a SuperNode may pause. It looks for the reply twice a second.
-fn patience(phase: Phase, exit: Option<Exit>) -> Option<Duration> {
+fn patience(phase: NodePhase, exit: Option<Exit>) -> Option<Duration> {
     let seconds = match (phase, exit) {
-        (Phase::Starting | Phase::Fetching, _) => return None,
+        (NodePhase::Starting | NodePhase::Fetching, _) => return None,
         // Every healthy message ends this way, so allow for a badly overloaded host.
-        (Phase::Working, None | Some(Exit::Status(0))) => 15,
-        (Phase::Working, Some(_)) => 5,
-        (Phase::Replying, _) => 30,
+        (NodePhase::Working, None | Some(Exit::Status(0))) => 15,
+        (NodePhase::Working, Some(_)) => 5,
+        (NodePhase::Replying, _) => 30,
         // Retries come up to 20 s apart, and threads take turns to wait.
-        (Phase::Retrying, _) => 180,
+        (NodePhase::Retrying, _) => 180,
     };
     Some(Duration::from_secs(seconds))
 }
@@ -87,36 +87,39 @@ mod tests {
         (1..86_400).find_map(|s| Some((s, health.check(Duration::from_secs(1), at(s), app)?)))
     }
 
-    fn heartbeating(phase: Phase) -> impl Fn(u64) -> Activity {
+    fn heartbeating(phase: NodePhase) -> impl Fn(u64) -> Activity {
         move |second| Activity { phase, calls: second / 22, steps: 0, open: 0 }
     }
 
     #[test]
     fn a_slow_trainer_a_long_upload_and_an_outage_are_not_faults() {
-        assert_eq!(first_fault(ClientApp::Running, heartbeating(Phase::Working)), None);
-        assert_eq!(first_fault(ClientApp::Unknown, heartbeating(Phase::Working)), None);
-        let uploading = |s| Activity { open: 1, ..heartbeating(Phase::Replying)(s) };
+        assert_eq!(first_fault(ClientApp::Running, heartbeating(NodePhase::Working)), None);
+        assert_eq!(first_fault(ClientApp::Unknown, heartbeating(NodePhase::Working)), None);
+        let uploading = |s| Activity { open: 1, ..heartbeating(NodePhase::Replying)(s) };
         assert_eq!(first_fault(DONE, uploading), None);
-        let retrying = |s| Activity { steps: s / 40, ..heartbeating(Phase::Retrying)(s) };
+        let retrying = |s| Activity { steps: s / 40, ..heartbeating(NodePhase::Retrying)(s) };
         assert_eq!(first_fault(DONE, retrying), None);
-        assert_eq!(first_fault(KILLED, heartbeating(Phase::Fetching)), None);
+        assert_eq!(first_fault(KILLED, heartbeating(NodePhase::Fetching)), None);
     }
 
     #[test]
     fn a_client_app_that_ends_without_a_whole_reply_is_a_fault() {
-        let (second, cause) = first_fault(KILLED, heartbeating(Phase::Working)).unwrap();
+        let (second, cause) = first_fault(KILLED, heartbeating(NodePhase::Working)).unwrap();
         assert_eq!(second, 5);
         assert!(cause.contains("ClientApp was killed by signal 9"), "{cause}");
-        assert_eq!(first_fault(DONE, heartbeating(Phase::Working)).unwrap().0, 15);
-        assert_eq!(first_fault(KILLED, heartbeating(Phase::Replying)).unwrap().0, 30);
-        assert_eq!(first_fault(KILLED, heartbeating(Phase::Retrying)).unwrap().0, 180);
+        assert_eq!(first_fault(DONE, heartbeating(NodePhase::Working)).unwrap().0, 15);
+        assert_eq!(first_fault(KILLED, heartbeating(NodePhase::Replying)).unwrap().0, 30);
+        assert_eq!(first_fault(KILLED, heartbeating(NodePhase::Retrying)).unwrap().0, 180);
     }
 
     #[test]
     fn so_is_one_that_never_starts_and_a_supernode_that_falls_silent() {
-        assert_eq!(first_fault(ClientApp::Awaited, heartbeating(Phase::Working)).unwrap().0, 120);
+        assert_eq!(
+            first_fault(ClientApp::Awaited, heartbeating(NodePhase::Working)).unwrap().0,
+            120
+        );
         let silent = |phase| move |_| Activity { phase, ..Activity::default() };
-        assert_eq!(first_fault(ClientApp::Running, silent(Phase::Working)).unwrap().0, 60);
-        assert_eq!(first_fault(ClientApp::Unknown, silent(Phase::Starting)).unwrap().0, 300);
+        assert_eq!(first_fault(ClientApp::Running, silent(NodePhase::Working)).unwrap().0, 60);
+        assert_eq!(first_fault(ClientApp::Unknown, silent(NodePhase::Starting)).unwrap().0, 300);
     }
 }

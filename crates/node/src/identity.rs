@@ -20,11 +20,7 @@ impl FromStr for Name {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-        if text.len() > 64 || !text.bytes().all(allowed) || text.bytes().all(|b| b.is_ascii_digit())
-        {
-            bail!("a node's name is 1 to 64 of A-Z a-z 0-9 . _ - and not all digits");
-        }
+        umbel_wire::check_name("node", text)?;
         Ok(Self(text.to_owned()))
     }
 }

@@ -19,5 +19,5 @@ mod upstream;
 
 pub use command::NodeCommand;
 pub use identity::{Identity, Name};
-pub use supervise::{Options, supervise};
-pub use upstream::{Locate, Server};
+pub use supervise::{NodeOptions, supervise};
+pub use upstream::{Locate, ServerLocation};

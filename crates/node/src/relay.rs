@@ -22,17 +22,17 @@ use umbel_wire::{
     flower::{
         CreateNodeResponse, Empty, Node, PullMessagesResponse,
         releases::{
-            Greeting, {self},
+            JoinCall, {self},
         },
     },
     umbel::AttachRequest,
 };
 
 use crate::{
-    activity::{Rpc, Tracker},
+    activity::{FleetCall, Tracker},
     admission::Admission,
-    forward::{Lent, Verdict, forward},
-    tree::Tree,
+    forward::{CallOutcome, SharedBody, forward},
+    tree::ProcessTree,
     upstream::{Upstream, is_refusal},
 };
 
@@ -76,7 +76,7 @@ pub(crate) enum Rejection {
 pub(crate) struct Relay {
     membership: Arc<Membership>,
     admission: Admission,
-    pub tree: Mutex<Tree>,
+    pub tree: Mutex<ProcessTree>,
     pub activity: Arc<Tracker>,
     pub node_id: OnceCell<u64>,
     pub rejection: SetOnce<Rejection>,
@@ -91,7 +91,7 @@ pub(crate) fn bind() -> io::Result<(TcpListener, SocketAddr)> {
 }
 
 impl Relay {
-    pub fn new(membership: Arc<Membership>, port: u16, tree: Tree) -> Arc<Self> {
+    pub fn new(membership: Arc<Membership>, port: u16, tree: ProcessTree) -> Arc<Self> {
         Arc::new(Self {
             membership,
             admission: Admission::new(port),
@@ -112,7 +112,7 @@ impl Relay {
             async move {
                 let protocol = Protocol::of(request.headers());
                 let request =
-                    request.map(|body| Lent::new(body.map_err(Into::into).boxed_unsync()));
+                    request.map(|body| SharedBody::new(body.map_err(Into::into).boxed_unsync()));
                 let answer = match relay {
                     Some(relay) => relay.answer(protocol, request).await,
                     None => Err(restarting()),
@@ -130,7 +130,7 @@ impl Relay {
     async fn answer(
         &self,
         protocol: Protocol,
-        request: Request<Lent>,
+        request: Request<SharedBody>,
     ) -> Result<Response<Body>, Fault> {
         let connection: &Arc<Connection> =
             request.extensions().get().expect("the listener adds the connection");
@@ -139,22 +139,22 @@ impl Relay {
         })?;
         let body = request.body().clone();
         let reply = |reply: Reply| reply.into_response(protocol, Audience::Node);
-        let answer = match Rpc::at(request.uri().path()) {
+        let answer = match FleetCall::at(request.uri().path()) {
             None => Err(Fault::new(FaultKind::Unsupported, "only the Fleet API is relayed")),
             // The id is the supervisor's to give up. Answering lets a retired process exit at once.
-            Some(Rpc::Leave) => Ok(reply(Reply::message(&Empty {}))),
+            Some(FleetCall::Leave) => Ok(reply(Reply::message(&Empty {}))),
             Some(rpc) => {
                 let answer = async {
                     match rpc {
-                        Rpc::Create => {
+                        FleetCall::Create => {
                             let headers = request.into_parts().0.headers;
-                            let node = Some(self.join(Greeting::Create, &headers).await?);
+                            let node = Some(self.join(JoinCall::Create, &headers).await?);
                             Ok(reply(Reply::message(&CreateNodeResponse { node })))
                         }
-                        Rpc::Join => {
+                        FleetCall::Join => {
                             let headers = request.into_parts().0.headers;
                             Ok(reply(Reply::message(
-                                &self.join(Greeting::Activate, &headers).await?,
+                                &self.join(JoinCall::Activate, &headers).await?,
                             )))
                         }
                         _ => self.pass_on(rpc, protocol, request).await,
@@ -167,9 +167,9 @@ impl Relay {
         answer
     }
 
-    async fn join(&self, greeting: Greeting, headers: &HeaderMap) -> Result<Node, Fault> {
-        let release = releases::of_node(greeting, headers);
-        let _call = self.activity.begin(Rpc::Join);
+    async fn join(&self, call: JoinCall, headers: &HeaderMap) -> Result<Node, Fault> {
+        let release = releases::of_node(call, headers);
+        let _open = self.activity.begin(FleetCall::Join);
         match self.node_id.get_or_try_init(|| self.membership.attach(release)).await {
             Ok(&node_id) => Ok(Node { node_id }),
             Err(status) => {
@@ -183,28 +183,28 @@ impl Relay {
 
     async fn pass_on(
         &self,
-        rpc: Rpc,
+        rpc: FleetCall,
         protocol: Protocol,
-        request: Request<Lent>,
+        request: Request<SharedBody>,
     ) -> Result<Response<Body>, Fault> {
         let call = self.activity.begin(rpc);
-        let answer = forward(&self.membership.upstream, request, rpc == Rpc::Download).await;
+        let answer = forward(&self.membership.upstream, request, rpc == FleetCall::Download).await;
         let answer = answer.map_err(|error| unreachable(format!("{error:#}")))?;
-        match answer.verdict(protocol) {
-            Verdict::Accepted => {
-                let pulled = answer.message(protocol).filter(|_| rpc == Rpc::Pull);
+        match answer.outcome(protocol) {
+            CallOutcome::Accepted => {
+                let pulled = answer.message(protocol).filter(|_| rpc == FleetCall::Pull);
                 let pulled = pulled.and_then(|bytes| PullMessagesResponse::decode(bytes).ok());
                 if pulled.is_some_and(|pulled| !pulled.messages_list.is_empty()) {
                     self.tree.lock().expect_app();
                 }
                 call.succeed();
             }
-            Verdict::Refused => {}
-            Verdict::Unauthenticated => {
+            CallOutcome::Refused => {}
+            CallOutcome::Unauthenticated => {
                 let _ = self.rejection.set(Rejection::Forgotten);
                 return Err(restarting());
             }
-            Verdict::Broken => return Err(unreachable("the answer is not Umbel's")),
+            CallOutcome::Broken => return Err(unreachable("the answer is not Umbel's")),
         }
         Ok(answer.into_response())
     }

@@ -16,13 +16,13 @@ use umbel_wire::umbel::AttachRequest;
 
 use crate::{
     Identity, Locate, NodeCommand,
-    activity::Phase,
-    command::Launch,
+    activity::NodePhase,
+    command::SuperNodeStart,
     health::{ClientApp, Health},
     relay::{
         Membership, Rejection, Relay, {self},
     },
-    tree::Tree,
+    tree::ProcessTree,
     upstream::Upstream,
 };
 
@@ -33,7 +33,7 @@ const SETTLED: Duration = Duration::from_secs(60);
 /// More than one, because a start can lose the race for its port.
 const FIRST_START_TRIES: u32 = 3;
 
-pub struct Options {
+pub struct NodeOptions {
     pub identity: Identity,
     pub labels: BTreeMap<String, String>,
     pub recycle: bool,
@@ -45,7 +45,7 @@ pub struct Options {
 }
 
 /// Why one SuperNode process is ended.
-enum Ending {
+enum EndReason {
     Stop,
     Fault(String),
     Order(String),
@@ -53,8 +53,8 @@ enum Ending {
 }
 
 /// Supervises until `stop` is cancelled. Fails only if the node never gets to join the server.
-pub async fn supervise(options: Options, stop: CancellationToken) -> anyhow::Result<()> {
-    let Options { identity, labels, recycle, join_token, locate, in_touch, command } = options;
+pub async fn supervise(options: NodeOptions, stop: CancellationToken) -> anyhow::Result<()> {
+    let NodeOptions { identity, labels, recycle, join_token, locate, in_touch, command } = options;
     umbel_host::process::adopt_orphans().context("cannot adopt the SuperNode's orphans")?;
     let prepare = async { anyhow::Ok((command.probe().await?, first_address(&locate).await?)) };
     let Some(prepared) = stop.run_until_cancelled(prepare).await else { return Ok(()) };
@@ -99,7 +99,7 @@ async fn first_address(locate: &Locate) -> anyhow::Result<String> {
 }
 
 struct Supervisor {
-    launch: Launch,
+    launch: SuperNodeStart,
     membership: Arc<Membership>,
     stop: CancellationToken,
     has_joined: bool,
@@ -114,12 +114,12 @@ impl Supervisor {
             let (ending, worked) = self.run_once().await;
             let early = !worked && began.elapsed() < SETTLED;
             let cause = match ending {
-                Ending::Stop => return Ok(()),
-                Ending::Order(_) => {
+                EndReason::Stop => return Ok(()),
+                EndReason::Order(_) => {
                     self.setbacks = 0;
                     continue;
                 }
-                Ending::Rejected(Rejection::AtAttach(reason)) if !self.has_joined => {
+                EndReason::Rejected(Rejection::AtAttach(reason)) if !self.has_joined => {
                     bail!("the server refused node {}: {reason}", self.membership.request.name)
                 }
                 ending => ending.to_string(),
@@ -141,15 +141,16 @@ impl Supervisor {
     }
 
     /// One process from start to end. Also tells whether it was given a message.
-    async fn run_once(&mut self) -> (Ending, bool) {
+    async fn run_once(&mut self) -> (EndReason, bool) {
         let started = relay::bind().and_then(|(listener, address)| {
-            let tree = Tree::start(self.launch.command(address)?)?;
+            let tree = ProcessTree::start(self.launch.command(address)?)?;
             Ok((listener, Relay::new(self.membership.clone(), address.port(), tree)))
         });
         let (listener, relay) = match started {
             Ok(started) => started,
             Err(error) => {
-                let ending = Ending::Fault(format!("the SuperNode could not be started: {error}"));
+                let ending =
+                    EndReason::Fault(format!("the SuperNode could not be started: {error}"));
                 tracing::warn!("{ending}");
                 return (ending, false);
             }
@@ -157,21 +158,23 @@ impl Supervisor {
         let _serving = relay.serve(listener);
         let ending = tokio::select! {
             biased;
-            () = self.stop.cancelled() => Ending::Stop,
-            rejection = relay.rejection.wait() => Ending::Rejected(rejection.clone()),
-            cause = self.find_fault(&relay) => Ending::Fault(cause),
+            () = self.stop.cancelled() => EndReason::Stop,
+            rejection = relay.rejection.wait() => EndReason::Rejected(rejection.clone()),
+            cause = self.find_fault(&relay) => EndReason::Fault(cause),
             ending = self.await_order(&relay) => ending,
         };
         relay.retired.cancel();
         match &ending {
-            Ending::Stop | Ending::Order(_) => tracing::info!("ending the SuperNode: {ending}"),
-            Ending::Fault(_) | Ending::Rejected(_) => {
+            EndReason::Stop | EndReason::Order(_) => {
+                tracing::info!("ending the SuperNode: {ending}")
+            }
+            EndReason::Fault(_) | EndReason::Rejected(_) => {
                 tracing::warn!("ending the SuperNode: {ending}")
             }
         }
         if relay.node_id.initialized() {
             self.has_joined = true;
-            if let Ending::Fault(cause) = &ending {
+            if let EndReason::Fault(cause) = &ending {
                 *self.membership.unreported.lock() = Some(cause.clone());
             }
         }
@@ -195,11 +198,11 @@ impl Supervisor {
                 return format!("the SuperNode {exit}");
             }
             let mut app = ClientApp::Unknown;
-            if self.launch.has_superexec && activity.phase != Phase::Starting {
+            if self.launch.has_superexec && activity.phase != NodePhase::Starting {
                 if let Some(cause) = tree.superexec_fault() {
                     return cause;
                 }
-                if activity.phase != Phase::Fetching {
+                if activity.phase != NodePhase::Fetching {
                     app = tree.client_app();
                 }
             }
@@ -209,7 +212,7 @@ impl Supervisor {
         }
     }
 
-    async fn await_order(&self, relay: &Relay) -> Ending {
+    async fn await_order(&self, relay: &Relay) -> EndReason {
         // Until this process has attached, any order is still the one for the process before it.
         let attached = async {
             while !relay.node_id.initialized() {
@@ -222,10 +225,10 @@ impl Supervisor {
         }
         loop {
             match self.membership.upstream.watch().await {
-                Ok(Some(reason)) => return Ending::Order(reason),
+                Ok(Some(reason)) => return EndReason::Order(reason),
                 Ok(None) => sleep(TICK).await,
                 Err(status) if status.code() == Code::Unauthenticated => {
-                    return Ending::Rejected(Rejection::Forgotten);
+                    return EndReason::Rejected(Rejection::Forgotten);
                 }
                 Err(_) => sleep(RETRY_PAUSE).await,
             }
@@ -243,7 +246,7 @@ impl Supervisor {
     }
 }
 
-impl std::fmt::Display for Ending {
+impl std::fmt::Display for EndReason {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Stop => write!(f, "the supervisor was told to stop"),

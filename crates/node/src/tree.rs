@@ -18,7 +18,7 @@ const GRACE: Duration = Duration::from_secs(3);
 /// the supervisor dies, however it dies; a parent-death signal would reach only a wrapper script.
 const GUARD: &str = "trap '' HUP INT TERM; read _; kill -KILL 0";
 
-pub(crate) struct Tree {
+pub(crate) struct ProcessTree {
     supernode: u32,
     guard: u32,
     _guard_input: Option<ChildStdin>,
@@ -26,10 +26,10 @@ pub(crate) struct Tree {
     bystanders: Vec<Process>,
     exit: Option<Exit>,
     superexec: Option<Process>,
-    app: App,
+    app: AppProcess,
 }
 
-enum App {
+enum AppProcess {
     NoMessageYet,
     /// Holds those left over from earlier messages: old releases never end a ClientApp that stays.
     Awaited(Vec<Process>),
@@ -37,7 +37,7 @@ enum App {
     Ended(Option<Exit>),
 }
 
-impl Tree {
+impl ProcessTree {
     pub fn start(mut command: Command) -> io::Result<Self> {
         let bystanders = umbel_host::process::descendants();
         let mut guard = Command::new("/bin/sh")
@@ -55,7 +55,7 @@ impl Tree {
             bystanders,
             exit: None,
             superexec: None,
-            app: App::NoMessageYet,
+            app: AppProcess::NoMessageYet,
         })
     }
 
@@ -88,33 +88,33 @@ impl Tree {
 
     /// To be called before the SuperNode sees a message, while its ClientApp cannot exist yet.
     pub fn expect_app(&mut self) {
-        self.app = App::Awaited(self.superexec().map(Process::children).unwrap_or_default());
+        self.app = AppProcess::Awaited(self.superexec().map(Process::children).unwrap_or_default());
     }
 
     pub fn has_had_message(&self) -> bool {
-        !matches!(self.app, App::NoMessageYet)
+        !matches!(self.app, AppProcess::NoMessageYet)
     }
 
     pub fn client_app(&mut self) -> ClientApp {
-        if let (App::Awaited(earlier), Some(superexec)) = (&self.app, self.superexec) {
+        if let (AppProcess::Awaited(earlier), Some(superexec)) = (&self.app, self.superexec) {
             // A SuperExec reaps a ClientApp only when it starts the next, so none is missed. Python
             // may run other programs as it starts, and reaps those at once.
             let is_app = |child: &Process| child.runs("flwr-clientapp") || child.exit().is_some();
             let mut new = superexec.children().into_iter().filter(|child| !earlier.contains(child));
             if let Some(process) = new.find(is_app) {
-                self.app = App::Running(process);
+                self.app = AppProcess::Running(process);
             }
         }
-        if let App::Running(process) = self.app
+        if let AppProcess::Running(process) = self.app
             && !process.is_running()
         {
-            self.app = App::Ended(process.exit());
+            self.app = AppProcess::Ended(process.exit());
         }
         match self.app {
-            App::NoMessageYet => ClientApp::Unknown,
-            App::Awaited(_) => ClientApp::Awaited,
-            App::Running(_) => ClientApp::Running,
-            App::Ended(exit) => ClientApp::Ended(exit),
+            AppProcess::NoMessageYet => ClientApp::Unknown,
+            AppProcess::Awaited(_) => ClientApp::Awaited,
+            AppProcess::Running(_) => ClientApp::Running,
+            AppProcess::Ended(exit) => ClientApp::Ended(exit),
         }
     }
 

@@ -3,35 +3,18 @@
 //! It is HTTP/2 whichever protocol the SuperNode speaks: the server tells gRPC from Flower's HTTP
 //! by content type, and HTTP/2's pings expose a dead path even while a pull is being held.
 
-use std::{
-    io,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{io, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use chrono::Utc;
-use http::{HeaderMap, Request, Response};
-use hyper_util::rt::TokioIo;
-use socket2::SockRef;
+use http::HeaderMap;
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
     net::TcpStream,
-    sync::watch,
+    sync::{Mutex, watch},
     time::timeout,
 };
-use tokio_io_timeout::TimeoutStream;
-use tonic::{
-    Status,
-    body::Body,
-    metadata::MetadataMap,
-    transport::{Channel, Endpoint},
-};
-use tower::ServiceExt;
-use umbel_net::{ClientTls, Protocol, secure};
+use tonic::{Status, metadata::MetadataMap};
+use umbel_net::{Client, ClientTls, Connector, Ping, Protocol};
 use umbel_wire::{
     flower::signature::{GRPC_HEADERS, HTTP_HEADERS},
     umbel::{
@@ -43,25 +26,33 @@ use umbel_wire::{
 use crate::Identity;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
-const PING_EVERY: Duration = Duration::from_secs(5);
-/// Any byte counts, not only a ping's answer, which may queue behind an upload on a slow link.
+/// A dead path shows as silence long before a ping times out.
+const PING: Ping = Ping { every: Duration::from_secs(5), timeout: Duration::from_secs(600) };
 const SILENCE_LIMIT: Duration = Duration::from_secs(15);
 /// For calls that the server answers at once.
 const CALL_LIMIT: Duration = Duration::from_secs(10);
 const WATCH_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
-pub struct Server {
+pub struct ServerLocation {
     /// `HOST:PORT`
     pub address: String,
     pub tls: Option<ClientTls>,
 }
 
 /// Asked before each new connection, so the server may move.
-pub type Locate = Arc<dyn Fn() -> io::Result<Server> + Send + Sync>;
+pub type Locate = Arc<dyn Fn() -> io::Result<ServerLocation> + Send + Sync>;
+
+enum Link {
+    NotTried,
+    Up(Client),
+    /// The last attempt to connect failed, and the log has said so.
+    Down,
+}
 
 pub(crate) struct Upstream {
-    channel: Channel,
+    link: Mutex<Link>,
+    locate: Locate,
     in_touch: watch::Sender<bool>,
     pub identity: Identity,
 }
@@ -74,26 +65,25 @@ impl Upstream {
         locate: Locate,
         in_touch: watch::Sender<bool>,
     ) -> anyhow::Result<Self> {
-        let complained = Arc::new(AtomicBool::new(false));
-        let connector = tower::service_fn(move |_| {
-            let (locate, complained) = (locate.clone(), complained.clone());
-            async move {
-                let connected = connect(locate).await;
-                let repeated = complained.swap(connected.is_err(), Ordering::Relaxed);
-                if let (Err(error), false) = (&connected, repeated) {
-                    tracing::warn!("{error:#}; trying again until it answers");
-                }
-                connected.map(|stream| TokioIo::new(Box::pin(stream)))
-            }
-        });
-        let channel = Endpoint::from_shared(format!("http://{address}"))
-            .with_context(|| format!("{address} is not a HOST:PORT address"))?
-            .http2_adaptive_window(true)
-            .http2_keep_alive_interval(PING_EVERY)
-            .keep_alive_timeout(Duration::from_secs(600))
-            .keep_alive_while_idle(true)
-            .connect_with_connector_lazy(connector);
-        Ok(Self { channel, in_touch, identity })
+        address
+            .parse::<http::uri::Authority>()
+            .with_context(|| format!("{address} is not a HOST:PORT address"))?;
+        Ok(Self { link: Mutex::new(Link::NotTried), locate, in_touch, identity })
+    }
+
+    pub async fn client(&self) -> anyhow::Result<Client> {
+        let mut link = self.link.lock().await;
+        if let Link::Up(client) = &*link
+            && !client.is_closed()
+        {
+            return Ok(client.clone());
+        }
+        let connected = connect(self.locate.clone()).await;
+        if let (Err(error), Link::NotTried | Link::Up(_)) = (&connected, &*link) {
+            tracing::warn!("{error:#}; trying again until it answers");
+        }
+        *link = connected.as_ref().map_or(Link::Down, |client| Link::Up(client.clone()));
+        connected
     }
 
     pub fn signature(&self, protocol: Protocol) -> HeaderMap {
@@ -104,29 +94,35 @@ impl Upstream {
         self.identity.signer.headers(names, Utc::now())
     }
 
-    pub async fn send(&self, request: Request<Body>) -> anyhow::Result<Response<Body>> {
-        Ok(self.channel.clone().oneshot(request).await?)
-    }
-
     pub async fn attach(&self, request: AttachRequest) -> Result<u64, Status> {
-        let answer = within(CALL_LIMIT, self.client().attach(self.signed(request))).await;
+        let answer = within(CALL_LIMIT, async {
+            self.supervision().await?.attach(self.signed(request)).await
+        })
+        .await;
         Ok(self.noted(answer)?.node_id)
     }
 
     /// Why the server wants a restart, if it does.
     pub async fn watch(&self) -> Result<Option<String>, Status> {
-        let answer = within(WATCH_LIMIT, self.client().watch(self.signed(WatchRequest {}))).await;
+        let answer = within(WATCH_LIMIT, async {
+            self.supervision().await?.watch(self.signed(WatchRequest {})).await
+        })
+        .await;
         Ok(self.noted(answer)?.restart)
     }
 
     pub async fn report_fault(&self, cause: String) -> Result<(), Status> {
         let request = self.signed(ReportFaultRequest { cause });
-        within(CALL_LIMIT, self.client().report_fault(request)).await.map(drop)
+        within(CALL_LIMIT, async { self.supervision().await?.report_fault(request).await })
+            .await
+            .map(drop)
     }
 
     pub async fn detach(&self, cause: String) -> Result<(), Status> {
         let request = self.signed(DetachRequest { cause });
-        within(CONNECT_LIMIT, self.client().detach(request)).await.map(drop)
+        within(CONNECT_LIMIT, async { self.supervision().await?.detach(request).await })
+            .await
+            .map(drop)
     }
 
     /// A refusal counts as a failure too, since it may be a proxy's.
@@ -136,8 +132,10 @@ impl Upstream {
         answer
     }
 
-    fn client(&self) -> SupervisionClient<Channel> {
-        SupervisionClient::new(self.channel.clone())
+    async fn supervision(&self) -> Result<SupervisionClient<Client>, Status> {
+        let client =
+            self.client().await.map_err(|error| Status::unavailable(format!("{error:#}")))?;
+        Ok(SupervisionClient::new(client))
     }
 
     fn signed<M>(&self, message: M) -> tonic::Request<M> {
@@ -170,21 +168,25 @@ async fn within<M>(
     Ok(answer.map_err(|_| Status::unavailable("the server did not answer in time"))??.into_inner())
 }
 
-async fn connect(locate: Locate) -> anyhow::Result<impl AsyncRead + AsyncWrite> {
-    let Server { address, tls } =
+async fn connect(locate: Locate) -> anyhow::Result<Client> {
+    let ServerLocation { address, tls } =
         tokio::task::spawn_blocking(move || locate()).await?.context("cannot find the server")?;
-    let stream = timeout(CONNECT_LIMIT, TcpStream::connect(&address))
+    let connector = Connector {
+        address,
+        tls,
+        ping: Some(PING),
+        silence_limit: Some(SILENCE_LIMIT),
+        ..Connector::default()
+    };
+    let address = &connector.address;
+    let stream = timeout(CONNECT_LIMIT, TcpStream::connect(address))
         .await
         .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
         .with_context(|| format!("cannot reach the server at {address}"))?;
-    stream.set_nodelay(true)?;
-    // Keeps heartbeats from queueing behind megabytes of upload. Sandboxed kernels may lack it.
-    let _ = SockRef::from(&stream).set_tcp_notsent_lowat(256 << 10);
-
-    let mut stream = TimeoutStream::new(stream);
-    stream.set_read_timeout(Some(SILENCE_LIMIT));
-    let stream = secure(Box::pin(stream), &address, tls.as_ref()).await;
-    let stream = stream.with_context(|| format!("no TLS with the server at {address}"))?;
+    let client = connector
+        .handshake(stream)
+        .await
+        .with_context(|| format!("no TLS with the server at {address}"))?;
     tracing::info!("connected to the server at {address}");
-    Ok(stream)
+    Ok(client)
 }

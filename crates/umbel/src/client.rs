@@ -1,33 +1,25 @@
 //! Finds the server, or reads what it left behind.
 
-use std::{env, error::Error, io, path::PathBuf, time::Duration};
+use std::{env, error::Error, path::PathBuf, time::Duration};
 
 use anyhow::Context;
 use http::{HeaderValue, header::AUTHORIZATION};
-use hyper_util::rt::TokioIo;
-use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    net::TcpStream,
-};
-use tonic::{
-    Code,
-    body::Body,
-    transport::{Channel, Endpoint},
-};
+use tonic::{Code, body::Body};
 use tower::{ServiceExt, util::BoxCloneSyncService};
 use umbel_control_api::Control;
 use umbel_coordinator::Coordinator;
-use umbel_net::{ClientTls, secure};
-use umbel_store::Database;
-use umbel_wire::umbel::{GetServerRequest, operator_client::OperatorClient};
-
-use crate::{
-    exit::Status,
-    secrets::{DatabasePassword, Secrets, read_token},
-    serve::storage::database_of,
+use umbel_net::{ClientTls, Connector, Ping};
+use umbel_server::state_dir::{
+    secrets::{Secrets, read_token},
     server_file::ServerFile,
+    storage::database_of,
 };
+use umbel_store::Database;
+use umbel_wire::umbel::{GetServerRequest, REVISION, operator_client::OperatorClient};
 
+use crate::{exit::Status, store_flags::DatabasePassword};
+
+const PING: Ping = Ping { every: Duration::from_secs(20), timeout: Duration::from_secs(20) };
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, clap::Args)]
@@ -65,7 +57,7 @@ pub struct Location {
 type Transport = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, tonic::Status>;
 pub type Api = OperatorClient<Transport>;
 
-pub struct Client {
+pub struct Session {
     pub api: Api,
     /// Set when no server is running, and the calls are answered from its database.
     pub stored: Option<Coordinator>,
@@ -75,21 +67,13 @@ fn over(transport: Transport) -> Api {
     OperatorClient::new(transport).max_decoding_message_size(usize::MAX)
 }
 
-fn api(channel: Channel, token: Option<HeaderValue>) -> Api {
+fn api(channel: umbel_net::Client, token: Option<HeaderValue>) -> Api {
     let signed = channel.map_request(move |mut request: http::Request<Body>| {
         request.headers_mut().extend(token.clone().map(|token| (AUTHORIZATION, token)));
         request
     });
-    over(Transport::new(signed.map_err(|error| tonic::Status::unavailable(root_cause(&error)))))
-}
-
-async fn dial(
-    address: String,
-    tls: Option<ClientTls>,
-) -> io::Result<TokioIo<impl AsyncRead + AsyncWrite + Unpin>> {
-    let stream = TcpStream::connect(&address).await?;
-    stream.set_nodelay(true)?;
-    secure(stream, &address, tls.as_ref()).await.map(TokioIo::new)
+    let answered = signed.map_response(|response| response.map(Body::new));
+    over(Transport::new(answered.map_err(|error| tonic::Status::unavailable(root_cause(&*error)))))
 }
 
 pub fn root_cause(mut error: &dyn Error) -> String {
@@ -148,21 +132,24 @@ impl Target {
     pub async fn ask<T>(
         &self,
         Location { address, tls, .. }: &Location,
-        question: impl AsyncFnOnce(Channel) -> Result<T, String>,
+        question: impl AsyncFnOnce(umbel_net::Client) -> Result<T, String>,
     ) -> anyhow::Result<T> {
         let hint = if tls.is_some() && self.server.is_some() {
             " (for a server without TLS, add --insecure)"
         } else {
             ""
         };
-        let endpoint = Endpoint::from_shared(format!("http://{address}"))
-            .map_err(|_| Status::Usage.because(format!("`{address}` is not a HOST:PORT address")))?
-            .http2_keep_alive_interval(Duration::from_secs(20));
-        let (dialled, tls) = (address.clone(), tls.clone());
-        let connector = tower::service_fn(move |_| dial(dialled.clone(), tls.clone()));
+        if address.parse::<http::uri::Authority>().is_err() {
+            return Err(Status::Usage.because(format!("`{address}` is not a HOST:PORT address")));
+        }
+        let connector = Connector {
+            address: address.clone(),
+            tls: tls.clone(),
+            ping: Some(PING),
+            ..Connector::default()
+        };
         let asking = async {
-            let channel = endpoint.connect_with_connector(connector).await;
-            question(channel.map_err(|error| root_cause(&error))?).await
+            question(connector.connect().await.map_err(|error| root_cause(&error))?).await
         };
         let answer = tokio::time::timeout(CONNECT_TIMEOUT, asking).await;
         answer.unwrap_or_else(|_| Err("it does not answer".to_owned())).map_err(|cause| {
@@ -171,17 +158,23 @@ impl Target {
         })
     }
 
-    pub async fn connect(&self) -> anyhow::Result<Client> {
+    pub async fn connect(&self) -> anyhow::Result<Session> {
         let location = self.locate()?;
         let token = self.token().map_err(|error| Status::Usage.because(format!("{error:#}")))?;
         self.ask(&location, async |channel| {
-            let server = api(channel.clone(), None).get_server(GetServerRequest {}).await;
+            let server = api(channel.clone(), None)
+                .get_server(GetServerRequest { revision: REVISION })
+                .await;
             let server = server.map_err(|status| status.message().to_owned())?;
             match &location.instance {
+                _ if server.get_ref().revision != REVISION => Err(format!(
+                    "it is another release of Umbel ({}); use the umbel command that came with it",
+                    server.get_ref().version
+                )),
                 Some(instance) if *instance != server.get_ref().instance => {
                     Err(format!("the server there is not the one of {}", self.dir.display()))
                 }
-                _ => Ok(Client { api: api(channel, token), stored: None }),
+                _ => Ok(Session { api: api(channel, token), stored: None }),
             }
         })
         .await
@@ -199,30 +192,22 @@ impl Target {
     }
 
     /// For commands that only read: with no server running, they use its database.
-    pub async fn connect_or_read(&self) -> anyhow::Result<Client> {
+    pub async fn connect_or_read(&self) -> anyhow::Result<Session> {
         let absent = match self.connect().await {
             Err(error) if self.may_read_instead(&error) => error,
             other => return other,
         };
         let Some(database) = self.stored_database()? else { return Err(absent) };
-        let coordinator = Coordinator::visit(&database).await.map_err(|error| {
+        let coordinator = Coordinator::open_read_only(&database).await.map_err(|error| {
             Status::Unreachable
                 .because(format!("{absent}, and its database cannot be read: {error}"))
         })?;
-        let control = Control {
-            coordinator: coordinator.clone(),
-            instance: String::new(),
-            app_envs: Vec::new(),
-            assumed_release: None,
-            cannot_confine: None,
-            sign_in: None,
-        };
-        let router = control.router();
+        let router = std::sync::Arc::new(Control::read_only(coordinator.clone())).router();
         let transport = Transport::new(tower::service_fn(move |request: http::Request<Body>| {
             let answer = router.clone().oneshot(request);
             async { answer.await.map(|r| r.map(Body::new)).map_err(|never| match never {}) }
         }));
-        Ok(Client { api: over(transport), stored: Some(coordinator) })
+        Ok(Session { api: over(transport), stored: Some(coordinator) })
     }
 
     /// Makes one call that only reads.
@@ -240,7 +225,7 @@ impl Target {
     }
 }
 
-impl Client {
+impl Session {
     pub async fn close(self) {
         if let Some(coordinator) = self.stored {
             coordinator.history().close().await;

@@ -2,15 +2,13 @@
 
 use std::time::Duration;
 
-use umbel_run_state::{Limit, Span};
-
-pub type Deadline = Limit;
+use umbel_run_state::{HumanDuration, Timeout};
 
 pub fn duration(text: &str) -> Result<Duration, String> {
-    Ok(text.parse::<Span>()?.0)
+    Ok(text.parse::<HumanDuration>()?.0)
 }
 
-pub fn deadline(text: &str) -> Result<Deadline, String> {
+pub fn deadline(text: &str) -> Result<Timeout, String> {
     Ok(text.parse()?)
 }
 
@@ -22,8 +20,8 @@ mod tests {
     fn reads_seconds_units_and_off() {
         assert_eq!(duration("1.5"), Ok(Duration::from_millis(1500)));
         assert_eq!(duration("1h30m"), Ok(Duration::from_mins(90)));
-        assert_eq!(deadline("off"), Ok(Limit(None)));
-        assert_eq!(deadline("0"), Ok(Limit(None)));
+        assert_eq!(deadline("off"), Ok(Timeout(None)));
+        assert_eq!(deadline("0"), Ok(Timeout(None)));
         for bad in ["-1", "nan", "inf", "1e18", "soon", ""] {
             assert!(duration(bad).is_err(), "{bad}");
         }

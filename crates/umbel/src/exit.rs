@@ -2,6 +2,8 @@
 
 use std::{io, process::ExitCode};
 
+use umbel_host::UsageError;
+
 pub const HELP: &str =
     "Exit status: 0 completed, 1 failed, 2 usage, 3 stopped, 4 timed out, 5 server unreachable.";
 
@@ -35,6 +37,9 @@ impl Status {
     }
 
     pub fn of(error: &anyhow::Error) -> Self {
+        if error.is::<UsageError>() {
+            return Self::Usage;
+        }
         error.downcast_ref::<Failure>().map_or(Self::Failed, |failure| failure.status)
     }
 }

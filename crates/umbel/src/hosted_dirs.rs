@@ -10,8 +10,9 @@ use std::{
 };
 
 use anyhow::Context;
+use umbel_server::state_dir::storage;
 
-use crate::{client::Target, serve::storage};
+use crate::client::Target;
 
 const LOCAL_RUNS: &str = "local";
 const OUTPUTS: &str = "outputs";

@@ -5,7 +5,7 @@ use std::{env, fs::File, io, path::Path, sync::Arc};
 use anyhow::Context;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{
-    filter::Targets,
+    EnvFilter,
     fmt::{
         format::debug_fn,
         writer::BoxMakeWriter,
@@ -14,7 +14,7 @@ use tracing_subscriber::{
     prelude::*,
 };
 
-use crate::output::inert;
+use crate::{exit::Status, output::inert};
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum LogFormat {
@@ -22,14 +22,24 @@ pub enum LogFormat {
     Json,
 }
 
-/// `FLWR_LOG_LEVEL` sets how much Umbel says; its libraries say only what is wrong.
-pub fn start(to_stderr: bool, file: Option<&Path>, format: LogFormat) -> anyhow::Result<()> {
+/// `RUST_LOG` decides if it is set. Otherwise `FLWR_LOG_LEVEL` sets how much Umbel says, and its
+/// libraries say only what is wrong.
+fn filter() -> anyhow::Result<EnvFilter> {
+    if let Some(directives) = env::var(EnvFilter::DEFAULT_ENV).ok().filter(|text| !text.is_empty())
+    {
+        return EnvFilter::try_new(directives)
+            .map_err(|error| Status::Usage.because(format!("RUST_LOG: {error}")));
+    }
     let level = match env::var("FLWR_LOG_LEVEL").unwrap_or_default().to_uppercase().as_str() {
         "DEBUG" => LevelFilter::DEBUG,
         "WARN" | "WARNING" => LevelFilter::WARN,
         "ERROR" | "CRITICAL" => LevelFilter::ERROR,
         _ => LevelFilter::INFO,
     };
+    Ok(EnvFilter::new(format!("{},umbel={level}", level.min(LevelFilter::WARN))))
+}
+
+pub fn start(to_stderr: bool, file: Option<&Path>, format: LogFormat) -> anyhow::Result<()> {
     let open = |path| {
         let file = File::options().create(true).append(true).open(path);
         file.with_context(|| format!("cannot open the log file {}", Path::display(path)))
@@ -43,11 +53,12 @@ pub fn start(to_stderr: bool, file: Option<&Path>, format: LogFormat) -> anyhow:
             .with_writer(writer);
         match format {
             LogFormat::Json => layer.json().flatten_event(true).boxed(),
-            // The other fields repeat what the sentence says.
             LogFormat::Text => layer
                 .fmt_fields(debug_fn(|line, field, value| match field.name() {
                     "message" => line.write_str(&inert(&format!("{value:?}"))),
-                    _ => Ok(()),
+                    // These repeat what the sentence says.
+                    "event" | "run" | "node" => Ok(()),
+                    name => write!(line, " {name}={}", inert(&format!("{value:?}"))),
                 }))
                 .boxed(),
         }
@@ -61,7 +72,7 @@ pub fn start(to_stderr: bool, file: Option<&Path>, format: LogFormat) -> anyhow:
             .into_iter()
             .flatten(),
         ))
-        .with(Targets::new().with_default(level.min(LevelFilter::WARN)).with_target("umbel", level))
+        .with(filter()?)
         .init();
     Ok(())
 }

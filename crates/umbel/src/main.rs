@@ -6,15 +6,13 @@ mod doctor;
 mod durations;
 mod exit;
 mod hosted_dirs;
+mod job_server;
 mod labels;
 mod logging;
 mod output;
 mod placement;
-mod secrets;
-mod serve;
-mod server_file;
 mod sheet;
-mod site;
+mod store_flags;
 
 use std::{
     env,
@@ -38,7 +36,7 @@ use crate::{commands::*, exit::Status};
 #[command(version, propagate_version = true, after_help = exit::HELP)]
 enum Command {
     /// Run the server, in the place of flower-superlink
-    Serve(Box<serve::Flags>),
+    Serve(Box<serve::flags::Flags>),
     /// Set up TLS and accounts in the state directory
     Init(init::Args),
     /// Build and submit a Flower app
@@ -122,7 +120,7 @@ impl Command {
             Self::Init(args) => init::run(args),
             Self::Token(args) => tokens::run(args).await,
             Self::Login(args) => tokens::login(args).await,
-            Self::Routes => serve::print_routes().await.map(|()| Status::Completed),
+            Self::Routes => serve::print_routes().await,
             Self::Run(args) => run::run(args).await,
             Self::Campaign(command) => command.run().await,
             Self::Metrics(args) => metrics::run(args).await,

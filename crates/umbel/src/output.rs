@@ -7,7 +7,7 @@ use std::io::{
 use chrono::{DateTime, Local, Utc};
 use comfy_table::{Table, presets::NOTHING};
 use serde::Serialize;
-use umbel_run_state::Span;
+use umbel_run_state::HumanDuration;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -78,7 +78,9 @@ pub fn local_time(time: &str) -> String {
 /// From `start` to `end`, or to now.
 pub fn elapsed(start: Option<&str>, end: Option<&str>) -> String {
     let end = end.and_then(parse).unwrap_or_else(Utc::now);
-    let span = start.and_then(parse).map(|start| Span((end - start).to_std().unwrap_or_default()));
+    let span = start
+        .and_then(parse)
+        .map(|start| HumanDuration((end - start).to_std().unwrap_or_default()));
     span.map_or("-".to_owned(), |span| span.to_string())
 }
 

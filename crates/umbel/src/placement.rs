@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use umbel_run_state::{FEDERATION_PREFIX, Limit, Placement};
+use umbel_run_state::{FEDERATION_PREFIX, Placement, Timeout};
 
 use crate::labels::label;
 
@@ -23,7 +23,7 @@ pub struct PlacementFlags {
     federation: Option<String>,
     /// Fail the run if its nodes have not come by then [default: 1h]
     #[arg(long, value_name = "LIMIT")]
-    wait_for_nodes: Option<Limit>,
+    wait_for_nodes: Option<Timeout>,
 }
 
 impl PlacementFlags {

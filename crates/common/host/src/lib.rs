@@ -1,15 +1,26 @@
 //! What Umbel does with the host that it runs on. All that is particular to Linux is here.
 
 pub mod app;
+mod output;
 pub mod process;
 pub mod python;
 pub mod reaper;
 pub mod signals;
 mod sockets;
 
+pub use output::output_tail;
 pub use process::{Exit, Process, Signal};
 pub use sockets::Socket;
 
 pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// A mistake in what the user asked for. The command ends with the exit status for wrong usage.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct UsageError(String);
+
+pub fn usage_error(message: impl std::fmt::Display) -> anyhow::Error {
+    UsageError(message.to_string()).into()
 }

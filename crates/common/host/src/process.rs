@@ -11,6 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use procfs::process::ProcState;
 use rustix::process::Pid;
 pub use rustix::process::Signal;
 
@@ -35,18 +36,19 @@ fn stat(pid: u32) -> Option<Stat> {
 }
 
 fn stat_until_reaped(pid: u32) -> Option<Stat> {
-    let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let text = String::from_utf8_lossy(&bytes);
-    // The command name comes before the last bracket, and may hold anything.
-    let fields: Vec<_> = text.rsplit_once(')')?.1.split_whitespace().collect();
-    let exit = match *fields.first()? {
-        "Z" | "X" => Some(ExitStatus::from_raw(fields.get(49)?.parse().ok()?).into()),
+    read_stat(procfs::process::Process::new(pid.try_into().ok()?).ok()?)
+}
+
+fn read_stat(process: procfs::process::Process) -> Option<Stat> {
+    let stat = process.stat().ok()?;
+    let exit = match stat.state().ok()? {
+        ProcState::Zombie | ProcState::Dead => Some(ExitStatus::from_raw(stat.exit_code?).into()),
         _ => None,
     };
     Some(Stat {
-        process: Process { pid, started: fields.get(19)?.parse().ok()? },
-        parent: fields.get(1)?.parse().ok()?,
-        group: fields.get(2)?.parse().ok()?,
+        process: Process { pid: stat.pid as u32, started: stat.starttime },
+        parent: stat.ppid as u32,
+        group: stat.pgrp as u32,
         exit,
     })
 }
@@ -56,8 +58,7 @@ fn all() -> impl Iterator<Item = Stat> {
 }
 
 fn all_until_reaped() -> impl Iterator<Item = Stat> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| stat_until_reaped(entry.file_name().to_str()?.parse().ok()?))
+    procfs::process::all_processes().into_iter().flatten().flatten().filter_map(read_stat)
 }
 
 impl Process {

@@ -1,10 +1,8 @@
 //! Who is at the other end of a loopback connection. On a shared host, loopback is everyone's.
 
-use std::{
-    fs,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
-    path::PathBuf,
-};
+use std::net::{Ipv4Addr, SocketAddr};
+
+use procfs::process::FDTarget;
 
 use crate::Process;
 
@@ -17,49 +15,34 @@ pub struct Socket {
 impl Socket {
     /// The open socket at `peer` that is connected to `port` of 127.0.0.1.
     pub fn of_peer(peer: SocketAddr, port: u16) -> Option<Self> {
-        let listener = (Ipv4Addr::LOCALHOST, port).into();
+        let listener = SocketAddr::from((Ipv4Addr::LOCALHOST, port));
         // gRPC reaches IPv4 addresses through IPv6 sockets.
-        let mut tables =
-            ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().flat_map(fs::read_to_string);
-        tables.find_map(|table| table.lines().find_map(|row| parse(row, peer, listener)))
+        let canonical =
+            |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+        let mut sockets =
+            [procfs::net::tcp, procfs::net::tcp6].into_iter().flat_map(|table| table()).flatten();
+        // Ports alone would not do: a caller can choose one that makes it look like another user's
+        // socket. A socket that its process has closed shows no inode, and root as its user.
+        let found = sockets.find(|socket| {
+            canonical(socket.local_address) == peer
+                && canonical(socket.remote_address) == listener
+                && socket.inode != 0
+        })?;
+        Some(Self { user: found.uid, inode: found.inode })
     }
 
     pub fn is_held_by(self, processes: &[Process]) -> bool {
-        let link = PathBuf::from(format!("socket:[{}]", self.inode));
-        let tables = processes.iter().flat_map(|p| fs::read_dir(format!("/proc/{}/fd", p.pid)));
+        let tables =
+            processes.iter().flat_map(|each| procfs::process::Process::new(each.pid as i32)?.fd());
         tables
             .flatten()
             .flatten()
-            .any(|entry| fs::read_link(entry.path()).is_ok_and(|to| to == link))
+            .any(|open| matches!(open.target, FDTarget::Socket(inode) if inode == self.inode))
     }
 
     pub fn is_this_users(self) -> bool {
         self.user == rustix::process::geteuid().as_raw()
     }
-}
-
-/// The kernel prints an address as words of 32 bits, in the processor's byte order.
-fn address(text: &str) -> Option<SocketAddr> {
-    let (host, port) = text.split_once(':')?;
-    let word = |index: usize| {
-        u32::from_str_radix(host.get(index * 8..(index + 1) * 8)?, 16).ok().map(u32::to_ne_bytes)
-    };
-    let ip = match host.len() {
-        8 => IpAddr::from(word(0)?),
-        _ => <[u8; 16]>::try_from([word(0)?, word(1)?, word(2)?, word(3)?].as_flattened())
-            .ok()?
-            .into(),
-    };
-    Some(SocketAddr::new(ip.to_canonical(), u16::from_str_radix(port, 16).ok()?))
-}
-
-/// Ports alone would not do: a caller can choose one that makes it look like another user's socket.
-fn parse(row: &str, from: SocketAddr, to: SocketAddr) -> Option<Socket> {
-    let fields: Vec<_> = row.split_whitespace().collect();
-    (address(fields.get(1)?)? == from && address(fields.get(2)?)? == to).then_some(())?;
-    let socket = Socket { user: fields.get(7)?.parse().ok()?, inode: fields.get(9)?.parse().ok()? };
-    // A socket that its process has closed shows no inode, and root as its user.
-    (socket.inode != 0).then_some(socket)
 }
 
 #[cfg(test)]

@@ -1,8 +1,20 @@
 //! What is known about a call before its body is read.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    mem,
+    net::{Ipv4Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
-use http::{Extensions, HeaderMap, header::CONTENT_TYPE, uri::Authority};
+use axum::extract::FromRequestParts;
+use http::{
+    Extensions, HeaderMap, Uri,
+    header::{CONTENT_TYPE, HOST},
+    request::Parts,
+    uri::Authority,
+};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -60,6 +72,34 @@ pub struct Call {
     /// The host and port that the caller dialled.
     pub authority: Option<Authority>,
     pub connection: Arc<Connection>,
+}
+
+impl Call {
+    /// Takes the headers out of `parts`.
+    pub(crate) fn take(parts: &mut Parts) -> Self {
+        // A call made inside the process has no connection.
+        let connection = parts
+            .extensions
+            .remove()
+            .unwrap_or_else(|| Connection::new((Ipv4Addr::LOCALHOST, 0).into()));
+        let authority = dialled(&parts.uri, &parts.headers);
+        let headers = mem::take(&mut parts.headers);
+        Self { authority, protocol: Protocol::of(&headers), headers, connection }
+    }
+}
+
+/// So that a page's handler can admit its caller.
+impl<S: Sync> FromRequestParts<S> for Call {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        Ok(Self::take(&mut parts.clone()))
+    }
+}
+
+/// HTTP/2 has the host that the client dialled in the URI, and HTTP/1 has it in a header.
+pub(crate) fn dialled(uri: &Uri, headers: &HeaderMap) -> Option<Authority> {
+    uri.authority().cloned().or_else(|| headers.get(HOST)?.as_bytes().try_into().ok())
 }
 
 const DELAY: &str = "umbel-delay-millis";

@@ -64,7 +64,7 @@ impl Incoming {
 
     /// For a handler that is busy with what it has read, so that no more piles up meanwhile.
     pub fn pause(&self) -> Pause {
-        Pause::new(self.connection.clone())
+        Pause::new(self.connection.pace.clone())
     }
 
     /// The next piece of the message, of at most `max` bytes, or `None` at its end.

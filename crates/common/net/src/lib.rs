@@ -1,22 +1,28 @@
 //! gRPC and Flower's protobuf-over-HTTP, on one port and through one set of handlers.
 //!
-//! The framing is done here rather than by tonic's server, which reads a whole message into memory
-//! before a handler sees it. Here a caller is admitted on its headers alone, and large objects
-//! stream through in both directions.
+//! Flower's calls are framed here, because tonic reads a whole message into memory before a handler
+//! sees it, and large objects must stream through. Umbel's own services use tonic's generated
+//! servers, and pages use axum. Every call is admitted on its headers, before its body is read.
 
 mod call;
+mod client;
 mod incoming;
+mod layers;
 mod listener;
 mod metrics;
 mod outgoing;
 mod pace;
+mod proxy;
 mod router;
 mod tls;
 
 pub use call::{Call, Connection, Protocol, add_delay, delay};
+pub use client::{Client, Connector, Ping};
 pub use incoming::Incoming;
-pub use listener::{Door, Handler, bind, serve};
-pub use outgoing::{Body, Reply, chunks, full, refusal, until};
+pub use layers::{Api, Revocation, until_revoked};
+pub use listener::{Handler, ListenerConfig, bind, serve};
+pub use outgoing::{Body, PageError, Reply, chunks, full, refusal};
 pub use pace::Pause;
-pub use router::{Api, Expulsion, Router, Routes, Rpc};
-pub use tls::{ClientTls, ServerTls, TlsError, secure};
+pub use proxy::forward;
+pub use router::{Router, Routes, Rpc, admitted};
+pub use tls::{ClientTls, ServerTls, TlsError};

@@ -42,7 +42,7 @@ const FIRST_CALL: Duration = Duration::from_secs(60);
 const TURN_AWAY: Duration = Duration::from_secs(5);
 const MOST_TURNED_AWAY: usize = 1000;
 /// For answers to get out before a connection is hung up on.
-const PARTING: Duration = Duration::from_millis(250);
+const LAST_ANSWERS: Duration = Duration::from_millis(250);
 const FULL: &str = "the server has its limit of connections (--max-connections)";
 
 /// Binds with room for a whole fleet to reconnect at once.
@@ -90,7 +90,7 @@ type AnyHandler = BoxCloneService<Request<Incoming>, Response<Body>, Infallible>
 
 /// How a listener lets connections in.
 #[derive(Clone, Default)]
-pub struct Door {
+pub struct ListenerConfig {
     pub tls: Option<ServerTls>,
     /// Each connection takes a permit.
     pub connections: Option<Arc<Semaphore>>,
@@ -98,10 +98,10 @@ pub struct Door {
 
 /// Serves without TLS or a limit on connections.
 pub async fn serve(listener: TcpListener, service: impl Handler, stop: CancellationToken) {
-    Door::default().serve(listener, service, stop).await;
+    ListenerConfig::default().serve(listener, service, stop).await;
 }
 
-impl Door {
+impl ListenerConfig {
     /// Serves until `stop` is cancelled, which also closes the open connections.
     pub async fn serve(
         self,
@@ -140,11 +140,11 @@ impl Door {
             let _ = SockRef::from(&stream).set_tcp_keepalive(&keepalive);
 
             let peer = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-            let visit = Visit { stream, peer, tls: self.tls.clone(), http: http.clone() };
+            let accepted = Accepted { stream, peer, tls: self.tls.clone(), http: http.clone() };
             let stop = stop.child_token();
             match self.connections.clone().map(Semaphore::try_acquire_owned).transpose() {
                 Ok(permit) => {
-                    let serving = visit.serve(service.clone(), permit);
+                    let serving = accepted.serve(service.clone(), permit);
                     tokio::spawn(stop.run_until_cancelled_owned(serving));
                 }
                 // Closing at once would be fatal to a client in its TLS handshake; a 503 is retried.
@@ -155,7 +155,7 @@ impl Door {
                     let permit = turning_away.clone().acquire_owned().await.ok();
                     tokio::spawn(timeout(
                         TURN_AWAY,
-                        visit.serve(BoxCloneService::new(tower::service_fn(turn_away)), permit),
+                        accepted.serve(BoxCloneService::new(tower::service_fn(turn_away)), permit),
                     ));
                 }
             }
@@ -173,19 +173,19 @@ async fn turn_away(request: Request<Incoming>) -> Result<Response<Body>, Infalli
 }
 
 /// One accepted connection.
-struct Visit {
+struct Accepted {
     stream: TcpStream,
     peer: SocketAddr,
     tls: Option<ServerTls>,
     http: Arc<Builder<TokioExecutor>>,
 }
 
-impl Visit {
+impl Accepted {
     async fn serve(self, service: AnyHandler, _permit: Option<OwnedSemaphorePermit>) {
         let Self { stream, peer, tls, http } = self;
         let (connection, has_called) = (Connection::new(peer), Arc::new(AtomicBool::new(false)));
         let (calls, own) = (has_called.clone(), connection.clone());
-        let stream = Paced::new(stream, connection.clone());
+        let stream = Paced::new(stream, connection.pace.clone());
         let service = hyper::service::service_fn(move |mut request: Request<_>| {
             calls.store(true, Ordering::Relaxed);
             request.extensions_mut().insert(connection.clone());
@@ -215,7 +215,7 @@ impl Visit {
                 tracing::debug!("the connection from {peer} ended: {error}");
             },
             () = idle => tracing::debug!("closed the connection from {peer}, which made no call"),
-            () = async { own.unwanted.notified().await; sleep(PARTING).await } => {}
+            () = async { own.unwanted.notified().await; sleep(LAST_ANSWERS).await } => {}
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::future::ready;
 
+use axum::response::IntoResponse;
 use bytes::{BufMut, Bytes};
 use futures_util::{
     Stream, StreamExt, TryStreamExt,
@@ -14,12 +15,12 @@ use http::{
     header::{CONTENT_LENGTH, CONTENT_TYPE},
 };
 use http_body::Frame;
-use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
+use http_body_util::{BodyExt, BodyStream, Full, StreamBody, combinators::UnsyncBoxBody};
 use prost::Message;
 use tower::BoxError;
 use umbel_wire::{Audience, Fault};
 
-use crate::{Expulsion, Protocol};
+use crate::Protocol;
 
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
 
@@ -48,7 +49,7 @@ fn prefixed(message: &impl Message) -> Bytes {
     buffer.into()
 }
 
-fn prefix(len: u32) -> [u8; 5] {
+pub(crate) fn prefix(len: u32) -> [u8; 5] {
     let [a, b, c, d] = len.to_be_bytes();
     [0, a, b, c, d]
 }
@@ -70,14 +71,6 @@ impl Reply {
         messages: impl Stream<Item = Result<M, Fault>> + Send + 'static,
     ) -> Self {
         Self(Shape::Stream(messages.map_ok(|message| prefixed(&message)).boxed()))
-    }
-
-    /// Breaks a stream off when its caller is expelled.
-    pub(crate) fn until(self, expulsion: Expulsion) -> Self {
-        match self.0 {
-            Shape::Stream(messages) => Self(Shape::Stream(until(messages, expulsion).boxed())),
-            single => Self(single),
-        }
     }
 
     pub fn into_response(self, protocol: Protocol, audience: Audience) -> Response<Body> {
@@ -102,21 +95,6 @@ impl Reply {
     }
 }
 
-/// The pieces that come before the expulsion, and then its refusal.
-pub fn until(
-    pieces: impl Stream<Item = Result<Bytes, Fault>> + Send + 'static,
-    expulsion: Expulsion,
-) -> impl Stream<Item = Result<Bytes, Fault>> + Send {
-    stream::unfold(Some((pieces.boxed(), expulsion)), |open| async {
-        let (mut pieces, mut expulsion) = open?;
-        tokio::select! {
-            biased;
-            fault = &mut expulsion => Some((Err(fault), None)),
-            piece = pieces.next() => Some((piece?, Some((pieces, expulsion)))),
-        }
-    })
-}
-
 pub fn full(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
 }
@@ -126,7 +104,7 @@ pub fn chunks(pieces: impl Stream<Item = Result<Bytes, Fault>> + Send + 'static)
     StreamBody::new(pieces.map_ok(Frame::data).err_into()).boxed_unsync()
 }
 
-pub(crate) fn typed(content_type: &'static str, body: Body) -> Response<Body> {
+fn typed(content_type: &'static str, body: Body) -> Response<Body> {
     let mut response = Response::new(body);
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
@@ -138,7 +116,7 @@ fn grpc(
 ) -> Response<Body> {
     let ok = || tonic::Status::ok("");
     let frames = data
-        .map_err(move |fault| grpc_status(&fault, audience))
+        .map_err(move |fault| fault.grpc_status(audience))
         .chain(stream::once(async move { Err(ok()) }))
         .scan(false, |ended, item| {
             let frame = (!*ended).then(|| item.map_or_else(trailers, Frame::data));
@@ -154,15 +132,44 @@ fn trailers(status: tonic::Status) -> Frame<Bytes> {
     Frame::trailers(headers)
 }
 
-fn grpc_status(fault: &Fault, audience: Audience) -> tonic::Status {
-    // Clients drop trailers above 8 kB, and percent-encoding can triple the text.
-    let message = &fault.message[..fault.message.floor_char_boundary(2000)];
-    tonic::Status::new(fault.status(audience).grpc, message)
+/// Makes a gRPC body that breaks off end with a status, since a gRPC client takes a reset stream
+/// for INTERNAL, and a SuperNode exits on that. An HTTP client sees its connection break, and retries.
+pub(crate) fn ending_in_status(
+    body: Body,
+    protocol: Protocol,
+    audience: Audience,
+    explain: impl Fn(BoxError) -> Fault + Send + 'static,
+) -> Body {
+    // A refusal has its status in the headers, and no frame may follow those.
+    if protocol == Protocol::Http || http_body::Body::is_end_stream(&body) {
+        return body;
+    }
+    let frames = BodyStream::new(body).scan(false, move |ended, frame| {
+        let had_ended = std::mem::replace(ended, frame.is_err());
+        let frame = frame.unwrap_or_else(|error| trailers(explain(error).grpc_status(audience)));
+        ready((!had_ended).then_some(Ok(frame)))
+    });
+    StreamBody::new(frames).boxed_unsync()
+}
+
+/// A refusal, as a page's handler returns it.
+pub struct PageError(Fault);
+
+impl From<Fault> for PageError {
+    fn from(fault: Fault) -> Self {
+        Self(fault)
+    }
+}
+
+impl IntoResponse for PageError {
+    fn into_response(self) -> axum::response::Response {
+        refusal(&self.0, Protocol::Http, Audience::Operator).into_response()
+    }
 }
 
 pub fn refusal(fault: &Fault, protocol: Protocol, audience: Audience) -> Response<Body> {
     match protocol {
-        Protocol::Grpc => grpc_status(fault, audience).into_http(),
+        Protocol::Grpc => fault.grpc_status(audience).into_http(),
         Protocol::Http => {
             let status = fault.status(audience);
             let mut json = serde_json::json!({ "detail": fault.message });

@@ -21,7 +21,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use crate::{Connection, metrics::METRICS};
+use crate::metrics::METRICS;
 
 /// How much is read before the handlers get a turn, in which they may pause the connection.
 pub(crate) const BURST_BYTES: usize = 256 << 10;
@@ -34,32 +34,32 @@ pub(crate) struct Pace {
 
 /// Nothing is read from the connection while this lives, so it must not wait for the peer.
 #[must_use]
-pub struct Pause(Arc<Connection>);
+pub struct Pause(Arc<Pace>);
 
 impl Pause {
-    pub(crate) fn new(connection: Arc<Connection>) -> Self {
-        connection.pace.pauses.fetch_add(1, Ordering::SeqCst);
-        Self(connection)
+    pub(crate) fn new(pace: Arc<Pace>) -> Self {
+        pace.pauses.fetch_add(1, Ordering::SeqCst);
+        Self(pace)
     }
 }
 
 impl Drop for Pause {
     fn drop(&mut self) {
-        if self.0.pace.pauses.fetch_sub(1, Ordering::SeqCst) == 1 {
-            self.0.pace.reader.wake();
+        if self.0.pauses.fetch_sub(1, Ordering::SeqCst) == 1 {
+            self.0.reader.wake();
         }
     }
 }
 
 pub(crate) struct Paced {
     stream: TcpStream,
-    connection: Arc<Connection>,
+    pace: Arc<Pace>,
     burst: usize,
 }
 
 impl Paced {
-    pub fn new(stream: TcpStream, connection: Arc<Connection>) -> Self {
-        Self { stream, connection, burst: 0 }
+    pub fn new(stream: TcpStream, pace: Arc<Pace>) -> Self {
+        Self { stream, pace, burst: 0 }
     }
 }
 
@@ -69,7 +69,7 @@ impl AsyncRead for Paced {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Pace { pauses, reader } = &*self.connection.pace;
+        let Pace { pauses, reader } = &*self.pace;
         if pauses.load(Ordering::SeqCst) > 0 {
             reader.register(cx.waker());
             if pauses.load(Ordering::SeqCst) > 0 {
@@ -140,13 +140,13 @@ mod tests {
     async fn reading_resumes_when_the_last_pause_ends() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        let (stream, peer) = listener.accept().await.unwrap();
+        let (stream, _) = listener.accept().await.unwrap();
         client.write_all(b"x").await.unwrap();
         stream.readable().await.unwrap();
 
-        let connection = Connection::new(peer);
-        let (first, last) = (Pause::new(connection.clone()), Pause::new(connection.clone()));
-        let mut paced = Paced::new(stream, connection);
+        let pace = Arc::<Pace>::default();
+        let (first, last) = (Pause::new(pace.clone()), Pause::new(pace.clone()));
+        let mut paced = Paced::new(stream, pace);
         drop(first);
         assert!(paced.read_u8().now_or_never().is_none());
 

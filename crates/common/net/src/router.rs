@@ -1,44 +1,27 @@
-//! Maps paths to handlers, and admits each caller before its body is read.
+//! Maps paths to handlers.
 
 use std::{
     collections::HashMap,
     convert::Infallible,
-    net::{Ipv4Addr, SocketAddr},
-    sync::{Arc, OnceLock},
+    error::Error as _,
+    sync::Arc,
     task::{Context, Poll},
-    time::Instant,
 };
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
-use http::{HeaderMap, Method, Request, Response, StatusCode, Uri, header::HOST};
-use http_body_util::BodyExt;
+use http::{HeaderMap, Method, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full};
 use prost::Message;
-use tower::BoxError;
-use umbel_wire::{Audience, Fault, FaultKind, flower::releases};
+use tower::{BoxError, Service, ServiceBuilder, ServiceExt, service_fn, util::BoxCloneSyncService};
+use umbel_wire::{Audience, Fault, flower::releases};
 
 use crate::{
-    Body, Call, Connection, Incoming, Protocol, Reply,
-    metrics::METRICS,
-    outgoing::{full, typed},
+    Api, Body, Call, Incoming, Protocol, Reply,
+    layers::{Admit, Observe, Operation, log_refusal},
+    outgoing::prefix,
     refusal,
 };
-
-/// A group of calls with one kind of caller.
-pub trait Api: Send + Sync + 'static {
-    type Caller: Send + 'static;
-    const AUDIENCE: Audience;
-
-    fn admit(&self, call: &Call) -> Result<Self::Caller, Fault>;
-
-    /// For a caller whose right to be here can end while its call is open.
-    fn expulsion(&self, _: &Self::Caller) -> Option<Expulsion> {
-        None
-    }
-}
-
-/// Completes when a call must end, with the refusal that ends it.
-pub type Expulsion = BoxFuture<'static, Fault>;
 
 /// A call's name and the size limit of its request.
 #[derive(Clone, Copy)]
@@ -59,16 +42,14 @@ impl From<&'static str> for Rpc {
     }
 }
 
-type Handler = Arc<dyn Fn(Call, Body) -> BoxFuture<'static, Response<Body>> + Send + Sync>;
-type Getter = Arc<dyn Fn(&Call, &Uri) -> BoxFuture<'static, Response<Body>> + Send + Sync>;
-type HealthCheck = Arc<dyn Fn() -> Result<(), Fault> + Send + Sync>;
+type Endpoint = BoxCloneSyncService<(Call, Body), Response<Body>, Infallible>;
 
 /// Builds the routes of one service.
 pub struct Routes<A> {
     api: Arc<A>,
     grpc_service: &'static str,
     http_prefix: Option<&'static str>,
-    handlers: HashMap<String, Handler>,
+    handlers: HashMap<String, Endpoint>,
 }
 
 impl<A: Api> Routes<A> {
@@ -88,9 +69,9 @@ impl<A: Api> Routes<A> {
         handler: impl Fn(Arc<A>, A::Caller, Req) -> F + Copy + Send + Sync + 'static,
     ) -> Self
     where
-        Req: Message + Default,
-        Res: Message,
-        F: Future<Output = Result<Res, Fault>> + Send,
+        Req: Message + Default + 'static,
+        Res: Message + 'static,
+        F: Future<Output = Result<Res, Fault>> + Send + 'static,
     {
         self.replying(rpc, move |api, caller, request| {
             handler(api, caller, request).map(|result| result.map(|res| Reply::message(&res)))
@@ -104,8 +85,8 @@ impl<A: Api> Routes<A> {
         handler: impl Fn(Arc<A>, A::Caller, Req) -> F + Copy + Send + Sync + 'static,
     ) -> Self
     where
-        Req: Message + Default,
-        F: Future<Output = Result<Reply, Fault>> + Send,
+        Req: Message + Default + 'static,
+        F: Future<Output = Result<Reply, Fault>> + Send + 'static,
     {
         let Rpc { name, limit } = rpc.into();
         self.raw(name, move |api, caller, incoming: Incoming| async move {
@@ -116,80 +97,91 @@ impl<A: Api> Routes<A> {
 
     /// A handler that reads its request piece by piece.
     pub fn raw<F>(
-        mut self,
+        self,
         name: &'static str,
         handler: impl Fn(Arc<A>, A::Caller, Incoming) -> F + Copy + Send + Sync + 'static,
     ) -> Self
     where
-        F: Future<Output = Result<Reply, Fault>> + Send,
+        F: Future<Output = Result<Reply, Fault>> + Send + 'static,
     {
         let api = self.api.clone();
-        let service = self.grpc_service.rsplit('.').next().unwrap_or_default();
-        // Only a call that is made gets a series.
-        let timer = Arc::new(OnceLock::new());
-        let handler: Handler = Arc::new(move |call, body| {
-            let (began, timer) = (Instant::now(), timer.clone());
-            let caller = api.admit(&call);
-            let Call { protocol, connection, .. } = call;
-            let peer = connection.peer;
-            let api = api.clone();
-            Box::pin(async move {
-                let answer = async {
-                    let caller = match caller {
-                        Ok(caller) => caller,
-                        Err(fault) => {
-                            Incoming::discard(connection, body);
-                            return Err(fault);
+        self.add(
+            name,
+            Operation::new(service_fn(move |(caller, protocol, incoming)| {
+                handler(api.clone(), caller, incoming)
+                    .map(move |reply| Ok(reply?.into_response(protocol, A::AUDIENCE)))
+            })),
+        )
+    }
+
+    /// Serves these calls of a server that tonic has generated. Its methods get their caller with [`admitted`].
+    pub fn generated<S>(self, server: S, calls: impl IntoIterator<Item: Into<Rpc>>) -> Self
+    where
+        S: Service<
+                Request<Full<Bytes>>,
+                Response = Response<tonic::body::Body>,
+                Error = Infallible,
+                Future: Send,
+            > + Clone
+            + Send
+            + Sync
+            + 'static,
+    {
+        calls.into_iter().map(Into::into).fold(self, |routes, Rpc { name, limit }| {
+            let (server, path) = (server.clone(), format!("/{}/{name}", routes.grpc_service));
+            routes.add(
+                name,
+                Operation::new(service_fn(
+                    move |(caller, _, incoming): (A::Caller, Protocol, Incoming)| {
+                        let (server, request) =
+                            (server.clone(), Request::post(&path).extension(Arc::new(caller)));
+                        async move {
+                            // It is read here, so that it is held to the same limits as any other request.
+                            let message = incoming.rest(limit).await?;
+                            let framed = [&prefix(message.len() as u32)[..], &message].concat();
+                            let request = request.body(framed.into()).map_err(Fault::malformed)?;
+                            let Ok(response) = server.oneshot(request).await;
+                            let Some(status) = response.extensions().get::<tonic::Status>() else {
+                                return Ok(
+                                    response.map(|body| body.map_err(Into::into).boxed_unsync())
+                                );
+                            };
+                            let fault =
+                                status.source().and_then(|source| source.downcast_ref().cloned());
+                            // Any other status is tonic's own, about a request that it cannot decode.
+                            Err(fault.unwrap_or_else(|| Fault::malformed(status.message())))
                         }
-                    };
-                    let expulsion = api.expulsion(&caller);
-                    let reply = async {
-                        let incoming = Incoming::open(protocol, connection, body).await?;
-                        handler(api, caller, incoming).await
-                    };
-                    let Some(mut expulsion) = expulsion else { return reply.await };
-                    tokio::select! {
-                        // A call that revokes its own token still gets its answer.
-                        biased;
-                        reply = reply => Ok(reply?.until(expulsion)),
-                        fault = &mut expulsion => Err(fault),
-                    }
-                };
-                let answer = answer.await;
-                let timer =
-                    timer.get_or_init(|| METRICS.call_seconds.with_label_values(&[service, name]));
-                timer.observe(began.elapsed().as_secs_f64());
-                match answer {
-                    Ok(reply) => reply.into_response(protocol, A::AUDIENCE),
-                    Err(fault) => {
-                        log_refusal(name, peer, &fault);
-                        refusal(&fault, protocol, A::AUDIENCE)
-                    }
-                }
+                    },
+                )),
+            )
+        })
+    }
+
+    fn add(mut self, name: &'static str, operation: Operation<A::Caller>) -> Self {
+        let service = self.grpc_service.rsplit('.').next().unwrap_or_default();
+        let layered = ServiceBuilder::new()
+            .layer_fn(|inner| Observe {
+                service,
+                name,
+                audience: A::AUDIENCE,
+                timer: Arc::default(),
+                inner,
             })
-        });
+            .layer_fn(|inner| Admit { api: self.api.clone(), inner })
+            .service(operation);
+        let endpoint = Endpoint::new(layered);
         if let Some(prefix) = self.http_prefix {
-            self.handlers.insert(format!("{prefix}/{}", kebab(name)), handler.clone());
+            self.handlers.insert(format!("{prefix}/{}", kebab(name)), endpoint.clone());
         }
-        self.handlers.insert(format!("/{}/{name}", self.grpc_service), handler);
+        self.handlers.insert(format!("/{}/{name}", self.grpc_service), endpoint);
         self
     }
 }
 
-/// Clients often exit without showing why they were refused, so the server's log must.
-fn log_refusal(call: &str, peer: SocketAddr, fault: &Fault) {
-    use FaultKind::*;
-    METRICS.refusals.with_label_values(&[kebab(&format!("{:?}", fault.kind))]).inc();
-    match fault.kind {
-        RunOver | UnknownRun | UnknownNode | UnknownFederation | UnknownCampaign
-        | AlreadyFinished | Unavailable => {
-            tracing::debug!("refused {call} from {peer}: {fault}");
-        }
-        Malformed | TooLarge | NoSpace | Unauthenticated | Forbidden | BadApp | Conflict
-        | Unsupported => {
-            tracing::warn!("refused {call} from {peer}: {fault}");
-        }
-    }
+/// The caller and the message of a request that came through [`Routes::generated`].
+pub fn admitted<Caller: Send + Sync + 'static, M>(mut request: tonic::Request<M>) -> (Caller, M) {
+    let caller = request.extensions_mut().remove::<Arc<Caller>>().and_then(Arc::into_inner);
+    (caller.expect("the route has admitted a caller of this type"), request.into_inner())
 }
 
 fn kebab(name: &str) -> String {
@@ -206,12 +198,9 @@ fn kebab(name: &str) -> String {
 /// All that one listener serves.
 #[derive(Clone, Default)]
 pub struct Router {
-    handlers: Arc<HashMap<String, Handler>>,
-    health: Option<HealthCheck>,
-    /// Fixed texts, by the prefix of their paths.
-    pages: Arc<Vec<(&'static str, &'static str)>>,
-    /// Handlers of GET requests.
-    getters: Arc<Vec<(&'static str, Getter)>>,
+    handlers: Arc<HashMap<String, Endpoint>>,
+    /// For requests other than POST. A page's handler admits its caller itself.
+    pages: axum::Router,
 }
 
 impl Router {
@@ -224,81 +213,32 @@ impl Router {
     pub fn with_if<A>(mut self, applies: fn(&HeaderMap) -> bool, routes: Routes<A>) -> Self {
         let handlers = Arc::make_mut(&mut self.handlers);
         for (path, special) in routes.handlers {
-            let usual = handlers.remove(&path).unwrap_or_else(|| special.clone());
-            let choose = move |call: Call, body| match applies(&call.headers) {
-                true => special(call, body),
-                false => usual(call, body),
+            let both =
+                Arc::new([handlers.remove(&path).unwrap_or_else(|| special.clone()), special]);
+            let choose = move |(call, body): (Call, Body)| {
+                both[usize::from(applies(&call.headers))].clone().call((call, body))
             };
-            handlers.insert(path, Arc::new(choose));
+            handlers.insert(path, Endpoint::new(service_fn(choose)));
         }
         self
     }
 
-    pub fn merge(mut self, other: &Router) -> Self {
-        let handlers = other.handlers.iter().map(|(path, handler)| (path.clone(), handler.clone()));
-        Arc::make_mut(&mut self.handlers).extend(handlers);
-        self.health = self.health.or_else(|| other.health.clone());
-        Arc::make_mut(&mut self.pages).extend(&*other.pages);
-        Arc::make_mut(&mut self.getters).extend_from_slice(&other.getters);
-        self
+    pub fn with_pages(self, pages: axum::Router) -> Self {
+        Self { pages: self.pages.merge(pages), ..self }
     }
 
-    pub fn with_page(mut self, prefix: &'static str, text: &'static str) -> Self {
-        Arc::make_mut(&mut self.pages).push((prefix, text));
-        self
-    }
-
-    /// Serves GET on a path, or on all below a folder such as `/outputs/`. The handler admits its caller itself.
-    pub fn with_get(
-        mut self,
-        path: &'static str,
-        handler: impl Fn(&Call, &Uri) -> BoxFuture<'static, Response<Body>> + Send + Sync + 'static,
-    ) -> Self {
-        Arc::make_mut(&mut self.getters).push((path, Arc::new(handler)));
-        self
+    pub fn merge(mut self, other: Router) -> Self {
+        Arc::make_mut(&mut self.handlers).extend(Arc::unwrap_or_clone(other.handlers));
+        self.with_pages(other.pages)
     }
 
     /// The paths of all calls.
     pub fn paths(&self) -> impl Iterator<Item = &str> {
         self.handlers.keys().map(String::as_str)
     }
-
-    /// Serves `GET /health`.
-    pub fn with_health(
-        mut self,
-        check: impl Fn() -> Result<(), Fault> + Send + Sync + 'static,
-    ) -> Self {
-        self.health = Some(Arc::new(check));
-        self
-    }
-
-    fn unrouted(&self, method: &Method, path: &str, call: &Call) -> Response<Body> {
-        let fault = match &self.health {
-            Some(check) if path == "/health" => match check() {
-                Ok(()) => return Response::new(Body::default()),
-                Err(fault) => fault,
-            },
-            _ if method != Method::POST => {
-                if let Some((_, text)) =
-                    self.pages.iter().find(|(prefix, _)| path.starts_with(prefix))
-                {
-                    return typed("text/plain", full(*text));
-                }
-                let mut response = Response::new(full("Umbel has no page here.\n"));
-                *response.status_mut() = StatusCode::NOT_FOUND;
-                return response;
-            }
-            _ => {
-                let fault = releases::unserved(path);
-                log_refusal("a call", call.connection.peer, &fault);
-                fault
-            }
-        };
-        refusal(&fault, call.protocol, Audience::Operator)
-    }
 }
 
-impl<B> tower::Service<Request<B>> for Router
+impl<B> Service<Request<B>> for Router
 where
     B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
@@ -312,34 +252,30 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let (mut parts, body) = request.into_parts();
-        // A call made inside the process has no connection.
-        let connection = (parts.extensions.remove())
-            .unwrap_or_else(|| Connection::new((Ipv4Addr::LOCALHOST, 0).into()));
-        let host = || parts.headers.get(HOST)?.as_bytes().try_into().ok();
-        let authority = parts.uri.authority().cloned().or_else(host);
-        let call = Call {
-            authority,
-            protocol: Protocol::of(&parts.headers),
-            headers: parts.headers,
-            connection,
-        };
         let body = body.map_err(Into::into).boxed_unsync();
-        match self.handlers.get(parts.uri.path()).filter(|_| parts.method == Method::POST) {
-            Some(handler) => handler(call, body).map(Ok).boxed(),
-            None => {
-                Incoming::discard(call.connection.clone(), body);
-                let path = parts.uri.path();
-                let covers = |served: &str| {
-                    path == served
-                        || (served != "/" && served.ends_with('/') && path.starts_with(served))
-                };
-                if let Some((_, get)) = self.getters.iter().find(|(served, _)| covers(served))
-                    && parts.method == Method::GET
-                {
-                    return get(&call, &parts.uri).map(Ok).boxed();
-                }
-                std::future::ready(Ok(self.unrouted(&parts.method, path, &call))).boxed()
-            }
+        if parts.method != Method::POST {
+            Incoming::discard(Call::take(&mut parts.clone()).connection, body);
+            let page = self.pages.call(Request::from_parts(parts, Body::default()));
+            return page.map(|Ok(response)| Ok(page_or_explanation(response))).boxed();
         }
+        let (call, path) = (Call::take(&mut parts), parts.uri.path());
+        if let Some(endpoint) = self.handlers.get(path) {
+            return endpoint.clone().call((call, body));
+        }
+        let fault = releases::unserved(path);
+        log_refusal("a call", call.connection.peer, &fault);
+        Incoming::discard(call.connection, body);
+        std::future::ready(Ok(refusal(&fault, call.protocol, Audience::Operator))).boxed()
     }
+}
+
+/// axum's own answer to an unknown path is empty, which would not tell who is listening.
+fn page_or_explanation(response: axum::response::Response) -> Response<Body> {
+    if response.status() == StatusCode::NOT_FOUND && http_body::Body::is_end_stream(response.body())
+    {
+        let mut response = Response::new(crate::full("Umbel has no page here.\n"));
+        *response.status_mut() = StatusCode::NOT_FOUND;
+        return response;
+    }
+    response.map(|body| body.map_err(Into::into).boxed_unsync())
 }

@@ -17,7 +17,6 @@ use rustls::{
 };
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::{TlsAcceptor, TlsConnector, client::TlsStream};
-use tokio_util::either::Either;
 
 const VERSIONS: &str = "the provider has cipher suites for the default versions";
 const RELOAD_EVERY: Duration = Duration::from_secs(2);
@@ -160,19 +159,4 @@ impl ClientTls {
         config.alpn_protocols = vec![protocol.into()];
         TlsConnector::from(Arc::new(config)).connect(name, stream).await
     }
-}
-
-/// The stream for HTTP/2, under TLS if there is any.
-pub async fn secure<S>(
-    stream: S,
-    address: &str,
-    tls: Option<&ClientTls>,
-) -> io::Result<Either<S, TlsStream<S>>>
-where
-    S: AsyncRead + AsyncWrite + Unpin,
-{
-    Ok(match tls {
-        Some(tls) => Either::Right(tls.handshake(stream, address, "h2").await?),
-        None => Either::Left(stream),
-    })
 }

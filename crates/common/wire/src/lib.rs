@@ -2,9 +2,11 @@
 //! status codes. Nothing here holds state.
 
 pub mod flower;
+mod names;
 pub mod nesting;
 pub mod state_files;
 mod status;
 pub mod umbel;
 
+pub use names::check_name;
 pub use status::{Audience, Fault, FaultKind};

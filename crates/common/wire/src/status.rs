@@ -8,7 +8,8 @@ use std::fmt::Display;
 use http::StatusCode;
 use tonic::Code;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum FaultKind {
     Malformed,
     TooLarge,
@@ -54,7 +55,7 @@ pub struct Fault {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Status {
+pub struct StatusCodes {
     pub grpc: Code,
     pub http: StatusCode,
     /// The number in Flower's error catalogue, where it has one.
@@ -74,7 +75,13 @@ impl Fault {
         Self::new(FaultKind::Unavailable, message)
     }
 
-    pub fn status(&self, audience: Audience) -> Status {
+    pub fn grpc_status(&self, audience: Audience) -> tonic::Status {
+        // Clients drop trailers above 8 kB, and percent-encoding can triple the text.
+        let message = &self.message[..self.message.floor_char_boundary(2000)];
+        tonic::Status::new(self.status(audience).grpc, message)
+    }
+
+    pub fn status(&self, audience: Audience) -> StatusCodes {
         use FaultKind::*;
         use StatusCode as Http;
         let (grpc, http, flower) = match (self.kind, audience) {
@@ -102,7 +109,16 @@ impl Fault {
             (Unsupported, _) => (Code::Unimplemented, Http::NOT_IMPLEMENTED, Some(1)),
             (Unavailable, _) => (Code::Unavailable, Http::SERVICE_UNAVAILABLE, None),
         };
-        Status { grpc, http, flower }
+        StatusCodes { grpc, http, flower }
+    }
+}
+
+/// For tonic's generated servers. The fault stays the status's source, so that it can be logged.
+impl From<Fault> for tonic::Status {
+    fn from(fault: Fault) -> Self {
+        let mut status = fault.grpc_status(Audience::Operator);
+        status.set_source(std::sync::Arc::new(fault));
+        status
     }
 }
 

@@ -29,7 +29,7 @@ pub fn new_token() -> Token {
 }
 
 /// For the names of built-in accounts and join tokens.
-pub fn check_name(name: &str) -> Result<(), Fault> {
+pub fn check_account_name(name: &str) -> Result<(), Fault> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-@".contains(&byte));
     if is_plain && (1..=64).contains(&name.len()) {
         return Ok(());
@@ -61,7 +61,7 @@ impl Accounts {
             return Ok(Account { name, role: AccountRole::Admin, until: None, token: None });
         }
         let account = coordinator.peek(|state, now| {
-            let record = state.credential(hash, now)?;
+            let record = state.credentials().get(hash, now)?;
             let Grant::Account(role) = record.grant else { return None };
             let name = record.name.clone();
             Some(Account { name, role, until: record.expires_at, token: Some(hash) })

@@ -7,7 +7,7 @@ mod logins;
 pub mod oidc;
 mod provider_logins;
 
-pub use accounts::{Account, Accounts, check_name, new_token};
+pub use accounts::{Account, Accounts, check_account_name, new_token};
 pub use executors::ExecutorSecret;
 pub use key_list::{KeyListError, parse_key_list};
 pub use logins::{Login, Logins};

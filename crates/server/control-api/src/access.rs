@@ -1,31 +1,70 @@
-//! Each group of calls needs a role. Without accounts, everyone is an admin with no name.
+//! Who may call. Each group of calls needs a role. Without accounts, everyone is an admin with no name.
 
-use std::{fmt::Display, ops::Deref, sync::Arc};
+use std::{fmt::Display, ops::Deref, sync::Arc, time::Duration};
 
 use http::uri::Authority;
-use umbel_auth::Account;
-use umbel_net::{Api, Call, Expulsion, Protocol, Routes};
-use umbel_run_state::{AccountRole, Refusal, State, Time, TokenHash};
-use umbel_wire::{Audience, Fault, FaultKind};
+use umbel_auth::{Account, Accounts, Logins, ProviderLogins};
+use umbel_coordinator::Coordinator;
+use umbel_net::{Api, Call, Protocol, Revocation, Routes};
+use umbel_run_state::{AccountRole, TokenHash};
+use umbel_wire::{Audience, Fault, FaultKind, flower::releases::Release};
 
-use crate::Control;
+use crate::LinkBase;
 
-pub struct Guarded {
+pub struct Control {
+    pub coordinator: Coordinator,
+    /// Tells this server process from any other at the same address.
+    pub instance: String,
+    /// The names of the environments that the server can start ServerApps in.
+    pub app_envs: Vec<String>,
+    /// The release to assume for a `flwr` command before 1.30, which sends no version.
+    pub assumed_release: Option<Release>,
+    /// Why the server cannot safely start code that is not an admin's, if it cannot.
+    pub cannot_confine: Option<String>,
+    pub link_base: LinkBase,
+    /// Present where the server has accounts.
+    pub sign_in: Option<Arc<SignIn>>,
+}
+
+impl Control {
+    /// For a state that no server is running on.
+    pub fn read_only(coordinator: Coordinator) -> Self {
+        Self {
+            coordinator,
+            instance: String::new(),
+            app_envs: Vec::new(),
+            assumed_release: None,
+            cannot_confine: None,
+            link_base: LinkBase::Dialled { tls: false },
+            sign_in: None,
+        }
+    }
+}
+
+/// What a server with accounts has.
+pub struct SignIn {
+    pub accounts: Accounts,
+    pub logins: Logins,
+    /// Takes the place of `logins`, with --oidc-config.
+    pub provider: Option<ProviderLogins>,
+    /// Of the token that a login gives.
+    pub login_lifetime: Duration,
+}
+
+/// The API, for callers that have a role.
+pub struct ControlApi {
     control: Arc<Control>,
     /// `None` for calls that come before a login.
     needs: Option<AccountRole>,
 }
 
-/// What a handler is given of the API.
-pub type This = Arc<Guarded>;
-
-impl Guarded {
+impl ControlApi {
     pub fn new(control: &Arc<Control>, needs: Option<AccountRole>) -> Self {
         Self { control: control.clone(), needs }
     }
 }
 
-impl Deref for Guarded {
+impl Deref for ControlApi {
     type Target = Control;
 
     fn deref(&self) -> &Control {
@@ -78,11 +117,11 @@ pub fn routes(
     control: &Arc<Control>,
     service: &'static str,
     needs: Option<AccountRole>,
-) -> Routes<Guarded> {
-    Routes::new(Arc::new(Guarded::new(control, needs)), service)
+) -> Routes<ControlApi> {
+    Routes::new(Arc::new(ControlApi::new(control, needs)), service)
 }
 
-impl Api for Guarded {
+impl Api for ControlApi {
     type Caller = Caller;
     const AUDIENCE: Audience = Audience::Operator;
 
@@ -103,20 +142,7 @@ impl Api for Guarded {
         Ok(caller)
     }
 
-    fn expulsion(&self, caller: &Caller) -> Option<Expulsion> {
+    fn revocation(&self, caller: &Caller) -> Option<Revocation> {
         Some(Box::pin(self.coordinator.clone().credential_ended(caller.token()?)))
-    }
-}
-
-impl Control {
-    /// A transition whose events name the caller's account.
-    pub(crate) async fn act<T>(
-        &self,
-        caller: &Caller,
-        command: impl FnOnce(&mut State, Time) -> Result<T, Refusal>,
-    ) -> Result<T, Fault> {
-        self.coordinator
-            .transact(|state, now| state.acting_as(caller.name(), |state| command(state, now)))
-            .await
     }
 }

@@ -16,7 +16,7 @@ fn weight(reply: &MetricsRecord) -> Option<f64> {
 
 /// The values of one metric in one round.
 #[derive(Clone, Copy, Default)]
-pub struct Tally {
+pub struct MetricSum {
     count: u32,
     sum: f64,
     weighted_sum: f64,
@@ -25,7 +25,7 @@ pub struct Tally {
     is_weight: bool,
 }
 
-impl Tally {
+impl MetricSum {
     /// A mean is weighted by the number of examples if every reply has one, and the numbers of
     /// examples themselves are summed.
     pub fn figure(&self) -> f64 {
@@ -49,24 +49,27 @@ impl Tally {
 }
 
 /// By `<message type>.<key>`. Lists are left out.
-pub fn tallies(reply: &MetricsRecord) -> impl Iterator<Item = (String, Tally)> {
+pub fn sums(reply: &MetricsRecord) -> impl Iterator<Item = (String, MetricSum)> {
     let (weights, lacks_weight) = weight(reply).map_or((0.0, true), |weight| (weight, false));
     reply.values.iter().filter_map(move |(key, metric)| {
         let &Metric::One(sum) = metric else { return None };
         let is_weight = WEIGHTS.contains(&key.as_str());
-        let tally =
-            Tally { count: 1, sum, weighted_sum: sum * weights, weights, lacks_weight, is_weight };
-        Some((format!("{}.{key}", reply.kind), tally))
+        let part = MetricSum {
+            count: 1,
+            sum,
+            weighted_sum: sum * weights,
+            weights,
+            lacks_weight,
+            is_weight,
+        };
+        Some((format!("{}.{key}", reply.kind), part))
     })
 }
 
 pub fn averages(replies: &[MetricsRecord]) -> BTreeMap<String, f64> {
-    let mut all = BTreeMap::<_, Tally>::new();
-    replies
-        .iter()
-        .flat_map(tallies)
-        .for_each(|(key, tally)| all.entry(key).or_default().merge(tally));
-    all.into_iter().map(|(key, tally)| (key, tally.figure())).collect()
+    let mut all = BTreeMap::<_, MetricSum>::new();
+    replies.iter().flat_map(sums).for_each(|(key, part)| all.entry(key).or_default().merge(part));
+    all.into_iter().map(|(key, part)| (key, part.figure())).collect()
 }
 
 #[cfg(test)]

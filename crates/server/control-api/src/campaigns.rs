@@ -1,78 +1,88 @@
 //! What `umbel campaign` and `umbel metrics` call.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use umbel_coordinator::{NewCampaign, store_fault};
-use umbel_messages::iso;
+use umbel_messages::{FromProto, ToProto};
 use umbel_run_state::{
-    CampaignRecord, CampaignStatus, MOST_POINTS, Metric, PointRecord, PointStatus, State, Time,
+    CampaignCommand, CampaignRecord, CampaignStatus, MOST_POINTS, Metric, PointRecord, PointStatus,
+    State, Time,
 };
-use umbel_wire::{Fault, umbel::*};
+use umbel_wire::{Fault, flower::fab::MAX_FAB_BYTES, umbel::*};
 
 use crate::{
-    access::{Caller, This},
+    access::{Caller, ControlApi},
     averages::averages,
-    operator::{parse_config, parse_table, run_id},
+    runs::run_id,
     why::node_names,
 };
 
+/// Room for a FAB and the run configs of a whole campaign.
+pub const SUBMIT_BYTES: usize = MAX_FAB_BYTES + (16 << 20);
+
 pub async fn submit(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: SubmitCampaignRequest,
 ) -> Result<Campaign, Fault> {
+    let on_change = FromProto::from_proto(request.changed_app())?;
     let SubmitCampaignRequest {
         name,
         fab,
         configs,
         placement,
         policy,
-        changed_app,
         execution,
         written_by_runs,
+        ..
     } = request;
-    let execution = parse_table("execution", &execution)?;
+    let execution = FromProto::from_proto(execution.unwrap_or_default())?;
     control.check_environment(&execution)?;
-    umbel_messages::check_name("campaign", &name)?;
+    umbel_wire::check_name("campaign", &name)?;
     if !(1..=MOST_POINTS).contains(&configs.len()) {
         return Err(Fault::malformed(format!("a campaign has 1 to {MOST_POINTS} runs")));
     }
-    let known =
-        control.coordinator.read(|state, _| Some(state.campaign(&name).ok()?.owner.clone()));
+    let known = control
+        .coordinator
+        .read(|state, _| Some(state.campaigns().named(&name).ok()?.owner.clone()));
     if let Some(owner) = known.await? {
         caller.require_own(owner.as_deref(), format!("campaign {name}"), "change")?;
     }
     let new = NewCampaign {
         name: name.clone(),
         fab,
-        configs: configs.iter().map(|text| parse_config(text)).collect::<Result<_, _>>()?,
-        placement: parse_table("placement", &placement)?,
+        configs: configs.into_iter().map(FromProto::from_proto).collect::<Result<_, _>>()?,
+        placement: FromProto::from_proto(placement.unwrap_or_default())?,
         execution,
-        policy: parse_table("policy", &policy)?,
+        policy: FromProto::from_proto(policy.unwrap_or_default())?,
         confined: control.must_confine(&caller)?,
         written_by_runs,
-        on_change: changed_app.parse().map_err(Fault::malformed)?,
+        on_change,
     };
     control.coordinator.submit_campaign(new, caller.name()).await?;
     get(control, caller, CampaignRequest { name, ..CampaignRequest::default() }).await
 }
 
-pub async fn get(control: This, _: Caller, request: CampaignRequest) -> Result<Campaign, Fault> {
+pub async fn get(
+    control: Arc<ControlApi>,
+    _: Caller,
+    request: CampaignRequest,
+) -> Result<Campaign, Fault> {
     let coordinator = &control.coordinator;
     let is_serving = coordinator.is_serving();
-    let viewed = coordinator.transact(|state, now| {
-        let record = state.campaign(&request.name)?;
+    let viewed = coordinator.find(|state, now| {
+        let record = state.campaigns().named(&request.name)?;
         let is_shown = |point: &&PointRecord| {
             (point.listed || point.status != PointStatus::Queued)
                 && (point.changed_at.0 >= request.after || point.status == PointStatus::Running)
         };
-        let points = state.points(record.id).filter(is_shown);
+        let points = state.campaigns().points(record.id).filter(is_shown);
         let runs = points.map(|point| run(state, point, is_serving.then_some(now))).collect();
         Ok(Campaign { runs, ..summary(state, record, is_serving, now) })
     });
     let mut campaign = viewed.await?;
     // What an attempt left behind before it was withdrawn is no result.
-    let has_result = |run: &&mut CampaignRun| run.status != PointStatus::Queued.word();
+    let has_result = |run: &&mut CampaignRun| run.status != PointStatus::Queued.to_proto();
     for run in campaign.runs.iter_mut().filter(|_| request.metrics).filter(has_result) {
         if let Some(id) = run.attempts.last() {
             let replies = coordinator.history().last_metrics(run_id(id)?).await;
@@ -83,13 +93,13 @@ pub async fn get(control: This, _: Caller, request: CampaignRequest) -> Result<C
 }
 
 pub async fn list(
-    control: This,
+    control: Arc<ControlApi>,
     _: Caller,
     _: ListCampaignsRequest,
 ) -> Result<CampaignList, Fault> {
     let is_serving = control.coordinator.is_serving();
     let listed = control.coordinator.read(|state, now| {
-        let mut records: Vec<_> = state.campaigns().collect();
+        let mut records: Vec<_> = state.campaigns().iter().collect();
         records.sort_by_key(|record| std::cmp::Reverse(record.created_at));
         records.into_iter().map(|record| summary(state, record, is_serving, now)).collect()
     });
@@ -97,33 +107,30 @@ pub async fn list(
 }
 
 pub async fn steer(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: SteerCampaignRequest,
 ) -> Result<Campaign, Fault> {
-    let SteerCampaignRequest { name, action, numbers } = request;
-    let steered = control.act(&caller, |state, now| {
-        let record = state.campaign(&name)?;
-        let (id, before) = (record.id, summary(state, record, true, now));
-        let what = format!("campaign {name}");
-        if let Err(fault) = caller.require_own(record.owner.as_deref(), what, "change") {
-            return Ok(Err(fault));
-        }
-        match action.as_str() {
-            "pause" => state.pause_campaign(id, now),
-            "resume" => state.resume_campaign(id, now),
-            "cancel" => state.cancel_campaign(id, now),
-            "retry" => state.retry_campaign(id, &numbers, now)?,
-            "forget" => state.forget_campaign(id, now)?,
-            _ => return Ok(Err(Fault::malformed(format!("`{action}` is not an action")))),
-        }
-        Ok(Ok(state.campaign(&name).map_or(before, |record| summary(state, record, true, now))))
-    });
-    steered.await?
+    let (coordinator, name) = (&control.coordinator, &request.name);
+    let command = match request.action() {
+        CampaignAction::Pause => CampaignCommand::Pause,
+        CampaignAction::Resume => CampaignCommand::Resume,
+        CampaignAction::Cancel => CampaignCommand::Cancel,
+        CampaignAction::Retry => CampaignCommand::Retry(request.numbers),
+        CampaignAction::Forget => CampaignCommand::Forget,
+        CampaignAction::Unspecified => return Err(Fault::malformed("the request names no action")),
+    };
+    let describe =
+        |state: &State, now| Ok(summary(state, state.campaigns().named(name)?, true, now));
+    let before = coordinator.find(describe).await?;
+    caller.require_own(before.owner.as_deref(), format!("campaign {name}"), "change")?;
+    coordinator.steer_campaign(name, command, caller.name()).await?;
+    // A forgotten campaign is shown as it was.
+    Ok(coordinator.read(describe).await?.unwrap_or(before))
 }
 
 pub fn summary(state: &State, record: &CampaignRecord, is_serving: bool, now: Time) -> Campaign {
-    let listed = || state.points(record.id).filter(|point| point.listed);
+    let listed = || state.campaigns().points(record.id).filter(|point| point.listed);
     let count = |status| listed().filter(|point| point.status == status).count() as u32;
     let (status, reason) = match record.status {
         CampaignStatus::Running if !is_serving => {
@@ -134,12 +141,12 @@ pub fn summary(state: &State, record: &CampaignRecord, is_serving: bool, now: Ti
     let is_running = status == CampaignStatus::Running;
     Campaign {
         name: record.name.clone(),
-        status: status.to_string(),
+        status: status.to_proto(),
         reason: reason.to_owned(),
         app: record.app.name.clone(),
         fab_hash: record.app.fab.to_string(),
         owner: record.owner.clone(),
-        created_at: iso(record.created_at),
+        created_at: record.created_at.iso(),
         total: listed().count() as u32,
         queued: count(PointStatus::Queued),
         running: count(PointStatus::Running),
@@ -154,14 +161,14 @@ pub fn summary(state: &State, record: &CampaignRecord, is_serving: bool, now: Ti
 
 /// For how long the point's attempt has had a ServerApp.
 fn elapsed(state: &State, point: &PointRecord, now: Time) -> Option<Duration> {
-    let run = state.run(*point.attempts.last()?)?;
+    let run = state.runs().get(*point.attempts.last()?)?;
     Some(run.finished_at().unwrap_or(now).since(run.claim.as_ref()?.at))
 }
 
 fn time_left(state: &State, record: &CampaignRecord, now: Time) -> Option<f64> {
-    let durations: Vec<_> = state.durations(record.id).collect();
+    let durations: Vec<_> = state.campaigns().durations(record.id).collect();
     let mean = durations.iter().sum::<Duration>().checked_div(durations.len() as u32)?;
-    let remaining: Vec<_> = (state.points(record.id))
+    let remaining: Vec<_> = (state.campaigns().points(record.id))
         .filter_map(|point| match point.status {
             PointStatus::Queued if point.listed => Some(mean),
             PointStatus::Running => {
@@ -177,9 +184,9 @@ fn time_left(state: &State, record: &CampaignRecord, now: Time) -> Option<f64> {
 /// `now` is absent where no server is running.
 fn run(state: &State, point: &PointRecord, now: Option<Time>) -> CampaignRun {
     let live = point.attempts.last().filter(|_| point.status == PointStatus::Running);
-    let (details, took, nodes) = match (live.and_then(|&id| state.run(id)), now) {
+    let (details, took, nodes) = match (live.and_then(|&id| state.runs().get(id)), now) {
         (Some(run), Some(now)) => {
-            let wait = state.notable_wait(run.id, now).unwrap_or_default();
+            let wait = state.explain().notable_wait(run.id, now).unwrap_or_default();
             (wait, elapsed(state, point, now), run.nodes)
         }
         (Some(run), None) => ("unfinished when its server went away".to_owned(), None, run.nodes),
@@ -187,9 +194,9 @@ fn run(state: &State, point: &PointRecord, now: Option<Time>) -> CampaignRun {
     };
     CampaignRun {
         number: point.number,
-        status: point.status.to_string(),
+        status: point.status.to_proto(),
         details,
-        config: toml::to_string(&point.config).expect("a map of scalars is TOML"),
+        config: Some(point.config.to_proto()),
         listed: point.listed,
         attempts: point.attempts.iter().map(ToString::to_string).collect(),
         fab_hash: point.fab.map(|hash| hash.to_string()),
@@ -199,7 +206,11 @@ fn run(state: &State, point: &PointRecord, now: Option<Time>) -> CampaignRun {
     }
 }
 
-pub async fn metrics(control: This, _: Caller, request: RunRequest) -> Result<MetricList, Fault> {
+pub async fn metrics(
+    control: Arc<ControlApi>,
+    _: Caller,
+    request: RunRequest,
+) -> Result<MetricList, Fault> {
     let coordinator = &control.coordinator;
     let id = coordinator.run(run_id(&request.run)?).await?.record.id;
     let names = node_names(coordinator).await?;

@@ -15,24 +15,26 @@ use umbel_wire::{
 
 use crate::{
     Control,
-    access::{Caller, This, routes},
+    access::{Caller, ControlApi, routes},
     federations, flower,
 };
 
 pub fn amend(router: Router, control: &Arc<Control>) -> Router {
     let viewers = routes(control, "flwr.proto.Control", Some(AccountRole::Viewer));
-    let amended = match control.assumed_release.map_or(Listings::Current, Release::listings) {
-        Listings::Current => return router,
-        Listings::EarlierNodes => viewers.unary("ListNodes", list_nodes),
-        Listings::EarlierFederations => viewers
-            .unary("ListFederations", list_federations)
-            .unary("ShowFederation", show_federation),
-    };
+    let amended =
+        match control.assumed_release.map_or(Listings::Current, |release| release.facts().listings)
+        {
+            Listings::Current => return router,
+            Listings::EarlierNodes => viewers.unary("ListNodes", list_nodes),
+            Listings::EarlierFederations => viewers
+                .unary("ListFederations", list_federations)
+                .unary("ShowFederation", show_federation),
+        };
     router.with_if(|headers: &HeaderMap| Release::of_caller(headers).is_none(), amended)
 }
 
 async fn list_nodes(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: Empty,
 ) -> Result<EarlierListNodesResponse, Fault> {
@@ -55,7 +57,7 @@ fn earlier(Federation { name, nodes, runs, description, .. }: Federation) -> Ear
 }
 
 async fn list_federations(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: Empty,
 ) -> Result<EarlierListFederationsResponse, Fault> {
@@ -64,7 +66,7 @@ async fn list_federations(
 }
 
 async fn show_federation(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: FederationRequest,
 ) -> Result<EarlierShowFederationResponse, Fault> {

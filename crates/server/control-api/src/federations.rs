@@ -1,14 +1,15 @@
 //! What `flwr federation` calls.
 
-use umbel_coordinator::new_federation_id;
-use umbel_messages::{FEDERATION, federation_id, federation_name, iso};
-use umbel_run_state::{FederationRecord, NodeId, Refusal, Simulation, State, Time};
+use std::sync::Arc;
+
+use umbel_messages::{FEDERATION, federation_id, federation_name};
+use umbel_run_state::{FederationChange, FederationRecord, NodeId, Simulation, State};
 use umbel_wire::{Fault, FaultKind, flower::*};
 
 use crate::{
     Control,
-    access::{Caller, This},
-    flower::node_info,
+    access::{Caller, ControlApi},
+    flower_views::node_info,
 };
 
 /// Of the newest so many runs, a federation shows its own.
@@ -18,7 +19,7 @@ const LONGEST_DESCRIPTION: usize = 500;
 /// `None` is the default one, which has every node.
 fn outline(state: &State, record: Option<&FederationRecord>) -> Federation {
     let name = record.map(|record| record.name.as_str());
-    let settings = state.simulation_in(name);
+    let settings = state.nodes().federations().simulation(name, state.settings());
     Federation {
         name: federation_id(name),
         simulation: settings.is_some(),
@@ -29,10 +30,14 @@ fn outline(state: &State, record: Option<&FederationRecord>) -> Federation {
     }
 }
 
-pub async fn list(control: This, _: Caller, _: Empty) -> Result<ListFederationsResponse, Fault> {
+pub async fn list(
+    control: Arc<ControlApi>,
+    _: Caller,
+    _: Empty,
+) -> Result<ListFederationsResponse, Fault> {
     let listed = control.coordinator.read(|state, _| {
         let mut named: Vec<_> =
-            state.federations().map(|record| outline(state, Some(record))).collect();
+            state.nodes().federations().iter().map(|record| outline(state, Some(record))).collect();
         named.sort_by(|a, b| a.name.cmp(&b.name));
         [vec![outline(state, None)], named].concat()
     });
@@ -40,34 +45,34 @@ pub async fn list(control: This, _: Caller, _: Empty) -> Result<ListFederationsR
 }
 
 pub async fn show(
-    control: This,
+    control: Arc<ControlApi>,
     _: Caller,
     request: FederationRequest,
 ) -> Result<ShowFederationResponse, Fault> {
     let (coordinator, name) = (&control.coordinator, federation_name(&request.federation_name));
-    let shown = coordinator.transact(|state, _| {
-        let record = name.map(|name| state.federation(name)).transpose()?;
-        let members = state.nodes().map(|node| &node.record);
+    let shown = coordinator.find(|state, _| {
+        let record = name.map(|name| state.nodes().federations().named(name)).transpose()?;
+        let members = state.nodes().iter().map(|node| &node.record);
         let members = members.filter(|node| record.is_none_or(|f| f.nodes.contains(&node.id)));
         Ok(Federation { nodes: members.map(node_info).collect(), ..outline(state, record) })
     });
     let mut federation = shown.await?;
     federation.runs = (coordinator.runs(Some(RECENT_RUNS), 0).await?.into_iter())
-        .filter(|view| view.record.terms.placement.federation.as_deref() == name)
+        .filter(|view| view.record.options.placement.federation.as_deref() == name)
         .map(|view| umbel_messages::run(&view.record, view.details))
         .collect();
-    Ok(ShowFederationResponse { federation: Some(federation), now: iso(coordinator.now()) })
+    Ok(ShowFederationResponse { federation: Some(federation), now: coordinator.now().iso() })
 }
 
 pub async fn create(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: CreateFederationRequest,
 ) -> Result<CreateFederationResponse, Fault> {
     let CreateFederationRequest { federation_name: id, description, simulation } = request;
 
     let name = own_name(&id)?;
-    umbel_messages::check_name("federation", name)?;
+    umbel_wire::check_name("federation", name)?;
     // `flwr federation list` would take brackets for markup, and fail for everybody.
     if description.len() > LONGEST_DESCRIPTION
         || description.contains(|letter: char| letter.is_control() || letter == '[')
@@ -76,55 +81,47 @@ pub async fn create(
             "a description is one line of at most {LONGEST_DESCRIPTION} bytes, without square brackets"
         )));
     }
-    let created = control.act(&caller, |state, now| {
-        state.create_federation(
-            new_federation_id(),
-            name,
-            description,
-            simulation.then(Simulation::usual),
-            now,
-        )?;
-        Ok(outline(state, Some(state.federation(name)?)))
-    });
+    let (coordinator, simulation) = (&control.coordinator, simulation.then(Simulation::usual));
+    coordinator.create_federation(name, description, simulation, caller.name()).await?;
+    let created = coordinator
+        .find(|state, _| Ok(outline(state, Some(state.nodes().federations().named(name)?))));
     Ok(CreateFederationResponse { federation: Some(created.await?) })
 }
 
 pub async fn archive(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: FederationRequest,
 ) -> Result<Empty, Fault> {
-    change(&control, &caller, &request.federation_name, State::archive_federation).await
+    change(&control, &caller, &request.federation_name, FederationChange::Archive).await
 }
 
 pub async fn configure_simulation(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: ConfigureSimulationRequest,
 ) -> Result<FederationRequest, Fault> {
     let name = federation_name(&request.federation_name);
     let changes = umbel_messages::simulation(request.config.unwrap_or_default())?;
     require_own(&control, &caller, name).await?;
-    control.act(&caller, |state, now| state.configure_simulation(name, changes, now)).await?;
+    control.coordinator.configure_simulation(name, changes, caller.name()).await?;
     Ok(FederationRequest { federation_name: federation_id(name) })
 }
 
 pub async fn add_node(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     FederationNodeRequest { federation_name, node_id }: FederationNodeRequest,
 ) -> Result<Empty, Fault> {
-    let add = |state: &mut State, name: &str, now| state.federate(name, NodeId(node_id), now);
-    change(&control, &caller, &federation_name, add).await
+    change(&control, &caller, &federation_name, FederationChange::Add(NodeId(node_id))).await
 }
 
 pub async fn remove_node(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     FederationNodeRequest { federation_name, node_id }: FederationNodeRequest,
 ) -> Result<Empty, Fault> {
-    let remove = |state: &mut State, name: &str, now| state.defederate(name, NodeId(node_id), now);
-    change(&control, &caller, &federation_name, remove).await
+    change(&control, &caller, &federation_name, FederationChange::Remove(NodeId(node_id))).await
 }
 
 fn own_name(id: &str) -> Result<&str, Fault> {
@@ -134,9 +131,9 @@ fn own_name(id: &str) -> Result<&str, Fault> {
 
 /// The default federation is nobody's.
 async fn require_own(control: &Control, caller: &Caller, name: Option<&str>) -> Result<(), Fault> {
-    let owner = control.coordinator.transact(|state, _| {
+    let owner = control.coordinator.find(|state, _| {
         Ok(name
-            .map(|name| state.federation(name))
+            .map(|name| state.nodes().federations().named(name))
             .transpose()?
             .and_then(|record| record.owner.clone()))
     });
@@ -151,9 +148,9 @@ async fn change(
     control: &Control,
     caller: &Caller,
     id: &str,
-    change: impl FnOnce(&mut State, &str, Time) -> Result<(), Refusal>,
+    change: FederationChange,
 ) -> Result<Empty, Fault> {
     let name = own_name(id)?;
     require_own(control, caller, Some(name)).await?;
-    control.act(caller, |state, now| change(state, name, now)).await.map(|()| Empty {})
+    control.coordinator.change_federation(name, change, caller.name()).await.map(|()| Empty {})
 }

@@ -4,21 +4,22 @@ use std::sync::Arc;
 
 use futures_util::TryStreamExt;
 use prost::Message;
-use umbel_coordinator::{RunView, unseen_node};
-use umbel_messages::{ACCOUNT_ID, ACCOUNT_NAME, federation_id, federation_name, iso};
+use umbel_coordinator::{NodeCommand, RunView};
+use umbel_messages::{federation_id, federation_name};
 use umbel_net::{Protocol, Reply, Router, Rpc};
-use umbel_run_state::{
-    AccountRole, Execution, KeyId, NodeRecord, Placement, Presence, RunId, Terms, Time,
-};
+use umbel_run_state::{AccountRole, Execution, KeyId, Placement, RunId, RunOptions, Time};
 use umbel_wire::{
     Fault, FaultKind,
     flower::{signature::PublicKey, *},
 };
 
 use crate::{
-    Control, SUBMIT_BYTES,
-    access::{Caller, This, routes},
-    federations, sign_in,
+    Control,
+    access::{Caller, ControlApi, routes},
+    federations,
+    flower_views::{node_info, reword},
+    runs::SUBMIT_BYTES,
+    sign_in, storage,
 };
 
 /// The releases that call over HTTP expect this many runs unless they ask for more.
@@ -38,6 +39,7 @@ pub fn router(control: &Arc<Control>) -> Router {
     let submitters = needing(Some(AccountRole::Submitter))
         .unary(Rpc::limited("StartRun", SUBMIT_BYTES), start_run)
         .unary("StopRun", stop_run)
+        .unary("PullArtifacts", storage::link)
         .unary("CreateFederation", federations::create)
         .unary("ArchiveFederation", federations::archive)
         .unary("ConfigureSimulationFederation", federations::configure_simulation)
@@ -46,24 +48,11 @@ pub fn router(control: &Arc<Control>) -> Router {
     let admins = needing(Some(AccountRole::Admin))
         .unary("RegisterNode", register_node)
         .unary("UnregisterNode", unregister_node);
-    Router::default()
-        .with(anyone)
-        .with(viewers)
-        .with(submitters)
-        .with(admins)
-        .with_page(sign_in::LOGIN_PATH, sign_in::LOGIN_PAGE)
-}
-
-/// Over gRPC, the command recognises a missing run by this exact text.
-pub fn reword(protocol: Protocol) -> impl Fn(Fault) -> Fault {
-    move |fault| match (fault.kind, protocol) {
-        (FaultKind::UnknownRun, Protocol::Grpc) => Fault::new(fault.kind, "Run ID not found"),
-        _ => fault,
-    }
+    Router::default().with(anyone).with(viewers).with(submitters).with(admins)
 }
 
 async fn start_run(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: StartRunRequest,
 ) -> Result<StartRunResponse, Fault> {
@@ -80,13 +69,15 @@ async fn start_run(
     let placement = Placement { federation: federation.map(Into::into), ..Placement::default() };
     let config = umbel_messages::config(request.override_config)?;
     // Other runs have no use for these bytes, which mean something else to earlier releases.
-    let simulates = control.coordinator.read(|state, _| state.simulation_in(federation).is_some());
+    let simulates = control.coordinator.read(|state, _| {
+        state.nodes().federations().simulation(federation, state.settings()).is_some()
+    });
     let overrides =
         simulates.await?.then(|| simulation_overrides(&request.override_federation_config));
     let execution = Execution { simulation: overrides.transpose()?, app_env: None };
-    let terms = Terms { placement, execution, ..Terms::default() };
+    let options = RunOptions { placement, execution, ..RunOptions::default() };
     let RunId(id) =
-        control.submit(&caller, request.fab.unwrap_or_default().content, config, terms).await?;
+        control.submit(&caller, request.fab.unwrap_or_default().content, config, options).await?;
     Ok(StartRunResponse {
         run_id: Some(id),
         series_id: Some(id),
@@ -95,14 +86,14 @@ async fn start_run(
 }
 
 fn simulation_overrides(bytes: &[u8]) -> Result<umbel_run_state::Simulation, Fault> {
-    let text = "this flwr command is too old for simulations, which need 1.28 or newer";
+    let text = format!("this flwr command is too old: {}", releases::simulations_need());
     umbel_messages::simulation(
         SimulationConfig::decode(bytes).map_err(|_| Fault::new(FaultKind::Unsupported, text))?,
     )
 }
 
 async fn stop_run(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: StopRunRequest,
 ) -> Result<SuccessResponse, Fault> {
@@ -111,7 +102,7 @@ async fn stop_run(
 }
 
 async fn list_runs(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: ListRunsRequest,
 ) -> Result<ListRunsResponse, Fault> {
@@ -128,11 +119,11 @@ async fn list_runs(
         };
         (record.id.0, umbel_messages::run(&record, details))
     });
-    Ok(ListRunsResponse { run_dict: entries.collect(), now: iso(coordinator.now()) })
+    Ok(ListRunsResponse { run_dict: entries.collect(), now: coordinator.now().iso() })
 }
 
 async fn stream_logs(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: StreamLogsRequest,
 ) -> Result<Reply, Fault> {
@@ -144,46 +135,40 @@ async fn stream_logs(
     })))
 }
 
-pub async fn list_nodes(control: This, _: Caller, _: Empty) -> Result<ListNodesResponse, Fault> {
+pub async fn list_nodes(
+    control: Arc<ControlApi>,
+    _: Caller,
+    _: Empty,
+) -> Result<ListNodesResponse, Fault> {
     let response = control.coordinator.read(|state, now| ListNodesResponse {
-        nodes_info: state.nodes().map(|node| node_info(&node.record)).collect(),
-        now: iso(now),
+        nodes_info: state.nodes().iter().map(|node| node_info(&node.record)).collect(),
+        now: now.iso(),
     });
     response.await
 }
 
 async fn register_node(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: RegisterNodeRequest,
 ) -> Result<RegisterNodeResponse, Fault> {
     let key = PublicKey::from_pem(&request.public_key).map_err(Fault::malformed)?;
-    request.name.as_deref().map(umbel_messages::check_node_name).transpose()?;
+    request.name.as_deref().map(|name| umbel_wire::check_name("node", name)).transpose()?;
     let labels = request.location.into_iter().map(|place| ("location".to_owned(), place)).collect();
-    let new = unseen_node(KeyId(key.fingerprint()));
-    let id =
-        control.act(&caller, |state, now| state.enrol(&new, request.name, labels, now)).await?;
+    let key = KeyId(key.fingerprint());
+    let id = control.coordinator.enrol_node(key, request.name, labels, caller.name()).await?;
     Ok(RegisterNodeResponse { node_id: Some(id.0) })
 }
 
-async fn unregister_node(control: This, caller: Caller, node: Node) -> Result<Empty, Fault> {
-    control.remove_node(&caller, &node.node_id.to_string()).await.map(|_| Empty {})
-}
-
-pub(crate) fn node_info(node: &NodeRecord) -> NodeInfo {
-    let status = match node.presence {
-        Presence::Connected | Presence::Stalled | Presence::Restarting => "online",
-        Presence::Registered | Presence::Offline | Presence::Unregistered => node.presence.word(),
-    };
-    NodeInfo {
-        node_id: node.id.0,
-        owner_aid: ACCOUNT_ID.to_owned(),
-        owner_name: ACCOUNT_NAME.to_owned(),
-        status: status.to_owned(),
-        registered_at: iso(node.registered_at),
-        last_activated_at: (node.presence != Presence::Registered).then(|| iso(node.registered_at)),
-        last_deactivated_at: (node.presence == Presence::Offline).then(|| iso(node.since)),
-        heartbeat_interval: node.heartbeat_interval.as_secs_f64(),
-        name: node.name.clone(),
-    }
+async fn unregister_node(
+    control: Arc<ControlApi>,
+    caller: Caller,
+    node: Node,
+) -> Result<Empty, Fault> {
+    let node = node.node_id.to_string();
+    control
+        .coordinator
+        .command_node(&node, NodeCommand::Remove, caller.name())
+        .await
+        .map(|_| Empty {})
 }

@@ -20,7 +20,7 @@ static KEY: LazyLock<hmac::Key> = LazyLock::new(|| {
 
 /// What a link stands for.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Ticket {
+pub(crate) struct LinkClaim {
     pub run: RunId,
     pub token: Option<TokenHash>,
 }
@@ -38,7 +38,7 @@ impl LinkBase {
     pub(crate) fn link(
         &self,
         dialled: Option<&Authority>,
-        ticket: Ticket,
+        link_claim: LinkClaim,
         now: Time,
     ) -> Result<String, Fault> {
         let base = match (self, dialled) {
@@ -49,11 +49,11 @@ impl LinkBase {
                 return Err(Fault::malformed("the request names no host"));
             }
         };
-        Ok(base + &path(ticket, now))
+        Ok(base + &path(link_claim, now))
     }
 }
 
-pub(crate) fn path(Ticket { run, token }: Ticket, now: Time) -> String {
+pub(crate) fn path(LinkClaim { run, token }: LinkClaim, now: Time) -> String {
     let Time(until) = now + LIFETIME;
     let token = token.map(|hash| hash.to_string()).unwrap_or_default();
     let signature = hex::encode(hmac::sign(&KEY, claim(run, until, &token).as_bytes()));
@@ -64,7 +64,7 @@ fn claim(run: RunId, until: i64, token: &str) -> String {
     format!("{run} {until} {token}")
 }
 
-pub(crate) fn admit(path: &str, now: Time) -> Result<Ticket, Fault> {
+pub(crate) fn admit(path: &str, now: Time) -> Result<LinkClaim, Fault> {
     let check = || {
         let (until, rest) = path.strip_prefix(PREFIX)?.split_once('/')?;
         let (proof, run) = rest.strip_suffix(".tar")?.split_once('/')?;
@@ -72,7 +72,7 @@ pub(crate) fn admit(path: &str, now: Time) -> Result<Ticket, Fault> {
         let (run, until) = (run.parse().ok()?, until.parse().ok()?);
         let claim = claim(run, until, token);
         hmac::verify(&KEY, claim.as_bytes(), &hex::decode(signature).ok()?).ok()?;
-        (now <= Time(until)).then_some(Ticket { run, token: token.parse().ok() })
+        (now <= Time(until)).then_some(LinkClaim { run, token: token.parse().ok() })
     };
     let text = "this link has expired or is not valid; `flwr pull` prints a new one";
     check().ok_or_else(|| Fault::new(FaultKind::Forbidden, text))
@@ -85,10 +85,10 @@ mod tests {
     #[test]
     fn a_link_opens_its_own_run_for_ten_minutes() {
         let base = LinkBase::Public("https://hub.example/".to_owned());
-        let ticket = Ticket { run: RunId(7), token: Some(TokenHash([1; 32])) };
-        let link = base.link(None, ticket, Time(0)).unwrap();
+        let link_claim = LinkClaim { run: RunId(7), token: Some(TokenHash([1; 32])) };
+        let link = base.link(None, link_claim, Time(0)).unwrap();
         let path = link.strip_prefix("https://hub.example").unwrap();
-        assert_eq!(admit(path, Time(600_000_000)), Ok(ticket));
+        assert_eq!(admit(path, Time(600_000_000)), Ok(link_claim));
         assert!(admit(path, Time(600_000_001)).is_err());
         assert!(admit(&path.replace(&"01".repeat(32), ""), Time(0)).is_err());
         assert!(admit(&path.replace("/7.tar", "/8.tar"), Time(0)).is_err());

@@ -1,227 +1,222 @@
-//! What the `umbel` command calls.
+//! The Operator service, which the `umbel` command calls: who may make each call, and its handler.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use futures_util::TryStreamExt;
-use serde::de::DeserializeOwned;
-use umbel_auth::parse_key_list;
-use umbel_coordinator::{EventFilter, store_fault, unseen_node};
-use umbel_net::{Reply, Router, Rpc};
-use umbel_run_state::{AccountRole, Actor, Config, KeyId, NodeId, RunId, State, Terms, Time};
-use umbel_wire::{Fault, FaultKind, flower::fab::flatten, nesting, umbel::*};
-
-use crate::{
-    CAMPAIGN_BYTES, Control, SUBMIT_BYTES,
-    access::{Caller, This, routes},
-    campaigns, sign_in, views, why,
+use futures_util::{Stream, TryStreamExt};
+use tonic::{Request, Response, Status, codegen::BoxStream};
+use umbel_net::{Router, Rpc, admitted};
+use umbel_run_state::AccountRole;
+use umbel_wire::{
+    Fault, FaultKind,
+    umbel::{
+        operator_server::{Operator, OperatorServer, SERVICE_NAME},
+        *,
+    },
 };
 
-const WAIT_HOLD: Duration = Duration::from_secs(20);
+use crate::{
+    Control,
+    access::{Caller, ControlApi, routes},
+    campaigns, dashboard, nodes, runs, sign_in, storage, why,
+};
 
 pub fn router(control: &Arc<Control>) -> Router {
-    let needing = |role| routes(control, "umbel.v1.Operator", role);
-    let anyone =
-        needing(None).unary("GetServer", |control: This, _, _: GetServerRequest| async move {
-            Ok(Server {
-                instance: control.instance.clone(),
-                version: env!("CARGO_PKG_VERSION").into(),
-            })
-        });
-    let viewers = needing(Some(AccountRole::Viewer))
-        .unary("GetRun", |control: This, _, request: RunRequest| async move {
-            control.describe(run_id(&request.run)?).await
-        })
-        .unary("ListRuns", list_runs)
-        .unary("WaitForRun", wait_for_run)
-        .replying("ReadLog", read_log)
-        .unary("ListNodes", list_nodes)
-        .unary("ListEvents", list_events)
-        .unary("ListMetrics", campaigns::metrics)
-        .unary("GetCampaign", campaigns::get)
-        .unary("ListCampaigns", campaigns::list)
-        .unary("Explain", |control: This, _, request: ExplainRequest| async move {
-            why::explain(&control.coordinator, &request.subject).await
-        })
-        .unary("ApproveLogin", sign_in::approve_login);
-    let submitters = needing(Some(AccountRole::Submitter))
-        .unary(Rpc::limited("SubmitRun", SUBMIT_BYTES), submit_run)
-        .unary("StopRun", stop_run)
-        .unary(Rpc::limited("SubmitCampaign", CAMPAIGN_BYTES), campaigns::submit)
-        .unary("SteerCampaign", campaigns::steer);
-    let admins = needing(Some(AccountRole::Admin))
-        .unary("DrainNode", drain_node)
-        .unary("ResumeNode", |control: This, caller, request: NodeRequest| async move {
-            control.change_node(&caller, &request.node, State::resume).await
-        })
-        .unary("AddNode", add_node)
-        .unary("LabelNode", |control: This, caller, request: LabelNodeRequest| async move {
-            control
-                .change_node(&caller, &request.node, |state, id, now| {
-                    state.label(id, request.labels, now)
-                })
-                .await
-        })
-        .unary("RemoveNode", |control: This, caller, request: NodeRequest| async move {
-            control.remove_node(&caller, &request.node).await
-        })
-        .unary("CreateToken", sign_in::create_token)
-        .unary("ListTokens", sign_in::list_tokens)
-        .unary("RevokeToken", sign_in::revoke_token);
-    Router::default().with(anyone).with(viewers).with(submitters).with(admins)
+    let service = Service(Arc::new(ControlApi::new(control, None)));
+    let server = OperatorServer::new(service).max_decoding_message_size(campaigns::SUBMIT_BYTES);
+    let needing = |role| routes(control, SERVICE_NAME, role);
+    let viewers = [
+        "GetRun",
+        "ListRuns",
+        "WaitForRun",
+        "ReadLog",
+        "ListNodes",
+        "ListEvents",
+        "ListMetrics",
+        "GetCampaign",
+        "ListCampaigns",
+        "ReportCampaign",
+        "Explain",
+        "ApproveLogin",
+    ];
+    let submitters = [
+        Rpc::limited("SubmitRun", runs::SUBMIT_BYTES),
+        Rpc::limited("SubmitCampaign", campaigns::SUBMIT_BYTES),
+        "StopRun".into(),
+        "SteerCampaign".into(),
+        "PullOutputs".into(),
+    ];
+    let admins = [
+        "AddNode",
+        "DrainNode",
+        "ResumeNode",
+        "LabelNode",
+        "RemoveNode",
+        "CreateToken",
+        "ListTokens",
+        "RevokeToken",
+        "Backup",
+        "Prune",
+    ];
+    Router::default()
+        .with(needing(None).generated(server.clone(), ["GetServer"]))
+        .with(needing(Some(AccountRole::Viewer)).generated(server.clone(), viewers))
+        .with(needing(Some(AccountRole::Submitter)).generated(server.clone(), submitters))
+        .with(needing(Some(AccountRole::Admin)).generated(server, admins))
 }
 
-pub(crate) fn run_id(text: &str) -> Result<RunId, Fault> {
-    text.parse().map_err(|_| {
-        Fault::new(FaultKind::UnknownRun, format!("there is no run `{text}`: a run id is a number"))
-    })
-}
-
-fn limit(count: u32) -> Option<u64> {
-    (count > 0).then_some(count.into())
-}
-
-impl Control {
-    async fn describe(&self, run: RunId) -> Result<Run, Fault> {
-        self.coordinator.run(run).await.map(views::run)
+/// Tells the command which server process it has reached, if the two can understand each other.
+pub fn identify(instance: &str, request: GetServerRequest) -> Result<Server, Fault> {
+    let version = env!("CARGO_PKG_VERSION");
+    if request.revision != REVISION {
+        let text = format!(
+            "it is another release of Umbel ({version}); use the umbel command that came with it"
+        );
+        return Err(Fault::new(FaultKind::Conflict, text));
     }
+    Ok(Server { instance: instance.to_owned(), version: version.to_owned(), revision: REVISION })
+}
 
-    pub(crate) async fn remove_node(&self, caller: &Caller, node: &str) -> Result<Node, Fault> {
-        let removed = self.act(caller, |state, now| {
-            let id = state.find_node(node)?;
-            state.unregister(id, "an operator removed it", Actor::Operator, now);
-            Ok(id)
-        });
-        let record = self.coordinator.history().node(removed.await?).await.map_err(store_fault)?;
-        Ok(record.as_ref().map(views::stored_node).unwrap_or_default())
-    }
+struct Service(Arc<ControlApi>);
 
-    async fn change_node(
+type Answer<M> = Result<Response<M>, Status>;
+
+impl Service {
+    async fn handle<M, T, F>(
         &self,
-        caller: &Caller,
-        node: &str,
-        change: impl FnOnce(&mut State, NodeId, Time),
-    ) -> Result<Node, Fault> {
-        let changed = self.act(caller, |state, now| {
-            let id = state.find_node(node)?;
-            change(state, id, now);
-            Ok(state.node(id).map(|node| views::node(state, node)).unwrap_or_default())
-        });
-        changed.await
+        request: Request<M>,
+        handler: fn(Arc<ControlApi>, Caller, M) -> F,
+    ) -> Answer<T>
+    where
+        F: Future<Output = Result<T, Fault>>,
+    {
+        let (caller, message) = admitted(request);
+        Ok(Response::new(handler(self.0.clone(), caller, message).await?))
     }
 }
 
-pub(crate) fn parse_table<T: DeserializeOwned>(what: &str, text: &str) -> Result<T, Fault> {
-    nesting::check(text).map_err(|deep| Fault::malformed(format!("{what}: {deep}")))?;
-    toml::from_str(text).map_err(|error| Fault::malformed(format!("{what}: {}", error.message())))
+fn streamed<M>(
+    response: Response<impl Stream<Item = Result<M, Fault>> + Send + 'static>,
+) -> Response<BoxStream<M>> {
+    response.map(|messages| Box::pin(messages.err_into()) as BoxStream<M>)
 }
 
-pub(crate) fn parse_config(text: &str) -> Result<Config, Fault> {
-    let bad = |text| Fault::new(FaultKind::BadApp, text);
-    nesting::check(text).map_err(|deep| bad(format!("in the run config, {deep}")))?;
-    let table =
-        text.parse().map_err(|error| bad(format!("the run config is not TOML: {error}")))?;
-    let entries = flatten(table).into_iter().map(|(key, value)| match value.try_into() {
-        Ok(value) => Ok((key, value)),
-        Err(_) => Err(bad(format!(
-            "run config key `{key}` must be a bool, an integer, a float or a string"
-        ))),
-    });
-    entries.collect()
-}
-
-async fn submit_run(
-    control: This,
-    caller: Caller,
-    request: SubmitRunRequest,
-) -> Result<Run, Fault> {
-    let config = parse_config(&request.config)?;
-    let terms = Terms {
-        placement: parse_table("placement", &request.placement)?,
-        execution: parse_table("execution", &request.execution)?,
-        ..Terms::default()
-    };
-    let id = control.submit(&caller, request.fab, config, terms).await?;
-    control.describe(id).await
-}
-
-async fn list_runs(control: This, _: Caller, request: ListRunsRequest) -> Result<RunList, Fault> {
-    let runs = control.coordinator.runs(limit(request.limit), 0).await?;
-    Ok(RunList { runs: runs.into_iter().map(views::run).collect() })
-}
-
-async fn stop_run(control: This, caller: Caller, request: RunRequest) -> Result<Run, Fault> {
-    let id = run_id(&request.run)?;
-    match control.stop(&caller, id).await {
-        Err(fault) if fault.kind != FaultKind::AlreadyFinished => Err(fault),
-        _ => control.describe(id).await,
+#[tonic::async_trait]
+impl Operator for Service {
+    async fn get_server(&self, request: Request<GetServerRequest>) -> Answer<Server> {
+        Ok(Response::new(identify(&self.0.instance, request.into_inner())?))
     }
-}
 
-async fn wait_for_run(control: This, _: Caller, request: RunRequest) -> Result<Run, Fault> {
-    let id = run_id(&request.run)?;
-    control.coordinator.has_ended(id, WAIT_HOLD).await?;
-    control.describe(id).await
-}
-
-async fn read_log(control: This, _: Caller, request: ReadLogRequest) -> Result<Reply, Fault> {
-    let log =
-        control.coordinator.log(run_id(&request.run)?, Time(request.after), request.follow).await?;
-    Ok(Reply::stream(log.map_ok(|chunk| LogChunk { text: chunk.text, cursor: chunk.at.0 })))
-}
-
-async fn list_nodes(
-    control: This,
-    _: Caller,
-    request: ListNodesRequest,
-) -> Result<NodeList, Fault> {
-    let coordinator = &control.coordinator;
-    let live =
-        coordinator.read(|state, _| state.nodes().map(|node| views::node(state, node)).collect());
-    let mut nodes: Vec<Node> = live.await?;
-    if request.all {
-        let gone = coordinator.history().unregistered_nodes().await.map_err(store_fault)?;
-        nodes.extend(gone.iter().map(views::stored_node));
+    async fn submit_run(&self, request: Request<SubmitRunRequest>) -> Answer<Run> {
+        self.handle(request, runs::submit).await
     }
-    nodes.sort_by(|a, b| {
-        (a.name.is_none(), &a.name, &a.id).cmp(&(b.name.is_none(), &b.name, &b.id))
-    });
-    Ok(NodeList { nodes })
-}
 
-async fn drain_node(control: This, caller: Caller, request: NodeRequest) -> Result<Node, Fault> {
-    let reason = if request.reason.is_empty() { "an operator drained it" } else { &request.reason };
-    control.change_node(&caller, &request.node, |state, id, now| state.drain(id, reason, now)).await
-}
-
-async fn add_node(control: This, caller: Caller, request: AddNodeRequest) -> Result<Node, Fault> {
-    let keys = parse_key_list(&request.public_key).map_err(Fault::malformed)?;
-    let [key] = &keys[..] else {
-        return Err(Fault::malformed(format!(
-            "the file must hold one public key, and holds {}",
-            keys.len()
-        )));
-    };
-    request.name.as_deref().map(umbel_messages::check_node_name).transpose()?;
-    let new = unseen_node(KeyId(key.fingerprint()));
-    let added = control.act(&caller, |state, now| {
-        let id = state.enrol(&new, request.name, request.labels, now)?;
-        Ok(state.node(id).map(|node| views::node(state, node)).unwrap_or_default())
-    });
-    added.await
-}
-
-async fn list_events(
-    control: This,
-    _: Caller,
-    request: ListEventsRequest,
-) -> Result<EventList, Fault> {
-    let coordinator = &control.coordinator;
-    let mut filter = EventFilter { limit: limit(request.limit), ..EventFilter::default() };
-    if let Some(run) = &request.run {
-        filter.run = Some(coordinator.run(run_id(run)?).await?.record.id);
+    async fn get_run(&self, request: Request<RunRequest>) -> Answer<Run> {
+        self.handle(request, runs::get).await
     }
-    if let Some(node) = &request.node {
-        filter.node = Some(why::find_node(coordinator, node).await?.record.id);
+
+    async fn list_runs(&self, request: Request<ListRunsRequest>) -> Answer<RunList> {
+        self.handle(request, runs::list).await
     }
-    Ok(EventList { events: views::events(coordinator, filter).await? })
+
+    async fn stop_run(&self, request: Request<RunRequest>) -> Answer<Run> {
+        self.handle(request, runs::stop).await
+    }
+
+    async fn wait_for_run(&self, request: Request<RunRequest>) -> Answer<Run> {
+        self.handle(request, runs::wait).await
+    }
+
+    type ReadLogStream = BoxStream<LogChunk>;
+
+    async fn read_log(&self, request: Request<ReadLogRequest>) -> Answer<Self::ReadLogStream> {
+        self.handle(request, runs::read_log).await.map(streamed)
+    }
+
+    async fn list_metrics(&self, request: Request<RunRequest>) -> Answer<MetricList> {
+        self.handle(request, campaigns::metrics).await
+    }
+
+    async fn submit_campaign(&self, request: Request<SubmitCampaignRequest>) -> Answer<Campaign> {
+        self.handle(request, campaigns::submit).await
+    }
+
+    async fn get_campaign(&self, request: Request<CampaignRequest>) -> Answer<Campaign> {
+        self.handle(request, campaigns::get).await
+    }
+
+    async fn list_campaigns(&self, request: Request<ListCampaignsRequest>) -> Answer<CampaignList> {
+        self.handle(request, campaigns::list).await
+    }
+
+    async fn report_campaign(&self, request: Request<CampaignRequest>) -> Answer<CampaignReport> {
+        self.handle(request, dashboard::report).await
+    }
+
+    async fn steer_campaign(&self, request: Request<SteerCampaignRequest>) -> Answer<Campaign> {
+        self.handle(request, campaigns::steer).await
+    }
+
+    type PullOutputsStream = BoxStream<ArchivePiece>;
+
+    async fn pull_outputs(&self, request: Request<RunRequest>) -> Answer<Self::PullOutputsStream> {
+        self.handle(request, storage::pull).await.map(streamed)
+    }
+
+    type BackupStream = BoxStream<ArchivePiece>;
+
+    async fn backup(&self, request: Request<BackupRequest>) -> Answer<Self::BackupStream> {
+        self.handle(request, storage::back_up).await.map(streamed)
+    }
+
+    async fn prune(&self, request: Request<PruneRequest>) -> Answer<PruneReport> {
+        self.handle(request, storage::prune).await
+    }
+
+    async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Answer<NodeList> {
+        self.handle(request, nodes::list).await
+    }
+
+    async fn drain_node(&self, request: Request<NodeRequest>) -> Answer<Node> {
+        self.handle(request, nodes::drain).await
+    }
+
+    async fn resume_node(&self, request: Request<NodeRequest>) -> Answer<Node> {
+        self.handle(request, nodes::resume).await
+    }
+
+    async fn list_events(&self, request: Request<ListEventsRequest>) -> Answer<EventList> {
+        self.handle(request, why::list_events).await
+    }
+
+    async fn explain(&self, request: Request<ExplainRequest>) -> Answer<Explanation> {
+        self.handle(request, why::explain).await
+    }
+
+    async fn add_node(&self, request: Request<AddNodeRequest>) -> Answer<Node> {
+        self.handle(request, nodes::add).await
+    }
+
+    async fn label_node(&self, request: Request<LabelNodeRequest>) -> Answer<Node> {
+        self.handle(request, nodes::label).await
+    }
+
+    async fn remove_node(&self, request: Request<NodeRequest>) -> Answer<Node> {
+        self.handle(request, nodes::remove).await
+    }
+
+    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Answer<NewToken> {
+        self.handle(request, sign_in::create_token).await
+    }
+
+    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Answer<TokenList> {
+        self.handle(request, sign_in::list_tokens).await
+    }
+
+    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Answer<TokenInfo> {
+        self.handle(request, sign_in::revoke_token).await
+    }
+
+    async fn approve_login(&self, request: Request<ApproveLoginRequest>) -> Answer<Account> {
+        self.handle(request, sign_in::approve_login).await
+    }
 }

@@ -1,11 +1,11 @@
 //! Tokens and logins.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use umbel_auth::{Account, Accounts, Invitation, Logins, ProviderLogins, check_name, new_token};
+use umbel_auth::{Account, Invitation, check_account_name, new_token};
 use umbel_coordinator::Token;
-use umbel_messages::iso;
-use umbel_run_state::{AccountRole, CredentialRecord, Grant, Labels, Refusal, Time, TokenHash};
+use umbel_messages::{FromProto, ToProto};
+use umbel_run_state::{AccountRole, CredentialRecord, Grant, Labels, Time, TokenHash};
 use umbel_wire::{
     Fault, FaultKind, flower,
     umbel::{
@@ -15,23 +15,13 @@ use umbel_wire::{
 
 use crate::{
     Control,
-    access::{Caller, This},
+    access::{Caller, ControlApi, SignIn},
 };
 
-pub const LOGIN_PATH: &str = "/login/";
-pub const LOGIN_PAGE: &str = "To finish this login, run `umbel login approve CODE` where you are \
+const LOGIN_PATH: &str = "/login/";
+const LOGIN_PAGE: &str = "To finish this login, run `umbel login approve CODE` where you are \
     signed in already,\nor ask an admin to. CODE is the last part of this page's address.\n";
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-
-/// What a server with accounts has.
-pub struct SignIn {
-    pub accounts: Accounts,
-    pub logins: Logins,
-    /// Takes the place of `logins`, with --oidc-config.
-    pub provider: Option<ProviderLogins>,
-    /// Of the token that a login gives.
-    pub login_lifetime: Duration,
-}
 
 impl Control {
     fn sign_in(&self) -> Result<&SignIn, Fault> {
@@ -50,58 +40,44 @@ impl Control {
     ) -> Result<NewToken, Fault> {
         let Token(token) = new_token();
         let hash = Token::hash(token.as_bytes());
-        let info = self.coordinator.transact(|state, now| {
-            if parent.is_some_and(|parent| state.credential(parent, now).is_none()) {
-                return Err(Refusal::ApprovalRevoked);
-            }
-            let record = CredentialRecord {
-                hash,
-                name: name.to_owned(),
-                grant,
-                created_at: now,
-                expires_at,
-                parent,
-            };
-            let info = info(&record);
-            state.acting_as(by, |state| state.add_credential(record, now));
-            Ok(info)
-        });
-        Ok(NewToken { info: Some(info.await?), token })
+        let (name, created_at) = (name.to_owned(), self.coordinator.now());
+        let record = CredentialRecord { hash, name, grant, created_at, expires_at, parent };
+        let info = Some(info(&record));
+        self.coordinator.add_credential(record, by).await?;
+        Ok(NewToken { info, token })
     }
 }
 
 fn info(record: &CredentialRecord) -> TokenInfo {
-    let (labels, uses_left) = match &record.grant {
-        Grant::Account(_) => (Labels::new(), None),
-        Grant::Join { labels, uses_left } => (labels.clone(), *uses_left),
+    let (role, labels, uses_left) = match &record.grant {
+        Grant::Account(role) => (role.to_proto(), Labels::new(), None),
+        Grant::Join { labels, uses_left } => (Role::Join.into(), labels.clone(), *uses_left),
     };
     TokenInfo {
         id: record.id(),
         name: record.name.clone(),
-        role: record.kind().to_owned(),
-        created_at: iso(record.created_at),
-        expires_at: record.expires_at.map(iso),
+        role,
+        created_at: record.created_at.iso(),
+        expires_at: record.expires_at.map(Time::iso),
         labels,
         uses_left,
     }
 }
 
-fn role(word: &str) -> Result<AccountRole, Fault> {
-    word.parse().map_err(|_| {
-        Fault::malformed(format!("`{word}` is not a role: viewer, submitter or admin"))
-    })
+pub fn login_page() -> axum::Router {
+    axum::Router::new().route(&format!("{LOGIN_PATH}{{code}}"), axum::routing::get(LOGIN_PAGE))
 }
 
 pub async fn create_token(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: CreateTokenRequest,
 ) -> Result<NewToken, Fault> {
-    check_name(&request.name)?;
-    let grant = match request.role.as_str() {
-        "join" => Grant::Join { labels: request.labels, uses_left: request.uses },
+    check_account_name(&request.name)?;
+    let grant = match request.role() {
+        Role::Join => Grant::Join { labels: request.labels, uses_left: request.uses },
         // One made while anybody could would still work once accounts are turned on.
-        word => control.sign_in().and(role(word)).map(Grant::Account)?,
+        role => control.sign_in().and(AccountRole::from_proto(role)).map(Grant::Account)?,
     };
     let lifetime = request.lifetime_millis.map(Duration::from_millis);
     let expires_at = lifetime.map(|lifetime| control.coordinator.now() + lifetime);
@@ -109,26 +85,28 @@ pub async fn create_token(
 }
 
 pub async fn list_tokens(
-    control: This,
+    control: Arc<ControlApi>,
     _: Caller,
     _: ListTokensRequest,
 ) -> Result<TokenList, Fault> {
-    let mut tokens: Vec<_> =
-        control.coordinator.read(|state, now| state.credentials(now).map(info).collect()).await?;
+    let mut tokens: Vec<_> = control
+        .coordinator
+        .read(|state, now| state.credentials().valid(now).map(info).collect())
+        .await?;
     tokens.sort_by(|a, b| a.created_at.cmp(&b.created_at));
     Ok(TokenList { tokens })
 }
 
 pub async fn revoke_token(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: RevokeTokenRequest,
 ) -> Result<TokenInfo, Fault> {
-    Ok(info(&control.act(&caller, |state, now| state.revoke_credential(&request.id, now)).await?))
+    Ok(info(&control.coordinator.revoke_credential(&request.id, caller.name()).await?))
 }
 
 pub async fn begin_login(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     _: flower::Empty,
 ) -> Result<flower::GetLoginDetailsResponse, Fault> {
@@ -157,7 +135,7 @@ pub async fn begin_login(
 }
 
 pub async fn approve_login(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: ApproveLoginRequest,
 ) -> Result<umbel::Account, Fault> {
@@ -172,10 +150,11 @@ pub async fn approve_login(
         .ok_or_else(|| Fault::new(FaultKind::Unauthenticated, "no account"))?;
     let usual_role =
         if request.account.is_some() { own.role.min(AccountRole::Submitter) } else { own.role };
-    request.account.as_deref().map(check_name).transpose()?;
+    request.account.as_deref().map(check_account_name).transpose()?;
+    let role = request.role.map_or(Ok(usual_role), |_| AccountRole::from_proto(request.role()))?;
     let account = Account {
         name: request.account.unwrap_or_else(|| own.name.clone()),
-        role: request.role.as_deref().map_or(Ok(usual_role), role)?,
+        role,
         until: own.until.filter(|_| !caller.is_admin()),
         token: own.token.filter(|_| !caller.is_admin()),
     };
@@ -185,16 +164,12 @@ pub async fn approve_login(
     }
     sign_in.logins.approve(&request.code, account.clone(), control.coordinator.now())?;
     let what = format!("a login as {} with the role {}", account.name, account.role);
-    let recorded = control.act(&caller, |state, now| {
-        state.audit("login-approved", &what, now);
-        Ok(())
-    });
-    recorded.await?;
-    Ok(umbel::Account { name: account.name, role: account.role.to_string() })
+    control.coordinator.record_login_approval(&what, caller.name()).await?;
+    Ok(umbel::Account { name: account.name, role: account.role.to_proto() })
 }
 
 pub async fn finish_login(
-    control: This,
+    control: Arc<ControlApi>,
     _: Caller,
     request: flower::GetAuthTokensRequest,
 ) -> Result<flower::GetAuthTokensResponse, Fault> {

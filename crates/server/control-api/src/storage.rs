@@ -2,61 +2,32 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
+use axum::extract::State;
 use bytes::Bytes;
-use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
-use http::{Response, header};
+use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
+use http::{Response, Uri, header};
 use umbel_coordinator::{Listing, Pruned, files_fault};
-use umbel_messages::iso;
-use umbel_net::{Api, Body, Call, Protocol, Reply, Router, Routes, chunks, refusal, until};
-use umbel_run_state::{AccountRole, RunId};
+use umbel_net::{Body, PageError, chunks, until_revoked};
+use umbel_run_state::RunId;
 use umbel_wire::{
-    Audience, Fault, FaultKind,
+    Fault, FaultKind,
     flower::{PullArtifactsRequest, PullArtifactsResponse},
     umbel::*,
 };
 
 use crate::{
-    Control, LinkBase,
-    access::{Caller, Guarded, This, routes},
-    flower::reword,
+    Control,
+    access::{Caller, ControlApi},
+    flower_views::reword,
     links::{
-        Ticket, {self},
+        LinkClaim, {self},
     },
-    operator::run_id,
+    runs::run_id,
 };
 
-const OPERATOR: &str = "umbel.v1.Operator";
-
-struct Linker {
-    control: Guarded,
-    base: LinkBase,
-}
-
-impl Api for Linker {
-    type Caller = Caller;
-    const AUDIENCE: Audience = Guarded::AUDIENCE;
-
-    fn admit(&self, call: &Call) -> Result<Caller, Fault> {
-        self.control.admit(call)
-    }
-}
-
-pub fn router(control: &Arc<Control>, base: LinkBase) -> Router {
-    let submitter = Some(AccountRole::Submitter);
-    let linker = Arc::new(Linker { control: Guarded::new(control, submitter), base });
-    let flower = Routes::new(linker, "flwr.proto.Control").over_http("/v1/control");
-    let admins = routes(control, OPERATOR, Some(AccountRole::Admin));
-    let downloads = control.clone();
-    Router::default()
-        .with(flower.unary("PullArtifacts", link))
-        .with(routes(control, OPERATOR, submitter).replying("PullOutputs", pull))
-        .with(admins.replying("Backup", back_up).unary("Prune", prune))
-        .with_get(links::PREFIX, move |_, uri| {
-            let refuse = |fault| refusal(&fault, Protocol::Http, Audience::Operator);
-            download(downloads.clone(), uri.path().to_owned())
-                .map(move |r| r.unwrap_or_else(refuse))
-                .boxed()
-        })
+pub fn downloads(control: &Arc<Control>) -> axum::Router {
+    let path = format!("{}{{*link}}", links::PREFIX);
+    axum::Router::new().route(&path, axum::routing::get(download)).with_state(control.clone())
 }
 
 impl Control {
@@ -70,30 +41,33 @@ impl Control {
     }
 }
 
-async fn link(
-    api: Arc<Linker>,
+pub async fn link(
+    control: Arc<ControlApi>,
     caller: Caller,
     request: PullArtifactsRequest,
 ) -> Result<PullArtifactsResponse, Fault> {
-    let (control, run) = (&api.control, RunId(request.run_id));
+    let run = RunId(request.run_id);
     if control.outputs_for(&caller, run).await.map_err(reword(caller.protocol))?.files.is_empty() {
         let text = format!("run {run} has no outputs; a ServerApp writes them to $UMBEL_RUN_DIR");
         return Err(Fault::new(FaultKind::Conflict, text));
     }
-    let url = api.base.link(
+    let url = control.link_base.link(
         caller.authority.as_ref(),
-        Ticket { run, token: caller.token() },
+        LinkClaim { run, token: caller.token() },
         control.coordinator.now(),
     )?;
     Ok(PullArtifactsResponse { url: Some(url) })
 }
 
-async fn download(control: Arc<Control>, path: String) -> Result<Response<Body>, Fault> {
-    let Ticket { run, token } = links::admit(&path, control.coordinator.now())?;
-    let expulsion = match token {
+async fn download(
+    State(control): State<Arc<Control>>,
+    uri: Uri,
+) -> Result<Response<Body>, PageError> {
+    let LinkClaim { run, token } = links::admit(uri.path(), control.coordinator.now())?;
+    let revocation = match token {
         Some(hash) => {
             let valid =
-                control.coordinator.peek(|state, now| state.credential(hash, now).map(drop));
+                control.coordinator.peek(|state, now| state.credentials().get(hash, now).map(drop));
             let text = "the token that this link was made with has expired or was revoked";
             valid?.ok_or_else(|| Fault::new(FaultKind::Forbidden, text))?;
             control.coordinator.clone().credential_ended(hash).boxed()
@@ -110,7 +84,7 @@ async fn download(control: Arc<Control>, path: String) -> Result<Response<Body>,
         .header(header::CONTENT_DISPOSITION, format!("attachment; filename=\"{run}.tar\""))
         .header(header::CACHE_CONTROL, "no-store");
     Ok(response
-        .body(chunks(until(archive.map_err(files_fault), expulsion)))
+        .body(until_revoked(chunks(archive.map_err(files_fault)), revocation))
         .expect("the headers are ASCII"))
 }
 
@@ -118,20 +92,32 @@ fn piece(data: Bytes) -> ArchivePiece {
     ArchivePiece { data, left_out: Vec::new() }
 }
 
-async fn pull(control: This, caller: Caller, request: RunRequest) -> Result<Reply, Fault> {
+pub async fn pull(
+    control: Arc<ControlApi>,
+    caller: Caller,
+    request: RunRequest,
+) -> Result<impl Stream<Item = Result<ArchivePiece, Fault>>, Fault> {
     let run = run_id(&request.run)?;
     let listing = control.outputs_for(&caller, run).await?;
     let left_out = listing.left_out.iter().map(|name| name.display().to_string()).collect();
     let archive = control.coordinator.outputs()?.archive(run, listing, PathBuf::new());
     let first = stream::iter([Ok(ArchivePiece { data: Bytes::new(), left_out })]);
-    Ok(Reply::stream(first.chain(archive.map_ok(piece).map_err(files_fault))))
+    Ok(first.chain(archive.map_ok(piece).map_err(files_fault)))
 }
 
-async fn back_up(control: This, caller: Caller, _: BackupRequest) -> Result<Reply, Fault> {
-    Ok(Reply::stream(control.coordinator.back_up(caller.name()).await?.map_ok(piece)))
+pub async fn back_up(
+    control: Arc<ControlApi>,
+    caller: Caller,
+    _: BackupRequest,
+) -> Result<impl Stream<Item = Result<ArchivePiece, Fault>>, Fault> {
+    Ok(control.coordinator.back_up(caller.name()).await?.map_ok(piece))
 }
 
-async fn prune(control: This, caller: Caller, request: PruneRequest) -> Result<PruneReport, Fault> {
+pub async fn prune(
+    control: Arc<ControlApi>,
+    caller: Caller,
+    request: PruneRequest,
+) -> Result<PruneReport, Fault> {
     let age = request.older_than_millis.map(Duration::from_millis);
     let Pruned { before, expired, output_bytes } = match request.dry_run {
         true => control.coordinator.prunable(age).await?,
@@ -139,7 +125,7 @@ async fn prune(control: This, caller: Caller, request: PruneRequest) -> Result<P
     };
     Ok(PruneReport {
         dry_run: request.dry_run,
-        before: iso(before),
+        before: before.iso(),
         runs: expired.runs.iter().map(|run| run.id.to_string()).collect(),
         log_bytes: expired.runs.iter().map(|run| run.log_bytes).sum(),
         output_bytes,

@@ -1,18 +1,28 @@
 //! Puts together the story of a run or a node.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use umbel_coordinator::{Coordinator, EventFilter, RunView, fault, store_fault};
 use umbel_run_state::{
-    MessageRecord, NodeId, NodeRecord, Outcome, Pulse, Span, Stage, Subject, {self as state},
+    HumanDuration, Liveness, MessageRecord, NodeId, NodeRecord, Outcome, Stage, Subject,
+    {self as state},
 };
 use umbel_wire::{Fault, FaultKind, umbel::*};
 
-use crate::views;
+use crate::{
+    access::{Caller, ControlApi},
+    runs::{limit, run_id},
+    views,
+};
 
 const LATEST_EVENTS: u64 = 10;
 
-pub async fn explain(coordinator: &Coordinator, subject: &str) -> Result<Explanation, Fault> {
+pub async fn explain(
+    control: Arc<ControlApi>,
+    _: Caller,
+    request: ExplainRequest,
+) -> Result<Explanation, Fault> {
+    let (coordinator, subject) = (&control.coordinator, &request.subject);
     if let Ok(id) = subject.parse() {
         match coordinator.run(id).await {
             Err(fault) if fault.kind == FaultKind::UnknownRun => {}
@@ -32,8 +42,8 @@ pub async fn explain_node(
     coordinator: &Coordinator,
     node: state::Node,
 ) -> Result<Explanation, Fault> {
-    let (account, view) = coordinator
-        .read(|state, now| (state.account(&node, now), views::node(state, &node)))
+    let (report, view) = coordinator
+        .read(|state, now| (state.explain().node(&node, now), views::node(state, &node)))
         .await?;
     let filter = EventFilter {
         node: Some(node.record.id),
@@ -41,9 +51,9 @@ pub async fn explain_node(
         ..EventFilter::default()
     };
     Ok(Explanation {
-        summary: account.summary,
-        facts: account.facts,
-        advice: account.advice,
+        summary: report.summary,
+        facts: report.facts,
+        advice: report.advice,
         node: Some(view),
         events: views::events(coordinator, filter).await?,
         ..Explanation::default()
@@ -52,15 +62,15 @@ pub async fn explain_node(
 
 /// A node by id or name; by id, an unregistered one too.
 pub async fn find_node(coordinator: &Coordinator, id_or_name: &str) -> Result<state::Node, Fault> {
-    let live =
-        coordinator.read(|state, _| state.find_node(id_or_name).map(|id| state.node(id).cloned()));
+    let live = coordinator
+        .read(|state, _| state.nodes().find(id_or_name).map(|id| state.nodes().get(id).cloned()));
     let unknown = match live.await? {
         Ok(Some(node)) => return Ok(node),
         _ => fault(state::Refusal::UnknownNode(id_or_name.to_owned())),
     };
     let Ok(id) = id_or_name.parse() else { return Err(unknown) };
     let record = coordinator.history().node(id).await.map_err(store_fault)?.ok_or(unknown)?;
-    Ok(state::Node { record, pulse: Pulse::default() })
+    Ok(state::Node { record, liveness: Liveness::default() })
 }
 
 async fn explain_run(coordinator: &Coordinator, view: RunView) -> Result<Explanation, Fault> {
@@ -73,7 +83,7 @@ async fn explain_run(coordinator: &Coordinator, view: RunView) -> Result<Explana
 pub async fn outline_run(coordinator: &Coordinator, view: RunView) -> Result<Explanation, Fault> {
     let (record, id) = (&view.record, view.record.id);
     let wait = coordinator
-        .read(|state, now| state.wait(id, now))
+        .read(|state, now| state.explain().wait(id, now))
         .await?
         .filter(|_| coordinator.is_serving());
 
@@ -85,7 +95,9 @@ pub async fn outline_run(coordinator: &Coordinator, view: RunView) -> Result<Exp
         ),
     };
     let state = match record.finished_at() {
-        Some(at) => format!("{} after {}", record.status(), Span(at.since(record.submitted_at))),
+        Some(at) => {
+            format!("{} after {}", record.status(), HumanDuration(at.since(record.submitted_at)))
+        }
         None => format!("is {}", record.status()),
     };
     let summary = format!("run {id} {state}{}{what}", if what.is_empty() { "" } else { ": " });
@@ -94,7 +106,7 @@ pub async fn outline_run(coordinator: &Coordinator, view: RunView) -> Result<Exp
         record.app.name, record.app.version, record.submitted_at
     )];
     facts.extend(
-        record.terms.campaign.as_ref().map(|name| format!("it belongs to campaign {name}")),
+        record.options.campaign.as_ref().map(|name| format!("it belongs to campaign {name}")),
     );
     facts.extend(record.environment.iter().filter_map(|environment| {
         Some(format!(
@@ -124,10 +136,10 @@ pub async fn outline_run(coordinator: &Coordinator, view: RunView) -> Result<Exp
     })
 }
 
-/// Of all nodes that ever had one.
+/// The names of all nodes, unregistered ones too.
 pub async fn node_names(coordinator: &Coordinator) -> Result<HashMap<NodeId, String>, Fault> {
-    let live =
-        coordinator.read(|state, _| state.nodes().filter_map(|n| named(&n.record)).collect());
+    let live = coordinator
+        .read(|state, _| state.nodes().iter().filter_map(|n| named(&n.record)).collect());
     let mut names: HashMap<_, _> = live.await?;
     let gone = coordinator.history().unregistered_nodes().await.map_err(store_fault)?;
     names.extend(gone.iter().filter_map(named));
@@ -138,15 +150,15 @@ fn named(node: &NodeRecord) -> Option<(NodeId, String)> {
     Some((node.id, node.name.clone()?))
 }
 
-/// A word for how a message has fared, and the cause of an error.
-pub fn outcome(stage: Stage) -> (&'static str, String) {
+/// How a message has fared, and the cause of an error.
+pub fn outcome(stage: Stage) -> (MessageOutcome, String) {
     match stage {
-        Stage::Answered { app_error: None } => ("replied", String::new()),
-        Stage::Answered { app_error: Some(error) } => ("app-error", error),
-        Stage::Failed { reason, .. } => ("failed", reason),
-        Stage::Abandoned => ("abandoned", String::new()),
-        Stage::Uploading | Stage::Queued | Stage::Offered => ("open", String::new()),
-        Stage::Confirmed | Stage::Replying { .. } => ("open", String::new()),
+        Stage::Answered { app_error: None } => (MessageOutcome::Replied, String::new()),
+        Stage::Answered { app_error: Some(error) } => (MessageOutcome::AppError, error),
+        Stage::Failed { reason, .. } => (MessageOutcome::Failed, reason),
+        Stage::Abandoned => (MessageOutcome::Abandoned, String::new()),
+        Stage::Uploading | Stage::Queued | Stage::Offered => (MessageOutcome::Open, String::new()),
+        Stage::Confirmed | Stage::Replying { .. } => (MessageOutcome::Open, String::new()),
     }
 }
 
@@ -167,9 +179,25 @@ fn rounds(messages: Vec<MessageRecord>, names: &HashMap<NodeId, String>) -> Vec<
         rounds[place].participants.push(Participant {
             node: message.node.to_string(),
             name: names.get(&message.node).cloned(),
-            outcome: outcome.to_owned(),
+            outcome: outcome.into(),
             cause,
         });
     }
     rounds
+}
+
+pub async fn list_events(
+    control: Arc<ControlApi>,
+    _: Caller,
+    request: ListEventsRequest,
+) -> Result<EventList, Fault> {
+    let coordinator = &control.coordinator;
+    let mut filter = EventFilter { limit: limit(request.limit), ..EventFilter::default() };
+    if let Some(run) = &request.run {
+        filter.run = Some(coordinator.run(run_id(run)?).await?.record.id);
+    }
+    if let Some(node) = &request.node {
+        filter.node = Some(find_node(coordinator, node).await?.record.id);
+    }
+    Ok(EventList { events: views::events(coordinator, filter).await? })
 }

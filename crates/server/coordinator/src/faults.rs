@@ -1,13 +1,13 @@
 //! Refusals as callers hear them.
 
 use umbel_run_state::Refusal;
-use umbel_wire::{Fault, FaultKind, flower::releases::SERVED};
+use umbel_wire::{Fault, FaultKind, flower::releases::served};
 
 pub fn fault(refusal: Refusal) -> Fault {
     let kind = match refusal {
         // A SuperNode that was turned away prints the refusal of its next pull, not of its ping.
         Refusal::UnknownKey => {
-            let text = format!("{refusal}, unless it is too old: {SERVED}");
+            let text = format!("{refusal}, unless it is too old: {}", served());
             return Fault::new(FaultKind::Unauthenticated, text);
         }
         Refusal::NotAdmitted

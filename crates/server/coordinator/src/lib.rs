@@ -1,31 +1,38 @@
-//! The only door to the state. It applies transitions in memory, writes the rows of many in one
-//! transaction, and lets no answer out before everything that it rests on is committed.
+//! The only code that changes the state. It has one method for each operation. A method applies its
+//! transition in memory, and returns once everything that the answer rests on is committed. The rows
+//! of many transitions are written in one database transaction.
 
+mod access;
 mod apps;
+mod campaigns;
 mod clock;
-mod commit;
-mod core;
-mod credentials;
+mod committer;
+mod error_replies;
 mod faults;
+mod launched;
+mod maintenance;
+mod messages;
 mod metrics;
 mod nodes;
-mod notices;
 mod objects;
 mod observation;
+mod row_cache;
 mod runs;
 mod startup;
 mod submission;
-mod upkeep;
+#[cfg(test)]
+mod tests;
+mod transaction;
 
-pub use apps::{Claimed, Token};
+pub use access::Token;
+pub use apps::Claimed;
 pub use clock::Clock;
-pub use commit::Committer;
+pub use committer::Committer;
 pub use faults::{fault, files_fault, store_fault};
-pub use nodes::{NodeCaller, unseen_node};
-pub use objects::{BlobDraft, Content, Incoming, ObjectCaller, ROW_BYTES};
+pub use maintenance::Pruned;
+pub use nodes::{NodeCaller, NodeCommand};
+pub use objects::{BlobDraft, CheckedObject, Content, ObjectCaller, ROW_BYTES};
 pub use runs::RunView;
 pub use submission::{NewCampaign, place};
+pub use transaction::Coordinator;
 pub use umbel_store::{EventFilter, Listing};
-pub use upkeep::Pruned;
-
-pub use self::core::{Coordinator, new_federation_id};

@@ -81,22 +81,22 @@ impl Scrape {
     }
 
     /// How many things are in each of `states`, which is 0 for a state that none is in.
-    pub fn census<'a>(
+    pub fn count_by_state<S: PartialEq + ToString>(
         &mut self,
         name: &str,
         help: &str,
-        states: &[&str],
-        things: impl Iterator<Item = &'a str>,
+        states: &[S],
+        things: impl Iterator<Item = S>,
     ) {
         let mut counts = vec![0; states.len()];
         things
-            .filter_map(|thing| states.iter().position(|&state| state == thing))
+            .filter_map(|thing| states.iter().position(|state| *state == thing))
             .for_each(|at| counts[at] += 1);
         let gauges = prometheus::IntGaugeVec::new(Opts::new(name, help), &["state"]).expect(VALID);
         states
             .iter()
             .zip(counts)
-            .for_each(|(state, count)| gauges.with_label_values(&[state]).set(count));
+            .for_each(|(state, count)| gauges.with_label_values(&[state.to_string()]).set(count));
         self.0.extend(gauges.collect());
     }
 

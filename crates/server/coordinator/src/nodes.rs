@@ -1,13 +1,14 @@
-//! What nodes and their supervisors ask for.
+//! Nodes join and leave, and operators arrange them.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use umbel_run_state::{
-    KeyId, NewNode, NodeId, Parcel, PullId, Pulled, Refusal, State, Time, Topic,
+    Actor, Attachment, FederationChange, FederationId, KeyId, Labels, NewNode, NodeId, Refusal,
+    Simulation, State, Time, TokenHash, Topic,
 };
 use umbel_wire::Fault;
 
-use crate::{Coordinator, core::random_id};
+use crate::{Coordinator, transaction::random_id};
 
 /// A node that has proved its key.
 #[derive(Clone, Copy, Debug)]
@@ -23,7 +24,7 @@ pub struct NodeCaller {
 
 impl NodeCaller {
     pub fn id(&self, state: &State) -> Result<NodeId, Refusal> {
-        state.node_of(self.key, self.named)
+        state.nodes().of_key(self.key, self.named)
     }
 
     pub fn introduce(&self, address: String, heartbeat_interval: Duration) -> NewNode {
@@ -32,7 +33,7 @@ impl NodeCaller {
 }
 
 /// A node that is known only by its key.
-pub fn unseen_node(key: KeyId) -> NewNode {
+fn unseen_node(key: KeyId) -> NewNode {
     let heartbeat_interval = Duration::from_secs(30);
     NewNode {
         key,
@@ -43,21 +44,17 @@ pub fn unseen_node(key: KeyId) -> NewNode {
     }
 }
 
-/// Ends the pull when its call ends. A call that is dropped means that the node hung up.
-struct HeldPull<'a> {
-    coordinator: &'a Coordinator,
-    node: NodeId,
-    pull: PullId,
-    broken: bool,
+/// What an operator can do to a node.
+pub enum NodeCommand {
+    /// It finishes the message that it holds, and is given no other. The text is the reason.
+    Drain(String),
+    Resume,
+    /// Sets some labels and keeps the rest.
+    Label(Labels),
+    Remove,
 }
 
-impl Drop for HeldPull<'_> {
-    fn drop(&mut self) {
-        self.coordinator
-            .note(|live, now| live.state.end_pull(self.node, self.pull, self.broken, now));
-    }
-}
-
+/// What nodes and their supervisors do.
 impl Coordinator {
     /// Any signed call counts as life.
     pub fn touch(&self, key: KeyId) {
@@ -68,16 +65,105 @@ impl Coordinator {
         self.note(|live, _| live.state.connection_opened(key));
     }
 
-    pub fn connection_closed(&self, key: KeyId, telling: bool) {
-        self.note(|live, now| live.state.connection_closed(key, telling, now));
+    pub fn connection_closed(&self, key: KeyId, is_sign_of_loss: bool) {
+        self.note(|live, now| live.state.connection_closed(key, is_sign_of_loss, now));
     }
 
-    pub async fn as_node<T>(
+    pub(crate) async fn as_node<T>(
         &self,
         caller: NodeCaller,
         transition: impl FnOnce(&mut State, NodeId, Time) -> Result<T, Refusal>,
     ) -> Result<T, Fault> {
         self.transact(|state, now| transition(state, caller.id(state)?, now)).await
+    }
+
+    pub async fn register_node(&self, new: &NewNode) -> Result<NodeId, Fault> {
+        self.transact(|state, now| state.register(new, now)).await
+    }
+
+    /// A SuperNode process has started under a key that is registered already.
+    pub async fn activate_node(&self, new: &NewNode) -> Result<NodeId, Fault> {
+        self.transact(|state, now| state.activate(new, now)).await
+    }
+
+    /// Registers and activates in one step.
+    pub async fn create_node(&self, new: &NewNode) -> Result<NodeId, Fault> {
+        self.transact(|state, now| state.register(new, now).and_then(|_| state.activate(new, now)))
+            .await
+    }
+
+    /// A supervisor has started a SuperNode process. Unless `is_listed`, its key must be enrolled
+    /// already or by the join token.
+    pub async fn attach_node(
+        &self,
+        new: &NewNode,
+        attachment: Attachment,
+        join_token: Option<TokenHash>,
+        is_listed: bool,
+    ) -> Result<NodeId, Fault> {
+        self.transact(|state, now| {
+            if let Some(token) = join_token {
+                state.join(new, &attachment.name, token, now)?;
+            }
+            if !is_listed && !state.nodes().is_enrolled(new.key) {
+                return Err(Refusal::NotAdmitted);
+            }
+            state.attach(new, attachment, now)
+        })
+        .await
+    }
+
+    /// Takes a node that can do no work out of service. One that an operator has enrolled keeps its id.
+    pub async fn turn_away_node(&self, caller: NodeCaller, cause: &str) -> Result<(), Fault> {
+        self.as_node(caller, |state, id, now| {
+            match state.nodes().is_enrolled(caller.key) {
+                true => state.drain(id, cause, now),
+                false => state.unregister(id, cause, Actor::Server, now),
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// The supervisor found its SuperNode broken, and is restarting it.
+    pub async fn report_node_fault(&self, caller: NodeCaller, cause: &str) -> Result<(), Fault> {
+        self.as_node(caller, |state, id, now| {
+            state.report_fault(id, cause, now);
+            Ok(())
+        })
+        .await
+    }
+
+    /// The node goes offline and keeps its id.
+    pub async fn deactivate_node(
+        &self,
+        caller: NodeCaller,
+        cause: &str,
+        actor: Actor,
+    ) -> Result<(), Fault> {
+        self.as_node(caller, |state, id, now| {
+            state.deactivate(id, cause, actor, now);
+            Ok(())
+        })
+        .await
+    }
+
+    /// The node gives up its id. If an operator has vouched for its key, it only goes offline.
+    pub async fn unregister_node(&self, caller: NodeCaller, cause: &str) -> Result<(), Fault> {
+        self.transact(|state, now| {
+            let is_vouched_for =
+                state.settings().node_auth || state.nodes().is_enrolled(caller.key);
+            match caller.id(state) {
+                Ok(id) if is_vouched_for => state.deactivate(id, cause, Actor::Node, now),
+                Ok(id) => state.unregister(id, cause, Actor::Node, now),
+                // A retry finds its node gone.
+                Err(Refusal::UnknownKey)
+                    if caller.named.is_some_and(|id| state.nodes().get(id).is_none()) => {}
+                Err(refusal) => return Err(refusal),
+            }
+            Ok(())
+        })
+        .await
     }
 
     pub async fn heartbeat(&self, caller: NodeCaller) -> Result<(), Fault> {
@@ -94,35 +180,6 @@ impl Coordinator {
         }
     }
 
-    /// The node's next message, waited for up to `hold`.
-    pub async fn pull(
-        &self,
-        caller: NodeCaller,
-        hold: Duration,
-    ) -> Result<Option<Arc<Parcel>>, Fault> {
-        let begun = self.apply(|live, now| {
-            let id = caller.id(&live.state)?;
-            live.state.note_skew(id, caller.skew, now);
-            let is_new = !live.state.is_overtaken(id, caller.signed_at);
-            Ok(is_new.then(|| (id, live.state.begin_pull(id, now))))
-        });
-        let Ok(Some((node, pull))) = begun.result else {
-            return begun.committed().await.map(|_| None);
-        };
-
-        let mut held = HeldPull { coordinator: self, node, pull, broken: true };
-        let outcome = self.hold(Topic::Inbox(node), self.now() + hold, |state, now| {
-            Ok(match state.poll_pull(node, pull, now) {
-                Pulled::Message(parcel) => Some(Some(parcel)),
-                Pulled::Superseded => Some(None),
-                Pulled::Nothing => None,
-            })
-        });
-        let outcome = outcome.await;
-        held.broken = false;
-        outcome.map(Option::flatten)
-    }
-
     /// Why the node should be restarted, waited for up to `hold`.
     pub async fn restart_order(
         &self,
@@ -132,5 +189,74 @@ impl Coordinator {
         let id = self.as_node(caller, |_, id, _| Ok(id)).await?;
         self.hold(Topic::Orders(id), self.now() + hold, |state, _| Ok(state.restart_order(id)))
             .await
+    }
+}
+
+/// What operators do.
+impl Coordinator {
+    /// Vouches for a key.
+    pub async fn enrol_node(
+        &self,
+        key: KeyId,
+        name: Option<String>,
+        labels: Labels,
+        account: Option<&str>,
+    ) -> Result<NodeId, Fault> {
+        self.as_operator(account, |state, now| state.enrol(&unseen_node(key), name, labels, now))
+            .await
+    }
+
+    pub async fn command_node(
+        &self,
+        id_or_name: &str,
+        command: NodeCommand,
+        account: Option<&str>,
+    ) -> Result<NodeId, Fault> {
+        self.as_operator(account, |state, now| {
+            let id = state.nodes().find(id_or_name)?;
+            match command {
+                NodeCommand::Drain(reason) => state.drain(id, &reason, now),
+                NodeCommand::Resume => state.resume(id, now),
+                NodeCommand::Label(changes) => state.label(id, changes, now),
+                NodeCommand::Remove => {
+                    state.unregister(id, "an operator removed it", Actor::Operator, now)
+                }
+            }
+            Ok(id)
+        })
+        .await
+    }
+
+    pub async fn create_federation(
+        &self,
+        name: &str,
+        description: String,
+        simulation: Option<Simulation>,
+        account: Option<&str>,
+    ) -> Result<(), Fault> {
+        let id = FederationId(random_id());
+        self.as_operator(account, |state, now| {
+            state.create_federation(id, name, description, simulation, now)
+        })
+        .await
+    }
+
+    pub async fn change_federation(
+        &self,
+        name: &str,
+        change: FederationChange,
+        account: Option<&str>,
+    ) -> Result<(), Fault> {
+        self.as_operator(account, |state, now| state.change_federation(name, change, now)).await
+    }
+
+    /// `None` names the default federation.
+    pub async fn configure_simulation(
+        &self,
+        name: Option<&str>,
+        changes: Simulation,
+        account: Option<&str>,
+    ) -> Result<(), Fault> {
+        self.as_operator(account, |state, now| state.configure_simulation(name, changes, now)).await
     }
 }

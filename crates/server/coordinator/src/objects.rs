@@ -1,19 +1,18 @@
 //! The bytes of objects. Small ones ride in the commit; large ones are files.
 
 use std::{
-    collections::HashMap,
+    collections::HashSet,
     fs::File,
     io::{
         Write, {self},
     },
-    mem,
     sync::Arc,
 };
 
 use bytes::Bytes;
 use umbel_run_state::{
-    Addressing, AppProof, BlobName, Changes, Gist, Need, ObjectId, ObjectRecord, Parcel, Party,
-    Place, Refusal, RunId, Source, State, Time, Upload,
+    Addressing, AppProof, BlobName, Envelope, Need, ObjectId, ObjectLocation, ObjectRecord,
+    ObjectSource, ObjectSummary, Party, Refusal, RunId, State, Time, Upload,
 };
 use umbel_store::Blobs;
 use umbel_wire::Fault;
@@ -22,36 +21,6 @@ use crate::{Coordinator, NodeCaller, files_fault, store_fault};
 
 /// Objects up to this size are kept in their rows.
 pub const ROW_BYTES: usize = 32 << 10;
-/// How much of those is also kept in memory, to spare their downloads a query.
-const CACHE_BYTES: usize = 16 << 20;
-
-type Key = (RunId, ObjectId);
-
-#[derive(Default)]
-pub(crate) struct Contents {
-    uncommitted: HashMap<Key, Bytes>,
-    cache: HashMap<Key, Bytes>,
-    cached_bytes: usize,
-}
-
-impl Contents {
-    fn insert(&mut self, key: Key, bytes: Bytes) {
-        if self.cached_bytes + bytes.len() <= CACHE_BYTES
-            && self.cache.insert(key, bytes.clone()).is_none()
-        {
-            self.cached_bytes += bytes.len();
-        }
-        self.uncommitted.insert(key, bytes);
-    }
-
-    pub fn take_for(&mut self, changes: &Changes) -> HashMap<Key, Bytes> {
-        for key in &changes.removed_objects {
-            self.cached_bytes -= self.cache.remove(key).map_or(0, |bytes| bytes.len());
-        }
-        mem::take(&mut self.uncommitted)
-    }
-}
-
 #[derive(Clone, Copy, Debug)]
 pub enum ObjectCaller {
     /// With the run that its request names.
@@ -100,13 +69,13 @@ pub enum Content<B> {
 }
 
 /// An uploaded object whose hash and header have been checked.
-pub struct Incoming {
+pub struct CheckedObject {
     pub id: ObjectId,
     pub content: Content<BlobDraft>,
     pub children: Vec<ObjectId>,
     pub addressing: Option<Addressing>,
     pub round: Option<u32>,
-    pub gist: Option<Gist>,
+    pub summary: Option<ObjectSummary>,
 }
 
 /// Space for an upload in progress.
@@ -122,10 +91,6 @@ impl Drop for Reservation<'_> {
 }
 
 impl Coordinator {
-    pub(crate) fn blobs(&self) -> Result<&Blobs, Fault> {
-        self.blobs.as_ref().ok_or_else(|| Fault::unavailable("no server is running"))
-    }
-
     pub fn draft_blob(&self) -> Result<BlobDraft, Fault> {
         let blobs = self.blobs()?.clone();
         Ok(BlobDraft { name: blobs.new_name(), blobs, file: None })
@@ -167,23 +132,23 @@ impl Coordinator {
     pub async fn store_object(
         &self,
         caller: ObjectCaller,
-        incoming: Incoming,
+        object: CheckedObject,
     ) -> Result<Need, Fault> {
-        let Incoming { id, mut content, children, addressing, round, gist } = incoming;
+        let CheckedObject { id, mut content, children, addressing, round, summary } = object;
         let (size, place) = match &content {
-            Content::Bytes(bytes) => (bytes.len() as u64, Place::Row),
+            Content::Bytes(bytes) => (bytes.len() as u64, ObjectLocation::Row),
             Content::Blob { size, blob } => {
                 blob.blobs.publish(blob.name, *size).await.map_err(|error| {
                     tracing::error!("cannot write a blob: {error}; the caller is told to retry");
                     files_fault(error)
                 })?;
-                (*size, Place::Blob(blob.name))
+                (*size, ObjectLocation::Blob(blob.name))
             }
         };
         let tentative = self.apply(|live, now| {
             let (party, run) = caller.admit(&mut live.state, now)?;
-            let gist = gist.filter(|_| live.state.settings().record_metrics).map(Arc::new);
-            let record = ObjectRecord { run, id, size, place, round, gist };
+            let summary = summary.filter(|_| live.state.settings().record_metrics).map(Arc::new);
+            let record = ObjectRecord { run, id, size, place, round, summary };
             let need =
                 live.state.store_object(party, Upload { record, children, addressing }, now)?;
             if let (Need::Wanted, Content::Bytes(bytes)) = (need, &content) {
@@ -207,23 +172,23 @@ impl Coordinator {
         let located = self.apply(|live, now| {
             let (party, run) = caller.admit(&mut live.state, now)?;
             let source = live.state.locate(party, run, id)?;
-            Ok((run, source, live.contents.cache.get(&(run, id)).cloned()))
+            Ok((run, source, live.contents.get((run, id))))
         });
         // Bytes that match their id are right whether or not the commit in progress succeeds.
-        if let Ok((_, Source::Stored { .. }, Some(bytes))) = located.result {
+        if let Ok((_, ObjectSource::Stored { .. }, Some(bytes))) = located.result {
             return Ok(Some(Content::Bytes(bytes)));
         }
         let (run, source, _) = located.committed().await?;
         let (size, place) = match source {
-            Source::NotFound => return Ok(None),
-            Source::Notice(bytes) => return Ok(Some(Content::Bytes(bytes))),
-            Source::Stored { size, place } => (size, place),
+            ObjectSource::NotFound => return Ok(None),
+            ObjectSource::ErrorReply(bytes) => return Ok(Some(Content::Bytes(bytes))),
+            ObjectSource::Stored { size, place } => (size, place),
         };
         let content = match place {
-            Place::Row => {
+            ObjectLocation::Row => {
                 self.history.object(run, id).await.map_err(store_fault)?.map(Content::Bytes)
             }
-            Place::Blob(name) => {
+            ObjectLocation::Blob(name) => {
                 let found = self.blobs()?.find(name, id, size).await.map_err(files_fault)?;
                 found.map(|blob| Content::Blob { size, blob })
             }
@@ -252,7 +217,7 @@ impl Coordinator {
         let mut are_intact = true;
         for WantedBlob { run, id, name, size } in absent {
             if self.blobs()?.find(name, id, size).await.map_err(files_fault)?.is_none() {
-                self.give_up(run, id, Place::Blob(name)).await?;
+                self.give_up(run, id, ObjectLocation::Blob(name)).await?;
                 are_intact = false;
             }
         }
@@ -260,7 +225,7 @@ impl Coordinator {
     }
 
     /// Changes nothing if the object was freed just now.
-    async fn give_up(&self, run: RunId, id: ObjectId, place: Place) -> Result<(), Fault> {
+    async fn give_up(&self, run: RunId, id: ObjectId, place: ObjectLocation) -> Result<(), Fault> {
         let damaged = self.transact(|state, now| {
             state.object_damaged(run, id, place, "its bytes are missing or have changed", now);
             Ok(())
@@ -280,12 +245,21 @@ pub(crate) struct WantedBlob {
 pub(crate) fn blobs_in<'a>(
     state: &'a mut State,
     run: RunId,
-    reply: &'a Parcel,
+    reply: &'a Envelope,
 ) -> impl Iterator<Item = WantedBlob> {
     reply.tree.objects().iter().filter_map(move |&id| match state.locate(Party::App, run, id) {
-        Ok(Source::Stored { size, place: Place::Blob(name) }) => {
+        Ok(ObjectSource::Stored { size, place: ObjectLocation::Blob(name) }) => {
             Some(WantedBlob { run, id, name, size })
         }
         _ => None,
     })
+}
+
+/// The blobs that the state refers to.
+pub(crate) fn blobs_of(state: &State) -> HashSet<BlobName> {
+    let names = state.messages().objects().filter_map(|object| match object.place {
+        ObjectLocation::Blob(name) => Some(name),
+        ObjectLocation::Row => None,
+    });
+    names.collect()
 }

@@ -1,22 +1,22 @@
 //! What the server tells of its work, in its log and its metrics.
 
-use umbel_run_state::{CampaignStatus, Changes, Event, NodeState, Subject};
+use strum::VariantArray;
+use umbel_run_state::{
+    CampaignStatus, Changes, Event, EventKind, Incident, NodeState, RunStatus, Subject,
+};
 
 use crate::{
     Coordinator,
     metrics::{METRICS, Scrape},
 };
 
-const UNFINISHED: [&str; 3] = ["pending", "starting", "running"];
-const ENDINGS: [&str; 3] = ["completed", "failed", "stopped"];
-
 impl Coordinator {
-    /// Of changes that are committed.
+    /// Logs and counts changes that are committed.
     pub(crate) fn observe(&self, changes: &Changes) {
         for event in &changes.events {
             self.log_event(event);
-            match (event.subject, event.kind.as_str()) {
-                (Subject::Run, "starting") => {
+            match event.kind {
+                EventKind::Run(RunStatus::Starting) => {
                     let run = changes.runs.iter().find(|run| Some(run.id) == event.run);
                     run.inspect(|run| {
                         METRICS
@@ -24,8 +24,8 @@ impl Coordinator {
                             .observe(event.at.since(run.submitted_at).as_secs_f64())
                     });
                 }
-                (Subject::Run, kind) if ENDINGS.contains(&kind) => {
-                    METRICS.runs_ended.with_label_values(&[kind]).inc()
+                EventKind::Run(status) if status.is_final() => {
+                    METRICS.runs_ended.with_label_values(&[status.to_string()]).inc()
                 }
                 _ => {}
             }
@@ -44,7 +44,7 @@ impl Coordinator {
     fn log_event(&self, event @ Event { kind, cause, .. }: &Event) {
         let subject = || match (event.subject, event.run, event.node) {
             (Subject::Run, Some(run), _) => format!("run {run}"),
-            (Subject::Node, _, Some(node)) => self.live.lock().state.name_node(node),
+            (Subject::Node, _, Some(node)) => self.live.lock().state.nodes().name(node),
             _ => "server".to_owned(),
         };
         // As text: most readers of JSON would round a number of 64 bits.
@@ -52,12 +52,17 @@ impl Coordinator {
             (event.run.map(tracing::field::display), event.node.map(tracing::field::display));
         macro_rules! log {
             ($level:ident) => {
-                tracing::$level!(event = kind, run, node, "{} {kind}: {cause}", subject())
+                tracing::$level!(event = %kind, run, node, "{} {kind}: {cause}", subject())
             };
         }
-        match kind.as_str() {
-            _ if event.is_routine() => log!(debug),
-            "failed" | "short" | "stalled" | "clock-skew" | "duplicate-key" => log!(warn),
+        match kind {
+            _ if event.is_routine => log!(debug),
+            EventKind::Run(RunStatus::Failed)
+            | EventKind::Node(NodeState::Stalled)
+            | EventKind::Incident(Incident::Short | Incident::ClockSkew | Incident::DuplicateKey) =>
+            {
+                log!(warn)
+            }
             _ => log!(info),
         }
     }
@@ -65,7 +70,11 @@ impl Coordinator {
     /// In Prometheus's text format. It answers even while the database does not.
     pub fn metrics(&self) -> String {
         // A series that begins at 1 would hide its first increase.
-        ENDINGS.iter().for_each(|status| _ = METRICS.runs_ended.with_label_values(&[status]));
+        let (endings, unfinished): (Vec<RunStatus>, Vec<_>) =
+            RunStatus::VARIANTS.iter().partition(|status| status.is_final());
+        endings
+            .iter()
+            .for_each(|status| _ = METRICS.runs_ended.with_label_values(&[status.to_string()]));
         let (mut scrape, now) = (Scrape::default(), self.now());
         let live = self.live.lock();
         let state = &live.state;
@@ -76,28 +85,15 @@ impl Coordinator {
             "1 while the server can store what it is given",
             is_healthy.into(),
         );
-        let states = NodeState::ALL.iter().filter(|&&state| state != NodeState::Unregistered);
-        let states: Vec<_> = states.map(|state| state.word()).collect();
-        scrape.census(
-            "umbel_nodes",
-            "Nodes",
-            &states,
-            state.nodes().map(|node| node.record.state.word()),
-        );
-        scrape.census(
-            "umbel_runs",
-            "Unfinished runs",
-            &UNFINISHED,
-            state.runs().map(|run| run.status()),
-        );
-        let states: Vec<_> = CampaignStatus::ALL.iter().map(|status| status.word()).collect();
-        scrape.census(
-            "umbel_campaigns",
-            "Campaigns",
-            &states,
-            state.campaigns().map(|campaign| campaign.status.word()),
-        );
-        let waits = state.runs().filter_map(|run| state.wait(run.id, now));
+        let mut states = NodeState::VARIANTS.to_vec();
+        states.retain(|&state| state != NodeState::Unregistered);
+        let nodes = state.nodes().iter().map(|node| node.record.state);
+        scrape.count_by_state("umbel_nodes", "Nodes", &states, nodes);
+        let runs = state.runs().iter().map(|run| run.status());
+        scrape.count_by_state("umbel_runs", "Unfinished runs", &unfinished, runs);
+        let campaigns = state.campaigns().iter().map(|campaign| campaign.status);
+        scrape.count_by_state("umbel_campaigns", "Campaigns", CampaignStatus::VARIANTS, campaigns);
+        let waits = state.runs().iter().filter_map(|run| state.explain().wait(run.id, now));
         let longest = waits.map(|wait| now.since(wait.since)).max().unwrap_or_default();
         scrape.gauge(
             "umbel_longest_wait_seconds",
@@ -107,7 +103,7 @@ impl Coordinator {
         scrape.gauge(
             "umbel_object_bytes",
             "What the messages of all runs hold",
-            state.object_bytes() as f64,
+            state.messages().object_bytes() as f64,
         );
         drop(live);
         scrape.text()

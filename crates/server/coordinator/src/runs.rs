@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, stream};
-use umbel_run_state::{FabHash, LogEntry, Phase, Refusal, RunId, RunRecord, State, Time, Topic};
+use umbel_run_state::{
+    FabHash, LogEntry, Phase, Refusal, RunId, RunRecord, RunStatus, State, Time, Topic,
+};
 use umbel_wire::{Fault, FaultKind};
 
 use crate::{Coordinator, fault, store_fault};
@@ -26,7 +28,9 @@ impl RunView {
                 record.warning.clone().unwrap_or_default()
             }
             (Phase::Finished { details, .. }, _) => details.clone(),
-            (_, Some((state, now))) => state.notable_wait(record.id, now).unwrap_or_default(),
+            (_, Some((state, now))) => {
+                state.explain().notable_wait(record.id, now).unwrap_or_default()
+            }
             (_, None) => "unfinished when its server went away".to_owned(),
         };
         Self { record, details }
@@ -72,8 +76,9 @@ impl Coordinator {
     }
 
     pub async fn run(&self, id: RunId) -> Result<RunView, Fault> {
-        let live =
-            self.read(|state, now| Some(self.view(state.run(id)?.clone(), state, now))).await?;
+        let live = self
+            .read(|state, now| Some(self.view(state.runs().get(id)?.clone(), state, now)))
+            .await?;
         match live {
             Some(view) => Ok(view),
             None => {
@@ -93,7 +98,7 @@ impl Coordinator {
     pub async fn runs_before(
         &self,
         before: Time,
-        status: Option<&str>,
+        status: Option<RunStatus>,
         count: u64,
     ) -> Result<Vec<RunView>, Fault> {
         self.views(self.history.runs_before(before, status, count).await.map_err(store_fault)?)
@@ -110,7 +115,7 @@ impl Coordinator {
     pub async fn has_ended(&self, id: RunId, hold: Duration) -> Result<bool, Fault> {
         let hold = if self.is_serving() { hold } else { Duration::ZERO };
         let ended = self.hold(Topic::Run(id), self.now() + hold, |state, _| {
-            Ok(state.require_unfinished(id).is_err().then_some(()))
+            Ok(state.runs().unfinished(id).is_err().then_some(()))
         });
         Ok(ended.await?.is_some())
     }
@@ -119,7 +124,7 @@ impl Coordinator {
     /// phase then, unless it has left memory.
     pub async fn work_ended(&self, id: RunId) -> Result<Option<Phase>, Fault> {
         let ended = |state: &mut State, _| {
-            Ok(match state.run(id).map(|run| &run.phase) {
+            Ok(match state.runs().get(id).map(|run| &run.phase) {
                 phase @ (None | Some(Phase::Completing { .. } | Phase::Finished { .. })) => {
                     Some(phase.cloned())
                 }
@@ -160,7 +165,7 @@ impl Coordinator {
     ) -> Result<Option<LogEntry>, Fault> {
         if follow {
             let has_news = |state: &mut State, _| {
-                let is_quiet = state.require_unfinished(id).is_ok_and(|run| run.logged_at <= after);
+                let is_quiet = state.runs().unfinished(id).is_ok_and(|run| run.logged_at <= after);
                 Ok((!is_quiet).then_some(()))
             };
             while self

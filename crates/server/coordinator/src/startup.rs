@@ -1,31 +1,18 @@
 //! Loads the state.
 
-use std::{
-    io::{
-        BufRead, BufReader, {self},
-    },
-    path::Path,
+use std::io::{
+    BufRead, BufReader, {self},
 };
 
-use umbel_run_state::{BlobName, ObjectId, Place, Settings, State};
+use umbel_run_state::{BlobName, ObjectId, ObjectLocation, Settings, State};
 use umbel_store::{Blobs, Database, Error, History, Stores, Writer};
 use umbel_wire::flower::object::Hasher;
 
-use crate::{Clock, Committer, Coordinator, commit::blobs_of, upkeep::Upkeep};
+use crate::{Clock, Committer, Coordinator, objects::blobs_of, transaction::Files};
 
 impl Coordinator {
     /// Takes the database. Nothing is committed until the [`Committer`] runs.
     pub async fn open(
-        database: &Database,
-        blob_dir: &Path,
-        settings: Settings,
-    ) -> Result<(Self, Committer), Error> {
-        let dir = blob_dir.with_file_name("");
-        let stores = Stores { dir, blob_dir: blob_dir.to_owned(), bucket: None, retention: None };
-        Self::open_with(Writer::open(database).await?, &stores, settings).await
-    }
-
-    pub async fn open_with(
         writer: Writer,
         stores: &Stores,
         settings: Settings,
@@ -39,8 +26,10 @@ impl Coordinator {
         let is_cache = stores.bucket.is_some();
         let damaged: Vec<_> = (snapshot.objects.iter().filter(|_| !is_cache))
             .filter_map(|object| match object.place {
-                Place::Blob(name) => Some((object.clone(), verify(&blobs, name, object.id).err()?)),
-                Place::Row => None,
+                ObjectLocation::Blob(name) => {
+                    Some((object.clone(), verify(&blobs, name, object.id).err()?))
+                }
+                ObjectLocation::Row => None,
             })
             .collect();
         let clock = Clock::start();
@@ -56,22 +45,23 @@ impl Coordinator {
             );
         }
 
-        let coordinator = Self::new(state, clock, history, Some((blobs, Upkeep::new(stores))));
+        let files = Files {
+            blobs,
+            outputs: stores.outputs(),
+            retention: stores.retention,
+            maintenance: Default::default(),
+        };
+        let coordinator = Self::new(state, clock, history, Some(files));
         coordinator.live.lock().lease = writer.lease();
         Ok((coordinator.clone(), Committer { coordinator, writer }))
     }
 
     /// The state as a server left it, for reading only: nothing would ever commit a change.
-    pub async fn visit(database: &Database) -> Result<Self, Error> {
+    pub async fn open_read_only(database: &Database) -> Result<Self, Error> {
         let history = History::open(database).await?;
         let clock = Clock::start();
         let state = State::restore(history.snapshot().await?, Settings::default(), clock.now());
         Ok(Self::new(state, clock, history, None))
-    }
-
-    /// Whether a server is behind this state, so that waiting for a change makes sense.
-    pub fn is_serving(&self) -> bool {
-        self.blobs.is_some()
     }
 }
 

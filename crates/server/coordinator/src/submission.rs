@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 use umbel_run_state::{
-    App, CampaignId, ChangedApp, Config, Execution, FabHash, NewRun, Placement, Plan, Policy,
-    Refusal, RunId, Terms,
+    App, CampaignId, ChangedApp, Execution, FabHash, NewRun, Placement, Plan, Policy, Refusal,
+    RunConfig, RunId, RunOptions,
 };
 use umbel_wire::{
     Fault, FaultKind,
@@ -16,14 +16,14 @@ use umbel_wire::{
     },
 };
 
-use crate::{Coordinator, core::random_id, fault};
+use crate::{Coordinator, fault, transaction::random_id};
 
 const FILES_NAMED: usize = 5;
 
 pub struct NewCampaign {
     pub name: String,
     pub fab: Bytes,
-    pub configs: Vec<Config>,
+    pub configs: Vec<RunConfig>,
     pub placement: Placement,
     pub execution: Execution,
     pub policy: Policy,
@@ -58,33 +58,33 @@ fn without_state(fab: Bytes) -> Result<Bytes, Fault> {
     fab::check_size(&fab).and_then(|()| repack::without(fab, |_| false)).map_err(bad_app)
 }
 
-fn examine(fab: &[u8], configs: &[Config]) -> Result<(App, Manifest), Fault> {
+fn examine(fab: &[u8], configs: &[RunConfig]) -> Result<(App, Manifest), Fault> {
     let manifest = Manifest::read(fab).map_err(bad_app)?;
-    let mut keys = configs.iter().flat_map(Config::keys);
+    let mut keys = configs.iter().flat_map(RunConfig::keys);
     keys.try_for_each(|key| manifest.check_override(key)).map_err(bad_app)?;
     let (name, version) = (manifest.app.clone(), manifest.version.clone());
     Ok((App { name, version, fab: FabHash(digest(fab)) }, manifest))
 }
 
 impl Coordinator {
-    pub async fn submit_on(
+    pub async fn submit_run(
         &self,
         fab: Bytes,
-        config: Config,
-        asked: Terms,
+        config: RunConfig,
+        asked: RunOptions,
         account: Option<&str>,
     ) -> Result<RunId, Fault> {
         let fab = without_state(fab)?;
         let (app, manifest) = examine(&fab, std::slice::from_ref(&config))?;
-        let terms = Terms {
+        let options = RunOptions {
             placement: place(asked.placement, &manifest)?,
             execution: execute(asked.execution, &manifest)?,
             ..asked
         };
         let (id, hash) = (RunId(random_id()), app.fab);
-        let new = NewRun { id, app, config };
+        let new = NewRun { id, app, config, options };
         let submitted = self.apply(|live, now| {
-            live.state.acting_as(account, |state| state.submit_on(new, terms, now))?;
+            live.state.acting_as(account, |state| state.submit(new, now))?;
             live.new_fabs.insert(hash, fab);
             Ok(id)
         });
@@ -127,7 +127,8 @@ impl Coordinator {
 
     /// The FAB to go on with. One that is only packed differently is not a changed app.
     async fn choose_app(&self, new: &NewCampaign) -> Result<Bytes, Fault> {
-        let known = self.read(|state, _| state.campaign(&new.name).ok().map(|c| c.app.fab));
+        let known =
+            self.read(|state, _| state.campaigns().named(&new.name).ok().map(|c| c.app.fab));
         let Some(hash) = known.await? else { return Ok(new.fab.clone()) };
         let old = self.fab(hash).await?;
         let changed = fab::changed_files(&old, &new.fab, &new.written_by_runs).map_err(bad_app)?;

@@ -1,6 +1,7 @@
 //! Checks a call's signature, and follows each node's connections.
 
 use std::{
+    collections::HashSet,
     net::IpAddr,
     sync::{
         Arc,
@@ -13,13 +14,11 @@ use http::{HeaderMap, HeaderValue};
 use parking_lot::Mutex;
 use umbel_coordinator::{Clock, Coordinator, NodeCaller, fault};
 use umbel_net::{Api, Call, Protocol, delay};
-use umbel_run_state::{KeyId, NodeId, Refusal, Span, State, Time};
+use umbel_run_state::{HumanDuration, KeyId, NodeId, Refusal, State, Time};
 use umbel_wire::{
     Audience, Fault, FaultKind, flower,
     flower::signature::{PublicKey, SignatureError, Signed},
 };
-
-use crate::Fleet;
 
 /// A connection that closes sooner than this after a call was closed because the call was over.
 const LINGER: Duration = Duration::from_millis(250);
@@ -32,8 +31,18 @@ pub enum SignatureChecks {
     EveryCall,
 }
 
+#[derive(Clone)]
+pub struct Fleet {
+    pub coordinator: Coordinator,
+    pub signature_checks: SignatureChecks,
+    /// Beyond this, a signed timestamp is refused.
+    pub max_clock_skew: Duration,
+    /// With node authentication: the keys that get in besides those enrolled.
+    pub listed_keys: Option<Arc<HashSet<KeyId>>>,
+}
+
 /// A connection on which a key has been proved. Dropped when that closes.
-struct Line {
+struct KeyedConnection {
     coordinator: Coordinator,
     key_header: HeaderValue,
     key: PublicKey,
@@ -42,38 +51,39 @@ struct Line {
     last_used: Mutex<Instant>,
 }
 
-impl Line {
+impl KeyedConnection {
     fn key_id(&self) -> KeyId {
         KeyId(self.key.fingerprint())
     }
 }
 
-impl Drop for Line {
+impl Drop for KeyedConnection {
     fn drop(&mut self) {
-        let telling = !*self.is_shared.get_mut() && self.last_used.get_mut().elapsed() > LINGER;
-        self.coordinator.connection_closed(self.key_id(), telling);
+        let is_sign_of_loss =
+            !*self.is_shared.get_mut() && self.last_used.get_mut().elapsed() > LINGER;
+        self.coordinator.connection_closed(self.key_id(), is_sign_of_loss);
     }
 }
 
-pub struct Caller {
-    line: Arc<Line>,
+pub struct SignedCaller {
+    keyed: Arc<KeyedConnection>,
     skew: f64,
     signed_at: Time,
     pub host: IpAddr,
     pub protocol: Protocol,
 }
 
-impl Drop for Caller {
+impl Drop for SignedCaller {
     fn drop(&mut self) {
-        *self.line.last_used.lock() = Instant::now();
+        *self.keyed.last_used.lock() = Instant::now();
     }
 }
 
-impl Caller {
+impl SignedCaller {
     /// Whichever node the key belongs to.
     pub fn by_key(&self) -> NodeCaller {
         NodeCaller {
-            key: self.line.key_id(),
+            key: self.keyed.key_id(),
             named: None,
             skew: self.skew,
             signed_at: self.signed_at,
@@ -92,9 +102,12 @@ fn refuse(error: SignatureError) -> Fault {
 
 impl Fleet {
     pub fn admits(&self, state: &State, key: KeyId) -> bool {
-        self.listed_keys
-            .as_ref()
-            .is_none_or(|listed| listed.contains(&key) || state.is_enrolled(key))
+        self.lists(key) || state.nodes().is_enrolled(key)
+    }
+
+    /// Whether the key gets in without being enrolled.
+    pub(crate) fn lists(&self, key: KeyId) -> bool {
+        self.listed_keys.as_ref().is_none_or(|listed| listed.contains(&key))
     }
 }
 
@@ -102,21 +115,21 @@ impl Fleet {
 pub struct Newcomers(pub Fleet);
 
 impl Api for Newcomers {
-    type Caller = Caller;
+    type Caller = SignedCaller;
     const AUDIENCE: Audience = Audience::Node;
 
-    fn admit(&self, call: &Call) -> Result<Caller, Fault> {
+    fn admit(&self, call: &Call) -> Result<SignedCaller, Fault> {
         self.0.identify(call)
     }
 }
 
 impl Api for Fleet {
-    type Caller = Caller;
+    type Caller = SignedCaller;
     const AUDIENCE: Audience = Audience::Node;
 
-    fn admit(&self, call: &Call) -> Result<Caller, Fault> {
+    fn admit(&self, call: &Call) -> Result<SignedCaller, Fault> {
         let caller = self.identify(call)?;
-        let key = caller.line.key_id();
+        let key = caller.keyed.key_id();
         if self.listed_keys.is_some() {
             let admitted =
                 self.coordinator.peek(|state, _| self.admits(state, key).then_some(()))?;
@@ -131,7 +144,7 @@ impl Api for Fleet {
 pub struct Joining(pub Fleet);
 
 impl Api for Joining {
-    type Caller = (Caller, HeaderMap);
+    type Caller = (SignedCaller, HeaderMap);
     const AUDIENCE: Audience = Audience::Node;
 
     fn admit(&self, call: &Call) -> Result<Self::Caller, Fault> {
@@ -140,33 +153,33 @@ impl Api for Joining {
 }
 
 impl Fleet {
-    fn identify(&self, call: &Call) -> Result<Caller, Fault> {
+    fn identify(&self, call: &Call) -> Result<SignedCaller, Fault> {
         let signed = Signed::from_headers(&call.headers).map_err(refuse)?;
         let signed_at = Time(signed.time().map_err(refuse)?.timestamp_micros());
         let skew = signed_at.seconds() - Clock::wall().seconds();
         if skew.abs() > self.max_clock_skew.as_secs_f64() {
-            let limit = Span(self.max_clock_skew);
+            let limit = HumanDuration(self.max_clock_skew);
             let text = format!(
                 "the signed timestamp is {skew:+.0} s from the server's clock, and --max-clock-skew is {limit}"
             );
             return Err(Fault::new(FaultKind::Unauthenticated, text));
         }
 
-        let known = call.connection.memo.lock().get::<Arc<Line>>().cloned();
-        let line = match known {
-            Some(line) if line.key_header == signed.key => {
+        let known = call.connection.memo.lock().get::<Arc<KeyedConnection>>().cloned();
+        let keyed = match known {
+            Some(keyed) if keyed.key_header == signed.key => {
                 if self.signature_checks == SignatureChecks::EveryCall
-                    || line.is_shared.load(Ordering::Relaxed)
+                    || keyed.is_shared.load(Ordering::Relaxed)
                 {
-                    signed.verify(&line.key).map_err(refuse)?;
+                    signed.verify(&keyed.key).map_err(refuse)?;
                 }
-                line
+                keyed
             }
             other => {
                 let key = signed.public_key().map_err(refuse)?;
                 signed.verify(&key).map_err(refuse)?;
-                other.iter().for_each(|line| line.is_shared.store(true, Ordering::Relaxed));
-                let line = Arc::new(Line {
+                other.iter().for_each(|keyed| keyed.is_shared.store(true, Ordering::Relaxed));
+                let keyed = Arc::new(KeyedConnection {
                     coordinator: self.coordinator.clone(),
                     // A copy, since the header is a slice of the connection's whole read buffer.
                     key_header: HeaderValue::from_bytes(signed.key.as_bytes())
@@ -175,14 +188,14 @@ impl Fleet {
                     is_shared: other.is_some().into(),
                     last_used: Mutex::new(Instant::now()),
                 });
-                self.coordinator.connection_opened(line.key_id());
-                call.connection.memo.lock().insert(line.clone());
-                line
+                self.coordinator.connection_opened(keyed.key_id());
+                call.connection.memo.lock().insert(keyed.clone());
+                keyed
             }
         };
 
-        Ok(Caller {
-            line,
+        Ok(SignedCaller {
+            keyed,
             // The time that the call waited for a takeover is no fault of the node's clock.
             skew: skew + delay(&call.headers).as_secs_f64(),
             signed_at,

@@ -6,25 +6,14 @@ mod membership;
 mod messages;
 mod supervision;
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-pub use admission::SignatureChecks;
-use umbel_coordinator::Coordinator;
+pub use admission::{Fleet, SignatureChecks};
 use umbel_net::{Router, Routes, Rpc};
-use umbel_run_state::KeyId;
+use umbel_wire::umbel::supervision_server::{SERVICE_NAME, SupervisionServer};
 
 /// A reply's envelope and tree: room for about 200,000 objects.
 const REPLY_BYTES: usize = 16 << 20;
-
-#[derive(Clone)]
-pub struct Fleet {
-    pub coordinator: Coordinator,
-    pub signature_checks: SignatureChecks,
-    /// Beyond this, a signed timestamp is refused.
-    pub max_clock_skew: Duration,
-    /// With node authentication: the keys that get in besides those enrolled.
-    pub listed_keys: Option<Arc<HashSet<KeyId>>>,
-}
 
 impl Fleet {
     pub fn router(self) -> Router {
@@ -33,8 +22,9 @@ impl Fleet {
         let register = Routes::new(newcomers.clone(), "flwr.proto.Fleet")
             .over_http("/v1/fleet")
             .unary("RegisterNode", membership::register);
+        let supervisors = SupervisionServer::new(Fleet::clone(&fleet));
         let attach =
-            Routes::new(newcomers, "umbel.v1.Supervision").unary("Attach", supervision::attach);
+            Routes::new(newcomers, SERVICE_NAME).generated(supervisors.clone(), ["Attach"]);
         let join =
             Routes::new(Arc::new(admission::Joining(Fleet::clone(&fleet))), "flwr.proto.Fleet")
                 .unary("CreateNode", membership::create)
@@ -54,10 +44,8 @@ impl Fleet {
             .raw("PushObject", messages::push_object)
             .replying("PullObject", messages::pull_object)
             .unary("ConfirmMessageReceived", messages::confirm);
-        let supervision = Routes::new(fleet, "umbel.v1.Supervision")
-            .unary("Watch", supervision::watch)
-            .unary("ReportFault", supervision::report_fault)
-            .unary("Detach", supervision::detach);
+        let supervision = Routes::new(fleet, SERVICE_NAME)
+            .generated(supervisors, ["Watch", "ReportFault", "Detach"]);
         Router::default().with(register).with(attach).with(join).with(flower).with(supervision)
     }
 }

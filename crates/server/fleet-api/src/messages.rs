@@ -8,7 +8,7 @@ use umbel_net::{Incoming, Protocol, Reply};
 use umbel_run_state::{NodeId, RunId};
 use umbel_wire::{Fault, FaultKind, flower::*};
 
-use crate::{Fleet, admission::Caller};
+use crate::{Fleet, admission::SignedCaller};
 
 /// A node sleeps 3 s after an empty answer, so its pull is held for as long as is safe.
 fn hold(protocol: Protocol) -> Duration {
@@ -22,25 +22,24 @@ fn hold(protocol: Protocol) -> Duration {
 
 pub async fn pull(
     fleet: Arc<Fleet>,
-    caller: Caller,
+    caller: SignedCaller,
     request: PullMessagesRequest,
 ) -> Result<PullMessagesResponse, Fault> {
-    let parcel = fleet.coordinator.pull(caller.naming(request.node), hold(caller.protocol)).await?;
-    let (messages_list, message_object_trees) = umbel_messages::outgoing(parcel);
+    let envelope =
+        fleet.coordinator.pull(caller.naming(request.node), hold(caller.protocol)).await?;
+    let (messages_list, message_object_trees) = umbel_messages::outgoing(envelope);
     Ok(PullMessagesResponse { messages_list, message_object_trees })
 }
 
 pub async fn push(
     fleet: Arc<Fleet>,
-    caller: Caller,
+    caller: SignedCaller,
     request: PushMessagesRequest,
 ) -> Result<PushMessagesResponse, Fault> {
     let named = NodeId(request.node.unwrap_or_default().node_id);
     let reply =
         umbel_messages::reply(named, &request.messages_list, &request.message_object_trees)?;
-    let missing = fleet
-        .coordinator
-        .as_node(caller.naming(request.node), |state, id, now| state.reply(id, reply, now));
+    let missing = fleet.coordinator.reply(caller.naming(request.node), reply);
     Ok(PushMessagesResponse {
         objects_to_push: missing.await?.iter().map(ToString::to_string).collect(),
     })
@@ -48,26 +47,24 @@ pub async fn push(
 
 pub async fn get_run(
     fleet: Arc<Fleet>,
-    caller: Caller,
+    caller: SignedCaller,
     request: GetRunRequest,
 ) -> Result<GetRunResponse, Fault> {
-    let run = fleet.coordinator.as_node(caller.naming(request.node), |state, id, _| {
-        state
-            .run_for_node(id, RunId(request.run_id))
-            .map(|run| umbel_messages::run(run, String::new()))
+    let (node, run) = (caller.naming(request.node), RunId(request.run_id));
+    let run = fleet.coordinator.find(|state, _| {
+        Ok(umbel_messages::run(state.run_for_node(node.id(state)?, run)?, String::new()))
     });
     Ok(GetRunResponse { run: Some(run.await?) })
 }
 
 pub async fn get_fab(
     fleet: Arc<Fleet>,
-    caller: Caller,
+    caller: SignedCaller,
     request: GetFabRequest,
 ) -> Result<GetFabResponse, Fault> {
-    let run = RunId(request.run_id);
-    let hash = fleet.coordinator.as_node(caller.naming(request.node), |state, id, _| {
-        Ok(state.run_for_node(id, run)?.app.fab)
-    });
+    let (node, run) = (caller.naming(request.node), RunId(request.run_id));
+    let hash =
+        fleet.coordinator.find(|state, _| Ok(state.run_for_node(node.id(state)?, run)?.app.fab));
     let hash = hash.await?;
     if request.hash_str.parse() != Ok(hash) {
         return Err(Fault::new(FaultKind::Forbidden, format!("that is not the FAB of run {run}")));
@@ -77,7 +74,7 @@ pub async fn get_fab(
 
 pub async fn push_object(
     fleet: Arc<Fleet>,
-    caller: Caller,
+    caller: SignedCaller,
     incoming: Incoming,
 ) -> Result<Reply, Fault> {
     let push = ObjectPush::begin(incoming).await?;
@@ -89,7 +86,7 @@ pub async fn push_object(
 
 pub async fn pull_object(
     fleet: Arc<Fleet>,
-    caller: Caller,
+    caller: SignedCaller,
     request: PullObjectRequest,
 ) -> Result<Reply, Fault> {
     let downloader = ObjectCaller::Node(caller.naming(request.node), RunId(request.run_id));
@@ -98,13 +95,11 @@ pub async fn pull_object(
 
 pub async fn confirm(
     fleet: Arc<Fleet>,
-    caller: Caller,
+    caller: SignedCaller,
     request: ConfirmMessageReceivedRequest,
 ) -> Result<Empty, Fault> {
     let (run, message) =
         (RunId(request.run_id), umbel_messages::object_id(&request.message_object_id)?);
-    let done = fleet.coordinator.as_node(caller.naming(request.node), |state, id, now| {
-        state.confirm_delivery(id, run, message, now)
-    });
-    done.await.map(|()| Empty {})
+    fleet.coordinator.confirm_delivery(caller.naming(request.node), run, message).await?;
+    Ok(Empty {})
 }

@@ -1,16 +1,18 @@
 //! What `umbel node` tells the server, and asks of it.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
+use tonic::{Request, Response, Status};
 use umbel_coordinator::Token;
-use umbel_run_state::{Actor, Attachment, NewNode, Refusal};
-use umbel_wire::{Fault, flower::releases::is_version, umbel::*};
-
-use crate::{
-    Fleet,
-    admission::{Caller, Newcomers},
-    membership::introduce,
+use umbel_net::admitted;
+use umbel_run_state::{Actor, Attachment, NewNode};
+use umbel_wire::{
+    check_name,
+    flower::releases::is_version,
+    umbel::{supervision_server::Supervision, *},
 };
+
+use crate::{Fleet, admission::SignedCaller, membership::introduce};
 
 const WATCH_HOLD: Duration = Duration::from_secs(20);
 const MAX_CAUSE_BYTES: usize = 1000;
@@ -19,57 +21,51 @@ fn clipped(cause: &str) -> &str {
     &cause[..cause.floor_char_boundary(MAX_CAUSE_BYTES)]
 }
 
-pub async fn attach(
-    api: Arc<Newcomers>,
-    caller: Caller,
-    request: AttachRequest,
-) -> Result<AttachResponse, Fault> {
-    let AttachRequest { name, labels, recycle, heartbeat_interval, join_token, release } = request;
-    umbel_messages::check_node_name(&name)?;
-    let release = release.filter(|text| is_version(text));
-    let new = NewNode { release, ..introduce(&caller, heartbeat_interval)? };
-    let id = api.0.coordinator.transact(|state, now| {
-        if let Some(token) = join_token {
-            state.join(&new, &name, Token::hash(token.as_bytes()), now)?;
-        }
-        if !api.0.admits(state, new.key) {
-            return Err(Refusal::NotAdmitted);
-        }
-        state.attach(&new, Attachment { name, labels, recycle }, now)
-    });
-    Ok(AttachResponse { node_id: id.await?.0 })
-}
+#[tonic::async_trait]
+impl Supervision for Fleet {
+    async fn attach(
+        &self,
+        request: Request<AttachRequest>,
+    ) -> Result<Response<AttachResponse>, Status> {
+        let (caller, request): (SignedCaller, _) = admitted(request);
+        let AttachRequest { name, labels, recycle, heartbeat_interval, join_token, release } =
+            request;
+        check_name("node", &name)?;
+        let release = release.filter(|text| is_version(text));
+        let new = NewNode { release, ..introduce(&caller, heartbeat_interval)? };
+        let join_token = join_token.map(|token| Token::hash(token.as_bytes()));
+        let attachment = Attachment { name, labels, recycle };
+        let id =
+            self.coordinator.attach_node(&new, attachment, join_token, self.lists(new.key)).await?;
+        Ok(Response::new(AttachResponse { node_id: id.0 }))
+    }
 
-pub async fn watch(
-    fleet: Arc<Fleet>,
-    caller: Caller,
-    _: WatchRequest,
-) -> Result<WatchResponse, Fault> {
-    Ok(WatchResponse {
-        restart: fleet.coordinator.restart_order(caller.by_key(), WATCH_HOLD).await?,
-    })
-}
+    async fn watch(
+        &self,
+        request: Request<WatchRequest>,
+    ) -> Result<Response<WatchResponse>, Status> {
+        let (caller, _): (SignedCaller, _) = admitted(request);
+        let restart = self.coordinator.restart_order(caller.by_key(), WATCH_HOLD).await?;
+        Ok(Response::new(WatchResponse { restart }))
+    }
 
-pub async fn report_fault(
-    fleet: Arc<Fleet>,
-    caller: Caller,
-    request: ReportFaultRequest,
-) -> Result<ReportFaultResponse, Fault> {
-    let done = fleet.coordinator.as_node(caller.by_key(), |state, id, now| {
-        state.report_fault(id, clipped(&request.cause), now);
-        Ok(ReportFaultResponse {})
-    });
-    done.await
-}
+    async fn report_fault(
+        &self,
+        request: Request<ReportFaultRequest>,
+    ) -> Result<Response<ReportFaultResponse>, Status> {
+        let (caller, request): (SignedCaller, _) = admitted(request);
+        self.coordinator.report_node_fault(caller.by_key(), clipped(&request.cause)).await?;
+        Ok(Response::new(ReportFaultResponse {}))
+    }
 
-pub async fn detach(
-    fleet: Arc<Fleet>,
-    caller: Caller,
-    request: DetachRequest,
-) -> Result<DetachResponse, Fault> {
-    let done = fleet.coordinator.as_node(caller.by_key(), |state, id, now| {
-        state.deactivate(id, clipped(&request.cause), Actor::Supervisor, now);
-        Ok(DetachResponse {})
-    });
-    done.await
+    async fn detach(
+        &self,
+        request: Request<DetachRequest>,
+    ) -> Result<Response<DetachResponse>, Status> {
+        let (caller, request): (SignedCaller, _) = admitted(request);
+        self.coordinator
+            .deactivate_node(caller.by_key(), clipped(&request.cause), Actor::Supervisor)
+            .await?;
+        Ok(Response::new(DetachResponse {}))
+    }
 }

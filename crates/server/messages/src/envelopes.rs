@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use prost::Message as _;
-use umbel_run_state::{Instruction, NodeId, ObjectId, Parcel, Reply, RunId, Tree};
+use umbel_run_state::{Envelope, Instruction, NodeId, ObjectId, Reply, RunId, Tree};
 use umbel_wire::{
     Fault, FaultKind,
     flower::{Error, Message, Metadata, ObjectTree, SERVER_NODE_ID},
@@ -53,9 +53,11 @@ fn subtree(preorder: &mut impl Iterator<Item = (ObjectId, u32)>) -> Option<Objec
 }
 
 /// Envelopes and trees, paired by position.
-pub fn outgoing(parcels: impl IntoIterator<Item = Arc<Parcel>>) -> (Vec<Bytes>, Vec<ObjectTree>) {
-    let pairs = parcels.into_iter().filter_map(|parcel| {
-        Some((parcel.envelope.clone(), subtree(&mut parcel.tree.preorder().iter().copied())?))
+pub fn outgoing(
+    envelopes: impl IntoIterator<Item = Arc<Envelope>>,
+) -> (Vec<Bytes>, Vec<ObjectTree>) {
+    let pairs = envelopes.into_iter().filter_map(|envelope| {
+        Some((envelope.encoded.clone(), subtree(&mut envelope.tree.preorder().iter().copied())?))
     });
     pairs.unzip()
 }
@@ -63,7 +65,7 @@ pub fn outgoing(parcels: impl IntoIterator<Item = Arc<Parcel>>) -> (Vec<Bytes>, 
 fn open(
     envelope: &Bytes,
     objects: &ObjectTree,
-) -> Result<(Metadata, Option<Error>, Parcel), Fault> {
+) -> Result<(Metadata, Option<Error>, Envelope), Fault> {
     let message = Message::decode(envelope.clone())
         .map_err(|error| Fault::malformed(format!("an envelope is not a Message: {error}")))?;
     let metadata =
@@ -82,8 +84,8 @@ fn open(
         "a message needs a type, and its type and group id may be at most 256 bytes each",
     )?;
     // A copy, since a slice would keep the whole request in memory.
-    let parcel = Parcel { envelope: Bytes::copy_from_slice(envelope), tree: tree(objects)? };
-    Ok((metadata, message.error, parcel))
+    let envelope = Envelope { encoded: Bytes::copy_from_slice(envelope), tree: tree(objects)? };
+    Ok((metadata, message.error, envelope))
 }
 
 /// A ServerApp's batch, and the run that all of it names.
@@ -94,7 +96,7 @@ pub fn instructions(
     require(envelopes.len() == trees.len(), "each message needs exactly one object tree")?;
     let mut run = None;
     let batch = envelopes.iter().zip(trees).map(|(envelope, tree)| {
-        let (metadata, _, parcel) = open(envelope, tree)?;
+        let (metadata, _, envelope) = open(envelope, tree)?;
         let named = RunId(metadata.run_id);
         require(*run.get_or_insert(named) == named, "the messages of one call must be of one run")?;
         require(
@@ -115,7 +117,7 @@ pub fn instructions(
             kind: metadata.message_type,
             group: metadata.group_id,
             ttl: Duration::try_from_secs_f64(metadata.ttl).unwrap_or(Duration::MAX),
-            parcel,
+            envelope,
         })
     });
     let batch = batch.collect::<Result<_, Fault>>()?;
@@ -127,7 +129,7 @@ pub fn reply(node: NodeId, envelopes: &[Bytes], trees: &[ObjectTree]) -> Result<
     let ([envelope], [tree]) = (envelopes, trees) else {
         return Err(Fault::malformed("a node pushes exactly one reply, with one object tree"));
     };
-    let (metadata, error, parcel) = open(envelope, tree)?;
+    let (metadata, error, envelope) = open(envelope, tree)?;
     let crashed = error.as_ref().is_some_and(|error| error.code == CLIENT_APP_CRASHED);
     let mut app_error = error.map(|error| error.reason);
     if metadata.src_node_id != node.0 {
@@ -140,5 +142,5 @@ pub fn reply(node: NodeId, envelopes: &[Bytes], trees: &[ObjectTree]) -> Result<
         text.truncate(text.floor_char_boundary(KEPT_ERROR_BYTES));
     }
     let answers = object_id(&metadata.reply_to_message_id)?;
-    Ok(Reply { run: RunId(metadata.run_id), answers, app_error, crashed, parcel })
+    Ok(Reply { run: RunId(metadata.run_id), answers, app_error, crashed, envelope })
 }

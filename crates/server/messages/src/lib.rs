@@ -1,7 +1,7 @@
-//! Translation between Flower's messages and Umbel's own types, as far as several APIs share it.
+//! Translation between the wire's messages and Umbel's own types, as far as several APIs share it.
 //! Everything a caller sends is validated here, before any transition sees it.
 
-mod blob_pieces;
+mod conversions;
 mod download;
 mod envelopes;
 mod names;
@@ -10,9 +10,10 @@ mod simulation;
 mod summary;
 mod upload;
 
+pub use conversions::{FromProto, ToProto};
 pub use download::pull_object;
 pub use envelopes::{instructions, object_id, outgoing, reply};
-pub use names::{check_name, check_node_name, federation_id, federation_name};
-pub use runs::{ACCOUNT_ID, ACCOUNT_NAME, FEDERATION, config, fab, iso, run};
+pub use names::{FEDERATION, federation_id, federation_name};
+pub use runs::{ACCOUNT_ID, ACCOUNT_NAME, config, fab, run};
 pub use simulation::{simulation, simulation_config};
 pub use upload::ObjectPush;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use umbel_coordinator::Coordinator;
-use umbel_run_state::{Config, ConfigValue, FabHash, RunRecord, Time};
+use umbel_run_state::{ConfigValue, FabHash, RunConfig, RunRecord, Time};
 use umbel_wire::{
     Fault, FaultKind,
     flower::{
@@ -12,21 +12,16 @@ use umbel_wire::{
     },
 };
 
-/// Flower's clients know the default federation and the one account of a stock server by these names.
-pub const FEDERATION: &str = "@none/default";
+/// Flower's clients know the one account of a stock server by these names.
 pub const ACCOUNT_ID: &str = "<id:none>";
 pub const ACCOUNT_NAME: &str = "none";
 
-pub fn iso(time: Time) -> String {
-    umbel_wire::flower::time::iso(time.utc())
-}
-
 pub fn run(record: &RunRecord, details: String) -> flower::Run {
     let (status, sub_status) = match record.outcome() {
-        Some(outcome) => ("finished", outcome.word()),
-        None => (record.status(), ""),
+        Some(outcome) => ("finished".to_owned(), outcome.to_string()),
+        None => (record.status().to_string(), String::new()),
     };
-    let time = |time: Option<Time>| time.map(iso).unwrap_or_default();
+    let time = |time: Option<Time>| time.map(Time::iso).unwrap_or_default();
     flower::Run {
         run_id: record.id.0,
         fab_id: record.app.name.clone(),
@@ -37,18 +32,14 @@ pub fn run(record: &RunRecord, details: String) -> flower::Run {
             .map(|(key, value)| (key.clone(), scalar(value)))
             .collect(),
         fab_hash: record.app.fab.to_string(),
-        pending_at: iso(record.submitted_at),
+        pending_at: record.submitted_at.iso(),
         starting_at: time(record.claim.as_ref().map(|claim| claim.at)),
         running_at: time(record.started_at),
         finished_at: time(record.finished_at()),
-        status: Some(flower::RunStatus {
-            status: status.into(),
-            sub_status: sub_status.into(),
-            details,
-        }),
+        status: Some(flower::RunStatus { status, sub_status, details }),
         flwr_aid: record.owner.as_deref().unwrap_or(ACCOUNT_ID).into(),
         account_name: record.owner.as_deref().unwrap_or(ACCOUNT_NAME).into(),
-        federation: crate::federation_id(record.terms.placement.federation.as_deref()),
+        federation: crate::federation_id(record.options.placement.federation.as_deref()),
         primary_task_type: if record.is_simulation() {
             "flwr-simulation"
         } else {
@@ -75,7 +66,7 @@ fn scalar(value: &ConfigValue) -> flower::Scalar {
     flower::Scalar { value: Some(value) }
 }
 
-pub fn config(overrides: BTreeMap<String, flower::Scalar>) -> Result<Config, Fault> {
+pub fn config(overrides: BTreeMap<String, flower::Scalar>) -> Result<RunConfig, Fault> {
     let entries = overrides.into_iter().map(|(key, scalar)| {
         let value = match scalar.value {
             Some(Value::Bool(flag)) => Some(ConfigValue::Bool(flag)),

@@ -1,21 +1,21 @@
 //! Reads out of an object what may go into the metrics of a reply.
 
 use prost::Message as _;
-use umbel_run_state::{Gist, Metric, Metrics, limited};
+use umbel_run_state::{Metric, Metrics, ObjectSummary, limited};
 use umbel_wire::flower::{MetricRecord, metric_record::value::Kind as Value, object::Kind};
 
 /// A record dict with more names than fit in this is not an ordinary reply's.
 const LARGEST_DICT: usize = 64 << 10;
 
 /// `None` for what cannot be read: the object is passed on all the same.
-pub(crate) fn of(kind: Kind, body: &[u8]) -> Option<Gist> {
+pub(crate) fn of(kind: Kind, body: &[u8]) -> Option<ObjectSummary> {
     match kind {
         Kind::RecordDict if body.len() <= LARGEST_DICT => {
-            serde_json::from_slice(body).ok().map(Gist::Names)
+            serde_json::from_slice(body).ok().map(ObjectSummary::Names)
         }
-        Kind::MetricRecord => numbers(body, |_| true).map(Gist::Metrics),
+        Kind::MetricRecord => numbers(body, |_| true).map(ObjectSummary::Metrics),
         Kind::ConfigRecord => {
-            numbers(body, |metric| matches!(metric, Metric::One(_))).map(Gist::Config)
+            numbers(body, |metric| matches!(metric, Metric::One(_))).map(ObjectSummary::Config)
         }
         Kind::RecordDict | Kind::Message | Kind::Opaque => None,
     }

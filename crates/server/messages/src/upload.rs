@@ -12,9 +12,7 @@ use prost::{
     },
 };
 use tokio::sync::Semaphore;
-use umbel_coordinator::{
-    BlobDraft, Content, Coordinator, ObjectCaller, ROW_BYTES, {self as coordinator},
-};
+use umbel_coordinator::{BlobDraft, CheckedObject, Content, Coordinator, ObjectCaller, ROW_BYTES};
 use umbel_net::{Incoming, Reply};
 use umbel_run_state::{Addressing, Need, NodeId, ObjectId, Party, RunId};
 use umbel_wire::{
@@ -127,20 +125,20 @@ impl ObjectPush {
 
         let head = Head::parse(&start, self.size).map_err(Fault::malformed)?;
         let body = (start.len() as u64 == self.size).then(|| &start[head.len..]);
-        let incoming = coordinator::Incoming {
+        let object = CheckedObject {
             id,
             content,
             children: head.children.into_iter().map(ObjectId).collect(),
             addressing: body.filter(|_| head.kind == Kind::Message).and_then(addressing),
             round: body.filter(|_| head.kind == Kind::ConfigRecord).and_then(object::server_round),
             // The config of a message to a node is no result.
-            gist: body
+            summary: body
                 .filter(|_| {
                     head.kind != Kind::ConfigRecord || matches!(caller, ObjectCaller::Node(..))
                 })
                 .and_then(|body| summary::of(head.kind, body)),
         };
-        coordinator.store_object(caller, incoming).await.map(answer)
+        coordinator.store_object(caller, object).await.map(answer)
     }
 }
 

@@ -52,7 +52,7 @@ fn passed_on(tree: &ObjectTree) -> Result<ObjectTree, FaultKind> {
     };
     let message = Message { metadata: Some(metadata), content: Some(<_>::default()), error: None };
     let reply = reply(NODE, &[message.encode_to_vec().into()], std::slice::from_ref(tree));
-    let (_, mut trees) = outgoing([Arc::new(reply.map_err(|fault| fault.kind)?.parcel)]);
+    let (_, mut trees) = outgoing([Arc::new(reply.map_err(|fault| fault.kind)?.envelope)]);
     Ok(trees.remove(0))
 }
 

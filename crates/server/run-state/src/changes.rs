@@ -1,12 +1,9 @@
 //! What goes to the store, and what comes back from it.
 
-use std::sync::Arc;
-
 use crate::{
-    BlobName, CampaignId, CampaignRecord, CredentialRecord, FederationRecord, MessageRecord,
-    MetricsRecord, NodeId, NodeRecord, NodeState, NoticeRecord, ObjectId, ObjectRecord, Parcel,
-    ParcelRecord, PointRecord, Role, RunId, RunRecord, SeatRecord, Time, TokenHash,
-    delivery::DELIVERED, ids::worded,
+    BlobName, CampaignId, CampaignRecord, CredentialRecord, EnvelopeRecord, ErrorReplyRecord,
+    Event, FederationRecord, LogEntry, MessageRecord, MetricsRecord, NodeId, NodeRecord, ObjectId,
+    ObjectRecord, ParticipantRecord, PointRecord, Role, RunId, RunRecord, TokenHash,
 };
 
 /// The rows that transitions have changed, to be written in one transaction.
@@ -17,14 +14,14 @@ pub struct Changes {
     pub nodes: Vec<NodeRecord>,
     pub runs: Vec<RunRecord>,
     pub messages: Vec<MessageRecord>,
-    pub seats: Vec<SeatRecord>,
-    pub removed_seats: Vec<(RunId, NodeId)>,
-    pub parcels: Vec<ParcelRecord>,
-    pub removed_parcels: Vec<(RunId, u64, Role)>,
+    pub participants: Vec<ParticipantRecord>,
+    pub removed_participants: Vec<(RunId, NodeId)>,
+    pub envelopes: Vec<EnvelopeRecord>,
+    pub removed_envelopes: Vec<(RunId, u64, Role)>,
     pub objects: Vec<ObjectRecord>,
     pub removed_objects: Vec<(RunId, ObjectId)>,
-    pub notices: Vec<NoticeRecord>,
-    pub removed_notices: Vec<(RunId, ObjectId)>,
+    pub error_replies: Vec<ErrorReplyRecord>,
+    pub removed_error_replies: Vec<(RunId, ObjectId)>,
     pub credentials: Vec<CredentialRecord>,
     pub removed_credentials: Vec<TokenHash>,
     pub federations: Vec<FederationRecord>,
@@ -48,87 +45,29 @@ pub struct Snapshot {
     pub runs: Vec<RunRecord>,
     /// Those not closed.
     pub messages: Vec<MessageRecord>,
-    pub seats: Vec<SeatRecord>,
-    pub parcels: Vec<ParcelRecord>,
+    pub participants: Vec<ParticipantRecord>,
+    pub envelopes: Vec<EnvelopeRecord>,
     pub objects: Vec<ObjectRecord>,
-    pub notices: Vec<NoticeRecord>,
+    pub error_replies: Vec<ErrorReplyRecord>,
     pub credentials: Vec<CredentialRecord>,
     pub federations: Vec<FederationRecord>,
     pub campaigns: Vec<CampaignRecord>,
     pub points: Vec<PointRecord>,
 }
 
-pub(crate) type ParcelKey = (RunId, u64, Role);
-
-pub(crate) fn parcel_record((run, seq, role): ParcelKey, parcel: &Arc<Parcel>) -> ParcelRecord {
-    ParcelRecord { run, seq, role, parcel: parcel.clone() }
-}
-
-worded! {
-    /// Who brought a transition about.
-    Actor {
-        Node = "node",
-        Supervisor = "supervisor",
-        App = "app",
-        Executor = "executor",
-        Operator = "operator",
-        Server = "server",
+impl Snapshot {
+    /// Puts each list in the order of its key, so that snapshots can be compared.
+    pub fn sort(&mut self) {
+        self.nodes.sort_by_key(|row| row.id);
+        self.runs.sort_by_key(|row| row.id);
+        self.messages.sort_by_key(|row| (row.run, row.seq));
+        self.participants.sort_by_key(|row| (row.run, row.node));
+        self.envelopes.sort_by_key(|row| (row.run, row.seq, row.role));
+        self.objects.sort_by_key(|row| (row.run, row.id));
+        self.error_replies.sort_by_key(|row| (row.run, row.id));
+        self.credentials.sort_by_key(|row| row.hash);
+        self.federations.sort_by_key(|row| row.id);
+        self.campaigns.sort_by_key(|row| row.id);
+        self.points.sort_by_key(|row| (row.campaign, row.number));
     }
-}
-
-worded! {
-    Subject {
-        Run = "run",
-        Node = "node",
-        Server = "server",
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Event {
-    pub at: Time,
-    pub subject: Subject,
-    pub run: Option<RunId>,
-    pub node: Option<NodeId>,
-    /// The state entered, or a word for what else happened.
-    pub kind: String,
-    pub cause: String,
-    pub actor: Actor,
-    /// Which operator, where the server has accounts.
-    pub account: Option<String>,
-}
-
-impl Event {
-    /// One of the two that every message brings about.
-    pub fn is_routine(&self) -> bool {
-        self.subject == Subject::Node
-            && (self.kind == NodeState::Busy.word() || self.cause == DELIVERED)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LogEntry {
-    pub run: RunId,
-    /// Strictly rising within a run, so that it serves as a cursor.
-    pub at: Time,
-    pub text: String,
-}
-
-/// What a held call waits for. A wake-up says only "look again".
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Topic {
-    /// A run may be ready to claim.
-    Queue,
-    /// The node's pull may have an answer.
-    Inbox(NodeId),
-    /// The node may be due for a restart.
-    Orders(NodeId),
-    /// The run's phase has changed.
-    Run(RunId),
-    /// The run's log has grown, or the run has ended.
-    Log(RunId),
-    /// The token was revoked.
-    Credential(TokenHash),
-    /// A message of this batch was answered, or the run has ended.
-    Batch(RunId, u64),
 }

@@ -1,82 +1,43 @@
-//! The rules for nodes, runs and messages.
+//! The rules for runs, nodes, messages and campaigns. There is no I/O, clock or randomness here, so
+//! any history can be replayed.
 //!
-//! A transition is a method of [`State`] that takes a command and the time. It returns an answer,
-//! and leaves changed rows in [`State::take_changes`] and wake-ups in [`State::take_wakes`]. There
-//! is no I/O, clock or randomness here, so any history can be replayed.
+//! [`State`] is made of parts, each in its own folder and with private fields. A part changes only
+//! itself, and reads only the parts before it in this order: `access`, `run`, `node`, `message`,
+//! `campaign`. The operations in `state` are the only code that changes more than one.
 //!
-//! Whatever is called a record is durable. Pulses (when someone last called) are not: after a
-//! restart every lease begins afresh.
+//! An operation takes a command and the time, and returns an answer. It leaves the changed rows in
+//! [`State::take_changes`], and the held calls to wake in [`State::take_wakes`].
+//!
+//! A type whose name ends in `Record` is stored. Signs of life, such as the time of a node's last
+//! call, are not: after a restart every lease begins afresh.
 
 mod access;
 mod campaign;
 mod changes;
-mod collecting;
-mod deadlines;
-mod delivery;
-mod execution;
+mod context;
+mod event;
 mod explain;
-mod federation;
 mod ids;
-mod indexes;
-mod jobs;
-mod lifecycle;
-mod liveness;
-mod logs;
-mod membership;
 mod message;
-mod metrics;
 mod node;
-mod objects;
-mod parcel;
-mod placement;
-mod queue;
 mod refusal;
-mod restore;
-mod roster;
 mod run;
-mod sending;
 mod settings;
-mod settling;
 mod state;
-mod steering;
 mod table;
 mod time;
-mod uploads;
 
-pub use access::{AccountRole, CredentialRecord, Grant, Labels};
-pub use campaign::{
-    CampaignRecord, CampaignStatus, MIRRORED_PARENTS, MOST_POINTS, PointRecord, PointStatus,
-    Policy, SharedPath,
-};
-pub use changes::{Actor, Changes, Event, LogEntry, Snapshot, Subject, Topic};
-pub use collecting::{Answer, ErrorReply, Replies};
-pub use delivery::{Pulled, Reply};
-pub use execution::{Environment, Execution, Simulation};
-pub use explain::{Account, Wait};
-pub use federation::FederationRecord;
-pub use ids::{
-    BlobName, CampaignId, FabHash, FederationId, KeyId, MessageId, NodeId, ObjectId, PullId, RunId,
-    TokenHash,
-};
-pub use indexes::Indexes;
-pub use jobs::Hosting;
-pub use lifecycle::{AppProof, NewRun};
-pub use membership::{Attachment, NewNode};
-pub use message::{ErrorCode, MessageRecord, NoticeRecord, Stage};
-pub use metrics::{Gist, Metric, Metrics, MetricsRecord, limited};
-pub use node::{Hold, HoldPhase, Node, NodeRecord, NodeState, Presence, Pulse, Supervision};
-pub use objects::{ObjectRecord, Place};
-pub use parcel::{Parcel, ParcelRecord, Role, Tree};
-pub use placement::{FEDERATION_PREFIX, Placement};
+pub use access::{AccountRole, CredentialRecord, Credentials, Grant, Labels};
+pub use campaign::{Campaigns, ChangedApp, Hosting, Plan, record::*};
+pub use changes::{Changes, Snapshot};
+pub use context::Topic;
+pub use event::{Actor, Event, EventKind, Incident, Subject};
+pub use explain::{Explainer, NodeReport, Wait};
+pub use ids::*;
+pub use message::{Messages, collecting::*, metrics::*, objects::*, record::*};
+pub use node::{Attachment, NewNode, Nodes, federation::*, record::*};
 pub use refusal::Refusal;
-pub use roster::{Seat, SeatRecord};
-pub use run::{
-    App, Blame, Claim, Claimant, Config, ConfigValue, Outcome, Phase, RunRecord, Terms,
-    WorkingFolder,
-};
-pub use sending::Instruction;
+pub use run::{AppProof, NewRun, Runs, options::*, record::*};
 pub use settings::{Limits, Settings};
-pub use state::State;
-pub use steering::{ChangedApp, Plan};
-pub use time::{Limit, Span, Time};
-pub use uploads::{Addressing, Need, Party, Source, Upload};
+pub use state::{State, campaigns::CampaignCommand, messages::Pulled};
+pub use time::{HumanDuration, Time, Timeout};

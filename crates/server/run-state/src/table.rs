@@ -25,14 +25,16 @@ impl<K, V> Deref for Table<K, V> {
     }
 }
 
+/// Collects rows that are already stored.
+impl<K: Ord, V> FromIterator<(K, V)> for Table<K, V> {
+    fn from_iter<I: IntoIterator<Item = (K, V)>>(rows: I) -> Self {
+        Self { rows: rows.into_iter().collect(), dirty: BTreeSet::new() }
+    }
+}
+
 impl<K: Ord + Copy, V> Table<K, V> {
     pub fn insert(&mut self, key: K, value: V) {
         self.dirty.insert(key);
-        self.rows.insert(key, value);
-    }
-
-    /// Adds a row that is already stored.
-    pub fn restore(&mut self, key: K, value: V) {
         self.rows.insert(key, value);
     }
 
@@ -57,6 +59,19 @@ impl<K: Ord + Copy, V> Table<K, V> {
 
     pub fn is_dirty(&self) -> bool {
         !self.dirty.is_empty()
+    }
+
+    /// Adds each changed row to `written`, and the key of each removed row to `removed`.
+    pub fn take_changes(&mut self, written: &mut Vec<V>, removed: &mut Vec<K>)
+    where
+        V: Clone,
+    {
+        for (key, row) in self.take_dirty() {
+            match row {
+                Some(row) => written.push(row.clone()),
+                None => removed.push(key),
+            }
+        }
     }
 
     /// Each changed key, with its row unless that was removed.

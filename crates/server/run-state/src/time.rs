@@ -5,8 +5,6 @@ use std::{fmt, ops::Add, str::FromStr, time::Duration};
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::ConfigValue;
-
 /// Far beyond any use, and far from overflowing a clock.
 const LONGEST: Duration = Duration::from_hours(24 * 3650);
 
@@ -22,6 +20,11 @@ impl Time {
 
     pub fn utc(self) -> DateTime<Utc> {
         DateTime::from_timestamp_micros(self.0).unwrap_or(DateTime::<Utc>::MAX_UTC)
+    }
+
+    /// With six fraction digits and `+00:00`, which is the only form that every Python parses.
+    pub fn iso(self) -> String {
+        self.utc().to_rfc3339_opts(chrono::SecondsFormat::Micros, false)
     }
 
     pub fn seconds(self) -> f64 {
@@ -50,9 +53,9 @@ impl fmt::Display for Time {
 
 /// A duration, rounded down as a person would say it.
 #[derive(Clone, Copy, Debug)]
-pub struct Span(pub Duration);
+pub struct HumanDuration(pub Duration);
 
-impl fmt::Display for Span {
+impl fmt::Display for HumanDuration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0.as_secs() {
             seconds @ ..120 => write!(f, "{seconds} s"),
@@ -64,7 +67,7 @@ impl fmt::Display for Span {
 }
 
 /// `90` (seconds), `500ms`, `5m`, `1h30m`.
-impl FromStr for Span {
+impl FromStr for HumanDuration {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -79,29 +82,48 @@ impl FromStr for Span {
 
 /// A deadline that `off` or 0 turns off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limit(pub Option<Duration>);
+pub struct Timeout(pub Option<Duration>);
 
-impl FromStr for Limit {
+impl FromStr for Timeout {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let Span(limit) = if text == "off" { Span(Duration::ZERO) } else { text.parse()? };
+        let HumanDuration(limit) =
+            if text == "off" { HumanDuration(Duration::ZERO) } else { text.parse()? };
         Ok(Self(Some(limit).filter(|limit| !limit.is_zero())))
     }
 }
 
-impl Serialize for Limit {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+/// Exact, so that it is read back as it was.
+impl fmt::Display for Timeout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
-            Some(limit) => serializer.collect_str(&humantime::format_duration(limit)),
-            None => serializer.serialize_str("off"),
+            Some(limit) => humantime::format_duration(limit).fmt(f),
+            None => f.write_str("off"),
         }
     }
 }
 
-impl<'de> Deserialize<'de> for Limit {
+impl Serialize for Timeout {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Timeout {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = ConfigValue::deserialize(deserializer).map(|value| value.to_string());
-        text.unwrap_or_default().parse().map_err(de::Error::custom)
+        #[derive(Deserialize)]
+        #[serde(untagged)]
+        enum Written {
+            Seconds(f64),
+            Text(String),
+        }
+        let text = match Written::deserialize(deserializer) {
+            Ok(Written::Seconds(seconds)) => seconds.to_string(),
+            Ok(Written::Text(text)) => text,
+            // Parsing this gives the error that says what a duration looks like.
+            Err(_) => String::new(),
+        };
+        text.parse().map_err(de::Error::custom)
     }
 }

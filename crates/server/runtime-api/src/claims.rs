@@ -45,7 +45,7 @@ fn signed<const BY_TASK: bool, Req, Res, F>(
 ) -> Routes<Claims<BY_TASK>>
 where
     Req: Message + Default + 'static,
-    Res: Message,
+    Res: Message + 'static,
     F: Future<Output = Result<Res, Fault>> + Send + 'static,
 {
     routes.raw(name, move |api: Arc<Claims<BY_TASK>>, headers, incoming: Incoming| async move {

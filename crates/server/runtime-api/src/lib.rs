@@ -1,6 +1,6 @@
 //! The API that ServerApps and SuperExecs call.
 //!
-//! `operations` has one handler for each thing that they do. A dialect is a file beside it that
+//! `operations` has one handler for each thing that they do. A file in `dialects`
 //! gives those the names and shapes of some Flower releases.
 
 mod claims;
@@ -8,27 +8,16 @@ mod dialects;
 mod operations;
 mod scope;
 
+pub use operations::Runtime;
 pub use scope::Scope;
-use umbel_coordinator::Coordinator;
 use umbel_net::Router;
 
 use crate::dialects::{server_app_io, tasks, tasks_1_43};
 
-/// A batch's envelopes and trees, or the ids of its replies.
-const BATCH_BYTES: usize = 256 << 20;
-/// One push of log lines, or a result with its context.
-const TEXT_BYTES: usize = 64 << 20;
-
-#[derive(Clone)]
-pub struct Runtime {
-    pub coordinator: Coordinator,
-    pub scope: Scope,
-}
-
 impl Runtime {
     pub fn router(self) -> Router {
         Router::default()
-            .merge(&claims::router(&self))
+            .merge(claims::router(&self))
             .with(server_app_io::routes::<false>(self.clone()))
             .with_if(server_app_io::has_token, server_app_io::routes::<true>(self.clone()))
             .with_if(server_app_io::has_token, server_app_io::get_run(self.clone()))

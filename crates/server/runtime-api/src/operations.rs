@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use prost::Message as _;
-use umbel_coordinator::{Claimed, fault};
+use umbel_coordinator::{Claimed, Coordinator, fault};
 use umbel_net::{Call, Incoming, Reply};
 use umbel_run_state::{AppProof, Claimant, Outcome, Refusal, RunId, RunRecord};
 use umbel_wire::{
@@ -12,11 +12,22 @@ use umbel_wire::{
     flower::{SERVER_NODE_ID, *},
 };
 
-use crate::{Runtime, TEXT_BYTES};
+use crate::Scope;
 
 /// Short, because a SuperExec does its other work between these calls.
 const CLAIM_HOLD: Duration = Duration::from_secs(10);
 const MAX_DETAILS_BYTES: usize = 4000;
+
+/// A batch's envelopes and trees, or the ids of its replies.
+pub(crate) const BATCH_BYTES: usize = 256 << 20;
+/// One push of log lines, or a result with its context.
+pub(crate) const TEXT_BYTES: usize = 64 << 20;
+
+#[derive(Clone)]
+pub struct Runtime {
+    pub coordinator: Coordinator,
+    pub scope: Scope,
+}
 
 impl Runtime {
     /// Admits a ServerApp that sends its token in this header.
@@ -24,17 +35,14 @@ impl Runtime {
         self.scope.check_user(call)?;
         let token = call.headers.get(header).map(|value| value.as_bytes());
         let hash = self.scope.hash(token.unwrap_or_default());
-        let run = self.coordinator.peek(|state, _| state.run_of_token(hash))?;
+        let run = self.coordinator.peek(|state, _| state.runs().of_token(hash))?;
         run.map(|_| AppProof::Token(hash)).ok_or_else(|| fault(Refusal::UnknownToken))
     }
 
     /// Oldest first.
     pub(crate) async fn claimable(&self) -> Result<Vec<RunRecord>, Fault> {
         self.scope.require_claims()?;
-        let ids = self.coordinator.claimable(CLAIM_HOLD).await?;
-        self.coordinator
-            .read(|state, _| ids.into_iter().filter_map(|id| state.run(id).cloned()).collect())
-            .await
+        self.coordinator.claimable(CLAIM_HOLD).await
     }
 
     pub(crate) async fn claim(&self, wanted: RunId) -> Result<Option<Claimed>, Fault> {
@@ -44,7 +52,7 @@ impl Runtime {
 
     /// A run that a SuperExec has claimed.
     pub(crate) async fn claimed_run(&self, id: RunId) -> Result<Run, Fault> {
-        let run = self.coordinator.transact(|state, _| match state.require_unfinished(id)? {
+        let run = self.coordinator.find(|state, _| match state.runs().unfinished(id)? {
             run if run.claimed_by(Claimant::Executor) => {
                 Ok(umbel_messages::run(run, String::new()))
             }
@@ -58,17 +66,14 @@ impl Runtime {
         proof: AppProof,
         tokenless: bool,
     ) -> Result<PullTaskInputResponse, Fault> {
-        let run = self
-            .coordinator
-            .as_app(proof, |state, run, now| state.start(run, tokenless, now).cloned());
-        let run = run.await?;
+        let run = self.coordinator.start_run(proof, tokenless).await?;
         let id = run.id.0;
         Ok(PullTaskInputResponse {
             context: Some(Context { run_id: id, node_id: SERVER_NODE_ID, series_id: id }),
             fab: Some(umbel_messages::fab(&self.coordinator, run.app.fab).await?),
             run: Some(umbel_messages::run(&run, String::new())),
             federation_config: run
-                .terms
+                .options
                 .execution
                 .simulation
                 .map(umbel_messages::simulation_config),
@@ -78,10 +83,7 @@ impl Runtime {
 
     /// The run, unless it has ended. Any call renews the ServerApp's lease.
     pub(crate) async fn run(&self, proof: AppProof) -> Result<Run, Fault> {
-        let run = self.coordinator.as_app(proof, |state, run, _| {
-            state.require_unfinished(run).map(|run| umbel_messages::run(run, String::new()))
-        });
-        run.await
+        Ok(umbel_messages::run(&self.coordinator.run_of_app(proof).await?, String::new()))
     }
 
     pub(crate) async fn report(
@@ -90,13 +92,11 @@ impl Runtime {
         outcome: &str,
         mut details: String,
     ) -> Result<Empty, Fault> {
-        let outcome: Outcome = outcome.parse().map_err(Fault::malformed)?;
+        let outcome: Outcome = outcome
+            .parse()
+            .map_err(|_| Fault::malformed(format!("`{outcome:.80}` is not how a run can end")))?;
         details.truncate(details.floor_char_boundary(MAX_DETAILS_BYTES));
-        let done = self.coordinator.as_app(proof, |state, run, now| {
-            state.report(run, outcome, details, now);
-            Ok(Empty {})
-        });
-        done.await
+        self.coordinator.report(proof, outcome, details).await.map(|()| Empty {})
     }
 
     /// A refusal would end the ServerApp's log for good, so a push that is too large is cut short.
@@ -121,27 +121,23 @@ impl Runtime {
                 "the request is truncated or not the expected protobuf: {error}"
             )));
         }
-        let text = request.logs.concat();
-        let done = self.coordinator.as_app(prove(request.run_id), |state, run, now| {
-            state.append_log(run, text, now);
-            if !is_whole {
-                state.note_dropped_log(run, TEXT_BYTES, now);
-            }
-            Ok(Reply::message(&Empty {}))
-        });
-        done.await
+        let proof = prove(request.run_id);
+        self.coordinator.append_log(proof, request.logs.concat()).await?;
+        if !is_whole {
+            let line = format!(
+                "umbel: the app sent over {TEXT_BYTES} bytes of output at once, which were dropped\n"
+            );
+            self.coordinator.append_log(proof, line).await?;
+        }
+        Ok(Reply::message(&Empty {}))
     }
 
     pub(crate) async fn nodes(&self, proof: AppProof) -> Result<GetNodesResponse, Fault> {
-        let nodes = self.coordinator.as_app(proof, |state, run, now| {
-            let shown = state.list_nodes(run, now)?;
-            let infos = shown.into_iter().filter_map(|id| state.node(id)).map(|node| NodeInfo {
-                node_id: node.record.id.0,
-                status: "online".to_owned(),
-                name: node.record.name.clone(),
-                ..NodeInfo::default()
-            });
-            Ok(infos.collect())
+        let nodes = self.coordinator.list_nodes(proof, |node| NodeInfo {
+            node_id: node.id.0,
+            status: "online".to_owned(),
+            name: node.name.clone(),
+            ..NodeInfo::default()
         });
         Ok(GetNodesResponse { nodes: nodes.await? })
     }
@@ -154,10 +150,7 @@ impl Runtime {
     ) -> Result<PushAppMessagesResponse, Fault> {
         let (named, batch) = umbel_messages::instructions(envelopes, &trees)?;
         let message_ids = trees.into_iter().map(|tree| tree.object_id).collect();
-        let missing = self.coordinator.as_app(proof, |state, run, now| match named {
-            Some(named) if named != run => Err(Refusal::NotYourRun(named)),
-            _ => state.send(run, batch, now),
-        });
+        let missing = self.coordinator.send(proof, named, batch);
         let objects_to_push = missing.await?.iter().map(ToString::to_string).collect();
         Ok(PushAppMessagesResponse { message_ids, objects_to_push })
     }
@@ -174,15 +167,13 @@ impl Runtime {
 
     /// The ids of the messages whose answer has not been collected.
     pub(crate) async fn answered(&self, proof: AppProof) -> Result<Vec<String>, Fault> {
-        let ids = self.coordinator.as_app(proof, |state, run, _| Ok(state.answered(run))).await?;
+        let ids = self.coordinator.answered(proof).await?;
         Ok(ids.iter().map(ToString::to_string).collect())
     }
 
     pub(crate) async fn confirm(&self, proof: AppProof, reply: &str) -> Result<Empty, Fault> {
         let reply = umbel_messages::object_id(reply)?;
-        self.coordinator
-            .as_app(proof, |state, run, now| state.confirm_reply(run, reply, now))
-            .await?;
+        self.coordinator.confirm_reply(proof, reply).await?;
         Ok(Empty {})
     }
 }

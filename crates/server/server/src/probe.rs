@@ -1,4 +1,4 @@
-//! The server's side. Anyone may call it, so every call is bounded and none keeps anything.
+//! The service that `umbel doctor` calls. Anyone may call it, so every call is bounded and none keeps anything.
 
 use std::{sync::Arc, time::Duration};
 

@@ -1,5 +1,7 @@
 use std::{io, path::PathBuf};
 
+use sqlx::migrate::MigrateError;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
@@ -30,6 +32,8 @@ pub enum Error {
     Row(String),
     #[error("{0}")]
     Sql(sqlx::Error),
+    #[error("cannot upgrade the database: {0}")]
+    Migration(MigrateError),
     #[error("{0}")]
     Sqlite(rusqlite::Error),
     #[error("{}: {cause}", path.display())]
@@ -47,6 +51,12 @@ pub enum Error {
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         Self::Sql(error)
+    }
+}
+
+impl From<MigrateError> for Error {
+    fn from(error: MigrateError) -> Self {
+        Self::Migration(error)
     }
 }
 

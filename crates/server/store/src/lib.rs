@@ -15,18 +15,18 @@ use std::path::PathBuf;
 
 pub use backup::{Backup, Manifest, Original, Totals};
 pub use db::{
-    batch::Batch,
+    batch::{Batch, Removal},
     history::{EventFilter, History},
-    lease::Lease,
-    prune::{Expired, OldRun, Removal},
-    register::{Holder, Register, Standing},
+    lease::{Holder, Lease, LeaseRow},
+    lease_table::LeaseTable,
+    prune::{Expired, OldRun},
     writer::Writer,
 };
 pub use error::Error;
 pub use files::{
     archive::{Pieces, unpack},
     blob_names::BlobNames,
-    blobs::{Blobs, Reprieve},
+    blobs::{Blobs, DeletionPause},
     bucket::{Bucket, Credentials},
     bucket_blobs::BucketBlobs,
     outputs::{Listing, Outputs},

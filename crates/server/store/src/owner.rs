@@ -53,10 +53,6 @@ struct Tenancy {
     confirmed_at: Mutex<SystemTime>,
 }
 
-fn this_host() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
-}
-
 /// Opens the file anew, which makes NFS fetch its latest content.
 fn read(path: &Path) -> Option<Record> {
     serde_json::from_slice(&fs::read(path).ok()?).ok()
@@ -88,7 +84,7 @@ impl Owner {
             }
         }
 
-        let host = this_host();
+        let host = umbel_host::hostname();
         if let Some(found) = read(path).filter(|record| record.host != host) {
             tracing::info!(
                 "checking that the server on {} no longer uses {}",
@@ -141,7 +137,7 @@ impl Owner {
     pub fn check_absent(path: &Path, guarded: &Path) -> Result<(), Error> {
         let Some(record) = read(path) else { return Ok(()) };
         let age = path.metadata().and_then(|meta| meta.modified()).map_err(at(path))?.elapsed();
-        let has_died = record.host == this_host()
+        let has_died = record.host == umbel_host::hostname()
             && (record.pid == std::process::id() || Process::find(record.pid).is_none());
         if has_died || age.unwrap_or_default() > STALE {
             return Ok(());

@@ -86,19 +86,19 @@ fn submitted() -> State {
     ];
     let app = App { name: "lab/digits".into(), version: "1".into(), fab: FabHash([9; 32]) };
     let config = config.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
-    state.submit(NewRun { id: RUN, app, config }, NOW);
+    state.submit(NewRun { id: RUN, app, config, options: Default::default() }, NOW).unwrap();
     state
 }
 
-fn parcel(root: u8) -> Parcel {
+fn envelope(root: u8) -> Envelope {
     let tree = Tree::new(vec![(ObjectId([root; 32]), 1), (ObjectId([0xf0; 32]), 0)]).unwrap();
-    Parcel { envelope: Bytes::from(vec![0, root]), tree }
+    Envelope { encoded: Bytes::from(vec![0, root]), tree }
 }
 
 /// Commits what has changed, and checks that the database then holds just the live state.
 async fn commit(writer: &mut Writer, state: &mut State) {
     let changes = state.take_changes();
-    let contents = changes.objects.iter().filter(|object| object.place == Place::Row);
+    let contents = changes.objects.iter().filter(|object| object.place == ObjectLocation::Row);
     let contents = contents.map(|o| ((o.run, o.id), Bytes::copy_from_slice(&o.id.0))).collect();
     let fabs = HashMap::from([(FabHash([9; 32]), Bytes::from_static(b"zip"))]);
     writer.commit(&Batch { changes, contents, fabs, ..Batch::default() }).await.unwrap();
@@ -132,16 +132,16 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
         kind: "train".into(),
         group: "3".into(),
         ttl: Duration::MAX,
-        parcel: parcel(n),
+        envelope: envelope(n),
     });
     let missing = state.send(RUN, batch.collect(), NOW).unwrap();
     commit(&mut writer, &mut state).await;
 
     for id in missing {
         let (place, addressing) = match id.0[0] {
-            0xf0 => (Place::Blob(BlobName([5; 16])), None),
+            0xf0 => (ObjectLocation::Blob(BlobName([5; 16])), None),
             n => (
-                Place::Row,
+                ObjectLocation::Row,
                 Some(Addressing {
                     run: RUN,
                     from: Party::App,
@@ -150,7 +150,7 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
                 }),
             ),
         };
-        let record = ObjectRecord { run: RUN, id, size: 32, place, round: Some(3), gist: None };
+        let record = ObjectRecord { run: RUN, id, size: 32, place, round: Some(3), summary: None };
         state
             .store_object(Party::App, Upload { record, children: vec![], addressing }, NOW)
             .unwrap();
@@ -165,7 +165,7 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
         answers: ObjectId([2; 32]),
         app_error: Some("oops".into()),
         crashed: false,
-        parcel: parcel(0xa0),
+        envelope: envelope(0xa0),
     };
     state.reply(node(2), reply, NOW).unwrap();
     state.drain(node(3), "maintenance", NOW);
@@ -178,13 +178,13 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
             grant,
             created_at: NOW,
             expires_at: None,
-            parent: Some(TokenHash([3; 32])),
+            parent: (n == 2).then_some(TokenHash([1; 32])),
         };
-        state.add_credential(record, NOW);
+        state.add_credential(record, NOW).unwrap();
     }
     state.unregister(node(4), "gone", Actor::Node, NOW);
     let answers = Some(ObjectId([3; 32]));
-    state.keep_notice(NoticeRecord {
+    state.keep_error_reply(ErrorReplyRecord {
         run: RUN,
         id: ObjectId([0xb0; 32]),
         answers,
@@ -202,12 +202,12 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
     writer.close().await;
 
     let history = History::open(database).await.unwrap();
-    assert_eq!(history.runs(None, 0).await.unwrap(), [state.run(RUN).unwrap().clone()]);
+    assert_eq!(history.runs(None, 0).await.unwrap(), [state.runs().get(RUN).unwrap().clone()]);
     assert_eq!(history.messages(RUN).await.unwrap().len(), usize::from(NODES));
     assert_eq!(history.unregistered_nodes().await.unwrap()[0].id, node(4));
     let filter = EventFilter { run: Some(RUN), subject: Some(Subject::Run), ..Default::default() };
     let mut kinds: Vec<_> =
-        history.events(filter).await.unwrap().into_iter().map(|e| e.kind).collect();
+        history.events(filter).await.unwrap().into_iter().map(|e| e.kind.to_string()).collect();
     kinds.dedup();
     assert_eq!(kinds, ["pending", "starting", "running", "short", "stopped"]);
     history.close().await;
@@ -216,7 +216,7 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
 async fn campaigns_and_federations_read_back_as_they_were_written(database: &Database) {
     let mut writer = Writer::open(database).await.unwrap();
     let mut state = submitted();
-    let (id, run) = (CampaignId(u64::MAX), state.run(RUN).unwrap().clone());
+    let (id, run) = (CampaignId(u64::MAX), state.runs().get(RUN).unwrap().clone());
     state
         .create_federation(
             FederationId(u64::MAX),
@@ -230,8 +230,8 @@ async fn campaigns_and_federations_read_back_as_they_were_written(database: &Dat
     let plan = Plan {
         name: "mia".into(),
         app: run.app,
-        defaults: Config::new(),
-        configs: vec![run.config, Config::new()],
+        defaults: RunConfig::new(),
+        configs: vec![run.config, RunConfig::new()],
         placement: toml::from_str(placement).unwrap(),
         execution: toml::from_str("app-env = 'gpu'\nsimulation.num-supernodes = 7").unwrap(),
         policy: toml::from_str("run-timeout = 'off'\nchdir = true\nshared = ['../a']").unwrap(),
@@ -239,10 +239,10 @@ async fn campaigns_and_federations_read_back_as_they_were_written(database: &Dat
     };
     state.plan_campaign(id, plan, ChangedApp::Refuse, NOW).unwrap();
     commit(&mut writer, &mut state).await;
-    state.cancel_campaign(id, NOW);
+    state.steer_campaign(id, CampaignCommand::Cancel, NOW).unwrap();
     commit(&mut writer, &mut state).await;
     assert_eq!(state.snapshot().points.len(), 2);
-    state.forget_campaign(id, NOW).unwrap();
+    state.steer_campaign(id, CampaignCommand::Forget, NOW).unwrap();
     commit(&mut writer, &mut state).await;
     writer.close().await;
 }

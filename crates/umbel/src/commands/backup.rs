@@ -11,6 +11,10 @@ use futures_util::{Stream, TryStreamExt};
 use serde::Serialize;
 use tempfile::NamedTempFile;
 use umbel_coordinator::Clock;
+use umbel_server::state_dir::{
+    secrets::Secrets,
+    storage::{Storage, blob_dir},
+};
 use umbel_store::{Backup, Original, Totals};
 use umbel_wire::umbel::BackupRequest;
 
@@ -18,11 +22,7 @@ use crate::{
     client::{Target, answer, refusal},
     exit::Status,
     output::{Output, local_time},
-    secrets::{DatabasePassword, Secrets},
-    serve::{
-        storage::{Storage, blob_dir},
-        stores::StoreFlags,
-    },
+    store_flags::{DatabasePassword, StoreFlags},
 };
 
 #[derive(clap::Args)]
@@ -56,7 +56,7 @@ pub async fn backup(args: BackupArgs) -> anyhow::Result<Status> {
     match target.connect().await {
         Err(absent) if target.may_read_instead(&absent) => {
             let Some(database) = target.stored_database()? else { return Err(absent) };
-            let stores = stores.visit(&target.dir, &blob_dir(&target.dir, &database))?;
+            let stores = stores.config().visit(&target.dir, &blob_dir(&target.dir, &database))?;
             let original = (Original::visit(
                 &database,
                 &stores,
@@ -123,13 +123,13 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<Status> {
     let mut storage = Storage::claim(&args.dir, args.database.as_deref()).await?;
     storage.database = args.password.apply(storage.database)?;
     ensure!(storage.is_lasting(), "a database in memory would forget the backup at once");
-    let stores = args.stores.open(&storage.dir, &storage.blob_dir).await?;
+    let stores = args.stores.config().open(&storage.dir, &storage.blob_dir).await?;
     let has_accounts = backup.restore(&storage.database, &stores).await?;
     if has_accounts {
         Secrets(&storage.dir).require_accounts()?;
     }
     storage.leave_trail()?;
-    args.stores.leave_trail(&storage.dir)?;
+    args.stores.config().leave_trail(&storage.dir)?;
     if has_accounts {
         eprintln!("the restored server requires accounts, as the original did");
     }

@@ -6,7 +6,7 @@ use anyhow::Context;
 use bytes::Bytes;
 use tokio::process::Command;
 use umbel_campaign::CampaignFile;
-use umbel_host::python::flwr::{find_on_path, python_of};
+use umbel_host::python::flwr::python_of;
 use umbel_wire::{flower::repack, state_files};
 
 use crate::exit::Status;
@@ -26,7 +26,7 @@ pub async fn fab(app: &Path, state_dir: &Path) -> anyhow::Result<Bytes> {
 
     const NO_FLWR: &str = "cannot start `flwr build`; is flwr installed and on PATH?";
     let built = tempfile::NamedTempFile::new()?;
-    let output = Command::new(python_of(&find_on_path("flwr").context(NO_FLWR)?))
+    let output = Command::new(python_of(&which::which("flwr").ok().context(NO_FLWR)?))
         .args(["-c", BUILD])
         .args([&app, built.path()])
         .stdin(Stdio::null())

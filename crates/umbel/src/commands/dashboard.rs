@@ -13,7 +13,7 @@ use umbel_wire::umbel::CreateTokenRequest;
 
 use crate::{
     client::{Location, Target, answer},
-    commands::campaign::Located,
+    commands::campaign::locate::Located,
     durations::duration,
     exit::Status,
 };
@@ -40,7 +40,7 @@ pub async fn run(Args { campaign, expires, target }: Args) -> anyhow::Result<Sta
     let mut api = target.connect().await?.api;
     let request = CreateTokenRequest {
         name: "dashboard".to_owned(),
-        role: "viewer".to_owned(),
+        role: umbel_wire::umbel::Role::Viewer.into(),
         lifetime_millis: Some(expires.as_millis() as u64),
         ..CreateTokenRequest::default()
     };

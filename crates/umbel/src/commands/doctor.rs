@@ -15,16 +15,15 @@ use serde::Serialize;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use umbel_net::ClientTls;
-use umbel_node::{Locate, Server};
-use umbel_server::probe::MAX_HOLD;
+use umbel_node::{Locate, ServerLocation};
+use umbel_server::{probe::MAX_HOLD, state_dir::server_file::ServerFile};
 
 use crate::{
     client,
-    doctor::{Api, Finding, Level, NodeKey, Patience, Step, Target, Verdict, local},
+    doctor::{Finding, Level, NodeKey, Step, Subject, Timeouts, Verdict, WantedApi, local},
     durations::duration,
     exit::Status,
     output::{Format, Output},
-    server_file::ServerFile,
 };
 
 #[derive(clap::Args)]
@@ -44,7 +43,7 @@ pub struct Args {
     root_certificates: Option<PathBuf>,
     /// What the port must serve; may be repeated [default: fleet or control]
     #[arg(long = "api", value_name = "API", value_parser = api())]
-    apis: Vec<Api>,
+    apis: Vec<WantedApi>,
     /// A node's private key: an OpenSSH file, or that of `umbel node`
     #[arg(long, value_name = "FILE", alias = "auth-supernode-private-key")]
     key_file: Option<PathBuf>,
@@ -67,9 +66,10 @@ fn address(text: &str) -> Result<String, &'static str> {
     is_valid.then(|| text.to_owned()).ok_or("give a host and a port, such as head:9092")
 }
 
-fn api() -> impl TypedValueParser<Value = Api> {
-    PossibleValuesParser::new(Api::ALL.map(Api::name))
-        .try_map(|name| Api::ALL.into_iter().find(|api| api.name() == name).ok_or("no such API"))
+fn api() -> impl TypedValueParser<Value = WantedApi> {
+    PossibleValuesParser::new(WantedApi::ALL.map(WantedApi::name)).try_map(|name| {
+        WantedApi::ALL.into_iter().find(|api| api.name() == name).ok_or("no such API")
+    })
 }
 
 fn hold(text: &str) -> Result<Duration, String> {
@@ -86,8 +86,8 @@ impl Args {
         &self,
         address: String,
         tls: Option<ClientTls>,
-        apis: Vec<Api>,
-    ) -> anyhow::Result<Target> {
+        apis: Vec<WantedApi>,
+    ) -> anyhow::Result<Subject> {
         let cli = client::Target {
             dir: self.dir().to_owned(),
             server: self.address.clone(),
@@ -97,35 +97,35 @@ impl Args {
             database: None,
             password: Default::default(),
         };
-        Ok(Target {
+        Ok(Subject {
             address,
             tls,
             apis,
-            is_node: self.apis.contains(&Api::Fleet),
+            is_node: self.apis.contains(&WantedApi::Fleet),
             key: self.key_file.as_deref().map(NodeKey::read).transpose()?,
             token: cli.token()?,
-            patience: Patience::of(self.timeout),
+            timeouts: Timeouts::of(self.timeout),
         })
     }
 
-    fn named(&self, address: &str) -> anyhow::Result<Target> {
+    fn named(&self, address: &str) -> anyhow::Result<Subject> {
         let tls = (!self.insecure).then(|| ClientTls::trusting(self.root_certificates.as_deref()));
-        let is_wanted = |api: &Api| match api {
-            Api::Fleet if self.key_file.is_some() => true,
-            Api::Control if self.token_file.is_some() => true,
+        let is_wanted = |api: &WantedApi| match api {
+            WantedApi::Fleet if self.key_file.is_some() => true,
+            WantedApi::Control if self.token_file.is_some() => true,
             _ => self.apis.contains(api),
         };
-        let apis = Api::ALL.into_iter().filter(is_wanted).collect();
+        let apis = WantedApi::ALL.into_iter().filter(is_wanted).collect();
         self.target(address.to_owned(), tls.transpose()?, apis)
     }
 
-    fn published(&self, file: &ServerFile) -> anyhow::Result<Vec<Target>> {
-        anyhow::ensure!(!self.apis.contains(&Api::Runtime), "--api runtime needs an address");
+    fn published(&self, file: &ServerFile) -> anyhow::Result<Vec<Subject>> {
+        anyhow::ensure!(!self.apis.contains(&WantedApi::Runtime), "--api runtime needs an address");
         let tls = file.client_tls(self.root_certificates.as_deref())?;
-        let mut ports = vec![(&file.addresses.fleet, vec![Api::Fleet])];
+        let mut ports = vec![(&file.addresses.fleet, vec![WantedApi::Fleet])];
         match file.addresses.control == file.addresses.fleet {
-            true => ports[0].1.push(Api::Control),
-            false => ports.push((&file.addresses.control, vec![Api::Control])),
+            true => ports[0].1.push(WantedApi::Control),
+            false => ports.push((&file.addresses.control, vec![WantedApi::Control])),
         }
         let target =
             |(address, apis): (&String, _)| self.target(file.reach(address), tls.clone(), apis);
@@ -187,12 +187,12 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     report.add(targets.as_ref().err().cloned())?;
     for target in targets.iter().flatten() {
         report.add(local::check_proxy_variables(&target.address, |name| env::var(name).ok()))?;
-        let visit = target.visit().await;
-        report.add(visit.findings.clone())?;
-        if visit.has_reached_umbel() && report.format == Format::Table {
+        let examination = target.examine().await;
+        report.add(examination.findings.clone())?;
+        if examination.has_reached_umbel() && report.format == Format::Table {
             eprintln!("{:19} (having a call held for {:?})", "", args.hold);
         }
-        report.add(visit.endure(args.hold).await)?;
+        report.add(examination.endure(args.hold).await)?;
     }
 
     args.output.print(&report, |report| {
@@ -231,18 +231,18 @@ pub async fn explain_outages(
 }
 
 /// The held call and the upload are left out: a whole fleet runs this when its server restarts.
-async fn explain_outage(server: Server, key_file: Option<&Path>) {
-    let target = Target {
+async fn explain_outage(server: ServerLocation, key_file: Option<&Path>) {
+    let target = Subject {
         address: server.address,
         tls: server.tls,
-        apis: vec![Api::Fleet],
+        apis: vec![WantedApi::Fleet],
         is_node: false,
         key: key_file.and_then(|file| NodeKey::read(file).ok()),
         token: None,
-        patience: Patience::default(),
+        timeouts: Timeouts::default(),
     };
     // A supervisor speaks only HTTP/2, so it does not mind if HTTP/1.1 is broken.
-    let mut findings = target.visit().await.findings;
+    let mut findings = target.examine().await.findings;
     findings.retain(|found| found.verdict.is_some_and(|verdict| verdict != Verdict::HttpBroken));
     if findings.is_empty() {
         tracing::info!("doctor: the way to {} is clear for short calls", target.address);

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use umbel_wire::umbel::{ReadLogRequest, Run, RunRequest};
+use umbel_wire::umbel::{ReadLogRequest, Run, RunRequest, RunStatus};
 
 use crate::{
     client::{Api, Target, answer, refusal},
@@ -18,7 +18,7 @@ use crate::{
 const READ_STORED_EVERY: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, clap::Args)]
-pub struct Patience {
+pub struct WaitLimits {
     /// Give up after this long with exit status 4; the run goes on
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub timeout: Option<Duration>,
@@ -42,15 +42,15 @@ pub struct Follower<'a> {
 
 /// `None` for a run that has not ended.
 pub fn outcome(run: &Run) -> Option<Status> {
-    run.finished_at.as_ref().map(|_| match run.status.as_str() {
-        "completed" => Status::Completed,
-        "stopped" => Status::Stopped,
+    run.finished_at.as_ref().map(|_| match run.status() {
+        RunStatus::Completed => Status::Completed,
+        RunStatus::Stopped => Status::Stopped,
         _ => Status::Failed,
     })
 }
 
 pub fn verdict(run: &Run) -> String {
-    let mut text = format!("run {} {}", run.id, run.status);
+    let mut text = format!("run {} {}", run.id, run.status());
     if !run.details.is_empty() {
         text += &format!(": {}", run.details);
     }
@@ -80,10 +80,10 @@ impl<'a> Follower<'a> {
     }
 
     /// The run when it has ended, or as it is at the timeout.
-    pub async fn follow(mut self, patience: Patience) -> anyhow::Result<Run> {
+    pub async fn follow(mut self, limits: WaitLimits) -> anyhow::Result<Run> {
         let (target, request) = (self.target, RunRequest { run: self.id.to_owned() });
-        let following = self.until_end(patience.reconnect_timeout);
-        let Some(limit) = patience.timeout else { return following.await };
+        let following = self.until_end(limits.reconnect_timeout);
+        let Some(limit) = limits.timeout else { return following.await };
         if let Ok(ended) = tokio::time::timeout(limit, following).await {
             return ended;
         }

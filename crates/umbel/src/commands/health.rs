@@ -8,11 +8,11 @@ use anyhow::bail;
 use http_body_util::{BodyExt, Limited};
 use tonic::body::Body;
 use tower::ServiceExt;
+use umbel_server::state_dir::server_file::ServerFile;
 
 use crate::{
     client::{Location, Target, root_cause},
     exit::Status,
-    server_file::ServerFile,
 };
 
 const MAX_ANSWER_BYTES: usize = 64 << 10;
@@ -36,7 +36,7 @@ pub async fn run(Args { target }: Args) -> anyhow::Result<Status> {
         .ask(&location, async |channel| {
             let mut request = http::Request::new(Body::empty());
             *request.uri_mut() = http::Uri::from_static("/health");
-            let response = channel.oneshot(request).await.map_err(|error| root_cause(&error))?;
+            let response = channel.oneshot(request).await.map_err(|error| root_cause(&*error))?;
             let status = response.status();
             let body = Limited::new(response.into_body(), MAX_ANSWER_BYTES).collect().await;
             Ok((status, body.map_err(|error| root_cause(&*error))?.to_bytes()))

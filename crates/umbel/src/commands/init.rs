@@ -17,12 +17,12 @@ use rcgen::{
     KeyUsagePurpose,
 };
 use umbel_host::hostname;
-
-use crate::{
-    exit::Status,
+use umbel_server::state_dir::{
     secrets::{Secrets, write_private},
-    serve::storage,
+    storage,
 };
+
+use crate::exit::Status;
 
 const CA_DAYS: u64 = 20 * 365;
 const SERVER_DAYS: u64 = 5 * 365;

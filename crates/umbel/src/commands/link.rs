@@ -10,7 +10,6 @@ use std::{
 };
 
 use anyhow::Context;
-use umbel_host::python::flwr::find_on_path;
 
 use crate::exit::Status;
 
@@ -55,7 +54,7 @@ fn holder(script: &Path, umbel: &Path) -> anyhow::Result<Holder> {
 
 fn bin_dir(environment: Option<PathBuf>) -> anyhow::Result<PathBuf> {
     let named = environment.map(|dir| dir.join("bin"));
-    named.or_else(|| Some(find_on_path("flwr")?.parent()?.to_owned())).ok_or_else(|| {
+    named.or_else(|| Some(which::which("flwr").ok()?.parent()?.to_owned())).ok_or_else(|| {
         Status::Usage.because("flwr is not on PATH; activate its environment, or give --env")
     })
 }

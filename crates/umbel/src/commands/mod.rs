@@ -17,6 +17,7 @@ pub mod pull;
 pub mod run;
 mod run_config;
 pub mod runs;
+pub mod serve;
 mod token_install;
 pub mod tokens;
 pub mod why;

@@ -7,10 +7,11 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use umbel_host::{hostname, signals};
 use umbel_net::ClientTls;
-use umbel_node::{Identity, Locate, Name, NodeCommand, Options, Server, supervise};
+use umbel_node::{Identity, Locate, Name, NodeCommand, NodeOptions, ServerLocation, supervise};
+use umbel_server::state_dir::{secrets::read_token, server_file::ServerFile};
 
 use super::doctor;
-use crate::{exit::Status, labels::label, secrets::read_token, server_file::ServerFile};
+use crate::{exit::Status, labels::label};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -65,7 +66,7 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     };
     let key_file = args.key_file.unwrap_or_else(|| args.dir.join(format!("nodes/{name}.key")));
     let (in_touch, outages) = watch::channel(true);
-    let options = Options {
+    let options = NodeOptions {
         identity: Identity::open(name, &key_file)?,
         labels: args.labels.into_iter().collect(),
         recycle: args.recycle,
@@ -116,16 +117,16 @@ impl Args {
         let tls = (!self.insecure && !command.insecure)
             .then(|| ClientTls::trusting(roots))
             .transpose()?;
-        let server = Server { address, tls };
+        let server = ServerLocation { address, tls };
         Ok(Arc::new(move || Ok(server.clone())))
     }
 }
 
-fn published(dir: &std::path::Path, roots: Option<&std::path::Path>) -> io::Result<Server> {
+fn published(dir: &std::path::Path, roots: Option<&std::path::Path>) -> io::Result<ServerLocation> {
     let file = ServerFile::read(dir).map_err(|error| {
         io::Error::new(error.kind(), format!("{}: {error}", dir.join("server.json").display()))
     })?;
-    Ok(Server {
+    Ok(ServerLocation {
         address: file.reach(&file.addresses.fleet),
         tls: file.client_tls(roots).map_err(io::Error::other)?,
     })

@@ -108,7 +108,7 @@ fn render(nodes: &[Node]) -> String {
         [
             node.id.clone(),
             node.name.clone().unwrap_or("-".to_owned()),
-            node.state.clone(),
+            node.state().to_string(),
             elapsed(Some(&node.since), None),
             node.address.clone(),
             node.release.clone().unwrap_or("-".to_owned()),

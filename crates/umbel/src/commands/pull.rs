@@ -22,7 +22,7 @@ use crate::{
     client::{Target, answer, refusal},
     exit::Status,
     output::{Output, one_line, table},
-    serve::stores::StoreFlags,
+    store_flags::StoreFlags,
 };
 
 #[derive(clap::Args)]
@@ -110,7 +110,7 @@ async fn from_dir(
         return Err(absent);
     }
     eprintln!("no server is running; this is what it last stored");
-    let outputs = stores.visit(dir, dir)?.outputs();
+    let outputs = stores.config().visit(dir, dir)?.outputs();
     let listing = outputs.list(run).await?;
     let left_out = listing.left_out.iter().map(|name| name.display().to_string()).collect();
     Ok((outputs.archive(run, listing, PathBuf::new()).err_into().boxed(), left_out))

@@ -8,24 +8,25 @@ use std::{
     path::PathBuf,
 };
 
+use umbel_campaign::hosts::{Job, NodeSettings, require_flwr};
 use umbel_host::signals;
+use umbel_messages::ToProto;
 use umbel_run_state::{Execution, Simulation};
+use umbel_server::Config;
 use umbel_wire::umbel::{Run, RunRequest, SubmitRunRequest};
 
 use super::{
     build,
-    follow::{Follower, Patience, outcome, verdict},
+    follow::{Follower, WaitLimits, outcome, verdict},
     run_config,
 };
 use crate::{
     client::{Target, answer},
     exit::Status,
     hosted_dirs,
+    job_server::JobServer,
     output::{Format, Output},
     placement::PlacementFlags,
-    site::{
-        Site, {self},
-    },
 };
 
 #[derive(clap::Args)]
@@ -51,7 +52,7 @@ pub struct Args {
     app_env: Option<String>,
 
     #[command(flatten)]
-    patience: Patience,
+    limits: WaitLimits,
     #[command(flatten)]
     placement: PlacementFlags,
     #[command(flatten)]
@@ -73,12 +74,12 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         .keys()
         .try_for_each(|key| manifest.check_override(key))
         .map_err(|error| Status::Usage.because(error))?;
-    let placement = toml::to_string(&args.placement.placement())?;
+    let placement = Some(args.placement.placement().to_proto());
     let simulation = args
         .simulate
         .map(|count| Simulation { num_supernodes: Some(count), ..Simulation::default() });
-    let execution = toml::to_string(&Execution { app_env: args.app_env.clone(), simulation })?;
-    let request = SubmitRunRequest { fab, config: config.to_string(), placement, execution };
+    let execution = Some(Execution { app_env: args.app_env.clone(), simulation }.to_proto());
+    let request = SubmitRunRequest { fab, config: Some(config.to_proto()), placement, execution };
 
     let run = match args.local {
         Some(nodes) => args.run_locally(request, nodes).await?,
@@ -108,15 +109,15 @@ impl Args {
             Format::Table => Box::new(io::stdout()),
             Format::Json => Box::new(io::stderr()),
         };
-        Follower::new(target, &run.id, Some(log)).knowing(run).follow(self.patience).await
+        Follower::new(target, &run.id, Some(log)).knowing(run).follow(self.limits).await
     }
 
     async fn run_locally(&self, request: SubmitRunRequest, nodes: u16) -> anyhow::Result<Run> {
         let termination = signals::termination()?;
-        site::require_flwr()?;
+        require_flwr()?;
         let target = &self.target.at(self.target.new_local_dir()?);
         let dir = &target.dir;
-        let mut site = Site::start(dir, &["--insecure".into()]).await?;
+        let mut server = JobServer::start(dir, &[], Config::prefer_plaintext).await?;
         eprintln!(
             "starting {nodes} SuperNodes; their logs and the server's are in {}",
             dir.display()
@@ -124,13 +125,7 @@ impl Args {
 
         let mut submitted = None;
         let work = async {
-            for partition in 0..nodes.into() {
-                let name = site::local_name(partition);
-                let mut command = site::local_node(dir, &name);
-                command.args(site::supernode_words(partition, nodes.into(), &[]));
-                site.add(name, command)?;
-            }
-            site.ready().await?;
+            server.start_nodes(&Job::Local(nodes.into()), NodeSettings::default()).await?;
             let run = submitted.insert(submit(target, request).await?);
             hosted_dirs::note_run(dir, &run.id)?;
             self.follow(target, run).await
@@ -149,7 +144,7 @@ impl Args {
             }
             None => None,
         };
-        site.shut_down("`umbel run --local` ended").await;
+        server.shut_down("`umbel run --local` ended").await;
         stopped.filter(|_| was_signalled).map_or(result, Ok)
     }
 }

@@ -4,10 +4,11 @@ use std::fs;
 
 use regex_lite::Regex;
 use toml::Table;
+use umbel_run_state::RunConfig;
 use umbel_wire::{flower::fab::flatten, nesting};
 
 /// Later values replace earlier ones.
-pub fn parse(arguments: &[String]) -> Result<Table, String> {
+pub fn parse(arguments: &[String]) -> Result<RunConfig, String> {
     let pair = Regex::new(r#"^([^\s=]+)\s*=\s*('[^']*'|"(?:[^"\\]|\\.)*"|\S+)\s*"#)
         .expect("the pattern is valid");
     let mut config = Table::new();
@@ -32,14 +33,20 @@ pub fn parse(arguments: &[String]) -> Result<Table, String> {
             rest = &rest[found[0].len()..];
         }
     }
-    Ok(config)
+    let entries = config.into_iter().map(|(key, value)| match value.try_into() {
+        Ok(value) => Ok((key, value)),
+        Err(_) => {
+            Err(format!("run config key `{key}` must be a bool, an integer, a float or a string"))
+        }
+    });
+    entries.collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn config(arguments: &[&str]) -> Result<Table, String> {
+    fn config(arguments: &[&str]) -> Result<RunConfig, String> {
         parse(&arguments.iter().map(|&a| a.to_owned()).collect::<Vec<_>>())
     }
 
@@ -48,10 +55,7 @@ mod tests {
         let got = config(&[r#"a=1 b="x y=\"z\"" opt.lr = 1e-3"#, "a=2 c='d.toml'"]).unwrap();
         assert_eq!(
             got,
-            toml::toml! { a = 2
-            b = "x y=\"z\""
-            "opt.lr" = 0.001
-            c = "d.toml" }
+            toml::from_str("a = 2\nb = 'x y=\"z\"'\n'opt.lr' = 0.001\nc = 'd.toml'").unwrap()
         );
     }
 

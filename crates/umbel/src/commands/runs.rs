@@ -4,7 +4,7 @@ use std::io;
 
 use umbel_wire::umbel::{ListRunsRequest, Run, RunRequest};
 
-use super::follow::{Follower, Patience, outcome, verdict};
+use super::follow::{Follower, WaitLimits, outcome, verdict};
 use crate::{
     client::{Target, answer},
     exit::Status,
@@ -58,9 +58,9 @@ pub async fn list(ListArgs { limit, output, target }: ListArgs) -> anyhow::Resul
 
 fn row(run: &Run) -> [String; 6] {
     let (status, details) = match &run.short {
-        Some(loss) if run.details.is_empty() => (format!("{} (short)", run.status), loss),
-        Some(_) => (format!("{} (short)", run.status), &run.details),
-        None => (run.status.clone(), &run.details),
+        Some(loss) if run.details.is_empty() => (format!("{} (short)", run.status()), loss),
+        Some(_) => (format!("{} (short)", run.status()), &run.details),
+        None => (run.status().to_string(), &run.details),
     };
     let time = elapsed(run.started_at.as_deref(), run.finished_at.as_deref());
     [run.id.clone(), run.app.clone(), status, local_time(&run.submitted_at), time, details.clone()]
@@ -71,15 +71,15 @@ pub struct WaitArgs {
     /// The run's id
     run: String,
     #[command(flatten)]
-    patience: Patience,
+    limits: WaitLimits,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
     target: Target,
 }
 
-pub async fn wait(WaitArgs { run, patience, output, target }: WaitArgs) -> anyhow::Result<Status> {
-    let run = Follower::new(&target.of_run(&run), &run, None).follow(patience).await?;
+pub async fn wait(WaitArgs { run, limits, output, target }: WaitArgs) -> anyhow::Result<Status> {
+    let run = Follower::new(&target.of_run(&run), &run, None).follow(limits).await?;
     output.print(&run, verdict)?;
     Ok(outcome(&run).unwrap_or(Status::TimedOut))
 }
@@ -92,16 +92,16 @@ pub struct LogsArgs {
     #[arg(long, short)]
     pub follow: bool,
     #[command(flatten)]
-    pub patience: Patience,
+    pub limits: WaitLimits,
     #[command(flatten)]
     pub target: Target,
 }
 
-pub async fn logs(LogsArgs { run, follow, patience, target }: LogsArgs) -> anyhow::Result<Status> {
+pub async fn logs(LogsArgs { run, follow, limits, target }: LogsArgs) -> anyhow::Result<Status> {
     let target = target.of_run(&run);
     let mut follower = Follower::new(&target, &run, Some(Box::new(io::stdout())));
     if follow {
-        let run = follower.follow(patience).await?;
+        let run = follower.follow(limits).await?;
         return Ok(outcome(&run).map_or(Status::TimedOut, |_| Status::Completed));
     }
     let mut client = target.connect_or_read().await?;

@@ -12,11 +12,9 @@ use std::{
 use anyhow::Context;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_norway::Mapping;
+use umbel_server::state_dir::secrets::{read_token, token_in, write_private};
 
-use crate::{
-    exit::Status,
-    secrets::{read_token, token_in, write_private},
-};
+use crate::exit::Status;
 
 /// The one kind of login whose tokens `flwr` sends.
 const LOGIN_KIND: &str = "oidc";

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use umbel_wire::umbel::{
-    ApproveLoginRequest, CreateTokenRequest, ListTokensRequest, RevokeTokenRequest, TokenInfo,
+    ApproveLoginRequest, CreateTokenRequest, ListTokensRequest, RevokeTokenRequest, Role, TokenInfo,
 };
 
 use super::token_install;
@@ -15,7 +16,9 @@ use crate::{
     output::{Output, local_time, table},
 };
 
-const ROLES: [&str; 3] = ["viewer", "submitter", "admin"];
+fn account_role() -> impl TypedValueParser<Value = Role> {
+    PossibleValuesParser::new(["viewer", "submitter", "admin"]).try_map(|word| word.parse::<Role>())
+}
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,8 +37,8 @@ enum Action {
         /// The account, or what a join token is for
         name: String,
         /// What the token may do
-        #[arg(long, default_value = "submitter", value_parser = ROLES)]
-        role: String,
+        #[arg(long, default_value = "submitter", value_parser = account_role())]
+        role: Role,
         /// How long it lasts [default: until revoked]
         #[arg(long, value_name = "TIME", value_parser = duration)]
         expires: Option<Duration>,
@@ -65,7 +68,7 @@ pub async fn run(Args { action, output, target }: Args) -> anyhow::Result<Status
         Action::Create { name, role, expires, join, labels, uses } => {
             let request = CreateTokenRequest {
                 name,
-                role: if join { "join".to_owned() } else { role },
+                role: if join { Role::Join } else { role }.into(),
                 lifetime_millis: expires.map(|lifetime| lifetime.as_millis() as u64),
                 labels: labels.into_iter().collect(),
                 uses,
@@ -82,7 +85,7 @@ pub async fn run(Args { action, output, target }: Args) -> anyhow::Result<Status
             let revoked =
                 answer(target.connect().await?.api.revoke_token(RevokeTokenRequest { id }).await)?;
             output.print(&revoked, |token| {
-                format!("revoked the {} token {} of {}", token.role, token.id, token.name)
+                format!("revoked the {} token {} of {}", token.role(), token.id, token.name)
             })?;
         }
     }
@@ -96,7 +99,7 @@ fn render(tokens: &[TokenInfo]) -> String {
         [
             token.id.clone(),
             token.name.clone(),
-            token.role.clone(),
+            token.role().to_string(),
             local_time(&token.created_at),
             expires,
             uses,
@@ -125,17 +128,17 @@ enum LoginAction {
         #[arg(long)]
         account: Option<String>,
         /// What it may do [default: your own role, or submitter with --account]
-        #[arg(long, value_parser = ROLES)]
-        role: Option<String>,
+        #[arg(long, value_parser = account_role())]
+        role: Option<Role>,
     },
 }
 
 pub async fn login(LoginArgs { action, output, target }: LoginArgs) -> anyhow::Result<Status> {
     let LoginAction::Approve { code, account, role } = action;
-    let request = ApproveLoginRequest { code, account, role };
+    let request = ApproveLoginRequest { code, account, role: role.map(Into::into) };
     let account = answer(target.connect().await?.api.approve_login(request).await)?;
     output.print(&account, |account| {
-        format!("approved as {}, with the role {}", account.name, account.role)
+        format!("approved as {}, with the role {}", account.name, account.role())
     })?;
     Ok(Status::Completed)
 }

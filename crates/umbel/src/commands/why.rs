@@ -1,6 +1,8 @@
 //! `umbel why` and `umbel events`.
 
-use umbel_wire::umbel::{Event, ExplainRequest, Explanation, ListEventsRequest, Round};
+use umbel_wire::umbel::{
+    Event, ExplainRequest, Explanation, ListEventsRequest, MessageOutcome, Round, Subject,
+};
 
 use crate::{
     client::Target,
@@ -52,7 +54,7 @@ fn render(explanation: &Explanation) -> String {
 
 fn round_row(round: &Round) -> [String; 5] {
     let (replied, others): (Vec<_>, Vec<_>) =
-        round.participants.iter().partition(|p| p.outcome == "replied");
+        round.participants.iter().partition(|p| p.outcome() == MessageOutcome::Replied);
     let list = |mut names: Vec<String>| {
         if names.len() > MOST_NAMED {
             let more = format!("and {} more", names.len() - MOST_NAMED);
@@ -66,7 +68,7 @@ fn round_row(round: &Round) -> [String; 5] {
         round.r#type.clone(),
         format!("{} of {}", replied.len(), round.participants.len()),
         list(replied.iter().map(|p| name(p)).collect()),
-        list(others.iter().map(|p| format!("{} ({})", name(p), p.outcome)).collect()),
+        list(others.iter().map(|p| format!("{} ({})", name(p), p.outcome())).collect()),
     ]
 }
 
@@ -99,15 +101,17 @@ pub async fn events(
 
 fn event_table(events: &[Event]) -> String {
     let rows = events.iter().map(|event| {
-        let subject = match (event.subject.as_str(), &event.run, &event.node) {
-            ("run", Some(id), _) | ("node", _, Some(id)) => format!("{} {id}", event.subject),
-            _ => event.subject.clone(),
+        let subject = match (event.subject(), &event.run, &event.node) {
+            (Subject::Run, Some(id), _) | (Subject::Node, _, Some(id)) => {
+                format!("{} {id}", event.subject())
+            }
+            _ => event.subject().to_string(),
         };
         [
             local_time(&event.at),
             subject,
-            event.kind.clone(),
-            event.account.clone().unwrap_or(event.actor.clone()),
+            event.kind.map(|kind| kind.to_string()).unwrap_or_default(),
+            event.account.clone().unwrap_or(event.actor().to_string()),
             event.cause.clone(),
         ]
     });

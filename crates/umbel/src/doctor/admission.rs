@@ -15,44 +15,51 @@ use umbel_wire::{
 };
 
 use crate::doctor::{
-    Api, Finding, Step, Target, Verdict,
-    exchange::{Line, Miss, Route},
+    Finding, Step, Subject, Verdict, WantedApi,
+    exchange::{CallPaths, FailedCall, Transport},
     finding::quote,
-    greeting::{Greeting, intercepted},
+    greeting::{ServerInfo, intercepted},
 };
 
-const CHECK_KEY: Route = Route { grpc: "/umbel.v1.Probe/CheckKey", http: "/v1/probe/check-key" };
-const GET_RUN: Route = Route { grpc: "/flwr.proto.Fleet/GetRun", http: "/v1/fleet/get-run" };
-const LIST_RUNS: Route =
-    Route { grpc: "/flwr.proto.Control/ListRuns", http: "/v1/control/list-runs" };
+const CHECK_KEY: CallPaths =
+    CallPaths { grpc: "/umbel.v1.Probe/CheckKey", http: "/v1/probe/check-key" };
+const GET_RUN: CallPaths =
+    CallPaths { grpc: "/flwr.proto.Fleet/GetRun", http: "/v1/fleet/get-run" };
+const LIST_RUNS: CallPaths =
+    CallPaths { grpc: "/flwr.proto.Control/ListRuns", http: "/v1/control/list-runs" };
 const NOTABLE_SKEW_SECONDS: u64 = 60;
 
 /// Also returns the APIs to go on with.
-pub(crate) fn check_port(target: &Target, server: &Description) -> (Finding, Vec<Api>) {
-    let wanted =
-        if target.apis.is_empty() { &[Api::Fleet, Api::Control] } else { &target.apis[..] };
-    let (served, missing): (Vec<Api>, Vec<Api>) =
+pub(crate) fn check_port(target: &Subject, server: &Description) -> (Finding, Vec<WantedApi>) {
+    let wanted = if target.apis.is_empty() {
+        &[WantedApi::Fleet, WantedApi::Control]
+    } else {
+        &target.apis[..]
+    };
+    let (served, missing): (Vec<WantedApi>, Vec<WantedApi>) =
         wanted.iter().partition(|api| server.apis.iter().any(|name| name == api.name()));
-    let list = |apis: &[Api], word| apis.iter().map(Api::to_string).collect::<Vec<_>>().join(word);
+    let list = |apis: &[WantedApi], word| {
+        apis.iter().map(WantedApi::to_string).collect::<Vec<_>>().join(word)
+    };
     let whereabouts = missing.iter().map(|api| match server.ports.get(api.name()) {
         Some(port) => format!("The server has {api} on port {port}."),
         None => format!("The server has no port for {api}."),
     });
     let advice = whereabouts.collect::<Vec<_>>().join(" ");
     let finding = if missing.is_empty() {
-        Step::Api.ok(format!("this port serves {}", list(&served, " and ")))
+        Step::WantedApi.ok(format!("this port serves {}", list(&served, " and ")))
     } else if target.apis.is_empty() && !served.is_empty() {
-        Step::Api.note(format!("this port serves only {}", list(&served, " and ")), advice)
+        Step::WantedApi.note(format!("this port serves only {}", list(&served, " and ")), advice)
     } else {
         let text =
             format!("wrong port: {} does not serve {}", target.address, list(&missing, " or "));
-        Step::Api.problem(Verdict::WrongPort, text, advice)
+        Step::WantedApi.problem(Verdict::WrongPort, text, advice)
     };
     (finding, served)
 }
 
-pub(crate) fn check_clock(greeting: &Greeting) -> Finding {
-    let Greeting { server, between: [asked, answered] } = greeting;
+pub(crate) fn check_clock(greeting: &ServerInfo) -> Finding {
+    let ServerInfo { server, between: [asked, answered] } = greeting;
     let Ok(theirs) = server.time.parse::<DateTime<Utc>>() else {
         let text = format!("the server gives its time as {}", quote(&server.time));
         return Step::Clock.problem(Verdict::Intercepted, text, "Check that this is Umbel's port.");
@@ -72,18 +79,18 @@ pub(crate) fn check_clock(greeting: &Greeting) -> Finding {
     }
 }
 
-fn unauthenticated(miss: &Miss) -> Option<String> {
+fn unauthenticated(miss: &FailedCall) -> Option<String> {
     miss.refusal(Code::Unauthenticated, StatusCode::UNAUTHORIZED)
 }
 
 /// A proxy's rules go by path, so Flower's own paths are tried too. Unsigned, the call does nothing.
-pub(crate) async fn check_fleet_path(line: Line<'_>) -> Result<(), Finding> {
-    let answer = line.call::<()>(GET_RUN, HeaderMap::new(), &(), line.target.patience.answer).await;
+pub(crate) async fn check_fleet_path(line: Transport<'_>) -> Result<(), Finding> {
+    let answer = line.call::<()>(GET_RUN, HeaderMap::new(), &(), line.target.timeouts.answer).await;
     let unsigned = SignatureError::Missing(HTTP_HEADERS[0]).to_string();
     match answer {
         Err(miss) if unauthenticated(&miss) == Some(unsigned) => Ok(()),
-        Err(miss) => Err(intercepted(Step::Api, line, GET_RUN, &miss)),
-        Ok(()) => Err(Step::Api.problem(
+        Err(miss) => Err(intercepted(Step::WantedApi, line, GET_RUN, &miss)),
+        Ok(()) => Err(Step::WantedApi.problem(
             Verdict::Intercepted,
             format!("{} took an unsigned call, which Umbel never does", line.path(GET_RUN)),
             "A proxy sends Flower's paths to another server. Have it pass them on to Umbel.",
@@ -92,7 +99,10 @@ pub(crate) async fn check_fleet_path(line: Line<'_>) -> Result<(), Finding> {
 }
 
 /// Signs with the server's time: a wrong clock has a finding of its own.
-pub(crate) async fn check_key(line: Line<'_>, server: &Description) -> Result<Finding, Finding> {
+pub(crate) async fn check_key(
+    line: Transport<'_>,
+    server: &Description,
+) -> Result<Finding, Finding> {
     let Some(key) = &line.target.key else {
         let text = "the server admits only registered nodes, and no key was given";
         let advice = "Give the node's private key with --key-file.";
@@ -104,7 +114,7 @@ pub(crate) async fn check_key(line: Line<'_>, server: &Description) -> Result<Fi
     };
     let names = if line.protocol == Protocol::Grpc { GRPC_HEADERS } else { HTTP_HEADERS };
     let headers = key.headers(names, server.time.parse().unwrap_or_else(|_| Utc::now()));
-    match line.call(CHECK_KEY, headers, &CheckKeyRequest {}, line.target.patience.answer).await {
+    match line.call(CHECK_KEY, headers, &CheckKeyRequest {}, line.target.timeouts.answer).await {
         Ok(CheckKeyResponse { admitted: true }) => Ok(Step::Key.ok("the server admits this key")),
         Ok(CheckKeyResponse { admitted: false }) => Err(Step::Key.problem(
             Verdict::KeyNotRegistered,
@@ -123,7 +133,7 @@ pub(crate) async fn check_key(line: Line<'_>, server: &Description) -> Result<Fi
 
 /// Asks for a run that cannot exist, as the CLI would ask for one that does.
 pub(crate) async fn check_account(
-    line: Line<'_>,
+    line: Transport<'_>,
     server: &Description,
 ) -> Result<Finding, Finding> {
     let token = line.target.token.clone().filter(|_| server.accounts);
@@ -131,7 +141,7 @@ pub(crate) async fn check_account(
     let headers = token.into_iter().map(|token| (AUTHORIZATION, token)).collect();
     let request = ListRunsRequest { run_id: Some(0), ..Default::default() };
     let miss =
-        match line.call::<()>(LIST_RUNS, headers, &request, line.target.patience.answer).await {
+        match line.call::<()>(LIST_RUNS, headers, &request, line.target.timeouts.answer).await {
             Err(miss) if miss.refusal(Code::NotFound, StatusCode::NOT_FOUND).is_none() => miss,
             _ if has_token => return Ok(Step::Account.ok("the server accepts this token")),
             _ => return Ok(Step::Account.ok("the server asks for no login")),

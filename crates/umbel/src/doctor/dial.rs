@@ -18,7 +18,7 @@ use tokio::{
 };
 use umbel_net::ClientTls;
 
-use crate::doctor::{Finding, Step, Target, Verdict, finding::quote};
+use crate::doctor::{Finding, Step, Subject, Verdict, finding::quote};
 
 pub(crate) async fn within<T>(
     limit: Duration,
@@ -28,8 +28,8 @@ pub(crate) async fn within<T>(
     timeout(limit, work).await.map_err(|_| late())?
 }
 
-pub(crate) async fn resolve(target: &Target) -> Result<Vec<SocketAddr>, Finding> {
-    let found = within(target.patience.answer, lookup_host(&target.address)).await;
+pub(crate) async fn resolve(target: &Subject) -> Result<Vec<SocketAddr>, Finding> {
+    let found = within(target.timeouts.answer, lookup_host(&target.address)).await;
     let cause = match found.map(Vec::from_iter) {
         Ok(found) if !found.is_empty() => return Ok(found),
         Ok(_) => "it has no address".to_owned(),
@@ -44,10 +44,10 @@ pub(crate) async fn resolve(target: &Target) -> Result<Vec<SocketAddr>, Finding>
 }
 
 /// The first of a name's addresses that accepts a connection.
-pub(crate) async fn connect(target: &Target, found: &[SocketAddr]) -> Result<SocketAddr, Finding> {
+pub(crate) async fn connect(target: &Subject, found: &[SocketAddr]) -> Result<SocketAddr, Finding> {
     let attempts = found.iter().map(|&peer| {
         Box::pin(async move {
-            within(target.patience.connect, TcpStream::connect(peer)).await.map(|_| peer)
+            within(target.timeouts.connect, TcpStream::connect(peer)).await.map(|_| peer)
         })
     });
     let first = select_ok(attempts).await;
@@ -77,11 +77,11 @@ fn not_connected(address: &str, error: &io::Error) -> Finding {
     }
 }
 
-async fn shake_hands(target: &Target, tls: &ClientTls, peer: SocketAddr) -> io::Result<()> {
+async fn shake_hands(target: &Subject, tls: &ClientTls, peer: SocketAddr) -> io::Result<()> {
     let handshake = async {
         tls.handshake(TcpStream::connect(peer).await?, &target.address, "http/1.1").await.map(drop)
     };
-    within(target.patience.answer, handshake).await
+    within(target.timeouts.answer, handshake).await
 }
 
 fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
@@ -89,7 +89,7 @@ fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
 }
 
 pub(crate) async fn check_tls(
-    target: &Target,
+    target: &Subject,
     tls: &ClientTls,
     peer: SocketAddr,
 ) -> Result<(), Finding> {
@@ -117,7 +117,7 @@ pub(crate) async fn check_tls(
     ))
 }
 
-fn not_tls(target: &Target, words: &str) -> Finding {
+fn not_tls(target: &Subject, words: &str) -> Finding {
     if !words.starts_with("HTTP/") {
         return another_protocol(target, words);
     }
@@ -128,7 +128,7 @@ fn not_tls(target: &Target, words: &str) -> Finding {
     )
 }
 
-pub(crate) fn another_protocol(target: &Target, words: &str) -> Finding {
+pub(crate) fn another_protocol(target: &Subject, words: &str) -> Finding {
     Step::Server.problem(
         Verdict::Intercepted,
         format!("something else answered at {} instead of Umbel: {}", target.address, quote(words)),
@@ -136,7 +136,7 @@ pub(crate) fn another_protocol(target: &Target, words: &str) -> Finding {
     )
 }
 
-fn bad_certificate(target: &Target, fault: &CertificateError) -> Finding {
+fn bad_certificate(target: &Subject, fault: &CertificateError) -> Finding {
     use CertificateError::*;
     let date = |time: &UnixTime| {
         DateTime::from_timestamp(time.as_secs() as i64, 0).unwrap_or_default().to_string()
@@ -182,7 +182,7 @@ fn names(presented: &[String]) -> String {
 }
 
 /// Whether a port that plaintext got nowhere with takes part in a handshake.
-pub(crate) async fn speaks_tls(target: &Target, peer: SocketAddr) -> bool {
+pub(crate) async fn speaks_tls(target: &Subject, peer: SocketAddr) -> bool {
     let Ok(tls) = ClientTls::trusting(None) else { return false };
     let Err(error) = shake_hands(target, &tls, peer).await else { return true };
     use rustls::Error::{AlertReceived, InvalidCertificate};
@@ -190,7 +190,7 @@ pub(crate) async fn speaks_tls(target: &Target, peer: SocketAddr) -> bool {
 }
 
 /// What the port says to a plaintext request, in whatever protocol.
-pub(crate) async fn first_words(target: &Target, peer: SocketAddr) -> Option<String> {
+pub(crate) async fn first_words(target: &Subject, peer: SocketAddr) -> Option<String> {
     let listen = async {
         let mut stream = TcpStream::connect(peer).await?;
         let request = format!("GET /health HTTP/1.1\r\nhost: {}\r\n\r\n", target.address);
@@ -199,7 +199,7 @@ pub(crate) async fn first_words(target: &Target, peer: SocketAddr) -> Option<Str
         stream.read_buf(&mut words).await?;
         Ok(String::from_utf8_lossy(&words).into_owned())
     };
-    within(target.patience.answer, listen).await.ok().filter(|words| !words.is_empty())
+    within(target.timeouts.answer, listen).await.ok().filter(|words| !words.is_empty())
 }
 
 #[cfg(test)]

@@ -9,19 +9,19 @@ use umbel_wire::umbel::{DiscardRequest, DiscardResponse, HoldRequest, HoldRespon
 
 use crate::doctor::{
     Finding, Step, Verdict,
-    exchange::{Line, Route},
+    exchange::{CallPaths, Transport},
 };
 
-const HOLD: Route = Route { grpc: "/umbel.v1.Probe/Hold", http: "/v1/probe/hold" };
-const DISCARD: Route = Route { grpc: "/umbel.v1.Probe/Discard", http: "/v1/probe/discard" };
+const HOLD: CallPaths = CallPaths { grpc: "/umbel.v1.Probe/Hold", http: "/v1/probe/hold" };
+const DISCARD: CallPaths = CallPaths { grpc: "/umbel.v1.Probe/Discard", http: "/v1/probe/discard" };
 /// The largest FAB, and its run config.
 const UPLOAD_BYTES: usize = (10 << 20) + (64 << 10);
 const _: () = assert!(UPLOAD_BYTES < MAX_DISCARD_BYTES);
 
-pub(crate) async fn check_hold(line: Line<'_>, time: Duration) -> Finding {
+pub(crate) async fn check_hold(line: Transport<'_>, time: Duration) -> Finding {
     let request = HoldRequest { milliseconds: time.as_millis().try_into().unwrap_or(u32::MAX) };
     let (began, name) = (Instant::now(), line.name());
-    match line.call(HOLD, HeaderMap::new(), &request, time + line.target.patience.answer).await {
+    match line.call(HOLD, HeaderMap::new(), &request, time + line.target.timeouts.answer).await {
         Ok(HoldResponse {}) => Step::Hold.ok(format!("a call is held for {time:?} over {name}")),
         Err(miss) => Step::Hold.problem(
             Verdict::HeldCallCut,
@@ -35,10 +35,10 @@ pub(crate) async fn check_hold(line: Line<'_>, time: Duration) -> Finding {
     }
 }
 
-pub(crate) async fn check_upload(line: Line<'_>) -> Finding {
+pub(crate) async fn check_upload(line: Transport<'_>) -> Finding {
     let request = DiscardRequest { filler: vec![0; UPLOAD_BYTES].into() };
     let call = format!("a call of {} MiB over {}", UPLOAD_BYTES >> 20, line.name());
-    let limit = line.target.patience.upload;
+    let limit = line.target.timeouts.upload;
     let outcome = match line.call(DISCARD, HeaderMap::new(), &request, limit).await {
         Ok(DiscardResponse { received_bytes })
             if received_bytes == request.encoded_len() as u64 =>

@@ -2,60 +2,50 @@
 
 use std::{error::Error, fmt, io, net::SocketAddr, time::Duration};
 
-use bytes::Bytes;
 use http::{
     HeaderMap, Request, Response, StatusCode,
-    header::{CONTENT_TYPE, HOST, LOCATION, SERVER, TE, VIA},
+    header::{CONTENT_TYPE, LOCATION, SERVER, TE, VIA},
 };
-use http_body_util::{BodyExt, Full};
-use hyper::{
-    body::Incoming,
-    client::conn::{http1, http2},
-};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use prost::Message;
-use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    net::TcpStream,
-};
-use tokio_util::task::AbortOnDropHandle;
 use tonic::Code;
-use umbel_net::Protocol;
+use umbel_net::{Body, Connector, Protocol, full};
 
-use crate::doctor::{Target, dial::within, finding::quote};
+use crate::doctor::{Subject, dial::within, finding::quote};
 
 const MAX_ANSWER_BYTES: usize = 64 << 10;
 const PROTOBUF: &str = "application/protobuf";
 
 /// One call's paths in both protocols.
 #[derive(Clone, Copy)]
-pub(crate) struct Route {
+pub(crate) struct CallPaths {
     pub grpc: &'static str,
     pub http: &'static str,
 }
 
 /// A way to the server.
 #[derive(Clone, Copy)]
-pub(crate) struct Line<'a> {
-    pub target: &'a Target,
+pub(crate) struct Transport<'a> {
+    pub target: &'a Subject,
     pub peer: SocketAddr,
     pub protocol: Protocol,
 }
 
 /// A call that did not bring the expected message.
-pub(crate) enum Miss {
+pub(crate) enum FailedCall {
     Broken(io::Error),
-    Answered(Box<Answer>),
+    Answered(Box<RawAnswer>),
 }
 
-pub(crate) struct Answer {
+pub(crate) struct RawAnswer {
     status: StatusCode,
     /// With the trailers.
     headers: HeaderMap,
     body: Vec<u8>,
 }
 
-impl Line<'_> {
+impl Transport<'_> {
     pub fn name(&self) -> &'static str {
         match self.protocol {
             Protocol::Grpc => "gRPC",
@@ -63,7 +53,7 @@ impl Line<'_> {
         }
     }
 
-    pub fn path(&self, route: Route) -> &'static str {
+    pub fn path(&self, route: CallPaths) -> &'static str {
         match self.protocol {
             Protocol::Grpc => route.grpc,
             Protocol::Http => route.http,
@@ -72,71 +62,45 @@ impl Line<'_> {
 
     pub async fn call<M: Message + Default>(
         &self,
-        route: Route,
+        route: CallPaths,
         headers: HeaderMap,
         message: &impl Message,
         limit: Duration,
-    ) -> Result<M, Miss> {
+    ) -> Result<M, FailedCall> {
         let exchange = async {
             let mut request = self.request(route, message).map_err(io::Error::other)?;
             request.headers_mut().extend(headers);
-            let stream = TcpStream::connect(self.peer).await?;
-            stream.set_nodelay(true)?;
-            let alpn = if self.protocol == Protocol::Grpc { "h2" } else { "http/1.1" };
-            let answer = match &self.target.tls {
-                Some(tls) => {
-                    self.send(tls.handshake(stream, &self.target.address, alpn).await?, request)
-                        .await
-                }
-                None => self.send(stream, request).await,
+            let (address, tls) = (self.target.address.clone(), self.target.tls.clone());
+            let connector = Connector {
+                address,
+                tls,
+                http1: self.protocol == Protocol::Http,
+                ..Connector::default()
             };
-            answer.map_err(io::Error::other)
+            let _closes = connector.stop.clone().drop_guard();
+            let response = connector.connect_to(self.peer).await?.send(request).await;
+            RawAnswer::read(response.map_err(io::Error::other)?).await.map_err(io::Error::other)
         };
-        let answer = within(limit, exchange).await.map_err(Miss::Broken)?;
-        answer.message(self.protocol).ok_or_else(|| Miss::Answered(Box::new(answer)))
+        let answer = within(limit, exchange).await.map_err(FailedCall::Broken)?;
+        answer.message(self.protocol).ok_or_else(|| FailedCall::Answered(Box::new(answer)))
     }
 
-    fn request(&self, route: Route, message: &impl Message) -> http::Result<Request<Full<Bytes>>> {
-        let (address, path) = (&self.target.address, self.path(route));
-        let encoded = message.encode_to_vec();
+    fn request(&self, route: CallPaths, message: &impl Message) -> http::Result<Request<Body>> {
+        let (request, encoded) = (Request::post(self.path(route)), message.encode_to_vec());
         match self.protocol {
-            Protocol::Http => Request::post(path)
-                .header(HOST, address)
-                .header(CONTENT_TYPE, PROTOBUF)
-                .body(encoded.into()),
+            Protocol::Http => request.header(CONTENT_TYPE, PROTOBUF).body(full(encoded)),
             Protocol::Grpc => {
-                let scheme = if self.target.tls.is_some() { "https" } else { "http" };
                 let framed = [&[0][..], &(encoded.len() as u32).to_be_bytes(), &encoded].concat();
-                Request::post(format!("{scheme}://{address}{path}"))
+                request
                     .header(CONTENT_TYPE, "application/grpc")
                     .header(TE, "trailers")
-                    .body(framed.into())
-            }
-        }
-    }
-
-    async fn send<S>(&self, stream: S, request: Request<Full<Bytes>>) -> hyper::Result<Answer>
-    where
-        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    {
-        let stream = TokioIo::new(stream);
-        match self.protocol {
-            Protocol::Http => {
-                let (mut sender, connection) = http1::handshake(stream).await?;
-                let _driving = AbortOnDropHandle::new(tokio::spawn(connection));
-                Answer::read(sender.send_request(request).await?).await
-            }
-            Protocol::Grpc => {
-                let (mut sender, connection) =
-                    http2::handshake(TokioExecutor::new(), stream).await?;
-                let _driving = AbortOnDropHandle::new(tokio::spawn(connection));
-                Answer::read(sender.send_request(request).await?).await
+                    .body(full(framed))
             }
         }
     }
 }
 
-impl Answer {
+impl RawAnswer {
     async fn read(response: Response<Incoming>) -> hyper::Result<Self> {
         let (head, mut body) = response.into_parts();
         let mut answer = Self { status: head.status, headers: head.headers, body: Vec::new() };
@@ -178,7 +142,7 @@ impl Answer {
     }
 }
 
-impl Miss {
+impl FailedCall {
     /// The text of a refusal with this status, if it has the form that Umbel gives them.
     pub fn refusal(&self, grpc: Code, http: StatusCode) -> Option<String> {
         let Self::Answered(answer) = self else { return None };
@@ -190,7 +154,7 @@ impl Miss {
 }
 
 /// Worded to follow "the call".
-impl fmt::Display for Miss {
+impl fmt::Display for FailedCall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let answer = match self {
             Self::Answered(answer) => answer,

@@ -18,7 +18,7 @@ pub enum Step {
     Http,
     Grpc,
     Server,
-    Api,
+    WantedApi,
     Clock,
     Key,
     Account,

@@ -8,43 +8,49 @@ use umbel_wire::umbel::{DescribeRequest, Description};
 
 use crate::doctor::{
     Finding, Step, Verdict, dial,
-    exchange::{Line, Miss, Route},
+    exchange::{CallPaths, FailedCall, Transport},
     finding::quote,
 };
 
-const DESCRIBE: Route = Route { grpc: "/umbel.v1.Probe/Describe", http: "/v1/probe/describe" };
+const DESCRIBE: CallPaths =
+    CallPaths { grpc: "/umbel.v1.Probe/Describe", http: "/v1/probe/describe" };
 const MESH_DENIAL: &str = "RBAC: access denied";
 const MESH_ADVICE: &str = "A service mesh (Istio, as in Kubeflow) denies the call by policy. Add \
     an AuthorizationPolicy in the server's namespace that allows this client on this port, or \
     exempt the port with the pod annotation traffic.sidecar.istio.io/excludeInboundPorts.";
 
-pub(crate) struct Greeting {
+pub(crate) struct ServerInfo {
     pub server: Description,
     /// The server read its clock between these two times on ours.
     pub between: [DateTime<Utc>; 2],
 }
 
-pub(crate) async fn greet(line: Line<'_>) -> Result<Greeting, Miss> {
+pub(crate) async fn greet(line: Transport<'_>) -> Result<ServerInfo, FailedCall> {
     let asked = Utc::now();
-    let limit = line.target.patience.answer;
+    let limit = line.target.timeouts.answer;
     let server = line.call(DESCRIBE, HeaderMap::new(), &DescribeRequest {}, limit).await?;
-    Ok(Greeting { server, between: [asked, Utc::now()] })
+    Ok(ServerInfo { server, between: [asked, Utc::now()] })
 }
 
-fn step(line: Line) -> Step {
+fn step(line: Transport) -> Step {
     match line.protocol {
         Protocol::Grpc => Step::Grpc,
         Protocol::Http => Step::Http,
     }
 }
 
-fn is_mesh_denial(miss: &Miss) -> bool {
+fn is_mesh_denial(miss: &FailedCall) -> bool {
     miss.to_string().contains(MESH_DENIAL)
 }
 
-pub(crate) fn intercepted(step: Step, line: Line, route: Route, miss: &Miss) -> Finding {
+pub(crate) fn intercepted(
+    step: Step,
+    line: Transport,
+    route: CallPaths,
+    miss: &FailedCall,
+) -> Finding {
     let (address, path) = (&line.target.address, line.path(route));
-    if let Miss::Broken(_) = miss {
+    if let FailedCall::Broken(_) = miss {
         return step.problem(
             Verdict::NoAnswer,
             format!("{address} accepts connections, but the call {path} {miss}"),
@@ -63,9 +69,9 @@ pub(crate) fn intercepted(step: Step, line: Line, route: Route, miss: &Miss) -> 
 }
 
 /// For one protocol, when at least one of the two works.
-pub(crate) fn judge_one(line: Line, greeting: &Result<Greeting, Miss>) -> Finding {
+pub(crate) fn judge_one(line: Transport, greeting: &Result<ServerInfo, FailedCall>) -> Finding {
     let miss = match greeting {
-        Ok(Greeting { server, .. }) => {
+        Ok(ServerInfo { server, .. }) => {
             let version = server.version.escape_debug();
             return step(line).ok(format!("Umbel {version} answers over {}", line.name()));
         }
@@ -89,8 +95,11 @@ pub(crate) fn judge_one(line: Line, greeting: &Result<Greeting, Miss>) -> Findin
 }
 
 /// When neither protocol works.
-pub(crate) async fn judge_both(http: (Line<'_>, Miss), grpc: (Line<'_>, Miss)) -> Finding {
-    let Line { target, peer, .. } = http.0;
+pub(crate) async fn judge_both(
+    http: (Transport<'_>, FailedCall),
+    grpc: (Transport<'_>, FailedCall),
+) -> Finding {
+    let Transport { target, peer, .. } = http.0;
     if target.tls.is_none() {
         let (is_tls, words) =
             tokio::join!(dial::speaks_tls(target, peer), dial::first_words(target, peer));
@@ -102,7 +111,8 @@ pub(crate) async fn judge_both(http: (Line<'_>, Miss), grpc: (Line<'_>, Miss)) -
                  tls/ca.pem in its state directory.",
             );
         }
-        if let (Some(words), Miss::Broken(_), Miss::Broken(_)) = (words, &http.1, &grpc.1)
+        if let (Some(words), FailedCall::Broken(_), FailedCall::Broken(_)) =
+            (words, &http.1, &grpc.1)
             && !words.starts_with("HTTP/")
         {
             return dial::another_protocol(target, &words);
@@ -112,7 +122,7 @@ pub(crate) async fn judge_both(http: (Line<'_>, Miss), grpc: (Line<'_>, Miss)) -
         return unwell(&cause);
     }
     let grpc_says_more = is_mesh_denial(&grpc.1) && !is_mesh_denial(&http.1)
-        || matches!((&http.1, &grpc.1), (Miss::Broken(_), Miss::Answered(_)));
+        || matches!((&http.1, &grpc.1), (FailedCall::Broken(_), FailedCall::Answered(_)));
     let (line, miss) = if grpc_says_more { grpc } else { http };
     intercepted(Step::Server, line, DESCRIBE, &miss)
 }

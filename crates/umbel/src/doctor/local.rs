@@ -11,11 +11,10 @@ use std::{
 };
 
 use tokio::process::Command;
+use umbel_wire::flower::releases::Release;
 
 use crate::doctor::{Finding, Step, Verdict, dial::within, finding::quote};
 
-const OLDEST_FLWR: (u32, u32) = (1, 21);
-const NEWEST_FLWR: (u32, u32) = (1, 42);
 /// Python can take minutes to start from a busy cluster file system.
 const START_LIMIT: Duration = Duration::from_secs(300);
 const LEAST_FREE_BYTES: u64 = 64 << 20;
@@ -25,12 +24,11 @@ pub async fn check_flwr(path: &OsStr) -> Finding {
     let mut command = Command::new("flwr");
     command.arg("--version").env("PATH", path).stdin(Stdio::null()).kill_on_drop(true);
     command.env("FLWR_TELEMETRY_ENABLED", "0").env("FLWR_DISABLE_UPDATE_CHECK", "1");
-    let [oldest, newest] = [OLDEST_FLWR, NEWEST_FLWR].map(|(a, b)| format!("{a}.{b}"));
+    let (oldest, newest) = (Release::oldest(), Release::newest_tested());
     let install = format!(
         "Activate the Python environment that has Flower, or run `pip install \
-         'flwr>={oldest},<{}.{}'`.",
-        NEWEST_FLWR.0,
-        NEWEST_FLWR.1 + 1
+         'flwr>={oldest},<{}'`.",
+        Release(newest.0 + 1)
     );
     let broken = |cause| {
         Step::Flwr.problem(Verdict::FlwrBroken, format!("`flwr --version` {cause}"), &install)
@@ -53,9 +51,9 @@ pub async fn check_flwr(path: &OsStr) -> Finding {
         return broken(format!("printed no version: {}", quote(&printed)));
     };
     let outside = format!("flwr {version} is installed; Umbel supports {oldest} to {newest}");
-    if release < OLDEST_FLWR || release.0 > NEWEST_FLWR.0 {
+    if release < (1, oldest.0) || release.0 > 1 {
         Step::Flwr.problem(Verdict::FlwrUnsupported, outside, &install)
-    } else if release > NEWEST_FLWR {
+    } else if release.1 > newest.0 {
         Step::Flwr.note(outside, format!("A newer release may work. If not: {install}"))
     } else {
         Step::Flwr.ok(format!("flwr {version} is installed"))

@@ -6,15 +6,16 @@
 mod admission;
 mod dial;
 mod endurance;
+mod examination;
 mod exchange;
 mod finding;
 mod greeting;
 mod key;
 pub mod local;
+mod subject;
 #[cfg(test)]
 mod tests;
-mod visit;
 
 pub use finding::{Finding, Level, Step, Verdict};
 pub use key::NodeKey;
-pub use visit::{Api, Patience, Target};
+pub use subject::{Subject, Timeouts, WantedApi};

@@ -34,7 +34,7 @@ pub struct Processes {
 
 /// Written by the shim as its last act.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Ending {
+pub enum AppEnding {
     Exited(Exit),
     NotStarted(String),
     /// No server came back in time.
@@ -78,34 +78,49 @@ impl AppFiles {
         self.dir.join("token")
     }
 
+    /// The folder of the Python code that runs in front of the ServerApp.
+    pub fn runner(&self) -> PathBuf {
+        self.dir.join("runner")
+    }
+
+    /// The runner appends a line of JSON for each thing that it has to tell.
+    pub fn reports(&self) -> PathBuf {
+        self.dir.join("reports")
+    }
+
+    /// The runner appends a byte for each signal that Python handles.
+    pub fn signals(&self) -> PathBuf {
+        self.dir.join("signals")
+    }
+
     /// A server holds its lock for as long as it watches the ServerApp.
     pub fn watch_lock(&self) -> io::Result<File> {
         File::options().create(true).append(true).open(self.dir.join("watched"))
     }
 
-    pub fn write<R: Record>(&self, record: &R) -> io::Result<()> {
+    pub fn write<R: AppFile>(&self, record: &R) -> io::Result<()> {
         let draft = self.dir.join(R::NAME).with_extension("draft");
         fs::write(&draft, serde_json::to_vec(record)?)?;
         fs::rename(draft, self.dir.join(R::NAME))
     }
 
-    pub fn read<R: Record>(&self) -> Option<R> {
+    pub fn read<R: AppFile>(&self) -> Option<R> {
         serde_json::from_slice(&fs::read(self.dir.join(R::NAME)).ok()?).ok()
     }
 }
 
-pub trait Record: Serialize + DeserializeOwned {
+pub trait AppFile: Serialize + DeserializeOwned {
     const NAME: &str;
 }
 
-impl Record for Launch {
+impl AppFile for Launch {
     const NAME: &str = "launch";
 }
 
-impl Record for Processes {
+impl AppFile for Processes {
     const NAME: &str = "processes";
 }
 
-impl Record for Ending {
+impl AppFile for AppEnding {
     const NAME: &str = "ending";
 }

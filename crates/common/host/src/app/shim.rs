@@ -16,7 +16,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
     Exit, Process,
-    app::files::{AppFiles, Ending, Processes},
+    app::files::{AppEnding, AppFiles, Processes},
 };
 
 /// From SIGTERM to SIGKILL.
@@ -39,7 +39,7 @@ pub async fn run(
     let files = AppFiles::new(state_dir, run);
     let ending = match supervise(&files, orphan_timeout, log_limit, command).await {
         Ok(ending) => ending,
-        Err(error) => Ending::NotStarted(error.to_string()),
+        Err(error) => AppEnding::NotStarted(error.to_string()),
     };
     crate::process::end(crate::process::descendants, GRACE);
     reap(0);
@@ -51,7 +51,7 @@ async fn supervise(
     orphan_timeout: Duration,
     log_limit: u64,
     command: &[OsString],
-) -> io::Result<Ending> {
+) -> io::Result<AppEnding> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut children = signal(SignalKind::child())?;
     let _ignored = signal(SignalKind::hangup())?;
@@ -75,7 +75,7 @@ async fn supervise(
     let mut last_watched = Instant::now();
     loop {
         if let Some(exit) = reap(pid) {
-            return Ok(Ending::Exited(exit));
+            return Ok(AppEnding::Exited(exit));
         }
         // Trouble with this file is no reason to end the app.
         let _ = keep_short(&output, log_limit);
@@ -86,7 +86,7 @@ async fn supervise(
         }
         // A server on another host removes the directory when it gives the run up.
         if last_watched.elapsed() > orphan_timeout || !files.dir.exists() {
-            return Ok(Ending::Orphaned { seconds: last_watched.elapsed().as_secs() });
+            return Ok(AppEnding::Orphaned { seconds: last_watched.elapsed().as_secs() });
         }
         tokio::select! {
             _ = terminate.recv() => crate::process::end(crate::process::descendants, GRACE),

@@ -1,6 +1,7 @@
 //! The Python environments that ServerApps are started in, and the choice among them.
 
 use std::{
+    collections::BTreeSet,
     fs,
     path::{
         Path, PathBuf, {self},
@@ -10,8 +11,6 @@ use std::{
 
 use pep440_rs::{Version, VersionSpecifiers};
 use umbel_wire::flower::{fab::Manifest, releases::Release};
-
-use crate::python::flwr::find_on_path;
 
 pub const SERVER_APP: &str = "flwr-serverapp";
 /// The name of the environment on the server's `PATH`.
@@ -45,19 +44,30 @@ impl FromStr for AppEnv {
 
 impl AppEnv {
     pub fn on_path() -> Option<Self> {
-        let bin = path::absolute(find_on_path(SERVER_APP)?.parent()?).ok()?;
+        Self::of_program(SERVER_APP)
+    }
+
+    /// The environment that has this program, which is looked up as a shell would.
+    pub fn of_program(program: &str) -> Option<Self> {
+        let bin = path::absolute(which::which(program).ok()?.parent()?).ok()?;
         Some(Self { name: DEFAULT.to_owned(), bin })
     }
 
-    /// Of its flwr. Read from the package's record, since starting Python takes seconds.
+    /// The version of its flwr. It is read from the package's record, since starting Python takes
+    /// seconds. `None` if there is no record, or if several Pythons here have different versions.
     pub fn version(&self) -> Option<String> {
         let entries = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten();
         let pythons = entries(&self.bin.with_file_name("lib"));
-        pythons.flat_map(|python| entries(&python.path().join("site-packages"))).find_map(|entry| {
+        let packages = pythons.flat_map(|python| {
+            ["site-packages", "dist-packages"].map(|name| python.path().join(name))
+        });
+        let versions = packages.flat_map(|folder| entries(&folder)).filter_map(|entry| {
             let name = entry.file_name().into_string().ok()?;
             let (package, version) = name.strip_suffix(".dist-info")?.split_once('-')?;
             ["flwr", "flwr_nightly"].contains(&package).then(|| version.to_owned())
-        })
+        });
+        let mut versions: BTreeSet<_> = versions.collect();
+        versions.pop_first().filter(|_| versions.is_empty())
     }
 
     pub fn release(&self) -> Option<Release> {

@@ -2,3 +2,4 @@
 
 pub mod environments;
 pub mod flwr;
+pub mod runner;

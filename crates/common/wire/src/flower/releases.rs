@@ -1,18 +1,37 @@
-//! Which Flower releases are served, and what a call shows of its caller's.
+//! What Umbel knows about Flower's releases. The facts are in `releases.csv`, one row for each.
 
-use std::str::FromStr;
+use std::{fmt, str::FromStr, sync::LazyLock};
 
 use http::HeaderMap;
+use serde::Deserialize;
 
 use crate::{Fault, FaultKind};
 
-pub const SERVED: &str = "Umbel serves flwr 1.21 to 1.42";
+static TABLE: LazyLock<Vec<Facts>> = LazyLock::new(|| {
+    let rows = csv::Reader::from_reader(&include_bytes!("releases.csv")[..]).into_deserialize();
+    rows.collect::<Result<_, _>>().expect("a test reads the table")
+});
 /// Sent from 1.30 on.
 const VERSION_HEADER: &str = "flwr-package-version";
 
 /// The N of flwr 1.N. Patch releases do not change the protocol.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
 pub struct Release(pub u32);
+
+impl fmt::Display for Release {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "1.{}", self.0)
+    }
+}
+
+impl TryFrom<String> for Release {
+    type Error = &'static str;
+
+    fn try_from(version: String) -> Result<Self, Self::Error> {
+        version.parse()
+    }
+}
 
 impl FromStr for Release {
     type Err = &'static str;
@@ -24,8 +43,55 @@ impl FromStr for Release {
     }
 }
 
+/// One row of the table.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Facts {
+    /// `scripts/matrix` installs the exact version that the row names.
+    #[serde(rename = "version")]
+    pub release: Release,
+    pub support: Support,
+    pub listings: Listings,
+    /// The flag that tells `flwr-serverapp` and `flwr-simulation` where the server is.
+    pub server_app_address_flag: String,
+    /// Whether those two take their token from a file.
+    pub token_file: bool,
+    pub installs_dependencies: DependencyInstallation,
+    /// Whether `flwr-simulation` makes the same calls as a ServerApp, and so can be served.
+    pub simulates: bool,
+    /// The flag that tells `flower-supernode` where to serve its ClientApps.
+    pub supernode_api_flag: String,
+    /// Whether `XDG_DATA_HOME` moves the folder in which apps are installed.
+    pub follows_xdg: bool,
+    /// Whether a ServerApp asks for replies in the newer field, where no ids means all of them.
+    pub pulls_by_list: bool,
+    /// The ports that `flower-superlink` opens by default. The first three are for gRPC.
+    pub runtime_port: Option<u16>,
+    pub fleet_port: Option<u16>,
+    pub control_port: Option<u16>,
+    pub http_port: Option<u16>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Support {
+    Tested,
+    /// Known only from nightly builds.
+    Provisional,
+}
+
+/// When a ServerApp installs the dependencies that its app declares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum DependencyInstallation {
+    Never,
+    IfAsked,
+    ByDefault,
+}
+
 /// How a `flwr` command reads lists of nodes and federations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Listings {
     EarlierNodes,
     EarlierFederations,
@@ -33,12 +99,21 @@ pub enum Listings {
 }
 
 impl Release {
-    pub fn listings(self) -> Listings {
-        match self.0 {
-            23 => Listings::EarlierNodes,
-            24..=26 => Listings::EarlierFederations,
-            _ => Listings::Current,
-        }
+    pub fn oldest() -> Self {
+        TABLE[0].release
+    }
+
+    pub fn newest_tested() -> Self {
+        TABLE.iter().rfind(|row| row.support == Support::Tested).unwrap_or(&TABLE[0]).release
+    }
+
+    pub fn newest_known() -> Self {
+        TABLE[TABLE.len() - 1].release
+    }
+
+    /// A release outside the table is treated like the nearest row.
+    pub fn facts(self) -> &'static Facts {
+        TABLE.iter().rfind(|row| row.release <= self).unwrap_or(&TABLE[0])
     }
 
     pub fn of_caller(headers: &HeaderMap) -> Option<Self> {
@@ -57,43 +132,54 @@ fn version(headers: &HeaderMap) -> Option<&str> {
 
 /// The call with which a SuperNode joins.
 #[derive(Clone, Copy, Debug)]
-pub enum Greeting {
+pub enum JoinCall {
     Create,
     Activate,
 }
 
 /// A SuperNode's release as far as it can be known.
-pub fn of_node(greeting: Greeting, headers: &HeaderMap) -> &str {
-    version(headers).unwrap_or(match greeting {
-        Greeting::Create => "1.22 or older",
-        Greeting::Activate => "1.23 to 1.29",
+pub fn of_node(call: JoinCall, headers: &HeaderMap) -> &str {
+    version(headers).unwrap_or(match call {
+        JoinCall::Create => "1.22 or older",
+        JoinCall::Activate => "1.23 to 1.29",
     })
 }
 
+/// The sentence that names the range of releases.
+pub fn served() -> String {
+    format!("Umbel serves flwr {} to {}", Release::oldest(), Release::newest_tested())
+}
+
+pub fn simulations_need() -> String {
+    let first = TABLE.iter().find(|row| row.simulates).unwrap_or(&TABLE[0]);
+    format!("simulations need flwr {} or newer", first.release)
+}
+
 pub fn too_old(what: &str) -> String {
-    format!("this {what} is too old: {SERVED}")
+    format!("this {what} is too old: {}", served())
 }
 
 /// A SuperNode of 1.19 makes the same calls as a later one, until it fails to read a message.
 pub fn leaving_at_once() -> String {
-    format!("on taking a message, as flwr 1.19 does; {SERVED}")
+    format!("on taking a message, as flwr 1.19 does; {}", served())
 }
 
 /// Why there is no handler for a call.
 pub fn unserved(path: &str) -> Fault {
     let transport = |name| {
         format!(
-            "the {name} transport is not supported: start the SuperNode without --{name}. {SERVED} over gRPC and HTTP"
+            "the {name} transport is not supported: start the SuperNode without --{name}. {} over gRPC and HTTP",
+            served()
         )
     };
     let text = match path.trim_start_matches("/flwr.proto.").split_once('/') {
         // These commands print the text of no other status.
         Some(("Exec", _)) => return Fault::new(FaultKind::Forbidden, too_old("flwr command")),
         Some(("ServerAppIo", "PullServerAppInputs")) => too_old("ServerApp"),
-        Some(("SimulationIo", _)) => "simulations need flwr 1.28 or newer".to_owned(),
+        Some(("SimulationIo", _)) => simulations_need(),
         Some(("GrpcAdapter", _)) => transport("grpc-adapter"),
         _ if path.starts_with("/api/v0/fleet/") => transport("rest"),
-        _ => format!("{path} is not supported by Umbel, or not served on this port. {SERVED}"),
+        _ => format!("{path} is not supported by Umbel, or not served on this port. {}", served()),
     };
     Fault::new(FaultKind::Unsupported, text)
 }
@@ -103,13 +189,25 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_node_is_known_by_its_header_or_else_by_its_greeting() {
+    fn the_table_has_each_release_once_and_in_order() {
+        assert!(TABLE.windows(2).all(|pair| pair[0].release.0 + 1 == pair[1].release.0));
+        assert!(TABLE.iter().all(|row| row.release.facts().release == row.release));
+    }
+
+    #[test]
+    fn a_release_outside_the_table_is_treated_like_the_nearest_row() {
+        assert_eq!(Release(0).facts().release, Release::oldest());
+        assert_eq!(Release(9000).facts().release, Release::newest_known());
+    }
+
+    #[test]
+    fn a_node_is_known_by_its_header_or_else_by_its_first_call() {
         let mut headers = HeaderMap::new();
-        assert_eq!(of_node(Greeting::Activate, &headers), "1.23 to 1.29");
+        assert_eq!(of_node(JoinCall::Activate, &headers), "1.23 to 1.29");
         headers.insert(VERSION_HEADER, "1.43.0.dev20261026".parse().unwrap());
-        assert_eq!(of_node(Greeting::Activate, &headers), "1.43.0.dev20261026");
+        assert_eq!(of_node(JoinCall::Activate, &headers), "1.43.0.dev20261026");
         assert_eq!(Release::of_caller(&headers), Some(Release(43)));
         headers.insert(VERSION_HEADER, "<script>".parse().unwrap());
-        assert_eq!(of_node(Greeting::Create, &headers), "1.22 or older");
+        assert_eq!(of_node(JoinCall::Create, &headers), "1.22 or older");
     }
 }

@@ -1,38 +1,58 @@
 //! A campaign's page, live or as a report.
 
+use std::sync::Arc;
+
 use serde_json::{Value, json};
 use umbel_campaign::results;
-use umbel_run_state::{ConfigValue, PointStatus};
 use umbel_wire::{
     Fault,
-    umbel::{Campaign, CampaignReport, CampaignRequest},
+    umbel::{Campaign, CampaignReport, CampaignRequest, CampaignRun, PointStatus},
 };
 
-use super::{Query, curves, millis};
+use super::{
+    curves,
+    query::{ViewQuery, millis},
+};
 use crate::{
-    access::{Caller, This},
+    access::{Caller, ControlApi},
     campaigns,
 };
 
-async fn fetch(control: This, caller: Caller, name: String, after: i64) -> Result<Campaign, Fault> {
+async fn fetch(
+    control: Arc<ControlApi>,
+    caller: Caller,
+    name: String,
+    after: i64,
+) -> Result<Campaign, Fault> {
     campaigns::get(control, caller, CampaignRequest { name, after, metrics: true }).await
 }
 
+fn row(run: CampaignRun) -> Value {
+    // The values are text, since a browser would round a large integer.
+    let config = results::config(&run).into_iter().map(|(key, value)| (key, value.to_string()));
+    json!({
+        "number": run.number,
+        "status": run.status().to_string(),
+        "details": run.details,
+        "config": Value::from_iter(config),
+        "attempts": run.attempts,
+        "seconds": run.seconds,
+        "nodes": run.nodes,
+        "metrics": run.metrics,
+    })
+}
+
 fn page(mut campaign: Campaign) -> Value {
-    let rows = std::mem::take(&mut campaign.runs).into_iter().map(|run| {
-// As text, since a browser would round a large integer.
-let text = |(key, value)| (key, match value { ConfigValue::Text(text) => text, other => other.to_string() }.into());
-let config: serde_json::Map<_, _> = results::config(&run).into_iter().map(text).collect();
-json!({
-"number": run.number, "status": run.status, "details": run.details, "config": config,
-"attempts": run.attempts, "seconds": run.seconds, "nodes": run.nodes, "metrics": run.metrics,
-})
-});
-    json!({ "rows": rows.collect::<Vec<_>>(), "campaign": campaign })
+    let rows: Vec<_> = std::mem::take(&mut campaign.runs).into_iter().map(row).collect();
+    json!({ "rows": rows, "campaign": campaign })
 }
 
 /// With the runs that changed after a cursor.
-pub async fn view(control: This, caller: Caller, query: Query) -> Result<Value, Fault> {
+pub async fn view(
+    control: Arc<ControlApi>,
+    caller: Caller,
+    query: ViewQuery,
+) -> Result<Value, Fault> {
     fetch(control, caller, query.id, query.after).await.map(page)
 }
 
@@ -41,19 +61,24 @@ fn csv_of(campaign: &Campaign) -> Value {
     String::from_utf8_lossy(&bytes).into()
 }
 
-pub async fn csv(control: This, caller: Caller, name: String) -> Result<Value, Fault> {
+pub async fn csv(control: Arc<ControlApi>, caller: Caller, name: String) -> Result<Value, Fault> {
     Ok(csv_of(&fetch(control, caller, name, 0).await?))
 }
 
 pub async fn report(
-    control: This,
+    control: Arc<ControlApi>,
     caller: Caller,
     request: CampaignRequest,
 ) -> Result<CampaignReport, Fault> {
     let campaign = fetch(control.clone(), caller, request.name, 0).await?;
-    let begun = campaign.runs.iter().filter(|run| run.status != PointStatus::Queued.word());
+    let begun = campaign.runs.iter().filter(|run| run.status() != PointStatus::Queued);
     let runs = begun.filter_map(|run| Some(run.attempts.last()?.as_str())).collect();
     let curves = curves::view(&control.coordinator, runs).await?;
-    let views = json!({ "now": millis(control.coordinator.now()), "csv": csv_of(&campaign), "curves": curves, "campaign": page(campaign) });
+    let views = json!({
+        "now": millis(control.coordinator.now()),
+        "csv": csv_of(&campaign),
+        "curves": curves,
+        "campaign": page(campaign),
+    });
     Ok(CampaignReport { html: crate::dashboard::page::report(&views) })
 }

@@ -12,29 +12,29 @@ use umbel_run_state::{MetricsRecord, RunId};
 use umbel_wire::Fault;
 
 use crate::{
-    averages::{Tally, tallies},
-    operator::run_id,
+    averages::{MetricSum, sums},
+    runs::run_id,
 };
 
 const MOST_RUNS: usize = 200;
 const MOST_KEYS: usize = 64;
 const MOST_POINTS: usize = 400;
 const ROWS_AT_ONCE: u64 = 5000;
-/// Past so many tallies, all are dropped and read anew.
+/// Past so many sums, all are dropped and read anew.
 const MOST_KEPT: usize = 200_000;
 
 #[derive(Clone, Default)]
 struct Sums {
     /// The replies to all messages before this one are in.
     next_seq: u64,
-    rounds: BTreeMap<String, BTreeMap<u32, Tally>>,
+    rounds: BTreeMap<String, BTreeMap<u32, MetricSum>>,
 }
 
 impl Sums {
     fn add(&mut self, reply: &MetricsRecord) {
-        for (key, tally) in tallies(reply) {
+        for (key, part) in sums(reply) {
             if self.rounds.len() < MOST_KEYS || self.rounds.contains_key(&key) {
-                self.rounds.entry(key).or_default().entry(reply.round).or_default().merge(tally);
+                self.rounds.entry(key).or_default().entry(reply.round).or_default().merge(part);
             }
         }
     }
@@ -49,7 +49,7 @@ impl Sums {
             let points = rounds.iter().rev().step_by(rounds.len().div_ceil(MOST_POINTS)).rev();
             (
                 key.clone(),
-                points.map(|(round, tally)| json!([round, tally.figure()])).collect::<Value>(),
+                points.map(|(round, part)| json!([round, part.figure()])).collect::<Value>(),
             )
         });
         Value::Object(curves.collect())
@@ -60,8 +60,11 @@ impl Sums {
 static KEPT: LazyLock<Mutex<HashMap<RunId, Sums>>> = LazyLock::new(Mutex::default);
 
 async fn of_run(coordinator: &Coordinator, run: RunId) -> Result<Value, Fault> {
-    let unanswered =
-        coordinator.read(|state, _| state.first_unanswered(run)).await?.unwrap_or(u64::MAX);
+    let unanswered = coordinator.read(|state, _| {
+        let next = state.runs().unfinished(run).map_or(u64::MAX, |run| run.messages);
+        state.messages().first_unanswered(run).unwrap_or(next)
+    });
+    let unanswered = unanswered.await?;
     let mut settled = KEPT.lock().get(&run).cloned().unwrap_or_default();
     let (mut early, known, mut from) = (Vec::new(), settled.next_seq, settled.next_seq);
     loop {

@@ -4,18 +4,21 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use umbel_coordinator::{Coordinator, store_fault};
-use umbel_run_state::{Node, NodeId, NodeState, State};
+use umbel_run_state::{Event, EventKind, Node, NodeId, NodeState, State};
 use umbel_wire::Fault;
 
-use super::{Query, millis};
+use super::query::{ViewQuery, millis};
 use crate::{views, why};
 
 const PAGE: usize = 50;
 const CHANGES_SHOWN: u64 = 100;
 
-pub fn census(state: &State) -> BTreeMap<&'static str, usize> {
+pub fn count_by_state(state: &State) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
-    state.nodes().for_each(|node| *counts.entry(node.record.state.word()).or_default() += 1);
+    state
+        .nodes()
+        .iter()
+        .for_each(|node| *counts.entry(node.record.state.to_string()).or_default() += 1);
     counts
 }
 
@@ -23,9 +26,9 @@ pub fn census(state: &State) -> BTreeMap<&'static str, usize> {
 async fn history(coordinator: &Coordinator, id: NodeId) -> Result<Value, Fault> {
     let events =
         coordinator.history().events_of_note(id, CHANGES_SHOWN).await.map_err(store_fault)?;
-    let changes = events.into_iter().rev().filter(|event| event.kind.parse::<NodeState>().is_ok());
+    let changes = events.into_iter().rev().filter(|event| matches!(event.kind, EventKind::Node(_)));
     Ok(changes
-        .map(|event| json!({ "at": millis(event.at), "state": event.kind, "cause": event.cause }))
+        .map(|Event { at, kind, cause, .. }| json!({ "at": millis(at), "state": kind.to_string(), "cause": cause }))
         .collect())
 }
 
@@ -38,13 +41,18 @@ fn is_found(Node { record, .. }: &Node, words: &str) -> bool {
 }
 
 /// Those in trouble come first.
-pub async fn list(coordinator: &Coordinator, query: Query) -> Result<Value, Fault> {
+pub async fn list(coordinator: &Coordinator, query: ViewQuery) -> Result<Value, Fault> {
     let words = query.search.trim().to_lowercase();
     let found = coordinator.read(|state, _| {
-        let is_in_state =
-            |node: &&Node| query.state.as_ref().is_none_or(|word| word == node.record.state.word());
-        let mut nodes: Vec<_> =
-            state.nodes().filter(is_in_state).filter(|node| is_found(node, &words)).collect();
+        let is_in_state = |node: &&Node| {
+            query.state.as_ref().is_none_or(|word| word.parse() == Ok(node.record.state))
+        };
+        let mut nodes: Vec<_> = state
+            .nodes()
+            .iter()
+            .filter(is_in_state)
+            .filter(|node| is_found(node, &words))
+            .collect();
         nodes.sort_unstable_by_key(|Node { record, .. }| {
             let rank = match record.state {
                 NodeState::Stalled => 0,
@@ -58,7 +66,7 @@ pub async fn list(coordinator: &Coordinator, query: Query) -> Result<Value, Faul
             .skip(query.skip)
             .take(PAGE)
             .map(|node| (node.record.id, views::node(state, node)));
-        (page.collect::<Vec<_>>(), nodes.len(), census(state))
+        (page.collect::<Vec<_>>(), nodes.len(), count_by_state(state))
     });
     let (page, total, states) = found.await?;
     let mut nodes = Vec::new();

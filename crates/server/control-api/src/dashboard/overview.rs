@@ -4,10 +4,10 @@ use std::{cmp::Reverse, time::Duration};
 
 use serde_json::{Value, json};
 use umbel_coordinator::Coordinator;
-use umbel_run_state::{CampaignStatus, NodeState, Outcome, State, Time};
+use umbel_run_state::{CampaignStatus, NodeState, Outcome, RunStatus, State, Time};
 use umbel_wire::Fault;
 
-use super::nodes::census;
+use super::nodes::count_by_state;
 use crate::{campaigns, views};
 
 /// Of each kind of thing. The lists have the rest.
@@ -15,25 +15,34 @@ const MOST_SHOWN: usize = 8;
 /// For how long something that has ended badly is news.
 const NEWS: Duration = Duration::from_hours(24);
 
-fn item(page: &str, id: impl ToString, state: &str, summary: &str, advice: &[String]) -> Value {
-    json!({ "page": page, "id": id.to_string(), "state": state, "summary": summary, "advice": advice })
+fn item(
+    page: &str,
+    id: impl ToString,
+    state: impl ToString,
+    summary: &str,
+    advice: &[String],
+) -> Value {
+    let (id, state) = (id.to_string(), state.to_string());
+    json!({ "page": page, "id": id, "state": state, "summary": summary, "advice": advice })
 }
 
 /// The first few, and how many are left out.
 fn troubles(state: &State, now: Time) -> (Vec<Value>, usize) {
     let is_troubled = |state| matches!(state, NodeState::Stalled | NodeState::Offline);
-    let mut nodes: Vec<_> = state.nodes().filter(|node| is_troubled(node.record.state)).collect();
+    let mut nodes: Vec<_> =
+        state.nodes().iter().filter(|node| is_troubled(node.record.state)).collect();
     nodes.sort_by_key(|node| (node.record.state, Reverse(node.record.since)));
     let mut waits: Vec<_> = state
         .runs()
-        .filter_map(|run| Some((run, state.wait(run.id, now)?)))
+        .iter()
+        .filter_map(|run| Some((run, state.explain().wait(run.id, now)?)))
         .filter(|(_, wait)| now.since(wait.since) >= state.settings().report_after)
         .collect();
     waits.sort_by_key(|(_, wait)| wait.since);
 
     let of_nodes = nodes.iter().take(MOST_SHOWN).map(|node| {
-        let account = state.account(node, now);
-        item("nodes", node.record.id, node.record.state.word(), &account.summary, &account.advice)
+        let report = state.explain().node(node, now);
+        item("nodes", node.record.id, node.record.state, &report.summary, &report.advice)
     });
     let of_runs = waits.iter().take(MOST_SHOWN).map(|(run, wait)| {
         item(
@@ -45,11 +54,13 @@ fn troubles(state: &State, now: Time) -> (Vec<Value>, usize) {
         )
     });
     let is_halted = |status| matches!(status, CampaignStatus::Failed | CampaignStatus::Suspended);
-    let is_news = |id| state.points(id).any(|point| now.since(point.changed_at) < NEWS);
-    let halted =
-        state.campaigns().filter(|campaign| is_halted(campaign.status) && is_news(campaign.id));
+    let is_news = |id| state.campaigns().points(id).any(|point| now.since(point.changed_at) < NEWS);
+    let halted = state
+        .campaigns()
+        .iter()
+        .filter(|campaign| is_halted(campaign.status) && is_news(campaign.id));
     let of_campaigns = halted.take(MOST_SHOWN).map(|campaign| {
-        let (name, status) = (&campaign.name, campaign.status.word());
+        let (name, status) = (&campaign.name, campaign.status);
         let colon = if campaign.reason.is_empty() { "" } else { ": " };
         item(
             "campaigns",
@@ -65,7 +76,7 @@ fn troubles(state: &State, now: Time) -> (Vec<Value>, usize) {
 
 pub async fn view(coordinator: &Coordinator) -> Result<Value, Fault> {
     let live = coordinator.read(|state, now| {
-        let mut campaigns: Vec<_> = state.campaigns().collect();
+        let mut campaigns: Vec<_> = state.campaigns().iter().collect();
         campaigns.sort_by_key(|campaign| {
             (campaign.status != CampaignStatus::Running, Reverse(campaign.created_at))
         });
@@ -73,10 +84,10 @@ pub async fn view(coordinator: &Coordinator) -> Result<Value, Fault> {
             .into_iter()
             .take(MOST_SHOWN)
             .map(|record| campaigns::summary(state, record, true, now));
-        let count = |status| state.runs().filter(|run| run.status() == status).count();
-        let active =
-            json!({ "pending": count("pending"), "running": count("starting") + count("running") });
-        (troubles(state, now), census(state), active, shown.collect::<Vec<_>>())
+        let count = |status| state.runs().iter().filter(|run| run.status() == status).count();
+        let running = count(RunStatus::Starting) + count(RunStatus::Running);
+        let active = json!({ "pending": count(RunStatus::Pending), "running": running });
+        (troubles(state, now), count_by_state(state), active, shown.collect::<Vec<_>>())
     });
     let ((mut attention, left_out), nodes, active, campaigns) = live.await?;
 
@@ -84,21 +95,21 @@ pub async fn view(coordinator: &Coordinator) -> Result<Value, Fault> {
     let is_news = |at| now.since(at) < NEWS;
     // A campaign answers for its own runs, which it may have tried again.
     let ended = latest.iter().filter(|view| {
-        view.record.finished_at().is_some_and(is_news) && view.record.terms.campaign.is_none()
+        view.record.finished_at().is_some_and(is_news) && view.record.options.campaign.is_none()
     });
     for view in ended {
         let (run, id) = (&view.record, view.record.id);
         let advice: Vec<_> =
             run.outcome().and_then(Outcome::advice).into_iter().map(Into::into).collect();
         match (run.status(), &run.short) {
-            ("failed", _) => attention.push(item(
+            (RunStatus::Failed, _) => attention.push(item(
                 "runs",
                 id,
                 "failed",
                 &format!("run {id} failed: {}", view.details),
                 &advice,
             )),
-            ("completed", Some(loss)) => attention.push(item(
+            (RunStatus::Completed, Some(loss)) => attention.push(item(
                 "runs",
                 id,
                 "short",
@@ -109,7 +120,12 @@ pub async fn view(coordinator: &Coordinator) -> Result<Value, Fault> {
         }
     }
     let runs: Vec<_> = latest.into_iter().map(views::run).collect();
-    Ok(
-        json!({ "attention": attention, "left_out": left_out, "nodes": nodes, "active": active, "campaigns": campaigns, "runs": runs }),
-    )
+    Ok(json!({
+        "attention": attention,
+        "left_out": left_out,
+        "nodes": nodes,
+        "active": active,
+        "campaigns": campaigns,
+        "runs": runs,
+    }))
 }

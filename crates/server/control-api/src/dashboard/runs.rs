@@ -5,8 +5,8 @@ use umbel_coordinator::{Coordinator, files_fault, store_fault};
 use umbel_run_state::Time;
 use umbel_wire::Fault;
 
-use super::Query;
-use crate::{access::Caller, links, operator::run_id, views, why};
+use super::query::ViewQuery;
+use crate::{access::Caller, links, runs::run_id, views, why};
 
 const PAGE: usize = 50;
 const LOG_ENTRIES: u64 = 500;
@@ -14,12 +14,13 @@ const LOG_BYTES: usize = 256 << 10;
 const FILES_SHOWN: usize = 200;
 
 /// A page starts at a time, so that it is as quick far back and holds still while runs are added.
-pub async fn list(coordinator: &Coordinator, query: Query) -> Result<Value, Fault> {
+pub async fn list(coordinator: &Coordinator, query: ViewQuery) -> Result<Value, Fault> {
     let before = Time(query.before.unwrap_or(i64::MAX));
+    let status = query.state.filter(|word| !word.is_empty()).map(|word| word.parse()).transpose();
+    let status = status.map_err(|_| Fault::malformed("no run has that status"))?;
     let mut count = PAGE + 1;
     let (runs, next) = loop {
-        let mut runs =
-            coordinator.runs_before(before, query.state.as_deref(), count as u64).await?;
+        let mut runs = coordinator.runs_before(before, status, count as u64).await?;
         let Some(next) = runs.get(count - 1).map(|view| view.record.submitted_at) else {
             break (runs, None);
         };
@@ -42,7 +43,7 @@ pub async fn one(coordinator: &Coordinator, id: &str) -> Result<Value, Fault> {
 }
 
 /// The end of what was written after a cursor.
-pub async fn log(coordinator: &Coordinator, query: Query) -> Result<Value, Fault> {
+pub async fn log(coordinator: &Coordinator, query: ViewQuery) -> Result<Value, Fault> {
     let entries = coordinator
         .history()
         .log_tail(run_id(&query.id)?, Time(query.after), LOG_ENTRIES)
@@ -60,7 +61,7 @@ pub async fn outputs(coordinator: &Coordinator, caller: &Caller, id: &str) -> Re
     let run = coordinator.run(run_id(id)?).await?.record;
     let files = coordinator.outputs()?.list(run.id).await.map_err(files_fault)?.files;
     let link = caller.may_pull(run.owner.as_deref()).then(|| {
-        links::path(links::Ticket { run: run.id, token: caller.token() }, coordinator.now())
+        links::path(links::LinkClaim { run: run.id, token: caller.token() }, coordinator.now())
     });
     let shown: Vec<_> =
         files.iter().take(FILES_SHOWN).map(|(name, size)| (name.to_string_lossy(), size)).collect();

@@ -7,8 +7,8 @@ use umbel_coordinator::{Coordinator, store_fault};
 use umbel_run_state::{MessageRecord, NodeId, Time};
 use umbel_wire::Fault;
 
-use super::{Query, millis};
-use crate::{operator::run_id, why};
+use super::query::{ViewQuery, millis};
+use crate::{runs::run_id, why};
 
 /// A window has so many messages, and then the rest of those that were sent with its first.
 const MESSAGES: u64 = 600;
@@ -18,7 +18,7 @@ const NODES: usize = 40;
 
 async fn window(
     coordinator: &Coordinator,
-    query: &Query,
+    query: &ViewQuery,
 ) -> Result<(Vec<MessageRecord>, Time), Fault> {
     let run = coordinator.run(run_id(&query.id)?).await?.record;
     let read =
@@ -41,13 +41,17 @@ fn bar(message: &MessageRecord, end: Time) -> Value {
     let starts =
         [Some(message.sent_at), message.offered_at, message.confirmed_at, message.replied_at];
     json!({
-    "round": message.round, "type": message.kind, "outcome": outcome, "cause": cause,
-    "starts": starts.map(|start| start.map(millis)), "end": millis(message.settled_at.unwrap_or(end)),
+        "round": message.round,
+        "type": message.kind,
+        "outcome": outcome.to_string(),
+        "cause": cause,
+        "starts": starts.map(|start| start.map(millis)),
+        "end": millis(message.settled_at.unwrap_or(end)),
     })
 }
 
 /// Of many nodes, it shows those that took longest.
-pub async fn view(coordinator: &Coordinator, query: Query) -> Result<Value, Fault> {
+pub async fn view(coordinator: &Coordinator, query: ViewQuery) -> Result<Value, Fault> {
     let (messages, end) = window(coordinator, &query).await?;
     let mut by_node = BTreeMap::<NodeId, (Duration, Vec<_>)>::new();
     for message in &messages {
@@ -61,11 +65,11 @@ pub async fn view(coordinator: &Coordinator, query: Query) -> Result<Value, Faul
 
     let names = why::node_names(coordinator).await?;
     let rows = nodes.iter().take(NODES).map(|(id, (took, own))| {
-let bars: Vec<_> = own.iter().map(|message| bar(message, end)).collect();
-json!({ "id": id.to_string(), "name": names.get(id), "took": took.as_millis() as u64, "bars": bars })
-});
+        let bars: Vec<_> = own.iter().map(|message| bar(message, end)).collect();
+        let took = took.as_millis() as u64;
+        json!({ "id": id.to_string(), "name": names.get(id), "took": took, "bars": bars })
+    });
     let earlier = messages.first().map(|first| first.seq).filter(|&seq| seq > 0);
-    Ok(
-        json!({ "rows": rows.collect::<Vec<_>>(), "nodes": nodes.len(), "median": median, "earlier": earlier }),
-    )
+    let rows: Vec<_> = rows.collect();
+    Ok(json!({ "rows": rows, "nodes": nodes.len(), "median": median, "earlier": earlier }))
 }

@@ -8,7 +8,7 @@ use crate::fixture::*;
 
 const ID: CampaignId = CampaignId(5);
 
-fn config(pairs: &[(&str, i64)]) -> Config {
+fn config(pairs: &[(&str, i64)]) -> RunConfig {
     pairs.iter().map(|&(key, value)| (key.to_owned(), ConfigValue::Integer(value))).collect()
 }
 
@@ -31,17 +31,17 @@ impl Story {
     }
 
     fn tally(&self) -> Vec<(PointStatus, usize)> {
-        self.points(ID).map(|point| (point.status, point.attempts.len())).collect()
+        self.campaigns().points(ID).map(|point| (point.status, point.attempts.len())).collect()
     }
 
     fn standing(&self) -> (CampaignStatus, &str) {
-        let campaign = self.campaign("mia").unwrap();
+        let campaign = self.campaigns().named("mia").unwrap();
         (campaign.status, &campaign.reason)
     }
 
     fn next_attempt(&mut self) -> RunId {
         self.pass(3);
-        let run = self.claimable(self.now)[0];
+        let run = self.claimable_ids()[0];
         self.launch(run, Claimant::Executor);
         run
     }
@@ -85,7 +85,7 @@ fn a_run_that_lost_a_node_counts_only_where_the_policy_allows() {
         s.act(|state, now| state.drain(node, "repairs", now));
         s.end(run, Outcome::Completed);
         assert_eq!(s.tally(), [tally]);
-        assert_says(&s.points(ID).next().unwrap().reason, "node gpu-01 is drained");
+        assert_says(&s.campaigns().points(ID).next().unwrap().reason, "node gpu-01 is drained");
     }
 }
 
@@ -96,7 +96,7 @@ fn a_client_apps_error_fails_the_run_for_good_and_its_crash_is_retried() {
         let node = s.named_node("gpu-01");
         let run = s.next_attempt();
         let (answers, app_error) = (s.give(run, node), Some("no data".to_owned()));
-        let reply = Reply { run, answers, app_error, crashed, parcel: s.model_parcel() };
+        let reply = Reply { run, answers, app_error, crashed, envelope: s.model_envelope() };
         s.act(|state, now| state.reply(node, reply, now)).unwrap();
         s.pass(4);
         assert_says(s.failure(run), "node gpu-01 answered the train message of round 1 with an");
@@ -111,12 +111,12 @@ fn concurrency_max_failures_and_the_run_timeout_hold() {
         Policy {
             concurrency: NonZeroU32::new(2).unwrap(),
             max_failures: NonZeroU32::new(1),
-            run_timeout: Some(Limit(Some(secs(60)))),
+            run_timeout: Some(Timeout(Some(secs(60)))),
             retries: 0,
             ..Policy::default()
         },
     );
-    assert_eq!(s.claimable(s.now).len(), 2);
+    assert_eq!(s.claimable_ids().len(), 2);
     let hung = s.next_attempt();
     s.pass(61);
     assert_says(s.failure(hung), "its run-timeout of 60 s, waiting");
@@ -153,7 +153,7 @@ fn submitting_again_keeps_what_is_done_and_adds_what_is_new() {
 fn nodes_that_never_come_suspend_the_campaign_and_cost_it_no_run() {
     let mut s = Story::new();
     let mut plan = plan(&[1, 2], Policy { retries: 1, ..Policy::default() });
-    plan.placement.wait = Some(Limit(Some(secs(10))));
+    plan.placement.wait = Some(Timeout(Some(secs(10))));
     s.plan(plan);
     s.pass(40);
     assert_eq!(s.tally(), [(Queued, 2), (Queued, 0)]);
@@ -211,7 +211,7 @@ fn under_a_new_job_plain_runs_fail_and_a_campaigns_are_redone() {
             *state = State::restore(state.snapshot(), in_job(job), now);
             state.begin_serving(now);
         });
-        assert_eq!(s.run(plain).unwrap().outcome().is_some(), is_over);
+        assert_eq!(s.runs().get(plain).unwrap().outcome().is_some(), is_over);
     }
     assert_eq!(s.failure(plain), "interrupted: job 1 ended");
     s.attempt(Outcome::Completed);

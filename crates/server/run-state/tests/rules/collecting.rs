@@ -24,7 +24,7 @@ fn one_round(settings: Settings) -> (Story, RunId, [NodeId; 2], Vec<MessageId>) 
     let mut s = Story::with(settings);
     let nodes = ["a", "b"].map(|name| s.named_node(name));
     let run = s.running_run();
-    let batch = nodes.map(|node| instruction(node, s.model_parcel()));
+    let batch = nodes.map(|node| instruction(node, s.model_envelope()));
     let messages = s.send_all(run, batch.to_vec());
     nodes.into_iter().for_each(|node| _ = s.pull(node));
     (s, run, nodes, messages)
@@ -85,7 +85,10 @@ fn a_reply_stays_until_the_app_confirms_it() {
     for _ in 0..2 {
         s.act(|state, now| state.confirm_reply(run, reply.tree.root(), now)).unwrap();
     }
-    assert_eq!((s.answer(run, message), s.objects().count()), (Some(Answer::Unknown), 0));
+    assert_eq!(
+        (s.answer(run, message), s.messages().objects().count()),
+        (Some(Answer::Unknown), 0)
+    );
 }
 
 #[test]
@@ -94,12 +97,17 @@ fn an_error_reply_is_downloaded_and_confirmed_like_any_other() {
     let message = s.send_to(run, NodeId(404));
     let first = s.answer(run, message);
     let (id, object) = (object(999), Bytes::from_static(b"encoded"));
-    s.keep_notice(NoticeRecord { run, id, answers: Some(message), object: object.clone() });
+    s.keep_error_reply(ErrorReplyRecord {
+        run,
+        id,
+        answers: Some(message),
+        object: object.clone(),
+    });
     s.restart_after(secs(5));
     assert_eq!(s.answer(run, message), first);
-    assert_eq!(s.locate(Party::App, run, id), Ok(Source::Notice(object)));
+    assert_eq!(s.locate(Party::App, run, id), Ok(ObjectSource::ErrorReply(object)));
     s.act(|state, now| state.confirm_reply(run, id, now)).unwrap();
-    assert_eq!((s.snapshot().messages, s.snapshot().notices), (vec![], vec![]));
+    assert_eq!((s.snapshot().messages, s.snapshot().error_replies), (vec![], vec![]));
 }
 
 /// A reply that has been there from the start, a minute before its TTL.
@@ -108,7 +116,7 @@ fn nearly_expired() -> (Story, RunId, MessageId) {
     let message = s.give(run, node);
     s.reply_to(run, node, message);
     s.pass(TTL.as_secs() - 60);
-    assert!(s.object_bytes() > 0);
+    assert!(s.messages().object_bytes() > 0);
     (s, run, message)
 }
 
@@ -116,7 +124,7 @@ fn nearly_expired() -> (Story, RunId, MessageId) {
 fn a_reply_that_nobody_collects_is_freed_at_its_ttl_and_is_a_loss_only_if_asked_for() {
     let (mut s, run, message) = nearly_expired();
     s.pass(61);
-    assert_eq!((s.object_bytes(), s.short(run)), (0, None));
+    assert_eq!((s.messages().object_bytes(), s.short(run)), (0, None));
     s.restart_after(secs(1));
     assert_says(
         &s.error(run, message),
@@ -132,7 +140,7 @@ fn a_reply_outlasts_its_ttl_while_it_may_be_on_its_way_to_the_app() {
     s.pass(600);
     s.restart_after(secs(1));
     s.pass(600);
-    assert!(s.object_bytes() > 0);
+    assert!(s.messages().object_bytes() > 0);
     s.pass(1300);
-    assert_eq!(s.object_bytes(), 0);
+    assert_eq!(s.messages().object_bytes(), 0);
 }

@@ -7,15 +7,15 @@ use crate::fixture::*;
 #[test]
 fn a_message_is_offered_only_when_all_its_objects_are_stored() {
     let (mut s, run, node) = one_node();
-    let parcel = s.model_parcel();
-    let (id, batch) = (parcel.tree.root(), vec![instruction(node, parcel.clone())]);
+    let envelope = s.model_envelope();
+    let (id, batch) = (envelope.tree.root(), vec![instruction(node, envelope.clone())]);
     assert_eq!(s.act(|state, now| state.send(run, batch.clone(), now)), Ok(vec![id, MODEL]));
-    s.store(&parcel, &[id], to_node(run, node));
+    s.store(&envelope, &[id], to_node(run, node));
     assert_eq!(s.pull(node), None);
 
     assert_eq!(s.act(|state, now| state.send(run, batch, now)), Ok(vec![MODEL]));
-    s.store(&parcel, &[MODEL], to_node(run, node));
-    assert_eq!((s.pull(node), s.run(run).unwrap().messages), (Some(id), 1));
+    s.store(&envelope, &[MODEL], to_node(run, node));
+    assert_eq!((s.pull(node), s.runs().get(run).unwrap().messages), (Some(id), 1));
 }
 
 #[test]
@@ -68,7 +68,8 @@ fn a_reply_counts_as_confirmation_and_only_the_first_is_accepted() {
 fn a_node_cannot_answer_for_another() {
     let (mut s, run, node) = one_node();
     let (answers, other) = (s.give(run, node), s.named_node("other"));
-    let reply = Reply { run, answers, app_error: None, crashed: false, parcel: s.model_parcel() };
+    let reply =
+        Reply { run, answers, app_error: None, crashed: false, envelope: s.model_envelope() };
     assert_eq!(s.act(|state, now| state.reply(other, reply, now)), Err(Refusal::NotYourMessage));
 }
 
@@ -88,7 +89,8 @@ fn a_complete_reply_outlasts_its_node_and_half_a_reply_does_not() {
     let slow = s.named_node("slow");
     let (answered, answers) = (s.give(run, done), s.give(run, slow));
     let reply = s.reply_to(run, done, answered);
-    let half = Reply { run, answers, app_error: None, crashed: false, parcel: s.model_parcel() };
+    let half =
+        Reply { run, answers, app_error: None, crashed: false, envelope: s.model_envelope() };
     s.act(|state, now| state.reply(slow, half, now)).unwrap();
     s.beating.clear();
     s.pass(61);
@@ -158,7 +160,7 @@ fn the_answer_timeout_stalls_the_node_and_its_late_reply_is_dropped() {
 #[test]
 fn a_message_expires_with_its_ttl() {
     let (mut s, run, node) = one_node();
-    let brief = Instruction { ttl: secs(20), ..instruction(node, s.model_parcel()) };
+    let brief = Instruction { ttl: secs(20), ..instruction(node, s.model_envelope()) };
     let message = s.send_all(run, vec![brief])[0];
     s.pass(21);
     assert_eq!(s.pull(node), None);
@@ -168,9 +170,9 @@ fn a_message_expires_with_its_ttl() {
 #[test]
 fn an_upload_that_stands_still_ends_in_an_error() {
     let (mut s, run, node) = one_node();
-    let parcel = s.model_parcel();
-    let message = parcel.tree.root();
-    s.act(|state, now| state.send(run, vec![instruction(node, parcel)], now)).unwrap();
+    let envelope = s.model_envelope();
+    let message = envelope.tree.root();
+    s.act(|state, now| state.send(run, vec![instruction(node, envelope)], now)).unwrap();
     s.pass(301);
     assert_says(&s.error(run, message), "upload for node gpu-03 stood still");
 }
@@ -182,14 +184,14 @@ fn the_round_is_the_group_else_the_one_in_the_config_else_the_ordinal_of_the_bat
         [("train", "9", Some(4)), ("train", "", Some(4)), ("train", "x", None), ("query", "", None)]
     {
         let config = object(s.fresh());
-        let parcel = parcel(object(s.fresh()), &[config]);
+        let envelope = envelope(object(s.fresh()), &[config]);
         let (kind, group) = (kind.to_owned(), group.to_owned());
-        let batch = vec![Instruction { kind, group, ..instruction(node, parcel.clone()) }];
+        let batch = vec![Instruction { kind, group, ..instruction(node, envelope.clone()) }];
         s.act(|state, now| state.send(run, batch, now)).unwrap();
-        let mut record = upload(&parcel, config, to_node(run, node));
+        let mut record = upload(&envelope, config, to_node(run, node));
         record.record.round = in_config;
         s.act(|state, now| state.store_object(Party::App, record, now)).unwrap();
-        s.store(&parcel, &[parcel.tree.root()], to_node(run, node));
+        s.store(&envelope, &[envelope.tree.root()], to_node(run, node));
     }
     let rounds: Vec<_> = s.snapshot().messages.iter().map(|message| message.round).collect();
     assert_eq!(rounds, [9, 4, 3, 1]);

@@ -85,7 +85,8 @@ impl Story {
             for node in self.beating.clone() {
                 self.state.touch(key(node), self.now);
                 self.state.heartbeat(node, 0.0, self.now);
-                if self.pulling.contains(&node) && self.node(node).unwrap().record.holding.is_none()
+                if self.pulling.contains(&node)
+                    && self.nodes().get(node).unwrap().record.holding.is_none()
                 {
                     let pull = self.state.begin_pull(node, self.now);
                     self.state.end_pull(node, pull, false, self.now);
@@ -119,7 +120,7 @@ impl Story {
 
     pub fn plain_node(&mut self, address: &str) -> NodeId {
         let new = new_node(self.fresh(), address);
-        self.state.register(&new, self.now);
+        self.state.register(&new, self.now).unwrap();
         let id = self.state.activate(&new, self.now).unwrap();
         self.come_alive(id)
     }
@@ -149,16 +150,16 @@ impl Story {
     }
 
     pub fn state_of(&self, node: NodeId) -> NodeState {
-        self.node(node).unwrap().record.state
+        self.nodes().get(node).unwrap().record.state
     }
 
     pub fn reason_of(&self, node: NodeId) -> &str {
-        &self.node(node).unwrap().record.reason
+        &self.nodes().get(node).unwrap().record.reason
     }
 
     pub fn pending_run(&mut self) -> RunId {
         let id = RunId(self.fresh());
-        self.state.submit(new_run(id), self.now);
+        self.state.submit(new_run(id), self.now).unwrap();
         id
     }
 
@@ -190,29 +191,33 @@ impl Story {
     }
 
     pub fn waits_for(&self, run: RunId) -> String {
-        self.wait(run, self.now).unwrap().text
+        self.explain().wait(run, self.now).unwrap().text
     }
 
     pub fn short(&self, run: RunId) -> Option<&str> {
-        self.run(run).unwrap().short.as_deref()
+        self.runs().get(run).unwrap().short.as_deref()
     }
 
     /// The details of a run that must have failed.
     #[track_caller]
     pub fn failure(&self, run: RunId) -> &str {
-        match &self.run(run).unwrap().phase {
+        match &self.runs().get(run).unwrap().phase {
             Phase::Finished { outcome: Outcome::Failed, details, .. } => details,
             phase => panic!("the run has not failed: {phase:?}"),
         }
     }
 
-    pub fn model_parcel(&mut self) -> Parcel {
-        parcel(object(self.fresh()), &[MODEL])
+    pub fn claimable_ids(&self) -> Vec<RunId> {
+        self.claimable(self.now).iter().map(|run| run.id).collect()
     }
 
-    pub fn store(&mut self, parcel: &Parcel, ids: &[ObjectId], addressing: Addressing) {
+    pub fn model_envelope(&mut self) -> Envelope {
+        envelope(object(self.fresh()), &[MODEL])
+    }
+
+    pub fn store(&mut self, envelope: &Envelope, ids: &[ObjectId], addressing: Addressing) {
         for &id in ids {
-            let upload = upload(parcel, id, addressing);
+            let upload = upload(envelope, id, addressing);
             assert_eq!(
                 self.state.store_object(addressing.from, upload, self.now),
                 Ok(Need::Wanted)
@@ -222,16 +227,16 @@ impl Story {
 
     pub fn send_all(&mut self, run: RunId, batch: Vec<Instruction>) -> Vec<MessageId> {
         let mut missing = self.state.send(run, batch.clone(), self.now).unwrap();
-        for Instruction { node, parcel, .. } in &batch {
-            let own: Vec<_> = missing.extract_if(.., |id| parcel.tree.contains(id)).collect();
-            self.store(parcel, &own, to_node(run, *node));
+        for Instruction { node, envelope, .. } in &batch {
+            let own: Vec<_> = missing.extract_if(.., |id| envelope.tree.contains(id)).collect();
+            self.store(envelope, &own, to_node(run, *node));
         }
-        batch.iter().map(|sent| sent.parcel.tree.root()).collect()
+        batch.iter().map(|sent| sent.envelope.tree.root()).collect()
     }
 
     pub fn send_to(&mut self, run: RunId, node: NodeId) -> MessageId {
-        let parcel = self.model_parcel();
-        self.send_all(run, vec![instruction(node, parcel)])[0]
+        let envelope = self.model_envelope();
+        self.send_all(run, vec![instruction(node, envelope)])[0]
     }
 
     pub fn pull(&mut self, node: NodeId) -> Option<MessageId> {
@@ -239,7 +244,7 @@ impl Story {
         let pull = self.state.begin_pull(node, self.now);
         let pulled = self.state.poll_pull(node, pull, self.now);
         self.state.end_pull(node, pull, false, self.now);
-        if let Pulled::Message(parcel) = pulled { Some(parcel.tree.root()) } else { None }
+        if let Pulled::Message(envelope) = pulled { Some(envelope.tree.root()) } else { None }
     }
 
     /// Sends a message, which the node pulls and confirms.
@@ -250,12 +255,13 @@ impl Story {
         message
     }
 
-    pub fn reply_to(&mut self, run: RunId, node: NodeId, answers: MessageId) -> Parcel {
-        let parcel = self.model_parcel();
-        let reply = Reply { run, answers, app_error: None, crashed: false, parcel: parcel.clone() };
+    pub fn reply_to(&mut self, run: RunId, node: NodeId, answers: MessageId) -> Envelope {
+        let envelope = self.model_envelope();
+        let reply =
+            Reply { run, answers, app_error: None, crashed: false, envelope: envelope.clone() };
         let missing = self.state.reply(node, reply, self.now).unwrap();
-        self.store(&parcel, &missing, to_app(run, node, answers));
-        parcel
+        self.store(&envelope, &missing, to_app(run, node, answers));
+        envelope
     }
 
     /// What the ServerApp is told about a message once its call is no longer held.
@@ -284,6 +290,6 @@ pub fn one_node() -> (Story, RunId, NodeId) {
     (story, run, node)
 }
 
-pub fn replied(parcel: Parcel) -> Option<Answer> {
-    Some(Answer::Reply(parcel.into()))
+pub fn replied(envelope: Envelope) -> Option<Answer> {
+    Some(Answer::Reply(envelope.into()))
 }

@@ -24,7 +24,7 @@ fn each_change_of_state_is_an_event_with_its_actor() {
         "registered by node, ready by node, busy by node, lingering by server, ready by node, \
          drained by operator, unregistered by node"
     );
-    assert_eq!(s.node_of(key(node), None), Err(Refusal::UnknownKey));
+    assert_eq!(s.nodes().of_key(key(node), None), Err(Refusal::UnknownKey));
 }
 
 #[test]
@@ -32,8 +32,8 @@ fn a_key_keeps_its_id_and_cannot_speak_for_another() {
     let mut s = Story::new();
     let (node, other) = (s.plain_node("10.0.0.1"), s.plain_node("10.0.0.2"));
     let again = NewNode { fresh_id: NodeId(999), ..new_node(node.0, "10.0.0.1") };
-    assert_eq!(s.act(|state, now| state.register(&again, now)), node);
-    assert_eq!(s.node_of(key(node), Some(other)), Err(Refusal::WrongNode(other)));
+    assert_eq!(s.act(|state, now| state.register(&again, now)), Ok(node));
+    assert_eq!(s.nodes().of_key(key(node), Some(other)), Err(Refusal::WrongNode(other)));
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn a_longer_heartbeat_interval_buys_a_longer_lease() {
     let mut s = Story::new();
     for (number, heartbeat_interval) in [(5, secs(300)), (6, Duration::MAX)] {
         let new = NewNode { heartbeat_interval, ..new_node(number, "10.0.0.1") };
-        s.act(|state, now| state.register(&new, now));
+        s.act(|state, now| state.register(&new, now)).unwrap();
         s.act(|state, now| state.activate(&new, now)).unwrap();
     }
     s.pass(600);
@@ -173,8 +173,8 @@ fn a_name_passes_to_another_key_only_once_its_holder_is_offline() {
     s.kill(old);
     s.pass(16);
     let new = s.attach_as(NodeId(500), "gpu-03", false).unwrap();
-    assert_eq!(s.find_node("gpu-03"), Ok(new));
-    assert!(s.node(old).is_none());
+    assert_eq!(s.nodes().find("gpu-03"), Ok(new));
+    assert!(s.nodes().get(old).is_none());
 }
 
 #[test]
@@ -183,7 +183,11 @@ fn a_skewed_clock_is_reported_once_and_costs_nothing() {
     for skew in [1.0, 420.0, 421.0] {
         s.act(|state, now| state.heartbeat(node, skew, now));
     }
-    let events = s.commit().events.iter().filter(|event| event.kind == "clock-skew");
+    let events = s
+        .commit()
+        .events
+        .iter()
+        .filter(|event| event.kind == EventKind::Incident(Incident::ClockSkew));
     let causes: Vec<_> = events.map(|event| event.cause.clone()).collect();
     assert_eq!(causes, ["its clock is 420 s ahead of the server's"]);
     assert_eq!(s.shown(run), [node]);
@@ -208,7 +212,7 @@ fn a_supervisor_is_advised_only_for_nodes_that_lack_one() {
     let run = story.running_run();
     for (node, is_advised) in [(supervised, false), (plain, true)] {
         story.give(run, node);
-        let advice = story.wait(run, story.now).unwrap().advice.join("\n");
+        let advice = story.explain().wait(run, story.now).unwrap().advice.join("\n");
         assert_eq!(advice.contains("`umbel node --"), is_advised, "{advice}");
     }
 }

@@ -55,7 +55,7 @@ fn an_outside_app_that_never_calls_again_fails_as_result_lost() {
     s.running.clear();
     s.restart_after(secs(600));
     s.pass(180);
-    assert!(s.require_running(run).is_ok());
+    assert!(s.runs().running(run).is_ok());
     s.pass(1);
     assert_says(s.failure(run), "result lost");
 }
@@ -87,7 +87,7 @@ fn a_claim_that_was_never_launched_is_put_back() {
     s.try_claim(run, Launcher);
     s.restart_after(secs(5));
     s.act(|state, now| state.unclaim(run, now));
-    assert_eq!(s.claimable(s.now), [run]);
+    assert_eq!(s.claimable_ids(), [run]);
     let stale = AppProof::Token(token(run));
     assert_eq!(s.act(|state, now| state.admit_app(stale, now)), Err(Refusal::UnknownToken));
 }

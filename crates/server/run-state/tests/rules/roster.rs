@@ -96,7 +96,7 @@ fn a_ghost_stays_hidden_when_its_successor_has_to_connect_twice() {
     let successor = s.plain_node("10.0.0.1");
     s.act(|state, now| state.reload(stored, now));
     let again = new_node(successor.0, "10.0.0.1");
-    s.act(|state, now| state.register(&again, now));
+    s.act(|state, now| state.register(&again, now)).unwrap();
     s.act(|state, now| state.activate(&again, now)).unwrap();
     assert_eq!(s.shown(run), [successor]);
 }

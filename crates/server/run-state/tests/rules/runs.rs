@@ -10,7 +10,7 @@ fn a_run_that_nobody_claims_says_so_and_then_fails() {
     let run = s.pending_run();
     s.pass(3600);
     assert_says(&s.log(run), "umbel: waiting 2 s for a SuperExec");
-    assert_eq!(s.run(run).unwrap().phase, Phase::Pending);
+    assert_eq!(s.runs().get(run).unwrap().phase, Phase::Pending);
     s.pass(1);
     assert_eq!(s.failure(run), "no SuperExec claimed it within 60 min");
 }
@@ -45,7 +45,7 @@ fn a_run_whose_app_goes_silent_fails() {
     let (mut s, run, _) = one_node();
     s.running.clear();
     s.pass(120);
-    assert!(s.require_running(run).is_ok());
+    assert!(s.runs().running(run).is_ok());
     s.pass(1);
     assert_says(s.failure(run), "has not called for 2 min");
 }
@@ -55,7 +55,7 @@ fn a_lost_claim_is_offered_again_and_the_first_app_to_call_wins() {
     let mut s = Story::new();
     let (run, second) = (s.pending_run(), TokenHash([2; 32]));
     assert!(s.try_claim(run, Executor));
-    assert_eq!(s.claimable(s.now), []);
+    assert_eq!(s.claimable_ids(), []);
     s.pass(31);
     assert_eq!(s.act(|state, now| state.claim(None, Executor, second, now)), Some(run));
     assert_eq!(s.act(|state, now| state.admit_app(AppProof::Token(second), now)), Ok(run));
@@ -102,7 +102,7 @@ fn a_wait_is_logged_each_time_that_it_has_doubled() {
     let (mut s, run, node) = one_node();
     s.give(run, node);
     s.pass(29);
-    assert_eq!(s.notable_wait(run, s.now), None);
+    assert_eq!(s.explain().notable_wait(run, s.now), None);
     s.pass(211);
     let line = |age| {
         format!(
@@ -143,7 +143,7 @@ fn a_launched_run_is_running_until_its_results_are_stored_and_its_success_stands
     s.pass(600);
     assert_says(&s.waits_for(run), "its log and outputs to be stored");
     s.act(|state, now| state.blame(run, Blame::Interruption, "the job ended".into(), now));
-    let record = s.run(run).unwrap();
+    let record = s.runs().get(run).unwrap();
     assert_eq!((record.outcome(), record.blame), (Some(Outcome::Completed), None));
 }
 

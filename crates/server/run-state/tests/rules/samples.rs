@@ -1,4 +1,4 @@
-//! Ids, parcels and uploads made from small numbers.
+//! Ids, envelopes and uploads made from small numbers.
 
 use std::time::Duration;
 
@@ -34,17 +34,17 @@ pub fn new_node(number: u64, address: &str) -> NewNode {
 
 pub fn new_run(id: RunId) -> NewRun {
     let app = App { name: "test/app".into(), version: "1.0.0".into(), fab: FabHash([0; 32]) };
-    NewRun { id, app, config: Config::new() }
+    NewRun { id, app, config: RunConfig::new(), options: Default::default() }
 }
 
-pub fn parcel(root: ObjectId, content: &[ObjectId]) -> Parcel {
+pub fn envelope(root: ObjectId, content: &[ObjectId]) -> Envelope {
     let mut preorder = vec![(root, content.len() as u32)];
     preorder.extend(content.iter().map(|&id| (id, 0)));
-    Parcel { envelope: Bytes::from(root.to_string()), tree: Tree::new(preorder).unwrap() }
+    Envelope { encoded: Bytes::from(root.to_string()), tree: Tree::new(preorder).unwrap() }
 }
 
-pub fn instruction(node: NodeId, parcel: Parcel) -> Instruction {
-    Instruction { node, kind: "train".into(), group: String::new(), ttl: TTL, parcel }
+pub fn instruction(node: NodeId, envelope: Envelope) -> Instruction {
+    Instruction { node, kind: "train".into(), group: String::new(), ttl: TTL, envelope }
 }
 
 pub fn to_node(run: RunId, node: NodeId) -> Addressing {
@@ -55,18 +55,18 @@ pub fn to_app(run: RunId, node: NodeId, answers: MessageId) -> Addressing {
     Addressing { run, from: Party::Node(node), to: Party::App, answers: Some(answers) }
 }
 
-/// The upload of one object of a parcel.
-pub fn upload(parcel: &Parcel, id: ObjectId, addressing: Addressing) -> Upload {
-    let is_root = id == parcel.tree.root();
-    let children = parcel.tree.objects().iter().filter(|&&child| is_root && child != id);
+/// The upload of one object of a envelope.
+pub fn upload(envelope: &Envelope, id: ObjectId, addressing: Addressing) -> Upload {
+    let is_root = id == envelope.tree.root();
+    let children = envelope.tree.objects().iter().filter(|&&child| is_root && child != id);
     Upload {
         record: ObjectRecord {
             run: addressing.run,
             id,
             size: 1,
-            place: Place::Row,
+            place: ObjectLocation::Row,
             round: None,
-            gist: None,
+            summary: None,
         },
         children: children.copied().collect(),
         addressing: is_root.then_some(addressing),

@@ -14,7 +14,10 @@ use umbel_wire::{
     flower::{releases, *},
 };
 
-use crate::{BATCH_BYTES, Runtime, TEXT_BYTES};
+use crate::{
+    Runtime,
+    operations::{BATCH_BYTES, TEXT_BYTES},
+};
 
 pub const SERVICE: &str = "flwr.proto.ServerAppIo";
 const TOKEN_HEADER: &str = "flwr-app-token";

@@ -1,4 +1,4 @@
-//! The dialect of 1.30 to 1.42: a run is a task, and every call of its ServerApp carries the task's
+//! The dialect from 1.30 on: a run is a task, and every call of its ServerApp carries the task's
 //! token.
 
 use std::sync::Arc;
@@ -10,7 +10,11 @@ use umbel_net::{Api, Call, Routes, Rpc};
 use umbel_run_state::AppProof;
 use umbel_wire::{Audience, Fault, flower::*};
 
-use crate::{BATCH_BYTES, Runtime, TEXT_BYTES, dialects::server_app_io};
+use crate::{
+    Runtime,
+    dialects::server_app_io,
+    operations::{BATCH_BYTES, TEXT_BYTES},
+};
 
 const TOKEN_HEADER: &str = "flwr-task-token";
 

@@ -8,14 +8,15 @@ use umbel_net::{Routes, Rpc};
 use umbel_wire::flower::{PullAppMessagesRequest, releases::Release};
 
 use crate::{
-    BATCH_BYTES, Runtime,
+    Runtime,
     dialects::tasks::{
         Tasks, {self},
     },
+    operations::BATCH_BYTES,
 };
 
 pub fn is_spoken(headers: &HeaderMap) -> bool {
-    Release::of_caller(headers) >= Some(Release(43))
+    Release::of_caller(headers).is_some_and(|release| release.facts().pulls_by_list)
 }
 
 pub fn routes(runtime: Runtime) -> Routes<Tasks> {

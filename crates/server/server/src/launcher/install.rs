@@ -3,22 +3,18 @@
 //! flwr makes the app's folder first and fills it afterwards, and takes any such folder for a whole
 //! app. So of two ServerApps that start together, the second could run half of the files.
 
-use std::{env, fs, io, path::PathBuf};
+use std::{fs, io};
 
+use umbel_host::python::flwr;
 use umbel_run_state::App;
-use umbel_wire::flower::fab;
+use umbel_wire::flower::{fab, releases::Release};
 
 /// How much of a FAB's hash flwr puts into the folder's name.
 const HASH_DIGITS: usize = 8;
 
-fn flwr_home() -> Option<PathBuf> {
-    let named = env::var_os("FLWR_HOME").filter(|home| !home.is_empty());
-    named.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".flwr")))
-}
-
 /// Blocks.
-pub(crate) fn install(app: &App, fab: &[u8]) -> io::Result<()> {
-    let apps = flwr_home().ok_or(io::ErrorKind::NotFound)?.join("apps");
+pub(crate) fn install(app: &App, fab: &[u8], release: Option<Release>) -> io::Result<()> {
+    let apps = flwr::home(release).ok_or(io::ErrorKind::NotFound)?.join("apps");
     let hash = &app.fab.to_string()[..HASH_DIGITS];
     let folder = apps.join(format!("{}.{}.{hash}", app.name, app.version).replace('/', "."));
     if folder.exists() {

@@ -20,21 +20,18 @@ use std::{
 };
 
 pub use mirror::written_by_runs;
-use tokio::{
-    sync::{Mutex, SetOnce},
-    task::JoinSet,
-};
+use tokio::{sync::SetOnce, task::JoinSet};
 use umbel_coordinator::{Claimed, Coordinator};
 use umbel_host::{
     app::{confine, files::AppFiles},
-    python::{environments::AppEnvs, flwr, flwr::Installation},
+    python::{environments::AppEnvs, flwr::Installation},
 };
 use umbel_run_state::{Claimant, RunId};
 
 const CLAIM_HOLD: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(500);
 
-pub struct Options {
+pub struct LauncherOptions {
     /// The state directory.
     pub dir: PathBuf,
     /// False where SuperExecs claim the runs. ServerApps that are running are adopted either way.
@@ -71,16 +68,14 @@ pub fn abandon_apps(dir: &Path) {
 
 pub struct Launcher {
     coordinator: Coordinator,
-    options: Options,
-    /// By program.
-    flwr: Mutex<HashMap<PathBuf, flwr::ServerAppCommand>>,
+    options: LauncherOptions,
     /// Why the server is shutting down, once it is.
     shutdown: SetOnce<Shutdown>,
 }
 
 impl Launcher {
-    pub fn new(coordinator: Coordinator, options: Options) -> Arc<Self> {
-        Arc::new(Self { coordinator, options, flwr: Mutex::default(), shutdown: SetOnce::new() })
+    pub fn new(coordinator: Coordinator, options: LauncherOptions) -> Arc<Self> {
+        Arc::new(Self { coordinator, options, shutdown: SetOnce::new() })
     }
 
     /// Makes [`Self::run`] return, once it has dealt with its ServerApps.
@@ -121,7 +116,7 @@ impl Launcher {
     /// Also finds a run whose claim was committed although the commit was reported as failed.
     async fn launched_runs(&self) -> Vec<RunId> {
         let runs = self.coordinator.read(|state, _| {
-            let unfinished = state.runs().filter(|run| run.outcome().is_none());
+            let unfinished = state.runs().iter().filter(|run| run.outcome().is_none());
             unfinished.filter(|run| run.claimed_by(Claimant::Launcher)).map(|run| run.id).collect()
         });
         runs.await.unwrap_or_default()

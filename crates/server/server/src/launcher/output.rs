@@ -63,11 +63,7 @@ impl Launcher {
         }
         let (range, text) =
             (offset..offset + bytes.len() as u64, String::from_utf8_lossy(&bytes).into_owned());
-        let appended = self.coordinator.transact(|state, now| {
-            state.append_output(run, range, text, now);
-            Ok(true)
-        });
-        appended.await
+        self.coordinator.append_output(run, range, text).await.map(|()| true)
     }
 
     pub(crate) async fn follow_output<T>(&self, run: RunId, path: &Path) -> T {

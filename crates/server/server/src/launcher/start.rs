@@ -29,8 +29,9 @@ use umbel_host::{
     python::{
         environments::AppEnv,
         flwr::{
-            ServerAppCommand, {self},
+            ServerAppFlags, {self},
         },
+        runner,
     },
 };
 use umbel_run_state::{Environment, Policy, RunRecord, WorkingFolder};
@@ -73,12 +74,9 @@ impl Launcher {
         let fab = self.coordinator.fab(run.app.fab).await.map_err(|fault| fault.message)?;
         let app = Manifest::read(&fab).map_err(|error| error.to_string())?;
         let (env, reason) =
-            self.options.app_envs.choose(run.terms.execution.app_env.as_deref(), &app)?;
+            self.options.app_envs.choose(run.options.execution.app_env.as_deref(), &app)?;
         let used = Environment { name: env.name.clone(), release: env.version() };
-        self.insist(|state, now| {
-            state.note_environment(run.id, used.clone(), reason.as_deref(), now)
-        })
-        .await;
+        self.insist(|| self.coordinator.note_environment(run.id, &used, reason.as_deref())).await;
         Ok(env)
     }
 
@@ -89,19 +87,19 @@ impl Launcher {
         files: &AppFiles,
         outputs: &Path,
     ) -> io::Result<Option<PathBuf>> {
-        match run.terms.working_folder {
+        match run.options.working_folder {
             // The server's working directory is not for another account to see.
-            _ if run.terms.confined => return Ok(Some(outputs.to_owned())),
+            _ if run.options.confined => return Ok(Some(outputs.to_owned())),
             WorkingFolder::Outputs => return Ok(Some(outputs.to_owned())),
-            WorkingFolder::Server if run.terms.campaign.is_none() => return Ok(None),
+            WorkingFolder::Server if run.options.campaign.is_none() => return Ok(None),
             WorkingFolder::Server | WorkingFolder::Mirror => {}
         }
         let policy = self.coordinator.read(|state, _| {
-            Some(state.campaign(run.terms.campaign.as_ref()?).ok()?.policy.clone())
+            Some(state.campaigns().named(run.options.campaign.as_ref()?).ok()?.policy.clone())
         });
         let policy: Policy = policy.await.map_err(io::Error::other)?.unwrap_or_default();
         let (files, state_dir) = (files.clone(), self.options.dir.clone());
-        let is_mirrored = run.terms.working_folder == WorkingFolder::Mirror;
+        let is_mirrored = run.options.working_folder == WorkingFolder::Mirror;
         let made = spawn_blocking(move || {
             let mut mirror = Mirror::of(env::current_dir()?, &state_dir, &policy, &files)?;
             if is_mirrored {
@@ -119,21 +117,18 @@ impl Launcher {
         files: &AppFiles,
     ) -> Result<(Shim, Option<TcpListener>), String> {
         let env = self.choose_environment(run).await?;
+        let release = env.release();
         // A confined ServerApp has a home of its own.
-        if !run.terms.confined {
+        if !run.options.confined {
             let fab = self.coordinator.fab(run.app.fab).await.map_err(|fault| fault.message)?;
             let app = run.app.clone();
             // flwr then tries for itself, and says what is wrong in the run's log.
-            if let Ok(Err(error)) = spawn_blocking(move || install(&app, &fab)).await {
+            if let Ok(Err(error)) = spawn_blocking(move || install(&app, &fab, release)).await {
                 tracing::warn!("cannot install the app of run {}: {error}", run.id);
             }
         }
         let program = flwr::program(&env, run.is_simulation())?;
-        let command = {
-            let mut known = self.flwr.lock().await;
-            let found = ServerAppCommand::find(program.clone(), known.remove(&program)).await?;
-            known.entry(program.clone()).or_insert(found).clone()
-        };
+        let flags = ServerAppFlags::of(&program, release).await?;
         let inherited = env::var_os("PATH").unwrap_or_default();
         let path =
             env::join_paths([env.bin.clone()].into_iter().chain(env::split_paths(&inherited)))
@@ -164,12 +159,12 @@ impl Launcher {
             shim.arg0("umbel").arg("shim").args(&target);
             shim.args([self.options.orphan_timeout.as_millis().to_string(), log_limit.to_string()]);
             shim.arg("--");
-            if run.terms.confined {
+            if run.options.confined {
                 shim.envs(self.options.boundary.prepare(&program, files, &run_dir).await?);
                 shim.args([THIS_PROGRAM, "confine"]).args(&target).arg("--");
             }
-            let installs = self.options.installation.applies_in(&env);
-            shim.args(command.words(address, &token.0, &files.token(), installs));
+            shim.args(runner::prepare(&program, files)?);
+            shim.args(flags.words(address, &token.0, &files.token(), self.options.installation));
 
             files.write(&Launch { address, boot: this_boot() })?;
             let watch_lock = files.watch_lock()?;

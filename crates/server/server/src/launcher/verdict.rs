@@ -4,12 +4,11 @@ use std::time::Duration;
 
 use umbel_host::{
     Exit, Signal,
-    app::files::{AppFiles, Ending},
-    python::flwr::{
-        output_tail, {self},
-    },
+    app::files::{AppEnding, AppFiles},
+    output_tail,
+    python::runner,
 };
-use umbel_run_state::{Blame, Span};
+use umbel_run_state::{Blame, HumanDuration};
 
 const OUTSIDE_SIGNALS: [Signal; 4] = [Signal::TERM, Signal::KILL, Signal::INT, Signal::HUP];
 
@@ -19,25 +18,29 @@ pub(crate) fn verdict(files: &AppFiles) -> Result<String, (Blame, String)> {
     let ending = files.read();
     let blame = match &ending {
         // These come from outside: an operator, the batch system, or the kernel out of memory.
-        Some(Ending::Exited(Exit::Signal(signal)))
+        Some(AppEnding::Exited(Exit::Signal(signal)))
             if OUTSIDE_SIGNALS.map(Signal::as_raw).contains(signal) =>
         {
             Blame::Infrastructure
         }
-        Some(Ending::Exited(_)) if !flwr::was_signalled(&files.output) => Blame::App,
+        Some(AppEnding::Exited(_)) if !runner::was_signalled(files) => Blame::App,
         _ => Blame::Infrastructure,
     };
     let details = match ending {
-        Some(Ending::Exited(Exit::Status(0))) if flwr::completed_unheard(&files.output) => {
+        Some(AppEnding::Exited(Exit::Status(0)))
+            if runner::has_returned(files) && !runner::was_signalled(files) =>
+        {
             return Ok(format!("its ServerApp finished while the server was away{tail}"));
         }
-        Some(Ending::Exited(exit @ Exit::Status(0))) => {
+        Some(AppEnding::Exited(exit @ Exit::Status(0))) => {
             format!("the ServerApp {exit} before the end of its work{tail}")
         }
-        Some(Ending::Exited(exit)) => format!("the ServerApp {exit}{tail}"),
-        Some(Ending::NotStarted(cause)) => format!("its ServerApp could not be started: {cause}"),
-        Some(Ending::Orphaned { seconds }) => {
-            let absence = Span(Duration::from_secs(seconds));
+        Some(AppEnding::Exited(exit)) => format!("the ServerApp {exit}{tail}"),
+        Some(AppEnding::NotStarted(cause)) => {
+            format!("its ServerApp could not be started: {cause}")
+        }
+        Some(AppEnding::Orphaned { seconds }) => {
+            let absence = HumanDuration(Duration::from_secs(seconds));
             format!(
                 "its ServerApp was ended because the server stayed away for {absence} (--orphan-timeout)"
             )

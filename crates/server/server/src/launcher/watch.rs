@@ -11,14 +11,15 @@ use tokio_util::sync::CancellationToken;
 use umbel_coordinator::Claimed;
 use umbel_host::app::{
     confine,
-    files::{AppFiles, Ending, Processes},
+    files::{AppEnding, AppFiles, Processes},
 };
-use umbel_run_state::{Blame, Outcome, Phase, RunId, State, Time};
+use umbel_run_state::{Blame, Outcome, Phase, RunId};
 use umbel_runtime_api::{Runtime, Scope};
+use umbel_wire::Fault;
 
 use crate::launcher::{
     Launcher, RETRY, Shutdown,
-    mirror::{Harvest, Mirror, Pass},
+    mirror::{Gathered, Mirror, Pass},
     start::{Shim, adopt, local_processes},
     verdict::verdict,
 };
@@ -38,11 +39,12 @@ enum Watched {
 
 impl Launcher {
     /// Starts the run's ServerApp if it has just been claimed, and adopts it otherwise.
+    #[tracing::instrument(name = "run", level = "debug", skip_all, fields(id = %run))]
     pub(crate) async fn attend(self: Arc<Self>, run: RunId, claimed: Option<Claimed>) {
         let files = AppFiles::new(&self.options.dir, run.0);
         if claimed.is_none()
             && files.read::<Processes>().is_none()
-            && files.read::<Ending>().is_none()
+            && files.read::<AppEnding>().is_none()
         {
             confine::clean_up(&files);
             let _ = (fs::remove_dir_all(&files.work), fs::remove_dir_all(&files.dir));
@@ -105,13 +107,9 @@ impl Launcher {
             return;
         };
         let folder = outputs.folder(run);
-        let harvest = spawn_blocking(move || (mirror.harvest(&folder, pass), mirror)).await;
-        let Ok((Harvest { remarks, warning }, mirror)) = harvest else { return };
-        self.insist(|state, now| {
-            remarks.iter().for_each(|text| state.remark(run, text, now));
-            warning.iter().for_each(|text| state.warn(run, text, now));
-        })
-        .await;
+        let gather = spawn_blocking(move || (mirror.gather(&folder, pass), mirror)).await;
+        let Ok((Gathered { remarks, warning }, mirror)) = gather else { return };
+        self.insist(|| self.coordinator.annotate(run, &remarks, warning.as_deref())).await;
         // If this fails, the remarks are merely made again.
         let _ = files.write(&mirror);
     }
@@ -144,16 +142,7 @@ impl Launcher {
             true => "its ServerApp was lost with the replica that had launched it",
             false => "its ServerApp is gone, and the state directory has no record of it",
         };
-        self.insist(|state, now| match state.run(run).map(|run| &run.phase) {
-            Some(Phase::Starting) => state.unclaim(run, now),
-            Some(Phase::Pending) => {}
-            Some(Phase::Completing { .. }) => {
-                state.warn(run, &format!("its outputs may be incomplete: {details}"), now);
-                state.conclude(run, Outcome::Completed, String::new(), now);
-            }
-            _ => state.conclude(run, Outcome::Failed, details.to_owned(), now),
-        })
-        .await;
+        self.insist(|| self.coordinator.note_lost_app(run, details)).await;
     }
 
     async fn watch(
@@ -221,11 +210,11 @@ impl Launcher {
     }
 
     async fn conclude(&self, run: RunId, outcome: Outcome, details: String) {
-        self.insist(|state, now| state.conclude(run, outcome, details.clone(), now)).await;
+        self.insist(|| self.coordinator.conclude(run, outcome, &details)).await;
     }
 
     async fn fail(&self, run: RunId, blame: Blame, details: String) {
-        self.insist(|state, now| state.blame(run, blame, details.clone(), now)).await;
+        self.insist(|| self.coordinator.fail(run, blame, &details)).await;
     }
 
     async fn interrupt(&self, run: RunId, cause: &str) {
@@ -233,14 +222,11 @@ impl Launcher {
         self.fail(run, Blame::Interruption, details).await;
     }
 
-    /// Repeats a transition until it is stored, or the server shuts down.
-    pub(crate) async fn insist(&self, transition: impl Fn(&mut State, Time)) {
-        let attempt = || {
-            self.coordinator.transact(|state, now| {
-                transition(state, now);
-                Ok(())
-            })
-        };
+    /// Repeats a change until it is stored, or the server shuts down.
+    pub(crate) async fn insist<F: Future<Output = Result<(), Fault>>>(
+        &self,
+        attempt: impl Fn() -> F,
+    ) {
         while attempt().await.is_err() && !self.shutdown.initialized() {
             sleep(RETRY).await;
         }

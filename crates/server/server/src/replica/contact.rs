@@ -11,8 +11,6 @@ use serde::{Deserialize, Serialize};
 use umbel_net::{ClientTls, ServerTls};
 use umbel_wire::{Fault, FaultKind};
 
-use crate::replica::Options;
-
 /// The name in every replica's certificate.
 pub(crate) const TLS_NAME: &str = "replica";
 
@@ -32,18 +30,18 @@ pub(crate) struct Contact {
 
 /// Who made a call, and on which listener.
 #[derive(Clone)]
-pub(crate) struct Origin {
+pub(crate) struct CallOrigin {
     pub caller: SocketAddr,
     pub listener: String,
 }
 
 impl Contact {
-    pub fn generate(options: &Options) -> (Self, ServerTls) {
+    pub fn generate(address: &str, fingerprint: &str) -> (Self, ServerTls) {
         let made = rcgen::generate_simple_self_signed([TLS_NAME.to_owned()]).expect("a valid name");
         let certificate = made.cert.der().to_vec();
         let contact = Self {
-            address: options.address.clone(),
-            fingerprint: options.fingerprint.clone(),
+            address: address.to_owned(),
+            fingerprint: fingerprint.to_owned(),
             certificate: hex::encode(&certificate),
             secret: hex::encode(rand::random::<[u8; 32]>()),
         };
@@ -56,7 +54,7 @@ impl Contact {
     }
 
     /// Replaces whatever the caller itself has put into these headers.
-    pub fn introduce(&self, origin: &Origin, headers: &mut HeaderMap) {
+    pub fn introduce(&self, origin: &CallOrigin, headers: &mut HeaderMap) {
         let caller = origin.caller.to_string();
         for (name, text) in
             [(SECRET, &self.secret), (CALLER, &caller), (LISTENER, &origin.listener)]
@@ -65,11 +63,11 @@ impl Contact {
         }
     }
 
-    pub fn admit(&self, headers: &HeaderMap) -> Result<Origin, Fault> {
+    pub fn admit(&self, headers: &HeaderMap) -> Result<CallOrigin, Fault> {
         let header = |name| headers.get(name)?.to_str().ok();
         let origin = || {
             verify_slices_are_equal(header(SECRET)?.as_bytes(), self.secret.as_bytes()).ok()?;
-            Some(Origin {
+            Some(CallOrigin {
                 caller: header(CALLER)?.parse().ok()?,
                 listener: header(LISTENER)?.into(),
             })

@@ -2,14 +2,20 @@
 
 use std::{sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{mpsc, oneshot, watch},
     time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
-use umbel_store::{Error, Holder, Lease, Register, Standing};
+use umbel_store::{Error, Holder, Lease, LeaseRow, LeaseTable};
 
-use crate::replica::{Mandate, Owner, Readiness, Replica, contact::Contact, uplink::Remote};
+use crate::replica::{
+    Term,
+    contact::Contact,
+    uplink::Remote,
+    view::{KnownOwner, Readiness, Replica, ReplicaOptions, ReplicaState},
+};
 
 const LOOK_PAUSE: Duration = Duration::from_millis(150);
 const RENEWALS_PER_LEASE: u32 = 10;
@@ -20,25 +26,56 @@ fn trusted_part(lease: Duration) -> Duration {
     lease * 9 / 10
 }
 
-/// Times how long the row has stood still before our eyes.
+/// Times how long this replica has seen the row unchanged.
 #[derive(Default)]
-struct Vigil {
-    seen: Option<(Standing, Instant)>,
+struct LeaseWatch {
+    seen: Option<(LeaseRow, Instant)>,
 }
 
-impl Vigil {
+impl LeaseWatch {
     /// Whether the lease is free, as read at `now`.
-    fn is_free(&mut self, standing: &Standing, now: Instant) -> bool {
-        self.seen.take_if(|(seen, _)| seen != standing);
-        let (_, since) = self.seen.get_or_insert_with(|| (standing.clone(), now));
-        standing.holder.as_ref().is_none_or(|holder| now - *since >= holder.lease)
+    fn is_free(&mut self, row: &LeaseRow, now: Instant) -> bool {
+        self.seen.take_if(|(seen, _)| seen != row);
+        let (_, since) = self.seen.get_or_insert_with(|| (row.clone(), now));
+        row.holder.as_ref().is_none_or(|holder| now - *since >= holder.lease)
     }
 }
 
-pub(crate) struct Election {
+/// Follows the owner from now on, for as long as the process lives.
+pub async fn join(url: &str, options: ReplicaOptions) -> Result<(Replica, Candidacy), Error> {
+    let table = LeaseTable::open(url, options.name.clone(), options.lease).await?;
+    let (contact, tls) = Contact::generate(&options.address, &options.fingerprint);
+    let replica = Replica(Arc::new(ReplicaState {
+        options,
+        url: url.to_owned(),
+        contact,
+        tls,
+        owner: watch::Sender::new(KnownOwner::Nobody("this replica is starting".to_owned())),
+        readiness: Mutex::new(Readiness::Joining),
+    }));
+    let (candidacy, candidacies) = mpsc::unbounded_channel();
+    let election =
+        Election { replica: replica.clone(), table, candidacies, remote: None, is_cut_off: false };
+    tokio::spawn(election.run());
+    Ok((replica, Candidacy(candidacy)))
+}
+
+/// The election claims the lease only for a server that is waiting for it through this.
+pub struct Candidacy(mpsc::UnboundedSender<oneshot::Sender<Term>>);
+
+impl Candidacy {
+    /// Waits until this replica has the lease.
+    pub async fn win(&self) -> Term {
+        let (candidacy, won) = oneshot::channel();
+        let _ = self.0.send(candidacy);
+        won.await.expect("the election runs for good")
+    }
+}
+
+struct Election {
     replica: Replica,
-    register: Register,
-    candidacies: mpsc::UnboundedReceiver<oneshot::Sender<Mandate>>,
+    table: LeaseTable,
+    candidacies: mpsc::UnboundedReceiver<oneshot::Sender<Term>>,
     /// The last other owner, whose calls are cut short once there is a newer one.
     remote: Option<Arc<Remote>>,
     /// So that lasting trouble is logged once.
@@ -46,25 +83,17 @@ pub(crate) struct Election {
 }
 
 impl Election {
-    pub fn new(
-        replica: Replica,
-        register: Register,
-        candidacies: mpsc::UnboundedReceiver<oneshot::Sender<Mandate>>,
-    ) -> Self {
-        Self { replica, register, candidacies, remote: None, is_cut_off: false }
-    }
-
     pub async fn run(mut self) {
         loop {
-            let (candidacy, mandate) = self.follow().await;
-            let Mandate { generation, ref lease, ref resigned, ref ended, .. } = mandate;
+            let (candidacy, term) = self.follow().await;
+            let Term { generation, ref lease, ref resigned, ref ended, .. } = term;
             let (lease, resigned, ended) = (lease.clone(), resigned.clone(), ended.clone());
             // A server that has stopped waiting thereby resigns.
-            drop(candidacy.send(mandate));
+            drop(candidacy.send(term));
             if resigned.run_until_cancelled(self.renew(generation, &lease)).await.is_some() {
                 tracing::warn!("another server has taken over from this replica");
                 lease.lose();
-            } else if let Err(error) = self.register.release(generation).await {
+            } else if let Err(error) = self.table.release(generation).await {
                 tracing::warn!("cannot release the lease, which will have to run out: {error}");
             }
             ended.cancel();
@@ -73,25 +102,25 @@ impl Election {
     }
 
     /// Returns once the lease is ours.
-    async fn follow(&mut self) -> (oneshot::Sender<Mandate>, Mandate) {
-        let (mut vigil, mut candidacy) = (Vigil::default(), None);
+    async fn follow(&mut self) -> (oneshot::Sender<Term>, Term) {
+        let (mut lease_watch, mut candidacy) = (LeaseWatch::default(), None);
         loop {
-            let read = self.register.read().await;
-            let Some(standing) = self.heard(read) else {
+            let read = self.table.read().await;
+            let Some(row) = self.heard(read) else {
                 // The owner may have been as cut off as we were, and gets a whole lease to return.
-                vigil = Vigil::default();
+                lease_watch = LeaseWatch::default();
                 sleep(LOOK_PAUSE).await;
                 continue;
             };
-            self.show(&standing);
+            self.show(&row);
             while let Ok(newer) = self.candidacies.try_recv() {
                 candidacy = Some(newer);
             }
-            if vigil.is_free(&standing, Instant::now())
+            if lease_watch.is_free(&row, Instant::now())
                 && let Some(waiting) = candidacy.take().filter(|waiting| !waiting.is_closed())
             {
-                match self.claim(standing).await {
-                    Some(mandate) => return (waiting, mandate),
+                match self.claim(row).await {
+                    Some(term) => return (waiting, term),
                     None => candidacy = Some(waiting),
                 }
             }
@@ -99,14 +128,14 @@ impl Election {
         }
     }
 
-    async fn claim(&mut self, standing: Standing) -> Option<Mandate> {
+    async fn claim(&mut self, row: LeaseRow) -> Option<Term> {
         let end = Instant::now() + trusted_part(self.replica.0.options.lease);
-        let claimed = self.register.claim(&standing).await;
+        let claimed = self.table.claim(&row).await;
         let generation = self.heard(claimed)??;
         self.show_nobody(taking_over(&self.replica.0.options.name));
-        Some(Mandate {
+        Some(Term {
             generation,
-            predecessor: standing.holder.map(|holder| holder.name),
+            predecessor: row.holder.map(|holder| holder.name),
             replica: self.replica.clone(),
             lease: Lease::until(end),
             resigned: CancellationToken::new(),
@@ -120,12 +149,12 @@ impl Election {
         let contact = serde_json::to_string(&self.replica.0.contact).expect("it holds only text");
         let mut owner = self.replica.0.owner.subscribe();
         loop {
-            let serves = matches!(*owner.borrow_and_update(), Owner::Here(_));
+            let serves = matches!(*owner.borrow_and_update(), KnownOwner::Here(_));
             if serves {
                 self.supersede(None);
             }
             let end = Instant::now() + trusted_part(period);
-            let renewed = self.register.renew(generation, serves.then_some(&contact)).await;
+            let renewed = self.table.renew(generation, serves.then_some(&contact)).await;
             match self.heard(renewed) {
                 Some(true) => lease.extend(end),
                 Some(false) => return,
@@ -147,7 +176,7 @@ impl Election {
         self.is_cut_off = outcome.is_err();
         let answer = outcome.ok()?;
         let shared = &self.replica.0;
-        let has_owner = !matches!(*shared.owner.borrow(), Owner::Nobody(_));
+        let has_owner = !matches!(*shared.owner.borrow(), KnownOwner::Nobody(_));
         let mut readiness = shared.readiness.lock();
         if let (Readiness::Until(_), _) | (Readiness::Joining, true) = (*readiness, has_owner) {
             *readiness = Readiness::Until(Instant::now() + trusted_part(shared.options.lease));
@@ -155,7 +184,7 @@ impl Election {
         Some(answer)
     }
 
-    fn show(&mut self, Standing { generation, holder }: &Standing) {
+    fn show(&mut self, LeaseRow { generation, holder }: &LeaseRow) {
         let Some(Holder { name, contact, .. }) = holder else {
             let reason = "no replica has taken the lease: the database may be in use by a single \
                 server, or have been upgraded by a newer Umbel";
@@ -163,7 +192,7 @@ impl Election {
         };
         let Some(contact) = contact else { return self.show_nobody(taking_over(name)) };
         let shared = self.replica.0.clone();
-        if matches!(&*shared.owner.borrow(), Owner::There(known) if known.generation == *generation)
+        if matches!(&*shared.owner.borrow(), KnownOwner::There(known) if known.generation == *generation)
         {
             return;
         }
@@ -181,7 +210,7 @@ impl Election {
             );
         }
         let remote = Arc::new(remote);
-        shared.owner.send_replace(Owner::There(remote.clone()));
+        shared.owner.send_replace(KnownOwner::There(remote.clone()));
         self.supersede(Some(remote));
     }
 
@@ -193,8 +222,8 @@ impl Election {
 
     fn show_nobody(&self, reason: String) {
         self.replica.0.owner.send_if_modified(|owner| {
-            let is_news = !matches!(owner, Owner::Nobody(shown) if *shown == reason);
-            *owner = Owner::Nobody(reason);
+            let is_news = !matches!(owner, KnownOwner::Nobody(shown) if *shown == reason);
+            *owner = KnownOwner::Nobody(reason);
             is_news
         });
     }
@@ -211,18 +240,18 @@ mod tests {
     #[test]
     fn a_lease_is_free_once_it_has_been_seen_to_stand_still_for_its_holders_own_period() {
         let lease = Duration::from_secs(7);
-        let held = |renewals| Standing {
+        let held = |renewals| LeaseRow {
             generation: 1,
             holder: Some(Holder { name: "a".into(), lease, renewals, contact: None }),
         };
-        let (mut vigil, start) = (Vigil::default(), Instant::now());
+        let (mut lease_watch, start) = (LeaseWatch::default(), Instant::now());
         let mut free_at =
-            |standing, seconds| vigil.is_free(&standing, start + Duration::from_secs(seconds));
+            |row, seconds| lease_watch.is_free(&row, start + Duration::from_secs(seconds));
         assert!(!free_at(held(1), 100));
         assert!(!free_at(held(1), 106));
         assert!(!free_at(held(2), 107));
         assert!(!free_at(held(2), 113));
         assert!(free_at(held(2), 114));
-        assert!(free_at(Standing::default(), 114));
+        assert!(free_at(LeaseRow::default(), 114));
     }
 }

@@ -10,9 +10,12 @@ use tower::{Service, service_fn};
 use umbel_net::{Body, Connection, Handler, Incoming, Protocol, Router, add_delay, refusal};
 use umbel_wire::{Audience, Fault};
 
-use crate::replica::{Local, Owner, Replica, contact::Origin, uplink::Uplink};
+use crate::replica::{
+    contact::CallOrigin,
+    uplink::{RETRY_PAUSE, Uplink},
+    view::{KnownOwner, Local, Replica},
+};
 
-pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// Flower's HTTP clients give up on a call after 30 s.
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
 /// A ServerApp reports its result once and exits, whatever the answer. So the retries are made here.
@@ -21,17 +24,17 @@ const RESULT_BYTES: usize = 256 << 10;
 
 /// How the calls of one connection reach the owner. Kept in its memo, and so dropped with it.
 #[derive(Clone)]
-enum Way {
+enum Route {
     /// What the APIs remember about a connection holds for one generation.
     Here(Arc<Local>, Arc<Connection>),
     There(Uplink),
 }
 
-/// A call on its way.
-struct Errand {
+/// A call on its way to the owner.
+struct ForwardedCall {
     replica: Replica,
     connection: Arc<Connection>,
-    origin: Origin,
+    origin: CallOrigin,
     protocol: Protocol,
 }
 
@@ -52,7 +55,7 @@ impl Replica {
                 if let Some(mut own) = own {
                     return own.call(request).await;
                 }
-                let origin = Origin { caller: connection_of(&request).peer, listener };
+                let origin = CallOrigin { caller: connection_of(&request).peer, listener };
                 let is_http1 = request.version() < Version::HTTP_2;
                 let mut response = replica.answer(request, Ok(origin)).await;
                 // The client's next call must not meet a connection that is about to be closed.
@@ -77,7 +80,7 @@ impl Replica {
 
     fn ownership(&self) -> Response<Body> {
         match &*self.0.owner.borrow() {
-            Owner::Here(local) if local.lease.is_valid() => Response::default(),
+            KnownOwner::Here(local) if local.lease.is_valid() => Response::default(),
             _ => refusal(
                 &Fault::unavailable("this replica is not the owner"),
                 Protocol::Http,
@@ -89,15 +92,16 @@ impl Replica {
     async fn answer(
         &self,
         request: Request<hyper::body::Incoming>,
-        origin: Result<Origin, Fault>,
+        origin: Result<CallOrigin, Fault>,
     ) -> Response<Body> {
         let (connection, protocol) = (connection_of(&request), Protocol::of(request.headers()));
         let request = request.map(|body| body.map_err(Into::into).boxed_unsync());
         let outcome = async {
-            let errand = Errand { replica: self.clone(), connection, origin: origin?, protocol };
+            let call =
+                ForwardedCall { replica: self.clone(), connection, origin: origin?, protocol };
             match is_result(&request) {
-                true => errand.insist(request).await,
-                false => errand.deliver(request).await,
+                true => call.insist(request).await,
+                false => call.deliver(request).await,
             }
         };
         outcome.await.unwrap_or_else(|fault| refusal(&fault, protocol, Audience::Operator))
@@ -115,14 +119,14 @@ fn is_result(request: &Request<Body>) -> bool {
         && request.body().size_hint().exact().is_some_and(|len| len <= RESULT_BYTES as u64)
 }
 
-impl Errand {
+impl ForwardedCall {
     /// One attempt, made as soon as there is an owner.
     async fn deliver(&self, mut request: Request<Body>) -> Result<Response<Body>, Fault> {
         let began = Instant::now();
-        match self.await_way().await {
-            Ok(way) => {
+        match self.await_route().await {
+            Ok(route) => {
                 add_delay(request.headers_mut(), began.elapsed());
-                self.send(way, request).await
+                self.send(route, request).await
             }
             Err(fault) => {
                 Incoming::discard(self.connection.clone(), request.into_body());
@@ -141,7 +145,7 @@ impl Errand {
         loop {
             let body = Full::new(bytes.clone()).map_err(|never| match never {}).boxed_unsync();
             let request = Request::from_parts(head.clone(), body);
-            let outcome = async { self.send(self.await_way().await?, request).await }.await;
+            let outcome = async { self.send(self.await_route().await?, request).await }.await;
             let is_final =
                 outcome.as_ref().is_ok_and(|r| r.status() != StatusCode::SERVICE_UNAVAILABLE);
             if is_final || Instant::now() > until {
@@ -151,10 +155,14 @@ impl Errand {
         }
     }
 
-    async fn send(&self, way: Way, mut request: Request<Body>) -> Result<Response<Body>, Fault> {
-        let (local, connection) = match way {
-            Way::Here(local, connection) => (local, connection),
-            Way::There(uplink) => return uplink.send(request, &self.origin).await,
+    async fn send(
+        &self,
+        route: Route,
+        mut request: Request<Body>,
+    ) -> Result<Response<Body>, Fault> {
+        let (local, connection) = match route {
+            Route::Here(local, connection) => (local, connection),
+            Route::There(uplink) => return uplink.send(request, &self.origin).await,
         };
         let listener = &self.origin.listener;
         let Some(router) = local.routers.get(listener) else {
@@ -173,14 +181,14 @@ impl Errand {
     }
 
     /// Waits long enough for a takeover. The command line does not retry, so it must not be refused.
-    async fn await_way(&self) -> Result<Way, Fault> {
+    async fn await_route(&self) -> Result<Route, Fault> {
         let until = Instant::now() + LONGEST_WAIT.min(self.replica.0.options.lease * 2);
         let mut view = self.replica.0.owner.subscribe();
         loop {
             let owner = view.borrow_and_update().clone();
             let found = tokio::select! {
                 biased;
-                found = self.way_to(owner) => found,
+                found = self.route_to(owner) => found,
                 _ = view.changed() => continue,
             };
             // A replica that is cut off would not hear of the takeover.
@@ -191,28 +199,28 @@ impl Errand {
         }
     }
 
-    async fn way_to(&self, owner: Owner) -> Result<Way, Fault> {
-        let known = || self.connection.memo.lock().get::<Way>().cloned();
-        let leads_there = |way: &Way| match (way, &owner) {
-            (Way::Here(known, _), Owner::Here(local)) => Arc::ptr_eq(known, local),
-            (Way::There(uplink), Owner::There(remote)) => uplink.leads_to(remote),
+    async fn route_to(&self, owner: KnownOwner) -> Result<Route, Fault> {
+        let known = || self.connection.memo.lock().get::<Route>().cloned();
+        let leads_there = |route: &Route| match (route, &owner) {
+            (Route::Here(known, _), KnownOwner::Here(local)) => Arc::ptr_eq(known, local),
+            (Route::There(uplink), KnownOwner::There(remote)) => uplink.leads_to(remote),
             _ => false,
         };
-        let way = match (&owner, known().filter(leads_there)) {
-            (Owner::Nobody(reason), _) => return Err(Fault::unavailable(reason)),
-            (Owner::Here(local), _) if !local.lease.is_valid() => return Err(lapsed()),
-            (_, Some(way)) => return Ok(way),
-            (Owner::Here(local), None) => {
-                Way::Here(local.clone(), self.connection.on_behalf_of(self.origin.caller))
+        let route = match (&owner, known().filter(leads_there)) {
+            (KnownOwner::Nobody(reason), _) => return Err(Fault::unavailable(reason)),
+            (KnownOwner::Here(local), _) if !local.lease.is_valid() => return Err(lapsed()),
+            (_, Some(route)) => return Ok(route),
+            (KnownOwner::Here(local), None) => {
+                Route::Here(local.clone(), self.connection.on_behalf_of(self.origin.caller))
             }
             // Boxed, so that every held call does not carry the buffers of a handshake.
-            (Owner::There(remote), None) => Way::There(Box::pin(remote.connect()).await?),
+            (KnownOwner::There(remote), None) => Route::There(Box::pin(remote.connect()).await?),
         };
         // Another call of this connection may have been quicker.
         let mut memo = self.connection.memo.lock();
-        let way = memo.remove::<Way>().filter(leads_there).unwrap_or(way);
-        memo.insert(way.clone());
-        Ok(way)
+        let route = memo.remove::<Route>().filter(leads_there).unwrap_or(route);
+        memo.insert(route.clone());
+        Ok(route)
     }
 }
 

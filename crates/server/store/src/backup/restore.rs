@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     BlobNames, Blobs, Database, Error, Outputs, Stores, Writer,
-    db::{postgres, sqlite},
+    db::{migrations, postgres, sqlite},
     error::at,
     files::{
         archive::{extract, name_of},
@@ -38,7 +38,7 @@ impl Backup {
     /// Returns whether the state has accounts. Blocks now and then, so it is for a command and not
     /// for a server.
     pub async fn restore(&self, database: &Database, stores: &Stores) -> Result<bool, Error> {
-        let (found, known) = (self.manifest.format, sqlite::MIGRATIONS.len() as i64);
+        let (found, known) = (self.manifest.format, migrations::FORMAT);
         if found > known {
             return Err(Error::Newer { place: self.path.display().to_string(), found, known });
         }
@@ -55,7 +55,7 @@ impl Backup {
             files.take_back(stores).await;
             return Err(error);
         }
-        // Earlier formats do not say whether there were accounts, but their rows name them.
+        // Format 4 does not say whether there were accounts, but its rows name them.
         let named = "SELECT id FROM runs WHERE owner IS NOT NULL \
             UNION ALL SELECT id FROM events WHERE account IS NOT NULL LIMIT 1";
         let had_accounts = self.manifest.has_accounts
@@ -145,7 +145,7 @@ async fn create(
     database: &Database,
     format: usize,
 ) -> Result<(Tables, Option<NamedTempFile>), Error> {
-    let (mut tables, draft, migrations, stamp) = match database {
+    let (mut tables, draft, scripts, stamp) = match database {
         Database::Sqlite(path) => {
             // SQLite would apply a stray WAL to the new file.
             let wal = format!("{}-wal", path.display());
@@ -154,19 +154,17 @@ async fn create(
             }
             let draft = NamedTempFile::new_in(folder_of(path)).map_err(at(path))?;
             let tables = Tables::Sqlite(sqlite::options(draft.path()).connect().await?);
-            let id = i32::from_be_bytes(sqlite::APPLICATION_ID);
-            let stamp = format!("PRAGMA application_id = {id}; PRAGMA user_version = {format}");
-            (tables, Some(draft), sqlite::MIGRATIONS, stamp)
+            (tables, Some(draft), migrations::SQLITE, sqlite::stamp(format as i64))
         }
         Database::Postgres(url) => {
             let mut tables = Tables::connect(&postgres::readers(url)?).await?;
             if !tables.all_columns().await?.is_empty() {
                 return Err(Error::NotEmpty(postgres::place(&postgres::options(url)?)));
             }
-            (tables, None, postgres::MIGRATIONS, format!("UPDATE umbel SET format = {format}"))
+            (tables, None, migrations::POSTGRES, postgres::stamp(format as i64))
         }
     };
-    tables.script(&format!("BEGIN; {}; {stamp}", migrations[..format].join(";\n"))).await?;
+    tables.script(&format!("BEGIN; {}; {stamp}", scripts[..format].join(";\n"))).await?;
     Ok((tables, draft))
 }
 

@@ -13,8 +13,8 @@ use crate::{
     db::sql::{Pool, unreadable},
 };
 
-/// These say which database this is and who owns it, which a copy must not inherit.
-const NOT_COPIED: [&str; 2] = ["identity", "umbel"];
+/// These say which database this is, who owns it and how it was made. A copy has its own.
+const NOT_COPIED: [&str; 3] = ["identity", "umbel", "_sqlx_migrations"];
 /// SQLite takes 32,766 parameters, and Postgres twice that.
 const MOST_PARAMETERS: usize = 4000;
 

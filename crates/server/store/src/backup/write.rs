@@ -105,7 +105,7 @@ impl Job {
 
     async fn add_state(&mut self) -> Result<(), Error> {
         // Before the snapshot: a blob in it is freed by a later commit, and so it stays.
-        let reprieve = self.original.blobs.postpone_deletions();
+        let pause = self.original.blobs.postpone_deletions();
         let mut tables = Tables::connect(&self.original.history.pool).await?;
         let manifest = Manifest {
             layout: LAYOUT,
@@ -130,7 +130,7 @@ impl Job {
                 self.add_blob(name, id, *size as u64).await?;
             }
         }
-        drop(reprieve);
+        drop(pause);
         for run in runs {
             if let [Cell::Int(run)] = run[..] {
                 self.add_outputs(RunId::from_int(run)).await?;

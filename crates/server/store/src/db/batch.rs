@@ -3,17 +3,14 @@
 use std::collections::HashMap;
 
 use bytes::Bytes;
-use umbel_run_state::{Changes, FabHash, ObjectId, RunId};
+use umbel_run_state::{Changes, FabHash, ObjectId, RunId, Time};
 
-use crate::{
-    Removal,
-    db::{
-        campaign_rows,
-        rows::{
-            Cells, {self},
-        },
-        sql::{blob, int, text},
+use crate::db::{
+    campaign_rows,
+    rows::{
+        Cells, {self},
     },
+    sql::{blob, int, text},
 };
 
 /// What one transaction writes.
@@ -56,11 +53,11 @@ impl Batch {
             rows::object(o, contents.get(&(o.run, o.id)).cloned())
         };
         let by_id = |&(run, id): &(RunId, ObjectId)| vec![("run", int(run)), ("id", text(id))];
-        let seats = changes
-            .removed_seats
+        let participants = changes
+            .removed_participants
             .iter()
             .map(|&(run, node)| vec![("run", int(run)), ("node", int(node))]);
-        let parcels = (changes.removed_parcels.iter()).map(|&(run, seq, role)| {
+        let envelopes = (changes.removed_envelopes.iter()).map(|&(run, seq, role)| {
             vec![("run", int(run)), ("seq", int(seq)), ("role", text(role))]
         });
         let tokens = changes.removed_credentials.iter().map(|hash| vec![("hash", text(hash))]);
@@ -73,14 +70,22 @@ impl Batch {
             ("nodes", Replace(1), changes.nodes.iter().map(rows::node).collect()),
             ("runs", Replace(1), changes.runs.iter().map(rows::run).collect()),
             ("messages", Replace(2), changes.messages.iter().map(rows::message).collect()),
-            ("seats", Delete, seats.collect()),
-            ("seats", Replace(2), changes.seats.iter().map(rows::seat).collect()),
-            ("parcels", Delete, parcels.collect()),
-            ("parcels", Replace(3), changes.parcels.iter().map(rows::parcel).collect()),
+            ("participants", Delete, participants.collect()),
+            (
+                "participants",
+                Replace(2),
+                changes.participants.iter().map(rows::participant).collect(),
+            ),
+            ("envelopes", Delete, envelopes.collect()),
+            ("envelopes", Replace(3), changes.envelopes.iter().map(rows::envelope).collect()),
             ("objects", Delete, changes.removed_objects.iter().map(by_id).collect()),
             ("objects", Replace(2), changes.objects.iter().map(object).collect()),
-            ("notices", Delete, changes.removed_notices.iter().map(by_id).collect()),
-            ("notices", Replace(2), changes.notices.iter().map(rows::notice).collect()),
+            ("error_replies", Delete, changes.removed_error_replies.iter().map(by_id).collect()),
+            (
+                "error_replies",
+                Replace(2),
+                changes.error_replies.iter().map(rows::error_reply).collect(),
+            ),
             ("tokens", Delete, tokens.collect()),
             ("tokens", Replace(1), changes.credentials.iter().map(rows::credential).collect()),
             ("federations", Replace(1), federations.collect()),
@@ -137,5 +142,43 @@ impl Step {
         };
         let values = each_row(|_, value| value, ", ", ", ");
         format!("INSERT INTO {table} ({}) VALUES {values} {on_conflict}", columns.join(", "))
+    }
+}
+
+/// Checks again, because a run or campaign with this FAB may have been submitted since it was found unused.
+const DELETE_FAB: &str = "DELETE FROM fabs WHERE hash = $1 \
+    AND hash NOT IN (SELECT fab FROM runs) AND hash NOT IN (SELECT fab FROM campaigns)";
+const DELETE_RUN: [&str; 5] = [
+    "DELETE FROM metrics WHERE run = $1",
+    "DELETE FROM messages WHERE run = $1",
+    "DELETE FROM logs WHERE run = $1",
+    "DELETE FROM events WHERE run = $1",
+    "DELETE FROM runs WHERE id = $1",
+];
+const DELETE_EVENTS: &str = "DELETE FROM events \
+    WHERE id IN (SELECT id FROM events WHERE run IS NULL AND at < $1 ORDER BY id LIMIT $2)";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Removal {
+    /// With its messages, metrics, log and events.
+    Run(RunId),
+    Fab(FabHash),
+    /// The oldest so many that belong to no run.
+    Events {
+        before: Time,
+        count: u64,
+    },
+}
+
+impl Removal {
+    fn steps(self) -> Vec<Step> {
+        let step = |sql, row| Step { table: "", write: Write::Own(sql), rows: vec![row] };
+        match self {
+            Self::Run(run) => DELETE_RUN.map(|sql| step(sql, vec![("run", int(run))])).into(),
+            Self::Fab(hash) => vec![step(DELETE_FAB, vec![("hash", text(hash))])],
+            Self::Events { before, count } => {
+                vec![step(DELETE_EVENTS, vec![("at", int(before)), ("count", int(count))])]
+            }
+        }
     }
 }

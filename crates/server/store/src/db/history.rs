@@ -5,7 +5,7 @@ use std::{ops::Range, os::unix::fs::MetadataExt};
 use bytes::Bytes;
 use umbel_run_state::{
     Event, FabHash, LogEntry, MessageRecord, MetricsRecord, NodeId, NodeRecord, ObjectId, RunId,
-    RunRecord, Snapshot, Subject, Time,
+    RunRecord, RunStatus, Snapshot, Subject, Time,
 };
 
 use crate::{
@@ -88,10 +88,12 @@ impl History {
             nodes: self.all("SELECT * FROM nodes WHERE presence <> 'unregistered'", &[]).await?,
             runs: self.all("SELECT * FROM runs WHERE retired = 0", &[]).await?,
             messages: self.all(messages, &[]).await?,
-            seats: self.all("SELECT * FROM seats", &[]).await?,
-            parcels: self.all("SELECT * FROM parcels", &[]).await?,
-            objects: self.all("SELECT run, id, size, round, blob, gist FROM objects", &[]).await?,
-            notices: self.all("SELECT * FROM notices", &[]).await?,
+            participants: self.all("SELECT * FROM participants", &[]).await?,
+            envelopes: self.all("SELECT * FROM envelopes", &[]).await?,
+            objects: self
+                .all("SELECT run, id, size, round, blob, summary FROM objects", &[])
+                .await?,
+            error_replies: self.all("SELECT * FROM error_replies", &[]).await?,
             credentials: self.all("SELECT * FROM tokens", &[]).await?,
             federations: self.all("SELECT * FROM federations", &[]).await?,
             campaigns: self.all("SELECT * FROM campaigns", &[]).await?,
@@ -113,13 +115,21 @@ impl History {
     pub async fn runs_before(
         &self,
         before: Time,
-        status: Option<&str>,
+        status: Option<RunStatus>,
         count: u64,
     ) -> Result<Vec<RunRecord>, Error> {
         let sql = "SELECT * FROM runs WHERE submitted_at < $1 \
                    AND $2 IN ('', replace(replace(status, 'failing', 'running'), 'completing', 'running')) \
                    ORDER BY submitted_at DESC, id DESC LIMIT $3";
-        self.all(sql, &[int(before), text(status.unwrap_or_default()), int(count)]).await
+        self.all(
+            sql,
+            &[
+                int(before),
+                text(status.map(|status| status.to_string()).unwrap_or_default()),
+                int(count),
+            ],
+        )
+        .await
     }
 
     pub async fn node(&self, id: NodeId) -> Result<Option<NodeRecord>, Error> {
@@ -185,10 +195,7 @@ impl History {
 
     /// Newest first, and without those that every message brings about.
     pub async fn events_of_note(&self, node: NodeId, count: u64) -> Result<Vec<Event>, Error> {
-        // Word for word the condition of its index.
-        let sql = "SELECT * FROM events WHERE node = $1 AND subject = 'node' \
-                   AND cause <> 'it delivered its reply' \
-                   AND (kind <> 'busy' OR substr(cause, 1, 12) <> 'it took the ') \
+        let sql = "SELECT * FROM events WHERE node = $1 AND subject = 'node' AND routine = 0 \
                    ORDER BY id DESC LIMIT $2";
         self.all(sql, &[int(node), int(count)]).await
     }

@@ -13,24 +13,17 @@ use sqlx::{
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    Error, Standing,
+    Error,
     db::{
         batch::Step,
-        register::STANDING,
+        lease::{LEASE_ROW, LeaseRow},
+        migrations::{
+            FORMAT, {self},
+        },
         sql::{Pool, Row, Value, fetch, int, maybe_int, text},
     },
 };
 
-pub(crate) const MIGRATIONS: &[&str] = &[
-    include_str!("../../../../../migrations/postgres/0001_initial.sql"),
-    include_str!("../../../../../migrations/postgres/0002_campaigns.sql"),
-    include_str!("../../../../../migrations/postgres/0003_lease.sql"),
-    include_str!("../../../../../migrations/postgres/0004_releases.sql"),
-    include_str!("../../../../../migrations/postgres/0005_safety.sql"),
-];
-pub(crate) const KNOWN: i64 = MIGRATIONS.len() as i64;
-/// The first format that has the lease.
-const LEASE_FORMAT: i64 = 3;
 const TABLES: &str = "SELECT tablename::text FROM pg_tables WHERE schemaname = current_schema()";
 const LOCK: &str =
     "SELECT pg_try_advisory_lock(hashtext('umbel'), hashtext(current_schema())) AS got";
@@ -68,12 +61,12 @@ impl Connection {
         Ok(())
     }
 
-    pub async fn commit(&mut self, tenure: &Tenure, steps: Vec<Step>) -> Result<(), Error> {
+    pub async fn commit(&mut self, lock: &OwnerLock, steps: Vec<Step>) -> Result<(), Error> {
         // Postgres may have restarted since the last commit. Nothing is in doubt yet, so no caller
         // need hear of that.
-        if self.begin(tenure.generation).await.is_err() {
-            *self = tenure.renew().await?;
-            self.begin(tenure.generation).await?;
+        if self.begin(lock.generation).await.is_err() {
+            *self = lock.renew().await?;
+            self.begin(lock.generation).await?;
         }
         for mut step in steps {
             // Taken from the end, so reversed first: events keep their order.
@@ -99,6 +92,10 @@ pub(crate) fn options(url: &str) -> Result<PgConnectOptions, Error> {
     Ok(url.parse::<PgConnectOptions>()?.disable_statement_logging().statement_cache_capacity(200))
 }
 
+pub(crate) fn stamp(format: i64) -> String {
+    format!("UPDATE umbel SET format = {format}")
+}
+
 /// The database as messages name it, without its password.
 pub(crate) fn place(options: &PgConnectOptions) -> String {
     let name = options.get_database().unwrap_or(options.get_username());
@@ -122,7 +119,9 @@ pub(crate) fn only(rows: &[Row]) -> Result<&Row, Error> {
 
 fn format(rows: &[Row], options: &PgConnectOptions) -> Result<i64, Error> {
     match only(rows)?.int("format")? {
-        found if found > KNOWN => Err(Error::Newer { place: place(options), found, known: KNOWN }),
+        found if found > FORMAT => {
+            Err(Error::Newer { place: place(options), found, known: FORMAT })
+        }
         found => Ok(found),
     }
 }
@@ -145,8 +144,8 @@ impl Connection {
         }
     }
 
-    async fn standing(&mut self) -> Result<Standing, Error> {
-        Standing::read(only(&self.run(STANDING, &[]).await?)?)
+    async fn lease_row(&mut self) -> Result<LeaseRow, Error> {
+        LeaseRow::read(only(&self.run(LEASE_ROW, &[]).await?)?)
     }
 
     async fn try_lock(&mut self) -> Result<bool, Error> {
@@ -156,19 +155,21 @@ impl Connection {
     /// Needs the lock.
     async fn upgrade(&mut self, options: &PgConnectOptions) -> Result<(), Error> {
         let found = self.format(options).await?;
-        for (format, migration) in (1..).zip(MIGRATIONS).filter(|(format, _)| *format > found) {
-            let stamp = format!("UPDATE umbel SET format = {format}");
-            self.script(&format!("BEGIN; {migration}; {stamp}; COMMIT")).await?;
+        if found < FORMAT {
+            let mut transaction = self.0.begin().await?;
+            migrations::apply(migrations::POSTGRES, found, &mut *transaction).await?;
+            sqlx::raw_sql(AssertSqlSafe(stamp(FORMAT))).execute(&mut *transaction).await?;
+            transaction.commit().await?;
         }
         Ok(())
     }
 
     /// What the row says once no replica's lease can be valid.
-    async fn outwait_replicas(&mut self, options: &PgConnectOptions) -> Result<Standing, Error> {
-        let (seen, began) = (self.standing().await?, Instant::now());
+    async fn outwait_replicas(&mut self, options: &PgConnectOptions) -> Result<LeaseRow, Error> {
+        let (seen, began) = (self.lease_row().await?, Instant::now());
         while let Some(holder) = seen.holder.as_ref().filter(|h| began.elapsed() < h.lease) {
             sleep(LOCK_PAUSE).await;
-            if self.standing().await? != seen {
+            if self.lease_row().await? != seen {
                 return Err(in_use(options, format!("replica {}", holder.name)));
             }
         }
@@ -176,7 +177,7 @@ impl Connection {
     }
 }
 
-/// Refuses a database that a single server is using, and gives an old or empty one its lease.
+/// Refuses a database that a single server is using, and sets an empty one up.
 pub(crate) async fn prepare_for_replicas(options: &PgConnectOptions) -> Result<(), Error> {
     let single = format!("SELECT {LOCK_HOLDERS} AND application_name <> '{REPLICA}'");
     let mut connection = connect(options).await?;
@@ -187,7 +188,7 @@ pub(crate) async fn prepare_for_replicas(options: &PgConnectOptions) -> Result<(
             if tries == LOCK_TRIES {
                 return Err(in_use(options, "one that was started without --replica-address"));
             }
-        } else if connection.format(options).await? >= LEASE_FORMAT {
+        } else if connection.format(options).await? > 0 {
             connection.close().await;
             return Ok(());
         } else if connection.try_lock().await? {
@@ -199,13 +200,13 @@ pub(crate) async fn prepare_for_replicas(options: &PgConnectOptions) -> Result<(
 }
 
 /// For a single server.
-pub(crate) async fn take(url: &str) -> Result<(Connection, Tenure), Error> {
+pub(crate) async fn take(url: &str) -> Result<(Connection, OwnerLock), Error> {
     let application = format!("umbel {}", uuid::Uuid::new_v4());
     let options = options(url)?.application_name(&application);
     let mut connection = connect(&options).await?;
     let seen = match connection.format(&options).await? {
-        LEASE_FORMAT.. => Some(connection.outwait_replicas(&options).await?),
-        _ => None,
+        0 => None,
+        _ => Some(connection.outwait_replicas(&options).await?),
     };
     let mut tries = 1..LOCK_TRIES;
     while !connection.try_lock().await? {
@@ -220,19 +221,23 @@ pub(crate) async fn take(url: &str) -> Result<(Connection, Tenure), Error> {
     let raised = connection.run(raise, &[int(seen.generation), maybe_int(seen.renewals())]).await?;
     let generation =
         raised.first().ok_or_else(|| in_use(&options, "a replica"))?.int("generation")?;
-    Ok((connection, Tenure { options, rivals: application, generation }))
+    Ok((connection, OwnerLock { options, rivals: application, generation }))
 }
 
 /// For the replica that has claimed `generation`.
-pub(crate) async fn take_over(url: &str, generation: i64) -> Result<(Connection, Tenure), Error> {
+pub(crate) async fn take_over(
+    url: &str,
+    generation: i64,
+) -> Result<(Connection, OwnerLock), Error> {
     let options = options(url)?.application_name(REPLICA);
-    let tenure = Tenure { options, rivals: REPLICA.to_owned(), generation };
-    let mut connection = tenure.renew().await?;
-    connection.upgrade(&tenure.options).await?;
-    Ok((connection, tenure))
+    let lock = OwnerLock { options, rivals: REPLICA.to_owned(), generation };
+    let mut connection = lock.renew().await?;
+    connection.upgrade(&lock.options).await?;
+    Ok((connection, lock))
 }
 
-pub(crate) struct Tenure {
+/// What an owner needs to take the lock again after it has lost its connection.
+pub(crate) struct OwnerLock {
     options: PgConnectOptions,
     /// The application name of the sessions that may be ended for the lock: a single server's own,
     /// or those of all replicas.
@@ -240,7 +245,7 @@ pub(crate) struct Tenure {
     generation: i64,
 }
 
-impl Tenure {
+impl OwnerLock {
     /// A new connection. Once it has the lock, the last holder's transaction has ended one way or
     /// the other.
     pub async fn renew(&self) -> Result<Connection, Error> {
@@ -253,7 +258,7 @@ impl Tenure {
         for _ in 0..LOCK_TRIES {
             connection.run(&evict, &[text(&self.rivals), int(self.generation)]).await?;
             let is_locked = connection.try_lock().await?;
-            if connection.standing().await?.generation != self.generation {
+            if connection.lease_row().await?.generation != self.generation {
                 return Err(Error::Deposed);
             }
             if is_locked {
@@ -283,5 +288,5 @@ pub(crate) async fn visit(url: &str) -> Result<Pool, Error> {
         true => format(&pool.run("SELECT format FROM umbel", &[]).await?, &options)?,
         false => 0,
     };
-    if found < KNOWN { Err(Error::Older { place: place(&options), found }) } else { Ok(pool) }
+    if found < FORMAT { Err(Error::Older { place: place(&options), found }) } else { Ok(pool) }
 }

@@ -1,57 +1,13 @@
-//! Finds history that may go, and removes it.
+//! Finds history that may be removed.
 
 use umbel_run_state::{FabHash, RunId, Time};
 
-use crate::{
-    Error, History,
-    db::{
-        batch::{Step, Write},
-        sql::{int, text},
-    },
-};
+use crate::{Error, History, db::sql::int};
 
 /// The runs that ended before `$1`, and that no campaign has. A retired run has left memory, and no
 /// commit touches its rows again.
 const OLD_RUNS: &str = "SELECT id FROM runs WHERE retired = 1 AND ended_at < $1 \
     AND (campaign IS NULL OR campaign NOT IN (SELECT name FROM campaigns))";
-/// Checks again, because a run or campaign with this FAB may have been submitted since it was found unused.
-const DELETE_FAB: &str = "DELETE FROM fabs WHERE hash = $1 \
-    AND hash NOT IN (SELECT fab FROM runs) AND hash NOT IN (SELECT fab FROM campaigns)";
-const DELETE_RUN: [&str; 5] = [
-    "DELETE FROM metrics WHERE run = $1",
-    "DELETE FROM messages WHERE run = $1",
-    "DELETE FROM logs WHERE run = $1",
-    "DELETE FROM events WHERE run = $1",
-    "DELETE FROM runs WHERE id = $1",
-];
-const DELETE_EVENTS: &str = "DELETE FROM events \
-    WHERE id IN (SELECT id FROM events WHERE run IS NULL AND at < $1 ORDER BY id LIMIT $2)";
-
-#[derive(Clone, Copy, Debug)]
-pub enum Removal {
-    /// With its messages, metrics, log and events.
-    Run(RunId),
-    Fab(FabHash),
-    /// The oldest so many that belong to no run.
-    Events {
-        before: Time,
-        count: u64,
-    },
-}
-
-impl Removal {
-    pub(crate) fn steps(self) -> Vec<Step> {
-        let step = |sql, row| Step { table: "", write: Write::Own(sql), rows: vec![row] };
-        match self {
-            Self::Run(run) => DELETE_RUN.map(|sql| step(sql, vec![("run", int(run))])).into(),
-            Self::Fab(hash) => vec![step(DELETE_FAB, vec![("hash", text(hash))])],
-            Self::Events { before, count } => {
-                vec![step(DELETE_EVENTS, vec![("at", int(before)), ("count", int(count))])]
-            }
-        }
-    }
-}
-
 pub struct OldRun {
     pub id: RunId,
     pub messages: u64,

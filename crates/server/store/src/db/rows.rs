@@ -4,9 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::{BufMut, Bytes};
 use umbel_run_state::{
-    App, Claim, CredentialRecord, Environment, Event, Execution, Grant, Hold, Labels, LogEntry,
-    MessageRecord, NodeRecord, NoticeRecord, ObjectId, ObjectRecord, Parcel, ParcelRecord, Phase,
-    Place, RunRecord, SeatRecord, Stage, Terms, Tree,
+    App, Claim, CredentialRecord, Envelope, EnvelopeRecord, Environment, ErrorReplyRecord, Event,
+    Execution, Grant, Hold, Labels, LogEntry, MessageRecord, NodeRecord, ObjectId, ObjectLocation,
+    ObjectRecord, ParticipantRecord, Phase, RunOptions, RunRecord, Stage, Tree,
 };
 
 use crate::{
@@ -97,13 +97,15 @@ impl Record for NodeRecord {
 
 pub(crate) fn run(run: &RunRecord) -> Cells {
     let (status, details, ended_at) = match &run.phase {
-        Phase::Failing { details, at } => ("failing", details.as_str(), Some(*at)),
-        Phase::Completing { details } => ("completing", details.as_str(), None),
-        Phase::Finished { details, at, .. } => (run.status(), details.as_str(), Some(*at)),
-        Phase::Pending | Phase::Starting | Phase::Running => (run.status(), "", None),
+        Phase::Failing { details, at } => ("failing".to_owned(), details.as_str(), Some(*at)),
+        Phase::Completing { details } => ("completing".to_owned(), details.as_str(), None),
+        Phase::Finished { details, at, .. } => {
+            (run.status().to_string(), details.as_str(), Some(*at))
+        }
+        Phase::Pending | Phase::Starting | Phase::Running => (run.status().to_string(), "", None),
     };
     let claim = run.claim.as_ref();
-    let placement = Some(&run.terms.placement).filter(|placement| !placement.is_anywhere());
+    let placement = Some(&run.options.placement).filter(|placement| !placement.is_anywhere());
     vec![
         ("id", int(run.id)),
         ("app", text(&run.app.name)),
@@ -128,17 +130,17 @@ pub(crate) fn run(run: &RunRecord) -> Cells {
         ("log_bytes", int(run.log_bytes)),
         ("retired", int(run.retired)),
         ("placement", maybe_text(placement.map(toml_text))),
-        ("campaign", maybe_text(run.terms.campaign.as_ref())),
-        ("needs_all_nodes", int(run.terms.needs_all_nodes)),
-        ("working_folder", text(run.terms.working_folder)),
-        ("confined", int(run.terms.confined)),
+        ("campaign", maybe_text(run.options.campaign.as_ref())),
+        ("needs_all_nodes", int(run.options.needs_all_nodes)),
+        ("working_folder", text(run.options.working_folder)),
+        ("confined", int(run.options.confined)),
         ("output_offset", maybe_int(run.output_offset)),
         ("warning", maybe_text(run.warning.as_ref())),
         ("job", maybe_text(run.job.as_ref())),
         ("client_error", maybe_text(run.client_error.as_ref())),
         ("blame", maybe_text(run.blame)),
         ("nodes", int(run.nodes)),
-        ("execution", execution(&run.terms.execution)),
+        ("execution", execution(&run.options.execution)),
         ("app_env", maybe_text(run.environment.as_ref().map(|used| &used.name))),
         ("flwr", maybe_text(run.environment.as_ref().and_then(|used| used.release.as_ref()))),
     ]
@@ -177,7 +179,7 @@ impl Record for RunRecord {
                 fab: row.parsed("fab")?,
             },
             config: row.toml("config")?,
-            terms: Terms {
+            options: RunOptions {
                 placement: row.maybe_toml("placement")?.unwrap_or_default(),
                 execution: row.maybe_toml("execution")?.unwrap_or_default(),
                 campaign: row.get("campaign")?,
@@ -284,19 +286,27 @@ impl Record for MessageRecord {
     }
 }
 
-pub(crate) fn seat(seat: &SeatRecord) -> Cells {
-    vec![("run", int(seat.run)), ("node", int(seat.node)), ("seat", text(seat.seat))]
+pub(crate) fn participant(record: &ParticipantRecord) -> Cells {
+    vec![
+        ("run", int(record.run)),
+        ("node", int(record.node)),
+        ("participation", text(record.participation)),
+    ]
 }
 
-impl Record for SeatRecord {
+impl Record for ParticipantRecord {
     fn read(row: &Row) -> Result<Self, Error> {
-        Ok(Self { run: row.int("run")?, node: row.int("node")?, seat: row.parsed("seat")? })
+        Ok(Self {
+            run: row.int("run")?,
+            node: row.int("node")?,
+            participation: row.parsed("participation")?,
+        })
     }
 }
 
-pub(crate) fn parcel(record: &ParcelRecord) -> Cells {
+pub(crate) fn envelope(record: &EnvelopeRecord) -> Cells {
     let mut tree = Vec::new();
-    for (id, children) in record.parcel.tree.preorder() {
+    for (id, children) in record.envelope.tree.preorder() {
         tree.put_slice(&id.0);
         tree.put_u32(*children);
     }
@@ -304,12 +314,12 @@ pub(crate) fn parcel(record: &ParcelRecord) -> Cells {
         ("run", int(record.run)),
         ("seq", int(record.seq)),
         ("role", text(record.role)),
-        ("envelope", blob(record.parcel.envelope.clone())),
+        ("envelope", blob(record.envelope.encoded.clone())),
         ("tree", blob(tree)),
     ]
 }
 
-impl Record for ParcelRecord {
+impl Record for EnvelopeRecord {
     fn read(row: &Row) -> Result<Self, Error> {
         let bytes = row.bytes("tree")?;
         let preorder = bytes.chunks(36).map(|entry| {
@@ -322,15 +332,15 @@ impl Record for ParcelRecord {
             run: row.int("run")?,
             seq: row.int("seq")?,
             role: row.parsed("role")?,
-            parcel: Arc::new(Parcel { envelope: row.bytes("envelope")?, tree }),
+            envelope: Arc::new(Envelope { encoded: row.bytes("envelope")?, tree }),
         })
     }
 }
 
 pub(crate) fn object(object: &ObjectRecord, content: Option<Bytes>) -> Cells {
     let name = match object.place {
-        Place::Blob(name) => Some(name),
-        Place::Row => None,
+        ObjectLocation::Blob(name) => Some(name),
+        ObjectLocation::Row => None,
     };
     vec![
         ("run", int(object.run)),
@@ -339,7 +349,7 @@ pub(crate) fn object(object: &ObjectRecord, content: Option<Bytes>) -> Cells {
         ("round", maybe_int(object.round)),
         ("blob", maybe_text(name)),
         ("content", Value::Blob(content)),
-        ("gist", maybe_text(object.gist.as_deref().map(toml_text))),
+        ("summary", maybe_text(object.summary.as_deref().map(toml_text))),
     ]
 }
 
@@ -349,23 +359,23 @@ impl Record for ObjectRecord {
             run: row.int("run")?,
             id: row.parsed("id")?,
             size: row.int("size")?,
-            place: row.maybe_parsed("blob")?.map_or(Place::Row, Place::Blob),
+            place: row.maybe_parsed("blob")?.map_or(ObjectLocation::Row, ObjectLocation::Blob),
             round: row.maybe_int("round")?,
-            gist: row.maybe_toml("gist")?.map(Arc::new),
+            summary: row.maybe_toml("summary")?.map(Arc::new),
         })
     }
 }
 
-pub(crate) fn notice(notice: &NoticeRecord) -> Cells {
+pub(crate) fn error_reply(record: &ErrorReplyRecord) -> Cells {
     vec![
-        ("run", int(notice.run)),
-        ("id", text(notice.id)),
-        ("answers", maybe_text(notice.answers)),
-        ("content", blob(notice.object.clone())),
+        ("run", int(record.run)),
+        ("id", text(record.id)),
+        ("answers", maybe_text(record.answers)),
+        ("content", blob(record.object.clone())),
     ]
 }
 
-impl Record for NoticeRecord {
+impl Record for ErrorReplyRecord {
     fn read(row: &Row) -> Result<Self, Error> {
         Ok(Self {
             run: row.int("run")?,
@@ -382,10 +392,11 @@ pub(crate) fn event(event: &Event) -> Cells {
         ("subject", text(event.subject)),
         ("run", maybe_int(event.run)),
         ("node", maybe_int(event.node)),
-        ("kind", text(&event.kind)),
+        ("kind", text(event.kind)),
         ("cause", text(&event.cause)),
         ("actor", text(event.actor)),
         ("account", maybe_text(event.account.as_ref())),
+        ("routine", int(event.is_routine)),
     ]
 }
 
@@ -396,10 +407,11 @@ impl Record for Event {
             subject: row.parsed("subject")?,
             run: row.maybe_int("run")?,
             node: row.maybe_int("node")?,
-            kind: row.get("kind")?,
+            kind: row.parsed("kind")?,
             cause: row.get("cause")?,
             actor: row.parsed("actor")?,
             account: row.get("account")?,
+            is_routine: row.int("routine")?,
         })
     }
 }

@@ -10,22 +10,22 @@ use std::{
 
 use rusqlite::{Connection, OpenFlags};
 use sqlx::{
-    ConnectOptions,
+    AssertSqlSafe, ConnectOptions, Connection as _,
     sqlite::{SqliteConnectOptions, SqlitePoolOptions},
 };
 
-use crate::{Error, Owner, db::sql::Pool, error::at};
+use crate::{
+    Error, Owner,
+    db::{
+        migrations::{
+            FORMAT, {self},
+        },
+        sql::Pool,
+    },
+    error::at,
+};
 
-/// The format is the number of migrations applied. It is kept in `PRAGMA user_version`.
-pub(crate) const MIGRATIONS: &[&str] = &[
-    include_str!("../../../../../migrations/sqlite/0001_initial.sql"),
-    include_str!("../../../../../migrations/sqlite/0002_campaigns.sql"),
-    include_str!("../../../../../migrations/sqlite/0003_lease.sql"),
-    include_str!("../../../../../migrations/sqlite/0004_releases.sql"),
-    include_str!("../../../../../migrations/sqlite/0005_safety.sql"),
-];
-const KNOWN: i64 = MIGRATIONS.len() as i64;
-pub(crate) const APPLICATION_ID: [u8; 4] = *b"Umbl";
+const APPLICATION_ID: [u8; 4] = *b"Umbl";
 /// This keeps the WAL index in our own memory; cluster file systems cannot share it safely.
 pub(crate) const VFS: &str = "unix-excl";
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -62,8 +62,8 @@ pub(crate) fn check_header(path: &Path) -> Result<(), Error> {
 }
 
 pub(crate) fn check_format(path: &Path, found: i64) -> Result<(), Error> {
-    if found > KNOWN {
-        return Err(Error::Newer { place: path.display().to_string(), found, known: KNOWN });
+    if found > FORMAT {
+        return Err(Error::Newer { place: path.display().to_string(), found, known: FORMAT });
     }
     Ok(())
 }
@@ -73,26 +73,40 @@ pub(crate) async fn take(path: &Path) -> Result<(Connection, Owner), Error> {
     let owner = Owner::claim(&owner_path(path), path).await?;
     File::options().create(true).append(true).mode(0o600).open(path).map_err(at(path))?;
 
+    upgrade(path).await?;
+
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let connection = Connection::open_with_flags_and_vfs(path, flags, VFS)?;
     connection.busy_timeout(BUSY_TIMEOUT)?;
     connection.execute_batch("PRAGMA synchronous = FULL")?;
-    let found: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-    check_format(path, found)?;
-    upgrade(&connection, found)?;
-    // Only now, so that the application id is in the file itself and not in its WAL.
+    // This comes after the upgrade, so that the application id is in the file and not in its WAL.
     connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 16777216")?;
     Ok((connection, owner))
 }
 
-pub(crate) fn upgrade(connection: &Connection, found: i64) -> rusqlite::Result<()> {
+/// The statements that mark a file as Umbel's, in this format.
+pub(crate) fn stamp(format: i64) -> String {
     let id = i32::from_be_bytes(APPLICATION_ID);
-    (1..).zip(MIGRATIONS).filter(|(format, _)| *format > found).try_for_each(
-        |(format, migration)| {
-            let stamp = format!("PRAGMA application_id = {id}; PRAGMA user_version = {format}");
-            connection.execute_batch(&format!("BEGIN; {migration}; {stamp}; COMMIT"))
-        },
-    )
+    format!("PRAGMA application_id = {id}; PRAGMA user_version = {format}")
+}
+
+/// Brings the file to the current format, in one transaction.
+pub(crate) async fn upgrade(path: &Path) -> Result<(), Error> {
+    let mut connection = options(path).connect().await?;
+    let upgraded = async {
+        let found = sqlx::query_scalar("PRAGMA user_version").fetch_one(&mut connection).await?;
+        check_format(path, found)?;
+        if found < FORMAT {
+            let mut transaction = connection.begin().await?;
+            migrations::apply(migrations::SQLITE, found, &mut *transaction).await?;
+            sqlx::raw_sql(AssertSqlSafe(stamp(FORMAT))).execute(&mut *transaction).await?;
+            transaction.commit().await?;
+        }
+        Ok(())
+    };
+    let upgraded = upgraded.await;
+    connection.close().await?;
+    upgraded
 }
 
 /// For the process that owns the file. They open it for writing, because a read-only connection would want a shared WAL index.

@@ -37,7 +37,6 @@ const WAL_HEADER_BYTES: u64 = 32;
 
 pub(crate) struct PrivateCopy {
     folder: TempDir,
-    format: i64,
 }
 
 fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
@@ -107,12 +106,12 @@ impl PrivateCopy {
             let cause = format!("cannot copy it to {} (TMPDIR): {error}", temporary.display());
             copy_into(SPARE_FOLDER.as_ref(), &real).map_err(|_| io::Error::other(cause))
         });
-        let mut copy = Self { folder: copied.map_err(at(path))?, format: 0 };
+        let copy = Self { folder: copied.map_err(at(path))? };
         let connection = copy.connect()?;
         // This moves the log into the copy, which is then one file.
         connection.execute_batch("PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY")?;
-        copy.format = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
-        sqlite::check_format(path, copy.format)?;
+        let format = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        sqlite::check_format(path, format)?;
         Ok(copy)
     }
 
@@ -129,7 +128,7 @@ impl PrivateCopy {
     /// Upgrades the copy and keeps it open without a name, so that even a killed reader leaves
     /// nothing behind.
     pub async fn into_current(self) -> Result<Pool, Error> {
-        sqlite::upgrade(&self.connect()?, self.format)?;
+        sqlite::upgrade(&file_in(&self.folder)).await?;
         let pool =
             SqlitePoolOptions::new().max_connections(1).idle_timeout(None).max_lifetime(None);
         Ok(Pool::Sqlite(pool.connect_with(sqlite::options(&file_in(&self.folder))).await?))

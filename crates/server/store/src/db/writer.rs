@@ -21,7 +21,7 @@ const POSTGRES_TIMEOUT: Duration = Duration::from_secs(30);
 
 enum Backend {
     Sqlite(SqliteThread),
-    Postgres(postgres::Connection, Box<postgres::Tenure>),
+    Postgres(postgres::Connection, Box<postgres::OwnerLock>),
 }
 
 pub struct Writer {
@@ -39,8 +39,8 @@ impl Writer {
                 (Backend::Sqlite(SqliteThread::start(connection, owner)), sqlite::readers(path))
             }
             Database::Postgres(url) => {
-                let (connection, tenure) = postgres::take(url).await?;
-                (Backend::Postgres(connection, Box::new(tenure)), postgres::readers(url)?)
+                let (connection, lock) = postgres::take(url).await?;
+                (Backend::Postgres(connection, Box::new(lock)), postgres::readers(url)?)
             }
         };
         Ok(Self { backend, history: History { pool }, lease: Lease::default() })
@@ -49,10 +49,9 @@ impl Writer {
     /// Takes the database for the replica that has claimed `generation`, from whichever replica
     /// still holds it, and upgrades it.
     pub async fn take_over(url: &str, generation: i64, lease: Lease) -> Result<Self, Error> {
-        let (connection, tenure) =
-            while_valid(&lease, postgres::take_over(url, generation)).await?;
+        let (connection, lock) = while_valid(&lease, postgres::take_over(url, generation)).await?;
         let history = History { pool: postgres::readers(url)? };
-        Ok(Self { backend: Backend::Postgres(connection, Box::new(tenure)), history, lease })
+        Ok(Self { backend: Backend::Postgres(connection, Box::new(lock)), history, lease })
     }
 
     pub fn lease(&self) -> Lease {
@@ -78,8 +77,8 @@ impl Writer {
     async fn write(&mut self, steps: Vec<Step>) -> Result<(), Error> {
         match &mut self.backend {
             Backend::Sqlite(thread) => thread.commit(steps).await,
-            Backend::Postgres(connection, tenure) => {
-                let commit = connection.commit(tenure, steps);
+            Backend::Postgres(connection, lock) => {
+                let commit = connection.commit(lock, steps);
                 while_valid(&self.lease, in_time(commit)).await
             }
         }
@@ -90,8 +89,8 @@ impl Writer {
         match &mut self.backend {
             // Its thread has rolled back already.
             Backend::Sqlite(_) => {}
-            Backend::Postgres(connection, tenure) => {
-                *connection = while_valid(&self.lease, in_time(tenure.renew())).await?;
+            Backend::Postgres(connection, lock) => {
+                *connection = while_valid(&self.lease, in_time(lock.renew())).await?;
             }
         }
         while_valid(&self.lease, self.history.snapshot()).await

@@ -8,11 +8,8 @@ use std::{
     fs::{
         DirBuilder, File, {self},
     },
-    io::{
-        ErrorKind, {self},
-    },
-    os::unix::fs::{DirBuilderExt, MetadataExt},
-    path::{Path, PathBuf},
+    os::unix::fs::DirBuilderExt,
+    path::Path,
     sync::Arc,
 };
 
@@ -21,30 +18,34 @@ use umbel_run_state::{BlobName, ObjectId};
 
 use crate::{
     BlobNames, Bucket, Error,
-    error::{at, blocking},
-    files::{blob_names::Author, bucket_blobs::BucketBlobs},
+    error::at,
+    files::{blob_folder::BlobFolder, blob_names::Author, bucket_blobs::BucketBlobs},
 };
-
-/// What uploads leave free on the disk, or a tenth of a small one.
-const RESERVED_BYTES: u64 = 512 << 20;
 
 #[derive(Clone)]
 pub struct Blobs {
-    dir: Arc<Path>,
-    names: Arc<BlobNames>,
+    folder: BlobFolder,
     bucket: Option<Arc<BucketBlobs>>,
     /// Present while deletions are put off.
     postponed: Arc<Mutex<Option<Vec<BlobName>>>>,
 }
 
 /// No blob is deleted while this lives.
-pub struct Reprieve(Blobs);
+pub struct DeletionPause(Blobs);
 
-impl Drop for Reprieve {
+impl Drop for DeletionPause {
     fn drop(&mut self) {
         let blobs = self.0.clone();
         let names = blobs.postponed.lock().take().unwrap_or_default();
         tokio::task::spawn_blocking(move || names.into_iter().for_each(|name| blobs.delete(name)));
+    }
+}
+
+impl std::ops::Deref for Blobs {
+    type Target = BlobFolder;
+
+    fn deref(&self) -> &BlobFolder {
+        &self.folder
     }
 }
 
@@ -54,45 +55,13 @@ impl Blobs {
     }
 
     pub(crate) fn new(dir: &Path, names: BlobNames, bucket: Option<Bucket>) -> Self {
-        let (dir, names) = (dir.into(), Arc::new(names));
-        let here = Self { dir, names, bucket: None, postponed: Arc::default() };
-        Self { bucket: bucket.map(|bucket| BucketBlobs::start(bucket, here.clone())), ..here }
+        let folder = BlobFolder { dir: dir.into(), names: Arc::new(names) };
+        let bucket = bucket.map(|bucket| BucketBlobs::start(bucket, folder.clone()));
+        Self { folder, bucket, postponed: Arc::default() }
     }
 
     pub fn bucket(&self) -> Option<&BucketBlobs> {
         self.bucket.as_deref()
-    }
-
-    pub(crate) fn path(&self, name: BlobName) -> PathBuf {
-        self.dir.join(name.to_string())
-    }
-
-    pub fn new_name(&self) -> BlobName {
-        self.names.next()
-    }
-
-    pub(crate) fn author(&self, name: BlobName) -> Author {
-        self.names.author(name)
-    }
-
-    /// How many more bytes the disk can take before the database might lack room to commit.
-    pub fn room(&self) -> u64 {
-        // Trouble with the folder shows when the blob is written, and is reported then.
-        let Ok(disk) = rustix::fs::statvfs(&*self.dir) else { return u64::MAX };
-        let bytes = |blocks: u64| blocks.saturating_mul(disk.f_frsize);
-        match bytes(disk.f_blocks) {
-            // Some network file systems give no figures.
-            0 => u64::MAX,
-            size => bytes(disk.f_bavail).saturating_sub(RESERVED_BYTES.min(size / 10)),
-        }
-    }
-
-    pub fn create(&self, name: BlobName) -> io::Result<File> {
-        File::create_new(self.path(name))
-    }
-
-    pub fn read(&self, name: BlobName) -> io::Result<File> {
-        File::open(self.path(name))
     }
 
     /// Makes a written blob outlast this host, if there is a bucket.
@@ -114,25 +83,10 @@ impl Blobs {
         }
     }
 
-    pub(crate) async fn find_here(&self, name: BlobName, size: u64) -> Result<Option<File>, Error> {
-        let blobs = self.clone();
-        let found = blocking(move || match blobs.read(name) {
-            Ok(file) => Ok((file.metadata()?.len() == size).then_some(file)),
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(error),
-        });
-        found.await.map_err(|error| at(self.path(name))(error))
-    }
-
-    /// Whether the blob has a file of this size.
-    pub fn is_here(&self, name: BlobName, size: u64) -> bool {
-        self.path(name).metadata().is_ok_and(|meta| meta.size() == size)
-    }
-
     /// For one caller at a time.
-    pub fn postpone_deletions(&self) -> Reprieve {
+    pub fn postpone_deletions(&self) -> DeletionPause {
         self.postponed.lock().get_or_insert_default();
-        Reprieve(self.clone())
+        DeletionPause(self.clone())
     }
 
     /// One that cannot be deleted now is swept at the next start.
@@ -142,15 +96,6 @@ impl Blobs {
         }
         self.delete_file(name);
         self.bucket.iter().for_each(|bucket| bucket.delete(name));
-    }
-
-    pub(crate) fn delete_file(&self, name: BlobName) {
-        match fs::remove_file(self.path(name)) {
-            Err(error) if error.kind() != ErrorKind::NotFound => {
-                tracing::warn!("cannot delete {}: {error}", self.path(name).display());
-            }
-            _ => {}
-        }
     }
 
     /// Deletes the files that this database's servers left behind, but for those named. With a

@@ -13,9 +13,9 @@ use tokio::{
 use umbel_run_state::{BlobName, ObjectId};
 
 use crate::{
-    Blobs, Bucket, Error,
+    Bucket, Error,
     error::{at, blocking},
-    files::{blob_names::Author, bucket::PATIENCE},
+    files::{blob_folder::BlobFolder, blob_names::Author, bucket::PATIENCE},
 };
 
 pub(crate) const FOLDER: &str = "blobs";
@@ -33,7 +33,7 @@ pub struct BucketBlobs {
 
 struct Shared {
     bucket: Bucket,
-    cache: Blobs,
+    cache: BlobFolder,
     /// All nodes ask for the same blob at once, and one of them fetches it.
     turns: [Mutex<()>; 32],
 }
@@ -67,7 +67,7 @@ impl Shared {
 }
 
 impl BucketBlobs {
-    pub(crate) fn start(bucket: Bucket, cache: Blobs) -> Arc<Self> {
+    pub(crate) fn start(bucket: Bucket, cache: BlobFolder) -> Arc<Self> {
         let shared = Arc::new(Shared { bucket, cache, turns: Default::default() });
         let (deletions, queue) = mpsc::unbounded_channel();
         tokio::spawn(shared.clone().delete_all(queue));

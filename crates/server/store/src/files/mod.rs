@@ -1,6 +1,7 @@
 //! What is not in the database: blobs and outputs, on disk or in S3.
 
 pub(crate) mod archive;
+pub(crate) mod blob_folder;
 pub(crate) mod blob_names;
 pub(crate) mod blobs;
 pub(crate) mod bucket;

@@ -1,39 +1,26 @@
 //! `--local` and `--slurm`: a server and nodes that last as long as the command.
 
-use std::{
-    ffi::OsString,
-    num::NonZeroU32,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{ffi::OsString, num::NonZeroU32, path::Path, time::Duration};
 
-use tokio::time::sleep;
-use umbel_coordinator::Coordinator;
+use umbel_campaign::hosts::{Allocation, Job, NodeSettings, SlurmOptions, require_flwr};
 use umbel_host::signals;
-use umbel_run_state::{Hosting, Placement, Simulation, State, Time};
-use umbel_wire::{
-    Fault,
-    umbel::{Campaign, SubmitCampaignRequest},
-};
+use umbel_run_state::{Hosting, Simulation};
+use umbel_server::state_dir::server_file::ServerFile;
+use umbel_wire::umbel::{Campaign, CampaignStatus, SubmitCampaignRequest};
 
 use super::{
     progress::Progress,
-    results,
-    run::outcome,
-    slurm::{Allocation, SlurmFlags},
+    results::{
+        outcome, {self},
+    },
 };
 use crate::{
     client::{Target, answer},
-    commands::{follow::Patience, init},
+    commands::{follow::WaitLimits, init},
+    durations::duration,
     exit::Status,
-    server_file::ServerFile,
-    site::{
-        Site, {self},
-    },
+    job_server::JobServer,
 };
-
-/// An administrator may give the job more time.
-const ASK_TIME_EVERY: Duration = Duration::from_mins(5);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "A server and nodes for this campaign alone")]
@@ -53,7 +40,7 @@ pub struct HostFlags {
     recycle: bool,
     /// Keep the large objects of messages in this folder on the server's host
     #[arg(long, requires = "hosted", value_name = "FOLDER")]
-    scratch: Option<PathBuf>,
+    scratch: Option<String>,
     /// A word for `umbel serve`, as in --serve-arg=--answer-timeout=1h; may be repeated
     #[arg(long, requires = "hosted", value_name = "WORD", allow_hyphen_values = true)]
     serve_arg: Vec<OsString>,
@@ -61,45 +48,33 @@ pub struct HostFlags {
     slurm_flags: SlurmFlags,
 }
 
-pub enum Job {
-    Local(usize),
-    Slurm(Allocation),
+#[derive(Clone, clap::Args)]
+struct SlurmFlags {
+    /// A word for each node's srun, as in --srun-arg=--gpus=1; may be repeated
+    #[arg(long, requires = "slurm", value_name = "WORD", allow_hyphen_values = true)]
+    srun_arg: Vec<OsString>,
+    /// The network interface, such as ib0, by which nodes reach the server [default: by host name]
+    #[arg(long, requires = "slurm", value_name = "NAME")]
+    interface: Option<String>,
+    /// Put the job back in SLURM's queue when its time is up and runs are left
+    #[arg(long, requires = "slurm")]
+    requeue: bool,
+    /// Plan no run into the job's last so long, in which the warning signal may come
+    /// [default: 3m, or a tenth of the time left if that is less]
+    #[arg(long, requires = "slurm", value_name = "TIME", value_parser = duration)]
+    time_margin: Option<Duration>,
+}
+
+impl From<SlurmFlags> for SlurmOptions {
+    fn from(SlurmFlags { srun_arg, interface, requeue, time_margin }: SlurmFlags) -> Self {
+        Self { srun_words: srun_arg, interface, requeue, time_margin }
+    }
 }
 
 /// Why the command ends.
-enum Ending {
+enum JobEnd {
     Campaign(Status),
     Signal(&'static str),
-}
-
-impl Job {
-    fn names(&self) -> Vec<String> {
-        match self {
-            Self::Local(count) => (0..*count).map(site::local_name).collect(),
-            Self::Slurm(allocation) => allocation.other_hosts.clone(),
-        }
-    }
-
-    /// Asks for all the job's nodes unless the placement says otherwise, and refuses one that they
-    /// cannot meet: nobody else will come.
-    pub fn fit(&self, mut placement: Placement) -> anyhow::Result<Placement> {
-        let names = self.names();
-        let stranger = placement.nodes.iter().flatten().find(|name| !names.contains(name));
-        let wish = match (stranger, placement.min_nodes) {
-            (Some(name), _) => format!("node {name}"),
-            (_, Some(least)) if least.get() as usize > names.len() => format!("{least} nodes"),
-            _ if placement.federation.is_some() => "a federation".to_owned(),
-            _ if !placement.labels.is_empty() => "labels".to_owned(),
-            _ => {
-                let all = NonZeroU32::new(names.len() as u32).filter(|_| placement.nodes.is_none());
-                placement.min_nodes = placement.min_nodes.or(all);
-                return Ok(placement);
-            }
-        };
-        let names = names.join(", ");
-        Err(Status::Usage
-            .because(format!("the placement asks for {wish}, but this job has only {names}")))
-    }
 }
 
 impl HostFlags {
@@ -111,12 +86,12 @@ impl HostFlags {
                 settings.num_supernodes = settings.num_supernodes.or(NonZeroU32::new(count.into()));
                 Job::Local(0)
             }
-            (None, simulation) if self.slurm => {
-                Job::Slurm(Allocation::find(&self.slurm_flags, simulation.is_none()).await?)
-            }
+            (None, simulation) if self.slurm => Job::Slurm(
+                Allocation::find(self.slurm_flags.clone().into(), simulation.is_none()).await?,
+            ),
             (None, _) => return Ok(None),
         };
-        site::require_flwr().map(|()| Some(job))
+        require_flwr().map(|()| Some(job))
     }
 
     pub async fn run(
@@ -124,80 +99,80 @@ impl HostFlags {
         job: Job,
         target: &Target,
         request: SubmitCampaignRequest,
-        patience: Patience,
+        limits: WaitLimits,
         signalled: impl Future<Output = &'static str>,
     ) -> anyhow::Result<(Campaign, Status)> {
         let name = request.name.clone();
-        let mut site = Site::start(&target.dir, &self.serve_words(&job, target)?).await?;
-        let coordinator = site.server.coordinator.clone();
+        let mut server = self.start_server(&job, target).await?;
+        let coordinator = server.coordinator();
         let mut left_before = 0;
         let work = async {
-            change(&coordinator, |state, _| state.host(Hosting::Gathering)).await?;
+            coordinator.host(Hosting::Gathering).await?;
             let campaign = answer(target.connect().await?.api.submit_campaign(request).await)?;
             left_before = campaign.queued;
             if let Some(status) = outcome(&campaign) {
-                return Ok(Ending::Campaign(status));
+                return Ok(JobEnd::Campaign(status));
             }
-            let going = self.carry_on(&job, &mut site, &campaign, (target, patience));
+            let going = self.carry_on(&job, &mut server, &campaign, (target, limits));
             tokio::select! {
                 biased;
-                signal = signalled => Ok(Ending::Signal(signal)),
-                status = going => status.map(Ending::Campaign),
+                signal = signalled => Ok(JobEnd::Signal(signal)),
+                status = going => status.map(JobEnd::Campaign),
             }
         };
         let ending = work.await;
 
         let cause = match &ending {
-            Ok(Ending::Signal(signal)) => format!("its job got {signal}"),
+            Ok(JobEnd::Signal(signal)) => format!("its job got {signal}"),
             _ => "its job ended".to_owned(),
         };
-        let stopped = change(&coordinator, |state, now| state.stop_hosting(&cause, now)).await;
+        let stopped = coordinator.stop_hosting(&cause).await;
         let campaign = results::fetch(target, &name).await;
-        site.shut_down(&cause).await;
+        server.shut_down(&cause).await;
         let (ending, (), campaign) = (ending?, stopped?, campaign?);
         let status = match (ending, outcome(&campaign)) {
-            (Ending::Campaign(status), _) => status,
+            (JobEnd::Campaign(status), _) => status,
             (_, Some(ended @ (Status::Completed | Status::Failed))) => ended,
-            (Ending::Signal(signals::WARNING), _) => Status::TimedOut,
-            (Ending::Signal(_), _) => Status::Stopped,
+            (JobEnd::Signal(signals::WARNING), _) => Status::TimedOut,
+            (JobEnd::Signal(_), _) => Status::Stopped,
         };
         eprintln!("state, logs and outputs are in {}", target.dir.display());
         if let (Job::Slurm(allocation), Status::TimedOut) = (&job, status)
-            && campaign.status == "suspended"
+            && campaign.status() == CampaignStatus::Suspended
         {
             allocation.requeue_if_asked(campaign.queued < left_before).await?;
         }
         Ok((campaign, status))
     }
 
-    fn serve_words(&self, job: &Job, target: &Target) -> anyhow::Result<Vec<OsString>> {
-        let mut words: Vec<OsString> = match job {
-            Job::Local(_) => vec!["--insecure".into()],
-            Job::Slurm(allocation) => {
-                let (host, advertised) = allocation.addresses();
-                if !target.insecure {
-                    init::issue_certificate(&target.dir, advertised.into_iter().collect())?;
-                }
-                let words = ["--host", host];
-                words
-                    .into_iter()
-                    .chain(target.insecure.then_some("--insecure"))
-                    .map(Into::into)
-                    .collect()
+    async fn start_server(&self, job: &Job, target: &Target) -> anyhow::Result<JobServer> {
+        let (host, advertised) = match job {
+            Job::Local(_) => None,
+            Job::Slurm(allocation) => Some(allocation.addresses()),
+        }
+        .unzip();
+        let has_tls = host.is_some() && !target.insecure;
+        if has_tls {
+            init::issue_certificate(&target.dir, advertised.into_iter().flatten().collect())?;
+        }
+        JobServer::start(&target.dir, &self.serve_arg, |config| {
+            config.addresses.host = config.addresses.host.take().or(host.map(Into::into));
+            config.stores.blob_store = self.scratch.clone().or(config.stores.blob_store.take());
+            if !has_tls {
+                config.prefer_plaintext();
             }
-        };
-        words.extend(self.scratch.iter().flat_map(|dir| ["--blob-store".into(), dir.into()]));
-        Ok([words, self.serve_arg.clone()].concat())
+        })
+        .await
     }
 
     async fn carry_on(
         &self,
         job: &Job,
-        site: &mut Site,
+        server: &mut JobServer,
         campaign: &Campaign,
-        (target, patience): (&Target, Patience),
+        (target, limits): (&Target, WaitLimits),
     ) -> anyhow::Result<Status> {
-        let (names, coordinator) = (job.names(), site.server.coordinator.clone());
+        let (names, coordinator) = (job.names(), server.coordinator());
         if !names.is_empty() {
             eprintln!(
                 "starting {} SuperNodes; their logs are in {}",
@@ -205,41 +180,20 @@ impl HostFlags {
                 target.dir.display()
             );
         }
-        let reach = match job {
+        let mut flags = match job {
             Job::Local(_) => Vec::new(),
-            Job::Slurm(allocation) => directions(&site.dir, allocation)?,
+            Job::Slurm(allocation) => directions(&server.dir, allocation)?,
         };
-        for (partition, name) in names.iter().enumerate() {
-            let mut command = match job {
-                Job::Local(_) => site::local_node(&site.dir, name),
-                Job::Slurm(allocation) => {
-                    allocation.srun(name, site::node_words(&site.dir, name))?
-                }
-            };
-            command.args(&reach).args(self.recycle.then_some("--recycle"));
-            command.args(site::supernode_words(partition, names.len(), &self.node_config));
-            site.add(name.clone(), command)?;
-        }
-        site.ready().await?;
+        flags.extend(self.recycle.then(|| "--recycle".into()));
+        server.start_nodes(job, NodeSettings { flags, config: self.node_config.clone() }).await?;
 
         let progress = Progress::new(campaign);
         tokio::select! {
-            status = progress.follow(target, patience) => status,
-            failure = site.keep_members(|line| progress.say(&line)) => failure,
-            failure = keep_time(job, &coordinator, &progress) => failure,
+            status = progress.follow(target, limits) => status,
+            failure = server.nodes.keep_running(|line| progress.say(&line)) => failure,
+            never = job.keep_time(&coordinator, |line| progress.say(&line)) => never,
         }
     }
-}
-
-async fn change(
-    coordinator: &Coordinator,
-    change: impl FnOnce(&mut State, Time),
-) -> Result<(), Fault> {
-    let changed = coordinator.transact(|state, now| {
-        change(state, now);
-        Ok(())
-    });
-    changed.await
 }
 
 /// The flags with which `umbel node` on another host finds the server.
@@ -254,24 +208,4 @@ fn directions(dir: &Path, allocation: &Allocation) -> anyhow::Result<Vec<OsStrin
         None => words.push("--insecure".into()),
     }
     Ok(words)
-}
-
-/// Lets the campaign start its runs, and keeps it told of when the job will end.
-async fn keep_time<T>(
-    job: &Job,
-    coordinator: &Coordinator,
-    progress: &Progress,
-) -> anyhow::Result<T> {
-    let mut ends_at = None;
-    loop {
-        if let Job::Slurm(allocation) = job {
-            match allocation.time_left().await {
-                Ok(left) => ends_at = left.map(|left| coordinator.now() + left),
-                Err(error) => progress.say(&format!("cannot tell the job's time left: {error:#}")),
-            }
-        }
-        // After trouble with the database, the next turn tries again.
-        let told = change(coordinator, |state, _| state.host(Hosting::Ready { ends_at })).await;
-        sleep(if told.is_ok() { ASK_TIME_EVERY } else { Duration::from_secs(1) }).await;
-    }
 }

@@ -1,18 +1,16 @@
 //! `umbel campaign`: many runs of one app, from one file.
 
 mod hosted;
+pub mod locate;
 mod progress;
 mod reading;
 mod results;
 mod run;
-mod slurm;
 mod steering;
 
-use std::path::Path;
+use umbel_wire::umbel::CampaignAction;
 
-use umbel_campaign::{CampaignFile, Mistake};
-
-use crate::{client::Target, exit::Status};
+use crate::exit::Status;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -46,51 +44,11 @@ impl Command {
             Self::Results(args) => reading::results(args).await,
             Self::Report(args) => reading::report(args).await,
             Self::Logs(args) => reading::logs(args).await,
-            Self::Pause(args) => args.steer("pause", Vec::new()).await,
-            Self::Resume(args) => args.steer("resume", Vec::new()).await,
-            Self::Cancel(args) => args.steer("cancel", Vec::new()).await,
-            Self::Retry(retry) => retry.args.steer("retry", retry.numbers).await,
-            Self::Forget(args) => args.steer("forget", Vec::new()).await,
+            Self::Pause(args) => args.steer(CampaignAction::Pause, Vec::new()).await,
+            Self::Resume(args) => args.steer(CampaignAction::Resume, Vec::new()).await,
+            Self::Cancel(args) => args.steer(CampaignAction::Cancel, Vec::new()).await,
+            Self::Retry(retry) => retry.args.steer(CampaignAction::Retry, retry.numbers).await,
+            Self::Forget(args) => args.steer(CampaignAction::Forget, Vec::new()).await,
         }
-    }
-}
-
-fn usage(mistake: Mistake) -> anyhow::Error {
-    Status::Usage.because(mistake)
-}
-
-fn read_file(path: &Path) -> anyhow::Result<CampaignFile> {
-    let file = CampaignFile::read(path).map_err(usage)?;
-    umbel_messages::check_name("campaign", &file.name)
-        .map_err(|fault| usage(file.name_origin.mistake(fault)))?;
-    Ok(file)
-}
-
-/// A campaign, and the server that has it.
-pub struct Located {
-    pub name: String,
-    pub target: Target,
-    has_own_dir: bool,
-}
-
-impl Located {
-    fn by_name(name: String, target: &Target) -> Self {
-        let own = target.campaign_dirs().join(&name);
-        let has_own_dir = target.server.is_none() && own.is_dir();
-        let mut target = target.clone();
-        if has_own_dir {
-            let own = target.at(own);
-            target = Target { token_file: target.token_file.or(own.token_file.clone()), ..own };
-        }
-        Self { name, target, has_own_dir }
-    }
-
-    pub fn by_file_or_name(campaign: &Path, target: &Target) -> anyhow::Result<Self> {
-        let is_file = campaign.is_file() || campaign.extension().is_some_and(|end| end == "toml");
-        let name = campaign.to_str().filter(|name| umbel_messages::check_name("", name).is_ok());
-        Ok(match name {
-            Some(name) if !is_file => Self::by_name(name.to_owned(), target),
-            _ => Self::by_name(read_file(campaign)?.name, target),
-        })
     }
 }

@@ -8,13 +8,17 @@ use std::{
 use chrono::Local;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use umbel_campaign::results as rows;
-use umbel_run_state::Span;
-use umbel_wire::umbel::{Campaign, CampaignRequest, CampaignRun, RunRequest};
+use umbel_run_state::HumanDuration;
+use umbel_wire::umbel::{
+    Campaign, CampaignRequest, CampaignRun, CampaignStatus, PointStatus, RunRequest,
+};
 
-use super::{results, run::outcome};
+use super::results::{
+    outcome, {self},
+};
 use crate::{
     client::{Api, Target, answer},
-    commands::follow::Patience,
+    commands::follow::WaitLimits,
     exit::Status,
     output::one_line,
 };
@@ -33,7 +37,7 @@ pub struct Progress {
 
 #[derive(Default)]
 struct Seen {
-    status: String,
+    status: PointStatus,
     attempts: usize,
     /// Since when it has had a wait to tell of, and at what age that is told next.
     wait: Option<(Instant, Duration)>,
@@ -42,13 +46,13 @@ struct Seen {
 /// What has been told so far.
 struct Told {
     cursor: i64,
-    status: String,
+    status: CampaignStatus,
     runs: HashMap<u32, Seen>,
     lost_at: Option<Instant>,
 }
 
-fn span(seconds: f64) -> Span {
-    Span(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+fn human(seconds: f64) -> HumanDuration {
+    HumanDuration(Duration::try_from_secs_f64(seconds).unwrap_or_default())
 }
 
 fn ended(campaign: &Campaign) -> u32 {
@@ -56,7 +60,7 @@ fn ended(campaign: &Campaign) -> u32 {
 }
 
 fn time_left(campaign: &Campaign) -> String {
-    campaign.seconds_left.map(|left| format!("; about {} left", span(left))).unwrap_or_default()
+    campaign.seconds_left.map(|left| format!("; about {} left", human(left))).unwrap_or_default()
 }
 
 impl Progress {
@@ -77,15 +81,14 @@ impl Progress {
     }
 
     /// Until the campaign has ended or stands still, across restarts of the server.
-    pub async fn follow(&self, target: &Target, patience: Patience) -> anyhow::Result<Status> {
+    pub async fn follow(&self, target: &Target, limits: WaitLimits) -> anyhow::Result<Status> {
         let earlier = self.first.runs.iter().map(|run| {
-            let is_running = run.status == "running";
-            let (status, attempts) =
-                (run.status.clone(), run.attempts.len() - usize::from(is_running));
-            let status = if is_running { String::new() } else { status };
+            let is_running = run.status() == PointStatus::Running;
+            let (status, attempts) = (run.status(), run.attempts.len() - usize::from(is_running));
+            let status = if is_running { PointStatus::Unspecified } else { status };
             (run.number, Seen { status, attempts, wait: None })
         });
-        let (status, runs) = (self.first.status.clone(), earlier.collect());
+        let (status, runs) = (self.first.status(), earlier.collect());
         let mut told = Told { cursor: self.first.cursor, status, runs, lost_at: None };
         let following = async {
             loop {
@@ -97,14 +100,14 @@ impl Progress {
                     self.say(&format!("lost the server ({error}); waiting for it to return"));
                 }
                 if told.lost_at.get_or_insert_with(Instant::now).elapsed()
-                    > patience.reconnect_timeout
+                    > limits.reconnect_timeout
                 {
                     return Err(error);
                 }
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
         };
-        let limit = patience.timeout.unwrap_or(Duration::MAX);
+        let limit = limits.timeout.unwrap_or(Duration::MAX);
         tokio::time::timeout(limit, following).await.unwrap_or(Ok(Status::TimedOut))
     }
 
@@ -115,7 +118,7 @@ impl Progress {
             let request = CampaignRequest { name, after, metrics: false };
             let mut campaign = answer(api.get_campaign(request).await)?;
             // What has ended is told before what started in its place.
-            campaign.runs.sort_by_key(|run| run.status == "running");
+            campaign.runs.sort_by_key(|run| run.status() == PointStatus::Running);
             for run in &campaign.runs {
                 let seen = told.runs.entry(run.number).or_default();
                 self.tell(&mut api, &campaign, run, seen).await?;
@@ -124,14 +127,14 @@ impl Progress {
             if let Some(status) = outcome(&campaign) {
                 return Ok(status);
             }
-            if told.status != campaign.status {
+            if told.status != campaign.status() {
                 self.say(&results::verdict(&campaign));
-                told.status = campaign.status.clone();
+                told.status = campaign.status();
             }
             self.bar.set_length(campaign.total.into());
             self.bar.set_position(ended(&campaign).into());
-            let Campaign { status, failed, .. } = &campaign;
-            let failed = if *failed > 0 { format!(", {failed} failed") } else { String::new() };
+            let (status, failed) = (campaign.status(), campaign.failed);
+            let failed = if failed > 0 { format!(", {failed} failed") } else { String::new() };
             self.bar.set_message(format!("{status}{failed}{}", time_left(&campaign)));
             tokio::time::sleep(POLL).await;
         }
@@ -154,22 +157,23 @@ impl Progress {
                 run.number
             ));
         };
-        let is_news = (&seen.status, seen.attempts) != (&run.status, run.attempts.len());
+        let is_news = (seen.status, seen.attempts) != (run.status(), run.attempts.len());
         for (index, id) in run.attempts.iter().enumerate().skip(seen.attempts) {
             // An attempt that fails is followed by the next at once, so its end is never seen.
-            if let Some(last) = index.checked_sub(1).filter(|_| seen.status == "running") {
+            if let Some(last) = index.checked_sub(1).filter(|_| seen.status == PointStatus::Running)
+            {
                 let request = RunRequest { run: run.attempts[last].clone() };
                 say(format!("is tried again: {}", answer(api.get_run(request).await)?.details));
             }
             let attempt =
                 if index > 0 { format!(", attempt {}", index + 1) } else { String::new() };
             say(format!("starts as {id}{attempt}"));
-            *seen = Seen { status: "running".to_owned(), attempts: index + 1, wait: None };
+            *seen = Seen { status: PointStatus::Running, attempts: index + 1, wait: None };
         }
         let colon = if run.details.is_empty() { "" } else { ": " };
-        match run.status.as_str() {
-            "running" if run.details.is_empty() => seen.wait = None,
-            "running" => {
+        match run.status() {
+            PointStatus::Running if run.details.is_empty() => seen.wait = None,
+            PointStatus::Running => {
                 let (since, next) = seen.wait.get_or_insert((Instant::now(), FIRST_WORD));
                 if since.elapsed() >= *next {
                     *next = (*next * 2).max(Duration::from_mins(1));
@@ -177,14 +181,14 @@ impl Progress {
                 }
             }
             _ if !is_news => {}
-            "queued" => say(format!("is queued{colon}{}", run.details)),
+            PointStatus::Queued => say(format!("is queued{colon}{}", run.details)),
             status => {
-                let took = run.seconds.map(|took| format!(" after {}", span(took)));
+                let took = run.seconds.map(|took| format!(" after {}", human(took)));
                 let (took, left) = (took.unwrap_or_default(), time_left(campaign));
                 say(format!("{status}{took}{left}{colon}{}", run.details));
             }
         }
-        seen.status = run.status.clone();
+        seen.status = run.status();
         Ok(())
     }
 }

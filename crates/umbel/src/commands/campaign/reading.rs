@@ -3,13 +3,13 @@
 use std::{fs, path::PathBuf, time::Duration};
 
 use anyhow::Context;
-use umbel_run_state::Span;
+use umbel_run_state::HumanDuration;
 use umbel_wire::umbel::{Campaign, CampaignRequest, ListCampaignsRequest};
 
-use super::{Located, results};
+use super::{locate::Located, results};
 use crate::{
     client::Target,
-    commands::{follow::Patience, runs},
+    commands::{follow::WaitLimits, runs},
     exit::Status,
     output::{Output, local_time, table},
     sheet::{
@@ -36,7 +36,8 @@ pub async fn status(StatusArgs { campaign, output, target }: StatusArgs) -> anyh
     let Some(campaign) = campaign else { return list(&target, output).await };
     let located = Located::by_file_or_name(&campaign, &target)?;
     output.print(&fetch(&located).await?, |campaign| {
-        let left = campaign.seconds_left.map(|left| Span(Duration::from_secs(left as u64)));
+        let left =
+            campaign.seconds_left.map(|left| HumanDuration(Duration::from_secs(left as u64)));
         let left = left.map(|left| format!("; about {left} left")).unwrap_or_default();
         format!(
             "{}{left}\n{}",
@@ -71,7 +72,7 @@ async fn list(target: &Target, output: Output) -> anyhow::Result<Status> {
     let row = |c: &Campaign| {
         let (completed, began) =
             (format!("{} of {}", c.completed, c.total), local_time(&c.created_at));
-        [c.name.clone(), c.app.clone(), c.status.clone(), completed, began, c.reason.clone()]
+        [c.name.clone(), c.app.clone(), c.status().to_string(), completed, began, c.reason.clone()]
     };
     let header = ["CAMPAIGN", "APP", "STATUS", "COMPLETED", "BEGAN", "DETAILS"];
     output.print(&campaigns, |all| table(header, all.iter().map(row))).map(|()| Status::Completed)
@@ -128,13 +129,13 @@ pub struct LogsArgs {
     #[arg(long, short)]
     follow: bool,
     #[command(flatten)]
-    patience: Patience,
+    limits: WaitLimits,
     #[command(flatten)]
     target: Target,
 }
 
 pub async fn logs(args: LogsArgs) -> anyhow::Result<Status> {
-    let LogsArgs { campaign, number, attempt, follow, patience, target } = args;
+    let LogsArgs { campaign, number, attempt, follow, limits, target } = args;
     let located = Located::by_file_or_name(&campaign, &target)?;
     let campaign = fetch(&located).await?;
     let run = campaign.runs.into_iter().find(|run| run.number == number);
@@ -145,5 +146,5 @@ pub async fn logs(args: LogsArgs) -> anyhow::Result<Status> {
     let run = id
         .cloned()
         .ok_or_else(|| Status::Usage.because(format!("run {number} has had {count} attempts")))?;
-    runs::logs(runs::LogsArgs { run, follow, patience, target: located.target }).await
+    runs::logs(runs::LogsArgs { run, follow, limits, target: located.target }).await
 }

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use umbel_campaign::results::{config, is_mixed, sheet};
-use umbel_run_state::Config;
-use umbel_wire::umbel::{Campaign, CampaignRequest};
+use umbel_run_state::RunConfig;
+use umbel_wire::umbel::{Campaign, CampaignRequest, CampaignStatus};
 
 use crate::{
     client::Target,
+    exit::Status,
     output::inert,
     sheet::{SheetFormat, SheetOutput},
 };
@@ -18,8 +19,8 @@ const AVERAGING: &str = "metrics are from the last round: the mean over its node
 #[derive(Serialize)]
 struct Row<'a> {
     number: u32,
-    config: Config,
-    status: &'a str,
+    config: RunConfig,
+    status: String,
     details: &'a str,
     listed: bool,
     /// The latest attempt.
@@ -37,7 +38,7 @@ pub async fn fetch(target: &Target, name: &str) -> anyhow::Result<Campaign> {
 }
 
 pub fn verdict(campaign: &Campaign) -> String {
-    let Campaign { name, status, reason, total, completed, .. } = campaign;
+    let (Campaign { name, reason, total, completed, .. }, status) = (campaign, campaign.status());
     let others = [
         (campaign.failed, "failed"),
         (campaign.stopped, "stopped"),
@@ -58,7 +59,7 @@ pub fn print(campaign: &Campaign, output: SheetOutput) -> anyhow::Result<()> {
         .map(|run| Row {
             number: run.number,
             config: config(run),
-            status: &run.status,
+            status: run.status().to_string(),
             details: &run.details,
             listed: run.listed,
             run: run.attempts.last(),
@@ -78,4 +79,15 @@ pub fn print(campaign: &Campaign, output: SheetOutput) -> anyhow::Result<()> {
         eprintln!("warning: not all runs used the same app; fab_hash tells them apart");
     }
     Ok(())
+}
+
+/// `None` while the campaign may go on by itself.
+pub fn outcome(campaign: &Campaign) -> Option<Status> {
+    match campaign.status() {
+        CampaignStatus::Completed => Some(Status::Completed),
+        CampaignStatus::Failed => Some(Status::Failed),
+        CampaignStatus::Cancelled => Some(Status::Stopped),
+        CampaignStatus::Suspended => Some(Status::TimedOut),
+        CampaignStatus::Running | CampaignStatus::Paused | CampaignStatus::Unspecified => None,
+    }
 }

@@ -3,23 +3,24 @@
 use std::{collections::HashSet, path::PathBuf};
 
 use bytes::Bytes;
-use umbel_campaign::CampaignFile;
+use umbel_campaign::{CampaignFile, hosts::Job};
 use umbel_host::signals;
-use umbel_run_state::{ChangedApp, Config, Placement};
+use umbel_messages::ToProto;
+use umbel_run_state::{ChangedApp, Placement, RunConfig};
 use umbel_wire::{
     flower::fab::Manifest,
     umbel::{Campaign, SubmitCampaignRequest},
 };
 
 use super::{
-    Located,
-    hosted::{HostFlags, Job},
+    hosted::HostFlags,
+    locate::{Located, read_file, usage},
     progress::Progress,
-    read_file, results, usage,
+    results,
 };
 use crate::{
     client::{Target, answer},
-    commands::{build, follow::Patience},
+    commands::{build, follow::WaitLimits},
     exit::Status,
     sheet::SheetOutput,
 };
@@ -39,16 +40,20 @@ pub struct Args {
     detach: bool,
     /// If the app has changed since the campaign began: refuse, keep the old one, mix in the new
     /// one for the runs that are left, or redo every run
-    #[arg(long, value_name = "refuse|keep|mix|redo", default_value = "refuse")]
+    #[arg(long, value_name = "refuse|keep|mix|redo", default_value = "refuse", value_parser = changed_app)]
     changed_app: ChangedApp,
     #[command(flatten)]
-    patience: Patience,
+    limits: WaitLimits,
     #[command(flatten)]
     output: SheetOutput,
     #[command(flatten)]
     host: HostFlags,
     #[command(flatten)]
     target: Target,
+}
+
+fn changed_app(word: &str) -> Result<ChangedApp, &'static str> {
+    word.parse().map_err(|_| "give refuse, keep, mix or redo")
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Status> {
@@ -73,17 +78,6 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     Ok(status)
 }
 
-/// `None` while the campaign may go on by itself.
-pub fn outcome(campaign: &Campaign) -> Option<Status> {
-    match campaign.status.as_str() {
-        "completed" => Some(Status::Completed),
-        "failed" => Some(Status::Failed),
-        "cancelled" => Some(Status::Stopped),
-        "suspended" => Some(Status::TimedOut),
-        _ => None,
-    }
-}
-
 impl Args {
     /// The FAB, and the placement together with the app's own.
     async fn build(&self, file: &CampaignFile) -> anyhow::Result<(Bytes, Placement)> {
@@ -100,7 +94,7 @@ impl Args {
     fn request(
         &self,
         file: &CampaignFile,
-        configs: &[Config],
+        configs: &[RunConfig],
         (fab, placement): (Bytes, Placement),
     ) -> anyhow::Result<SubmitCampaignRequest> {
         let Located { target, .. } = Located::by_name(file.name.clone(), &self.target);
@@ -113,35 +107,35 @@ impl Args {
             written_by_runs,
             name: file.name.clone(),
             fab,
-            configs: configs.iter().map(toml::to_string).collect::<Result<_, _>>()?,
-            placement: toml::to_string(&placement)?,
-            policy: toml::to_string(&file.policy)?,
-            execution: toml::to_string(&file.execution)?,
-            changed_app: self.changed_app.to_string(),
+            configs: configs.iter().map(ToProto::to_proto).collect(),
+            placement: Some(placement.to_proto()),
+            policy: Some(file.policy.to_proto()),
+            execution: Some(file.execution.to_proto()),
+            changed_app: self.changed_app.to_proto(),
         })
     }
 
     async fn run_on_server(
         &self,
         file: &CampaignFile,
-        configs: &[Config],
+        configs: &[RunConfig],
     ) -> anyhow::Result<(Campaign, Status)> {
         let Located { name, target, has_own_dir } =
             Located::by_name(file.name.clone(), &self.target);
         // A missing server is told before the build, which takes a while.
-        let mut client = target.connect().await.map_err(|error| {
+        target.connect().await.map_err(|error| {
             let began = if has_own_dir { ", as this campaign did before" } else { "" };
             Status::of(&error).because(format!("{error}; --local N or --slurm starts one{began}"))
         })?;
         let request = self.request(file, configs, self.build(file).await?)?;
         let termination = signals::termination()?;
-        let campaign = answer(client.api.submit_campaign(request).await)?;
+        let campaign = answer(target.connect().await?.api.submit_campaign(request).await)?;
         if self.detach {
             return Ok((campaign, Status::Completed));
         }
         let progress = Progress::new(&campaign);
         let status = tokio::select! {
-            status = progress.follow(&target, self.patience) => status?,
+            status = progress.follow(&target, self.limits) => status?,
             signal = termination => return Err(Status::Stopped.because(format!(
                 "stopped by {signal}; the campaign goes on in the server until `umbel campaign cancel {name}`"
             ))),
@@ -154,14 +148,14 @@ impl Args {
         &self,
         job: Job,
         file: &CampaignFile,
-        configs: &[Config],
+        configs: &[RunConfig],
     ) -> anyhow::Result<(Campaign, Status)> {
         // A signal during the build is acted on as soon as there is a campaign to suspend.
         let signalled = signals::termination_or_warning()?;
         let (fab, placement) = self.build(file).await?;
         let request = self.request(file, configs, (fab, job.fit(placement)?))?;
-        crate::serve::storage::create_dir(&self.target.dir)?;
+        umbel_server::state_dir::storage::create_dir(&self.target.dir)?;
         let dir = self.target.campaign_dirs().join(&file.name);
-        self.host.run(job, &self.target.at(dir), request, self.patience, signalled).await
+        self.host.run(job, &self.target.at(dir), request, self.limits, signalled).await
     }
 }

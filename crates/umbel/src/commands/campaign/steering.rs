@@ -2,14 +2,15 @@
 
 use std::path::PathBuf;
 
-use umbel_wire::umbel::{Campaign, SteerCampaignRequest};
+use umbel_server::config::Isolation;
+use umbel_wire::umbel::{Campaign, CampaignAction, SteerCampaignRequest};
 
-use super::{Located, results};
+use super::{locate::Located, results};
 use crate::{
     client::{Target, answer},
     exit::Status,
+    job_server::JobServer,
     output::Output,
-    site::Site,
 };
 
 #[derive(clap::Args)]
@@ -35,23 +36,28 @@ async fn call(target: &Target, request: SteerCampaignRequest) -> anyhow::Result<
 }
 
 impl Args {
-    pub async fn steer(self, action: &str, numbers: Vec<u32>) -> anyhow::Result<Status> {
+    pub async fn steer(self, action: CampaignAction, numbers: Vec<u32>) -> anyhow::Result<Status> {
         let Located { name, target, has_own_dir } =
             Located::by_file_or_name(&self.campaign, &self.target)?;
-        let request = SteerCampaignRequest { name, action: action.to_owned(), numbers };
+        let request = SteerCampaignRequest { name, action: action.into(), numbers };
         let campaign = match call(&target, request.clone()).await {
             // Between two jobs, a server is started for just this.
             Err(error) if has_own_dir && Status::of(&error) == Status::Unreachable => {
-                let words = ["--insecure", "--isolation", "process"].map(Into::into);
-                let site = Site::start(&target.dir, &words).await?;
+                let server = JobServer::start(&target.dir, &[], |config| {
+                    config.prefer_plaintext();
+                    config.apps.isolation = Isolation::Process;
+                });
+                let server = server.await?;
                 let campaign = call(&target, request).await;
-                site.shut_down(&format!("`umbel campaign {action}` ended")).await;
+                server.shut_down(&format!("`umbel campaign {action}` ended")).await;
                 campaign
             }
             other => other,
         }?;
         let words = |campaign: &Campaign| match action {
-            "forget" => format!("campaign {} is forgotten; its runs stay", campaign.name),
+            CampaignAction::Forget => {
+                format!("campaign {} is forgotten; its runs stay", campaign.name)
+            }
             _ => results::verdict(campaign),
         };
         self.output.print(&campaign, words).map(|()| Status::Completed)

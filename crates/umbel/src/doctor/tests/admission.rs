@@ -11,7 +11,7 @@ use umbel_wire::{
     umbel::{Description, HoldRequest},
 };
 
-use crate::doctor::{Api, Level, Step, Target, Verdict::*, tests::mocks::*};
+use crate::doctor::{Level, Step, Subject, Verdict::*, WantedApi, tests::mocks::*};
 
 fn umbel(change: impl FnOnce(&mut Description)) -> Umbel {
     let mut umbel = Umbel::default();
@@ -19,15 +19,15 @@ fn umbel(change: impl FnOnce(&mut Description)) -> Umbel {
     umbel
 }
 
-async fn level_of(step: Step, target: &Target) -> Level {
-    target.visit().await.findings.iter().find(|finding| finding.step == step).unwrap().level
+async fn level_of(step: Step, target: &Subject) -> Level {
+    target.examine().await.findings.iter().find(|finding| finding.step == step).unwrap().level
 }
 
 #[tokio::test]
 async fn a_port_for_another_api() {
     let control = umbel(|server| server.apis = vec!["control".to_owned()]).start().await;
-    assert_eq!(level_of(Step::Api, &target(control)).await, Level::Note);
-    let node = Target { apis: vec![Api::Fleet], ..target(control) };
+    assert_eq!(level_of(Step::WantedApi, &target(control)).await, Level::Note);
+    let node = Subject { apis: vec![WantedApi::Fleet], ..target(control) };
     assert_says(&diagnose(&node, &[WrongPort]).await, "(for SuperNodes) on port 9092");
 
     let health = umbel(|server| server.apis.clear()).start().await;
@@ -41,8 +41,11 @@ async fn a_key_must_be_given_and_registered() {
     let mut server = umbel(|server| server.node_authentication = true);
     server.registered = Some(registered);
     let address = server.start().await;
-    let node =
-        |key: Option<Signer>| Target { is_node: true, key: key.map(Into::into), ..target(address) };
+    let node = |key: Option<Signer>| Subject {
+        is_node: true,
+        key: key.map(Into::into),
+        ..target(address)
+    };
     diagnose(&node(Some(signer)), &[]).await;
     diagnose(&node(None), &[KeyMissing]).await;
     let stranger = node(Some(Signer::generate()));
@@ -52,7 +55,7 @@ async fn a_key_must_be_given_and_registered() {
 #[tokio::test]
 async fn a_token_is_tried_if_there_is_one() {
     let address = umbel(|server| server.accounts = true).start().await;
-    let cli = |token: &str| Target { token: token.parse().ok(), ..target(address) };
+    let cli = |token: &str| Subject { token: token.parse().ok(), ..target(address) };
     assert_eq!(level_of(Step::Account, &target(address)).await, Level::Note);
     assert_eq!(level_of(Step::Account, &cli(GOOD_TOKEN)).await, Level::Ok);
     assert_says(&diagnose(&cli("Bearer old"), &[TokenRefused]).await, "\"unknown token\"");

@@ -8,7 +8,7 @@ use tokio::{io, net::TcpStream};
 use tokio_rustls::TlsAcceptor;
 use umbel_net::ClientTls;
 
-use crate::doctor::{Target, Verdict::*, tests::mocks::*};
+use crate::doctor::{Subject, Verdict::*, tests::mocks::*};
 
 struct Ca(CertifiedIssuer<'static, KeyPair>);
 
@@ -20,10 +20,10 @@ impl Ca {
         Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
     }
 
-    fn client(&self, address: SocketAddr) -> Target {
+    fn client(&self, address: SocketAddr) -> Subject {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, self.0.pem()).unwrap();
-        Target { tls: Some(ClientTls::trusting(Some(file.path())).unwrap()), ..target(address) }
+        Subject { tls: Some(ClientTls::trusting(Some(file.path())).unwrap()), ..target(address) }
     }
 
     async fn server(&self, name: &str, years: [i32; 2]) -> SocketAddr {

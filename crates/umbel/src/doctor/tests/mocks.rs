@@ -16,7 +16,7 @@ use umbel_wire::{
     umbel::Description,
 };
 
-use crate::doctor::{Finding, Patience, Target, Verdict};
+use crate::doctor::{Finding, Subject, Timeouts, Verdict};
 
 pub const GOOD_TOKEN: &str = "Bearer good";
 
@@ -133,28 +133,28 @@ pub fn page(
     head.status(status).body(Full::new(body.into()).map_err(Into::into).boxed_unsync()).unwrap()
 }
 
-pub fn target(address: impl ToString) -> Target {
-    let patience = Patience::of(Duration::from_secs(60));
+pub fn target(address: impl ToString) -> Subject {
+    let timeouts = Timeouts::of(Duration::from_secs(60));
     let address = address.to_string();
-    Target {
+    Subject {
         address,
         tls: None,
         apis: Vec::new(),
         is_node: false,
         key: None,
         token: None,
-        patience,
+        timeouts,
     }
 }
 
-pub async fn examine(target: &Target) -> Vec<Finding> {
-    let visit = target.visit().await;
-    let endured = visit.endure(Duration::from_millis(10)).await;
-    [visit.findings, endured].concat()
+pub async fn examine(target: &Subject) -> Vec<Finding> {
+    let examination = target.examine().await;
+    let endured = examination.endure(Duration::from_millis(10)).await;
+    [examination.findings, endured].concat()
 }
 
 /// Asserts that the problems are exactly `expected`, and returns all that was said of them.
-pub async fn diagnose(target: &Target, expected: &[Verdict]) -> String {
+pub async fn diagnose(target: &Subject, expected: &[Verdict]) -> String {
     let findings = examine(target).await;
     let problems = findings.iter().filter(|finding| finding.verdict.is_some());
     let verdicts: Vec<_> = problems.clone().filter_map(|finding| finding.verdict).collect();

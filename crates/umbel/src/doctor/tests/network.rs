@@ -8,7 +8,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::doctor::{Level, Patience, Step, Verdict::*, tests::mocks::*};
+use crate::doctor::{Level, Step, Timeouts, Verdict::*, tests::mocks::*};
 
 fn bound() -> TcpSocket {
     let socket = TcpSocket::new_v4().unwrap();
@@ -22,13 +22,16 @@ async fn a_sound_server_passes_every_step() {
     let findings = examine(&target(Umbel::default().start().await)).await;
     assert!(findings.iter().all(|finding| finding.level == Level::Ok), "{findings:#?}");
     let steps: Vec<_> = findings.iter().map(|finding| finding.step).collect();
-    assert_eq!(steps, [Connect, Http, Grpc, Api, Clock, Key, Account, Hold, Hold, Upload, Upload]);
+    assert_eq!(
+        steps,
+        [Connect, Http, Grpc, WantedApi, Clock, Key, Account, Hold, Hold, Upload, Upload]
+    );
 }
 
 #[tokio::test]
 async fn a_name_that_is_not_resolved() {
     let mut target = target("umbel.invalid:9092");
-    target.patience = Patience::of(Duration::from_secs(2));
+    target.timeouts = Timeouts::of(Duration::from_secs(2));
     assert_says(&diagnose(&target, &[NameNotResolved]).await, "umbel.invalid");
 }
 
@@ -49,7 +52,7 @@ async fn packets_that_are_dropped() {
         backlog.push(stream.unwrap());
     }
     let mut target = target(address);
-    target.patience.connect = wait;
+    target.timeouts.connect = wait;
     assert_says(&diagnose(&target, &[Dropped]).await, "firewall");
 }
 
@@ -63,7 +66,7 @@ async fn a_tunnel_to_nowhere() {
 async fn a_frozen_server() {
     let (_listener, address) = listen().await;
     let mut target = target(address);
-    target.patience.answer = Duration::from_millis(200);
+    target.timeouts.answer = Duration::from_millis(200);
     assert_says(&diagnose(&target, &[NoAnswer]).await, "no answer within 200ms");
 }
 

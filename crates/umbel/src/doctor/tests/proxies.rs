@@ -2,7 +2,7 @@ use http::Request;
 use umbel_net::Protocol;
 use umbel_wire::flower::signature::Signer;
 
-use crate::doctor::{Target, Verdict::*, tests::mocks::*};
+use crate::doctor::{Subject, Verdict::*, tests::mocks::*};
 
 fn is_grpc<B>(request: &Request<B>) -> bool {
     Protocol::of(request.headers()) == Protocol::Grpc
@@ -82,6 +82,6 @@ async fn a_proxy_that_strips_the_signature() {
         request.headers_mut().remove("flwr-signature-bin");
         None
     });
-    let target = Target { key: Some(Signer::generate().into()), ..target(proxy.await) };
+    let target = Subject { key: Some(Signer::generate().into()), ..target(proxy.await) };
     assert_says(&diagnose(&target, &[Intercepted]).await, "flwr-signature-bin is missing");
 }

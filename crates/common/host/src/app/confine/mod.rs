@@ -3,6 +3,7 @@
 //! The ServerApp runs as the server's own user. So `umbel confine` first gives up, for itself and
 //! all that it starts, whatever the app has no need of, and then becomes the ServerApp.
 
+mod boundary;
 mod landlock;
 mod seccomp;
 
@@ -19,9 +20,10 @@ use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
+pub use self::boundary::Boundary;
 use self::landlock::Support;
 use crate::{
-    app::files::{AppFiles, Record},
+    app::files::{AppFile, AppFiles},
     python::flwr::python_of,
 };
 
@@ -52,17 +54,6 @@ const PRINT_PYTHON_PATHS: &str = "import os, site, sys
 paths = [site.getuserbase(), sys.prefix, sys.base_prefix, *filter(None, sys.path)]
 sys.stdout.buffer.write(b'\\0'.join(os.fsencode(os.path.abspath(path)) for path in paths))";
 
-/// What confined ServerApps may use beyond the system and their own folders, and what they may not.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Boundary {
-    pub readable: Vec<PathBuf>,
-    pub writable: Vec<PathBuf>,
-    /// Out of reach even where they lie inside something that is allowed.
-    pub protected: Vec<PathBuf>,
-    /// TCP ports at which the server's user might be let in without a secret.
-    pub closed_ports: Vec<u16>,
-}
-
 /// The boundary of one ServerApp.
 #[derive(Serialize, Deserialize)]
 struct Confinement {
@@ -71,7 +62,7 @@ struct Confinement {
     temporary: PathBuf,
 }
 
-impl Record for Confinement {
+impl AppFile for Confinement {
     const NAME: &str = "confinement";
 }
 
@@ -109,7 +100,8 @@ impl Boundary {
         let private = fs::Permissions::from_mode(0o700);
         let temporary = tempfile::Builder::new().prefix("umbel-").permissions(private).tempdir()?;
         let mut boundary = self.clone();
-        boundary.readable.extend(paths.chain([program.to_owned(), files.token()]));
+        boundary.readable.extend(paths.chain([program.to_owned(), files.token(), files.runner()]));
+        boundary.writable.extend([files.reports(), files.signals()]);
         boundary.writable.extend([outputs, &home, temporary.path()].map(Path::to_owned));
         files.write(&Confinement { boundary, temporary: temporary.path().to_owned() })?;
         Ok(vec![

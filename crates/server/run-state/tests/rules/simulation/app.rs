@@ -106,12 +106,12 @@ impl ServerApp {
             }
             (AppRequest::ListNodes, Ok(Response::Nodes(nodes))) => self.begin_round(nodes, net),
             (AppRequest::Send(batch), Ok(Response::Missing(missing))) => {
-                for Instruction { node, parcel, .. } in batch {
-                    let id = parcel.tree.root();
+                for Instruction { node, envelope, .. } in batch {
+                    let id = envelope.tree.root();
                     assert!(store.sendings(run, id).next().is_some(), "a message is not stored");
                     self.awaited.insert(id, node);
-                    let objects = parcel.tree.objects().iter().filter(|id| missing.contains(id));
-                    let uploads = objects.map(|&id| upload(&parcel, id, to_node(run, node)));
+                    let objects = envelope.tree.objects().iter().filter(|id| missing.contains(id));
+                    let uploads = objects.map(|&id| upload(&envelope, id, to_node(run, node)));
                     self.todo.extend(uploads.map(AppRequest::Upload));
                 }
             }
@@ -154,7 +154,7 @@ impl ServerApp {
         }
         let batch = nodes.into_iter().map(|node| Instruction {
             ttl: secs(self.habits.ttl),
-            ..instruction(node, net.parcel(to_node(self.run, node)))
+            ..instruction(node, net.envelope(to_node(self.run, node)))
         });
         self.todo.push_back(AppRequest::Send(batch.collect()));
         self.round_began = net.now;

@@ -27,8 +27,9 @@ const MUST_HAPPEN: [&str; 12] = [
     "drained",
     "restarted",
     "unregistered",
-    "crashed",
-    "reloaded",
+    // A crash, and a reload after a failed commit.
+    "stopping",
+    "started",
 ];
 
 fn number(variable: &str) -> Option<u64> {

@@ -54,7 +54,7 @@ pub enum Response {
     Nothing,
     Node(NodeId),
     Nodes(Vec<NodeId>),
-    Message(Arc<Parcel>),
+    Message(Arc<Envelope>),
     Missing(Vec<ObjectId>),
     Stored(Need),
     /// For each answered message, its answer and the objects to download.
@@ -126,11 +126,11 @@ impl Network {
     }
 
     /// Its content comes from a small pool, so that messages, replies and runs have objects in common.
-    pub fn parcel(&mut self, addressing: Addressing) -> Parcel {
+    pub fn envelope(&mut self, addressing: Addressing) -> Envelope {
         let root = object(self.fresh());
         self.addressing.insert(root, addressing);
         let content: Vec<_> = (0..self.below(4)).map(|_| object(self.below(5) as u64)).collect();
-        crate::samples::parcel(root, &content)
+        crate::samples::envelope(root, &content)
     }
 
     pub fn answer(&mut self, id: CallId, verdict: Option<Verdict>) {

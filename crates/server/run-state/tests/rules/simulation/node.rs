@@ -140,12 +140,12 @@ impl SuperNode {
             (NodeRequest::Pull, Ok(Response::Nothing)) => {
                 self.main.asleep_until = net.now + secs(3)
             }
-            (NodeRequest::Pull, Ok(Response::Message(parcel))) => {
+            (NodeRequest::Pull, Ok(Response::Message(envelope))) => {
                 let (message, Addressing { run, to, .. }) =
-                    (parcel.tree.root(), net.addressing[&parcel.tree.root()]);
+                    (envelope.tree.root(), net.addressing[&envelope.tree.root()]);
                 assert_eq!(to, Party::Node(id), "it was given another's message");
                 assert!(store.sendings(run, message).any(|sent| sent.offers > 0));
-                let downloads = parcel.tree.objects().iter();
+                let downloads = envelope.tree.objects().iter();
                 self.todo.push_back(NodeRequest::GetRun(run));
                 self.todo.extend(downloads.map(|&object| NodeRequest::Download(run, object)));
                 self.todo.push_back(NodeRequest::Confirm(run, message));
@@ -168,7 +168,7 @@ impl SuperNode {
             }
             (NodeRequest::Reply(reply), Ok(Response::Missing(missing))) => {
                 let addressing = to_app(reply.run, id, reply.answers);
-                let uploads = missing.iter().map(|&id| upload(&reply.parcel, id, addressing));
+                let uploads = missing.iter().map(|&id| upload(&reply.envelope, id, addressing));
                 self.todo.extend(uploads.map(NodeRequest::Upload));
             }
             (NodeRequest::Upload(_), Ok(Response::Stored(_))) => {}
@@ -199,14 +199,14 @@ impl SuperNode {
         assert!(*times <= store.sendings(run, id).count(), "it trained twice on one message");
         let longest = if net.chance(0.1) { 150 } else { 4 };
         self.main.asleep_until = net.within(longest);
-        let parcel = net.parcel(to_app(run, self.id.unwrap(), id));
+        let envelope = net.envelope(to_app(run, self.id.unwrap(), id));
         let app_error = net.chance(0.1).then(|| "it raised".to_owned());
         self.todo.push_back(NodeRequest::Reply(Reply {
             run,
             answers: id,
             app_error,
             crashed: false,
-            parcel,
+            envelope,
         }));
     }
 }

@@ -36,7 +36,6 @@ struct Waiter {
 
 type Answers = Vec<(CallId, Verdict)>;
 
-#[derive(Default)]
 pub struct Server {
     pub state: State,
     pub store: Store,
@@ -50,6 +49,20 @@ pub struct Server {
 }
 
 impl Server {
+    pub fn new(state: State) -> Self {
+        let (store, blobs, connected, waiters, unreleased) = Default::default();
+        Self {
+            state,
+            store,
+            blobs,
+            down_until: None,
+            connected,
+            waiters,
+            unreleased,
+            committing: None,
+        }
+    }
+
     pub fn is_settled(&self) -> bool {
         self.committing.is_none() && !self.state.has_changes()
     }
@@ -85,7 +98,7 @@ impl Server {
             Request::Connect(new, Some(with)) => Response::Node(state.attach(&new, with, now)?),
             Request::Connect(new, None) => {
                 let id = NodeId(net.fresh());
-                state.register(&NewNode { fresh_id: id, ..new.clone() }, now);
+                state.register(&NewNode { fresh_id: id, ..new.clone() }, now).unwrap();
                 Response::Node(state.activate(&new, now)?)
             }
             Request::Node(key, request) => {
@@ -93,17 +106,17 @@ impl Server {
                     state.connection_opened(key);
                 }
                 state.touch(key, now);
-                let node = state.node_of(key, None)?;
+                let node = state.nodes().of_key(key, None)?;
                 return self.handle_node(call, node, request, net);
             }
             Request::Submit(run) => {
-                if state.run(run).is_none() && !self.store.runs.contains_key(&run) {
-                    state.submit(new_run(run), now);
+                if state.runs().get(run).is_none() && !self.store.runs.contains_key(&run) {
+                    state.submit(new_run(run), now).unwrap();
                 }
                 Response::Done
             }
             Request::Claim(run, by, token) => {
-                state.require_unfinished(run)?;
+                state.runs().unfinished(run)?;
                 if by == Claimant::Launcher {
                     state.unclaim(run, now);
                 }
@@ -158,7 +171,7 @@ impl Server {
         let (state, now) = (&mut self.state, net.now);
         match request {
             AppRequest::Start => drop(state.start(run, false, now)?),
-            AppRequest::Heartbeat => drop(state.require_unfinished(run)?),
+            AppRequest::Heartbeat => drop(state.runs().unfinished(run)?),
             AppRequest::ListNodes => return Ok(Some(Response::Nodes(state.list_nodes(run, now)?))),
             AppRequest::Send(all) => {
                 return Ok(Some(Response::Missing(state.send(run, all, now)?)));
@@ -186,7 +199,7 @@ impl Server {
         net: &mut Network,
     ) -> Result<Option<Response>, Refusal> {
         let blob = net.chance(0.6).then(|| BlobName(bytes(net.fresh())));
-        upload.record.place = blob.map_or(Place::Row, Place::Blob);
+        upload.record.place = blob.map_or(ObjectLocation::Row, ObjectLocation::Blob);
         let need = self.state.store_object(party, upload, net.now)?;
         self.blobs.extend(blob.filter(|_| need == Need::Wanted).map(|name| (name, true)));
         Ok(Some(Response::Stored(need)))
@@ -200,16 +213,16 @@ impl Server {
         now: Time,
     ) -> Result<Option<Response>, Refusal> {
         match self.state.locate(party, run, id)? {
-            Source::Stored { place: place @ Place::Blob(name), .. }
+            ObjectSource::Stored { place: place @ ObjectLocation::Blob(name), .. }
                 if !self.blobs.get(&name).expect("a blob was deleted while in use") =>
             {
                 self.state.object_damaged(run, id, place, "wrong hash", now);
                 let source = self.state.locate(party, run, id)?;
-                assert_eq!(source, Source::NotFound, "a damaged blob is still offered");
+                assert_eq!(source, ObjectSource::NotFound, "a damaged blob is still offered");
                 Ok(Some(Response::Nothing))
             }
-            Source::Stored { .. } | Source::Notice(_) => Ok(Some(Response::Done)),
-            Source::NotFound => Ok(Some(Response::Nothing)),
+            ObjectSource::Stored { .. } | ObjectSource::ErrorReply(_) => Ok(Some(Response::Done)),
+            ObjectSource::NotFound => Ok(Some(Response::Nothing)),
         }
     }
 
@@ -230,7 +243,7 @@ impl Server {
         let is_over = now >= waiter.until;
         Ok(match waiter.held {
             Held::Pull(node, pull) => match self.state.poll_pull(node, pull, now) {
-                Pulled::Message(parcel) => Some(Response::Message(parcel)),
+                Pulled::Message(envelope) => Some(Response::Message(envelope)),
                 Pulled::Nothing if !is_over => None,
                 Pulled::Nothing | Pulled::Superseded => {
                     self.state.end_pull(node, pull, false, now);
@@ -269,8 +282,13 @@ impl Server {
         text.hash(&mut hasher);
         let (id, answers) =
             (object(hasher.finish()), (*answer != Answer::Unknown).then_some(message));
-        self.state.keep_notice(NoticeRecord { run, id, answers, object: Bytes::from(text) });
-        parcel(id, &[]).tree
+        self.state.keep_error_reply(ErrorReplyRecord {
+            run,
+            id,
+            answers,
+            object: Bytes::from(text),
+        });
+        envelope(id, &[]).tree
     }
 
     /// Answers the held calls that are woken or due, and checks that no other has news.
@@ -282,7 +300,7 @@ impl Server {
         for waiter in &mut asleep {
             let has_news = match waiter.held {
                 // How long it is held also depends on the ServerApp's other calls, which wake nobody.
-                Held::Collect { run, .. } => self.state.require_running(run).is_err(),
+                Held::Collect { run, .. } => self.state.runs().running(run).is_err(),
                 Held::Pull(..) | Held::Order(_) => self.look(waiter, now) != Ok(None),
             };
             assert!(!has_news, "nothing woke {:?}", waiter.held);
@@ -328,7 +346,7 @@ impl Server {
             net.answer(id, None);
         }
         self.state.reload(self.store.load(), net.now);
-        self.state.server_event("reloaded", "a commit failed", net.now);
+        self.state.record(Incident::Started, Actor::Server, "a commit failed", net.now);
         self.sweep();
         let held = mem::take(&mut self.waiters);
         self.look_again(held, net.now);
@@ -348,7 +366,7 @@ impl Server {
 
     pub fn restart(&mut self, now: Time) {
         self.state = State::restore(self.store.load(), self.state.settings().clone(), now);
-        self.state.server_event("crashed", "it was killed", now);
+        self.state.record(Incident::Stopping, Actor::Server, "it was killed", now);
         self.down_until = None;
         self.sweep();
     }

@@ -9,10 +9,10 @@ pub struct Store {
     pub nodes: BTreeMap<NodeId, NodeRecord>,
     pub runs: BTreeMap<RunId, RunRecord>,
     pub messages: BTreeMap<(RunId, u64), MessageRecord>,
-    seats: BTreeMap<(RunId, NodeId), SeatRecord>,
-    parcels: BTreeMap<(RunId, u64, Role), ParcelRecord>,
+    participants: BTreeMap<(RunId, NodeId), ParticipantRecord>,
+    envelopes: BTreeMap<(RunId, u64, Role), EnvelopeRecord>,
     objects: BTreeMap<(RunId, ObjectId), ObjectRecord>,
-    notices: BTreeMap<(RunId, ObjectId), NoticeRecord>,
+    error_replies: BTreeMap<(RunId, ObjectId), ErrorReplyRecord>,
     pub events: Vec<Event>,
     pub logs: BTreeMap<RunId, Vec<LogEntry>>,
 }
@@ -34,10 +34,16 @@ impl Store {
         write(&mut self.nodes, (&new.nodes, &[]), |row| row.id);
         write(&mut self.runs, (&new.runs, &[]), |row| row.id);
         write(&mut self.messages, (&new.messages, &[]), |row| (row.run, row.seq));
-        write(&mut self.seats, (&new.seats, &new.removed_seats), |row| (row.run, row.node));
-        write(&mut self.parcels, (&new.parcels, &new.removed_parcels), |r| (r.run, r.seq, r.role));
+        write(&mut self.participants, (&new.participants, &new.removed_participants), |row| {
+            (row.run, row.node)
+        });
+        write(&mut self.envelopes, (&new.envelopes, &new.removed_envelopes), |r| {
+            (r.run, r.seq, r.role)
+        });
         write(&mut self.objects, (&new.objects, &new.removed_objects), |row| (row.run, row.id));
-        write(&mut self.notices, (&new.notices, &new.removed_notices), |row| (row.run, row.id));
+        write(&mut self.error_replies, (&new.error_replies, &new.removed_error_replies), |row| {
+            (row.run, row.id)
+        });
         self.events.extend_from_slice(&new.events);
         for entry in &new.logs {
             let log = self.logs.entry(entry.run).or_default();
@@ -48,14 +54,16 @@ impl Store {
 
     fn check_past_stands(&self, new: &Changes) {
         for node in &new.nodes {
-            let is_told = |e: &Event| e.node == Some(node.id) && e.kind == node.state.word();
+            let is_told =
+                |e: &Event| e.node == Some(node.id) && e.kind == EventKind::Node(node.state);
             let old = self.nodes.get(&node.id).map(|old| old.state);
             assert_ne!(old, Some(NodeState::Unregistered), "{node} came back");
             assert!(old == Some(node.state) || new.events.iter().any(is_told), "no event: {node}");
         }
         for run in &new.runs {
             let Some(old) = self.runs.get(&run.id) else { continue };
-            let is_told = |e: &Event| e.run == Some(run.id) && e.kind == run.status();
+            let is_told =
+                |e: &Event| e.run == Some(run.id) && e.kind == EventKind::Run(run.status());
             assert!(old.status() == run.status() || new.events.iter().any(is_told), "{run:?}");
             assert!(old.outcome().is_none() || old.phase == run.phase, "a verdict changed");
             assert!(old.short.is_none() || old.short == run.short, "a loss was forgotten");
@@ -69,10 +77,13 @@ impl Store {
                 "a second answer: {old:?} became {message:?}"
             );
         }
-        for &(run, node) in new.removed_seats.iter().filter(|key| self.seats.contains_key(key)) {
-            let is_told = |event: &Event| match event.kind.as_str() {
-                "short" => event.node == Some(node),
-                kind => ["completed", "failed", "stopped", "pending"].contains(&kind),
+        for &(run, node) in
+            new.removed_participants.iter().filter(|key| self.participants.contains_key(key))
+        {
+            let is_told = |event: &Event| match event.kind {
+                EventKind::Incident(Incident::Short) => event.node == Some(node),
+                EventKind::Run(status) => status.is_final() || status == RunStatus::Pending,
+                _ => false,
             };
             let mut events = new.events.iter().filter(|event| event.run == Some(run));
             assert!(events.any(is_told), "run {run} lost node {node} in silence");
@@ -85,18 +96,18 @@ impl Store {
             nodes: self.nodes.values().filter(is_known).cloned().collect(),
             runs: self.runs.values().filter(|run| !run.retired).cloned().collect(),
             messages: self.messages.values().filter(|message| !message.closed).cloned().collect(),
-            seats: self.seats.values().copied().collect(),
-            parcels: self.parcels.values().cloned().collect(),
+            participants: self.participants.values().copied().collect(),
+            envelopes: self.envelopes.values().cloned().collect(),
             objects: self.objects.values().cloned().collect(),
-            notices: self.notices.values().cloned().collect(),
+            error_replies: self.error_replies.values().cloned().collect(),
             ..Snapshot::default()
         }
     }
 
     pub fn blobs(&self) -> BTreeSet<BlobName> {
         let name = |object: &ObjectRecord| match object.place {
-            Place::Blob(name) => Some(name),
-            Place::Row => None,
+            ObjectLocation::Blob(name) => Some(name),
+            ObjectLocation::Row => None,
         };
         self.objects.values().filter_map(name).collect()
     }

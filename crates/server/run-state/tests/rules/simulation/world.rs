@@ -36,9 +36,8 @@ impl World {
         net.loss = [0.0, 0.01, 0.02][net.below(3)];
         net.strays = if seed % 3 == 2 { 0.02 } else { 0.0 };
         let answer_timeout = (!is_gentle && net.chance(0.4)).then_some(secs(100));
-        let mut server = Server::default();
         let settings = Settings { answer_timeout, ..Settings::default() };
-        server.state = State::restore(Snapshot::default(), settings, net.now);
+        let server = Server::new(State::restore(Snapshot::default(), settings, net.now));
 
         let nodes: Vec<_> = (0..1 + net.below(4))
             .map(|index| {
@@ -85,7 +84,7 @@ impl World {
         }
         self.apps.iter().for_each(|app| self.account_for(app));
         self.end_everything();
-        self.server.store.events.iter().map(|event| event.kind.clone()).collect()
+        self.server.store.events.iter().map(|event| event.kind.to_string()).collect()
     }
 
     fn all_runs_are(&self, so: impl Fn(&RunRecord) -> bool) -> bool {
@@ -115,7 +114,7 @@ impl World {
         }
         // The launcher concludes a run once it has stored its results.
         let completing =
-            server.state.runs().find(|run| matches!(run.phase, Phase::Completing { .. }));
+            server.state.runs().iter().find(|run| matches!(run.phase, Phase::Completing { .. }));
         if let Some(run) = completing.map(|run| run.id) {
             server.state.conclude(run, Outcome::Completed, String::new(), now);
         }
@@ -159,7 +158,7 @@ impl World {
         let (node, app) = (net.below(self.nodes.len()), net.below(self.apps.len()));
         let (node, app) = (&mut self.nodes[node], &mut self.apps[app]);
         let is_up = server.down_until.is_none();
-        let known = node.id.filter(|&id| is_up && server.state.node(id).is_some());
+        let known = node.id.filter(|&id| is_up && server.state.nodes().get(id).is_some());
         match (net.below(700), known) {
             (0, _) => node.fall_ill(Health::Zombie, net),
             (1, _) if net.chance(0.5) => node.fall_ill(Health::Dead, net),
@@ -186,7 +185,10 @@ impl World {
         if self.is_gentle {
             return assert_eq!((run.outcome(), &run.short), (Some(Outcome::Completed), &None));
         }
-        let Some(Wait { text, .. }) = self.server.state.wait(app.run, self.net.now) else { return };
+        let Some(Wait { text, .. }) = self.server.state.explain().wait(app.run, self.net.now)
+        else {
+            return;
+        };
         let zombies = self.nodes.iter().filter(|node| node.health == Health::Zombie);
         let mut culprits: Vec<_> =
             zombies.map(|node| self.server.store.nodes[&node.id.unwrap()].to_string()).collect();

@@ -5,7 +5,7 @@
 //! reach the real file; that is looked for afterwards, and reported.
 
 mod build;
-mod harvest;
+mod gather;
 
 use std::{
     ffi::OsString,
@@ -17,9 +17,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub(crate) use harvest::{Harvest, Pass};
+pub(crate) use gather::{Gathered, Pass};
 use serde::{Deserialize, Serialize};
-use umbel_host::app::files::{AppFiles, Record};
+use umbel_host::app::files::{AppFile, AppFiles};
 use umbel_run_state::Policy;
 use umbel_wire::state_files;
 
@@ -46,7 +46,7 @@ pub(crate) struct Mirror {
     linked: Vec<OsString>,
 }
 
-impl Record for Mirror {
+impl AppFile for Mirror {
     const NAME: &str = "mirror";
 }
 

@@ -1,0 +1,166 @@
+//! What a campaign asks of SLURM.
+
+use std::{
+    env,
+    ffi::OsString,
+    net::{IpAddr, SocketAddr},
+    process::Stdio,
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use tokio::process::Command;
+use umbel_host::{Exit, usage_error};
+
+/// A busy controller can keep its clients waiting.
+const ANSWER_LIMIT: Duration = Duration::from_mins(1);
+/// For a warning asked for two minutes before the end, which SLURM may send a minute early.
+const USUAL_MARGIN: Duration = Duration::from_mins(3);
+
+pub struct SlurmOptions {
+    /// Words for each node's `srun`.
+    pub srun_words: Vec<OsString>,
+    /// The network interface by which nodes reach the server. By default they use its host's name.
+    pub interface: Option<String>,
+    pub requeue: bool,
+    /// No run is planned into the job's last so long.
+    pub time_margin: Option<Duration>,
+}
+
+pub struct Allocation {
+    job: String,
+    /// In the allocation's order.
+    pub other_hosts: Vec<String>,
+    address: Option<IpAddr>,
+    options: SlurmOptions,
+}
+
+async fn ask(words: &[&str]) -> anyhow::Result<String> {
+    let shown = words.join(" ");
+    let mut command = Command::new(words[0]);
+    let output = command.args(&words[1..]).stdin(Stdio::null()).kill_on_drop(true).output();
+    let output = (tokio::time::timeout(ANSWER_LIMIT, output).await)
+        .with_context(|| format!("`{shown}` did not answer"))?
+        .with_context(|| format!("cannot start {}", words[0]))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(
+        output.status.success(),
+        "`{shown}` {}: {}",
+        Exit::from(output.status),
+        complaint.trim()
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
+
+/// IPv4 if it has that.
+fn address_of(interface: &str) -> anyhow::Result<IpAddr> {
+    let all = if_addrs::get_if_addrs().context("cannot list the network interfaces")?;
+    let own = all.iter().filter(|each| each.name == interface && !each.is_link_local());
+    own.map(|each| each.ip()).min_by_key(IpAddr::is_ipv6).ok_or_else(|| {
+        let known: Vec<_> =
+            all.iter().map(|each| format!("{} ({})", each.name, each.ip())).collect();
+        let known = known.join(", ");
+        usage_error(format!("this host has no address on `{interface}`; it has {known}"))
+    })
+}
+
+/// `[[days-]hours:]minutes:seconds`, as squeue prints it.
+fn parse_time(text: &str) -> Option<Duration> {
+    let parts = text.rsplit([':', '-']).zip([1, 60, 3600, 86_400]);
+    let seconds = parts.map(|(part, unit)| Some(u64::from(part.parse::<u32>().ok()?) * unit));
+    seconds.sum::<Option<_>>().map(Duration::from_secs)
+}
+
+impl Allocation {
+    pub async fn find(options: SlurmOptions, needs_nodes: bool) -> anyhow::Result<Self> {
+        let variable = |name| {
+            env::var(name).map_err(|_| {
+                usage_error(format!(
+                    "--slurm works inside an allocation of sbatch or salloc, and {name} is not set"
+                ))
+            })
+        };
+        let (job, list) = (variable("SLURM_JOB_ID")?, variable("SLURM_JOB_NODELIST")?);
+        // Not set under salloc on a login host, where every host of the job is another.
+        let own = env::var("SLURMD_NODENAME").unwrap_or_default();
+        let hosts = ask(&["scontrol", "show", "hostnames", &list]).await?;
+        let other_hosts: Vec<_> =
+            hosts.lines().filter(|&host| needs_nodes && host != own).map(Into::into).collect();
+        if needs_nodes && other_hosts.is_empty() {
+            return Err(usage_error(format!(
+                "the job has only {own}, which is the server's: ask for a host more than you want nodes, or use --local N"
+            )));
+        }
+        let address = options.interface.as_deref().map(address_of).transpose()?;
+        Ok(Self { job, other_hosts, address, options })
+    }
+
+    /// Where the server listens, and the address that its certificate needs beside the host's name.
+    /// It listens on every interface, for the login host may not be on the fast network.
+    pub fn addresses(&self) -> (&'static str, Option<String>) {
+        let all = if self.address.is_some_and(|ip| ip.is_ipv6()) { "::" } else { "0.0.0.0" };
+        (all, self.address.map(|ip| ip.to_string()))
+    }
+
+    pub fn server_address(&self, host: &str, port: u16) -> String {
+        self.address.map_or(format!("{host}:{port}"), |ip| SocketAddr::new(ip, port).to_string())
+    }
+
+    /// `umbel node` on one host, as a step of its own: one host's trouble
+    /// then ends no other's node.
+    pub fn node_command(&self, host: &str) -> anyhow::Result<Command> {
+        let mut command = Command::new("srun");
+        command.args(["--nodes=1", "--ntasks=1", "--overlap", "--unbuffered", "--export=ALL"]);
+        command.args([format!("--nodelist={host}"), format!("--job-name=umbel-{host}")]);
+        command.args(&self.options.srun_words).arg(env::current_exe()?).arg("node");
+        Ok(command)
+    }
+
+    /// What is left for runs. `None` for a job without a limit.
+    pub async fn time_left(&self) -> anyhow::Result<Option<Duration>> {
+        // An array's first job has the id of the whole array, and squeue would list them all.
+        let listed = ask(&["squeue", "--noheader", "--jobs", &self.job, "--format=%A %L"]).await?;
+        let own = listed.lines().find_map(|line| line.strip_prefix(&self.job)?.strip_prefix(' '));
+        let left = match own {
+            Some("UNLIMITED" | "NOT_SET") => return Ok(None),
+            // The job is past its limit.
+            Some("INVALID") => Some(Duration::ZERO),
+            other => other.and_then(parse_time),
+        };
+        let left = left.with_context(|| format!("squeue says `{listed}`"))?;
+        let margin = self.options.time_margin.unwrap_or(USUAL_MARGIN.min(left / 10));
+        Ok(Some(left.saturating_sub(margin)))
+    }
+
+    /// A job that finished no run is not requeued, or it could go round for ever.
+    pub async fn requeue_if_asked(&self, made_progress: bool) -> anyhow::Result<()> {
+        match (self.options.requeue, made_progress) {
+            (false, _) => eprintln!("submit the job again to carry on"),
+            (true, false) => eprintln!(
+                "not requeued, since this job finished no run: its time limit may be too short"
+            ),
+            (true, true) => {
+                let own = match (env::var("SLURM_ARRAY_JOB_ID"), env::var("SLURM_ARRAY_TASK_ID")) {
+                    (Ok(array), Ok(task)) => format!("{array}_{task}"),
+                    _ => self.job.clone(),
+                };
+                eprintln!("requeueing job {own}");
+                ask(&["scontrol", "requeue", &own]).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_each_form_of_the_time_left() {
+        for (text, seconds) in [("0:59", 59), ("1:02:03", 3723), ("2-00:00:01", 172_801)] {
+            assert_eq!(parse_time(text), Some(Duration::from_secs(seconds)), "{text}");
+        }
+        assert_eq!(parse_time("soon"), None);
+    }
+}

@@ -1,0 +1,44 @@
+//! The end of a process's output, which usually explains its failure.
+
+use std::{
+    fs::File,
+    io::{
+        Read, Seek, SeekFrom, {self},
+    },
+    path::Path,
+};
+
+const TAIL_BYTES: u64 = 4000;
+/// Older releases print 30 lines between the name of a missing module and their exit.
+const TAIL_LINES: usize = 40;
+
+fn read_end(path: &Path, bytes: u64) -> io::Result<Vec<u8>> {
+    let mut file = File::open(path)?;
+    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(bytes)))?;
+    let mut end = Vec::new();
+    file.take(bytes).read_to_end(&mut end)?;
+    Ok(end)
+}
+
+fn last_lines(output: &[u8]) -> String {
+    let text = String::from_utf8_lossy(&output[output.len().saturating_sub(TAIL_BYTES as usize)..]);
+    let lines: Vec<_> = text.trim().lines().collect();
+    lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n")
+}
+
+fn quoted(tail: &str) -> String {
+    if tail.is_empty() {
+        " and printed nothing".to_owned()
+    } else {
+        format!(". Its output ended:\n{tail}")
+    }
+}
+
+/// The end of a process's output, worded to follow "exited with status 1".
+pub fn output_tail(path: &Path) -> String {
+    quote_tail(&read_end(path, TAIL_BYTES).unwrap_or_default())
+}
+
+pub(crate) fn quote_tail(output: &[u8]) -> String {
+    quoted(&last_lines(output))
+}

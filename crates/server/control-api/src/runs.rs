@@ -1,0 +1,139 @@
+//! Submitting, following and stopping runs.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{Stream, TryStreamExt};
+use umbel_messages::FromProto;
+use umbel_run_state::{Execution, RunConfig, RunId, RunOptions, Time};
+use umbel_wire::{
+    Fault, FaultKind,
+    flower::fab::MAX_FAB_BYTES,
+    umbel::{
+        ListRunsRequest, LogChunk, ReadLogRequest, Run, RunList, RunRequest, SubmitRunRequest,
+    },
+};
+
+use crate::{
+    Control,
+    access::{Caller, ControlApi},
+    views,
+};
+
+/// Room for a FAB and its run config.
+pub const SUBMIT_BYTES: usize = MAX_FAB_BYTES + (1 << 20);
+const WAIT_HOLD: Duration = Duration::from_secs(20);
+
+pub(crate) fn run_id(text: &str) -> Result<RunId, Fault> {
+    text.parse().map_err(|_| {
+        Fault::new(FaultKind::UnknownRun, format!("there is no run `{text}`: a run id is a number"))
+    })
+}
+
+/// A request asks for all with 0.
+pub fn limit(count: u32) -> Option<u64> {
+    (count > 0).then_some(count.into())
+}
+
+impl Control {
+    pub(crate) async fn submit(
+        &self,
+        caller: &Caller,
+        fab: bytes::Bytes,
+        config: RunConfig,
+        options: RunOptions,
+    ) -> Result<RunId, Fault> {
+        self.check_environment(&options.execution)?;
+        let options = RunOptions { confined: self.must_confine(caller)?, ..options };
+        self.coordinator.submit_run(fab, config, options, caller.name()).await
+    }
+
+    /// Whether the caller's code is to be confined. It is refused if the server cannot do that.
+    pub(crate) fn must_confine(&self, caller: &Caller) -> Result<bool, Fault> {
+        match &self.cannot_confine {
+            _ if caller.is_admin() => Ok(false),
+            Some(reason) => Err(Fault::new(FaultKind::Forbidden, reason)),
+            None => Ok(true),
+        }
+    }
+
+    pub(crate) fn check_environment(&self, execution: &Execution) -> Result<(), Fault> {
+        let Some(name) = execution.app_env.as_ref().filter(|name| !self.app_envs.contains(name))
+        else {
+            return Ok(());
+        };
+        let text = match self.app_envs.join(", ").as_str() {
+            "" => format!(
+                "the server starts no ServerApps (--isolation process), so it has no environment `{name}`"
+            ),
+            known => format!("the server has no environment `{name}` (--app-env); it has {known}"),
+        };
+        Err(Fault::new(FaultKind::BadApp, text))
+    }
+
+    pub(crate) async fn stop(&self, caller: &Caller, run: RunId) -> Result<(), Fault> {
+        if !caller.is_admin() {
+            let owner = self.coordinator.run(run).await?.record.owner;
+            caller.require_own(owner.as_deref(), format!("run {run}"), "stop")?;
+        }
+        self.coordinator.stop(run, caller.name()).await
+    }
+}
+
+pub async fn submit(
+    control: Arc<ControlApi>,
+    caller: Caller,
+    request: SubmitRunRequest,
+) -> Result<Run, Fault> {
+    let config = RunConfig::from_proto(request.config.unwrap_or_default())?;
+    let options = RunOptions {
+        placement: FromProto::from_proto(request.placement.unwrap_or_default())?,
+        execution: FromProto::from_proto(request.execution.unwrap_or_default())?,
+        ..RunOptions::default()
+    };
+    describe(&control, control.submit(&caller, request.fab, config, options).await?).await
+}
+
+async fn describe(control: &Control, run: RunId) -> Result<Run, Fault> {
+    control.coordinator.run(run).await.map(views::run)
+}
+
+pub async fn get(control: Arc<ControlApi>, _: Caller, request: RunRequest) -> Result<Run, Fault> {
+    describe(&control, run_id(&request.run)?).await
+}
+
+pub async fn list(
+    control: Arc<ControlApi>,
+    _: Caller,
+    request: ListRunsRequest,
+) -> Result<RunList, Fault> {
+    let runs = control.coordinator.runs(limit(request.limit), 0).await?;
+    Ok(RunList { runs: runs.into_iter().map(views::run).collect() })
+}
+
+pub async fn stop(
+    control: Arc<ControlApi>,
+    caller: Caller,
+    request: RunRequest,
+) -> Result<Run, Fault> {
+    let id = run_id(&request.run)?;
+    match control.stop(&caller, id).await {
+        Err(fault) if fault.kind != FaultKind::AlreadyFinished => Err(fault),
+        _ => describe(&control, id).await,
+    }
+}
+
+pub async fn wait(control: Arc<ControlApi>, _: Caller, request: RunRequest) -> Result<Run, Fault> {
+    let id = run_id(&request.run)?;
+    control.coordinator.has_ended(id, WAIT_HOLD).await?;
+    describe(&control, id).await
+}
+
+pub async fn read_log(
+    control: Arc<ControlApi>,
+    _: Caller,
+    request: ReadLogRequest,
+) -> Result<impl Stream<Item = Result<LogChunk, Fault>>, Fault> {
+    let log =
+        control.coordinator.log(run_id(&request.run)?, Time(request.after), request.follow).await?;
+    Ok(log.map_ok(|chunk| LogChunk { text: chunk.text, cursor: chunk.at.0 }))
+}

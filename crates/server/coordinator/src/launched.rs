@@ -1,0 +1,69 @@
+//! What the launcher finds out about the ServerApps that it starts. Each of these may be repeated.
+
+use std::ops::Range;
+
+use umbel_run_state::{Blame, Environment, Outcome, Phase, RunId};
+use umbel_wire::Fault;
+
+use crate::Coordinator;
+
+impl Coordinator {
+    /// `reason` says why the launcher chose this environment, where it had a choice.
+    pub async fn note_environment(
+        &self,
+        run: RunId,
+        environment: &Environment,
+        reason: Option<&str>,
+    ) -> Result<(), Fault> {
+        self.change(|state, now| state.note_environment(run, environment.clone(), reason, now))
+            .await
+    }
+
+    /// Adds the text at `bytes` of the ServerApp's output file to the log.
+    pub async fn append_output(
+        &self,
+        run: RunId,
+        bytes: Range<u64>,
+        text: String,
+    ) -> Result<(), Fault> {
+        self.change(|state, now| state.append_output(run, bytes, text, now)).await
+    }
+
+    /// Writes lines of Umbel's own into the log. The warning is also shown beside the result.
+    pub async fn annotate(
+        &self,
+        run: RunId,
+        remarks: &[String],
+        warning: Option<&str>,
+    ) -> Result<(), Fault> {
+        self.change(|state, now| {
+            remarks.iter().for_each(|text| state.remark(run, text, now));
+            warning.iter().for_each(|text| state.warn(run, text, now));
+        })
+        .await
+    }
+
+    /// Ends the run, unless it has ended. What its ServerApp has reported stands.
+    pub async fn conclude(&self, run: RunId, outcome: Outcome, details: &str) -> Result<(), Fault> {
+        self.change(|state, now| state.conclude(run, outcome, details.to_owned(), now)).await
+    }
+
+    pub async fn fail(&self, run: RunId, blame: Blame, details: &str) -> Result<(), Fault> {
+        self.change(|state, now| state.blame(run, blame, details.to_owned(), now)).await
+    }
+
+    /// The run was claimed, and there is no trace of its ServerApp. If that never called in, the run
+    /// can be claimed again.
+    pub async fn note_lost_app(&self, run: RunId, details: &str) -> Result<(), Fault> {
+        self.change(|state, now| match state.runs().get(run).map(|run| &run.phase) {
+            Some(Phase::Starting) => state.unclaim(run, now),
+            Some(Phase::Pending) => {}
+            Some(Phase::Completing { .. }) => {
+                state.warn(run, &format!("its outputs may be incomplete: {details}"), now);
+                state.conclude(run, Outcome::Completed, String::new(), now);
+            }
+            _ => state.conclude(run, Outcome::Failed, details.to_owned(), now),
+        })
+        .await
+    }
+}

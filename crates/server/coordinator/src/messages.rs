@@ -1,0 +1,148 @@
+//! A message's way, in the order of its steps. Its objects travel through `objects.rs`.
+
+use std::{sync::Arc, time::Duration};
+
+use umbel_run_state::{
+    Answer, AppProof, Envelope, Instruction, MessageId, NodeId, ObjectId, PullId, Pulled, Refusal,
+    Replies, Reply, RunId, Topic,
+};
+use umbel_wire::Fault;
+
+use crate::{Coordinator, NodeCaller, error_replies, objects::blobs_in};
+
+/// Ends the pull when its call ends. A call that is dropped means that the node hung up.
+struct HeldPull<'a> {
+    coordinator: &'a Coordinator,
+    node: NodeId,
+    pull: PullId,
+    broken: bool,
+}
+
+impl Drop for HeldPull<'_> {
+    fn drop(&mut self) {
+        self.coordinator
+            .note(|live, now| live.state.end_pull(self.node, self.pull, self.broken, now));
+    }
+}
+
+impl Coordinator {
+    /// The ServerApp announces a batch, whose envelopes name the run `named`. Returns the objects to upload.
+    pub async fn send(
+        &self,
+        proof: AppProof,
+        named: Option<RunId>,
+        batch: Vec<Instruction>,
+    ) -> Result<Vec<ObjectId>, Fault> {
+        self.as_app(proof, |state, run, now| match named {
+            Some(named) if named != run => Err(Refusal::NotYourRun(named)),
+            _ => state.send(run, batch, now),
+        })
+        .await
+    }
+
+    /// The node's next message, waited for up to `hold`.
+    pub async fn pull(
+        &self,
+        caller: NodeCaller,
+        hold: Duration,
+    ) -> Result<Option<Arc<Envelope>>, Fault> {
+        let begun = self.apply(|live, now| {
+            let id = caller.id(&live.state)?;
+            live.state.note_skew(id, caller.skew, now);
+            let is_new = !live.state.is_overtaken(id, caller.signed_at);
+            Ok(is_new.then(|| (id, live.state.begin_pull(id, now))))
+        });
+        let Ok(Some((node, pull))) = begun.result else {
+            return begun.committed().await.map(|_| None);
+        };
+
+        let mut held = HeldPull { coordinator: self, node, pull, broken: true };
+        let outcome = self.hold(Topic::Inbox(node), self.now() + hold, |state, now| {
+            Ok(match state.poll_pull(node, pull, now) {
+                Pulled::Message(envelope) => Some(Some(envelope)),
+                Pulled::Superseded => Some(None),
+                Pulled::Nothing => None,
+            })
+        });
+        let outcome = outcome.await;
+        held.broken = false;
+        outcome.map(Option::flatten)
+    }
+
+    /// The node has downloaded the whole message.
+    pub async fn confirm_delivery(
+        &self,
+        caller: NodeCaller,
+        run: RunId,
+        message: MessageId,
+    ) -> Result<(), Fault> {
+        self.as_node(caller, |state, node, now| state.confirm_delivery(node, run, message, now))
+            .await
+    }
+
+    /// The node announces its reply. Returns the objects to upload.
+    pub async fn reply(&self, caller: NodeCaller, reply: Reply) -> Result<Vec<ObjectId>, Fault> {
+        self.as_node(caller, |state, node, now| state.reply(node, reply, now)).await
+    }
+
+    /// The messages whose answer the ServerApp has not collected yet.
+    pub async fn answered(&self, proof: AppProof) -> Result<Vec<MessageId>, Fault> {
+        self.as_app(proof, |state, run, _| Ok(state.messages().answered(run))).await
+    }
+
+    /// The answers to the messages with these ids, after holding the call if that helps the caller.
+    pub async fn replies(
+        &self,
+        proof: AppProof,
+        asked: &[String],
+    ) -> Result<Vec<Arc<Envelope>>, Fault> {
+        let ids: Vec<_> = asked.iter().map(|id| id.parse().ok()).collect();
+        // Each reply wakes the call, and each look goes through all ids.
+        let pause = Duration::from_micros(10) * ids.len() as u32;
+        let asked_at = self.now();
+        loop {
+            let (mut held, mut blobs) = (None, Vec::new());
+            let tentative = self.apply(|live, now| {
+                let run = live.state.admit_app(proof, now)?;
+                let answers = match live.state.replies(run, &ids, asked_at, now)? {
+                    Replies::Ready(answers) => answers,
+                    Replies::Hold { topic, until } => {
+                        held = Some((live.watch(topic), until));
+                        Vec::new()
+                    }
+                };
+                let envelopes = answers.into_iter().map(|(position, answer)| {
+                    let (error, answers) = match answer {
+                        Answer::Reply(envelope) => {
+                            blobs.extend(blobs_in(&mut live.state, run, &envelope));
+                            return envelope;
+                        }
+                        Answer::Error(error) => (error, ids[position]),
+                        Answer::Unknown => (error_replies::unknown_message(now), None),
+                    };
+                    let (envelope, record) =
+                        error_replies::encode(run, &asked[position], answers, error);
+                    live.state.keep_error_reply(record);
+                    Arc::new(envelope)
+                });
+                Ok(envelopes.collect())
+            });
+            let Some((wakeup, until)) = held else {
+                let envelopes = tentative.committed().await?;
+                match self.are_intact(blobs).await? {
+                    true => return Ok(envelopes),
+                    false => continue,
+                }
+            };
+            if pause >= Duration::from_millis(1) {
+                tokio::time::sleep(pause).await;
+            }
+            self.sleep(wakeup, until).await;
+        }
+    }
+
+    /// The ServerApp has downloaded the whole reply.
+    pub async fn confirm_reply(&self, proof: AppProof, reply: ObjectId) -> Result<(), Fault> {
+        self.as_app(proof, |state, run, now| state.confirm_reply(run, reply, now)).await
+    }
+}

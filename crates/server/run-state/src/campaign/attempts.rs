@@ -1,0 +1,191 @@
+//! A campaign starts its runs, judges how each ended, and tries again where that can help.
+
+use std::num::NonZeroU32;
+
+use super::{CampaignStep, Campaigns, PointKey};
+use crate::{
+    Blame, CampaignId, Hosting, HumanDuration, NewRun, Nodes, Outcome, Phase, PointRecord,
+    PointStatus, RunId, RunOptions, RunRecord, Time, WorkingFolder, context::Context,
+};
+
+/// Spreads consecutive numbers over all ids (the finaliser of SplitMix64).
+fn run_id(campaign: CampaignId, attempt: u64) -> RunId {
+    let mut id = campaign.0.wrapping_add(attempt.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    id = (id ^ (id >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    id = (id ^ (id >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    RunId((id ^ (id >> 31)).max(2))
+}
+
+fn is_due(point: &PointRecord) -> bool {
+    point.listed && point.status == PointStatus::Queued
+}
+
+impl Campaigns {
+    pub(crate) fn attempts_in_progress(&self, id: CampaignId) -> Vec<(PointKey, RunId)> {
+        let running = self.points(id).filter(|point| point.status == PointStatus::Running);
+        running.filter_map(|point| Some(((id, point.number), *point.attempts.last()?))).collect()
+    }
+
+    /// Ends or suspends the campaign if it is time for that. Otherwise returns the points to start.
+    pub(crate) fn next_points(
+        &mut self,
+        id: CampaignId,
+        cx: &mut Context,
+        now: Time,
+    ) -> Vec<PointKey> {
+        let campaign = self.record(id);
+        if !campaign.status.is_active() {
+            return Vec::new();
+        }
+        let may_start = campaign.status == crate::CampaignStatus::Running
+            && self.hosting != Some(Hosting::Gathering);
+        let busy = self.attempts_in_progress(id).len();
+        let room = (campaign.policy.concurrency.get() as usize).saturating_sub(busy);
+        let (step, reason) = match (self.ending(id), self.reason_to_halt(id, now)) {
+            (Some(ending), _) => ending,
+            (None, Some(halt)) if may_start && busy == 0 => halt,
+            (None, None) if may_start => {
+                return self
+                    .numbers(id, is_due)
+                    .into_iter()
+                    .take(room)
+                    .map(|number| (id, number))
+                    .collect();
+            }
+            (None, _) => return Vec::new(),
+        };
+        self.advance(id, step, &reason, cx, now);
+        Vec::new()
+    }
+
+    /// How the campaign has ended, once it has nothing left to do.
+    pub(crate) fn ending(&self, id: CampaignId) -> Option<(CampaignStep, String)> {
+        if self.points(id).any(|point| is_due(point) || point.status == PointStatus::Running) {
+            return None;
+        }
+        let listed = || self.points(id).filter(|point| point.listed);
+        Some(match listed().filter(|point| point.status != PointStatus::Completed).count() {
+            0 => (CampaignStep::Complete, String::new()),
+            count => (
+                CampaignStep::Fail,
+                format!("{count} of {} runs did not complete", listed().count()),
+            ),
+        })
+    }
+
+    fn reason_to_halt(&self, id: CampaignId, now: Time) -> Option<(CampaignStep, String)> {
+        let campaign = &self.campaigns[&id];
+        if let Some(most) = campaign.policy.max_failures
+            && campaign.failures >= most.get()
+        {
+            let reason = format!("it has reached max-failures = {most}");
+            return Some((CampaignStep::Fail, reason));
+        }
+        let Some(Hosting::Ready { ends_at: Some(end) }) = self.hosting else { return None };
+        let left = end.since(now);
+        let longest = self.durations(id).max()?;
+        (left < longest + longest / 10).then(|| {
+            let (left, longest) = (HumanDuration(left), HumanDuration(longest));
+            let reason =
+                format!("the job has {left} left for runs, and one has taken up to {longest}");
+            (CampaignStep::Suspend, reason)
+        })
+    }
+
+    /// Begins the point's next attempt. Returns the run to submit, and the first line of its log.
+    pub(crate) fn attempt(
+        &mut self,
+        key @ (id, number): PointKey,
+        nodes: &Nodes,
+        now: Time,
+    ) -> (NewRun, String) {
+        let campaign = self.campaigns.edit(id);
+        campaign.attempts += 1;
+        let campaign = campaign.clone();
+        let mut placement = campaign.placement;
+        // Or the retry of a run that lost a node would go ahead without it.
+        if campaign.policy.require_all_nodes && nodes.minimum(&placement).is_none() {
+            placement.min_nodes = NonZeroU32::new(campaign.most_nodes);
+        }
+        let run = run_id(id, campaign.attempts);
+        let point = self.edit_point(key, now);
+        point.attempts.push(run);
+        (point.status, point.fab, point.took) =
+            (PointStatus::Running, Some(campaign.app.fab), None);
+        let line =
+            format!("run {number} of campaign {}, attempt {}", campaign.name, point.attempts.len());
+        let config = point.config.clone();
+        let options = RunOptions {
+            placement,
+            execution: campaign.execution,
+            campaign: Some(campaign.name),
+            needs_all_nodes: campaign.policy.require_all_nodes,
+            working_folder: match campaign.policy.chdir {
+                None => WorkingFolder::Mirror,
+                Some(true) => WorkingFolder::Outputs,
+                Some(false) => WorkingFolder::Server,
+            },
+            confined: campaign.confined,
+        };
+        (NewRun { id: run, app: campaign.app, config, options }, line)
+    }
+
+    /// Copies what became of an attempt to its point, and queues the point again.
+    pub(crate) fn put_back(&mut self, key: PointKey, run: Option<&RunRecord>, now: Time) {
+        let point = self.edit_point(key, now);
+        point.status = PointStatus::Queued;
+        if let Some(record) = run
+            && let Phase::Finished { outcome, details, at } = &record.phase
+        {
+            point.reason = match outcome {
+                Outcome::Completed => record.caveats(),
+                Outcome::Failed | Outcome::Stopped => details.clone(),
+            };
+            point.took = record.claim.as_ref().map(|claim| at.since(claim.at));
+            point.nodes = record.nodes;
+        }
+    }
+
+    /// Decides from a finished attempt whether its point is done, has failed, or is tried again.
+    pub(crate) fn judge(
+        &mut self,
+        key @ (id, _): PointKey,
+        record: &RunRecord,
+        cx: &mut Context,
+        now: Time,
+    ) {
+        self.put_back(key, Some(record), now);
+        let (campaign, point) = (self.campaigns.edit(id), self.points.edit(key));
+        campaign.most_nodes = campaign.most_nodes.max(record.nodes);
+        let may_retry = point.faults < campaign.policy.retries.into();
+        match (record.outcome(), record.blame) {
+            (Some(Outcome::Completed), _) => point.status = PointStatus::Completed,
+            (Some(Outcome::Stopped), _) => point.status = PointStatus::Stopped,
+            (_, Some(Blame::Interruption)) => {}
+            (_, Some(Blame::Infrastructure | Blame::Placement)) if may_retry => point.faults += 1,
+            // Every other run would wait for the same nodes.
+            (_, Some(Blame::Placement)) => {
+                point.faults = 0;
+                let reason = point.reason.clone();
+                self.suspend(id, &reason, cx, now);
+            }
+            _ => {
+                point.status = PointStatus::Failed;
+                campaign.failures += 1;
+            }
+        }
+    }
+
+    /// Shows a late warning of a completed run in its campaign's results.
+    pub(crate) fn update_caveats(&mut self, run: &RunRecord, now: Time) {
+        let Some(campaign) = run.options.campaign.as_ref().and_then(|name| self.named(name).ok())
+        else {
+            return;
+        };
+        let point = self.points(campaign.id).find(|point| point.attempts.last() == Some(&run.id));
+        let completed = point.filter(|point| point.status == PointStatus::Completed);
+        if let Some(key) = completed.map(|point| (point.campaign, point.number)) {
+            self.edit_point(key, now).reason = run.caveats();
+        }
+    }
+}

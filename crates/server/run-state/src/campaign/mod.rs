@@ -1,0 +1,356 @@
+//! Campaigns: durable queues of runs of one app. Each configuration in a campaign is a *point*.
+
+mod attempts;
+pub(crate) mod record;
+
+use std::{collections::BTreeMap, mem, time::Duration};
+
+use strum::{Display, EnumString};
+
+use crate::{
+    Actor, App, CampaignId, CampaignRecord, CampaignStatus, Changes, EventKind, Execution,
+    Incident, MOST_POINTS, Placement, PointRecord, PointStatus, Policy, Refusal, RunConfig,
+    Snapshot, Time, context::Context, table::Table,
+};
+
+const MOST_CAMPAIGNS: usize = 10_000;
+
+/// A campaign as its file describes it.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub name: String,
+    pub app: App,
+    /// The app's own run config.
+    pub defaults: RunConfig,
+    pub configs: Vec<RunConfig>,
+    pub placement: Placement,
+    pub execution: Execution,
+    pub policy: Policy,
+    pub confined: bool,
+}
+
+/// What to do with a plan whose app is not the one that its campaign began with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString)]
+#[strum(serialize_all = "kebab-case")]
+pub enum ChangedApp {
+    Refuse,
+    /// Go on with the old app.
+    Keep,
+    /// Use the new app for the runs that are left.
+    Mix,
+    /// Do every run again with the new app.
+    Redo,
+}
+
+/// This server was started for a campaign, together with its nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hosting {
+    /// The nodes are starting.
+    Gathering,
+    /// `ends_at` is when the job will be ended.
+    Ready { ends_at: Option<Time> },
+}
+
+/// What can happen to a campaign.
+#[derive(Clone, Copy)]
+pub(crate) enum CampaignStep {
+    /// It is submitted, resumed or retried.
+    Start,
+    Pause,
+    /// It lacks time or nodes, or its job has ended.
+    Suspend,
+    Cancel,
+    Complete,
+    Fail,
+}
+
+impl CampaignStatus {
+    /// The legal moves of a campaign. No status is final, since a campaign can always be given more
+    /// runs. Returns `None` if the step does not apply.
+    fn after(self, step: CampaignStep) -> Option<Self> {
+        match step {
+            CampaignStep::Start => Some(Self::Running),
+            CampaignStep::Pause => (self == Self::Running).then_some(Self::Paused),
+            CampaignStep::Suspend => Some(Self::Suspended),
+            CampaignStep::Cancel => Some(Self::Cancelled),
+            CampaignStep::Complete => Some(Self::Completed),
+            CampaignStep::Fail => Some(Self::Failed),
+        }
+    }
+
+    /// Whether the campaign may still start runs without being submitted again.
+    pub fn is_active(self) -> bool {
+        matches!(self, Self::Running | Self::Paused)
+    }
+}
+
+pub(crate) type PointKey = (CampaignId, u32);
+
+#[derive(Default)]
+pub struct Campaigns {
+    campaigns: Table<CampaignId, CampaignRecord>,
+    points: Table<PointKey, PointRecord>,
+    hosting: Option<Hosting>,
+}
+
+impl Campaigns {
+    pub fn iter(&self) -> impl Iterator<Item = &CampaignRecord> {
+        self.campaigns.values()
+    }
+
+    pub fn named(&self, name: &str) -> Result<&CampaignRecord, Refusal> {
+        (self.iter().find(|campaign| campaign.name == name))
+            .ok_or_else(|| Refusal::UnknownCampaign(name.to_owned()))
+    }
+
+    pub fn points(&self, id: CampaignId) -> impl Iterator<Item = &PointRecord> {
+        self.points.range((id, 0)..=(id, u32::MAX)).map(|(_, point)| point)
+    }
+
+    /// How long each completed run took.
+    pub fn durations(&self, id: CampaignId) -> impl Iterator<Item = Duration> {
+        let completed = self.points(id).filter(|point| point.status == PointStatus::Completed);
+        completed.filter_map(|point| point.took)
+    }
+
+    fn numbers(&self, id: CampaignId, wanted: impl Fn(&PointRecord) -> bool) -> Vec<u32> {
+        self.points(id).filter(|point| wanted(point)).map(|point| point.number).collect()
+    }
+
+    fn edit_point(&mut self, key: (CampaignId, u32), now: Time) -> &mut PointRecord {
+        let point = self.points.edit(key);
+        point.changed_at = now;
+        point
+    }
+
+    /// For a campaign that is known to exist.
+    pub(crate) fn record(&self, id: CampaignId) -> &CampaignRecord {
+        &self.campaigns[&id]
+    }
+
+    pub(crate) fn hosting(&self) -> Option<Hosting> {
+        self.hosting
+    }
+
+    pub(crate) fn set_hosting(&mut self, hosting: Option<Hosting>) {
+        self.hosting = hosting;
+    }
+
+    /// Makes the move if it is legal.
+    pub(crate) fn advance(
+        &mut self,
+        id: CampaignId,
+        step: CampaignStep,
+        reason: &str,
+        cx: &mut Context,
+        now: Time,
+    ) {
+        let Some(status) = self.record(id).status.after(step) else { return };
+        let campaign = self.campaigns.edit(id);
+        (campaign.status, campaign.reason) = (status, reason.to_owned());
+        let colon = if reason.is_empty() { "" } else { ": " };
+        let cause = format!("{}{colon}{reason}", campaign.name);
+        let actor = if cx.acting.is_some() { Actor::Operator } else { Actor::Server };
+        cx.server_event(EventKind::Campaign(status), actor.because(&cause), now);
+    }
+
+    /// Sets the campaign running, unless it needs a job and this server is not one.
+    pub(crate) fn start(&mut self, id: CampaignId, cx: &mut Context, now: Time) {
+        let campaign = self.campaigns.edit(id);
+        (campaign.failures, campaign.most_nodes) = (0, 0);
+        match campaign.hosted && self.hosting.is_none() {
+            true => self.suspend(id, "it waits for its next job", cx, now),
+            false => self.advance(id, CampaignStep::Start, "", cx, now),
+        }
+    }
+
+    /// A campaign with nothing left to do ends instead.
+    pub(crate) fn suspend(&mut self, id: CampaignId, reason: &str, cx: &mut Context, now: Time) {
+        let (step, reason) =
+            self.ending(id).unwrap_or_else(|| (CampaignStep::Suspend, reason.to_owned()));
+        self.advance(id, step, &reason, cx, now);
+    }
+
+    /// Creates the campaign, or brings its record in line with the plan. `fresh_id` is used only if
+    /// the name is new. Returns its id, and whether its app has changed.
+    pub(crate) fn adopt(
+        &mut self,
+        fresh_id: CampaignId,
+        plan: Plan,
+        on_change: ChangedApp,
+        cx: &Context,
+        now: Time,
+    ) -> Result<(CampaignId, bool), Refusal> {
+        let Plan { name, app, defaults, configs, placement, execution, policy, confined } = plan;
+        let old = self.named(&name).ok().cloned();
+        let is_changed = old.as_ref().is_some_and(|old| old.app.fab != app.fab);
+        if is_changed && matches!(on_change, ChangedApp::Refuse | ChangedApp::Keep) {
+            return Err(Refusal::AppChanged { campaign: name, files: "its files".to_owned() });
+        }
+        if old.is_none() && self.campaigns.len() >= MOST_CAMPAIGNS {
+            return Err(Refusal::TooMany(MOST_CAMPAIGNS, "campaigns"));
+        }
+        let id = old.as_ref().map_or(fresh_id, |old| old.id);
+        let listed = self.number_configs(id, configs, &defaults)?;
+
+        // An admin who changes the sweep does not thereby vouch for the app.
+        let confined = confined || old.as_ref().is_some_and(|old| old.confined);
+        let (owner, created_at, attempts) = match old {
+            Some(old) => (old.owner, old.created_at, old.attempts),
+            None => (cx.acting.clone(), now, 0),
+        };
+        let record = CampaignRecord {
+            id,
+            name,
+            owner,
+            app,
+            placement,
+            execution,
+            policy,
+            hosted: self.hosting.is_some(),
+            confined,
+            status: CampaignStatus::Running,
+            reason: String::new(),
+            created_at,
+            attempts,
+            failures: 0,
+            most_nodes: 0,
+        };
+        self.campaigns.insert(id, record);
+        self.list_points(id, listed, now);
+        Ok((id, is_changed))
+    }
+
+    /// Each config under the number that it has, or the next free one.
+    fn number_configs(
+        &self,
+        id: CampaignId,
+        configs: Vec<RunConfig>,
+        defaults: &RunConfig,
+    ) -> Result<BTreeMap<u32, RunConfig>, Refusal> {
+        let mut numbers: BTreeMap<_, _> = self
+            .points(id)
+            .map(|point| (identity(&point.config, defaults), point.number))
+            .collect();
+        let mut last = self.points(id).count() as u32;
+        let numbered = configs.into_iter().map(|config| {
+            let number = numbers.entry(identity(&config, defaults)).or_insert_with(|| {
+                last += 1;
+                last
+            });
+            (*number, config)
+        });
+        let listed = numbered.collect();
+        if last as usize > MOST_POINTS {
+            return Err(Refusal::TooMany(MOST_POINTS, "runs in one campaign"));
+        }
+        Ok(listed)
+    }
+
+    fn list_points(&mut self, id: CampaignId, listed: BTreeMap<u32, RunConfig>, now: Time) {
+        for number in self.numbers(id, |point| point.listed && !listed.contains_key(&point.number))
+        {
+            self.edit_point((id, number), now).listed = false;
+        }
+        for (number, config) in listed {
+            match self.points.get(&(id, number)) {
+                Some(point) if point.listed && point.config == config => {}
+                Some(_) => {
+                    let point = self.edit_point((id, number), now);
+                    (point.listed, point.config) = (true, config);
+                }
+                None => {
+                    let point = PointRecord {
+                        campaign: id,
+                        number,
+                        config,
+                        listed: true,
+                        status: PointStatus::Queued,
+                        attempts: Vec::new(),
+                        faults: 0,
+                        fab: None,
+                        reason: String::new(),
+                        took: None,
+                        nodes: 0,
+                        changed_at: now,
+                    };
+                    self.points.insert((id, number), point);
+                }
+            }
+        }
+    }
+
+    /// Queues the given runs again whatever became of them, or else all that failed or were stopped.
+    pub(crate) fn retry(
+        &mut self,
+        id: CampaignId,
+        numbers: &[u32],
+        now: Time,
+    ) -> Result<(), Refusal> {
+        let is_listed = |&&number: &&u32| self.points.get(&(id, number)).is_some_and(|p| p.listed);
+        if let Some(&number) = numbers.iter().find(|number| !is_listed(number)) {
+            return Err(Refusal::UnknownPoint(number));
+        }
+        let is_wanted = |point: &PointRecord| match point.status {
+            PointStatus::Queued | PointStatus::Running => false,
+            PointStatus::Failed | PointStatus::Stopped if numbers.is_empty() => point.listed,
+            _ => numbers.contains(&point.number),
+        };
+        self.requeue(id, is_wanted, now);
+        Ok(())
+    }
+
+    pub(crate) fn requeue(
+        &mut self,
+        id: CampaignId,
+        wanted: impl Fn(&PointRecord) -> bool,
+        now: Time,
+    ) {
+        for number in self.numbers(id, wanted) {
+            let point = self.edit_point((id, number), now);
+            (point.status, point.faults) = (PointStatus::Queued, 0);
+        }
+    }
+
+    pub(crate) fn forget(&mut self, id: CampaignId, cx: &mut Context, now: Time) {
+        for number in self.numbers(id, |_| true) {
+            self.points.remove((id, number));
+        }
+        if let Some(campaign) = self.campaigns.remove(id) {
+            cx.audit(Incident::CampaignForgotten, &campaign.name, now);
+        }
+    }
+}
+
+/// From the store and back to it.
+impl Campaigns {
+    pub(crate) fn restore(snapshot: &mut Snapshot) -> Self {
+        let (campaigns, points) =
+            (mem::take(&mut snapshot.campaigns), mem::take(&mut snapshot.points));
+        Self {
+            campaigns: campaigns.into_iter().map(|row| (row.id, row)).collect(),
+            points: points.into_iter().map(|row| ((row.campaign, row.number), row)).collect(),
+            hosting: None,
+        }
+    }
+
+    pub(crate) fn add_to(&self, snapshot: &mut Snapshot) {
+        snapshot.campaigns = self.iter().cloned().collect();
+        snapshot.points = self.points.values().cloned().collect();
+    }
+
+    pub(crate) fn has_changes(&self) -> bool {
+        self.campaigns.is_dirty() || self.points.is_dirty()
+    }
+
+    pub(crate) fn take_changes(&mut self, changes: &mut Changes) {
+        self.campaigns.take_changes(&mut changes.campaigns, &mut changes.removed_campaigns);
+        self.points.take_changes(&mut changes.points, &mut changes.removed_points);
+    }
+}
+
+/// Equal for configs that an app cannot tell apart, so that a sweep may gain a key.
+fn identity(config: &RunConfig, defaults: &RunConfig) -> String {
+    let differing = config.iter().filter(|&(key, value)| defaults.get(key) != Some(value));
+    format!("{:?}", differing.collect::<Vec<_>>())
+}

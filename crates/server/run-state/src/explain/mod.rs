@@ -1,0 +1,243 @@
+//! Says in plain words what a run waits for and what is the matter with a node.
+
+mod placement;
+
+use crate::{
+    Claimant, HumanDuration, MessageRecord, Messages, Node, NodeState, Nodes, Outcome, Phase,
+    Presence, RunId, RunRecord, Runs, Stage, Supervision, Time,
+    context::Context,
+    node::{SHARED_KEY, describe_skew},
+};
+
+const MOST_MESSAGES_NAMED: usize = 3;
+const SUPERVISE: &str = "Start SuperNodes with `umbel node -- flower-supernode …`, which restarts a stuck one by itself.";
+
+/// Every unfinished run has one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Wait {
+    pub since: Time,
+    /// Starts with "waiting".
+    pub text: String,
+    pub advice: Vec<String>,
+}
+
+/// What state a node is in, why, and what to try.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeReport {
+    pub summary: String,
+    pub facts: Vec<String>,
+    pub advice: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Explainer<'a> {
+    pub(crate) runs: &'a Runs,
+    pub(crate) nodes: &'a Nodes,
+    pub(crate) messages: &'a Messages,
+    pub(crate) cx: &'a Context,
+}
+
+impl Explainer<'_> {
+    /// The reason for its state, unless its silence says more.
+    pub fn reason(&self, node: &Node) -> String {
+        match self.nodes.disconnected_at(node.record.id) {
+            _ if !node.record.takes_messages() => node.record.reason.clone(),
+            Some(at) => format!("its connection closed at {at}"),
+            None if node.liveness.last_call.is_none() => {
+                "it has not called since the server started".to_owned()
+            }
+            None => node.record.reason.clone(),
+        }
+    }
+
+    /// What a listing shows beside an unfinished run: its wait, once that is worth telling.
+    pub fn notable_wait(&self, id: RunId, now: Time) -> Option<String> {
+        let wait = self.wait(id, now)?;
+        let is_pending = self.runs.get(id)?.phase == Phase::Pending;
+        (is_pending || now.since(wait.since) >= self.cx.settings.report_after).then_some(wait.text)
+    }
+
+    pub fn wait(&self, id: RunId, now: Time) -> Option<Wait> {
+        let run = self.runs.get(id)?;
+        let placement = &run.options.placement;
+        let (since, what, advice): (_, _, &[&str]) = match &run.phase {
+            Phase::Finished { .. } => return None,
+            Phase::Pending
+                if !run.is_simulation()
+                    && let Some(shortfall) = self.describe_shortfall(placement, now) =>
+            {
+                let advice = &[
+                    "Start the missing nodes; `umbel why NODE` says what is the matter with one.",
+                    "Or stop the run, and submit it with another placement.",
+                ];
+                (run.submitted_at, format!("its nodes: {shortfall}"), advice)
+            }
+            Phase::Pending if self.nodes.hold_back(run, &mut None, self.cx, now) => {
+                let awaited: Vec<_> = self.nodes.awaited(placement, self.cx, now).collect();
+                let mut advice =
+                    vec!["`umbel nodes drain NODE` lets the run start without a node."];
+                advice.extend(advise_supervision(awaited.iter().copied()));
+                return Some(waiting(run.submitted_at, &self.name_all(&awaited), &advice, now));
+            }
+            Phase::Pending => {
+                let advice = &[
+                    "With --isolation process, start flower-superexec against this server's Runtime API.",
+                ];
+                (run.submitted_at, "a SuperExec or the launcher to claim it".to_owned(), advice)
+            }
+            Phase::Starting => {
+                let advice: &[_] = match run.claimed_by(Claimant::Launcher) {
+                    true => &[
+                        "Python can be slow to start on a shared file system; see runs/<id>/output.log in the state directory.",
+                    ],
+                    false => &["Look at the output of the SuperExec that claimed it."],
+                };
+                (run.claim.as_ref()?.at, "its ServerApp to start and call in".to_owned(), advice)
+            }
+            Phase::Failing { at, .. } => (*at, "its failed ServerApp to exit".to_owned(), &[]),
+            Phase::Completing { .. } => (
+                self.runs.activity(id).last_progress,
+                "its log and outputs to be stored".to_owned(),
+                &[],
+            ),
+            Phase::Running => return Some(self.wait_of_running(run, now)),
+        };
+        Some(waiting(since, &what, advice, now))
+    }
+
+    fn wait_of_running(&self, run: &RunRecord, now: Time) -> Wait {
+        let (id, messages) = (run.id, self.messages.of_run(run.id));
+        let mut open: Vec<_> = messages.filter(|message| message.stage.is_open()).collect();
+        open.sort_by_key(|message| message.seq);
+        if let Some(oldest) = open.first() {
+            let named = open.iter().take(MOST_MESSAGES_NAMED);
+            let mut what: Vec<_> = named.map(|message| self.progress(message, now)).collect();
+            if open.len() > what.len() {
+                what.push(format!("and {} more", open.len() - what.len()));
+            }
+            let mut advice = vec![
+                "A slow trainer and a stuck one look alike from here: see the node's own log.",
+                "`umbel serve --answer-timeout` sets a deadline for answers.",
+            ];
+            advice.extend(advise_supervision(
+                open.iter().filter_map(|message| self.nodes.get(message.node)),
+            ));
+            return waiting(oldest.sent_at, &what.join("; "), &advice, now);
+        }
+
+        let activity = self.runs.activity(id);
+        match activity.last_listing {
+            // Strategies that lack nodes ask every 1 to 5 s.
+            Some((at, shown)) if now.since(at).as_secs() < 10 => {
+                let mut what =
+                    format!("the ServerApp, which keeps asking for nodes and is shown {shown}");
+                let absentees = self.nodes.absentees(run, now);
+                if !absentees.is_empty() {
+                    what += &format!("; not available: {}", self.name_all(&absentees));
+                }
+                let advice = [
+                    "Start more SuperNodes, or lower the number of nodes that the strategy requires.",
+                ];
+                waiting(activity.last_progress, &what, &advice, now)
+            }
+            _ => {
+                let last_call = ago(activity.last_call, now);
+                let what = match run.is_simulation() {
+                    true => format!("the simulation to end, last call {last_call}"),
+                    false => format!(
+                        "the ServerApp's own work: no message is open, last call {last_call}"
+                    ),
+                };
+                waiting(
+                    activity.last_progress,
+                    &what,
+                    &["`umbel logs RUN` shows what it last printed."],
+                    now,
+                )
+            }
+        }
+    }
+
+    /// How far an open message has come.
+    fn progress(&self, message: &MessageRecord, now: Time) -> String {
+        let (kind, node) = (&message.kind, self.nodes.get(message.node));
+        let taken = message.offered_at.unwrap_or(message.sent_at);
+        let step = match (&message.stage, node.and_then(|node| node.record.holding.as_ref())) {
+            (Stage::Uploading, _) => format!("the ServerApp is uploading its {kind} message"),
+            (Stage::Queued, Some(hold)) => format!(
+                "its {kind} message is queued behind the {} message of run {}, taken at {}",
+                hold.kind, hold.run, hold.since
+            ),
+            (Stage::Queued, None) => format!("has not taken the {kind} message"),
+            (Stage::Offered, _) => format!("is downloading the {kind} message since {taken}"),
+            (Stage::Replying { .. }, _) => format!("is uploading its reply to the {kind} message"),
+            _ => format!("took the {kind} message at {taken}"),
+        };
+        let heartbeat = ago(node.and_then(|node| node.liveness.last_heartbeat), now);
+        format!("{}: {step}, heartbeat {heartbeat}", self.nodes.name(message.node))
+    }
+
+    pub fn node(&self, node: &Node, now: Time) -> NodeReport {
+        let Node { record, liveness } = node;
+        let age = HumanDuration(now.since(record.since));
+        let summary =
+            format!("{record} has been {} for {age}: {}", record.state, self.reason(node));
+
+        let (heartbeat, pull) = (ago(liveness.last_heartbeat, now), ago(liveness.last_pull, now));
+        let mut facts = vec![format!("last heartbeat {heartbeat}, last pull {pull}")];
+        facts.extend(record.holding.as_ref().map(|hold| {
+            format!(
+                "it holds the {} message of run {}, taken at {}",
+                hold.kind, hold.run, hold.since
+            )
+        }));
+        facts.extend((liveness.skew.abs() >= 2.0).then(|| describe_skew(liveness.skew)));
+
+        facts.extend(node.shares_its_key(now).then(|| SHARED_KEY.to_owned()));
+
+        let is_plain = record.supervision == Supervision::None;
+        let advice: &[&str] = match record.state {
+            NodeState::Ready | NodeState::Unregistered => &[],
+            NodeState::Busy => &["If this takes longer than it should, see the node's own log."],
+            NodeState::Registered => &["Start its SuperNode."],
+            NodeState::Drained => &["`umbel nodes resume NODE` puts it back in service."],
+            NodeState::Offline => {
+                &["Check that its SuperNode is running and can reach this server."]
+            }
+            NodeState::Lingering if is_plain => {
+                &["Wait for its ClientApp to finish, or restart the SuperNode.", SUPERVISE]
+            }
+            NodeState::Stalled if is_plain => {
+                &["Restart the SuperNode: its ClientApp or SuperExec has probably died.", SUPERVISE]
+            }
+            NodeState::Stalled if record.presence == Presence::Restarting => {
+                &["If it does not return, see the output of `umbel node` on its host."]
+            }
+            NodeState::Lingering | NodeState::Stalled => &["Its supervisor will restart it."],
+        };
+        NodeReport { summary, facts, advice: advice.iter().map(|&line| line.to_owned()).collect() }
+    }
+}
+
+impl Outcome {
+    /// What to try after a run ended this way.
+    pub fn advice(self) -> Option<&'static str> {
+        (self == Self::Failed).then_some("`umbel logs RUN` shows what the ServerApp printed.")
+    }
+}
+
+fn advise_supervision<'a>(mut nodes: impl Iterator<Item = &'a Node>) -> Option<&'static str> {
+    nodes.any(|node| node.record.supervision == Supervision::None).then_some(SUPERVISE)
+}
+
+fn waiting(since: Time, what: &str, advice: &[&str], now: Time) -> Wait {
+    let text = format!("waiting {} for {what}", HumanDuration(now.since(since)));
+    Wait { since, text, advice: advice.iter().map(|&line| line.to_owned()).collect() }
+}
+
+fn ago(time: Option<Time>, now: Time) -> String {
+    time.map_or_else(
+        || "not seen yet".to_owned(),
+        |time| format!("{} ago", HumanDuration(now.since(time))),
+    )
+}

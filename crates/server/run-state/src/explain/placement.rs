@@ -1,0 +1,80 @@
+//! Says which nodes a run lacks, and why.
+
+use super::Explainer;
+use crate::{Node, Placement, Time};
+
+const MOST_NAMED: usize = 10;
+
+impl Explainer<'_> {
+    /// Names the nodes, each with its state and the reason for it.
+    pub(crate) fn name_all(&self, nodes: &[&Node]) -> String {
+        let named = nodes
+            .iter()
+            .map(|node| format!("{} ({}: {})", node.record, node.record.state, self.reason(node)));
+        abridge(named, nodes.len())
+    }
+
+    /// As in "3 of 5 ready; gpu-04 stalled, gpu-05 never seen".
+    pub(crate) fn describe_shortfall(&self, placement: &Placement, now: Time) -> Option<String> {
+        let (ready, needed) = self.nodes.shortfall(placement, now)?;
+        let obstacle = |node: &Node| self.obstacle(placement, node, now);
+        let absent: Vec<_> = match (&placement.nodes, self.nodes.members(placement)) {
+            (Some(names), _) => (names.iter())
+                .filter_map(|name| match self.nodes.find(name) {
+                    Ok(id) => self.nodes.get(id).and_then(obstacle),
+                    Err(_) => Some(format!("{name} never seen")),
+                })
+                .collect(),
+            (None, Some(members)) => (members.iter())
+                .filter_map(|id| match self.nodes.get(*id) {
+                    Some(node) => obstacle(node),
+                    None => Some(format!("{id} unregistered")),
+                })
+                .collect(),
+            (None, None) => (self.nodes.iter())
+                .filter(|node| self.nodes.suits(placement, &node.record))
+                .filter_map(obstacle)
+                .collect(),
+        };
+        let why = match absent.len() {
+            0 => format!("no {}node {}", if ready > 0 { "other " } else { "" }, wish(placement)),
+            count => abridge(absent.into_iter(), count),
+        };
+        Some(format!("{ready} of {needed} ready; {why}"))
+    }
+
+    fn obstacle(&self, placement: &Placement, node: &Node, now: Time) -> Option<String> {
+        let record = &node.record;
+        let what = match (placement.missing_label(record), &placement.federation) {
+            (Some(label), _) => format!("lacks the label {label}"),
+            (None, Some(name)) if !self.nodes.suits(placement, record) => {
+                format!("is not in federation {name}")
+            }
+            _ if self.nodes.can_offer(node, now) => return None,
+            _ if record.takes_messages() && node.liveness.last_call.is_none() => {
+                "not heard since the server started".to_owned()
+            }
+            _ if record.takes_messages() && self.nodes.disconnected_at(record.id).is_some() => {
+                "disconnected".to_owned()
+            }
+            _ => record.state.to_string(),
+        };
+        Some(format!("{} {what}", record.name.clone().unwrap_or_else(|| record.id.to_string())))
+    }
+}
+
+/// Lists the first few of `count` items.
+fn abridge(items: impl Iterator<Item = String>, count: usize) -> String {
+    let rest = (count > MOST_NAMED).then(|| format!("and {} more", count - MOST_NAMED));
+    items.take(MOST_NAMED).chain(rest).collect::<Vec<_>>().join(", ")
+}
+
+/// Follows "no node".
+fn wish(placement: &Placement) -> String {
+    let labels: Vec<_> = placement.labels.iter().map(|(k, v)| format!("{k}={v}")).collect();
+    match &placement.federation {
+        Some(name) => format!("is in federation {name}"),
+        None if labels.is_empty() => "is known".to_owned(),
+        None => format!("has the labels {}", labels.join(", ")),
+    }
+}

@@ -1,0 +1,78 @@
+//! The numbers in replies, kept for each round and node.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{NodeId, RunId};
+
+/// For one reply. Past them, lists are left out first.
+const MOST_KEYS: usize = 1000;
+const MOST_NUMBERS: usize = 5000;
+const LONGEST_KEY: usize = 200;
+/// The strategy API before messages keeps a client's metrics in config records of these names.
+pub(super) const LEGACY_RECORDS: [&str; 2] = ["fitres.metrics", "evaluateres.metrics"];
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Metric {
+    One(f64),
+    Many(Vec<f64>),
+}
+
+pub type Metrics = BTreeMap<String, Metric>;
+
+/// What an object says that may go into its reply's metrics. It is kept with the object, since an
+/// object that two replies share is uploaded only once.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ObjectSummary {
+    /// A record dict: the ids of its records, by name.
+    Names(BTreeMap<String, String>),
+    Metrics(Metrics),
+    /// The numbers in a config record.
+    Config(Metrics),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct MetricsRecord {
+    pub run: RunId,
+    /// The `seq` of the message that was answered.
+    pub seq: u64,
+    pub node: NodeId,
+    pub kind: String,
+    pub round: u32,
+    pub values: Metrics,
+}
+
+/// As many as the limits allow.
+pub fn limited(entries: impl IntoIterator<Item = (String, Metric)>) -> Metrics {
+    let size = |metric: &Metric| match metric {
+        Metric::One(_) => 1,
+        Metric::Many(list) => list.len(),
+    };
+    let mut entries: Vec<_> =
+        entries.into_iter().filter(|(key, _)| key.len() <= LONGEST_KEY).collect();
+    entries.sort_by_key(|(_, metric)| size(metric));
+    let mut numbers = 0;
+    let fits = |(_, metric): &(String, Metric)| {
+        numbers += size(metric);
+        numbers <= MOST_NUMBERS
+    };
+    entries.into_iter().take(MOST_KEYS).take_while(fits).collect()
+}
+
+/// A key that two records have gets its record's name in front.
+pub(super) fn flatten(records: &[(&String, &Metrics)]) -> Vec<(String, Metric)> {
+    let entries = || {
+        let all = records.iter().flat_map(|&(name, values)| values.iter().map(move |v| (name, v)));
+        all.take(MOST_NUMBERS)
+    };
+    let mut uses = BTreeMap::<_, usize>::new();
+    entries().for_each(|(_, (key, _))| *uses.entry(key).or_default() += 1);
+    let named = entries().map(|(name, (key, metric))| match uses[key] {
+        1 => (key.clone(), metric.clone()),
+        _ => (format!("{name}.{key}"), metric.clone()),
+    });
+    named.collect()
+}

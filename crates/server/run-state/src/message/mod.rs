@@ -1,0 +1,496 @@
+//! Messages, from their announcement until nothing needs them any more.
+
+pub(crate) mod collecting;
+pub(crate) mod metrics;
+pub(crate) mod objects;
+mod pool;
+pub(crate) mod record;
+
+use std::{collections::BTreeMap, fmt::Debug, mem, ops::RangeInclusive, sync::Arc, time::Duration};
+
+use self::pool::ObjectPool;
+use crate::{
+    Changes, Envelope, EnvelopeRecord, ErrorCode, ErrorReplyRecord, HoldPhase, HumanDuration,
+    Instruction, MessageId, MessageRecord, MetricsRecord, NodeId, NodeState, Nodes, ObjectId, Role,
+    RunId, Runs, Snapshot, Stage, Time, Topic, context::Context, table::Table,
+};
+
+/// A reply that came in time is kept at least this long. A ServerApp asks every 3 s.
+const COLLECT_WAIT: Duration = Duration::from_secs(10);
+/// How long a reply is kept past its TTL for a ServerApp that may be downloading it.
+const DOWNLOAD_WAIT: Duration = Duration::from_mins(30);
+
+/// What can happen to a message.
+pub(crate) enum MessageStep {
+    /// All its objects are stored, so its node may have it.
+    Enqueue,
+    Offer,
+    /// Its node has pulled again without confirming it.
+    Requeue,
+    /// Its node has downloaded it.
+    Confirm,
+    /// Its node has announced a reply, which may be the ClientApp's own error.
+    BeginReply {
+        app_error: Option<String>,
+    },
+    /// All objects of the reply are stored.
+    CompleteReply,
+    /// Umbel answers with an error in the node's place.
+    Fail(ErrorCode, String),
+    /// Its run has ended.
+    Abandon,
+}
+
+impl Stage {
+    /// The legal moves of a message. Returns `None` if the step does not apply at this stage.
+    fn after(&self, step: MessageStep) -> Option<Self> {
+        use MessageStep::*;
+        use Stage::*;
+        Some(match (self, step) {
+            (Uploading, Enqueue) => Queued,
+            (Uploading, Offer | Requeue | Confirm | BeginReply { .. } | CompleteReply) => {
+                return None;
+            }
+
+            (Queued, Offer) => Offered,
+            (Queued, Enqueue | Requeue | Confirm | BeginReply { .. } | CompleteReply) => {
+                return None;
+            }
+
+            (Offered, Requeue) => Queued,
+            (Offered, Confirm) => Confirmed,
+            // A reply shows that the node has the message, even if its confirmation was lost.
+            (Offered | Confirmed, BeginReply { app_error }) => Replying { app_error },
+            (Offered, Enqueue | Offer | CompleteReply) => return None,
+            (Confirmed, Enqueue | Offer | Requeue | Confirm | CompleteReply) => return None,
+
+            (Replying { app_error }, CompleteReply) => Answered { app_error: app_error.clone() },
+            (Replying { .. }, Enqueue | Offer | Requeue | Confirm | BeginReply { .. }) => {
+                return None;
+            }
+
+            // An accepted reply can still be lost, if it is damaged or expires uncollected.
+            (
+                Uploading | Queued | Offered | Confirmed | Replying { .. } | Answered { .. },
+                Fail(code, reason),
+            ) => Failed { code, reason },
+            (Uploading | Queued | Offered | Confirmed | Replying { .. }, Abandon) => Abandoned,
+
+            (
+                Answered { .. } | Failed { .. } | Abandoned,
+                Enqueue | Offer | Requeue | Confirm | BeginReply { .. } | CompleteReply | Abandon,
+            )
+            | (Failed { .. } | Abandoned, Fail(..)) => return None,
+        })
+    }
+}
+
+pub(crate) type MessageKey = (RunId, MessageId);
+/// A message's run and `seq`, and whether it is the envelope of the message or of its reply.
+type EnvelopeKey = (RunId, u64, Role);
+/// Orders a node's queued messages, oldest first.
+type InboxKey = (NodeId, Time, RunId, u64);
+
+/// Every key of one run, in a map keyed by run and object.
+fn of_run(run: RunId) -> RangeInclusive<(RunId, ObjectId)> {
+    (run, ObjectId::MIN)..=(run, ObjectId::MAX)
+}
+
+fn inbox_key(record: &MessageRecord) -> InboxKey {
+    (record.node, record.sent_at, record.run, record.seq)
+}
+
+struct LiveMessage {
+    record: MessageRecord,
+    /// Whether it holds references to the objects of its instruction.
+    pinned: bool,
+    /// How many objects its upload in progress lacks.
+    missing: usize,
+    queued_at: Time,
+    /// When the ServerApp was last told that it has no answer yet.
+    last_unanswered: Option<Time>,
+    /// When the ServerApp was last given its answer, which it may still be downloading.
+    last_answered: Option<Time>,
+}
+
+impl LiveMessage {
+    fn new(record: MessageRecord) -> Self {
+        Self {
+            record,
+            pinned: false,
+            missing: 0,
+            queued_at: Time::default(),
+            last_unanswered: None,
+            last_answered: None,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Messages {
+    messages: Table<MessageKey, LiveMessage>,
+    envelopes: Table<EnvelopeKey, Arc<Envelope>>,
+    error_replies: Table<(RunId, ObjectId), ErrorReplyRecord>,
+    objects: ObjectPool,
+    inboxes: BTreeMap<InboxKey, MessageId>,
+    /// From the id of a reply to the message that it answers.
+    replies: BTreeMap<(RunId, ObjectId), MessageId>,
+    // These wait for the next commit.
+    closed: Vec<MessageRecord>,
+    new_metrics: Vec<MetricsRecord>,
+}
+
+impl Messages {
+    pub(crate) fn get(&self, key: MessageKey) -> Option<&MessageRecord> {
+        self.messages.get(&key).map(|message| &message.record)
+    }
+
+    /// For a message that is known to exist.
+    pub(crate) fn record(&self, key: MessageKey) -> &MessageRecord {
+        &self.messages[&key].record
+    }
+
+    pub(crate) fn of_run(&self, run: RunId) -> impl Iterator<Item = &MessageRecord> {
+        self.messages.range(of_run(run)).map(|(_, message)| &message.record)
+    }
+
+    pub(crate) fn envelope(&self, key: MessageKey, role: Role) -> Option<&Arc<Envelope>> {
+        self.envelopes.get(&(key.0, self.get(key)?.seq, role))
+    }
+
+    /// The node's queued messages, oldest first.
+    pub(crate) fn inbox(&self, node: NodeId) -> impl Iterator<Item = MessageKey> {
+        let all =
+            (node, Time(i64::MIN), RunId(0), 0)..=(node, Time(i64::MAX), RunId(u64::MAX), u64::MAX);
+        self.inboxes.range(all).map(|(&(_, _, run, _), &id)| (run, id))
+    }
+
+    /// The message that the node holds, while that is still open.
+    pub(crate) fn held_by(&self, node: NodeId, nodes: &Nodes) -> Option<MessageKey> {
+        let key = nodes.hold(node).map(|hold| (hold.run, hold.message))?;
+        matches!(self.get(key)?.stage, Stage::Offered | Stage::Confirmed | Stage::Replying { .. })
+            .then_some(key)
+    }
+
+    /// `batch` is the `seq` of the first message of the call. `ordinal` counts the run's batches of
+    /// this message type, and serves as the round if the message names none.
+    pub(crate) fn add(
+        &mut self,
+        run: RunId,
+        new: Instruction,
+        (seq, batch, ordinal): (u64, u64, u32),
+        now: Time,
+    ) {
+        let Instruction { node, kind, group, ttl, envelope } = new;
+        let key = (run, envelope.tree.root());
+        let record = MessageRecord {
+            run,
+            seq,
+            id: key.1,
+            node,
+            kind,
+            round: group.parse().unwrap_or(ordinal),
+            group,
+            batch,
+            stage: Stage::Uploading,
+            offers: 0,
+            sent_at: now,
+            expires_at: now + ttl,
+            offered_at: None,
+            confirmed_at: None,
+            replied_at: None,
+            settled_at: None,
+            collected: false,
+            closed: false,
+        };
+        self.messages.insert(key, LiveMessage::new(record));
+        self.envelopes.insert((run, seq, Role::Instruction), Arc::new(envelope));
+        self.pin(key, Role::Instruction);
+    }
+
+    /// Makes the move if it is legal, and returns whether it was. [`Self::tidy`] must follow a move
+    /// after which the message needs fewer objects.
+    pub(crate) fn advance(
+        &mut self,
+        key: MessageKey,
+        step: MessageStep,
+        cx: &mut Context,
+        now: Time,
+    ) -> bool {
+        let Some(stage) = self.get(key).and_then(|record| record.stage.after(step)) else {
+            return false;
+        };
+        let LiveMessage { record, queued_at, .. } = self.messages.edit(key);
+        match mem::replace(&mut record.stage, stage) {
+            Stage::Uploading => *queued_at = now,
+            Stage::Queued => _ = self.inboxes.remove(&inbox_key(record)),
+            _ => {}
+        }
+        match record.stage {
+            Stage::Uploading => {}
+            Stage::Queued => {
+                self.inboxes.insert(inbox_key(record), record.id);
+                cx.wake(Topic::Inbox(record.node));
+            }
+            Stage::Offered => (record.offers, record.offered_at) = (record.offers + 1, Some(now)),
+            Stage::Confirmed => record.confirmed_at = Some(now),
+            Stage::Replying { .. } => {
+                record.confirmed_at.get_or_insert(now);
+                record.replied_at = Some(now);
+            }
+            Stage::Answered { .. } | Stage::Failed { .. } | Stage::Abandoned => {
+                record.settled_at = Some(now);
+                cx.wake(Topic::Batch(record.run, record.batch));
+            }
+        }
+        true
+    }
+
+    /// Takes the message's round from its config record, unless its group id is a number.
+    pub(crate) fn adopt_named_round(&mut self, key: MessageKey) {
+        let mut objects =
+            self.envelope(key, Role::Instruction).into_iter().flat_map(|sent| sent.tree.objects());
+        let named = objects.find_map(|&id| self.objects.get(key.0, id)?.round);
+        let record = &mut self.messages.edit(key).record;
+        record.round = record.group.parse().ok().or(named).unwrap_or(record.round);
+    }
+
+    pub(crate) fn add_reply(&mut self, key: MessageKey, envelope: Envelope) {
+        self.envelopes.insert((key.0, self.record(key).seq, Role::Reply), Arc::new(envelope));
+        self.pin(key, Role::Reply);
+    }
+
+    /// Keeps the objects of the message, or of its reply, until [`Self::tidy`] lets them go.
+    fn pin(&mut self, key: MessageKey, role: Role) {
+        let Some(envelope) = self.envelope(key, role).cloned() else { return };
+        let message = self.messages.volatile(key);
+        message.missing = self.objects.pin(key.0, key.1, &envelope.tree);
+        match role {
+            Role::Instruction => message.pinned = true,
+            Role::Reply => drop(self.replies.insert((key.0, envelope.tree.root()), key.1)),
+        }
+    }
+
+    /// Whether its node may yet download the message. One that was given up for offline may come
+    /// back and carry on, and an announced object is never reported missing.
+    fn needs_instruction(&self, key: MessageKey, nodes: &Nodes, runs: &Runs) -> bool {
+        let record = &self.messages[&key].record;
+        match record.stage {
+            Stage::Uploading | Stage::Queued | Stage::Offered => true,
+            Stage::Failed { .. } => {
+                let phase = nodes.get(record.node).and_then(|n| n.record.holds(key.0, key.1));
+                phase == Some(HoldPhase::Downloading) && runs.is_running(key.0)
+            }
+            Stage::Confirmed | Stage::Replying { .. } => false,
+            Stage::Answered { .. } | Stage::Abandoned => false,
+        }
+    }
+
+    /// Lets go of whatever the message no longer needs, and in the end of the message itself.
+    pub(crate) fn tidy(&mut self, key @ (run, id): MessageKey, nodes: &Nodes, runs: &Runs) {
+        let Some(message) = self.messages.get(&key) else { return };
+        let (record, pinned) = (&message.record, message.pinned);
+        let (seq, is_done) = (record.seq, record.collected || !runs.is_running(run));
+        let needs_reply =
+            !is_done && matches!(record.stage, Stage::Replying { .. } | Stage::Answered { .. });
+        let needs_instruction = self.needs_instruction(key, nodes, runs);
+
+        if pinned && !needs_instruction {
+            self.messages.volatile(key).pinned = false;
+            let instruction = &self.envelopes[&(run, seq, Role::Instruction)];
+            self.objects.release(run, id, &instruction.tree);
+        }
+        if !needs_reply {
+            self.release_reply(key);
+        }
+        if is_done
+            && !needs_instruction
+            && let Some(mut message) = self.messages.remove(key)
+        {
+            self.envelopes.remove((run, seq, Role::Instruction));
+            message.record.closed = true;
+            self.closed.push(message.record);
+        }
+    }
+
+    fn release_reply(&mut self, key @ (run, id): MessageKey) {
+        let seq = self.messages[&key].record.seq;
+        if let Some(reply) = self.envelopes.remove((run, seq, Role::Reply)) {
+            self.replies.remove(&(run, reply.tree.root()));
+            self.objects.release(run, id, &reply.tree);
+        }
+    }
+
+    /// The run has ended. Nothing of its messages stays in memory.
+    pub(crate) fn abandon(
+        &mut self,
+        run: RunId,
+        nodes: &Nodes,
+        runs: &Runs,
+        cx: &mut Context,
+        now: Time,
+    ) {
+        for key in self.of_run(run).map(|record| (run, record.id)).collect::<Vec<_>>() {
+            self.advance(key, MessageStep::Abandon, cx, now);
+            self.tidy(key, nodes, runs);
+        }
+        for key in self.error_replies.range(of_run(run)).map(|(&key, _)| key).collect::<Vec<_>>() {
+            self.error_replies.remove(key);
+        }
+    }
+}
+
+/// Deadlines.
+impl Messages {
+    /// The messages that have missed a deadline, each with the error to answer it with.
+    pub(crate) fn overdue(
+        &self,
+        nodes: &Nodes,
+        runs: &Runs,
+        cx: &Context,
+        now: Time,
+    ) -> Vec<(MessageKey, (ErrorCode, String))> {
+        let overdue =
+            |(&key, message)| Some((key, Self::missed_deadline(message, nodes, runs, cx, now)?));
+        self.messages.iter().filter_map(overdue).collect()
+    }
+
+    fn missed_deadline(
+        live: &LiveMessage,
+        nodes: &Nodes,
+        runs: &Runs,
+        cx: &Context,
+        now: Time,
+    ) -> Option<(ErrorCode, String)> {
+        let message = &live.record;
+        let node = || nodes.name(message.node);
+        if message.stage.is_open() && now > message.expires_at {
+            let ttl = HumanDuration(message.expires_at.since(message.sent_at));
+            let cause = format!("{} did not answer within the message's TTL of {ttl}", node());
+            return Some((ErrorCode::MessageUnavailable, cause));
+        }
+        match message.stage {
+            Stage::Uploading => {
+                let since = runs.activity(message.run).last_progress;
+                let limit = cx.exceeded(since, cx.settings.take_timeout, now)?;
+                let cause =
+                    format!("the ServerApp's upload for {} stood still for {limit}", node());
+                Some((ErrorCode::MessageUnavailable, cause))
+            }
+            // The clock stands while the node holds another message.
+            Stage::Queued => {
+                let free =
+                    nodes.get(message.node).filter(|n| n.record.state == NodeState::Ready)?;
+                free.liveness.last_call?;
+                let since = free.liveness.free_since.max(live.queued_at);
+                let limit = cx.exceeded(since, cx.settings.take_timeout, now)?;
+                Some((
+                    ErrorCode::NodeUnavailable,
+                    format!("{} did not take it within {limit}", node()),
+                ))
+            }
+            _ => None,
+        }
+    }
+
+    pub(crate) fn free_expired_replies(&mut self, cx: &Context, now: Time) {
+        let stale =
+            self.messages.iter().filter(|&(&key, message)| self.is_stale(key, message, cx, now));
+        for key in stale.map(|(&key, _)| key).collect::<Vec<_>>() {
+            self.release_reply(key);
+        }
+    }
+
+    /// Whether the message has a reply that is past its TTL, and that nobody is about to collect.
+    fn is_stale(&self, key: MessageKey, live: &LiveMessage, cx: &Context, now: Time) -> bool {
+        let Some(settled_at) = live.record.settled_at.filter(|_| now > live.record.expires_at)
+        else {
+            return false;
+        };
+        // A restart forgets who is downloading, and the ServerApp may take a while to be back.
+        let (since, patience) = match live.last_answered {
+            Some(at) => (at, DOWNLOAD_WAIT),
+            None if settled_at < cx.resumed_at => (settled_at, DOWNLOAD_WAIT),
+            None => (settled_at, COLLECT_WAIT),
+        };
+        cx.uptime_since(since, now) > patience && self.envelope(key, Role::Reply).is_some()
+    }
+}
+
+fn envelope_record((run, seq, role): EnvelopeKey, envelope: &Arc<Envelope>) -> EnvelopeRecord {
+    EnvelopeRecord { run, seq, role, envelope: envelope.clone() }
+}
+
+/// From the store and back to it.
+impl Messages {
+    pub(crate) fn restore(snapshot: &mut Snapshot, nodes: &Nodes, runs: &Runs) -> Self {
+        let keys: Vec<_> = snapshot.messages.iter().map(|record| (record.run, record.id)).collect();
+        let queued = snapshot.messages.iter().filter(|record| record.stage == Stage::Queued);
+        let mut restored = Self {
+            inboxes: queued.map(|record| (inbox_key(record), record.id)).collect(),
+            messages: keys
+                .iter()
+                .copied()
+                .zip(snapshot.messages.drain(..).map(LiveMessage::new))
+                .collect(),
+            envelopes: snapshot
+                .envelopes
+                .drain(..)
+                .map(|row| ((row.run, row.seq, row.role), row.envelope))
+                .collect(),
+            error_replies: snapshot
+                .error_replies
+                .drain(..)
+                .map(|row| ((row.run, row.id), row))
+                .collect(),
+            objects: ObjectPool::restore(mem::take(&mut snapshot.objects)),
+            ..Self::default()
+        };
+        for key in keys {
+            if restored.needs_instruction(key, nodes, runs) {
+                restored.pin(key, Role::Instruction);
+            }
+            restored.pin(key, Role::Reply);
+        }
+        restored
+    }
+
+    pub(crate) fn add_to(&self, snapshot: &mut Snapshot) {
+        snapshot.messages = self.messages.values().map(|message| message.record.clone()).collect();
+        snapshot.envelopes =
+            self.envelopes.iter().map(|(&key, envelope)| envelope_record(key, envelope)).collect();
+        snapshot.objects = self.objects().cloned().collect();
+        snapshot.error_replies = self.error_replies.values().cloned().collect();
+    }
+
+    pub(crate) fn indexes(&self) -> impl Debug + PartialEq {
+        let messages = self.messages.iter().map(|(&key, message)| {
+            (key, message.pinned, message.record.stage.is_open().then_some(message.missing))
+        });
+        (&self.inboxes, &self.replies, self.objects.indexes(), messages.collect::<Vec<_>>())
+    }
+
+    pub(crate) fn has_changes(&self) -> bool {
+        self.messages.is_dirty()
+            || self.envelopes.is_dirty()
+            || self.error_replies.is_dirty()
+            || self.objects.has_changes()
+    }
+
+    pub(crate) fn take_changes(&mut self, changes: &mut Changes) {
+        changes.metrics = mem::take(&mut self.new_metrics);
+        changes.messages = mem::take(&mut self.closed);
+        changes
+            .messages
+            .extend(self.messages.take_dirty().filter_map(|(_, live)| Some(live?.record.clone())));
+        for (key, envelope) in self.envelopes.take_dirty() {
+            match envelope {
+                Some(envelope) => changes.envelopes.push(envelope_record(key, envelope)),
+                None => changes.removed_envelopes.push(key),
+            }
+        }
+        self.error_replies
+            .take_changes(&mut changes.error_replies, &mut changes.removed_error_replies);
+        self.objects.take_changes(changes);
+    }
+}

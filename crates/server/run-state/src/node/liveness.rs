@@ -1,0 +1,262 @@
+//! Which nodes are alive: their calls, pulls and connections, and their deadlines.
+
+use std::{collections::btree_map::Entry, time::Duration};
+
+use super::{Disconnection, NodeStep, Nodes};
+use crate::{
+    Actor, HumanDuration, Incident, KeyId, NewNode, Node, NodeId, NodeState, Presence, PullId,
+    Time, Topic, context::Context,
+};
+
+/// The heartbeat interval that stock nodes declare, for which the node timeout is meant.
+const USUAL_HEARTBEAT: Duration = Duration::from_secs(30);
+/// Stock Flower refuses a node whose clock is this far ahead.
+const NOTABLE_SKEW_SECONDS: f64 = 5.0;
+/// How much longer leases last while most nodes are quiet together.
+const CROWD_FACTOR: u32 = 3;
+/// So many displaced pulls in a row, each within the gap, show that two processes share a key.
+const DISPLACED_PULLS: u32 = 3;
+const DISPLACED_GAP: Duration = Duration::from_secs(10);
+pub(crate) const SHARED_KEY: &str =
+    "two live processes are pulling with its key; stop one, or give it a key of its own";
+/// A pull that seems older than this comes from a clock that was set back.
+const LONGEST_DELAY: Duration = Duration::from_mins(2);
+
+impl Nodes {
+    /// Any authenticated call counts as a sign of life. Returns the node if it was offline.
+    pub(crate) fn note_call(&mut self, key: KeyId, now: Time) -> Option<NodeId> {
+        let id = *self.keys.get(&key)?;
+        self.disconnected.remove(&id);
+        let Node { record, liveness } = self.nodes.volatile(id);
+        let was_offline = record.presence == Presence::Offline;
+        let heartbeat = record.heartbeat_interval.max(USUAL_HEARTBEAT);
+        // Where no heartbeat got through, neither could a pull.
+        if liveness.last_call.replace(now).is_none_or(|at| now.since(at) > heartbeat) || was_offline
+        {
+            liveness.idle_since = now;
+        }
+        was_offline.then_some(id)
+    }
+
+    pub(crate) fn note_heartbeat(&mut self, id: NodeId, now: Time) {
+        self.nodes.volatile(id).liveness.last_heartbeat = Some(now);
+    }
+
+    /// `skew` is how many seconds the node's clock is ahead.
+    pub(crate) fn note_skew(&mut self, id: NodeId, skew: f64, cx: &mut Context, now: Time) {
+        let liveness = &mut self.nodes.volatile(id).liveness;
+        liveness.skew = skew;
+        // A drifting clock is reported each time that its error doubles.
+        if (skew - liveness.reported_skew).abs()
+            >= NOTABLE_SKEW_SECONDS.max(liveness.reported_skew.abs())
+        {
+            liveness.reported_skew = skew;
+            self.incident(
+                id,
+                Incident::ClockSkew,
+                Actor::Server.because(&describe_skew(skew)),
+                cx,
+                now,
+            );
+        }
+    }
+
+    /// Whether a pull was held up in the network until after its own retry took a message. Taken
+    /// for a new one, it would cost the node that message. `signed_at` is by the node's clock.
+    pub(crate) fn is_overtaken(&mut self, id: NodeId, signed_at: Time) -> bool {
+        let Node { record, liveness } = self.nodes.volatile(id);
+        let lag = liveness.pull_signed_at.since(signed_at);
+        let is_overtaken = record.holding.is_some() && !lag.is_zero() && lag < LONGEST_DELAY;
+        if !is_overtaken {
+            liveness.pull_signed_at = signed_at;
+        }
+        is_overtaken
+    }
+
+    /// The new pull displaces one that is still held.
+    pub(crate) fn begin_pull(&mut self, id: NodeId, cx: &mut Context, now: Time) -> PullId {
+        self.pulls += 1;
+        let pull = PullId(self.pulls);
+        let liveness = &mut self.nodes.volatile(id).liveness;
+        (liveness.last_pull, liveness.idle_since) = (Some(now), now);
+        if liveness.held_pull.replace(pull).is_some() {
+            let displaced = &mut liveness.displaced_pulls;
+            let is_in_a_row = now.since(displaced.last) < DISPLACED_GAP;
+            displaced.in_a_row = if is_in_a_row { displaced.in_a_row.saturating_add(1) } else { 1 };
+            displaced.last = now;
+            if displaced.in_a_row == DISPLACED_PULLS {
+                self.incident(
+                    id,
+                    Incident::DuplicateKey,
+                    Actor::Server.because(SHARED_KEY),
+                    cx,
+                    now,
+                );
+            }
+            cx.wake(Topic::Inbox(id));
+        }
+        pull
+    }
+
+    /// Whether this is still the node's latest pull, and unanswered.
+    pub(crate) fn is_pulling(&self, id: NodeId, pull: PullId) -> bool {
+        self.get(id).is_some_and(|node| node.liveness.held_pull == Some(pull))
+    }
+
+    pub(crate) fn end_pull(&mut self, id: NodeId, pull: PullId, hung_up: bool, now: Time) {
+        if self.is_pulling(id, pull) {
+            let liveness = &mut self.nodes.volatile(id).liveness;
+            (liveness.held_pull, liveness.idle_since) = (None, now);
+            if hung_up {
+                self.mark_disconnected(id, now);
+            }
+        }
+    }
+
+    pub(crate) fn connection_opened(&mut self, key: KeyId) {
+        *self.connections.entry(key).or_default() += 1;
+    }
+
+    pub(crate) fn connection_closed(&mut self, key: KeyId, is_sign_of_loss: bool, now: Time) {
+        let Entry::Occupied(mut open) = self.connections.entry(key) else { return };
+        *open.get_mut() -= 1;
+        if *open.get() == 0 {
+            open.remove();
+            if let Some(&id) = self.keys.get(&key).filter(|_| is_sign_of_loss) {
+                self.mark_disconnected(id, now);
+            }
+        }
+    }
+
+    fn mark_disconnected(&mut self, id: NodeId, now: Time) {
+        if is_leased(self.nodes[&id].record.presence) {
+            self.disconnected.entry(id).or_insert(Disconnection { at: now, successor: None });
+        }
+    }
+
+    /// When the node's last connection closed, if it has not called since.
+    pub(crate) fn disconnected_at(&self, id: NodeId) -> Option<Time> {
+        self.disconnected.get(&id).map(|closed| closed.at)
+    }
+
+    /// A killed SuperNode comes back under a new key, and no run may sample both. This finds the
+    /// disconnected node that the new one probably replaces, and hides it from runs. The old node
+    /// keeps its messages until its grace ends, since it may only share a host with the new one.
+    pub(crate) fn hide_predecessor_of(&mut self, new: &NewNode) -> Option<NodeId> {
+        let candidates = self.disconnected.iter_mut().filter(|(id, closed)| {
+            let record = &self.nodes[*id].record;
+            let is_free = closed.successor.is_none_or(|key| key == new.key);
+            is_free && record.name.is_none() && record.address == new.address
+        });
+        // After a failed commit the new node connects again, and must find the same predecessor.
+        let (&id, closed) = candidates.min_by_key(|(_, closed)| closed.successor.is_none())?;
+        closed.successor = Some(new.key);
+        Some(id)
+    }
+
+    /// The nodes that have missed a deadline, each with what follows from that and why.
+    pub(crate) fn overdue(&mut self, cx: &Context, now: Time) -> Vec<(NodeId, NodeStep, String)> {
+        let leased = || self.nodes.values().filter(|node| is_leased(node.record.presence));
+        // When most nodes go quiet together, our own network is the likelier cause.
+        let (all, quiet) = leased().fold((0, 0), |(all, quiet), node| {
+            (all + 1, quiet + usize::from(self.is_quiet(node, cx, now)))
+        });
+        if all >= 3 && 2 * quiet > all {
+            self.crowd_quiet_at = now;
+        }
+        let overdue = leased().filter_map(|node| {
+            let offline = self.offline_cause(node, cx, now).map(|cause| (NodeStep::Leave, cause));
+            let stalled = || stall_cause(node, cx, now).map(|cause| (NodeStep::Stall, cause));
+            offline.or_else(stalled).map(|(step, cause)| (node.record.id, step, cause))
+        });
+        overdue.collect()
+    }
+
+    /// It has missed a heartbeat, or lost its connection.
+    fn is_quiet(&self, node: &Node, cx: &Context, now: Time) -> bool {
+        self.disconnected.contains_key(&node.record.id)
+            || silence(node, cx, now) > lease(node, cx) / 2
+    }
+
+    fn offline_cause(&self, node: &Node, cx: &Context, now: Time) -> Option<String> {
+        let (silence, lease) = (silence(node, cx, now), lease(node, cx));
+        let Some(last_call) = node.liveness.last_call else {
+            return (silence > lease.max(cx.settings.restart_grace)).then(|| {
+                format!(
+                    "it has not called in the {} since the server started",
+                    HumanDuration(silence)
+                )
+            });
+        };
+        // A crowd comes back one by one, each node with its next retry.
+        let is_in_crowd =
+            last_call <= self.crowd_quiet_at && now.since(self.crowd_quiet_at) <= lease / 2;
+        let factor = if is_in_crowd { CROWD_FACTOR } else { 1 };
+        if let Some(closed) = self.disconnected.get(&node.record.id) {
+            // An idle node calls again at once. Any other calls only with its next heartbeat.
+            let overdue = node.record.state == NodeState::Ready || silence > lease / 2;
+            let grace = cx.settings.disconnect_grace.saturating_mul(factor);
+            if overdue && cx.uptime_since(closed.at, now) > grace {
+                return Some(format!(
+                    "its connection closed at {} and it has not called since",
+                    closed.at
+                ));
+            }
+        }
+        (silence > lease.saturating_mul(factor))
+            .then(|| format!("it has not called for {}", HumanDuration(silence)))
+    }
+}
+
+fn stall_cause(node: &Node, cx: &Context, now: Time) -> Option<String> {
+    let Node { record, liveness } = node;
+    if record.presence != Presence::Connected || liveness.last_call.is_none() {
+        return None;
+    }
+    let past = |since, limit| cx.exceeded(since, limit, now);
+    match &record.holding {
+        _ if record.state == NodeState::Lingering => {
+            let limit = past(record.since, Some(cx.settings.linger_timeout))?;
+            Some(format!("{}, and it has not come free within {limit}", record.reason))
+        }
+        Some(hold) => {
+            let limit = past(hold.since, cx.settings.answer_timeout)?;
+            let (kind, since) = (&hold.kind, hold.since);
+            Some(format!("it took the {kind} message at {since} and did not answer within {limit}"))
+        }
+        // Only a call after the deadline tells a stuck node from a dead one.
+        None if liveness.held_pull.is_none() => {
+            let limit = cx.settings.pull_timeout?;
+            (cx.uptime_since(liveness.idle_since, liveness.last_call?) > limit).then(|| {
+                format!("it sends heartbeats but has not pulled for {}", HumanDuration(limit))
+            })
+        }
+        None => None,
+    }
+}
+
+fn silence(node: &Node, cx: &Context, now: Time) -> Duration {
+    cx.uptime_since(node.liveness.last_call.unwrap_or_default(), now)
+}
+
+fn lease(node: &Node, cx: &Context) -> Duration {
+    let declared = node.record.heartbeat_interval.div_duration_f64(USUAL_HEARTBEAT);
+    let seconds = cx.settings.node_timeout.as_secs_f64() * declared.max(1.0);
+    Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
+}
+
+impl Node {
+    pub(crate) fn shares_its_key(&self, now: Time) -> bool {
+        let displaced = &self.liveness.displaced_pulls;
+        displaced.in_a_row >= DISPLACED_PULLS && now.since(displaced.last) < DISPLACED_GAP
+    }
+}
+
+fn is_leased(presence: Presence) -> bool {
+    matches!(presence, Presence::Connected | Presence::Stalled | Presence::Restarting)
+}
+
+pub(crate) fn describe_skew(seconds: f64) -> String {
+    let side = if seconds > 0.0 { "ahead of" } else { "behind" };
+    format!("its clock is {:.0} s {side} the server's", seconds.abs())
+}

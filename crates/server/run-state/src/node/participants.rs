@@ -1,0 +1,213 @@
+//! Which nodes a run gets.
+//!
+//! A placed run starts only when enough of its nodes are ready, and no other node stands in for
+//! them. Strategies size their sample from one listing, so a new run also waits for nodes that are
+//! about to be free.
+
+use std::{collections::BTreeSet, ops::RangeInclusive, time::Duration};
+
+use super::Nodes;
+use crate::{
+    Node, NodeId, NodeRecord, NodeState, Participation, Phase, Placement, Presence, RunId,
+    RunRecord, Supervision, Time, context::Context,
+};
+
+/// How long after a server start new runs wait for nodes that were connected before. Clients retry
+/// at least every 20 s.
+const REJOIN_WAIT: Duration = Duration::from_secs(30);
+/// How long new runs wait for a node that its supervisor is restarting.
+const RESTART_WAIT: Duration = Duration::from_mins(2);
+/// An HTTP client closes an old connection just before it opens the next.
+const RECONNECT: Duration = Duration::from_secs(1);
+/// A node offline for longer than this is not worth naming in every new run's log.
+const RECENTLY: Duration = Duration::from_hours(1);
+
+fn of_node(node: NodeId) -> RangeInclusive<(NodeId, RunId)> {
+    (node, RunId(0))..=(node, RunId(u64::MAX))
+}
+
+impl Placement {
+    fn names(&self, node: &NodeRecord) -> bool {
+        self.nodes.as_ref().is_none_or(|names| {
+            node.name.as_ref().is_some_and(|name| names.contains(name))
+                || names.contains(&node.id.to_string())
+        })
+    }
+
+    pub(crate) fn missing_label(&self, node: &NodeRecord) -> Option<String> {
+        let missing = self.labels.iter().find(|&(key, value)| node.labels.get(key) != Some(value));
+        missing.map(|(key, value)| format!("{key}={value}"))
+    }
+}
+
+/// Placement.
+impl Nodes {
+    pub(crate) fn suits(&self, placement: &Placement, node: &NodeRecord) -> bool {
+        placement.names(node)
+            && placement.missing_label(node).is_none()
+            && self.members(placement).is_none_or(|members| members.contains(&node.id))
+    }
+
+    /// The nodes of the placement's federation, if it names one.
+    pub(crate) fn members(&self, placement: &Placement) -> Option<&BTreeSet<NodeId>> {
+        static NOBODY: BTreeSet<NodeId> = BTreeSet::new();
+        let federation = self.federations.named(placement.federation.as_deref()?);
+        Some(federation.map_or(&NOBODY, |federation| &federation.nodes))
+    }
+
+    /// How many nodes it asks for, if it says.
+    pub(crate) fn minimum(&self, placement: &Placement) -> Option<usize> {
+        (placement.min_nodes.map(|least| least.get() as usize))
+            .or_else(|| placement.nodes.as_ref().map(BTreeSet::len))
+            .or_else(|| self.members(placement).map(|members| members.len().max(1)))
+    }
+
+    /// How many suitable nodes are ready and how many are needed, while those are too few.
+    pub(crate) fn shortfall(&self, placement: &Placement, now: Time) -> Option<(usize, usize)> {
+        let needed = self.minimum(placement).unwrap_or(usize::from(!placement.is_anywhere()));
+        let is_ready =
+            |node: &&Node| self.can_offer(node, now) && self.suits(placement, &node.record);
+        let ready = self.iter().filter(is_ready).take(needed).count();
+        (ready < needed).then_some((ready, needed))
+    }
+
+    pub(crate) fn can_offer(&self, node: &Node, now: Time) -> bool {
+        let closed = self.disconnected.get(&node.record.id);
+        matches!(node.record.state, NodeState::Ready | NodeState::Busy)
+            && node.liveness.last_call.is_some()
+            && closed
+                .is_none_or(|closed| closed.successor.is_none() && now.since(closed.at) < RECONNECT)
+    }
+
+    /// The nodes that a new run waits for, because each should soon be either free or gone.
+    pub(crate) fn awaited<'a>(
+        &'a self,
+        placement: &'a Placement,
+        cx: &'a Context,
+        now: Time,
+    ) -> impl Iterator<Item = &'a Node> {
+        let suitable = self.iter().filter(|node| self.suits(placement, &node.record));
+        suitable.filter(move |Node { record, liveness }| {
+            let closed = self.disconnected.get(&record.id);
+            match record.state {
+                _ if closed.is_some_and(|closed| closed.successor.is_some()) => false,
+                NodeState::Ready | NodeState::Busy | NodeState::Lingering
+                    if liveness.last_call.is_none() =>
+                {
+                    now.since(cx.started_at) < REJOIN_WAIT
+                }
+                NodeState::Lingering => true,
+                NodeState::Ready => closed.is_some(),
+                NodeState::Stalled => {
+                    let will_restart = record.presence == Presence::Restarting
+                        || record.supervision != Supervision::None;
+                    will_restart && cx.uptime_since(record.since, now) < RESTART_WAIT
+                }
+                NodeState::Busy | NodeState::Registered | NodeState::Offline => false,
+                NodeState::Drained | NodeState::Unregistered => false,
+            }
+        })
+    }
+
+    /// Whether the run is pending and waits for nodes. `awaits_any` caches the look at all nodes
+    /// from one run to the next.
+    pub(crate) fn hold_back(
+        &self,
+        run: &RunRecord,
+        awaits_any: &mut Option<bool>,
+        cx: &Context,
+        now: Time,
+    ) -> bool {
+        let placement = &run.options.placement;
+        let is_patient = cx.uptime_since(run.submitted_at, now) <= cx.settings.linger_timeout;
+        let awaits = || self.awaited(placement, cx, now).next().is_some();
+        match run.phase {
+            _ if run.is_simulation() => false,
+            Phase::Pending if placement.is_anywhere() => {
+                is_patient && *awaits_any.get_or_insert_with(awaits)
+            }
+            Phase::Pending if self.shortfall(placement, now).is_some() => true,
+            Phase::Pending => self.minimum(placement).is_none() && is_patient && awaits(),
+            _ => false,
+        }
+    }
+}
+
+/// The participants of a run are the nodes that its ServerApp has been shown.
+impl Nodes {
+    fn takes_part(&self, node: &Node, run: RunId) -> bool {
+        self.participants.contains_key(&(node.record.id, run))
+    }
+
+    /// Adds the available nodes to the run, and returns all of its participants.
+    pub(crate) fn add_participants(&mut self, run: &RunRecord, now: Time) -> Vec<NodeId> {
+        let is_available = |node: &Node| {
+            self.can_offer(node, now) && self.suits(&run.options.placement, &node.record)
+        };
+        let all: Vec<_> = (self.iter())
+            .filter(|node| self.takes_part(node, run.id) || is_available(node))
+            .map(|node| node.record.id)
+            .collect();
+        for &node in &all {
+            if !self.participants.contains_key(&(node, run.id)) {
+                self.participants.insert((node, run.id), Participation::Shown);
+            }
+        }
+        all
+    }
+
+    /// Whether the run may send to the node.
+    pub(crate) fn is_reachable(&self, node: &Node, run: &RunRecord) -> bool {
+        self.takes_part(node, run.id) || self.suits(&run.options.placement, &node.record)
+    }
+
+    /// The nodes that someone might expect in the run, and that are not in it.
+    pub(crate) fn absentees(&self, run: &RunRecord, now: Time) -> Vec<&Node> {
+        let is_expected = |node: &&Node| match node.record.state {
+            NodeState::Offline | NodeState::Registered => {
+                node.record.name.is_some() || now.since(node.record.since) < RECENTLY
+            }
+            _ => true,
+        };
+        let is_absent =
+            |node: &&Node| !self.takes_part(node, run.id) && self.is_reachable(node, run);
+        self.iter().filter(is_absent).filter(is_expected).collect()
+    }
+
+    pub(crate) fn has_worked_for(&self, node: NodeId, run: RunId) -> bool {
+        self.participants.get(&(node, run)) == Some(&Participation::Worked)
+    }
+
+    pub(super) fn works_for_a_run(&self, node: NodeId) -> bool {
+        self.participants.range(of_node(node)).any(|(_, &part)| part == Participation::Worked)
+    }
+
+    /// Takes the node out of all its runs, and returns those.
+    pub(crate) fn leave_runs(&mut self, node: NodeId) -> Vec<RunId> {
+        let runs: Vec<_> =
+            self.participants.range(of_node(node)).map(|(&(_, run), _)| run).collect();
+        runs.iter().for_each(|&run| _ = self.participants.remove((node, run)));
+        runs
+    }
+
+    /// The node's process has ended. Returns the runs that have lost their state on it.
+    pub(crate) fn forget_work(&mut self, node: NodeId) -> Vec<RunId> {
+        let worked = self
+            .participants
+            .range(of_node(node))
+            .filter(|(_, part)| **part == Participation::Worked);
+        let runs: Vec<_> = worked.map(|(&(_, run), _)| run).collect();
+        runs.iter().for_each(|&run| self.participants.insert((node, run), Participation::Shown));
+        runs
+    }
+
+    /// Removes all participants of a run, and returns the nodes whose state may change with that.
+    pub(crate) fn release_from(&mut self, run: RunId) -> Vec<NodeId> {
+        let mut nodes: Vec<_> = self.nodes.keys().copied().collect();
+        nodes.retain(|&id| {
+            self.participants.remove((id, run)).is_some()
+                || self.hold(id).is_some_and(|hold| hold.run == run)
+        });
+        nodes
+    }
+}

@@ -1,0 +1,162 @@
+//! What is known about a node.
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use strum::{Display, EnumString, VariantArray};
+
+use crate::{KeyId, MessageId, NodeId, PullId, RunId, Time};
+
+/// What operators see. It follows from presence, hold and drain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
+pub enum NodeState {
+    Registered,
+    Ready,
+    Busy,
+    Lingering,
+    Stalled,
+    Offline,
+    Drained,
+    Unregistered,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Presence {
+    Registered,
+    Connected,
+    /// Alive, and past a deadline for pulling or answering.
+    Stalled,
+    /// Broken, by the word of a supervisor that is restarting it.
+    Restarting,
+    Offline,
+    Unregistered,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Supervision {
+    None,
+    Supervised,
+    /// Supervised, and restarted after each run that it worked for.
+    Recycling,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString)]
+#[strum(serialize_all = "kebab-case")]
+pub enum HoldPhase {
+    Downloading,
+    /// The server has lost the objects. The node may have them all, or be denied the next.
+    Withdrawn,
+    /// A download was denied, so the confirmation must be too.
+    Denied,
+    Working,
+}
+
+/// The one message that a node has taken. It outlasts the message and its run, because the node
+/// carries on with it until it pulls again.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hold {
+    pub run: RunId,
+    pub message: MessageId,
+    pub kind: String,
+    pub since: Time,
+    pub phase: HoldPhase,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeRecord {
+    pub id: NodeId,
+    pub key: KeyId,
+    pub name: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    pub supervision: Supervision,
+    /// An operator or a join token has vouched for its key.
+    pub enrolled: bool,
+    /// The host that it last connected from.
+    pub address: String,
+    /// What its latest process showed of its software.
+    pub release: Option<String>,
+    pub heartbeat_interval: Duration,
+    pub registered_at: Time,
+    pub presence: Presence,
+    /// The operator's reason.
+    pub drained: Option<String>,
+    pub holding: Option<Hold>,
+    /// Its process has worked for a run, and keeps memory from it.
+    pub used: bool,
+    pub state: NodeState,
+    pub since: Time,
+    pub reason: String,
+}
+
+/// Signs of life seen by this server process.
+#[derive(Clone, Debug, Default)]
+pub struct Liveness {
+    pub last_call: Option<Time>,
+    pub last_heartbeat: Option<Time>,
+    pub last_pull: Option<Time>,
+    /// Seconds that its clock is ahead of ours.
+    pub skew: f64,
+    pub(crate) reported_skew: f64,
+    pub(crate) held_pull: Option<PullId>,
+    /// When its latest pull was signed, by its own clock.
+    pub(crate) pull_signed_at: Time,
+    pub(crate) displaced_pulls: DisplacedPulls,
+    /// When it last ended a pull, connected or let go of a message.
+    pub(crate) idle_since: Time,
+    /// Since when it has been free to take a message.
+    pub(crate) free_since: Time,
+}
+
+/// Pulls that displaced a held one. Two processes with one key do that to each other every few
+/// seconds; one process does it only after a timeout.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct DisplacedPulls {
+    pub last: Time,
+    pub in_a_row: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub record: NodeRecord,
+    pub liveness: Liveness,
+}
+
+impl NodeRecord {
+    pub(crate) fn holds(&self, run: RunId, message: MessageId) -> Option<HoldPhase> {
+        let hold = self.holding.as_ref()?;
+        (hold.run == run && hold.message == message).then_some(hold.phase)
+    }
+
+    /// Whether a message to it has a chance of an answer.
+    pub(crate) fn takes_messages(&self) -> bool {
+        matches!(self.state, NodeState::Ready | NodeState::Busy | NodeState::Lingering)
+    }
+}
+
+/// The node as a sentence names it.
+impl fmt::Display for NodeRecord {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.name {
+            Some(name) => write!(f, "node {name}"),
+            None => write!(f, "node {} ({})", self.id, self.address),
+        }
+    }
+}
+
+/// A node's place in a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Participation {
+    Shown,
+    /// Its present process has taken a message of the run, and may keep state for it.
+    Worked,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ParticipantRecord {
+    pub run: RunId,
+    pub node: NodeId,
+    pub participation: Participation,
+}

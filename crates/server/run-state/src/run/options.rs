@@ -1,0 +1,184 @@
+//! What a submitter chooses for a run: its config, where it may go, and how its ServerApp is started.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    num::NonZeroU32,
+};
+
+use serde::{Deserialize, Deserializer, Serialize};
+use strum::{Display, EnumString};
+
+use crate::{Labels, Timeout};
+
+/// Flower's ids of federations start with an account. Here all federations are the server's.
+pub const FEDERATION_PREFIX: &str = "@none/";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum ConfigValue {
+    Bool(bool),
+    Integer(i64),
+    Float(f64),
+    Text(String),
+}
+
+/// Text is shown bare, and a float always looks like one.
+impl fmt::Display for ConfigValue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bool(flag) => flag.fmt(f),
+            Self::Integer(number) => number.fmt(f),
+            Self::Float(number) => write!(f, "{number:?}"),
+            Self::Text(text) => text.fmt(f),
+        }
+    }
+}
+
+/// Overrides for an app's run config.
+pub type RunConfig = BTreeMap<String, ConfigValue>;
+
+/// What a run's submitter asks for, beyond its app and config.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RunOptions {
+    pub placement: Placement,
+    pub execution: Execution,
+    /// The name of the campaign that it is an attempt of.
+    pub campaign: Option<String>,
+    /// It fails as soon as it is short, or a ClientApp answers with an error.
+    pub needs_all_nodes: bool,
+    pub working_folder: WorkingFolder,
+    /// Its code is not an admin's, so its ServerApp is kept away from all that is the server's.
+    pub confined: bool,
+}
+
+/// Where a launched ServerApp works.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Display, EnumString)]
+#[strum(serialize_all = "kebab-case")]
+pub enum WorkingFolder {
+    /// The server's own working directory, as with stock Flower.
+    #[default]
+    Server,
+    /// The run's output folder.
+    Outputs,
+    /// A folder of its own that looks like the server's. What it writes there becomes output.
+    Mirror,
+}
+
+/// A node must meet every condition that is given. This is also its form in TOML.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Placement {
+    /// How many nodes must be ready. Defaults to all named or federated nodes, or to one.
+    pub min_nodes: Option<NonZeroU32>,
+    /// Names or ids.
+    pub nodes: Option<BTreeSet<String>>,
+    #[serde(deserialize_with = "bare_name")]
+    pub federation: Option<String>,
+    pub wait: Option<Timeout>,
+    #[serde(skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+}
+
+/// `flwr` prints a federation's name with an account in front.
+fn bare_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    let id = String::deserialize(deserializer)?;
+    Ok(Some(id.strip_prefix(FEDERATION_PREFIX).unwrap_or(&id).to_owned()))
+}
+
+impl Placement {
+    /// Such a run starts with whatever nodes there are, even none.
+    pub fn is_anywhere(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// Takes from `base` each setting that it lacks.
+    pub fn over(self, base: Self) -> Self {
+        Self {
+            min_nodes: self.min_nodes.or(base.min_nodes),
+            nodes: self.nodes.or(base.nodes),
+            federation: self.federation.or(base.federation),
+            wait: self.wait.or(base.wait),
+            labels: base.labels.into_iter().chain(self.labels).collect(),
+        }
+    }
+
+    /// Why no nodes could ever meet it.
+    pub fn check(&self) -> Result<(), String> {
+        match (self.nodes.as_ref().map(BTreeSet::len), self.min_nodes) {
+            (Some(0), _) => Err("`nodes` is empty; leave it out to use any node".to_owned()),
+            (Some(named), Some(least)) if least.get() as usize > named => {
+                Err(format!("`min-nodes` is {least}, but `nodes` names only {named}"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// This is also its form in TOML.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Execution {
+    /// The name of one of the server's environments.
+    pub app_env: Option<String>,
+    pub simulation: Option<Simulation>,
+}
+
+/// The settings of Flower's simulation engine, under its own names.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Simulation {
+    pub num_supernodes: Option<NonZeroU32>,
+    pub client_resources_num_cpus: Option<u32>,
+    pub client_resources_num_gpus: Option<f32>,
+    pub backend: Option<String>,
+    pub verbose: Option<bool>,
+    pub init_args_num_cpus: Option<u32>,
+    pub init_args_num_gpus: Option<u32>,
+    pub init_args_logging_level: Option<String>,
+    pub init_args_log_to_driver: Option<bool>,
+}
+
+impl Simulation {
+    /// Those of a stock server.
+    pub fn usual() -> Self {
+        Self {
+            num_supernodes: NonZeroU32::new(2),
+            client_resources_num_cpus: Some(2),
+            client_resources_num_gpus: Some(0.0),
+            backend: Some("ray".to_owned()),
+            verbose: Some(false),
+            init_args_logging_level: Some("WARNING".to_owned()),
+            init_args_log_to_driver: Some(true),
+            ..Self::default()
+        }
+    }
+
+    /// Takes from `base` each setting that it lacks.
+    pub fn over(self, base: Self) -> Self {
+        Self {
+            num_supernodes: self.num_supernodes.or(base.num_supernodes),
+            client_resources_num_cpus: self
+                .client_resources_num_cpus
+                .or(base.client_resources_num_cpus),
+            client_resources_num_gpus: self
+                .client_resources_num_gpus
+                .or(base.client_resources_num_gpus),
+            backend: self.backend.or(base.backend),
+            verbose: self.verbose.or(base.verbose),
+            init_args_num_cpus: self.init_args_num_cpus.or(base.init_args_num_cpus),
+            init_args_num_gpus: self.init_args_num_gpus.or(base.init_args_num_gpus),
+            init_args_logging_level: self.init_args_logging_level.or(base.init_args_logging_level),
+            init_args_log_to_driver: self.init_args_log_to_driver.or(base.init_args_log_to_driver),
+        }
+    }
+
+    pub fn check(&self) -> Result<(), &'static str> {
+        match self.client_resources_num_gpus {
+            Some(share) if !(share.is_finite() && share >= 0.0) => {
+                Err("`client-resources-num-gpus` must be a number from 0")
+            }
+            _ => Ok(()),
+        }
+    }
+}

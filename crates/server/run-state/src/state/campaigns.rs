@@ -1,0 +1,201 @@
+//! Campaigns are submitted and steered, and they start and end runs.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use super::State;
+use crate::{
+    Blame, CampaignId, CampaignStatus, ChangedApp, Hosting, Outcome, Phase, Plan, Refusal, RunId,
+    Time,
+    campaign::{CampaignStep, PointKey},
+    run::RunStep,
+};
+
+/// When a job ends, all its processes get the signal at once. A failure is judged only after this
+/// long, so that one which the signal caused counts as an interruption.
+const JUDGE_FAILURE_AFTER: Duration = Duration::from_secs(2);
+
+/// What an operator can do to a campaign.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum CampaignCommand {
+    /// The runs in progress go on, and no other is started.
+    Pause,
+    Resume,
+    /// The runs in progress are stopped, and go back into the queue.
+    Cancel,
+    /// Queues these runs again whatever became of them, or else all that failed or were stopped.
+    Retry(Vec<u32>),
+    /// Its runs stay, as runs of no campaign.
+    Forget,
+}
+
+impl State {
+    /// Creates the campaign, or brings it in line with the plan and resumes it. `fresh_id` is used
+    /// only if the name is new.
+    pub fn plan_campaign(
+        &mut self,
+        fresh_id: CampaignId,
+        mut plan: Plan,
+        on_change: ChangedApp,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        plan.execution =
+            self.nodes.federations().admit(&plan.placement, plan.execution, &self.cx)?;
+        let (id, is_changed) = self.campaigns.adopt(fresh_id, plan, on_change, &self.cx, now)?;
+        if is_changed && on_change == ChangedApp::Redo {
+            self.stop_attempts(id, "its campaign starts again with a changed app", now);
+            self.campaigns.requeue(id, |_| true, now);
+        }
+        self.start_campaign(id, now);
+        Ok(())
+    }
+
+    pub fn steer_campaign(
+        &mut self,
+        id: CampaignId,
+        command: CampaignCommand,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        let campaign = self.campaigns.record(id);
+        let status = campaign.status;
+        match command {
+            CampaignCommand::Pause => self.campaigns.advance(
+                id,
+                CampaignStep::Pause,
+                "an operator paused it",
+                &mut self.cx,
+                now,
+            ),
+            CampaignCommand::Resume if status == CampaignStatus::Running => {}
+            CampaignCommand::Resume => self.start_campaign(id, now),
+            CampaignCommand::Cancel => {
+                self.stop_attempts(id, "its campaign was cancelled", now);
+                if self.campaigns.ending(id).is_none() {
+                    self.campaigns.advance(
+                        id,
+                        CampaignStep::Cancel,
+                        "an operator cancelled it",
+                        &mut self.cx,
+                        now,
+                    );
+                }
+            }
+            CampaignCommand::Retry(numbers) => {
+                self.campaigns.retry(id, &numbers, now)?;
+                if status != CampaignStatus::Paused {
+                    self.start_campaign(id, now);
+                }
+            }
+            CampaignCommand::Forget if status.is_active() => {
+                return Err(Refusal::CampaignUnfinished(campaign.name.clone()));
+            }
+            CampaignCommand::Forget => {
+                self.stop_attempts(id, "its campaign was forgotten", now);
+                self.campaigns.forget(id, &mut self.cx, now);
+            }
+        }
+        Ok(())
+    }
+
+    fn start_campaign(&mut self, id: CampaignId, now: Time) {
+        self.campaigns.start(id, &mut self.cx, now);
+        if self.campaigns.record(id).status == CampaignStatus::Running {
+            self.advance_campaign(id, now);
+        }
+    }
+
+    pub(super) fn advance_campaigns(&mut self, now: Time) {
+        let with_runs: BTreeSet<_> =
+            self.runs.iter().filter_map(|run| run.options.campaign.as_ref()).collect();
+        let live: Vec<_> = (self.campaigns.iter())
+            .filter(|c| c.status == CampaignStatus::Running || with_runs.contains(&c.name))
+            .map(|campaign| campaign.id)
+            .collect();
+        live.into_iter().for_each(|id| self.advance_campaign(id, now));
+    }
+
+    fn advance_campaign(&mut self, id: CampaignId, now: Time) {
+        for (point, run) in self.campaigns.attempts_in_progress(id) {
+            self.check_attempt(point, run, now);
+        }
+        for point in self.campaigns.next_points(id, &mut self.cx, now) {
+            let (new, line) = self.campaigns.attempt(point, &self.nodes, now);
+            let run = new.id;
+            self.runs.add(new, self.campaigns.record(id).owner.clone(), &mut self.cx, now);
+            self.remark(run, &line, now);
+        }
+    }
+
+    fn check_attempt(&mut self, point @ (id, _): PointKey, run: RunId, now: Time) {
+        let Some(record) = self.runs.get(run) else {
+            return self.campaigns.put_back(point, None, now);
+        };
+        if let Phase::Finished { outcome, at, .. } = record.phase {
+            if outcome != Outcome::Failed || now.since(at) >= JUDGE_FAILURE_AFTER {
+                self.campaigns.judge(point, record, &mut self.cx, now);
+            }
+            return;
+        }
+        let limit = self.campaigns.record(id).policy.run_timeout.and_then(|limit| limit.0);
+        if let Some(limit) =
+            record.claim.as_ref().and_then(|claim| self.cx.exceeded(claim.at, limit, now))
+        {
+            let wait = self.explain().wait(run, now).map(|wait| wait.text).unwrap_or_default();
+            let details = format!("it passed its run-timeout of {limit}, {wait}");
+            self.conclude(run, Outcome::Failed, details, now);
+        }
+    }
+
+    fn stop_attempts(&mut self, id: CampaignId, cause: &str, now: Time) {
+        self.withdraw_attempts(id, now, |state, run| {
+            state.advance_run(run, RunStep::Stop(cause.to_owned()), now)
+        });
+    }
+
+    /// Ends the attempts in progress through `end`. Only those that had completed count, and the
+    /// others go back into the queue.
+    fn withdraw_attempts(&mut self, id: CampaignId, now: Time, end: impl Fn(&mut Self, RunId)) {
+        for (point, run) in self.campaigns.attempts_in_progress(id) {
+            end(self, run);
+            match self.runs.get(run) {
+                Some(record) if record.outcome() == Some(Outcome::Completed) => {
+                    self.campaigns.judge(point, record, &mut self.cx, now)
+                }
+                record => self.campaigns.put_back(point, record, now),
+            }
+        }
+    }
+}
+
+/// A server inside a batch job, whose nodes and ServerApps end when the job does.
+impl State {
+    /// Ends what an earlier job left unfinished. The script that submitted those runs is gone, and
+    /// will submit them again.
+    pub fn begin_serving(&mut self, now: Time) {
+        self.stop_hosting("its job ended", now);
+        let left: Vec<_> = (self.runs.iter())
+            .filter(|run| run.job != self.cx.settings.job)
+            .filter_map(|run| Some((run.id, run.job.clone()?)))
+            .collect();
+        for (run, job) in left {
+            self.blame(run, Blame::Interruption, format!("interrupted: {job} ended"), now);
+        }
+    }
+
+    pub fn host(&mut self, hosting: Hosting) {
+        self.campaigns.set_hosting(Some(hosting));
+    }
+
+    /// The runs in progress are done again in the next job, and that costs them no retry.
+    pub fn stop_hosting(&mut self, cause: &str, now: Time) {
+        self.campaigns.set_hosting(None);
+        let hosted = self.campaigns.iter().filter(|campaign| campaign.hosted);
+        for (id, status) in hosted.map(|c| (c.id, c.status)).collect::<Vec<_>>() {
+            self.withdraw_attempts(id, now, |state, run| {
+                state.blame(run, Blame::Interruption, format!("interrupted: {cause}"), now);
+            });
+            if status == CampaignStatus::Running {
+                self.campaigns.suspend(id, cause, &mut self.cx, now);
+            }
+        }
+    }
+}

@@ -1,0 +1,454 @@
+//! A message's way, in the order of its steps: the ServerApp sends it, its node takes it and
+//! replies, and the ServerApp collects the reply.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::State;
+use crate::{
+    Actor, Envelope, ErrorCode, ErrorReplyRecord, Hold, HoldPhase, HumanDuration, Instruction,
+    MessageId, Need, NodeId, NodeState, ObjectId, ObjectLocation, ObjectRecord, ObjectSource,
+    Party, PullId, Refusal, Replies, Reply, Role, RunId, RunRecord, Stage, Time, Upload,
+    message::{MessageKey, MessageStep, collecting::POLLING_MEMORY},
+    node::NodeStep,
+};
+
+/// A node that cannot download a message pulls again without confirming it.
+const MOST_OFFERS: u32 = 5;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Pulled {
+    Message(Arc<Envelope>),
+    Nothing,
+    /// The node has pulled again, restarted or left: this pull must end empty.
+    Superseded,
+}
+
+/// The ServerApp sends.
+impl State {
+    /// Announces a batch, and returns the objects to upload. A message that is known already is
+    /// left as it is. One that cannot be delivered is accepted, and answered with an error.
+    pub fn send(
+        &mut self,
+        run: RunId,
+        batch: Vec<Instruction>,
+        now: Time,
+    ) -> Result<Vec<ObjectId>, Refusal> {
+        let first_seq = self.runs.running(run)?.messages;
+        let keys: Vec<_> = batch.iter().map(|new| (run, new.envelope.tree.root())).collect();
+        // A root that is stored already would escape the comparison with its envelope.
+        let is_taken = |key: &&MessageKey| {
+            self.messages.get(**key).is_none() && self.messages.is_announced(run, key.1)
+        };
+        if let Some(&(_, id)) = keys.iter().find(is_taken) {
+            return Err(Refusal::IdInUse(id));
+        }
+        self.runs.note_progress(run, &self.cx, now);
+
+        let mut ordinals = BTreeMap::new();
+        for (new, &key) in batch.into_iter().zip(&keys) {
+            if self.messages.get(key).is_none() {
+                let seq = self.runs.count_message(run);
+                let ordinal = *ordinals
+                    .entry(new.kind.clone())
+                    .or_insert_with(|| self.runs.count_batch(run, &new.kind));
+                self.messages.add(run, new, (seq, first_seq, ordinal), now);
+            }
+        }
+
+        let uploading =
+            keys.into_iter().filter(|&key| self.messages.record(key).stage == Stage::Uploading);
+        let mut missing: Vec<_> =
+            uploading.flat_map(|key| self.messages.missing(key, Role::Instruction)).collect();
+        missing.sort_unstable();
+        missing.dedup();
+        Ok(missing)
+    }
+
+    /// All objects of the message are stored.
+    fn enqueue(&mut self, key: MessageKey, now: Time) {
+        self.messages.adopt_named_round(key);
+        let id = self.messages.record(key).node;
+        let is_placed =
+            |node| self.runs.get(key.0).is_some_and(|run| self.nodes.is_reachable(node, run));
+        let cause = match self.nodes.get(id) {
+            Some(node) if !is_placed(node) => {
+                format!("{} is outside the run's placement", node.record)
+            }
+            Some(node) if node.record.takes_messages() => {
+                self.messages.advance(key, MessageStep::Enqueue, &mut self.cx, now);
+                return;
+            }
+            Some(node) => {
+                format!("{} is {}: {}", node.record, node.record.state, node.record.reason)
+            }
+            None => format!("node {id} is not registered"),
+        };
+        self.fail_message(key, ErrorCode::NodeUnavailable, &cause, now);
+    }
+}
+
+/// Both sides upload and download objects.
+impl State {
+    pub fn need(&self, party: Party, run: RunId, id: ObjectId) -> Result<Need, Refusal> {
+        self.runs.running(run)?;
+        Ok(self.messages.need(party, run, id, &self.nodes))
+    }
+
+    /// Whether a wanted object fits, when `incoming` bytes are on their way with it. If it does not,
+    /// the messages that wait for it end in an error reply. `disk_room` is what the disk can spare.
+    pub fn require_space(
+        &mut self,
+        run: RunId,
+        id: ObjectId,
+        incoming: u64,
+        disk_room: u64,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        let limit = self.cx.settings.limits.object_bytes;
+        let refusal = if self.messages.object_bytes().saturating_add(incoming) > limit {
+            Refusal::StorageFull(limit)
+        } else if incoming > disk_room {
+            Refusal::DiskFull
+        } else {
+            return Ok(());
+        };
+        for key in self.messages.waiting_for(run, id).collect::<Vec<_>>() {
+            let node = self.nodes.name(self.messages.record(key).node);
+            let cause = format!("an object for or from {node} was refused: {refusal}");
+            self.fail_message(key, ErrorCode::MessageUnavailable, &cause, now);
+        }
+        Err(refusal)
+    }
+
+    /// Keeps the object if the answer is [`Need::Wanted`]; otherwise the caller discards its bytes.
+    pub fn store_object(
+        &mut self,
+        party: Party,
+        upload: Upload,
+        now: Time,
+    ) -> Result<Need, Refusal> {
+        let ObjectRecord { run, id, .. } = upload.record;
+        let need = self.need(party, run, id)?;
+        if need != Need::Wanted {
+            return Ok(need);
+        }
+        let mismatches: Vec<_> = (self.messages.waiting_for(run, id))
+            .filter_map(|key| Some((key, self.messages.mismatch(key, &upload)?)))
+            .collect();
+        for &(key, cause) in &mismatches {
+            let node = self.nodes.name(self.messages.record(key).node);
+            let cause = format!("an object of the exchange with {node} was refused: {cause}");
+            self.fail_message(key, ErrorCode::ReplyUnavailable, &cause, now);
+        }
+        if let Some(&(_, cause)) =
+            mismatches.first().filter(|_| self.need(party, run, id) != Ok(Need::Wanted))
+        {
+            return Err(Refusal::Mismatch { object: id, cause });
+        }
+
+        if party == Party::App {
+            self.runs.note_progress(run, &self.cx, now);
+        }
+        for key in self.messages.store(upload.record) {
+            match self.messages.record(key).stage {
+                Stage::Uploading => self.enqueue(key, now),
+                _ => self.accept_reply(key, now),
+            }
+        }
+        Ok(Need::Wanted)
+    }
+
+    pub fn locate(
+        &mut self,
+        party: Party,
+        run: RunId,
+        id: ObjectId,
+    ) -> Result<ObjectSource, Refusal> {
+        let Party::Node(node) = party else {
+            return self.runs.running(run).map(|_| self.messages.source(run, id));
+        };
+        self.nodes.get(node).ok_or(Refusal::WrongNode(node))?;
+        let downloading = self
+            .nodes
+            .hold(node)
+            .filter(|hold| hold.run == run && hold.phase != HoldPhase::Working);
+        let Some(hold) = downloading else {
+            return self.runs.running(run).map(|_| ObjectSource::NotFound);
+        };
+        if let Some(source) = self.messages.source_within((run, hold.message), id) {
+            return Ok(source);
+        }
+        self.nodes.set_hold_phase(node, HoldPhase::Denied);
+        self.runs.running(run)?;
+        Err(Refusal::Withdrawn)
+    }
+
+    /// The stored bytes are gone or wrong. Every message that needs them ends in an error reply.
+    pub fn object_damaged(
+        &mut self,
+        run: RunId,
+        id: ObjectId,
+        place: ObjectLocation,
+        how: &str,
+        now: Time,
+    ) {
+        if self.messages.object(run, id).is_none_or(|object| object.place != place) {
+            return;
+        }
+        for key in self.messages.needing(run, id) {
+            let node = self.messages.record(key).node;
+            let phase = self.nodes.get(node).and_then(|node| node.record.holds(run, key.1));
+            if phase == Some(HoldPhase::Downloading) {
+                self.nodes.set_hold_phase(node, HoldPhase::Withdrawn);
+            }
+            let node = self.nodes.name(node);
+            let cause =
+                format!("the server's copy of an object for or from {node} is damaged: {how}");
+            self.fail_message(key, ErrorCode::MessageUnavailable, &cause, now);
+        }
+    }
+}
+
+/// The node takes the message and replies.
+impl State {
+    /// Whether a pull was delayed in the network until after its own retry had taken a message.
+    /// `signed_at` is by the node's clock.
+    pub fn is_overtaken(&mut self, id: NodeId, signed_at: Time) -> bool {
+        self.nodes.is_overtaken(id, signed_at)
+    }
+
+    /// A node pulls only when it is done with its last message, so this settles that one.
+    pub fn begin_pull(&mut self, id: NodeId, now: Time) -> PullId {
+        let pull = self.nodes.begin_pull(id, &mut self.cx, now);
+        if let Some(key) = self.messages.held_by(id, &self.nodes) {
+            let (node, message) = (self.nodes.record(id), self.messages.record(key));
+            match message.stage {
+                Stage::Offered if message.offers < MOST_OFFERS => {
+                    self.messages.advance(key, MessageStep::Requeue, &mut self.cx, now);
+                }
+                Stage::Offered => {
+                    let cause =
+                        format!("{node} was offered it {MOST_OFFERS} times and never confirmed it");
+                    self.fail_message(key, ErrorCode::MessageUnavailable, &cause, now);
+                }
+                _ => {
+                    let cause =
+                        format!("{node} went on to its next message without delivering a reply");
+                    self.fail_message(key, ErrorCode::ReplyUnavailable, &cause, now);
+                }
+            }
+        }
+        self.drop_hold(id, now);
+        self.advance_node(id, NodeStep::Pull, Actor::Node.because("it pulled"), now);
+        let record = self.nodes.record(id);
+        if !record.takes_messages() {
+            self.fail_queued(id, &format!("{record} is {}: {}", record.state, record.reason), now);
+        }
+        pull
+    }
+
+    /// Offers the node its oldest message, if it has one.
+    pub fn poll_pull(&mut self, id: NodeId, pull: PullId, now: Time) -> Pulled {
+        if !self.nodes.is_pulling(id, pull) {
+            return Pulled::Superseded;
+        }
+        let next = self
+            .messages
+            .inbox(id)
+            .next()
+            .filter(|_| self.nodes.record(id).state == NodeState::Ready);
+        let Some(key @ (run, message)) = next else { return Pulled::Nothing };
+        self.messages.advance(key, MessageStep::Offer, &mut self.cx, now);
+
+        let record = self.messages.record(key);
+        let cause = format!("it took the {} message of round {}", record.kind, record.round);
+        let kind = record.kind.clone();
+        self.nodes
+            .take_hold(id, Hold { run, message, kind, since: now, phase: HoldPhase::Downloading });
+        self.refresh_node(id, Actor::Node.because(&cause).routine(), now);
+        let envelope = self.messages.envelope(key, Role::Instruction);
+        Pulled::Message(envelope.expect("a live message has its envelope").clone())
+    }
+
+    /// The pull ends without a message. `hung_up` says that the node's side of it went away.
+    pub fn end_pull(&mut self, id: NodeId, pull: PullId, hung_up: bool, now: Time) {
+        self.nodes.end_pull(id, pull, hung_up, now);
+    }
+
+    /// A run, for a node that holds one of its messages.
+    pub fn run_for_node(&self, id: NodeId, run: RunId) -> Result<&RunRecord, Refusal> {
+        let record = self.runs.running(run)?;
+        let holds = self.nodes.hold(id).is_some_and(|hold| hold.run == run);
+        if holds { Ok(record) } else { Err(Refusal::NotYourRun(run)) }
+    }
+
+    /// The node has downloaded the message. This is denied only if one of its downloads was, even
+    /// after the run has ended. A wrong denial leaves a stock node one reply behind for good, and a
+    /// wrong acceptance leaves it waiting for good.
+    pub fn confirm_delivery(
+        &mut self,
+        id: NodeId,
+        run: RunId,
+        message: MessageId,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        match self.nodes.record(id).holds(run, message) {
+            Some(HoldPhase::Denied) => return Err(Refusal::Withdrawn),
+            Some(HoldPhase::Working) | None => return Ok(()),
+            Some(HoldPhase::Downloading | HoldPhase::Withdrawn) => {}
+        }
+        self.nodes.set_hold_phase(id, HoldPhase::Working);
+        self.messages.advance((run, message), MessageStep::Confirm, &mut self.cx, now);
+        self.tidy((run, message));
+        Ok(())
+    }
+
+    /// Announces a reply, and returns the objects to upload. One reply is accepted for a message.
+    /// A second one, or one that comes too late, is dropped with nothing to upload.
+    pub fn reply(&mut self, id: NodeId, reply: Reply, now: Time) -> Result<Vec<ObjectId>, Refusal> {
+        let Reply { run, answers, app_error, crashed, envelope } = reply;
+        self.runs.running(run)?;
+        let key = (run, answers);
+        let Some(record) = self.messages.get(key) else { return Ok(Vec::new()) };
+        match record.stage {
+            _ if record.node != id => return Err(Refusal::NotYourMessage),
+            Stage::Uploading | Stage::Queued => return Err(Refusal::NotYourMessage),
+            Stage::Offered | Stage::Confirmed => {
+                // A root that is stored already would escape the comparison with its envelope.
+                if self.messages.is_announced(run, envelope.tree.root()) {
+                    return Err(Refusal::IdInUse(envelope.tree.root()));
+                }
+                app_error.iter().for_each(|error| self.note_client_error(key, error, crashed, now));
+                self.messages.advance(
+                    key,
+                    MessageStep::BeginReply { app_error },
+                    &mut self.cx,
+                    now,
+                );
+                self.nodes.set_hold_phase(id, HoldPhase::Working);
+                // The reply is added first, so that what it shares with the message stays stored.
+                self.messages.add_reply(key, envelope);
+                self.tidy(key);
+            }
+            // This is a retry if it announces the same objects.
+            Stage::Replying { .. }
+                if self
+                    .messages
+                    .envelope(key, Role::Reply)
+                    .is_some_and(|known| known.tree == envelope.tree) => {}
+            Stage::Replying { .. }
+            | Stage::Answered { .. }
+            | Stage::Failed { .. }
+            | Stage::Abandoned => return Ok(Vec::new()),
+        }
+        Ok(self.messages.missing(key, Role::Reply).collect())
+    }
+
+    fn note_client_error(
+        &mut self,
+        key @ (run, _): MessageKey,
+        error: &str,
+        crashed: bool,
+        now: Time,
+    ) {
+        let message = self.messages.record(key);
+        let (node, kind, round) = (self.nodes.name(message.node), &message.kind, message.round);
+        let text =
+            format!("{node} answered the {kind} message of round {round} with an error: {error}");
+        match crashed {
+            true => self.runs.mark_short(run, message.node, &text, &mut self.cx, now),
+            false => self.runs.note_client_error(run, text),
+        }
+    }
+
+    /// All objects of the reply are stored.
+    fn accept_reply(&mut self, key: MessageKey, now: Time) {
+        if self.messages.advance(key, MessageStep::CompleteReply, &mut self.cx, now) {
+            let node = self.messages.record(key).node;
+            self.messages.keep_metrics(key);
+            self.tidy(key);
+            self.drop_hold(node, now);
+            self.refresh_node(node, Actor::Node.because("it delivered its reply").routine(), now);
+        }
+    }
+}
+
+/// The ServerApp collects.
+impl State {
+    /// `asked_at` is when the call arrived. A held call asks again with the same value. An id is
+    /// `None` where the ServerApp sent something that cannot be one.
+    pub fn replies(
+        &mut self,
+        run: RunId,
+        ids: &[Option<MessageId>],
+        asked_at: Time,
+        now: Time,
+    ) -> Result<Replies, Refusal> {
+        self.runs.running(run)?;
+        ids.iter().flatten().for_each(|&id| self.fail_if_reply_expired((run, id), now));
+        let activity = self.runs.activity_mut(run);
+        if self.messages.is_asked_again(run, ids, asked_at) {
+            activity.last_poll = Some(now);
+        }
+        let polls = activity.last_poll.is_some_and(|at| now.since(at) < POLLING_MEMORY);
+        let held =
+            (!polls).then(|| self.messages.hold(run, ids, asked_at, &self.cx, now)).flatten();
+        Ok(held.unwrap_or_else(|| self.messages.collect(run, ids, now)))
+    }
+
+    /// A reply that was freed at its TTL is a loss only if the ServerApp asks for it after all.
+    fn fail_if_reply_expired(&mut self, key: MessageKey, now: Time) {
+        if self.messages.has_expired_reply(key) {
+            let record = self.messages.record(key);
+            let (node, ttl) =
+                (self.nodes.name(record.node), record.expires_at.since(record.sent_at));
+            let cause = format!(
+                "the reply of {node} was not collected within the TTL of {}",
+                HumanDuration(ttl)
+            );
+            self.fail_message(key, ErrorCode::ReplyUnavailable, &cause, now);
+        }
+    }
+
+    /// Makes an encoded error reply available for download, like any other reply.
+    pub fn keep_error_reply(&mut self, record: ErrorReplyRecord) {
+        if self.runs.is_running(record.run) {
+            self.messages.keep_error_reply(record);
+        }
+    }
+
+    /// The ServerApp has all objects of a reply. Only now is the reply let go.
+    pub fn confirm_reply(&mut self, run: RunId, reply: ObjectId, now: Time) -> Result<(), Refusal> {
+        self.runs.running(run)?;
+        self.runs.note_progress(run, &self.cx, now);
+        self.messages.mark_collected(run, reply).into_iter().for_each(|key| self.tidy(key));
+        Ok(())
+    }
+}
+
+/// Consequences.
+impl State {
+    /// Answers with an error in the node's place, which makes the run short. `cause` names the node.
+    pub(super) fn fail_message(
+        &mut self,
+        key: MessageKey,
+        code: ErrorCode,
+        cause: &str,
+        now: Time,
+    ) {
+        if self.messages.advance(key, MessageStep::Fail(code, cause.to_owned()), &mut self.cx, now)
+        {
+            let record = self.messages.record(key);
+            let loss = format!(
+                "no reply to the {} message of round {}: {cause}",
+                record.kind, record.round
+            );
+            self.runs.mark_short(key.0, record.node, &loss, &mut self.cx, now);
+        }
+        self.tidy(key);
+    }
+
+    pub(super) fn tidy(&mut self, key: MessageKey) {
+        self.messages.tidy(key, &self.nodes, &self.runs);
+    }
+}

@@ -1,0 +1,325 @@
+//! Nodes join, leave and change state, with what follows for their messages and runs.
+
+use super::State;
+use crate::{
+    Actor, Attachment, ErrorCode, FederationChange, FederationId, Grant, Incident, KeyId, Labels,
+    NewNode, NodeId, Presence, Refusal, Simulation, Supervision, Time, TokenHash, Topic,
+    event::Cause, node::NodeStep,
+};
+
+/// What nodes and their supervisors do.
+impl State {
+    /// Gives a key the same id however often it asks.
+    pub fn register(&mut self, new: &NewNode, now: Time) -> Result<NodeId, Refusal> {
+        self.nodes.require_room_for(new.key, &self.cx)?;
+        let cause = format!("it registered from {}", new.address);
+        Ok(self.nodes.register(new, Actor::Node.because(&cause), &mut self.cx, now))
+    }
+
+    /// A SuperNode process has started under a registered key.
+    pub fn activate(&mut self, new: &NewNode, now: Time) -> Result<NodeId, Refusal> {
+        let id = self.nodes.of_key(new.key, None)?;
+        if self.nodes.record(id).presence == Presence::Registered
+            && let Some(old) = self.nodes.hide_predecessor_of(new)
+        {
+            let loss = format!(
+                "{} lost its connection, and a new node connected from its host",
+                self.nodes.name(old)
+            );
+            self.remove_from_runs(old, &loss, now);
+        }
+        self.begin_process(id, new, Supervision::None, now);
+        Ok(id)
+    }
+
+    /// A supervisor has started a SuperNode process. With node authentication, a node keeps the
+    /// name that it has and cannot set its own labels.
+    pub fn attach(
+        &mut self,
+        new: &NewNode,
+        with: Attachment,
+        now: Time,
+    ) -> Result<NodeId, Refusal> {
+        self.nodes.require_room_for(new.key, &self.cx)?;
+        let node_auth = self.settings().node_auth;
+        let has_name =
+            self.nodes.of_key(new.key, None).is_ok_and(|id| self.nodes.record(id).name.is_some());
+        let name = Some(with.name).filter(|_| !(node_auth && has_name));
+        name.iter().try_for_each(|name| self.free_name(name, new.key, Actor::Supervisor, now))?;
+        let id = self.register(new, now)?;
+        name.into_iter().for_each(|name| self.nodes.rename(id, name));
+        if !node_auth {
+            self.nodes.set_labels(id, with.labels);
+        }
+        let supervision =
+            if with.recycle { Supervision::Recycling } else { Supervision::Supervised };
+        self.begin_process(id, new, supervision, now);
+        Ok(id)
+    }
+
+    /// A node enrols itself. One that is enrolled already spends nothing, and needs no valid token.
+    pub fn join(
+        &mut self,
+        new: &NewNode,
+        name: &str,
+        token: TokenHash,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        if self.nodes.is_enrolled(new.key) {
+            return Ok(());
+        }
+        let record = self.credentials.get(token, now).ok_or(Refusal::BadJoinToken)?;
+        let Grant::Join { labels, .. } = &record.grant else { return Err(Refusal::BadJoinToken) };
+        let (cause, labels) =
+            (format!("it enrolled with join token {}", record.id()), labels.clone());
+        self.enrol_because(
+            new,
+            Some(name.to_owned()),
+            labels,
+            Actor::Supervisor.because(&cause),
+            now,
+        )?;
+        self.credentials.spend(token);
+        Ok(())
+    }
+
+    /// Any authenticated call counts as a sign of life.
+    pub fn touch(&mut self, key: KeyId, now: Time) {
+        if let Some(id) = self.nodes.note_call(key, now) {
+            self.advance_node(id, NodeStep::Call, Actor::Node.because("it called again"), now);
+        }
+    }
+
+    /// `skew` is how many seconds the node's clock is ahead.
+    pub fn heartbeat(&mut self, id: NodeId, skew: f64, now: Time) {
+        self.nodes.note_heartbeat(id, now);
+        self.note_skew(id, skew, now);
+    }
+
+    pub fn note_skew(&mut self, id: NodeId, skew: f64, now: Time) {
+        self.nodes.note_skew(id, skew, &mut self.cx, now);
+    }
+
+    pub fn connection_opened(&mut self, key: KeyId) {
+        self.nodes.connection_opened(key);
+    }
+
+    /// `is_sign_of_loss` is false where the close says nothing about the node, as when a proxy
+    /// closes its connection after each call.
+    pub fn connection_closed(&mut self, key: KeyId, is_sign_of_loss: bool, now: Time) {
+        self.nodes.connection_closed(key, is_sign_of_loss, now);
+    }
+
+    /// The supervisor found its SuperNode broken, and is restarting it.
+    pub fn report_fault(&mut self, id: NodeId, cause: &str, now: Time) {
+        self.end_process(id, &format!("broke ({cause})"), now);
+        let cause = format!("{cause}; its supervisor is restarting it");
+        self.advance_node(id, NodeStep::Break, Actor::Supervisor.because(&cause), now);
+    }
+
+    /// Why the node's supervisor should restart it, if it should.
+    pub fn restart_order(&self, id: NodeId) -> Option<String> {
+        self.nodes.restart_order(id, &self.runs)
+    }
+
+    /// The node says goodbye and keeps its id.
+    pub fn deactivate(&mut self, id: NodeId, cause: &str, actor: Actor, now: Time) {
+        self.end_process(id, &format!("left ({cause})"), now);
+        self.advance_node(id, NodeStep::Leave, actor.because(cause), now);
+    }
+
+    pub fn unregister(&mut self, id: NodeId, cause: &str, actor: Actor, now: Time) {
+        self.end_process(id, &format!("left ({cause})"), now);
+        self.advance_node(id, NodeStep::Unregister, actor.because(cause), now);
+        self.nodes.remove(id);
+    }
+}
+
+/// What operators do.
+impl State {
+    /// An operator vouches for a key.
+    pub fn enrol(
+        &mut self,
+        new: &NewNode,
+        name: Option<String>,
+        labels: Labels,
+        now: Time,
+    ) -> Result<NodeId, Refusal> {
+        if self.nodes.is_enrolled(new.key) {
+            return Err(Refusal::KeyInUse(self.nodes.of_key(new.key, None)?));
+        }
+        self.enrol_because(
+            new,
+            name,
+            labels,
+            Actor::Operator.because("an operator registered its key"),
+            now,
+        )
+    }
+
+    /// Sets some labels and keeps the rest. An empty value removes its key.
+    pub fn label(&mut self, id: NodeId, changes: Labels, now: Time) {
+        self.nodes.change_labels(id, changes, &mut self.cx, now);
+    }
+
+    /// A drained node finishes the message that it holds, and is given no other.
+    pub fn drain(&mut self, id: NodeId, reason: &str, now: Time) {
+        self.nodes.set_drained(id, Some(reason));
+        self.refresh_node(id, Actor::Operator.because(reason), now);
+    }
+
+    pub fn resume(&mut self, id: NodeId, now: Time) {
+        self.nodes.set_drained(id, None);
+        self.refresh_node(id, Actor::Operator.because("an operator resumed it"), now);
+    }
+
+    pub fn create_federation(
+        &mut self,
+        id: FederationId,
+        name: &str,
+        description: String,
+        simulation: Option<Simulation>,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        self.nodes.federations_mut().create(id, name, description, simulation, &mut self.cx, now)
+    }
+
+    pub fn change_federation(
+        &mut self,
+        name: &str,
+        change: FederationChange,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        self.nodes.federations().named(name)?;
+        let (incident, what) = match change {
+            FederationChange::Add(node) => {
+                self.nodes.get(node).ok_or_else(|| Refusal::UnknownNode(node.to_string()))?;
+                (Incident::FederationJoined, format!("{} is in {name}", self.nodes.name(node)))
+            }
+            FederationChange::Remove(node) => {
+                (Incident::FederationLeft, format!("{} is out of {name}", self.nodes.name(node)))
+            }
+            FederationChange::Archive => (Incident::FederationArchived, name.to_owned()),
+        };
+        if self.nodes.federations_mut().change(name, change)? {
+            self.cx.audit(incident, &what, now);
+        }
+        Ok(())
+    }
+
+    /// `None` names the default federation.
+    pub fn configure_simulation(
+        &mut self,
+        name: Option<&str>,
+        changes: Simulation,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        self.nodes.federations_mut().configure_simulation(name, changes, &mut self.cx, now)
+    }
+}
+
+/// Consequences.
+impl State {
+    fn enrol_because(
+        &mut self,
+        new: &NewNode,
+        name: Option<String>,
+        labels: Labels,
+        cause: Cause,
+        now: Time,
+    ) -> Result<NodeId, Refusal> {
+        self.nodes.require_room_for(new.key, &self.cx)?;
+        name.iter().try_for_each(|name| self.free_name(name, new.key, cause.actor, now))?;
+        let id = self.nodes.enrol(new, cause, &mut self.cx, now);
+        self.nodes.set_labels(id, labels);
+        name.into_iter().for_each(|name| self.nodes.rename(id, name));
+        Ok(id)
+    }
+
+    /// Makes the name available to this key, or refuses.
+    fn free_name(
+        &mut self,
+        name: &str,
+        key: KeyId,
+        actor: Actor,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        if let Some(holder) = self.nodes.require_name_free(name, key, &self.cx)? {
+            self.unregister(holder, "a node with another key took its name", actor, now);
+        }
+        Ok(())
+    }
+
+    fn begin_process(&mut self, id: NodeId, new: &NewNode, supervision: Supervision, now: Time) {
+        let actor = if supervision == Supervision::None { Actor::Node } else { Actor::Supervisor };
+        if self.nodes.record(id).used {
+            let cause = actor.because("a new SuperNode process connected");
+            self.nodes.incident(id, Incident::Restarted, cause, &mut self.cx, now);
+        }
+        self.end_process(id, "restarted", now);
+        self.nodes.begin_process(id, new, supervision, now);
+        let cause = format!("it connected from {}", new.address);
+        self.advance_node(id, NodeStep::Connect, actor.because(&cause), now);
+    }
+
+    /// The node's process is gone, and with it the node's message and its `context.state`.
+    fn end_process(&mut self, id: NodeId, how: &str, now: Time) {
+        let cause = format!("{} {how}", self.nodes.name(id));
+        self.fail_held(id, &cause, now);
+        self.drop_hold(id, now);
+        for run in self.nodes.forget_work(id) {
+            let loss = format!("{cause} and lost its context.state");
+            self.runs.mark_short(run, id, &loss, &mut self.cx, now);
+        }
+        self.nodes.end_process(id, &mut self.cx);
+    }
+
+    /// A node that is no longer connected after this step cannot answer the message that it holds.
+    pub(super) fn advance_node(&mut self, id: NodeId, step: NodeStep, cause: Cause, now: Time) {
+        if let Some(presence) = self.nodes.advance(id, step, &mut self.cx)
+            && presence != Presence::Connected
+        {
+            self.fail_held(
+                id,
+                &format!("{} is {presence}: {}", self.nodes.name(id), cause.text),
+                now,
+            );
+        }
+        self.refresh_node(id, cause, now);
+    }
+
+    /// A node that stops taking messages leaves its runs, and its queued messages fail.
+    pub(super) fn refresh_node(&mut self, id: NodeId, cause: Cause, now: Time) {
+        if let Some(loss) = self.nodes.refresh(id, cause, &self.runs, &mut self.cx, now) {
+            self.remove_from_runs(id, &loss, now);
+            self.fail_queued(id, &loss, now);
+        }
+        if self.restart_order(id).is_some() {
+            self.cx.wake(Topic::Orders(id));
+        }
+    }
+
+    fn remove_from_runs(&mut self, id: NodeId, loss: &str, now: Time) {
+        for run in self.nodes.leave_runs(id) {
+            self.runs.mark_short(run, id, loss, &mut self.cx, now);
+        }
+    }
+
+    fn fail_held(&mut self, id: NodeId, cause: &str, now: Time) {
+        if let Some(key) = self.messages.held_by(id, &self.nodes) {
+            self.fail_message(key, ErrorCode::NodeUnavailable, cause, now);
+        }
+    }
+
+    pub(super) fn fail_queued(&mut self, id: NodeId, cause: &str, now: Time) {
+        for key in self.messages.inbox(id).collect::<Vec<_>>() {
+            self.fail_message(key, ErrorCode::NodeUnavailable, cause, now);
+        }
+    }
+
+    pub(super) fn drop_hold(&mut self, id: NodeId, now: Time) {
+        if let Some(hold) = self.nodes.drop_hold(id, now) {
+            self.tidy((hold.run, hold.message));
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! Runs are submitted, claimed, started and ended.
+
+use std::{ops::Range, time::Duration};
+
+use super::State;
+use crate::{
+    Actor, AppProof, Blame, Claimant, Environment, HumanDuration, NewRun, NodeId, Outcome, Phase,
+    Refusal, RunId, RunRecord, Runs, Time, TokenHash, Topic, run::RunStep,
+};
+
+/// How long a placed run waits for its nodes, unless its placement says otherwise.
+const USUAL_WAIT: Duration = Duration::from_hours(1);
+/// How long a finished run still takes its ServerApp's last log lines.
+const RETIRE_AFTER: Duration = Duration::from_secs(30);
+/// A pending run says this soon what it waits for.
+const FIRST_REPORT: Duration = Duration::from_secs(2);
+const RAREST_REPORT: Duration = Duration::from_mins(30);
+
+impl State {
+    pub fn submit(&mut self, mut new: NewRun, now: Time) -> Result<(), Refusal> {
+        let options = &mut new.options;
+        let asked = std::mem::take(&mut options.execution);
+        options.execution = self.nodes.federations().admit(&options.placement, asked, &self.cx)?;
+        self.runs.add(new, self.cx.acting.clone(), &mut self.cx, now);
+        Ok(())
+    }
+
+    /// The runs that may be claimed now, oldest first.
+    pub fn claimable(&self, now: Time) -> Vec<&RunRecord> {
+        let mut awaits_any = None;
+        let mut runs: Vec<_> = (self.runs.iter())
+            .filter(|run| match run.phase {
+                Phase::Pending => !self.nodes.hold_back(run, &mut awaits_any, &self.cx, now),
+                _ => Runs::is_offered_again(run, &self.cx, now),
+            })
+            .collect();
+        runs.sort_by_key(|run| run.submitted_at);
+        runs
+    }
+
+    /// Claims the named run, or else the oldest. Returns `None` if it cannot be claimed now.
+    pub fn claim(
+        &mut self,
+        wanted: Option<RunId>,
+        by: Claimant,
+        token: TokenHash,
+        now: Time,
+    ) -> Option<RunId> {
+        let run = self.claimable(now).into_iter().find(|run| {
+            (by == Claimant::Executor || run.claim.is_none())
+                && wanted.is_none_or(|id| id == run.id)
+        })?;
+        let (id, uses_nodes) = (run.id, !run.is_simulation());
+        if self.runs.claim(id, by, token, &mut self.cx, now) && uses_nodes {
+            self.add_participants(id, now);
+            let absentees = self.nodes.absentees(self.runs.get(id)?, now);
+            if !absentees.is_empty() {
+                let line = format!("starting without {}", self.explain().name_all(&absentees));
+                self.remark(id, &line, now);
+            }
+        }
+        Some(id)
+    }
+
+    /// Puts back a run whose ServerApp the launcher never started.
+    pub fn unclaim(&mut self, id: RunId, now: Time) {
+        if self.runs.unclaim(id, &mut self.cx, now) {
+            self.release_nodes(id, now);
+        }
+    }
+
+    /// Finds the run of a calling ServerApp, which may have ended a moment ago, and renews its lease.
+    pub fn admit_app(&mut self, proof: AppProof, now: Time) -> Result<RunId, Refusal> {
+        self.runs.admit_app(proof, now)
+    }
+
+    /// The ServerApp fetches its input. `tokenless` says that its later calls will only name the run.
+    pub fn start(&mut self, id: RunId, tokenless: bool, now: Time) -> Result<&RunRecord, Refusal> {
+        self.runs.start(id, tokenless, &mut self.cx, now);
+        self.runs.running(id)
+    }
+
+    /// The nodes that a running ServerApp is shown.
+    pub fn list_nodes(&mut self, run: RunId, now: Time) -> Result<Vec<NodeId>, Refusal> {
+        self.runs.running(run)?;
+        let shown = self.add_participants(run, now);
+        self.runs.activity_mut(run).last_listing = Some((now, shown.len()));
+        Ok(shown)
+    }
+
+    fn add_participants(&mut self, id: RunId, now: Time) -> Vec<NodeId> {
+        let all =
+            self.runs.get(id).map(|run| self.nodes.add_participants(run, now)).unwrap_or_default();
+        self.runs.note_node_count(id, all.len());
+        all
+    }
+
+    /// The ServerApp reports how it ended. The first report counts.
+    pub fn report(&mut self, id: RunId, outcome: Outcome, details: String, now: Time) {
+        self.advance_run(id, RunStep::Report(outcome, details), now);
+    }
+
+    /// The server ends a run, unless it has ended. What its ServerApp has reported stands.
+    pub fn conclude(&mut self, id: RunId, outcome: Outcome, details: String, now: Time) {
+        self.advance_run(id, RunStep::Conclude(outcome, details), now);
+    }
+
+    /// Fails a run as [`Self::conclude`] does, and says what is to blame.
+    pub fn blame(&mut self, id: RunId, blame: Blame, details: String, now: Time) {
+        if self.runs.unfinished(id).is_ok() {
+            self.runs.set_blame(id, blame);
+            self.conclude(id, Outcome::Failed, details, now);
+        }
+    }
+
+    pub fn stop(&mut self, id: RunId, now: Time) -> Result<(), Refusal> {
+        if let Some(outcome) = self.runs.get(id).ok_or(Refusal::NotRunning(id))?.outcome() {
+            return Err(Refusal::AlreadyFinished(id, outcome));
+        }
+        self.advance_run(id, RunStep::Stop("an operator stopped it".to_owned()), now);
+        Ok(())
+    }
+
+    /// A run that ends with this step lets go of its messages and its nodes.
+    pub(super) fn advance_run(&mut self, id: RunId, step: RunStep, now: Time) {
+        if self.runs.advance(id, step, &mut self.cx, now) && self.runs.unfinished(id).is_err() {
+            self.messages.abandon(id, &self.nodes, &self.runs, &mut self.cx, now);
+            self.release_nodes(id, now);
+        }
+    }
+
+    fn release_nodes(&mut self, run: RunId, now: Time) {
+        for node in self.nodes.release_from(run) {
+            self.refresh_node(node, Actor::Server.because("its run has ended"), now);
+        }
+    }
+}
+
+/// The log.
+impl State {
+    /// Adds text that the ServerApp pushed.
+    pub fn append_log(&mut self, id: RunId, text: String, now: Time) {
+        self.runs.append_pushed(id, text, &mut self.cx, now);
+    }
+
+    /// Adds the text at `bytes` of a launched ServerApp's output file. A repeat adds nothing.
+    pub fn append_output(&mut self, id: RunId, bytes: Range<u64>, text: String, now: Time) {
+        self.runs.append_output(id, bytes, text, &mut self.cx, now);
+    }
+
+    /// Where to read on in a launched ServerApp's output file, while its log takes more.
+    pub fn output_wanted_from(&self, id: RunId) -> Option<u64> {
+        self.runs
+            .get(id)
+            .filter(|run| run.log_bytes <= self.settings().limits.log_bytes)?
+            .output_offset
+    }
+
+    /// Writes a line of Umbel's own into the log of a run that is still in memory.
+    pub fn remark(&mut self, id: RunId, text: &str, now: Time) {
+        if self.runs.get(id).is_some() {
+            self.runs.tell(id, text, &mut self.cx, now);
+        }
+    }
+
+    /// Like [`Self::remark`], and shows the text beside the run's result, in its campaign too.
+    pub fn warn(&mut self, id: RunId, text: &str, now: Time) {
+        if self.runs.warn(id, text, &mut self.cx, now)
+            && let Some(run) = self.runs.get(id)
+        {
+            self.campaigns.update_caveats(run, now);
+        }
+    }
+
+    /// `reason` says why the launcher chose this environment, where it had a choice.
+    pub fn note_environment(
+        &mut self,
+        id: RunId,
+        environment: Environment,
+        reason: Option<&str>,
+        now: Time,
+    ) {
+        if self.runs.unfinished(id).is_err() {
+            return;
+        }
+        if let Some(reason) = reason {
+            let Environment { name, release } = &environment;
+            let release = release.as_deref().unwrap_or("of unknown release");
+            self.remark(
+                id,
+                &format!("using environment {name} with flwr {release}: {reason}"),
+                now,
+            );
+        }
+        self.runs.set_environment(id, environment);
+    }
+}
+
+/// Deadlines.
+impl State {
+    pub(super) fn check_runs(&mut self, now: Time) {
+        let mut awaits_any = None;
+        for id in self.runs.iter().map(|run| run.id).collect::<Vec<_>>() {
+            if self
+                .runs
+                .get(id)
+                .is_some_and(|run| self.nodes.hold_back(run, &mut awaits_any, &self.cx, now))
+            {
+                self.runs.activity_mut(id).last_held_back = now;
+            }
+            self.check_run(id, now);
+        }
+    }
+
+    fn check_run(&mut self, id: RunId, now: Time) {
+        let Some(run) = self.runs.get(id) else { return };
+        if let Some(at) = run.finished_at() {
+            if now.since(at) > RETIRE_AFTER {
+                self.runs.retire(id);
+            }
+        } else if let Some((blame, details)) = run.disqualification() {
+            self.blame(id, blame, details, now);
+        } else if run.phase == Phase::Pending
+            && let Some(details) = self.placement_overdue(run, now)
+        {
+            self.blame(id, Blame::Placement, details, now);
+        } else if let Some(details) = self.runs.overdue(id, &self.cx, now) {
+            self.advance_run(id, RunStep::TimeOut(details), now);
+        } else {
+            if !run.is_running() {
+                self.cx.wake(Topic::Queue);
+            }
+            self.report_wait(id, run.phase == Phase::Pending, now);
+        }
+    }
+
+    /// The deadline counts from the submission, but nodes get time to find a restarted server.
+    fn placement_overdue(&self, run: &RunRecord, now: Time) -> Option<String> {
+        let placement = &run.options.placement;
+        let wait = placement.wait.map_or(Some(USUAL_WAIT), |limit| limit.0)?;
+        let grace = wait.min(self.cx.settings.restart_grace);
+        if run.is_simulation()
+            || now.since(run.submitted_at) <= wait
+            || self.cx.uptime_since(run.submitted_at, now) <= grace
+        {
+            return None;
+        }
+        let shortfall = self.explain().describe_shortfall(placement, now)?;
+        Some(format!("its nodes did not come within {}: {shortfall}", HumanDuration(wait)))
+    }
+
+    /// Writes what the run waits for into its log, each time that the wait has doubled.
+    fn report_wait(&mut self, id: RunId, is_pending: bool, now: Time) {
+        if now < self.runs.activity(id).report_at {
+            return;
+        }
+        let usual = self.settings().report_after;
+        let threshold = if is_pending { usual.min(FIRST_REPORT) } else { usual };
+        let Some(wait) = self.explain().wait(id, now) else { return };
+        let age = now.since(wait.since);
+        self.runs.activity_mut(id).report_at = if age < threshold {
+            wait.since + threshold
+        } else {
+            self.remark(id, &wait.text, now);
+            now + age.min(RAREST_REPORT).max(usual).max(FIRST_REPORT)
+        };
+    }
+}

@@ -1,0 +1,80 @@
+//! What is examined: an address, and the client to play there.
+
+use std::{fmt, time::Duration};
+
+use http::HeaderValue;
+use umbel_net::ClientTls;
+
+use crate::doctor::NodeKey;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WantedApi {
+    Fleet,
+    Control,
+    Runtime,
+}
+
+impl WantedApi {
+    pub const ALL: [Self; 3] = [Self::Fleet, Self::Control, Self::Runtime];
+
+    /// As in `probe.proto`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fleet => "fleet",
+            Self::Control => "control",
+            Self::Runtime => "runtime",
+        }
+    }
+}
+
+impl fmt::Display for WantedApi {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Fleet => "the Fleet API (for SuperNodes)",
+            Self::Control => "the Control API (for the CLI)",
+            Self::Runtime => "the Runtime API (for SuperExecs)",
+        })
+    }
+}
+
+/// How long to wait before calling it a failure.
+#[derive(Clone, Copy)]
+pub struct Timeouts {
+    pub connect: Duration,
+    pub answer: Duration,
+    pub upload: Duration,
+}
+
+impl Timeouts {
+    pub fn of(answer: Duration) -> Self {
+        Self { connect: answer, answer, upload: answer.saturating_mul(12) }
+    }
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self::of(Duration::from_secs(10))
+    }
+}
+
+/// An address, and the client to play there.
+pub struct Subject {
+    /// `HOST:PORT`
+    pub address: String,
+    /// `None` for plaintext.
+    pub tls: Option<ClientTls>,
+    /// What the port must serve. If empty, Fleet or Control will do.
+    pub apis: Vec<WantedApi>,
+    /// Whether it is a problem to have no key where nodes need one.
+    pub is_node: bool,
+    pub key: Option<NodeKey>,
+    /// An `Authorization` header.
+    pub token: Option<HeaderValue>,
+    pub timeouts: Timeouts,
+}
+
+impl Subject {
+    pub(crate) fn host(&self) -> &str {
+        self.address.rsplit_once(':').map_or(&self.address, |(host, _)| host)
+    }
+}

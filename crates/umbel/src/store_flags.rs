@@ -1,0 +1,63 @@
+//! The flags that say where a server's data is kept, which several commands share.
+
+use std::path::PathBuf;
+
+use umbel_server::{config::StoreConfig, state_dir::secrets::with_password};
+use umbel_store::Database;
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Blobs and outputs")]
+pub struct StoreFlags {
+    /// s3://BUCKET/PREFIX for message blobs and run outputs, or a scratch folder for blobs alone
+    #[arg(long, env = "UMBEL_BLOB_STORE", value_name = "PLACE")]
+    blob_store: Option<String>,
+    /// Such as https://s3.eu-west-1.amazonaws.com
+    #[arg(long, env = "UMBEL_S3_ENDPOINT", value_name = "URL")]
+    s3_endpoint: Option<String>,
+    /// The region that requests are signed for
+    #[arg(long, env = "UMBEL_S3_REGION", value_name = "NAME", default_value = "us-east-1")]
+    s3_region: String,
+    /// The access key's id
+    #[arg(long, env = "UMBEL_S3_ACCESS_KEY_ID", value_name = "ID")]
+    s3_access_key_id: Option<String>,
+    /// A file with its secret [default: the variable UMBEL_S3_SECRET_ACCESS_KEY]
+    #[arg(long, env = "UMBEL_S3_SECRET_KEY_FILE", value_name = "FILE")]
+    s3_secret_key_file: Option<PathBuf>,
+    /// In place of keys, use the AWS_* variables or ask the cloud's metadata service for a role
+    #[arg(long, conflicts_with_all = ["s3_access_key_id", "s3_secret_key_file"])]
+    s3_instance_credentials: bool,
+}
+
+impl StoreFlags {
+    pub fn config(&self) -> StoreConfig {
+        let Self {
+            blob_store,
+            s3_endpoint,
+            s3_region,
+            s3_access_key_id,
+            s3_secret_key_file,
+            s3_instance_credentials,
+        } = self.clone();
+        StoreConfig {
+            blob_store,
+            s3_endpoint,
+            s3_region,
+            s3_access_key_id,
+            s3_secret_key_file,
+            s3_instance_credentials,
+        }
+    }
+}
+
+#[derive(Clone, Default, clap::Args)]
+pub struct DatabasePassword {
+    /// A file with the password for a postgres:// URL
+    #[arg(long, global = true, env = "UMBEL_DATABASE_PASSWORD_FILE", value_name = "FILE")]
+    pub database_password_file: Option<PathBuf>,
+}
+
+impl DatabasePassword {
+    pub fn apply(&self, database: Database) -> anyhow::Result<Database> {
+        with_password(database, self.database_password_file.as_deref())
+    }
+}
