@@ -4,7 +4,8 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import RELEASES, Cluster, Sandbox  # noqa: E402
+from harness import RELEASES, Cluster, Release, Sandbox  # noqa: E402
+from harness.network import loopback_only  # noqa: E402
 from harness.postgres import fresh_database  # noqa: E402
 from harness.s3 import Bucket  # noqa: E402
 
@@ -74,6 +75,14 @@ def cluster(request, shared_sandbox, release):
 
 
 @pytest.fixture
+def with_ray(request):
+    """A release that can simulate. Ray calls cloud metadata addresses, so it gets only loopback."""
+    release = Release(f"{getattr(request, 'param', NEWEST)}+simulation").installed()
+    with loopback_only():
+        yield release
+
+
+@pytest.fixture
 def postgres_url():
     with fresh_database() as url:
         yield url
@@ -112,6 +121,8 @@ def pytest_collection_modifyitems(config, items):
         release = item.callspec.params.get("release") if hasattr(item, "callspec") else None
         if release and release == SLOW_RELEASE.get(item.path.stem):
             item.add_marker(pytest.mark.slow)
+        if "with_ray" in item.fixturenames:
+            item.add_marker(pytest.mark.root)
 
     unwanted = [
         item for item in items if any(map(item.get_closest_marker, suites_left_out(config)))

@@ -41,3 +41,53 @@ ALTER TABLE events ADD COLUMN routine INTEGER NOT NULL DEFAULT 0;
 UPDATE events SET routine = 1 WHERE subject = 'node'
     AND (cause = 'it delivered its reply' OR (kind = 'busy' AND cause LIKE 'it took the %'));
 CREATE INDEX events_of_note ON events (node, id) WHERE subject = 'node' AND routine = 0;
+
+-- What the ServerApp has computed itself.
+CREATE TABLE figures (
+    run BIGINT NOT NULL,
+    position BIGINT NOT NULL,
+    training BIGINT NOT NULL,
+    source TEXT NOT NULL, -- train, evaluate or server
+    round BIGINT NOT NULL,
+    numbers TEXT NOT NULL, -- TOML, since JSON has no NaN
+    PRIMARY KEY (run, position)
+);
+CREATE TABLE trainings (
+    run BIGINT NOT NULL,
+    number BIGINT NOT NULL,
+    first_message BIGINT NOT NULL,
+    PRIMARY KEY (run, number)
+);
+ALTER TABLE runs ADD COLUMN report_offset BIGINT;
+
+ALTER TABLE messages ADD COLUMN names_round BIGINT NOT NULL DEFAULT 1;
+ALTER TABLE messages ADD COLUMN awaited BIGINT NOT NULL DEFAULT 0;
+-- Umbel's means count only collected replies. A finished run that collected none keeps its figures.
+UPDATE messages SET collected = 1 WHERE stage = 'answered' AND run IN (
+    SELECT id FROM runs WHERE status = 'completed'
+    AND NOT EXISTS (SELECT 1 FROM messages WHERE run = runs.id AND collected = 1));
+
+ALTER TABLE runs ADD COLUMN error_replies BIGINT NOT NULL DEFAULT 0;
+UPDATE runs SET error_replies = (
+    SELECT count(*) FROM messages WHERE run = runs.id AND stage = 'answered' AND error IS NOT NULL)
+    WHERE client_error IS NOT NULL;
+ALTER TABLE runs ADD COLUMN has_usable_reply BIGINT NOT NULL DEFAULT 1;
+ALTER TABLE runs ADD COLUMN absent TEXT NOT NULL DEFAULT ''; -- names, separated by spaces
+ALTER TABLE runs ADD COLUMN awaits_known_nodes BIGINT NOT NULL DEFAULT 0;
+
+-- For the campaigns of format 4, the server works these out from their FABs and runs.
+ALTER TABLE campaigns ADD COLUMN defaults TEXT NOT NULL DEFAULT ''; -- TOML
+ALTER TABLE campaigns ADD COLUMN fingerprints TEXT NOT NULL DEFAULT '[]'; -- JSON
+ALTER TABLE campaigns ADD COLUMN app_folder TEXT;
+ALTER TABLE campaigns ADD COLUMN job TEXT;
+ALTER TABLE points ADD COLUMN ran_with TEXT; -- TOML
+ALTER TABLE points ADD COLUMN fingerprint TEXT;
+ALTER TABLE runs ADD COLUMN fingerprint TEXT;
+
+-- The config files in a campaign's fingerprints. No node is sent these.
+CREATE TABLE config_files (
+    campaign BIGINT NOT NULL,
+    hash TEXT NOT NULL,
+    content BLOB NOT NULL,
+    PRIMARY KEY (campaign, hash)
+);

@@ -34,9 +34,9 @@ class Lab:
         head = f'name = "{name}"\napp = "{app}"\n[config]\ndesk = {json.dumps(str(self.desk))}\n'
         (self.path / f"{name}.toml").write_text(head + body)
 
-    def start(self, *words):
+    def start(self, *words, env=None):
         command = [UMBEL, *words, "--dir", self.state]
-        return self.sandbox.start("umbel", command, release=self.release, cwd=self.path)
+        return self.sandbox.start("umbel", command, release=self.release, cwd=self.path, env=env)
 
     def campaign(self, verb, *words, name="mia"):
         """Return the finished process."""

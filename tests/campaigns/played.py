@@ -52,10 +52,13 @@ class Site:
     def app(self, number, attempt=1):
         return WireApp(self.connect(), self.lab.attempt(number, attempt))
 
-    def exchange(self, app, node, records, **metadata):
-        app.push(app.message_to(node.id, b"model", **metadata))
+    def exchange(self, app, node, records, *, collect=True, **metadata):
+        message = app.message_to(node.id, b"model", **metadata)
+        app.push(message)
         envelope, _ = node.receive()
         node.push(Reply(node.wire.schema, node.reply_to(envelope, b"").metadata, records))
+        if collect:
+            app.receive(message.id)
 
     def crash(self):
         self.server.kill()

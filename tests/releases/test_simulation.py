@@ -11,7 +11,6 @@ from harness import (
     UMBEL,
     Exit,
     Flwr,
-    Release,
     Server,
     Umbel,
     model_digest,
@@ -20,11 +19,6 @@ from harness.wire import Refused, Wire, WireControl
 from seeded.model import expected_digest, possible_digests
 
 NEW = RELEASES[-1]
-
-
-@pytest.fixture
-def with_ray():
-    return Release("1.42.0+simulation").installed()
 
 
 def test_a_run_takes_its_settings_from_itself_then_its_federation(sandbox):
@@ -55,11 +49,10 @@ def test_without_ray_the_run_fails_and_says_so(sandbox):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", ["1.28.0", "1.32.1", "1.42.0"])
-def test_simulation_config_sets_the_number_of_nodes(sandbox, version):
-    release = Release(f"{version}+simulation").installed()
-    server = Server(sandbox, release, "--simulation").start()
-    flwr = Flwr(sandbox, release, server.address)
+@pytest.mark.parametrize("with_ray", ["1.28.0", "1.32.1", "1.42.0"], indirect=True)
+def test_simulation_config_sets_the_number_of_nodes(sandbox, with_ray):
+    server = Server(sandbox, with_ray, "--simulation").start()
+    flwr = Flwr(sandbox, with_ray, server.address)
     flwr.ask("federation", "simulation-config", "--num-supernodes=3", "@none/default").expect(0)
     output = flwr.run(SEEDED, "--stream", nodes=3).expect(0).output
     assert model_digest(output) in possible_digests(3)

@@ -15,8 +15,8 @@ from harness import (
 )
 from harness.wire import Refused, Wire
 
-SERVED = "Umbel serves flwr 1.21 to 1.42"
 OLD, NEW = RELEASES
+SERVED = f"Umbel serves flwr 1.21 to 1.{NEW.minor}"
 
 
 @pytest.fixture

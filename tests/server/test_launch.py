@@ -100,9 +100,15 @@ def test_a_flwr_that_cannot_be_imported_fails_the_run(sandbox, release):
 
 def test_what_an_app_prints_does_not_decide_its_outcome(cluster, tmp_path):
     app = shutil.copytree(BROKEN, tmp_path / "quitter")
+    code = """
+import os
+client = server = None
+# `flwr build` imports this too.
+if "UMBEL_RUN_DIR" in os.environ:
+    print("Failed to push task output", flush=True)
+    os._exit(0)
+"""
     for module in app.glob("*/*.py"):
-        module.write_text(
-            'import os\nprint("Failed to push task output", flush=True)\nos._exit(0)\n'
-        )
+        module.write_text(code)
     ended = cluster.umbel.wait(cluster.submit(app), Exit.FAILED)
     assert "status 0 before the end of its work" in ended["details"]

@@ -52,8 +52,6 @@ class Author:
         self.control = WireControl(self.wire)
         self.node = known_node(self.wire).join()
         self.facts = {}
-        # Format 1 came before outputs, backups, campaigns and federations.
-        self.is_format_1 = "backup" not in self.umbel.call("--help").stdout
 
     def start(self, name, **fields):
         self.facts[name] = run = self.control.start_run(**fields)
@@ -74,8 +72,7 @@ class Author:
         app.log("round 3: accuracy 0.91 ✓\n")
         app.receive(self.exchange(app, b"question", b"answer"))
         app.finish()
-        if not self.is_format_1:
-            write_files(self.server.dir / f"outputs/{app.run}", {"models/final.pt": MODEL})
+        write_files(self.server.dir / f"outputs/{app.run}", {"models/final.pt": MODEL})
         self.start("failed").call("PushTaskOutput", sub_status="failed", details="out of memory")
         self.umbel.json("stop", self.start("stopped").run)
 
@@ -89,11 +86,13 @@ class Author:
         )
         lab.campaign("run", "--detach").expect(0)
         app = WireApp(self.wire, lab.attempt(1))
-        app.push(app.message_to(self.node.id, b"question"))
+        message = app.message_to(self.node.id, b"question")
+        app.push(message)
         metadata = self.node.reply_to(self.node.receive()[0], b"").metadata
         self.node.push(
             Reply(self.wire.schema, metadata, metrics(loss=0.125, **{"num-examples": 40}))
         )
+        app.receive(message.id)
         app.finish()
         second = lab.attempt(2)
         lab.campaign("pause").expect(0)
@@ -108,8 +107,7 @@ class Author:
 
     def write(self):
         self.write_history()
-        if not self.is_format_1:
-            self.write_campaign()
+        self.write_campaign()
         for _ in range(RETIREMENT):
             self.node.heartbeat()
             time.sleep(1)
@@ -118,9 +116,8 @@ class Author:
         self.facts["runs"] = self.umbel.runs()
         self.facts["events"] = self.umbel.json("events", "--limit", "0")
         self.facts["tokens"] = self.umbel.json("token", "list")
-        if not self.is_format_1:
-            self.facts["results"] = self.umbel.json("campaign", "results", "mia")
-            self.umbel.json("backup", self.server.cwd / "backup.tar")
+        self.facts["results"] = self.umbel.json("campaign", "results", "mia")
+        self.umbel.json("backup", self.server.cwd / "backup.tar")
         self.server.stop()
         (self.server.cwd / "facts.json").write_text(json.dumps(self.facts, indent=1))
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from harness import Server, Umbel
+from campaigns.lab import Lab
+from harness import Exit, Server, Umbel
 from harness.wire import Wire, WireApp, WireControl
 from storage.make_fixture import MODEL, known_node
 from storage.props import FIXTURES, pulled, unpack
@@ -20,6 +21,15 @@ class ReturningApp(WireApp):
 def assert_has(now, then):
     """A later release may add fields."""
     assert [{key: new[key] for key in old} for new, old in zip(now, then, strict=False)] == then
+
+
+def assert_results(umbel, facts):
+    """Format 4 showed no defaults in a row's config."""
+    defaults = {"desk": "", "lr": 1.0, "note": ""}
+    rows = umbel.json("campaign", "results", "mia")
+    assert_has(rows, [row | {"config": defaults | row["config"]} for row in facts["results"]])
+    assert rows[0]["metrics"]["train.loss"] == 0.125
+    assert "train.loss" in rows[0]["umbel_means"]
 
 
 def assert_whole(sandbox, directory, database_flags, facts):
@@ -46,7 +56,7 @@ def assert_whole(sandbox, directory, database_flags, facts):
     campaign = umbel.json("campaign", "status", "mia")
     assert (campaign["status"], campaign["name"]) == ("paused", "mia")
     assert [run["status"] for run in campaign["runs"]] == ["completed", "stopped", "queued"]
-    assert_has(umbel.json("campaign", "results", "mia"), facts["results"])
+    assert_results(umbel, facts)
     (reply,) = umbel.json("metrics", facts["attempt"])
     assert reply["values"] == {"loss": 0.125, "num-examples": 40}
     listing = WireControl(wire).call("ShowFederation", federation_name="north")
@@ -76,7 +86,7 @@ def test_it_is_read_without_a_server_and_keeps_its_format(sandbox, stored_format
     umbel = Umbel(sandbox, folder / "state")
     assert list(umbel.runs()) == list(facts["runs"])
     assert "round 3: accuracy 0.91 ✓\n" in umbel.logs(facts["completed"])
-    assert_has(umbel.json("campaign", "results", "mia"), facts["results"])
+    assert_results(umbel, facts)
     assert umbel.json("backup", folder / "new.tar")["format"] == stored_format
 
 
@@ -88,3 +98,26 @@ def test_its_backup_restores(sandbox, database_flags, stored_format):
         Umbel(sandbox, target).json("restore", backup, *database_flags)["format"] == stored_format
     )
     assert_whole(sandbox, target, database_flags, facts)
+
+
+@pytest.mark.parametrize("stored_format", FORMATS)
+def test_its_campaign_goes_on_only_with_the_same_app(sandbox, stored_format):
+    folder, facts = unpack(sandbox, stored_format, [])
+    server = Server(sandbox, None, "--isolation", "process")
+    server.dir = folder / "state"
+    server.start()
+    lab = Lab(sandbox, state=server.dir)
+    (lab.path / "mia.toml").write_text('name = "mia"\napp = "app.fab"\n[sweep]\nseed = [1, 4]')
+    lab.campaign("run", "--detach").expect(0)
+    server.stop()
+    server.start()
+    rows = lab.results()
+    assert [(row["config"]["seed"], row["listed"]) for row in rows] == [
+        (1, True),
+        (2, False),
+        (4, True),
+    ]
+    assert (rows[0]["run"], rows[0]["metrics"]["train.loss"]) == (str(facts["attempt"]), 0.125)
+    assert rows[0]["fingerprint"] == rows[2]["fingerprint"]
+    lab.pack(**{"task.py": "new"})
+    assert "in task.py" in lab.campaign("run").expect(Exit.USAGE).stderr

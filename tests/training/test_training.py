@@ -39,7 +39,8 @@ def test_the_final_model_is_byte_identical_to_stocks_under_both_strategy_apis(cl
             # The other tests rely on this stand-in for stock.
             assert theirs == expected_digest(**config)
 
-    replies = cluster.umbel.json("metrics", next(iter(cluster.umbel.runs())))
+    rows = cluster.umbel.json("metrics", next(iter(cluster.umbel.runs())))
+    replies = [row for row in rows if row["node"]]
     assert sorted((reply["round"], *sorted(reply["values"].items())) for reply in replies) == [
         (1, ("loss", 0.5), ("num_examples", examples)) for examples in (10, 11)
     ]

@@ -22,18 +22,25 @@ use crate::{
     sweep::{Axis, Run, Setting},
 };
 
+const NO_LISTS: &str = "is a list, which a run config cannot hold; values to try go under [sweep], as a list of single values";
+const SCALARS: &str = "must be true, false, a 64-bit integer, a float or quoted text";
+
 #[derive(Debug)]
 pub struct CampaignFile {
     pub name: String,
     /// From the working directory.
     pub app: PathBuf,
+    /// Patterns of further files that the results depend on, and the folder that they start from.
+    pub inputs: Vec<String>,
+    pub folder: PathBuf,
     pub placement: Placement,
     pub execution: Execution,
     pub policy: Policy,
     pub sweep: Sweep,
-    /// Where the name and the app are given.
+    /// Where these keys are given.
     pub name_origin: Origin,
     pub app_origin: Origin,
+    pub inputs_origin: Origin,
 }
 
 /// The last three are read with their lines, apart from this.
@@ -42,6 +49,8 @@ pub struct CampaignFile {
 struct Outline {
     name: String,
     app: PathBuf,
+    #[serde(default)]
+    inputs: Vec<String>,
     #[serde(default)]
     placement: Placement,
     #[serde(default)]
@@ -61,6 +70,7 @@ type Value<'a> = Spanned<DeValue<'a>>;
 
 struct Source {
     file: String,
+    text: String,
     /// Where each line ends.
     breaks: Vec<usize>,
 }
@@ -76,12 +86,12 @@ impl CampaignFile {
         let (text, _, is_garbled) = encoding_rs::UTF_8.decode(bytes);
         let text = &text.replace("\r\n", "\n");
         let breaks = text.match_indices('\n').map(|(at, _)| at).collect();
-        let source = Source { file: path.display().to_string(), breaks };
+        let source = Source { file: path.display().to_string(), text: text.clone(), breaks };
         if let Some(at) = text.find(char::REPLACEMENT_CHARACTER).filter(|_| is_garbled) {
             return Err(source.at(at..at).mistake("this is not UTF-8; save the file as UTF-8"));
         }
         nesting::check(text).map_err(|deep| source.at(deep.offset..deep.offset).mistake(deep))?;
-        let Outline { name, app, placement, policy, app_env, simulation, .. } =
+        let Outline { name, app, inputs, placement, policy, app_env, simulation, .. } =
             toml::from_str(text).map_err(|error| source.relay(&error))?;
         let root = DeTable::parse(text).map_err(|error| source.relay(&error))?.into_inner();
         let origin = |key| source.at(root.get(key).map_or(0..0, Spanned::span));
@@ -102,9 +112,22 @@ impl CampaignFile {
         if let Some(runs) = root.get("runs") {
             sweep.runs = source.runs(runs)?;
         }
-        let app = path.parent().unwrap_or(path).join(app);
+        let folder = path.parent().unwrap_or(path).to_owned();
+        let (app, inputs_origin) = (folder.join(app), origin("inputs"));
         let (name_origin, app_origin) = (origin("name"), origin("app"));
-        Ok(Self { name, app, placement, execution, policy, sweep, name_origin, app_origin })
+        Ok(Self {
+            name,
+            app,
+            inputs,
+            folder,
+            placement,
+            execution,
+            policy,
+            sweep,
+            name_origin,
+            app_origin,
+            inputs_origin,
+        })
     }
 }
 
@@ -159,14 +182,12 @@ impl Source {
 
     fn setting(&self, key: &str, value: &Value<'_>) -> Result<Setting, Mistake> {
         let origin = self.at(value.span());
-        match exactly(value) { Some(value) => Ok(Setting { key: key.to_owned(), value, origin }),
-            None if value.get_ref().is_array() => Err(origin.mistake(format!(
-                "`{key}` is a list, which a run config cannot hold; values to try go under [sweep], as a list of single values"
-            ))),
-            None => Err(origin.mistake(format!(
-                "`{key}` must be true, false, a 64-bit integer, a float or quoted text"
-            ))),
-        }
+        let Some(parsed) = exactly(value) else {
+            let rule = if value.get_ref().is_array() { NO_LISTS } else { SCALARS };
+            return Err(origin.mistake(format!("`{key}` {rule}")));
+        };
+        let spelling = self.text[value.span()].to_owned();
+        Ok(Setting { key: key.to_owned(), value: parsed, spelling, origin })
     }
 
     fn settings<'v>(&self, what: &str, table: &'v Value<'v>) -> Result<Vec<Setting>, Mistake> {

@@ -16,11 +16,19 @@ fn as_toml<T: DeserializeOwned>(text: &str) -> Option<T> {
     exactly(&DeValue::parse(text).ok()?)
 }
 
-/// TOML values, or else bare words, which are text. The brackets of a list may be there.
-fn values(text: &str) -> Result<Vec<ConfigValue>, &'static str> {
+/// TOML values, or else bare words, which are text. The brackets of a list may be there. Each
+/// comes with its spelling.
+fn values(text: &str) -> Result<Vec<(ConfigValue, String)>, &'static str> {
     let text = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
-    if let Some(values) = as_toml(&format!("[{text}]")) {
-        return Ok(values);
+    let list = format!("[{text}]");
+    if let Ok(parsed) = DeValue::parse(&list)
+        && let (Some(values), Some(items)) =
+            (exactly::<Vec<ConfigValue>>(&parsed), parsed.get_ref().as_array())
+    {
+        return Ok(values
+            .into_iter()
+            .zip(items.iter().map(|item| list[item.span()].to_owned()))
+            .collect());
     }
     let words = text.split(',').map(str::trim).map(|word| match as_toml(word) {
         Some(value) => Ok(value),
@@ -34,7 +42,7 @@ fn values(text: &str) -> Result<Vec<ConfigValue>, &'static str> {
             _ => ConfigValue::Text(word.to_owned()),
         }),
     });
-    words.collect()
+    words.zip(text.split(',')).map(|(value, word)| Ok((value?, word.trim().to_owned()))).collect()
 }
 
 impl Sweep {
@@ -46,7 +54,12 @@ impl Sweep {
         let key = key.trim();
         umbel_wire::nesting::check(text).map_err(|deep| origin.mistake(deep))?;
         let values = values(list.trim()).map_err(|text| origin.mistake(text))?;
-        let setting = |value| Setting { key: key.to_owned(), value, origin: origin.clone() };
+        let setting = |(value, spelling)| Setting {
+            key: key.to_owned(),
+            value,
+            spelling,
+            origin: origin.clone(),
+        };
         let axis = Axis::new(key, values.into_iter().map(setting).collect(), origin.clone())?;
 
         self.config.retain(|setting| setting.key != key);

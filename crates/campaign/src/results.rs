@@ -4,13 +4,25 @@ use std::{collections::BTreeSet, time::Duration};
 
 use umbel_messages::FromProto;
 use umbel_run_state::{ConfigValue, HumanDuration, RunConfig};
-use umbel_wire::umbel::{Campaign, CampaignRun, PointStatus};
+use umbel_wire::umbel::{Campaign, CampaignRun};
 
 use crate::{Cell, Sheet};
 
 /// The columns that are not the app's.
-const OWN: [&str; 8] =
-    ["number", "status", "attempts", "seconds", "nodes", "run", "fab_hash", "details"];
+const OWN: [&str; 12] = [
+    "number",
+    "status",
+    "attempts",
+    "seconds",
+    "nodes",
+    "round",
+    "run",
+    "fab_hash",
+    "fingerprint",
+    "listed",
+    "umbel_means",
+    "details",
+];
 
 pub fn config(run: &CampaignRun) -> RunConfig {
     run.config.clone().and_then(|config| RunConfig::from_proto(config).ok()).unwrap_or_default()
@@ -40,48 +52,96 @@ fn cells<'a>(config: &'a RunConfig, keys: &'a BTreeSet<String>) -> impl Iterator
     })
 }
 
-pub fn is_mixed(campaign: &Campaign) -> bool {
-    let done = campaign.runs.iter().filter(|run| run.status() != PointStatus::Queued);
-    done.filter_map(|run| run.fab_hash.as_ref()).collect::<BTreeSet<_>>().len() > 1
+/// The last round that any of the run's figures is from.
+pub fn round(run: &CampaignRun) -> Option<u32> {
+    run.rounds.values().copied().max()
 }
 
-/// For people, it leaves out what is the same in every row.
+type CellOf<'a> = Box<dyn Fn(&CampaignRun) -> Cell + 'a>;
+
+fn maybe(value: Option<impl ToString>) -> Cell {
+    value.map_or(Cell::Empty, Cell::exact)
+}
+
+/// For people, it leaves out what is the same in every row, and puts marks in the place of columns.
 pub fn sheet(campaign: &Campaign, is_for_people: bool) -> Sheet {
-    let configs: Vec<_> = campaign.runs.iter().map(config).collect();
+    let runs = &campaign.runs;
+    let configs: Vec<_> = runs.iter().map(config).collect();
     let keys = if is_for_people { varying(&configs) } else { keys(&configs) };
-    let metrics: BTreeSet<_> = campaign.runs.iter().flat_map(|run| run.metrics.keys()).collect();
-    let has_hash = !is_for_people || is_mixed(campaign);
+    let metrics: BTreeSet<_> = runs.iter().flat_map(|run| run.metrics.keys()).collect();
 
-    let rows = campaign.runs.iter().zip(&configs).map(|(run, config)| {
-        let maybe = |text: Option<String>| text.map_or(Cell::Empty, Cell::Exact);
-        let time = run.seconds.map(|seconds| match is_for_people {
-            true => HumanDuration(Duration::from_secs(seconds as u64)).to_string(),
-            false => seconds.to_string(),
-        });
-        let mut row = vec![Cell::exact(run.number)];
-        row.extend(cells(config, &keys));
-        row.extend([Cell::exact(run.status()), Cell::exact(run.attempts.len()), maybe(time)]);
-        row.push(maybe(run.attempts.last().map(|_| run.nodes.to_string())));
-        let figure = |key: &&String| run.metrics.get(*key).copied();
-        row.extend(metrics.iter().map(|key| figure(key).map_or(Cell::Empty, Cell::Measured)));
-        row.push(maybe(run.attempts.last().cloned()));
-        let shown = |hash: &String| hash.chars().take(if is_for_people { 8 } else { 64 }).collect();
-        row.extend(has_hash.then(|| maybe(run.fab_hash.as_ref().map(shown))));
-        row.push(Cell::Text(run.details.clone()));
-        row
+    let mut columns: Vec<(String, CellOf)> = Vec::new();
+    let mut add = |name: &str, cell| columns.push((name.to_owned(), cell));
+    add(
+        "status",
+        Box::new(|run| match is_for_people && !run.listed {
+            true => Cell::Exact(format!("{} (unlisted)", run.status())),
+            false => Cell::exact(run.status()),
+        }),
+    );
+    add("attempts", Box::new(|run| Cell::exact(run.attempts.len())));
+    match is_for_people {
+        true => add(
+            "time",
+            Box::new(|run| {
+                maybe(run.seconds.map(|all| HumanDuration(Duration::from_secs(all as u64))))
+            }),
+        ),
+        false => add("seconds", Box::new(|run| maybe(run.seconds))),
+    }
+    add("nodes", Box::new(|run| maybe(run.attempts.last().map(|_| run.nodes))));
+    if !is_for_people || !metrics.is_empty() {
+        add("round", Box::new(|run| maybe(round(run))));
+    }
+    for &name in &metrics {
+        add(name, Box::new(move |run| figure(run, name, is_for_people)));
+    }
+    let is_from_earlier =
+        |run: &CampaignRun, name| run.rounds.get(name).is_some_and(|&own| Some(own) != round(run));
+    for &name in metrics
+        .iter()
+        .filter(|&&name| !is_for_people && runs.iter().any(|run| is_from_earlier(run, name)))
+    {
+        add(&format!("round.{name}"), Box::new(move |run| maybe(run.rounds.get(name))));
+    }
+    add("run", Box::new(|run| maybe(run.attempts.last())));
+    if !is_for_people {
+        add("fab_hash", Box::new(|run| maybe(run.fab_hash.as_ref())));
+        add("fingerprint", Box::new(|run| maybe(run.fingerprint.as_ref())));
+        add("listed", Box::new(|run| Cell::exact(run.listed)));
+        add("umbel_means", Box::new(|run| Cell::Text(run.umbel_means.join(" "))));
+    } else if !campaign.mixed.is_empty() {
+        add(
+            "fingerprint",
+            Box::new(|run| maybe(run.fingerprint.as_ref().map(|id| format!("{id:.8}")))),
+        );
+    }
+    add("details", Box::new(|run| Cell::Text(run.details.clone())));
+
+    let is_taken =
+        |key: &String| OWN.contains(&key.as_str()) || columns.iter().any(|(name, _)| name == key);
+    let of_config =
+        keys.iter().map(|key| if is_taken(key) { format!("config.{key}") } else { key.clone() });
+    let header = ["number".to_owned()]
+        .into_iter()
+        .chain(of_config)
+        .chain(columns.iter().map(|(name, _)| name.clone()));
+    let rows = runs.iter().zip(&configs).map(|(run, config)| {
+        let own = columns.iter().map(|(_, cell)| cell(run));
+        [Cell::exact(run.number)].into_iter().chain(cells(config, &keys)).chain(own).collect()
     });
+    Sheet { header: header.collect(), rows: rows.collect() }
+}
 
-    let [number, status, attempts, seconds, nodes, run, hash, details] = OWN.map(String::from);
-    let column = |key: &String| match OWN.contains(&key.as_str()) || metrics.contains(key) {
-        true => format!("config.{key}"),
-        false => key.clone(),
-    };
-    let mut header = vec![number];
-    header.extend(keys.iter().map(column));
-    header.extend([status, attempts, if is_for_people { "time".into() } else { seconds }, nodes]);
-    header.extend(metrics.iter().map(|&key| key.clone()));
-    header.extend([Some(run), has_hash.then_some(hash), Some(details)].into_iter().flatten());
-    Sheet { header, rows: rows.collect() }
+fn figure(run: &CampaignRun, name: &String, is_for_people: bool) -> Cell {
+    let Some(&value) = run.metrics.get(name) else { return Cell::Empty };
+    if !is_for_people {
+        return Cell::Measured(value);
+    }
+    let mark = if run.umbel_means.contains(name) { "*" } else { "" };
+    let earlier = run.rounds.get(name).filter(|&&own| Some(own) != round(run));
+    let earlier = earlier.map(|own| format!(" (round {own})")).unwrap_or_default();
+    Cell::Exact(format!("{}{mark}{earlier}", Cell::Measured(value).for_people()))
 }
 
 /// What a dry run shows.

@@ -5,12 +5,14 @@ use std::collections::{HashMap, HashSet};
 use umbel_run_state::{ConfigValue, MOST_POINTS, RunConfig};
 use umbel_wire::flower::fab::Manifest;
 
-use crate::{Mistake, Origin};
+use crate::{Mistake, Origin, conform};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Setting {
     pub key: String,
     pub value: ConfigValue,
+    /// The value as it was written.
+    pub spelling: String,
     pub origin: Origin,
 }
 
@@ -40,10 +42,6 @@ impl Axis {
     pub fn new(key: &str, values: Vec<Setting>, origin: Origin) -> Result<Self, Mistake> {
         if values.is_empty() {
             return Err(origin.mistake(format!("`{key}` has no values, so the sweep has no runs")));
-        }
-        let mut seen = HashSet::new();
-        if let Some(twice) = values.iter().find(|v| !seen.insert(format!("{:?}", v.value))) {
-            return Err(twice.origin.mistake(format!("`{key}` has {} twice", twice.value)));
         }
         Ok(Self { key: key.to_owned(), values, origin })
     }
@@ -110,33 +108,25 @@ impl Sweep {
         configs.collect()
     }
 
-    /// Whether the app has every key, and a default of a kind that fits each value.
-    pub fn check(&self, app: &Manifest) -> Result<(), Mistake> {
-        let of_runs = self.runs.iter().flat_map(|run| &run.settings);
-        let of_axes = self.axes.iter().flat_map(|axis| &axis.values);
-        for Setting { key, value, origin } in self.config.iter().chain(of_runs).chain(of_axes) {
+    /// Checks that the app has every key, and gives each value the type of the app's default.
+    pub fn conform(&mut self, app: &Manifest) -> Result<(), Mistake> {
+        let of_runs = self.runs.iter_mut().flat_map(|run| &mut run.settings);
+        let of_axes = self.axes.iter_mut().flat_map(|axis| &mut axis.values);
+        for Setting { key, value, spelling, origin } in
+            self.config.iter_mut().chain(of_runs).chain(of_axes)
+        {
             app.check_override(key).map_err(|error| origin.mistake(error))?;
-            // Apps use `false` and "" for "none", so those defaults say little of the type.
-            let (default, wanted) = match (app.config.get(key), value) {
-                (
-                    Some(default @ (toml::Value::Integer(_) | toml::Value::Float(_))),
-                    ConfigValue::Text(_) | ConfigValue::Bool(_),
-                ) => (default, "a number"),
-                (Some(default @ toml::Value::Boolean(_)), ConfigValue::Text(text))
-                    if text.to_lowercase().parse::<bool>().is_ok() =>
-                {
-                    (default, "true or false, in lower case and without quotes")
-                }
-                _ => continue,
-            };
-            let given = match value {
-                ConfigValue::Text(text) => format!("the text {text:?}"),
-                other => other.to_string(),
-            };
-            return Err(origin.mistake(format!(
-                "`{key}` is {given}, but the app's default is {default}: give {wanted}"
-            )));
+            *value = conform(key, value, spelling, &app.config[&*key])
+                .map_err(|text| origin.mistake(text))?;
         }
-        Ok(())
+        self.axes.iter().try_for_each(|axis| refuse_repeats(&axis.key, &axis.values))
+    }
+}
+
+fn refuse_repeats(key: &str, values: &[Setting]) -> Result<(), Mistake> {
+    let mut seen = HashSet::new();
+    match values.iter().find(|setting| !seen.insert(format!("{:?}", setting.value))) {
+        Some(twice) => Err(twice.origin.mistake(format!("`{key}` has {} twice", twice.value))),
+        None => Ok(()),
     }
 }

@@ -35,7 +35,7 @@ fn runs(body: &str, overrides: &[&str]) -> Result<Vec<String>, Mistake> {
     b = 0.5
     text = ""
     flag = false };
-    sweep.check(&Manifest {
+    sweep.conform(&Manifest {
         app: String::new(),
         version: String::new(),
         config_keys: config.keys().cloned().collect(),
@@ -92,6 +92,8 @@ fn overrides_take_toml_or_bare_words() {
     assert_eq!(one("text=adam,data/x"), [r#"text = "adam""#, r#"text = "data/x""#]);
     assert_eq!(one(r#"text="a,b","1""#), [r#"text = "a,b""#, r#"text = "1""#]);
     assert_eq!(one("flag=true,false"), ["flag = true", "flag = false"]);
+    assert_eq!(one("flag=True,False"), ["flag = true", "flag = false"]);
+    assert_eq!(one("text=1.10,true"), [r#"text = "1.10""#, r#"text = "true""#]);
     for (bad, says) in [("a", "KEY=VALUE"), ("a=", "no values"), ("a=1,,2", "missing")] {
         let error = runs("", &[bad]).unwrap_err().to_string();
         assert!(error.starts_with(&format!("override `{bad}`")) && error.contains(says), "{error}");
@@ -116,7 +118,7 @@ fn each_mistake_is_told_with_its_line() {
         ("[config]\ntext = 2026-01-01", 4, "quoted text"),
         ("[config]\na = 9223372036854775808", 4, "64-bit"),
         ("[config]\nb = \"0.1\"", 4, "give a number"),
-        ("[config]\nflag = \"False\"", 4, "without quotes"),
+        ("[config]\nflag = \"no\"", 4, "give true or false"),
         ("[config]\na = 1\na = 2", 5, "duplicate key"),
         ("[config]\na = ", 4, "quoted"),
         ("[config]\na = adam\"", 4, "missing opening quote"),

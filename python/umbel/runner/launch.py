@@ -1,42 +1,55 @@
-"""Starts the stock program, and notes how its ServerApp ends.
+"""Installs the hooks, and starts the stock program.
 
-From flwr 1.30 a ServerApp tries only once to tell the server, and it also exits with status 0 on a
-signal or on `sys.exit`. So its exit status does not say whether its work was done.
+From flwr 1.30 a ServerApp tries only once to tell the server how it ended, and it also exits with
+status 0 on a signal or on `sys.exit`. So the runner notes whether the app's main function returned.
 """
 
-import contextlib
-import functools
+import os
 import runpy
 import sys
 from pathlib import Path
 from typing import Any
 
+from . import grids, histories, model, strategies
+from .recorder import LOST, Recorder
 from .reports import Reports, record_signals
+from .wrapping import wrap
 
 
-def note_return(reports: Reports) -> None:
+def watch_server_app(recorder: Recorder, outputs: Path, *, is_simulation: bool) -> None:
     from flwr.server import ServerApp
 
-    call = ServerApp.__call__
-    depth = 0
+    reports = recorder.reports
+    is_running = False
 
-    @functools.wraps(call)
-    def noting(*args: Any, **kwargs: Any) -> None:
-        nonlocal depth
-        depth += 1
-        try:
-            call(*args, **kwargs)
-        finally:
-            depth -= 1
+    def call(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_running
         # One ServerApp may call others.
-        if depth == 0:
-            with contextlib.suppress(OSError):
-                reports.tell("returned")
+        if is_running:
+            return method(*args, **kwargs)
+        is_running = True
+        with reports.guard("stragglers cannot be noticed"):
+            grid = kwargs["grid"] if "grid" in kwargs else args[1]
+            grids.install(recorder, grid, is_simulation=is_simulation)
+        try:
+            answer = method(*args, **kwargs)
+        finally:
+            recorder.read_own_file(to_the_end=True)
+        if recorder.model and model.is_numpy(recorder.model):
+            with reports.guard("the final model was not kept"):
+                model.save(recorder.model, outputs)
+        reports.tell("returned")
+        return answer
 
-    ServerApp.__call__ = noting  # type: ignore[method-assign]
+    wrap(ServerApp, "__call__", call)
 
 
 def main(folder: Path) -> None:
+    program, outputs = sys.argv[0], Path(os.environ["UMBEL_RUN_DIR"])
     record_signals(folder)
-    note_return(Reports(folder))
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    recorder = Recorder(Reports(folder), outputs / "metrics.jsonl")
+    watch_server_app(recorder, outputs, is_simulation=program.endswith("flwr-simulation"))
+    for hooks in (strategies, histories):
+        with recorder.reports.guard(LOST):
+            hooks.install(recorder)
+    runpy.run_path(program, run_name="__main__")

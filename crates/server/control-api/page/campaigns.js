@@ -47,8 +47,10 @@ function resultColumns(rows, swept) {
   return [
     column('number', '#', 'number', (row) => row.number),
     ...[...swept.keys()].map((key) => column(`config:${key}`, key, 'name', (row) => setting(row, key))),
-    column('status', 'Status', null, (row) => row.status, badge),
-    ...metrics.map((key) => column(`metric:${key}`, key, 'number', (row) => row.metrics[key], figure)),
+    column('status', 'Status', null, (row) => row.status, (status, row) => [badge(status), !row.listed && h('span.quiet', { title: 'The campaign\'s file no longer lists this run' }, ' unlisted')]),
+    column('round', 'Round', 'number', (row) => (Object.keys(row.rounds).length ? Math.max(...Object.values(row.rounds)) : null)),
+    ...metrics.map((key) => column(`metric:${key}`, key, 'number', (row) => row.metrics[key], (value, row) => h('span', { title: key in row.rounds ? `Round ${row.rounds[key]}` : null }, figure(value), row.umbel_means.includes(key) && ' *'))),
+    ...(new Set(rows.map((row) => row.fingerprint).filter(Boolean)).size > 1 ? [column('fingerprint', 'Fingerprint', 'name', (row) => row.fingerprint?.slice(0, 8))] : []),
     column('time', 'Time', 'number', (row) => row.seconds, (seconds) => (isMissing(seconds) ? '–' : span(seconds * 1000))),
     column('attempts', 'Attempts', 'number', (row) => row.attempts.length),
     column('run', 'Run', null, (row) => row.attempts.at(-1), (id) => (id ? runLink(id) : '–')),
@@ -81,7 +83,8 @@ async function saveCsv(name) {
   h('a', { href, download: `${name}.csv` }).click();
 }
 
-const attemptOf = (row) => row.status !== 'queued' && row.attempts.at(-1);
+/** What a failed or stopped attempt left behind is no result. Its own page shows that. */
+const attemptOf = (row) => ['completed', 'running'].includes(row.status) && row.attempts.at(-1);
 
 const campaignPage = {
   title: ({ campaign }) => `Campaign ${campaign.name}`,
@@ -120,18 +123,19 @@ const campaignPage = {
       heading(`Campaign ${campaign.name}`, badge(campaign.status)),
       h('div.card.padded', null, progress(campaign),
         h('p', null, h('b', null, `${count(campaign.completed)} of ${plural(campaign.total, 'run')} completed`), [...counts, timeLeft(campaign)].filter(Boolean).map((text) => ` · ${text}`)),
+        campaign.mixed.length > 0 && h('p', null, `Not all runs are of the same experiment. They differ in ${campaign.mixed.join(', ')}.`),
         campaign.reason && h('p.quiet', null, prose(sentence(campaign.reason)))),
       facts([['App', campaign.app], ['Owner', campaign.owner], ['Began', clock(campaign.created_at)], ['FAB', h('span.id', null, campaign.fab_hash.slice(0, 8))]]),
       section('Curves',
         lines.length > 0 && colourable.length > 0 && h('div.toolbar', null,
           h('div.legend', null, h('span.quiet', null, 'Colour by'), chips('colour', [...colourable.map((each) => [each, each]), ['#', 'run']], key ?? '#')),
-          key && h('div.legend', null, swept.get(key).map((value, at) => h('span', null, swatch(colour(at)), `${key} = ${value ?? 'default'}`)))),
-        charts(lines, 'The metrics in ClientApps\' replies appear here, one curve for each run in the table below.')),
+          key && h('div.legend', null, swept.get(key).map((value, at) => h('span', null, swatch(colour(at)), `${key} = ${value ?? 'none'}`)))),
+        charts(lines, 'The app\'s figures appear here, one curve for each run in the table below.')),
       section('Results',
         table([numbered, ...columns.slice(1)], shown, (row) => ({ onmouseenter: point(row.number), onmouseleave: point(null) })),
         numberedPager(skip, RUNS_ON_PAGE, rows.size),
         h('footer', null,
-          h('span.quiet', null, 'Metrics are from the last round: the mean over its nodes, weighted by num-examples where all sent that.'),
+          h('span.quiet', null, `Figures are the last of each run's last training. * is ${UMBEL_MEAN}.`),
           h('button.button', { type: 'button', onclick: () => saveCsv(campaign.name).catch(fail) }, 'Download CSV'))),
     ];
   },

@@ -1,5 +1,6 @@
 // Metric curves, and the strip of a node's history.
 
+const UMBEL_MEAN = 'Umbel\'s own mean over the collected replies, weighted by num-examples where all sent that';
 const COLOURS = 8;
 const colour = (index) => `var(--series-${index % COLOURS})`;
 
@@ -15,7 +16,7 @@ function ticks(low, high, leastStep = 0) {
 
 const tickLabel = (value) => (value && (Math.abs(value) < 1e-4 || Math.abs(value) >= 1e6) ? value.toExponential() : String(value));
 
-/** Each line has `points` of round and value, a `label` and a `colour`, and may be `faint`. */
+/** Each line has `points` of round, value and whether that is Umbel's mean, a `label` and a `colour`, and may be `faint`. */
 function chart(key, lines) {
   const points = lines.flatMap((line) => line.points).filter(([, value]) => value !== null);
   if (!points.length) return h('figure.chart', null, h('figcaption', null, key), h('p.quiet', null, 'No value is finite.'));
@@ -39,7 +40,7 @@ function chart(key, lines) {
   });
   const latest = lines.length === 1 && h('b', null, figure(lines[0].points.at(-1)[1]));
   return h('figure.chart', null,
-    h('figcaption', null, h('span', null, key), latest),
+    h('figcaption', null, h('span', null, key, lines.some((line) => line.points[0][2]) && h('span.quiet', { title: UMBEL_MEAN }, ' *')), latest),
     h('div.plot', null,
       rows.map((value) => h('div.rule', { style: { top: percent(y(value)) } }, h('span', null, tickLabel(value)))),
       columns.map((round) => h('span.round', { style: { left: percent(x(round)) } }, round)),
@@ -48,7 +49,7 @@ function chart(key, lines) {
 
 /** One chart for each metric. Each run has `curves` by metric, beside what a line has. */
 function charts(runs, whenNone) {
-  const isWeight = (key) => /\.num[-_]examples$/.test(key);
+  const isWeight = (key) => /\.num[-_]examples( \(training \d+\))?$/.test(key);
   const all = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))].sort(naturally);
   const keys = all.every(isWeight) ? all : all.filter((key) => !isWeight(key));
   if (!keys.length) return empty('No metrics yet', whenNone);

@@ -5,6 +5,7 @@ const LOG_LETTERS = 300000;
 const OUTPUTS_EVERY_MILLIS = 15000;
 
 const runState = (run) => (run.status === 'completed' && run.short ? 'short' : run.status);
+const absence = (run) => run.absent.length > 0 && `It started without ${run.absent.join(', ')}`;
 const runTime = (run) => run.started_at && span((run.finished_at ? Date.parse(run.finished_at) : server.now) - Date.parse(run.started_at));
 const campaignLink = (name) => name && h('a', { href: `#/campaigns/${name}` }, name);
 
@@ -16,7 +17,7 @@ function runTable(runs) {
     { name: 'Campaign', cell: (run) => campaignLink(run.campaign) ?? '–' },
     { name: 'Submitted', cell: (run) => ago(run.submitted_at) },
     { name: 'Time', kind: 'number', cell: (run) => runTime(run) ?? '–' },
-    { name: 'Details', kind: 'text', cell: (run) => h('span.clamp', { title: run.details }, run.details || run.short) },
+    { name: 'Details', kind: 'text', cell: (run) => h('span.clamp', { title: run.details }, run.details || run.short || run.client_error || absence(run)) },
   ], runs);
 }
 
@@ -72,18 +73,19 @@ const runPage = {
   },
 
   draw({ why: { run, summary, advice, events }, config, rounds, curves, log, outputs }) {
-    const simulated = run.simulation && 'A simulation keeps its messages to itself, so Umbel sees only its log and outputs.';
+    const simulated = run.simulation && 'A simulation keeps its messages to itself, so Umbel sees only its figures, log and outputs.';
     return [
       heading(['Run ', h('span.id', null, run.id)], badge(runState(run))),
       h('div.card.notice', { 'data-tone': TONES[runState(run)] }, h('div', null,
-        h('b', null, sentence(summary.replace(` ${run.id}`, ''))), run.short && h('p', null, `It is short: ${run.short}`), adviceList(advice))),
+        h('b', null, sentence(summary.replace(` ${run.id}`, ''))), run.short && h('p', null, `It is short: ${run.short}`),
+        run.client_error && h('p', null, `${plural(run.error_replies, 'error')} from ClientApps, first: ${run.client_error}`), absence(run) && h('p', null, absence(run)), adviceList(advice))),
       facts([
         ['App', `${run.app} ${run.version}`], ['Campaign', campaignLink(run.campaign)], ['Owner', run.owner],
         ['Submitted', clock(run.submitted_at)], ['Time', runTime(run)], ['ServerApp', run.flwr && `flwr ${run.flwr} (${run.app_env})`],
         ...config.map(([key, value]) => [h('code', null, key), value]),
       ]),
       section('Rounds', timeline(rounds, simulated || 'They appear when the ServerApp sends its first message.')),
-      section('Metrics', charts([{ curves, label: 'mean over nodes', colour: colour(0) }], simulated || 'Numbers in the `MetricRecord` of a ClientApp\'s reply appear here, round by round.')),
+      section('Metrics', charts([{ curves, label: 'this run', colour: colour(0) }], 'What the strategy and `evaluate_fn` compute appears here, round by round.')),
       section('Log', h('div.card.log', { tabindex: 0 }, h('pre', null, log.text || 'Nothing has been printed yet.')),
         log.isCut && h('p.quiet', null, prose(`This is its end; \`umbel logs ${run.id}\` prints all of it.`))),
       section('Outputs', outputList(outputs)),

@@ -5,6 +5,7 @@ use std::{fmt::Display, ops::Deref, sync::Arc, time::Duration};
 use http::uri::Authority;
 use umbel_auth::{Account, Accounts, Logins, ProviderLogins};
 use umbel_coordinator::Coordinator;
+use umbel_host::python::environments::AppEnvs;
 use umbel_net::{Api, Call, Protocol, Revocation, Routes};
 use umbel_run_state::{AccountRole, TokenHash};
 use umbel_wire::{Audience, Fault, FaultKind, flower::releases::Release};
@@ -15,8 +16,8 @@ pub struct Control {
     pub coordinator: Coordinator,
     /// Tells this server process from any other at the same address.
     pub instance: String,
-    /// The names of the environments that the server can start ServerApps in.
-    pub app_envs: Vec<String>,
+    /// The environments that the server starts ServerApps in, unless it starts none.
+    pub app_envs: Option<AppEnvs>,
     /// The release to assume for a `flwr` command before 1.30, which sends no version.
     pub assumed_release: Option<Release>,
     /// Why the server cannot safely start code that is not an admin's, if it cannot.
@@ -32,7 +33,7 @@ impl Control {
         Self {
             coordinator,
             instance: String::new(),
-            app_envs: Vec::new(),
+            app_envs: None,
             assumed_release: None,
             cannot_confine: None,
             link_base: LinkBase::Dialled { tls: false },

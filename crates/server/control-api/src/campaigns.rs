@@ -1,24 +1,27 @@
 //! What `umbel campaign` and `umbel metrics` call.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use umbel_coordinator::{NewCampaign, store_fault};
+use umbel_coordinator::NewCampaign;
 use umbel_messages::{FromProto, ToProto};
 use umbel_run_state::{
-    CampaignCommand, CampaignRecord, CampaignStatus, MOST_POINTS, Metric, PointRecord, PointStatus,
-    State, Time,
+    CampaignCommand, CampaignRecord, CampaignStatus, MOST_POINTS, PlanSource, PointRecord,
+    PointStatus, State, Time, {self as state},
 };
-use umbel_wire::{Fault, flower::fab::MAX_FAB_BYTES, umbel::*};
+use umbel_wire::{
+    Fault,
+    flower::fab::{MAX_FAB_BYTES, Manifest},
+    umbel::*,
+};
 
 use crate::{
     access::{Caller, ControlApi},
-    averages::averages,
+    figures,
     runs::run_id,
-    why::node_names,
 };
 
-/// Room for a FAB and the run configs of a whole campaign.
-pub const SUBMIT_BYTES: usize = MAX_FAB_BYTES + (16 << 20);
+/// Room for a FAB, and the config files and run configs of a whole campaign.
+pub const SUBMIT_BYTES: usize = MAX_FAB_BYTES + (20 << 20);
 
 pub async fn submit(
     control: Arc<ControlApi>,
@@ -26,20 +29,11 @@ pub async fn submit(
     request: SubmitCampaignRequest,
 ) -> Result<Campaign, Fault> {
     let on_change = FromProto::from_proto(request.changed_app())?;
-    let SubmitCampaignRequest {
-        name,
-        fab,
-        configs,
-        placement,
-        policy,
-        execution,
-        written_by_runs,
-        ..
-    } = request;
-    let execution = FromProto::from_proto(execution.unwrap_or_default())?;
+    let execution = FromProto::from_proto(request.execution.unwrap_or_default())?;
+    let name = request.name;
     control.check_environment(&execution)?;
     umbel_wire::check_name("campaign", &name)?;
-    if !(1..=MOST_POINTS).contains(&configs.len()) {
+    if !(1..=MOST_POINTS).contains(&request.configs.len()) {
         return Err(Fault::malformed(format!("a campaign has 1 to {MOST_POINTS} runs")));
     }
     let known = control
@@ -50,16 +44,38 @@ pub async fn submit(
     }
     let new = NewCampaign {
         name: name.clone(),
-        fab,
-        configs: configs.into_iter().map(FromProto::from_proto).collect::<Result<_, _>>()?,
-        placement: FromProto::from_proto(placement.unwrap_or_default())?,
+        fab: request.fab,
+        configs: request
+            .configs
+            .into_iter()
+            .map(FromProto::from_proto)
+            .collect::<Result<_, _>>()?,
+        placement: FromProto::from_proto(request.placement.unwrap_or_default())?,
         execution,
-        policy: FromProto::from_proto(policy.unwrap_or_default())?,
-        confined: control.must_confine(&caller)?,
-        written_by_runs,
+        policy: FromProto::from_proto(request.policy.unwrap_or_default())?,
         on_change,
+        confined: control.must_confine(&caller)?,
+        source: PlanSource { app_folder: request.app_folder, job: request.job },
+        is_requeue: request.is_requeue,
+        is_dry_run: request.dry_run,
+        config_files: request
+            .config_files
+            .into_iter()
+            .map(|(name, file)| (name, file.content))
+            .collect(),
+        inputs: request.inputs,
+        nodes: request.nodes,
+        node_config: request.node_config,
+        written_by_runs: request.written_by_runs,
     };
-    control.coordinator.submit_campaign(new, caller.name()).await?;
+    let release_for = |execution: &state::Execution, manifest: &Manifest| match &control.app_envs {
+        Some(known) => known.choose(execution.app_env.as_deref(), manifest).ok()?.0.version(),
+        None => request.flwr.clone(),
+    };
+    control.coordinator.submit_campaign(new, release_for, caller.name()).await?;
+    if request.dry_run {
+        return Ok(Campaign::default());
+    }
     get(control, caller, CampaignRequest { name, ..CampaignRequest::default() }).await
 }
 
@@ -77,16 +93,30 @@ pub async fn get(
                 && (point.changed_at.0 >= request.after || point.status == PointStatus::Running)
         };
         let points = state.campaigns().points(record.id).filter(is_shown);
-        let runs = points.map(|point| run(state, point, is_serving.then_some(now))).collect();
-        Ok(Campaign { runs, ..summary(state, record, is_serving, now) })
+        let runs =
+            points.map(|point| run(state, record, point, is_serving.then_some(now))).collect();
+        let fingerprints = record.fingerprints.iter().map(fingerprint).collect();
+        Ok(Campaign {
+            runs,
+            fingerprints,
+            mixed: mixed(state, record),
+            ..summary(state, record, is_serving, now)
+        })
     });
     let mut campaign = viewed.await?;
-    // What an attempt left behind before it was withdrawn is no result.
-    let has_result = |run: &&mut CampaignRun| run.status != PointStatus::Queued.to_proto();
-    for run in campaign.runs.iter_mut().filter(|_| request.metrics).filter(has_result) {
-        if let Some(id) = run.attempts.last() {
-            let replies = coordinator.history().last_metrics(run_id(id)?).await;
-            run.metrics = averages(&replies.map_err(store_fault)?);
+    for run in campaign.runs.iter_mut().filter(|_| request.metrics) {
+        let Some(id) = run
+            .attempts
+            .last()
+            .filter(|_| PointStatus::from_proto(run.status()).is_ok_and(has_figures))
+        else {
+            continue;
+        };
+        for (name, series) in figures::read(coordinator, run_id(id)?).await?.last {
+            let Some((&round, &value)) = series.values.last_key_value() else { continue };
+            run.umbel_means.extend(series.is_umbel_mean.then(|| name.clone()));
+            run.rounds.insert(name.clone(), round);
+            run.metrics.insert(name, value);
         }
     }
     Ok(campaign)
@@ -156,6 +186,7 @@ pub fn summary(state: &State, record: &CampaignRecord, is_serving: bool, now: Ti
         seconds_left: time_left(state, record, now).filter(|_| is_running),
         runs: Vec::new(),
         cursor: now.0,
+        ..Campaign::default()
     }
 }
 
@@ -182,7 +213,12 @@ fn time_left(state: &State, record: &CampaignRecord, now: Time) -> Option<f64> {
 }
 
 /// `now` is absent where no server is running.
-fn run(state: &State, point: &PointRecord, now: Option<Time>) -> CampaignRun {
+fn run(
+    state: &State,
+    campaign: &CampaignRecord,
+    point: &PointRecord,
+    now: Option<Time>,
+) -> CampaignRun {
     let live = point.attempts.last().filter(|_| point.status == PointStatus::Running);
     let (details, took, nodes) = match (live.and_then(|&id| state.runs().get(id)), now) {
         (Some(run), Some(now)) => {
@@ -196,40 +232,37 @@ fn run(state: &State, point: &PointRecord, now: Option<Time>) -> CampaignRun {
         number: point.number,
         status: point.status.to_proto(),
         details,
-        config: Some(point.config.to_proto()),
+        config: Some(campaign.config_of(point).to_proto()),
         listed: point.listed,
         attempts: point.attempts.iter().map(ToString::to_string).collect(),
         fab_hash: point.fab.map(|hash| hash.to_string()),
         seconds: took.map(|took| took.as_millis() as f64 / 1000.0),
         nodes,
-        metrics: Default::default(),
+        fingerprint: point.fingerprint.clone(),
+        ..CampaignRun::default()
     }
 }
 
-pub async fn metrics(
-    control: Arc<ControlApi>,
-    _: Caller,
-    request: RunRequest,
-) -> Result<MetricList, Fault> {
-    let coordinator = &control.coordinator;
-    let id = coordinator.run(run_id(&request.run)?).await?.record.id;
-    let names = node_names(coordinator).await?;
-    let stored = coordinator.history().metrics(id).await.map_err(store_fault)?;
-    let replies = stored.into_iter().map(|record| {
-        let mut reply = ReplyMetrics {
-            round: record.round,
-            r#type: record.kind,
-            node: record.node.to_string(),
-            name: names.get(&record.node).cloned(),
-            ..ReplyMetrics::default()
-        };
-        for (key, metric) in record.values {
-            match metric {
-                Metric::One(value) => _ = reply.values.insert(key, value),
-                Metric::Many(values) => _ = reply.lists.insert(key, Numbers { values }),
-            }
-        }
-        reply
-    });
-    Ok(MetricList { replies: replies.collect() })
+fn fingerprint(own: &state::Fingerprint) -> Fingerprint {
+    let state::Fingerprint { id, fab, files, inputs, flwr, nodes, node_config, .. } = own.clone();
+    Fingerprint { id, fab_hash: fab.to_string(), files, inputs, flwr, nodes, node_config }
+}
+
+/// What differs between the fingerprints of the campaign's results.
+fn mixed(state: &State, record: &CampaignRecord) -> Vec<String> {
+    let results = state.campaigns().points(record.id).filter(|point| has_figures(point.status));
+    let used: HashSet<_> = results.filter_map(|point| point.fingerprint.as_ref()).collect();
+    let used: Vec<_> = record.fingerprints.iter().filter(|each| used.contains(&each.id)).collect();
+    let differences = used.windows(2).flat_map(|pair| pair[0].differences(pair[1], &[]));
+    let mut seen = HashSet::new();
+    let mut names: Vec<_> = differences.filter(|name| seen.insert(name.clone())).collect();
+    if names.is_empty() && used.len() > 1 {
+        names.push("their config files or inputs".to_owned());
+    }
+    names
+}
+
+/// What a failed, stopped or withdrawn attempt left behind is no result.
+fn has_figures(status: PointStatus) -> bool {
+    matches!(status, PointStatus::Completed | PointStatus::Running)
 }

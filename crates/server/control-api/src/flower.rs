@@ -114,8 +114,9 @@ async fn list_runs(
     };
     let entries = runs.into_iter().map(|RunView { record, details }| {
         let details = match &record.short {
-            Some(loss) if details.is_empty() => format!("short: {loss}"),
-            _ => details,
+            _ if !details.is_empty() => details,
+            Some(loss) => format!("short: {loss}"),
+            None => record.caveats(),
         };
         (record.id.0, umbel_messages::run(&record, details))
     });

@@ -2,11 +2,11 @@
 //! the dashboard.
 
 mod access;
-mod averages;
 mod campaigns;
 mod dashboard;
 mod earlier;
 mod federations;
+mod figures;
 mod flower;
 mod flower_views;
 mod links;

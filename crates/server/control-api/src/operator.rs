@@ -17,7 +17,7 @@ use umbel_wire::{
 use crate::{
     Control,
     access::{Caller, ControlApi, routes},
-    campaigns, dashboard, nodes, runs, sign_in, storage, why,
+    campaigns, dashboard, figures, nodes, runs, sign_in, storage, why,
 };
 
 pub fn router(control: &Arc<Control>) -> Router {
@@ -133,7 +133,7 @@ impl Operator for Service {
     }
 
     async fn list_metrics(&self, request: Request<RunRequest>) -> Answer<MetricList> {
-        self.handle(request, campaigns::metrics).await
+        self.handle(request, figures::listing::list).await
     }
 
     async fn submit_campaign(&self, request: Request<SubmitCampaignRequest>) -> Answer<Campaign> {

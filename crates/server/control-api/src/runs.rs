@@ -57,11 +57,11 @@ impl Control {
     }
 
     pub(crate) fn check_environment(&self, execution: &Execution) -> Result<(), Fault> {
-        let Some(name) = execution.app_env.as_ref().filter(|name| !self.app_envs.contains(name))
-        else {
-            return Ok(());
-        };
-        let text = match self.app_envs.join(", ").as_str() {
+        let known = self.app_envs.as_ref().map(|known| known.names()).unwrap_or_default();
+        // Without a server, the next one's environments are not known.
+        let unknown = execution.app_env.as_ref().filter(|name| !known.contains(name));
+        let Some(name) = unknown.filter(|_| self.coordinator.is_serving()) else { return Ok(()) };
+        let text = match known.join(", ").as_str() {
             "" => format!(
                 "the server starts no ServerApps (--isolation process), so it has no environment `{name}`"
             ),

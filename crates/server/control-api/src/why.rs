@@ -116,6 +116,10 @@ pub async fn outline_run(coordinator: &Coordinator, view: RunView) -> Result<Exp
         ))
     }));
     facts.extend(record.client_error.clone());
+    facts.extend(
+        (!record.absent.is_empty())
+            .then(|| format!("it started without {}", record.absent.join(", "))),
+    );
     facts.extend(record.short.as_ref().map(|loss| format!("it is short: {loss}")));
 
     let filter = EventFilter {

@@ -8,7 +8,10 @@ use umbel_run_state::BlobName;
 use umbel_store::{Batch, Error, Writer};
 use umbel_wire::Fault;
 
-use crate::{Coordinator, metrics::METRICS, objects::blobs_of, store_fault, transaction::Receipt};
+use crate::{
+    Coordinator, format_4::complete_campaigns, metrics::METRICS, objects::blobs_of, store_fault,
+    transaction::Receipt,
+};
 
 const TICK: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_millis(500);
@@ -79,7 +82,8 @@ impl Committer {
     ) -> Result<(), Error> {
         let snapshot = loop {
             sleep(RETRY).await;
-            match self.writer.recover().await {
+            let history = self.writer.history();
+            match async { complete_campaigns(self.writer.recover().await?, &history).await }.await {
                 Ok(snapshot) => break snapshot,
                 Err(Error::Deposed) => return Err(Error::Deposed),
                 Err(error) => report(last_trouble, &store_fault(error)),
@@ -93,6 +97,7 @@ impl Committer {
             doubtful.retain(|name| !kept.contains(name));
             live.contents = Default::default();
             live.new_fabs.clear();
+            live.new_config_files.clear();
             live.removals.clear();
             live.down = None;
             live.waiters.clear();
@@ -139,7 +144,8 @@ impl Coordinator {
         let receipt = mem::take(&mut live.next);
         live.in_flight = Some(receipt.clone());
         let (fabs, removals) = (mem::take(&mut live.new_fabs), mem::take(&mut live.removals));
-        Some((Batch { changes, contents, fabs, removals }, receipt))
+        let config_files = mem::take(&mut live.new_config_files);
+        Some((Batch { changes, contents, fabs, config_files, removals }, receipt))
     }
 
     /// Fails everything that waits for a commit, and whatever comes next.

@@ -27,6 +27,8 @@ pub fn fault(refusal: Refusal) -> Fault {
         | Refusal::NotAMember(..)
         | Refusal::CampaignUnfinished(_)
         | Refusal::AppChanged { .. }
+        | Refusal::CannotKeep { .. }
+        | Refusal::EarlierResult(_)
         | Refusal::TooMany(..)
         | Refusal::NameInUse { .. } => FaultKind::Conflict,
         Refusal::KeyInUse(_) | Refusal::TooManyNodes(_) | Refusal::UnknownCredential(_) => {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use umbel_run_state::{Blame, Environment, Outcome, Phase, RunId};
+use umbel_run_state::{AppReport, Blame, Environment, Outcome, Phase, RunId};
 use umbel_wire::Fault;
 
 use crate::Coordinator;
@@ -27,6 +27,21 @@ impl Coordinator {
         text: String,
     ) -> Result<(), Fault> {
         self.change(|state, now| state.append_output(run, bytes, text, now)).await
+    }
+
+    /// The ServerApp is about to start behind the runner.
+    pub async fn expect_reports(&self, run: RunId) -> Result<(), Fault> {
+        self.change(|state, _| state.expect_reports(run)).await
+    }
+
+    /// Stores the reports at `bytes` of the runner's file.
+    pub async fn take_reports(
+        &self,
+        run: RunId,
+        bytes: Range<u64>,
+        reports: Vec<AppReport>,
+    ) -> Result<(), Fault> {
+        self.change(|state, now| state.take_reports(run, bytes, reports, now)).await
     }
 
     /// Writes lines of Umbel's own into the log. The warning is also shown beside the result.

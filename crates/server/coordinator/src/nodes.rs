@@ -218,9 +218,7 @@ impl Coordinator {
                 NodeCommand::Drain(reason) => state.drain(id, &reason, now),
                 NodeCommand::Resume => state.resume(id, now),
                 NodeCommand::Label(changes) => state.label(id, changes, now),
-                NodeCommand::Remove => {
-                    state.unregister(id, "an operator removed it", Actor::Operator, now)
-                }
+                NodeCommand::Remove => state.remove_node(id, now),
             }
             Ok(id)
         })

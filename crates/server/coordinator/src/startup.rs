@@ -8,7 +8,10 @@ use umbel_run_state::{BlobName, ObjectId, ObjectLocation, Settings, State};
 use umbel_store::{Blobs, Database, Error, History, Stores, Writer};
 use umbel_wire::flower::object::Hasher;
 
-use crate::{Clock, Committer, Coordinator, objects::blobs_of, transaction::Files};
+use crate::{
+    Clock, Committer, Coordinator, format_4::complete_campaigns, objects::blobs_of,
+    transaction::Files,
+};
 
 impl Coordinator {
     /// Takes the database. Nothing is committed until the [`Committer`] runs.
@@ -18,7 +21,7 @@ impl Coordinator {
         settings: Settings,
     ) -> Result<(Self, Committer), Error> {
         let history = writer.history();
-        let snapshot = history.snapshot().await?;
+        let snapshot = complete_campaigns(history.snapshot().await?, &history).await?;
         let blobs = stores.blobs(history.blob_names().await?)?;
 
         // Blobs are written and not synced, so a power cut may have damaged any of them. With a
@@ -60,7 +63,11 @@ impl Coordinator {
     pub async fn open_read_only(database: &Database) -> Result<Self, Error> {
         let history = History::open(database).await?;
         let clock = Clock::start();
-        let state = State::restore(history.snapshot().await?, Settings::default(), clock.now());
+        let state = State::restore(
+            complete_campaigns(history.snapshot().await?, &history).await?,
+            Settings::default(),
+            clock.now(),
+        );
         Ok(Self::new(state, clock, history, None))
     }
 }

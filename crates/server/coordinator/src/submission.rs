@@ -1,9 +1,14 @@
 //! Runs and campaigns are checked against their app, and handed to the state.
 
+use std::{
+    collections::BTreeMap,
+    path::{Component, Path},
+};
+
 use bytes::Bytes;
 use umbel_run_state::{
-    App, CampaignId, ChangedApp, Execution, FabHash, NewRun, Placement, Plan, Policy, Refusal,
-    RunConfig, RunId, RunOptions,
+    App, CampaignId, ChangedApp, Execution, FabHash, Fingerprint, NewRun, Placement, Plan,
+    PlanSource, Policy, RunConfig, RunId, RunOptions,
 };
 use umbel_wire::{
     Fault, FaultKind,
@@ -16,9 +21,10 @@ use umbel_wire::{
     },
 };
 
-use crate::{Coordinator, fault, transaction::random_id};
+use crate::{Coordinator, transaction::random_id};
 
-const FILES_NAMED: usize = 5;
+pub const MOST_CONFIG_FILES: usize = 1000;
+pub const MOST_CONFIG_BYTES: usize = 4 << 20;
 
 pub struct NewCampaign {
     pub name: String,
@@ -29,7 +35,16 @@ pub struct NewCampaign {
     pub policy: Policy,
     pub on_change: ChangedApp,
     pub confined: bool,
-    /// Files in the FAB that the campaign's own runs have written.
+    pub source: PlanSource,
+    /// Its batch job has been requeued.
+    pub is_requeue: bool,
+    pub is_dry_run: bool,
+    // These go into its fingerprint.
+    pub config_files: BTreeMap<String, Bytes>,
+    pub inputs: BTreeMap<String, String>,
+    pub nodes: Option<u32>,
+    pub node_config: Option<String>,
+    /// Files of the app that the campaign's own runs have written.
     pub written_by_runs: Vec<String>,
 }
 
@@ -91,58 +106,121 @@ impl Coordinator {
         submitted.committed().await
     }
 
+    /// `release_for` gives the flwr release that the ServerApps of an app would run on. A dry run
+    /// refuses the same, and changes nothing.
     pub async fn submit_campaign(
         &self,
-        mut new: NewCampaign,
+        new: NewCampaign,
+        release_for: impl Fn(&Execution, &Manifest) -> Option<String>,
         account: Option<&str>,
     ) -> Result<(), Fault> {
-        new.fab = without_state(new.fab)?;
-        let fab = self.choose_app(&new).await?;
-        let NewCampaign {
-            name, configs, placement, execution, policy, on_change, confined, ..
-        } = new;
-        let (app, manifest) = examine(&fab, &configs)?;
-        let (placement, execution) = (place(placement, &manifest)?, execute(execution, &manifest)?);
-        let defaults =
-            manifest.config.into_iter().filter_map(|(k, v)| Some((k, v.try_into().ok()?)));
-        let hash = app.fab;
-        let plan = Plan {
-            name,
-            app,
-            defaults: defaults.collect(),
-            configs,
-            placement,
-            execution,
-            policy,
-            confined,
+        let old = self.read(|state, _| state.campaigns().named(&new.name).ok().cloned()).await?;
+        let on_change = match &old {
+            // The script of a requeued job runs again, and its choice was made the first time.
+            Some(old)
+                if new.is_requeue
+                    && (new.on_change == ChangedApp::Refuse
+                        || old.source.job == new.source.job) =>
+            {
+                ChangedApp::Keep
+            }
+            _ => new.on_change,
         };
+        let mut config_files = new.config_files;
+        check_config_files(&config_files)?;
+        let stored = old.as_ref().and_then(|old| old.fingerprints.last());
+        config_files.retain(|name, _| {
+            !new.written_by_runs.contains(name)
+                || stored.is_some_and(|stored| stored.files.contains_key(name))
+        });
+        let hash_of =
+            |(name, content): (&String, &Bytes)| (name.clone(), hex::encode(digest(content)));
+        let mut files: BTreeMap<_, _> = config_files.iter().map(hash_of).collect();
+
+        let (mut fab, mut changed_files) = (without_state(new.fab)?, Vec::new());
+        if let Some(stored) = stored {
+            let stored_fab = self.fab(stored.fab).await?;
+            changed_files =
+                fab::changed_files(&stored_fab, &fab, &new.written_by_runs).map_err(bad_app)?;
+            if on_change == ChangedApp::Keep {
+                (files, config_files, changed_files) =
+                    (stored.files.clone(), BTreeMap::new(), Vec::new());
+            }
+            // One that is only packed differently is not a changed app.
+            if changed_files.is_empty() {
+                fab = stored_fab;
+            }
+        }
+        let contents: Vec<_> = config_files
+            .into_iter()
+            .map(|(name, content)| (files[&name].clone(), content))
+            .collect();
+
+        let (app, manifest) = examine(&fab, &new.configs)?;
+        let (hash, execution) = (app.fab, execute(new.execution, &manifest)?);
+        let fingerprint = Fingerprint {
+            files,
+            inputs: new.inputs,
+            flwr: release_for(&execution, &manifest),
+            nodes: new.nodes,
+            node_config: new.node_config,
+            ..Fingerprint::of_app(hash)
+        };
+        let plan = Plan {
+            name: new.name,
+            app,
+            defaults: defaults_of(&manifest),
+            fingerprint,
+            changed_files,
+            source: new.source,
+            configs: new.configs,
+            placement: place(new.placement, &manifest)?,
+            execution,
+            policy: new.policy,
+            confined: new.confined,
+        };
+        if new.is_dry_run {
+            return self.find(|state, _| state.check_plan(plan, on_change)).await;
+        }
         let planned = self.apply(|live, now| {
-            let id = CampaignId(random_id());
-            live.state.acting_as(account, |state| state.plan_campaign(id, plan, on_change, now))?;
+            let fresh_id = CampaignId(random_id());
+            let id = live
+                .state
+                .acting_as(account, |state| state.plan_campaign(fresh_id, plan, on_change, now))?;
             live.new_fabs.insert(hash, fab);
+            live.new_config_files
+                .extend(contents.into_iter().map(|(hash, content)| (id, hash, content)));
             Ok(())
         });
         planned.committed().await
     }
+}
 
-    /// The FAB to go on with. One that is only packed differently is not a changed app.
-    async fn choose_app(&self, new: &NewCampaign) -> Result<Bytes, Fault> {
-        let known =
-            self.read(|state, _| state.campaigns().named(&new.name).ok().map(|c| c.app.fab));
-        let Some(hash) = known.await? else { return Ok(new.fab.clone()) };
-        let old = self.fab(hash).await?;
-        let changed = fab::changed_files(&old, &new.fab, &new.written_by_runs).map_err(bad_app)?;
-        match new.on_change {
-            _ if changed.is_empty() => Ok(old),
-            ChangedApp::Keep => Ok(old),
-            ChangedApp::Mix | ChangedApp::Redo => Ok(new.fab.clone()),
-            ChangedApp::Refuse => {
-                let mut files = changed[..changed.len().min(FILES_NAMED)].join(", ");
-                if changed.len() > FILES_NAMED {
-                    files += &format!(" and {} more files", changed.len() - FILES_NAMED);
-                }
-                Err(fault(Refusal::AppChanged { campaign: new.name.clone(), files }))
-            }
-        }
+fn check_config_files(files: &BTreeMap<String, Bytes>) -> Result<(), Fault> {
+    let is_plain = |name: &String| {
+        Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+    };
+    if let Some(name) = files.keys().find(|name| name.is_empty() || !is_plain(name)) {
+        return Err(Fault::malformed(format!(
+            "{name:.200?} is not a path inside the app's folder"
+        )));
     }
+    if files.len() > MOST_CONFIG_FILES
+        || files.values().map(Bytes::len).sum::<usize>() > MOST_CONFIG_BYTES
+    {
+        let text = format!(
+            "a campaign has at most {MOST_CONFIG_FILES} config files, of {MOST_CONFIG_BYTES} bytes in all"
+        );
+        return Err(Fault::new(FaultKind::TooLarge, text));
+    }
+    Ok(())
+}
+
+/// The app's own run config.
+pub fn defaults_of(manifest: &Manifest) -> RunConfig {
+    manifest
+        .config
+        .iter()
+        .filter_map(|(key, value)| Some((key.clone(), value.clone().try_into().ok()?)))
+        .collect()
 }

@@ -5,7 +5,7 @@ use std::{collections::HashMap, ops::Deref, sync::Arc, time::Duration};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce, oneshot};
-use umbel_run_state::{FabHash, Refusal, State, Time, Topic};
+use umbel_run_state::{CampaignId, FabHash, Refusal, State, Time, Topic};
 use umbel_store::{Blobs, Error, History, Lease, Outputs, Removal};
 use umbel_wire::Fault;
 
@@ -52,6 +52,7 @@ pub(crate) struct Live {
     /// The size of the objects that are being uploaded.
     pub reserved_bytes: u64,
     pub new_fabs: HashMap<FabHash, Bytes>,
+    pub new_config_files: Vec<(CampaignId, String, Bytes)>,
     pub removals: Vec<Removal>,
     /// For the changes that are in memory only.
     pub next: Receipt,
@@ -126,6 +127,7 @@ impl Coordinator {
             contents: RowCache::default(),
             reserved_bytes: 0,
             new_fabs: HashMap::new(),
+            new_config_files: Vec::new(),
             removals: Vec::new(),
             next: Receipt::default(),
             in_flight: None,

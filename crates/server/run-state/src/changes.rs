@@ -2,8 +2,9 @@
 
 use crate::{
     BlobName, CampaignId, CampaignRecord, CredentialRecord, EnvelopeRecord, ErrorReplyRecord,
-    Event, FederationRecord, LogEntry, MessageRecord, MetricsRecord, NodeId, NodeRecord, ObjectId,
-    ObjectRecord, ParticipantRecord, PointRecord, Role, RunId, RunRecord, TokenHash,
+    Event, FederationRecord, FiguresRecord, LogEntry, MessageRecord, MetricsRecord, NodeId,
+    NodeRecord, ObjectId, ObjectRecord, ParticipantRecord, PointRecord, Role, RunId, RunRecord,
+    TokenHash, TrainingRecord,
 };
 
 /// The rows that transitions have changed, to be written in one transaction.
@@ -30,6 +31,8 @@ pub struct Changes {
     pub points: Vec<PointRecord>,
     pub removed_points: Vec<(CampaignId, u32)>,
     pub metrics: Vec<MetricsRecord>,
+    pub figures: Vec<FiguresRecord>,
+    pub trainings: Vec<TrainingRecord>,
     pub events: Vec<Event>,
     pub logs: Vec<LogEntry>,
     /// To be deleted after the commit, never before.

@@ -92,3 +92,15 @@ impl ObjectId {
     pub(crate) const MIN: Self = Self([0; 32]);
     pub(crate) const MAX: Self = Self([0xff; 32]);
 }
+
+impl serde::Serialize for FabHash {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for FabHash {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    }
+}

@@ -28,7 +28,12 @@ mod table;
 mod time;
 
 pub use access::{AccountRole, CredentialRecord, Credentials, Grant, Labels};
-pub use campaign::{Campaigns, ChangedApp, Hosting, Plan, record::*};
+pub use campaign::{
+    Campaigns, Hosting,
+    fingerprint::*,
+    plan::{ChangedApp, Plan},
+    record::*,
+};
 pub use changes::{Changes, Snapshot};
 pub use context::Topic;
 pub use event::{Actor, Event, EventKind, Incident, Subject};
@@ -39,5 +44,5 @@ pub use node::{Attachment, NewNode, Nodes, federation::*, record::*};
 pub use refusal::Refusal;
 pub use run::{AppProof, NewRun, Runs, options::*, record::*};
 pub use settings::{Limits, Settings};
-pub use state::{State, campaigns::CampaignCommand, messages::Pulled};
+pub use state::{State, campaigns::CampaignCommand, messages::Pulled, reports::AppReport};
 pub use time::{HumanDuration, Time, Timeout};

@@ -61,9 +61,17 @@ pub enum Refusal {
     #[error("campaign `{0}` has not ended; cancel it first")]
     CampaignUnfinished(String),
     #[error(
-        "the app has changed since campaign `{campaign}` began, in {files}. Give the campaign a new name, or choose with --changed-app: `keep` goes on with the old app, `mix` uses the new one for the runs that are left, `redo` does every run again"
+        "the app has changed since campaign `{campaign}` began, in {what}. Give the campaign a new name, or choose with --changed-app: `keep` goes on with the old app, `mix` uses the new one for the runs that are left, `redo` does every run again"
     )]
-    AppChanged { campaign: String, files: String },
+    AppChanged { campaign: String, what: String },
+    #[error(
+        "campaign `{campaign}` can go on with its stored app, but there is also a change in {what}. Undo that, give the campaign a new name, or choose `mix` or `redo` with --changed-app"
+    )]
+    CannotKeep { campaign: String, what: String },
+    #[error(
+        "run {0} is listed again, and its result is from an earlier version of the app. Choose with --changed-app: `mix` keeps that result, `redo` does the run again"
+    )]
+    EarlierResult(u32),
     #[error("the message was withdrawn, so its download cannot go on")]
     Withdrawn,
     #[error("the reply answers a message that this node was not given")]

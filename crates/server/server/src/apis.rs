@@ -88,8 +88,8 @@ impl Instance<'_> {
             coordinator,
             instance: self.id.clone(),
             app_envs: match config.apps.isolation {
-                Isolation::Subprocess => config.apps.environments.names(),
-                Isolation::Process => Vec::new(),
+                Isolation::Subprocess => Some(config.apps.environments.clone()),
+                Isolation::Process => None,
             },
             assumed_release: config.assumed_release.or_else(|| AppEnv::on_path()?.release()),
             cannot_confine: self.cannot_confine(),

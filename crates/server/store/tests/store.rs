@@ -229,8 +229,14 @@ async fn campaigns_and_federations_read_back_as_they_were_written(database: &Dat
     let placement = "nodes = ['a']\nfederation = 'north'\nwait = 0.5\nlabels.site = 'a'";
     let plan = Plan {
         name: "mia".into(),
+        fingerprint: Fingerprint {
+            files: [("a.yaml".into(), "00".into())].into(),
+            ..Fingerprint::of_app(run.app.fab)
+        },
+        changed_files: Vec::new(),
+        source: PlanSource { app_folder: Some("/lab".into()), job: Some("7".into()) },
         app: run.app,
-        defaults: RunConfig::new(),
+        defaults: [("seed".into(), ConfigValue::Integer(0))].into(),
         configs: vec![run.config, RunConfig::new()],
         placement: toml::from_str(placement).unwrap(),
         execution: toml::from_str("app-env = 'gpu'\nsimulation.num-supernodes = 7").unwrap(),

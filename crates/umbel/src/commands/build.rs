@@ -44,14 +44,14 @@ pub async fn fab(app: &Path, state_dir: &Path) -> anyhow::Result<Bytes> {
     fab.map_err(|error| Status::Usage.because(error))
 }
 
-/// Whether a file below the app's folder is no part of the app.
-fn is_foreign(app: &Path, name: &Path, state_dir: Option<&Path>) -> bool {
+/// Whether a file or folder below the app's folder is no part of the app.
+pub fn is_foreign(app: &Path, name: &Path, state_dir: Option<&Path>) -> bool {
     let path = app.join(name);
     let in_state =
         state_dir.and_then(|dir| path.strip_prefix(dir).ok().filter(|_| dir.starts_with(app)));
     let is_state =
         in_state.and_then(|inside| inside.iter().next()?.to_str()).is_some_and(state_files::is_own);
-    let mut folders = path.ancestors().skip(1).take_while(|&folder| folder != app);
+    let mut folders = path.ancestors().take_while(|&folder| folder != app);
     // Or a longer sweep would be a changed app.
     let is_campaign =
         name.extension().is_some_and(|end| end == "toml") && CampaignFile::read(&path).is_ok();

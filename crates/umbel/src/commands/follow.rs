@@ -49,13 +49,32 @@ pub fn outcome(run: &Run) -> Option<Status> {
     })
 }
 
+/// What makes a run less than whole: a word or two for a list, and a sentence.
+pub fn caveats(run: &Run) -> Vec<(String, String)> {
+    let short =
+        run.short.as_ref().map(|loss| ("short".to_owned(), format!("the run is short: {loss}")));
+    let errors = run.client_error.as_ref().map(|first| match run.error_replies {
+        0 | 1 => ("1 error".to_owned(), first.clone()),
+        count => {
+            (format!("{count} errors"), format!("{count} replies were errors, and first {first}"))
+        }
+    });
+    let absent = (!run.absent.is_empty()).then(|| {
+        (
+            format!("{} absent", run.absent.len()),
+            format!("it started without {}", run.absent.join(", ")),
+        )
+    });
+    [short, errors, absent].into_iter().flatten().collect()
+}
+
 pub fn verdict(run: &Run) -> String {
     let mut text = format!("run {} {}", run.id, run.status());
     if !run.details.is_empty() {
         text += &format!(": {}", run.details);
     }
-    if let Some(loss) = &run.short {
-        text += &format!("\nwarning: the run is short: {loss}");
+    for (_, caveat) in caveats(run) {
+        text += &format!("\nwarning: {caveat}");
     }
     inert(&text)
 }

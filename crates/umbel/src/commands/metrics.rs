@@ -3,9 +3,12 @@
 use std::collections::BTreeSet;
 
 use umbel_campaign::{Cell, Sheet};
-use umbel_wire::umbel::{ReplyMetrics, RunRequest};
+use umbel_wire::umbel::{RoundMetrics, RunRequest};
 
 use crate::{client::Target, exit::Status, sheet::SheetOutput};
+
+/// Stands in the place of a node for the ServerApp's own figures. No node can have this name.
+const SERVER_APP: &str = "(ServerApp)";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,28 +22,33 @@ pub struct Args {
 
 pub async fn run(Args { run, output, target }: Args) -> anyhow::Result<Status> {
     let target = target.of_run(&run);
-    let replies =
-        target.read(async |api| api.list_metrics(RunRequest { run }).await).await?.replies;
-    if replies.is_empty() {
-        eprintln!("no reply of this run had metrics, or the server has --no-record-metrics");
+    let all = target.read(async |api| api.list_metrics(RunRequest { run }).await).await?.rows;
+    if all.is_empty() {
+        eprintln!("this run has no metrics, or the server has --no-record-metrics");
     }
-    output.print(&replies, || sheet(&replies)).map(|()| Status::Completed)
+    output.print(&all, || sheet(&all)).map(|()| Status::Completed)
 }
 
-fn sheet(replies: &[ReplyMetrics]) -> Sheet {
+fn sheet(all: &[RoundMetrics]) -> Sheet {
     let keys: BTreeSet<_> =
-        replies.iter().flat_map(|reply| reply.values.keys().chain(reply.lists.keys())).collect();
-    let rows = replies.iter().map(|reply| {
-        let node = reply.name.clone().unwrap_or_else(|| reply.node.clone());
-        let cells = keys.iter().map(|&key| match (reply.values.get(key), reply.lists.get(key)) {
+        all.iter().flat_map(|row| row.values.keys().chain(row.lists.keys())).collect();
+    let rows = all.iter().map(|row| {
+        let node = row.name.clone().or(row.node.clone()).unwrap_or(SERVER_APP.to_owned());
+        let cells = keys.iter().map(|&key| match (row.values.get(key), row.lists.get(key)) {
             (Some(&value), _) => Cell::Measured(value),
             (None, Some(list)) => Cell::Exact(format!("{:?}", list.values)),
             (None, None) => Cell::Empty,
         });
-        let place = [Cell::exact(reply.round), Cell::Text(reply.r#type.clone()), Cell::Text(node)];
+        let place = [
+            Cell::exact(row.round),
+            Cell::Text(row.r#type.clone()),
+            Cell::Text(node),
+            Cell::exact(row.training),
+            row.collected.map_or(Cell::Empty, Cell::exact),
+        ];
         place.into_iter().chain(cells).collect()
     });
-    let place = ["round", "type", "node"];
+    let place = ["round", "type", "node", "training", "collected"];
     let column = |key: &&String| match place.contains(&key.as_str()) {
         true => format!("metrics.{key}"),
         false => key.to_string(),

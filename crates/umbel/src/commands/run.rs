@@ -62,7 +62,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Status> {
-    let config = run_config::parse(&args.run_config).map_err(|text| Status::Usage.because(text))?;
+    let config = run_config::Overrides::parse(&args.run_config)
+        .map_err(|text| Status::Usage.because(text))?;
     if args.local.is_none() {
         // A missing server is told before the build, which takes a while.
         args.target.connect().await?;
@@ -70,10 +71,7 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     let fab = build::fab(&args.app, &args.target.dir).await?;
     let manifest = umbel_wire::flower::fab::Manifest::read(&fab)
         .map_err(|error| Status::Usage.because(error))?;
-    config
-        .keys()
-        .try_for_each(|key| manifest.check_override(key))
-        .map_err(|error| Status::Usage.because(error))?;
+    let config = config.conform(&manifest).map_err(|text| Status::Usage.because(text))?;
     let placement = Some(args.placement.placement().to_proto());
     let simulation = args
         .simulate

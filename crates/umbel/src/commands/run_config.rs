@@ -1,45 +1,91 @@
 //! `--run-config`, in the forms that `flwr run` takes: `key=value` pairs, or a TOML file.
 
-use std::fs;
+use std::{collections::BTreeMap, fs, ops::Range};
 
 use regex_lite::Regex;
-use toml::Table;
-use umbel_run_state::RunConfig;
-use umbel_wire::{flower::fab::flatten, nesting};
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue},
+};
+use umbel_campaign::conform;
+use umbel_run_state::{ConfigValue, RunConfig};
+use umbel_wire::{
+    flower::fab::{Manifest, flatten},
+    nesting,
+};
 
-/// Later values replace earlier ones.
-pub fn parse(arguments: &[String]) -> Result<RunConfig, String> {
-    let pair = Regex::new(r#"^([^\s=]+)\s*=\s*('[^']*'|"(?:[^"\\]|\\.)*"|\S+)\s*"#)
-        .expect("the pattern is valid");
-    let mut config = Table::new();
-    for argument in arguments {
-        if argument.ends_with(".toml") && !argument.contains('=') {
-            let text = fs::read_to_string(argument)
-                .map_err(|error| format!("cannot read {argument}: {error}"))?;
-            nesting::check(&text).map_err(|deep| format!("{argument}: {deep}"))?;
-            config.extend(flatten(text.parse().map_err(|error| format!("{argument}: {error}"))?));
-            continue;
+/// Each value with its spelling.
+#[derive(Debug, Default, PartialEq)]
+pub struct Overrides(BTreeMap<String, (ConfigValue, String)>);
+
+impl Overrides {
+    /// Later values replace earlier ones.
+    pub fn parse(arguments: &[String]) -> Result<Self, String> {
+        let pair = Regex::new(r#"^([^\s=]+)\s*=\s*('[^']*'|"(?:[^"\\]|\\.)*"|\S+)\s*"#)
+            .expect("the pattern is valid");
+        let mut overrides = Self::default();
+        for argument in arguments {
+            if argument.ends_with(".toml") && !argument.contains('=') {
+                let text = fs::read_to_string(argument)
+                    .map_err(|error| format!("cannot read {argument}: {error}"))?;
+                nesting::check(&text).map_err(|deep| format!("{argument}: {deep}"))?;
+                overrides.add(&text, |error| format!("{argument}: {error}"))?;
+                continue;
+            }
+            let mut rest = argument.trim_start();
+            while !rest.is_empty() {
+                let found = pair
+                    .captures(rest)
+                    .ok_or_else(|| format!("--run-config: `{rest}` is not key=value"))?;
+                nesting::check(&found[0]).map_err(|deep| format!("--run-config: {deep}"))?;
+                let (key, value) = (&found[1], &found[2]);
+                // Python's spelling is text to TOML, and becomes a boolean where the default is one.
+                let quote = if ["True", "False"].contains(&value) { "'" } else { "" };
+                overrides.add(&format!("{key} = {quote}{value}{quote}"), |_| {
+                    format!("--run-config: `{key}={value}` is not a number, true, false or quoted text, as in {key}=\"text\"")
+                })?;
+                rest = &rest[found[0].len()..];
+            }
         }
-        let mut rest = argument.trim_start();
-        while !rest.is_empty() {
-            let found = pair
-                .captures(rest)
-                .ok_or_else(|| format!("--run-config: `{rest}` is not key=value"))?;
-            nesting::check(&found[0]).map_err(|deep| format!("--run-config: {deep}"))?;
-            let (key, value) = (&found[1], &found[2]);
-            config.extend(flatten(format!("{key} = {value}").parse().map_err(|_| {
-                format!("--run-config: `{key}={value}` is not a number, true, false or quoted text, as in {key}=\"text\"")
-            })?));
-            rest = &rest[found[0].len()..];
+        Ok(overrides)
+    }
+
+    fn add(
+        &mut self,
+        text: &str,
+        explain: impl Fn(toml::de::Error) -> String,
+    ) -> Result<(), String> {
+        let text = text.trim_start_matches('\u{feff}');
+        let mut spans = BTreeMap::new();
+        find_spans("", DeTable::parse(text).map_err(&explain)?.get_ref(), &mut spans);
+        for (key, value) in flatten(text.parse().map_err(&explain)?) {
+            let value = value.try_into().map_err(|_| {
+                format!("run config key `{key}` must be a bool, an integer, a float or a string")
+            })?;
+            let spelling = text[spans[&key].clone()].to_owned();
+            self.0.insert(key, (value, spelling));
+        }
+        Ok(())
+    }
+
+    /// Checks that the app has every key, and gives each value the type of the app's default.
+    pub fn conform(self, app: &Manifest) -> Result<RunConfig, String> {
+        let entries = self.0.into_iter().map(|(key, (value, spelling))| {
+            app.check_override(&key).map_err(|error| error.to_string())?;
+            conform(&key, &value, &spelling, &app.config[&key]).map(|value| (key, value))
+        });
+        entries.collect()
+    }
+}
+
+/// Where each value stands, by its key with dots.
+fn find_spans(prefix: &str, table: &DeTable<'_>, spans: &mut BTreeMap<String, Range<usize>>) {
+    for (key, value) in table {
+        match Spanned::get_ref(value) {
+            DeValue::Table(inner) => find_spans(&format!("{prefix}{key}."), inner, spans),
+            _ => _ = spans.insert(format!("{prefix}{key}"), value.span()),
         }
     }
-    let entries = config.into_iter().map(|(key, value)| match value.try_into() {
-        Ok(value) => Ok((key, value)),
-        Err(_) => {
-            Err(format!("run config key `{key}` must be a bool, an integer, a float or a string"))
-        }
-    });
-    entries.collect()
 }
 
 #[cfg(test)]
@@ -47,7 +93,9 @@ mod tests {
     use super::*;
 
     fn config(arguments: &[&str]) -> Result<RunConfig, String> {
-        parse(&arguments.iter().map(|&a| a.to_owned()).collect::<Vec<_>>())
+        let parsed =
+            Overrides::parse(&arguments.iter().map(|&a| a.to_owned()).collect::<Vec<_>>())?;
+        Ok(parsed.0.into_iter().map(|(key, (value, _))| (key, value)).collect())
     }
 
     #[test]

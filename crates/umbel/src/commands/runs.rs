@@ -4,7 +4,7 @@ use std::io;
 
 use umbel_wire::umbel::{ListRunsRequest, Run, RunRequest};
 
-use super::follow::{Follower, WaitLimits, outcome, verdict};
+use super::follow::{Follower, WaitLimits, caveats, outcome, verdict};
 use crate::{
     client::{Target, answer},
     exit::Status,
@@ -57,13 +57,17 @@ pub async fn list(ListArgs { limit, output, target }: ListArgs) -> anyhow::Resul
 }
 
 fn row(run: &Run) -> [String; 6] {
-    let (status, details) = match &run.short {
-        Some(loss) if run.details.is_empty() => (format!("{} (short)", run.status()), loss),
-        Some(_) => (format!("{} (short)", run.status()), &run.details),
-        None => (run.status().to_string(), &run.details),
+    let (marks, remarks): (Vec<_>, Vec<_>) = caveats(run).into_iter().unzip();
+    let status = match marks.join(", ").as_str() {
+        "" => run.status().to_string(),
+        marks => format!("{} ({marks})", run.status()),
     };
+    let details = Some(run.details.clone())
+        .filter(|text| !text.is_empty())
+        .or(remarks.into_iter().next())
+        .unwrap_or_default();
     let time = elapsed(run.started_at.as_deref(), run.finished_at.as_deref());
-    [run.id.clone(), run.app.clone(), status, local_time(&run.submitted_at), time, details.clone()]
+    [run.id.clone(), run.app.clone(), status, local_time(&run.submitted_at), time, details]
 }
 
 #[derive(clap::Args)]

@@ -43,8 +43,12 @@ fn state_dirs<'n>(zip: &mut Archive<'_>, names: &'n [String]) -> HashSet<&'n str
     dirs.collect()
 }
 
+/// Whether a folder of this name holds the outputs of a run.
+pub fn is_run_id(name: &str) -> bool {
+    name.len() >= RUN_ID_DIGITS && name.parse::<u64>().is_ok()
+}
+
 fn is_state(name: &str, state_dirs: &HashSet<&str>) -> bool {
-    let is_run_id = |part: &str| part.len() >= RUN_ID_DIGITS && part.parse::<u64>().is_ok();
     let mut start = 0;
     name.split('/').any(|part| {
         let is_folder = start + part.len() < name.len();

@@ -39,6 +39,10 @@ fn row(run: CampaignRun) -> Value {
         "seconds": run.seconds,
         "nodes": run.nodes,
         "metrics": run.metrics,
+        "rounds": run.rounds,
+        "umbel_means": run.umbel_means,
+        "listed": run.listed,
+        "fingerprint": run.fingerprint,
     })
 }
 
@@ -71,7 +75,10 @@ pub async fn report(
     request: CampaignRequest,
 ) -> Result<CampaignReport, Fault> {
     let campaign = fetch(control.clone(), caller, request.name, 0).await?;
-    let begun = campaign.runs.iter().filter(|run| run.status() != PointStatus::Queued);
+    let begun = campaign
+        .runs
+        .iter()
+        .filter(|run| matches!(run.status(), PointStatus::Completed | PointStatus::Running));
     let runs = begun.filter_map(|run| Some(run.attempts.last()?.as_str())).collect();
     let curves = curves::view(&control.coordinator, runs).await?;
     let views = json!({

@@ -102,14 +102,19 @@ impl Campaigns {
         let campaign = self.campaigns.edit(id);
         campaign.attempts += 1;
         let campaign = campaign.clone();
-        let mut placement = campaign.placement;
+        let mut placement = campaign.placement.clone();
+        let fingerprint = campaign.fingerprints.last().map(|current| current.id.clone());
+        let awaits_known_nodes =
+            campaign.policy.require_all_nodes && nodes.minimum(&placement).is_none();
         // Or the retry of a run that lost a node would go ahead without it.
-        if campaign.policy.require_all_nodes && nodes.minimum(&placement).is_none() {
+        if awaits_known_nodes {
             placement.min_nodes = NonZeroU32::new(campaign.most_nodes);
         }
         let run = run_id(id, campaign.attempts);
         let point = self.edit_point(key, now);
         point.attempts.push(run);
+        (point.ran_with, point.fingerprint) =
+            (Some(campaign.resolve(&point.config)), fingerprint.clone());
         (point.status, point.fab, point.took) =
             (PointStatus::Running, Some(campaign.app.fab), None);
         let line =
@@ -120,6 +125,8 @@ impl Campaigns {
             execution: campaign.execution,
             campaign: Some(campaign.name),
             needs_all_nodes: campaign.policy.require_all_nodes,
+            awaits_known_nodes,
+            fingerprint,
             working_folder: match campaign.policy.chdir {
                 None => WorkingFolder::Mirror,
                 Some(true) => WorkingFolder::Outputs,

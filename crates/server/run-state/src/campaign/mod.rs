@@ -1,46 +1,17 @@
 //! Campaigns: durable queues of runs of one app. Each configuration in a campaign is a *point*.
 
 mod attempts;
+pub(crate) mod fingerprint;
+pub(crate) mod plan;
 pub(crate) mod record;
 
-use std::{collections::BTreeMap, mem, time::Duration};
-
-use strum::{Display, EnumString};
+use std::{mem, time::Duration};
 
 use crate::{
-    Actor, App, CampaignId, CampaignRecord, CampaignStatus, Changes, EventKind, Execution,
-    Incident, MOST_POINTS, Placement, PointRecord, PointStatus, Policy, Refusal, RunConfig,
-    Snapshot, Time, context::Context, table::Table,
+    Actor, CampaignId, CampaignRecord, CampaignStatus, Changes, EventKind, Fingerprint, Incident,
+    Placement, PointRecord, PointStatus, Refusal, RunRecord, Snapshot, Time, context::Context,
+    table::Table,
 };
-
-const MOST_CAMPAIGNS: usize = 10_000;
-
-/// A campaign as its file describes it.
-#[derive(Clone, Debug)]
-pub struct Plan {
-    pub name: String,
-    pub app: App,
-    /// The app's own run config.
-    pub defaults: RunConfig,
-    pub configs: Vec<RunConfig>,
-    pub placement: Placement,
-    pub execution: Execution,
-    pub policy: Policy,
-    pub confined: bool,
-}
-
-/// What to do with a plan whose app is not the one that its campaign began with.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString)]
-#[strum(serialize_all = "kebab-case")]
-pub enum ChangedApp {
-    Refuse,
-    /// Go on with the old app.
-    Keep,
-    /// Use the new app for the runs that are left.
-    Mix,
-    /// Do every run again with the new app.
-    Redo,
-}
 
 /// This server was started for a campaign, together with its nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,6 +78,11 @@ impl Campaigns {
         self.points.range((id, 0)..=(id, u32::MAX)).map(|(_, point)| point)
     }
 
+    pub fn fingerprint_of(&self, run: &RunRecord) -> Option<&Fingerprint> {
+        let known = &self.named(run.options.campaign.as_ref()?).ok()?.fingerprints;
+        known.iter().find(|each| Some(&each.id) == run.options.fingerprint.as_ref())
+    }
+
     /// How long each completed run took.
     pub fn durations(&self, id: CampaignId) -> impl Iterator<Item = Duration> {
         let completed = self.points(id).filter(|point| point.status == PointStatus::Completed);
@@ -171,115 +147,6 @@ impl Campaigns {
         self.advance(id, step, &reason, cx, now);
     }
 
-    /// Creates the campaign, or brings its record in line with the plan. `fresh_id` is used only if
-    /// the name is new. Returns its id, and whether its app has changed.
-    pub(crate) fn adopt(
-        &mut self,
-        fresh_id: CampaignId,
-        plan: Plan,
-        on_change: ChangedApp,
-        cx: &Context,
-        now: Time,
-    ) -> Result<(CampaignId, bool), Refusal> {
-        let Plan { name, app, defaults, configs, placement, execution, policy, confined } = plan;
-        let old = self.named(&name).ok().cloned();
-        let is_changed = old.as_ref().is_some_and(|old| old.app.fab != app.fab);
-        if is_changed && matches!(on_change, ChangedApp::Refuse | ChangedApp::Keep) {
-            return Err(Refusal::AppChanged { campaign: name, files: "its files".to_owned() });
-        }
-        if old.is_none() && self.campaigns.len() >= MOST_CAMPAIGNS {
-            return Err(Refusal::TooMany(MOST_CAMPAIGNS, "campaigns"));
-        }
-        let id = old.as_ref().map_or(fresh_id, |old| old.id);
-        let listed = self.number_configs(id, configs, &defaults)?;
-
-        // An admin who changes the sweep does not thereby vouch for the app.
-        let confined = confined || old.as_ref().is_some_and(|old| old.confined);
-        let (owner, created_at, attempts) = match old {
-            Some(old) => (old.owner, old.created_at, old.attempts),
-            None => (cx.acting.clone(), now, 0),
-        };
-        let record = CampaignRecord {
-            id,
-            name,
-            owner,
-            app,
-            placement,
-            execution,
-            policy,
-            hosted: self.hosting.is_some(),
-            confined,
-            status: CampaignStatus::Running,
-            reason: String::new(),
-            created_at,
-            attempts,
-            failures: 0,
-            most_nodes: 0,
-        };
-        self.campaigns.insert(id, record);
-        self.list_points(id, listed, now);
-        Ok((id, is_changed))
-    }
-
-    /// Each config under the number that it has, or the next free one.
-    fn number_configs(
-        &self,
-        id: CampaignId,
-        configs: Vec<RunConfig>,
-        defaults: &RunConfig,
-    ) -> Result<BTreeMap<u32, RunConfig>, Refusal> {
-        let mut numbers: BTreeMap<_, _> = self
-            .points(id)
-            .map(|point| (identity(&point.config, defaults), point.number))
-            .collect();
-        let mut last = self.points(id).count() as u32;
-        let numbered = configs.into_iter().map(|config| {
-            let number = numbers.entry(identity(&config, defaults)).or_insert_with(|| {
-                last += 1;
-                last
-            });
-            (*number, config)
-        });
-        let listed = numbered.collect();
-        if last as usize > MOST_POINTS {
-            return Err(Refusal::TooMany(MOST_POINTS, "runs in one campaign"));
-        }
-        Ok(listed)
-    }
-
-    fn list_points(&mut self, id: CampaignId, listed: BTreeMap<u32, RunConfig>, now: Time) {
-        for number in self.numbers(id, |point| point.listed && !listed.contains_key(&point.number))
-        {
-            self.edit_point((id, number), now).listed = false;
-        }
-        for (number, config) in listed {
-            match self.points.get(&(id, number)) {
-                Some(point) if point.listed && point.config == config => {}
-                Some(_) => {
-                    let point = self.edit_point((id, number), now);
-                    (point.listed, point.config) = (true, config);
-                }
-                None => {
-                    let point = PointRecord {
-                        campaign: id,
-                        number,
-                        config,
-                        listed: true,
-                        status: PointStatus::Queued,
-                        attempts: Vec::new(),
-                        faults: 0,
-                        fab: None,
-                        reason: String::new(),
-                        took: None,
-                        nodes: 0,
-                        changed_at: now,
-                    };
-                    self.points.insert((id, number), point);
-                }
-            }
-        }
-    }
-
     /// Queues the given runs again whatever became of them, or else all that failed or were stopped.
     pub(crate) fn retry(
         &mut self,
@@ -309,6 +176,16 @@ impl Campaigns {
         for number in self.numbers(id, wanted) {
             let point = self.edit_point((id, number), now);
             (point.status, point.faults) = (PointStatus::Queued, 0);
+        }
+    }
+
+    /// Lowers the number of nodes that each campaign has come to expect, to the number that is left.
+    pub(crate) fn expect_at_most(&mut self, left: impl Fn(&Placement) -> u32) {
+        let excessive =
+            self.iter().filter(|campaign| campaign.most_nodes > left(&campaign.placement));
+        for id in excessive.map(|campaign| campaign.id).collect::<Vec<_>>() {
+            let campaign = self.campaigns.edit(id);
+            campaign.most_nodes = left(&campaign.placement).max(1);
         }
     }
 
@@ -347,10 +224,4 @@ impl Campaigns {
         self.campaigns.take_changes(&mut changes.campaigns, &mut changes.removed_campaigns);
         self.points.take_changes(&mut changes.points, &mut changes.removed_points);
     }
-}
-
-/// Equal for configs that an app cannot tell apart, so that a sweep may gain a key.
-fn identity(config: &RunConfig, defaults: &RunConfig) -> String {
-    let differing = config.iter().filter(|&(key, value)| defaults.get(key) != Some(value));
-    format!("{:?}", differing.collect::<Vec<_>>())
 }

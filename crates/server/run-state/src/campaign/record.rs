@@ -9,7 +9,9 @@ use std::{
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
-use crate::{App, CampaignId, Execution, FabHash, Placement, RunConfig, RunId, Time, Timeout};
+use crate::{
+    App, CampaignId, Execution, FabHash, Fingerprint, Placement, RunConfig, RunId, Time, Timeout,
+};
 
 pub const MOST_POINTS: usize = 10_000;
 
@@ -83,6 +85,15 @@ pub enum CampaignStatus {
     Failed,
 }
 
+/// Where a campaign was last submitted from.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PlanSource {
+    /// The app's folder on the submitter's host, as an absolute path.
+    pub app_folder: Option<String>,
+    /// The id of the batch job, which stays the same when that is requeued.
+    pub job: Option<String>,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct CampaignRecord {
     pub id: CampaignId,
@@ -90,6 +101,11 @@ pub struct CampaignRecord {
     /// The account that submitted it, where the server has accounts.
     pub owner: Option<String>,
     pub app: App,
+    /// The app's own run config.
+    pub defaults: RunConfig,
+    /// The last is that of new attempts. The others are those of earlier attempts.
+    pub fingerprints: Vec<Fingerprint>,
+    pub source: PlanSource,
     pub placement: Placement,
     pub execution: Execution,
     pub policy: Policy,
@@ -124,7 +140,12 @@ pub struct PointRecord {
     pub campaign: CampaignId,
     /// From 1, in the order in which the campaign first had them.
     pub number: u32,
+    /// The overrides for its next attempt.
     pub config: RunConfig,
+    /// Of the latest attempt: its whole config, defaults included, and the id of its fingerprint.
+    /// Only a new attempt changes these, so a result is never relabelled.
+    pub ran_with: Option<RunConfig>,
+    pub fingerprint: Option<String>,
     /// The latest submission has it. Others are not run, and keep their results.
     pub listed: bool,
     pub status: PointStatus,
@@ -137,4 +158,17 @@ pub struct PointRecord {
     pub took: Option<Duration>,
     pub nodes: u32,
     pub changed_at: Time,
+}
+
+impl CampaignRecord {
+    /// The whole config that a run with these overrides gets.
+    pub fn resolve(&self, overrides: &RunConfig) -> RunConfig {
+        self.defaults.clone().into_iter().chain(overrides.clone()).collect()
+    }
+
+    /// The whole config of a point's result, or else of its next attempt.
+    pub fn config_of(&self, point: &PointRecord) -> RunConfig {
+        let ran_with = point.ran_with.clone().filter(|_| point.status != PointStatus::Queued);
+        ran_with.unwrap_or_else(|| self.resolve(&point.config))
+    }
 }

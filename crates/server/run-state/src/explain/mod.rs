@@ -64,10 +64,11 @@ impl Explainer<'_> {
             Phase::Finished { .. } => return None,
             Phase::Pending
                 if !run.is_simulation()
-                    && let Some(shortfall) = self.describe_shortfall(placement, now) =>
+                    && let Some(shortfall) = self.describe_lack(run, now) =>
             {
                 let advice = &[
                     "Start the missing nodes; `umbel why NODE` says what is the matter with one.",
+                    "If one is gone for good, `umbel nodes remove NODE` lets a campaign go on without it.",
                     "Or stop the run, and submit it with another placement.",
                 ];
                 (run.submitted_at, format!("its nodes: {shortfall}"), advice)

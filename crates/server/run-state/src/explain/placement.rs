@@ -1,7 +1,7 @@
 //! Says which nodes a run lacks, and why.
 
 use super::Explainer;
-use crate::{Node, Placement, Time};
+use crate::{Node, Placement, RunRecord, Time};
 
 const MOST_NAMED: usize = 10;
 
@@ -14,8 +14,22 @@ impl Explainer<'_> {
         abridge(named, nodes.len())
     }
 
+    /// Which nodes a pending run lacks, if it lacks any.
+    pub(crate) fn describe_lack(&self, run: &RunRecord, now: Time) -> Option<String> {
+        let placement = &run.options.placement;
+        self.describe_shortfall(placement, now).or_else(|| {
+            let missed: Vec<_> = self.nodes.missed(placement, now, now).collect();
+            (run.options.awaits_known_nodes && !missed.is_empty()).then(|| {
+                format!(
+                    "{}; `umbel nodes remove NODE` ends the wait for one that is gone for good",
+                    self.name_all(&missed)
+                )
+            })
+        })
+    }
+
     /// As in "3 of 5 ready; gpu-04 stalled, gpu-05 never seen".
-    pub(crate) fn describe_shortfall(&self, placement: &Placement, now: Time) -> Option<String> {
+    fn describe_shortfall(&self, placement: &Placement, now: Time) -> Option<String> {
         let (ready, needed) = self.nodes.shortfall(placement, now)?;
         let obstacle = |node: &Node| self.obstacle(placement, node, now);
         let absent: Vec<_> = match (&placement.nodes, self.nodes.members(placement)) {

@@ -11,8 +11,8 @@ use super::{
     metrics::{LEGACY_RECORDS, flatten, limited},
 };
 use crate::{
-    Envelope, ErrorCode, ErrorReplyRecord, MessageId, MessageRecord, MetricsRecord, ObjectId,
-    ObjectSummary, Role, RunId, Stage, Time, Topic, context::Context,
+    Envelope, ErrorCode, ErrorReplyRecord, FiguresRecord, MessageId, MessageRecord, MetricsRecord,
+    ObjectId, ObjectSummary, Role, RunId, Stage, Time, Topic, TrainingRecord, context::Context,
 };
 
 /// A little under the client's own sleep.
@@ -58,9 +58,14 @@ impl Messages {
         self.of_run(run).filter(|m| !m.stage.is_open() && !m.collected).map(|m| m.id).collect()
     }
 
-    /// The lowest `seq` among the run's messages that have no answer yet.
-    pub fn first_unanswered(&self, run: RunId) -> Option<u64> {
-        self.of_run(run).filter(|m| m.stage.is_open()).map(|m| m.seq).min()
+    /// The messages that the ServerApp waited for as `send_and_receive` does, and never collected.
+    pub(crate) fn given_up(&self, run: RunId) -> Vec<MessageId> {
+        self.of_run(run).filter(|m| m.awaited && !m.collected).map(|m| m.id).collect()
+    }
+
+    /// The lowest `seq` among the run's messages whose answer may yet be collected.
+    pub fn first_uncollected(&self, run: RunId) -> Option<u64> {
+        self.of_run(run).filter(|m| !m.collected).map(|m| m.seq).min()
     }
 
     /// Whether the message was answered, and its reply freed at the TTL before it was collected.
@@ -106,8 +111,20 @@ impl Messages {
             .then_some(Replies::Hold { topic: Topic::Batch(run, batch), until })
     }
 
-    /// The answers that there are now.
-    pub(crate) fn collect(&mut self, run: RunId, ids: &[Option<MessageId>], now: Time) -> Replies {
+    /// Whether these messages were sent in several calls, which `send_and_receive` never asks about at once.
+    pub(crate) fn spans_batches(&self, run: RunId, ids: &[Option<MessageId>]) -> bool {
+        let mut batches = ids.iter().filter_map(|&id| self.uncollected(run, id)).map(|m| m.batch);
+        batches.next().is_some_and(|first| batches.any(|batch| batch != first))
+    }
+
+    /// The answers that there are now. `polls` says that the ServerApp is not in `send_and_receive`.
+    pub(crate) fn collect(
+        &mut self,
+        run: RunId,
+        ids: &[Option<MessageId>],
+        polls: bool,
+        now: Time,
+    ) -> Replies {
         let mut answers = Vec::new();
         for (position, &id) in ids.iter().enumerate() {
             let Some(record) = self.uncollected(run, id) else {
@@ -115,7 +132,11 @@ impl Messages {
                 continue;
             };
             answers.extend(self.answer(record).map(|answer| (position, answer)));
-            let message = self.messages.volatile((run, record.id));
+            let (key, awaited) = ((run, record.id), record.stage.is_open() && !polls);
+            if record.awaited != awaited {
+                self.messages.edit(key).record.awaited = awaited;
+            }
+            let message = self.messages.volatile(key);
             match message.record.stage.is_open() {
                 true => message.last_unanswered = Some(now),
                 false => message.last_answered = Some(now),
@@ -160,6 +181,14 @@ impl Messages {
 }
 
 impl Messages {
+    pub(crate) fn keep_figures(&mut self, record: FiguresRecord) {
+        self.new_figures.push(record);
+    }
+
+    pub(crate) fn keep_training(&mut self, record: TrainingRecord) {
+        self.new_trainings.push(record);
+    }
+
     /// For a reply whose objects are all stored.
     pub(crate) fn keep_metrics(&mut self, key @ (run, _): MessageKey) {
         let Some(reply) = self.envelope(key, Role::Reply) else { return };

@@ -45,6 +45,29 @@ pub struct MetricsRecord {
     pub values: Metrics,
 }
 
+/// Figures that the ServerApp has computed itself.
+#[derive(Clone, Debug, PartialEq)]
+pub struct FiguresRecord {
+    pub run: RunId,
+    /// Orders the run's records. Where two have the same figure, the later one counts.
+    pub position: u64,
+    /// From 1.
+    pub training: u32,
+    /// `train` or `evaluate` for a strategy's aggregates, and `server` for the app's own evaluation.
+    pub source: String,
+    pub round: u32,
+    pub values: Metrics,
+}
+
+/// A call of `Strategy.start` or the like, as the runner reports it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TrainingRecord {
+    pub run: RunId,
+    pub number: u32,
+    /// The `seq` of its first message.
+    pub first_message: u64,
+}
+
 /// As many as the limits allow.
 pub fn limited(entries: impl IntoIterator<Item = (String, Metric)>) -> Metrics {
     let size = |metric: &Metric| match metric {

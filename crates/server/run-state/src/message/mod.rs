@@ -10,9 +10,10 @@ use std::{collections::BTreeMap, fmt::Debug, mem, ops::RangeInclusive, sync::Arc
 
 use self::pool::ObjectPool;
 use crate::{
-    Changes, Envelope, EnvelopeRecord, ErrorCode, ErrorReplyRecord, HoldPhase, HumanDuration,
-    Instruction, MessageId, MessageRecord, MetricsRecord, NodeId, NodeState, Nodes, ObjectId, Role,
-    RunId, Runs, Snapshot, Stage, Time, Topic, context::Context, table::Table,
+    Changes, Envelope, EnvelopeRecord, ErrorCode, ErrorReplyRecord, FiguresRecord, HoldPhase,
+    HumanDuration, Instruction, MessageId, MessageRecord, MetricsRecord, NodeId, NodeState, Nodes,
+    ObjectId, Role, RunId, Runs, Snapshot, Stage, Time, Topic, TrainingRecord, context::Context,
+    table::Table,
 };
 
 /// A reply that came in time is kept at least this long. A ServerApp asks every 3 s.
@@ -138,6 +139,8 @@ pub struct Messages {
     // These wait for the next commit.
     closed: Vec<MessageRecord>,
     new_metrics: Vec<MetricsRecord>,
+    new_figures: Vec<FiguresRecord>,
+    new_trainings: Vec<TrainingRecord>,
 }
 
 impl Messages {
@@ -190,6 +193,7 @@ impl Messages {
             node,
             kind,
             round: group.parse().unwrap_or(ordinal),
+            names_round: group.parse::<u32>().is_ok(),
             group,
             batch,
             stage: Stage::Uploading,
@@ -201,6 +205,7 @@ impl Messages {
             replied_at: None,
             settled_at: None,
             collected: false,
+            awaited: false,
             closed: false,
         };
         self.messages.insert(key, LiveMessage::new(record));
@@ -253,6 +258,7 @@ impl Messages {
         let named = objects.find_map(|&id| self.objects.get(key.0, id)?.round);
         let record = &mut self.messages.edit(key).record;
         record.round = record.group.parse().ok().or(named).unwrap_or(record.round);
+        record.names_round |= named.is_some();
     }
 
     pub(crate) fn add_reply(&mut self, key: MessageKey, envelope: Envelope) {
@@ -479,6 +485,8 @@ impl Messages {
 
     pub(crate) fn take_changes(&mut self, changes: &mut Changes) {
         changes.metrics = mem::take(&mut self.new_metrics);
+        changes.figures = mem::take(&mut self.new_figures);
+        changes.trainings = mem::take(&mut self.new_trainings);
         changes.messages = mem::take(&mut self.closed);
         changes
             .messages

@@ -61,6 +61,8 @@ pub struct MessageRecord {
     pub kind: String,
     pub group: String,
     pub round: u32,
+    /// If the message names no round, `round` is the ordinal of its batch.
+    pub names_round: bool,
     /// The `seq` of the first message sent in the same call.
     pub batch: u64,
     pub stage: Stage,
@@ -75,6 +77,8 @@ pub struct MessageRecord {
     pub settled_at: Option<Time>,
     /// The ServerApp has confirmed the answer.
     pub collected: bool,
+    /// The ServerApp last asked for its reply in vain, and in the manner of `send_and_receive`.
+    pub awaited: bool,
     /// Nothing needs it any more, and it is dropped from memory.
     pub closed: bool,
 }

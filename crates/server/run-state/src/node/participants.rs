@@ -19,7 +19,7 @@ const REJOIN_WAIT: Duration = Duration::from_secs(30);
 const RESTART_WAIT: Duration = Duration::from_mins(2);
 /// An HTTP client closes an old connection just before it opens the next.
 const RECONNECT: Duration = Duration::from_secs(1);
-/// A node offline for longer than this is not worth naming in every new run's log.
+/// A node that has been away for longer is taken to be gone, and no run waits for it unasked.
 const RECENTLY: Duration = Duration::from_hours(1);
 
 fn of_node(node: NodeId) -> RangeInclusive<(NodeId, RunId)> {
@@ -109,6 +109,26 @@ impl Nodes {
         })
     }
 
+    /// The named nodes that suit the placement and cannot take part now, although they could shortly
+    /// before `since`. Those that an operator has drained are not missed.
+    pub(crate) fn missed<'a>(
+        &'a self,
+        placement: &'a Placement,
+        since: Time,
+        now: Time,
+    ) -> impl Iterator<Item = &'a Node> {
+        let named = self
+            .iter()
+            .filter(|node| node.record.name.is_some() && self.suits(placement, &node.record));
+        named.filter(move |node| match node.record.state {
+            NodeState::Ready | NodeState::Busy => !self.can_offer(node, now),
+            NodeState::Lingering | NodeState::Stalled | NodeState::Offline => {
+                node.record.drained.is_none() && since.since(node.record.since) < RECENTLY
+            }
+            NodeState::Registered | NodeState::Drained | NodeState::Unregistered => false,
+        })
+    }
+
     /// Whether the run is pending and waits for nodes. `awaits_any` caches the look at all nodes
     /// from one run to the next.
     pub(crate) fn hold_back(
@@ -123,6 +143,12 @@ impl Nodes {
         let awaits = || self.awaited(placement, cx, now).next().is_some();
         match run.phase {
             _ if run.is_simulation() => false,
+            Phase::Pending
+                if run.options.awaits_known_nodes
+                    && self.missed(placement, now, now).next().is_some() =>
+            {
+                true
+            }
             Phase::Pending if placement.is_anywhere() => {
                 is_patient && *awaits_any.get_or_insert_with(awaits)
             }

@@ -7,6 +7,9 @@ use std::ops::Range;
 use super::Runs;
 use crate::{LogEntry, RunId, Time, Topic, context::Context};
 
+/// Past this, a run gets no further warnings.
+const MOST_WARNING_BYTES: usize = 4000;
+
 impl Runs {
     /// Adds text that the ServerApp pushed. A launched ServerApp's pushes are ignored, because the
     /// same text is in its output file.
@@ -60,9 +63,12 @@ impl Runs {
     /// Like [`Self::tell`], and keeps the text to show beside the run's result. Returns whether the
     /// warning is new.
     pub(crate) fn warn(&mut self, id: RunId, text: &str, cx: &mut Context, now: Time) -> bool {
-        let is_new = self.get(id).is_some_and(|run| run.warning.as_deref() != Some(text));
+        let has_room = |known: &String| known.len() < MOST_WARNING_BYTES && !known.contains(text);
+        let is_new = self.get(id).is_some_and(|run| run.warning.as_ref().is_none_or(has_room));
         if is_new {
-            self.edit(id).warning = Some(text.to_owned());
+            let warning = &mut self.edit(id).warning;
+            *warning =
+                Some(warning.take().map_or(text.to_owned(), |known| format!("{known}; {text}")));
             self.tell(id, &format!("warning: {text}"), cx, now);
         }
         is_new

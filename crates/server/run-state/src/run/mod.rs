@@ -4,16 +4,18 @@ mod log;
 pub(crate) mod options;
 pub(crate) mod record;
 
-use std::{collections::BTreeMap, fmt::Debug, mem, time::Duration};
+use std::{collections::BTreeMap, fmt::Debug, mem, num::NonZeroU32, time::Duration};
 
 use crate::{
     Actor, App, Blame, Changes, Claim, Claimant, Environment, EventKind, Incident, LogEntry,
-    NodeId, Outcome, Phase, Refusal, RunConfig, RunId, RunOptions, RunRecord, Subject, Time,
-    TokenHash, Topic, context::Context, table::Table,
+    NodeId, Outcome, Phase, Placement, Refusal, RunConfig, RunId, RunOptions, RunRecord, Subject,
+    Time, TokenHash, Topic, context::Context, table::Table,
 };
 
 /// A SuperExec's claim is offered again after this long without a call from its ServerApp.
 const CLAIM_AGAIN: Duration = Duration::from_secs(30);
+/// A `server_fn` app asks one node for this before it trains, so the reply is no work of the run's.
+const FETCH_INITIAL_MODEL: &str = "get_parameters";
 const MOST_CLAIMS: usize = 3;
 /// How long a launched ServerApp gets to exit after it has reported a failure.
 const EXIT_WAIT: Duration = Duration::from_secs(10);
@@ -203,6 +205,10 @@ impl Runs {
             started_at: None,
             short: None,
             client_error: None,
+            error_replies: 0,
+            has_usable_reply: false,
+            absent: Vec::new(),
+            report_offset: None,
             blame: None,
             nodes: 0,
             messages: 0,
@@ -257,8 +263,8 @@ impl Runs {
     ) {
         let record = self.edit(id);
         let (outcome, details) =
-            match record.disqualification().filter(|_| outcome == Outcome::Completed) {
-                Some((_, details)) => (Outcome::Failed, details),
+            match record.hidden_failure().filter(|_| outcome == Outcome::Completed) {
+                Some(details) => (Outcome::Failed, details),
                 None => (outcome, details),
             };
         let is_own = actor == Actor::App || matches!(record.phase, Phase::Failing { .. });
@@ -422,21 +428,46 @@ impl Runs {
     pub(crate) fn mark_short(
         &mut self,
         id: RunId,
-        node: NodeId,
+        node: Option<NodeId>,
         loss: &str,
         cx: &mut Context,
         now: Time,
     ) {
         self.edit(id).short.get_or_insert_with(|| loss.to_owned());
         let kind = EventKind::Incident(Incident::Short);
-        cx.event(Subject::Run, (Some(id), Some(node)), kind, Actor::Server.because(loss), now);
+        cx.event(Subject::Run, (Some(id), node), kind, Actor::Server.because(loss), now);
         self.tell(id, loss, cx, now);
     }
 
-    /// Keeps the first error that a ClientApp answers with.
+    /// Counts an error that a ClientApp answers with, and keeps the first.
     pub(crate) fn note_client_error(&mut self, id: RunId, text: String) {
-        if self.runs[&id].record.client_error.is_none() {
-            self.edit(id).client_error = Some(text);
+        let record = self.edit(id);
+        record.error_replies += 1;
+        record.client_error.get_or_insert(text);
+    }
+
+    pub(crate) fn note_usable_reply(&mut self, id: RunId, message_type: &str) {
+        if message_type != FETCH_INITIAL_MODEL && !self.runs[&id].record.has_usable_reply {
+            self.edit(id).has_usable_reply = true;
+        }
+    }
+
+    pub(crate) fn set_absent(&mut self, id: RunId, names: Vec<String>) {
+        self.edit(id).absent = names;
+    }
+
+    pub(crate) fn set_report_offset(&mut self, id: RunId, offset: u64) {
+        self.edit(id).report_offset = Some(offset);
+    }
+
+    /// Lowers the number of nodes that pending attempts wait for unasked, to the number that is left.
+    pub(crate) fn expect_at_most(&mut self, left: impl Fn(&Placement) -> u32) {
+        let waiting =
+            self.iter().filter(|run| run.phase == Phase::Pending && run.options.awaits_known_nodes);
+        for id in waiting.map(|run| run.id).collect::<Vec<_>>() {
+            let placement = &mut self.edit(id).options.placement;
+            let left = NonZeroU32::new(left(placement)).unwrap_or(NonZeroU32::MIN);
+            placement.min_nodes = placement.min_nodes.map(|least| least.min(left));
         }
     }
 

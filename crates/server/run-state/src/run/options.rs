@@ -47,6 +47,10 @@ pub struct RunOptions {
     pub campaign: Option<String>,
     /// It fails as soon as it is short, or a ClientApp answers with an error.
     pub needs_all_nodes: bool,
+    /// Its placement gives no number of nodes, so it waits for those that were there lately.
+    pub awaits_known_nodes: bool,
+    /// Of an attempt: the id of its campaign's fingerprint.
+    pub fingerprint: Option<String>,
     pub working_folder: WorkingFolder,
     /// Its code is not an admin's, so its ServerApp is kept away from all that is the server's.
     pub confined: bool,

@@ -6,6 +6,9 @@ use strum::{Display, EnumString, VariantArray};
 
 use crate::{FabHash, RunConfig, RunId, RunOptions, Time, TokenHash};
 
+const IF_ON_PURPOSE: &str =
+    "If the strategy drops nodes on purpose, set `require-all-nodes = false` under [policy]";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct App {
     /// `publisher/name`
@@ -105,6 +108,11 @@ pub struct RunRecord {
     pub short: Option<String>,
     /// The first error that a ClientApp answered with.
     pub client_error: Option<String>,
+    /// How many replies were a ClientApp's error.
+    pub error_replies: u64,
+    pub has_usable_reply: bool,
+    /// The named nodes that were there lately, and that it started without.
+    pub absent: Vec<String>,
     /// Set when it has failed.
     pub blame: Option<Blame>,
     /// The most nodes that it has been shown.
@@ -120,6 +128,8 @@ pub struct RunRecord {
     /// How much of a launched ServerApp's output file is in the log. `None` for a ServerApp whose
     /// log is what it pushes.
     pub output_offset: Option<u64>,
+    /// How much of the runner's reports is stored. `None` for a ServerApp without the runner.
+    pub report_offset: Option<u64>,
     /// What a reader of its results must know, although it did not fail the run.
     pub warning: Option<String>,
     /// Finished long enough for no late logs to come, and dropped from memory.
@@ -153,18 +163,32 @@ impl RunRecord {
 
     /// Why it cannot count as completed, if it needs all its nodes.
     pub(crate) fn disqualification(&self) -> Option<(Blame, String)> {
-        let (blame, what) = match (&self.short, &self.client_error) {
-            _ if !self.options.needs_all_nodes => return None,
-            (Some(loss), _) => (Blame::Infrastructure, loss),
-            (None, error) => (Blame::App, error.as_ref()?),
-        };
-        Some((blame, format!("require-all-nodes: {what}")))
+        match (&self.short, &self.client_error) {
+            _ if !self.options.needs_all_nodes => None,
+            (Some(loss), _) => {
+                Some((Blame::Infrastructure, format!("require-all-nodes: {loss}. {IF_ON_PURPOSE}")))
+            }
+            (None, error) => Some((Blame::App, format!("require-all-nodes: {}", error.as_ref()?))),
+        }
+    }
+
+    /// Why it has failed although its ServerApp reports success.
+    pub(crate) fn hidden_failure(&self) -> Option<String> {
+        let error = self.client_error.as_ref().filter(|_| !self.has_usable_reply);
+        let unusable = error.map(|error| format!("no reply was usable: {error}"));
+        self.disqualification().map(|(_, details)| details).or(unusable)
     }
 
     /// What is to be said of it even if it has completed.
-    pub(crate) fn caveats(&self) -> String {
+    pub fn caveats(&self) -> String {
         let loss = self.short.as_deref().or(self.client_error.as_deref());
-        loss.into_iter().chain(self.warning.as_deref()).collect::<Vec<_>>().join("; ")
+        let absent = (!self.absent.is_empty())
+            .then(|| format!("it started without {}", self.absent.join(", ")));
+        loss.into_iter()
+            .chain(absent.as_deref())
+            .chain(self.warning.as_deref())
+            .collect::<Vec<_>>()
+            .join("; ")
     }
 
     pub fn claimed_by(&self, claimant: Claimant) -> bool {

@@ -4,9 +4,9 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::State;
 use crate::{
-    Blame, CampaignId, CampaignStatus, ChangedApp, Hosting, Outcome, Phase, Plan, Refusal, RunId,
-    Time,
-    campaign::{CampaignStep, PointKey},
+    Blame, CampaignId, CampaignStatus, ChangedApp, Hosting, Outcome, Phase, Plan, PointRecord,
+    PointStatus, Refusal, RunId, Time,
+    campaign::{CampaignStep, PointKey, plan::Accepted},
     run::RunStep,
 };
 
@@ -34,19 +34,50 @@ impl State {
     pub fn plan_campaign(
         &mut self,
         fresh_id: CampaignId,
-        mut plan: Plan,
+        plan: Plan,
         on_change: ChangedApp,
         now: Time,
-    ) -> Result<(), Refusal> {
-        plan.execution =
-            self.nodes.federations().admit(&plan.placement, plan.execution, &self.cx)?;
-        let (id, is_changed) = self.campaigns.adopt(fresh_id, plan, on_change, &self.cx, now)?;
-        if is_changed && on_change == ChangedApp::Redo {
-            self.stop_attempts(id, "its campaign starts again with a changed app", now);
-            self.campaigns.requeue(id, |_| true, now);
+    ) -> Result<CampaignId, Refusal> {
+        let accepted = self.accept_plan(fresh_id, plan, on_change)?;
+        let (id, fingerprint) = self.campaigns.adopt(accepted, &self.cx, now);
+        let is_outdated =
+            |point: &PointRecord| point.fingerprint.as_ref().is_some_and(|own| *own != fingerprint);
+        if on_change == ChangedApp::Redo {
+            if self
+                .campaigns
+                .points(id)
+                .any(|point| point.status == PointStatus::Running && is_outdated(point))
+            {
+                self.stop_attempts(id, "its campaign starts again with a changed app", now);
+            }
+            // A run that the file no longer lists would not be done again, so it keeps its result.
+            self.campaigns.requeue(id, |point| point.listed && is_outdated(point), now);
         }
         self.start_campaign(id, now);
-        Ok(())
+        Ok(id)
+    }
+
+    /// Refuses whatever [`Self::plan_campaign`] would.
+    pub fn check_plan(&self, plan: Plan, on_change: ChangedApp) -> Result<(), Refusal> {
+        self.accept_plan(CampaignId(0), plan, on_change).map(drop)
+    }
+
+    fn accept_plan(
+        &self,
+        fresh_id: CampaignId,
+        mut plan: Plan,
+        on_change: ChangedApp,
+    ) -> Result<Accepted, Refusal> {
+        plan.execution =
+            self.nodes.federations().admit(&plan.placement, plan.execution, &self.cx)?;
+        // Only now is the number of simulated nodes known, since it may be the federation's.
+        let (fingerprint, simulation) = (&mut plan.fingerprint, plan.execution.simulation.as_ref());
+        fingerprint.is_simulation = Some(simulation.is_some());
+        if let Some(count) = simulation.and_then(|settings| settings.num_supernodes) {
+            fingerprint.nodes = Some(count.get());
+        }
+        fingerprint.id = fingerprint.digest();
+        self.campaigns.accept(fresh_id, plan, on_change)
     }
 
     pub fn steer_campaign(

@@ -6,8 +6,9 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::State;
 use crate::{
     Actor, Envelope, ErrorCode, ErrorReplyRecord, Hold, HoldPhase, HumanDuration, Instruction,
-    MessageId, Need, NodeId, NodeState, ObjectId, ObjectLocation, ObjectRecord, ObjectSource,
-    Party, PullId, Refusal, Replies, Reply, Role, RunId, RunRecord, Stage, Time, Upload,
+    MessageId, MessageRecord, Need, NodeId, NodeState, ObjectId, ObjectLocation, ObjectRecord,
+    ObjectSource, Party, PullId, Refusal, Replies, Reply, Role, RunId, RunRecord, Stage, Time,
+    Upload,
     message::{MessageKey, MessageStep, collecting::POLLING_MEMORY},
     node::NodeStep,
 };
@@ -355,16 +356,19 @@ impl State {
         let (node, kind, round) = (self.nodes.name(message.node), &message.kind, message.round);
         let text =
             format!("{node} answered the {kind} message of round {round} with an error: {error}");
-        match crashed {
-            true => self.runs.mark_short(run, message.node, &text, &mut self.cx, now),
-            false => self.runs.note_client_error(run, text),
+        if crashed {
+            self.runs.mark_short(run, Some(message.node), &text, &mut self.cx, now);
         }
+        self.runs.note_client_error(run, text);
     }
 
     /// All objects of the reply are stored.
     fn accept_reply(&mut self, key: MessageKey, now: Time) {
         if self.messages.advance(key, MessageStep::CompleteReply, &mut self.cx, now) {
-            let node = self.messages.record(key).node;
+            let MessageRecord { node, ref stage, ref kind, .. } = *self.messages.record(key);
+            if *stage == (Stage::Answered { app_error: None }) {
+                self.runs.note_usable_reply(key.0, kind);
+            }
             self.messages.keep_metrics(key);
             self.tidy(key);
             self.drop_hold(node, now);
@@ -387,13 +391,14 @@ impl State {
         self.runs.running(run)?;
         ids.iter().flatten().for_each(|&id| self.fail_if_reply_expired((run, id), now));
         let activity = self.runs.activity_mut(run);
-        if self.messages.is_asked_again(run, ids, asked_at) {
+        if self.messages.is_asked_again(run, ids, asked_at) || self.messages.spans_batches(run, ids)
+        {
             activity.last_poll = Some(now);
         }
         let polls = activity.last_poll.is_some_and(|at| now.since(at) < POLLING_MEMORY);
         let held =
             (!polls).then(|| self.messages.hold(run, ids, asked_at, &self.cx, now)).flatten();
-        Ok(held.unwrap_or_else(|| self.messages.collect(run, ids, now)))
+        Ok(held.unwrap_or_else(|| self.messages.collect(run, ids, polls, now)))
     }
 
     /// A reply that was freed at its TTL is a loss only if the ServerApp asks for it after all.
@@ -443,7 +448,7 @@ impl State {
                 "no reply to the {} message of round {}: {cause}",
                 record.kind, record.round
             );
-            self.runs.mark_short(key.0, record.node, &loss, &mut self.cx, now);
+            self.runs.mark_short(key.0, Some(record.node), &loss, &mut self.cx, now);
         }
         self.tidy(key);
     }

@@ -6,6 +6,7 @@
 pub(crate) mod campaigns;
 pub(crate) mod messages;
 mod nodes;
+pub(crate) mod reports;
 mod runs;
 
 use std::{collections::BTreeSet, fmt::Debug, mem, time::Duration};

@@ -3,7 +3,7 @@
 use super::State;
 use crate::{
     Actor, Attachment, ErrorCode, FederationChange, FederationId, Grant, Incident, KeyId, Labels,
-    NewNode, NodeId, Presence, Refusal, Simulation, Supervision, Time, TokenHash, Topic,
+    NewNode, NodeId, Placement, Presence, Refusal, Simulation, Supervision, Time, TokenHash, Topic,
     event::Cause, node::NodeStep,
 };
 
@@ -168,6 +168,17 @@ impl State {
         self.refresh_node(id, Actor::Operator.because(reason), now);
     }
 
+    /// The node is gone for good, so campaigns stop expecting as many nodes as they had with it.
+    pub fn remove_node(&mut self, id: NodeId, now: Time) {
+        self.unregister(id, "an operator removed it", Actor::Operator, now);
+        let count = |placement: &Placement| {
+            self.nodes.iter().filter(|node| self.nodes.suits(placement, &node.record)).count()
+                as u32
+        };
+        self.campaigns.expect_at_most(count);
+        self.runs.expect_at_most(count);
+    }
+
     pub fn resume(&mut self, id: NodeId, now: Time) {
         self.nodes.set_drained(id, None);
         self.refresh_node(id, Actor::Operator.because("an operator resumed it"), now);
@@ -269,7 +280,7 @@ impl State {
         self.drop_hold(id, now);
         for run in self.nodes.forget_work(id) {
             let loss = format!("{cause} and lost its context.state");
-            self.runs.mark_short(run, id, &loss, &mut self.cx, now);
+            self.runs.mark_short(run, Some(id), &loss, &mut self.cx, now);
         }
         self.nodes.end_process(id, &mut self.cx);
     }
@@ -301,7 +312,7 @@ impl State {
 
     fn remove_from_runs(&mut self, id: NodeId, loss: &str, now: Time) {
         for run in self.nodes.leave_runs(id) {
-            self.runs.mark_short(run, id, loss, &mut self.cx, now);
+            self.runs.mark_short(run, Some(id), loss, &mut self.cx, now);
         }
     }
 

@@ -56,6 +56,10 @@ impl State {
             let absentees = self.nodes.absentees(self.runs.get(id)?, now);
             if !absentees.is_empty() {
                 let line = format!("starting without {}", self.explain().name_all(&absentees));
+                let run = self.runs.get(id)?;
+                let missed = self.nodes.missed(&run.options.placement, run.submitted_at, now);
+                let names = missed.filter_map(|node| node.record.name.clone()).collect();
+                self.runs.set_absent(id, names);
                 self.remark(id, &line, now);
             }
         }
@@ -97,6 +101,11 @@ impl State {
 
     /// The ServerApp reports how it ended. The first report counts.
     pub fn report(&mut self, id: RunId, outcome: Outcome, details: String, now: Time) {
+        // Without the runner, only the ServerApp's pulls show that it has given up on a reply.
+        if self.runs.running(id).is_ok_and(|run| run.report_offset.is_none()) {
+            let messages = self.messages.given_up(id);
+            self.give_up(id, &messages, messages.len() as u64, now);
+        }
         self.advance_run(id, RunStep::Report(outcome, details), now);
     }
 
@@ -192,6 +201,17 @@ impl State {
                 now,
             );
         }
+        let expected =
+            self.runs.get(id).and_then(|run| self.campaigns.fingerprint_of(run)?.flwr.clone());
+        if let (Some(expected), Some(used)) = (expected, &environment.release)
+            && expected != *used
+        {
+            self.warn(
+                id,
+                &format!("it ran on flwr {used}, and its fingerprint has {expected}"),
+                now,
+            );
+        }
         self.runs.set_environment(id, environment);
     }
 }
@@ -245,7 +265,7 @@ impl State {
         {
             return None;
         }
-        let shortfall = self.explain().describe_shortfall(placement, now)?;
+        let shortfall = self.explain().describe_lack(run, now)?;
         Some(format!("its nodes did not come within {}: {shortfall}", HumanDuration(wait)))
     }
 

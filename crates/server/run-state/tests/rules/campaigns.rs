@@ -15,6 +15,9 @@ fn config(pairs: &[(&str, i64)]) -> RunConfig {
 fn plan(seeds: &[i64], policy: Policy) -> Plan {
     Plan {
         confined: false,
+        fingerprint: Fingerprint::of_app(new_run(RunId(2)).app.fab),
+        changed_files: Vec::new(),
+        source: Default::default(),
         name: "mia".into(),
         app: new_run(RunId(2)).app,
         defaults: config(&[("seed", 0), ("epochs", 1)]),
@@ -143,10 +146,11 @@ fn submitting_again_keeps_what_is_done_and_adds_what_is_new() {
 
     let mut changed = plan(&[1], Policy::default());
     changed.app.fab = FabHash([0xee; 32]);
+    changed.fingerprint.fab = changed.app.fab;
     let mut submit = |how| s.act(|state, now| state.plan_campaign(ID, changed.clone(), how, now));
     assert!(matches!(submit(ChangedApp::Refuse), Err(Refusal::AppChanged { .. })));
     submit(ChangedApp::Redo).unwrap();
-    assert_eq!(s.tally(), [(Running, 2), (Queued, 1), (Queued, 0), (Queued, 1)]);
+    assert_eq!(s.tally(), [(Running, 2), (Completed, 1), (Queued, 0), (Completed, 1)]);
 }
 
 #[test]

@@ -14,7 +14,7 @@ fn named(names: &[&str]) -> Placement {
 fn placed(s: &mut Story, placement: Placement) -> RunId {
     let id = RunId(s.fresh());
     let options = RunOptions { placement, ..RunOptions::default() };
-    s.act(|state, now| state.submit(NewRun { options: options, ..new_run(id) }, now)).unwrap();
+    s.act(|state, now| state.submit(NewRun { options, ..new_run(id) }, now)).unwrap();
     id
 }
 

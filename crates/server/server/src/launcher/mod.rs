@@ -3,9 +3,11 @@
 //! A ServerApp runs under a [`shim`] that records its output and exit status in files, so it
 //! outlives a killed server. It calls a private listener that is reopened at the same address.
 
+mod config_files;
 mod install;
 mod mirror;
 mod output;
+mod reports;
 mod start;
 mod verdict;
 mod watch;

@@ -13,6 +13,7 @@ use std::{
 };
 
 use tokio::{task::spawn_blocking, time::sleep};
+use umbel_host::app::files::AppFiles;
 use umbel_run_state::RunId;
 use umbel_wire::Fault;
 
@@ -66,9 +67,10 @@ impl Launcher {
         self.coordinator.append_output(run, range, text).await.map(|()| true)
     }
 
-    pub(crate) async fn follow_output<T>(&self, run: RunId, path: &Path) -> T {
+    pub(crate) async fn follow_output<T>(&self, run: RunId, files: &AppFiles) -> T {
         loop {
-            self.copy_output(run, path).await;
+            self.copy_output(run, &files.output).await;
+            self.copy_reports(run, files).await;
             sleep(POLL).await;
         }
     }

@@ -37,7 +37,14 @@ use umbel_host::{
 use umbel_run_state::{Environment, Policy, RunRecord, WorkingFolder};
 use umbel_wire::flower::fab::Manifest;
 
-use crate::launcher::{Launcher, install::install, mirror::Mirror};
+use crate::launcher::{
+    Launcher,
+    config_files::{
+        EditedFile, {self},
+    },
+    install::install,
+    mirror::Mirror,
+};
 
 const POLL: Duration = Duration::from_millis(200);
 /// This path still works after an upgrade has replaced the file.
@@ -87,28 +94,53 @@ impl Launcher {
         files: &AppFiles,
         outputs: &Path,
     ) -> io::Result<Option<PathBuf>> {
-        match run.options.working_folder {
-            // The server's working directory is not for another account to see.
-            _ if run.options.confined => return Ok(Some(outputs.to_owned())),
-            WorkingFolder::Outputs => return Ok(Some(outputs.to_owned())),
-            WorkingFolder::Server if run.options.campaign.is_none() => return Ok(None),
-            WorkingFolder::Server | WorkingFolder::Mirror => {}
+        // Nothing on the server's host is for another account to see.
+        if run.options.confined {
+            return Ok(Some(outputs.to_owned()));
         }
+        let edited = self.edited_config_files(run).await?;
+        let (folder, edited, are_restored) = match run.options.working_folder {
+            WorkingFolder::Outputs => (Some(outputs.to_owned()), edited, false),
+            WorkingFolder::Server if run.options.campaign.is_none() => (None, edited, false),
+            WorkingFolder::Server | WorkingFolder::Mirror => {
+                let made = self.make_mirror(run, files, edited).await;
+                made.map_err(|error| {
+                    io::Error::other(format!("cannot make its working folder: {error}"))
+                })?
+            }
+        };
+        if !edited.is_empty() {
+            let warning = config_files::warning(&edited, are_restored);
+            self.insist(|| self.coordinator.annotate(run.id, &[], Some(&warning))).await;
+        }
+        Ok(folder)
+    }
+
+    /// Returns the working folder, the edited files, and whether the folder has their stored copies.
+    async fn make_mirror(
+        &self,
+        run: &RunRecord,
+        files: &AppFiles,
+        edited: Vec<EditedFile>,
+    ) -> io::Result<(Option<PathBuf>, Vec<EditedFile>, bool)> {
         let policy = self.coordinator.read(|state, _| {
             Some(state.campaigns().named(run.options.campaign.as_ref()?).ok()?.policy.clone())
         });
         let policy: Policy = policy.await.map_err(io::Error::other)?.unwrap_or_default();
         let (files, state_dir) = (files.clone(), self.options.dir.clone());
         let is_mirrored = run.options.working_folder == WorkingFolder::Mirror;
-        let made = spawn_blocking(move || {
+        spawn_blocking(move || {
             let mut mirror = Mirror::of(env::current_dir()?, &state_dir, &policy, &files)?;
             if is_mirrored {
                 mirror.build(&files.work)?;
             }
-            files.write(&mirror).map(|()| mirror.working_dir())
-        });
-        made.await?
-            .map_err(|error| io::Error::other(format!("cannot make its working folder: {error}")))
+            let mut are_restored = true;
+            for file in &edited {
+                are_restored &= mirror.restore(&file.path, &file.stored)?;
+            }
+            files.write(&mirror).map(|()| (mirror.working_dir(), edited, are_restored))
+        })
+        .await?
     }
 
     pub(crate) async fn start(
@@ -163,7 +195,17 @@ impl Launcher {
                 shim.envs(self.options.boundary.prepare(&program, files, &run_dir).await?);
                 shim.args([THIS_PROGRAM, "confine"]).args(&target).arg("--");
             }
-            shim.args(runner::prepare(&program, files)?);
+            let runner = runner::prepare(&program, files)?;
+            if runner.is_empty() {
+                let remark = [format!(
+                    "{} is a wrapper, so Umbel cannot record the app's own figures",
+                    program.display()
+                )];
+                self.insist(|| self.coordinator.annotate(run.id, &remark, None)).await;
+            } else {
+                self.insist(|| self.coordinator.expect_reports(run.id)).await;
+            }
+            shim.args(runner).arg(&program);
             shim.args(flags.words(address, &token.0, &files.token(), self.options.installation));
 
             files.write(&Launch { address, boot: this_boot() })?;

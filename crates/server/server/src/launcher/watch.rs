@@ -73,7 +73,7 @@ impl Launcher {
             Ok((shim, listener)) => {
                 let watched = tokio::select! {
                     watched = self.watch(run, &files, shim, listener) => watched,
-                    never = self.follow_output(run, &files.output) => never,
+                    never = self.follow_output(run, &files) => never,
                 };
                 if watched == Watched::LeftForNextServer {
                     return;
@@ -102,6 +102,7 @@ impl Launcher {
     /// Brings what the ServerApp has printed into the log, and what it has written into the outputs.
     async fn gather(&self, run: RunId, files: &AppFiles, pass: Pass) {
         self.copy_output(run, &files.output).await;
+        self.copy_reports(run, files).await;
         let (Some(mut mirror), Ok(outputs)) = (files.read::<Mirror>(), self.coordinator.outputs())
         else {
             return;
@@ -117,6 +118,9 @@ impl Launcher {
     /// So that whoever hears of the run's end finds its log and its outputs stored.
     async fn store_results(&self, run: RunId, files: &AppFiles, has_completed: bool) {
         self.gather(run, files, Pass::First { has_completed }).await;
+        if has_completed {
+            self.check_reports(run, files).await;
+        }
         if let Ok(outputs) = self.coordinator.outputs() {
             // Trouble is reported, and outlasted, when the outputs are put away.
             let _ = outputs.secure(run).await;

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use bytes::Bytes;
-use umbel_run_state::{Changes, FabHash, ObjectId, RunId, Time};
+use umbel_run_state::{CampaignId, Changes, FabHash, ObjectId, RunId, Time};
 
 use crate::db::{
-    campaign_rows,
+    campaign_rows, metric_rows,
     rows::{
         Cells, {self},
     },
@@ -20,6 +20,8 @@ pub struct Batch {
     /// The bytes of each new object that is kept in its row.
     pub contents: HashMap<(RunId, ObjectId), Bytes>,
     pub fabs: HashMap<FabHash, Bytes>,
+    /// Each with its campaign and its hash.
+    pub config_files: Vec<(CampaignId, String, Bytes)>,
     /// Applied last.
     pub removals: Vec<Removal>,
 }
@@ -45,7 +47,7 @@ pub(crate) struct Step {
 impl Batch {
     pub(crate) fn steps(&self) -> Vec<Step> {
         use Write::*;
-        let Self { changes, contents, fabs, removals } = self;
+        let Self { changes, contents, fabs, config_files, removals } = self;
         let fab = |(hash, content): (_, &Bytes)| {
             vec![("hash", text(hash)), ("content", blob(content.clone()))]
         };
@@ -64,6 +66,14 @@ impl Batch {
         let campaigns = changes.removed_campaigns.iter().map(|&id| vec![("id", int(id))]);
         let points = (changes.removed_points.iter())
             .map(|&(campaign, number)| vec![("campaign", int(campaign)), ("number", int(number))]);
+        let config_file = |(campaign, hash, content): &(CampaignId, String, Bytes)| {
+            vec![
+                ("campaign", int(*campaign)),
+                ("hash", text(hash)),
+                ("content", blob(content.clone())),
+            ]
+        };
+        let forgotten = changes.removed_campaigns.iter().map(|&id| vec![("campaign", int(id))]);
         let federations = changes.federations.iter().map(campaign_rows::federation);
         let tables: [(_, _, Vec<Cells>); _] = [
             ("fabs", KeepOld, fabs.iter().map(fab).collect()),
@@ -89,6 +99,8 @@ impl Batch {
             ("tokens", Delete, tokens.collect()),
             ("tokens", Replace(1), changes.credentials.iter().map(rows::credential).collect()),
             ("federations", Replace(1), federations.collect()),
+            ("config_files", KeepOld, config_files.iter().map(config_file).collect()),
+            ("config_files", Delete, forgotten.collect()),
             ("campaigns", Delete, campaigns.collect()),
             (
                 "campaigns",
@@ -97,7 +109,9 @@ impl Batch {
             ),
             ("points", Delete, points.collect()),
             ("points", Replace(2), changes.points.iter().map(campaign_rows::point).collect()),
-            ("metrics", KeepOld, changes.metrics.iter().map(campaign_rows::metrics).collect()),
+            ("metrics", KeepOld, changes.metrics.iter().map(metric_rows::metrics).collect()),
+            ("figures", KeepOld, changes.figures.iter().map(metric_rows::figures).collect()),
+            ("trainings", KeepOld, changes.trainings.iter().map(metric_rows::training).collect()),
             ("events", Append, changes.events.iter().map(rows::event).collect()),
             ("logs", Append, changes.logs.iter().map(rows::log).collect()),
         ];
@@ -148,7 +162,9 @@ impl Step {
 /// Checks again, because a run or campaign with this FAB may have been submitted since it was found unused.
 const DELETE_FAB: &str = "DELETE FROM fabs WHERE hash = $1 \
     AND hash NOT IN (SELECT fab FROM runs) AND hash NOT IN (SELECT fab FROM campaigns)";
-const DELETE_RUN: [&str; 5] = [
+const DELETE_RUN: [&str; 7] = [
+    "DELETE FROM figures WHERE run = $1",
+    "DELETE FROM trainings WHERE run = $1",
     "DELETE FROM metrics WHERE run = $1",
     "DELETE FROM messages WHERE run = $1",
     "DELETE FROM logs WHERE run = $1",

@@ -1,14 +1,14 @@
-//! The rows of campaigns, federations and metrics.
+//! The rows of campaigns and federations.
 
 use std::time::Duration;
 
-use umbel_run_state::{App, CampaignRecord, FederationRecord, MetricsRecord, PointRecord};
+use umbel_run_state::{App, CampaignRecord, FederationRecord, PlanSource, PointRecord};
 
 use crate::{
     Error,
     db::{
-        rows::{Cells, Record, execution},
-        sql::{Row, int, maybe_int, maybe_text, spaced, text, toml_text},
+        rows::{Cells, Record, execution, json},
+        sql::{Row, int, maybe_int, maybe_text, spaced, text, toml_text, unreadable},
     },
 };
 
@@ -46,6 +46,10 @@ pub(crate) fn campaign(campaign: &CampaignRecord) -> Cells {
         ("app", text(&campaign.app.name)),
         ("version", text(&campaign.app.version)),
         ("fab", text(campaign.app.fab)),
+        ("defaults", text(toml_text(&campaign.defaults))),
+        ("fingerprints", json(&campaign.fingerprints)),
+        ("app_folder", maybe_text(campaign.source.app_folder.as_ref())),
+        ("job", maybe_text(campaign.source.job.as_ref())),
         ("placement", text(toml_text(&campaign.placement))),
         ("execution", execution(&campaign.execution)),
         ("policy", text(toml_text(&campaign.policy))),
@@ -71,6 +75,10 @@ impl Record for CampaignRecord {
                 version: row.get("version")?,
                 fab: row.parsed("fab")?,
             },
+            defaults: row.toml("defaults")?,
+            fingerprints: serde_json::from_str(&row.get::<String>("fingerprints")?)
+                .map_err(unreadable("fingerprints"))?,
+            source: PlanSource { app_folder: row.get("app_folder")?, job: row.get("job")? },
             placement: row.toml("placement")?,
             execution: row.maybe_toml("execution")?.unwrap_or_default(),
             policy: row.toml("policy")?,
@@ -91,6 +99,8 @@ pub(crate) fn point(point: &PointRecord) -> Cells {
         ("campaign", int(point.campaign)),
         ("number", int(point.number)),
         ("config", text(toml_text(&point.config))),
+        ("ran_with", maybe_text(point.ran_with.as_ref().map(toml_text))),
+        ("fingerprint", maybe_text(point.fingerprint.as_ref())),
         ("listed", int(point.listed)),
         ("status", text(point.status)),
         ("attempts", spaced(&point.attempts)),
@@ -109,6 +119,8 @@ impl Record for PointRecord {
             campaign: row.int("campaign")?,
             number: row.int("number")?,
             config: row.toml("config")?,
+            ran_with: row.maybe_toml("ran_with")?,
+            fingerprint: row.get("fingerprint")?,
             listed: row.int("listed")?,
             status: row.parsed("status")?,
             attempts: row.spaced("attempts")?,
@@ -118,30 +130,6 @@ impl Record for PointRecord {
             took: row.maybe_int("took_millis")?.map(Duration::from_millis),
             nodes: row.int("nodes")?,
             changed_at: row.int("changed_at")?,
-        })
-    }
-}
-
-pub(crate) fn metrics(metrics: &MetricsRecord) -> Cells {
-    vec![
-        ("run", int(metrics.run)),
-        ("seq", int(metrics.seq)),
-        ("node", int(metrics.node)),
-        ("type", text(&metrics.kind)),
-        ("round", int(metrics.round)),
-        ("numbers", text(toml_text(&metrics.values))),
-    ]
-}
-
-impl Record for MetricsRecord {
-    fn read(row: &Row) -> Result<Self, Error> {
-        Ok(Self {
-            run: row.int("run")?,
-            seq: row.int("seq")?,
-            node: row.int("node")?,
-            kind: row.get("type")?,
-            round: row.int("round")?,
-            values: row.toml("numbers")?,
         })
     }
 }

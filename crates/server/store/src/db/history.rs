@@ -4,12 +4,12 @@ use std::{ops::Range, os::unix::fs::MetadataExt};
 
 use bytes::Bytes;
 use umbel_run_state::{
-    Event, FabHash, LogEntry, MessageRecord, MetricsRecord, NodeId, NodeRecord, ObjectId, RunId,
-    RunRecord, RunStatus, Snapshot, Subject, Time,
+    CampaignId, Event, FabHash, FiguresRecord, LogEntry, MessageRecord, NodeId, NodeRecord,
+    ObjectId, RunId, RunRecord, RunStatus, Snapshot, Subject, Time, TrainingRecord,
 };
 
 use crate::{
-    BlobNames, Database, Error,
+    BlobNames, Database, Error, StoredReply,
     db::{
         postgres,
         rows::{Record, read_all},
@@ -145,11 +145,6 @@ impl History {
         self.all("SELECT * FROM messages WHERE run = $1 ORDER BY seq", &[int(run)]).await
     }
 
-    /// In the order in which the messages were sent.
-    pub async fn metrics(&self, run: RunId) -> Result<Vec<MetricsRecord>, Error> {
-        self.all("SELECT * FROM metrics WHERE run = $1 ORDER BY seq", &[int(run)]).await
-    }
-
     pub async fn messages_in(
         &self,
         run: RunId,
@@ -159,22 +154,37 @@ impl History {
         self.all(sql, &[int(run), int(seqs.start), int(seqs.end)]).await
     }
 
-    pub async fn metrics_from(
+    /// The replies that had numbers, in the order in which their messages were sent.
+    pub async fn replies_from(
         &self,
         run: RunId,
         seq: u64,
         count: u64,
-    ) -> Result<Vec<MetricsRecord>, Error> {
-        let sql = "SELECT * FROM metrics WHERE run = $1 AND seq >= $2 ORDER BY seq LIMIT $3";
+    ) -> Result<Vec<StoredReply>, Error> {
+        let sql = "SELECT m.*, own.batch, own.names_round, own.collected, \
+                   CAST(CASE WHEN sibling.batch = own.batch THEN 0 ELSE 1 END AS BIGINT) AS is_alone \
+                   FROM metrics m JOIN messages own ON own.run = m.run AND own.seq = m.seq \
+                   LEFT JOIN messages sibling ON sibling.run = m.run AND sibling.seq = own.batch + 1 \
+                   WHERE m.run = $1 AND m.seq >= $2 ORDER BY m.seq LIMIT $3";
         self.all(sql, &[int(run), int(seq), int(count)]).await
     }
 
-    /// Those of the last round of each message type.
-    pub async fn last_metrics(&self, run: RunId) -> Result<Vec<MetricsRecord>, Error> {
-        let sql = "SELECT * FROM metrics WHERE run = $1 AND (type, round) IN (\
-            SELECT type, round FROM metrics WHERE run = $1 AND seq IN (\
-            SELECT max(seq) FROM metrics WHERE run = $1 GROUP BY type)) ORDER BY seq";
-        self.all(sql, &[int(run)]).await
+    /// Oldest first.
+    pub async fn figures(&self, run: RunId) -> Result<Vec<FiguresRecord>, Error> {
+        self.all("SELECT * FROM figures WHERE run = $1 ORDER BY position", &[int(run)]).await
+    }
+
+    pub async fn trainings(&self, run: RunId) -> Result<Vec<TrainingRecord>, Error> {
+        self.all("SELECT * FROM trainings WHERE run = $1 ORDER BY number", &[int(run)]).await
+    }
+
+    pub async fn config_file(
+        &self,
+        campaign: CampaignId,
+        hash: &str,
+    ) -> Result<Option<Bytes>, Error> {
+        let sql = "SELECT content FROM config_files WHERE campaign = $1 AND hash = $2";
+        self.content(sql, &[int(campaign), text(hash)]).await
     }
 
     pub async fn log(&self, run: RunId, after: Time, count: u64) -> Result<Vec<LogEntry>, Error> {

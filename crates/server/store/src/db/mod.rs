@@ -5,6 +5,7 @@ pub(crate) mod campaign_rows;
 pub(crate) mod history;
 pub(crate) mod lease;
 pub(crate) mod lease_table;
+pub(crate) mod metric_rows;
 pub(crate) mod migrations;
 pub(crate) mod postgres;
 pub(crate) mod prune;

@@ -25,7 +25,7 @@ pub(crate) fn read_all<R: Record>(rows: Vec<Row>) -> Result<Vec<R>, Error> {
     rows.iter().map(R::read).collect()
 }
 
-fn json(value: &impl serde::Serialize) -> Value {
+pub(crate) fn json(value: &impl serde::Serialize) -> Value {
     text(serde_json::to_string(value).expect("a map with text keys is JSON"))
 }
 
@@ -135,6 +135,12 @@ pub(crate) fn run(run: &RunRecord) -> Cells {
         ("working_folder", text(run.options.working_folder)),
         ("confined", int(run.options.confined)),
         ("output_offset", maybe_int(run.output_offset)),
+        ("report_offset", maybe_int(run.report_offset)),
+        ("error_replies", int(run.error_replies)),
+        ("has_usable_reply", int(run.has_usable_reply)),
+        ("absent", spaced(&run.absent)),
+        ("awaits_known_nodes", int(run.options.awaits_known_nodes)),
+        ("fingerprint", maybe_text(run.options.fingerprint.as_ref())),
         ("warning", maybe_text(run.warning.as_ref())),
         ("job", maybe_text(run.job.as_ref())),
         ("client_error", maybe_text(run.client_error.as_ref())),
@@ -186,6 +192,8 @@ impl Record for RunRecord {
                 needs_all_nodes: row.int("needs_all_nodes")?,
                 working_folder: row.parsed("working_folder")?,
                 confined: row.int("confined")?,
+                awaits_known_nodes: row.int("awaits_known_nodes")?,
+                fingerprint: row.get("fingerprint")?,
             },
             job: row.get("job")?,
             environment: match row.get("app_env")? {
@@ -206,6 +214,10 @@ impl Record for RunRecord {
             logged_at: row.int("logged_at")?,
             log_bytes: row.int("log_bytes")?,
             output_offset: row.maybe_int("output_offset")?,
+            report_offset: row.maybe_int("report_offset")?,
+            error_replies: row.int("error_replies")?,
+            has_usable_reply: row.int("has_usable_reply")?,
+            absent: row.spaced("absent")?,
             warning: row.get("warning")?,
             owner: row.get("owner")?,
             retired: row.int("retired")?,
@@ -244,6 +256,8 @@ pub(crate) fn message(message: &MessageRecord) -> Cells {
         ("replied_at", maybe_int(message.replied_at)),
         ("settled_at", maybe_int(message.settled_at)),
         ("collected", int(message.collected)),
+        ("names_round", int(message.names_round)),
+        ("awaited", int(message.awaited)),
         ("closed", int(message.closed)),
     ]
 }
@@ -281,6 +295,8 @@ impl Record for MessageRecord {
             replied_at: row.maybe_int("replied_at")?,
             settled_at: row.maybe_int("settled_at")?,
             collected: row.int("collected")?,
+            names_round: row.int("names_round")?,
+            awaited: row.int("awaited")?,
             closed: row.int("closed")?,
         })
     }

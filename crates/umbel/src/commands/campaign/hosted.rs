@@ -4,19 +4,21 @@ use std::{ffi::OsString, num::NonZeroU32, path::Path, time::Duration};
 
 use umbel_campaign::hosts::{Allocation, Job, NodeSettings, SlurmOptions, require_flwr};
 use umbel_host::signals;
+use umbel_messages::ToProto;
 use umbel_run_state::{Hosting, Simulation};
-use umbel_server::state_dir::server_file::ServerFile;
+use umbel_server::{Config, state_dir::server_file::ServerFile};
 use umbel_wire::umbel::{Campaign, CampaignStatus, SubmitCampaignRequest};
 
 use super::{
     progress::Progress,
+    request::Prepared,
     results::{
         outcome, {self},
     },
 };
 use crate::{
     client::{Target, answer},
-    commands::{follow::WaitLimits, init},
+    commands::{follow::WaitLimits, init, serve::flags::Flags},
     durations::duration,
     exit::Status,
     job_server::JobServer,
@@ -78,6 +80,33 @@ enum JobEnd {
 }
 
 impl HostFlags {
+    pub fn is_asked_for(&self) -> bool {
+        self.local.is_some() || self.slurm
+    }
+
+    pub fn lacks_allocation(&self) -> bool {
+        self.slurm && std::env::var_os("SLURM_JOB_ID").is_none()
+    }
+
+    /// Adds what follows from the job's own nodes and environment, and refuses what they cannot meet.
+    pub fn complete(
+        &self,
+        Prepared { request, manifest, placement, .. }: &mut Prepared,
+        job: Option<&Job>,
+    ) -> anyhow::Result<()> {
+        if let Some(job) = job {
+            request.placement = Some(job.fit(placement.clone())?.to_proto());
+            request.nodes = Some(job.names().len() as u32);
+        }
+        request.node_config = Some(self.node_config.join(" "));
+        let environments = Config::from(Flags::for_job(&self.serve_arg)?).apps.environments;
+        let asked = request.execution.as_ref().and_then(|execution| execution.app_env.as_deref());
+        let (chosen, _) =
+            environments.choose(asked, manifest).map_err(|text| Status::Usage.because(text))?;
+        request.flwr = chosen.version();
+        Ok(())
+    }
+
     /// A simulation needs the server alone.
     pub async fn job(&self, simulation: Option<&mut Simulation>) -> anyhow::Result<Option<Job>> {
         let job = match (self.local, simulation) {

@@ -4,6 +4,7 @@ mod hosted;
 pub mod locate;
 mod progress;
 mod reading;
+mod request;
 mod results;
 mod run;
 mod steering;

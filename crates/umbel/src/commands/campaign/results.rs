@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use umbel_campaign::results::{config, is_mixed, sheet};
+use umbel_campaign::results::{config, round, sheet};
 use umbel_run_state::RunConfig;
 use umbel_wire::umbel::{Campaign, CampaignRequest, CampaignStatus};
 
@@ -14,7 +14,7 @@ use crate::{
     sheet::{SheetFormat, SheetOutput},
 };
 
-const AVERAGING: &str = "metrics are from the last round: the mean over its nodes, weighted by num-examples where all sent that";
+const UMBEL_MEANS: &str = "* is not the app's own figure, but Umbel's mean over the replies that the app collected, weighted by num-examples where all sent that";
 
 #[derive(Serialize)]
 struct Row<'a> {
@@ -29,7 +29,11 @@ struct Row<'a> {
     seconds: Option<f64>,
     nodes: u32,
     fab_hash: Option<&'a String>,
+    fingerprint: Option<&'a String>,
+    round: Option<u32>,
     metrics: &'a BTreeMap<String, f64>,
+    rounds: &'a BTreeMap<String, u32>,
+    umbel_means: &'a [String],
 }
 
 pub async fn fetch(target: &Target, name: &str) -> anyhow::Result<Campaign> {
@@ -67,16 +71,23 @@ pub fn print(campaign: &Campaign, output: SheetOutput) -> anyhow::Result<()> {
             seconds: run.seconds,
             nodes: run.nodes,
             fab_hash: run.fab_hash.as_ref(),
+            fingerprint: run.fingerprint.as_ref(),
+            round: round(run),
             metrics: &run.metrics,
+            rounds: &run.rounds,
+            umbel_means: &run.umbel_means,
         })
         .collect();
     let is_for_people = output.format == SheetFormat::Table;
     output.print(&rows, || sheet(campaign, is_for_people))?;
-    if is_for_people && rows.iter().any(|row| !row.metrics.is_empty()) {
-        eprintln!("{AVERAGING}");
+    if is_for_people && rows.iter().any(|row| !row.umbel_means.is_empty()) {
+        eprintln!("{UMBEL_MEANS}");
     }
-    if is_mixed(campaign) {
-        eprintln!("warning: not all runs used the same app; fab_hash tells them apart");
+    if !campaign.mixed.is_empty() {
+        let differences = inert(&campaign.mixed.join(", "));
+        eprintln!(
+            "warning: not all runs used the same app and setup. They differ in {differences}; `fingerprint` tells them apart"
+        );
     }
     Ok(())
 }

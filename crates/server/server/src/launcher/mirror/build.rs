@@ -79,6 +79,27 @@ impl Mirror {
         Ok(())
     }
 
+    /// Gives the mirror's copy of a real file this content. Returns false if the mirror has no copy of
+    /// its own there, as below a linked folder.
+    pub fn restore(&mut self, real: &Path, content: &[u8]) -> io::Result<bool> {
+        let (Some(here), Ok(name)) = (self.working_dir(), real.strip_prefix(self.real())) else {
+            return Ok(false);
+        };
+        let mut folders = name.ancestors().skip(1);
+        if folders.any(|folder| here.join(folder).is_symlink()) {
+            return Ok(false);
+        }
+        let path = here.join(name);
+        fs::create_dir_all(path.with_file_name(""))?;
+        let _ = fs::remove_file(&path);
+        let mut file = File::create_new(&path)?;
+        io::Write::write_all(&mut file, content)?;
+        self.linked.retain(|linked| Path::new(linked) != name);
+        self.copied.retain(|(copied, _)| Path::new(copied) != name);
+        self.copied.push((name.into(), stamp(&file.metadata()?)));
+        Ok(true)
+    }
+
     /// Level by level, so that what is near the top gets the budgets.
     fn fill(&mut self, here: &Path) -> io::Result<()> {
         let (mut entries_left, mut small_left, mut models_left) =

@@ -1,6 +1,4 @@
-//! One figure for each metric of a round, as Flower's FedAvg would give it.
-
-use std::collections::BTreeMap;
+//! Umbel's own mean over the replies of a round, as Flower's FedAvg would take it by default.
 
 use umbel_run_state::{Metric, MetricsRecord};
 
@@ -66,17 +64,22 @@ pub fn sums(reply: &MetricsRecord) -> impl Iterator<Item = (String, MetricSum)> 
     })
 }
 
-pub fn averages(replies: &[MetricsRecord]) -> BTreeMap<String, f64> {
-    let mut all = BTreeMap::<_, MetricSum>::new();
-    replies.iter().flat_map(sums).for_each(|(key, part)| all.entry(key).or_default().merge(part));
-    all.into_iter().map(|(key, part)| (key, part.figure())).collect()
-}
-
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use umbel_run_state::{NodeId, RunId};
 
     use super::*;
+
+    fn averages(replies: &[MetricsRecord]) -> BTreeMap<String, f64> {
+        let mut all = BTreeMap::<_, MetricSum>::new();
+        replies
+            .iter()
+            .flat_map(sums)
+            .for_each(|(key, part)| all.entry(key).or_default().merge(part));
+        all.into_iter().map(|(key, part)| (key, part.figure())).collect()
+    }
 
     fn reply(kind: &str, values: &str) -> MetricsRecord {
         let (kind, values) = (kind.to_owned(), toml::from_str(values).unwrap());

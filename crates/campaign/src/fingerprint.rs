@@ -1,0 +1,133 @@
+//! The files that go into a campaign's fingerprint beside its FAB.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    fs::{
+        File, {self},
+    },
+    io::{
+        BufRead, BufReader, {self},
+    },
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use bytes::Bytes;
+use umbel_coordinator::{MOST_CONFIG_BYTES, MOST_CONFIG_FILES};
+use umbel_wire::flower::object::{Digest, Hasher};
+use walkdir::WalkDir;
+
+use crate::{CampaignFile, Mistake};
+
+const EXTENSIONS: [&str; 8] = ["cfg", "conf", "gin", "ini", "json", "toml", "yaml", "yml"];
+const LARGEST_FILE: u64 = 256 << 10;
+/// A folder with more config files than this is taken for a data set.
+const MOST_IN_FOLDER: usize = 200;
+/// Tools keep their own files and logs in folders of these names.
+const TOOL_FOLDERS: [&str; 6] =
+    ["__pycache__", "mlruns", "multirun", "node_modules", "outputs", "wandb"];
+
+#[derive(Default)]
+pub struct ConfigFiles {
+    /// By their paths in the app's folder.
+    pub contents: BTreeMap<String, Bytes>,
+    /// The first that the limits had no room for.
+    pub first_left_out: Option<String>,
+}
+
+/// The small config files in an app's folder, whether or not flwr packs them. Those near the top come
+/// first. `is_foreign` picks the files and folders that are no part of the app.
+pub fn config_files(app: &Path, is_foreign: impl Fn(&Path) -> bool) -> io::Result<ConfigFiles> {
+    let (mut found, mut bytes) = (ConfigFiles::default(), 0);
+    let mut folders = VecDeque::from([PathBuf::new()]);
+    while let Some(folder) = folders.pop_front() {
+        let mut entries: Vec<_> =
+            fs::read_dir(app.join(&folder)).into_iter().flatten().flatten().collect();
+        entries.sort_by_key(|entry| entry.file_name());
+        let mut names = Vec::new();
+        for entry in entries.iter().filter(|entry| !entry.file_name().as_bytes().starts_with(b"."))
+        {
+            let name = folder.join(entry.file_name());
+            if entry.file_type()?.is_dir() {
+                let is_tools = TOOL_FOLDERS.iter().any(|known| entry.file_name() == *known);
+                folders.extend((!is_tools && !is_foreign(&name)).then_some(name));
+            } else if name
+                .extension()
+                .is_some_and(|end| EXTENSIONS.iter().any(|known| end == *known))
+            {
+                names.push(name);
+            }
+        }
+        if names.len() > MOST_IN_FOLDER {
+            continue;
+        }
+        // The FAB has this one, in a form that leaves out what does not matter.
+        for name in
+            names.iter().filter(|&name| name != Path::new("pyproject.toml") && !is_foreign(name))
+        {
+            let path = app.join(name);
+            let is_small = path
+                .metadata()
+                .is_ok_and(|meta| meta.is_file() && (1..=LARGEST_FILE).contains(&meta.len()));
+            // What its user cannot read, the app cannot either.
+            let (Some(name), Some(Ok(content))) =
+                (name.to_str(), is_small.then(|| fs::read(&path)))
+            else {
+                continue;
+            };
+            bytes += content.len();
+            if bytes > MOST_CONFIG_BYTES || found.contents.len() == MOST_CONFIG_FILES {
+                return Ok(ConfigFiles { first_left_out: Some(name.to_owned()), ..found });
+            }
+            found.contents.insert(name.to_owned(), content.into());
+        }
+    }
+    Ok(found)
+}
+
+fn hash_file(path: &Path) -> io::Result<Digest> {
+    let (mut reader, mut hasher) =
+        (BufReader::with_capacity(1 << 20, File::open(path)?), Hasher::default());
+    while let piece @ [_, ..] = reader.fill_buf()? {
+        hasher.update(piece);
+        let len = piece.len();
+        reader.consume(len);
+    }
+    Ok(hasher.finish())
+}
+
+impl CampaignFile {
+    /// For each pattern in `inputs`, one hash over the names and contents of all that it matches.
+    pub fn hash_inputs(&self) -> Result<BTreeMap<String, String>, Mistake> {
+        let hashed = self.inputs.iter().map(|pattern| match self.hash_input(pattern) {
+            Ok(hash) => Ok((pattern.clone(), hash)),
+            Err(error) => Err(self.inputs_origin.mistake(format!("input `{pattern}`: {error:#}"))),
+        });
+        hashed.collect()
+    }
+
+    fn hash_input(&self, pattern: &str) -> anyhow::Result<String> {
+        let folder = self.folder.join(".").canonicalize()?;
+        let whole = Path::new(&glob::Pattern::escape(&folder.to_string_lossy())).join(pattern);
+        let mut files = BTreeMap::new();
+        for matched in glob::glob(&whole.to_string_lossy())? {
+            for entry in WalkDir::new(matched?).follow_links(true) {
+                let entry = entry?;
+                if entry.file_type().is_file() && !files.contains_key(entry.path()) {
+                    let hash = hash_file(entry.path())
+                        .map_err(|error| anyhow::anyhow!("{}: {error}", entry.path().display()))?;
+                    files.insert(entry.into_path(), hash);
+                }
+            }
+        }
+        anyhow::ensure!(!files.is_empty(), "it matches no file");
+        let mut hasher = Hasher::default();
+        for (path, hash) in files {
+            // The folder may be moved.
+            hasher.update(path.strip_prefix(&folder).unwrap_or(&path).as_os_str().as_bytes());
+            hasher.update(&[0]);
+            hasher.update(&hash);
+        }
+        Ok(hex::encode(hasher.finish()))
+    }
+}

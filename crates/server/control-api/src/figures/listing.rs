@@ -1,0 +1,73 @@
+//! What `umbel metrics` lists: each reply's numbers, and the ServerApp's own.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use umbel_coordinator::store_fault;
+use umbel_run_state::{Metric, Metrics};
+use umbel_wire::{
+    Fault,
+    umbel::{MetricList, Numbers, RoundMetrics, RunRequest},
+};
+
+use super::{rounds::Rounds, series::ROWS_AT_ONCE};
+use crate::{
+    access::{Caller, ControlApi},
+    runs::run_id,
+    why::node_names,
+};
+
+fn fill(row: &mut RoundMetrics, values: Metrics) {
+    for (key, metric) in values {
+        match metric {
+            Metric::One(value) => _ = row.values.insert(key, value),
+            Metric::Many(values) => _ = row.lists.insert(key, Numbers { values }),
+        }
+    }
+}
+
+pub async fn list(
+    control: Arc<ControlApi>,
+    _: Caller,
+    request: RunRequest,
+) -> Result<MetricList, Fault> {
+    let (coordinator, history) = (&control.coordinator, control.coordinator.history());
+    let run = coordinator.run(run_id(&request.run)?).await?.record.id;
+    let names = node_names(coordinator).await?;
+    let mut rounds = Rounds::new(&history.trainings(run).await.map_err(store_fault)?);
+    let (mut rows, mut from) = (Vec::new(), 0);
+    while let replies = history.replies_from(run, from, ROWS_AT_ONCE).await.map_err(store_fault)?
+        && !replies.is_empty()
+    {
+        for reply in replies {
+            let ((training, round), record) = (rounds.place(&reply), reply.metrics);
+            let mut row = RoundMetrics {
+                training,
+                round,
+                r#type: record.kind,
+                node: Some(record.node.to_string()),
+                name: names.get(&record.node).cloned(),
+                collected: Some(reply.collected),
+                ..RoundMetrics::default()
+            };
+            fill(&mut row, record.values);
+            rows.push(row);
+            from = record.seq + 1;
+        }
+    }
+    let mut places = BTreeMap::new();
+    for record in history.figures(run).await.map_err(store_fault)? {
+        let (training, round) = (record.training, record.round);
+        let place = *places.entry((training, round, record.source.clone())).or_insert_with(|| {
+            rows.push(RoundMetrics {
+                training,
+                round,
+                r#type: record.source,
+                ..RoundMetrics::default()
+            });
+            rows.len() - 1
+        });
+        fill(&mut rows[place], record.values);
+    }
+    rows.sort_by_key(|row| (row.training, row.round));
+    Ok(MetricList { rows })
+}

@@ -1,0 +1,91 @@
+//! Works out which training and round each reply belongs to.
+
+use std::collections::HashMap;
+
+use umbel_coordinator::StoredReply;
+use umbel_run_state::{NodeId, TrainingRecord};
+
+/// The latest round of one message type.
+#[derive(Clone)]
+struct Cursor {
+    round: u32,
+    /// Its nodes, each with the batch that asked it.
+    asked: HashMap<NodeId, u64>,
+    is_one_by_one: bool,
+    /// The `seq` that its last batch starts at, and the round that the server gave that batch.
+    last_batch: u64,
+    last_ordinal: u32,
+}
+
+/// It is shown the replies in the order in which their messages were sent.
+#[derive(Clone, Default)]
+pub struct Rounds {
+    /// Where the runner says that trainings began, latest first.
+    ahead: Vec<TrainingRecord>,
+    /// 0 before the first reply.
+    training: u32,
+    cursors: HashMap<String, Cursor>,
+}
+
+impl Rounds {
+    pub fn new(trainings: &[TrainingRecord]) -> Self {
+        Self { ahead: trainings.iter().rev().copied().collect(), ..Self::default() }
+    }
+
+    /// Whether the runner has reported a training that began after all replies so far.
+    pub fn is_before_last_training(&self) -> bool {
+        !self.ahead.is_empty()
+    }
+
+    fn begin(&mut self, training: u32) {
+        self.training = training;
+        self.cursors.clear();
+    }
+
+    /// The reply's training and round. Where the runner does not say so, a training begins when a
+    /// type's round falls, or when a later batch asks a node for the same round again.
+    pub fn place(&mut self, reply: &StoredReply) -> (u32, u32) {
+        let (metrics, batch) = (&reply.metrics, reply.batch);
+        while let Some(begun) = self.ahead.pop_if(|next| next.first_message <= metrics.seq) {
+            self.begin(begun.number.max(self.training.saturating_add(1)));
+        }
+        let cursor = self.cursors.get(&metrics.kind);
+        let is_asked_again = cursor.is_some_and(|cursor| {
+            cursor.asked.get(&metrics.node).is_some_and(|&first| first != batch)
+        });
+        let (round, starts_over) = match cursor {
+            None => (metrics.round, false),
+            Some(cursor) if reply.names_round => (
+                metrics.round,
+                metrics.round < cursor.round || (metrics.round == cursor.round && is_asked_again),
+            ),
+            // Nodes that are asked one after another make one round, until one is asked again.
+            Some(cursor) => {
+                let is_one_by_one = cursor.is_one_by_one && reply.is_alone;
+                let goes_on = cursor.last_batch == batch || (is_one_by_one && !is_asked_again);
+                let batches_since = metrics.round.saturating_sub(cursor.last_ordinal);
+                (
+                    if goes_on { cursor.round } else { cursor.round.saturating_add(batches_since) },
+                    false,
+                )
+            }
+        };
+        if starts_over || self.training == 0 {
+            self.begin(self.training.saturating_add(1));
+        }
+        let fresh = || Cursor {
+            round,
+            asked: HashMap::new(),
+            is_one_by_one: reply.is_alone,
+            last_batch: batch,
+            last_ordinal: metrics.round,
+        };
+        let cursor = self.cursors.entry(metrics.kind.clone()).or_insert_with(fresh);
+        if cursor.round != round {
+            *cursor = fresh();
+        }
+        cursor.asked.insert(metrics.node, batch);
+        (cursor.last_batch, cursor.last_ordinal) = (batch, metrics.round);
+        (self.training, round)
+    }
+}

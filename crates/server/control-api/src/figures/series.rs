@@ -1,0 +1,162 @@
+//! Each figure's values over the rounds of each training.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::LazyLock,
+};
+
+use parking_lot::Mutex;
+use umbel_coordinator::{Coordinator, StoredReply, store_fault};
+use umbel_run_state::{FiguresRecord, Metric, RunId, TrainingRecord};
+use umbel_wire::Fault;
+
+use super::{
+    means::{MetricSum, sums},
+    rounds::Rounds,
+};
+
+pub(super) const ROWS_AT_ONCE: u64 = 5000;
+/// If the replies have more keys than this, only the first so many keep their curves.
+const MOST_CURVES: usize = 64;
+const MOST_KEYS: usize = 4000;
+const MOST_TRAININGS: u32 = 8;
+/// Past so many sums, all are dropped and read anew.
+const MOST_KEPT: usize = 200_000;
+
+pub struct Series {
+    pub is_umbel_mean: bool,
+    /// By round.
+    pub values: BTreeMap<u32, f64>,
+}
+
+/// By names such as `train.loss`.
+pub type Training = BTreeMap<String, Series>;
+
+pub struct Figures {
+    /// The run's results come from this one.
+    pub last: Training,
+    /// The few before it, by their numbers.
+    pub earlier: BTreeMap<u32, Training>,
+}
+
+#[derive(Clone, Default)]
+struct Means {
+    /// The replies to all messages before this one are in.
+    next_seq: u64,
+    /// As they were known when the first reply was placed.
+    trainings: Vec<TrainingRecord>,
+    rounds: Rounds,
+    /// By training, name and round.
+    sums: BTreeMap<u32, BTreeMap<String, BTreeMap<u32, MetricSum>>>,
+    /// The names of which only the last round is kept.
+    without_curve: HashSet<String>,
+}
+
+impl Means {
+    fn add(&mut self, reply: &StoredReply) {
+        let (training, round) = self.rounds.place(reply);
+        self.next_seq = reply.metrics.seq + 1;
+        self.sums.retain(|&number, _| training - number < MOST_TRAININGS);
+        let own = self.sums.entry(training).or_default();
+        for (name, sum) in sums(&reply.metrics).filter(|_| reply.collected) {
+            let count = own.len();
+            if count < MOST_KEYS || own.contains_key(&name) {
+                if !own.contains_key(&name) && count >= MOST_CURVES {
+                    self.without_curve.insert(name.clone());
+                }
+                let has_curve = !self.without_curve.contains(&name);
+                let by_round = own.entry(name).or_default();
+                by_round.entry(round).or_default().merge(sum);
+                if !has_curve {
+                    by_round.retain(|&each, _| each == round);
+                }
+            }
+        }
+    }
+
+    fn size(&self) -> usize {
+        1 + self.sums.values().flat_map(BTreeMap::values).map(BTreeMap::len).sum::<usize>()
+    }
+
+    fn into_figures(self) -> Figures {
+        let series = |by_round: BTreeMap<u32, MetricSum>| Series {
+            is_umbel_mean: true,
+            values: by_round.into_iter().map(|(round, sum)| (round, sum.figure())).collect(),
+        };
+        let training = |sums: BTreeMap<_, _>| {
+            sums.into_iter().map(|(name, sum)| (name, series(sum))).collect()
+        };
+        let mut earlier: BTreeMap<_, _> =
+            self.sums.into_iter().map(|(number, sums)| (number, training(sums))).collect();
+        let last = if self.rounds.is_before_last_training() { None } else { earlier.pop_last() };
+        Figures { last: last.unwrap_or_default().1, earlier }
+    }
+}
+
+impl Figures {
+    /// The app's own figures take the place of Umbel's means of the same name.
+    fn prefer(&mut self, own: Vec<FiguresRecord>, last_training: u32) {
+        for FiguresRecord { training, source, round, values, .. } in own {
+            let target = match last_training.saturating_sub(training) {
+                0 => &mut self.last,
+                1..MOST_TRAININGS => self.earlier.entry(training).or_default(),
+                _ => continue,
+            };
+            for (key, metric) in values {
+                let Metric::One(value) = metric else { continue };
+                let fresh = || Series { is_umbel_mean: false, values: BTreeMap::new() };
+                let series = target.entry(format!("{source}.{key}")).or_insert_with(fresh);
+                if series.is_umbel_mean {
+                    *series = fresh();
+                }
+                series.values.insert(round, value);
+            }
+        }
+    }
+}
+
+/// Keeps what is summed, so that a page that asks again and again costs only the new replies.
+static KEPT: LazyLock<Mutex<HashMap<RunId, Means>>> = LazyLock::new(Mutex::default);
+
+pub async fn read(coordinator: &Coordinator, run: RunId) -> Result<Figures, Fault> {
+    let history = coordinator.history();
+    let unsettled = coordinator.read(|state, _| {
+        let next = state.runs().unfinished(run).map_or(u64::MAX, |run| run.messages);
+        state.messages().first_uncollected(run).unwrap_or(next)
+    });
+    let unsettled = unsettled.await?;
+    // In this order, no figure is of a training that is not yet known.
+    let own = history.figures(run).await.map_err(store_fault)?;
+    let trainings = history.trainings(run).await.map_err(store_fault)?;
+    let last_training = trainings.last().map_or(0, |training| training.number);
+
+    let kept = KEPT.lock().get(&run).filter(|kept| kept.trainings == trainings).cloned();
+    let mut means = kept.unwrap_or_else(|| Means {
+        rounds: Rounds::new(&trainings),
+        trainings,
+        ..Means::default()
+    });
+    let (known, mut from, mut pending) = (means.next_seq, means.next_seq, Vec::new());
+    loop {
+        let replies = history.replies_from(run, from, ROWS_AT_ONCE).await.map_err(store_fault)?;
+        let is_last = (replies.len() as u64) < ROWS_AT_ONCE;
+        for reply in replies {
+            from = reply.metrics.seq + 1;
+            if reply.metrics.seq < unsettled { means.add(&reply) } else { pending.push(reply) }
+        }
+        if is_last {
+            break;
+        }
+    }
+    if means.next_seq > known {
+        let mut kept = KEPT.lock();
+        if kept.values().map(Means::size).sum::<usize>() > MOST_KEPT {
+            kept.clear();
+        }
+        kept.insert(run, means.clone());
+    }
+    pending.iter().for_each(|reply| means.add(reply));
+    let mut figures = means.into_figures();
+    figures.prefer(own, last_training);
+    Ok(figures)
+}

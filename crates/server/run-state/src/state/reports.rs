@@ -1,0 +1,112 @@
+//! What the runner reports from inside a ServerApp.
+
+use std::ops::Range;
+
+use super::State;
+use crate::{FiguresRecord, MessageId, Metrics, RunId, Stage, Time, TrainingRecord};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum AppReport {
+    Training {
+        number: u32,
+        first_message: u64,
+    },
+    Figures {
+        training: u32,
+        source: String,
+        round: u32,
+        values: Metrics,
+    },
+    /// `send_and_receive` has returned without so many replies, to these messages among others.
+    GaveUp {
+        messages: Vec<MessageId>,
+        count: u64,
+    },
+    /// A simulated node has replied.
+    Reply {
+        message_type: String,
+        error: Option<String>,
+    },
+    Warning(String),
+}
+
+impl State {
+    /// The run's ServerApp starts behind the runner, so nothing that the runner reports is inferred.
+    pub fn expect_reports(&mut self, run: RunId) {
+        if self.runs.unfinished(run).is_ok_and(|record| record.report_offset.is_none()) {
+            self.runs.set_report_offset(run, 0);
+        }
+    }
+
+    /// Takes in the reports at `bytes` of the runner's file. A repeat adds nothing.
+    pub fn take_reports(
+        &mut self,
+        run: RunId,
+        bytes: Range<u64>,
+        reports: Vec<AppReport>,
+        now: Time,
+    ) {
+        let Some(record) =
+            self.runs.get(run).filter(|record| record.report_offset == Some(bytes.start))
+        else {
+            return;
+        };
+        // A verdict never changes, and the server sees the replies of real nodes for itself.
+        let (is_open, is_simulation) = (record.outcome().is_none(), record.is_simulation());
+        let keeps_metrics = self.settings().record_metrics;
+        self.runs.set_report_offset(run, bytes.end);
+        for (position, report) in (bytes.start..).zip(reports) {
+            match report {
+                AppReport::Training { number, first_message } => {
+                    self.messages.keep_training(TrainingRecord { run, number, first_message });
+                }
+                AppReport::Figures { training, source, round, values } if keeps_metrics => {
+                    self.messages.keep_figures(FiguresRecord {
+                        run,
+                        position,
+                        training,
+                        source,
+                        round,
+                        values,
+                    });
+                }
+                AppReport::GaveUp { messages, count } if is_open => {
+                    self.give_up(run, &messages, count, now)
+                }
+                AppReport::Reply { message_type, error } if is_open && is_simulation => match error
+                {
+                    Some(error) => {
+                        let text = format!(
+                            "a simulated node answered a {message_type} message with an error: {error}"
+                        );
+                        self.runs.note_client_error(run, text);
+                    }
+                    None => self.runs.note_usable_reply(run, &message_type),
+                },
+                AppReport::Warning(text) => self.warn(run, &text, now),
+                AppReport::Figures { .. } | AppReport::GaveUp { .. } | AppReport::Reply { .. } => {}
+            }
+        }
+    }
+
+    /// The ServerApp has gone on without `count` replies, which makes the run short.
+    pub(super) fn give_up(&mut self, run: RunId, messages: &[MessageId], count: u64, now: Time) {
+        let mut unnamed = count;
+        for record in messages.iter().filter_map(|&id| self.messages.get((run, id))) {
+            unnamed = unnamed.saturating_sub(1);
+            // The loss of a failed message has been told already.
+            if !matches!(record.stage, Stage::Failed { .. }) {
+                let (node, kind, round) =
+                    (self.nodes.name(record.node), &record.kind, record.round);
+                let loss = format!(
+                    "the ServerApp stopped waiting for {node} to answer the {kind} message of round {round}"
+                );
+                self.runs.mark_short(run, Some(record.node), &loss, &mut self.cx, now);
+            }
+        }
+        if unnamed > 0 {
+            let loss = format!("the ServerApp stopped waiting for {unnamed} of its replies");
+            self.runs.mark_short(run, None, &loss, &mut self.cx, now);
+        }
+    }
+}

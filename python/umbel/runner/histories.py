@@ -1,0 +1,91 @@
+"""Records what goes into the `History` of a `server_fn` app or a workflow such as SecAgg+."""
+
+import functools
+from typing import Any
+
+from .model import arrays_of, tensors_of
+from .recorder import LOST, Recorder, Source
+from .wrapping import wrap, wrap_family
+
+_METHODS: dict[str, Source] = {
+    "add_metrics_distributed_fit": "train",
+    "add_loss_distributed": "evaluate",
+    "add_metrics_distributed": "evaluate",
+    "add_loss_centralized": "server",
+    "add_metrics_centralized": "server",
+}
+_LOSSES: dict[Source, str] = {"evaluate": "losses_distributed", "server": "losses_centralized"}
+_METRICS: dict[Source, str] = {
+    "train": "metrics_distributed_fit",
+    "evaluate": "metrics_distributed",
+    "server": "metrics_centralized",
+}
+# Where a workflow keeps its model in the context's state.
+_MODEL_RECORD = "parameters"
+
+
+def _column(source: Source, key: str) -> str:
+    """A metric that is called `loss` must not take the place of the loss itself."""
+    return "metrics.loss" if key == "loss" and source in _LOSSES else key
+
+
+def install(recorder: Recorder) -> None:
+    from flwr.server import History, Server
+    from flwr.server.workflow import DefaultWorkflow
+
+    # The first history that a training writes to. An app may keep others for its own purposes.
+    current: Any = None
+
+    def add(name: str, method: Any, history: Any, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal current
+        answer = method(history, *args, **kwargs)
+        with recorder.reports.guard(LOST):
+            if current is None or not recorder.is_in_training:
+                if current is not None and current is not history:
+                    recorder.begin()
+                current = history
+            if current is history:
+                source, what = _METHODS[name], "loss" if "loss" in name else "metrics"
+                given = dict(zip(("server_round", what), args, strict=False)) | kwargs
+                if what == "loss":
+                    metrics = {"loss": given[what]}
+                else:
+                    metrics = {_column(source, key): value for key, value in given[what].items()}
+                recorder.record(source, given["server_round"], metrics)
+        return answer
+
+    def record_all(history: Any) -> None:
+        """A subclass may have filled or changed the history without its methods."""
+        for source, name in _LOSSES.items():
+            for number, loss in dict(getattr(history, name)).items():
+                recorder.record(source, number, {"loss": loss})
+        for source, name in _METRICS.items():
+            for key, points in getattr(history, name).items():
+                for number, value in dict(points).items():
+                    recorder.record(source, number, {_column(source, key): value})
+
+    def fit(method: Any, server: Any, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal current
+        with recorder.training() as is_outermost:
+            current = None if is_outermost else current
+            answer = method(server, *args, **kwargs)
+            if is_outermost:
+                with recorder.reports.guard(LOST):
+                    record_all(answer[0] if isinstance(answer, tuple) else answer)
+                    recorder.model = tensors_of(server.parameters)
+        return answer
+
+    def workflow(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal current
+        with recorder.training() as is_outermost:
+            current = None if is_outermost else current
+            answer = method(*args, **kwargs)
+            with recorder.reports.guard(LOST):
+                context = kwargs["context"] if "context" in kwargs else args[2]
+                recorder.model = arrays_of(context.state.array_records.get(_MODEL_RECORD, {}))
+        return answer
+
+    for name in _METHODS:
+        wrap(History, name, functools.partial(add, name))
+    wrap_family(Server, {"fit": fit})
+    wrap_family(DefaultWorkflow, {"__call__": workflow})

@@ -1,0 +1,46 @@
+"""Keeps the final model with the run's outputs."""
+
+import contextlib
+import itertools
+import time
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+NAME = "umbel_final_model"
+_STARTED = time.time()
+_NUMPY_MAGIC = b"\x93NUMPY"
+
+
+def arrays_of(record: Mapping[str, Any]) -> dict[str, bytes]:
+    """This copies no data, and is safe from an app that empties the record afterwards."""
+    return {key: array.data for key, array in record.items()}
+
+
+def tensors_of(parameters: Any) -> dict[str, bytes]:
+    return {str(index): tensor for index, tensor in enumerate(parameters.tensors)}
+
+
+def is_numpy(model: dict[str, bytes]) -> bool:
+    return all(data[: len(_NUMPY_MAGIC)] == _NUMPY_MAGIC for data in model.values())
+
+
+def save(model: dict[str, bytes], folder: Path) -> None:
+    """flwr holds each array in NumPy's file format, and an `.npz` file is a zip of such files."""
+    names = (f"{NAME}{f'_{count}' if count > 1 else ''}.npz" for count in itertools.count(1))
+    # What the app wrote to its working directory may become an output as well.
+    name = next(name for name in names if not (folder / name).exists() and not _is_new(Path(name)))
+    try:
+        with zipfile.ZipFile(folder / name, "x") as archive:
+            for key, data in model.items():
+                archive.writestr(zipfile.ZipInfo(f"{key}.npy"), data)
+    except OSError as error:
+        if not isinstance(error, FileExistsError):
+            with contextlib.suppress(OSError):
+                (folder / name).unlink()
+        raise
+
+
+def _is_new(path: Path) -> bool:
+    return path.is_file() and path.stat().st_mtime >= _STARTED

@@ -1,0 +1,42 @@
+"""Puts hooks around the methods of flwr's classes, and of the app's subclasses of them."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+# It is given the method, and then the arguments of the call, with the object first.
+Hook = Callable[..., Any]
+
+
+def wrap(cls: type, name: str, hook: Hook) -> None:
+    """Hook the method where it is defined, which may be in a mixin."""
+    owner = next((each for each in cls.__mro__ if name in vars(each)), None)
+    method = vars(owner)[name] if owner else None
+    if not inspect.isfunction(method) or getattr(method, "_umbel_hook", None) is method:
+        return
+
+    @functools.wraps(method)
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        return hook(method, *args, **kwargs)
+
+    # A decorator of the app's may copy this mark, so the mark names the function that it is on.
+    hooked._umbel_hook = hooked  # type: ignore[attr-defined]
+    setattr(owner, name, hooked)
+
+
+def wrap_family(base: Any, hooks: dict[str, Hook]) -> None:
+    """Hook these methods in a class and in all its subclasses, present and future."""
+
+    def watch(cls: Any) -> None:
+        for name, hook in hooks.items():
+            wrap(cls, name, hook)
+        for subclass in cls.__subclasses__():
+            watch(subclass)
+
+    def subclassed(cls: Any, /, **kwargs: Any) -> None:
+        super(base, cls).__init_subclass__(**kwargs)
+        watch(cls)
+
+    watch(base)
+    base.__init_subclass__ = classmethod(subclassed)
