@@ -19,6 +19,17 @@ from harness.wire import Refused, Wire, WireControl
 from seeded.model import expected_digest, possible_digests
 
 NEW = RELEASES[-1]
+SLOW_REGISTRATION = """
+import sys, time
+if sys.orig_argv[2:3] and sys.orig_argv[2].endswith("flwr-simulation"):
+    from flwr.server.superlink.fleet.vce import vce_api
+    register = vce_api._register_nodes
+    def slowly(**arguments):
+        print("registering slowly", flush=True)
+        time.sleep(2)
+        return register(**arguments)
+    vce_api._register_nodes = slowly
+"""
 
 
 def test_a_run_takes_its_settings_from_itself_then_its_federation(sandbox):
@@ -86,8 +97,12 @@ def test_umbel_run_simulates(sandbox, with_ray):
 def test_a_campaign_simulates(sandbox, with_ray):
     lab = Lab(sandbox, with_ray)
     lab.write("[sweep]\nseed = [1, 2]\n[simulation]\nclient-resources-num-cpus = 1")
-    driver = lab.start("campaign", "run", "mia.toml", "--local", 3)
+    # Slows the engine down, which otherwise only sometimes loses its race with the ServerApp.
+    (sandbox.dir("slow") / "sitecustomize.py").write_text(SLOW_REGISTRATION)
+    env = {"PYTHONPATH": str(sandbox.dir("slow"))}
+    driver = lab.start("campaign", "run", "mia.toml", "--local", 3, env=env)
     driver.wait(600)
     driver.expect(0)
     assert lab.ledger() == [1, 2]
-    assert "seed 2 had 3 replies" in lab.campaign("logs", 2).expect(0).stdout
+    log = lab.campaign("logs", 2).expect(0).stdout
+    assert log.index("registering slowly") < log.index("seed 2 had 3 replies")

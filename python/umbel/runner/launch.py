@@ -10,10 +10,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from . import grids, histories, model, strategies
+from . import grids, histories, model, simulations, strategies
 from .recorder import LOST, Recorder
 from .reports import Reports, record_signals
 from .wrapping import wrap
+
+_EARLY = "the ServerApp may have started before all its simulated nodes"
 
 
 def watch_server_app(recorder: Recorder, outputs: Path, *, is_simulation: bool) -> None:
@@ -21,6 +23,10 @@ def watch_server_app(recorder: Recorder, outputs: Path, *, is_simulation: bool) 
 
     reports = recorder.reports
     is_running = False
+    wait_for_nodes = None
+    if is_simulation:
+        with reports.guard(_EARLY):
+            wait_for_nodes = simulations.watch_registration()
 
     def call(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal is_running
@@ -31,6 +37,9 @@ def watch_server_app(recorder: Recorder, outputs: Path, *, is_simulation: bool) 
         with reports.guard("stragglers cannot be noticed"):
             grid = kwargs["grid"] if "grid" in kwargs else args[1]
             grids.install(recorder, grid, is_simulation=is_simulation)
+        if wait_for_nodes:
+            with reports.guard(_EARLY):
+                wait_for_nodes()
         try:
             answer = method(*args, **kwargs)
         finally:

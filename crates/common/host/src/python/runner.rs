@@ -31,6 +31,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "model.py",
     "recorder.py",
     "reports.py",
+    "simulations.py",
     "strategies.py",
     "wrapping.py"
 );
