@@ -66,7 +66,7 @@ struct Outline {
     _runs: Option<IgnoredAny>,
 }
 
-type Value<'a> = Spanned<DeValue<'a>>;
+type SpannedValue<'a> = Spanned<DeValue<'a>>;
 
 struct Source {
     file: String,
@@ -132,7 +132,7 @@ impl CampaignFile {
 }
 
 /// By itself, serde would round an integer that is too large to a float.
-pub(crate) fn exactly<T: DeserializeOwned>(value: &Value<'_>) -> Option<T> {
+pub(crate) fn exactly<T: DeserializeOwned>(value: &SpannedValue<'_>) -> Option<T> {
     toml::Value::deserialize(ValueDeserializer::from(value.clone())).ok()?;
     T::deserialize(ValueDeserializer::from(value.clone())).ok()
 }
@@ -162,8 +162,8 @@ impl Source {
     fn leaves<'v>(
         &self,
         what: &str,
-        table: &'v Value<'v>,
-    ) -> Result<Vec<(String, &'v Value<'v>)>, Mistake> {
+        table: &'v SpannedValue<'v>,
+    ) -> Result<Vec<(String, &'v SpannedValue<'v>)>, Mistake> {
         let Some(entries) = table.get_ref().as_table() else {
             return Err(self.at(table.span()).mistake(format!("{what} must be a table")));
         };
@@ -180,7 +180,7 @@ impl Source {
         Ok(leaves)
     }
 
-    fn setting(&self, key: &str, value: &Value<'_>) -> Result<Setting, Mistake> {
+    fn setting(&self, key: &str, value: &SpannedValue<'_>) -> Result<Setting, Mistake> {
         let origin = self.at(value.span());
         let Some(parsed) = exactly(value) else {
             let rule = if value.get_ref().is_array() { NO_LISTS } else { SCALARS };
@@ -190,11 +190,15 @@ impl Source {
         Ok(Setting { key: key.to_owned(), value: parsed, spelling, origin })
     }
 
-    fn settings<'v>(&self, what: &str, table: &'v Value<'v>) -> Result<Vec<Setting>, Mistake> {
+    fn settings<'v>(
+        &self,
+        what: &str,
+        table: &'v SpannedValue<'v>,
+    ) -> Result<Vec<Setting>, Mistake> {
         self.leaves(what, table)?.iter().map(|(key, value)| self.setting(key, value)).collect()
     }
 
-    fn axes<'v>(&self, table: &'v Value<'v>) -> Result<Vec<Axis>, Mistake> {
+    fn axes<'v>(&self, table: &'v SpannedValue<'v>) -> Result<Vec<Axis>, Mistake> {
         let axes = self.leaves("[sweep]", table)?.into_iter().map(|(key, list)| {
             let origin = self.at(list.span());
             let Some(values) = list.get_ref().as_array() else {
@@ -212,7 +216,7 @@ impl Source {
         Ok(axes)
     }
 
-    fn runs<'v>(&self, list: &'v Value<'v>) -> Result<Vec<Run>, Mistake> {
+    fn runs<'v>(&self, list: &'v SpannedValue<'v>) -> Result<Vec<Run>, Mistake> {
         let Some(runs) = list.get_ref().as_array().filter(|runs| !runs.is_empty()) else {
             let text = "`runs` must be one or more tables, each under a [[runs]] of its own";
             return Err(self.at(list.span()).mistake(text));

@@ -22,7 +22,7 @@ pub(crate) const SUPEREXEC: &str = "flower-superexec";
 /// Python can take minutes to start from a busy cluster file system.
 pub(crate) const START_LIMIT: Duration = Duration::from_secs(300);
 
-pub struct NodeCommand {
+pub struct SuperNodeCommand {
     program: String,
     /// Without `--superlink` and `--insecure`.
     arguments: Vec<String>,
@@ -31,7 +31,7 @@ pub struct NodeCommand {
     pub insecure: bool,
 }
 
-impl NodeCommand {
+impl SuperNodeCommand {
     pub fn parse(words: Vec<String>) -> anyhow::Result<Self> {
         let mut words = words.into_iter();
         let program = words.next().context("give the flower-supernode command after --")?;
@@ -140,7 +140,7 @@ impl NodeCommand {
 }
 
 pub(crate) struct SuperNodeStart {
-    command: NodeCommand,
+    command: SuperNodeCommand,
     /// The flag that tells the SuperNode where to serve its ClientApps, unless the user has given it.
     api_flag: Option<&'static str>,
     /// Whether the SuperNode starts a SuperExec, which starts the ClientApps.
@@ -169,8 +169,8 @@ mod tests {
     const OLD: &str = "--superlink A --clientappio-api-address B";
     const NEW: &str = "--superlink A --port B";
 
-    fn parse(line: &str) -> anyhow::Result<NodeCommand> {
-        NodeCommand::parse(line.split(' ').map(str::to_owned).collect())
+    fn parse(line: &str) -> anyhow::Result<SuperNodeCommand> {
+        SuperNodeCommand::parse(line.split(' ').map(str::to_owned).collect())
     }
 
     fn arguments(line: &str, help: &str) -> String {

@@ -17,7 +17,7 @@ mod supervise;
 mod tree;
 mod upstream;
 
-pub use command::NodeCommand;
+pub use command::SuperNodeCommand;
 pub use identity::{Identity, Name};
 pub use supervise::{NodeOptions, supervise};
 pub use upstream::{Locate, ServerLocation};

@@ -15,7 +15,7 @@ use tonic::Code;
 use umbel_wire::umbel::AttachRequest;
 
 use crate::{
-    Identity, Locate, NodeCommand,
+    Identity, Locate, SuperNodeCommand,
     activity::NodePhase,
     command::SuperNodeStart,
     health::{ClientApp, Health},
@@ -41,7 +41,7 @@ pub struct NodeOptions {
     pub locate: Locate,
     /// Changes when calls to the server begin to fail, and when they succeed again.
     pub in_touch: watch::Sender<bool>,
-    pub command: NodeCommand,
+    pub command: SuperNodeCommand,
 }
 
 /// Why one SuperNode process is ended.

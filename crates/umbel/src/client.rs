@@ -54,26 +54,28 @@ pub struct Location {
     pub instance: Option<String>,
 }
 
-type Transport = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, tonic::Status>;
-pub type Api = OperatorClient<Transport>;
+type ApiTransport = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, tonic::Status>;
+pub type ApiClient = OperatorClient<ApiTransport>;
 
 pub struct Session {
-    pub api: Api,
+    pub api: ApiClient,
     /// Set when no server is running, and the calls are answered from its database.
     pub stored: Option<Coordinator>,
 }
 
-fn over(transport: Transport) -> Api {
+fn over(transport: ApiTransport) -> ApiClient {
     OperatorClient::new(transport).max_decoding_message_size(usize::MAX)
 }
 
-fn api(channel: umbel_net::Client, token: Option<HeaderValue>) -> Api {
+fn api(channel: umbel_net::Client, token: Option<HeaderValue>) -> ApiClient {
     let signed = channel.map_request(move |mut request: http::Request<Body>| {
         request.headers_mut().extend(token.clone().map(|token| (AUTHORIZATION, token)));
         request
     });
     let answered = signed.map_response(|response| response.map(Body::new));
-    over(Transport::new(answered.map_err(|error| tonic::Status::unavailable(root_cause(&*error)))))
+    over(ApiTransport::new(
+        answered.map_err(|error| tonic::Status::unavailable(root_cause(&*error))),
+    ))
 }
 
 pub fn root_cause(mut error: &dyn Error) -> String {
@@ -203,17 +205,18 @@ impl Target {
                 .because(format!("{absent}, and its database cannot be read: {error}"))
         })?;
         let router = std::sync::Arc::new(Control::read_only(coordinator.clone())).router();
-        let transport = Transport::new(tower::service_fn(move |request: http::Request<Body>| {
-            let answer = router.clone().oneshot(request);
-            async { answer.await.map(|r| r.map(Body::new)).map_err(|never| match never {}) }
-        }));
+        let transport =
+            ApiTransport::new(tower::service_fn(move |request: http::Request<Body>| {
+                let answer = router.clone().oneshot(request);
+                async { answer.await.map(|r| r.map(Body::new)).map_err(|never| match never {}) }
+            }));
         Ok(Session { api: over(transport), stored: Some(coordinator) })
     }
 
     /// Makes one call that only reads.
     pub async fn read<T>(
         &self,
-        call: impl AsyncFnOnce(&mut Api) -> Result<tonic::Response<T>, tonic::Status>,
+        call: impl AsyncFnOnce(&mut ApiClient) -> Result<tonic::Response<T>, tonic::Status>,
     ) -> anyhow::Result<T> {
         let mut client = self.connect_or_read().await?;
         if client.stored.is_some() {

@@ -43,7 +43,7 @@ enum Command {
     Run(run::Args),
     /// Do many runs of an app from one file, here or under SLURM
     #[command(subcommand)]
-    Campaign(campaign::Command),
+    Campaign(campaign::CampaignSubcommand),
     /// Wait for a run to end, and exit with its outcome
     Wait(runs::WaitArgs),
     /// List runs, newest first

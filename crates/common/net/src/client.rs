@@ -68,9 +68,9 @@ enum Sender {
 
 /// Runs the tasks of a connection until the token is cancelled.
 #[derive(Clone)]
-struct Tasks(CancellationToken);
+struct ConnectionTasks(CancellationToken);
 
-impl<F: Future<Output: Send> + Send + 'static> Executor<F> for Tasks {
+impl<F: Future<Output: Send> + Send + 'static> Executor<F> for ConnectionTasks {
     fn execute(&self, task: F) {
         tokio::spawn(self.0.child_token().run_until_cancelled_owned(task));
     }
@@ -101,7 +101,7 @@ impl Connector {
             None => Either::Left(stream),
         });
 
-        let tasks = Tasks(self.stop.clone());
+        let tasks = ConnectionTasks(self.stop.clone());
         let sender = if self.http1 {
             let (sender, connection) = http1::handshake(stream).await.map_err(io::Error::other)?;
             tasks.execute(connection);
@@ -116,7 +116,7 @@ impl Connector {
         Ok(Client { sender, scheme, address: self.address.as_str().into() })
     }
 
-    fn http2(&self, tasks: &Tasks) -> http2::Builder<Tasks> {
+    fn http2(&self, tasks: &ConnectionTasks) -> http2::Builder<ConnectionTasks> {
         let mut builder = http2::Builder::new(tasks.clone());
         builder.timer(TokioTimer::new());
         if let Some(Ping { every, timeout }) = self.ping {

@@ -40,7 +40,7 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
 
 /// A certificate and key that follow their files.
 #[derive(Debug)]
-struct Identity {
+struct CertificateFiles {
     certificate: PathBuf,
     key: PathBuf,
     current: RwLock<Arc<CertifiedKey>>,
@@ -54,7 +54,7 @@ fn load(certificate: &Path, key: &Path) -> Result<Arc<CertifiedKey>, TlsError> {
     pair.map(Arc::new).map_err(mismatch)
 }
 
-impl ResolvesServerCert for Identity {
+impl ResolvesServerCert for CertificateFiles {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         Some(self.current.read().clone())
     }
@@ -67,7 +67,7 @@ impl ServerTls {
     /// New connections get a renewed certificate within seconds of its files changing.
     pub fn watch(certificate: PathBuf, key: PathBuf) -> Result<Self, TlsError> {
         let current = RwLock::new(load(&certificate, &key)?);
-        let identity = Arc::new(Identity { certificate, key, current });
+        let identity = Arc::new(CertificateFiles { certificate, key, current });
         let watched = Arc::downgrade(&identity);
         std::thread::spawn(move || {
             let mut last_error = None;
@@ -102,7 +102,7 @@ impl ServerTls {
     }
 }
 
-impl Identity {
+impl CertificateFiles {
     fn reload(&self) -> Result<(), TlsError> {
         let fresh = load(&self.certificate, &self.key)?;
         if fresh.cert != self.current.read().cert {

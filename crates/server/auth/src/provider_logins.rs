@@ -13,7 +13,7 @@ use crate::{
     Account,
     logins::{LIFETIME, unknown},
     new_token,
-    oidc::{DeviceLogin, LoginError, Progress, Provider},
+    oidc::{DeviceLogin, LoginError, LoginProgress, Provider},
 };
 
 /// Anyone may begin a login, so these two bound what strangers can make the provider do.
@@ -69,9 +69,9 @@ impl ProviderLogins {
         let key = Token::hash(device_code.as_bytes());
         let Some(login) = self.due(key, now)? else { return Ok(None) };
         let verdict = match self.provider.poll(&login, now).await {
-            Ok(Progress::Done(identity)) => Ok(identity),
-            Ok(Progress::Pending) => return Ok(None),
-            Ok(Progress::SlowDown) => {
+            Ok(LoginProgress::Done(identity)) => Ok(identity),
+            Ok(LoginProgress::Pending) => return Ok(None),
+            Ok(LoginProgress::SlowDown) => {
                 if let Some(pending) = self.pending.lock().get_mut(&key) {
                     pending.interval += SLOWER_BY;
                     pending.next_poll = now + pending.interval;

@@ -78,14 +78,14 @@ pub fn identify(instance: &str, request: GetServerRequest) -> Result<Server, Fau
 
 struct Service(Arc<ControlApi>);
 
-type Answer<M> = Result<Response<M>, Status>;
+type RpcResult<M> = Result<Response<M>, Status>;
 
 impl Service {
     async fn handle<M, T, F>(
         &self,
         request: Request<M>,
         handler: fn(Arc<ControlApi>, Caller, M) -> F,
-    ) -> Answer<T>
+    ) -> RpcResult<T>
     where
         F: Future<Output = Result<T, Fault>>,
     {
@@ -102,121 +102,133 @@ fn streamed<M>(
 
 #[tonic::async_trait]
 impl Operator for Service {
-    async fn get_server(&self, request: Request<GetServerRequest>) -> Answer<Server> {
+    async fn get_server(&self, request: Request<GetServerRequest>) -> RpcResult<Server> {
         Ok(Response::new(identify(&self.0.instance, request.into_inner())?))
     }
 
-    async fn submit_run(&self, request: Request<SubmitRunRequest>) -> Answer<Run> {
+    async fn submit_run(&self, request: Request<SubmitRunRequest>) -> RpcResult<Run> {
         self.handle(request, runs::submit).await
     }
 
-    async fn get_run(&self, request: Request<RunRequest>) -> Answer<Run> {
+    async fn get_run(&self, request: Request<RunRequest>) -> RpcResult<Run> {
         self.handle(request, runs::get).await
     }
 
-    async fn list_runs(&self, request: Request<ListRunsRequest>) -> Answer<RunList> {
+    async fn list_runs(&self, request: Request<ListRunsRequest>) -> RpcResult<RunList> {
         self.handle(request, runs::list).await
     }
 
-    async fn stop_run(&self, request: Request<RunRequest>) -> Answer<Run> {
+    async fn stop_run(&self, request: Request<RunRequest>) -> RpcResult<Run> {
         self.handle(request, runs::stop).await
     }
 
-    async fn wait_for_run(&self, request: Request<RunRequest>) -> Answer<Run> {
+    async fn wait_for_run(&self, request: Request<RunRequest>) -> RpcResult<Run> {
         self.handle(request, runs::wait).await
     }
 
     type ReadLogStream = BoxStream<LogChunk>;
 
-    async fn read_log(&self, request: Request<ReadLogRequest>) -> Answer<Self::ReadLogStream> {
+    async fn read_log(&self, request: Request<ReadLogRequest>) -> RpcResult<Self::ReadLogStream> {
         self.handle(request, runs::read_log).await.map(streamed)
     }
 
-    async fn list_metrics(&self, request: Request<RunRequest>) -> Answer<MetricList> {
+    async fn list_metrics(&self, request: Request<RunRequest>) -> RpcResult<MetricList> {
         self.handle(request, figures::listing::list).await
     }
 
-    async fn submit_campaign(&self, request: Request<SubmitCampaignRequest>) -> Answer<Campaign> {
+    async fn submit_campaign(
+        &self,
+        request: Request<SubmitCampaignRequest>,
+    ) -> RpcResult<Campaign> {
         self.handle(request, campaigns::submit).await
     }
 
-    async fn get_campaign(&self, request: Request<CampaignRequest>) -> Answer<Campaign> {
+    async fn get_campaign(&self, request: Request<CampaignRequest>) -> RpcResult<Campaign> {
         self.handle(request, campaigns::get).await
     }
 
-    async fn list_campaigns(&self, request: Request<ListCampaignsRequest>) -> Answer<CampaignList> {
+    async fn list_campaigns(
+        &self,
+        request: Request<ListCampaignsRequest>,
+    ) -> RpcResult<CampaignList> {
         self.handle(request, campaigns::list).await
     }
 
-    async fn report_campaign(&self, request: Request<CampaignRequest>) -> Answer<CampaignReport> {
+    async fn report_campaign(
+        &self,
+        request: Request<CampaignRequest>,
+    ) -> RpcResult<CampaignReport> {
         self.handle(request, dashboard::report).await
     }
 
-    async fn steer_campaign(&self, request: Request<SteerCampaignRequest>) -> Answer<Campaign> {
+    async fn steer_campaign(&self, request: Request<SteerCampaignRequest>) -> RpcResult<Campaign> {
         self.handle(request, campaigns::steer).await
     }
 
     type PullOutputsStream = BoxStream<ArchivePiece>;
 
-    async fn pull_outputs(&self, request: Request<RunRequest>) -> Answer<Self::PullOutputsStream> {
+    async fn pull_outputs(
+        &self,
+        request: Request<RunRequest>,
+    ) -> RpcResult<Self::PullOutputsStream> {
         self.handle(request, storage::pull).await.map(streamed)
     }
 
     type BackupStream = BoxStream<ArchivePiece>;
 
-    async fn backup(&self, request: Request<BackupRequest>) -> Answer<Self::BackupStream> {
+    async fn backup(&self, request: Request<BackupRequest>) -> RpcResult<Self::BackupStream> {
         self.handle(request, storage::back_up).await.map(streamed)
     }
 
-    async fn prune(&self, request: Request<PruneRequest>) -> Answer<PruneReport> {
+    async fn prune(&self, request: Request<PruneRequest>) -> RpcResult<PruneReport> {
         self.handle(request, storage::prune).await
     }
 
-    async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Answer<NodeList> {
+    async fn list_nodes(&self, request: Request<ListNodesRequest>) -> RpcResult<NodeList> {
         self.handle(request, nodes::list).await
     }
 
-    async fn drain_node(&self, request: Request<NodeRequest>) -> Answer<Node> {
+    async fn drain_node(&self, request: Request<NodeRequest>) -> RpcResult<Node> {
         self.handle(request, nodes::drain).await
     }
 
-    async fn resume_node(&self, request: Request<NodeRequest>) -> Answer<Node> {
+    async fn resume_node(&self, request: Request<NodeRequest>) -> RpcResult<Node> {
         self.handle(request, nodes::resume).await
     }
 
-    async fn list_events(&self, request: Request<ListEventsRequest>) -> Answer<EventList> {
+    async fn list_events(&self, request: Request<ListEventsRequest>) -> RpcResult<EventList> {
         self.handle(request, why::list_events).await
     }
 
-    async fn explain(&self, request: Request<ExplainRequest>) -> Answer<Explanation> {
+    async fn explain(&self, request: Request<ExplainRequest>) -> RpcResult<Explanation> {
         self.handle(request, why::explain).await
     }
 
-    async fn add_node(&self, request: Request<AddNodeRequest>) -> Answer<Node> {
+    async fn add_node(&self, request: Request<AddNodeRequest>) -> RpcResult<Node> {
         self.handle(request, nodes::add).await
     }
 
-    async fn label_node(&self, request: Request<LabelNodeRequest>) -> Answer<Node> {
+    async fn label_node(&self, request: Request<LabelNodeRequest>) -> RpcResult<Node> {
         self.handle(request, nodes::label).await
     }
 
-    async fn remove_node(&self, request: Request<NodeRequest>) -> Answer<Node> {
+    async fn remove_node(&self, request: Request<NodeRequest>) -> RpcResult<Node> {
         self.handle(request, nodes::remove).await
     }
 
-    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Answer<NewToken> {
+    async fn create_token(&self, request: Request<CreateTokenRequest>) -> RpcResult<NewToken> {
         self.handle(request, sign_in::create_token).await
     }
 
-    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Answer<TokenList> {
+    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> RpcResult<TokenList> {
         self.handle(request, sign_in::list_tokens).await
     }
 
-    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Answer<TokenInfo> {
+    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> RpcResult<TokenInfo> {
         self.handle(request, sign_in::revoke_token).await
     }
 
-    async fn approve_login(&self, request: Request<ApproveLoginRequest>) -> Answer<Account> {
+    async fn approve_login(&self, request: Request<ApproveLoginRequest>) -> RpcResult<Account> {
         self.handle(request, sign_in::approve_login).await
     }
 }

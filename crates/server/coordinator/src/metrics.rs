@@ -12,9 +12,9 @@ const SLOW: [f64; 9] = [0.1, 0.5, 2.0, 10.0, 60.0, 300.0, 1800.0, 7200.0, 43_200
 const VALID: &str = "the metrics have valid and distinct names";
 
 /// They count for the process, which may own the state several times.
-pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
+pub static METRICS: LazyLock<CommitMetrics> = LazyLock::new(CommitMetrics::new);
 
-pub struct Metrics {
+pub struct CommitMetrics {
     pub commit_seconds: Histogram,
     pub commit_failures: IntCounter,
     pub run_queue_seconds: Histogram,
@@ -29,7 +29,7 @@ fn register<C: Collector + Clone + 'static>(registry: &Registry, made: prometheu
     collector
 }
 
-impl Metrics {
+impl CommitMetrics {
     fn new() -> Self {
         let registry = prometheus::default_registry();
         let counter = |name: &str, help: &str| register(registry, IntCounter::new(name, help));

@@ -28,7 +28,7 @@ pub use files::{
     archive::{Pieces, unpack},
     blob_names::BlobNames,
     blobs::{Blobs, DeletionPause},
-    bucket::{Bucket, Credentials},
+    bucket::{Bucket, BucketCredentials},
     bucket_blobs::BucketBlobs,
     outputs::{Listing, Outputs},
     stores::Stores,

@@ -34,7 +34,7 @@ const WATCH: Duration = Duration::from_secs(10);
 const STALE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Record {
+struct OwnerRecord {
     host: String,
     pid: u32,
     beat: u64,
@@ -48,17 +48,17 @@ pub struct Owner {
 
 struct Tenancy {
     path: PathBuf,
-    record: Record,
+    record: OwnerRecord,
     /// By the wall clock, which goes on while the host is suspended.
     confirmed_at: Mutex<SystemTime>,
 }
 
 /// Opens the file anew, which makes NFS fetch its latest content.
-fn read(path: &Path) -> Option<Record> {
+fn read(path: &Path) -> Option<OwnerRecord> {
     serde_json::from_slice(&fs::read(path).ok()?).ok()
 }
 
-fn in_use(guarded: &Path, record: Option<Record>) -> Error {
+fn in_use(guarded: &Path, record: Option<OwnerRecord>) -> Error {
     let owner =
         record.map_or("just starting".to_owned(), |r| format!("pid {} on {}", r.pid, r.host));
     Error::InUse { place: guarded.display().to_string(), owner }
@@ -99,9 +99,9 @@ impl Owner {
             }
         }
 
-        let mut record = Record { host, pid: std::process::id(), beat: 0 };
+        let mut record = OwnerRecord { host, pid: std::process::id(), beat: 0 };
         // Of one length, so that a rewrite needs no truncation and no new disk space.
-        let write = |file: &File, record: &Record| {
+        let write = |file: &File, record: &OwnerRecord| {
             file.write_all_at(format!("{:<200}\n", serde_json::to_string(record)?).as_bytes(), 0)?;
             file.sync_data()
         };
@@ -155,7 +155,7 @@ impl Tenancy {
         }
         // A successor that has come and gone leaves the file empty.
         let Ok(bytes) = fs::read(&self.path) else { return };
-        let found = serde_json::from_slice::<Record>(&bytes).ok();
+        let found = serde_json::from_slice::<OwnerRecord>(&bytes).ok();
         let own = &self.record;
         if bytes.is_empty() || found.is_some_and(|r| (&r.host, r.pid) != (&own.host, own.pid)) {
             let path = self.path.display();

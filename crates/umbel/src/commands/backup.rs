@@ -138,7 +138,7 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<Status> {
 }
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct BackupSummary<'a> {
     file: String,
     format: i64,
     version: &'a str,
@@ -160,7 +160,7 @@ fn report(output: Output, verb: &str, file: &Path, backup: &Backup) -> anyhow::R
             "outputs left out, as they are not regular files that the server can read: {outputs_left_out}"
         );
     }
-    let report = Report {
+    let report = BackupSummary {
         file: file.display().to_string(),
         format: manifest.format,
         version: &manifest.version,
@@ -168,7 +168,7 @@ fn report(output: Output, verb: &str, file: &Path, backup: &Backup) -> anyhow::R
         totals,
     };
     let count = |table| rows.get(table).copied().unwrap_or_default();
-    output.print(&report, |Report { file, format, created_at, .. }| {
+    output.print(&report, |BackupSummary { file, format, created_at, .. }| {
         let (time, runs, nodes) = (local_time(created_at), count("runs"), count("nodes"));
         format!(
             "{verb} {file}: the state of {time} in format {format}, with {runs} runs, {nodes} nodes, {outputs} output files and {blobs} blobs"

@@ -134,14 +134,14 @@ impl Args {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct Diagnosis {
     ok: bool,
     findings: Vec<Finding>,
     #[serde(skip)]
     format: Format,
 }
 
-impl Report {
+impl Diagnosis {
     /// People see each finding as it comes, since some steps take long.
     fn add(&mut self, findings: impl IntoIterator<Item = Finding>) -> io::Result<()> {
         for finding in findings {
@@ -179,7 +179,7 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         )),
     };
 
-    let mut report = Report { ok: true, findings: Vec::new(), format: args.output.format };
+    let mut report = Diagnosis { ok: true, findings: Vec::new(), format: args.output.format };
     report.add([local::check_flwr(&env::var_os("PATH").unwrap_or_default()).await])?;
     if args.dir.is_some() || args.address.is_none() {
         report.add([local::check_directory(args.dir())])?;

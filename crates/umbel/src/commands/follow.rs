@@ -8,7 +8,7 @@ use std::{
 use umbel_wire::umbel::{ReadLogRequest, Run, RunRequest, RunStatus};
 
 use crate::{
-    client::{Api, Target, answer, refusal},
+    client::{ApiClient, Target, answer, refusal},
     durations::duration,
     exit::Status,
     output::inert,
@@ -160,7 +160,7 @@ impl<'a> Follower<'a> {
         result
     }
 
-    pub async fn copy_log(&mut self, api: &mut Api, follow: bool) -> anyhow::Result<()> {
+    pub async fn copy_log(&mut self, api: &mut ApiClient, follow: bool) -> anyhow::Result<()> {
         let Some(log) = &mut self.log else { return Ok(()) };
         let request = ReadLogRequest { run: self.id.to_owned(), after: self.cursor, follow };
         let mut chunks = answer(api.read_log(request).await)?;

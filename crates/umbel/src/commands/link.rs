@@ -27,27 +27,29 @@ pub struct Args {
 }
 
 /// What bears the name `flower-superlink`.
-enum Holder {
+enum NameHolder {
     Stock,
     Umbel,
     /// After flwr was uninstalled, or this command was interrupted.
     Nobody,
 }
 
-fn holder(script: &Path, umbel: &Path) -> anyhow::Result<Holder> {
+fn holder(script: &Path, umbel: &Path) -> anyhow::Result<NameHolder> {
     // The program that an earlier link led to may be gone.
     let is_umbel = |target: PathBuf| target.ends_with("umbel") || target == umbel;
     if fs::read_link(script).is_ok_and(is_umbel) {
-        return Ok(Holder::Umbel);
+        return Ok(NameHolder::Umbel);
     }
     match fs::read(script) {
-        Ok(text) if String::from_utf8_lossy(&text).contains("\nfrom flwr.") => Ok(Holder::Stock),
+        Ok(text) if String::from_utf8_lossy(&text).contains("\nfrom flwr.") => {
+            Ok(NameHolder::Stock)
+        }
         // Such as a shim of pyenv, which would be written anew through the link.
         Ok(_) => Err(Status::Usage.because(format!(
             "{} is not the script that flwr installs; name flwr's environment with --env",
             script.display()
         ))),
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Holder::Nobody),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(NameHolder::Nobody),
         Err(error) => Err(error).with_context(|| format!("cannot read {}", script.display())),
     }
 }
@@ -67,28 +69,28 @@ pub fn run(Args { env: environment, undo }: Args) -> anyhow::Result<Status> {
     let (shown, has_stock) = (script.display(), set_aside.symlink_metadata().is_ok());
 
     let (change, outcome) = match (holder, undo) {
-        (Holder::Nobody, _) if !has_stock => {
+        (NameHolder::Nobody, _) if !has_stock => {
             return Err(Status::Usage.because(format!("there is no {shown}; install flwr there")));
         }
-        (Holder::Stock, false) => (
+        (NameHolder::Stock, false) => (
             fs::rename(&script, &set_aside).and_then(|()| symlink(&umbel, &script)),
             linked(&umbel),
         ),
-        (Holder::Umbel, false) => {
+        (NameHolder::Umbel, false) => {
             (fs::remove_file(&script).and_then(|()| symlink(&umbel, &script)), linked(&umbel))
         }
-        (Holder::Nobody, false) => (symlink(&umbel, &script), linked(&umbel)),
-        (Holder::Umbel | Holder::Nobody, true) if has_stock => {
+        (NameHolder::Nobody, false) => (symlink(&umbel, &script), linked(&umbel)),
+        (NameHolder::Umbel | NameHolder::Nobody, true) if has_stock => {
             (fs::rename(&set_aside, &script), "is flwr's own again".to_owned())
         }
-        (Holder::Umbel | Holder::Nobody, true) => {
+        (NameHolder::Umbel | NameHolder::Nobody, true) => {
             (fs::remove_file(&script), "is gone; reinstall flwr to get its own".to_owned())
         }
         // A reinstalled flwr has replaced the link, and what was set aside may be out of date.
-        (Holder::Stock, true) if has_stock => {
+        (NameHolder::Stock, true) if has_stock => {
             (fs::remove_file(&set_aside), "is flwr's own already".to_owned())
         }
-        (Holder::Stock, true) => (Ok(()), "is flwr's own already".to_owned()),
+        (NameHolder::Stock, true) => (Ok(()), "is flwr's own already".to_owned()),
     };
     change.with_context(|| format!("cannot replace {shown}"))?;
     writeln!(io::stdout(), "{shown} {outcome}")?;

@@ -7,7 +7,9 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use umbel_host::{hostname, signals};
 use umbel_net::ClientTls;
-use umbel_node::{Identity, Locate, Name, NodeCommand, NodeOptions, ServerLocation, supervise};
+use umbel_node::{
+    Identity, Locate, Name, NodeOptions, ServerLocation, SuperNodeCommand, supervise,
+};
 use umbel_server::state_dir::{secrets::read_token, server_file::ServerFile};
 
 use super::doctor;
@@ -55,7 +57,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Status> {
-    let checked = NodeCommand::parse(args.command.clone())
+    let checked = SuperNodeCommand::parse(args.command.clone())
         .and_then(|command| Ok((args.name()?, args.locate(&command)?, command)));
     let (name, locate, command) = match checked {
         Ok(checked) => checked,
@@ -95,7 +97,7 @@ impl Args {
         self.name.clone().map_or_else(from_host, Ok)
     }
 
-    fn locate(&self, command: &NodeCommand) -> anyhow::Result<Locate> {
+    fn locate(&self, command: &SuperNodeCommand) -> anyhow::Result<Locate> {
         let address = match (&self.server, &command.superlink) {
             (Some(server), Some(superlink)) if server != superlink => {
                 bail!("--server {server} and --superlink {superlink} disagree; give only one")

@@ -41,7 +41,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Pulled {
+struct PullSummary {
     run: String,
     folder: String,
     files: Vec<PulledFile>,
@@ -86,7 +86,7 @@ pub async fn run(Args { run, to, output, target, stores }: Args) -> anyhow::Resu
     let files = files
         .into_iter()
         .map(|(name, bytes)| PulledFile { name: name.display().to_string(), bytes });
-    let pulled = Pulled {
+    let pulled = PullSummary {
         run: run.to_string(),
         folder: folder.display().to_string(),
         files: files.collect(),

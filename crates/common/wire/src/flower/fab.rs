@@ -83,24 +83,24 @@ struct Project {
 struct Tool {
     flwr: Flwr,
     #[serde(default)]
-    umbel: Umbel,
+    umbel: UmbelTable,
 }
 
 /// A misspelt placement must not send the run to any node.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-struct Umbel {
+struct UmbelTable {
     app_env: Option<String>,
     placement: toml::Table,
 }
 
 #[derive(Deserialize)]
 struct Flwr {
-    app: App,
+    app: AppTable,
 }
 
 #[derive(Deserialize)]
-struct App {
+struct AppTable {
     publisher: String,
     #[serde(rename = "flwr-version-target")]
     flwr_target: Option<String>,

@@ -24,16 +24,16 @@ const MOST_SERVER_FILE_BYTES: u64 = 8 << 10;
 /// All but one in 20,000 run ids have this many digits, and a timestamp in seconds has fewer.
 const RUN_ID_DIGITS: usize = 16;
 
-type Archive<'a> = ZipArchive<Cursor<&'a [u8]>>;
+type FabArchive<'a> = ZipArchive<Cursor<&'a [u8]>>;
 
-fn read(zip: &mut Archive<'_>, name: &str, limit: u64) -> ZipResult<String> {
+fn read(zip: &mut FabArchive<'_>, name: &str, limit: u64) -> ZipResult<String> {
     let mut text = String::new();
     zip.by_name(name)?.take(limit).read_to_string(&mut text)?;
     Ok(text)
 }
 
 /// The folders, with a slash at their end, that hold the `server.json` of a running server.
-fn state_dirs<'n>(zip: &mut Archive<'_>, names: &'n [String]) -> HashSet<&'n str> {
+fn state_dirs<'n>(zip: &mut FabArchive<'_>, names: &'n [String]) -> HashSet<&'n str> {
     let dirs = names.iter().filter_map(|name| {
         let dir = name.strip_suffix(SERVER_FILE)?;
         let text = read(zip, name, MOST_SERVER_FILE_BYTES).ok()?;

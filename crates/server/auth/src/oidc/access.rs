@@ -4,7 +4,7 @@ use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::Value;
 use umbel_run_state::AccountRole;
 
-use crate::oidc::{LoginError, id_token::Claims};
+use crate::oidc::{LoginError, id_token::TokenClaims};
 
 /// A built-in account's name cannot hold a colon, so none is mistaken for a provider's user.
 const ACCOUNT_PREFIX: &str = "oidc:";
@@ -12,7 +12,7 @@ const ACCOUNT_PREFIX: &str = "oidc:";
 const MAX_NAME_BYTES: usize = 255;
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Identity {
+pub struct UserIdentity {
     pub account: String,
     pub role: AccountRole,
 }
@@ -40,15 +40,15 @@ pub(crate) struct Access {
 
 impl Access {
     /// The highest role among the rules that match. Without a match there is no account.
-    pub fn admit(&self, claims: &Claims) -> Result<Identity, LoginError> {
+    pub fn admit(&self, claims: &TokenClaims) -> Result<UserIdentity, LoginError> {
         let account = self.account(claims)?;
         match self.rules.iter().filter(|rule| rule.matches(claims)).map(|rule| rule.role).max() {
-            Some(role) => Ok(Identity { account, role }),
+            Some(role) => Ok(UserIdentity { account, role }),
             None => Err(LoginError::NotAdmitted { account }),
         }
     }
 
-    fn account(&self, claims: &Claims) -> Result<String, LoginError> {
+    fn account(&self, claims: &TokenClaims) -> Result<String, LoginError> {
         let claim = &self.name_claim;
         let unusable = |what| LoginError::Unusable(format!("the ID token's `{claim}` is {what}"));
         let name = trusted(claims, claim).and_then(Value::as_str);
@@ -61,7 +61,7 @@ impl Access {
 }
 
 impl Rule {
-    fn matches(&self, claims: &Claims) -> bool {
+    fn matches(&self, claims: &TokenClaims) -> bool {
         match trusted(claims, &self.claim) {
             Some(Value::Array(values)) => values.iter().any(|value| *value == self.value),
             Some(value) => *value == self.value,
@@ -71,7 +71,7 @@ impl Rule {
 }
 
 /// Many providers let their users type in any address.
-fn trusted<'a>(claims: &'a Claims, name: &str) -> Option<&'a Value> {
+fn trusted<'a>(claims: &'a TokenClaims, name: &str) -> Option<&'a Value> {
     let verified = || claims.get("email_verified") == Some(&Value::Bool(true));
     claims.get(name).filter(|_| name != "email" || verified())
 }
@@ -82,7 +82,7 @@ mod tests {
 
     use super::*;
 
-    fn admit(name_claim: &str, claims: Value) -> Result<Identity, LoginError> {
+    fn admit(name_claim: &str, claims: Value) -> Result<UserIdentity, LoginError> {
         let rules = [
             ("groups", "lab", AccountRole::Viewer),
             ("groups", "ops", AccountRole::Admin),

@@ -42,7 +42,7 @@ struct File {
     allow: Vec<Rule>,
 }
 
-pub(crate) struct Config {
+pub(crate) struct OidcConfig {
     /// As written: OpenID Connect compares issuers letter by letter.
     pub issuer: String,
     pub client_id: String,
@@ -53,10 +53,10 @@ pub(crate) struct Config {
     pub access: Access,
 }
 
-impl Config {
+impl OidcConfig {
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
         let text = fs::read_to_string(path).map_err(|error| ConfigError::new(path, error))?;
-        let source = Source { path, text: &text };
+        let source = ConfigSource { path, text: &text };
         let file: File =
             toml::from_str(&text).map_err(|error| source.mistake(error.span(), error.message()))?;
         check_url(file.issuer.get_ref())
@@ -80,12 +80,12 @@ impl Config {
     }
 }
 
-struct Source<'a> {
+struct ConfigSource<'a> {
     path: &'a Path,
     text: &'a str,
 }
 
-impl Source<'_> {
+impl ConfigSource<'_> {
     fn mistake(&self, span: Option<Range<usize>>, cause: impl Display) -> ConfigError {
         let line = |start| 1 + self.text.bytes().take(start).filter(|&b| b == b'\n').count();
         ConfigError { line: span.map(|s| line(s.start)), ..ConfigError::new(self.path, cause) }
@@ -151,11 +151,11 @@ value = "lab"
 role = "viewer"
 "#;
 
-    fn load(text: &str, secret: &str) -> Result<Config, ConfigError> {
+    fn load(text: &str, secret: &str) -> Result<OidcConfig, ConfigError> {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join("oidc.toml"), text).unwrap();
         fs::write(dir.path().join("secret"), secret).unwrap();
-        Config::load(&dir.path().join("oidc.toml"))
+        OidcConfig::load(&dir.path().join("oidc.toml"))
     }
 
     fn on_windows(text: &str) -> String {

@@ -18,7 +18,7 @@ use crate::oidc::LoginError;
 const ALGORITHMS: [Algorithm; 9] = [RS256, RS384, RS512, PS256, PS384, PS512, ES256, ES384, EdDSA];
 const CLOCK_SKEW_SECONDS: f64 = 60.0;
 
-pub(crate) type Claims = Map<String, Value>;
+pub(crate) type TokenClaims = Map<String, Value>;
 
 /// Its keys are parsed one by one, so that one of an unknown type does not spoil the rest.
 #[derive(Deserialize)]
@@ -45,13 +45,13 @@ pub(crate) fn validate(
     token: &str,
     keys: &KeySet,
     expected: &Expected,
-) -> Result<Claims, LoginError> {
+) -> Result<TokenClaims, LoginError> {
     signed_claims(token, keys, expected)
         .and_then(|claims| check_use(&claims, expected).map(|()| claims))
         .map_err(LoginError::InvalidToken)
 }
 
-fn signed_claims(token: &str, keys: &KeySet, expected: &Expected) -> Result<Claims, String> {
+fn signed_claims(token: &str, keys: &KeySet, expected: &Expected) -> Result<TokenClaims, String> {
     let header = jsonwebtoken::decode_header(token)
         .map_err(|error| format!("it is not a signed JWT: {error}"))?;
     if !ALGORITHMS.contains(&header.alg) {
@@ -80,7 +80,7 @@ fn signed_claims(token: &str, keys: &KeySet, expected: &Expected) -> Result<Clai
     Err("none of the provider's keys has signed it".to_owned())
 }
 
-fn check_use(claims: &Claims, expected: &Expected) -> Result<(), String> {
+fn check_use(claims: &TokenClaims, expected: &Expected) -> Result<(), String> {
     if claims.get("azp").is_some_and(|party| party != expected.client_id) {
         return Err(format!("it was issued to another client than {}", expected.client_id));
     }
@@ -119,7 +119,7 @@ mod tests {
     }
 
     /// Valid claims, but for `changes`, where null takes one out.
-    fn claims(changes: Value) -> Claims {
+    fn claims(changes: Value) -> TokenClaims {
         let valid = json!({"iss": ISSUER, "aud": "umbel", "sub": "7", "exp": NOW + 1});
         let mut claims = valid.as_object().unwrap().clone();
         claims.extend(changes.as_object().unwrap().clone());
@@ -133,7 +133,7 @@ mod tests {
         jsonwebtoken::encode(&header, &claims(changes), key).unwrap()
     }
 
-    fn check(token: &str, keys: &[Value]) -> Result<Claims, LoginError> {
+    fn check(token: &str, keys: &[Value]) -> Result<TokenClaims, LoginError> {
         let now = Time::from_seconds(NOW.into());
         let expected = Expected { issuer: ISSUER, client_id: "umbel", now };
         validate(token, &KeySet { keys: keys.to_vec() }, &expected)

@@ -8,9 +8,9 @@ mod config;
 mod id_token;
 mod provider;
 
-pub use access::Identity;
+pub use access::UserIdentity;
 pub use config::ConfigError;
-pub use provider::{DeviceLogin, Progress, Provider};
+pub use provider::{DeviceLogin, LoginProgress, Provider};
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LoginError {

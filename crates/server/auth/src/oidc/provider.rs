@@ -11,8 +11,8 @@ use umbel_run_state::Time;
 use url::{Url, form_urlencoded};
 
 use crate::oidc::{
-    ConfigError, Identity, LoginError,
-    config::{Config, check_url},
+    ConfigError, LoginError, UserIdentity,
+    config::{OidcConfig, check_url},
     id_token::{
         Expected, KeySet, {self},
     },
@@ -25,7 +25,7 @@ const DEFAULT_INTERVAL: u32 = 5;
 const DEVICE_GRANT: &str = "urn:ietf:params:oauth:grant-type:device_code";
 
 pub struct Provider {
-    config: Config,
+    config: OidcConfig,
     http: Client,
 }
 
@@ -42,11 +42,11 @@ pub struct DeviceLogin {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Progress {
+pub enum LoginProgress {
     Pending,
     /// Pending, and the provider wants longer pauses.
     SlowDown,
-    Done(Identity),
+    Done(UserIdentity),
 }
 
 #[derive(Deserialize)]
@@ -73,13 +73,13 @@ struct Tokens {
 }
 
 #[derive(Deserialize)]
-struct Refusal {
+struct ProviderError {
     error: String,
     error_description: Option<String>,
 }
 
-impl From<Refusal> for LoginError {
-    fn from(Refusal { error, error_description }: Refusal) -> Self {
+impl From<ProviderError> for LoginError {
+    fn from(ProviderError { error, error_description }: ProviderError) -> Self {
         let description = error_description.map(|text| format!(" ({text})")).unwrap_or_default();
         let text = error.chars().chain(description.chars()).filter(|c| !c.is_control());
         Self::Refused(text.take(300).collect())
@@ -89,7 +89,7 @@ impl From<Refusal> for LoginError {
 impl Provider {
     /// Reads the settings, and makes no request yet.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        let mut config = Config::load(path)?;
+        let mut config = OidcConfig::load(path)?;
         let mut http = Client::builder().timeout(TIMEOUT).redirect(redirect::Policy::none());
         if let Some(roots) = config.roots.take() {
             http = http.tls_certs_only(roots);
@@ -126,23 +126,23 @@ impl Provider {
         })
     }
 
-    pub async fn poll(&self, login: &DeviceLogin, now: Time) -> Result<Progress, LoginError> {
+    pub async fn poll(&self, login: &DeviceLogin, now: Time) -> Result<LoginProgress, LoginError> {
         let form = [("grant_type", DEVICE_GRANT), ("device_code", &login.device_code)];
         let tokens: Tokens = match send(self.post(login.token_endpoint.clone(), &form)).await? {
             Ok(tokens) => tokens,
             Err(refusal) => {
                 return match refusal.error.as_str() {
-                    "authorization_pending" => Ok(Progress::Pending),
-                    "slow_down" => Ok(Progress::SlowDown),
+                    "authorization_pending" => Ok(LoginProgress::Pending),
+                    "slow_down" => Ok(LoginProgress::SlowDown),
                     _ => Err(refusal.into()),
                 };
             }
         };
         let keys: KeySet = send(self.http.get(login.jwks_uri.clone())).await??;
-        let Config { issuer, client_id, access, .. } = &self.config;
+        let OidcConfig { issuer, client_id, access, .. } = &self.config;
         let claims =
             id_token::validate(&tokens.id_token, &keys, &Expected { issuer, client_id, now })?;
-        access.admit(&claims).map(Progress::Done)
+        access.admit(&claims).map(LoginProgress::Done)
     }
 
     async fn discover(&self) -> Result<Discovery, LoginError> {
@@ -171,7 +171,7 @@ impl Provider {
 
 async fn send<T: DeserializeOwned>(
     request: RequestBuilder,
-) -> Result<Result<T, Refusal>, LoginError> {
+) -> Result<Result<T, ProviderError>, LoginError> {
     let unavailable = |error| LoginError::Unavailable(with_causes(&error));
     let mut response =
         request.header(ACCEPT, "application/json").send().await.map_err(unavailable)?;

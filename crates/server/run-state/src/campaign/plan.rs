@@ -46,7 +46,7 @@ pub enum ChangedApp {
 }
 
 /// A plan that has been checked against its campaign.
-pub(crate) struct Accepted {
+pub(crate) struct CheckedPlan {
     plan: Plan,
     id: CampaignId,
     /// The configs, each under the number that it has or the next free one.
@@ -82,7 +82,7 @@ impl Campaigns {
         fresh_id: CampaignId,
         mut plan: Plan,
         on_change: ChangedApp,
-    ) -> Result<Accepted, Refusal> {
+    ) -> Result<CheckedPlan, Refusal> {
         let old = self.named(&plan.name).ok();
         if old.is_none() && self.campaigns.len() >= MOST_CAMPAIGNS {
             return Err(Refusal::TooMany(MOST_CAMPAIGNS, "campaigns"));
@@ -90,7 +90,7 @@ impl Campaigns {
         let id = old.map_or(fresh_id, |old| old.id);
         let listed = self.number_configs(id, std::mem::take(&mut plan.configs), &plan.defaults)?;
         let Some(current) = old.and_then(|old| old.fingerprints.last()) else {
-            return Ok(Accepted { plan, id, listed });
+            return Ok(CheckedPlan { plan, id, listed });
         };
 
         let differences = current.differences(&plan.fingerprint, &plan.changed_files);
@@ -113,14 +113,14 @@ impl Campaigns {
                 Err(Refusal::EarlierResult(point.number))
             }
             (ChangedApp::Refuse | ChangedApp::Keep, true, None)
-            | (ChangedApp::Mix | ChangedApp::Redo, ..) => Ok(Accepted { plan, id, listed }),
+            | (ChangedApp::Mix | ChangedApp::Redo, ..) => Ok(CheckedPlan { plan, id, listed }),
         }
     }
 
     /// Returns the campaign's id, and the id of the fingerprint that its new attempts get.
     pub(crate) fn adopt(
         &mut self,
-        Accepted { plan, id, listed }: Accepted,
+        CheckedPlan { plan, id, listed }: CheckedPlan,
         cx: &Context,
         now: Time,
     ) -> (CampaignId, String) {

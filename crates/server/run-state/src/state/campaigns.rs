@@ -6,7 +6,7 @@ use super::State;
 use crate::{
     Blame, CampaignId, CampaignStatus, ChangedApp, Hosting, Outcome, Phase, Plan, PointRecord,
     PointStatus, Refusal, RunId, Time,
-    campaign::{CampaignStep, PointKey, plan::Accepted},
+    campaign::{CampaignStep, PointKey, plan::CheckedPlan},
     run::RunStep,
 };
 
@@ -67,7 +67,7 @@ impl State {
         fresh_id: CampaignId,
         mut plan: Plan,
         on_change: ChangedApp,
-    ) -> Result<Accepted, Refusal> {
+    ) -> Result<CheckedPlan, Refusal> {
         plan.execution =
             self.nodes.federations().admit(&plan.placement, plan.execution, &self.cx)?;
         // Only now is the number of simulated nodes known, since it may be the federation's.

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use umbel_host::usage_error;
-use umbel_store::{Blobs, Bucket, Credentials, Stores};
+use umbel_store::{Blobs, Bucket, BucketCredentials, Stores};
 
 use super::{
     secrets::{read_token, token_in},
@@ -83,8 +83,8 @@ impl StoreConfig {
             (None, Err(_)) => None,
         };
         let credentials = match (self.s3_access_key_id.clone(), secret) {
-            _ if self.s3_instance_credentials => Credentials::Instance,
-            (Some(id), Some(secret)) => Credentials::Keys { id, secret },
+            _ if self.s3_instance_credentials => BucketCredentials::Instance,
+            (Some(id), Some(secret)) => BucketCredentials::Keys { id, secret },
             _ => bail!(
                 "{url} needs --s3-access-key-id, and its secret in --s3-secret-key-file or {SECRET_VARIABLE}"
             ),

@@ -19,7 +19,7 @@ use umbel_run_state::{BlobName, RunId};
 
 use super::{
     Backup, MANIFEST, SEAL, TABLES, TOTALS,
-    tables::{Row, Schema, Tables},
+    tables::{BackupRow, Schema, Tables},
 };
 use crate::{
     BlobNames, Blobs, Database, Error, Outputs, Stores, Writer,
@@ -44,7 +44,7 @@ impl Backup {
         }
         require_empty(stores).await?;
         let (mut tables, draft) = create(database, found.max(0) as usize).await?;
-        let mut files = Files {
+        let mut files = RestoredFiles {
             blobs: stores.blobs(BlobNames::anonymous())?,
             outputs: stores.outputs(),
             names: Vec::new(),
@@ -77,7 +77,7 @@ impl Backup {
         at(&self.path)(io::Error::other(cause.to_string()))
     }
 
-    async fn fill(&self, tables: &mut Tables, files: &mut Files) -> Result<(), Error> {
+    async fn fill(&self, tables: &mut Tables, files: &mut RestoredFiles) -> Result<(), Error> {
         let sorted = |mut schema: Schema| {
             schema.values_mut().for_each(|columns| columns.sort());
             schema
@@ -104,7 +104,7 @@ impl Backup {
                 (TABLES, table) => {
                     let columns = self.manifest.tables.get(table).ok_or_else(stray)?;
                     let rows = serde_json::Deserializer::from_reader(BufReader::new(entry));
-                    let rows: Vec<Row> =
+                    let rows: Vec<BackupRow> =
                         rows.into_iter().collect::<Result<_, _>>().map_err(|e| self.invalid(e))?;
                     tables.insert(table, columns, &rows).await?;
                 }
@@ -169,14 +169,14 @@ async fn create(
 }
 
 /// The blobs and outputs that have been restored so far.
-struct Files {
+struct RestoredFiles {
     blobs: Blobs,
     outputs: Outputs,
     names: Vec<BlobName>,
     runs: Vec<RunId>,
 }
 
-impl Files {
+impl RestoredFiles {
     async fn add_blob(
         &mut self,
         name: BlobName,

@@ -20,7 +20,7 @@ const MOST_PARAMETERS: usize = 4000;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(untagged)]
-pub(super) enum Cell {
+pub(super) enum BackupCell {
     Null,
     Int(i64),
     Text(String),
@@ -33,7 +33,7 @@ pub(super) enum Cell {
     },
 }
 
-pub(super) type Row = Vec<Cell>;
+pub(super) type BackupRow = Vec<BackupCell>;
 
 /// A connection of its own, which keeps no other reader waiting.
 pub(super) enum Tables {
@@ -83,7 +83,7 @@ impl Tables {
         Ok(on_either!(self, |connection| script.execute(connection).await.map(drop))?)
     }
 
-    pub fn rows(&mut self, sql: String) -> BoxStream<'_, Result<Row, Error>> {
+    pub fn rows(&mut self, sql: String) -> BoxStream<'_, Result<BackupRow, Error>> {
         on_either!(self, |connection| {
             let rows = sqlx::query(AssertSqlSafe(sql)).persistent(false).fetch(connection);
             let cells = rows.map(|row| {
@@ -91,15 +91,15 @@ impl Tables {
                 let cell = |index| {
                     let value = row.try_get_raw(index)?;
                     Ok(match value.type_info().name() {
-                        _ if value.is_null() => Cell::Null,
-                        "INTEGER" | "INT8" => Cell::Int(row.try_get(index)?),
-                        "TEXT" => Cell::Text(row.try_get(index)?),
-                        "BLOB" | "BYTEA" => Cell::Bytes {
+                        _ if value.is_null() => BackupCell::Null,
+                        "INTEGER" | "INT8" => BackupCell::Int(row.try_get(index)?),
+                        "TEXT" => BackupCell::Text(row.try_get(index)?),
+                        "BLOB" | "BYTEA" => BackupCell::Bytes {
                             base64: BASE64_STANDARD.encode(row.try_get::<&[u8], _>(index)?),
                         },
-                        "REAL" | "FLOAT8" => {
-                            Cell::Real { real: format!("{:?}", row.try_get::<f64, _>(index)?) }
-                        }
+                        "REAL" | "FLOAT8" => BackupCell::Real {
+                            real: format!("{:?}", row.try_get::<f64, _>(index)?),
+                        },
                         other => return Err(Error::Row(format!("it has a value of type {other}"))),
                     })
                 };
@@ -109,7 +109,7 @@ impl Tables {
         })
     }
 
-    pub async fn all(&mut self, sql: &str) -> Result<Vec<Row>, Error> {
+    pub async fn all(&mut self, sql: &str) -> Result<Vec<BackupRow>, Error> {
         self.rows(sql.to_owned()).try_collect().await
     }
 
@@ -119,7 +119,7 @@ impl Tables {
         self.script(begin).await?;
         let format = self.dialect("PRAGMA user_version", "SELECT format FROM umbel");
         match self.all(format).await?.first().map(Vec::as_slice) {
-            Some(&[Cell::Int(format)]) => Ok(format),
+            Some(&[BackupCell::Int(format)]) => Ok(format),
             _ => Err(Error::Row("it names no format".to_owned())),
         }
     }
@@ -149,13 +149,19 @@ impl Tables {
 
     async fn pairs(&mut self, sql: &str) -> Result<Vec<(String, String)>, Error> {
         let pairs = self.all(sql).await?.into_iter().filter_map(|row| match row.try_into() {
-            Ok::<[Cell; 2], _>([Cell::Text(first), Cell::Text(second)]) => Some((first, second)),
+            Ok::<[BackupCell; 2], _>([BackupCell::Text(first), BackupCell::Text(second)]) => {
+                Some((first, second))
+            }
             _ => None,
         });
         Ok(pairs.collect())
     }
 
-    pub fn read(&mut self, table: &str, columns: &[String]) -> BoxStream<'_, Result<Row, Error>> {
+    pub fn read(
+        &mut self,
+        table: &str,
+        columns: &[String],
+    ) -> BoxStream<'_, Result<BackupRow, Error>> {
         self.rows(format!("SELECT {} FROM {}", listed(columns), quoted(table)))
     }
 
@@ -167,13 +173,13 @@ impl Tables {
         &mut self,
         table: &str,
         columns: &[String],
-        rows: &[Row],
+        rows: &[BackupRow],
     ) -> Result<(), Error> {
         for rows in rows.chunks(MOST_PARAMETERS / columns.len()) {
             let mut numbers = 1..;
             // A bound NULL would need its column's type.
-            let mut placeholder = |cell: &Cell| match cell {
-                Cell::Null => "NULL".to_owned(),
+            let mut placeholder = |cell: &BackupCell| match cell {
+                BackupCell::Null => "NULL".to_owned(),
                 _ => format!("${}", numbers.next().unwrap_or_default()),
             };
             let tuples = rows.iter().map(|row| {
@@ -186,13 +192,13 @@ impl Tables {
                 let mut query = sqlx::query(AssertSqlSafe(sql)).persistent(false);
                 for cell in rows.iter().flatten() {
                     query = match cell {
-                        Cell::Null => query,
-                        Cell::Int(int) => query.bind(int),
-                        Cell::Text(text) => query.bind(text),
-                        Cell::Bytes { base64 } => {
+                        BackupCell::Null => query,
+                        BackupCell::Int(int) => query.bind(int),
+                        BackupCell::Text(text) => query.bind(text),
+                        BackupCell::Bytes { base64 } => {
                             query.bind(BASE64_STANDARD.decode(base64).map_err(unreadable(table))?)
                         }
-                        Cell::Real { real } => {
+                        BackupCell::Real { real } => {
                             query.bind(real.parse::<f64>().map_err(unreadable(table))?)
                         }
                     };

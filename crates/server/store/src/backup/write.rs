@@ -10,7 +10,7 @@ use umbel_run_state::{RunId, Time};
 
 use super::{
     LAYOUT, MANIFEST, Manifest, SEAL, TABLES, TOTALS, Totals,
-    tables::{Cell, Tables},
+    tables::{BackupCell, Tables},
 };
 use crate::{
     BlobNames, Blobs, Database, Error, History, Outputs, Pieces, Stores,
@@ -21,7 +21,7 @@ use crate::{
     },
     error::at,
     files::{
-        archive::{Packer, Source, pack},
+        archive::{FileStream, Packer, pack},
         bucket_blobs, outputs,
     },
 };
@@ -80,27 +80,27 @@ impl Original {
         pack(async move |mut packer| {
             let _turn = turn;
             packer.hasher = Some(Context::new(&SHA256));
-            let mut job = Job { original: self, packer, now, totals: Totals::default() };
+            let mut job = BackupJob { original: self, packer, now, totals: Totals::default() };
             job.add_state().await?;
             job.seal().await
         })
     }
 }
 
-struct Job {
+struct BackupJob {
     original: Original,
     packer: Packer,
     now: Time,
     totals: Totals,
 }
 
-impl Job {
+impl BackupJob {
     fn time(&self) -> SystemTime {
         self.now.utc().into()
     }
 
     async fn add(&mut self, name: &str, content: Vec<u8>) -> Result<(), Error> {
-        self.packer.add(name, Source::bytes(content, self.time())).await
+        self.packer.add(name, FileStream::bytes(content, self.time())).await
     }
 
     async fn add_state(&mut self) -> Result<(), Error> {
@@ -126,13 +126,15 @@ impl Job {
         tables.close().await?;
 
         for object in objects {
-            if let [Cell::Text(name), Cell::Text(id), Cell::Int(size)] = &object[..] {
+            if let [BackupCell::Text(name), BackupCell::Text(id), BackupCell::Int(size)] =
+                &object[..]
+            {
                 self.add_blob(name, id, *size as u64).await?;
             }
         }
         drop(pause);
         for run in runs {
-            if let [Cell::Int(run)] = run[..] {
+            if let [BackupCell::Int(run)] = run[..] {
                 self.add_outputs(RunId::from_int(run)).await?;
             }
         }
@@ -170,7 +172,7 @@ impl Job {
             return Ok(());
         };
         self.totals.blobs += 1;
-        let source = Source::file(file, blobs.path(name))?;
+        let source = FileStream::file(file, blobs.path(name))?;
         self.packer.add(format!("{}/{name}", bucket_blobs::FOLDER), source).await
     }
 
@@ -187,7 +189,7 @@ impl Job {
         let time = self.time();
         self.packer.begin(SEAL.as_ref(), 2 * SHA256_OUTPUT_LEN as u64, time).await?;
         let digest = self.packer.hasher.take().map(|hasher| hex::encode(hasher.finish()));
-        self.packer.fill(Source::bytes(digest.unwrap_or_default(), time)).await?;
+        self.packer.fill(FileStream::bytes(digest.unwrap_or_default(), time)).await?;
         self.packer.finish().await
     }
 }

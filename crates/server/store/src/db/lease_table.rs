@@ -14,7 +14,7 @@ use crate::{
         lease::{LEASE_ROW, LeaseRow},
         migrations::FORMAT,
         postgres::{
-            Connection, LOCK_HOLDERS, REPLICA, {self},
+            LOCK_HOLDERS, REPLICA, WriteConnection, {self},
         },
         sql::{Row, Value, int, maybe_int, maybe_text, text},
     },
@@ -23,7 +23,7 @@ use crate::{
 /// One replica's connection to the row.
 pub struct LeaseTable {
     options: PgConnectOptions,
-    connection: Option<Connection>,
+    connection: Option<WriteConnection>,
     name: String,
     lease: Duration,
 }

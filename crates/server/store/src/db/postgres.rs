@@ -40,9 +40,9 @@ pub(crate) const REPLICA: &str = "umbel replica";
 const MOST_ROWS: usize = 32;
 
 /// The connection that writes.
-pub(crate) struct Connection(PgConnection);
+pub(crate) struct WriteConnection(PgConnection);
 
-impl Connection {
+impl WriteConnection {
     pub async fn run(&mut self, sql: &str, values: &[Value]) -> Result<Vec<Row>, Error> {
         fetch!(&mut self.0, Row::Postgres, sql, values)
     }
@@ -126,8 +126,8 @@ fn format(rows: &[Row], options: &PgConnectOptions) -> Result<i64, Error> {
     }
 }
 
-pub(crate) async fn connect(options: &PgConnectOptions) -> Result<Connection, Error> {
-    let mut connection = Connection(options.connect().await?);
+pub(crate) async fn connect(options: &PgConnectOptions) -> Result<WriteConnection, Error> {
+    let mut connection = WriteConnection(options.connect().await?);
     // The keepalives free the lock of a server whose host has vanished.
     let settings = "SET lock_timeout = '5s'; SET tcp_keepalives_idle = 10; \
         SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3";
@@ -136,7 +136,7 @@ pub(crate) async fn connect(options: &PgConnectOptions) -> Result<Connection, Er
 }
 
 /// What an owner does with its connection before it writes.
-impl Connection {
+impl WriteConnection {
     async fn format(&mut self, options: &PgConnectOptions) -> Result<i64, Error> {
         match is_set_up(&self.run(TABLES, &[]).await?, options)? {
             true => format(&self.run("SELECT format FROM umbel", &[]).await?, options),
@@ -200,7 +200,7 @@ pub(crate) async fn prepare_for_replicas(options: &PgConnectOptions) -> Result<(
 }
 
 /// For a single server.
-pub(crate) async fn take(url: &str) -> Result<(Connection, OwnerLock), Error> {
+pub(crate) async fn take(url: &str) -> Result<(WriteConnection, OwnerLock), Error> {
     let application = format!("umbel {}", uuid::Uuid::new_v4());
     let options = options(url)?.application_name(&application);
     let mut connection = connect(&options).await?;
@@ -228,7 +228,7 @@ pub(crate) async fn take(url: &str) -> Result<(Connection, OwnerLock), Error> {
 pub(crate) async fn take_over(
     url: &str,
     generation: i64,
-) -> Result<(Connection, OwnerLock), Error> {
+) -> Result<(WriteConnection, OwnerLock), Error> {
     let options = options(url)?.application_name(REPLICA);
     let lock = OwnerLock { options, rivals: REPLICA.to_owned(), generation };
     let mut connection = lock.renew().await?;
@@ -248,7 +248,7 @@ pub(crate) struct OwnerLock {
 impl OwnerLock {
     /// A new connection. Once it has the lock, the last holder's transaction has ended one way or
     /// the other.
-    pub async fn renew(&self) -> Result<Connection, Error> {
+    pub async fn renew(&self) -> Result<WriteConnection, Error> {
         let mut connection = connect(&self.options).await?;
         // One statement, so that a deposed owner that wakes up here cannot end its successor.
         let evict = format!(

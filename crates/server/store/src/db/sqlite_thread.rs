@@ -27,10 +27,10 @@ use crate::{
 
 const OUTLIVES: &str = "the thread runs until its handle is dropped";
 
-type Job = (Vec<Step>, oneshot::Sender<rusqlite::Result<()>>);
+type CommitJob = (Vec<Step>, oneshot::Sender<rusqlite::Result<()>>);
 
 pub(crate) struct SqliteThread {
-    jobs: mpsc::Sender<Job>,
+    jobs: mpsc::Sender<CommitJob>,
     thread: JoinHandle<()>,
 }
 
@@ -58,7 +58,7 @@ impl SqliteThread {
     }
 }
 
-fn serve(connection: Connection, queue: mpsc::Receiver<Job>, owner: &Owner) {
+fn serve(connection: Connection, queue: mpsc::Receiver<CommitJob>, owner: &Owner) {
     let mut prepared = HashMap::new();
     for (steps, done) in queue {
         owner.exit_if_lost();

@@ -21,7 +21,7 @@ const POSTGRES_TIMEOUT: Duration = Duration::from_secs(30);
 
 enum Backend {
     Sqlite(SqliteThread),
-    Postgres(postgres::Connection, Box<postgres::OwnerLock>),
+    Postgres(postgres::WriteConnection, Box<postgres::OwnerLock>),
 }
 
 pub struct Writer {

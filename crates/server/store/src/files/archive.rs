@@ -37,13 +37,13 @@ const STALL: Duration = Duration::from_mins(1);
 pub type Pieces = BoxStream<'static, Result<Bytes, Error>>;
 
 /// A file on its way. Its pieces add up to `size`, or end in an error.
-pub(crate) struct Source {
+pub(crate) struct FileStream {
     pub size: u64,
     pub modified: SystemTime,
     pub pieces: Pieces,
 }
 
-impl Source {
+impl FileStream {
     pub fn bytes(bytes: impl Into<Bytes>, modified: SystemTime) -> Self {
         let bytes = bytes.into();
         Self { size: bytes.len() as u64, modified, pieces: stream::iter([Ok(bytes)]).boxed() }
@@ -94,7 +94,7 @@ impl Packer {
         self.sender.send_timeout(bytes, STALL).await.map_err(|_| Error::Abandoned)
     }
 
-    pub async fn add(&mut self, name: impl AsRef<Path>, source: Source) -> Result<(), Error> {
+    pub async fn add(&mut self, name: impl AsRef<Path>, source: FileStream) -> Result<(), Error> {
         self.begin(name.as_ref(), source.size, source.modified).await?;
         self.fill(source).await
     }
@@ -120,7 +120,7 @@ impl Packer {
         self.send(blocks.into()).await
     }
 
-    pub async fn fill(&mut self, mut source: Source) -> Result<(), Error> {
+    pub async fn fill(&mut self, mut source: FileStream) -> Result<(), Error> {
         while let Some(piece) = source.pieces.try_next().await? {
             self.send(piece).await?;
         }

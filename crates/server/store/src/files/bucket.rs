@@ -13,7 +13,7 @@ use percent_encoding::percent_decode_str;
 use tokio::{sync::Semaphore, time::timeout};
 use url::Url;
 
-use crate::{Error, error::blocking, files::archive::Source};
+use crate::{Error, error::blocking, files::archive::FileStream};
 
 /// Holds one of Flower's 5 MB chunks, so only outputs need several parts.
 const PART_BYTES: u64 = 8 << 20;
@@ -25,7 +25,7 @@ const BUDGET_BYTES: u64 = 32 << 20;
 pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
 const MOST_KEY_BYTES: usize = 1024;
 
-pub enum Credentials {
+pub enum BucketCredentials {
     Keys {
         id: String,
         secret: String,
@@ -53,7 +53,7 @@ impl Bucket {
         url: &str,
         endpoint: &str,
         region: &str,
-        credentials: Credentials,
+        credentials: BucketCredentials,
     ) -> Result<Self, String> {
         let place = url.strip_prefix("s3://").unwrap_or_default();
         let (name, prefix) = place.split_once('/').unwrap_or((place, ""));
@@ -71,13 +71,15 @@ impl Bucket {
             return Err(format!("`{region}` is not an S3 region"));
         }
         let builder = match credentials {
-            Credentials::Keys { id, .. } if !id.bytes().all(|byte| byte.is_ascii_graphic()) => {
+            BucketCredentials::Keys { id, .. }
+                if !id.bytes().all(|byte| byte.is_ascii_graphic()) =>
+            {
                 return Err("the S3 access key id holds spaces or special characters".to_owned());
             }
-            Credentials::Keys { id, secret } => {
+            BucketCredentials::Keys { id, secret } => {
                 AmazonS3Builder::new().with_access_key_id(id).with_secret_access_key(secret)
             }
-            Credentials::Instance => AmazonS3Builder::from_env(),
+            BucketCredentials::Instance => AmazonS3Builder::from_env(),
         };
         // A download goes at the pace of whoever receives it, so only silence has a limit.
         let options = ClientOptions::new()
@@ -164,7 +166,7 @@ impl Bucket {
         read.await.map(Bytes::from_owner).map_err(unreadable)
     }
 
-    pub(crate) async fn get(&self, key: &Key) -> Result<Option<Source>, Error> {
+    pub(crate) async fn get(&self, key: &Key) -> Result<Option<FileStream>, Error> {
         let found = match self.client.get(key).await {
             Err(object_store::Error::NotFound { .. }) => return Ok(None),
             other => other.map_err(|error| self.trouble(error))?,
@@ -172,7 +174,7 @@ impl Bucket {
         let (size, modified) = (found.meta.size, found.meta.last_modified.into());
         let bucket = self.clone();
         let pieces = found.into_stream().map_err(move |error| bucket.trouble(error)).boxed();
-        Ok(Some(Source { size, modified, pieces }))
+        Ok(Some(FileStream { size, modified, pieces }))
     }
 
     /// All that lies below `folder`.

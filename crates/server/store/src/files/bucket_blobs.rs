@@ -27,18 +27,18 @@ pub(crate) fn key(bucket: &Bucket, name: BlobName) -> Key {
 }
 
 pub struct BucketBlobs {
-    shared: Arc<Shared>,
+    shared: Arc<BucketState>,
     deletions: mpsc::UnboundedSender<BlobName>,
 }
 
-struct Shared {
+struct BucketState {
     bucket: Bucket,
     cache: BlobFolder,
     /// All nodes ask for the same blob at once, and one of them fetches it.
     turns: [Mutex<()>; 32],
 }
 
-impl Shared {
+impl BucketState {
     fn key(&self, name: BlobName) -> Key {
         key(&self.bucket, name)
     }
@@ -68,7 +68,7 @@ impl Shared {
 
 impl BucketBlobs {
     pub(crate) fn start(bucket: Bucket, cache: BlobFolder) -> Arc<Self> {
-        let shared = Arc::new(Shared { bucket, cache, turns: Default::default() });
+        let shared = Arc::new(BucketState { bucket, cache, turns: Default::default() });
         let (deletions, queue) = mpsc::unbounded_channel();
         tokio::spawn(shared.clone().delete_all(queue));
         Arc::new(Self { shared, deletions })
@@ -92,7 +92,7 @@ impl BucketBlobs {
         id: ObjectId,
         size: u64,
     ) -> Result<Option<File>, Error> {
-        let Shared { bucket, cache, .. } = &*self.shared;
+        let BucketState { bucket, cache, .. } = &*self.shared;
         let _turn = (timeout(PATIENCE, self.shared.turn(name).lock()).await)
             .map_err(|_| bucket.trouble("it is too slow for the downloads that wait"))?;
         if let Some(file) = cache.find_here(name, size).await? {

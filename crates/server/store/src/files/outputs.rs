@@ -31,17 +31,17 @@ use walkdir::WalkDir;
 use crate::{
     Bucket, Error, Pieces,
     error::{at, blocking},
-    files::archive::{Packer, Source, is_plain, pack},
+    files::archive::{FileStream, Packer, is_plain, pack},
 };
 
 pub(crate) const FOLDER: &str = "outputs";
 
 /// Changes whenever a file's content does.
-type Stamp = (u64, u64, i64, i64);
+type FileVersion = (u64, u64, i64, i64);
 /// The files of one run that are in the bucket as they are here.
-type Uploaded = Arc<tokio::sync::Mutex<HashMap<PathBuf, Stamp>>>;
+type Uploaded = Arc<tokio::sync::Mutex<HashMap<PathBuf, FileVersion>>>;
 
-fn stamp(meta: &Metadata) -> Stamp {
+fn stamp(meta: &Metadata) -> FileVersion {
     (meta.ino(), meta.size(), meta.ctime(), meta.ctime_nsec())
 }
 
@@ -123,7 +123,7 @@ impl Outputs {
     ) -> Result<(), Error> {
         for name in listing.files.keys() {
             let source = match (self.open_here(run, name).await?, &self.bucket) {
-                (Some(file), _) => Some(Source::file(file, self.folder(run).join(name))?),
+                (Some(file), _) => Some(FileStream::file(file, self.folder(run).join(name))?),
                 (None, Some(bucket)) => bucket.get(&Self::key(bucket, run, name)).await?,
                 (None, None) => None,
             };

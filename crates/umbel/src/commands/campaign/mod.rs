@@ -14,7 +14,7 @@ use umbel_wire::umbel::CampaignAction;
 use crate::exit::Status;
 
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum CampaignSubcommand {
     /// Do the runs of a campaign file, or carry on with them, and print the results
     Run(Box<run::Args>),
     /// Show how far a campaign is, or list the campaigns
@@ -24,7 +24,7 @@ pub enum Command {
     /// Write a campaign's page, with its table and curves, as one HTML file
     Report(reading::ReportArgs),
     /// Print the log of one of a campaign's runs
-    Logs(reading::LogsArgs),
+    Logs(reading::CampaignLogsArgs),
     /// Let the runs in progress finish, and start no others
     Pause(steering::Args),
     /// Carry on with a paused, suspended or cancelled campaign
@@ -37,7 +37,7 @@ pub enum Command {
     Forget(steering::Args),
 }
 
-impl Command {
+impl CampaignSubcommand {
     pub async fn run(self) -> anyhow::Result<Status> {
         match self {
             Self::Run(args) => run::run(*args).await,

@@ -17,7 +17,7 @@ use super::results::{
     outcome, {self},
 };
 use crate::{
-    client::{Api, Target, answer},
+    client::{ApiClient, Target, answer},
     commands::follow::WaitLimits,
     exit::Status,
     output::one_line,
@@ -142,7 +142,7 @@ impl Progress {
 
     async fn tell(
         &self,
-        api: &mut Api,
+        api: &mut ApiClient,
         campaign: &Campaign,
         run: &CampaignRun,
         seen: &mut Seen,

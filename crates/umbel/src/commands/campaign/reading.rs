@@ -117,7 +117,7 @@ pub async fn report(args: ReportArgs) -> anyhow::Result<Status> {
 }
 
 #[derive(clap::Args)]
-pub struct LogsArgs {
+pub struct CampaignLogsArgs {
     /// The campaign's file or name
     campaign: PathBuf,
     /// The run's number in the campaign
@@ -134,8 +134,8 @@ pub struct LogsArgs {
     target: Target,
 }
 
-pub async fn logs(args: LogsArgs) -> anyhow::Result<Status> {
-    let LogsArgs { campaign, number, attempt, follow, limits, target } = args;
+pub async fn logs(args: CampaignLogsArgs) -> anyhow::Result<Status> {
+    let CampaignLogsArgs { campaign, number, attempt, follow, limits, target } = args;
     let located = Located::by_file_or_name(&campaign, &target)?;
     let campaign = fetch(&located).await?;
     let run = campaign.runs.into_iter().find(|run| run.number == number);

@@ -17,7 +17,7 @@ use crate::{
 const UMBEL_MEANS: &str = "* is not the app's own figure, but Umbel's mean over the replies that the app collected, weighted by num-examples where all sent that";
 
 #[derive(Serialize)]
-struct Row<'a> {
+struct ResultRow<'a> {
     number: u32,
     config: RunConfig,
     status: String,
@@ -60,7 +60,7 @@ pub fn verdict(campaign: &Campaign) -> String {
 
 pub fn print(campaign: &Campaign, output: SheetOutput) -> anyhow::Result<()> {
     let rows: Vec<_> = (campaign.runs.iter())
-        .map(|run| Row {
+        .map(|run| ResultRow {
             number: run.number,
             config: config(run),
             status: run.status().to_string(),

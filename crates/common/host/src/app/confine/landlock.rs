@@ -19,14 +19,14 @@ const KNOWN: ABI = ABI::V9;
 
 /// What the running kernel's Landlock can restrict.
 #[derive(Clone, Copy)]
-pub(super) struct Support {
+pub(super) struct KernelSupport {
     pub files: bool,
     pub ports: bool,
     pub signals: bool,
     pub unix_sockets: bool,
 }
 
-impl Support {
+impl KernelSupport {
     pub fn of_kernel() -> Self {
         let strict = || Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
         Self {
@@ -38,11 +38,16 @@ impl Support {
     }
 }
 
-type Grant = (PathBuf, BitFlags<AccessFs>);
+type PathGrant = (PathBuf, BitFlags<AccessFs>);
 
 /// Landlock can only allow. So of a folder that holds something protected, each other entry is
 /// allowed by itself.
-fn grant(path: &Path, access: BitFlags<AccessFs>, protected: &[PathBuf], grants: &mut Vec<Grant>) {
+fn grant(
+    path: &Path,
+    access: BitFlags<AccessFs>,
+    protected: &[PathBuf],
+    grants: &mut Vec<PathGrant>,
+) {
     if protected.iter().any(|secret| secret == path) {
         return;
     }

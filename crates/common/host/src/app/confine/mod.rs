@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
 pub use self::boundary::Boundary;
-use self::landlock::Support;
+use self::landlock::KernelSupport;
 use crate::{
     app::files::{AppFile, AppFiles},
     python::flwr::python_of,
@@ -69,7 +69,7 @@ impl AppFile for Confinement {
 impl Boundary {
     /// What this host lacks to enforce it, if anything.
     pub fn missing_support(&self) -> Option<&'static str> {
-        let support = Support::of_kernel();
+        let support = KernelSupport::of_kernel();
         if !support.files {
             Some("Linux 6.2 or newer with Landlock enabled")
         } else if !support.ports && !self.closed_ports.is_empty() {
@@ -133,7 +133,7 @@ pub fn exec(state_dir: &Path, run: u64, command: &[OsString]) -> io::Error {
             return Err(io::Error::other(format!("that needs {missing}")));
         }
         boundary.add_system();
-        let support = Support::of_kernel();
+        let support = KernelSupport::of_kernel();
         landlock::restrict(&boundary).map_err(io::Error::other)?;
         seccomp::restrict(support, !boundary.closed_ports.is_empty()).map_err(io::Error::other)?;
         // Landlock has made sure that not even root gets these back from running a program.

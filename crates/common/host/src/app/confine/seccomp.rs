@@ -8,7 +8,7 @@ use seccompiler::{
     SeccompFilter, SeccompRule, apply_filter, sock_filter,
 };
 
-use super::landlock::Support;
+use super::landlock::KernelSupport;
 
 // These are the same on every architecture, and newer than some C libraries.
 const FCHMODAT2: c_long = 452;
@@ -53,7 +53,7 @@ fn is_not(argument: u8, value: i32) -> Test {
     (argument, SeccompCmpOp::Ne, value as u64)
 }
 
-fn refused(support: Support, closes_ports: bool) -> Vec<Match> {
+fn refused(support: KernelSupport, closes_ports: bool) -> Vec<Match> {
     let own = std::process::id() as i32;
     let mut calls = vec![
         // It would make calls where this filter does not see them.
@@ -136,7 +136,7 @@ fn refuse_x32() -> Result<(), Error> {
 }
 
 /// Applies to the calling thread and to all that it starts.
-pub(super) fn restrict(support: Support, closes_ports: bool) -> Result<(), Error> {
+pub(super) fn restrict(support: KernelSupport, closes_ports: bool) -> Result<(), Error> {
     refuse_x32()?;
     answer_with(0, IGNORED.iter().map(|&call| (call, Vec::new())).collect())?;
     answer_with(libc::EPERM, refused(support, closes_ports))
@@ -163,7 +163,8 @@ mod tests {
         let mut other = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
         let file = tempfile::NamedTempFile::new().unwrap();
         let confined = || {
-            let old = Support { files: true, ports: false, signals: false, unix_sockets: false };
+            let old =
+                KernelSupport { files: true, ports: false, signals: false, unix_sockets: false };
             restrict(old, false).unwrap();
             assert_eq!(other.kill().unwrap_err().kind(), ErrorKind::PermissionDenied);
             assert_eq!(UnixStream::connect(&file).unwrap_err().kind(), ErrorKind::PermissionDenied);
