@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import ROOT, Flwr, Release, Server, StockSuperLink, start_supernode
+from harness import ROOT, Flwr, Release, Server, StockSuperLink, Umbel, start_supernode
 
 pytestmark = pytest.mark.slow
 RECIPES = ROOT / "tests/releases/recipes"
@@ -20,10 +20,8 @@ TOLERANCES = {
 @pytest.mark.parametrize("recipe", TOLERANCES)
 def test_the_final_model_is_stocks(sandbox, recipe):
     release = Release("1.42.0+torch" if recipe == "pytorch" else "1.42.0").installed()
-    addresses = {
-        "stock": StockSuperLink(sandbox, release).fleet,
-        "umbel": Server(sandbox, release).start().address,
-    }
+    server = Server(sandbox, release).start()
+    addresses = {"stock": StockSuperLink(sandbox, release).fleet, "umbel": server.address}
     runs = []
     for name, address in addresses.items():
         for partition in range(3):
@@ -40,3 +38,10 @@ def test_the_final_model_is_stocks(sandbox, recipe):
     print(f"{recipe}: largest difference {np.abs(stock - umbel).max():.1e}")
     assert np.count_nonzero(stock) >= 100
     np.testing.assert_allclose(umbel, stock, rtol=0, atol=TOLERANCES[recipe])
+
+    (run,) = Umbel(sandbox, server.dir).runs()
+    ended = Umbel(sandbox, server.dir).wait(run)
+    assert (ended["details"], ended["short"], ended["error_replies"]) == ("", None, 0)
+    with np.load(server.dir / "outputs" / run / "umbel_final_model.npz") as kept:
+        numbers = np.concatenate([array.ravel() for array in kept.values()])
+    np.testing.assert_array_equal(numbers, umbel.ravel())

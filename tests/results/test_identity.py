@@ -83,6 +83,23 @@ def test_inputs_are_hashed(site):
     complete(site, 2, 2.0)
     assert "They differ in the input splits/*.csv" in lab.campaign("results").stderr
 
+    (lab.path / "other.csv").write_text("4,5")
+    path = lab.path / "mia.toml"
+    path.write_text(path.read_text().replace("splits/*.csv", "other.csv"))
+    assert "the input splits/*.csv" in refusal(lab)
+
+
+def test_keep_types_and_checks_its_config_by_the_stored_app(site):
+    site.submit("[sweep]\nseed = [1]")
+    project = (SWEPT / "pyproject.toml").read_text()
+    project = project.replace("seed = 0", 'seed = "none"').replace("lr = 1.0", "rate = 7.0")
+    (site.lab.path / "app.fab").write_bytes(fab_bytes({"pyproject.toml": project}))
+    words = ["--changed-app", "keep", "seed=2", "lr=0.5"]
+    (planned,) = site.lab.campaign("run", *words, "--dry-run", "--format", "json").expect(0).json()
+    assert (planned["seed"], planned["lr"], "rate" in planned) == (2, 0.5, False)
+    site.lab.campaign("run", *words, "--detach").expect(0)
+    assert site.lab.results()[-1]["config"] == planned
+
 
 def test_the_number_of_simulated_nodes_counts(site):
     site.submit("[simulation]\nnum-supernodes = 2")
@@ -119,6 +136,10 @@ def test_a_job_notices_config_files_and_its_setup_and_a_requeue_keeps_the_stored
     lab = Lab(sandbox, OLD)
     config = sandbox.dir("lab/conf") / "base.yaml"
     config.write_text("lr: 0.1")
+    linked = sandbox.dir("elsewhere") / "empty.yaml"
+    linked.touch()
+    (lab.path / "linked").symlink_to(linked.parent)
+    (linked.parent / "loop").symlink_to(linked.parent)
     with (lab.path / "swept/apps.py").open("a") as code:
         code.write('    print("it read", Path("conf/base.yaml").read_text())\n')
     lab.write("[sweep]\nseed = [1]")
@@ -131,7 +152,8 @@ def test_a_job_notices_config_files_and_its_setup_and_a_requeue_keeps_the_stored
     assert "the flwr release (1.22.0, now 1.42.0)" in refusal(lab, "--local", 1)
     lab.release = OLD
     config.write_text("lr: 0.5")
-    assert "in conf/base.yaml" in refusal(lab, "--local", 1)
+    linked.write_text("lr: 9")
+    assert "in conf/base.yaml, linked/empty.yaml." in refusal(lab, "--local", 1)
 
     (lab.path / "README.md").write_text("Notes")
     (lab.path / "plot.py").write_text("print()")
@@ -140,5 +162,21 @@ def test_a_job_notices_config_files_and_its_setup_and_a_requeue_keeps_the_stored
     first, second = lab.results()
     assert first["fingerprint"] == second["fingerprint"]
     assert "it read lr: 0.1" in lab.campaign("logs", 2).stdout
-    assert "conf/base.yaml changed after the campaign was submitted" in second["details"]
+    assert (
+        "conf/base.yaml, linked/empty.yaml changed after the campaign was submitted"
+        in second["details"]
+    )
     assert config.read_text() == "lr: 0.5"
+
+
+def test_a_config_file_that_is_edited_during_a_run_is_told_beside_its_result(sandbox):
+    lab = Lab(sandbox, OLD)
+    (lab.path / "base.yaml").write_text("lr: 0.1")
+    lab.write("")
+    lab.hold(0)
+    driver = lab.start("campaign", "run", "mia.toml", "--local", 1, "--format", "json")
+    driver.wait_for(lambda: lab.reached(0), "the run")
+    (lab.path / "base.yaml").write_text("lr: 0.5")
+    lab.let_go(0)
+    (row,) = driver.expect(0).json()
+    assert "base.yaml changed after the campaign was submitted" in row["details"]

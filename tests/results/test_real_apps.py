@@ -47,6 +47,12 @@ def test_two_trainings_of_a_subclassed_strategy_stay_apart(cluster):
     assert "server.accuracy (training 1)" in report.read_text()
 
 
+def test_two_trainings_inside_one_start_stay_apart(cluster):
+    row = campaign(cluster, MEASURED, "nested", '[config]\nway = "nested"')
+    assert_exact(cluster.umbel, "nested", row)
+    assert (row["round"], row["details"]) == (1, "")
+
+
 def test_a_server_fn_app(cluster):
     row = campaign(cluster, CLASSIC, "classic")
     names = {name for _, _, name in assert_exact(cluster.umbel, "classic", row)}

@@ -40,7 +40,7 @@ _TABLE = [
     ("Operator", ANYONE, "GetServer"),
     ("Operator", VIEWERS, "GetRun ListRuns WaitForRun ReadLog ListNodes ListEvents Explain"),
     ("Operator", VIEWERS, "ApproveLogin ListMetrics GetCampaign ListCampaigns ReportCampaign"),
-    ("Operator", SUBMITTERS, "SubmitRun StopRun SubmitCampaign SteerCampaign"),
+    ("Operator", SUBMITTERS, "SubmitRun StopRun SubmitCampaign SteerCampaign GetStoredApp"),
     ("Operator", ADMINS, "AddNode LabelNode DrainNode ResumeNode RemoveNode"),
     ("Operator", ADMINS, "CreateToken ListTokens RevokeToken"),
     # Each is told that it cannot register itself.

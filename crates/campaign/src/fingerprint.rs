@@ -1,7 +1,7 @@
 //! The files that go into a campaign's fingerprint beside its FAB.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, HashSet, VecDeque},
     fs::{
         File, {self},
     },
@@ -21,7 +21,7 @@ use crate::{CampaignFile, Mistake};
 
 const EXTENSIONS: [&str; 8] = ["cfg", "conf", "gin", "ini", "json", "toml", "yaml", "yml"];
 const LARGEST_FILE: u64 = 256 << 10;
-/// A folder with more config files than this is taken for a data set.
+/// A folder with more config files or subfolders than this is taken for a data set.
 const MOST_IN_FOLDER: usize = 200;
 /// Tools keep their own files and logs in folders of these names.
 const TOOL_FOLDERS: [&str; 6] =
@@ -39,18 +39,24 @@ pub struct ConfigFiles {
 /// first. `is_foreign` picks the files and folders that are no part of the app.
 pub fn config_files(app: &Path, is_foreign: impl Fn(&Path) -> bool) -> io::Result<ConfigFiles> {
     let (mut found, mut bytes) = (ConfigFiles::default(), 0);
+    let mut seen = HashSet::new();
     let mut folders = VecDeque::from([PathBuf::new()]);
     while let Some(folder) = folders.pop_front() {
+        // A link may lead back to a folder that has been seen, or to one that holds the app.
+        let Ok(real) = app.join(&folder).canonicalize() else { continue };
+        if (real != app && app.starts_with(&real)) || !seen.insert(real) {
+            continue;
+        }
         let mut entries: Vec<_> =
             fs::read_dir(app.join(&folder)).into_iter().flatten().flatten().collect();
         entries.sort_by_key(|entry| entry.file_name());
-        let mut names = Vec::new();
+        let (mut names, mut inner) = (Vec::new(), Vec::new());
         for entry in entries.iter().filter(|entry| !entry.file_name().as_bytes().starts_with(b"."))
         {
-            let name = folder.join(entry.file_name());
-            if entry.file_type()?.is_dir() {
+            let (name, kind) = (folder.join(entry.file_name()), entry.file_type()?);
+            if kind.is_dir() || (kind.is_symlink() && entry.path().is_dir()) {
                 let is_tools = TOOL_FOLDERS.iter().any(|known| entry.file_name() == *known);
-                folders.extend((!is_tools && !is_foreign(&name)).then_some(name));
+                inner.extend((!is_tools && !is_foreign(&name)).then_some(name));
             } else if name
                 .extension()
                 .is_some_and(|end| EXTENSIONS.iter().any(|known| end == *known))
@@ -58,7 +64,11 @@ pub fn config_files(app: &Path, is_foreign: impl Fn(&Path) -> bool) -> io::Resul
                 names.push(name);
             }
         }
-        if names.len() > MOST_IN_FOLDER {
+        let is_top = folder.as_os_str().is_empty();
+        if is_top || inner.len() <= MOST_IN_FOLDER {
+            folders.extend(inner);
+        }
+        if !is_top && names.len() > MOST_IN_FOLDER {
             continue;
         }
         // The FAB has this one, in a form that leaves out what does not matter.
@@ -66,9 +76,8 @@ pub fn config_files(app: &Path, is_foreign: impl Fn(&Path) -> bool) -> io::Resul
             names.iter().filter(|&name| name != Path::new("pyproject.toml") && !is_foreign(name))
         {
             let path = app.join(name);
-            let is_small = path
-                .metadata()
-                .is_ok_and(|meta| meta.is_file() && (1..=LARGEST_FILE).contains(&meta.len()));
+            let is_small =
+                path.metadata().is_ok_and(|meta| meta.is_file() && meta.len() <= LARGEST_FILE);
             // What its user cannot read, the app cannot either.
             let (Some(name), Some(Ok(content))) =
                 (name.to_str(), is_small.then(|| fs::read(&path)))

@@ -26,8 +26,10 @@ def install(recorder: Recorder, grid: Any, *, is_simulation: bool) -> None:
 
     def pull(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         replies = list(method(*args, **kwargs))
-        # The server sees the replies of real nodes for itself.
         with reports.guard(_UNWATCHED):
+            if any(reply.metadata.message_type.startswith("train") for reply in replies):
+                recorder.note_train_reply()
+            # The server sees the replies of real nodes for itself.
             for reply in replies if is_simulation else []:
                 kind = reply.metadata.message_type
                 if reply.has_error():

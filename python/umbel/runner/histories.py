@@ -33,18 +33,13 @@ def install(recorder: Recorder) -> None:
     from flwr.server import History, Server
     from flwr.server.workflow import DefaultWorkflow
 
-    # The first history that a training writes to. An app may keep others for its own purposes.
-    current: Any = None
-
     def add(name: str, method: Any, history: Any, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal current
         answer = method(history, *args, **kwargs)
         with recorder.reports.guard(LOST):
-            if current is None or not recorder.is_in_training:
-                if current is not None and current is not history:
-                    recorder.begin()
-                current = history
-            if current is history:
+            known = recorder.current.history
+            if known is not None and known is not history and not recorder.call:
+                known = recorder.begin(is_noticed_late=True).history
+            if known is None or known is history:
                 source, what = _METHODS[name], "loss" if "loss" in name else "metrics"
                 given = dict(zip(("server_round", what), args, strict=False)) | kwargs
                 if what == "loss":
@@ -52,37 +47,39 @@ def install(recorder: Recorder) -> None:
                 else:
                     metrics = {_column(source, key): value for key, value in given[what].items()}
                 recorder.record(source, given["server_round"], metrics)
+                recorder.current.history = history
         return answer
 
     def record_all(history: Any) -> None:
         """A subclass may have filled or changed the history without its methods."""
         for source, name in _LOSSES.items():
             for number, loss in dict(getattr(history, name)).items():
-                recorder.record(source, number, {"loss": loss})
+                recorder.correct(source, number, {"loss": loss})
         for source, name in _METRICS.items():
             for key, points in getattr(history, name).items():
                 for number, value in dict(points).items():
-                    recorder.record(source, number, {_column(source, key): value})
+                    recorder.correct(source, number, {_column(source, key): value})
 
     def fit(method: Any, server: Any, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal current
-        with recorder.training() as is_outermost:
-            current = None if is_outermost else current
+        with recorder.training() as call:
             answer = method(server, *args, **kwargs)
-            if is_outermost:
+            if call:
                 with recorder.reports.guard(LOST):
-                    record_all(answer[0] if isinstance(answer, tuple) else answer)
-                    recorder.model = tensors_of(server.parameters)
+                    history = answer[0] if isinstance(answer, tuple) else answer
+                    # It may be the history of any of its trainings, or be made up of several.
+                    if call.count > 1 and history is not call.training.history:
+                        recorder.begin()
+                    record_all(history)
+                    call.training.model = tensors_of(server.parameters)
         return answer
 
     def workflow(method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal current
-        with recorder.training() as is_outermost:
-            current = None if is_outermost else current
+        with recorder.training():
             answer = method(*args, **kwargs)
             with recorder.reports.guard(LOST):
                 context = kwargs["context"] if "context" in kwargs else args[2]
-                recorder.model = arrays_of(context.state.array_records.get(_MODEL_RECORD, {}))
+                record = context.state.array_records.get(_MODEL_RECORD, {})
+                recorder.current.model = arrays_of(record)
         return answer
 
     for name in _METHODS:

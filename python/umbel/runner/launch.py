@@ -43,10 +43,10 @@ def watch_server_app(recorder: Recorder, outputs: Path, *, is_simulation: bool) 
         try:
             answer = method(*args, **kwargs)
         finally:
-            recorder.read_own_file(to_the_end=True)
-        if recorder.model and model.is_numpy(recorder.model):
+            recorder.finish()
+        if (arrays := recorder.latest.model) and model.is_numpy(arrays):
             with reports.guard("the final model was not kept"):
-                model.save(recorder.model, outputs)
+                model.save(arrays, outputs)
         reports.tell("returned")
         return answer
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from .model import arrays_of
 from .recorder import LOST, Recorder, Source
-from .wrapping import Hook, wrap_family
+from .wrapping import Hook, StandIn, wrap_family
 
 _RESULTS: dict[Source, str] = {
     "train": "train_metrics_clientapp",
@@ -36,19 +36,18 @@ def install(recorder: Recorder) -> None:
             with recorder.reports.guard(LOST):
                 arrays, metrics = answer if source == "train" else (None, answer)
                 recorder.record(source, _round_in(args[1:], kwargs), metrics)
-                if arrays is not None and recorder.is_in_training:
-                    recorder.model = arrays_of(arrays)
+                if arrays is not None and recorder.call:
+                    recorder.current.model = arrays_of(arrays)
         return answer
 
     def recording(evaluate_fn: Any) -> Any:
-        @functools.wraps(evaluate_fn, updated=())
         def evaluate(*args: Any, **kwargs: Any) -> Any:
             metrics, counts = outermost("server", evaluate_fn, *args, **kwargs)
             if counts:
                 recorder.record("server", _round_in(args, kwargs), metrics)
             return metrics
 
-        return evaluate
+        return StandIn(evaluate_fn, evaluate)
 
     def start(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("evaluate_fn"):
@@ -56,15 +55,18 @@ def install(recorder: Recorder) -> None:
         names = list(inspect.signature(method).parameters)[: len(args)]
         if "evaluate_fn" in names and args[at := names.index("evaluate_fn")]:
             args = (*args[:at], recording(args[at]), *args[at + 1 :])
-        with recorder.training() as is_outermost:
+        with recorder.training() as call:
             result = method(*args, **kwargs)
-            # A subclass may have changed the result, and that is what the app goes on with.
-            if is_outermost and isinstance(result, Result):
+            if call and isinstance(result, Result):
                 with recorder.reports.guard(LOST):
+                    # It may be the result of any of its trainings, or be made up of several.
+                    if call.count > 1 and result is not getattr(inside, "result", None):
+                        recorder.begin()
                     for source, name in _RESULTS.items():
                         for number, metrics in getattr(result, name).items():
-                            recorder.record(source, number, metrics)
-                    recorder.model = arrays_of(result.arrays) or recorder.model
+                            recorder.correct(source, number, metrics)
+                    call.training.model = arrays_of(result.arrays) or call.training.model
+        inside.result = None if call else result
         return result
 
     hooks: dict[str, Hook] = {

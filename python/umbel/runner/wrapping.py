@@ -2,11 +2,35 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
 # It is given the method, and then the arguments of the call, with the object first.
 Hook = Callable[..., Any]
+
+
+class StandIn:
+    """Passes for one of the app's callables in every way, but calls `hooked` in its place."""
+
+    def __init__(self, original: Any, hooked: Hook) -> None:
+        vars(self).update(_original=original, _hooked=hooked)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._hooked(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._original, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self._original], 0)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._original.__class__
 
 
 def wrap(cls: type, name: str, hook: Hook) -> None:

@@ -56,7 +56,6 @@ pub async fn submit(
         on_change,
         confined: control.must_confine(&caller)?,
         source: PlanSource { app_folder: request.app_folder, job: request.job },
-        is_requeue: request.is_requeue,
         is_dry_run: request.dry_run,
         config_files: request
             .config_files
@@ -77,6 +76,18 @@ pub async fn submit(
         return Ok(Campaign::default());
     }
     get(control, caller, CampaignRequest { name, ..CampaignRequest::default() }).await
+}
+
+pub async fn stored_app(
+    control: Arc<ControlApi>,
+    caller: Caller,
+    StoredAppRequest { campaign: name }: StoredAppRequest,
+) -> Result<StoredApp, Fault> {
+    let known = control.coordinator.read(|state, _| state.campaigns().named(&name).ok().cloned());
+    let Some(record) = known.await? else { return Ok(StoredApp::default()) };
+    caller.require_own(record.owner.as_deref(), format!("campaign {name}"), "change")?;
+    let fab = control.coordinator.fab(record.app.fab).await?;
+    Ok(StoredApp { fab: Some(fab), job: record.source.job })
 }
 
 pub async fn get(

@@ -42,6 +42,7 @@ pub fn router(control: &Arc<Control>) -> Router {
         Rpc::limited("SubmitRun", runs::SUBMIT_BYTES),
         Rpc::limited("SubmitCampaign", campaigns::SUBMIT_BYTES),
         "StopRun".into(),
+        "GetStoredApp".into(),
         "SteerCampaign".into(),
         "PullOutputs".into(),
     ];
@@ -141,6 +142,10 @@ impl Operator for Service {
         request: Request<SubmitCampaignRequest>,
     ) -> RpcResult<Campaign> {
         self.handle(request, campaigns::submit).await
+    }
+
+    async fn get_stored_app(&self, request: Request<StoredAppRequest>) -> RpcResult<StoredApp> {
+        self.handle(request, campaigns::stored_app).await
     }
 
     async fn get_campaign(&self, request: Request<CampaignRequest>) -> RpcResult<Campaign> {

@@ -36,8 +36,6 @@ pub struct NewCampaign {
     pub on_change: ChangedApp,
     pub confined: bool,
     pub source: PlanSource,
-    /// Its batch job has been requeued.
-    pub is_requeue: bool,
     pub is_dry_run: bool,
     // These go into its fingerprint.
     pub config_files: BTreeMap<String, Bytes>,
@@ -115,17 +113,7 @@ impl Coordinator {
         account: Option<&str>,
     ) -> Result<(), Fault> {
         let old = self.read(|state, _| state.campaigns().named(&new.name).ok().cloned()).await?;
-        let on_change = match &old {
-            // The script of a requeued job runs again, and its choice was made the first time.
-            Some(old)
-                if new.is_requeue
-                    && (new.on_change == ChangedApp::Refuse
-                        || old.source.job == new.source.job) =>
-            {
-                ChangedApp::Keep
-            }
-            _ => new.on_change,
-        };
+        let on_change = new.on_change;
         let mut config_files = new.config_files;
         check_config_files(&config_files)?;
         let stored = old.as_ref().and_then(|old| old.fingerprints.last());

@@ -1,6 +1,7 @@
 import hashlib
 import json
 import os
+import pickle
 import time
 from pathlib import Path
 
@@ -82,6 +83,28 @@ def twice(grid):
     tell(1, first.start(grid, initial(1000), num_rounds=2, evaluate_fn=central))
     tell(2, Penalised(fraction_evaluate=0.0).start(grid, initial(), num_rounds=1))
     (Path(os.environ["UMBEL_RUN_DIR"]) / "umbel_final_model.npz").write_text("the app's own")
+
+
+class Tracker:
+    """An `evaluate_fn` with a state."""
+
+    calls = 0
+
+    def __call__(self, server_round, arrays):
+        self.calls += 1
+        return central(server_round, arrays)
+
+
+class WarmedUp(FedAvg):
+    def start(self, grid, evaluate_fn):
+        tell(1, super().start(grid, initial(1000), num_rounds=2, evaluate_fn=evaluate_fn))
+        assert isinstance(evaluate_fn, Tracker)
+        assert pickle.loads(pickle.dumps(evaluate_fn)).calls == evaluate_fn.calls == 3
+        return super().start(grid, initial(), num_rounds=1, evaluate_fn=evaluate_fn)
+
+
+def nested(grid):
+    tell(2, WarmedUp(fraction_evaluate=0.0).start(grid, Tracker()))
 
 
 def once(grid, timeout=3600):

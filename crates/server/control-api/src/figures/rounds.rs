@@ -22,14 +22,20 @@ struct Cursor {
 pub struct Rounds {
     /// Where the runner says that trainings began, latest first.
     ahead: Vec<TrainingRecord>,
-    /// 0 before the first reply.
+    /// The runner has reported trainings, so none is inferred.
+    is_reported: bool,
+    /// 0 before the first.
     training: u32,
     cursors: HashMap<String, Cursor>,
 }
 
 impl Rounds {
     pub fn new(trainings: &[TrainingRecord]) -> Self {
-        Self { ahead: trainings.iter().rev().copied().collect(), ..Self::default() }
+        Self {
+            ahead: trainings.iter().rev().copied().collect(),
+            is_reported: !trainings.is_empty(),
+            ..Self::default()
+        }
     }
 
     /// Whether the runner has reported a training that began after all replies so far.
@@ -47,7 +53,7 @@ impl Rounds {
     pub fn place(&mut self, reply: &StoredReply) -> (u32, u32) {
         let (metrics, batch) = (&reply.metrics, reply.batch);
         while let Some(begun) = self.ahead.pop_if(|next| next.first_message <= metrics.seq) {
-            self.begin(begun.number.max(self.training.saturating_add(1)));
+            self.begin(begun.number.max(self.training));
         }
         let cursor = self.cursors.get(&metrics.kind);
         let is_asked_again = cursor.is_some_and(|cursor| {
@@ -70,7 +76,7 @@ impl Rounds {
                 )
             }
         };
-        if starts_over || self.training == 0 {
+        if !self.is_reported && (starts_over || self.training == 0) {
             self.begin(self.training.saturating_add(1));
         }
         let fresh = || Cursor {
@@ -87,5 +93,32 @@ impl Rounds {
         cursor.asked.insert(metrics.node, batch);
         (cursor.last_batch, cursor.last_ordinal) = (batch, metrics.round);
         (self.training, round)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use umbel_run_state::{Metrics, MetricsRecord, RunId};
+
+    use super::*;
+
+    #[test]
+    fn replies_take_the_training_numbers_that_the_runner_reports() {
+        let run = RunId(2);
+        let mut rounds = Rounds::new(&[TrainingRecord { run, number: 1, first_message: 1 }]);
+        // A query comes before the training, whose first round asks one node twice.
+        let sent = [("query", 1), ("train", 1), ("train", 1), ("train", 2)];
+        let places = (0..).zip(sent).map(|(seq, (kind, round))| {
+            let (node, kind, values) = (NodeId(2), kind.to_owned(), Metrics::new());
+            let metrics = MetricsRecord { run, seq, node, kind, round, values };
+            rounds.place(&StoredReply {
+                metrics,
+                batch: seq,
+                names_round: true,
+                is_alone: true,
+                collected: true,
+            })
+        });
+        assert_eq!(places.collect::<Vec<_>>(), [(0, 1), (1, 1), (1, 1), (1, 2)]);
     }
 }

@@ -53,10 +53,8 @@ impl Fingerprint {
         let edited = self.files.iter().filter(|&(name, hash)| new.files.get(name) != Some(hash));
         let files: BTreeSet<_> = edited.map(|(name, _)| name).chain(in_fab).cloned().collect();
         let fab = (self.fab != new.fab && in_fab.is_empty()).then(|| "the app's files".to_owned());
-        let inputs = self
-            .inputs
-            .iter()
-            .filter(|&(pattern, hash)| new.inputs.get(pattern).is_some_and(|new| new != hash));
+        let inputs =
+            self.inputs.iter().filter(|&(pattern, hash)| new.inputs.get(pattern) != Some(hash));
         let inputs = inputs.map(|(pattern, _)| format!("the input {pattern}"));
         let kind = |is_simulation: bool| if is_simulation { "simulated" } else { "real" };
         let quoted = |own: &Self| own.node_config.as_ref().map(|config| format!("`{config}`"));

@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 use tokio::task::spawn_blocking;
-use umbel_run_state::RunRecord;
+use umbel_run_state::{RunId, RunRecord};
 use umbel_wire::flower::object::digest;
 
 use crate::launcher::Launcher;
@@ -58,17 +58,27 @@ impl Launcher {
         }
         Ok(edited)
     }
+
+    /// A ClientApp may read a config file at any time, so an edit during the run matters as well.
+    pub(crate) async fn check_config_files(&self, run: RunId) {
+        let record = self.coordinator.peek(|state, _| state.runs().get(run).cloned());
+        let Some(record) = record.ok().flatten().filter(|record| !record.options.confined) else {
+            return;
+        };
+        let text = match self.edited_config_files(&record).await {
+            Ok(edited) if edited.is_empty() => return,
+            Ok(edited) => warning(&edited),
+            Err(error) => format!("its config files could not be checked: {error}"),
+        };
+        self.insist(|| self.coordinator.annotate(run, &[], Some(&text))).await;
+    }
 }
 
-/// `are_restored` says that the ServerApp's working folder has the stored copies.
-pub(crate) fn warning(edited: &[EditedFile], are_restored: bool) -> String {
+pub(crate) fn warning(edited: &[EditedFile]) -> String {
     let names: Vec<_> = edited.iter().take(MOST_NAMED).map(|file| &*file.name).collect();
     let more = if edited.len() > MOST_NAMED { " and more" } else { "" };
-    let effect = match are_restored {
-        true => {
-            "the ServerApp's working folder had the stored copy, but a node that reads the real file saw the edit"
-        }
-        false => "whatever reads the real file saw the edit",
-    };
-    format!("{}{more} changed after the campaign was submitted: {effect}", names.join(", "))
+    format!(
+        "{}{more} changed after the campaign was submitted, and whatever read the real file since then saw the edit",
+        names.join(", ")
+    )
 }

@@ -99,30 +99,28 @@ impl Launcher {
             return Ok(Some(outputs.to_owned()));
         }
         let edited = self.edited_config_files(run).await?;
-        let (folder, edited, are_restored) = match run.options.working_folder {
-            WorkingFolder::Outputs => (Some(outputs.to_owned()), edited, false),
-            WorkingFolder::Server if run.options.campaign.is_none() => (None, edited, false),
-            WorkingFolder::Server | WorkingFolder::Mirror => {
-                let made = self.make_mirror(run, files, edited).await;
-                made.map_err(|error| {
-                    io::Error::other(format!("cannot make its working folder: {error}"))
-                })?
-            }
-        };
         if !edited.is_empty() {
-            let warning = config_files::warning(&edited, are_restored);
+            let warning = config_files::warning(&edited);
             self.insist(|| self.coordinator.annotate(run.id, &[], Some(&warning))).await;
         }
-        Ok(folder)
+        match run.options.working_folder {
+            WorkingFolder::Outputs => Ok(Some(outputs.to_owned())),
+            WorkingFolder::Server if run.options.campaign.is_none() => Ok(None),
+            WorkingFolder::Server | WorkingFolder::Mirror => {
+                self.make_mirror(run, files, edited).await.map_err(|error| {
+                    io::Error::other(format!("cannot make its working folder: {error}"))
+                })
+            }
+        }
     }
 
-    /// Returns the working folder, the edited files, and whether the folder has their stored copies.
+    /// Returns the working folder, which has the stored copies of the edited files.
     async fn make_mirror(
         &self,
         run: &RunRecord,
         files: &AppFiles,
         edited: Vec<EditedFile>,
-    ) -> io::Result<(Option<PathBuf>, Vec<EditedFile>, bool)> {
+    ) -> io::Result<Option<PathBuf>> {
         let policy = self.coordinator.read(|state, _| {
             Some(state.campaigns().named(run.options.campaign.as_ref()?).ok()?.policy.clone())
         });
@@ -134,11 +132,10 @@ impl Launcher {
             if is_mirrored {
                 mirror.build(&files.work)?;
             }
-            let mut are_restored = true;
             for file in &edited {
-                are_restored &= mirror.restore(&file.path, &file.stored)?;
+                mirror.restore(&file.path, &file.stored)?;
             }
-            files.write(&mirror).map(|()| (mirror.working_dir(), edited, are_restored))
+            files.write(&mirror).map(|()| mirror.working_dir())
         })
         .await?
     }

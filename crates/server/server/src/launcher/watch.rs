@@ -120,6 +120,7 @@ impl Launcher {
         self.gather(run, files, Pass::First { has_completed }).await;
         if has_completed {
             self.check_reports(run, files).await;
+            self.check_config_files(run).await;
         }
         if let Ok(outputs) = self.coordinator.outputs() {
             // Trouble is reported, and outlasted, when the outputs are put away.

@@ -2,6 +2,7 @@
 
 use std::{collections::HashSet, env, path::Path};
 
+use bytes::Bytes;
 use umbel_campaign::{
     CampaignFile,
     fingerprint::{ConfigFiles, config_files},
@@ -15,11 +16,15 @@ use umbel_wire::{
         },
         repack,
     },
-    umbel::{ConfigFile, SubmitCampaignRequest},
+    umbel::{ConfigFile, StoredAppRequest, SubmitCampaignRequest},
 };
 
 use super::locate::{Located, usage};
-use crate::{client::Target, commands::build, exit::Status};
+use crate::{
+    client::{Target, answer},
+    commands::build,
+    exit::Status,
+};
 
 /// A campaign that has been checked against its app.
 pub struct Prepared {
@@ -30,16 +35,45 @@ pub struct Prepared {
     pub configs: Vec<RunConfig>,
 }
 
+/// The campaign's stored app, if it is to go on with that. `home` is where its state is, if anywhere.
+async fn kept_app(
+    name: &str,
+    on_change: ChangedApp,
+    home: Option<&Target>,
+) -> anyhow::Result<Option<Bytes>> {
+    let is_requeue = env::var("SLURM_RESTART_COUNT").is_ok_and(|count| count != "0");
+    let Some(home) = home.filter(|_| is_requeue || on_change == ChangedApp::Keep) else {
+        return Ok(None);
+    };
+    let mut session = home.connect_or_read().await?;
+    let stored = session.api.get_stored_app(StoredAppRequest { campaign: name.to_owned() }).await;
+    session.close().await;
+    let stored = answer(stored)?;
+    let keeps = match on_change {
+        ChangedApp::Refuse | ChangedApp::Keep => true,
+        // The script of a requeued job runs again, and its choice was acted on the first time.
+        ChangedApp::Mix | ChangedApp::Redo => stored.job == env::var("SLURM_JOB_ID").ok(),
+    };
+    Ok(stored.fab.filter(|_| keeps))
+}
+
 pub async fn prepare(
     mut file: CampaignFile,
     on_change: ChangedApp,
     target: &Target,
+    home: Option<&Target>,
 ) -> anyhow::Result<Prepared> {
     let app_origin = file.app_origin.clone();
     let at_app = |error: &dyn std::fmt::Display| usage(app_origin.mistake(error));
-    let fab = build::fab(&file.app, &target.dir).await.map_err(|error| {
-        if Status::of(&error) == Status::Usage { at_app(&error) } else { error }
-    })?;
+    let (fab, on_change) = match kept_app(&file.name, on_change, home).await? {
+        Some(fab) => (fab, ChangedApp::Keep),
+        None => {
+            let built = build::fab(&file.app, &target.dir).await.map_err(|error| {
+                if Status::of(&error) == Status::Usage { at_app(&error) } else { error }
+            });
+            (built?, on_change)
+        }
+    };
     let manifest = Manifest::read(&fab).map_err(|error| at_app(&error))?;
     file.sweep.conform(&manifest).map_err(usage)?;
     let configs = file.sweep.configs().map_err(usage)?;
@@ -73,7 +107,6 @@ pub async fn prepare(
         inputs: file.hash_inputs().map_err(usage)?,
         app_folder: app.to_str().filter(|_| app.is_dir()).map(Into::into),
         job: env::var("SLURM_JOB_ID").ok(),
-        is_requeue: env::var("SLURM_RESTART_COUNT").is_ok_and(|count| count != "0"),
         name: file.name,
         ..SubmitCampaignRequest::default()
     };

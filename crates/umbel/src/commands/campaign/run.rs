@@ -74,11 +74,25 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
 
 impl Args {
     async fn prepare(&self, file: CampaignFile, job: Option<&Job>) -> anyhow::Result<Prepared> {
-        let mut prepared = request::prepare(file, self.changed_app, &self.target).await?;
+        let home = self.home(&file.name)?;
+        let mut prepared =
+            request::prepare(file, self.changed_app, &self.target, home.as_ref()).await?;
         if self.host.is_asked_for() {
             self.host.complete(&mut prepared, job)?;
         }
         Ok(prepared)
+    }
+
+    /// The server or the state directory that would have the campaign, unless there is neither yet.
+    fn home(&self, name: &str) -> anyhow::Result<Option<Target>> {
+        let target = match self.host.is_asked_for() {
+            true => self.own_dir(name),
+            false => Located::by_name(name.to_owned(), &self.target).target,
+        };
+        let exists = target.server.is_some()
+            || target.locate().is_ok()
+            || target.stored_database()?.is_some();
+        Ok(exists.then_some(target))
     }
 
     fn own_dir(&self, name: &str) -> Target {
@@ -96,16 +110,8 @@ impl Args {
         };
         let (name, is_hosted) = (file.name.clone(), self.host.is_asked_for());
         let Prepared { request, manifest, configs, .. } = self.prepare(file, job.as_ref()).await?;
-        let target = if is_hosted {
-            self.own_dir(&name)
-        } else {
-            Located::by_name(name.clone(), &self.target).target
-        };
-        let has_state = target.server.is_some()
-            || target.locate().is_ok()
-            || target.stored_database()?.is_some();
         let mut has_server = false;
-        if has_state {
+        if let Some(target) = self.home(&name)? {
             let mut session = target.connect_or_read().await?;
             has_server = session.stored.is_none();
             let checked = session
@@ -118,7 +124,7 @@ impl Args {
         match (is_hosted, has_server) {
             (true, true) => anyhow::bail!(
                 "campaign {name} is running in another job, with its state in {}",
-                target.dir.display()
+                self.own_dir(&name).dir.display()
             ),
             (false, false) => {
                 eprintln!("no server is running; the campaign needs one, or --local N or --slurm")

@@ -79,15 +79,15 @@ impl Mirror {
         Ok(())
     }
 
-    /// Gives the mirror's copy of a real file this content. Returns false if the mirror has no copy of
+    /// Gives the mirror's copy of a real file this content. Does nothing if the mirror has no copy of
     /// its own there, as below a linked folder.
-    pub fn restore(&mut self, real: &Path, content: &[u8]) -> io::Result<bool> {
+    pub fn restore(&mut self, real: &Path, content: &[u8]) -> io::Result<()> {
         let (Some(here), Ok(name)) = (self.working_dir(), real.strip_prefix(self.real())) else {
-            return Ok(false);
+            return Ok(());
         };
         let mut folders = name.ancestors().skip(1);
         if folders.any(|folder| here.join(folder).is_symlink()) {
-            return Ok(false);
+            return Ok(());
         }
         let path = here.join(name);
         fs::create_dir_all(path.with_file_name(""))?;
@@ -97,7 +97,7 @@ impl Mirror {
         self.linked.retain(|linked| Path::new(linked) != name);
         self.copied.retain(|(copied, _)| Path::new(copied) != name);
         self.copied.push((name.into(), stamp(&file.metadata()?)));
-        Ok(true)
+        Ok(())
     }
 
     /// Level by level, so that what is near the top gets the budgets.
