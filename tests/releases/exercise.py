@@ -3,7 +3,7 @@
 from harness import SEEDED, Cluster, Exit, Gate, model_digest
 from seeded.model import expected_digest
 
-STEPS = ("train", "ls", "log", "restart", "stop", "other commands")
+STEPS = ("train", "ls", "log", "restart", "figures", "stop", "other commands")
 
 
 def exercise(sandbox, release, isolation):
@@ -29,6 +29,13 @@ def exercise(sandbox, release, isolation):
     umbel.wait(run)
     assert model_digest(umbel.logs(run)) == expected_digest()
     yield "restart"
+
+    # They are whole although the server was killed. Only a launched ServerApp has its own figures.
+    rows = [(row["round"], row["node"] is None) for row in umbel.json("metrics", run)]
+    senders = [False, False, True] if isolation == "subprocess" else [False, False]
+    assert rows == [(number, is_own) for number in (1, 2) for is_own in senders]
+    assert (umbel.runs()[run]["short"], umbel.runs()[run]["details"]) == (None, "")
+    yield "figures"
 
     gate = Gate(sandbox, "second-gate")
     gate.hold(1, 0)

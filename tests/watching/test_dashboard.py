@@ -91,7 +91,7 @@ def check_campaign_page(page):
     expect(page.get_by_role("img", name="train.loss by round").locator(".curve")).to_have_count(3)
     for order in (["2", "5", "10"], ["10", "5", "2"]):
         page.get_by_role("link", name="train.loss").press("Enter")
-        expect(column(page, "train.loss")).to_have_text(order)
+        expect(column(page, "train.loss")).to_have_text([f"{mean} *" for mean in order])
     with page.expect_download() as download:
         page.get_by_role("button", name="Download CSV").click()
     with download.value.path().open() as file:
