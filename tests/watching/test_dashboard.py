@@ -40,7 +40,10 @@ def test_a_real_campaigns_stalled_node_is_found_with_its_reason_and_the_curves(s
     expect(region(page, "Campaigns")).to_contain_text("1 of 2")
     gate.wait_for(2, 0)
     run = next(iter(umbel.runs()))
-    wait_until(lambda: len(umbel.json("metrics", run)) == 3, "the other node's reply")
+    wait_until(
+        lambda: any(row["round"] == 2 for row in umbel.json("metrics", run)),
+        "the other node's reply",
+    )
 
     # The deadline comes only now, so that it cannot strike a node that is merely slow.
     server.kill()
