@@ -46,6 +46,13 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         .compile_fds(flower)?;
 
+    tonic_prost_build::configure()
+        .build_client(false)
+        .build_server(false)
+        .bytes(".")
+        .extern_path(".flwr.proto", "crate::flower")
+        .compile_fds(protox::compile(["umbel/v1/runner.proto"], [ROOT])?)?;
+
     let umbel = protox::compile(UMBEL, [ROOT])?;
     let mut builder = tonic_prost_build::configure()
         .build_transport(false)

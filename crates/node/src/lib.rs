@@ -1,23 +1,10 @@
-//! Keeps one stock SuperNode working: what `umbel node` runs.
-//!
-//! The SuperNode calls a relay on loopback, which signs for it with a key that outlasts it. The
-//! calls show what the SuperNode is waiting for and `/proc` shows whether that can still come, so
-//! a broken node is told from a slow one without a deadline on its work.
-//!
-//! The supervisor adopts and reaps every orphan below it, so it needs a process to itself.
+//! What `umbel node` runs: a [`native`] node, or a [`stock`] SuperNode under supervision. Both join
+//! the server in the same way, under a name and a key that outlast the process.
 
-mod activity;
-mod admission;
-mod command;
-mod forward;
-mod health;
 mod identity;
-mod relay;
-mod supervise;
-mod tree;
+pub mod native;
+pub mod stock;
 mod upstream;
 
-pub use command::SuperNodeCommand;
 pub use identity::{Identity, Name};
-pub use supervise::{NodeOptions, supervise};
-pub use upstream::{Locate, ServerLocation};
+pub use upstream::NodeOptions;

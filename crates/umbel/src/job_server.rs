@@ -1,9 +1,10 @@
-//! A server in this process with supervised SuperNodes beside it, for as long as one command takes.
+//! A server in this process with nodes beside it, for as long as one command takes.
 
 use std::{
     ffi::OsString,
     path::{Path, PathBuf},
 };
+use umbel_host::python::runner::Runner;
 
 use umbel_campaign::hosts::{Job, JobNodes, NodeSettings};
 use umbel_coordinator::{Coordinator, Token};
@@ -19,6 +20,7 @@ const JOIN_TOKEN: &str = "join.token";
 pub struct JobServer {
     server: Server,
     pub nodes: JobNodes,
+    runner: Runner,
     /// Its state directory, as an absolute path.
     pub dir: PathBuf,
 }
@@ -28,12 +30,17 @@ impl JobServer {
     pub async fn start(
         dir: &Path,
         words: &[OsString],
+        runner: Runner,
         adjust: impl FnOnce(&mut Config),
     ) -> anyhow::Result<Self> {
         let flags = Flags::for_job(words)?;
         storage::create_dir(dir)?;
         logging::start(false, Some(&dir.join("server.log")), flags.log_format)?;
         let mut config = Config::from(flags).for_job(dir.to_owned());
+        // `--serve-arg=--runner=stock` gives native nodes a stock ServerApp.
+        if config.apps.runner == Runner::default() {
+            config.apps.runner = runner;
+        }
         adjust(&mut config);
         let (server, dir) = (Server::start(&config).await?, std::path::absolute(dir)?);
 
@@ -41,7 +48,7 @@ impl JobServer {
         write_private(&dir.join(JOIN_TOKEN), &token.0)?;
         server.coordinator.admit_job_nodes(Token::hash(token.0.as_bytes())).await?;
         let nodes = JobNodes::new(server.coordinator.clone(), dir.clone(), server.withheld.clone());
-        Ok(Self { server, nodes, dir })
+        Ok(Self { server, nodes, runner, dir })
     }
 
     pub fn coordinator(&self) -> Coordinator {
@@ -55,6 +62,7 @@ impl JobServer {
         mut settings: NodeSettings,
     ) -> anyhow::Result<()> {
         settings.flags.extend(["--join-token-file".into(), self.dir.join(JOIN_TOKEN).into()]);
+        settings.flags.push(format!("--runner={}", self.runner).into());
         self.nodes.start(job, &settings).await
     }
 

@@ -11,6 +11,7 @@ mod labels;
 mod logging;
 mod output;
 mod placement;
+mod runner_flag;
 mod sheet;
 mod store_flags;
 
@@ -25,6 +26,7 @@ use std::{
     thread,
     time::Duration,
 };
+use umbel_host::app::{files::AppFiles, shim};
 
 use clap::{CommandFactory, Parser};
 use umbel_host::reaper;
@@ -70,8 +72,10 @@ enum Command {
     Dashboard(commands::dashboard::Args),
     /// List what happened to runs and nodes
     Events(why::EventsArgs),
-    /// Run a SuperNode under supervision
+    /// Run a node, which calls ClientApps
     Node(node::Args),
+    /// Run ServerApps for a server with --isolation process
+    Executor(commands::executor::Args),
     /// Find out why a node or the CLI cannot connect
     Doctor(commands::doctor::Args),
     /// Exit with 0 if the server is healthy
@@ -150,18 +154,17 @@ impl Command {
                 logging::start(true, None, args.log_format)?;
                 node::run(args).await
             }
+            Self::Executor(args) => {
+                logging::start(true, None, args.log_format)?;
+                commands::executor::run(args).await
+            }
             Self::Confine { dir, run, command } => {
                 Err(umbel_host::app::confine::exec(&dir, run, &command).into())
             }
             Self::Shim { dir, run, orphan_millis, log_limit, command } => {
-                umbel_host::app::shim::run(
-                    &dir,
-                    run,
-                    Duration::from_millis(orphan_millis),
-                    log_limit,
-                    &command,
-                )
-                .await?;
+                let input = umbel_runner::server_app::serve(&AppFiles::new(&dir, run))?;
+                let orphan_timeout = Duration::from_millis(orphan_millis);
+                shim::run(&dir, run, orphan_timeout, log_limit, &command, input).await?;
                 Ok(Status::Completed)
             }
         }

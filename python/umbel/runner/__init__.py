@@ -1,5 +1,6 @@
-"""Runs in front of an unmodified Flower app, and tells Umbel what the app does.
+"""Calls an unmodified Flower app, and tells Umbel what the app does.
 
-The binary carries these files, and the app's own interpreter runs them. So they import nothing
-but the standard library, flwr and what flwr depends on, and they import each other relatively.
+The binary carries these files, and the app's own interpreter runs them. So they work on Python 3.9,
+import nothing but the standard library, flwr and what flwr depends on, and import each other
+relatively.
 """

@@ -1,4 +1,4 @@
-"""`python FOLDER PROGRAM ARGUMENTS...` runs one of flwr's programs behind the runner."""
+"""`python FOLDER ROLE` calls `main` in the module of that name, with FOLDER's parent."""
 
 import importlib
 import importlib.util
@@ -9,12 +9,11 @@ from pathlib import Path
 PACKAGE = "_umbel_runner"
 
 if __name__ == "__main__":
-    folder = Path(__file__).parent
-    # The app sees the path and the arguments that it would have without the runner.
-    del sys.argv[0]
-    sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+    folder, role = Path(__file__).parent, sys.argv.pop(1)
+    # The app must not find the runner's modules in the place of its own.
+    sys.path.remove(sys.argv[0])
 
     spec = importlib.util.spec_from_file_location(PACKAGE, folder / "__init__.py")
     assert spec is not None
     sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
-    importlib.import_module(f"{PACKAGE}.launch").main(folder.parent)
+    importlib.import_module(f"{PACKAGE}.{role}").main(folder.parent)

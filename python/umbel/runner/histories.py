@@ -41,7 +41,7 @@ def install(recorder: Recorder) -> None:
                 known = recorder.begin(is_noticed_late=True).history
             if known is None or known is history:
                 source, what = _METHODS[name], "loss" if "loss" in name else "metrics"
-                given = dict(zip(("server_round", what), args, strict=False)) | kwargs
+                given = dict(zip(("server_round", what), args)) | kwargs
                 if what == "loss":
                     metrics = {"loss": given[what]}
                 else:

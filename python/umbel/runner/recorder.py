@@ -1,18 +1,20 @@
 """Keeps track of an app's trainings, and reports the figures of each round."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Union
 
 from .reports import Reports
 
 Source = Literal["train", "evaluate", "server"]
 # A number travels as its `repr`, which is exact and can be NaN.
-Figure = str | list[str]
+Figure = Union[str, list[str]]
 
 MOST_KEYS = 1000
 MOST_NUMBERS = 5000

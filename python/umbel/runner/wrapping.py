@@ -3,8 +3,7 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Callable
 
 # It is given the method, and then the arguments of the call, with the object first.
 Hook = Callable[..., Any]

@@ -1,4 +1,4 @@
-//! The supervised SuperNodes that one command starts beside its server.
+//! The nodes that one command starts beside its server.
 
 use std::{ffi::OsString, fs::File, path::PathBuf, process::Stdio, time::Duration};
 
@@ -48,7 +48,7 @@ impl JobNodes {
         Self { coordinator, dir, withheld, members: Vec::new() }
     }
 
-    /// Starts a SuperNode for each partition of the data, and waits until all are ready.
+    /// Starts a node for each partition of the data, and waits until all are ready.
     pub async fn start(&mut self, job: &Job, settings: &NodeSettings) -> anyhow::Result<()> {
         let names = job.names();
         for (partition, name) in names.iter().enumerate() {
@@ -56,7 +56,7 @@ impl JobNodes {
             let config = [&[own], &settings.config[..]].concat().join(" ");
             let mut command = job.node_command(name)?;
             command.args(["--name", name, "--dir"]).arg(&self.dir).args(&settings.flags);
-            command.args(["--", "flower-supernode", "--node-config", &config]);
+            command.args(["--in-job", "--node-config", &config]);
             self.add(name.clone(), command)?;
         }
         self.ready().await
@@ -88,13 +88,13 @@ impl JobNodes {
                 if Instant::now() > deadline {
                     bail!("node {name} did not connect in time{}", output_tail(log));
                 }
-                sleep(Duration::from_millis(50)).await;
+                sleep(Duration::from_millis(10)).await;
             }
         }
         Ok(())
     }
 
-    /// Starts a supervisor again when it has ended, as it does when its job step is killed.
+    /// Starts a node again when it has ended, as it does when its job step is killed.
     pub async fn keep_running<T>(&mut self, say: impl Fn(String)) -> anyhow::Result<T> {
         loop {
             sleep(REVIVE_AFTER).await;

@@ -1,6 +1,7 @@
 //! What Umbel does with the host that it runs on. All that is particular to Linux is here.
 
 pub mod app;
+pub mod channel;
 mod output;
 pub mod process;
 pub mod python;
@@ -8,7 +9,7 @@ pub mod reaper;
 pub mod signals;
 mod sockets;
 
-pub use output::output_tail;
+pub use output::{output_tail, read_chunk};
 pub use process::{Exit, Process, Signal};
 pub use sockets::Socket;
 

@@ -1,4 +1,4 @@
-//! The end of a process's output, which usually explains its failure.
+//! Reads a process's output file: in chunks for a log, and its end, which usually explains a failure.
 
 use std::{
     fs::File,
@@ -8,9 +8,24 @@ use std::{
     path::Path,
 };
 
+/// Every caller of the server waits for the commit that a chunk rides in.
+const CHUNK_BYTES: u64 = 256 << 10;
 const TAIL_BYTES: u64 = 4000;
 /// Older releases print 30 lines between the name of a missing module and their exit.
 const TAIL_LINES: usize = 40;
+
+/// Ends before a character that has been written or read only in part.
+pub fn read_chunk(path: &Path, offset: u64) -> io::Result<Vec<u8>> {
+    let mut file = File::open(path)?;
+    file.seek(SeekFrom::Start(offset))?;
+    let mut bytes = Vec::new();
+    file.take(CHUNK_BYTES).read_to_end(&mut bytes)?;
+    let last = bytes.utf8_chunks().last().map(|chunk| chunk.invalid()).unwrap_or_default();
+    if str::from_utf8(last).is_err_and(|error| error.error_len().is_none()) {
+        bytes.truncate(bytes.len() - last.len());
+    }
+    Ok(bytes)
+}
 
 fn read_end(path: &Path, bytes: u64) -> io::Result<Vec<u8>> {
     let mut file = File::open(path)?;

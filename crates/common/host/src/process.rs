@@ -26,6 +26,7 @@ struct Stat {
     process: Process,
     parent: u32,
     group: u32,
+    is_stopped: bool,
     /// Set from the end of the process until its parent reaps it.
     exit: Option<Exit>,
 }
@@ -49,6 +50,7 @@ fn read_stat(process: procfs::process::Process) -> Option<Stat> {
         process: Process { pid: stat.pid as u32, started: stat.starttime },
         parent: stat.ppid as u32,
         group: stat.pgrp as u32,
+        is_stopped: stat.state().ok()? == ProcState::Stopped,
         exit,
     })
 }
@@ -68,6 +70,11 @@ impl Process {
 
     pub fn is_running(self) -> bool {
         Self::find(self.pid) == Some(self)
+    }
+
+    /// Whether a signal has frozen it.
+    pub fn is_stopped(self) -> bool {
+        stat(self.pid).is_some_and(|stat| stat.process == self && stat.is_stopped)
     }
 
     /// How the process ended. Known only until its parent reaps it.
@@ -162,6 +169,14 @@ pub fn end(find: impl Fn() -> Vec<Process>, grace: Duration) {
 pub enum Exit {
     Status(i32),
     Signal(i32),
+}
+
+impl Exit {
+    /// Whether an operator, the batch system or the kernel out of memory ended the process.
+    pub fn is_from_outside(self) -> bool {
+        let signals = [Signal::TERM, Signal::KILL, Signal::INT, Signal::HUP];
+        signals.iter().any(|signal| self == Self::Signal(signal.as_raw()))
+    }
 }
 
 impl From<ExitStatus> for Exit {

@@ -2,18 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use aws_lc_rs::hmac::{
-    HMAC_SHA256, Key, {self},
-};
 use http::HeaderMap;
 use parking_lot::Mutex;
 use umbel_run_state::Time;
-use umbel_wire::{Fault, FaultKind, flower::object::digest};
+use umbel_wire::{
+    Fault, FaultKind,
+    flower::claim::{ClaimKey, NONCE_HEADER, SIGNATURE_HEADER, SignedClaim, TIMESTAMP_HEADER},
+};
 
 const WINDOW_SECONDS: i64 = 300;
 
 pub struct ExecutorSecret {
-    key: Key,
+    key: ClaimKey,
     /// Timestamps and nonces of accepted claims, for as long as they could be replayed.
     used: Mutex<BTreeSet<(i64, String)>>,
 }
@@ -21,13 +21,12 @@ pub struct ExecutorSecret {
 impl ExecutorSecret {
     /// `file` is the secret file's bytes as they are, which is how a SuperExec reads it.
     pub fn new(file: &[u8]) -> Self {
-        let derived = hmac::sign(&Key::new(HMAC_SHA256, file), b"superexec-auth-v1");
-        Self { key: Key::new(HMAC_SHA256, derived.as_ref()), used: Mutex::default() }
+        Self { key: ClaimKey::new(file), used: Mutex::default() }
     }
 
     /// Equal for equal secrets.
     pub fn fingerprint(&self) -> String {
-        hex::encode(hmac::sign(&self.key, b"fingerprint"))
+        self.key.fingerprint()
     }
 
     /// `method` is the call's gRPC path, over HTTP too.
@@ -41,15 +40,13 @@ impl ExecutorSecret {
         let refuse = |text: &str| Fault::new(FaultKind::Unauthenticated, text);
         let header = |name| {
             let value = headers.get(name).and_then(|value| value.to_str().ok());
-            value.ok_or_else(|| refuse("the claim is not signed: give flower-superexec the --superexec-auth-secret-file"))
+            value.ok_or_else(|| refuse("the claim is not signed: give the executor or SuperExec the --superexec-auth-secret-file"))
         };
-        let (timestamp, nonce) = (header("flwr-superexec-ts")?, header("flwr-superexec-nonce")?);
-        let signature = hex::decode(header("flwr-superexec-signature")?).unwrap_or_default();
-        let body_hash = hex::encode(digest(body));
-        let signed =
-            format!("method={method}\nts={timestamp}\nnonce={nonce}\nbody_sha256={body_hash}");
-        hmac::verify(&self.key, signed.as_bytes(), &signature)
-            .map_err(|_| refuse("the claim was signed with another secret than the server's"))?;
+        let (timestamp, nonce) = (header(TIMESTAMP_HEADER)?, header(NONCE_HEADER)?);
+        let claim = SignedClaim { method, timestamp, nonce, body };
+        if !self.key.has_signed(&claim, header(SIGNATURE_HEADER)?) {
+            return Err(refuse("the claim was signed with another secret than the server's"));
+        }
 
         let now = now.seconds() as i64;
         let timestamp =

@@ -65,6 +65,7 @@ pub async fn submit(
         inputs: request.inputs,
         nodes: request.nodes,
         node_config: request.node_config,
+        is_warm: request.warm,
         written_by_runs: request.written_by_runs,
     };
     let release_for = |execution: &state::Execution, manifest: &Manifest| match &control.app_envs {
@@ -255,8 +256,18 @@ fn run(
 }
 
 fn fingerprint(own: &state::Fingerprint) -> Fingerprint {
-    let state::Fingerprint { id, fab, files, inputs, flwr, nodes, node_config, .. } = own.clone();
-    Fingerprint { id, fab_hash: fab.to_string(), files, inputs, flwr, nodes, node_config }
+    let state::Fingerprint { id, fab, files, inputs, flwr, nodes, node_config, is_warm, .. } =
+        own.clone();
+    Fingerprint {
+        id,
+        fab_hash: fab.to_string(),
+        files,
+        inputs,
+        flwr,
+        nodes,
+        node_config,
+        warm: is_warm,
+    }
 }
 
 /// What differs between the fingerprints of the campaign's results.

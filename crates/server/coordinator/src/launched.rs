@@ -1,6 +1,13 @@
-//! What the launcher finds out about the ServerApps that it starts. Each of these may be repeated.
+//! What the launcher and `umbel executor` find out about the ServerApps that they start. Each of
+//! these may be repeated.
 
+use crate::fault;
+use bytes::Bytes;
 use std::ops::Range;
+use std::path::PathBuf;
+use umbel_run_state::Refusal;
+use umbel_run_state::{AppProof, RunRecord};
+use umbel_wire::FaultKind;
 
 use umbel_run_state::{AppReport, Blame, Environment, Outcome, Phase, RunId};
 use umbel_wire::Fault;
@@ -8,6 +15,41 @@ use umbel_wire::Fault;
 use crate::Coordinator;
 
 impl Coordinator {
+    /// `umbel executor` will supply the run's log and outputs, and say when it has ended.
+    pub async fn adopt(
+        &self,
+        proof: AppProof,
+        environment: Environment,
+        has_reports: bool,
+        remarks: &[String],
+    ) -> Result<RunRecord, Fault> {
+        self.as_app(proof, |state, run, now| {
+            if state.adopt(run)? {
+                state.note_environment(run, environment, None, now);
+                remarks.iter().for_each(|text| state.remark(run, text, now));
+                has_reports.then(|| state.expect_reports(run));
+            }
+            state.runs().unfinished(run).cloned()
+        })
+        .await
+    }
+
+    /// Stores a piece of an output that `umbel executor` sends. This renews the run's lease.
+    pub async fn put_output(
+        &self,
+        proof: AppProof,
+        name: PathBuf,
+        offset: u64,
+        content: Bytes,
+    ) -> Result<(), Fault> {
+        let run = self.as_app(proof, |_, run, _| Ok(run)).await?;
+        if content.len() as u64 > self.blobs()?.room() {
+            return Err(fault(Refusal::DiskFull));
+        }
+        let written = self.outputs()?.write(run, name, offset, content).await;
+        written.map_err(|error| Fault::new(FaultKind::Conflict, error))
+    }
+
     /// `reason` says why the launcher chose this environment, where it had a choice.
     pub async fn note_environment(
         &self,

@@ -1,6 +1,7 @@
 //! A message's way, in the order of its steps. Its objects travel through `objects.rs`.
 
 use std::{sync::Arc, time::Duration};
+use umbel_run_state::Patience;
 
 use umbel_run_state::{
     Answer, AppProof, Envelope, Instruction, MessageId, NodeId, ObjectId, PullId, Pulled, Refusal,
@@ -69,15 +70,19 @@ impl Coordinator {
         outcome.map(Option::flatten)
     }
 
-    /// The node has downloaded the whole message.
+    /// The node has downloaded the whole message. Its remarks go into the run's log.
     pub async fn confirm_delivery(
         &self,
         caller: NodeCaller,
         run: RunId,
         message: MessageId,
+        remarks: &[String],
     ) -> Result<(), Fault> {
-        self.as_node(caller, |state, node, now| state.confirm_delivery(node, run, message, now))
-            .await
+        self.as_node(caller, |state, node, now| {
+            state.take_remarks(node, (run, message), remarks, now);
+            state.confirm_delivery(node, run, message, now)
+        })
+        .await
     }
 
     /// The node announces its reply. Returns the objects to upload.
@@ -95,6 +100,7 @@ impl Coordinator {
         &self,
         proof: AppProof,
         asked: &[String],
+        patience: Patience,
     ) -> Result<Vec<Arc<Envelope>>, Fault> {
         let ids: Vec<_> = asked.iter().map(|id| id.parse().ok()).collect();
         // Each reply wakes the call, and each look goes through all ids.
@@ -104,7 +110,7 @@ impl Coordinator {
             let (mut held, mut blobs) = (None, Vec::new());
             let tentative = self.apply(|live, now| {
                 let run = live.state.admit_app(proof, now)?;
-                let answers = match live.state.replies(run, &ids, asked_at, now)? {
+                let answers = match live.state.replies(run, &ids, patience, asked_at, now)? {
                     Replies::Ready(answers) => answers,
                     Replies::Hold { topic, until } => {
                         held = Some((live.watch(topic), until));
@@ -141,8 +147,15 @@ impl Coordinator {
         }
     }
 
-    /// The ServerApp has downloaded the whole reply.
-    pub async fn confirm_reply(&self, proof: AppProof, reply: ObjectId) -> Result<(), Fault> {
-        self.as_app(proof, |state, run, now| state.confirm_reply(run, reply, now)).await
+    /// The ServerApp has downloaded the whole of these replies.
+    pub async fn confirm_replies(
+        &self,
+        proof: AppProof,
+        replies: &[ObjectId],
+    ) -> Result<(), Fault> {
+        self.as_app(proof, |state, run, now| {
+            replies.iter().try_for_each(|&reply| state.confirm_reply(run, reply, now))
+        })
+        .await
     }
 }

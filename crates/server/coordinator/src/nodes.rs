@@ -1,6 +1,7 @@
 //! Nodes join and leave, and operators arrange them.
 
 use std::time::Duration;
+use umbel_run_state::{MessageId, RunId};
 
 use umbel_run_state::{
     Actor, Attachment, FederationChange, FederationId, KeyId, Labels, NewNode, NodeId, Refusal,
@@ -178,6 +179,22 @@ impl Coordinator {
             // A refusal ends the node, so it must rest on committed state.
             Err(_) => self.as_node(caller, beat).await,
         }
+    }
+
+    /// Those of the runs that have ended, and the message that the node is too late to answer. If
+    /// there is neither, that is waited for up to `hold`.
+    pub async fn orders(
+        &self,
+        caller: NodeCaller,
+        runs: &[RunId],
+        hold: Duration,
+    ) -> Result<(Vec<RunId>, Option<MessageId>), Fault> {
+        let id = self.as_node(caller, |_, id, _| Ok(id)).await?;
+        let orders = self.hold(Topic::Orders(id), self.now() + hold, |state, _| {
+            let orders = state.orders(id, runs);
+            Ok((orders != Default::default()).then_some(orders))
+        });
+        Ok(orders.await?.unwrap_or_default())
     }
 
     /// Why the node should be restarted, waited for up to `hold`.

@@ -1,7 +1,7 @@
 //! The bytes of objects. Small ones ride in the commit; large ones are files.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     fs::File,
     io::{
         Write, {self},
@@ -161,6 +161,21 @@ impl Coordinator {
             blob.file = None;
         }
         tentative.committed().await
+    }
+
+    /// The size of each object of these messages. One that Umbel has made up counts as empty.
+    pub fn object_sizes(
+        &self,
+        caller: ObjectCaller,
+        messages: &[Arc<Envelope>],
+    ) -> Result<HashMap<ObjectId, u64>, Fault> {
+        let tentative = self.apply(|live, now| {
+            let (_, run) = caller.admit(&mut live.state, now)?;
+            let size = |id| live.state.messages().object(run, id).map_or(0, |object| object.size);
+            let ids = messages.iter().flat_map(|message| message.tree.objects());
+            Ok(ids.map(|&id| (id, size(id))).collect())
+        });
+        tentative.result
     }
 
     /// `None` if the caller has no such object.

@@ -42,6 +42,7 @@ pub struct NewCampaign {
     pub inputs: BTreeMap<String, String>,
     pub nodes: Option<u32>,
     pub node_config: Option<String>,
+    pub is_warm: Option<bool>,
     /// Files of the app that the campaign's own runs have written.
     pub written_by_runs: Vec<String>,
 }
@@ -152,6 +153,7 @@ impl Coordinator {
             flwr: release_for(&execution, &manifest),
             nodes: new.nodes,
             node_config: new.node_config,
+            is_warm: new.is_warm,
             ..Fingerprint::of_app(hash)
         };
         let plan = Plan {

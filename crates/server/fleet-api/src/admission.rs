@@ -39,6 +39,9 @@ pub struct Fleet {
     pub max_clock_skew: Duration,
     /// With node authentication: the keys that get in besides those enrolled.
     pub listed_keys: Option<Arc<HashSet<KeyId>>>,
+    /// For a server that admits only the nodes that it starts. An app that seeds or sorts by node id
+    /// then computes the same in every job. Elsewhere, a newcomer would inherit a removed node's id.
+    pub ids_follow_names: bool,
 }
 
 /// A connection on which a key has been proved. Dropped when that closes.

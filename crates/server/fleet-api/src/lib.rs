@@ -4,6 +4,7 @@
 mod admission;
 mod membership;
 mod messages;
+mod runner;
 mod supervision;
 
 use std::sync::Arc;
@@ -44,8 +45,19 @@ impl Fleet {
             .raw("PushObject", messages::push_object)
             .replying("PullObject", messages::pull_object)
             .unary("ConfirmMessageReceived", messages::confirm);
+        let runner = Routes::new(fleet.clone(), "umbel.v1.runner.NodeRunner")
+            .unary("Take", runner::take)
+            .unary("Confirm", runner::confirm)
+            .unary(Rpc::limited("Reply", REPLY_BYTES), runner::reply)
+            .unary("Watch", runner::watch);
         let supervision = Routes::new(fleet, SERVICE_NAME)
             .generated(supervisors, ["Watch", "ReportFault", "Detach"]);
-        Router::default().with(register).with(attach).with(join).with(flower).with(supervision)
+        Router::default()
+            .with(register)
+            .with(attach)
+            .with(join)
+            .with(flower)
+            .with(runner)
+            .with(supervision)
     }
 }

@@ -100,6 +100,6 @@ pub async fn confirm(
 ) -> Result<Empty, Fault> {
     let (run, message) =
         (RunId(request.run_id), umbel_messages::object_id(&request.message_object_id)?);
-    fleet.coordinator.confirm_delivery(caller.naming(request.node), run, message).await?;
+    fleet.coordinator.confirm_delivery(caller.naming(request.node), run, message, &[]).await?;
     Ok(Empty {})
 }

@@ -1,6 +1,8 @@
 //! What `umbel node` tells the server, and asks of it.
 
 use std::time::Duration;
+use umbel_run_state::NodeId;
+use umbel_wire::flower::object::digest;
 
 use tonic::{Request, Response, Status};
 use umbel_coordinator::Token;
@@ -14,11 +16,17 @@ use umbel_wire::{
 
 use crate::{Fleet, admission::SignedCaller, membership::introduce};
 
-const WATCH_HOLD: Duration = Duration::from_secs(20);
+pub(crate) const WATCH_HOLD: Duration = Duration::from_secs(20);
 const MAX_CAUSE_BYTES: usize = 1000;
 
-fn clipped(cause: &str) -> &str {
+pub(crate) fn clipped(cause: &str) -> &str {
     &cause[..cause.floor_char_boundary(MAX_CAUSE_BYTES)]
+}
+
+/// Flower reserves the ids 0 and 1.
+fn id_of(name: &str) -> NodeId {
+    let hash = digest(name.as_bytes());
+    NodeId(u64::from_le_bytes(*hash.first_chunk().expect("a hash has 32 bytes")).max(2))
 }
 
 #[tonic::async_trait]
@@ -32,7 +40,10 @@ impl Supervision for Fleet {
             request;
         check_name("node", &name)?;
         let release = release.filter(|text| is_version(text));
-        let new = NewNode { release, ..introduce(&caller, heartbeat_interval)? };
+        let mut new = NewNode { release, ..introduce(&caller, heartbeat_interval)? };
+        if self.ids_follow_names {
+            new.fresh_id = id_of(&name);
+        }
         let join_token = join_token.map(|token| Token::hash(token.as_bytes()));
         let attachment = Attachment { name, labels, recycle };
         let id =

@@ -1,6 +1,7 @@
 //! Envelopes and object trees.
 
 use std::{sync::Arc, time::Duration};
+use umbel_wire::{flower::CLIENT_APP_CRASHED, umbel::runner::TRACEBACK};
 
 use bytes::Bytes;
 use prost::Message as _;
@@ -12,11 +13,9 @@ use umbel_wire::{
 
 /// For a message's type and its group id, which are kept in its row and shown to people.
 const MAX_LABEL_BYTES: usize = 256;
-/// How much of a ClientApp's error is kept in the message's row. The ServerApp gets all of it.
+/// How much of a ClientApp's error, and of its traceback, is kept in the message's row. The
+/// ServerApp gets all of it.
 const KEPT_ERROR_BYTES: usize = 1000;
-/// The error code with which a SuperNode answers for a ClientApp whose process died.
-const CLIENT_APP_CRASHED: i64 = 8;
-
 /// Flower's own trees are five deep.
 const MAX_TREE_DEPTH: usize = 16;
 const MAX_TREE_OBJECTS: usize = 250_000;
@@ -131,16 +130,18 @@ pub fn reply(node: NodeId, envelopes: &[Bytes], trees: &[ObjectTree]) -> Result<
     };
     let (metadata, error, envelope) = open(envelope, tree)?;
     let crashed = error.as_ref().is_some_and(|error| error.code == CLIENT_APP_CRASHED);
-    let mut app_error = error.map(|error| error.reason);
+    let reason = error.map(|error| error.reason);
+    let parts =
+        reason.as_ref().map(|text| text.split_at(text.find(TRACEBACK).unwrap_or(text.len())));
+    let kept = |text: &str| text[..text.floor_char_boundary(KEPT_ERROR_BYTES)].to_owned();
+    let (app_error, traceback) = parts.map(|(error, rest)| (kept(error), kept(rest))).unzip();
     if metadata.src_node_id != node.0 {
         let text = format!("node {node} cannot reply in the name of node {}", metadata.src_node_id);
         return Err(Fault::new(FaultKind::Forbidden, text));
     }
     require(metadata.dst_node_id == SERVER_NODE_ID, "a reply must go to node 1")?;
     require(!metadata.reply_to_message_id.is_empty(), "a node's message must be a reply")?;
-    if let Some(text) = &mut app_error {
-        text.truncate(text.floor_char_boundary(KEPT_ERROR_BYTES));
-    }
     let answers = object_id(&metadata.reply_to_message_id)?;
-    Ok(Reply { run: RunId(metadata.run_id), answers, app_error, crashed, envelope })
+    let traceback = traceback.unwrap_or_default();
+    Ok(Reply { run: RunId(metadata.run_id), answers, app_error, traceback, crashed, envelope })
 }

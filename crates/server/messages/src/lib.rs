@@ -4,6 +4,7 @@
 mod conversions;
 mod download;
 mod envelopes;
+mod inline;
 mod names;
 mod runs;
 mod simulation;
@@ -13,6 +14,7 @@ mod upload;
 pub use conversions::{FromProto, ToProto};
 pub use download::pull_object;
 pub use envelopes::{instructions, object_id, outgoing, reply};
+pub use inline::{announce_with_objects, outgoing_with_objects};
 pub use names::{FEDERATION, federation_id, federation_name};
 pub use runs::{ACCOUNT_ID, ACCOUNT_NAME, config, fab, run};
 pub use simulation::{simulation, simulation_config};

@@ -123,23 +123,40 @@ impl ObjectPush {
         self.incoming.rest(OTHER_FIELDS_BYTES).await?;
         check_hash(id, digest)?;
 
-        let head = Head::parse(&start, self.size).map_err(Fault::malformed)?;
-        let body = (start.len() as u64 == self.size).then(|| &start[head.len..]);
-        let object = CheckedObject {
-            id,
-            content,
-            children: head.children.into_iter().map(ObjectId).collect(),
-            addressing: body.filter(|_| head.kind == Kind::Message).and_then(addressing),
-            round: body.filter(|_| head.kind == Kind::ConfigRecord).and_then(object::server_round),
-            // The config of a message to a node is no result.
-            summary: body
-                .filter(|_| {
-                    head.kind != Kind::ConfigRecord || matches!(caller, ObjectCaller::Node(..))
-                })
-                .and_then(|body| summary::of(head.kind, body)),
-        };
+        let object = checked(id, &start, content, caller)?;
         coordinator.store_object(caller, object).await.map(answer)
     }
+}
+
+/// Reads what the state keeps of an object. `start` is its first bytes, or all of it.
+pub(crate) fn checked(
+    id: ObjectId,
+    start: &[u8],
+    content: Content<BlobDraft>,
+    caller: ObjectCaller,
+) -> Result<CheckedObject, Fault> {
+    let size = match &content {
+        Content::Bytes(bytes) => bytes.len() as u64,
+        Content::Blob { size, .. } => *size,
+    };
+    let head = Head::parse(start, size).map_err(Fault::malformed)?;
+    let body = (start.len() as u64 == size).then(|| &start[head.len..]);
+    Ok(CheckedObject {
+        id,
+        content,
+        children: head.children.into_iter().map(ObjectId).collect(),
+        addressing: body.filter(|_| head.kind == Kind::Message).and_then(addressing),
+        round: body.filter(|_| head.kind == Kind::ConfigRecord).and_then(object::server_round),
+        // The config of a message to a node is no result.
+        summary: body
+            .filter(|_| head.kind != Kind::ConfigRecord || matches!(caller, ObjectCaller::Node(..)))
+            .and_then(|body| summary::of(head.kind, body)),
+    })
+}
+
+pub(crate) fn cannot_write(error: io::Error) -> Fault {
+    tracing::error!("cannot write a blob: {error}; the caller is told to retry");
+    Fault::unavailable(format!("the server cannot write a blob: {error}"))
 }
 
 /// Waits for one piece and adds those that have already arrived, so that nothing is held while the
@@ -211,12 +228,11 @@ impl Sink {
             }
             Ok(self)
         };
-        tokio::task::spawn_blocking(work).await.map_err(io::Error::other).flatten().map_err(
-            |error| {
-                tracing::error!("cannot write a blob: {error}; the caller is told to retry");
-                Fault::unavailable(format!("the server cannot write a blob: {error}"))
-            },
-        )
+        tokio::task::spawn_blocking(work)
+            .await
+            .map_err(io::Error::other)
+            .flatten()
+            .map_err(cannot_write)
     }
 
     fn keep_start(&mut self, piece: &[u8]) {

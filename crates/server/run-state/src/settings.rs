@@ -26,7 +26,7 @@ pub struct Settings {
     pub restart_grace: Duration,
     /// A wait this old is written into the run's log and details.
     pub report_after: Duration,
-    /// The longest that a ServerApp's pull is held.
+    /// The longest that a stock ServerApp's pull is held. That makes its timeouts late.
     pub reply_hold: Duration,
     /// Only keys that an operator has vouched for get in, and nodes cannot label or rename themselves.
     pub node_auth: bool,
@@ -63,7 +63,7 @@ impl Default for Settings {
             // After a long outage a gRPC client tries to connect only every two minutes or so.
             restart_grace: Duration::from_mins(3),
             report_after: Duration::from_secs(30),
-            reply_hold: Duration::from_secs(6),
+            reply_hold: Duration::ZERO,
             node_auth: false,
             record_metrics: true,
             simulation: false,

@@ -5,10 +5,14 @@
 
 mod claims;
 mod dialects;
+mod executor;
 mod operations;
+mod reports;
+mod runner;
 mod scope;
 
 pub use operations::Runtime;
+pub use reports::app_reports;
 pub use scope::Scope;
 use umbel_net::Router;
 
@@ -23,6 +27,8 @@ impl Runtime {
             .with_if(server_app_io::has_token, server_app_io::get_run(self.clone()))
             .with_if(tasks::has_token, tasks::routes(tasks::under_old_name(self.clone())))
             .with(tasks::routes(tasks::under_own_name(self.clone())))
+            .with(runner::routes(self.clone()))
+            .with(executor::routes(self.clone()))
             .with_if(tasks_1_43::is_spoken, tasks_1_43::routes(self))
     }
 }

@@ -1,6 +1,7 @@
 //! What ServerApps and SuperExecs do, whatever their release.
 
 use std::time::Duration;
+use umbel_run_state::Patience;
 
 use bytes::Bytes;
 use prost::Message as _;
@@ -16,7 +17,7 @@ use crate::Scope;
 
 /// Short, because a SuperExec does its other work between these calls.
 const CLAIM_HOLD: Duration = Duration::from_secs(10);
-const MAX_DETAILS_BYTES: usize = 4000;
+pub(crate) const MAX_DETAILS_BYTES: usize = 4000;
 
 /// A batch's envelopes and trees, or the ids of its replies.
 pub(crate) const BATCH_BYTES: usize = 256 << 20;
@@ -160,8 +161,9 @@ impl Runtime {
         proof: AppProof,
         ids: &[String],
     ) -> Result<PullAppMessagesResponse, Fault> {
-        let (messages_list, message_object_trees) =
-            umbel_messages::outgoing(self.coordinator.replies(proof, ids).await?);
+        let (messages_list, message_object_trees) = umbel_messages::outgoing(
+            self.coordinator.replies(proof, ids, Patience::Unknown).await?,
+        );
         Ok(PullAppMessagesResponse { messages_list, message_object_trees })
     }
 
@@ -173,7 +175,7 @@ impl Runtime {
 
     pub(crate) async fn confirm(&self, proof: AppProof, reply: &str) -> Result<Empty, Fault> {
         let reply = umbel_messages::object_id(reply)?;
-        self.coordinator.confirm_reply(proof, reply).await?;
+        self.coordinator.confirm_replies(proof, &[reply]).await?;
         Ok(Empty {})
     }
 }

@@ -1,5 +1,6 @@
 //! Puts the APIs on their listeners.
 
+use crate::config::Purpose;
 use std::{collections::BTreeMap, sync::Arc};
 
 use umbel_control_api::{Control, LinkBase, metrics_page};
@@ -44,6 +45,7 @@ impl Instance<'_> {
             signature_checks: security.signature_checks,
             max_clock_skew: config.security.max_clock_skew,
             listed_keys: security.listed_keys.clone(),
+            ids_follow_names: config.purpose == Purpose::Job && security.listed_keys.is_some(),
         };
         let description = Description {
             version: env!("CARGO_PKG_VERSION").to_owned(),

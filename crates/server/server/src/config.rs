@@ -1,6 +1,7 @@
 //! All that a server is told at its start. `umbel serve --help` explains each setting to users.
 
 use std::{path::PathBuf, time::Duration};
+use umbel_host::python::runner::Runner;
 
 use http::uri::Authority;
 pub use umbel_fleet_api::SignatureChecks;
@@ -59,13 +60,14 @@ pub struct AddressConfig {
 pub enum Isolation {
     /// Umbel does.
     Subprocess,
-    /// A SuperExec does.
+    /// `umbel executor` or a SuperExec does.
     Process,
 }
 
 pub struct AppConfig {
     pub isolation: Isolation,
     pub environments: AppEnvs,
+    pub runner: Runner,
     pub installation: Installation,
     /// What confined ServerApps may use beyond the system and their own folders.
     pub readable: Vec<PathBuf>,

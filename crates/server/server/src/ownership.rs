@@ -84,6 +84,7 @@ impl Ownership {
             dir: storage.dir.clone(),
             starts_runs: config.apps.isolation == Isolation::Subprocess,
             app_envs: config.apps.environments.clone(),
+            runner: config.apps.runner,
             installation: config.apps.installation,
             orphan_timeout: config.orphan_timeout(),
             is_replica,

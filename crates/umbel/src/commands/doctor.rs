@@ -15,7 +15,7 @@ use serde::Serialize;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use umbel_net::ClientTls;
-use umbel_node::{Locate, ServerLocation};
+use umbel_runner::link::{Locate, ServerLocation};
 use umbel_server::{probe::MAX_HOLD, state_dir::server_file::ServerFile};
 
 use crate::{

@@ -5,6 +5,7 @@ pub mod build;
 pub mod campaign;
 pub mod dashboard;
 pub mod doctor;
+pub mod executor;
 pub mod follow;
 pub mod health;
 pub mod init;

@@ -1,23 +1,37 @@
-//! `umbel node`: reads the command line and hands over to the supervisor.
+//! `umbel node`.
 
 use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use umbel_host::{hostname, signals};
+use umbel_host::{
+    hostname,
+    python::{
+        environments::AppEnv,
+        runner::{self, Runner},
+    },
+    signals,
+};
 use umbel_net::ClientTls;
 use umbel_node::{
-    Identity, Locate, Name, NodeOptions, ServerLocation, SuperNodeCommand, supervise,
+    Identity, Name, NodeOptions,
+    native::{self, NativeOptions, Workplace},
+    stock::{SuperNodeCommand, supervise},
+};
+use umbel_run_state::ConfigValue;
+use umbel_runner::{
+    frames::{Value, Values},
+    link::{Locate, ServerLocation},
 };
 use umbel_server::state_dir::{secrets::read_token, server_file::ServerFile};
 
-use super::doctor;
-use crate::{exit::Status, labels::label};
+use super::{doctor, run_config::Overrides};
+use crate::{exit::Status, labels::label, runner_flag};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Write the supervisor's log as text, or as one JSON object on each line
+    /// Write the node's log as text, or as one JSON object on each line
     #[arg(long, env = "UMBEL_LOG_FORMAT", value_enum, default_value_t = crate::logging::LogFormat::Text)]
     pub log_format: crate::logging::LogFormat,
 
@@ -27,7 +41,17 @@ pub struct Args {
     /// A label to show with the node; may be repeated
     #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
     labels: Vec<(String, String)>,
-    /// Restart the SuperNode after each run that it worked for, to free what it leaked
+    /// What the ClientApp finds in `context.node_config`, as in 'partition-id=0 data="/x"', or a
+    /// TOML file; may be repeated
+    #[arg(long, value_name = "PAIRS|FILE", conflicts_with = "command")]
+    node_config: Vec<String>,
+    /// What calls ClientApps, in the Python environment on PATH
+    #[arg(long, default_value = "fresh", value_parser = runner_flag::parser(), conflicts_with = "command")]
+    runner: Runner,
+    /// Let ClientApps install the dependencies that their apps declare
+    #[arg(long, conflicts_with = "command")]
+    allow_runtime_dependency_installation: bool,
+    /// Start Python anew after each run that the node worked for, to free what it holds
     #[arg(long)]
     recycle: bool,
     /// The server's directory: where to find its address, and to keep the node's key
@@ -48,44 +72,50 @@ pub struct Args {
     /// Where to keep the node's key [default: DIR/nodes/NAME.key]
     #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
-    /// End when this process, which started the supervisor, is gone
+    /// End when this process, which started the node, is gone
     #[arg(long, hide = true, value_name = "PID")]
     parent: Option<u32>,
-    /// flower-supernode and its arguments; it needs no address or port
-    #[arg(last = true, required = true, value_name = "COMMAND")]
+    /// The node shares the server's files, and its ClientApps work where their ServerApp does
+    #[arg(long, hide = true)]
+    in_job: bool,
+    /// Supervise this flower-supernode command, which needs no address or port
+    #[arg(last = true, value_name = "COMMAND")]
     command: Vec<String>,
 }
 
+/// What calls the node's ClientApps.
+enum Work {
+    Native(NativeOptions),
+    Stock(SuperNodeCommand),
+}
+
 pub async fn run(args: Args) -> anyhow::Result<Status> {
-    let checked = SuperNodeCommand::parse(args.command.clone())
-        .and_then(|command| Ok((args.name()?, args.locate(&command)?, command)));
-    let (name, locate, command) = match checked {
-        Ok(checked) => checked,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            return Ok(Status::Usage);
-        }
-    };
-    let key_file = args.key_file.unwrap_or_else(|| args.dir.join(format!("nodes/{name}.key")));
+    let usage = |error| Status::Usage.because(format!("{error:#}"));
+    let name = args.name().map_err(usage)?;
+    let key_file =
+        args.key_file.clone().unwrap_or_else(|| args.dir.join(format!("nodes/{name}.key")));
+    let work = args.work(&key_file).await.map_err(usage)?;
+    let locate = args.locate(&work).map_err(usage)?;
     let (in_touch, outages) = watch::channel(true);
     let options = NodeOptions {
         identity: Identity::open(name, &key_file)?,
         labels: args.labels.into_iter().collect(),
-        recycle: args.recycle,
         join_token: args.join_token_file.as_deref().map(read_token).transpose()?,
         locate: locate.clone(),
         in_touch,
-        command,
     };
     let (stop, ended) = (stop_signal(args.parent)?, CancellationToken::new());
     // A node that may yet enrol is right to have a key that is not registered.
     let key_file = args.join_token_file.is_none().then_some(key_file.as_path());
     let explaining = doctor::explain_outages(outages, locate, key_file, &ended);
-    let supervising = async {
+    let working = async {
         let _ended = ended.drop_guard_ref();
-        supervise(options, stop.clone()).await
+        match work {
+            Work::Native(native) => native::serve(options, native, stop.clone()).await,
+            Work::Stock(command) => supervise(options, command, args.recycle, stop.clone()).await,
+        }
     };
-    tokio::join!(supervising, stop.run_until_cancelled(explaining)).0?;
+    tokio::join!(working, stop.run_until_cancelled(explaining)).0?;
     Ok(Status::Completed)
 }
 
@@ -97,8 +127,60 @@ impl Args {
         self.name.clone().map_or_else(from_host, Ok)
     }
 
-    fn locate(&self, command: &SuperNodeCommand) -> anyhow::Result<Locate> {
-        let address = match (&self.server, &command.superlink) {
+    async fn work(&self, key_file: &std::path::Path) -> anyhow::Result<Work> {
+        if !self.command.is_empty() {
+            return SuperNodeCommand::parse(self.command.clone()).map(Work::Stock);
+        }
+        let node_config = Overrides::of_node(&self.node_config).map_err(anyhow::Error::msg)?;
+        let env = AppEnv::on_path()
+            .context("flwr is not on PATH; install it, or activate its environment")?;
+        let python = match self.runner {
+            Runner::Stock => None,
+            Runner::Fresh | Runner::Warm => (runner::interpreter(&env).await)
+                .inspect_err(|obstacle| {
+                    tracing::warn!("using flower-supernode, because {obstacle}")
+                })
+                .ok(),
+        };
+        let Some(python) = python else {
+            return SuperNodeCommand::parse(self.stock_command()).map(Work::Stock);
+        };
+        let values = node_config.into_iter().map(|(key, value)| match value {
+            ConfigValue::Bool(flag) => (key, Value::Bool(flag)),
+            ConfigValue::Integer(number) => (key, Value::Int(number.into())),
+            ConfigValue::Float(number) => (key, Value::Float(number.into())),
+            ConfigValue::Text(text) => (key, Value::Str(text)),
+        });
+        Ok(Work::Native(NativeOptions {
+            env,
+            python,
+            is_warm: self.runner == Runner::Warm,
+            recycle: self.recycle,
+            installs_dependencies: self.allow_runtime_dependency_installation,
+            node_config: values.collect::<Values>(),
+            workplace: match self.in_job {
+                true => Workplace::WithServerApp(std::path::absolute(&self.dir)?),
+                false => Workplace::Own(std::path::absolute(key_file.with_extension("runs"))?),
+            },
+        }))
+    }
+
+    fn stock_command(&self) -> Vec<String> {
+        let mut words = vec!["flower-supernode".to_owned()];
+        if !self.node_config.is_empty() {
+            words.extend(["--node-config".to_owned(), self.node_config.join(" ")]);
+        }
+        let installs = self.allow_runtime_dependency_installation;
+        words.extend(installs.then(|| "--allow-runtime-dependency-installation".to_owned()));
+        words
+    }
+
+    fn locate(&self, work: &Work) -> anyhow::Result<Locate> {
+        let (superlink, is_plaintext) = match work {
+            Work::Native(_) => (&None, false),
+            Work::Stock(command) => (&command.superlink, command.insecure),
+        };
+        let address = match (&self.server, superlink) {
             (Some(server), Some(superlink)) if server != superlink => {
                 bail!("--server {server} and --superlink {superlink} disagree; give only one")
             }
@@ -108,20 +190,23 @@ impl Args {
                 return Ok(Arc::new(move || published(&dir, roots.as_deref())));
             }
         };
-        let has_port =
-            address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-        ensure!(has_port && !address.contains('/'), "{address} is not a HOST:PORT address");
+        check_address(&address)?;
         let roots = self.root_certificates.as_deref();
         ensure!(
-            roots.is_none() || !command.insecure,
+            roots.is_none() || !is_plaintext,
             "--root-certificates and --insecure disagree; give only one"
         );
-        let tls = (!self.insecure && !command.insecure)
-            .then(|| ClientTls::trusting(roots))
-            .transpose()?;
+        let tls =
+            (!self.insecure && !is_plaintext).then(|| ClientTls::trusting(roots)).transpose()?;
         let server = ServerLocation { address, tls };
         Ok(Arc::new(move || Ok(server.clone())))
     }
+}
+
+pub fn check_address(address: &str) -> anyhow::Result<()> {
+    let has_port = address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+    ensure!(has_port && !address.contains('/'), "{address} is not a HOST:PORT address");
+    Ok(())
 }
 
 fn published(dir: &std::path::Path, roots: Option<&std::path::Path>) -> io::Result<ServerLocation> {
@@ -134,7 +219,7 @@ fn published(dir: &std::path::Path, roots: Option<&std::path::Path>) -> io::Resu
     })
 }
 
-fn stop_signal(parent: Option<u32>) -> io::Result<CancellationToken> {
+pub fn stop_signal(parent: Option<u32>) -> io::Result<CancellationToken> {
     let termination = signals::termination_or_warning()?;
     let stop = CancellationToken::new();
     let guard = stop.clone().drop_guard();

@@ -1,5 +1,6 @@
 //! `umbel run`.
 
+use crate::runner_flag;
 use std::{
     io::{
         Write, {self},
@@ -7,6 +8,7 @@ use std::{
     num::NonZeroU32,
     path::PathBuf,
 };
+use umbel_host::python::runner::Runner;
 
 use umbel_campaign::hosts::{Job, NodeSettings, require_flwr};
 use umbel_host::signals;
@@ -40,10 +42,13 @@ pub struct Args {
     /// Print the run's log, and exit with its outcome
     #[arg(long)]
     wait: bool,
-    /// Start a server and N SuperNodes for this run alone, with their state in DIR/local; implies --wait
+    /// Start a server and N nodes for this run alone, with their state in DIR/local; implies --wait
     #[arg(long, value_name = "N", conflicts_with = "server", value_parser = clap::value_parser!(u16).range(1..))]
     local: Option<u16>,
-    /// Simulate N nodes in Flower's engine, and use no SuperNodes; needs flwr[simulation]
+    /// What calls the app under --local [default: fresh]
+    #[arg(long, requires = "local", value_parser = runner_flag::parser())]
+    runner: Option<Runner>,
+    /// Simulate N nodes in Flower's engine, and use no real ones; needs flwr[simulation]
     #[arg(long, value_name = "N", conflicts_with = "local")]
     simulate: Option<NonZeroU32>,
 
@@ -115,11 +120,9 @@ impl Args {
         require_flwr()?;
         let target = &self.target.at(self.target.new_local_dir()?);
         let dir = &target.dir;
-        let mut server = JobServer::start(dir, &[], Config::prefer_plaintext).await?;
-        eprintln!(
-            "starting {nodes} SuperNodes; their logs and the server's are in {}",
-            dir.display()
-        );
+        let runner = self.runner.unwrap_or_default();
+        let mut server = JobServer::start(dir, &[], runner, Config::prefer_plaintext).await?;
+        eprintln!("starting {nodes} nodes; their logs and the server's are in {}", dir.display());
 
         let mut submitted = None;
         let work = async {

@@ -1,4 +1,4 @@
-//! `--run-config`, in the forms that `flwr run` takes: `key=value` pairs, or a TOML file.
+//! `--run-config` and `--node-config`, in the forms that Flower takes: `key=value` pairs, or a TOML file.
 
 use std::{collections::BTreeMap, fs, ops::Range};
 
@@ -21,6 +21,17 @@ pub struct Overrides(BTreeMap<String, (ConfigValue, String)>);
 impl Overrides {
     /// Later values replace earlier ones.
     pub fn parse(arguments: &[String]) -> Result<Self, String> {
+        Self::read("run", arguments)
+    }
+
+    /// A node config has no defaults to give its values their types.
+    pub fn of_node(arguments: &[String]) -> Result<RunConfig, String> {
+        let entries = Self::read("node", arguments)?.0.into_iter();
+        Ok(entries.map(|(key, (value, _))| (key, value)).collect())
+    }
+
+    /// `whose` is the first word of the flag's name.
+    fn read(whose: &str, arguments: &[String]) -> Result<Self, String> {
         let pair = Regex::new(r#"^([^\s=]+)\s*=\s*('[^']*'|"(?:[^"\\]|\\.)*"|\S+)\s*"#)
             .expect("the pattern is valid");
         let mut overrides = Self::default();
@@ -36,13 +47,14 @@ impl Overrides {
             while !rest.is_empty() {
                 let found = pair
                     .captures(rest)
-                    .ok_or_else(|| format!("--run-config: `{rest}` is not key=value"))?;
-                nesting::check(&found[0]).map_err(|deep| format!("--run-config: {deep}"))?;
+                    .ok_or_else(|| format!("--{whose}-config: `{rest}` is not key=value"))?;
+                nesting::check(&found[0]).map_err(|deep| format!("--{whose}-config: {deep}"))?;
                 let (key, value) = (&found[1], &found[2]);
                 // Python's spelling is text to TOML, and becomes a boolean where the default is one.
-                let quote = if ["True", "False"].contains(&value) { "'" } else { "" };
+                let quote =
+                    if ["True", "False"].contains(&value) && whose == "run" { "'" } else { "" };
                 overrides.add(&format!("{key} = {quote}{value}{quote}"), |_| {
-                    format!("--run-config: `{key}={value}` is not a number, true, false or quoted text, as in {key}=\"text\"")
+                    format!("--{whose}-config: `{key}={value}` is not a number, true, false or quoted text, as in {key}=\"text\"")
                 })?;
                 rest = &rest[found[0].len()..];
             }
@@ -60,7 +72,7 @@ impl Overrides {
         find_spans("", DeTable::parse(text).map_err(&explain)?.get_ref(), &mut spans);
         for (key, value) in flatten(text.parse().map_err(&explain)?) {
             let value = value.try_into().map_err(|_| {
-                format!("run config key `{key}` must be a bool, an integer, a float or a string")
+                format!("config key `{key}` must be a bool, an integer, a float or a string")
             })?;
             let spelling = text[spans[&key].clone()].to_owned();
             self.0.insert(key, (value, spelling));

@@ -3,6 +3,7 @@
 //! None is named like something that `flwr build` packs, since the state directory often lies
 //! inside an app.
 
+use std::ffi::OsString;
 use std::{
     fs::{
         DirBuilder, File, {self},
@@ -23,6 +24,41 @@ pub struct Launch {
     pub address: SocketAddr,
     /// Process ids mean something only during the boot of the host that gave them out.
     pub boot: String,
+}
+
+/// How a ServerApp reaches its server.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Contact {
+    /// `HOST:PORT`
+    pub address: String,
+    pub trust: Trust,
+}
+
+/// Whose certificate a server must show.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Trust {
+    Plaintext,
+    /// One signed by any CA that the system trusts.
+    System,
+    /// One signed by the CA in this file.
+    Authority(OsString),
+}
+
+/// Written before the shim starts, if Umbel's runner calls the ServerApp. The shim then makes the
+/// app's calls to the server.
+#[derive(Serialize, Deserialize)]
+pub struct Native {
+    pub server: Contact,
+    pub flwr_release: Option<String>,
+    pub installs_dependencies: bool,
+}
+
+/// Written by the server before it starts the shim, for nodes that share its files.
+#[derive(Serialize, Deserialize)]
+pub struct Folders {
+    /// `None` if the ServerApp works in the server's own working directory.
+    pub working: Option<OsString>,
+    pub outputs: OsString,
 }
 
 /// Written by the shim once the ServerApp has started.
@@ -78,7 +114,7 @@ impl AppFiles {
         self.dir.join("token")
     }
 
-    /// The folder of the Python code that runs in front of the ServerApp.
+    /// The folder of the runner's Python code.
     pub fn runner(&self) -> PathBuf {
         self.dir.join("runner")
     }
@@ -115,6 +151,14 @@ pub trait AppFile: Serialize + DeserializeOwned {
 
 impl AppFile for Launch {
     const NAME: &str = "launch";
+}
+
+impl AppFile for Native {
+    const NAME: &str = "native";
+}
+
+impl AppFile for Folders {
+    const NAME: &str = "folders";
 }
 
 impl AppFile for Processes {

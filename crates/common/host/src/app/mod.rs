@@ -3,4 +3,7 @@
 
 pub mod confine;
 pub mod files;
+pub mod program;
 pub mod shim;
+pub mod shim_handle;
+pub mod verdict;

@@ -28,16 +28,18 @@ const KEPT_END_BYTES: u64 = 64 << 10;
 const LOOK: Duration = Duration::from_millis(500);
 
 /// Runs the command until it exits, the shim gets SIGTERM, or no server has watched it for
-/// `orphan_timeout`. Nothing that the command started is left running.
+/// `orphan_timeout`. Nothing that the command started is left running. `input` becomes its standard
+/// input.
 pub async fn run(
     state_dir: &Path,
     run: u64,
     orphan_timeout: Duration,
     log_limit: u64,
     command: &[OsString],
+    input: Stdio,
 ) -> io::Result<()> {
     let files = AppFiles::new(state_dir, run);
-    let ending = match supervise(&files, orphan_timeout, log_limit, command).await {
+    let ending = match supervise(&files, orphan_timeout, log_limit, command, input).await {
         Ok(ending) => ending,
         Err(error) => AppEnding::NotStarted(error.to_string()),
     };
@@ -51,6 +53,7 @@ async fn supervise(
     orphan_timeout: Duration,
     log_limit: u64,
     command: &[OsString],
+    input: Stdio,
 ) -> io::Result<AppEnding> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut children = signal(SignalKind::child())?;
@@ -63,7 +66,7 @@ async fn supervise(
     let pid = Command::new(program)
         .args(arguments)
         .process_group(0)
-        .stdin(Stdio::null())
+        .stdin(input)
         .stdout(output.try_clone()?)
         .stderr(output.try_clone()?)
         .spawn()?

@@ -8,6 +8,8 @@ use std::{
     },
     str::FromStr,
 };
+use std::{env, io};
+use std::{ffi::OsString, os::unix::ffi::OsStringExt, process::Command, sync::OnceLock};
 
 use pep440_rs::{Version, VersionSpecifiers};
 use umbel_wire::flower::{fab::Manifest, releases::Release};
@@ -50,6 +52,7 @@ impl AppEnv {
     /// The environment that has this program, which is looked up as a shell would.
     pub fn of_program(program: &str) -> Option<Self> {
         let bin = path::absolute(which::which(program).ok()?.parent()?).ok()?;
+        let bin = behind_shims(&bin).filter(|real| real.join(program).is_file()).unwrap_or(bin);
         Some(Self { name: DEFAULT.to_owned(), bin })
     }
 
@@ -70,9 +73,28 @@ impl AppEnv {
         versions.pop_first().filter(|_| versions.is_empty())
     }
 
+    /// `PATH` with this environment in front.
+    pub fn path(&self) -> io::Result<OsString> {
+        let inherited = env::var_os("PATH").unwrap_or_default();
+        let folders = [self.bin.clone()].into_iter().chain(env::split_paths(&inherited));
+        env::join_paths(folders).map_err(io::Error::other)
+    }
+
     pub fn release(&self) -> Option<Release> {
         self.version()?.parse().ok()
     }
+}
+
+/// pyenv, asdf and mise put a folder of stand-ins on `PATH`. This finds the folder with the real
+/// programs, and asks only once because that takes a tenth of a second.
+fn behind_shims(bin: &Path) -> Option<PathBuf> {
+    const PRINT_FOLDER: &str = "import sysconfig; print(sysconfig.get_path('scripts'), end='')";
+    static REAL: OnceLock<Option<PathBuf>> = OnceLock::new();
+    let ask = || {
+        let answer = Command::new(bin.join("python3")).args(["-c", PRINT_FOLDER]).output().ok()?;
+        answer.status.success().then(|| OsString::from_vec(answer.stdout).into())
+    };
+    bin.ends_with("shims").then(|| REAL.get_or_init(ask).clone())?
 }
 
 /// Those given with `--app-env`. The one on `PATH` is looked up each time.

@@ -1,11 +1,11 @@
 //! What the launcher has to know about the installed `flwr`.
 
+use crate::app::files::{Contact, Trust};
 use std::{
     env,
     ffi::OsString,
     fs::File,
-    io::{BufRead, BufReader, Read},
-    net::SocketAddr,
+    io::{self, BufRead, BufReader, Read},
     path::{Path, PathBuf},
     process::Stdio,
 };
@@ -45,6 +45,16 @@ pub enum Installation {
     Always,
 }
 
+impl Installation {
+    pub fn applies(self, stock: DependencyInstallation) -> bool {
+        match stock {
+            DependencyInstallation::Never => false,
+            DependencyInstallation::IfAsked => self == Self::Always,
+            DependencyInstallation::ByDefault => self != Self::Never,
+        }
+    }
+}
+
 pub fn program(env: &AppEnv, is_simulation: bool) -> Result<PathBuf, String> {
     match is_simulation {
         false => Ok(env.bin.join(SERVER_APP)),
@@ -61,11 +71,12 @@ pub fn program(env: &AppEnv, is_simulation: bool) -> Result<PathBuf, String> {
 }
 
 /// The folder under which flwr installs apps.
-pub fn home(release: Option<Release>) -> Option<PathBuf> {
+pub fn home(release: Option<Release>) -> io::Result<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let data = variable("XDG_DATA_HOME")
         .filter(|_| release.is_some_and(|release| release.facts().follows_xdg));
-    variable("FLWR_HOME").or_else(|| Some(data.or_else(env::home_dir)?.join(".flwr")))
+    let home = variable("FLWR_HOME").or_else(|| Some(data.or_else(env::home_dir)?.join(".flwr")));
+    home.ok_or_else(|| io::Error::other("neither FLWR_HOME nor HOME is set"))
 }
 
 /// The flags that a ServerApp's program takes, which differ between releases.
@@ -113,22 +124,22 @@ impl ServerAppFlags {
     /// `token_file` keeps the token out of the process list, where the release allows.
     pub fn words(
         &self,
-        address: SocketAddr,
+        server: &Contact,
         token: &str,
         token_file: &Path,
         installation: Installation,
     ) -> Vec<OsString> {
-        let mut words: Vec<OsString> =
-            vec!["--insecure".into(), self.address.into(), address.to_string().into()];
+        let mut words: Vec<OsString> = vec![self.address.into(), server.address.clone().into()];
+        match &server.trust {
+            Trust::Plaintext => words.push("--insecure".into()),
+            Trust::System => {}
+            Trust::Authority(file) => words.extend(["--root-certificates".into(), file.into()]),
+        }
         match self.token_file {
             true => words.extend([TOKEN_FILE.into(), token_file.into()]),
             false => words.extend(["--token".into(), token.into()]),
         }
-        let installs = match self.installs_dependencies {
-            DependencyInstallation::Never => false,
-            DependencyInstallation::IfAsked => installation == Installation::Always,
-            DependencyInstallation::ByDefault => installation != Installation::Never,
-        };
+        let installs = installation.applies(self.installs_dependencies);
         words.extend(installs.then(|| INSTALL.into()));
         words
     }

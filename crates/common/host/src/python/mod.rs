@@ -2,4 +2,6 @@
 
 pub mod environments;
 pub mod flwr;
+pub mod install;
+pub mod reports;
 pub mod runner;

@@ -1,20 +1,24 @@
-//! Umbel's runner: the Python code that starts a ServerApp's stock program, and reports on it.
+//! Umbel's runner: the Python code that calls an app, or watches Flower's own program call it.
 
 use std::{
     collections::BTreeMap,
-    ffi::OsString,
-    fs::{
-        File, {self},
-    },
-    io::{
-        BufReader, Read, Seek, SeekFrom, {self},
-    },
-    path::Path,
+    fmt,
+    fs::{self, File},
+    io::{self, Read},
+    path::{Path, PathBuf},
+    process::Stdio,
 };
 
-use serde::Deserialize;
+use tokio::{process::Command, sync::Mutex};
+use umbel_wire::flower::releases::Release;
 
-use crate::{Signal, app::files::AppFiles, python::flwr::python_of};
+use crate::{
+    Exit,
+    python::{
+        environments::{AppEnv, SERVER_APP},
+        flwr::python_of,
+    },
+};
 
 macro_rules! sources {
     ($($name:literal),+) => {
@@ -25,114 +29,127 @@ macro_rules! sources {
 const SOURCES: &[(&str, &str)] = &sources!(
     "__init__.py",
     "__main__.py",
-    "grids.py",
+    "check.py",
+    "dependencies.py",
+    "exiting.py",
+    "flower.py",
+    "fork_server.py",
+    "forking.py",
+    "frames.py",
+    "generators.py",
+    "grid.py",
     "histories.py",
-    "launch.py",
+    "hooks.py",
     "model.py",
+    "ordering.py",
+    "preloading.py",
+    "project.py",
     "recorder.py",
+    "records.py",
+    "replies.py",
     "reports.py",
+    "server_app.py",
     "simulations.py",
+    "stock.py",
     "strategies.py",
+    "worker.py",
     "wrapping.py"
 );
-const ENDING_SIGNALS: [Signal; 4] = [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT];
-/// Longer than any line that the runner writes.
-const CHUNK_BYTES: usize = 2 << 20;
+
 /// The script that pip writes for an entry point is far shorter.
 const SCRIPT_BYTES: u64 = 4096;
 
+/// The result of the self-check, by interpreter and flwr version.
+type Checks = BTreeMap<(PathBuf, String), Result<(), String>>;
+static CHECKS: Mutex<Checks> = Mutex::const_new(BTreeMap::new());
+
+/// What calls an app.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Runner {
+    /// Umbel does, and each message to a ClientApp has a process of its own.
+    #[default]
+    Fresh,
+    /// Umbel does, and a ClientApp keeps its process for the run.
+    Warm,
+    /// Flower's own programs do.
+    Stock,
+}
+
+impl fmt::Display for Runner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Fresh => "fresh",
+            Self::Warm => "warm",
+            Self::Stock => "stock",
+        })
+    }
+}
+
+/// Python runs the folder as a program, whose first argument names one of these modules.
+pub fn write_sources(folder: &Path) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    SOURCES.iter().try_for_each(|(name, source)| fs::write(folder.join(name), source))
+}
+
 /// Whether the program is flwr's own Python script. A wrapper around that must be run as it is.
-fn is_entry_point(program: &Path) -> io::Result<bool> {
+pub(crate) fn is_entry_point(program: &Path) -> Result<bool, String> {
     let mut script = Vec::new();
-    File::open(program)?.take(SCRIPT_BYTES).read_to_end(&mut script)?;
+    File::open(program)
+        .and_then(|file| file.take(SCRIPT_BYTES).read_to_end(&mut script))
+        .map_err(|error| format!("{}: {error}", program.display()))?;
     Ok(script.split(|&byte| byte == b'\n').any(|line| line.starts_with(b"from flwr.")))
 }
 
-/// Writes the runner's files, and returns the words to put in front of `program`. There are none for
-/// a wrapper.
-pub fn prepare(program: &Path, files: &AppFiles) -> io::Result<Vec<OsString>> {
-    let unreadable = |error| io::Error::other(format!("{}: {error}", program.display()));
-    if !is_entry_point(program).map_err(unreadable)? {
-        return Ok(Vec::new());
+/// The interpreter with which the runner can call apps in this environment, or why there is none.
+pub async fn interpreter(env: &AppEnv) -> Result<PathBuf, String> {
+    let program = env.bin.join(SERVER_APP);
+    if !is_entry_point(&program)? {
+        return Err(format!("{} is a wrapper", program.display()));
     }
-    fs::create_dir_all(files.runner())?;
-    for (name, source) in SOURCES {
-        fs::write(files.runner().join(name), source)?;
+    let (python, oldest) = (python_of(&program), Release::OLDEST_ON_RUNNER);
+    let version = env.version().unwrap_or_else(|| "of unknown release".to_owned());
+    match env.release() {
+        Some(release) if release < oldest => {
+            return Err(format!("the runner needs flwr {oldest} or newer, and this is {version}"));
+        }
+        Some(release) if release <= Release::newest_tested() => return Ok(python),
+        _ => {}
     }
-    // A confined ServerApp may write to these two files, and cannot create any beside them.
-    File::create(files.reports())?;
-    File::create(files.signals())?;
-    Ok(vec![python_of(program).into(), files.runner().into()])
-}
-
-/// One line of the file of reports.
-#[derive(Debug, PartialEq, Deserialize)]
-#[serde(tag = "kind", rename_all = "kebab-case")]
-pub enum Report {
-    /// A training begins, after the app has sent so many messages.
-    Training {
-        number: u32,
-        first_message: u64,
-    },
-    Figures {
-        training: u32,
-        source: String,
-        round: u32,
-        values: BTreeMap<String, Figure>,
-    },
-    /// `send_and_receive` has returned without so many replies. `ids` names the first of those messages.
-    GaveUp {
-        ids: Vec<String>,
-        count: u64,
-    },
-    /// A simulated node has replied. Of the replies without an error, only the first of each type is reported.
-    Reply {
-        message_type: String,
-        error: Option<String>,
-    },
-    Warning {
-        text: String,
-    },
-    /// The ServerApp's main function has returned.
-    Returned,
-}
-
-/// Each number is text, which is exact and can be NaN.
-#[derive(Debug, PartialEq, Deserialize)]
-#[serde(untagged)]
-pub enum Figure {
-    One(String),
-    Many(Vec<String>),
-}
-
-/// The whole lines at `offset`, and where they end. A line that cannot be read becomes a warning.
-pub fn read_reports(files: &AppFiles, offset: u64) -> io::Result<(Vec<Report>, u64)> {
-    let mut file = File::open(files.reports())?;
-    file.seek(SeekFrom::Start(offset))?;
-    let mut bytes = Vec::new();
-    file.take(CHUNK_BYTES as u64).read_to_end(&mut bytes)?;
-    match bytes.iter().rposition(|&byte| byte == b'\n') {
-        Some(last) => bytes.truncate(last + 1),
-        None if bytes.len() < CHUNK_BYTES => bytes.clear(),
-        None => {}
+    let (mut checks, key) = (CHECKS.lock().await, (python.clone(), version.clone()));
+    if !checks.contains_key(&key) {
+        checks.insert(key.clone(), self_check(&python).await);
     }
-    let damaged =
-        |_| Report::Warning { text: "some of the app's figures could not be read".to_owned() };
-    let lines = bytes.split_inclusive(|&byte| byte == b'\n');
-    let reports = lines.map(|line| serde_json::from_slice(line).unwrap_or_else(damaged));
-    Ok((reports.collect(), offset + bytes.len() as u64))
+    let failed = |cause| format!("flwr {version} fails the runner's self-check: {cause}");
+    checks[&key].clone().map(|()| python).map_err(failed)
 }
 
-/// Whether the ServerApp's main function has returned. Threads that it left behind may report later.
-pub fn has_returned(files: &AppFiles) -> bool {
-    let size = files.reports().metadata().map_or(0, |meta| meta.len());
-    let end = read_reports(files, size.saturating_sub(CHUNK_BYTES as u64));
-    end.is_ok_and(|(reports, _)| reports.contains(&Report::Returned))
+async fn self_check(python: &Path) -> Result<(), String> {
+    let run = async {
+        let folder = tempfile::TempDir::with_prefix("umbel-")?;
+        write_sources(folder.path())?;
+        let mut check = Command::new(python);
+        check.arg(folder.path()).arg("check").stdin(Stdio::null()).kill_on_drop(true).output().await
+    };
+    let output = run.await.map_err(|error| error.to_string())?;
+    if output.status.success() {
+        return Ok(());
+    }
+    let said = String::from_utf8_lossy(&output.stderr);
+    let exit = || format!("it {}", Exit::from(output.status));
+    Err(said.trim().lines().last().map_or_else(exit, str::to_owned))
 }
 
-/// Whether the ServerApp was told to end. Newer releases catch the signal, and exit with status 0.
-pub fn was_signalled(files: &AppFiles) -> bool {
-    let Ok(file) = File::open(files.signals()) else { return false };
-    let mut numbers = BufReader::new(file.take(1 << 20)).bytes().map_while(Result::ok);
-    numbers.any(|number| ENDING_SIGNALS.map(Signal::as_raw).contains(&number.into()))
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_binary_carries_every_module_of_the_runner() {
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../python/umbel/runner");
+        let names = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name());
+        let mut names: Vec<_> = names.filter_map(|name| name.into_string().ok()).collect();
+        names.retain(|name| name.ends_with(".py"));
+        names.sort();
+        assert_eq!(names, SOURCES.iter().map(|&(name, _)| name).collect::<Vec<_>>());
+    }
 }

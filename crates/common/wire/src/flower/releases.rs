@@ -99,6 +99,9 @@ pub enum Listings {
 }
 
 impl Release {
+    /// Umbel's runner also takes some releases whose own programs are too old to be served.
+    pub const OLDEST_ON_RUNNER: Self = Self(18);
+
     pub fn oldest() -> Self {
         TABLE[0].release
     }

@@ -22,6 +22,8 @@ pub struct Fingerprint {
     pub nodes: Option<u32>,
     pub is_simulation: Option<bool>,
     pub node_config: Option<String>,
+    /// Whether those nodes keep one process for a run, in which the app's globals and seeds carry on.
+    pub is_warm: Option<bool>,
 }
 
 impl Fingerprint {
@@ -36,6 +38,7 @@ impl Fingerprint {
             nodes: None,
             is_simulation: None,
             node_config: None,
+            is_warm: None,
         }
     }
 
@@ -57,12 +60,14 @@ impl Fingerprint {
             self.inputs.iter().filter(|&(pattern, hash)| new.inputs.get(pattern) != Some(hash));
         let inputs = inputs.map(|(pattern, _)| format!("the input {pattern}"));
         let kind = |is_simulation: bool| if is_simulation { "simulated" } else { "real" };
+        let warmth = |is_warm: bool| if is_warm { "warm" } else { "not warm" };
         let quoted = |own: &Self| own.node_config.as_ref().map(|config| format!("`{config}`"));
         let others = [
             change("the flwr release", self.flwr.as_ref(), new.flwr.as_ref()),
             change("the kind of nodes", self.is_simulation.map(kind), new.is_simulation.map(kind)),
             change("the number of nodes", self.nodes, new.nodes),
             change("--node-config", quoted(self), quoted(new)),
+            change("--runner", self.is_warm.map(warmth), new.is_warm.map(warmth)),
         ];
         others.into_iter().flatten().chain(inputs).chain(fab).chain(files).collect()
     }
@@ -75,6 +80,7 @@ impl Fingerprint {
         self.nodes = self.nodes.or(new.nodes);
         self.is_simulation = self.is_simulation.or(new.is_simulation);
         self.node_config = self.node_config.take().or(new.node_config);
+        self.is_warm = self.is_warm.or(new.is_warm);
     }
 }
 

@@ -10,7 +10,8 @@ use crate::{
 };
 
 const MOST_MESSAGES_NAMED: usize = 3;
-const SUPERVISE: &str = "Start SuperNodes with `umbel node -- flower-supernode …`, which restarts a stuck one by itself.";
+const SUPERVISE: &str =
+    "Start nodes with `umbel node`, which recovers from a stuck ClientApp by itself.";
 
 /// Every unfinished run has one.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,7 +83,7 @@ impl Explainer<'_> {
             }
             Phase::Pending => {
                 let advice = &[
-                    "With --isolation process, start flower-superexec against this server's Runtime API.",
+                    "With --isolation process, start `umbel executor` or flower-superexec against this server's Runtime API.",
                 ];
                 (run.submitted_at, "a SuperExec or the launcher to claim it".to_owned(), advice)
             }

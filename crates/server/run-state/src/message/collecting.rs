@@ -1,8 +1,9 @@
 //! A ServerApp collects its replies.
 //!
-//! `send_and_receive` sleeps 3 s after any incomplete answer, so its pull is worth holding until all
-//! replies are in. An asynchronous app sends the very same request and wants an answer now. It
-//! gives itself away by asking again sooner than that sleep allows, or about several batches.
+//! Umbel's runner says how long it will wait. Flower's `send_and_receive` does not, and sleeps 3 s
+//! after any incomplete answer, so an operator may have its pull held until all replies are in. An
+//! asynchronous app sends the very same request and wants an answer now. It gives itself away by
+//! asking again sooner than that sleep allows, or about several batches.
 
 use std::{sync::Arc, time::Duration};
 
@@ -40,6 +41,15 @@ pub enum Answer {
     Error(ErrorReply),
     /// No such message: it was never sent, or its answer was collected.
     Unknown,
+}
+
+/// How long a ServerApp's pull waits for replies.
+#[derive(Clone, Copy, Debug)]
+pub enum Patience {
+    /// Flower's own ServerApps do not say.
+    Unknown,
+    /// Until one message has an answer, and at most this long.
+    UpTo(Duration),
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -108,6 +118,20 @@ impl Messages {
         let cap = asked_at + cx.settings.reply_hold;
         let until = first_reply.map_or(cap, |at| cap.min(at.max(asked_at) + AFTER_FIRST_REPLY));
         (now < until && asked.iter().all(|record| record.batch == batch))
+            .then_some(Replies::Hold { topic: Topic::Batch(run, batch), until })
+    }
+
+    /// Holds a pull while none of its messages has an answer.
+    pub(crate) fn hold_for_any(
+        &self,
+        run: RunId,
+        ids: &[Option<MessageId>],
+        until: Time,
+        now: Time,
+    ) -> Option<Replies> {
+        let is_open = |&id: &_| self.uncollected(run, id).is_some_and(|m| m.stage.is_open());
+        let batch = self.uncollected(run, *ids.first()?)?.batch;
+        (now < until && ids.iter().all(is_open) && !self.spans_batches(run, ids))
             .then_some(Replies::Hold { topic: Topic::Batch(run, batch), until })
     }
 

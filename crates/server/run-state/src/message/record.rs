@@ -170,7 +170,9 @@ pub struct Reply {
     pub run: RunId,
     pub answers: MessageId,
     pub app_error: Option<String>,
-    /// The error is the SuperNode's word that its ClientApp's process died.
+    /// Where the error was raised, as lines that follow it. Only Umbel's own node tells that.
+    pub traceback: String,
+    /// The error is the node's word that its ClientApp's process died.
     pub crashed: bool,
     pub envelope: Envelope,
 }

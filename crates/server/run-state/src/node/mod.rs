@@ -278,8 +278,12 @@ impl Nodes {
         if let Some(&id) = self.keys.get(&new.key) {
             return id;
         }
+        // An id that follows from a name is still taken if its node has had another name since.
+        let mut ids = (new.fresh_id.0..=u64::MAX).chain(2..).map(NodeId);
+        let id =
+            ids.find(|id| !self.nodes.contains_key(id)).expect("there are more ids than nodes");
         let record = NodeRecord {
-            id: new.fresh_id,
+            id,
             enrolled: false,
             key: new.key,
             name: None,
@@ -297,7 +301,6 @@ impl Nodes {
             since: now,
             reason: cause.text.to_owned(),
         };
-        let id = record.id;
         self.keys.insert(new.key, id);
         self.nodes.insert(id, Node { record, liveness: Liveness::default() });
         self.event(id, EventKind::Node(NodeState::Registered), cause, cx, now);

@@ -129,6 +129,16 @@ impl NodeRecord {
         (hold.run == run && hold.message == message).then_some(hold.phase)
     }
 
+    /// Sorts named nodes first, and `gpu-9` before `gpu-10`.
+    pub(crate) fn listing_key(&self) -> impl Ord + use<> {
+        let name = self.name.clone();
+        let bytes = name.as_deref().unwrap_or_default().as_bytes();
+        let parts = bytes.chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+        let width = |part: &[u8]| if part[0].is_ascii_digit() { part.len() } else { usize::MAX };
+        let parts: Vec<_> = parts.map(|part| (width(part), part.to_vec())).collect();
+        (name.is_none(), parts, self.id)
+    }
+
     /// Whether a message to it has a chance of an answer.
     pub(crate) fn takes_messages(&self) -> bool {
         matches!(self.state, NodeState::Ready | NodeState::Busy | NodeState::Lingering)

@@ -19,6 +19,8 @@ const FETCH_INITIAL_MODEL: &str = "get_parameters";
 const MOST_CLAIMS: usize = 3;
 /// How long a launched ServerApp gets to exit after it has reported a failure.
 const EXIT_WAIT: Duration = Duration::from_secs(10);
+/// How long `umbel executor` may be silent while it stores the results of a completed run.
+const STORING_WAIT: Duration = Duration::from_mins(10);
 
 #[derive(Clone, Debug)]
 pub struct NewRun {
@@ -62,8 +64,8 @@ impl RunRecord {
         use Phase::*;
         use RunStep::*;
         let end = |outcome, details| Finished { outcome, details, at };
-        // The launcher still has to see the process exit and to store its results.
-        let is_launched = self.claimed_by(Claimant::Launcher);
+        // The launcher or `umbel executor` still has to see the process exit and to store its results.
+        let is_launched = self.claimed_by(Claimant::Launcher) || self.output_offset.is_some();
         Some(match (&self.phase, step) {
             (Pending, Claim(Claimant::Launcher)) => (Starting, Actor::Server),
             (Pending, Claim(Claimant::Executor)) => (Starting, Actor::Executor),
@@ -456,6 +458,10 @@ impl Runs {
         self.edit(id).absent = names;
     }
 
+    pub(crate) fn expect_output(&mut self, id: RunId) {
+        self.edit(id).output_offset = Some(0);
+    }
+
     pub(crate) fn set_report_offset(&mut self, id: RunId, offset: u64) {
         self.edit(id).report_offset = Some(offset);
     }
@@ -469,6 +475,15 @@ impl Runs {
             let left = NonZeroU32::new(left(placement)).unwrap_or(NonZeroU32::MIN);
             placement.min_nodes = placement.min_nodes.map(|least| least.min(left));
         }
+    }
+
+    /// Whether its ServerApp has reported success, and the executor that was to store its results
+    /// seems to be gone.
+    pub(crate) fn is_left_incomplete(&self, id: RunId, cx: &Context, now: Time) -> bool {
+        let LiveRun { record, activity } = &self.runs[&id];
+        matches!(record.phase, Phase::Completing { .. })
+            && record.claimed_by(Claimant::Executor)
+            && cx.uptime_since(activity.last_call.unwrap_or_default(), now) > STORING_WAIT
     }
 
     /// Says which deadline the run has missed, if any.

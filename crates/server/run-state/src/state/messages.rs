@@ -1,6 +1,7 @@
 //! A message's way, in the order of its steps: the ServerApp sends it, its node takes it and
 //! replies, and the ServerApp collects the reply.
 
+use crate::Patience;
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::State;
@@ -304,10 +305,25 @@ impl State {
         Ok(())
     }
 
+    /// Writes what a node says about a run into its log, unless the node has confirmed the message
+    /// before.
+    pub fn take_remarks(
+        &mut self,
+        id: NodeId,
+        (run, message): MessageKey,
+        remarks: &[String],
+        now: Time,
+    ) {
+        if self.nodes.record(id).holds(run, message) == Some(HoldPhase::Downloading) {
+            let node = self.nodes.name(id);
+            remarks.iter().for_each(|text| self.remark(run, &format!("{node} {text}"), now));
+        }
+    }
+
     /// Announces a reply, and returns the objects to upload. One reply is accepted for a message.
     /// A second one, or one that comes too late, is dropped with nothing to upload.
     pub fn reply(&mut self, id: NodeId, reply: Reply, now: Time) -> Result<Vec<ObjectId>, Refusal> {
-        let Reply { run, answers, app_error, crashed, envelope } = reply;
+        let Reply { run, answers, app_error, traceback, crashed, envelope } = reply;
         self.runs.running(run)?;
         let key = (run, answers);
         let Some(record) = self.messages.get(key) else { return Ok(Vec::new()) };
@@ -319,7 +335,10 @@ impl State {
                 if self.messages.is_announced(run, envelope.tree.root()) {
                     return Err(Refusal::IdInUse(envelope.tree.root()));
                 }
-                app_error.iter().for_each(|error| self.note_client_error(key, error, crashed, now));
+                if let Some(error) = &app_error {
+                    self.note_client_error(key, error, crashed, now);
+                }
+                let app_error = app_error.map(|error| error + &traceback);
                 self.messages.advance(
                     key,
                     MessageStep::BeginReply { app_error },
@@ -385,11 +404,16 @@ impl State {
         &mut self,
         run: RunId,
         ids: &[Option<MessageId>],
+        patience: Patience,
         asked_at: Time,
         now: Time,
     ) -> Result<Replies, Refusal> {
         self.runs.running(run)?;
         ids.iter().flatten().for_each(|&id| self.fail_if_reply_expired((run, id), now));
+        if let Patience::UpTo(limit) = patience {
+            let held = self.messages.hold_for_any(run, ids, asked_at + limit, now);
+            return Ok(held.unwrap_or_else(|| self.messages.collect(run, ids, true, now)));
+        }
         let activity = self.runs.activity_mut(run);
         if self.messages.is_asked_again(run, ids, asked_at) || self.messages.spans_batches(run, ids)
         {

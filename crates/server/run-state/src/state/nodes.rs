@@ -6,6 +6,7 @@ use crate::{
     NewNode, NodeId, Placement, Presence, Refusal, Simulation, Supervision, Time, TokenHash, Topic,
     event::Cause, node::NodeStep,
 };
+use crate::{MessageId, RunId};
 
 /// What nodes and their supervisors do.
 impl State {
@@ -120,6 +121,13 @@ impl State {
     /// Why the node's supervisor should restart it, if it should.
     pub fn restart_order(&self, id: NodeId) -> Option<String> {
         self.nodes.restart_order(id, &self.runs)
+    }
+
+    /// Those of the runs that have ended, and the message that the node is too late to answer.
+    pub fn orders(&self, id: NodeId, runs: &[RunId]) -> (Vec<RunId>, Option<MessageId>) {
+        let ended = runs.iter().copied().filter(|&run| !self.runs.is_running(run));
+        let stalled = self.nodes.get(id).filter(|node| node.record.presence == Presence::Stalled);
+        (ended.collect(), stalled.and_then(|node| Some(node.record.holding.as_ref()?.message)))
     }
 
     /// The node says goodbye and keeps its id.

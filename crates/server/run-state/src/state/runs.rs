@@ -84,10 +84,26 @@ impl State {
         self.runs.running(id)
     }
 
-    /// The nodes that a running ServerApp is shown.
+    /// `umbel executor` will supply the run's log and outputs, and say when it has ended. Returns
+    /// whether that is news.
+    pub fn adopt(&mut self, id: RunId) -> Result<bool, Refusal> {
+        let run = self.runs.unfinished(id)?;
+        if !run.claimed_by(Claimant::Executor) {
+            return Err(Refusal::NotYourRun(id));
+        }
+        let is_new = run.output_offset.is_none();
+        if is_new {
+            self.runs.expect_output(id);
+        }
+        Ok(is_new)
+    }
+
+    /// The nodes that a running ServerApp is shown. They are in the order of their names, so that
+    /// a seeded sample picks the same nodes from any fleet.
     pub fn list_nodes(&mut self, run: RunId, now: Time) -> Result<Vec<NodeId>, Refusal> {
         self.runs.running(run)?;
-        let shown = self.add_participants(run, now);
+        let mut shown = self.add_participants(run, now);
+        shown.sort_by_cached_key(|&id| self.nodes.record(id).listing_key());
         self.runs.activity_mut(run).last_listing = Some((now, shown.len()));
         Ok(shown)
     }
@@ -141,6 +157,7 @@ impl State {
     fn release_nodes(&mut self, run: RunId, now: Time) {
         for node in self.nodes.release_from(run) {
             self.refresh_node(node, Actor::Server.because("its run has ended"), now);
+            self.cx.wake(Topic::Orders(node));
         }
     }
 }
@@ -244,6 +261,9 @@ impl State {
             && let Some(details) = self.placement_overdue(run, now)
         {
             self.blame(id, Blame::Placement, details, now);
+        } else if self.runs.is_left_incomplete(id, &self.cx, now) {
+            self.warn(id, "its log and outputs may be incomplete: its executor went silent", now);
+            self.conclude(id, Outcome::Completed, String::new(), now);
         } else if let Some(details) = self.runs.overdue(id, &self.cx, now) {
             self.advance_run(id, RunStep::TimeOut(details), now);
         } else {

@@ -2,6 +2,7 @@
 //! token.
 
 use std::sync::Arc;
+use umbel_wire::flower::TASK_TOKEN_HEADER;
 
 use http::HeaderMap;
 use umbel_coordinator::ObjectCaller;
@@ -16,8 +17,6 @@ use crate::{
     operations::{BATCH_BYTES, TEXT_BYTES},
 };
 
-const TOKEN_HEADER: &str = "flwr-task-token";
-
 pub struct Tasks(pub Runtime);
 
 impl Api for Tasks {
@@ -25,12 +24,12 @@ impl Api for Tasks {
     const AUDIENCE: Audience = Audience::AppWithToken;
 
     fn admit(&self, call: &Call) -> Result<AppProof, Fault> {
-        self.0.admit_token(call, TOKEN_HEADER)
+        self.0.admit_token(call, TASK_TOKEN_HEADER)
     }
 }
 
 pub fn has_token(headers: &HeaderMap) -> bool {
-    headers.contains_key(TOKEN_HEADER)
+    headers.contains_key(TASK_TOKEN_HEADER)
 }
 
 /// Up to 1.33.

@@ -4,12 +4,10 @@
 //! outlives a killed server. It calls a private listener that is reopened at the same address.
 
 mod config_files;
-mod install;
 mod mirror;
 mod output;
 mod reports;
 mod start;
-mod verdict;
 mod watch;
 
 use std::{
@@ -26,7 +24,7 @@ use tokio::{sync::SetOnce, task::JoinSet};
 use umbel_coordinator::{Claimed, Coordinator};
 use umbel_host::{
     app::{confine, files::AppFiles},
-    python::{environments::AppEnvs, flwr::Installation},
+    python::{environments::AppEnvs, flwr::Installation, runner::Runner},
 };
 use umbel_run_state::{Claimant, RunId};
 
@@ -39,6 +37,7 @@ pub struct LauncherOptions {
     /// False where SuperExecs claim the runs. ServerApps that are running are adopted either way.
     pub starts_runs: bool,
     pub app_envs: AppEnvs,
+    pub runner: Runner,
     pub installation: Installation,
     /// How long a ServerApp outlives its server.
     pub orphan_timeout: Duration,

@@ -3,38 +3,16 @@
 //! The offset that has been reached is committed with the text, so nothing is lost or doubled
 //! wherever the server is killed.
 
-use std::{
-    fs::File,
-    io::{
-        Read, Seek, SeekFrom, {self},
-    },
-    path::Path,
-    time::Duration,
-};
+use std::{path::Path, time::Duration};
 
 use tokio::{task::spawn_blocking, time::sleep};
-use umbel_host::app::files::AppFiles;
+use umbel_host::{app::files::AppFiles, read_chunk};
 use umbel_run_state::RunId;
 use umbel_wire::Fault;
 
 use crate::launcher::{Launcher, RETRY};
 
-/// Every caller waits for the commit that a chunk rides in.
-const CHUNK_BYTES: u64 = 256 << 10;
 const POLL: Duration = Duration::from_millis(200);
-
-/// Ends before a character that has been written or read only in part.
-fn read_chunk(path: &Path, offset: u64) -> io::Result<Vec<u8>> {
-    let mut file = File::open(path)?;
-    file.seek(SeekFrom::Start(offset))?;
-    let mut bytes = Vec::new();
-    file.take(CHUNK_BYTES).read_to_end(&mut bytes)?;
-    let last = bytes.utf8_chunks().last().map(|chunk| chunk.invalid()).unwrap_or_default();
-    if str::from_utf8(last).is_err_and(|error| error.error_len().is_none()) {
-        bytes.truncate(bytes.len() - last.len());
-    }
-    Ok(bytes)
-}
 
 impl Launcher {
     /// Copies what the file holds now. An app that goes on printing does not keep this waiting.

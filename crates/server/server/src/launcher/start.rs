@@ -1,80 +1,32 @@
 //! Starts a ServerApp under a shim, or finds one that an earlier server started.
 
 use std::{
-    env,
-    ffi::OsString,
-    fs::{
-        File, {self},
-    },
-    io,
+    env, io,
     net::Ipv4Addr,
     path::{Path, PathBuf},
-    process::Stdio,
     time::Duration,
 };
 
-use tokio::{
-    net::TcpListener,
-    process::{Child, Command},
-    task::spawn_blocking,
-    time::{sleep, timeout},
-};
+use tokio::{net::TcpListener, task::spawn_blocking, time::sleep};
 use umbel_coordinator::Claimed;
 use umbel_host::{
-    Process, Signal,
     app::{
-        files::{AppFiles, Launch, Processes, this_boot},
-        shim::GRACE,
+        files::{AppFiles, Contact, Folders, Launch, Processes, Trust, this_boot},
+        program::Program,
+        shim_handle::{Shim, ShimOptions, THIS_PROGRAM},
     },
-    python::{
-        environments::AppEnv,
-        flwr::{
-            ServerAppFlags, {self},
-        },
-        runner,
-    },
+    python::{environments::AppEnv, flwr, install},
 };
 use umbel_run_state::{Environment, Policy, RunRecord, WorkingFolder};
 use umbel_wire::flower::fab::Manifest;
 
 use crate::launcher::{
     Launcher,
-    config_files::{
-        EditedFile, {self},
-    },
-    install::install,
+    config_files::{self, EditedFile},
     mirror::Mirror,
 };
 
 const POLL: Duration = Duration::from_millis(200);
-/// This path still works after an upgrade has replaced the file.
-const THIS_PROGRAM: &str = "/proc/self/exe";
-
-/// A shim that this server watches.
-pub(crate) struct Shim {
-    /// Only if this server started it.
-    child: Option<Child>,
-    pub process: Option<Process>,
-    _watch_lock: File,
-}
-
-impl Shim {
-    pub async fn gone(&mut self) {
-        if let Some(child) = &mut self.child {
-            let _ = child.wait().await;
-        }
-        while self.process.is_some_and(Process::is_running) {
-            sleep(POLL).await;
-        }
-    }
-
-    pub async fn end(&mut self) {
-        self.process.iter().for_each(|process| process.signal(Signal::TERM));
-        if timeout(GRACE + Duration::from_secs(1), self.gone()).await.is_err() {
-            self.process.iter().for_each(|process| process.signal(Signal::KILL));
-        }
-    }
-}
 
 impl Launcher {
     async fn choose_environment(&self, run: &RunRecord) -> Result<AppEnv, String> {
@@ -146,22 +98,24 @@ impl Launcher {
         files: &AppFiles,
     ) -> Result<(Shim, Option<TcpListener>), String> {
         let env = self.choose_environment(run).await?;
-        let release = env.release();
         // A confined ServerApp has a home of its own.
         if !run.options.confined {
             let fab = self.coordinator.fab(run.app.fab).await.map_err(|fault| fault.message)?;
-            let app = run.app.clone();
-            // flwr then tries for itself, and says what is wrong in the run's log.
-            if let Ok(Err(error)) = spawn_blocking(move || install(&app, &fab, release)).await {
+            let (app, release) = (umbel_messages::run(run, String::new()), env.release());
+            let install =
+                move || install::install(&fab, &install::folder(&flwr::home(release)?, &app)?);
+            // The ServerApp then tries for itself, and says what is wrong in the run's log.
+            if let Ok(Err(error)) = spawn_blocking(install).await {
                 tracing::warn!("cannot install the app of run {}: {error}", run.id);
             }
         }
-        let program = flwr::program(&env, run.is_simulation())?;
-        let flags = ServerAppFlags::of(&program, release).await?;
-        let inherited = env::var_os("PATH").unwrap_or_default();
-        let path =
-            env::join_paths([env.bin.clone()].into_iter().chain(env::split_paths(&inherited)))
-                .map_err(|error| error.to_string())?;
+        let program = Program::choose(env, self.options.runner, run.is_simulation()).await?;
+        let remark = [program.remark.clone()];
+        self.insist(|| self.coordinator.annotate(run.id, &remark, None)).await;
+        if program.has_reports() {
+            self.insist(|| self.coordinator.expect_reports(run.id)).await;
+        }
+
         let outputs = self.coordinator.outputs().map_err(|fault| fault.message)?;
         let log_limit = self.coordinator.read(|state, _| state.settings().limits.log_bytes);
         let log_limit = log_limit.await.map_err(|fault| fault.message)?;
@@ -169,13 +123,21 @@ impl Launcher {
             let listener = umbel_net::bind((Ipv4Addr::LOCALHOST, 0).into())?;
             let address = listener.local_addr()?;
             files.create()?;
-            let run_dir = outputs.create(run.id)?;
-            fs::write(files.token(), &token.0)?;
-
-            // The ServerApp inherits the shim's working directory and variables.
-            let mut shim = Command::new(THIS_PROGRAM);
-            if let Some(folder) = self.prepare_folder(run, files, &run_dir).await? {
-                shim.env("PWD", &folder).current_dir(folder);
+            let outputs = outputs.create(run.id)?;
+            let server = Contact { address: address.to_string(), trust: Trust::Plaintext };
+            let words = program.prepare(files, server, &token.0, self.options.installation)?;
+            let options = ShimOptions {
+                state_dir: &self.options.dir,
+                run: run.id.0,
+                orphan_timeout: self.options.orphan_timeout,
+                log_limit,
+                env: program.env(),
+                outputs: &outputs,
+            };
+            let mut shim = options.command()?;
+            let working = self.prepare_folder(run, files, &outputs).await?;
+            if let Some(folder) = &working {
+                shim.env("PWD", folder).current_dir(folder);
                 // Relative entries would lead elsewhere from there.
                 if let Some(entries) = env::var_os("PYTHONPATH") {
                     let here = env::current_dir()?;
@@ -184,40 +146,14 @@ impl Launcher {
                 }
             }
             self.options.withheld.iter().for_each(|name| _ = shim.env_remove(name));
-            let target = [self.options.dir.clone().into(), OsString::from(run.id.to_string())];
-            shim.arg0("umbel").arg("shim").args(&target);
-            shim.args([self.options.orphan_timeout.as_millis().to_string(), log_limit.to_string()]);
-            shim.arg("--");
             if run.options.confined {
-                shim.envs(self.options.boundary.prepare(&program, files, &run_dir).await?);
-                shim.args([THIS_PROGRAM, "confine"]).args(&target).arg("--");
+                shim.envs(self.options.boundary.prepare(&program.stock, files, &outputs).await?);
+                shim.args([THIS_PROGRAM, "confine"]).args(options.target()).arg("--");
             }
-            let runner = runner::prepare(&program, files)?;
-            if runner.is_empty() {
-                let remark = [format!(
-                    "{} is a wrapper, so Umbel cannot record the app's own figures",
-                    program.display()
-                )];
-                self.insist(|| self.coordinator.annotate(run.id, &remark, None)).await;
-            } else {
-                self.insist(|| self.coordinator.expect_reports(run.id)).await;
-            }
-            shim.args(runner).arg(&program);
-            shim.args(flags.words(address, &token.0, &files.token(), self.options.installation));
-
+            shim.args(words);
+            files.write(&Folders { working: working.map(Into::into), outputs: outputs.into() })?;
             files.write(&Launch { address, boot: this_boot() })?;
-            let watch_lock = files.watch_lock()?;
-            watch_lock.lock()?;
-            let child = shim
-                .env("UMBEL_RUN_DIR", &run_dir)
-                .env("PATH", path)
-                .process_group(0)
-                .stdin(Stdio::null())
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .spawn()?;
-            let process = child.id().and_then(Process::find);
-            Ok((Shim { child: Some(child), process, _watch_lock: watch_lock }, Some(listener)))
+            Ok((Shim::start(shim, files)?, Some(listener)))
         };
         spawn.await.map_err(|error: io::Error| error.to_string())
     }
@@ -232,11 +168,9 @@ pub(crate) fn local_processes(files: &AppFiles) -> Option<Processes> {
 pub(crate) async fn adopt(files: &AppFiles) -> io::Result<(Shim, Option<TcpListener>)> {
     let process =
         local_processes(files).map(|processes| processes.shim).filter(|shim| shim.is_running());
-    let watch_lock = files.watch_lock()?;
+    let shim = Shim::adopt(process, files)?;
     let mut listener = None;
     if let (Some(_), Some(Launch { address, .. })) = (process, files.read()) {
-        // The shim takes the lock only to see whether it is free.
-        watch_lock.lock()?;
         // An outgoing connection of some other program may have the port for a moment.
         for _ in 0..50 {
             listener = umbel_net::bind(address).ok();
@@ -251,5 +185,5 @@ pub(crate) async fn adopt(files: &AppFiles) -> io::Result<(Shim, Option<TcpListe
             listener = Some(umbel_net::bind(address).map_err(cause)?);
         }
     }
-    Ok((Shim { child: None, process, _watch_lock: watch_lock }, listener))
+    Ok((shim, listener))
 }

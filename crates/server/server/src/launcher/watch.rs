@@ -12,6 +12,8 @@ use umbel_coordinator::Claimed;
 use umbel_host::app::{
     confine,
     files::{AppEnding, AppFiles, Processes},
+    shim_handle::{Shim, WIND_DOWN},
+    verdict::{Culprit, verdict},
 };
 use umbel_run_state::{Blame, Outcome, Phase, RunId};
 use umbel_runtime_api::{Runtime, Scope};
@@ -20,13 +22,10 @@ use umbel_wire::Fault;
 use crate::launcher::{
     Launcher, RETRY, Shutdown,
     mirror::{Gathered, Mirror, Pass},
-    start::{Shim, adopt, local_processes},
-    verdict::verdict,
+    start::{adopt, local_processes},
 };
 
-/// How long the ServerApp of a completed run may take over its own exit handlers.
-const WIND_DOWN: Duration = Duration::from_secs(60);
-/// The same, when the server is shutting down.
+/// In the place of [`WIND_DOWN`], when the server is shutting down.
 const HASTY_WIND_DOWN: Duration = Duration::from_secs(2);
 const LONGEST_PAUSE: Duration = Duration::from_mins(1);
 
@@ -177,7 +176,10 @@ impl Launcher {
                 self.store_results(run, files, verdict.is_ok()).await;
                 match verdict {
                     Ok(details) => self.conclude(run, Outcome::Completed, details).await,
-                    Err((blame, details)) => self.fail(run, blame, details).await,
+                    Err((Culprit::App, details)) => self.fail(run, Blame::App, details).await,
+                    Err((Culprit::Infrastructure, details)) => {
+                        self.fail(run, Blame::Infrastructure, details).await;
+                    }
                 }
                 return Watched::Ended;
             }

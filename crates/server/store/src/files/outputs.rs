@@ -3,6 +3,7 @@
 //! A folder's content is the app's, so only regular files count and no link is followed. With a
 //! bucket, a file moves there once its ServerApp has gone, and readers look in both places.
 
+use std::os::unix::fs::FileExt;
 use std::{
     collections::{BTreeMap, HashMap},
     ffi::OsString,
@@ -80,6 +81,31 @@ impl Outputs {
     pub fn create(&self, run: RunId) -> io::Result<PathBuf> {
         let folder = self.folder(run);
         DirBuilder::new().recursive(true).mode(0o700).create(&folder).map(|()| folder)
+    }
+
+    /// Writes a piece of a file for a ServerApp on another host. A piece that would leave a gap is
+    /// dropped, so that a file whose start went to another replica never has its full size.
+    pub async fn write(
+        &self,
+        run: RunId,
+        name: PathBuf,
+        offset: u64,
+        content: bytes::Bytes,
+    ) -> Result<(), Error> {
+        let (outputs, path) = (self.clone(), self.folder(run).join(&name));
+        let write = move || {
+            if !is_plain(&name) {
+                return Err(ErrorKind::InvalidFilename.into());
+            }
+            let path = outputs.create(run)?.join(name);
+            fs::create_dir_all(path.with_file_name(""))?;
+            let file = File::options().create(true).write(true).truncate(false).open(path)?;
+            if offset > file.metadata()?.len() {
+                return Ok(());
+            }
+            file.write_all_at(&content, offset)
+        };
+        blocking(write).await.map_err(at(path))
     }
 
     fn key(bucket: &Bucket, run: RunId, name: &Path) -> Key {

@@ -1,6 +1,9 @@
 //! `--local` and `--slurm`: a server and nodes that last as long as the command.
 
+use crate::commands::run_config::Overrides;
+use crate::runner_flag;
 use std::{ffi::OsString, num::NonZeroU32, path::Path, time::Duration};
+use umbel_host::python::runner::Runner;
 
 use umbel_campaign::hosts::{Allocation, Job, NodeSettings, SlurmOptions, require_flwr};
 use umbel_host::signals;
@@ -28,16 +31,19 @@ use crate::{
 #[command(next_help_heading = "A server and nodes for this campaign alone")]
 #[command(group = clap::ArgGroup::new("hosted").conflicts_with("server"))]
 pub struct HostFlags {
-    /// Start a server and N SuperNodes on this host; a [simulation] takes N unless it has a number
+    /// Start a server and N nodes on this host; a [simulation] takes N unless it has a number
     #[arg(long, group = "hosted", value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     local: Option<u16>,
-    /// Inside an allocation: start a server here, and a SuperNode on each other host
+    /// Inside an allocation: start a server here, and a node on each other host
     #[arg(long, group = "hosted")]
     slurm: bool,
     /// Node config beside partition-id and num-partitions, as in 'data="/scratch/x"'; may be repeated
     #[arg(long, requires = "hosted", value_name = "PAIRS")]
     node_config: Vec<String>,
-    /// Restart each SuperNode between runs, to free what it leaked
+    /// What calls the app [default: fresh]
+    #[arg(long, requires = "hosted", value_parser = runner_flag::parser())]
+    runner: Option<Runner>,
+    /// Start each node's Python anew between runs, to free what it holds
     #[arg(long, requires = "hosted")]
     recycle: bool,
     /// Keep the large objects of messages in this folder on the server's host
@@ -98,7 +104,9 @@ impl HostFlags {
             request.placement = Some(job.fit(placement.clone())?.to_proto());
             request.nodes = Some(job.names().len() as u32);
         }
+        Overrides::of_node(&self.node_config).map_err(|text| Status::Usage.because(text))?;
         request.node_config = Some(self.node_config.join(" "));
+        request.warm = Some(self.runner == Some(Runner::Warm));
         let environments = Config::from(Flags::for_job(&self.serve_arg)?).apps.environments;
         let asked = request.execution.as_ref().and_then(|execution| execution.app_env.as_deref());
         let (chosen, _) =
@@ -184,7 +192,7 @@ impl HostFlags {
         if has_tls {
             init::issue_certificate(&target.dir, advertised.into_iter().flatten().collect())?;
         }
-        JobServer::start(&target.dir, &self.serve_arg, |config| {
+        JobServer::start(&target.dir, &self.serve_arg, self.runner.unwrap_or_default(), |config| {
             config.addresses.host = config.addresses.host.take().or(host.map(Into::into));
             config.stores.blob_store = self.scratch.clone().or(config.stores.blob_store.take());
             if !has_tls {
@@ -203,11 +211,7 @@ impl HostFlags {
     ) -> anyhow::Result<Status> {
         let (names, coordinator) = (job.names(), server.coordinator());
         if !names.is_empty() {
-            eprintln!(
-                "starting {} SuperNodes; their logs are in {}",
-                names.len(),
-                target.dir.display()
-            );
+            eprintln!("starting {} nodes; their logs are in {}", names.len(), target.dir.display());
         }
         let mut flags = match job {
             Job::Local(_) => Vec::new(),

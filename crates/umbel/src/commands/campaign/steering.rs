@@ -43,7 +43,7 @@ impl Args {
         let campaign = match call(&target, request.clone()).await {
             // Between two jobs, a server is started for just this.
             Err(error) if has_own_dir && Status::of(&error) == Status::Unreachable => {
-                let server = JobServer::start(&target.dir, &[], |config| {
+                let server = JobServer::start(&target.dir, &[], Default::default(), |config| {
                     config.prefer_plaintext();
                     config.apps.isolation = Isolation::Process;
                 });

@@ -1,6 +1,8 @@
 //! The flags of `umbel serve` that mean something here.
 
+use crate::runner_flag;
 use std::{ffi::OsString, path::PathBuf, time::Duration};
+use umbel_host::python::runner::Runner;
 
 use bytesize::ByteSize;
 use clap::{CommandFactory, FromArgMatches, ValueEnum, builder::FalseyValueParser};
@@ -44,7 +46,7 @@ pub struct Flags {
     /// How the links of `flwr pull` start, behind a proxy [default: the address that was dialled]
     #[arg(long, env = "UMBEL_PUBLIC_URL", value_name = "URL", value_parser = web_url)]
     pub public_url: Option<String>,
-    /// Who starts ServerApps: Umbel, or a flower-superexec that you run
+    /// Who starts ServerApps: this server, or an `umbel executor` or flower-superexec that you run
     #[arg(long, value_enum, default_value_t = IsolationFlag::Subprocess)]
     isolation: IsolationFlag,
     /// Run every app in Flower's simulation engine, which needs flwr[simulation] and no SuperNodes
@@ -117,6 +119,9 @@ enum IsolationFlag {
 
 #[derive(clap::Args)]
 pub struct AppFlags {
+    /// What calls ServerApps; fresh and warm do so in the same way
+    #[arg(long, default_value = "fresh", value_parser = runner_flag::parser())]
+    runner: Runner,
     /// A Python environment that runs may ask for by name, or be given for their app's flwr
     /// requirement; may be repeated [default: the one on PATH, called `default`]
     #[arg(long, value_name = "NAME=PATH")]
@@ -215,8 +220,9 @@ pub struct Timing {
     /// Tell of a wait in the run's log and details once it is this old
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = duration)]
     report_after: Duration,
-    /// The longest that a ServerApp's pull is held for missing replies; 0 answers at once
-    #[arg(long, value_name = "TIME", default_value = "6s", value_parser = duration)]
+    /// Hold a stock ServerApp's pull this long for missing replies, such as 6s. That spares it
+    /// sleeps, and makes its timeouts late
+    #[arg(long, value_name = "TIME", default_value = "0", value_parser = duration)]
     reply_hold: Duration,
 }
 
@@ -301,6 +307,7 @@ impl From<Flags> for Config {
                     IsolationFlag::Process => config::Isolation::Process,
                 },
                 environments: AppEnvs(apps.app_env),
+                runner: apps.runner,
                 installation: match apps.allow_runtime_dependency_installation {
                     _ if apps.disable_runtime_dependency_installation => Installation::Never,
                     true => Installation::Always,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use umbel_host::Exit;
 
-use crate::{
+use super::{
     activity::{Activity, NodePhase},
     command::START_LIMIT,
 };

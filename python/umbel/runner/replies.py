@@ -24,11 +24,14 @@ def install(recorder: Recorder, grid: Any, *, is_simulation: bool) -> None:
         call.ids = ids
         return ids
 
+    def note_training(replies: list[Any]) -> None:
+        if any(reply.metadata.message_type.startswith("train") for reply in replies):
+            recorder.note_train_reply()
+
     def pull(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         replies = list(method(*args, **kwargs))
         with reports.guard(_UNWATCHED):
-            if any(reply.metadata.message_type.startswith("train") for reply in replies):
-                recorder.note_train_reply()
+            note_training(replies)
             # The server sees the replies of real nodes for itself.
             for reply in replies if is_simulation else []:
                 kind = reply.metadata.message_type
@@ -44,6 +47,7 @@ def install(recorder: Recorder, grid: Any, *, is_simulation: bool) -> None:
         call.ids = []
         replies = list(method(*args, **kwargs))
         with reports.guard(_UNWATCHED):
+            note_training(replies)
             answered = {reply.metadata.reply_to_message_id for reply in replies}
             missed = [str(each) for each in call.ids if each not in answered]
             if missed:

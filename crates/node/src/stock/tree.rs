@@ -10,7 +10,7 @@ use std::{
 
 use umbel_host::{Exit, Process};
 
-use crate::{command::SUPEREXEC, health::ClientApp};
+use super::{command::SUPEREXEC, health::ClientApp};
 
 const GRACE: Duration = Duration::from_secs(3);
 

@@ -91,7 +91,7 @@ pub(crate) async fn forward(
 
     let lost = Fault::unavailable("the server's answer broke off");
     let response =
-        umbel_net::forward(upstream.client().await?, request.map(BodyExt::boxed_unsync), lost)
+        umbel_net::forward(upstream.link.client().await?, request.map(BodyExt::boxed_unsync), lost)
             .await?;
     let (head, body) = response.into_parts();
     if is_download && head.status.is_success() && !head.headers.contains_key(Status::GRPC_STATUS) {

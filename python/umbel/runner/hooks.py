@@ -1,16 +1,15 @@
-"""Installs the hooks, and starts the stock program.
+"""Installs the hooks that record what a ServerApp does.
 
 From flwr 1.30 a ServerApp tries only once to tell the server how it ended, and it also exits with
 status 0 on a signal or on `sys.exit`. So the runner notes whether the app's main function returned.
 """
 
+import importlib.util
 import os
-import runpy
-import sys
 from pathlib import Path
 from typing import Any
 
-from . import grids, histories, model, simulations, strategies
+from . import histories, model, replies, simulations, strategies
 from .recorder import LOST, Recorder
 from .reports import Reports, record_signals
 from .wrapping import wrap
@@ -18,7 +17,7 @@ from .wrapping import wrap
 _EARLY = "the ServerApp may have started before all its simulated nodes"
 
 
-def watch_server_app(recorder: Recorder, outputs: Path, *, is_simulation: bool) -> None:
+def _watch_server_app(recorder: Recorder, outputs: Path, *, is_simulation: bool) -> None:
     from flwr.server import ServerApp
 
     reports = recorder.reports
@@ -36,7 +35,7 @@ def watch_server_app(recorder: Recorder, outputs: Path, *, is_simulation: bool) 
         is_running = True
         with reports.guard("stragglers cannot be noticed"):
             grid = kwargs["grid"] if "grid" in kwargs else args[1]
-            grids.install(recorder, grid, is_simulation=is_simulation)
+            replies.install(recorder, grid, is_simulation=is_simulation)
         if wait_for_nodes:
             with reports.guard(_EARLY):
                 wait_for_nodes()
@@ -53,12 +52,16 @@ def watch_server_app(recorder: Recorder, outputs: Path, *, is_simulation: bool) 
     wrap(ServerApp, "__call__", call)
 
 
-def main(folder: Path) -> None:
-    program, outputs = sys.argv[0], Path(os.environ["UMBEL_RUN_DIR"])
+def install(folder: Path, *, is_simulation: bool) -> Reports:
+    """`folder` takes the files that the server reads."""
+    outputs = Path(os.environ["UMBEL_RUN_DIR"])
     record_signals(folder)
     recorder = Recorder(Reports(folder), outputs / "metrics.jsonl")
-    watch_server_app(recorder, outputs, is_simulation=program.endswith("flwr-simulation"))
-    for hooks in (strategies, histories):
-        with recorder.reports.guard(LOST):
-            hooks.install(recorder)
-    runpy.run_path(program, run_name="__main__")
+    _watch_server_app(recorder, outputs, is_simulation=is_simulation)
+    with recorder.reports.guard(LOST):
+        # These came with flwr 1.21.
+        if importlib.util.find_spec("flwr.serverapp.strategy"):
+            strategies.install(recorder)
+    with recorder.reports.guard(LOST):
+        histories.install(recorder)
+    return recorder.reports

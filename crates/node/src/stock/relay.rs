@@ -25,21 +25,21 @@ use umbel_wire::{
             JoinCall, {self},
         },
     },
-    umbel::AttachRequest,
 };
 
-use crate::{
+use super::{
     activity::{FleetCall, Tracker},
     admission::Admission,
     forward::{CallOutcome, SharedBody, forward},
     tree::ProcessTree,
-    upstream::{Upstream, is_refusal},
 };
+use crate::upstream::Upstream;
+use umbel_runner::link::is_refusal;
 
 /// The node's standing with the server, which outlasts its processes.
 pub(crate) struct Membership {
     pub upstream: Upstream,
-    pub request: AttachRequest,
+    pub recycle: bool,
     /// A fault that the server has not heard of yet.
     pub unreported: Mutex<Option<String>>,
 }
@@ -57,12 +57,7 @@ impl Membership {
 
     async fn attach(&self, release: &str) -> Result<u64, tonic::Status> {
         self.report().await?;
-        let id = self
-            .upstream
-            .attach(AttachRequest { release: Some(release.to_owned()), ..self.request.clone() })
-            .await?;
-        tracing::info!("node {} has joined the server with id {id}", self.request.name);
-        Ok(id)
+        self.upstream.attach(Some(release.to_owned()), self.recycle).await
     }
 }
 

@@ -1,21 +1,19 @@
 //! Starts the SuperNode, waits for a reason to end it, and starts it again.
 
+use crate::NodeOptions;
 use std::{
-    collections::BTreeMap,
-    io::ErrorKind,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, bail};
 use parking_lot::Mutex;
-use tokio::{sync::watch, time::sleep};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
-use umbel_wire::umbel::AttachRequest;
 
-use crate::{
-    Identity, Locate, SuperNodeCommand,
+use super::{
+    SuperNodeCommand,
     activity::NodePhase,
     command::SuperNodeStart,
     health::{ClientApp, Health},
@@ -23,8 +21,8 @@ use crate::{
         Membership, Rejection, Relay, {self},
     },
     tree::ProcessTree,
-    upstream::Upstream,
 };
+use crate::upstream::Upstream;
 
 const TICK: Duration = Duration::from_millis(500);
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
@@ -32,17 +30,6 @@ const RETRY_PAUSE: Duration = Duration::from_secs(2);
 const SETTLED: Duration = Duration::from_secs(60);
 /// More than one, because a start can lose the race for its port.
 const FIRST_START_TRIES: u32 = 3;
-
-pub struct NodeOptions {
-    pub identity: Identity,
-    pub labels: BTreeMap<String, String>,
-    pub recycle: bool,
-    pub join_token: Option<String>,
-    pub locate: Locate,
-    /// Changes when calls to the server begin to fail, and when they succeed again.
-    pub in_touch: watch::Sender<bool>,
-    pub command: SuperNodeCommand,
-}
 
 /// Why one SuperNode process is ended.
 enum EndReason {
@@ -53,49 +40,24 @@ enum EndReason {
 }
 
 /// Supervises until `stop` is cancelled. Fails only if the node never gets to join the server.
-pub async fn supervise(options: NodeOptions, stop: CancellationToken) -> anyhow::Result<()> {
-    let NodeOptions { identity, labels, recycle, join_token, locate, in_touch, command } = options;
+pub async fn supervise(
+    options: NodeOptions,
+    command: SuperNodeCommand,
+    recycle: bool,
+    stop: CancellationToken,
+) -> anyhow::Result<()> {
     umbel_host::process::adopt_orphans().context("cannot adopt the SuperNode's orphans")?;
-    let prepare = async { anyhow::Ok((command.probe().await?, first_address(&locate).await?)) };
+    let prepare = async { anyhow::Ok((command.probe().await?, Upstream::new(options).await?)) };
     let Some(prepared) = stop.run_until_cancelled(prepare).await else { return Ok(()) };
-    let (launch, address) = prepared?;
+    let (launch, upstream) = prepared?;
 
-    let name = identity.name.to_string();
-    let membership = Arc::new(Membership {
-        request: AttachRequest {
-            name,
-            labels,
-            recycle,
-            heartbeat_interval: 30.0,
-            join_token,
-            release: None,
-        },
-        upstream: Upstream::new(identity, &address, locate, in_touch)?,
-        unreported: Mutex::default(),
-    });
+    let membership = Arc::new(Membership { upstream, recycle, unreported: Mutex::default() });
     let mut supervisor = Supervisor { launch, membership, stop, has_joined: false, setbacks: 0 };
     supervisor.run().await?;
     if supervisor.has_joined {
-        let cause = "its supervisor was told to stop".to_owned();
-        if let Err(status) = supervisor.membership.upstream.detach(cause).await {
-            tracing::warn!("left without telling the server: {}", status.message());
-        }
+        supervisor.membership.upstream.detach("its supervisor was told to stop").await;
     }
     Ok(())
-}
-
-async fn first_address(locate: &Locate) -> anyhow::Result<String> {
-    let mut said = false;
-    loop {
-        match locate() {
-            Ok(server) => return Ok(server.address),
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
-            Err(error) if !said => tracing::info!("waiting for the server: {error}"),
-            Err(_) => {}
-        }
-        said = true;
-        sleep(TICK).await;
-    }
 }
 
 struct Supervisor {
@@ -120,7 +82,10 @@ impl Supervisor {
                     continue;
                 }
                 EndReason::Rejected(Rejection::AtAttach(reason)) if !self.has_joined => {
-                    bail!("the server refused node {}: {reason}", self.membership.request.name)
+                    bail!(
+                        "the server refused node {}: {reason}",
+                        self.membership.upstream.identity.name
+                    )
                 }
                 ending => ending.to_string(),
             };

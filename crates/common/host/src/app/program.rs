@@ -1,0 +1,114 @@
+//! The choice between Umbel's runner and Flower's own program for a ServerApp.
+
+use std::{
+    ffi::OsString,
+    fs::{self, File},
+    io,
+    path::PathBuf,
+};
+
+use umbel_wire::flower::releases::{self, Release};
+
+use crate::{
+    app::files::{AppFiles, Contact, Native},
+    python::{
+        environments::AppEnv,
+        flwr::{self, Installation, ServerAppFlags, python_of},
+        runner::{self, Runner},
+    },
+};
+
+pub struct Program {
+    env: AppEnv,
+    /// Flower's own program for this kind of run, whether or not that is what starts.
+    pub stock: PathBuf,
+    kind: Kind,
+    /// Names the choice, for the run's log.
+    pub remark: String,
+}
+
+enum Kind {
+    Native,
+    /// Flower's program, behind the runner's hooks.
+    Hooked(ServerAppFlags),
+    /// A wrapper around Flower's program, which is run as it is.
+    Wrapper(ServerAppFlags),
+}
+
+impl Program {
+    pub async fn choose(env: AppEnv, asked: Runner, is_simulation: bool) -> Result<Self, String> {
+        let stock = flwr::program(&env, is_simulation)?;
+        let obstacle = match asked {
+            _ if is_simulation => Some("it is a simulation in Flower's engine".to_owned()),
+            Runner::Stock => None,
+            Runner::Fresh | Runner::Warm => match runner::interpreter(&env).await {
+                Ok(_) => {
+                    let remark = format!("runner: {asked}, so Umbel calls the ServerApp itself");
+                    return Ok(Self { env, stock, kind: Kind::Native, remark });
+                }
+                Err(obstacle) => Some(obstacle),
+            },
+        };
+        if env.release().is_some_and(|release| release < Release::oldest()) {
+            let other = format!(
+                "the runner takes {} too, without --runner stock",
+                Release::OLDEST_ON_RUNNER
+            );
+            return Err(format!("{}; {}", releases::too_old("flwr"), obstacle.unwrap_or(other)));
+        }
+        let flags = ServerAppFlags::of(&stock, env.release()).await?;
+        let (kind, why) = match runner::is_entry_point(&stock)? {
+            true => (Kind::Hooked(flags), obstacle.unwrap_or("that was asked for".to_owned())),
+            false => {
+                let wrapper = stock.display();
+                let why =
+                    format!("{wrapper} is a wrapper, so Umbel cannot record the app's own figures");
+                (Kind::Wrapper(flags), why)
+            }
+        };
+        Ok(Self { env, stock, kind, remark: format!("runner: stock, because {why}") })
+    }
+
+    pub fn env(&self) -> &AppEnv {
+        &self.env
+    }
+
+    /// Whether the app's own figures will be recorded.
+    pub fn has_reports(&self) -> bool {
+        !matches!(self.kind, Kind::Wrapper(_))
+    }
+
+    /// Writes the files that the program needs, and returns its command line.
+    pub fn prepare(
+        &self,
+        files: &AppFiles,
+        server: Contact,
+        token: &str,
+        installation: Installation,
+    ) -> io::Result<Vec<OsString>> {
+        fs::write(files.token(), token)?;
+        let mut words = Vec::new();
+        if self.has_reports() {
+            runner::write_sources(&files.runner())?;
+            // A confined ServerApp may write to these two files, and cannot create any beside them.
+            File::create(files.reports())?;
+            File::create(files.signals())?;
+            words.extend([python_of(&self.stock).into(), "-u".into(), files.runner().into()]);
+        }
+        match &self.kind {
+            Kind::Native => {
+                let stock = self.env.release().unwrap_or(Release::newest_known()).facts();
+                let installs_dependencies = installation.applies(stock.installs_dependencies);
+                let flwr_release = self.env.version();
+                files.write(&Native { server, flwr_release, installs_dependencies })?;
+                words.push("server_app".into());
+            }
+            Kind::Hooked(flags) | Kind::Wrapper(flags) => {
+                words.extend(self.has_reports().then(|| "stock".into()));
+                words.push(self.stock.clone().into());
+                words.extend(flags.words(&server, token, &files.token(), installation));
+            }
+        }
+        Ok(words)
+    }
+}

@@ -1,0 +1,90 @@
+//! A shim as the server or the executor that watches it sees it.
+
+use std::{ffi::OsString, fs::File, io, path::Path, process::Stdio, time::Duration};
+
+use tokio::{
+    process::{Child, Command},
+    time::{sleep, timeout},
+};
+
+use crate::{
+    Process, Signal,
+    app::{files::AppFiles, shim::GRACE},
+    python::environments::AppEnv,
+};
+
+/// How long the ServerApp of a completed run may take over its own exit handlers.
+pub const WIND_DOWN: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(200);
+/// This path still works after an upgrade has replaced the file.
+pub const THIS_PROGRAM: &str = "/proc/self/exe";
+
+pub struct Shim {
+    /// Only if this process started it.
+    child: Option<Child>,
+    pub process: Option<Process>,
+    _watch_lock: File,
+}
+
+/// What a shim is told.
+pub struct ShimOptions<'a> {
+    pub state_dir: &'a Path,
+    pub run: u64,
+    /// How long the ServerApp goes on while nobody watches the shim.
+    pub orphan_timeout: Duration,
+    pub log_limit: u64,
+    pub env: &'a AppEnv,
+    pub outputs: &'a Path,
+}
+
+impl ShimOptions<'_> {
+    /// The ServerApp's own command line is still to be added. It inherits the command's working
+    /// directory and variables.
+    pub fn command(&self) -> io::Result<Command> {
+        let mut shim = Command::new(THIS_PROGRAM);
+        shim.arg0("umbel").arg("shim").args(self.target());
+        shim.args([self.orphan_timeout.as_millis().to_string(), self.log_limit.to_string()]);
+        shim.arg("--").env("UMBEL_RUN_DIR", self.outputs).env("PATH", self.env.path()?);
+        shim.process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        Ok(shim)
+    }
+
+    /// The arguments by which `umbel shim` and `umbel confine` find the run's files.
+    pub fn target(&self) -> [OsString; 2] {
+        [self.state_dir.into(), self.run.to_string().into()]
+    }
+}
+
+impl Shim {
+    pub fn start(mut command: Command, files: &AppFiles) -> io::Result<Self> {
+        let watch_lock = files.watch_lock()?;
+        watch_lock.lock()?;
+        let child = command.spawn()?;
+        let process = child.id().and_then(Process::find);
+        Ok(Self { child: Some(child), process, _watch_lock: watch_lock })
+    }
+
+    /// For one that an earlier server started. `process` is `None` if it has ended.
+    pub fn adopt(process: Option<Process>, files: &AppFiles) -> io::Result<Self> {
+        let watch_lock = files.watch_lock()?;
+        // The shim takes the lock only to see whether it is free.
+        process.map(|_| watch_lock.lock()).transpose()?;
+        Ok(Self { child: None, process, _watch_lock: watch_lock })
+    }
+
+    pub async fn gone(&mut self) {
+        if let Some(child) = &mut self.child {
+            let _ = child.wait().await;
+        }
+        while self.process.is_some_and(Process::is_running) {
+            sleep(POLL).await;
+        }
+    }
+
+    pub async fn end(&mut self) {
+        self.process.iter().for_each(|process| process.signal(Signal::TERM));
+        if timeout(GRACE + Duration::from_secs(1), self.gone()).await.is_err() {
+            self.process.iter().for_each(|process| process.signal(Signal::KILL));
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! What Umbel's own node, ServerApp runner and executor exchange with the server.
+
+tonic::include_proto!("umbel.v1.runner");
+
+/// The most bytes of objects that travel with the envelopes of one call. A call that breaks off
+/// starts again from its beginning, which must be cheap on a slow line.
+pub const INLINE_BYTES: u64 = 1 << 20;
+
+/// In an error reply of Umbel's own node, this stands between the error and where it was raised.
+pub const TRACEBACK: &str = "\nTraceback (most recent call last):\n";
+
+/// Chooses the objects that travel with their envelopes, from those offered with their sizes.
+pub fn inline<T>(objects: impl IntoIterator<Item = (T, u64)>) -> Vec<T> {
+    let mut objects: Vec<_> = objects.into_iter().collect();
+    // Each object that is left out costs a call, whatever its size.
+    objects.sort_by_key(|&(_, size)| size);
+    let mut total = 0;
+    let fitting = objects.into_iter().take_while(|(_, size)| {
+        total += size;
+        total <= INLINE_BYTES
+    });
+    fitting.map(|(object, _)| object).collect()
+}

@@ -1,0 +1,143 @@
+//! The Python process that workers are forked from. `fork_server.py` is the other side.
+
+use std::{os::fd::BorrowedFd, process::Stdio};
+
+use anyhow::{Context, anyhow, bail};
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+use tokio::process::{Child, Command};
+use umbel_host::{Exit, channel::Channel, python::runner};
+use umbel_runner::frames::Project;
+
+use super::NativeOptions;
+
+/// What a worker has imported. Only Python reads it.
+pub(super) type Imports = Vec<serde_json::Value>;
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Request<'a> {
+    /// Before each run.
+    Open {
+        project: &'a Project,
+        preloads: bool,
+    },
+    /// With the worker's channel, a channel for its exit, and a file for its last traceback.
+    Fork {
+        is_warm: bool,
+    },
+    Preload(&'a Imports),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Answer {
+    Ready {},
+    /// Packages were installed or removed since it started.
+    Stale {},
+    Forked {
+        pid: u32,
+    },
+    Preloaded(Preloaded),
+    Failed(String),
+}
+
+#[derive(Deserialize)]
+pub(super) struct Preloaded {
+    /// Why some libraries will be imported anew for each worker.
+    pub obstacle: Option<String>,
+    /// Workers that are forked from here on would differ from new processes.
+    pub is_spoilt: bool,
+}
+
+/// It ends its workers and itself when this is dropped, or this process dies.
+pub(super) struct ForkServer {
+    channel: Channel,
+    process: Child,
+    /// The runner's code, until Python has read it.
+    sources: Option<TempDir>,
+    /// The app that it was opened for.
+    pub project: Option<Project>,
+    /// What its workers have imported, and it has not yet.
+    pub imports: Imports,
+    /// Set if preloading spoilt an earlier one for this app.
+    pub obstacle: Option<String>,
+}
+
+impl ForkServer {
+    /// Returns at once, while Python goes on to import flwr.
+    pub fn start(options: &NativeOptions) -> anyhow::Result<Self> {
+        let sources = TempDir::with_prefix("umbel-").context("cannot make a temporary folder")?;
+        runner::write_sources(sources.path()).context("cannot write to a temporary folder")?;
+        let (channel, other_end) = Channel::pair()?;
+        let mut command = Command::new(&options.python);
+        command.arg("-u").arg(sources.path()).arg("fork_server").env("PATH", options.env.path()?);
+        // In a group of its own, it gets no Ctrl-C, and is there to end its workers.
+        command.env_remove("UMBEL_TOKEN").process_group(0).stdin(Stdio::from(other_end));
+        let process = command
+            .spawn()
+            .with_context(|| format!("cannot start {}", options.python.display()))?;
+        Ok(Self {
+            channel,
+            process,
+            sources: Some(sources),
+            project: None,
+            imports: Vec::new(),
+            obstacle: None,
+        })
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        !matches!(self.process.try_wait(), Ok(None))
+    }
+
+    /// Makes it ready for a run, which may mean installing dependencies. Returns false if it is of
+    /// no more use because the environment has changed.
+    pub async fn open(&mut self, project: &Project) -> anyhow::Result<bool> {
+        let request = Request::Open { project, preloads: self.obstacle.is_none() };
+        let answer = self.ask(&request, &[]).await?;
+        self.project = Some(project.clone());
+        Ok(matches!(answer, Answer::Ready {}))
+    }
+
+    /// Returns the worker's process id.
+    pub async fn fork(&mut self, is_warm: bool, files: [BorrowedFd<'_>; 3]) -> anyhow::Result<u32> {
+        match self.ask(&Request::Fork { is_warm }, &files).await? {
+            Answer::Forked { pid } => Ok(pid),
+            _ => bail!("Python did not fork"),
+        }
+    }
+
+    pub async fn preload(&mut self, imports: &Imports) -> anyhow::Result<Preloaded> {
+        match self.ask(&Request::Preload(imports), &[]).await? {
+            Answer::Preloaded(preloaded) => Ok(preloaded),
+            _ => bail!("Python did not preload"),
+        }
+    }
+
+    /// There is no deadline, since imports can take minutes on a busy cluster file system.
+    async fn ask(
+        &mut self,
+        request: &Request<'_>,
+        files: &[BorrowedFd<'_>],
+    ) -> anyhow::Result<Answer> {
+        let exchange = async {
+            self.channel.send(request, files).await?;
+            self.channel.receive().await
+        };
+        let answer = exchange.await;
+        self.sources = None;
+        match answer {
+            Ok((Answer::Failed(cause), _)) => Err(anyhow!(cause)),
+            Ok((answer, _)) => Ok(answer),
+            Err(_) => {
+                let _ =
+                    tokio::time::timeout(std::time::Duration::from_secs(1), self.process.wait())
+                        .await;
+                let _ = self.process.start_kill();
+                let exit = Exit::from(self.process.wait().await?);
+                bail!("the Python process that starts ClientApps {exit}; see the node's log")
+            }
+        }
+    }
+}

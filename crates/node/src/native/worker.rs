@@ -1,0 +1,147 @@
+//! One Python process that calls a ClientApp. `worker.py` is the other side.
+
+use std::{fs::File, os::fd::AsFd, path::Path, time::Duration};
+
+use anyhow::Context;
+use futures_util::FutureExt;
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+use umbel_host::{
+    Exit, Process,
+    channel::{Channel, contents, memory_file},
+};
+use umbel_runner::{
+    frames::{Batch, Run, Values},
+    payload::Payload,
+};
+
+use super::fork_server::{ForkServer, Imports};
+
+/// From SIGTERM to SIGKILL.
+const GRACE: Duration = Duration::from_secs(3);
+
+/// One message for one node. A payload and the node's context go with it.
+#[derive(Serialize)]
+pub(super) struct Task<'a> {
+    pub run: &'a Run,
+    pub node_id: u64,
+    pub node_config: &'a Values,
+    /// `None` leaves the worker in the node's working directory.
+    pub working_dir: Option<&'a Path>,
+    pub run_dir: &'a Path,
+    pub batch: Batch,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Order<'a> {
+    Task(&'a Task<'a>),
+    Exit {},
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Frame {
+    /// With a payload and the node's new context.
+    Reply { batch: Batch, imports: Imports },
+    /// The app's exit handlers have run. The kernel needs a while more to end the process.
+    Exited {},
+}
+
+pub(super) struct Reply {
+    pub batch: Batch,
+    pub payload: Payload,
+    pub context: File,
+    pub imports: Imports,
+}
+
+/// A worker has ended without a reply.
+pub(super) struct Death {
+    /// `None` if the fork server has gone, which alone could tell.
+    pub exit: Option<Exit>,
+    /// Where Python was at a fatal signal.
+    pub traceback: String,
+}
+
+pub(super) struct Worker {
+    channel: Channel,
+    /// The fork server tells on this how the worker ended.
+    exits: Channel,
+    traceback: File,
+    process: Option<Process>,
+}
+
+impl Worker {
+    pub async fn fork(server: &mut ForkServer, is_warm: bool) -> anyhow::Result<Self> {
+        let ((channel, theirs), (exits, teller)) = (Channel::pair()?, Channel::pair()?);
+        let traceback = memory_file()?;
+        let pid = server.fork(is_warm, [theirs.as_fd(), teller.as_fd(), traceback.as_fd()]).await?;
+        Ok(Self { channel, exits, traceback, process: Process::find(pid) })
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.process.is_some_and(Process::is_running)
+    }
+
+    /// The payload is let go as soon as the worker has it.
+    pub async fn call(
+        &self,
+        task: &Task<'_>,
+        payload: Payload,
+        context: &File,
+    ) -> Result<Reply, Death> {
+        let exchange = async {
+            self.channel.send(&Order::Task(task), &[payload.as_fd(), context.as_fd()]).await?;
+            drop(payload);
+            self.reply().await
+        };
+        // The channel alone does not show a death: the app's own children may keep it open.
+        let exit = tokio::select! {
+            biased;
+            reply = exchange => match reply {
+                Ok(reply) => return Ok(reply),
+                Err(_) => match timeout(GRACE, self.exit()).await {
+                    Ok(exit) => exit,
+                    Err(_) => self.end().then(|()| self.exit()).await,
+                },
+            },
+            exit = self.exit() => exit,
+        };
+        // A fresh worker exits right after its reply, which may have been noticed second.
+        if let Ok(Ok(reply)) = timeout(Duration::from_millis(10), self.reply()).await {
+            return Ok(reply);
+        }
+        let traceback = contents(&self.traceback).unwrap_or_default();
+        Err(Death { exit, traceback: String::from_utf8_lossy(&traceback).into_owned() })
+    }
+
+    async fn reply(&self) -> anyhow::Result<Reply> {
+        let (Frame::Reply { batch, imports }, files) = self.channel.receive().await? else {
+            anyhow::bail!("the worker has exited");
+        };
+        let [payload, context] = files.try_into().ok().context("a reply lacks its files")?;
+        Ok(Reply { batch, payload: Payload::of(payload)?, context, imports })
+    }
+
+    async fn exit(&self) -> Option<Exit> {
+        self.exits.receive().await.ok().map(|(exit, _)| exit)
+    }
+
+    /// Returns once the app's threads and exit handlers are done.
+    pub async fn wind_down(&self) {
+        // A fresh worker that has replied is on its way already.
+        let _ = self.channel.send(&Order::Exit {}, &[]).await;
+        tokio::select! {
+            _ = self.channel.receive::<Frame>() => {}
+            _ = self.exit() => {}
+        }
+    }
+
+    /// Ends the process and all that it has started.
+    pub async fn end(&self) {
+        if let Some(process) = self.process {
+            let end = move || umbel_host::process::end(|| process.tree(), GRACE);
+            let _ = tokio::task::spawn_blocking(end).await;
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! Keeps one stock SuperNode working.
+//!
+//! The SuperNode calls a relay on loopback, which signs for it with a key that outlasts it. The
+//! calls show what the SuperNode is waiting for and `/proc` shows whether that can still come, so
+//! a broken node is told from a slow one without a deadline on its work.
+//!
+//! The supervisor adopts and reaps every orphan below it, so it needs a process to itself.
+
+mod activity;
+mod admission;
+mod command;
+mod forward;
+mod health;
+mod relay;
+mod supervise;
+mod tree;
+
+pub use command::SuperNodeCommand;
+pub use supervise::supervise;

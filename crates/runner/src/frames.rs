@@ -1,0 +1,187 @@
+//! Messages and runs as the runner's Python reads and writes them. `records.py` is the other side.
+//!
+//! A map is a list of pairs, because apps rely on the order of keys.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use umbel_wire::flower::{self, scalar};
+
+use crate::payload::Span;
+
+/// A float travels as its bits, which is exact and can be NaN.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Float(u64);
+
+impl From<f64> for Float {
+    fn from(number: f64) -> Self {
+        Self(number.to_bits())
+    }
+}
+
+impl From<Float> for f64 {
+    fn from(Float(bits): Float) -> Self {
+        Self::from_bits(bits)
+    }
+}
+
+/// A value of a metric record or of any config.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Value {
+    Bool(bool),
+    Int(i128),
+    Float(Float),
+    Str(String),
+    Bytes(Span),
+    BoolList(Vec<bool>),
+    IntList(Vec<i128>),
+    FloatList(Vec<Float>),
+    StrList(Vec<String>),
+    BytesList(Vec<Span>),
+}
+
+pub type Values = Vec<(String, Value)>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Array {
+    pub dtype: String,
+    pub shape: Vec<i64>,
+    pub stype: String,
+    /// Its bytes are those of these spans, one after another.
+    pub data: Vec<Span>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Record {
+    Arrays(Vec<(String, Array)>),
+    Metrics(Values),
+    Config(Values),
+}
+
+/// Flower's `RecordDict`.
+pub type Content = Vec<(String, Record)>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Metadata {
+    pub run_id: u64,
+    pub message_id: String,
+    pub src_node_id: u64,
+    pub dst_node_id: u64,
+    pub reply_to_message_id: String,
+    pub group_id: String,
+    pub created_at: Float,
+    pub ttl: Float,
+    pub message_type: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Body {
+    /// A place among the batch's contents.
+    Content(usize),
+    /// A code and a reason.
+    Error(i64, String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Message {
+    pub metadata: Metadata,
+    pub body: Body,
+}
+
+/// Messages that may share their contents. A payload goes with it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Batch {
+    pub contents: Vec<Content>,
+    pub messages: Vec<Message>,
+}
+
+impl Batch {
+    /// An error reply to the message with this metadata. `now` is in seconds since 1970.
+    pub fn error_reply(to: &flower::Metadata, code: i64, reason: String, now: f64) -> Self {
+        let metadata = Metadata::from(flower::Metadata {
+            message_id: String::new(),
+            src_node_id: to.dst_node_id,
+            dst_node_id: to.src_node_id,
+            reply_to_message_id: to.message_id.clone(),
+            created_at: now,
+            ttl: to.created_at + to.ttl - now,
+            ..to.clone()
+        });
+        let message = Message { metadata, body: Body::Error(code, reason) };
+        Self { contents: Vec::new(), messages: vec![message] }
+    }
+}
+
+/// Either form of the metadata from the other. Their fields have the same names.
+macro_rules! convert_metadata {
+    ($from:ty => $to:ty) => {
+        impl From<$from> for $to {
+            fn from(other: $from) -> Self {
+                Self {
+                    run_id: other.run_id,
+                    message_id: other.message_id,
+                    src_node_id: other.src_node_id,
+                    dst_node_id: other.dst_node_id,
+                    reply_to_message_id: other.reply_to_message_id,
+                    group_id: other.group_id,
+                    created_at: other.created_at.into(),
+                    ttl: other.ttl.into(),
+                    message_type: other.message_type,
+                }
+            }
+        }
+    };
+}
+
+convert_metadata!(flower::Metadata => Metadata);
+convert_metadata!(Metadata => flower::Metadata);
+
+/// An app as it is installed on this host.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Project {
+    pub folder: PathBuf,
+    /// Where to install the dependencies that it declares, if they are to be installed.
+    pub environments: Option<PathBuf>,
+}
+
+impl Project {
+    /// `home` is flwr's.
+    pub fn new(home: &std::path::Path, run: &flower::Run, installs: bool) -> std::io::Result<Self> {
+        let folder = umbel_host::python::install::folder(home, run)?;
+        let environments = std::path::absolute(home.join("umbel-envs"))?;
+        Ok(Self { folder, environments: installs.then_some(environments) })
+    }
+}
+
+/// What an app is told of its run.
+#[derive(Clone, Debug, Serialize)]
+pub struct Run {
+    pub run_id: u64,
+    pub fab_id: String,
+    pub fab_version: String,
+    pub fab_hash: String,
+    pub federation: String,
+    pub flwr_aid: String,
+    pub overrides: Values,
+}
+
+impl From<flower::Run> for Run {
+    fn from(run: flower::Run) -> Self {
+        let flower::Run { run_id, fab_id, fab_version, fab_hash, federation, flwr_aid, .. } = run;
+        let overrides = run.override_config.into_iter().filter_map(|(key, scalar)| {
+            let value = match scalar.value? {
+                scalar::Value::Bool(flag) => Value::Bool(flag),
+                scalar::Value::Sint64(number) => Value::Int(number.into()),
+                scalar::Value::Uint64(number) => Value::Int(number.into()),
+                scalar::Value::Double(number) => Value::Float(number.into()),
+                scalar::Value::String(text) => Value::Str(text),
+            };
+            Some((key, value))
+        });
+        let overrides = overrides.collect();
+        Self { run_id, fab_id, fab_version, fab_hash, federation, flwr_aid, overrides }
+    }
+}

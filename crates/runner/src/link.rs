@@ -1,0 +1,238 @@
+//! The one connection to the server, made anew whenever it breaks or falls silent.
+//!
+//! It is HTTP/2, whose pings expose a dead path even while a call is being held.
+
+use std::{
+    io,
+    marker::PhantomData,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use http::{HeaderMap, uri::PathAndQuery};
+use prost::Message;
+use tokio::{
+    net::TcpStream,
+    sync::{Mutex, watch},
+    time::{sleep, timeout},
+};
+use tonic::{Status, client::Grpc, metadata::MetadataMap};
+use tonic_prost::ProstCodec;
+use umbel_net::{Client, ClientTls, Connector, Ping};
+
+pub const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+/// A dead path shows as silence long before a ping times out.
+const PING: Ping = Ping { every: Duration::from_secs(5), timeout: Duration::from_secs(600) };
+const FIRST_SILENCE_SECONDS: u64 = 15;
+const MOST_SILENCE_SECONDS: u64 = 480;
+/// A request of this size can keep a ping waiting on a slow line.
+const LARGE_BYTES: usize = 64 << 10;
+/// A proxy answers pings itself, so a call that it has lost needs a limit too. This one allows for
+/// any hold and a megabyte on a very slow line.
+const CALL_LIMIT: Duration = Duration::from_mins(3);
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct ServerLocation {
+    /// `HOST:PORT`
+    pub address: String,
+    pub tls: Option<ClientTls>,
+}
+
+/// Asked before each new connection, so the server may move.
+pub type Locate = Arc<dyn Fn() -> io::Result<ServerLocation> + Send + Sync>;
+
+/// A gRPC call, with the types of its request and its answer.
+pub struct Rpc<Request, Answer> {
+    pub path: &'static str,
+    limit: Duration,
+    types: PhantomData<fn(Request) -> Answer>,
+}
+
+impl<Request, Answer> Rpc<Request, Answer> {
+    pub const fn new(path: &'static str) -> Self {
+        Self { path, limit: CALL_LIMIT, types: PhantomData }
+    }
+
+    /// One that may move many megabytes.
+    pub const fn large(path: &'static str) -> Self {
+        Self { limit: Duration::from_hours(1), ..Self::new(path) }
+    }
+}
+
+enum Connection {
+    NotTried,
+    Up(Client),
+    /// The last attempt to connect failed, and the log has said so.
+    Down,
+}
+
+pub struct Link {
+    connection: Mutex<Connection>,
+    locate: Locate,
+    /// Makes the headers that show who calls.
+    credential: Box<dyn Fn() -> HeaderMap + Send + Sync>,
+    /// Changes when calls begin to fail, and when they succeed again.
+    in_touch: watch::Sender<bool>,
+    silence_seconds: AtomicU64,
+}
+
+impl Link {
+    /// Connects only when the first call is made.
+    pub fn new(
+        locate: Locate,
+        credential: impl Fn() -> HeaderMap + Send + Sync + 'static,
+        in_touch: watch::Sender<bool>,
+    ) -> Self {
+        Self {
+            connection: Mutex::new(Connection::NotTried),
+            locate,
+            credential: Box::new(credential),
+            in_touch,
+            silence_seconds: FIRST_SILENCE_SECONDS.into(),
+        }
+    }
+
+    pub async fn client(&self) -> anyhow::Result<Client> {
+        let mut connection = self.connection.lock().await;
+        if let Connection::Up(client) = &*connection
+            && !client.is_closed()
+        {
+            return Ok(client.clone());
+        }
+        let silence = Duration::from_secs(self.silence_seconds.load(Ordering::Relaxed));
+        let connected = connect(self.locate.clone(), silence).await;
+        if let (Err(error), Connection::NotTried | Connection::Up(_)) = (&connected, &*connection) {
+            tracing::warn!("{error:#}; trying again until it answers");
+        }
+        *connection = connected.as_ref().map_or(Connection::Down, |up| Connection::Up(up.clone()));
+        connected
+    }
+
+    pub fn note_contact(&self, is_in_touch: bool) {
+        self.in_touch.send_if_modified(|was| std::mem::replace(was, is_in_touch) != is_in_touch);
+    }
+
+    /// Tries until the server answers. An error is the server's refusal.
+    pub async fn call<Request, Answer>(
+        &self,
+        rpc: &Rpc<Request, Answer>,
+        request: Request,
+    ) -> Result<Answer, Status>
+    where
+        Request: Message + Clone + 'static,
+        Answer: Message + Default + 'static,
+    {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            match self.call_once(rpc, request.clone()).await {
+                Err(status) if !is_refusal(&status) => {
+                    tracing::debug!("{} failed: {}", rpc.path, status.message());
+                }
+                answer => return answer,
+            }
+            sleep(pause).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+
+    pub async fn call_once<Request, Answer>(
+        &self,
+        rpc: &Rpc<Request, Answer>,
+        request: Request,
+    ) -> Result<Answer, Status>
+    where
+        Request: Message + 'static,
+        Answer: Message + Default + 'static,
+    {
+        let (is_large, began) = (request.encoded_len() >= LARGE_BYTES, Instant::now());
+        let silence = self.silence_seconds.load(Ordering::Relaxed);
+        let call = async {
+            let client = self.client().await;
+            let client = client.map_err(|error| Status::unavailable(format!("{error:#}")))?;
+            let mut request = tonic::Request::new(request);
+            *request.metadata_mut() = MetadataMap::from_headers((self.credential)());
+            let mut grpc = Grpc::new(client).max_decoding_message_size(usize::MAX);
+            grpc.unary(request, PathAndQuery::from_static(rpc.path), ProstCodec::default()).await
+        };
+        let answer = timeout(rpc.limit, call).await;
+        let answer = answer.unwrap_or_else(|_| Err(Status::unavailable("no answer came in time")));
+        let has_broken = answer.as_ref().is_err_and(|status| !is_refusal(status));
+        // What a refusal means is for the caller to say.
+        if has_broken || answer.is_ok() {
+            self.note_contact(answer.is_ok());
+        }
+        // A relay with large buffers swallows an upload at once, and passes a ping on only behind
+        // it. With a fixed limit on silence, that upload would start afresh for ever.
+        if has_broken && is_large && began.elapsed().as_secs() >= silence * 2 / 3 {
+            self.silence_seconds
+                .fetch_max(MOST_SILENCE_SECONDS.min(silence * 2), Ordering::Relaxed);
+        }
+        answer.map(tonic::Response::into_inner)
+    }
+}
+
+/// Whether the server heard the call and said no, so that repeating it is of no use.
+pub fn is_refusal(status: &Status) -> bool {
+    use tonic::Code::*;
+    // tonic makes up codes for a broken connection too, and keeps the cause as the source.
+    std::error::Error::source(status).is_none()
+        && matches!(
+            status.code(),
+            InvalidArgument
+                | NotFound
+                | AlreadyExists
+                | PermissionDenied
+                | ResourceExhausted
+                | FailedPrecondition
+                | Unimplemented
+                | Unauthenticated
+        )
+}
+
+/// Waits until it is known where the server is, and returns its address.
+pub async fn first_address(locate: &Locate) -> anyhow::Result<String> {
+    let mut has_said = false;
+    loop {
+        match locate() {
+            Ok(ServerLocation { address, .. }) => {
+                let parsed = address.parse::<http::uri::Authority>();
+                parsed.with_context(|| format!("{address} is not a HOST:PORT address"))?;
+                return Ok(address);
+            }
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
+            Err(error) if !has_said => tracing::info!("waiting for the server: {error}"),
+            Err(_) => {}
+        }
+        has_said = true;
+        sleep(Duration::from_millis(500)).await;
+    }
+}
+
+async fn connect(locate: Locate, silence_limit: Duration) -> anyhow::Result<Client> {
+    let ServerLocation { address, tls } =
+        tokio::task::spawn_blocking(move || locate()).await?.context("cannot find the server")?;
+    let connector = Connector {
+        address,
+        tls,
+        ping: Some(PING),
+        silence_limit: Some(silence_limit),
+        ..Connector::default()
+    };
+    let address = &connector.address;
+    let stream = timeout(CONNECT_LIMIT, TcpStream::connect(address))
+        .await
+        .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
+        .with_context(|| format!("cannot reach the server at {address}"))?;
+    let client = connector
+        .handshake(stream)
+        .await
+        .with_context(|| format!("no TLS with the server at {address}"))?;
+    tracing::info!("connected to the server at {address}");
+    Ok(client)
+}

@@ -1,0 +1,196 @@
+//! Turns a batch of messages into Flower's envelopes and objects.
+
+use std::{collections::HashMap, io};
+
+use anyhow::Context;
+use bytes::Bytes;
+use indexmap::{IndexMap, IndexSet};
+use prost::Message as _;
+use serde::{Deserialize, Serialize};
+use umbel_wire::{
+    flower::{
+        self, ObjectTree,
+        object::{self, Digest, Hasher},
+    },
+    umbel::runner::{Messages, inline},
+};
+
+use crate::{
+    frames::{Array, Batch, Body, Content, Message, Record},
+    payload::{Payload, Span},
+    values,
+};
+
+/// The size into which Flower cuts arrays.
+const CHUNK_BYTES: u64 = 5 << 20;
+/// Small enough to stay in the processor's cache between being read and being hashed.
+const HASH_BYTES: u64 = 128 << 10;
+
+/// The body of an array's object.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ArrayBody {
+    pub dtype: String,
+    pub shape: Vec<i64>,
+    pub stype: String,
+    /// Places among the object's children.
+    pub arraychunk_ids: Vec<usize>,
+}
+
+enum Object {
+    Whole(Bytes),
+    /// A piece of an array, which stays in the payload until it is sent.
+    Chunk(Span),
+}
+
+fn chunk_head(span: Span) -> String {
+    format!("ArrayChunk  {}\0", span.1)
+}
+
+pub struct Packed {
+    envelopes: Vec<Bytes>,
+    trees: Vec<ObjectTree>,
+    objects: HashMap<Digest, Object>,
+    /// Many messages may have the same array, which is hashed once.
+    hashed: HashMap<Span, Digest>,
+    payload: Payload,
+}
+
+impl Packed {
+    /// Blocks.
+    pub fn new(batch: Batch, payload: Payload) -> anyhow::Result<Self> {
+        let (envelopes, trees, objects, hashed) = Default::default();
+        let mut packed = Self { envelopes, trees, objects, hashed, payload };
+        let contents = batch.contents.into_iter().map(|content| packed.add_content(content));
+        let contents = contents.collect::<anyhow::Result<Vec<_>>>()?;
+        batch
+            .messages
+            .into_iter()
+            .try_for_each(|message| packed.add_message(message, &contents))?;
+        Ok(packed)
+    }
+
+    /// A message's id is the hash of its root object.
+    pub fn message_ids(&self) -> Vec<String> {
+        self.trees.iter().map(|tree| tree.object_id.clone()).collect()
+    }
+
+    /// The envelopes, with the objects that travel with them.
+    pub fn messages(&self) -> io::Result<Messages> {
+        let sizes = self.objects.values().map(|object| match object {
+            Object::Whole(bytes) => (object, bytes.len() as u64),
+            Object::Chunk(span) => (object, chunk_head(*span).len() as u64 + span.1),
+        });
+        let objects = inline(sizes).into_iter().map(|object| self.read(object));
+        let objects = objects.collect::<io::Result<_>>()?;
+        Ok(Messages { envelopes: self.envelopes.clone(), trees: self.trees.clone(), objects })
+    }
+
+    /// Blocks.
+    pub fn object(&self, id: &str) -> anyhow::Result<Bytes> {
+        let object = self.objects.get(&<Digest as hex::FromHex>::from_hex(id)?);
+        Ok(self.read(object.with_context(|| format!("the messages have no object {id}"))?)?)
+    }
+
+    fn read(&self, object: &Object) -> io::Result<Bytes> {
+        match *object {
+            Object::Whole(ref bytes) => Ok(bytes.clone()),
+            Object::Chunk(span) => {
+                self.payload.read_after(chunk_head(span).as_bytes(), span).map(Bytes::from)
+            }
+        }
+    }
+
+    fn add_message(&mut self, message: Message, contents: &[ObjectTree]) -> anyhow::Result<()> {
+        let (children, error) = match message.body {
+            Body::Content(place) => {
+                (vec![contents.get(place).context("a message has no content")?.clone()], None)
+            }
+            Body::Error(code, reason) => (Vec::new(), Some(flower::Error { code, reason })),
+        };
+        let metadata = flower::Metadata { message_id: String::new(), ..message.metadata.into() };
+        let root = flower::Message { metadata: Some(metadata.clone()), content: None, error };
+        let tree = self.add("Message", children, &root.encode_to_vec())?;
+        let envelope = flower::Message {
+            metadata: Some(flower::Metadata { message_id: tree.object_id.clone(), ..metadata }),
+            content: root.error.is_none().then(Bytes::new),
+            ..root
+        };
+        self.envelopes.push(envelope.encode_to_vec().into());
+        self.trees.push(tree);
+        Ok(())
+    }
+
+    fn add_content(&mut self, content: Content) -> anyhow::Result<ObjectTree> {
+        self.add_map("RecordDict", content, |packed, record| {
+            let (kind, values) = match record {
+                Record::Arrays(arrays) => {
+                    return packed.add_map("ArrayRecord", arrays, Self::add_array);
+                }
+                Record::Metrics(values) => ("MetricRecord", values),
+                Record::Config(values) => ("ConfigRecord", values),
+            };
+            let body = values::encode(values, &packed.payload)?;
+            packed.add(kind, Vec::new(), &body)
+        })
+    }
+
+    /// Its body maps each key to the id of a child. Equal values are one child.
+    fn add_map<T>(
+        &mut self,
+        kind: &str,
+        entries: Vec<(String, T)>,
+        add_value: impl Fn(&mut Self, T) -> anyhow::Result<ObjectTree>,
+    ) -> anyhow::Result<ObjectTree> {
+        let (mut ids, mut children) = (IndexMap::new(), IndexMap::new());
+        for (key, value) in entries {
+            let child = add_value(self, value)?;
+            ids.insert(key, child.object_id.clone());
+            children.insert(child.object_id.clone(), child);
+        }
+        self.add(kind, children.into_values().collect(), &serde_json::to_vec(&ids)?)
+    }
+
+    fn add_array(
+        &mut self,
+        Array { dtype, shape, stype, data }: Array,
+    ) -> anyhow::Result<ObjectTree> {
+        data.iter().try_for_each(|&span| self.payload.check(span))?;
+        let (mut chunks, mut arraychunk_ids) = (IndexSet::new(), Vec::new());
+        for span in data.into_iter().flat_map(|span| span.pieces(CHUNK_BYTES)) {
+            arraychunk_ids.push(chunks.insert_full(self.add_chunk(span)?).0);
+        }
+        let leaf = |id| ObjectTree { object_id: hex::encode(id), children: Vec::new() };
+        let body = serde_json::to_vec(&ArrayBody { dtype, shape, stype, arraychunk_ids })?;
+        self.add("Array", chunks.into_iter().map(leaf).collect(), &body)
+    }
+
+    fn add_chunk(&mut self, span: Span) -> io::Result<Digest> {
+        if let Some(&id) = self.hashed.get(&span) {
+            return Ok(id);
+        }
+        let (mut hasher, mut buffer) =
+            (Hasher::default(), vec![0; HASH_BYTES.min(span.1) as usize]);
+        hasher.update(chunk_head(span).as_bytes());
+        for Span(offset, len) in span.pieces(HASH_BYTES) {
+            self.payload.read_into(&mut buffer[..len as usize], offset)?;
+            hasher.update(&buffer[..len as usize]);
+        }
+        let id = hasher.finish();
+        self.hashed.insert(span, id);
+        self.objects.insert(id, Object::Chunk(span));
+        Ok(id)
+    }
+
+    fn add(
+        &mut self,
+        kind: &str,
+        children: Vec<ObjectTree>,
+        body: &[u8],
+    ) -> anyhow::Result<ObjectTree> {
+        let ids = children.iter().map(|child| hex::FromHex::from_hex(&child.object_id));
+        let bytes = object::encode(kind, &ids.collect::<Result<Vec<Digest>, _>>()?, body);
+        let id = object::digest(&bytes);
+        self.objects.insert(id, Object::Whole(bytes));
+        Ok(ObjectTree { object_id: hex::encode(id), children })
+    }
+}

@@ -1,0 +1,99 @@
+//! Waits for a ServerApp's replies.
+
+use super::Answer;
+use std::{
+    os::fd::AsFd,
+    time::{Duration, Instant},
+};
+use umbel_host::channel::Channel;
+
+use anyhow::Context;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use indexmap::IndexSet;
+use umbel_wire::{
+    flower::{self, Empty},
+    umbel::runner::{AwaitRequest, CollectRequest, Messages},
+};
+
+use crate::{
+    link::{Link, Rpc, is_refusal},
+    transfer::{Announced, Transfer, TransferError},
+};
+
+const AWAIT: Rpc<AwaitRequest, Messages> = Rpc::new("/umbel.v1.runner.AppRunner/Await");
+const COLLECT: Rpc<CollectRequest, Empty> = Rpc::new("/umbel.v1.runner.AppRunner/Collect");
+
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+/// Each reply has an open file until the app has it.
+const REPLIES_AT_ONCE: usize = 8;
+
+/// Hands over each reply that reaches the server within `limit`, even if its download ends later.
+pub(super) async fn collect(
+    transfer: Transfer<'_>,
+    ids: Vec<String>,
+    limit: Option<Duration>,
+    app: &Channel,
+) -> Result<(), TransferError> {
+    let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
+    let waiting: IndexSet<_> = ids.into_iter().collect();
+    let groups = stream::try_unfold(waiting, |mut waiting| async move {
+        if waiting.is_empty() {
+            return Ok::<_, TransferError>(None);
+        }
+        let (replies, is_last) = next_replies(transfer.link, &waiting, deadline).await?;
+        replies
+            .iter()
+            .for_each(|reply| _ = waiting.swap_remove(&reply.metadata.reply_to_message_id));
+        Ok(Some((replies, if is_last { IndexSet::new() } else { waiting })))
+    });
+    // The waiting goes on beside the downloads, or a large reply would hide one that came in time.
+    groups.try_for_each_concurrent(None, |replies| deliver(transfer, replies, app)).await
+}
+
+/// Also tells whether the deadline has passed. A server that is away at the deadline is asked once
+/// it is back, because it may have replies that came in time.
+async fn next_replies(
+    link: &Link,
+    waiting: &IndexSet<String>,
+    deadline: Option<Instant>,
+) -> Result<(Vec<Announced>, bool), TransferError> {
+    loop {
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let hold_micros =
+            left.and_then(|left| left.as_micros().try_into().ok()).unwrap_or(u64::MAX);
+        let request = AwaitRequest { message_ids: waiting.iter().cloned().collect(), hold_micros };
+        match link.call_once(&AWAIT, request).await {
+            Ok(messages) => {
+                let is_last = deadline.is_some_and(|deadline| Instant::now() >= deadline);
+                return Ok((Announced::all(messages)?, is_last));
+            }
+            Err(status) if is_refusal(&status) => return Err(status.into()),
+            Err(_) => tokio::time::sleep(RETRY_PAUSE).await,
+        }
+    }
+}
+
+/// A reply counts as collected only once the app has it.
+async fn deliver(
+    transfer: Transfer<'_>,
+    replies: Vec<Announced>,
+    app: &Channel,
+) -> Result<(), TransferError> {
+    let reply_ids: Vec<_> = replies.iter().map(|reply| reply.metadata.message_id.clone()).collect();
+    let deliver = |reply: Announced| async move {
+        let (batch, payload) = transfer.download(&reply).await.map_err(|error| match error {
+            TransferError::Unusable(error) => {
+                let flower::Metadata { src_node_id, .. } = reply.metadata;
+                error.context(format!("the reply of node {src_node_id} is unusable")).into()
+            }
+            refused => refused,
+        })?;
+        let handed = app.send(&Answer::Reply(batch), &[payload.as_fd()]).await;
+        Ok::<_, TransferError>(handed.context("the app stopped waiting")?)
+    };
+    stream::iter(replies).map(Ok).try_for_each_concurrent(REPLIES_AT_ONCE, deliver).await?;
+    if !reply_ids.is_empty() {
+        transfer.link.call(&COLLECT, CollectRequest { reply_ids }).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,117 @@
+//! Turns the objects of one message back into that message.
+
+use std::{collections::HashMap, io, sync::Mutex};
+
+use anyhow::{Context, bail, ensure};
+use bytes::Bytes;
+use indexmap::IndexMap;
+use prost::Message as _;
+use umbel_wire::flower::{self, object::Head};
+
+use crate::{
+    frames::{Array, Batch, Body, Content, Message, Record},
+    pack::ArrayBody,
+    payload::{Payload, Span},
+    values,
+};
+
+#[derive(Clone)]
+enum Object {
+    /// A piece of an array, which went straight into the payload.
+    Chunk(Span),
+    Other {
+        kind: String,
+        children: Vec<String>,
+        body: Bytes,
+    },
+}
+
+pub struct Unpacker {
+    objects: Mutex<HashMap<String, Object>>,
+    payload: Payload,
+}
+
+impl Unpacker {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { objects: Mutex::default(), payload: Payload::new()? })
+    }
+
+    /// Takes an object whose hash has been checked. Blocks.
+    pub fn add(&self, id: String, bytes: Bytes) -> anyhow::Result<()> {
+        let head = Head::parse(&bytes, bytes.len() as u64)?;
+        let kind = bytes.split(|&byte| byte == b' ').next().unwrap_or_default();
+        let object = match str::from_utf8(kind)? {
+            "ArrayChunk" => Object::Chunk(self.payload.append(&bytes[head.len..])?),
+            kind => Object::Other {
+                kind: kind.to_owned(),
+                children: head.children.iter().map(hex::encode).collect(),
+                body: bytes.slice(head.len..),
+            },
+        };
+        self.objects.lock().expect("nothing panics under the lock").insert(id, object);
+        Ok(())
+    }
+
+    pub fn finish(self, root: &str) -> anyhow::Result<(Batch, Payload)> {
+        let (children, body) = self.expect(root, "Message")?;
+        // As with Flower, the app sees the metadata in the object, and not that of the envelope.
+        let flower::Message { metadata, error, .. } = flower::Message::decode(body)?;
+        let metadata = metadata.context("it has no metadata")?;
+        let metadata = flower::Metadata { message_id: root.to_owned(), ..metadata }.into();
+        let (contents, body) = match (error, children.first()) {
+            (Some(error), _) => (Vec::new(), Body::Error(error.code, error.reason)),
+            (None, Some(content)) => (vec![self.content(content)?], Body::Content(0)),
+            (None, None) => bail!("it has neither content nor an error"),
+        };
+        Ok((Batch { contents, messages: vec![Message { metadata, body }] }, self.payload))
+    }
+
+    fn get(&self, id: &str) -> anyhow::Result<Object> {
+        let objects = self.objects.lock().expect("nothing panics under the lock");
+        objects.get(id).cloned().with_context(|| format!("object {id:.64} is not in its tree"))
+    }
+
+    /// The children and the body of an object of this type.
+    fn expect(&self, id: &str, wanted: &str) -> anyhow::Result<(Vec<String>, Bytes)> {
+        match self.get(id)? {
+            Object::Other { kind, children, body } if kind == wanted => Ok((children, body)),
+            _ => bail!("object {id} is no {wanted}"),
+        }
+    }
+
+    fn map<T>(
+        &self,
+        body: &[u8],
+        read: impl Fn(&Self, &str) -> anyhow::Result<T>,
+    ) -> anyhow::Result<Vec<(String, T)>> {
+        let ids: IndexMap<String, String> = serde_json::from_slice(body)?;
+        ids.into_iter().map(|(key, id)| Ok((key, read(self, &id)?))).collect()
+    }
+
+    fn content(&self, id: &str) -> anyhow::Result<Content> {
+        self.map(&self.expect(id, "RecordDict")?.1, Self::record)
+    }
+
+    fn record(&self, id: &str) -> anyhow::Result<Record> {
+        let Object::Other { kind, body, .. } = self.get(id)? else { bail!("{id} is no record") };
+        Ok(match &*kind {
+            "ArrayRecord" => Record::Arrays(self.map(&body, Self::array)?),
+            "MetricRecord" => Record::Metrics(values::decode(body, &self.payload)?),
+            "ConfigRecord" => Record::Config(values::decode(body, &self.payload)?),
+            _ => bail!("object {id} is a record of the unknown type {kind:.40}"),
+        })
+    }
+
+    fn array(&self, id: &str) -> anyhow::Result<Array> {
+        let (children, body) = self.expect(id, "Array")?;
+        let ArrayBody { dtype, shape, stype, arraychunk_ids } = serde_json::from_slice(&body)?;
+        let chunks = arraychunk_ids.into_iter().map(|place| {
+            ensure!(place < children.len(), "array {id} names a chunk that it does not have");
+            match self.get(&children[place])? {
+                Object::Chunk(span) => Ok(span),
+                Object::Other { .. } => bail!("a child of array {id} is no ArrayChunk"),
+            }
+        });
+        Ok(Array { dtype, shape, stype, data: chunks.collect::<anyhow::Result<_>>()? })
+    }
+}

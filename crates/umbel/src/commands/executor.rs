@@ -1,0 +1,95 @@
+//! `umbel executor`.
+
+use std::{
+    fs, io,
+    path::{self, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::Context;
+use umbel_host::{
+    app::files::{Contact, Trust},
+    python::{environments::AppEnv, flwr::Installation, runner::Runner},
+};
+use umbel_runner::executor::{ExecutorOptions, execute};
+use umbel_server::state_dir::{secrets::Secrets, server_file::ServerFile};
+
+use super::node::{check_address, stop_signal};
+use crate::{exit::Status, logging::LogFormat, runner_flag};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The server's Runtime API, in place of the address in --dir
+    #[arg(long, value_name = "HOST:PORT")]
+    server: Option<String>,
+    /// Connect to --server without TLS
+    #[arg(long)]
+    insecure: bool,
+    /// The CA to trust [default: that of --dir, or the system's]
+    #[arg(long, value_name = "FILE", conflicts_with = "insecure")]
+    root_certificates: Option<PathBuf>,
+    /// The secret that claims are signed with [default: DIR/superexec.secret, if that exists]
+    #[arg(long, value_name = "FILE")]
+    superexec_auth_secret_file: Option<PathBuf>,
+    /// The server's directory, where to find its address
+    #[arg(long, env = "UMBEL_DIR", default_value = ".umbel")]
+    dir: PathBuf,
+    /// What calls ServerApps; fresh and warm do so in the same way
+    #[arg(long, default_value = "fresh", value_parser = runner_flag::parser())]
+    runner: Runner,
+    /// Let ServerApps install the dependencies that their apps declare
+    #[arg(long)]
+    allow_runtime_dependency_installation: bool,
+    /// Write the executor's log as text, or as one JSON object on each line
+    #[arg(long, env = "UMBEL_LOG_FORMAT", value_enum, default_value_t = LogFormat::Text)]
+    pub log_format: LogFormat,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<Status> {
+    let usage = |error| Status::Usage.because(format!("{error:#}"));
+    args.server.as_deref().map(check_address).transpose().map_err(usage)?;
+    let env =
+        AppEnv::on_path().context("flwr-serverapp is not on PATH; install flwr").map_err(usage)?;
+    let usual = Some(Secrets(&args.dir).executor_secret()).filter(|path| path.exists());
+    let read =
+        |path: PathBuf| fs::read(&path).with_context(|| format!("cannot read {}", path.display()));
+    let secret = args.superexec_auth_secret_file.clone().or(usual).map(read).transpose();
+    let options = ExecutorOptions {
+        secret: secret.map_err(usage)?,
+        env,
+        runner: args.runner,
+        installation: match args.allow_runtime_dependency_installation {
+            true => Installation::Always,
+            false => Installation::Never,
+        },
+        contact: Arc::new(move || args.contact()),
+    };
+    execute(options, stop_signal(None)?).await.map(|()| Status::Completed)
+}
+
+impl Args {
+    fn contact(&self) -> io::Result<Contact> {
+        let (address, has_tls, authority) = match &self.server {
+            Some(address) => (address.clone(), !self.insecure, None),
+            None => {
+                let file = ServerFile::read(&self.dir).map_err(|error| {
+                    let path = ServerFile::path(&self.dir);
+                    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+                })?;
+                let address = file.addresses.runtime.as_deref();
+                let address = address.ok_or(io::Error::other("the server has no Runtime API"))?;
+                // Whether a listener for that API alone has TLS is up to other flags of the server.
+                let is_shared =
+                    [&file.addresses.fleet, &file.addresses.control].contains(&&address.to_owned());
+                let has_tls = if is_shared { file.tls } else { self.root_certificates.is_some() };
+                (file.reach(address), has_tls, file.root_certificates)
+            }
+        };
+        let trust = match self.root_certificates.clone().or(authority) {
+            _ if !has_tls => Trust::Plaintext,
+            Some(file) => Trust::Authority(path::absolute(file)?.into()),
+            None => Trust::System,
+        };
+        Ok(Contact { address, trust })
+    }
+}

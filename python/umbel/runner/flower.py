@@ -1,0 +1,60 @@
+"""All that the runner takes from flwr to call an app, under names that suit every release."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+from typing import Any
+
+import numpy as np
+
+
+def _find(name: str, *modules: str) -> Any:
+    """From the first of the modules that has it."""
+    for module in modules:
+        with contextlib.suppress(ImportError, AttributeError):
+            return getattr(importlib.import_module(f"flwr.{module}"), name)
+    raise ImportError(f"this release of flwr has no {name} in {' or '.join(modules)}")
+
+
+# An environment that is broken should say so in its own words.
+importlib.import_module("flwr")
+
+Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict = (
+    _find(name, "app", "common")
+    for name in ("Array", "ArrayRecord", "ConfigRecord", "MetricRecord", "RecordDict")
+)
+Context, Error, Message, Metadata = (
+    _find(name, "app", "common") for name in ("Context", "Error", "Message", "Metadata")
+)
+ClientApp = _find("ClientApp", "clientapp", "client")
+ServerApp, Grid = (_find(name, "serverapp", "server") for name in ("ServerApp", "Grid"))
+Run = _find("Run", "supercore.run", "common.typing")
+
+# A list in 1.18, and later a tuple.
+Shape = type(Array(np.zeros(1)).shape)
+SERVER_NODE_ID = 1
+
+_HAS_SERIES = "series_id" in inspect.signature(Context).parameters
+try:
+    _IDENTITY = _find("TaskIdentity", "supercore.task_identity")
+except ImportError:
+    _IDENTITY = None
+
+
+def identify(run_id: int, node_id: int) -> None:
+    """From 1.38, making a `Message` raises unless the process has been told whose it is."""
+    if _IDENTITY:
+        _IDENTITY.task_id, _IDENTITY.run_id, _IDENTITY.node_id = run_id, run_id, node_id
+
+
+def context(run_id: int, node_id: int, node_config: Any, state: Any, run_config: Any) -> Any:
+    """Each run is a series of its own."""
+    series = {"series_id": run_id} if _HAS_SERIES else {}
+    return Context(run_id, node_id, node_config, state, run_config, **series)
+
+
+def set_metadata(message: Any, **fields: object) -> None:
+    """These fields have no setters."""
+    vars(message.metadata).update({f"_{name}": value for name, value in fields.items()})

@@ -1,0 +1,19 @@
+"""The start of a node's fork server. `crates/node/src/native/fork_server.rs` is the other side."""
+
+import traceback
+from pathlib import Path
+
+from .frames import Channel
+
+
+def main(_folder: Path) -> None:
+    channel = Channel.from_input()
+    try:
+        from .forking import ForkServer
+    except Exception as error:
+        # This becomes the error reply to the first message, so that the run's owner sees it.
+        traceback.print_exc()
+        channel.receive()
+        channel.send("failed", f"flwr cannot be imported: {type(error).__name__}: {error}")
+    else:
+        ForkServer(channel).serve()

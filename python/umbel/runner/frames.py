@@ -1,0 +1,116 @@
+"""Frames to and from Umbel. `crates/common/host/src/channel.rs` describes them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import mmap
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any, BinaryIO
+
+# An offset and a length in a payload.
+Span = Sequence[int]
+
+LIBC = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
+_MOST_FILES = 8
+
+
+def memory_file() -> BinaryIO:
+    # Builds of Python for old systems, such as conda's, lack `os.memfd_create`.
+    descriptor = LIBC.memfd_create(b"umbel", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return os.fdopen(descriptor, "wb")
+
+
+class PayloadWriter:
+    """Gathers the large parts of a frame in a file."""
+
+    def __init__(self) -> None:
+        self.file = memory_file()
+        self._size = 0
+        # Keeping each object keeps its id from being used again.
+        self._written: dict[int, tuple[bytes, Span]] = {}
+
+    def add(self, data: bytes) -> Span:
+        """An object is written only once, however many messages have it."""
+        if id(data) not in self._written:
+            self._written[id(data)] = data, (self._size, self.file.write(data))
+            self._size += len(data)
+        return self._written[id(data)][1]
+
+    def __enter__(self) -> PayloadWriter:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.file.close()
+
+
+class PayloadReader:
+    """Closes its file when it is left."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._resources = contextlib.ExitStack()
+        self._resources.callback(os.close, descriptor)
+        self.size = os.fstat(descriptor).st_size
+        self._view = memoryview(b"")
+        if self.size:
+            flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+            mapped = mmap.mmap(descriptor, self.size, flags, mmap.PROT_READ)
+            self._resources.enter_context(mapped)
+            self._view = self._resources.enter_context(memoryview(mapped))
+
+    def read(self, *spans: Span) -> bytes:
+        return b"".join([self._view[offset : offset + size] for offset, size in spans])
+
+    def __enter__(self) -> PayloadReader:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        self.socket = socket.socket(fileno=descriptor)
+        # The app may have set a default timeout for all sockets.
+        self.socket.settimeout(None)
+
+    @classmethod
+    def from_input(cls) -> Channel:
+        """Umbel passes a process's first channel as its standard input, which the app must not see."""
+        channel = cls(os.dup(0))
+        with open(os.devnull) as nothing:  # noqa: PTH123
+            os.dup2(nothing.fileno(), 0)
+        return channel
+
+    def send(self, kind: str, fields: object, *files: BinaryIO | socket.socket) -> None:
+        # Text that UTF-8 cannot hold raises here, in the app's own call.
+        text = json.dumps({kind: fields}, ensure_ascii=False, allow_nan=False).encode()
+        with memory_file() as head:
+            head.write(text)
+            for file in (head, *files):
+                if not isinstance(file, socket.socket):
+                    file.flush()
+            socket.send_fds(self.socket, [b"."], [file.fileno() for file in (head, *files)])
+
+    def receive(self) -> tuple[str, Any, list[int]]:
+        """Return a frame's kind, fields and files. Raise `EOFError` if Umbel has closed its end."""
+        try:
+            _, descriptors, _, _ = socket.recv_fds(self.socket, 1, _MOST_FILES)
+        except ConnectionResetError:
+            descriptors = []
+        if not descriptors:
+            raise EOFError("the connection to Umbel has closed")
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        with PayloadReader(descriptors[0]) as head:
+            ((kind, fields),) = json.loads(head.read((0, head.size))).items()
+        return kind, fields, descriptors[1:]
+
+    def close(self) -> None:
+        self.socket.close()

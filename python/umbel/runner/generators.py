@@ -1,0 +1,80 @@
+"""Gives a forked worker the randomness of a new process.
+
+A fork copies every generator. Without this, each message would draw the same numbers, and a client
+that adds noise for privacy would add the same noise in every round.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import numpy.random
+
+# torch draws 53 bits for its seed. One with at most 32 was almost surely given by hand.
+_HAND_MADE_SEEDS = range(2**32)
+
+
+class Generators:
+    """The generators that libraries have made at import and seeded from the system.
+
+    One that a library seeds with a number starts the same in every new process, and is left alone.
+    """
+
+    def __init__(self) -> None:
+        self._python: dict[int, random.Random] = {}
+        self._numpy: list[Any] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Libraries are imported within this."""
+        module: Any = random
+        seed, urandom = random.Random.seed, module._urandom
+        entropy: set[int] = set()
+
+        def note_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            self._python.pop(id(generator), None)
+            if a is None:
+                self._python[id(generator)] = generator
+            seed(generator, a, version)
+
+        # NumPy takes its entropy from `secrets`, and that from here.
+        def note_entropy(size: int) -> bytes:
+            drawn: bytes = urandom(size)
+            entropy.add(int.from_bytes(drawn, "big"))
+            return drawn
+
+        module.Random.seed, module._urandom = note_seed, note_entropy
+        try:
+            yield
+        finally:
+            module.Random.seed, module._urandom = seed, urandom
+        for thing in gc.get_objects():
+            if issubclass(type(thing), np.random.BitGenerator):
+                source = getattr(thing._seed_seq, "entropy", None)
+                if isinstance(source, int) and source in entropy:
+                    self._numpy.append(thing)
+
+    def reseed(self) -> None:
+        """CPython has reseeded the functions of `random` by itself."""
+        np.random.seed()
+        if torch := sys.modules.get("torch"):
+            # `torch.seed` would also queue calls for CUDA.
+            torch.default_generator.seed()
+        for generator in self._python.values():
+            generator.seed()
+        for bits in self._numpy:
+            bits.__init__()
+
+
+def shared_state() -> object:
+    """Changes when code seeds the generators that an app shares with libraries, or draws from them."""
+    _, keys, *rest = np.random.get_state()
+    torch = sys.modules.get("torch")
+    is_torch_seeded = bool(torch and torch.initial_seed() in _HAND_MADE_SEEDS)
+    return random.getstate(), bytes(keys), rest, is_torch_seeded  # type: ignore[arg-type]

@@ -1,0 +1,152 @@
+"""Umbel's own `Grid`. `crates/runner/src/server_app` is the other side.
+
+It has no threads and never sleeps, so it draws nothing from the app's `random`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+import socket
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+from . import flower
+from .frames import Channel, PayloadReader, PayloadWriter
+from .records import dump_batch, load_batch, load_values
+
+
+class RunOver(BaseException):
+    """The run has ended on the server. An app's `except Exception` must not keep it going."""
+
+
+class Server:
+    """Makes calls to the server, from any number of threads."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._open: set[Channel] = set()
+        self._is_closed = False
+
+    def call(self, kind: str, fields: object, *files: BinaryIO) -> Any:
+        ((answer, _),) = self.answers(kind, fields, *files)
+        return answer
+
+    def answers(self, kind: str, fields: object, *files: BinaryIO) -> Iterator[tuple[Any, list[int]]]:
+        """Yield the fields and files of each answer. Only replies are followed by more."""
+        own, other = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with contextlib.closing(Channel(own.detach())) as answers:
+            self._open.add(answers)
+            try:
+                with other:
+                    if self._is_closed:
+                        raise RunOver("the ServerApp was told to end")
+                    self._channel.send(kind, fields, other, *files)
+                while True:
+                    kind, fields, received = answers.receive()
+                    if kind in ("over", "failed"):
+                        raise RunOver(fields) if kind == "over" else RuntimeError(fields)
+                    yield fields, received
+                    if kind != "reply":
+                        return
+            finally:
+                self._open.discard(answers)
+
+    def hang_up(self) -> None:
+        """End every call, so that no thread of the app waits on."""
+        self._is_closed = True
+        for answers in list(self._open):
+            with contextlib.suppress(OSError):
+                answers.socket.shutdown(socket.SHUT_RDWR)
+
+
+def describe_run(fields: dict[str, Any]) -> Any:
+    """flwr's `Run` has other fields in each release."""
+    run = flower.Run.create_empty(fields["run_id"])
+    known = {**fields, "override_config": load_values(fields["overrides"])}
+    known.update(federation_id=known["federation"], series_id=run.run_id, primary_task_id=run.run_id)
+    vars(run).update({name: value for name, value in known.items() if name in vars(run)})
+    return run
+
+
+class RunnerGrid(flower.Grid):  # type: ignore[misc]
+    def __init__(self, server: Server, run: Any) -> None:
+        self._server = server
+        self._run = run
+        self._unanswered: dict[str, None] = {}
+        # The place of each node in the server's latest list.
+        self.places: dict[int, int] = {}
+
+    def set_run(self, run: Any) -> None:
+        if getattr(run, "run_id", run) != self._run.run_id:
+            raise ValueError(f"this grid is for run {self._run.run_id}")
+
+    @property
+    def run(self) -> Any:
+        return copy.copy(self._run)
+
+    def create_message(
+        self,
+        content: Any,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Any:
+        return flower.Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> list[int]:
+        return [node_id for node_id, _ in self._nodes()]
+
+    def get_nodes(self) -> list[Any]:
+        """Only releases from 1.39 call this, and only they have this form of `NodeInfo`."""
+        from flwr.proto.node_pb2 import NodeInfo
+
+        return [NodeInfo(node_id=id_, status="online", name=name) for id_, name in self._nodes()]
+
+    def _nodes(self) -> list[tuple[int, str | None]]:
+        nodes: list[tuple[int, str | None]] = self._server.call("nodes", {})
+        self.places = {node_id: place for place, (node_id, _) in enumerate(nodes)}
+        return nodes
+
+    def push_messages(self, messages: Iterable[Any]) -> list[str]:
+        messages = list(messages)
+        if not messages:
+            return []
+        for message in messages:
+            flower.set_metadata(message, run_id=self._run.run_id, src_node_id=flower.SERVER_NODE_ID)
+        with PayloadWriter() as payload:
+            ids: list[str] = self._server.call("send", dump_batch(messages, payload), payload.file)
+        for message, message_id in zip(messages, ids):
+            flower.set_metadata(message, message_id=message_id)
+        self._unanswered.update(dict.fromkeys(ids))
+        return ids
+
+    def pull_messages(
+        self,
+        message_ids: Iterable[str] | None = None,
+        *,
+        reply_to_message_ids: Iterable[str] | None = None,
+    ) -> list[Any]:
+        """From 1.43 the argument has the second name, and leaving it out asks for all replies."""
+        ids = reply_to_message_ids if message_ids is None else message_ids
+        return self._collect(list(self._unanswered if ids is None else ids), 0)
+
+    def send_and_receive(self, messages: Iterable[Any], *, timeout: float | None = None) -> list[Any]:
+        ids = self.push_messages(messages)
+        del messages
+        return self._collect(ids, None if timeout is None or math.isinf(timeout) else timeout)
+
+    def _collect(self, ids: list[str], seconds: float | None) -> list[Any]:
+        """Replies are in the order of their messages and not of their arrival, so sums repeat."""
+        replies = {}
+        request = {"ids": [str(each) for each in ids], "seconds": seconds and float(seconds)}
+        for batch, files in self._server.answers("collect", request):
+            for file in files:
+                with PayloadReader(file) as payload:
+                    for reply in load_batch(batch, payload):
+                        replies[reply.metadata.reply_to_message_id] = reply
+        for answered in replies:
+            self._unanswered.pop(answered, None)
+        return [replies[each] for each in dict.fromkeys(ids) if each in replies]

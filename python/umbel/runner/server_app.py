@@ -1,0 +1,70 @@
+"""Calls a run's ServerApp, with Umbel's own grid."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+from . import flower, hooks, ordering
+from .frames import Channel
+from .grid import RunnerGrid, RunOver, Server, describe_run
+from .project import Project
+
+_UNORDERED = "its results may depend on the order of its nodes"
+
+
+def _end_in_order_on_signals(server: Server) -> None:
+    """Let the app's `finally` blocks and exit handlers run, and then die of the signal."""
+    caught: list[int] = []
+    own = os.getpid()
+
+    def die() -> None:
+        for number in caught:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    def unwind(number: int, _frame: object) -> None:
+        caught.append(number)
+        # A pool ends its workers with SIGTERM, and they have inherited this handler.
+        if os.getpid() != own:
+            die()
+        server.hang_up()
+        sys.exit(128 + number)
+
+    # The first to be registered is the last to run.
+    atexit.register(die)
+    signal.signal(signal.SIGTERM, unwind)
+    signal.signal(signal.SIGINT, unwind)
+
+
+def _call_app(server: Server, folder: Path) -> None:
+    reports = hooks.install(folder, is_simulation=False)
+    begun = server.call("begin", {})
+    run = describe_run(begun["run"])
+    grid = RunnerGrid(server, run)
+    with reports.guard(_UNORDERED):
+        ordering.install(grid)
+    flower.identify(run.run_id, flower.SERVER_NODE_ID)
+    project = Project(**begun["project"])
+    config = project.run_config(run.override_config)
+    context = flower.context(run.run_id, flower.SERVER_NODE_ID, {}, flower.RecordDict(), config)
+    project.load("serverapp", flower.ServerApp)(grid=grid, context=context)
+
+
+def main(folder: Path) -> None:
+    server = Server(Channel.from_input())
+    _end_in_order_on_signals(server)
+    failure = None
+    try:
+        _call_app(server, folder)
+    except RunOver as ending:
+        sys.exit(f"umbel: ending the ServerApp: {ending}")
+    except Exception as error:
+        traceback.print_exc()
+        failure = f"ServerApp failed with exception: {error}".encode(errors="replace").decode()
+    server.call("finish", {"failure": failure})
+    sys.exit(1 if failure else 0)

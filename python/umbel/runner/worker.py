@@ -1,0 +1,122 @@
+"""Calls a ClientApp: for one message, or for all of a run's if the worker is warm.
+
+`crates/node/src/native/worker.rs` is the other side.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from . import exiting, flower, records
+from .frames import Channel, PayloadReader, PayloadWriter
+from .preloading import ImportWatch
+from .project import Project
+
+# The codes of flwr's error replies.
+_NOT_LOADED, _RAISED = 1, 2
+_RUNNER = str(Path(__file__).parent)
+# The reason has the innermost frames, and the node's log has them all.
+_MOST_FRAMES = 5
+
+
+def _error_reply(message: Any, code: int, error: BaseException) -> Any:
+    """The reason starts as flwr's own does. The errors that led to this one stay on the node."""
+    traceback.print_exception(type(error), error, error.__traceback__)
+    reason = f"{type(error)}:<'{error}'>"
+    if code == _NOT_LOADED:
+        reason = f"the ClientApp could not be loaded: {reason}"
+    frames = traceback.extract_tb(error.__traceback__)
+    shown = [frame for frame in frames if not frame.filename.startswith((_RUNNER, "<frozen"))]
+    if shown:
+        lines = traceback.format_list(shown[-_MOST_FRAMES:])
+        reason += f"\nTraceback (most recent call last):\n{''.join(lines).rstrip()}"
+    reason = reason.encode(errors="replace").decode()
+    return flower.Message(flower.Error(code, reason), reply_to=message)
+
+
+class Worker:
+    def __init__(self, channel: Channel, project: Project, watch: ImportWatch, is_warm: bool) -> None:
+        self._channel = channel
+        self._project = project
+        self._watch = watch
+        self._is_warm = is_warm
+        self._pid = os.getpid()
+
+    def serve(self) -> None:
+        has_worked = False
+        with contextlib.suppress(EOFError):
+            while self._is_warm or not has_worked:
+                kind, task, files = self._channel.receive()
+                if kind != "task":
+                    break
+                self._answer(task, *files)
+                has_worked = True
+                self._free_gpu_memory()
+        if has_worked:
+            exiting.wind_down(self._project.folder)
+        with contextlib.suppress(OSError):
+            self._channel.send("exited", {})
+
+    def _answer(self, task: Any, message_file: int, context_file: int) -> None:
+        run_id, node_id = task["run"]["run_id"], task["node_id"]
+        flower.identify(run_id, node_id)
+        os.environ["UMBEL_RUN_DIR"] = task["run_dir"]
+        if task["working_dir"] and os.environ.get("PWD") != task["working_dir"]:
+            os.chdir(task["working_dir"])
+            os.environ["PWD"] = task["working_dir"]
+        with PayloadReader(message_file) as payload:
+            (message,) = records.load_batch(task["batch"], payload)
+        with PayloadReader(os.dup(context_file)) as saved:
+            context = records.load_context(run_id, node_id, saved) if saved.size else None
+        context = context or self._first_context(task)
+
+        reply = self._call_app(message, context)
+        # The ServerApp may read the app's files as soon as it has the reply.
+        if not self._is_warm:
+            exiting.flush_files()
+        with os.fdopen(context_file, "rb") as old_context:
+            try:
+                self._send(reply, context, old_context)
+            except Exception as error:
+                self._send(_error_reply(message, _RAISED, error), None, old_context)
+
+    def _first_context(self, task: Any) -> Any:
+        run, node_config = task["run"], records.load_values(task["node_config"])
+        run_config = self._project.run_config(records.load_values(run["overrides"]))
+        state = flower.RecordDict()
+        return flower.context(run["run_id"], task["node_id"], node_config, state, run_config)
+
+    def _call_app(self, message: Any, context: Any) -> Any:
+        """What the app has put into the context before an exception is kept."""
+        code, asked = _NOT_LOADED, message.metadata.message_id
+        try:
+            app = self._project.load("clientapp", flower.ClientApp)
+            code, self._watch.is_loading = _RAISED, False
+            reply = app(message=message, context=context)
+            if not isinstance(reply, flower.Message) or reply.metadata.reply_to_message_id != asked:
+                raise TypeError(f"a ClientApp must return Message(..., reply_to=message): {reply!r:.80}")
+        except BaseException as error:
+            # A process that the app has forked ends as it would anywhere else.
+            if os.getpid() != self._pid:
+                raise
+            return _error_reply(message, code, error)
+        return reply
+
+    def _send(self, reply: Any, context: Any, old_context: Any) -> None:
+        with PayloadWriter() as payload, PayloadWriter() as saved:
+            batch = records.dump_batch([reply], payload)
+            if context:
+                records.dump_context(context, saved)
+            fields = {"batch": batch, "imports": self._watch.take()}
+            self._channel.send("reply", fields, payload.file, saved.file if context else old_context)
+
+    def _free_gpu_memory(self) -> None:
+        """A warm worker may share its GPU with other nodes, and with the ServerApp."""
+        torch = sys.modules.get("torch")
+        if self._is_warm and torch and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
