@@ -9,6 +9,7 @@ pub mod frames;
 pub mod link;
 pub mod pack;
 pub mod payload;
+mod receive;
 pub mod server_app;
 pub mod transfer;
 pub mod unpack;

@@ -3,7 +3,7 @@
 //! It is HTTP/2, whose pings expose a dead path even while a call is being held.
 
 use std::{
-    io,
+    fmt, io,
     marker::PhantomData,
     sync::{
         Arc,
@@ -13,16 +13,24 @@ use std::{
 };
 
 use anyhow::Context;
-use http::{HeaderMap, uri::PathAndQuery};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
+use http::{
+    HeaderMap, HeaderValue, Method, StatusCode, Uri,
+    header::{CONTENT_TYPE, TE},
+    uri::PathAndQuery,
+};
+use http_body_util::BodyExt;
 use prost::Message;
 use tokio::{
     net::TcpStream,
     sync::{Mutex, watch},
     time::{sleep, timeout},
 };
-use tonic::{Status, client::Grpc, metadata::MetadataMap};
+use tonic::{Code, Status, client::Grpc, metadata::MetadataMap};
 use tonic_prost::ProstCodec;
-use umbel_net::{Client, ClientTls, Connector, Ping};
+use umbel_net::{Client, ClientTls, Connector, Ping, chunks};
+use umbel_wire::Fault;
 
 pub const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 /// A dead path shows as silence long before a ping times out.
@@ -34,6 +42,7 @@ const LARGE_BYTES: usize = 64 << 10;
 /// A proxy answers pings itself, so a call that it has lost needs a limit too. This one allows for
 /// any hold and a megabyte on a very slow line.
 const CALL_LIMIT: Duration = Duration::from_mins(3);
+const LARGE_LIMIT: Duration = Duration::from_hours(1);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
@@ -61,7 +70,7 @@ impl<Request, Answer> Rpc<Request, Answer> {
 
     /// One that may move many megabytes.
     pub const fn large(path: &'static str) -> Self {
-        Self { limit: Duration::from_hours(1), ..Self::new(path) }
+        Self { limit: LARGE_LIMIT, ..Self::new(path) }
     }
 }
 
@@ -128,17 +137,7 @@ impl Link {
         Request: Message + Clone + 'static,
         Answer: Message + Default + 'static,
     {
-        let mut pause = FIRST_PAUSE;
-        loop {
-            match self.call_once(rpc, request.clone()).await {
-                Err(status) if !is_refusal(&status) => {
-                    tracing::debug!("{} failed: {}", rpc.path, status.message());
-                }
-                answer => return answer,
-            }
-            sleep(pause).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
-        }
+        until_answered(|| self.call_once(rpc, request.clone())).await
     }
 
     pub async fn call_once<Request, Answer>(
@@ -150,18 +149,73 @@ impl Link {
         Request: Message + 'static,
         Answer: Message + Default + 'static,
     {
-        let (is_large, began) = (request.encoded_len() >= LARGE_BYTES, Instant::now());
-        let silence = self.silence_seconds.load(Ordering::Relaxed);
-        let call = async {
-            let client = self.client().await;
-            let client = client.map_err(|error| Status::unavailable(format!("{error:#}")))?;
+        let size = request.encoded_len();
+        let call = |client, headers| async move {
             let mut request = tonic::Request::new(request);
-            *request.metadata_mut() = MetadataMap::from_headers((self.credential)());
+            *request.metadata_mut() = MetadataMap::from_headers(headers);
             let mut grpc = Grpc::new(client).max_decoding_message_size(usize::MAX);
             grpc.unary(request, PathAndQuery::from_static(rpc.path), ProstCodec::default()).await
         };
-        let answer = timeout(rpc.limit, call).await;
-        let answer = answer.unwrap_or_else(|_| Err(Status::unavailable("no answer came in time")));
+        self.attempt(rpc.limit, size, call).await.map(tonic::Response::into_inner)
+    }
+
+    /// Like [`Self::call_once`], where tonic would hold too much in memory. `message` is the encoded
+    /// request of `size` bytes, and `take` is given the answer's bytes as they come, with gRPC's prefix.
+    pub(crate) async fn stream_once(
+        &self,
+        path: &'static str,
+        size: u32,
+        message: impl Stream<Item = Result<Bytes, Fault>> + Send + 'static,
+        mut take: impl FnMut(Bytes),
+    ) -> Result<(), Status> {
+        let broken = |error: &dyn fmt::Display| Status::unavailable(error.to_string());
+        let call = |client: Client, headers| async move {
+            let prefix = Bytes::from([&[0], &size.to_be_bytes()[..]].concat());
+            let mut request = http::Request::new(chunks(stream::iter([Ok(prefix)]).chain(message)));
+            (*request.method_mut(), *request.uri_mut()) = (Method::POST, Uri::from_static(path));
+            *request.headers_mut() = headers;
+            let grpc = [(CONTENT_TYPE, "application/grpc"), (TE, "trailers")];
+            request
+                .headers_mut()
+                .extend(grpc.map(|(name, text)| (name, HeaderValue::from_static(text))));
+            let (head, mut body) = client.send(request).await.map_err(|e| broken(&e))?.into_parts();
+            let mut status = Status::from_header_map(&head.headers);
+            while let Some(frame) = body.frame().await {
+                match frame.map_err(|error| broken(&error))?.into_data() {
+                    Ok(data) if head.status.is_success() => take(data),
+                    Ok(_) => {}
+                    Err(other) => status = other.trailers_ref().and_then(Status::from_header_map),
+                }
+            }
+            match status {
+                Some(status) if status.code() == Code::Ok => Ok(()),
+                Some(status) => Err(status),
+                // A proxy's refusal of the request itself would only be repeated.
+                None if head.status.is_client_error()
+                    && head.status != StatusCode::TOO_MANY_REQUESTS =>
+                {
+                    Err(Status::failed_precondition(format!("HTTP status {}", head.status)))
+                }
+                None => Err(broken(&format!("an answer with HTTP status {}", head.status))),
+            }
+        };
+        self.attempt(LARGE_LIMIT, size as usize, call).await
+    }
+
+    async fn attempt<T, F: Future<Output = Result<T, Status>>>(
+        &self,
+        limit: Duration,
+        request_bytes: usize,
+        call: impl FnOnce(Client, HeaderMap) -> F,
+    ) -> Result<T, Status> {
+        let (began, silence) = (Instant::now(), self.silence_seconds.load(Ordering::Relaxed));
+        let answer = timeout(limit, async {
+            let client = self.client().await;
+            let client = client.map_err(|error| Status::unavailable(format!("{error:#}")))?;
+            call(client, (self.credential)()).await
+        });
+        let answer =
+            answer.await.unwrap_or_else(|_| Err(Status::unavailable("no answer came in time")));
         let has_broken = answer.as_ref().is_err_and(|status| !is_refusal(status));
         // What a refusal means is for the caller to say.
         if has_broken || answer.is_ok() {
@@ -169,11 +223,31 @@ impl Link {
         }
         // A relay with large buffers swallows an upload at once, and passes a ping on only behind
         // it. With a fixed limit on silence, that upload would start afresh for ever.
-        if has_broken && is_large && began.elapsed().as_secs() >= silence * 2 / 3 {
+        if has_broken
+            && request_bytes >= LARGE_BYTES
+            && began.elapsed().as_secs() >= silence * 2 / 3
+        {
             self.silence_seconds
                 .fetch_max(MOST_SILENCE_SECONDS.min(silence * 2), Ordering::Relaxed);
         }
-        answer.map(tonic::Response::into_inner)
+        answer
+    }
+}
+
+/// Repeats a call until the server answers. An error is the server's refusal.
+pub(crate) async fn until_answered<T, F: Future<Output = Result<T, Status>>>(
+    attempt: impl Fn() -> F,
+) -> Result<T, Status> {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        match attempt().await {
+            Err(status) if !is_refusal(&status) => {
+                tracing::debug!("a call failed: {}", status.message())
+            }
+            answer => return answer,
+        }
+        sleep(pause).await;
+        pause = LONGEST_PAUSE.min(pause * 2);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Turns a batch of messages into Flower's envelopes and objects.
 
-use std::{collections::HashMap, io};
+use std::{collections::HashMap, io, sync::Arc};
 
 use anyhow::Context;
 use bytes::Bytes;
@@ -23,8 +23,8 @@ use crate::{
 
 /// The size into which Flower cuts arrays.
 const CHUNK_BYTES: u64 = 5 << 20;
-/// Small enough to stay in the processor's cache between being read and being hashed.
-const HASH_BYTES: u64 = 128 << 10;
+/// Small enough to stay in the processor's cache, and for the allocator to use the same memory again.
+const PIECE_BYTES: u64 = 64 << 10;
 
 /// The body of an array's object.
 #[derive(Serialize, Deserialize)]
@@ -85,10 +85,19 @@ impl Packed {
         Ok(Messages { envelopes: self.envelopes.clone(), trees: self.trees.clone(), objects })
     }
 
-    /// Blocks.
-    pub fn object(&self, id: &str) -> anyhow::Result<Bytes> {
-        let object = self.objects.get(&<Digest as hex::FromHex>::from_hex(id)?);
-        Ok(self.read(object.with_context(|| format!("the messages have no object {id}"))?)?)
+    /// An object's size, and its bytes in pieces that are read only when they are asked for.
+    pub(crate) fn pieces(
+        self: &Arc<Self>,
+        id: &str,
+    ) -> Option<(u64, impl Iterator<Item = io::Result<Bytes>> + use<>)> {
+        let (start, rest) =
+            match *self.objects.get(&<Digest as hex::FromHex>::from_hex(id).ok()?)? {
+                Object::Whole(ref bytes) => (bytes.clone(), Span(0, 0)),
+                Object::Chunk(span) => (chunk_head(span).into(), span),
+            };
+        let (size, packed) = (start.len() as u64 + rest.1, self.clone());
+        let read = move |span| packed.payload.read_after(&[], span).map(Bytes::from);
+        Some((size, [Ok(start)].into_iter().chain(rest.pieces(PIECE_BYTES).map(read))))
     }
 
     fn read(&self, object: &Object) -> io::Result<Bytes> {
@@ -169,9 +178,9 @@ impl Packed {
             return Ok(id);
         }
         let (mut hasher, mut buffer) =
-            (Hasher::default(), vec![0; HASH_BYTES.min(span.1) as usize]);
+            (Hasher::default(), vec![0; PIECE_BYTES.min(span.1) as usize]);
         hasher.update(chunk_head(span).as_bytes());
-        for Span(offset, len) in span.pieces(HASH_BYTES) {
+        for Span(offset, len) in span.pieces(PIECE_BYTES) {
             self.payload.read_into(&mut buffer[..len as usize], offset)?;
             hasher.update(&buffer[..len as usize]);
         }

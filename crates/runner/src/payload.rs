@@ -38,10 +38,18 @@ impl Payload {
         Ok(Self { len: file.metadata()?.len().into(), file })
     }
 
-    /// Several threads may append at once.
+    /// Several threads may add to a payload at once.
+    pub(crate) fn reserve(&self, len: u64) -> Span {
+        Span(self.len.fetch_add(len, Ordering::Relaxed), len)
+    }
+
+    pub(crate) fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.file.write_all_at(bytes, offset)
+    }
+
     pub(crate) fn append(&self, bytes: &[u8]) -> io::Result<Span> {
-        let offset = self.len.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-        self.file.write_all_at(bytes, offset).map(|()| Span(offset, bytes.len() as u64))
+        let span = self.reserve(bytes.len() as u64);
+        self.write(bytes, span.0).map(|()| span)
     }
 
     /// Spans come from the app's process, so they are not taken on trust.

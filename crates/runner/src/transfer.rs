@@ -5,48 +5,45 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::Context;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use prost::Message as _;
-use tokio::{sync::Semaphore, task::spawn_blocking};
+use prost::{
+    Message as _,
+    encoding::{self, WireType},
+};
+use tokio::task::spawn_blocking;
 use tonic::Status;
 use umbel_wire::{
-    flower::{
-        self, Node, ObjectTree, PullObjectRequest, PullObjectResponse, PushObjectRequest,
-        PushObjectResponse, object::digest,
-    },
+    Fault,
+    flower::{self, Node, ObjectTree, PullObjectRequest, PushObjectRequest, object::digest},
     umbel::runner::Messages,
 };
 
 use crate::{
     frames::Batch,
-    link::{Link, Rpc},
+    link::{Link, until_answered},
     pack::Packed,
     payload::Payload,
+    receive::Receiver,
     unpack::Unpacker,
 };
 
-/// An object is in memory while it moves, and one that Flower made can have 20 MiB.
-const AT_ONCE: usize = 3;
-/// For all transfers of this process together.
-static TURNS: Semaphore = Semaphore::const_new(AT_ONCE);
+/// Enough to keep a long line busy while the server commits an object.
+const AT_ONCE: usize = 4;
+/// A field number of `PushObjectRequest`.
+const CONTENT_FIELD: u32 = 4;
 
-/// Flower's calls for objects, in one of its APIs.
+/// The paths of Flower's calls for objects, in one of its APIs.
 pub struct ObjectCalls {
-    push: Rpc<PushObjectRequest, PushObjectResponse>,
-    pull: Rpc<PullObjectRequest, PullObjectResponse>,
+    push: &'static str,
+    pull: &'static str,
 }
 
-pub const FLEET: ObjectCalls = ObjectCalls {
-    push: Rpc::large("/flwr.proto.Fleet/PushObject"),
-    pull: Rpc::large("/flwr.proto.Fleet/PullObject"),
-};
-
-pub const RUNTIME: ObjectCalls = ObjectCalls {
-    push: Rpc::large("/flwr.proto.Runtime/PushObject"),
-    pull: Rpc::large("/flwr.proto.Runtime/PullObject"),
-};
+pub const FLEET: ObjectCalls =
+    ObjectCalls { push: "/flwr.proto.Fleet/PushObject", pull: "/flwr.proto.Fleet/PullObject" };
+pub const RUNTIME: ObjectCalls =
+    ObjectCalls { push: "/flwr.proto.Runtime/PushObject", pull: "/flwr.proto.Runtime/PullObject" };
 
 #[derive(Debug)]
 pub enum TransferError {
@@ -127,25 +124,30 @@ impl Transfer<'_> {
     }
 
     pub async fn upload(self, packed: &Arc<Packed>, ids: Vec<String>) -> Result<(), TransferError> {
-        let upload = |object_id: String| async move {
-            let _turn = TURNS.acquire().await;
-            let (packed, id) = (packed.clone(), object_id.clone());
-            let object_content = blocking(move || packed.object(&id)).await?;
-            let request = PushObjectRequest {
-                node: self.node(),
-                run_id: self.run_id,
-                object_id,
-                object_content,
-            };
-            // An object that is not stored is one that no message waits for any more.
-            self.link.call(&self.calls.push, request).await?;
-            Ok(())
-        };
-        stream::iter(ids).map(Ok).try_for_each_concurrent(AT_ONCE, upload).await
+        let upload =
+            |id: String| async move { until_answered(|| self.upload_once(packed, &id)).await };
+        Ok(stream::iter(ids).map(Ok).try_for_each_concurrent(AT_ONCE, upload).await?)
+    }
+
+    /// The answer does not matter: an object that is not stored is one that no message waits for.
+    async fn upload_once(self, packed: &Arc<Packed>, id: &str) -> Result<(), Status> {
+        let (size, pieces) = (packed.pieces(id)).ok_or_else(|| {
+            Status::not_found(format!("the server asks for an unknown object {id:.64}"))
+        })?;
+        let (node, run_id, object_id) = (self.node(), self.run_id, id.to_owned());
+        let mut start =
+            PushObjectRequest { node, run_id, object_id, ..Default::default() }.encode_to_vec();
+        encoding::encode_key(CONTENT_FIELD, WireType::LengthDelimited, &mut start);
+        encoding::encode_varint(size, &mut start);
+        let size = u32::try_from(start.len() as u64 + size)
+            .map_err(|_| Status::invalid_argument(format!("a config record has {size} bytes")))?;
+        let pieces = [Ok(start.into())].into_iter().chain(pieces);
+        let message = stream::iter(pieces).map_err(Fault::unavailable);
+        self.link.stream_once(self.calls.push, size, message, drop).await
     }
 
     pub async fn download(self, message: &Announced) -> Result<(Batch, Payload), TransferError> {
-        let unpacker = Arc::new(Unpacker::new().map_err(anyhow::Error::from)?);
+        let unpacker = Unpacker::new().map_err(anyhow::Error::from)?;
         let mut missing = Vec::new();
         for id in message.object_ids() {
             match message.inline.get(&id) {
@@ -153,29 +155,22 @@ impl Transfer<'_> {
                 None => missing.push(id),
             }
         }
-        let download = |id| self.download_object(id, unpacker.clone());
+        let download = |id| self.download_object(id, &unpacker);
         stream::iter(missing).map(Ok).try_for_each_concurrent(AT_ONCE, download).await?;
-        let unpacker = Arc::into_inner(unpacker).expect("every download has ended");
         Ok(unpacker.finish(&message.tree.object_id)?)
     }
 
-    async fn download_object(
-        self,
-        id: String,
-        unpacker: Arc<Unpacker>,
-    ) -> Result<(), TransferError> {
-        let _turn = TURNS.acquire().await;
+    async fn download_object(self, id: String, unpacker: &Unpacker) -> Result<(), TransferError> {
         let request =
             PullObjectRequest { node: self.node(), run_id: self.run_id, object_id: id.clone() };
-        let answer = self.link.call(&self.calls.pull, request).await?;
-        if !answer.object_available {
-            return Err(anyhow!("the server no longer has its object {id}").into());
-        }
-        let add = move || {
-            let bytes = answer.object_content;
-            ensure!(hex::encode(digest(&bytes)) == id, "its object {id} came with another hash");
-            unpacker.add(id, bytes)
+        let request = Bytes::from(request.encode_to_vec());
+        let attempt = || async {
+            let (mut receiver, message) =
+                (Receiver::new(unpacker), stream::iter([Ok(request.clone())]));
+            let take = |piece: Bytes| receiver.take(&piece);
+            self.link.stream_once(self.calls.pull, request.len() as u32, message, take).await?;
+            Ok(receiver)
         };
-        Ok(blocking(add).await?)
+        Ok(until_answered(attempt).await?.finish(id)?)
     }
 }

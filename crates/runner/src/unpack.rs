@@ -28,7 +28,7 @@ enum Object {
 
 pub struct Unpacker {
     objects: Mutex<HashMap<String, Object>>,
-    payload: Payload,
+    pub(crate) payload: Payload,
 }
 
 impl Unpacker {
@@ -36,7 +36,7 @@ impl Unpacker {
         Ok(Self { objects: Mutex::default(), payload: Payload::new()? })
     }
 
-    /// Takes an object whose hash has been checked. Blocks.
+    /// Takes an object whose hash has been checked.
     pub fn add(&self, id: String, bytes: Bytes) -> anyhow::Result<()> {
         let head = Head::parse(&bytes, bytes.len() as u64)?;
         let kind = bytes.split(|&byte| byte == b' ').next().unwrap_or_default();
@@ -48,8 +48,17 @@ impl Unpacker {
                 body: bytes.slice(head.len..),
             },
         };
-        self.objects.lock().expect("nothing panics under the lock").insert(id, object);
+        self.insert(id, object);
         Ok(())
+    }
+
+    /// Takes a chunk whose body is in the payload already.
+    pub(crate) fn add_chunk(&self, id: String, body: Span) {
+        self.insert(id, Object::Chunk(body));
+    }
+
+    fn insert(&self, id: String, object: Object) {
+        self.objects.lock().expect("nothing panics under the lock").insert(id, object);
     }
 
     pub fn finish(self, root: &str) -> anyhow::Result<(Batch, Payload)> {

@@ -1,5 +1,6 @@
 """`python FOLDER ROLE` calls `main` in the module of that name, with FOLDER's parent."""
 
+import gc
 import importlib
 import importlib.util
 import sys
@@ -16,4 +17,9 @@ if __name__ == "__main__":
     spec = importlib.util.spec_from_file_location(PACKAGE, folder / "__init__.py")
     assert spec is not None
     sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
-    importlib.import_module(f"{PACKAGE}.{role}").main(folder.parent)
+    # The collector takes a fifth of the time that importing flwr does, and finds little to free.
+    gc.disable()
+    module = importlib.import_module(f"{PACKAGE}.{role}")
+    gc.freeze()
+    gc.enable()
+    module.main(folder.parent)

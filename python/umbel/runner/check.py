@@ -46,7 +46,9 @@ def main(_folder: Path) -> None:
     for name in _GRID_METHODS:
         own, theirs = (inspect.signature(getattr(cls, name)) for cls in (RunnerGrid, flower.Grid))
         _require(set(theirs.parameters) <= set(own.parameters), f"Grid.{name} has new parameters")
-    unknown = [name for name in vars(flower.Grid) if name not in vars(RunnerGrid) and name[0] != "_"]
+    unknown = [
+        name for name in vars(flower.Grid) if name not in vars(RunnerGrid) and name[0] != "_"
+    ]
     _require(not unknown, f"Grid has new methods: {', '.join(unknown)}")
 
     client, server = flower.ClientApp(), flower.ServerApp()

@@ -17,7 +17,7 @@ from .frames import LIBC
 
 
 def disown_finalizers() -> None:
-    """What libraries made in the fork server, such as temporary folders, must outlast this worker."""
+    """What libraries made in the fork server, such as temporary folders, outlasts this worker."""
     finalize: Any = weakref.finalize
     for finalizer in list(finalize._registry):
         finalizer.atexit = False
@@ -35,7 +35,7 @@ def flush_files() -> None:
 def wind_down(app_folder: Path) -> None:
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    # Dropping the app's globals closes its files, outermost first, so that a gzip file gets its end.
+    # Dropping the app's globals closes its files, outermost first, so a gzip file gets its end.
     prefix = f"{app_folder}/"
     for module in reversed(list(sys.modules.values())):
         names = getattr(module, "__dict__", {})

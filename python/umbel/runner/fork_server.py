@@ -9,11 +9,15 @@ from .frames import Channel
 def main(_folder: Path) -> None:
     channel = Channel.from_input()
     try:
-        from .forking import ForkServer
+        from .generators import Generators
+
+        generators = Generators()
+        with generators.watching():
+            from .forking import ForkServer
     except Exception as error:
         # This becomes the error reply to the first message, so that the run's owner sees it.
         traceback.print_exc()
         channel.receive()
         channel.send("failed", f"flwr cannot be imported: {type(error).__name__}: {error}")
     else:
-        ForkServer(channel).serve()
+        ForkServer(channel, generators).serve()

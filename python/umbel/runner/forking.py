@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 from . import exiting
 from .frames import Channel
+from .generators import Generators
 from .preloading import Preloader, Spoilt
 from .project import Project
 from .worker import Worker
@@ -31,7 +32,8 @@ def _environment_stamp() -> list[int]:
 
 
 class ForkServer:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, generators: Generators) -> None:
+        self._generators = generators
         self._channel = channel
         self._opened: tuple[Project, Preloader] | None = None
         self._stamp = _environment_stamp()
@@ -57,11 +59,11 @@ class ForkServer:
             os._exit(0)
 
     def _serve_once(self) -> None:
-        ready, _, _ = select.select([self._channel.socket, self._woken], [], [])
+        ready, _, _ = select.select([self._channel.socket.fileno(), self._woken], [], [])
         if self._woken in ready:
             os.read(self._woken, 1 << 16)
             self._reap()
-        if self._channel.socket in ready:
+        if self._channel.socket.fileno() in ready:
             kind, fields, files = self._channel.receive()
             try:
                 answer = self._answer(kind, fields, files)
@@ -76,7 +78,10 @@ class ForkServer:
                 return "stale", {}
             if not self._opened:
                 project = Project(**fields["project"])
-                self._opened = project, Preloader(project.folder, is_on=fields["preloads"])
+                self._opened = (
+                    project,
+                    Preloader(project.folder, self._generators, is_on=fields["preloads"]),
+                )
                 self._stamp = _environment_stamp()
             return "ready", {}
         assert self._opened is not None
@@ -88,7 +93,7 @@ class ForkServer:
             return "preloaded", {"obstacle": str(spoilt), "is_spoilt": True}
 
     def _fork(self, is_warm: bool, channel: int, exits: int, last_traceback: int) -> int:
-        # The collector would otherwise write to every object, and so copy every page, in each worker.
+        # Each worker's collector would otherwise write to every object, and so copy every page.
         gc.freeze()
         pid = os.fork()
         if pid == 0:
@@ -115,7 +120,7 @@ class ForkServer:
             faulthandler.enable(last_traceback, all_threads=False)
             assert self._opened is not None
             project, preloader = self._opened
-            preloader.generators.reseed()
+            self._generators.reseed()
             exiting.disown_finalizers()
             Worker(Channel(channel), project, preloader.watch(), is_warm).serve()
             status = 0
@@ -132,7 +137,10 @@ class ForkServer:
             if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 _kill_group(pid)
                 code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-                with contextlib.closing(self._workers.pop(pid)) as exits, contextlib.suppress(OSError):
+                with (
+                    contextlib.closing(self._workers.pop(pid)) as exits,
+                    contextlib.suppress(OSError),
+                ):
                     exits.send("Status" if code >= 0 else "Signal", abs(code))
 
 

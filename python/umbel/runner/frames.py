@@ -82,7 +82,7 @@ class Channel:
 
     @classmethod
     def from_input(cls) -> Channel:
-        """Umbel passes a process's first channel as its standard input, which the app must not see."""
+        """Umbel passes the first channel as standard input, which the app must not see."""
         channel = cls(os.dup(0))
         with open(os.devnull) as nothing:  # noqa: PTH123
             os.dup2(nothing.fileno(), 0)

@@ -73,7 +73,7 @@ class Generators:
 
 
 def shared_state() -> object:
-    """Changes when code seeds the generators that an app shares with libraries, or draws from them."""
+    """Changes when code seeds or draws from the generators that apps share with libraries."""
     _, keys, *rest = np.random.get_state()
     torch = sys.modules.get("torch")
     is_torch_seeded = bool(torch and torch.initial_seed() in _HAND_MADE_SEEDS)

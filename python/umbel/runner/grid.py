@@ -33,7 +33,9 @@ class Server:
         ((answer, _),) = self.answers(kind, fields, *files)
         return answer
 
-    def answers(self, kind: str, fields: object, *files: BinaryIO) -> Iterator[tuple[Any, list[int]]]:
+    def answers(
+        self, kind: str, fields: object, *files: BinaryIO
+    ) -> Iterator[tuple[Any, list[int]]]:
         """Yield the fields and files of each answer. Only replies are followed by more."""
         own, other = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with contextlib.closing(Channel(own.detach())) as answers:
@@ -65,7 +67,9 @@ def describe_run(fields: dict[str, Any]) -> Any:
     """flwr's `Run` has other fields in each release."""
     run = flower.Run.create_empty(fields["run_id"])
     known = {**fields, "override_config": load_values(fields["overrides"])}
-    known.update(federation_id=known["federation"], series_id=run.run_id, primary_task_id=run.run_id)
+    known.update(
+        federation_id=known["federation"], series_id=run.run_id, primary_task_id=run.run_id
+    )
     vars(run).update({name: value for name, value in known.items() if name in vars(run)})
     return run
 
@@ -133,7 +137,9 @@ class RunnerGrid(flower.Grid):  # type: ignore[misc]
         ids = reply_to_message_ids if message_ids is None else message_ids
         return self._collect(list(self._unanswered if ids is None else ids), 0)
 
-    def send_and_receive(self, messages: Iterable[Any], *, timeout: float | None = None) -> list[Any]:
+    def send_and_receive(
+        self, messages: Iterable[Any], *, timeout: float | None = None
+    ) -> list[Any]:
         ids = self.push_messages(messages)
         del messages
         return self._collect(ids, None if timeout is None or math.isinf(timeout) else timeout)

@@ -60,7 +60,7 @@ def install(folder: Path, *, is_simulation: bool) -> Reports:
     _watch_server_app(recorder, outputs, is_simulation=is_simulation)
     with recorder.reports.guard(LOST):
         # These came with flwr 1.21.
-        if importlib.util.find_spec("flwr.serverapp.strategy"):
+        if all(map(importlib.util.find_spec, ["flwr.serverapp", "flwr.serverapp.strategy"])):
             strategies.install(recorder)
     with recorder.reports.guard(LOST):
         histories.install(recorder)

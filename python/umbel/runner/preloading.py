@@ -101,8 +101,8 @@ def _threads() -> set[tuple[str, str]]:
 class Preloader:
     """Lives in the fork server."""
 
-    def __init__(self, app_folder: Path, *, is_on: bool) -> None:
-        self.generators = Generators()
+    def __init__(self, app_folder: Path, generators: Generators, *, is_on: bool) -> None:
+        self._generators = generators
         self._app_folder = app_folder
         self._is_on = is_on
         self._libraries = _library_folders()
@@ -121,7 +121,7 @@ class Preloader:
             return f"{min(unsafe)} is not known to be safe to fork"
         files, threads, state = _open_files(), _threads(), shared_state()
         modules = set(sys.modules)
-        with self.generators.watching():
+        with self._generators.watching():
             obstacle = self._import(imports)
 
         if shared_state() != state:

@@ -10,7 +10,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from . import exiting, flower, records
 from .frames import Channel, PayloadReader, PayloadWriter
@@ -40,7 +40,9 @@ def _error_reply(message: Any, code: int, error: BaseException) -> Any:
 
 
 class Worker:
-    def __init__(self, channel: Channel, project: Project, watch: ImportWatch, is_warm: bool) -> None:
+    def __init__(
+        self, channel: Channel, project: Project, watch: ImportWatch, is_warm: bool
+    ) -> None:
         self._channel = channel
         self._project = project
         self._watch = watch
@@ -79,11 +81,14 @@ class Worker:
         # The ServerApp may read the app's files as soon as it has the reply.
         if not self._is_warm:
             exiting.flush_files()
-        with os.fdopen(context_file, "rb") as old_context:
+        with os.fdopen(context_file, "rb") as old, PayloadWriter() as saved:
+            kept: BinaryIO = old
             try:
-                self._send(reply, context, old_context)
+                records.dump_context(context, saved)
+                kept = saved.file
+                self._send(reply, kept)
             except Exception as error:
-                self._send(_error_reply(message, _RAISED, error), None, old_context)
+                self._send(_error_reply(message, _RAISED, error), kept)
 
     def _first_context(self, task: Any) -> Any:
         run, node_config = task["run"], records.load_values(task["node_config"])
@@ -99,7 +104,9 @@ class Worker:
             code, self._watch.is_loading = _RAISED, False
             reply = app(message=message, context=context)
             if not isinstance(reply, flower.Message) or reply.metadata.reply_to_message_id != asked:
-                raise TypeError(f"a ClientApp must return Message(..., reply_to=message): {reply!r:.80}")
+                raise TypeError(
+                    f"a ClientApp must return Message(..., reply_to=message): {reply!r:.80}"
+                )
         except BaseException as error:
             # A process that the app has forked ends as it would anywhere else.
             if os.getpid() != self._pid:
@@ -107,13 +114,10 @@ class Worker:
             return _error_reply(message, code, error)
         return reply
 
-    def _send(self, reply: Any, context: Any, old_context: Any) -> None:
-        with PayloadWriter() as payload, PayloadWriter() as saved:
-            batch = records.dump_batch([reply], payload)
-            if context:
-                records.dump_context(context, saved)
-            fields = {"batch": batch, "imports": self._watch.take()}
-            self._channel.send("reply", fields, payload.file, saved.file if context else old_context)
+    def _send(self, reply: Any, context: BinaryIO) -> None:
+        with PayloadWriter() as payload:
+            fields = {"batch": records.dump_batch([reply], payload), "imports": self._watch.take()}
+            self._channel.send("reply", fields, payload.file, context)
 
     def _free_gpu_memory(self) -> None:
         """A warm worker may share its GPU with other nodes, and with the ServerApp."""

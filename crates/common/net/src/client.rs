@@ -28,6 +28,9 @@ use tower::{BoxError, Service};
 
 use crate::{Body, ClientTls};
 
+/// HTTP/2's default of 16 KiB makes a large download cost four times as many calls to the kernel.
+const FRAME_BYTES: u32 = 64 << 10;
+
 /// How to connect to a server.
 #[derive(Clone, Default)]
 pub struct Connector {
@@ -118,7 +121,7 @@ impl Connector {
 
     fn http2(&self, tasks: &ConnectionTasks) -> http2::Builder<ConnectionTasks> {
         let mut builder = http2::Builder::new(tasks.clone());
-        builder.timer(TokioTimer::new());
+        builder.timer(TokioTimer::new()).max_frame_size(FRAME_BYTES);
         if let Some(Ping { every, timeout }) = self.ping {
             builder.keep_alive_interval(every).keep_alive_timeout(timeout);
             builder.keep_alive_while_idle(self.silence_limit.is_some());

@@ -62,6 +62,17 @@ pub(super) struct ForkServer {
     pub imports: Imports,
     /// Set if preloading spoilt an earlier one for this app.
     pub obstacle: Option<String>,
+    /// If so, it has to end them before it goes.
+    pub may_have_workers: bool,
+}
+
+impl Drop for ForkServer {
+    fn drop(&mut self) {
+        // In the middle of an import, it would take seconds to notice that its channel has closed.
+        if !self.may_have_workers {
+            let _ = self.process.start_kill();
+        }
+    }
 }
 
 impl ForkServer {
@@ -84,7 +95,13 @@ impl ForkServer {
             project: None,
             imports: Vec::new(),
             obstacle: None,
+            may_have_workers: false,
         })
+    }
+
+    /// For one that has no workers. Returns when it has gone.
+    pub async fn kill(mut self) {
+        let _ = self.process.kill().await;
     }
 
     pub fn has_ended(&mut self) -> bool {
@@ -102,6 +119,7 @@ impl ForkServer {
 
     /// Returns the worker's process id.
     pub async fn fork(&mut self, is_warm: bool, files: [BorrowedFd<'_>; 3]) -> anyhow::Result<u32> {
+        self.may_have_workers = true;
         match self.ask(&Request::Fork { is_warm }, &files).await? {
             Answer::Forked { pid } => Ok(pid),
             _ => bail!("Python did not fork"),

@@ -185,6 +185,10 @@ impl<'a> Node<'a> {
         };
         let (code, reason) = match outcome {
             Ok(()) => return,
+            // Like the server's own error replies, these name the node.
+            Err(Unanswered::Error(code @ CLIENT_APP_CRASHED, reason)) => {
+                (code, format!("on node {}, {reason}", self.upstream.identity.name))
+            }
             Err(Unanswered::Error(code, reason)) => (code, reason),
             Err(Unanswered::Refused(status)) if is_final(&status) => {
                 return tracing::info!("run {run_id}: dropped a message: {}", status.message());

@@ -3,12 +3,14 @@
 use std::{
     collections::BTreeMap,
     fs::{self, DirBuilder},
+    mem,
     os::unix::fs::DirBuilderExt,
     path::PathBuf,
     sync::Arc,
 };
 
 use anyhow::Context;
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -111,5 +113,7 @@ impl Runs {
         self.endings.close();
         self.endings.wait().await;
         self.endings.reopen();
+        let spare = mem::take(&mut *self.spare.lock());
+        join_all(spare.into_iter().map(ForkServer::kill)).await;
     }
 }

@@ -146,6 +146,7 @@ impl Workers {
             }
         });
         tokio::join!(join_all(orderly), join_all(self.lingering.iter().map(Worker::end)));
+        self.server.iter_mut().for_each(|server| server.may_have_workers = false);
         self.server
     }
 }

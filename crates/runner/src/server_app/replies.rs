@@ -1,6 +1,7 @@
 //! Waits for a ServerApp's replies.
 
 use super::Answer;
+use crate::{frames::Batch, payload::Payload};
 use std::{
     os::fd::AsFd,
     time::{Duration, Instant},
@@ -24,8 +25,8 @@ const AWAIT: Rpc<AwaitRequest, Messages> = Rpc::new("/umbel.v1.runner.AppRunner/
 const COLLECT: Rpc<CollectRequest, Empty> = Rpc::new("/umbel.v1.runner.AppRunner/Collect");
 
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
-/// Each reply has an open file until the app has it.
-const REPLIES_AT_ONCE: usize = 8;
+/// Each reply takes its size in memory until the app has read it.
+const REPLIES_AT_ONCE: usize = 4;
 
 /// Hands over each reply that reaches the server within `limit`, even if its download ends later.
 pub(super) async fn collect(
@@ -79,21 +80,36 @@ async fn deliver(
     replies: Vec<Announced>,
     app: &Channel,
 ) -> Result<(), TransferError> {
-    let reply_ids: Vec<_> = replies.iter().map(|reply| reply.metadata.message_id.clone()).collect();
-    let deliver = |reply: Announced| async move {
-        let (batch, payload) = transfer.download(&reply).await.map_err(|error| match error {
-            TransferError::Unusable(error) => {
-                let flower::Metadata { src_node_id, .. } = reply.metadata;
-                error.context(format!("the reply of node {src_node_id} is unusable")).into()
-            }
-            refused => refused,
-        })?;
+    let deliver = |reply| async move {
+        let (id, batch, payload) = download(transfer, reply).await?;
         let handed = app.send(&Answer::Reply(batch), &[payload.as_fd()]).await;
-        Ok::<_, TransferError>(handed.context("the app stopped waiting")?)
+        Ok::<_, TransferError>(handed.context("the app stopped waiting").map(|()| id)?)
     };
-    stream::iter(replies).map(Ok).try_for_each_concurrent(REPLIES_AT_ONCE, deliver).await?;
+    let delivered = stream::iter(replies).map(deliver).buffer_unordered(REPLIES_AT_ONCE);
+    let reply_ids: Vec<_> = delivered.try_collect().await?;
     if !reply_ids.is_empty() {
         transfer.link.call(&COLLECT, CollectRequest { reply_ids }).await?;
     }
     Ok(())
+}
+
+/// Also returns the id of what was downloaded. A server that finds its copy of a reply damaged puts
+/// an error reply in its place.
+async fn download(
+    transfer: Transfer<'_>,
+    reply: Announced,
+) -> Result<(String, Batch, Payload), TransferError> {
+    let flower::Metadata { message_id, reply_to_message_id, src_node_id, .. } = &reply.metadata;
+    let error = match transfer.download(&reply).await {
+        Ok((batch, payload)) => return Ok((message_id.clone(), batch, payload)),
+        Err(TransferError::Unusable(error)) => error,
+        Err(refused) => return Err(refused),
+    };
+    let asked = IndexSet::from([reply_to_message_id.clone()]);
+    let (again, _) = next_replies(transfer.link, &asked, Some(Instant::now())).await?;
+    let Some(other) = again.iter().find(|other| other.metadata.message_id != *message_id) else {
+        return Err(error.context(format!("the reply of node {src_node_id} is unusable")).into());
+    };
+    let (batch, payload) = transfer.download(other).await?;
+    Ok((other.metadata.message_id.clone(), batch, payload))
 }

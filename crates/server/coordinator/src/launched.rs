@@ -102,7 +102,12 @@ impl Coordinator {
 
     /// Ends the run, unless it has ended. What its ServerApp has reported stands.
     pub async fn conclude(&self, run: RunId, outcome: Outcome, details: &str) -> Result<(), Fault> {
-        self.change(|state, now| state.conclude(run, outcome, details.to_owned(), now)).await
+        self.change(|state, now| {
+            state.conclude(run, outcome, details.to_owned(), now);
+            // Waiting for the next tick would add a third to a campaign of short runs.
+            state.advance_campaigns(now);
+        })
+        .await
     }
 
     pub async fn fail(&self, run: RunId, blame: Blame, details: &str) -> Result<(), Fault> {

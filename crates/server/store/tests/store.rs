@@ -164,6 +164,7 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
         run: RUN,
         answers: ObjectId([2; 32]),
         app_error: Some("oops".into()),
+        traceback: String::new(),
         crashed: false,
         envelope: envelope(0xa0),
     };
@@ -230,6 +231,7 @@ async fn campaigns_and_federations_read_back_as_they_were_written(database: &Dat
     let plan = Plan {
         name: "mia".into(),
         fingerprint: Fingerprint {
+            is_warm: Some(true),
             files: [("a.yaml".into(), "00".into())].into(),
             ..Fingerprint::of_app(run.app.fab)
         },

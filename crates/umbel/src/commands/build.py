@@ -20,8 +20,14 @@ def main(app: str, fab: str) -> None:
         if check := getattr(build, name, None):
             setattr(build, name, lambda text, *rest, f=check: text == folder or f(text, *rest))
 
-    sys.argv = ["flwr", "build", "--app", app]
-    importlib.import_module("flwr.cli.app").app()
+    # Not through flwr's command line, which fails in older releases with today's click.
+    try:
+        build.build(Path(app))
+    except Exception as error:
+        if not hasattr(error, "exit_code"):
+            raise
+        # The errors of click and typer have a message for the user, or have printed one.
+        sys.exit(getattr(error, "message", 1))
 
 
 main(*sys.argv[1:])

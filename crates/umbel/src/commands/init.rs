@@ -120,9 +120,9 @@ While it runs, make a join token:
   (umask 077; umbel token create nodes --join --dir {dir} > join.token)
 
 Copy join.token and {ca} to each node, and start it:
-  umbel node --server {server} --root-certificates ca.pem --join-token-file join.token -- flower-supernode
+  umbel node --server {server} --root-certificates ca.pem --join-token-file join.token
 
-A node without supervision needs ca.pem and a key. Make the key, register it here, and start the node:
+A stock SuperNode needs ca.pem and a key. Make the key, register it here, and start the node:
   ssh-keygen -t ecdsa -b 384 -N '' -f node.key
   umbel nodes add node.key.pub --dir {dir}
   flower-supernode --superlink {server} --root-certificates ca.pem --auth-supernode-private-key node.key

@@ -134,7 +134,7 @@ impl State {
         }
     }
 
-    pub(super) fn advance_campaigns(&mut self, now: Time) {
+    pub fn advance_campaigns(&mut self, now: Time) {
         let with_runs: BTreeSet<_> =
             self.runs.iter().filter_map(|run| run.options.campaign.as_ref()).collect();
         let live: Vec<_> = (self.campaigns.iter())

@@ -13,10 +13,14 @@ enum Call {
 
 fn ask(s: &mut Story, run: RunId, messages: &[MessageId], asked_at: Time) -> Call {
     let ids: Vec<_> = messages.iter().copied().map(Some).collect();
-    match s.act(|state, now| state.replies(run, &ids, asked_at, now)).unwrap() {
+    match s.act(|state, now| state.replies(run, &ids, Patience::Unknown, asked_at, now)).unwrap() {
         Replies::Hold { until, .. } => Call::HeldUntil(until),
         Replies::Ready(answers) => Call::Answers(answers.len()),
     }
+}
+
+fn holding() -> Settings {
+    Settings { reply_hold: secs(6), ..Settings::default() }
 }
 
 /// Two nodes, each with a message of one batch.
@@ -32,7 +36,7 @@ fn one_round(settings: Settings) -> (Story, RunId, [NodeId; 2], Vec<MessageId>) 
 
 #[test]
 fn the_call_is_held_until_all_replies_are_in_but_not_long_after_the_first() {
-    let (mut s, run, nodes, messages) = one_round(Settings::default());
+    let (mut s, run, nodes, messages) = one_round(holding());
     assert_eq!(ask(&mut s, run, &messages, EPOCH), Call::HeldUntil(EPOCH + secs(6)));
     s.pass(1);
     s.reply_to(run, nodes[0], messages[0]);
@@ -45,7 +49,7 @@ fn the_call_is_held_until_all_replies_are_in_but_not_long_after_the_first() {
 #[test]
 fn an_app_that_asks_again_without_the_usual_sleep_is_not_held() {
     for (sleep, expected) in [(3, Call::HeldUntil(EPOCH + secs(15))), (1, Call::Answers(0))] {
-        let (mut s, run, _, messages) = one_round(Settings::default());
+        let (mut s, run, _, messages) = one_round(holding());
         s.pass(6);
         assert_eq!(ask(&mut s, run, &messages, EPOCH), Call::Answers(0));
         s.pass(sleep);
@@ -55,7 +59,7 @@ fn an_app_that_asks_again_without_the_usual_sleep_is_not_held() {
 
 #[test]
 fn one_thread_for_each_node_is_not_taken_for_polling() {
-    let (mut s, run, _, messages) = one_round(Settings::default());
+    let (mut s, run, _, messages) = one_round(holding());
     s.pass(6);
     assert_eq!(ask(&mut s, run, &messages[..1], EPOCH), Call::Answers(0));
     let now = s.now;
@@ -63,15 +67,34 @@ fn one_thread_for_each_node_is_not_taken_for_polling() {
 }
 
 #[test]
-fn no_call_is_held_for_several_batches_for_nothing_or_with_the_hold_off() {
-    let (mut s, run, nodes, messages) = one_round(Settings::default());
+fn no_call_is_held_for_several_batches_for_nothing_or_unless_the_operator_asks() {
+    let (mut s, run, nodes, messages) = one_round(holding());
     let later = s.send_to(run, nodes[0]);
     assert_eq!(ask(&mut s, run, &[messages[0], later], EPOCH), Call::Answers(0));
     assert_eq!(ask(&mut s, run, &[], EPOCH), Call::Answers(0));
 
-    let (mut s, run, _, messages) =
-        one_round(Settings { reply_hold: secs(0), ..Settings::default() });
+    let (mut s, run, _, messages) = one_round(Settings::default());
     assert_eq!(ask(&mut s, run, &messages, EPOCH), Call::Answers(0));
+}
+
+#[test]
+fn the_runners_call_is_held_until_any_reply_and_no_longer_than_it_says() {
+    let (mut s, run, nodes, messages) = one_round(holding());
+    let ask = |s: &mut Story, messages: &[MessageId]| {
+        let ids: Vec<_> = messages.iter().copied().map(Some).collect();
+        match s.act(|state, now| state.replies(run, &ids, Patience::UpTo(secs(2)), EPOCH, now)) {
+            Ok(Replies::Hold { until, .. }) => Call::HeldUntil(until),
+            Ok(Replies::Ready(answers)) => Call::Answers(answers.len()),
+            Err(refusal) => panic!("{refusal}"),
+        }
+    };
+    assert_eq!(ask(&mut s, &messages), Call::HeldUntil(EPOCH + secs(2)));
+    s.pass(1);
+    s.reply_to(run, nodes[1], messages[1]);
+    assert_eq!(ask(&mut s, &messages), Call::Answers(1));
+    assert_eq!(ask(&mut s, &messages[..1]), Call::HeldUntil(EPOCH + secs(2)));
+    s.pass(1);
+    assert_eq!(ask(&mut s, &messages[..1]), Call::Answers(0));
 }
 
 #[test]

@@ -257,8 +257,14 @@ impl Story {
 
     pub fn reply_to(&mut self, run: RunId, node: NodeId, answers: MessageId) -> Envelope {
         let envelope = self.model_envelope();
-        let reply =
-            Reply { run, answers, app_error: None, crashed: false, envelope: envelope.clone() };
+        let reply = Reply {
+            run,
+            answers,
+            app_error: None,
+            traceback: String::new(),
+            crashed: false,
+            envelope: envelope.clone(),
+        };
         let missing = self.state.reply(node, reply, self.now).unwrap();
         self.store(&envelope, &missing, to_app(run, node, answers));
         envelope
@@ -266,7 +272,11 @@ impl Story {
 
     /// What the ServerApp is told about a message once its call is no longer held.
     pub fn answer(&mut self, run: RunId, message: MessageId) -> Option<Answer> {
-        match self.state.replies(run, &[Some(message)], Time(0), self.now).unwrap() {
+        match self
+            .state
+            .replies(run, &[Some(message)], Patience::Unknown, Time(0), self.now)
+            .unwrap()
+        {
             Replies::Ready(mut answers) => answers.pop().map(|(_, answer)| answer),
             hold => panic!("a call of long ago is still held: {hold:?}"),
         }

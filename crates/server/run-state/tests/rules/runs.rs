@@ -160,3 +160,31 @@ fn output_is_logged_once_and_up_to_the_limit() {
     assert!(log.starts_with("one\ntw\numbel: the log has reached its limit of 7 bytes"), "{log}");
     assert_eq!((log.lines().count(), s.output_wanted_from(run)), (3, None));
 }
+
+#[test]
+fn a_run_that_umbel_executor_adopts_completes_when_that_says_so_or_has_gone() {
+    let mut s = Story::new();
+    let launched = s.running_run();
+    assert_eq!(s.adopt(launched), Err(Refusal::NotYourRun(launched)));
+
+    let run = s.pending_run();
+    s.launch(run, Executor);
+    assert_eq!([s.adopt(run), s.adopt(run)], [Ok(true), Ok(false)]);
+    s.act(|state, now| state.report(run, Outcome::Completed, String::new(), now));
+    s.running.remove(&run);
+    s.pass(600);
+    assert_says(&s.waits_for(run), "its log and outputs to be stored");
+    s.pass(1);
+    let record = s.runs().get(run).unwrap();
+    assert_eq!(record.outcome(), Some(Outcome::Completed));
+    assert_says(&record.caveats(), "may be incomplete");
+}
+
+#[test]
+fn nodes_are_shown_in_the_order_of_their_names_with_numbers_as_numbers() {
+    let mut s = Story::new();
+    let plain = s.plain_node("10.0.0.1");
+    let [ten, b, nine, a] = ["n-10", "b", "n-9", "a1"].map(|name| s.named_node(name));
+    let run = s.running_run();
+    assert_eq!(s.shown(run), [a, b, nine, ten, plain]);
+}

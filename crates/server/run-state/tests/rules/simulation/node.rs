@@ -205,6 +205,7 @@ impl SuperNode {
             run,
             answers: id,
             app_error,
+            traceback: String::new(),
             crashed: false,
             envelope,
         }));

@@ -256,7 +256,7 @@ impl Server {
             },
             Held::Collect { run, ref ids, asked_at } => {
                 let asked: Vec<_> = ids.iter().copied().map(Some).collect();
-                match self.state.replies(run, &asked, asked_at, now)? {
+                match self.state.replies(run, &asked, Patience::Unknown, asked_at, now)? {
                     Replies::Hold { topic, until } => {
                         (waiter.topic, waiter.until) = (topic, until);
                         None

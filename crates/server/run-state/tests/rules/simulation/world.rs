@@ -36,7 +36,11 @@ impl World {
         net.loss = [0.0, 0.01, 0.02][net.below(3)];
         net.strays = if seed % 3 == 2 { 0.02 } else { 0.0 };
         let answer_timeout = (!is_gentle && net.chance(0.4)).then_some(secs(100));
-        let settings = Settings { answer_timeout, ..Settings::default() };
+        let settings = Settings {
+            answer_timeout,
+            reply_hold: std::time::Duration::from_secs(6),
+            ..Settings::default()
+        };
         let server = Server::new(State::restore(Snapshot::default(), settings, net.now));
 
         let nodes: Vec<_> = (0..1 + net.below(4))
