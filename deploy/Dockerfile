@@ -21,7 +21,7 @@ RUN if [ -z "$PREBUILT" ]; then CARGO_PROFILE_RELEASE_STRIP=true cargo build --r
 RUN install -d -o 49999 -g 0 -m 0770 /files/var/lib/umbel /files/app
 
 
-# The binary alone. It cannot run ServerApps, so a SuperExec must.
+# The binary alone. It cannot run ServerApps, so an executor or a SuperExec must.
 FROM ${MINIMAL_IMAGE} AS minimal
 COPY --from=build /files/ /
 ENV UMBEL_DIR=/var/lib/umbel \
@@ -36,6 +36,7 @@ CMD ["serve", "--host", "0.0.0.0", "--isolation", "process"]
 
 
 # With Python and flwr, in the place of flwr/superlink: its arguments are the server's flags.
+# With another entrypoint it is also the image of `umbel node` and `umbel executor`.
 FROM ${PYTHON_IMAGE} AS superlink
 ARG FLWR_VERSION=1.42.0
 RUN pip install --no-cache-dir --disable-pip-version-check "flwr==$FLWR_VERSION" \

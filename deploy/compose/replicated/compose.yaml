@@ -1,4 +1,4 @@
-# Two replicas on Postgres and S3, behind HAProxy, with a stock SuperExec for the ServerApps.
+# Two replicas on Postgres and S3, behind HAProxy, with an executor for the ServerApps.
 #
 #   ./make-secrets fl.example.org
 #   docker compose up --detach
@@ -55,12 +55,13 @@ services:
     depends_on: [umbel-1, umbel-2]
 
   # Submitted code runs here, so it is kept off the inner network.
-  superexec:
+  executor:
     <<: *confined
-    image: ${SUPEREXEC_IMAGE:-docker.io/flwr/superexec:1.42.0}
-    entrypoint: [flower-superexec]
+    image: ${EXECUTOR_IMAGE:-umbel-superlink}
+    entrypoint: [umbel, executor]
+    healthcheck: {disable: true}
     command:
-      - --runtime-api-address=umbel:8000
+      - --server=umbel:8000
       - --root-certificates=/run/secrets/ca.pem
       - --superexec-auth-secret-file=/run/secrets/superexec.secret
     secrets: [ca.pem, superexec.secret]
@@ -92,8 +93,9 @@ services:
 
   # Garage's image has no shell, and this one has Python.
   bucket:
-    image: ${SUPEREXEC_IMAGE:-docker.io/flwr/superexec:1.42.0}
+    image: ${EXECUTOR_IMAGE:-umbel-superlink}
     entrypoint: [python3, /make_bucket.py, umbel, GK000000000000000000000001]
+    healthcheck: {disable: true}
     volumes: [./make_bucket.py:/make_bucket.py:ro]
     secrets: [garage.token, s3.key]
     networks: [inner]

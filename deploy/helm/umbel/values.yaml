@@ -41,11 +41,15 @@ persistence:
   size: 20Gi
   storageClassName: ""
 
+# The pod that runs ServerApps.
 superexec:
   # Set to false to run your own, or with `--isolation subprocess` in extraArgs.
   enabled: true
-  # Usually one of your own, with what your ServerApps import.
-  image: docker.io/flwr/superexec:1.42.0
+  # For `umbel executor`: the Dockerfile's umbel-superlink, usually with what your ServerApps import
+  # added. By default the server's image.
+  executorImage: ""
+  # An image with Flower's own SuperExec, such as docker.io/flwr/superexec:1.42.0, to run that instead.
+  image: ""
   # For flwr 1.22, whose SuperExec has no credential: only the NetworkPolicy then guards its port.
   legacy: false
   extraArgs: []
@@ -85,7 +89,7 @@ podAnnotations: {}
 nodeSelector: {}
 tolerations: []
 
-# For SuperExec too. Set the ids to null on a platform that assigns them.
+# For the pod that runs ServerApps too. Set the ids to null on a platform that assigns them.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 49999

@@ -1,6 +1,7 @@
 {{- if .Values.superexec.enabled }}
 {{- $labels := include "umbel.labels" (list . "superexec") }}
 {{- $address := printf "%s-runtime:9091" (include "umbel.name" .) }}
+{{- $serversImage := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -16,13 +17,16 @@ spec:
       {{- include "umbel.pod" . | nindent 6 }}
       containers:
         - name: superexec
-          image: {{ quote .Values.superexec.image }}
+          image: {{ quote (.Values.superexec.image | default .Values.superexec.executorImage | default $serversImage) }}
           {{- include "umbel.container" . | nindent 10 }}
           resources: {{ toJson .Values.superexec.resources }}
-          command: [flower-superexec]
+          command: {{ if .Values.superexec.image }}[flower-superexec]{{ else }}[umbel, executor]{{ end }}
           args:
             - --insecure
-            {{- if .Values.superexec.legacy }}
+            {{- if not .Values.superexec.image }}
+            - --server={{ $address }}
+            - --superexec-auth-secret-file=/etc/umbel/superexec.secret
+            {{- else if .Values.superexec.legacy }}
             - --plugin-type=serverapp
             - --appio-api-address={{ $address }}
             {{- else }}
