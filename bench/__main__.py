@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator
 
 from bench.figure import HEADER, Figure
 from bench.layout import NEW, OLD, Release
-from bench.rows import clients, dashboard, fleet, footprint, link, messages, models
+from bench.rows import clients, dashboard, fleet, footprint, link, messages, models, runner
 from bench.workspace import MeasurementError
 
 Row = Callable[[list[Release]], Iterator[Figure]]
 
 ROWS: dict[str, Row] = {
+    "runner": runner.rounds,
+    "campaign": runner.campaign,
+    "node": runner.node,
     "start": footprint.start,
     "round": clients.round_time,
     "message": messages.cost,

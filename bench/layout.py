@@ -17,11 +17,14 @@ class Release:
 
     name: str
     dialect: str
+    # What else its environment has, as scripts/venv names that.
+    extras: str = ""
 
     @property
     def bin(self) -> Path:
-        return ROOT / ".venvs" / f"flwr-{self.name}.0" / "bin"
+        return ROOT / ".venvs" / f"flwr-{self.name}.0{self.extras}" / "bin"
 
 
 OLD = Release("1.22", "grpc")
 NEW = Release("1.42", "http")
+WITH_RAY_AND_TORCH = Release("1.42", "http", "+simulation+torch")

@@ -27,7 +27,7 @@ class Server(ABC):
     ) -> None:
         self.workspace = workspace
         self.release = release
-        if release is NEW:
+        if release.name == NEW.name:
             port = workspace.reserve_port()
             self.fleet = self.control = self.runtime = f"{host}:{port}"
             flags += ("--host", host, "--port", str(port))

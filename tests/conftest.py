@@ -33,6 +33,7 @@ SLOW_RELEASE = {
     "test_example": NEWEST,
     "test_holding": OLDEST,
     "test_launch": OLDEST,
+    "test_native": OLDEST,
     "test_server_apps": OLDEST,
     "test_server_killed": NEWEST,
     "test_stock_clients": NEWEST,
@@ -44,6 +45,12 @@ SLOW_RELEASE = {
 
 @pytest.fixture(scope="module", params=RELEASES, ids=str)
 def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=["fresh", "stock"])
+def runner(request):
+    """For tests of what must hold whoever calls the app."""
     return request.param
 
 

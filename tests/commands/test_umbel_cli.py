@@ -115,7 +115,7 @@ def test_local_cleans_up_when_interrupted(sandbox, release, fab):
     umbel = Umbel(sandbox, sandbox.path / "state", release)
     command = umbel.start("run", fab, "--local", 1, "--run-config", 'ending="wait"')
     command.wait_for_output("end of report")
-    assert command.descendants("flower-supernode")
+    assert command.descendants("umbel node")
 
     command.send(signal.SIGINT)
     command.expect(Exit.STOPPED)

@@ -105,7 +105,7 @@ class Engine:
         for container in reversed(self._containers):
             container.print_log()
             docker("rm", "--force", "--volumes", container.id)
-        for project in self._projects:
+        for project in reversed(self._projects):
             project.close()
         for network in self._networks:
             docker("network", "rm", network)

@@ -14,7 +14,7 @@ def replicated_project(engine, images):
     project = engine.project(
         "replicated",
         UMBEL_IMAGE=images.minimal(),
-        SUPEREXEC_IMAGE=images.flower(HTTP_RELEASE),
+        EXECUTOR_IMAGE=images.superlink(HTTP_RELEASE),
         HAPROXY_IMAGE=images.haproxy(),
         POSTGRES_IMAGE=images.postgres(),
         GARAGE_IMAGE=images.garage(),

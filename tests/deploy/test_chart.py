@@ -25,7 +25,7 @@ EVERYTHING |= {
     "replicas": 2,
     "tls": {"enabled": False},
     "service": {"protocol": "grpc", "type": "LoadBalancer", "annotations": {"a": "b"}},
-    "superexec": {"legacy": True, "extraArgs": ["--a: b"]},
+    "superexec": {"image": "flower", "legacy": True, "extraArgs": ["--a: b"]},
     "networkPolicy": {"nodes": [HOSPITAL], "superexecs": [HOSPITAL]},
     "istio": {"enabled": True, "nodes": [{"namespaces": ["hospital"]}]},
     "extraArgs": ["--answer-timeout=1h"],
@@ -139,13 +139,17 @@ def test_the_chart_is_of_this_version(sandbox):
 class Pods:
     """The chart's pods as containers. Docker's names stand in for its Services."""
 
-    def __init__(self, sandbox, engine, images, namespace, release, network, values):
+    def __init__(
+        self, sandbox, engine, images, namespace, release, network, values, runner="stock"
+    ):
         self._sandbox = sandbox
         sandbox.run("init", [UMBEL, "init", "--host=umbel"]).expect(0)
         tls = sandbox.path / ".umbel/tls"
         namespace.add_secret("tls", {"tls.crt": tls / "server.pem", "tls.key": tls / "server.key"})
         image = dict(zip(("repository", "tag"), images.minimal().split(":"), strict=True))
         superexec = {"image": images.flower(release), "legacy": not release.speaks_http}
+        if runner != "stock":
+            superexec = {"executorImage": images.superlink(release)}
         namespace.install(SINGLE | values | {"image": image, "superexec": superexec}).expect(0)
 
         self.ca, self.token = tls / "ca.pem", sandbox.path / "admin.token"
@@ -189,7 +193,7 @@ def test_the_servers_pod_starts_and_passes_its_probes(sandbox, engine, images, n
 @pytest.mark.docker
 @pytest.mark.slow
 def test_the_pods_of_two_replicas_train_while_one_is_deleted(
-    sandbox, engine, images, namespace, release
+    sandbox, engine, images, namespace, release, runner
 ):
     stores = replicated_project(engine, images).up("postgres", "bucket")
     stores["postgres"].wait_for_health()
@@ -199,7 +203,9 @@ def test_the_pods_of_two_replicas_train_while_one_is_deleted(
     namespace.add_secret("s3", {"access-key-id": key_id, "secret-access-key": secrets / "s3.key"})
     namespace.add_secret("postgres", {"password": secrets / "postgres.password"})
 
-    pods = Pods(sandbox, engine, images, namespace, release, network, STORES | {"replicas": 2})
+    pods = Pods(
+        sandbox, engine, images, namespace, release, network, STORES | {"replicas": 2}, runner
+    )
     run_pod(sandbox, engine, namespace, "umbel-superexec", network)
     first, second = pods.servers
     address = second.address_on(network)

@@ -1,12 +1,15 @@
 """The files of deploy/compose, with stock Flower in containers beside them."""
 
+import shutil
+
 import pytest
 
 from deploy.faults import cut_off, restarted
 from deploy.federation import AS_FLOWER, HTTP_RELEASE, RemoteUmbel, Training
 from deploy.replicated import Replicated
-from harness import RELEASES, SCRIPTED, Flwr
+from harness import RELEASES, SCRIPTED, SEEDED, Flwr, model_digest
 from harness.wire import Wire, WireNode
+from seeded.model import expected_digest
 
 pytestmark = [pytest.mark.docker, pytest.mark.xdist_group("deploy")]
 
@@ -78,3 +81,32 @@ def test_the_small_file_trains_with_tls_accounts_and_node_keys(sandbox, engine, 
     project.compose("rm", "--stop", "--force")
     project.up()["umbel"].wait_for_health()
     assert umbel.runs()[run]["status"] == "completed"
+
+
+@pytest.mark.slow
+def test_the_node_file_joins_with_a_token_and_keeps_its_key(sandbox, engine, images):
+    image = images.superlink(HTTP_RELEASE)
+    project = engine.project("small", UMBEL_IMAGE=image).up()
+    server, ca, token = project["umbel"], sandbox.path / "ca.pem", sandbox.path / "admin.token"
+    server.wait_for_health()
+    ca.write_text(server.exec("cat", "/var/lib/umbel/tls/ca.pem"))
+    token.write_text(server.exec("cat", "/var/lib/umbel/admin.token"))
+    umbel = RemoteUmbel(sandbox, HTTP_RELEASE, server.published(8000), ca, token)
+
+    sites = []
+    for partition in range(2):
+        settings = {"NODE_NAME": f"site-{partition}", "NODE_CONFIG": f"partition-id={partition}"}
+        site = engine.project("node", UMBEL_IMAGE=image, UMBEL_SERVER="umbel:8000", **settings)
+        shutil.copy(ca, site.dir)
+        join = umbel.call("token", "create", f"site-{partition}", "--join").expect(0).stdout
+        (site.dir / "join.token").write_text(join)
+        joined = f"networks: {{default: {{external: true, name: {project.network}}}}}"
+        (site.dir / "compose.override.yaml").write_text(joined)
+        sites.append(site.up())
+    nodes = umbel.wait_for_ready_nodes(2)
+    sites[0].compose("down")
+    sites[0].up()
+    assert umbel.wait_for_ready_nodes(2) == nodes
+
+    umbel.wait(run := umbel.submit(SEEDED))
+    assert model_digest(umbel.logs(run)) == expected_digest()

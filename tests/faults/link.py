@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+import time
 
 from harness import wait_until
 
@@ -37,6 +38,8 @@ class Link:
         self._is_down = False
         self._released = threading.Event()
         self.refusals = 0
+        # In each direction of each connection. The kernel's buffers lie in front of this.
+        self.bytes_per_second = None
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):
@@ -131,6 +134,8 @@ class Link:
                 if trap := self._spring(direction, data):
                     trap.action()
                 sink.sendall(data)
+                if self.bytes_per_second:
+                    time.sleep(len(data) / self.bytes_per_second)
         # A black hole hides the end of a connection too.
         if source not in self._swallowed:
             _shut(source)

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from faults.link import Link
-from harness import UMBEL, Cluster, Exit, Gate, start_supernode, wait_until
+from harness import UMBEL, Cluster, Exit, Gate, start_node, start_supernode, wait_until
 
 HERE = Path(__file__).parent
 ROLLCALL = HERE / "rollcall"
@@ -29,7 +29,7 @@ def timed(what):
 
 
 class Node:
-    """A stock SuperNode, alone or under `umbel node`."""
+    """A native node, or a stock SuperNode that is alone or under `umbel node`."""
 
     def __init__(self, site, partition):
         self._site = site
@@ -42,7 +42,10 @@ class Node:
 
     def start(self, *flags, env=None):
         site = self._site
-        if site.supervised:
+        if site.native:
+            place = site.sandbox, site.release, self.link.address, self.partition, 0
+            self.process = start_node(*place, *flags, name=self.name, env=env)
+        elif site.supervised:
             flags += ("--server", self.link.address, "--insecure")
             self.process = start_supervisor(
                 site.sandbox, site.release, self.name, *flags, partition=self.partition
@@ -95,10 +98,13 @@ class Node:
 class Site:
     """`flags` go to `umbel serve`. Faults strike the first node, which is also `victim`."""
 
-    def __init__(self, sandbox, release, *flags, supervised=False, nodes=2, **cluster_options):
+    def __init__(
+        self, sandbox, release, *flags, supervised=False, native=False, nodes=2, **cluster_options
+    ):
         self.sandbox = sandbox
         self.release = release
-        self.supervised = supervised
+        self.native = native
+        self.supervised = supervised or native
         self.cluster = Cluster(sandbox, release, *flags, nodes=0, **cluster_options)
         self.server = self.cluster.server
         self.umbel = self.cluster.umbel

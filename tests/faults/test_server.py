@@ -8,8 +8,8 @@ from harness import Exit, start_superexec
 pytestmark = pytest.mark.slow
 
 
-def test_12_server_killed_in_mid_round(sandbox, release):
-    site = Site(sandbox, release, "--database", sandbox.path / "state.db", nodes=1)
+def test_12_server_killed_in_mid_round(sandbox, release, runner):
+    site = Site(sandbox, release, "--database", sandbox.path / "state.db", nodes=1, runner=runner)
     held = site.hold(site.victim, rounds=2)
     site.server.kill()
     held.release()
@@ -29,8 +29,8 @@ def test_13_server_killed_with_no_database_flag(sandbox, release):
 def test_14_servers_superexec_killed(sandbox, release):
     """Only --isolation process has one: otherwise the server starts each ServerApp itself."""
     flags = ("--report-after", "1s", "--claim-timeout", "20s")
-    site = Site(sandbox, release, *flags, nodes=1, isolation="process")
-    site.cluster.superexec.kill_tree()
+    site = Site(sandbox, release, *flags, nodes=1, isolation="process", runner="stock")
+    site.cluster.executor.kill_tree()
     run = site.submit()
     assert site.wait_for_details(run, "xec")["status"] == "pending"
     assert "claim" in site.umbel.wait(run, Exit.FAILED)["details"]

@@ -1,7 +1,7 @@
 """Drives the real umbel binary and stock Flower programs, all on loopback.
 
 A `Sandbox` owns every process, file and port of a test. A `Cluster` is the usual way in: an Umbel
-`Server`, stock SuperNodes of one `Release`, and both command lines. `harness.wire` speaks the
+`Server`, nodes with the flwr of one `Release`, and both command lines. `harness.wire` speaks the
 protocol directly, for what no stock client would send.
 """
 
@@ -21,6 +21,7 @@ from harness.flower import StockSuperLink, start_superexec, start_supernode, sup
 from harness.flwr_cli import Flwr
 from harness.layout import RELEASES, ROOT, UMBEL, Release
 from harness.process import Process, is_alive
+from harness.runner import start_executor, start_node, write_app
 from harness.sandbox import Sandbox
 from harness.server import Server
 from harness.umbel_cli import Exit, Umbel
@@ -50,8 +51,11 @@ __all__ = [
     "is_alive",
     "model_digest",
     "report_in",
+    "start_executor",
+    "start_node",
     "start_superexec",
     "start_supernode",
     "supernode_command",
     "wait_until",
+    "write_app",
 ]

@@ -3,8 +3,11 @@
 import shutil
 
 from harness.apps import SCRIPTED, run_config_flags
+from harness.layout import ROOT
 
 _CONNECTION = "under-test"
+# The name and bytes of the FAB of each app in the repository, by release and app.
+_BUILT = {}
 
 
 class Flwr:
@@ -62,8 +65,13 @@ class Flwr:
         """Return the path of the app's FAB."""
         out = self._sandbox.dir(f"{self._name}-fabs/{app.name}")
         if not any(out.iterdir()):
-            self._call("build", "--app", app, cwd=out).expect(0)
+            if built := _BUILT.get((self._release, app)):
+                (out / built[0]).write_bytes(built[1])
+            else:
+                self._call("build", "--app", app, cwd=out).expect(0)
         (fab,) = out.glob("*.fab")
+        if app.is_relative_to(ROOT / "tests"):
+            _BUILT[self._release, app] = fab.name, fab.read_bytes()
         return fab
 
     def _call(self, *words, cwd=None):

@@ -26,7 +26,16 @@ class Server:
     start of a command that goes on to become the server.
     """
 
-    def __init__(self, sandbox, release, *flags, name="server", env=None, wrapper=()):
+    def __init__(
+        self,
+        sandbox,
+        release,
+        *flags,
+        name="server",
+        env=None,
+        wrapper=(),
+        installs_dependencies=False,
+    ):
         self.dir = sandbox.path / f"{name}-state"
         self.cwd = sandbox.dir(f"{name}-cwd")
         self.port = sandbox.reserve_port()
@@ -38,12 +47,16 @@ class Server:
         self._name = name
         self._env = env
         self._wrapper = wrapper
+        self._installs_dependencies = installs_dependencies
 
     def spawn(self):
         """Start it without waiting."""
         command = [*self._wrapper, UMBEL, "serve", "--dir", self.dir, "--port", self.port]
         command += [] if "--ssl-certfile" in self.flags else ["--insecure"]
-        command += ["--disable-runtime-dependency-installation", *self.flags]
+        command += (
+            [] if self._installs_dependencies else ["--disable-runtime-dependency-installation"]
+        )
+        command += self.flags
         self.process = self._sandbox.start(
             self._name, command, release=self._release, env=self._env, cwd=self.cwd
         )

@@ -4,11 +4,18 @@ from harness import SEEDED, Cluster, Exit, Gate, model_digest
 from seeded.model import expected_digest
 
 STEPS = ("train", "ls", "log", "restart", "figures", "stop", "other commands")
+# Who starts the ServerApp, and what calls the apps.
+MODES = {
+    "runner": ("subprocess", "fresh"),
+    "subprocess": ("subprocess", "stock"),
+    "process": ("process", "stock"),
+}
 
 
-def exercise(sandbox, release, isolation):
+def exercise(sandbox, release, mode):
     """Yield the name of each step once it has passed."""
-    cluster = Cluster(sandbox, release, isolation=isolation)
+    isolation, runner = MODES[mode]
+    cluster = Cluster(sandbox, release, isolation=isolation, runner=runner)
     flwr, umbel, gate = cluster.flwr, cluster.umbel, Gate(sandbox)
 
     gate.hold(2, 0)

@@ -1,4 +1,4 @@
-"""Exercises every release in both isolation modes. See scripts/matrix."""
+"""Exercises every release on the runner, and with its own programs. See scripts/matrix."""
 
 import csv
 import re
@@ -10,34 +10,33 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import ROOT, Release, Sandbox
-from releases.exercise import STEPS, exercise
+from releases.exercise import MODES, STEPS, exercise
 
 TABLE = (ROOT / "crates/common/wire/src/flower/releases.csv").read_text().splitlines()
 SERVED = [Release(row["version"]) for row in csv.DictReader(TABLE) if row["support"] == "tested"]
 NIGHTLY = Release("nightly")
-ISOLATIONS = ("subprocess", "process")
 
 
-def passed_steps(release, isolation):
-    path, passed = Path(tempfile.mkdtemp(prefix=f"matrix-{release}-{isolation}-")), []
+def passed_steps(release, mode):
+    path, passed = Path(tempfile.mkdtemp(prefix=f"matrix-{release}-{mode}-")), []
     try:
         with Sandbox(path) as sandbox:
-            for step in exercise(sandbox, release, isolation):
+            for step in exercise(sandbox, release, mode):
                 passed.append(step)
     except Exception:
-        print(f"{release} {isolation} failed after {passed}; see {path}", file=sys.stderr)
+        print(f"{release} {mode} failed after {passed}; see {path}", file=sys.stderr)
         traceback.print_exc()
         # If all steps passed, it was the clean-up that found a panic.
         return passed[: len(STEPS) - 1]
     shutil.rmtree(path)
-    print(f"{release} {isolation} passed", file=sys.stderr)
+    print(f"{release} {mode} passed", file=sys.stderr)
     return passed
 
 
 def row(release, outcomes):
     def cell(step):
-        modes = [mode for mode in ISOLATIONS if step in outcomes[release, mode]]
-        return "both" if len(modes) == len(ISOLATIONS) else f"**{''.join(modes) or 'neither'}**"
+        modes = [mode for mode in MODES if step in outcomes[release, mode]]
+        return "all" if len(modes) == len(MODES) else f"**{', '.join(modes) or 'none'}**"
 
     name = release.version
     if release == NIGHTLY:
@@ -49,7 +48,7 @@ def row(release, outcomes):
 def main(versions):
     releases = [release.installed() for release in map(Release, versions)]
     releases = releases or [release.installed() for release in (*SERVED, NIGHTLY)]
-    cases = [(release, isolation) for release in releases for isolation in ISOLATIONS]
+    cases = [(release, mode) for release in releases for mode in MODES]
     with ThreadPoolExecutor(3) as pool:
         outcomes = dict(zip(cases, pool.map(passed_steps, *zip(*cases, strict=True)), strict=True))
 

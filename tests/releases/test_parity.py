@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from harness import ROOT, Flwr, Release, Server, StockSuperLink, Umbel, start_supernode
+from harness import ROOT, Flwr, Release, Server, StockSuperLink, Umbel, start_node, start_supernode
 
 pytestmark = pytest.mark.slow
 RECIPES = ROOT / "tests/releases/recipes"
-# Replies are summed in the order of their arrival, and SecAgg+ rounds at random.
+# Stock sums replies in the order of their arrival, and SecAgg+ rounds at random.
 TOLERANCES = {
     "secagg": 5e-5,
     "privacy:server-fixed": 1e-12,
@@ -18,14 +18,17 @@ TOLERANCES = {
 
 
 @pytest.mark.parametrize("recipe", TOLERANCES)
-def test_the_final_model_is_stocks(sandbox, recipe):
+def test_the_final_model_is_stocks(sandbox, recipe, runner):
     release = Release("1.42.0+torch" if recipe == "pytorch" else "1.42.0").installed()
-    server = Server(sandbox, release).start()
+    server = Server(sandbox, release, "--runner", runner, "--reply-hold", "6s").start()
     addresses = {"stock": StockSuperLink(sandbox, release).fleet, "umbel": server.address}
     runs = []
     for name, address in addresses.items():
         for partition in range(3):
-            start_supernode(sandbox, release, address, partition, 3, name=f"{name}-node")
+            if name == "umbel" and runner != "stock":
+                start_node(sandbox, release, address, partition, 3)
+            else:
+                start_supernode(sandbox, release, address, partition, 3, name=f"{name}-node")
         out = sandbox.path / f"{name}.npy"
         flwr = Flwr(sandbox, release, address, name)
         runs.append((flwr.stream(RECIPES, recipe=recipe, out=out), out))

@@ -17,6 +17,13 @@ def attach_request(name, labels=None, join_token=None):
     return body + (_field(5, join_token.encode()) if join_token else b"")
 
 
+def node_runner_request(rpc, node_id):
+    """Watch is answered at once if it names a run that is not going on."""
+    groups = [node_id >> shift & 0x7F for shift in range(0, 64, 7)]
+    varint = bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
+    return _field(1, b"\x08" + varint) + (b"\x10\x01" if rpc.endswith("Watch") else b"")
+
+
 def supervise(node, call, body=b""):
     return node.wire.connection.post(f"{SERVICE}/{call}", body, node.headers())
 

@@ -5,6 +5,7 @@ import sys
 from textwrap import dedent
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 from harness import RELEASES, SNIPPET, Exit, Flwr, Server, Umbel, report_in
@@ -64,22 +65,24 @@ class Lab:
         return run, report_in(self.admin.logs(run))
 
 
-def test_a_submitters_app_reaches_only_its_own_files(sandbox, release):
+@pytest.mark.parametrize("runner", ["fresh", "stock"])
+def test_a_submitters_app_reaches_only_its_own_files(sandbox, release, runner):
     data, secret = sandbox.dir("data"), sandbox.dir("data/keys") / "superexec"
     (data / "set.csv").write_text("1,2")
     secret.write_text("a secret inside a readable folder")
     flags = ["--app-readable", data, "--superexec-auth-secret-file", secret]
-    lab = Lab(sandbox, release, *flags)
+    lab = Lab(sandbox, release, "--runner", runner, *flags)
     state, pid, done = lab.server.dir, lab.server.process.pid, sandbox.path / "done"
     code = dedent(f"""
         Path(os.environ["UMBEL_RUN_DIR"], "model").write_text("private")
         Path("final_model.pt").write_text("private")
-        words = Path("/proc/self/cmdline").read_text().split("\\0")
-        report(port=next(w for w in words if w.startswith("127.")).split(":")[1])
+        report()
         wait_for("{done}")
     """)
     other = lab.admin.submit(lab.fab, code=code)
-    port = report_in(lab.admin.wait_for_log(other, "end of report"))["port"]
+    lab.admin.wait_for_log(other, "end of report")
+    sockets = psutil.Process(pid).net_connections()
+    (port,) = {s.laddr.port for s in sockets if s.status == "LISTEN"} - {lab.server.port}
     # This call needs no token in older releases, so only the listener can refuse it.
     call_other = f"""__import__("grpc").insecure_channel("127.0.0.1:{port}").unary_unary(
         "/flwr.proto.ServerAppIo/GetNodes").future(b"").details()"""

@@ -11,7 +11,7 @@ from security.connection import NO_CREDENTIAL, NOT_ALLOWED, http_path
 from security.credentials import bearer, superexec_headers
 from security.rules import RULES, SIGNERS, VIEWERS, Caller
 from security.server import NEWEST, OLDEST, SecureServer, activate
-from security.supervisor import attach_request, supervise
+from security.supervisor import attach_request, node_runner_request, supervise
 
 ADMITTED = "admitted"
 FAB = fab_bytes()
@@ -22,7 +22,8 @@ def served_paths(sandbox):
     names = {}
     for rpc in RULES:
         over_grpc = [
-            f"/{package}.{rpc}" for package in ("flwr.proto", "umbel.v1", "grpc.health.v1")
+            f"/{package}.{rpc}"
+            for package in ("flwr.proto", "umbel.v1", "umbel.v1.runner", "grpc.health.v1")
         ]
         names |= dict.fromkeys([*over_grpc, http_path(rpc)], rpc)
     paths = sandbox.run("umbel", [UMBEL, "routes"]).expect(0).stdout.split()
@@ -68,6 +69,12 @@ class Scene:
         elif rpc.endswith(("ListAppsToLaunch", "PullPendingTasks")):
             # So are these.
             self._pending = self._admin.start_run(FAB)
+        elif rpc.startswith("Executor/"):
+            headers = {"flwr-task-token": self._app.token}
+            self._wire.connection.post("/umbel.v1.runner.Executor/Adopt", b"", headers)
+            # Otherwise AwaitEnd is held.
+            if rpc.endswith("AwaitEnd"):
+                self._admin.call("StopRun", run_id=self._app.run)
         elif rpc in ("Fleet/GetRun", "Fleet/GetFab"):
             self._node.pull()
         elif rpc in ("Fleet/PushMessages", "Fleet/ConfirmMessageReceived"):
@@ -104,6 +111,8 @@ class Scene:
         return headers
 
     def _body(self, rpc, caller, signer):
+        if rpc.startswith("NodeRunner/"):
+            return node_runner_request(rpc, self._node.id)
         if rpc == "Supervision/Attach":
             return attach_request(f"node-{uuid.uuid4()}", join_token=self._token(caller))
         # Beside a token in the newer header, the old service reads the newer messages.

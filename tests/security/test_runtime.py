@@ -95,10 +95,10 @@ def test_trust_in_one_listener_does_not_spread_to_the_others(sandbox):
 
 
 class Launched:
-    """A ServerApp that Umbel has started, with what its own user can find out about it."""
+    """A stock ServerApp that Umbel has started, with what its own user can find out about it."""
 
     def __init__(self, sandbox, release, kind=SecureServer):
-        self.server = kind(sandbox, release).start()
+        self.server = kind(sandbox, release, "--runner", "stock").start()
         umbel = Umbel(sandbox, self.server.dir)
         fab = Flwr(sandbox, release, self.server.address).build(SCRIPTED)
         self.run = umbel.submit(fab, ending="wait")

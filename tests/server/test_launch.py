@@ -12,6 +12,7 @@ from harness import (
     Cluster,
     Exit,
     Flwr,
+    Sandbox,
     Server,
     Umbel,
     is_alive,
@@ -21,8 +22,9 @@ from harness import (
 
 
 @pytest.fixture(scope="module")
-def cluster(shared_sandbox, release):
-    return Cluster(shared_sandbox, release, nodes=0)
+def cluster(tmp_path_factory, release, runner):
+    with Sandbox(tmp_path_factory.mktemp(f"launch-{runner}-")) as sandbox:
+        yield Cluster(sandbox, release, nodes=0, runner=runner)
 
 
 def start_waiting_app(cluster):

@@ -223,7 +223,9 @@ def test_a_blob_changed_or_lost_in_the_bucket_ends_in_an_error_reply(sandbox, bu
 def test_stock_clients_train_through_s3(sandbox, release, bucket):
     cluster = Cluster(sandbox, release, *bucket.flags)
     assert model_digest(cluster.train(SEEDED, size=100_000)) == expected_digest(size=100_000)
-    wait_until(lambda: not bucket.keys(), "all blobs to be deleted")
+    wait_until(lambda: not bucket.keys(BLOBS), "all blobs to be deleted")
+    keys = bucket.keys()
+    assert all(key.endswith("umbel_final_model.npz") for key in keys)
 
 
 def peak_megabytes(server):

@@ -6,7 +6,7 @@ from survival.props import GRPC_RELEASE, HTTP_RELEASE
 
 
 def test_a_push_whose_answer_is_lost_doubles_no_line(sandbox):
-    cluster, done = Cluster(sandbox, GRPC_RELEASE, nodes=0), sandbox.path / "done"
+    cluster, done = Cluster(sandbox, GRPC_RELEASE, nodes=0, runner="stock"), sandbox.path / "done"
     # This is what the ServerApp's uploader does after a kill between a commit and its answer.
     code = f"""
 import itertools, time, grpc

@@ -11,8 +11,8 @@ from survival.props import GRPC_RELEASE, HTTP_RELEASE, PatientApp
 
 
 @pytest.fixture
-def cluster(sandbox, release):
-    return Cluster(sandbox, release, nodes=0)
+def cluster(sandbox, release, runner):
+    return Cluster(sandbox, release, nodes=0, runner=runner)
 
 
 def wait_for_no_apps(server_process):
@@ -47,7 +47,7 @@ def end_during_an_outage(cluster, how):
     cluster.server.kill()
     app.end(how)
     # An older ServerApp stays, and tries to report until a server answers.
-    if cluster.release.speaks_http:
+    if cluster.release.speaks_http or not cluster.is_stock:
         wait_until(lambda: not is_alive(app.pid), "the app to exit")
     cluster.server.start()
     return app.run
@@ -76,7 +76,7 @@ def test_an_app_that_was_killed_meanwhile_fails_its_run(cluster):
 
 
 def test_an_outside_app_that_completed_meanwhile_fails_as_result_lost(sandbox):
-    cluster = Cluster(sandbox, HTTP_RELEASE, nodes=0, isolation="process")
+    cluster = Cluster(sandbox, HTTP_RELEASE, nodes=0, isolation="process", runner="stock")
     cluster.server.flags += ["--app-timeout", "2s", "--restart-grace", "2s"]
     run = end_during_an_outage(cluster, "return")
     assert "result lost" in cluster.umbel.wait(run, Exit.FAILED)["details"]
@@ -84,7 +84,7 @@ def test_an_outside_app_that_completed_meanwhile_fails_as_result_lost(sandbox):
 
 @pytest.mark.slow
 def test_an_older_outside_app_that_completed_meanwhile_reports_to_the_next_server(sandbox):
-    cluster = Cluster(sandbox, GRPC_RELEASE, nodes=0, isolation="process")
+    cluster = Cluster(sandbox, GRPC_RELEASE, nodes=0, isolation="process", runner="stock")
     cluster.umbel.wait(end_during_an_outage(cluster, "return"))
 
 

@@ -1,10 +1,10 @@
-"""kill -9 in the middle of a round, with stock nodes and a stock ServerApp."""
+"""kill -9 in the middle of a round, under Umbel's runner and under Flower's programs."""
 
 import time
 
 import pytest
 
-from harness import SEEDED, Cluster, Gate, model_digest, wait_until
+from harness import SEEDED, Cluster, Gate, is_alive, model_digest, wait_until
 from seeded.model import expected_digest
 from survival.props import GRPC_RELEASE
 
@@ -19,12 +19,15 @@ def train_through_an_outage(cluster, seconds=0):
     gate.hold(2, 1)
     run = cluster.submit(SEEDED, rounds=3, size=SIZE, gate=gate.path)
     gate.wait_for(2, 0)
-    gate.wait_for(2, 1)
+    client_app = gate.wait_for(2, 1)
     umbel.wait_for_ready_nodes(1)
 
     cluster.server.kill()
     gate.release(2, 1)
-    wait_until(lambda: cluster.nodes[1].output.count("Sending") == 2, "the node to try its reply")
+    if cluster.is_stock:
+        wait_until(lambda: cluster.nodes[1].output.count("Sending") == 2, "the node's first try")
+    else:
+        wait_until(lambda: not is_alive(client_app), "the ClientApp to finish")
     time.sleep(seconds)
     cluster.server.start()
 
@@ -41,8 +44,8 @@ def train_through_an_outage(cluster, seconds=0):
 
 
 @pytest.mark.parametrize("isolation", ["subprocess", "process"])
-def test_the_same_run_finishes_with_the_same_model(sandbox, release, isolation):
-    train_through_an_outage(Cluster(sandbox, release, isolation=isolation))
+def test_the_same_run_finishes_with_the_same_model(sandbox, release, isolation, runner):
+    train_through_an_outage(Cluster(sandbox, release, isolation=isolation, runner=runner))
 
 
 @pytest.mark.postgres
@@ -53,6 +56,8 @@ def test_the_same_on_postgres(sandbox, postgres_url):
 @pytest.mark.slow
 @pytest.mark.parametrize("isolation", ["subprocess", "process"])
 def test_the_same_after_an_outage_longer_than_the_node_and_app_timeouts(
-    sandbox, release, isolation
+    sandbox, release, isolation, runner
 ):
-    train_through_an_outage(Cluster(sandbox, release, isolation=isolation), seconds=130)
+    train_through_an_outage(
+        Cluster(sandbox, release, isolation=isolation, runner=runner), seconds=130
+    )

@@ -1,8 +1,10 @@
-"""examples/digits, run as scripts/demo runs it."""
+"""The examples, run as scripts/demo runs them."""
 
 import re
 
-from harness import DIGITS, PATIENCE, Umbel
+import pytest
+
+from harness import DIGITS, PATIENCE, ROOT, Cluster, Release, Umbel, write_app
 
 
 def test_the_example_learns_on_three_local_nodes(sandbox, release):
@@ -17,3 +19,39 @@ def test_the_example_learns_on_three_local_nodes(sandbox, release):
     assert accuracies[-1] > 75
     assert log.count("Received 3 results and 0 failures") == 3
     assert not command.descendants()
+
+
+@pytest.mark.slow
+def test_the_pytorch_example_gives_the_same_bits_with_loader_workers_on_any_runner(sandbox):
+    umbel = Umbel(sandbox, sandbox.path / "state", Release("1.42.0+torch").installed())
+    models = []
+    for runner in ("fresh", "warm"):
+        words = ["--local", 3, "--runner", runner, "-c", "loader-workers=2", "--format", "json"]
+        command = umbel.call("run", ROOT / "examples/spirals", *words).expect(0)
+        assert float(re.findall(r"test accuracy (.+)%", command.stderr)[-1]) > 90
+        assert "imports libraries anew" not in command.stderr
+        (model,) = sandbox.path.glob(f"state/local/*/outputs/{command.json()['id']}/*.npz")
+        models.append(model.read_bytes())
+    assert models[0] == models[1]
+
+
+@pytest.mark.slow
+def test_unseeded_pytorch_draws_differ_and_its_threads_work_at_import(sandbox):
+    release, env = Release("1.42.0+torch").installed(), {"OMP_NUM_THREADS": "2"}
+    client = """
+        import torch
+
+        total = float((torch.ones(600, 600) @ torch.ones(600, 600)).sum())
+
+        @client.query()
+        def query(message, context):
+            return answer(message, total=total, draw=float(torch.rand(1, dtype=torch.float64)))
+    """
+    server = """
+        @server.main()
+        def main(grid, context):
+            report(answers=[ask(grid)[0] for _ in range(4)])
+    """
+    answers = Cluster(sandbox, release, nodes=1, env=env).report(write_app(sandbox, client, server))
+    assert {answer["total"] for answer in answers["answers"]} == {600.0**3}
+    assert len({answer["draw"] for answer in answers["answers"]}) == 4

@@ -10,7 +10,9 @@ from harness import ROOT, Cluster
 
 
 def test_apps_that_poll_or_time_out_go_on_beside_a_node_that_never_answers(sandbox, release):
-    log = Cluster(sandbox, release).train(ROOT / "bench/app", timeouts="1", updates=2)
+    log = Cluster(sandbox, release, runner="stock").train(
+        ROOT / "bench/app", timeouts="1", updates=2
+    )
 
     # The app fails on any reply for the slow node, so it reached its end without one.
     measured = json.loads(re.search(r"measured (\{.*\})", log)[1])

@@ -1,4 +1,4 @@
-"""Stock SuperNodes and ServerApps train through Umbel, and get the model they should."""
+"""Unmodified apps train through Umbel, and get the model they should."""
 
 import pytest
 
@@ -16,7 +16,7 @@ from harness import (
 )
 from seeded.model import expected_digest
 
-# 64 MB: four chunks under 1.22 and thirteen under 1.42.
+# 64 MB: thirteen chunks.
 MANY_CHUNKS = 8_000_000
 
 
@@ -89,17 +89,17 @@ def test_a_model_with_repeated_arrays_and_chunks_arrives_whole(cluster):
 
 
 def test_a_stock_superexec_claims_runs_under_process_isolation(sandbox, release, gate):
-    cluster = Cluster(sandbox, release, isolation="process")
+    cluster = Cluster(sandbox, release, isolation="process", runner="stock")
     gate.hold(1, 0)
     stopped = cluster.submit(SEEDED, gate=gate.path)
     gate.wait_for(1, 0)
-    assert len(cluster.superexec.descendants("flwr-serverapp")) == 1
+    assert len(cluster.executor.descendants("flwr-serverapp")) == 1
     assert not cluster.server.process.descendants()
 
     # Umbel cannot signal this ServerApp, which has to learn of the stop from an answer.
     cluster.umbel.json("stop", stopped)
     cluster.umbel.wait(stopped, Exit.STOPPED)
-    wait_until(lambda: not cluster.superexec.descendants("flwr-serverapp"), "the ServerApp to end")
+    wait_until(lambda: not cluster.executor.descendants("flwr-serverapp"), "the ServerApp to end")
     gate.release(1, 0)
 
     assert model_digest(cluster.train(SEEDED, rounds=1)) == expected_digest(rounds=1)

@@ -1,16 +1,22 @@
 import threading
 
-from flwr.app import Context, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 app = ClientApp()
 
 
 @app.train()
-def train(message: Message, _context: Context) -> Message:
-    metrics = MetricRecord({"num-examples": 1})
-    content = RecordDict({"arrays": message.content["arrays"], "metrics": metrics})
-    return Message(content, reply_to=message)
+def train(message: Message, context: Context) -> Message:
+    """Each node's update differs, so that no upload can be skipped."""
+    partition = int(context.node_config["partition-id"])
+    (weights,) = message.content.array_records["arrays"].to_numpy_ndarrays()
+    weights += 1 + partition
+    # The mean of this is 0.5 only if both nodes have answered.
+    metrics = MetricRecord({"num-examples": 1, "nodes": partition})
+    return Message(
+        RecordDict({"arrays": ArrayRecord([weights]), "metrics": metrics}), reply_to=message
+    )
 
 
 @app.query("quick")

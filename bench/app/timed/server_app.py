@@ -1,4 +1,5 @@
 import json
+import os
 import time
 
 import numpy as np
@@ -7,6 +8,8 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
 POLL_SECONDS = 0.5
+WARM_UP_ROUNDS = 2
+COLUMNS = 100
 
 app = ServerApp()
 
@@ -15,18 +18,25 @@ def query(node: int, pace: str) -> Message:
     return Message(RecordDict(), node, f"query.{pace}")
 
 
-def seconds_per_round(grid: Grid, rounds: int) -> float:
-    """Leaves out one first round, in which the nodes install the app."""
-    ends: dict[int, float] = {}
+def time_rounds(grid: Grid, rounds: int, numbers: int, server_pid: int) -> dict[str, float]:
+    """Leaves out the first rounds, in which the nodes install the app and import its libraries."""
+    ends: list[tuple[float, float]] = []
+    # Linux has a clock for the CPU time of any process.
+    server_clock = ~(server_pid or os.getpid()) << 3 | 2
 
-    def note_end(server_round: int, _arrays: ArrayRecord) -> None:
-        ends[server_round] = time.monotonic()
+    def note_end(_server_round: int, _arrays: ArrayRecord) -> None:
+        ends.append((time.monotonic(), time.clock_gettime(server_clock)))
 
-    strategy = FedAvg(fraction_evaluate=0.0)
-    result = strategy.start(grid, ArrayRecord([np.ones(100)]), rounds + 1, evaluate_fn=note_end)
-    if len(result.train_metrics_clientapp) != rounds + 1:
-        raise RuntimeError("a round had no replies")
-    return (ends[rounds + 1] - ends[1]) / rounds
+    weights = np.random.default_rng(0).random((numbers // COLUMNS, COLUMNS), np.float32)
+    strategy, total = FedAvg(fraction_evaluate=0.0), WARM_UP_ROUNDS + rounds
+    result = strategy.start(grid, ArrayRecord([weights]), total, evaluate_fn=note_end)
+    if [each["nodes"] for each in result.train_metrics_clientapp.values()] != [0.5] * total:
+        raise RuntimeError("a round lacked a reply")
+    times, cpu = zip(*ends[WARM_UP_ROUNDS:], strict=True)
+    return {
+        "seconds_per_round": float(np.median(np.diff(times))),
+        "server_cpu_ms_per_message": 1000 * (cpu[-1] - cpu[0]) / (2 * rounds),
+    }
 
 
 def seconds_to_give_up(grid: Grid, slow: int, timeout: float) -> float:
@@ -61,7 +71,7 @@ def main(grid: Grid, context: Context) -> None:
 
     measured: dict[str, object] = {}
     if rounds := int(config["rounds"]):
-        measured["seconds_per_round"] = seconds_per_round(grid, rounds)
+        measured |= time_rounds(grid, rounds, int(config["numbers"]), int(config["server-pid"]))
     # Before the polling, from which a server could learn not to hold this run's pulls.
     if timeouts := str(config["timeouts"]).split():
         waits = {each: seconds_to_give_up(grid, slow, float(each)) for each in timeouts}

@@ -1,0 +1,127 @@
+"""Umbel's runner against Flower's own processes and its Ray engine, on two nodes."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from bench.apps import NUMPY, TORCH, copy_app, measurements, on_ray, on_runner, on_supernodes
+from bench.figure import Figure, Target, less, under
+from bench.generator import Measured
+from bench.layout import NEW, OLD, UMBEL, WITH_RAY_AND_TORCH, Release
+from bench.servers import Stock, Umbel
+from bench.workspace import Process, Workspace
+
+_SMALL, _LARGE, _HUGE = 25_000, 12_500_000, 500_000_000
+_TIMES_FASTER = {OLD: 60, NEW: 100}
+_RUNS = 30
+_IDLE_SECONDS = 30
+
+
+def _ms(measured: Measured) -> float:
+    return 1000 * float(measured["seconds_per_round"])
+
+
+def _stock(release: Release, numbers: int, client: str = NUMPY) -> float:
+    return _ms(on_supernodes(Stock, release, f"rounds=3 numbers={numbers}", client=client))
+
+
+def _native(runner: str, release: Release, rounds: int, numbers: int, client: str = NUMPY) -> float:
+    return _ms(on_runner(runner, release, f"rounds={rounds} numbers={numbers}", client))
+
+
+def _against_ray(library: str, client: str, fresh: float) -> Iterator[Figure]:
+    ray, warm = (
+        _ms(on_ray(60, _SMALL, client)),
+        _native("warm", WITH_RAY_AND_TORCH, 200, _SMALL, client),
+    )
+    times = 1 if client == NUMPY else None
+    yield less(f"Round, {library}, 100 KB, fresh, against Ray", NEW.name, " ms", fresh, ray, times)
+    yield less(f"Round, {library}, 100 KB, warm, against Ray", NEW.name, " ms", warm, ray, 3)
+
+
+def rounds(releases: list[Release]) -> Iterator[Figure]:
+    """FedAvg rounds on the runner, with NumPy and PyTorch; needs `unshare` and `ip` for Ray"""
+    for release in releases:
+        stock, fresh = _stock(release, _SMALL), _native("fresh", release, 200, _SMALL)
+        measure = "Round, NumPy, 100 KB, fresh"
+        yield less(measure, release.name, " ms", fresh, stock, _TIMES_FASTER[release])
+        if release is NEW:
+            yield from _against_ray("NumPy", NUMPY, fresh)
+    if NEW not in releases:
+        return
+
+    stock = _stock(WITH_RAY_AND_TORCH, _SMALL, TORCH)
+    fresh = _native("fresh", WITH_RAY_AND_TORCH, 100, _SMALL, TORCH)
+    yield less("Round, PyTorch, 100 KB, fresh", NEW.name, " ms", fresh, stock, 80)
+    yield from _against_ray("PyTorch", TORCH, fresh)
+
+    stock, ray, fresh = (
+        _stock(NEW, _LARGE),
+        _ms(on_ray(20, _LARGE)),
+        _native("fresh", NEW, 20, _LARGE),
+    )
+    yield less("Round, NumPy, 50 MB, fresh", NEW.name, " ms", fresh, stock, 5)
+    target = Target("≤ 1.3x Ray's time", fresh <= 1.3 * ray)
+    yield Figure("The same against Ray", NEW.name, " ms", fresh, ray, ray / fresh, target)
+
+
+def _campaign_seconds(runner: str, release: Release) -> float:
+    with Workspace() as workspace:
+        # The app adds two rounds to those that it times.
+        settings = (
+            f"config.rounds = 1\nconfig.numbers = {_SMALL}\nsweep.seed = {list(range(_RUNS))}"
+        )
+        file = workspace.path / "timed.toml"
+        file.write_text(f'name = "timed"\napp = "{copy_app(workspace).name}"\n{settings}')
+        began = time.monotonic()
+        command = [UMBEL, "campaign", "run", file, "--local", 2, "--runner", runner]
+        process = workspace.start("umbel", command, release)
+        if process.popen.wait():
+            raise process.failure("did not complete")
+        return time.monotonic() - began
+
+
+def campaign(releases: list[Release]) -> Iterator[Figure]:
+    """30 runs of 3 rounds from command to table, against --runner stock; one release"""
+    release = releases[-1]
+    fresh, stock = (_campaign_seconds(runner, release) for runner in ("fresh", "stock"))
+    yield less(f"Campaign of {_RUNS} runs of 3 rounds", release.name, " s", fresh, stock, 20)
+
+
+def _cpu_seconds(pid: int) -> float:
+    """Of a process and all below it. Linux has a clock for the CPU time of any process."""
+    tasks = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for task in tasks for child in task.read_text().split()]
+    return time.clock_gettime(~pid << 3 | 2) + sum(map(_cpu_seconds, children))
+
+
+def _peak_mb(process: Process) -> float:
+    status = Path(f"/proc/{process.popen.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+
+def node(releases: list[Release]) -> Iterator[Figure]:
+    """what a native node costs when idle, and while a 2 GB model passes; needs 20 GB of memory"""
+    release = releases[-1]
+    with Workspace() as workspace:
+        server = Umbel(workspace, release, isolation="subprocess")
+        state = ("--dir", workspace.path / "state")
+        nodes = [
+            workspace.start(
+                name, [UMBEL, "node", *state, "--name", name, "--node-config", pair], release
+            )
+            for name, pair in (("a", "partition-id=0"), ("b", "partition-id=1"))
+        ]
+        run = [UMBEL, "run", copy_app(workspace), *state, "--wait", "-c"]
+        measurements(workspace.start("umbel", [*run, "rounds=1"], release))
+        time.sleep(2)
+        before = _cpu_seconds(nodes[0].popen.pid)
+        time.sleep(_IDLE_SECONDS)
+        percent = 100 * (_cpu_seconds(nodes[0].popen.pid) - before) / _IDLE_SECONDS
+        yield under("An idle native node with its Python, of a core", release.name, "%", percent, 1)
+
+        huge = measurements(workspace.start("umbel", [*run, f"rounds=1 numbers={_HUGE}"], release))
+        peak = max(map(_peak_mb, nodes))
+        yield under("Peak RSS of `umbel node` with a 2 GB model", release.name, " MB", peak, 100)
+        yield Figure("The server's, meanwhile", release.name, " MB", _peak_mb(server.process))
+        yield Figure("Such a round", release.name, " s", huge["seconds_per_round"])

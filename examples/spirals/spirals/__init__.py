@@ -1,0 +1,1 @@
+"""A small PyTorch network that learns to tell three spirals apart."""
