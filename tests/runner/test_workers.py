@@ -70,6 +70,8 @@ def test_unseeded_noise_differs_although_libraries_are_imported_once(fresh):
         import random
         import numpy as np
         unseeded = [random.Random(), np.random.default_rng(), np.random.RandomState()]
+        unseeded.append(random.Random(os.urandom(16)))
+        unseeded.append(np.random.default_rng(int.from_bytes(os.urandom(8), "little")))
         seeded = [random.Random(1), np.random.default_rng(2**127 + 1), np.random.RandomState(1)]
     """
     fresh.install("noisy", code)
@@ -84,7 +86,7 @@ def test_unseeded_noise_differs_although_libraries_are_imported_once(fresh):
             return answer(message, noise=noise, fixed=fixed, **origin)
     """)
     assert facts["by"][1:] == facts["parent"][1:]
-    assert len({number for noise in facts["noise"] for number in noise}) == 4 * 5
+    assert len({number for noise in facts["noise"] for number in noise}) == 4 * 7
     assert facts["fixed"] == facts["fixed"][:1] * 4
 
 
@@ -148,6 +150,14 @@ def test_a_library_sees_what_the_app_has_set_before_importing_it(fresh):
         ("needing", "import written.server", "pass", "without the app"),
         ("tensorflow", "", "pass", "tensorflow is not known to be safe to fork"),
         ("plain", "", "os.environ['DEVICE'] = str(os.getpid())", "sets DEVICE for a message"),
+        ("sometimes", "", "if not message: del os.environ['MODE']", "sets MODE for a message"),
+        ("chatty", "import logging; logging.basicConfig()", "pass", "configures logging"),
+        (
+            "importing",
+            "import sys; sys.path.append(os.path.dirname(__file__) + '/..'); import editable",
+            "pass",
+            "imports editable, which is editable",
+        ),
     ],
     ids=lambda value: value if value.isalpha() else "",
 )
@@ -155,6 +165,7 @@ def test_a_library_that_a_fork_would_change_is_imported_each_time(
     fresh, name, library, before, cause
 ):
     fresh.install(name, library)
+    (fresh.libraries.parent / "editable.py").touch()
     facts, log = fresh.answers(f"""
         @client.query()
         def query(message, context):
@@ -165,6 +176,66 @@ def test_a_library_that_a_fork_would_change_is_imported_each_time(
     assert facts["is_own"] == [True] * 4
     assert log.count("imports libraries anew for each worker") == 1
     assert cause in log
+
+
+def test_a_library_never_keeps_the_folder_of_an_earlier_run(fresh):
+    fresh.install("first", "")
+    fresh.install("caching", "CACHE = os.environ['CACHE']")
+    client = """
+        import first
+        os.environ["CACHE"] = os.environ["UMBEL_RUN_DIR"] + "/cache"
+        import caching
+
+        @client.query()
+        def query(message, context):
+            return answer(message, is_own=caching.CACHE == os.environ["CACHE"])
+    """
+    for _ in range(2):
+        assert fresh.answers(client)[0]["is_own"] == [True] * 4
+
+
+def test_a_temporary_folder_of_a_library_outlasts_each_worker(fresh):
+    code = """
+        import atexit, shutil, tempfile
+        FOLDER = tempfile.mkdtemp(dir=os.path.dirname(__file__) + "/..")
+        atexit.register(shutil.rmtree, FOLDER)
+    """
+    fresh.install("tidy", code)
+    facts, _ = fresh.answers("""
+        import tidy
+
+        @client.query()
+        def query(message, context):
+            return answer(message, is_there=os.path.isdir(tidy.FOLDER))
+    """)
+    assert facts["is_there"] == [True] * 4
+
+
+def test_a_worker_that_is_ended_in_mid_message_unwinds_and_closes_its_files(fresh, tmp_path):
+    client = f"""
+        never_closed = open("{tmp_path}/log", "w")
+
+        @client.query()
+        def query(message, context):
+            try:
+                never_closed.write("began, ")
+                Path("{tmp_path}/reached").touch()
+                time.sleep(999)
+            finally:
+                never_closed.write("unwound")
+    """
+    server = f"""
+        @server.main()
+        def main(grid, context):
+            (node,) = grid.get_node_ids()
+            grid.push_messages([Message(RecordDict(), node, "query")])
+            while not Path("{tmp_path}/reached").exists():
+                time.sleep(0.01)
+    """
+    fresh.train(write_app(fresh.sandbox, client, server))
+    wait_until(
+        lambda: (tmp_path / "log").read_text() == "began, unwound", "the worker's last words"
+    )
 
 
 def test_a_library_does_not_hide_a_module_of_the_app(fresh):

@@ -3,6 +3,7 @@
 //! It is HTTP/2, whose pings expose a dead path even while a call is being held.
 
 use std::{
+    collections::HashSet,
     fmt, io,
     marker::PhantomData,
     sync::{
@@ -89,6 +90,8 @@ pub struct Link {
     /// Changes when calls begin to fail, and when they succeed again.
     in_touch: watch::Sender<bool>,
     silence_seconds: AtomicU64,
+    /// The paths of the calls that the server has answered.
+    served: std::sync::Mutex<HashSet<&'static str>>,
 }
 
 impl Link {
@@ -104,6 +107,7 @@ impl Link {
             credential: Box::new(credential),
             in_touch,
             silence_seconds: FIRST_SILENCE_SECONDS.into(),
+            served: Default::default(),
         }
     }
 
@@ -156,7 +160,17 @@ impl Link {
             let mut grpc = Grpc::new(client).max_decoding_message_size(usize::MAX);
             grpc.unary(request, PathAndQuery::from_static(rpc.path), ProstCodec::default()).await
         };
-        self.attempt(rpc.limit, size, call).await.map(tonic::Response::into_inner)
+        let answer = self.attempt(rpc.limit, size, call).await;
+        let mut served = self.served.lock().expect("nothing panics under the lock");
+        match answer {
+            Ok(_) => _ = served.insert(rpc.path),
+            // A proxy says this while it has no route to the server.
+            Err(status) if status.code() == Code::Unimplemented && served.contains(rpc.path) => {
+                return Err(Status::unavailable(status.message()));
+            }
+            Err(_) => {}
+        }
+        answer.map(tonic::Response::into_inner)
     }
 
     /// Like [`Self::call_once`], where tonic would hold too much in memory. `message` is the encoded

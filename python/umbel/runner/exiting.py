@@ -7,6 +7,9 @@ import atexit
 import contextlib
 import gc
 import io
+import os
+import shutil
+import signal
 import sys
 import threading
 import weakref
@@ -21,6 +24,29 @@ def disown_finalizers() -> None:
     finalize: Any = weakref.finalize
     for finalizer in list(finalize._registry):
         finalizer.atexit = False
+    atexit.unregister(shutil.rmtree)
+
+
+class Terminated(BaseException):
+    """The worker has got SIGTERM."""
+
+
+def unwind_on_sigterm() -> None:
+    """Let the app's `finally` blocks run, as they do in Flower's own process."""
+    own = os.getpid()
+
+    def unwind(_number: int, _frame: object) -> None:
+        # A pool ends its workers with SIGTERM, and they have inherited this handler.
+        if os.getpid() != own:
+            die_of_sigterm()
+        raise Terminated
+
+    signal.signal(signal.SIGTERM, unwind)
+
+
+def die_of_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTERM)
 
 
 def flush_files() -> None:

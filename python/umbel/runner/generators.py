@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import random
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ import numpy.random
 
 # torch draws 53 bits for its seed. One with at most 32 was almost surely given by hand.
 _HAND_MADE_SEEDS = range(2**32)
+# Fewer could equal a seed that was given by hand.
+_LEAST_ENTROPY_BYTES = 4
 
 
 class Generators:
@@ -35,25 +38,28 @@ class Generators:
         """Libraries are imported within this."""
         module: Any = random
         seed, urandom = random.Random.seed, module._urandom
-        entropy: set[int] = set()
+        entropy: set[int | bytes] = set()
 
         def note_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
             self._python.pop(id(generator), None)
-            if a is None:
+            if a is None or (isinstance(a, (int, bytes)) and a in entropy):
                 self._python[id(generator)] = generator
             seed(generator, a, version)
 
-        # NumPy takes its entropy from `secrets`, and that from here.
+        # NumPy takes its entropy from `secrets`, and that from here. A library may call it itself.
         def note_entropy(size: int) -> bytes:
             drawn: bytes = urandom(size)
-            entropy.add(int.from_bytes(drawn, "big"))
+            if size >= _LEAST_ENTROPY_BYTES:
+                entropy.update(
+                    [drawn, int.from_bytes(drawn, "big"), int.from_bytes(drawn, "little")]
+                )
             return drawn
 
-        module.Random.seed, module._urandom = note_seed, note_entropy
+        module.Random.seed, module._urandom, os.urandom = note_seed, note_entropy, note_entropy
         try:
             yield
         finally:
-            module.Random.seed, module._urandom = seed, urandom
+            module.Random.seed, module._urandom, os.urandom = seed, urandom, urandom
         for thing in gc.get_objects():
             if issubclass(type(thing), np.random.BitGenerator):
                 source = getattr(thing._seed_seq, "entropy", None)
@@ -72,9 +78,16 @@ class Generators:
             bits.__init__()
 
 
+def _is_torch_used() -> bool:
+    """Unlike the other generators, torch's may have been made by the very imports in question."""
+    if not (torch := sys.modules.get("torch")):
+        return False
+    seed = torch.initial_seed()
+    untouched = torch.Generator().manual_seed(seed).get_state()
+    return seed in _HAND_MADE_SEEDS or not torch.equal(torch.get_rng_state(), untouched)
+
+
 def shared_state() -> object:
     """Changes when code seeds or draws from the generators that apps share with libraries."""
     _, keys, *rest = np.random.get_state()
-    torch = sys.modules.get("torch")
-    is_torch_seeded = bool(torch and torch.initial_seed() in _HAND_MADE_SEEDS)
-    return random.getstate(), bytes(keys), rest, is_torch_seeded  # type: ignore[arg-type]
+    return random.getstate(), bytes(keys), rest, _is_torch_used()  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import logging
 import os
 import site
 import sys
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from .generators import Generators, shared_state
+from .variables import set_in_functions
 
 # A module's name, the variables that were new when it was imported, and whether the app was still
 # being loaded then.
@@ -27,6 +29,10 @@ _UNSAFE = {"jax", "jaxlib", "tensorflow"}
 _HARMLESS_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG", "PYTHONHASHSEED"}
 # Umbel sets these for each message.
 _OWN_VARIABLES = {"PWD", "UMBEL_RUN_DIR"}
+# Stands among the variables, since a library's tensors depend on it in the same way.
+_DTYPE = "torch's default dtype"
+# torch writes this module to a temporary folder.
+_GENERATED = "_remote_module"
 # pyarrow's allocator has this thread, and does without it after a fork.
 _HARMLESS_THREADS = {"jemalloc_bg_thd"}
 _HARMLESS_FILES = {"/dev/null", "/dev/random", "/dev/urandom"}
@@ -41,6 +47,15 @@ def _library_folders() -> tuple[str, ...]:
     folders += [*site.getsitepackages(), site.getusersitepackages()]
     folders += [entry for entry in sys.path if entry.endswith("-packages")]
     return tuple(f"{folder}/" for folder in folders)
+
+
+def _origin(name: str) -> str:
+    spec = getattr(sys.modules.get(name), "__dict__", {}).get("__spec__")
+    return str(getattr(spec, "origin", ""))
+
+
+def _root_logging() -> object:
+    return logging.root.level, list(logging.root.handlers)
 
 
 class ImportWatch:
@@ -63,6 +78,9 @@ class ImportWatch:
             changed = self._raw_variables().items() - self._variables.items()
             new = {os.fsdecode(key): os.fsdecode(value) for key, value in changed}
             self._variables = self._raw_variables().copy()
+        default_dtype = getattr(sys.modules.get("torch"), "__dict__", {}).get("get_default_dtype")
+        if default_dtype and str(default_dtype()) != "torch.float32":
+            new[_DTYPE] = str(default_dtype())
         self._seen.append((name, new, self.is_loading))
 
     def take(self) -> list[Import]:
@@ -71,8 +89,7 @@ class ImportWatch:
         variables: dict[str, str] = {}
         for name, new, is_loading in seen:
             variables.update(new)
-            spec = getattr(sys.modules.get(name), "__dict__", {}).get("__spec__")
-            if str(getattr(spec, "origin", "")).startswith(self._libraries):
+            if _origin(name).startswith(self._libraries):
                 libraries.append((name, variables, is_loading))
                 variables = {}
         return libraries
@@ -120,12 +137,21 @@ class Preloader:
             self._is_on = False
             return f"{min(unsafe)} is not known to be safe to fork"
         files, threads, state = _open_files(), _threads(), shared_state()
-        modules = set(sys.modules)
+        modules, root_logging = set(sys.modules), _root_logging()
         with self._generators.watching():
             obstacle = self._import(imports)
 
         if shared_state() != state:
             raise Spoilt("a library seeds or draws from the global random generators at import")
+        # The app's own `logging.basicConfig` would then come second, and do nothing.
+        if _root_logging() != root_logging:
+            raise Spoilt("a library configures logging at import")
+        for name in set(sys.modules) - modules:
+            is_elsewhere = _origin(name)[:1] == "/" and not _origin(name).startswith(
+                self._libraries
+            )
+            if is_elsewhere and not name.startswith(_GENERATED):
+                raise Spoilt(f"a library imports {name}, which is editable or not installed")
         for _, name in _threads() - threads:
             if name not in _HARMLESS_THREADS:
                 raise Spoilt(f"a library starts the thread {name!r} at import")
@@ -143,14 +169,21 @@ class Preloader:
     def _import(self, imports: list[Import]) -> str | None:
         # The app's own variables, such as KERAS_BACKEND, with the values that they had before.
         replaced: dict[str, str | None] = {}
+        run_folders: set[str] = set()
+        set_late = set_in_functions(self._app_folder) - _HARMLESS_VARIABLES
         try:
             for name, variables, is_loading in imports:
+                run_folders.update(variables[key] for key in _OWN_VARIABLES & variables.keys())
+                if _DTYPE in variables:
+                    return f"the app sets {_DTYPE}, and imports {name} after that"
+                if set_late and not is_loading:
+                    return f"the app sets {min(set_late)} for a message, and imports {name} for one"
                 for key, value in variables.items():
                     # A library that set it in the worker has done so here too.
                     if os.environ.get(key) == value or key in _HARMLESS_VARIABLES | _OWN_VARIABLES:
                         continue
                     # Module-level code knows no message or config, and only its run's folder.
-                    if not is_loading or variables.get("UMBEL_RUN_DIR", "\0") in value:
+                    if not is_loading or any(folder in value for folder in run_folders):
                         return f"the app sets {key} for a message, and imports {name} after that"
                     replaced.setdefault(key, os.environ.get(key))
                     os.environ[key] = value

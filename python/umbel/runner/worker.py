@@ -50,6 +50,17 @@ class Worker:
         self._pid = os.getpid()
 
     def serve(self) -> None:
+        try:
+            exiting.unwind_on_sigterm()
+            self._serve()
+        except exiting.Terminated:
+            try:
+                exiting.flush_files()
+                exiting.wind_down(self._project.folder)
+            finally:
+                exiting.die_of_sigterm()
+
+    def _serve(self) -> None:
         has_worked = False
         with contextlib.suppress(EOFError):
             while self._is_warm or not has_worked:
@@ -109,7 +120,7 @@ class Worker:
                 )
         except BaseException as error:
             # A process that the app has forked ends as it would anywhere else.
-            if os.getpid() != self._pid:
+            if os.getpid() != self._pid or isinstance(error, exiting.Terminated):
                 raise
             return _error_reply(message, code, error)
         return reply

@@ -65,7 +65,8 @@ async fn next_replies(
         let request = AwaitRequest { message_ids: waiting.iter().cloned().collect(), hold_micros };
         match link.call_once(&AWAIT, request).await {
             Ok(messages) => {
-                let is_last = deadline.is_some_and(|deadline| Instant::now() >= deadline);
+                // The server answers at the first reply, and another may have come in time since.
+                let is_last = left.is_some_and(|left| left.is_zero());
                 return Ok((Announced::all(messages)?, is_last));
             }
             Err(status) if is_refusal(&status) => return Err(status.into()),

@@ -52,6 +52,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "simulations.py",
     "stock.py",
     "strategies.py",
+    "variables.py",
     "worker.py",
     "wrapping.py"
 );

@@ -213,6 +213,6 @@ fn a_supervisor_is_advised_only_for_nodes_that_lack_one() {
     for (node, is_advised) in [(supervised, false), (plain, true)] {
         story.give(run, node);
         let advice = story.explain().wait(run, story.now).unwrap().advice.join("\n");
-        assert_eq!(advice.contains("`umbel node --"), is_advised, "{advice}");
+        assert_eq!(advice.contains("`umbel node`"), is_advised, "{advice}");
     }
 }
