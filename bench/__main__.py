@@ -6,7 +6,17 @@ from collections.abc import Callable, Iterator
 
 from bench.figure import HEADER, Figure
 from bench.layout import NEW, OLD, Release
-from bench.rows import clients, dashboard, fleet, footprint, link, messages, models, runner
+from bench.rows import (
+    clients,
+    dashboard,
+    fleet,
+    footprint,
+    link,
+    messages,
+    models,
+    runner,
+    simulation,
+)
 from bench.workspace import MeasurementError
 
 Row = Callable[[list[Release]], Iterator[Figure]]
@@ -15,6 +25,7 @@ ROWS: dict[str, Row] = {
     "runner": runner.rounds,
     "campaign": runner.campaign,
     "node": runner.node,
+    "simulation": simulation.rounds,
     "start": footprint.start,
     "round": clients.round_time,
     "message": messages.cost,

@@ -12,9 +12,9 @@ from bench.servers import Server
 from bench.workspace import Process, Workspace
 
 NUMPY, TORCH = "timed.client_app", "timed.torch_client_app"
-_LIMIT = ("timeout", "20m")
+LIMIT = ("timeout", "20m")
 # Ray asks cloud metadata addresses, so it gets a network with nothing but loopback.
-_CUT_OFF = ("unshare", "--net", "--map-root-user", "sh", "-ec", 'ip link set lo up; exec "$@"', "-")
+CUT_OFF = ("unshare", "--net", "--map-root-user", "sh", "-ec", 'ip link set lo up; exec "$@"', "-")
 
 
 def copy_app(workspace: Workspace, client: str = NUMPY) -> Path:
@@ -63,14 +63,14 @@ def on_supernodes(
         with file.open("a") as settings:
             settings.write(f'\n[{table}.bench]\naddress = "{server.control}"\ninsecure = true\n')
         config += f" server-pid={server.process.popen.pid}"
-        command = [*_LIMIT, "flwr", "run", app, "bench", "--stream", "-c", config]
+        command = [*LIMIT, "flwr", "run", app, "bench", "--stream", "-c", config]
         return measurements(workspace.start("flwr", command, release))
 
 
 def on_runner(runner: str, release: Release, config: str, client: str = NUMPY) -> Measured:
     """With `umbel run --local 2`, whose server checks every signature and syncs every commit."""
     with Workspace() as workspace:
-        command = [*_LIMIT, UMBEL, "run", copy_app(workspace, client), "--local", "2"]
+        command = [*LIMIT, UMBEL, "run", copy_app(workspace, client), "--local", "2"]
         command += ["--runner", runner, "-c", config]
         return measurements(workspace.start("umbel", command, release))
 
@@ -79,5 +79,5 @@ def on_ray(rounds: int, numbers: int, client: str = NUMPY) -> Measured:
     with Workspace() as workspace:
         variables = ("env", "RAY_USAGE_STATS_ENABLED=0", f"PYTHONPATH={copy_app(workspace)}")
         script = ("python", "-P", ROOT / "bench" / "on_ray.py", client, rounds, numbers)
-        command = [*_LIMIT, *_CUT_OFF, *variables, *script]
+        command = [*LIMIT, *CUT_OFF, *variables, *script]
         return measurements(workspace.start("ray", command, WITH_RAY_AND_TORCH))

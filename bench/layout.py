@@ -28,3 +28,4 @@ class Release:
 OLD = Release("1.22", "grpc")
 NEW = Release("1.42", "http")
 WITH_RAY_AND_TORCH = Release("1.42", "http", "+simulation+torch")
+WITH_PFL = Release("1.42", "http", "+torch+pfl")

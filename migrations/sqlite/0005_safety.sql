@@ -91,3 +91,9 @@ CREATE TABLE config_files (
     content BLOB NOT NULL,
     PRIMARY KEY (campaign, hash)
 );
+
+-- A group is one process that is many virtual nodes. Those of a simulation name its run.
+ALTER TABLE nodes ADD COLUMN is_group BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE nodes ADD COLUMN group_id BIGINT;
+ALTER TABLE nodes ADD COLUMN partition_id BIGINT;
+ALTER TABLE nodes ADD COLUMN only_run BIGINT;

@@ -34,6 +34,7 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=2
 MessageTimeout=60
 ReturnToService=2
+GresTypes=gpu
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -45,9 +46,10 @@ def _program(name):
 
 
 class Slurm:
-    """Jobs run with `release` and umbel on their PATH, in `cwd`."""
+    """Jobs run with `release` and umbel on their PATH, in `cwd`. Any `gpus` are fakes."""
 
-    def __init__(self, sandbox, release, cwd):
+    def __init__(self, sandbox, release, cwd, gpus=None):
+        self._gpus = gpus or {}
         self._sandbox = sandbox
         self._cwd = cwd
         # Short, because sockets live in it.
@@ -66,10 +68,18 @@ class Slurm:
         config = _CONFIG.format(
             host=host, port=sandbox.reserve_port(), dir=folder, logs=sandbox.dir("logs")
         )
+        devices = ""
         for node in NODES:
             place = f"NodeAddr=127.0.0.1 Port={sandbox.reserve_port()}"
-            config += f"NodeName={node} NodeHostname={node} {place} CPUs=4\n"
+            config += f"NodeName={node} NodeHostname={node} {place} CPUs=4"
             (folder / node).mkdir()
+            if count := self._gpus.get(node):
+                config += f" Gres=gpu:{count}"
+                for index in range(count):
+                    (folder / f"gpu{index}").touch()
+                    devices += f"NodeName={node} Name=gpu File={folder}/gpu{index}\n"
+            config += "\n"
+        (folder / "gres.conf").write_text(devices)
         (folder / "slurm.conf").write_text(config)
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "munge.key").chmod(0o600)

@@ -112,9 +112,14 @@ class Namespace:
         return path
 
 
-def run_pod(sandbox, engine, namespace, deployment, network, *options):
-    """Start a Deployment's container in Docker, with its user, variables and volumes."""
-    pod = namespace.get("deployment", deployment)["spec"]["template"]["spec"]
+def run_pod(sandbox, engine, namespace, owner, network, *options, index=None):
+    """Start a Deployment's container in Docker, with its user, variables and volumes.
+
+    With an `index`, it is that pod of a StatefulSet.
+    """
+    spec = namespace.get("deployment" if index is None else "statefulset", owner)["spec"]
+    pod = spec["template"]["spec"]
+    command = pod["containers"][0]["command"] + pod["containers"][0]["args"]
     (container,) = pod["containers"]
     user, name = pod["securityContext"]["runAsUser"], unique_name()
     options += (f"--user={user}", f"--hostname={name}", f"--name={name}", "--entrypoint=")
@@ -128,11 +133,15 @@ def run_pod(sandbox, engine, namespace, deployment, network, *options):
             case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
                 # Docker gives out the address only at the start.
                 value = name
+            case {"valueFrom": {"fieldRef": {"fieldPath": path}}} if "pod-index" in path:
+                value = str(index)
             case _:
                 value = variable["value"]
+        command = [word.replace(f"$({variable['name']})", value) for word in command]
         options += (f"--env={variable['name']}={value}",)
 
     volumes = {volume["name"]: volume for volume in pod["volumes"]}
+    volumes |= {claim["metadata"]["name"]: {} for claim in spec.get("volumeClaimTemplates", [])}
     for mount in container["volumeMounts"]:
         if mount["mountPath"] == "/tmp":
             continue
@@ -147,5 +156,4 @@ def run_pod(sandbox, engine, namespace, deployment, network, *options):
                 (folder / item["path"]).write_text(data[item["key"]])
         options += (f"--volume={folder}:{mount['mountPath']}",)
 
-    command = container["command"] + container["args"]
     return engine.run(container["image"], *command, options=options, network=network)

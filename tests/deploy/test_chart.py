@@ -10,7 +10,7 @@ from deploy.docker import docker
 from deploy.federation import HTTP_RELEASE, RemoteUmbel, Training
 from deploy.kubernetes import CHART, ApiServer, Namespace, run_pod
 from deploy.replicated import replicated_project
-from harness import UMBEL, Sandbox, wait_until
+from harness import UMBEL, Sandbox, report_in, wait_until, write_app
 
 pytestmark = [pytest.mark.kubernetes, pytest.mark.xdist_group("deploy")]
 
@@ -20,6 +20,7 @@ STORES = {
     "s3": {"url": "s3://umbel/blobs", "endpoint": "http://garage:3900", "secretName": "s3"},
 }
 HOSPITAL = {"namespaceSelector": {"matchLabels": {"site": "hospital"}}}
+NODES = {"pods": 2, "virtual": 5, "secretName": "nodes"}
 EVERYTHING = SINGLE | STORES
 EVERYTHING |= {
     "replicas": 2,
@@ -103,6 +104,21 @@ def test_the_policies_admit_each_caller_to_its_own_port(namespace):
     }
 
 
+def test_node_pods_are_admitted_as_restricted_and_may_reach_the_server(namespace):
+    namespace.install(EVERYTHING | {"nodes": NODES}).expect(0)
+    namespace.apply_strictly(namespace.helm("get", "manifest", "umbel").stdout).expect(0)
+    pod = namespace.get("statefulset", "umbel-nodes")["spec"]["template"]
+    rules = namespace.get("networkpolicy", "umbel")["spec"]["ingress"]
+    assert rules[1]["from"] == [
+        HOSPITAL,
+        {"podSelector": {"matchLabels": pod["metadata"]["labels"]}},
+    ]
+
+    pod["spec"]["volumes"].append({"name": "state", "emptyDir": {}})
+    manifest = pod | {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "nodes"}}
+    namespace.create(manifest, "--dry-run=server").expect(0)
+
+
 def test_an_upgrade_keeps_credentials_and_serverapps_and_uninstalling_keeps_the_volume(namespace):
     def kept():
         superexec = namespace.get("deployment", "umbel-superexec")["spec"]["template"]
@@ -124,6 +140,8 @@ def test_an_upgrade_keeps_credentials_and_serverapps_and_uninstalling_keeps_the_
         ({"tls": {}}, "tls.secretName"),
         ({"replicas": 2}, "database.url and s3.url"),
         ({"s3": {"url": "s3://umbel"}}, "s3.endpoint"),
+        ({"nodes": {"pods": 2, "virtual": 1}}, "nodes.virtual"),
+        ({"nodes": {"pods": 2, "virtual": 9}}, "nodes.secretName"),
         ({"networkPolicy": {"node": []}}, "'node'"),
     ],
 )
@@ -221,3 +239,35 @@ def test_the_pods_of_two_replicas_train_while_one_is_deleted(
         yield
 
     Training(sandbox, engine, flower, umbel, network, "umbel:9092", pods.ca).through(deleted())
+
+
+@pytest.mark.docker
+@pytest.mark.slow
+def test_node_pods_share_the_partitions(sandbox, engine, images, namespace):
+    network, release = engine.network(), HTTP_RELEASE
+    pods = Pods(sandbox, engine, images, namespace, release, network, {"nodes": NODES}, "fresh")
+    address = pods.servers[0].address_on(network)
+    pods.certify(address)
+    umbel = RemoteUmbel(sandbox, release, f"{address}:9093", pods.ca, pods.token)
+    wait_until(lambda: umbel.call("health").status == 0, "the renewed certificate")
+    created = umbel.call("token", "create", "pods", "--join", "--label", "virtual-nodes=3")
+    (token := sandbox.path / "join.token").write_text(created.expect(0).stdout)
+    namespace.add_secret("nodes", {"ca.crt": pods.ca, "join.token": token})
+    run_pod(sandbox, engine, namespace, "umbel-superexec", network)
+    for index in range(2):
+        run_pod(sandbox, engine, namespace, "umbel-nodes", network, index=index)
+
+    client = """
+        @client.query()
+        def query(message, context):
+            return answer(message, **context.node_config)
+    """
+    server = """
+        @server.main()
+        def main(grid, context):
+            report(answers=ask(grid))
+    """
+    run = umbel.call("run", write_app(sandbox, client, server), "--min-nodes=5", "--wait")
+    assert report_in(run.expect(0).stdout)["answers"] == [
+        {"partition-id": partition, "num-partitions": 5} for partition in range(5)
+    ]

@@ -1,4 +1,4 @@
-"""Simulations, which Flower's own engine runs."""
+"""Flower's simulation settings, and simulations in its own engine."""
 
 import tomllib
 
@@ -53,7 +53,7 @@ def test_a_run_takes_its_settings_from_itself_then_its_federation(sandbox):
 
 @pytest.mark.slow
 def test_without_ray_the_run_fails_and_says_so(sandbox):
-    umbel = Umbel(sandbox, Server(sandbox, NEW, "--simulation").start().dir, NEW)
+    umbel = Umbel(sandbox, Server(sandbox, NEW, "--simulation", "--engine=ray").start().dir, NEW)
     run = umbel.submit(SEEDED)
     umbel.wait(run, Exit.FAILED)
     assert "flwr[simulation]" in umbel.logs(run)
@@ -62,20 +62,19 @@ def test_without_ray_the_run_fails_and_says_so(sandbox):
 @pytest.mark.slow
 @pytest.mark.parametrize("with_ray", ["1.28.0", "1.32.1", "1.42.0"], indirect=True)
 def test_simulation_config_sets_the_number_of_nodes(sandbox, with_ray):
-    server = Server(sandbox, with_ray, "--simulation").start()
+    server = Server(sandbox, with_ray, "--simulation", "--engine=ray").start()
     flwr = Flwr(sandbox, with_ray, server.address)
     flwr.ask("federation", "simulation-config", "--num-supernodes=3", "@none/default").expect(0)
     output = flwr.run(SEEDED, "--stream", nodes=3).expect(0).output
     assert model_digest(output) in possible_digests(3)
 
 
-@pytest.mark.slow
-def test_flwr_starts_umbel_as_its_local_server(sandbox, with_ray):
+def test_flwr_starts_umbel_as_its_local_server(sandbox):
     (sandbox.dir("bin") / "flower-superlink").symlink_to(UMBEL)
     home = sandbox.flwr_home("flwr")
     (home / "config.toml").write_text('[superlink.here]\naddress = ":local:"\n')
     env = {
-        "PATH": f"{sandbox.dir('bin')}:{with_ray.bin}:/usr/bin:/bin",
+        "PATH": f"{sandbox.dir('bin')}:{NEW.bin}:/usr/bin:/bin",
         "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(sandbox.reserve_port()),
         "FLWR_LOCAL_CONTROL_API_PORT": str(sandbox.reserve_port()),
     }
@@ -89,7 +88,7 @@ def test_flwr_starts_umbel_as_its_local_server(sandbox, with_ray):
 @pytest.mark.slow
 def test_umbel_run_simulates(sandbox, with_ray):
     umbel = Umbel(sandbox, Server(sandbox, with_ray).start().dir, with_ray)
-    process = umbel.call("run", SEEDED, "--simulate", 2, "--wait")
+    process = umbel.call("run", SEEDED, "--simulate", 2, "--engine=ray", "--wait")
     assert model_digest(process.expect(0).stdout) == expected_digest()
 
 
@@ -100,7 +99,7 @@ def test_a_campaign_simulates(sandbox, with_ray):
     # Slows the engine down, which otherwise only sometimes loses its race with the ServerApp.
     (sandbox.dir("slow") / "sitecustomize.py").write_text(SLOW_REGISTRATION)
     env = {"PYTHONPATH": str(sandbox.dir("slow"))}
-    driver = lab.start("campaign", "run", "mia.toml", "--local", 3, env=env)
+    driver = lab.start("campaign", "run", "mia.toml", "--local", 3, "--engine=ray", env=env)
     driver.wait(600)
     driver.expect(0)
     assert lab.ledger() == [1, 2]

@@ -119,7 +119,7 @@ def test_errors_show_and_a_run_without_a_usable_reply_fails(cluster):
 @pytest.mark.slow
 @pytest.mark.parametrize("with_ray", ["1.28.0", "1.42.0"], indirect=True)
 def test_a_simulation(sandbox, with_ray):
-    server = Server(sandbox, with_ray).start()
+    server = Server(sandbox, with_ray, "--engine=ray").start()
     umbel = Umbel(sandbox, server.dir, with_ray)
     simulated = "[simulation]\nnum-supernodes = 2\nclient-resources-num-cpus = 1\n"
     for name, app, keys in [("new", MEASURED, KEYS), ("old", CLASSIC, list(map(str, range(11))))]:

@@ -23,6 +23,7 @@ VIEWERS = SUBMITTERS | {Caller.VIEWER}
 # The holder of a join token signs with a key that is not yet registered.
 SIGNERS = {Caller.NODE, Caller.UNKNOWN_KEY, Caller.JOIN_TOKEN}
 OBJECTS = "PullMessages PushMessages PullObject PushObject ConfirmMessageReceived"
+GROUPS = "Watch Take Reply GetFab PushObject PullObject"
 
 _TABLE = [
     ("Control", ANYONE, "GetLoginDetails GetAuthTokens"),
@@ -52,6 +53,8 @@ _TABLE = [
     ("Supervision", {Caller.NODE, Caller.JOIN_TOKEN}, "Attach"),
     ("Supervision", {Caller.NODE}, "Watch ReportFault Detach"),
     ("NodeRunner", {Caller.NODE}, "Take Confirm Reply Watch"),
+    ("GroupRunner", {Caller.NODE}, GROUPS),
+    ("SimulationRunner", {Caller.TASK_TOKEN}, f"Describe BringNodes {GROUPS}"),
     ("AppRunner", {Caller.TASK_TOKEN}, "Send Await Collect"),
     ("Executor", {Caller.TASK_TOKEN}, "Adopt Append AwaitEnd PutOutput Conclude"),
     ("Runtime", {Caller.SUPEREXEC}, "AcquireTask PullPendingTasks ClaimTask"),

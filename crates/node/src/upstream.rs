@@ -1,6 +1,6 @@
 //! How a node joins and leaves the server.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
 
 use chrono::Utc;
 use http::HeaderMap;
@@ -60,8 +60,14 @@ impl Upstream {
         self.identity.signer.headers(names, Utc::now())
     }
 
-    /// Returns the node's id. With `recycle`, the server orders a restart after each run.
-    pub async fn attach(&self, release: Option<String>, recycle: bool) -> Result<u64, Status> {
+    /// Returns the node's id. With `recycle`, the server orders a restart after each run. With
+    /// `partitions`, the node is a group of virtual ones.
+    pub async fn attach(
+        &self,
+        release: Option<String>,
+        recycle: bool,
+        partitions: Option<&Range<u32>>,
+    ) -> Result<u64, Status> {
         let request = AttachRequest {
             name: self.identity.name.to_string(),
             labels: self.labels.clone(),
@@ -69,6 +75,8 @@ impl Upstream {
             heartbeat_interval: 30.0,
             join_token: self.join_token.clone(),
             release,
+            partitions: partitions
+                .map(|all| Partitions { first: all.start, count: all.len() as u32 }),
         };
         let id =
             self.noted(within(CALL_LIMIT, self.link.call_once(&ATTACH, request)).await)?.node_id;

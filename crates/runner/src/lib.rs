@@ -11,6 +11,7 @@ pub mod pack;
 pub mod payload;
 mod receive;
 pub mod server_app;
+pub mod simulation;
 pub mod transfer;
 pub mod unpack;
 mod values;

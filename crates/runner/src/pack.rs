@@ -74,6 +74,10 @@ impl Packed {
         self.trees.iter().map(|tree| tree.object_id.clone()).collect()
     }
 
+    pub fn has(&self, id: &str) -> bool {
+        <Digest as hex::FromHex>::from_hex(id).is_ok_and(|id| self.objects.contains_key(&id))
+    }
+
     /// The envelopes, with the objects that travel with them.
     pub fn messages(&self) -> io::Result<Messages> {
         let sizes = self.objects.values().map(|object| match object {

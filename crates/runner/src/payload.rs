@@ -38,6 +38,16 @@ impl Payload {
         Ok(Self { len: file.metadata()?.len().into(), file })
     }
 
+    /// Another handle to what it holds now.
+    pub(crate) fn share(&self) -> io::Result<Self> {
+        Self::of(self.file.try_clone()?)
+    }
+
+    #[expect(clippy::len_without_is_empty, reason = "an empty payload is no special case")]
+    pub fn len(&self) -> u64 {
+        self.len.load(Ordering::Relaxed)
+    }
+
     /// Several threads may add to a payload at once.
     pub(crate) fn reserve(&self, len: u64) -> Span {
         Span(self.len.fetch_add(len, Ordering::Relaxed), len)

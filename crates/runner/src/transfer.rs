@@ -31,13 +31,14 @@ use crate::{
 
 /// Enough to keep a long line busy while the server commits an object.
 const AT_ONCE: usize = 4;
+const SHELF_SLACK_BYTES: u64 = 16 << 20;
 /// A field number of `PushObjectRequest`.
 const CONTENT_FIELD: u32 = 4;
 
 /// The paths of Flower's calls for objects, in one of its APIs.
 pub struct ObjectCalls {
-    push: &'static str,
-    pull: &'static str,
+    pub push: &'static str,
+    pub pull: &'static str,
 }
 
 pub const FLEET: ObjectCalls =
@@ -109,6 +110,18 @@ pub async fn pack(batch: Batch, payload: Payload) -> anyhow::Result<(Messages, A
     .await
 }
 
+/// The large objects of a run's latest messages. A model that many virtual nodes are sent is
+/// downloaded once, and is in memory once.
+#[derive(Default)]
+pub struct Shelf(tokio::sync::Mutex<Option<Shelved>>);
+
+struct Shelved {
+    unpacker: Unpacker,
+    /// Past this size it is given up, or models of earlier rounds would pile up beside a layer
+    /// that never changes.
+    most_bytes: u64,
+}
+
 /// The transfers of one node or ServerApp, for one run.
 #[derive(Clone, Copy)]
 pub struct Transfer<'a> {
@@ -148,16 +161,49 @@ impl Transfer<'_> {
 
     pub async fn download(self, message: &Announced) -> Result<(Batch, Payload), TransferError> {
         let unpacker = Unpacker::new().map_err(anyhow::Error::from)?;
+        self.gather(message, &unpacker).await?;
+        Ok(unpacker.finish(&message.tree.object_id)?)
+    }
+
+    /// Like [`Self::download`], and fetches nothing that is on the shelf.
+    pub async fn download_once(
+        self,
+        message: &Announced,
+        shelf: &Shelf,
+    ) -> Result<(Batch, Payload), TransferError> {
+        let mut large = message.object_ids();
+        large.retain(|id| !message.inline.contains_key(id));
+        if large.is_empty() {
+            return self.download(message).await;
+        }
+        let mut shelf = shelf.0.lock().await;
+        shelf.take_if(|Shelved { unpacker, most_bytes }| {
+            unpacker.bytes() > *most_bytes || !large.iter().any(|id| unpacker.has(id))
+        });
+        let shelved = match &mut *shelf {
+            Some(shelved) => shelved,
+            None => {
+                let unpacker = Unpacker::new().map_err(anyhow::Error::from)?;
+                self.gather(message, &unpacker).await?;
+                let most_bytes = 2 * unpacker.bytes() + SHELF_SLACK_BYTES;
+                shelf.insert(Shelved { unpacker, most_bytes })
+            }
+        };
+        self.gather(message, &shelved.unpacker).await?;
+        let batch = shelved.unpacker.message(&message.tree.object_id)?;
+        Ok((batch, shelved.unpacker.payload.share().map_err(anyhow::Error::from)?))
+    }
+
+    async fn gather(self, message: &Announced, unpacker: &Unpacker) -> Result<(), TransferError> {
         let mut missing = Vec::new();
-        for id in message.object_ids() {
+        for id in message.object_ids().into_iter().filter(|id| !unpacker.has(id)) {
             match message.inline.get(&id) {
                 Some(bytes) => unpacker.add(id, bytes.clone())?,
                 None => missing.push(id),
             }
         }
-        let download = |id| self.download_object(id, &unpacker);
-        stream::iter(missing).map(Ok).try_for_each_concurrent(AT_ONCE, download).await?;
-        Ok(unpacker.finish(&message.tree.object_id)?)
+        let download = |id| self.download_object(id, unpacker);
+        stream::iter(missing).map(Ok).try_for_each_concurrent(AT_ONCE, download).await
     }
 
     async fn download_object(self, id: String, unpacker: &Unpacker) -> Result<(), TransferError> {

@@ -1,4 +1,4 @@
-//! Turns the objects of one message back into that message.
+//! Turns objects back into their message, or into several messages that share a payload.
 
 use std::{collections::HashMap, io, sync::Mutex};
 
@@ -61,7 +61,21 @@ impl Unpacker {
         self.objects.lock().expect("nothing panics under the lock").insert(id, object);
     }
 
+    pub(crate) fn has(&self, id: &str) -> bool {
+        self.objects.lock().expect("nothing panics under the lock").contains_key(id)
+    }
+
+    /// About how much memory it takes.
+    pub(crate) fn bytes(&self) -> u64 {
+        let objects = self.objects.lock().expect("nothing panics under the lock").len();
+        self.payload.len() + 1024 * objects as u64
+    }
+
     pub fn finish(self, root: &str) -> anyhow::Result<(Batch, Payload)> {
+        Ok((self.message(root)?, self.payload))
+    }
+
+    pub(crate) fn message(&self, root: &str) -> anyhow::Result<Batch> {
         let (children, body) = self.expect(root, "Message")?;
         // As with Flower, the app sees the metadata in the object, and not that of the envelope.
         let flower::Message { metadata, error, .. } = flower::Message::decode(body)?;
@@ -72,7 +86,7 @@ impl Unpacker {
             (None, Some(content)) => (vec![self.content(content)?], Body::Content(0)),
             (None, None) => bail!("it has neither content nor an error"),
         };
-        Ok((Batch { contents, messages: vec![Message { metadata, body }] }, self.payload))
+        Ok(Batch { contents, messages: vec![Message { metadata, body }] })
     }
 
     fn get(&self, id: &str) -> anyhow::Result<Object> {

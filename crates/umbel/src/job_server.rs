@@ -20,7 +20,6 @@ const JOIN_TOKEN: &str = "join.token";
 pub struct JobServer {
     server: Server,
     pub nodes: JobNodes,
-    runner: Runner,
     /// Its state directory, as an absolute path.
     pub dir: PathBuf,
 }
@@ -48,7 +47,7 @@ impl JobServer {
         write_private(&dir.join(JOIN_TOKEN), &token.0)?;
         server.coordinator.admit_job_nodes(Token::hash(token.0.as_bytes())).await?;
         let nodes = JobNodes::new(server.coordinator.clone(), dir.clone(), server.withheld.clone());
-        Ok(Self { server, nodes, runner, dir })
+        Ok(Self { server, nodes, dir })
     }
 
     pub fn coordinator(&self) -> Coordinator {
@@ -62,7 +61,6 @@ impl JobServer {
         mut settings: NodeSettings,
     ) -> anyhow::Result<()> {
         settings.flags.extend(["--join-token-file".into(), self.dir.join(JOIN_TOKEN).into()]);
-        settings.flags.push(format!("--runner={}", self.runner).into());
         self.nodes.start(job, &settings).await
     }
 

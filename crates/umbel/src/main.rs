@@ -13,6 +13,7 @@ mod output;
 mod placement;
 mod runner_flag;
 mod sheet;
+mod simulation_flags;
 mod store_flags;
 
 use std::{
@@ -26,7 +27,10 @@ use std::{
     thread,
     time::Duration,
 };
-use umbel_host::app::{files::AppFiles, shim};
+use umbel_host::{
+    app::{files::AppFiles, shim},
+    resources,
+};
 
 use clap::{CommandFactory, Parser};
 use umbel_host::reaper;
@@ -73,7 +77,7 @@ enum Command {
     /// List what happened to runs and nodes
     Events(why::EventsArgs),
     /// Run a node, which calls ClientApps
-    Node(node::Args),
+    Node(Box<node::Args>),
     /// Run ServerApps for a server with --isolation process
     Executor(commands::executor::Args),
     /// Find out why a node or the CLI cannot connect
@@ -98,6 +102,19 @@ enum Command {
         log_limit: u64,
         #[arg(last = true)]
         command: Vec<OsString>,
+    },
+    #[command(hide = true)]
+    VirtualNodes { settings: String },
+    #[command(hide = true)]
+    Capacity,
+    #[command(hide = true)]
+    Pin {
+        part: usize,
+        parts: std::num::NonZeroUsize,
+        #[arg(long)]
+        gpus: Option<f32>,
+        #[arg(last = true)]
+        arguments: Vec<OsString>,
     },
     #[command(hide = true)]
     Confine {
@@ -152,11 +169,24 @@ impl Command {
             }
             Self::Node(args) => {
                 logging::start(true, None, args.log_format)?;
-                node::run(args).await
+                node::run(*args).await
             }
             Self::Executor(args) => {
                 logging::start(true, None, args.log_format)?;
                 commands::executor::run(args).await
+            }
+            Self::VirtualNodes { settings } => {
+                let (settings, stop) = (serde_json::from_str(&settings)?, node::stop_signal(None)?);
+                umbel_node::native::serve_simulation(settings, stop).await?;
+                Ok(Status::Completed)
+            }
+            Self::Capacity => {
+                let capacity = serde_json::to_string(&resources::Capacity::of_this_process())?;
+                writeln!(io::stdout(), "{capacity}")?;
+                Ok(Status::Completed)
+            }
+            Self::Pin { part, parts, gpus, arguments } => {
+                Err(resources::exec_pinned(part, parts.get(), gpus, &arguments).into())
             }
             Self::Confine { dir, run, command } => {
                 Err(umbel_host::app::confine::exec(&dir, run, &command).into())

@@ -1,7 +1,8 @@
-//! `--runner`, which several commands take.
+//! `--runner` and `--engine`, which several commands take.
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use umbel_host::python::runner::Runner;
+use umbel_run_state::Engine;
 
 const CHOICES: [(Runner, &str, &str); 3] = [
     (
@@ -19,4 +20,12 @@ pub fn parser() -> impl TypedValueParser<Value = Runner> {
         let chosen = CHOICES.into_iter().find(|&(_, name, _)| name == word);
         chosen.expect("the word is one of the choices").0
     })
+}
+
+pub fn engine_parser() -> impl TypedValueParser<Value = Engine> {
+    let values = [
+        PossibleValue::new("umbel").help("Virtual nodes"),
+        PossibleValue::new("ray").help("Flower's own engine, which needs flwr[simulation]"),
+    ];
+    PossibleValuesParser::new(values).try_map(|word| word.parse())
 }

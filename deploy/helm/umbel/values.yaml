@@ -55,6 +55,26 @@ superexec:
   extraArgs: []
   resources: {}
 
+# Pods that share a number of virtual nodes, each with its own range of partitions. They need
+# Kubernetes 1.28 or later.
+nodes:
+  pods: 0
+  virtual: 0
+  # The Dockerfile's umbel-superlink, with what your ClientApps import added. By default
+  # superexec.executorImage, or else the server's image.
+  image: ""
+  # A Secret with ca.crt for TLS, and join.token for node authentication.
+  secretName: ""
+  # For a pod's key, and for what its ClientApps write to UMBEL_RUN_DIR.
+  volumeSize: 1Gi
+  # Such as --node-cpus=1 or --node-gpus=0.25, which size a pod's workers from its resources.
+  extraArgs: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  resources: {}
+  nodeSelector: {}
+  tolerations: []
+
 # For SuperNodes on 9092, and for flwr and umbel on 9093. Each port takes both gRPC and HTTP.
 service:
   type: ClusterIP
@@ -89,7 +109,7 @@ podAnnotations: {}
 nodeSelector: {}
 tolerations: []
 
-# For the pod that runs ServerApps too. Set the ids to null on a platform that assigns them.
+# For the other pods too. Set the ids to null on a platform that assigns them.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 49999

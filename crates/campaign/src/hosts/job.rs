@@ -1,64 +1,135 @@
 //! The hosts that one command has for its nodes, and for how long.
 
-use std::{num::NonZeroU32, time::Duration};
+use std::{
+    num::{NonZeroU16, NonZeroU32},
+    time::Duration,
+};
 
 use anyhow::Context;
 use tokio::{process::Command, time::sleep};
 use umbel_coordinator::Coordinator;
-use umbel_host::usage_error;
+use umbel_host::{app::shim_handle::THIS_PROGRAM, resources::Capacity, usage_error};
 use umbel_run_state::{Hosting, Placement};
+use umbel_wire::umbel::runner::SimulationPlan;
 
-use super::{local, slurm::Allocation};
+use super::{
+    layout::{self, Packing, Place, Role},
+    slurm::{Allocation, Claim, Host},
+};
 
 /// An administrator may give the job more time.
 const ASK_TIME_EVERY: Duration = Duration::from_mins(5);
 
-pub enum Job {
-    /// So many nodes on this host.
-    Local(usize),
-    Slurm(Allocation),
+pub struct Job {
+    /// `None` under `--local`.
+    pub allocation: Option<Allocation>,
+    pub(super) places: Vec<Place>,
+    /// How many nodes there are, if they are virtual.
+    virtual_nodes: Option<u32>,
 }
 
 impl Job {
-    pub fn names(&self) -> Vec<String> {
-        match self {
-            Self::Local(count) => (0..*count).map(local::name).collect(),
-            Self::Slurm(allocation) => allocation.other_hosts.clone(),
-        }
+    /// For simulations that bring their own nodes.
+    pub fn without_nodes(allocation: Option<Allocation>) -> Self {
+        Self { allocation, places: Vec::new(), virtual_nodes: None }
+    }
+
+    pub fn local(count: u16, packing: Packing) -> anyhow::Result<Self> {
+        let places = packing.local(count.into(), &Capacity::of_this_process())?;
+        Ok(Self { places, ..Self::without_nodes(None) })
+    }
+
+    pub async fn slurm(allocation: Allocation, packing: Packing) -> anyhow::Result<Self> {
+        let whole = |host: &Host| Place {
+            name: host.name.clone(),
+            host: Some(host.clone()),
+            role: Role::Real(None),
+        };
+        let places = match packing.is_given() {
+            true => packing.spread(&allocation.survey().await?)?,
+            false => allocation.hosts.iter().map(whole).collect(),
+        };
+        Ok(Self { places, ..Self::without_nodes(Some(allocation)) })
+    }
+
+    pub async fn simulation(
+        allocation: Option<Allocation>,
+        plan: SimulationPlan,
+        workers_per_host: Option<NonZeroU16>,
+        concurrency: NonZeroU32,
+    ) -> anyhow::Result<Self> {
+        let hosts = match &allocation {
+            Some(allocation) => {
+                let hosts = allocation.survey().await?.into_iter();
+                hosts.map(|(host, capacity)| (Some(host), capacity)).collect()
+            }
+            None => vec![(None, Capacity::of_this_process())],
+        };
+        let places = layout::groups(hosts, plan, workers_per_host, concurrency)?;
+        Ok(Self { allocation, places, virtual_nodes: Some(plan.nodes) })
+    }
+
+    pub fn has_groups(&self) -> bool {
+        self.virtual_nodes.is_some()
+    }
+
+    pub fn node_count(&self) -> u32 {
+        self.virtual_nodes.unwrap_or(self.places.len() as u32)
     }
 
     /// Asks for all the job's nodes unless the placement says otherwise, and refuses one that they
-    /// cannot meet: nobody else will come.
+    /// cannot meet: nobody else will come. A simulation always has all its nodes.
     pub fn fit(&self, mut placement: Placement) -> anyhow::Result<Placement> {
-        let names = self.names();
-        let stranger = placement.nodes.iter().flatten().find(|name| !names.contains(name));
+        let names: Vec<_> = self.places.iter().map(|place| &*place.name).collect();
+        let is_stranger = |name: &&String| self.has_groups() || !names.contains(&name.as_str());
+        let stranger = placement.nodes.iter().flatten().find(is_stranger);
         let wish = match (stranger, placement.min_nodes) {
             (Some(name), _) => format!("node {name}"),
-            (_, Some(least)) if least.get() as usize > names.len() => format!("{least} nodes"),
+            (_, Some(least)) if least.get() > self.node_count() => format!("{least} nodes"),
             _ if placement.federation.is_some() => "a federation".to_owned(),
             _ if !placement.labels.is_empty() => "labels".to_owned(),
             _ => {
-                let all = NonZeroU32::new(names.len() as u32).filter(|_| placement.nodes.is_none());
-                placement.min_nodes = placement.min_nodes.or(all);
+                let all = NonZeroU32::new(self.node_count()).filter(|_| placement.nodes.is_none());
+                placement.min_nodes = placement.min_nodes.filter(|_| !self.has_groups()).or(all);
                 return Ok(placement);
             }
         };
-        let names = names.join(", ");
-        Err(usage_error(format!("the placement asks for {wish}, but this job has only {names}")))
+        let nodes =
+            self.virtual_nodes.map_or(names.join(", "), |count| format!("{count} virtual nodes"));
+        Err(usage_error(format!("the placement asks for {wish}, but this job has only {nodes}")))
     }
 
-    pub(super) fn node_command(&self, name: &str) -> anyhow::Result<Command> {
-        match self {
-            Self::Local(_) => Ok(local::node_command()),
-            Self::Slurm(allocation) => allocation.node_command(name),
-        }
+    /// `umbel node` in its place. On this host, it ends when this process does.
+    pub(super) fn node_command(
+        &self,
+        Place { host, role, name }: &Place,
+    ) -> anyhow::Result<Command> {
+        let step = self.allocation.as_ref().zip(host.as_ref());
+        let mut command = match (step, role) {
+            (Some((allocation, host)), Role::Real(None)) => {
+                allocation.step(host, name, Claim::AsAsked)?
+            }
+            (Some((allocation, host)), _) => allocation.step(host, name, Claim::WholeHost)?,
+            (None, _) => {
+                let mut own = Command::new(THIS_PROGRAM);
+                own.arg0("umbel");
+                own
+            }
+        };
+        match role {
+            Role::Real(None) => command.arg("node"),
+            Role::Real(Some(pin)) => command.arg("pin").args(pin).args(["--", "node"]),
+            Role::Group(flags) => command.arg("node").args(flags),
+        };
+        command.args(step.is_none().then(|| format!("--parent={}", std::process::id())));
+        Ok(command)
     }
 
     /// Lets the campaign start its runs, and keeps it told of when the job will end. Never returns.
     pub async fn keep_time<T>(&self, coordinator: &Coordinator, say: impl Fn(String)) -> T {
         let mut ends_at = None;
         loop {
-            if let Self::Slurm(allocation) = self {
+            if let Some(allocation) = &self.allocation {
                 match allocation.time_left().await {
                     Ok(left) => ends_at = left.map(|left| coordinator.now() + left),
                     Err(error) => say(format!("cannot tell the job's time left: {error:#}")),

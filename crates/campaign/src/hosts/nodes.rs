@@ -9,9 +9,9 @@ use tokio::{
 };
 use umbel_coordinator::Coordinator;
 use umbel_host::{Exit, Process, Signal, output_tail};
-use umbel_run_state::State;
+use umbel_run_state::{NodeState, State};
 
-use super::job::Job;
+use super::{job::Job, layout::Role};
 
 const START_TIMEOUT: Duration = Duration::from_mins(5);
 const END_TIMEOUT: Duration = Duration::from_secs(10);
@@ -32,6 +32,8 @@ pub struct NodeSettings {
     pub flags: Vec<OsString>,
     /// Node config beside `partition-id` and `num-partitions`.
     pub config: Vec<String>,
+    /// Their `PATH`, if it is not this process's.
+    pub path: Option<OsString>,
 }
 
 pub struct JobNodes {
@@ -50,14 +52,17 @@ impl JobNodes {
 
     /// Starts a node for each partition of the data, and waits until all are ready.
     pub async fn start(&mut self, job: &Job, settings: &NodeSettings) -> anyhow::Result<()> {
-        let names = job.names();
-        for (partition, name) in names.iter().enumerate() {
-            let own = format!("partition-id={partition} num-partitions={}", names.len());
-            let config = [&[own], &settings.config[..]].concat().join(" ");
-            let mut command = job.node_command(name)?;
-            command.args(["--name", name, "--dir"]).arg(&self.dir).args(&settings.flags);
-            command.args(["--in-job", "--node-config", &config]);
-            self.add(name.clone(), command)?;
+        for (partition, place) in job.places.iter().enumerate() {
+            let own = format!("partition-id={partition} num-partitions={}", job.places.len());
+            let own = Vec::from_iter(matches!(place.role, Role::Real(_)).then_some(own));
+            let config = [own, settings.config.clone()].concat().join(" ");
+            let mut command = job.node_command(place)?;
+            command.args(["--name", &place.name, "--dir"]).arg(&self.dir).args(&settings.flags);
+            command
+                .arg("--in-job")
+                .args((!config.is_empty()).then(|| format!("--node-config={config}")));
+            command.envs(settings.path.iter().map(|path| ("PATH", path)));
+            self.add(place.name.clone(), command)?;
         }
         self.ready().await
     }
@@ -79,7 +84,14 @@ impl JobNodes {
         for Member { name, process, log, .. } in &mut self.members {
             let has_pulled = |state: &State, _| {
                 let node = state.nodes().find(name).ok().and_then(|id| state.nodes().get(id));
-                node.is_some_and(|node| node.liveness.last_pull.is_some())
+                node.is_some_and(|node| match node.record.is_group() {
+                    // It pulls only for a run.
+                    true => {
+                        node.liveness.last_heartbeat.is_some()
+                            && node.record.state == NodeState::Ready
+                    }
+                    false => node.liveness.last_pull.is_some(),
+                })
             };
             while !self.coordinator.read(has_pulled).await? {
                 if let Some(status) = process.try_wait()? {

@@ -9,13 +9,45 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::process::Command;
-use umbel_host::{Exit, usage_error};
+use umbel_host::{Exit, resources::Capacity, usage_error};
 
 /// A busy controller can keep its clients waiting.
 const ANSWER_LIMIT: Duration = Duration::from_mins(1);
 /// For a warning asked for two minutes before the end, which SLURM may send a minute early.
 const USUAL_MARGIN: Duration = Duration::from_mins(3);
+/// A host may have to be woken first, or run a prolog.
+const SURVEY_LIMIT: Duration = Duration::from_mins(5);
+const SURVEYS_AT_ONCE: usize = 16;
+/// `srun` reads these as its own wishes. With them, a step would ask one host for all GPUs of the job.
+const FOR_THE_JOB: [&str; 1] = ["SLURM_GPUS"];
+/// With these, a step would get only one task's share of its host.
+const FOR_EACH_TASK: [&str; 7] = [
+    "SLURM_CPUS_PER_GPU",
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_GPU_BIND",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_NTASKS_PER_GPU",
+    "SLURM_TRES_PER_TASK",
+    "SRUN_CPUS_PER_TASK",
+];
+
+/// What a step gets of the job's share of its host.
+#[derive(Clone, Copy)]
+pub(super) enum Claim {
+    /// What the job has asked for each task.
+    AsAsked,
+    /// All of it, since Umbel deals it out.
+    WholeHost,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Host {
+    pub name: String,
+    /// Its part of a heterogeneous job.
+    pub component: Option<u32>,
+}
 
 pub struct SlurmOptions {
     /// Words for each node's `srun`.
@@ -23,25 +55,30 @@ pub struct SlurmOptions {
     /// The network interface by which nodes reach the server. By default they use its host's name.
     pub interface: Option<String>,
     pub requeue: bool,
+    /// Whether nodes run on the server's host too. They do anyway if the job has no other.
+    pub uses_server_host: bool,
     /// No run is planned into the job's last so long.
     pub time_margin: Option<Duration>,
 }
 
 pub struct Allocation {
     job: String,
-    /// In the allocation's order.
-    pub other_hosts: Vec<String>,
+    /// Those for nodes, in the allocation's order.
+    pub(super) hosts: Vec<Host>,
     address: Option<IpAddr>,
     options: SlurmOptions,
 }
 
 async fn ask(words: &[&str]) -> anyhow::Result<String> {
-    let shown = words.join(" ");
-    let mut command = Command::new(words[0]);
-    let output = command.args(&words[1..]).stdin(Stdio::null()).kill_on_drop(true).output();
-    let output = (tokio::time::timeout(ANSWER_LIMIT, output).await)
+    answer(Command::new(words[0]).args(&words[1..]), &words.join(" "), ANSWER_LIMIT).await
+}
+
+async fn answer(command: &mut Command, shown: &str, limit: Duration) -> anyhow::Result<String> {
+    let program = command.as_std().get_program().to_string_lossy().into_owned();
+    let output = command.stdin(Stdio::null()).kill_on_drop(true).output();
+    let output = (tokio::time::timeout(limit, output).await)
         .with_context(|| format!("`{shown}` did not answer"))?
-        .with_context(|| format!("cannot start {}", words[0]))?;
+        .with_context(|| format!("cannot start {program}"))?;
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(
         output.status.success(),
@@ -72,27 +109,47 @@ fn parse_time(text: &str) -> Option<Duration> {
 }
 
 impl Allocation {
-    pub async fn find(options: SlurmOptions, needs_nodes: bool) -> anyhow::Result<Self> {
-        let variable = |name| {
+    pub async fn find(options: SlurmOptions) -> anyhow::Result<Self> {
+        let variable = |name: &str| {
             env::var(name).map_err(|_| {
                 usage_error(format!(
                     "--slurm works inside an allocation of sbatch or salloc, and {name} is not set"
                 ))
             })
         };
-        let (job, list) = (variable("SLURM_JOB_ID")?, variable("SLURM_JOB_NODELIST")?);
+        let job = variable("SLURM_JOB_ID")?;
+        let components = match env::var("SLURM_HET_SIZE").ok().and_then(|size| size.parse().ok()) {
+            Some(size) => (0..size).map(Some).collect(),
+            None => vec![None],
+        };
+        let mut hosts = Vec::new();
+        for component in components {
+            let suffix = component.map_or(String::new(), |number| format!("_HET_GROUP_{number}"));
+            let list = variable(&format!("SLURM_JOB_NODELIST{suffix}"))?;
+            let names = ask(&["scontrol", "show", "hostnames", &list]).await?;
+            hosts.extend(names.lines().map(|name| Host { name: name.to_owned(), component }));
+        }
         // Not set under salloc on a login host, where every host of the job is another.
         let own = env::var("SLURMD_NODENAME").unwrap_or_default();
-        let hosts = ask(&["scontrol", "show", "hostnames", &list]).await?;
-        let other_hosts: Vec<_> =
-            hosts.lines().filter(|&host| needs_nodes && host != own).map(Into::into).collect();
-        if needs_nodes && other_hosts.is_empty() {
-            return Err(usage_error(format!(
-                "the job has only {own}, which is the server's: ask for a host more than you want nodes, or use --local N"
-            )));
+        if hosts.len() > 1 && !options.uses_server_host {
+            hosts.retain(|host| host.name != own);
         }
         let address = options.interface.as_deref().map(address_of).transpose()?;
-        Ok(Self { job, other_hosts, address, options })
+        Ok(Self { job, hosts, address, options })
+    }
+
+    /// Asks each host what a step may use there.
+    pub(super) async fn survey(&self) -> anyhow::Result<Vec<(Host, Capacity)>> {
+        let ask = async |host: &Host| {
+            let mut step = self.step(host, "survey", Claim::WholeHost)?;
+            let said =
+                answer(step.arg("capacity"), &format!("srun on {}", host.name), SURVEY_LIMIT)
+                    .await?;
+            // A task prolog may print lines of its own.
+            let capacity = said.lines().find_map(|line| serde_json::from_str(line).ok());
+            Ok((host.clone(), capacity.with_context(|| format!("{} says `{said}`", host.name))?))
+        };
+        stream::iter(&self.hosts).map(ask).buffered(SURVEYS_AT_ONCE).try_collect().await
     }
 
     /// Where the server listens, and the address that its certificate needs beside the host's name.
@@ -106,13 +163,26 @@ impl Allocation {
         self.address.map_or(format!("{host}:{port}"), |ip| SocketAddr::new(ip, port).to_string())
     }
 
-    /// `umbel node` on one host, as a step of its own: one host's trouble
-    /// then ends no other's node.
-    pub fn node_command(&self, host: &str) -> anyhow::Result<Command> {
+    /// `umbel` on one host, as a step of its own: one node's trouble then ends no other.
+    pub(super) fn step(&self, host: &Host, name: &str, claim: Claim) -> anyhow::Result<Command> {
         let mut command = Command::new("srun");
+        command.args(host.component.map(|number| format!("--het-group={number}")));
         command.args(["--nodes=1", "--ntasks=1", "--overlap", "--unbuffered", "--export=ALL"]);
-        command.args([format!("--nodelist={host}"), format!("--job-name=umbel-{host}")]);
-        command.args(&self.options.srun_words).arg(env::current_exe()?).arg("node");
+        command.args([format!("--nodelist={}", host.name), format!("--job-name=umbel-{name}")]);
+        let unwanted = match claim {
+            Claim::AsAsked => &FOR_THE_JOB[..],
+            Claim::WholeHost => {
+                command.arg("--cpu-bind=none");
+                &[&FOR_THE_JOB[..], &FOR_EACH_TASK].concat()
+            }
+        };
+        for (variable, _) in env::vars_os() {
+            let name = variable.to_string_lossy();
+            if unwanted.contains(&name.split("_HET_GROUP_").next().unwrap_or_default()) {
+                command.env_remove(&variable);
+            }
+        }
+        command.args(&self.options.srun_words).arg(env::current_exe()?);
         Ok(command)
     }
 

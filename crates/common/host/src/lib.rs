@@ -6,6 +6,7 @@ mod output;
 pub mod process;
 pub mod python;
 pub mod reaper;
+pub mod resources;
 pub mod signals;
 mod sockets;
 

@@ -83,6 +83,7 @@ impl ForkServer {
         let (channel, other_end) = Channel::pair()?;
         let mut command = Command::new(&options.python);
         command.arg("-u").arg(sources.path()).arg("fork_server").env("PATH", options.env.path()?);
+        command.envs(options.seat.variables());
         // In a group of its own, it gets no Ctrl-C, and is there to end its workers.
         command.env_remove("UMBEL_TOKEN").process_group(0).stdin(Stdio::from(other_end));
         let process = command

@@ -1,30 +1,42 @@
 //! A node that calls ClientApps itself.
 //!
-//! `node` talks to the server, and knows nothing of Python. It gives each message to the `workers`
+//! `node` talks to the server, or `group` does for many virtual nodes. Neither knows anything of
+//! Python. Each gives each message to the `workers`
 //! of its run, which know nothing of the server and can work for any node. What a node has of a run
 //! between two messages is in `contexts`, and never in a worker.
 
+mod apps;
 mod contexts;
 mod fork_server;
+mod group;
 mod node;
 mod runs;
+mod unanswered;
 mod worker;
 mod workers;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::bail;
+use futures_util::future::join_all;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
-use umbel_host::python::environments::AppEnv;
+use umbel_host::{
+    python::{environments::AppEnv, runner::Runner},
+    resources::Seat,
+};
 use umbel_runner::{frames::Values, link::is_refusal};
 
-use self::{node::Node, runs::Runs};
+pub use self::group::{GroupOptions, STATE_MEMORY, serve_simulation};
+use self::{group::Group, node::Node, runs::Runs};
 use crate::{NodeOptions, upstream::Upstream};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const REFUSED_PAUSE: Duration = Duration::from_secs(5);
+/// After an answer that the same call would get again at once.
+const PAUSE: Duration = Duration::from_millis(250);
 
+#[derive(Clone)]
 pub struct NativeOptions {
     pub env: AppEnv,
     /// That environment's interpreter.
@@ -36,35 +48,63 @@ pub struct NativeOptions {
     pub installs_dependencies: bool,
     pub node_config: Values,
     pub workplace: Workplace,
+    pub seat: Seat,
+}
+
+impl NativeOptions {
+    fn runner(&self) -> Runner {
+        if self.is_warm { Runner::Warm } else { Runner::Fresh }
+    }
+
+    /// Starts Python for each seat.
+    fn pool(&self, seats: &[Seat]) -> Vec<Runs> {
+        let on = |seat: &Seat| Runs::new(Arc::new(Self { seat: seat.clone(), ..self.clone() }));
+        seats.iter().map(on).collect()
+    }
+}
+
+async fn end_all(pool: &[Runs]) {
+    join_all(pool.iter().map(Runs::end_all)).await;
 }
 
 /// Where ClientApps work.
+#[derive(Clone)]
 pub enum Workplace {
     /// In the node's working directory. Each run's `UMBEL_RUN_DIR` is below this folder.
     Own(PathBuf),
     /// Where their ServerApp does, which the server with this state directory has written down.
     WithServerApp(PathBuf),
+    /// This process has the working directory of one run's ServerApp, and these are its outputs.
+    InRun(PathBuf),
 }
 
-/// Works until `stop` is cancelled. Fails only if the server refuses the node from the start.
+/// Works as one node, or as a `group` of virtual ones, until `stop` is cancelled. Fails only if the
+/// server refuses the node from the start.
 pub async fn serve(
     options: NodeOptions,
     native: NativeOptions,
+    group: Option<GroupOptions>,
     stop: CancellationToken,
 ) -> anyhow::Result<()> {
-    let native = Arc::new(native);
     // Python starts while the node joins.
-    let runs = Runs::new(native.clone());
+    let pool = native
+        .pool(group.as_ref().map_or(std::slice::from_ref(&native.seat), |group| &group.seats));
+    let partitions = group.as_ref().map(|group| &group.partitions);
     let Some(upstream) = stop.run_until_cancelled(Upstream::new(options)).await else {
         return Ok(());
     };
     let (upstream, mut has_joined) = (upstream?, false);
     let work = async {
         loop {
-            let refusal = match upstream.attach(native.env.version(), false).await {
+            let refusal = match upstream.attach(native.env.version(), false, partitions).await {
                 Ok(id) => {
                     has_joined = true;
-                    Node::new(id, &upstream, &native, &runs).serve().await
+                    match &group {
+                        Some(group) => {
+                            Group::standing(&upstream.link, &native, group, &pool).serve().await
+                        }
+                        None => Node::new(id, &upstream, &native, &pool[0]).serve().await,
+                    }
                 }
                 Err(status) if is_refusal(&status) => status,
                 Err(_) => {
@@ -80,7 +120,7 @@ pub async fn serve(
                 bail!("the server refused node {name}: {reason}");
             }
             tracing::warn!("the server no longer accepts this node, so it joins again: {reason}");
-            runs.end_all().await;
+            end_all(&pool).await;
             sleep(REFUSED_PAUSE).await;
         }
     };
@@ -90,6 +130,6 @@ pub async fn serve(
             upstream.detach("`umbel node` was told to stop").await;
         }
     };
-    tokio::join!(leave, runs.end_all());
+    tokio::join!(leave, end_all(&pool));
     outcome.unwrap_or(Ok(()))
 }

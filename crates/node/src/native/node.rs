@@ -1,29 +1,28 @@
 //! One node's exchange with the server: it takes a message, has it answered, and replies.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc};
 
-use anyhow::{Context, ensure};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
-use tonic::{Code, Status};
-use umbel_host::python::{flwr, install::install, runner::Runner};
+use tonic::Status;
 use umbel_runner::{
-    frames::{Batch, Project},
+    frames::Batch,
     link::Rpc,
     payload::Payload,
-    transfer::{self, Announced, Transfer, TransferError, blocking},
+    transfer::{self, Announced, Transfer},
 };
 use umbel_wire::{
-    flower::{self, CLIENT_APP_CRASHED, Empty, GetFabRequest, GetFabResponse, object::digest},
+    flower::{self, Empty, GetFabRequest, GetFabResponse},
     umbel::runner::*,
 };
 
 use super::{
-    NativeOptions,
+    NativeOptions, PAUSE,
+    apps::install_app,
     runs::{LiveRun, Runs},
-    worker::{Death, Task},
-    workers::Failure,
+    unanswered::Unanswered,
+    worker::Task,
 };
 use crate::upstream::Upstream;
 
@@ -32,66 +31,6 @@ const CONFIRM: Rpc<ConfirmRequest, Empty> = Rpc::new("/umbel.v1.runner.NodeRunne
 const REPLY: Rpc<ReplyRequest, MissingObjects> = Rpc::large("/umbel.v1.runner.NodeRunner/Reply");
 const WATCH: Rpc<WatchRequest, WatchResponse> = Rpc::new("/umbel.v1.runner.NodeRunner/Watch");
 const GET_FAB: Rpc<GetFabRequest, GetFabResponse> = Rpc::large("/flwr.proto.Fleet/GetFab");
-
-/// The error code for a failure that is the ClientApp's own.
-const CLIENT_APP_RAISED: i64 = 2;
-/// After an answer that the same call would get again at once.
-const PAUSE: Duration = Duration::from_millis(250);
-
-/// Why a message gets no reply from its ClientApp.
-enum Unanswered {
-    /// The server wants none.
-    Refused(Status),
-    /// The node answers with this code and reason.
-    Error(i64, String),
-}
-
-impl From<Status> for Unanswered {
-    fn from(status: Status) -> Self {
-        Self::Refused(status)
-    }
-}
-
-/// Trouble that is not the app's makes the run short, so that a campaign tries it again.
-impl From<anyhow::Error> for Unanswered {
-    fn from(error: anyhow::Error) -> Self {
-        Self::Error(CLIENT_APP_CRASHED, format!("{error:#}"))
-    }
-}
-
-impl From<TransferError> for Unanswered {
-    fn from(error: TransferError) -> Self {
-        match error {
-            TransferError::Refused(status) => status.into(),
-            TransferError::Unusable(error) => error.context("the message is unusable").into(),
-        }
-    }
-}
-
-impl From<Failure> for Unanswered {
-    fn from(failure: Failure) -> Self {
-        match failure {
-            Failure::NotStarted(error) => {
-                error.context("the ClientApp could not be started").into()
-            }
-            Failure::Died(Death { exit: None, .. }) => Self::Error(
-                CLIENT_APP_CRASHED,
-                "the ClientApp's parent process was killed".to_owned(),
-            ),
-            Failure::Died(Death { exit: Some(exit), traceback }) => {
-                let code =
-                    if exit.is_from_outside() { CLIENT_APP_CRASHED } else { CLIENT_APP_RAISED };
-                // Python lists the frames of the thread at fault last, and the innermost first.
-                let frames = traceback.lines().filter(|line| line.starts_with("  File "));
-                let mut frames: Vec<_> =
-                    frames.take_while(|line| !line.contains("/worker.py\"")).collect();
-                frames.reverse();
-                let heading = if frames.is_empty() { "" } else { TRACEBACK };
-                Self::Error(code, format!("the ClientApp {exit}{heading}{}", frames.join("\n")))
-            }
-        }
-    }
-}
 
 pub(super) struct Node<'a> {
     id: u64,
@@ -178,28 +117,16 @@ impl<'a> Node<'a> {
                         "run {run_id}: ending its ClientApp, which has missed a deadline"
                     );
                 }
-                tokio::spawn(prepare_next(live));
+                tokio::spawn(live.prepare_next());
                 outcome.unwrap_or(Ok(()))
             }
             Err(unanswered) => Err(unanswered),
         };
-        let (code, reason) = match outcome {
-            Ok(()) => return,
-            // Like the server's own error replies, these name the node.
-            Err(Unanswered::Error(code @ CLIENT_APP_CRASHED, reason)) => {
-                (code, format!("on node {}, {reason}", self.upstream.identity.name))
-            }
-            Err(Unanswered::Error(code, reason)) => (code, reason),
-            Err(Unanswered::Refused(status)) if is_final(&status) => {
-                return tracing::info!("run {run_id}: dropped a message: {}", status.message());
-            }
-            Err(Unanswered::Refused(status)) => {
-                (CLIENT_APP_RAISED, format!("the server refused the reply: {}", status.message()))
-            }
+        let node = format!("node {}", self.upstream.identity.name);
+        let Some(batch) = outcome.err().and_then(|why| why.error_reply(&message.metadata, &node))
+        else {
+            return;
         };
-        tracing::warn!("run {run_id}: {reason}");
-        let now = chrono::Utc::now().timestamp_micros() as f64 / 1e6;
-        let batch = Batch::error_reply(&message.metadata, code, reason, now);
         // If this fails too, the node's next call makes the server answer in its place.
         if let Ok(payload) = Payload::new() {
             let _ = self.reply(*run_id, batch, payload).await;
@@ -207,25 +134,9 @@ impl<'a> Node<'a> {
     }
 
     async fn begin(&self, run: &flower::Run) -> Result<Arc<LiveRun>, Unanswered> {
-        let NativeOptions { env, installs_dependencies, .. } = self.options;
-        let project = flwr::home(env.release())
-            .and_then(|home| Project::new(&home, run, *installs_dependencies))
-            .context("cannot install the app")?;
-        if !project.folder.exists() {
-            let (hash, folder) = (run.fab_hash.clone(), project.folder.clone());
-            let request =
-                GetFabRequest { node: self.named(), hash_str: hash.clone(), run_id: run.run_id };
-            let fab =
-                self.upstream.link.call(&GET_FAB, request).await?.fab.unwrap_or_default().content;
-            let install = move || {
-                ensure!(hex::encode(digest(&fab)) == hash, "its FAB came with another hash");
-                flower::fab::check_size(&fab)?;
-                Ok(install(&fab, &folder)?)
-            };
-            blocking(install).await.context("cannot install the app")?;
-        }
-        tracing::info!("run {}: working for {} {}", run.run_id, run.fab_id, run.fab_version);
-        Ok(self.runs.begin(run.clone().into(), project, &self.upstream.identity.name)?)
+        let fetch = (&self.upstream.link, &GET_FAB, self.named());
+        let project = install_app(self.options, run, fetch).await?;
+        Ok(self.runs.begin(run.clone().into(), project, Some(&self.upstream.identity.name))?)
     }
 
     async fn work(
@@ -250,33 +161,18 @@ impl<'a> Node<'a> {
             let request = ConfirmRequest { node: self.named(), run_id, message_id, remarks };
             self.upstream.link.call(&CONFIRM, request)
         };
-        let call = async {
-            let mut workers = live.workers.lock().await;
-            let workers = workers.as_mut().context("its run has ended")?;
-            Ok::<_, Unanswered>(workers.call(&task, payload, &context).await?)
-        };
+        let runner = is_first.then(|| format!("has runner {}", self.options.runner()));
+        let remarks = runner.into_iter().chain(live.take_slowdown()).collect();
         // A refusal leaves the ClientApp to finish, since its context must not be half a step ahead.
-        let (_, reply) = tokio::join!(confirm(self.remarks(live, is_first)), call);
+        let (_, reply) = tokio::join!(confirm(remarks), live.call(&task, payload, &context));
         let reply = reply?;
         live.contexts.lock().put(self.id, reply.context);
         self.reply(run_id, reply.batch, reply.payload).await
     }
 
-    /// What the run's log has not been told yet.
-    fn remarks(&self, live: &LiveRun, is_first: bool) -> Vec<String> {
-        let runner = if self.options.is_warm { Runner::Warm } else { Runner::Fresh };
-        let mut workers = live.workers.try_lock();
-        let obstacle = workers.as_mut().ok().and_then(|workers| workers.as_mut()?.take_obstacle());
-        let slow = obstacle
-            .map(|cause| format!("imports libraries anew for each worker, because {cause}"));
-        slow.iter().for_each(|text| tracing::info!("run {}: the node {text}", live.run.run_id));
-        is_first.then(|| format!("has runner {runner}")).into_iter().chain(slow).collect()
-    }
-
     async fn reply(&self, run_id: u64, batch: Batch, payload: Payload) -> Result<(), Unanswered> {
-        let (messages, packed) = (transfer::pack(batch, payload).await).map_err(|error| {
-            Unanswered::Error(CLIENT_APP_RAISED, format!("its reply cannot be sent: {error:#}"))
-        })?;
+        let (messages, packed) =
+            transfer::pack(batch, payload).await.map_err(Unanswered::unsendable)?;
         let request = ReplyRequest { node: self.named(), messages: Some(messages) };
         let missing = self.upstream.link.call(&REPLY, request).await?;
         Ok(self.transfer(run_id).upload(&packed, missing.ids).await?)
@@ -284,29 +180,5 @@ impl<'a> Node<'a> {
 
     fn transfer(&self, run_id: u64) -> Transfer<'_> {
         Transfer { link: &self.upstream.link, calls: &transfer::FLEET, node_id: self.id, run_id }
-    }
-}
-
-/// Whether the server has settled the message, so that an error reply would be refused too.
-fn is_final(status: &Status) -> bool {
-    matches!(status.code(), Code::PermissionDenied | Code::Unauthenticated)
-}
-
-/// Forks the next worker while the ServerApp aggregates. Trouble is left for the next message to
-/// meet again, and to report.
-async fn prepare_next(live: Arc<LiveRun>) {
-    let prepare = async {
-        if let Some(workers) = &mut *live.workers.lock().await {
-            let _ = workers.prepare().await;
-        }
-    };
-    // A fork takes milliseconds, and giving up in the middle of one would cost the fork server.
-    let patience = async {
-        live.ended.cancelled().await;
-        sleep(Duration::from_secs(1)).await;
-    };
-    tokio::select! {
-        () = prepare => {}
-        () = patience => {}
     }
 }

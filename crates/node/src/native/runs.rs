@@ -1,36 +1,105 @@
 //! What this process keeps for the runs that it works for.
 
 use std::{
-    collections::BTreeMap,
-    fs::{self, DirBuilder},
+    collections::{BTreeMap, BTreeSet},
+    fs::{self, DirBuilder, File},
     mem,
     os::unix::fs::DirBuilderExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::Context;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::sleep};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use umbel_host::app::files::{AppFiles, Folders};
-use umbel_runner::frames::{Project, Run};
+use umbel_runner::{
+    frames::{Project, Run},
+    payload::Payload,
+};
 
 use super::{
-    NativeOptions, Workplace, contexts::Contexts, fork_server::ForkServer, workers::Workers,
+    NativeOptions, Workplace,
+    contexts::Contexts,
+    fork_server::ForkServer,
+    unanswered::Unanswered,
+    worker::{Reply, Task},
+    workers::Workers,
 };
 use crate::Name;
+
+/// The folder among a run's outputs that has those of its ClientApps.
+const NODES: &str = "nodes";
 
 pub(super) struct LiveRun {
     pub run: Run,
     pub working_dir: Option<PathBuf>,
-    /// `UMBEL_RUN_DIR` of its ClientApp.
+    /// `UMBEL_RUN_DIR` of a real node's ClientApp. Each virtual node has a folder in it.
     pub run_dir: PathBuf,
+    /// The partitions that have such a folder.
+    made: Mutex<BTreeSet<u32>>,
     pub contexts: Mutex<Contexts>,
     /// `None` once the run has ended.
-    pub workers: tokio::sync::Mutex<Option<Workers>>,
+    workers: tokio::sync::Mutex<Option<Workers>>,
     pub ended: CancellationToken,
+}
+
+fn make_dir(path: &Path) -> anyhow::Result<()> {
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
+    made.with_context(|| format!("cannot make {}", path.display()))
+}
+
+impl LiveRun {
+    pub async fn call(
+        &self,
+        task: &Task<'_>,
+        payload: Payload,
+        context: &File,
+    ) -> Result<Reply, Unanswered> {
+        let mut workers = self.workers.lock().await;
+        let workers = workers.as_mut().context("its run has ended")?;
+        Ok(workers.call(task, payload, context).await?)
+    }
+
+    /// `UMBEL_RUN_DIR` of a virtual node's ClientApp.
+    pub fn dir_of(&self, partition: u32) -> anyhow::Result<PathBuf> {
+        let (dir, mut made) = (self.run_dir.join(partition.to_string()), self.made.lock());
+        if !made.contains(&partition) {
+            make_dir(&dir)?;
+            made.insert(partition);
+        }
+        Ok(dir)
+    }
+
+    /// A remark on why workers start slowly, unless the run's log has been told.
+    pub fn take_slowdown(&self) -> Option<String> {
+        let cause = self.workers.try_lock().ok()?.as_mut()?.take_obstacle()?;
+        let text = format!("imports libraries anew for each worker, because {cause}");
+        tracing::info!("run {}: the node {text}", self.run.run_id);
+        Some(text)
+    }
+
+    /// Forks the next worker while the ServerApp aggregates. Trouble is left for the next message
+    /// to meet again, and to report.
+    pub async fn prepare_next(self: Arc<Self>) {
+        let prepare = async {
+            if let Some(workers) = &mut *self.workers.lock().await {
+                let _ = workers.prepare().await;
+            }
+        };
+        // A fork takes milliseconds, and giving up in the middle of one would cost the fork server.
+        let patience = async {
+            self.ended.cancelled().await;
+            sleep(Duration::from_secs(1)).await;
+        };
+        tokio::select! {
+            () = prepare => {}
+            () = patience => {}
+        }
+    }
 }
 
 pub(super) struct Runs {
@@ -59,7 +128,13 @@ impl Runs {
         self.live.lock().get(&id).cloned()
     }
 
-    pub fn begin(&self, run: Run, project: Project, node: &Name) -> anyhow::Result<Arc<LiveRun>> {
+    /// `node` is `None` for virtual nodes.
+    pub fn begin(
+        &self,
+        run: Run,
+        project: Project,
+        node: Option<&Name>,
+    ) -> anyhow::Result<Arc<LiveRun>> {
         let (working_dir, run_dir) = match &self.options.workplace {
             Workplace::Own(folder) => (None, folder.join(run.run_id.to_string())),
             Workplace::WithServerApp(state_dir) => {
@@ -67,21 +142,20 @@ impl Runs {
                     .with_context(|| {
                         format!("cannot see the run's folder in {}", state_dir.display())
                     })?;
-                (
-                    working.map(Into::into),
-                    PathBuf::from(outputs).join("nodes").join(node.to_string()),
-                )
+                let mut dir = PathBuf::from(outputs).join(NODES);
+                dir.extend(node.map(Name::to_string));
+                (working.map(Into::into), dir)
             }
+            Workplace::InRun(outputs) => (None, outputs.join(NODES)),
         };
-        (DirBuilder::new().recursive(true).mode(0o700).create(&run_dir))
-            .with_context(|| format!("cannot make {}", run_dir.display()))?;
+        make_dir(&run_dir)?;
 
         let mut spare = self.spare.lock();
         spare.retain(|server| server.project.as_ref().is_none_or(|known| *known == project));
         let workers = Workers::new(self.options.clone(), project, spare.pop());
-        let (contexts, ended) = Default::default();
+        let (made, contexts, ended) = Default::default();
         let workers = Some(workers).into();
-        let live = Arc::new(LiveRun { run, working_dir, run_dir, contexts, workers, ended });
+        let live = Arc::new(LiveRun { run, working_dir, run_dir, made, contexts, workers, ended });
         self.live.lock().insert(live.run.run_id, live.clone());
         self.has_grown.notify_one();
         Ok(live)
@@ -96,9 +170,12 @@ impl Runs {
             let Some(workers) = live.workers.lock().await.take() else { return };
             let server = workers.end().await.filter(|_| !options.recycle);
             // These fail unless the app has left nothing there.
-            let _ = fs::remove_dir(&live.run_dir);
-            if let Workplace::WithServerApp(_) = options.workplace {
-                let _ = fs::remove_dir(live.run_dir.with_file_name(""));
+            let made = mem::take(&mut *live.made.lock());
+            let virtual_dirs =
+                made.iter().map(|partition| live.run_dir.join(partition.to_string()));
+            let all_nodes = live.run_dir.parent().filter(|parent| parent.ends_with(NODES));
+            for dir in virtual_dirs.chain([live.run_dir.clone()]).chain(all_nodes.map(Into::into)) {
+                let _ = fs::remove_dir(dir);
             }
             if let Some(server) = server {
                 let mut spare = spare.lock();

@@ -57,7 +57,7 @@ impl Membership {
 
     async fn attach(&self, release: &str) -> Result<u64, tonic::Status> {
         self.report().await?;
-        self.upstream.attach(Some(release.to_owned()), self.recycle).await
+        self.upstream.attach(Some(release.to_owned()), self.recycle, None).await
     }
 }
 

@@ -22,6 +22,7 @@ use umbel_wire::{
 };
 
 use super::{ExecutorOptions, SIMULATION_TASK, outputs};
+use crate::simulation;
 use crate::{
     link::{Link, Rpc},
     server_app::link_with_token,
@@ -94,7 +95,11 @@ impl Run<'_> {
         dir: &Path,
     ) -> anyhow::Result<Shim> {
         let env = options.env.clone();
-        let program = Program::choose(env, options.runner, task.r#type == SIMULATION_TASK).await;
+        let plan = match task.r#type == SIMULATION_TASK {
+            true => Some(self.link.call(&simulation::DESCRIBE, Empty {}).await.map_err(refused)?),
+            false => None,
+        };
+        let program = Program::choose(env, options.runner, plan).await;
         let request = AdoptRequest {
             flwr_release: options.env.version(),
             has_reports: program.as_ref().is_ok_and(Program::has_reports),

@@ -55,9 +55,8 @@ pub async fn execute(options: ExecutorOptions, stop: CancellationToken) -> anyho
     let (options, mut runs) = (Arc::new(options), JoinSet::new());
     let claiming = async {
         let address = first_address(&options.locate()).await?;
-        let simulates = options.env.release().is_none_or(|release| release.facts().simulates);
-        let types = [SERVER_APP_TASK].into_iter().chain(simulates.then_some(SIMULATION_TASK));
-        let request = AcquireTaskRequest { supported_task_types: types.map(Into::into).collect() };
+        let types = [SERVER_APP_TASK, SIMULATION_TASK];
+        let request = AcquireTaskRequest { supported_task_types: types.map(Into::into).into() };
         let (key, body) = (options.secret.as_deref().map(ClaimKey::new), request.encode_to_vec());
         let sign = move || key.as_ref().map(|key| signed(key, &body)).unwrap_or_default();
         let link = Link::new(options.locate(), sign, watch::Sender::default());

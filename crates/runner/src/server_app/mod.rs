@@ -39,6 +39,7 @@ use crate::{
     frames::{Batch, Project, Run},
     link::{Link, Locate, Rpc, ServerLocation},
     payload::Payload,
+    simulation::{BRING_NODES, IdMask},
     transfer::{self, Transfer, TransferError},
 };
 
@@ -89,7 +90,7 @@ enum Answer {
 }
 
 /// A link whose calls bear a run's token.
-pub(crate) fn link_with_token(locate: Locate, token: &str) -> io::Result<Link> {
+pub fn link_with_token(locate: Locate, token: &str) -> io::Result<Link> {
     let token = HeaderValue::from_str(token).map_err(io::Error::other)?;
     let headers = HeaderMap::from_iter([(HeaderName::from_static(TASK_TOKEN_HEADER), token)]);
     Ok(Link::new(locate, move || headers.clone(), watch::Sender::default()))
@@ -110,7 +111,13 @@ pub fn serve(files: &AppFiles) -> io::Result<Stdio> {
     let (server, token) = (native.server.clone(), std::fs::read_to_string(files.token())?);
     let link = link_with_token(Arc::new(move || location(server.clone())), &token)?;
     let (calls, other_end) = Channel::pair()?;
-    let app = Arc::new(ServerApp { link, native, files: files.clone(), run_id: OnceLock::new() });
+    let app = Arc::new(ServerApp {
+        link,
+        native,
+        files: files.clone(),
+        run_id: OnceLock::new(),
+        mask: OnceLock::new(),
+    });
     tokio::spawn(app.take_calls(calls));
     Ok(other_end.into())
 }
@@ -120,6 +127,7 @@ struct ServerApp {
     native: Native,
     files: AppFiles,
     run_id: OnceLock<u64>,
+    mask: OnceLock<IdMask>,
 }
 
 impl ServerApp {
@@ -160,12 +168,18 @@ impl ServerApp {
             Request::Begin {} => self.begin().await?,
             Request::Nodes {} => {
                 let nodes = self.link.call(&NODES, Empty {}).await?.nodes;
-                Answer::Nodes(nodes.into_iter().map(|node| (node.node_id, node.name)).collect())
+                Answer::Nodes(
+                    nodes
+                        .into_iter()
+                        .map(|node| (self.mask().node(node.node_id), node.name))
+                        .collect(),
+                )
             }
             Request::Send(batch) => {
                 let payload = Payload::of(payload.context("the frame has no payload")?);
                 let (messages, packed) =
-                    transfer::pack(batch, payload.map_err(anyhow::Error::from)?).await?;
+                    transfer::pack(self.mask().batch(batch), payload.map_err(anyhow::Error::from)?)
+                        .await?;
                 let missing = self.link.call(&SEND, messages).await?;
                 self.transfer().upload(&packed, missing.ids).await?;
                 Answer::Sent(packed.message_ids())
@@ -173,7 +187,7 @@ impl ServerApp {
             Request::Collect { ids, seconds } => {
                 let limit =
                     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
-                replies::collect(self.transfer(), ids, limit, answers).await?;
+                replies::collect(self.transfer(), ids, limit, (answers, self.mask())).await?;
                 Answer::Done {}
             }
             Request::Finish { failure } => {
@@ -186,6 +200,10 @@ impl ServerApp {
         })
     }
 
+    fn mask(&self) -> IdMask {
+        self.mask.get().copied().unwrap_or_default()
+    }
+
     fn transfer(&self) -> Transfer<'_> {
         let run_id = self.run_id.get().copied().unwrap_or_default();
         Transfer { link: &self.link, calls: &transfer::RUNTIME, node_id: SERVER_NODE_ID, run_id }
@@ -196,6 +214,9 @@ impl ServerApp {
         let (run, fab) = input.run.zip(input.fab).context("the server sent no run")?;
         if self.run_id.set(run.run_id).is_ok() {
             tokio::spawn(self.clone().beat());
+        }
+        if self.native.simulation.is_some() {
+            let _ = self.mask.set(self.link.call(&BRING_NODES, Empty {}).await?.into());
         }
         let release = self.native.flwr_release.as_ref().and_then(|version| version.parse().ok());
         let installs = self.native.installs_dependencies;

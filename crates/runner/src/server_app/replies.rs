@@ -1,7 +1,7 @@
 //! Waits for a ServerApp's replies.
 
 use super::Answer;
-use crate::{frames::Batch, payload::Payload};
+use crate::{frames::Batch, payload::Payload, simulation::IdMask};
 use std::{
     os::fd::AsFd,
     time::{Duration, Instant},
@@ -33,7 +33,7 @@ pub(super) async fn collect(
     transfer: Transfer<'_>,
     ids: Vec<String>,
     limit: Option<Duration>,
-    app: &Channel,
+    app: (&Channel, IdMask),
 ) -> Result<(), TransferError> {
     let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
     let waiting: IndexSet<_> = ids.into_iter().collect();
@@ -79,11 +79,11 @@ async fn next_replies(
 async fn deliver(
     transfer: Transfer<'_>,
     replies: Vec<Announced>,
-    app: &Channel,
+    (app, mask): (&Channel, IdMask),
 ) -> Result<(), TransferError> {
     let deliver = |reply| async move {
         let (id, batch, payload) = download(transfer, reply).await?;
-        let handed = app.send(&Answer::Reply(batch), &[payload.as_fd()]).await;
+        let handed = app.send(&Answer::Reply(mask.batch(batch)), &[payload.as_fd()]).await;
         Ok::<_, TransferError>(handed.context("the app stopped waiting").map(|()| id)?)
     };
     let delivered = stream::iter(replies).map(deliver).buffer_unordered(REPLIES_AT_ONCE);

@@ -2,6 +2,11 @@
 
 const NODE_ADVICE = 'Start one with `flower-supernode --superlink HOST:PORT`, or under `umbel node`. If it does not appear, run `umbel doctor` on its host.';
 const labelsOf = (node) => Object.entries(node.labels).map(([key, value]) => `${key}=${value}`).join(' ');
+const membersOf = (node) => {
+  const counts = Object.entries(node.virtual_nodes);
+  const all = counts.reduce((sum, [, count]) => sum + count, 0);
+  return all ? `${all} virtual nodes: ${counts.map(([state, count]) => `${count} ${state}`).join(', ')}` : null;
+};
 
 const nodesPage = {
   title: () => 'Nodes',
@@ -17,7 +22,7 @@ const nodesPage = {
       { name: 'State', cell: ({ node }) => [badge(node.state), h('small', null, `for ${age(node.since)}`)] },
       { name: `Last ${span(length)}`, cell: ({ history }) => strip(history, length) },
       { name: 'Release', cell: ({ node }) => node.release ?? '–' },
-      { name: 'Reason', kind: 'text', cell: ({ node }) => node.reason },
+      { name: 'Reason', kind: 'text', cell: ({ node }) => [node.reason, membersOf(node) && h('small', null, membersOf(node))] },
     ];
     return [
       heading('Nodes'),

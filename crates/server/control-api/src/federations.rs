@@ -52,7 +52,7 @@ pub async fn show(
     let (coordinator, name) = (&control.coordinator, federation_name(&request.federation_name));
     let shown = coordinator.find(|state, _| {
         let record = name.map(|name| state.nodes().federations().named(name)).transpose()?;
-        let members = state.nodes().iter().map(|node| &node.record);
+        let members = state.nodes().listed().map(|node| &node.record);
         let members = members.filter(|node| record.is_none_or(|f| f.nodes.contains(&node.id)));
         Ok(Federation { nodes: members.map(node_info).collect(), ..outline(state, record) })
     });

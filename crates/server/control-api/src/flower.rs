@@ -142,7 +142,7 @@ pub async fn list_nodes(
     _: Empty,
 ) -> Result<ListNodesResponse, Fault> {
     let response = control.coordinator.read(|state, now| ListNodesResponse {
-        nodes_info: state.nodes().iter().map(|node| node_info(&node.record)).collect(),
+        nodes_info: state.nodes().listed().map(|node| node_info(&node.record)).collect(),
         now: now.iso(),
     });
     response.await

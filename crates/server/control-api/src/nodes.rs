@@ -24,11 +24,11 @@ pub async fn list(
 ) -> Result<NodeList, Fault> {
     let coordinator = &control.coordinator;
     let live = coordinator
-        .read(|state, _| state.nodes().iter().map(|node| views::node(state, node)).collect());
+        .read(|state, _| state.nodes().listed().map(|node| views::node(state, node)).collect());
     let mut nodes: Vec<Node> = live.await?;
     if request.all {
         let gone = coordinator.history().unregistered_nodes().await.map_err(store_fault)?;
-        nodes.extend(gone.iter().map(views::stored_node));
+        nodes.extend(gone.iter().filter(|record| record.group().is_none()).map(views::stored_node));
     }
     nodes.sort_by(|a, b| {
         (a.name.is_none(), &a.name, &a.id).cmp(&(b.name.is_none(), &b.name, &b.id))

@@ -39,8 +39,13 @@ pub fn run(RunView { record, details }: RunView) -> Run {
 }
 
 pub fn node(state: &State, node: &state::Node) -> Node {
-    let liveness = &node.liveness;
+    let liveness = &state.nodes().caller(node).liveness;
+    let mut virtual_nodes = std::collections::BTreeMap::new();
+    for member in state.nodes().virtual_nodes(node.record.id) {
+        *virtual_nodes.entry(member.state.to_string()).or_default() += 1;
+    }
     Node {
+        virtual_nodes,
         reason: state.explain().reason(node),
         last_heartbeat: liveness.last_heartbeat.map(Time::iso),
         last_pull: liveness.last_pull.map(Time::iso),
@@ -60,6 +65,7 @@ pub fn stored_node(record: &NodeRecord) -> Node {
         address: record.address.clone(),
         labels: record.labels.clone(),
         release: record.release.clone(),
+        group: record.group().map(|group| group.to_string()),
         supervised: record.supervision != Supervision::None,
         holding: record.holding.as_ref().map(|hold| HeldMessage {
             run: hold.run.to_string(),

@@ -28,7 +28,7 @@ impl Coordinator {
     /// Forgets the nodes and the join token of an earlier job, and admits nodes with this token.
     pub async fn admit_job_nodes(&self, token: TokenHash) -> Result<(), Fault> {
         self.transact(|state, now| {
-            for id in state.nodes().iter().map(|node| node.record.id).collect::<Vec<_>>() {
+            for id in state.nodes().listed().map(|node| node.record.id).collect::<Vec<_>>() {
                 state.unregister(id, "its job has ended", Actor::Server, now);
             }
             let old = state.credentials().valid(now).filter(|token| token.name == JOIN_TOKEN_NAME);

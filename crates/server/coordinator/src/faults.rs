@@ -30,6 +30,9 @@ pub fn fault(refusal: Refusal) -> Fault {
         | Refusal::CannotKeep { .. }
         | Refusal::EarlierResult(_)
         | Refusal::TooMany(..)
+        | Refusal::NoAllowance { .. }
+        | Refusal::ReservedName(_)
+        | Refusal::PartOfGroup(_)
         | Refusal::NameInUse { .. } => FaultKind::Conflict,
         Refusal::KeyInUse(_) | Refusal::TooManyNodes(_) | Refusal::UnknownCredential(_) => {
             FaultKind::Conflict

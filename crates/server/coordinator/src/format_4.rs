@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, hash_map::Entry};
 
-use umbel_run_state::{FabHash, Fingerprint, RunConfig, Snapshot};
+use umbel_run_state::{Execution, FabHash, Fingerprint, RunConfig, Simulation, Snapshot};
 use umbel_store::{Error, History};
 use umbel_wire::flower::fab::Manifest;
 
@@ -23,6 +23,14 @@ impl Defaults<'_> {
     }
 }
 
+/// A campaign that began on Ray must not go on with virtual nodes unnoticed.
+fn known_of(fab: FabHash, execution: &Execution) -> Fingerprint {
+    Fingerprint {
+        engine: execution.simulation.as_ref().map(Simulation::engine),
+        ..Fingerprint::of_app(fab)
+    }
+}
+
 /// Gives each point the config that its last attempt ran with, and each campaign its fingerprints, as
 /// far as they can be known. A record is stored that way when it next changes.
 pub(crate) async fn complete_campaigns(
@@ -37,7 +45,7 @@ pub(crate) async fn complete_campaigns(
         point.ran_with =
             Some(defaults.of(run.app.fab).await?.into_iter().chain(run.config).collect());
         let flwr = run.environment.and_then(|environment| environment.release);
-        let fingerprint = Fingerprint { flwr, ..Fingerprint::of_app(run.app.fab) };
+        let fingerprint = Fingerprint { flwr, ..known_of(run.app.fab, &run.options.execution) };
         point.fingerprint = Some(fingerprint.id.clone());
         let known = used.entry(point.campaign).or_default();
         known.retain(|each| each.id != fingerprint.id);
@@ -53,7 +61,9 @@ pub(crate) async fn complete_campaigns(
             .flatten()
             .partition(|each| each.fab == campaign.app.fab);
         campaign.fingerprints = earlier;
-        campaign.fingerprints.push(current.pop().unwrap_or(Fingerprint::of_app(campaign.app.fab)));
+        campaign
+            .fingerprints
+            .push(current.pop().unwrap_or(known_of(campaign.app.fab, &campaign.execution)));
     }
     Ok(snapshot)
 }

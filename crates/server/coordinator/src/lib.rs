@@ -10,6 +10,7 @@ mod committer;
 mod error_replies;
 mod faults;
 mod format_4;
+mod groups;
 mod launched;
 mod maintenance;
 mod messages;

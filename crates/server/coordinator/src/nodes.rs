@@ -35,14 +35,7 @@ impl NodeCaller {
 
 /// A node that is known only by its key.
 fn unseen_node(key: KeyId) -> NewNode {
-    let heartbeat_interval = Duration::from_secs(30);
-    NewNode {
-        key,
-        fresh_id: NodeId(random_id()),
-        address: "-".to_owned(),
-        release: None,
-        heartbeat_interval,
-    }
+    NewNode::unseen(key, NodeId(random_id()))
 }
 
 /// What an operator can do to a node.
@@ -149,6 +142,16 @@ impl Coordinator {
         .await
     }
 
+    /// `umbel node` has got a signal. It leaves, and keeps its id.
+    pub async fn detach_node(&self, caller: NodeCaller, cause: &str) -> Result<(), Fault> {
+        self.as_node(caller, |state, id, now| {
+            state.interrupt_attempts_on(id, now);
+            state.deactivate(id, cause, Actor::Supervisor, now);
+            Ok(())
+        })
+        .await
+    }
+
     /// The node gives up its id. If an operator has vouched for its key, it only goes offline.
     pub async fn unregister_node(&self, caller: NodeCaller, cause: &str) -> Result<(), Fault> {
         self.transact(|state, now| {
@@ -231,7 +234,12 @@ impl Coordinator {
     ) -> Result<NodeId, Fault> {
         self.as_operator(account, |state, now| {
             let id = state.nodes().find(id_or_name)?;
+            let is_virtual =
+                state.nodes().get(id).is_some_and(|node| node.record.group().is_some());
             match command {
+                NodeCommand::Label(_) | NodeCommand::Remove if is_virtual => {
+                    return Err(Refusal::PartOfGroup(state.nodes().name(id)));
+                }
                 NodeCommand::Drain(reason) => state.drain(id, &reason, now),
                 NodeCommand::Resume => state.resume(id, now),
                 NodeCommand::Label(changes) => state.label(id, changes, now),

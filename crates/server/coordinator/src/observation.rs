@@ -87,7 +87,11 @@ impl Coordinator {
         );
         let mut states = NodeState::VARIANTS.to_vec();
         states.retain(|&state| state != NodeState::Unregistered);
-        let nodes = state.nodes().iter().map(|node| node.record.state);
+        let nodes = state
+            .nodes()
+            .iter()
+            .filter(|node| !node.record.is_group())
+            .map(|node| node.record.state);
         scrape.count_by_state("umbel_nodes", "Nodes", &states, nodes);
         let runs = state.runs().iter().map(|run| run.status());
         scrape.count_by_state("umbel_runs", "Unfinished runs", &unfinished, runs);

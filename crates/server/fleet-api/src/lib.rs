@@ -2,6 +2,7 @@
 //! is the coordinator's.
 
 mod admission;
+mod groups;
 mod membership;
 mod messages;
 mod runner;
@@ -10,6 +11,7 @@ mod supervision;
 use std::sync::Arc;
 
 pub use admission::{Fleet, SignatureChecks};
+pub use groups::{GroupApi, group_routes};
 use umbel_net::{Router, Routes, Rpc};
 use umbel_wire::umbel::supervision_server::{SERVICE_NAME, SupervisionServer};
 
@@ -50,6 +52,7 @@ impl Fleet {
             .unary("Confirm", runner::confirm)
             .unary(Rpc::limited("Reply", REPLY_BYTES), runner::reply)
             .unary("Watch", runner::watch);
+        let groups = group_routes(Routes::new(fleet.clone(), "umbel.v1.runner.GroupRunner"));
         let supervision = Routes::new(fleet, SERVICE_NAME)
             .generated(supervisors, ["Watch", "ReportFault", "Detach"]);
         Router::default()
@@ -58,6 +61,7 @@ impl Fleet {
             .with(join)
             .with(flower)
             .with(runner)
+            .with(groups)
             .with(supervision)
     }
 }

@@ -17,6 +17,12 @@ use crate::{
 const TAKE_HOLD: Duration = Duration::from_secs(50);
 const MOST_REMARKS: usize = 4;
 
+/// A line break would let a node write a line that does not bear its name.
+pub(crate) fn remarks(sent: &[String]) -> Vec<String> {
+    let kept = sent.iter().take(MOST_REMARKS);
+    kept.map(|text| clipped(text).replace(char::is_control, " ")).collect()
+}
+
 pub async fn take(
     fleet: Arc<Fleet>,
     caller: SignedCaller,
@@ -46,10 +52,7 @@ pub async fn confirm(
     request: ConfirmRequest,
 ) -> Result<Empty, Fault> {
     let (run, message) = (RunId(request.run_id), umbel_messages::object_id(&request.message_id)?);
-    let remarks = request.remarks.iter().take(MOST_REMARKS);
-    // A line break would let a node write a line that does not bear its name.
-    let remarks: Vec<_> =
-        remarks.map(|text| clipped(text).replace(char::is_control, " ")).collect();
+    let remarks = remarks(&request.remarks);
     fleet.coordinator.confirm_delivery(caller.naming(request.node), run, message, &remarks).await?;
     Ok(Empty {})
 }

@@ -7,9 +7,9 @@ use umbel_wire::flower::object::digest;
 use tonic::{Request, Response, Status};
 use umbel_coordinator::Token;
 use umbel_net::admitted;
-use umbel_run_state::{Actor, Attachment, NewNode};
+use umbel_run_state::{Attachment, IdRange, Members, NewNode};
 use umbel_wire::{
-    check_name,
+    Fault, check_name,
     flower::releases::is_version,
     umbel::{supervision_server::Supervision, *},
 };
@@ -36,8 +36,15 @@ impl Supervision for Fleet {
         request: Request<AttachRequest>,
     ) -> Result<Response<AttachResponse>, Status> {
         let (caller, request): (SignedCaller, _) = admitted(request);
-        let AttachRequest { name, labels, recycle, heartbeat_interval, join_token, release } =
-            request;
+        let AttachRequest {
+            name,
+            labels,
+            recycle,
+            heartbeat_interval,
+            join_token,
+            release,
+            partitions,
+        } = request;
         check_name("node", &name)?;
         let release = release.filter(|text| is_version(text));
         let mut new = NewNode { release, ..introduce(&caller, heartbeat_interval)? };
@@ -45,7 +52,14 @@ impl Supervision for Fleet {
             new.fresh_id = id_of(&name);
         }
         let join_token = join_token.map(|token| Token::hash(token.as_bytes()));
-        let attachment = Attachment { name, labels, recycle };
+        let partitions = partitions.map(|Partitions { first, count }| {
+            let end = first.checked_add(count).filter(|&end| count > 0 && end <= i32::MAX as u32);
+            end.map(|end| first..end)
+                .ok_or_else(|| Fault::malformed("the group has no valid partitions"))
+        });
+        let range = self.ids_follow_names.then(IdRange::default);
+        let members = partitions.transpose()?.map(|partitions| Members { partitions, range });
+        let attachment = Attachment { name, labels, recycle, members };
         let id =
             self.coordinator.attach_node(&new, attachment, join_token, self.lists(new.key)).await?;
         Ok(Response::new(AttachResponse { node_id: id.0 }))
@@ -74,9 +88,8 @@ impl Supervision for Fleet {
         request: Request<DetachRequest>,
     ) -> Result<Response<DetachResponse>, Status> {
         let (caller, request): (SignedCaller, _) = admitted(request);
-        self.coordinator
-            .deactivate_node(caller.by_key(), clipped(&request.cause), Actor::Supervisor)
-            .await?;
+        let cause = clipped(&request.cause);
+        self.coordinator.detach_node(caller.by_key(), cause).await?;
         Ok(Response::new(DetachResponse {}))
     }
 }

@@ -3,9 +3,9 @@
 use std::{num::NonZeroU32, path::PathBuf};
 
 use umbel_run_state::{
-    AccountRole, Actor, Blame, CampaignStatus, ChangedApp, ConfigValue, EventKind, Execution,
-    Incident, NodeState, Placement, PointStatus, Policy, RunConfig, RunStatus, Simulation, Subject,
-    Timeout,
+    AccountRole, Actor, Blame, CampaignStatus, ChangedApp, ConfigValue, Engine, EventKind,
+    Execution, Incident, NodeState, Placement, PointStatus, Policy, RunConfig, RunStatus,
+    Simulation, Subject, Timeout,
 };
 use umbel_wire::{
     Fault,
@@ -53,6 +53,7 @@ enums! {
     Blame as Blame { App, Infrastructure, Interruption, Placement }
     CampaignStatus as CampaignStatus { Running, Paused, Suspended, Cancelled, Completed, Failed }
     ChangedApp as ChangedApp { Refuse, Keep, Mix, Redo }
+    Engine as Engine { Umbel, Ray }
     Incident as Incident {
         Short, Restarted, ClockSkew, DuplicateKey, Enrolled, Labelled, Started, Stopping, Swept,
         Backup, Pruned, LoginApproved, TokenCreated, TokenRevoked, FederationCreated,
@@ -172,6 +173,8 @@ impl ToProto for Simulation {
 
     fn to_proto(&self) -> Self::Proto {
         proto::Simulation {
+            engine: self.engine.as_ref().map(ToProto::to_proto),
+            warm: self.warm,
             num_supernodes: self.num_supernodes.map(NonZeroU32::get),
             backend: self.backend.clone(),
             init_args_logging_level: self.init_args_logging_level.clone(),
@@ -189,6 +192,8 @@ impl FromProto<proto::Simulation> for Simulation {
     fn from_proto(settings: proto::Simulation) -> Result<Self, Fault> {
         let nodes = settings.num_supernodes.map(|count| positive("num-supernodes", count));
         Ok(Self {
+            engine: settings.engine.map(|_| Engine::from_proto(settings.engine())).transpose()?,
+            warm: settings.warm,
             num_supernodes: nodes.transpose()?,
             backend: settings.backend,
             init_args_logging_level: settings.init_args_logging_level,

@@ -128,6 +128,21 @@ pub fn reply(node: NodeId, envelopes: &[Bytes], trees: &[ObjectTree]) -> Result<
     let ([envelope], [tree]) = (envelopes, trees) else {
         return Err(Fault::malformed("a node pushes exactly one reply, with one object tree"));
     };
+    let (sender, reply) = open_reply(envelope, tree)?;
+    if sender != node {
+        let text = format!("node {node} cannot reply in the name of node {sender}");
+        return Err(Fault::new(FaultKind::Forbidden, text));
+    }
+    Ok(reply)
+}
+
+/// Each comes with the node that it claims to be from.
+pub fn replies(envelopes: &[Bytes], trees: &[ObjectTree]) -> Result<Vec<(NodeId, Reply)>, Fault> {
+    require(envelopes.len() == trees.len(), "each reply must have one object tree")?;
+    envelopes.iter().zip(trees).map(|(envelope, tree)| open_reply(envelope, tree)).collect()
+}
+
+fn open_reply(envelope: &Bytes, tree: &ObjectTree) -> Result<(NodeId, Reply), Fault> {
     let (metadata, error, envelope) = open(envelope, tree)?;
     let crashed = error.as_ref().is_some_and(|error| error.code == CLIENT_APP_CRASHED);
     let reason = error.map(|error| error.reason);
@@ -135,13 +150,10 @@ pub fn reply(node: NodeId, envelopes: &[Bytes], trees: &[ObjectTree]) -> Result<
         reason.as_ref().map(|text| text.split_at(text.find(TRACEBACK).unwrap_or(text.len())));
     let kept = |text: &str| text[..text.floor_char_boundary(KEPT_ERROR_BYTES)].to_owned();
     let (app_error, traceback) = parts.map(|(error, rest)| (kept(error), kept(rest))).unzip();
-    if metadata.src_node_id != node.0 {
-        let text = format!("node {node} cannot reply in the name of node {}", metadata.src_node_id);
-        return Err(Fault::new(FaultKind::Forbidden, text));
-    }
     require(metadata.dst_node_id == SERVER_NODE_ID, "a reply must go to node 1")?;
     require(!metadata.reply_to_message_id.is_empty(), "a node's message must be a reply")?;
     let answers = object_id(&metadata.reply_to_message_id)?;
     let traceback = traceback.unwrap_or_default();
-    Ok(Reply { run: RunId(metadata.run_id), answers, app_error, traceback, crashed, envelope })
+    let (sender, run) = (NodeId(metadata.src_node_id), RunId(metadata.run_id));
+    Ok((sender, Reply { run, answers, app_error, traceback, crashed, envelope }))
 }

@@ -13,9 +13,9 @@ mod upload;
 
 pub use conversions::{FromProto, ToProto};
 pub use download::pull_object;
-pub use envelopes::{instructions, object_id, outgoing, reply};
+pub use envelopes::{instructions, object_id, outgoing, replies, reply};
 pub use inline::{announce_with_objects, outgoing_with_objects};
 pub use names::{FEDERATION, federation_id, federation_name};
 pub use runs::{ACCOUNT_ID, ACCOUNT_NAME, config, fab, run};
-pub use simulation::{simulation, simulation_config};
+pub use simulation::{simulation, simulation_config, simulation_plan};
 pub use upload::ObjectPush;

@@ -1,9 +1,9 @@
-//! The settings of a simulation, as Flower sends them.
+//! The settings of a simulation, as Flower sends them and as the runner needs them.
 
 use std::num::NonZeroU32;
 
-use umbel_run_state::Simulation;
-use umbel_wire::{Fault, flower::SimulationConfig};
+use umbel_run_state::{Engine, Simulation};
+use umbel_wire::{Fault, flower::SimulationConfig, umbel::runner::SimulationPlan};
 
 pub fn simulation(config: SimulationConfig) -> Result<Simulation, Fault> {
     let nodes = config.num_supernodes.map(NonZeroU32::try_from).transpose();
@@ -18,6 +18,7 @@ pub fn simulation(config: SimulationConfig) -> Result<Simulation, Fault> {
         init_args_num_gpus: config.init_args_num_gpus,
         init_args_logging_level: config.init_args_logging_level,
         init_args_log_to_driver: config.init_args_log_to_driver,
+        ..Simulation::default()
     };
     settings.check().map_err(Fault::malformed).map(|()| settings)
 }
@@ -33,5 +34,18 @@ pub fn simulation_config(settings: Simulation) -> SimulationConfig {
         init_args_num_gpus: settings.init_args_num_gpus,
         init_args_logging_level: settings.init_args_logging_level,
         init_args_log_to_driver: settings.init_args_log_to_driver,
+    }
+}
+
+pub fn simulation_plan(settings: &Simulation) -> SimulationPlan {
+    let settings = settings.clone().over(Simulation::usual());
+    SimulationPlan {
+        is_for_ray: settings.engine() == Engine::Ray,
+        is_warm: settings.warm.unwrap_or(true),
+        nodes: settings.num_supernodes.map_or(1, NonZeroU32::get),
+        cpus: settings.client_resources_num_cpus.unwrap_or(1),
+        gpus: settings.client_resources_num_gpus.unwrap_or(0.0),
+        most_cpus: settings.init_args_num_cpus,
+        most_gpus: settings.init_args_num_gpus,
     }
 }

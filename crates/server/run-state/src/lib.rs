@@ -40,9 +40,15 @@ pub use event::{Actor, Event, EventKind, Incident, Subject};
 pub use explain::{Explainer, NodeReport, Wait};
 pub use ids::*;
 pub use message::{Messages, collecting::*, metrics::*, objects::*, record::*};
-pub use node::{Attachment, NewNode, Nodes, federation::*, record::*};
+pub use node::{Attachment, NewNode, Nodes, federation::*, groups::*, record::*};
 pub use refusal::Refusal;
 pub use run::{AppProof, NewRun, Runs, options::*, record::*};
 pub use settings::{Limits, Settings};
-pub use state::{State, campaigns::CampaignCommand, messages::Pulled, reports::AppReport};
+pub use state::{
+    State,
+    campaigns::CampaignCommand,
+    groups::{GroupOrders, Lane},
+    messages::Pulled,
+    reports::AppReport,
+};
 pub use time::{HumanDuration, Time, Timeout};

@@ -26,6 +26,14 @@ pub enum Refusal {
     ApprovalRevoked,
     #[error("the server has its limit of {0} nodes (--max-nodes); `umbel nodes remove` makes room")]
     TooManyNodes(usize),
+    #[error(
+        "this key may not be {count} virtual nodes; an operator allows that with `umbel nodes label {name} virtual-nodes={count}`, or with that label on a join token"
+    )]
+    NoAllowance { name: String, count: usize },
+    #[error("a group cannot have the name `{0}`, which is for the nodes of simulations")]
+    ReservedName(&'static str),
+    #[error("{0} is virtual, and has its labels and its place from its group")]
+    PartOfGroup(String),
     #[error("the server's limit of {0} bytes for objects (--max-object-bytes) is reached")]
     StorageFull(u64),
     #[error("the server's disk is nearly full, and what is left is kept for its database")]

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::Engine;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     /// A node that makes no call for this long is offline.
@@ -34,6 +36,10 @@ pub struct Settings {
     pub record_metrics: bool,
     /// Every run is a simulation.
     pub simulation: bool,
+    /// For a simulation that names none.
+    pub engine: Engine,
+    /// The server's job has started the virtual nodes for its simulations.
+    pub has_job_groups: bool,
     /// The batch job that the server runs in, as a sentence names it.
     pub job: Option<String>,
     pub limits: Limits,
@@ -67,6 +73,8 @@ impl Default for Settings {
             node_auth: false,
             record_metrics: true,
             simulation: false,
+            engine: Engine::default(),
+            has_job_groups: false,
             job: None,
             limits: Limits { nodes: 100_000, log_bytes: 256 << 20, object_bytes: 1 << 40 },
         }

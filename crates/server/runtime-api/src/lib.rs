@@ -10,6 +10,7 @@ mod operations;
 mod reports;
 mod runner;
 mod scope;
+mod simulations;
 
 pub use operations::Runtime;
 pub use reports::app_reports;
@@ -28,6 +29,7 @@ impl Runtime {
             .with_if(tasks::has_token, tasks::routes(tasks::under_old_name(self.clone())))
             .with(tasks::routes(tasks::under_own_name(self.clone())))
             .with(runner::routes(self.clone()))
+            .with(simulations::routes(self.clone()))
             .with(executor::routes(self.clone()))
             .with_if(tasks_1_43::is_spoken, tasks_1_43::routes(self))
     }

@@ -122,7 +122,16 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
         };
         let labels = [("site".to_owned(), "Zürich".to_owned())].into();
         state
-            .attach(&new, Attachment { name: format!("n{n}"), labels, recycle: n == 9 }, NOW)
+            .attach(
+                &new,
+                Attachment {
+                    name: format!("n{n}"),
+                    labels,
+                    recycle: n == 9,
+                    members: (n == 8).then_some(Members { partitions: 3..5, range: None }),
+                },
+                NOW,
+            )
             .unwrap();
     }
     state.claim(None, Claimant::Executor, TokenHash([7; 32]), NOW).unwrap();

@@ -7,6 +7,7 @@ pub mod dashboard;
 pub mod doctor;
 pub mod executor;
 pub mod follow;
+mod group_flags;
 pub mod health;
 pub mod init;
 pub mod link;

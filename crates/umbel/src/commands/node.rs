@@ -11,12 +11,13 @@ use umbel_host::{
         environments::AppEnv,
         runner::{self, Runner},
     },
+    resources::Seat,
     signals,
 };
 use umbel_net::ClientTls;
 use umbel_node::{
     Identity, Name, NodeOptions,
-    native::{self, NativeOptions, Workplace},
+    native::{self, GroupOptions, NativeOptions, Workplace},
     stock::{SuperNodeCommand, supervise},
 };
 use umbel_run_state::ConfigValue;
@@ -26,7 +27,7 @@ use umbel_runner::{
 };
 use umbel_server::state_dir::{secrets::read_token, server_file::ServerFile};
 
-use super::{doctor, run_config::Overrides};
+use super::{doctor, group_flags::GroupFlags, run_config::Overrides};
 use crate::{exit::Status, labels::label, runner_flag};
 
 #[derive(clap::Args)]
@@ -45,9 +46,9 @@ pub struct Args {
     /// TOML file; may be repeated
     #[arg(long, value_name = "PAIRS|FILE", conflicts_with = "command")]
     node_config: Vec<String>,
-    /// What calls ClientApps, in the Python environment on PATH
-    #[arg(long, default_value = "fresh", value_parser = runner_flag::parser(), conflicts_with = "command")]
-    runner: Runner,
+    /// What calls ClientApps, in the Python environment on PATH [default: fresh, or warm with --virtual]
+    #[arg(long, value_parser = runner_flag::parser(), conflicts_with = "command")]
+    runner: Option<Runner>,
     /// Let ClientApps install the dependencies that their apps declare
     #[arg(long, conflicts_with = "command")]
     allow_runtime_dependency_installation: bool,
@@ -81,11 +82,13 @@ pub struct Args {
     /// Supervise this flower-supernode command, which needs no address or port
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<String>,
+    #[command(flatten)]
+    group: GroupFlags,
 }
 
 /// What calls the node's ClientApps.
 enum Work {
-    Native(NativeOptions),
+    Native(Box<NativeOptions>, Option<GroupOptions>),
     Stock(SuperNodeCommand),
 }
 
@@ -111,7 +114,9 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     let working = async {
         let _ended = ended.drop_guard_ref();
         match work {
-            Work::Native(native) => native::serve(options, native, stop.clone()).await,
+            Work::Native(native, group) => {
+                native::serve(options, *native, group, stop.clone()).await
+            }
             Work::Stock(command) => supervise(options, command, args.recycle, stop.clone()).await,
         }
     };
@@ -134,7 +139,20 @@ impl Args {
         let node_config = Overrides::of_node(&self.node_config).map_err(anyhow::Error::msg)?;
         let env = AppEnv::on_path()
             .context("flwr is not on PATH; install it, or activate its environment")?;
-        let python = match self.runner {
+        let group = self.group.options()?;
+        let runner =
+            self.runner.unwrap_or(if group.is_some() { Runner::Warm } else { Runner::Fresh });
+        let is_own = |key: &&String| ["partition-id", "num-partitions"].contains(&key.as_str());
+        if let Some(key) = node_config.keys().find(is_own).filter(|_| group.is_some()) {
+            bail!("--node-config cannot set {key}, which each virtual node has for itself");
+        }
+        let python = match runner {
+            Runner::Stock if group.is_some() => bail!("virtual nodes need --runner warm or fresh"),
+            _ if group.is_some() => Some(runner::interpreter(&env).await.map_err(|obstacle| {
+                anyhow::anyhow!(
+                    "there can be no virtual nodes, because {obstacle}; try --engine ray"
+                )
+            })?),
             Runner::Stock => None,
             Runner::Fresh | Runner::Warm => (runner::interpreter(&env).await)
                 .inspect_err(|obstacle| {
@@ -151,10 +169,10 @@ impl Args {
             ConfigValue::Float(number) => (key, Value::Float(number.into())),
             ConfigValue::Text(text) => (key, Value::Str(text)),
         });
-        Ok(Work::Native(NativeOptions {
+        let native = NativeOptions {
             env,
             python,
-            is_warm: self.runner == Runner::Warm,
+            is_warm: runner == Runner::Warm,
             recycle: self.recycle,
             installs_dependencies: self.allow_runtime_dependency_installation,
             node_config: values.collect::<Values>(),
@@ -162,7 +180,9 @@ impl Args {
                 true => Workplace::WithServerApp(std::path::absolute(&self.dir)?),
                 false => Workplace::Own(std::path::absolute(key_file.with_extension("runs"))?),
             },
-        }))
+            seat: Seat::default(),
+        };
+        Ok(Work::Native(native.into(), group))
     }
 
     fn stock_command(&self) -> Vec<String> {
@@ -177,7 +197,7 @@ impl Args {
 
     fn locate(&self, work: &Work) -> anyhow::Result<Locate> {
         let (superlink, is_plaintext) = match work {
-            Work::Native(_) => (&None, false),
+            Work::Native(..) => (&None, false),
             Work::Stock(command) => (&command.superlink, command.insecure),
         };
         let address = match (&self.server, superlink) {

@@ -97,6 +97,15 @@ pub async fn run(Args { change, all, output, target }: Args) -> anyhow::Result<S
     output.print(&node, |node| render(std::slice::from_ref(node))).map(|()| Status::Completed)
 }
 
+/// As in "100 virtual nodes, 2 busy".
+fn members(group: &Node) -> Option<String> {
+    let all: u32 = group.virtual_nodes.values().sum();
+    let own = group.state().to_string();
+    let others = group.virtual_nodes.iter().filter(|(state, _)| **state != own);
+    let others = others.map(|(state, count)| format!(", {count} {state}"));
+    (all > 0).then(|| others.fold(format!("{all} virtual nodes"), |text, more| text + &more))
+}
+
 fn render(nodes: &[Node]) -> String {
     let ago = |time: &Option<String>| {
         time.as_deref().map_or("-".to_owned(), |t| elapsed(Some(t), None) + " ago")
@@ -114,7 +123,7 @@ fn render(nodes: &[Node]) -> String {
             node.release.clone().unwrap_or("-".to_owned()),
             ago(&node.last_heartbeat),
             ago(&node.last_pull),
-            holding.unwrap_or("-".to_owned()),
+            holding.or_else(|| members(node)).unwrap_or("-".to_owned()),
             node.reason.clone() + &skew.unwrap_or_default(),
         ]
     });

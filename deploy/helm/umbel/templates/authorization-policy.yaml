@@ -1,6 +1,10 @@
 {{- if .Values.istio.enabled }}
 {{- $labels := include "umbel.labels" (list . "server") }}
 {{- $own := list (dict "namespaces" (list .Release.Namespace)) }}
+{{- $nodes := .Values.istio.nodes }}
+{{- if and $nodes .Values.nodes.pods }}
+{{- $nodes = concat $nodes $own }}
+{{- end }}
 apiVersion: security.istio.io/v1beta1
 kind: AuthorizationPolicy
 metadata:
@@ -12,7 +16,7 @@ spec:
   action: ALLOW
   # By port alone: a rule that names paths or methods never matches TLS or plain TCP.
   rules:
-    {{- range $port, $sources := dict "9091" $own "9092" .Values.istio.nodes "9093" .Values.istio.users }}
+    {{- range $port, $sources := dict "9091" $own "9092" $nodes "9093" .Values.istio.users }}
     - to:
         - operation:
             ports: [{{ quote $port }}]

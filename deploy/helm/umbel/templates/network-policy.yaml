@@ -18,8 +18,15 @@ spec:
         - {{ toJson . }}
         {{- end }}
     - ports: [{port: 9092}]
-      {{- with .Values.networkPolicy.nodes }}
-      from: {{ toJson . }}
+      {{- if .Values.networkPolicy.nodes }}
+      from:
+        {{- range .Values.networkPolicy.nodes }}
+        - {{ toJson . }}
+        {{- end }}
+        {{- if .Values.nodes.pods }}
+        - podSelector:
+            matchLabels: {{- include "umbel.labels" (list . "nodes") | nindent 14 }}
+        {{- end }}
       {{- end }}
     - ports: [{port: 9093}]
       {{- with .Values.networkPolicy.users }}

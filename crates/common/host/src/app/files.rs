@@ -51,6 +51,17 @@ pub struct Native {
     pub server: Contact,
     pub flwr_release: Option<String>,
     pub installs_dependencies: bool,
+    /// Set for a simulation that brings its own nodes.
+    #[serde(default)]
+    pub simulation: Option<VirtualNodes>,
+}
+
+/// What `umbel virtual-nodes` is told. It may be confined, and so cannot read the run's files.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct VirtualNodes {
+    pub server: Contact,
+    pub token_file: OsString,
+    pub installs_dependencies: bool,
 }
 
 /// Written by the server before it starts the shim, for nodes that share its files.
@@ -73,6 +84,8 @@ pub struct Processes {
 pub enum AppEnding {
     Exited(Exit),
     NotStarted(String),
+    /// The process of a simulation's virtual nodes ended first.
+    LostNodes(Exit),
     /// No server came back in time.
     Orphaned {
         seconds: u64,

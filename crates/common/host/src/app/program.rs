@@ -7,10 +7,13 @@ use std::{
     path::PathBuf,
 };
 
-use umbel_wire::flower::releases::{self, Release};
+use umbel_wire::{
+    flower::releases::{self, Release},
+    umbel::runner::SimulationPlan,
+};
 
 use crate::{
-    app::files::{AppFiles, Contact, Native},
+    app::files::{AppFiles, Contact, Native, VirtualNodes},
     python::{
         environments::AppEnv,
         flwr::{self, Installation, ServerAppFlags, python_of},
@@ -29,6 +32,8 @@ pub struct Program {
 
 enum Kind {
     Native,
+    /// The same, with virtual nodes beside it.
+    Simulation,
     /// Flower's program, behind the runner's hooks.
     Hooked(ServerAppFlags),
     /// A wrapper around Flower's program, which is run as it is.
@@ -36,19 +41,27 @@ enum Kind {
 }
 
 impl Program {
-    pub async fn choose(env: AppEnv, asked: Runner, is_simulation: bool) -> Result<Self, String> {
-        let stock = flwr::program(&env, is_simulation)?;
+    /// `simulation` is given for a run that brings its own nodes.
+    pub async fn choose(
+        env: AppEnv,
+        asked: Runner,
+        simulation: Option<SimulationPlan>,
+    ) -> Result<Self, String> {
         let obstacle = match asked {
-            _ if is_simulation => Some("it is a simulation in Flower's engine".to_owned()),
+            _ if simulation.is_some_and(|plan| plan.is_for_ray) => {
+                Some("it is a simulation in Flower's engine".to_owned())
+            }
             Runner::Stock => None,
             Runner::Fresh | Runner::Warm => match runner::interpreter(&env).await {
                 Ok(_) => {
                     let remark = format!("runner: {asked}, so Umbel calls the ServerApp itself");
-                    return Ok(Self { env, stock, kind: Kind::Native, remark });
+                    let kind = simulation.map_or(Kind::Native, |_| Kind::Simulation);
+                    return Ok(Self { stock: flwr::program(&env, false)?, env, kind, remark });
                 }
                 Err(obstacle) => Some(obstacle),
             },
         };
+        let stock = flwr::program(&env, simulation.is_some())?;
         if env.release().is_some_and(|release| release < Release::oldest()) {
             let other = format!(
                 "the runner takes {} too, without --runner stock",
@@ -96,11 +109,15 @@ impl Program {
             words.extend([python_of(&self.stock).into(), "-u".into(), files.runner().into()]);
         }
         match &self.kind {
-            Kind::Native => {
+            Kind::Native | Kind::Simulation => {
                 let stock = self.env.release().unwrap_or(Release::newest_known()).facts();
                 let installs_dependencies = installation.applies(stock.installs_dependencies);
                 let flwr_release = self.env.version();
-                files.write(&Native { server, flwr_release, installs_dependencies })?;
+                let token_file = std::path::absolute(files.token())?.into();
+                let nodes =
+                    VirtualNodes { server: server.clone(), token_file, installs_dependencies };
+                let simulation = matches!(self.kind, Kind::Simulation).then_some(nodes);
+                files.write(&Native { server, flwr_release, installs_dependencies, simulation })?;
                 words.push("server_app".into());
             }
             Kind::Hooked(flags) | Kind::Wrapper(flags) => {

@@ -1,6 +1,7 @@
 //! The small process between a server and a ServerApp.
 
 use std::{
+    collections::HashMap,
     ffi::OsString,
     fs::File,
     io::{
@@ -15,12 +16,17 @@ use std::{
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
-    Exit, Process,
-    app::files::{AppEnding, AppFiles, Processes},
+    Exit, Process, Signal,
+    app::{
+        confine,
+        files::{AppEnding, AppFiles, Native, Processes},
+        shim_handle::THIS_PROGRAM,
+    },
 };
 
 /// From SIGTERM to SIGKILL.
 pub const GRACE: Duration = Duration::from_secs(4);
+const NODES_WIND_DOWN: Duration = Duration::from_secs(10);
 /// How far the output file may grow past what the log takes, before it is cut back.
 const SLACK_BYTES: u64 = 16 << 20;
 /// How much of the file's end outlasts a cut, since the end is what explains a failure.
@@ -29,7 +35,7 @@ const LOOK: Duration = Duration::from_millis(500);
 
 /// Runs the command until it exits, the shim gets SIGTERM, or no server has watched it for
 /// `orphan_timeout`. Nothing that the command started is left running. `input` becomes its standard
-/// input.
+/// input. A simulation's virtual nodes run beside it.
 pub async fn run(
     state_dir: &Path,
     run: u64,
@@ -39,12 +45,19 @@ pub async fn run(
     input: Stdio,
 ) -> io::Result<()> {
     let files = AppFiles::new(state_dir, run);
-    let ending = match supervise(&files, orphan_timeout, log_limit, command, input).await {
+    let simulation = files.read::<Native>().and_then(|native| native.simulation);
+    let nodes = simulation.map(|settings| serde_json::to_string(&settings)).transpose()?;
+    let nodes = nodes.map(|settings| {
+        let own = [THIS_PROGRAM, "virtual-nodes", &settings].map(Into::into);
+        [confine::prefix(state_dir, run), own.into()].concat()
+    });
+    let commands = (command, nodes.as_deref());
+    let ending = match supervise(&files, orphan_timeout, log_limit, commands, input).await {
         Ok(ending) => ending,
         Err(error) => AppEnding::NotStarted(error.to_string()),
     };
     crate::process::end(crate::process::descendants, GRACE);
-    reap(0);
+    reap();
     files.write(&ending)
 }
 
@@ -52,7 +65,7 @@ async fn supervise(
     files: &AppFiles,
     orphan_timeout: Duration,
     log_limit: u64,
-    command: &[OsString],
+    (app, nodes): (&[OsString], Option<&[OsString]>),
     input: Stdio,
 ) -> io::Result<AppEnding> {
     let mut terminate = signal(SignalKind::terminate())?;
@@ -62,23 +75,24 @@ async fn supervise(
 
     let watch_lock = files.watch_lock()?;
     let output = File::options().create(true).read(true).append(true).open(&files.output)?;
-    let (program, arguments) = command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-    let pid = Command::new(program)
-        .args(arguments)
-        .process_group(0)
-        .stdin(input)
-        .stdout(output.try_clone()?)
-        .stderr(output.try_clone()?)
-        .spawn()?
-        .id();
+    let pid = start(app, input, &output)?;
+    let nodes = nodes.map(|command| start(command, Stdio::null(), &output)).transpose()?;
+    let nodes_process = nodes.and_then(Process::find);
     if let (Some(shim), Some(app)) = (Process::find(std::process::id()), Process::find(pid)) {
         files.write(&Processes { shim, app })?;
     }
 
     let mut last_watched = Instant::now();
     loop {
-        if let Some(exit) = reap(pid) {
+        let ended = reap();
+        if let Some(&exit) = ended.get(&pid) {
+            if let Some(nodes) = nodes_process {
+                let_wind_down(nodes).await;
+            }
             return Ok(AppEnding::Exited(exit));
+        }
+        if let Some(&exit) = nodes.and_then(|pid| ended.get(&pid)) {
+            return Ok(AppEnding::LostNodes(exit));
         }
         // Trouble with this file is no reason to end the app.
         let _ = keep_short(&output, log_limit);
@@ -99,6 +113,25 @@ async fn supervise(
     }
 }
 
+fn start(command: &[OsString], input: Stdio, output: &File) -> io::Result<u32> {
+    let (program, arguments) = command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    let mut command = Command::new(program);
+    if program == THIS_PROGRAM {
+        command.arg0("umbel");
+    }
+    command.args(arguments).process_group(0).stdin(input);
+    Ok(command.stdout(output.try_clone()?).stderr(output.try_clone()?).spawn()?.id())
+}
+
+/// Warm workers run their exit handlers and close their files, which are among the run's outputs.
+async fn let_wind_down(nodes: Process) {
+    nodes.signal(Signal::TERM);
+    let deadline = Instant::now() + NODES_WIND_DOWN;
+    while nodes.is_running() && Instant::now() < deadline {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
 /// Drops the middle of a file that is too long. Its start stays, since the server reads that by offset.
 fn keep_short(mut output: &File, log_limit: u64) -> io::Result<()> {
     let len = output.metadata()?.len();
@@ -113,10 +146,9 @@ fn keep_short(mut output: &File, log_limit: u64) -> io::Result<()> {
     Ok(())
 }
 
-/// Reaps every child that has ended, adopted ones too, and tells how `app` did if it is one of them.
-fn reap(app: u32) -> Option<Exit> {
-    let ended: Vec<_> = std::iter::from_fn(crate::process::reap).collect();
-    ended.into_iter().find_map(|(pid, exit)| (pid == app).then_some(exit))
+/// Reaps every child that has ended, adopted ones too.
+fn reap() -> HashMap<u32, Exit> {
+    std::iter::from_fn(crate::process::reap).collect()
 }
 
 #[cfg(test)]

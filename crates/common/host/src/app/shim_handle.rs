@@ -1,6 +1,6 @@
 //! A shim as the server or the executor that watches it sees it.
 
-use std::{ffi::OsString, fs::File, io, path::Path, process::Stdio, time::Duration};
+use std::{fs::File, io, path::Path, process::Stdio, time::Duration};
 
 use tokio::{
     process::{Child, Command},
@@ -42,16 +42,11 @@ impl ShimOptions<'_> {
     /// directory and variables.
     pub fn command(&self) -> io::Result<Command> {
         let mut shim = Command::new(THIS_PROGRAM);
-        shim.arg0("umbel").arg("shim").args(self.target());
+        shim.arg0("umbel").arg("shim").arg(self.state_dir).arg(self.run.to_string());
         shim.args([self.orphan_timeout.as_millis().to_string(), self.log_limit.to_string()]);
         shim.arg("--").env("UMBEL_RUN_DIR", self.outputs).env("PATH", self.env.path()?);
         shim.process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         Ok(shim)
-    }
-
-    /// The arguments by which `umbel shim` and `umbel confine` find the run's files.
-    pub fn target(&self) -> [OsString; 2] {
-        [self.state_dir.into(), self.run.to_string().into()]
     }
 }
 

@@ -20,6 +20,8 @@ pub fn verdict(files: &AppFiles) -> Result<String, (Culprit, String)> {
     let ending = files.read();
     let culprit = match &ending {
         Some(AppEnding::Exited(exit)) if exit.is_from_outside() => Culprit::Infrastructure,
+        // Another attempt would ask for the same resources.
+        Some(AppEnding::LostNodes(exit)) if *exit == crate::Exit::Status(1) => Culprit::App,
         Some(AppEnding::Exited(_)) if !reports::was_signalled(files) => Culprit::App,
         _ => Culprit::Infrastructure,
     };
@@ -35,6 +37,9 @@ pub fn verdict(files: &AppFiles) -> Result<String, (Culprit, String)> {
         Some(AppEnding::Exited(exit)) => format!("the ServerApp {exit}{tail}"),
         Some(AppEnding::NotStarted(cause)) => {
             format!("its ServerApp could not be started: {cause}")
+        }
+        Some(AppEnding::LostNodes(exit)) => {
+            format!("the process of its virtual nodes {exit}{tail}")
         }
         Some(AppEnding::Orphaned { seconds }) => {
             format!(

@@ -6,6 +6,9 @@ tonic::include_proto!("umbel.v1.runner");
 /// starts again from its beginning, which must be cheap on a slow line.
 pub const INLINE_BYTES: u64 = 1 << 20;
 
+/// The most messages that a lane of a group is given in one call.
+pub const MOST_AT_ONCE: u32 = 64;
+
 /// In an error reply of Umbel's own node, this stands between the error and where it was raised.
 pub const TRACEBACK: &str = "\nTraceback (most recent call last):\n";
 

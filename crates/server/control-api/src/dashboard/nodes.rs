@@ -17,7 +17,7 @@ pub fn count_by_state(state: &State) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
     state
         .nodes()
-        .iter()
+        .listed()
         .for_each(|node| *counts.entry(node.record.state.to_string()).or_default() += 1);
     counts
 }
@@ -49,7 +49,7 @@ pub async fn list(coordinator: &Coordinator, query: ViewQuery) -> Result<Value, 
         };
         let mut nodes: Vec<_> = state
             .nodes()
-            .iter()
+            .listed()
             .filter(is_in_state)
             .filter(|node| is_found(node, &words))
             .collect();

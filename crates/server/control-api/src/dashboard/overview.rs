@@ -30,7 +30,7 @@ fn item(
 fn troubles(state: &State, now: Time) -> (Vec<Value>, usize) {
     let is_troubled = |state| matches!(state, NodeState::Stalled | NodeState::Offline);
     let mut nodes: Vec<_> =
-        state.nodes().iter().filter(|node| is_troubled(node.record.state)).collect();
+        state.nodes().in_groups(state.nodes().iter().filter(|node| is_troubled(node.record.state)));
     nodes.sort_by_key(|node| (node.record.state, Reverse(node.record.since)));
     let mut waits: Vec<_> = state
         .runs()

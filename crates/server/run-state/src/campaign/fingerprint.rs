@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::FabHash;
+use crate::{Engine, FabHash};
 
 /// A part that is `None` or missing is not known, and differs from nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +21,7 @@ pub struct Fingerprint {
     /// The nodes that Umbel starts or simulates. Those of a standing server are not part of it.
     pub nodes: Option<u32>,
     pub is_simulation: Option<bool>,
+    pub engine: Option<Engine>,
     pub node_config: Option<String>,
     /// Whether those nodes keep one process for a run, in which the app's globals and seeds carry on.
     pub is_warm: Option<bool>,
@@ -37,6 +38,7 @@ impl Fingerprint {
             flwr: None,
             nodes: None,
             is_simulation: None,
+            engine: None,
             node_config: None,
             is_warm: None,
         }
@@ -65,6 +67,7 @@ impl Fingerprint {
         let others = [
             change("the flwr release", self.flwr.as_ref(), new.flwr.as_ref()),
             change("the kind of nodes", self.is_simulation.map(kind), new.is_simulation.map(kind)),
+            change("--engine", self.engine, new.engine),
             change("the number of nodes", self.nodes, new.nodes),
             change("--node-config", quoted(self), quoted(new)),
             change("--runner", self.is_warm.map(warmth), new.is_warm.map(warmth)),
@@ -79,6 +82,7 @@ impl Fingerprint {
         self.flwr = self.flwr.take().or(new.flwr);
         self.nodes = self.nodes.or(new.nodes);
         self.is_simulation = self.is_simulation.or(new.is_simulation);
+        self.engine = self.engine.or(new.engine);
         self.node_config = self.node_config.take().or(new.node_config);
         self.is_warm = self.is_warm.or(new.is_warm);
     }

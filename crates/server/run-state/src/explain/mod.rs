@@ -2,9 +2,11 @@
 
 mod placement;
 
+use std::collections::BTreeMap;
+
 use crate::{
-    Claimant, HumanDuration, MessageRecord, Messages, Node, NodeState, Nodes, Outcome, Phase,
-    Presence, RunId, RunRecord, Runs, Stage, Supervision, Time,
+    Claimant, HumanDuration, MessageRecord, Messages, Node, NodeId, NodeState, Nodes, Outcome,
+    Phase, Presence, RunId, RunRecord, Runs, Stage, Supervision, Time,
     context::Context,
     node::{SHARED_KEY, describe_skew},
 };
@@ -41,10 +43,11 @@ pub struct Explainer<'a> {
 impl Explainer<'_> {
     /// The reason for its state, unless its silence says more.
     pub fn reason(&self, node: &Node) -> String {
-        match self.nodes.disconnected_at(node.record.id) {
+        let caller = self.nodes.caller(node);
+        match self.nodes.disconnected_at(caller.record.id) {
             _ if !node.record.takes_messages() => node.record.reason.clone(),
             Some(at) => format!("its connection closed at {at}"),
-            None if node.liveness.last_call.is_none() => {
+            None if caller.liveness.last_call.is_none() => {
                 "it has not called since the server started".to_owned()
             }
             None => node.record.reason.clone(),
@@ -64,7 +67,7 @@ impl Explainer<'_> {
         let (since, what, advice): (_, _, &[&str]) = match &run.phase {
             Phase::Finished { .. } => return None,
             Phase::Pending
-                if !run.is_simulation()
+                if !run.brings_its_nodes(&self.cx.settings)
                     && let Some(shortfall) = self.describe_lack(run, now) =>
             {
                 let advice = &[
@@ -75,7 +78,7 @@ impl Explainer<'_> {
                 (run.submitted_at, format!("its nodes: {shortfall}"), advice)
             }
             Phase::Pending if self.nodes.hold_back(run, &mut None, self.cx, now) => {
-                let awaited: Vec<_> = self.nodes.awaited(placement, self.cx, now).collect();
+                let awaited = self.nodes.in_groups(self.nodes.awaited(placement, self.cx, now));
                 let mut advice =
                     vec!["`umbel nodes drain NODE` lets the run start without a node."];
                 advice.extend(advise_supervision(awaited.iter().copied()));
@@ -111,7 +114,11 @@ impl Explainer<'_> {
         let (id, messages) = (run.id, self.messages.of_run(run.id));
         let mut open: Vec<_> = messages.filter(|message| message.stage.is_open()).collect();
         open.sort_by_key(|message| message.seq);
-        if let Some(oldest) = open.first() {
+        if let Some(oldest) = open.first().copied() {
+            // Of a group's messages, those that its workers have say the most.
+            let is_virtual =
+                |id| self.nodes.get(id).is_some_and(|node| node.record.group().is_some());
+            open.sort_by_key(|message| message.stage == Stage::Queued && is_virtual(message.node));
             let named = open.iter().take(MOST_MESSAGES_NAMED);
             let mut what: Vec<_> = named.map(|message| self.progress(message, now)).collect();
             if open.len() > what.len() {
@@ -144,7 +151,9 @@ impl Explainer<'_> {
             }
             _ => {
                 let last_call = ago(activity.last_call, now);
-                let what = match run.is_simulation() {
+                let is_on_ray = run.brings_its_nodes(&self.cx.settings)
+                    && self.nodes.of_simulation(id).is_none();
+                let what = match is_on_ray {
                     true => format!("the simulation to end, last call {last_call}"),
                     false => format!(
                         "the ServerApp's own work: no message is open, last call {last_call}"
@@ -170,17 +179,33 @@ impl Explainer<'_> {
                 "its {kind} message is queued behind the {} message of run {}, taken at {}",
                 hold.kind, hold.run, hold.since
             ),
+            (Stage::Queued, None)
+                if let Some(group) = node.and_then(|node| node.record.group()) =>
+            {
+                format!("its {kind} message waits for a worker of {}", self.nodes.name(group))
+            }
             (Stage::Queued, None) => format!("has not taken the {kind} message"),
             (Stage::Offered, _) => format!("is downloading the {kind} message since {taken}"),
             (Stage::Replying { .. }, _) => format!("is uploading its reply to the {kind} message"),
             _ => format!("took the {kind} message at {taken}"),
         };
-        let heartbeat = ago(node.and_then(|node| node.liveness.last_heartbeat), now);
+        let heartbeat =
+            ago(node.and_then(|node| self.nodes.caller(node).liveness.last_heartbeat), now);
         format!("{}: {step}, heartbeat {heartbeat}", self.nodes.name(message.node))
     }
 
+    /// As in "it is 100 virtual nodes: 98 ready, 2 busy". `None` unless it is a group.
+    pub fn describe_members(&self, group: NodeId) -> Option<String> {
+        let mut counts = BTreeMap::new();
+        let members = self.nodes.virtual_nodes(group);
+        members.for_each(|node| *counts.entry(node.state).or_insert(0) += 1);
+        let each: Vec<_> = counts.iter().map(|(state, count)| format!("{count} {state}")).collect();
+        let all: usize = counts.values().sum();
+        (all > 0).then(|| format!("it is {all} virtual nodes: {}", each.join(", ")))
+    }
+
     pub fn node(&self, node: &Node, now: Time) -> NodeReport {
-        let Node { record, liveness } = node;
+        let (record, liveness) = (&node.record, &self.nodes.caller(node).liveness);
         let age = HumanDuration(now.since(record.since));
         let summary =
             format!("{record} has been {} for {age}: {}", record.state, self.reason(node));
@@ -193,6 +218,8 @@ impl Explainer<'_> {
                 hold.kind, hold.run, hold.since
             )
         }));
+        facts.extend(record.group().map(|group| format!("it is in {}", self.nodes.name(group))));
+        facts.extend(self.describe_members(record.id));
         facts.extend((liveness.skew.abs() >= 2.0).then(|| describe_skew(liveness.skew)));
 
         facts.extend(node.shares_its_key(now).then(|| SHARED_KEY.to_owned()));

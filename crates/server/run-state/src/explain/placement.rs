@@ -18,7 +18,7 @@ impl Explainer<'_> {
     pub(crate) fn describe_lack(&self, run: &RunRecord, now: Time) -> Option<String> {
         let placement = &run.options.placement;
         self.describe_shortfall(placement, now).or_else(|| {
-            let missed: Vec<_> = self.nodes.missed(placement, now, now).collect();
+            let missed = self.nodes.in_groups(self.nodes.missed(placement, now, now));
             (run.options.awaits_known_nodes && !missed.is_empty()).then(|| {
                 format!(
                     "{}; `umbel nodes remove NODE` ends the wait for one that is gone for good",
@@ -45,10 +45,11 @@ impl Explainer<'_> {
                     None => Some(format!("{id} unregistered")),
                 })
                 .collect(),
-            (None, None) => (self.nodes.iter())
-                .filter(|node| self.nodes.suits(placement, &node.record))
-                .filter_map(obstacle)
-                .collect(),
+            (None, None) => {
+                let suitable =
+                    self.nodes.iter().filter(|node| self.nodes.suits(placement, &node.record));
+                self.nodes.in_groups(suitable).into_iter().filter_map(obstacle).collect()
+            }
         };
         let why = match absent.len() {
             0 => format!("no {}node {}", if ready > 0 { "other " } else { "" }, wish(placement)),
@@ -59,20 +60,22 @@ impl Explainer<'_> {
 
     fn obstacle(&self, placement: &Placement, node: &Node, now: Time) -> Option<String> {
         let record = &node.record;
-        let what = match (placement.missing_label(record), &placement.federation) {
-            (Some(label), _) => format!("lacks the label {label}"),
-            (None, Some(name)) if !self.nodes.suits(placement, record) => {
-                format!("is not in federation {name}")
-            }
-            _ if self.nodes.can_offer(node, now) => return None,
-            _ if record.takes_messages() && node.liveness.last_call.is_none() => {
-                "not heard since the server started".to_owned()
-            }
-            _ if record.takes_messages() && self.nodes.disconnected_at(record.id).is_some() => {
-                "disconnected".to_owned()
-            }
-            _ => record.state.to_string(),
-        };
+        let what =
+            match (placement.missing_label(&self.nodes.caller(node).record), &placement.federation)
+            {
+                (Some(label), _) => format!("lacks the label {label}"),
+                (None, Some(name)) if !self.nodes.meets(placement, record) => {
+                    format!("is not in federation {name}")
+                }
+                _ if self.nodes.can_offer(node, now) => return None,
+                _ if record.takes_messages() && node.liveness.last_call.is_none() => {
+                    "not heard since the server started".to_owned()
+                }
+                _ if record.takes_messages() && self.nodes.disconnected_at(record.id).is_some() => {
+                    "disconnected".to_owned()
+                }
+                _ => record.state.to_string(),
+            };
         Some(format!("{} {what}", record.name.clone().unwrap_or_else(|| record.id.to_string())))
     }
 }

@@ -93,6 +93,10 @@ impl Federations {
             (Some(own), base) => Some(own.over(base.unwrap_or_else(Simulation::usual))),
             (None, base) => base,
         };
+        let simulation = simulation.map(|settings| Simulation {
+            engine: settings.engine.or(Some(cx.settings.engine)),
+            ..settings
+        });
         Ok(Execution { simulation, ..asked })
     }
 

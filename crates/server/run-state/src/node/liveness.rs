@@ -4,12 +4,12 @@ use std::{collections::btree_map::Entry, time::Duration};
 
 use super::{Disconnection, NodeStep, Nodes};
 use crate::{
-    Actor, HumanDuration, Incident, KeyId, NewNode, Node, NodeId, NodeState, Presence, PullId,
-    Time, Topic, context::Context,
+    Actor, HumanDuration, Incident, KeyId, NewNode, Node, NodeId, NodeKind, NodeState, Presence,
+    PullId, Time, Topic, context::Context,
 };
 
 /// The heartbeat interval that stock nodes declare, for which the node timeout is meant.
-const USUAL_HEARTBEAT: Duration = Duration::from_secs(30);
+pub(super) const USUAL_HEARTBEAT: Duration = Duration::from_secs(30);
 /// Stock Flower refuses a node whose clock is this far ahead.
 const NOTABLE_SKEW_SECONDS: f64 = 5.0;
 /// How much longer leases last while most nodes are quiet together.
@@ -71,6 +71,10 @@ impl Nodes {
             liveness.pull_signed_at = signed_at;
         }
         is_overtaken
+    }
+
+    pub(crate) fn note_group_pull(&mut self, group: NodeId, now: Time) {
+        self.nodes.volatile(group).liveness.last_pull = Some(now);
     }
 
     /// The new pull displaces one that is still held.
@@ -158,15 +162,17 @@ impl Nodes {
     pub(crate) fn overdue(&mut self, cx: &Context, now: Time) -> Vec<(NodeId, NodeStep, String)> {
         let leased = || self.nodes.values().filter(|node| is_leased(node.record.presence));
         // When most nodes go quiet together, our own network is the likelier cause.
-        let (all, quiet) = leased().fold((0, 0), |(all, quiet), node| {
+        let is_caller = |node: &&Node| node.record.group().is_none();
+        let (all, quiet) = leased().filter(is_caller).fold((0, 0), |(all, quiet), node| {
             (all + 1, quiet + usize::from(self.is_quiet(node, cx, now)))
         });
         if all >= 3 && 2 * quiet > all {
             self.crowd_quiet_at = now;
         }
         let overdue = leased().filter_map(|node| {
-            let offline = self.offline_cause(node, cx, now).map(|cause| (NodeStep::Leave, cause));
-            let stalled = || stall_cause(node, cx, now).map(|cause| (NodeStep::Stall, cause));
+            let offline = is_caller(&node).then(|| self.offline_cause(node, cx, now)).flatten();
+            let offline = offline.map(|cause| (NodeStep::Leave, cause));
+            let stalled = || self.stall_cause(node, cx, now).map(|cause| (NodeStep::Stall, cause));
             offline.or_else(stalled).map(|(step, cause)| (node.record.id, step, cause))
         });
         overdue.collect()
@@ -206,32 +212,37 @@ impl Nodes {
         (silence > lease.saturating_mul(factor))
             .then(|| format!("it has not called for {}", HumanDuration(silence)))
     }
-}
 
-fn stall_cause(node: &Node, cx: &Context, now: Time) -> Option<String> {
-    let Node { record, liveness } = node;
-    if record.presence != Presence::Connected || liveness.last_call.is_none() {
-        return None;
-    }
-    let past = |since, limit| cx.exceeded(since, limit, now);
-    match &record.holding {
-        _ if record.state == NodeState::Lingering => {
-            let limit = past(record.since, Some(cx.settings.linger_timeout))?;
-            Some(format!("{}, and it has not come free within {limit}", record.reason))
+    fn stall_cause(&self, node: &Node, cx: &Context, now: Time) -> Option<String> {
+        let Node { record, liveness } = node;
+        // A group pulls only while it has work, and its nodes never do.
+        let is_idle_member = record.kind != NodeKind::Real && record.holding.is_none();
+        if record.presence != Presence::Connected || is_idle_member {
+            return None;
         }
-        Some(hold) => {
-            let limit = past(hold.since, cx.settings.answer_timeout)?;
-            let (kind, since) = (&hold.kind, hold.since);
-            Some(format!("it took the {kind} message at {since} and did not answer within {limit}"))
+        self.caller(node).liveness.last_call?;
+        let past = |since, limit| cx.exceeded(since, limit, now);
+        match &record.holding {
+            _ if record.state == NodeState::Lingering => {
+                let limit = past(record.since, Some(cx.settings.linger_timeout))?;
+                Some(format!("{}, and it has not come free within {limit}", record.reason))
+            }
+            Some(hold) => {
+                let limit = past(hold.since, cx.settings.answer_timeout)?;
+                let (kind, since) = (&hold.kind, hold.since);
+                Some(format!(
+                    "it took the {kind} message at {since} and did not answer within {limit}"
+                ))
+            }
+            // Only a call after the deadline tells a stuck node from a dead one.
+            None if liveness.held_pull.is_none() => {
+                let limit = cx.settings.pull_timeout?;
+                (cx.uptime_since(liveness.idle_since, liveness.last_call?) > limit).then(|| {
+                    format!("it sends heartbeats but has not pulled for {}", HumanDuration(limit))
+                })
+            }
+            None => None,
         }
-        // Only a call after the deadline tells a stuck node from a dead one.
-        None if liveness.held_pull.is_none() => {
-            let limit = cx.settings.pull_timeout?;
-            (cx.uptime_since(liveness.idle_since, liveness.last_call?) > limit).then(|| {
-                format!("it sends heartbeats but has not pulled for {}", HumanDuration(limit))
-            })
-        }
-        None => None,
     }
 }
 

@@ -1,18 +1,20 @@
 //! Nodes: who they are, what state they are in, and which message each holds.
 
 pub(crate) mod federation;
+pub(crate) mod groups;
 mod liveness;
 mod participants;
 pub(crate) mod record;
 
 use std::{collections::BTreeMap, fmt::Debug, mem, time::Duration};
 
+use self::groups::Groups;
 pub(crate) use self::liveness::{SHARED_KEY, describe_skew};
 use crate::{
     Actor, Changes, EventKind, Federations, Hold, HoldPhase, Incident, KeyId, Labels, Liveness,
-    Node, NodeId, NodeRecord, NodeState, ParticipantRecord, Participation, Presence, Refusal,
-    RunId, Runs, Snapshot, Subject, Supervision, Time, Topic, context::Context, event::Cause,
-    table::Table,
+    Members, Node, NodeId, NodeKind, NodeRecord, NodeState, ParticipantRecord, Participation,
+    Presence, Refusal, RunId, Runs, Snapshot, Subject, Supervision, Time, Topic, context::Context,
+    event::Cause, table::Table,
 };
 
 /// What a node says of itself when it registers or connects.
@@ -26,12 +28,22 @@ pub struct NewNode {
     pub heartbeat_interval: Duration,
 }
 
+impl NewNode {
+    /// One that is known only by its key.
+    pub fn unseen(key: KeyId, fresh_id: NodeId) -> Self {
+        let (address, heartbeat_interval) = ("-".to_owned(), liveness::USUAL_HEARTBEAT);
+        Self { key, fresh_id, address, release: None, heartbeat_interval }
+    }
+}
+
 /// What a supervisor adds to that.
 #[derive(Clone, Debug)]
 pub struct Attachment {
     pub name: String,
     pub labels: BTreeMap<String, String>,
     pub recycle: bool,
+    /// Makes it a group.
+    pub members: Option<Members>,
 }
 
 /// What can happen to a node.
@@ -42,6 +54,8 @@ pub(crate) enum NodeStep {
     /// The node has made a call of any kind.
     Call,
     Pull,
+    /// The run whose message a virtual node holds has ended.
+    Release,
     /// The node is alive, and has missed a deadline for pulling or answering.
     Stall,
     /// Its supervisor has found the SuperNode broken.
@@ -62,6 +76,8 @@ impl Presence {
             (Registered | Connected | Stalled | Restarting, Call) => None,
             // The old process of a restarting node may pull once more before it is ended.
             (Connected | Restarting, Pull) => None,
+            (Stalled, Release) => Some(Connected),
+            (Registered | Connected | Restarting | Offline, Release) => None,
             (Connected, Stall) => Some(Stalled),
             (Registered | Stalled | Restarting | Offline, Stall) => None,
             (Registered | Connected | Stalled | Restarting | Offline, Break) => Some(Restarting),
@@ -69,7 +85,10 @@ impl Presence {
             (Registered | Connected | Stalled | Restarting | Offline, Unregister) => {
                 Some(Unregistered)
             }
-            (Unregistered, Connect | Call | Pull | Stall | Break | Leave | Unregister) => None,
+            (
+                Unregistered,
+                Connect | Call | Pull | Release | Stall | Break | Leave | Unregister,
+            ) => None,
         }
     }
 }
@@ -81,8 +100,9 @@ pub struct Nodes {
     federations: Federations,
     keys: BTreeMap<KeyId, NodeId>,
     names: BTreeMap<String, NodeId>,
+    groups: Groups,
     /// These wait for the next commit.
-    unregistered: Vec<NodeRecord>,
+    unregistered: BTreeMap<NodeId, NodeRecord>,
 
     // The rest is not stored.
     /// How many connections each key has open.
@@ -149,6 +169,10 @@ impl Nodes {
     }
 
     fn event(&self, id: NodeId, kind: EventKind, cause: Cause, cx: &mut Context, now: Time) {
+        // Thousands of virtual nodes would each repeat what their group and their messages show.
+        if cause.is_routine && self.record(id).group().is_some() {
+            return;
+        }
         cx.event(Subject::Node, (self.hold(id).map(|hold| hold.run), Some(id)), kind, cause, now);
     }
 
@@ -175,7 +199,7 @@ impl Nodes {
         if matches!(presence, Presence::Offline | Presence::Unregistered) {
             self.disconnected.remove(&id);
         }
-        cx.wake(Topic::Orders(id));
+        cx.wake(Topic::Orders(self.record(id).group().unwrap_or(id)));
         Some(presence)
     }
 
@@ -271,6 +295,7 @@ impl Nodes {
     pub(crate) fn register(
         &mut self,
         new: &NewNode,
+        kind: NodeKind,
         cause: Cause,
         cx: &mut Context,
         now: Time,
@@ -286,6 +311,7 @@ impl Nodes {
             id,
             enrolled: false,
             key: new.key,
+            kind,
             name: None,
             labels: BTreeMap::new(),
             supervision: Supervision::None,
@@ -302,6 +328,9 @@ impl Nodes {
             reason: cause.text.to_owned(),
         };
         self.keys.insert(new.key, id);
+        self.groups.add(&record);
+        // The row of the node that had this id is replaced.
+        self.unregistered.remove(&id);
         self.nodes.insert(id, Node { record, liveness: Liveness::default() });
         self.event(id, EventKind::Node(NodeState::Registered), cause, cx, now);
         id
@@ -318,7 +347,7 @@ impl Nodes {
         if let Some(&known) = self.keys.get(&new.key) {
             self.incident(known, Incident::Enrolled, cause, cx, now);
         }
-        let id = self.register(new, cause, cx, now);
+        let id = self.register(new, NodeKind::Real, cause, cx, now);
         self.edit(id).enrolled = true;
         id
     }
@@ -370,7 +399,7 @@ impl Nodes {
         record.address = new.address.clone();
         record.release = new.release.clone();
         record.heartbeat_interval = new.heartbeat_interval;
-        (liveness.last_call, liveness.idle_since) = (Some(now), now);
+        (liveness.last_call, liveness.idle_since) = (record.group().is_none().then_some(now), now);
     }
 
     pub(crate) fn end_process(&mut self, id: NodeId, cx: &mut Context) {
@@ -384,7 +413,8 @@ impl Nodes {
         if let Some(Node { record, .. }) = self.nodes.remove(id) {
             self.keys.remove(&record.key);
             record.name.iter().for_each(|name| _ = self.names.remove(name));
-            self.unregistered.push(record);
+            self.groups.remove(&record);
+            self.unregistered.insert(id, record);
         }
     }
 }
@@ -398,6 +428,7 @@ impl Nodes {
         }
         let Node { record, liveness } = self.nodes.edit(id);
         (record.holding, record.used, liveness.held_pull) = (Some(hold), true, None);
+        self.groups.note_hold(record);
     }
 
     pub(crate) fn set_hold_phase(&mut self, id: NodeId, phase: HoldPhase) {
@@ -410,7 +441,9 @@ impl Nodes {
         self.hold(id)?;
         let Node { record, liveness } = self.nodes.edit(id);
         liveness.idle_since = now;
-        record.holding.take()
+        let hold = record.holding.take();
+        self.groups.note_hold(record);
+        hold
     }
 }
 
@@ -419,7 +452,10 @@ impl Nodes {
     pub(crate) fn restore(snapshot: &mut Snapshot) -> Self {
         let records = mem::take(&mut snapshot.nodes);
         let participants = snapshot.participants.iter();
+        let mut groups = Groups::default();
+        records.iter().for_each(|record| groups.add(record));
         Self {
+            groups,
             keys: records.iter().map(|record| (record.key, record.id)).collect(),
             names: records
                 .iter()
@@ -456,7 +492,7 @@ impl Nodes {
     }
 
     pub(crate) fn indexes(&self) -> impl Debug + PartialEq {
-        (&self.keys, &self.names)
+        (&self.keys, &self.names, &self.groups)
     }
 
     pub(crate) fn has_changes(&self) -> bool {
@@ -464,7 +500,7 @@ impl Nodes {
     }
 
     pub(crate) fn take_changes(&mut self, changes: &mut Changes) {
-        changes.nodes = mem::take(&mut self.unregistered);
+        changes.nodes = mem::take(&mut self.unregistered).into_values().collect();
         changes
             .nodes
             .extend(self.nodes.take_dirty().filter_map(|(_, node)| Some(node?.record.clone())));

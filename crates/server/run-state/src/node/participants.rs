@@ -43,9 +43,32 @@ impl Placement {
 /// Placement.
 impl Nodes {
     pub(crate) fn suits(&self, placement: &Placement, node: &NodeRecord) -> bool {
-        placement.names(node)
-            && placement.missing_label(node).is_none()
-            && self.members(placement).is_none_or(|members| members.contains(&node.id))
+        !node.is_group() && node.only_run().is_none() && self.meets(placement, node)
+    }
+
+    /// A virtual node has its group's labels, and is named and federated along with it.
+    pub(crate) fn meets(&self, placement: &Placement, node: &NodeRecord) -> bool {
+        let whole = node.group().map_or(node, |group| self.record(group));
+        let has_either =
+            |members: &BTreeSet<_>| members.contains(&node.id) || members.contains(&whole.id);
+        (placement.names(node) || placement.names(whole))
+            && placement.missing_label(whole).is_none()
+            && self.members(placement).is_none_or(has_either)
+    }
+
+    /// A simulation that has brought its own nodes gets no others.
+    fn suits_run(&self, run: &RunRecord, node: &NodeRecord) -> bool {
+        match node.only_run() {
+            Some(own) => own == run.id && !node.is_group(),
+            None => {
+                self.suits(&run.options.placement, node) && self.of_simulation(run.id).is_none()
+            }
+        }
+    }
+
+    /// How many nodes one that is named stands for.
+    fn weight(&self, id: Option<NodeId>) -> usize {
+        id.map_or(1, |id| self.virtual_nodes(id).count().max(1))
     }
 
     /// The nodes of the placement's federation, if it names one.
@@ -57,9 +80,15 @@ impl Nodes {
 
     /// How many nodes it asks for, if it says.
     pub(crate) fn minimum(&self, placement: &Placement) -> Option<usize> {
+        let named = |names: &BTreeSet<String>| {
+            names.iter().map(|name| self.weight(self.find(name).ok())).sum()
+        };
+        let federated = |members: &BTreeSet<NodeId>| {
+            members.iter().map(|&id| self.weight(Some(id))).sum::<usize>().max(1)
+        };
         (placement.min_nodes.map(|least| least.get() as usize))
-            .or_else(|| placement.nodes.as_ref().map(BTreeSet::len))
-            .or_else(|| self.members(placement).map(|members| members.len().max(1)))
+            .or_else(|| placement.nodes.as_ref().map(named))
+            .or_else(|| self.members(placement).map(federated))
     }
 
     /// How many suitable nodes are ready and how many are needed, while those are too few.
@@ -72,9 +101,10 @@ impl Nodes {
     }
 
     pub(crate) fn can_offer(&self, node: &Node, now: Time) -> bool {
-        let closed = self.disconnected.get(&node.record.id);
+        let caller = self.caller(node);
+        let closed = self.disconnected.get(&caller.record.id);
         matches!(node.record.state, NodeState::Ready | NodeState::Busy)
-            && node.liveness.last_call.is_some()
+            && caller.liveness.last_call.is_some()
             && closed
                 .is_none_or(|closed| closed.successor.is_none() && now.since(closed.at) < RECONNECT)
     }
@@ -87,8 +117,9 @@ impl Nodes {
         now: Time,
     ) -> impl Iterator<Item = &'a Node> {
         let suitable = self.iter().filter(|node| self.suits(placement, &node.record));
-        suitable.filter(move |Node { record, liveness }| {
-            let closed = self.disconnected.get(&record.id);
+        suitable.filter(move |node| {
+            let (record, Node { record: caller, liveness }) = (&node.record, self.caller(node));
+            let closed = self.disconnected.get(&caller.id);
             match record.state {
                 _ if closed.is_some_and(|closed| closed.successor.is_some()) => false,
                 NodeState::Ready | NodeState::Busy | NodeState::Lingering
@@ -142,7 +173,7 @@ impl Nodes {
         let is_patient = cx.uptime_since(run.submitted_at, now) <= cx.settings.linger_timeout;
         let awaits = || self.awaited(placement, cx, now).next().is_some();
         match run.phase {
-            _ if run.is_simulation() => false,
+            _ if run.brings_its_nodes(&cx.settings) => false,
             Phase::Pending
                 if run.options.awaits_known_nodes
                     && self.missed(placement, now, now).next().is_some() =>
@@ -165,11 +196,16 @@ impl Nodes {
         self.participants.contains_key(&(node.record.id, run))
     }
 
+    /// Whether the node takes part, or any of its virtual nodes does.
+    pub(crate) fn has_part_in(&self, id: NodeId, run: RunId) -> bool {
+        let mut all = self.virtual_nodes(id).map(|record| record.id).chain([id]);
+        all.any(|id| self.participants.contains_key(&(id, run)))
+    }
+
     /// Adds the available nodes to the run, and returns all of its participants.
     pub(crate) fn add_participants(&mut self, run: &RunRecord, now: Time) -> Vec<NodeId> {
-        let is_available = |node: &Node| {
-            self.can_offer(node, now) && self.suits(&run.options.placement, &node.record)
-        };
+        let is_available =
+            |node: &Node| self.can_offer(node, now) && self.suits_run(run, &node.record);
         let all: Vec<_> = (self.iter())
             .filter(|node| self.takes_part(node, run.id) || is_available(node))
             .map(|node| node.record.id)
@@ -184,7 +220,18 @@ impl Nodes {
 
     /// Whether the run may send to the node.
     pub(crate) fn is_reachable(&self, node: &Node, run: &RunRecord) -> bool {
-        self.takes_part(node, run.id) || self.suits(&run.options.placement, &node.record)
+        self.takes_part(node, run.id) || self.suits_run(run, &node.record)
+    }
+
+    /// The virtual nodes among these give way to their groups, which say the same in one line.
+    pub fn in_groups<'a>(&'a self, nodes: impl Iterator<Item = &'a Node>) -> Vec<&'a Node> {
+        let mut seen = BTreeSet::new();
+        let shown = nodes.map(|node| {
+            Some(self.caller(node))
+                .filter(|group| group.record.state == node.record.state)
+                .unwrap_or(node)
+        });
+        shown.filter(|node| seen.insert(node.record.id)).collect()
     }
 
     /// The nodes that someone might expect in the run, and that are not in it.
@@ -197,7 +244,7 @@ impl Nodes {
         };
         let is_absent =
             |node: &&Node| !self.takes_part(node, run.id) && self.is_reachable(node, run);
-        self.iter().filter(is_absent).filter(is_expected).collect()
+        self.in_groups(self.iter().filter(is_absent).filter(is_expected))
     }
 
     pub(crate) fn has_worked_for(&self, node: NodeId, run: RunId) -> bool {

@@ -53,6 +53,22 @@ pub enum HoldPhase {
     Working,
 }
 
+/// A *group* is one process that is many *virtual* nodes. It makes their calls, so their signs of
+/// life are its own. A group that a simulation has brought names that run, and serves no other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NodeKind {
+    Real,
+    /// No run is shown the group itself.
+    Group {
+        run: Option<RunId>,
+    },
+    Virtual {
+        group: NodeId,
+        partition: u32,
+        run: Option<RunId>,
+    },
+}
+
 /// The one message that a node has taken. It outlasts the message and its run, because the node
 /// carries on with it until it pulls again.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,6 +84,7 @@ pub struct Hold {
 pub struct NodeRecord {
     pub id: NodeId,
     pub key: KeyId,
+    pub kind: NodeKind,
     pub name: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub supervision: Supervision,
@@ -129,14 +146,42 @@ impl NodeRecord {
         (hold.run == run && hold.message == message).then_some(hold.phase)
     }
 
-    /// Sorts named nodes first, and `gpu-9` before `gpu-10`.
+    /// The group of a virtual node.
+    pub fn group(&self) -> Option<NodeId> {
+        match self.kind {
+            NodeKind::Virtual { group, .. } => Some(group),
+            NodeKind::Real | NodeKind::Group { .. } => None,
+        }
+    }
+
+    pub fn partition(&self) -> Option<u32> {
+        match self.kind {
+            NodeKind::Virtual { partition, .. } => Some(partition),
+            NodeKind::Real | NodeKind::Group { .. } => None,
+        }
+    }
+
+    pub fn is_group(&self) -> bool {
+        matches!(self.kind, NodeKind::Group { .. })
+    }
+
+    /// The simulation that it belongs to.
+    pub fn only_run(&self) -> Option<RunId> {
+        match self.kind {
+            NodeKind::Real => None,
+            NodeKind::Group { run } | NodeKind::Virtual { run, .. } => run,
+        }
+    }
+
+    /// Sorts named nodes first, and `gpu-9` before `gpu-10`. Virtual nodes come last, in the order
+    /// of their partitions, however those are spread over groups.
     pub(crate) fn listing_key(&self) -> impl Ord + use<> {
-        let name = self.name.clone();
-        let bytes = name.as_deref().unwrap_or_default().as_bytes();
+        let name = self.name.as_ref().filter(|_| self.partition().is_none());
+        let bytes = name.map_or(&[][..], |name| name.as_bytes());
         let parts = bytes.chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
         let width = |part: &[u8]| if part[0].is_ascii_digit() { part.len() } else { usize::MAX };
         let parts: Vec<_> = parts.map(|part| (width(part), part.to_vec())).collect();
-        (name.is_none(), parts, self.id)
+        (self.partition(), name.is_none(), parts, self.id)
     }
 
     /// Whether a message to it has a chance of an answer.
@@ -149,6 +194,7 @@ impl NodeRecord {
 impl fmt::Display for NodeRecord {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.name {
+            Some(name) if self.is_group() => write!(f, "group {name}"),
             Some(name) => write!(f, "node {name}"),
             None => write!(f, "node {} ({})", self.id, self.address),
         }

@@ -128,10 +128,27 @@ pub struct Execution {
     pub simulation: Option<Simulation>,
 }
 
-/// The settings of Flower's simulation engine, under its own names.
+/// What plays the nodes of a simulation.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, Display, EnumString,
+)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Engine {
+    /// Virtual nodes.
+    #[default]
+    Umbel,
+    /// Flower's own engine.
+    Ray,
+}
+
+/// All but the first two have the names that Flower gives them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Simulation {
+    pub engine: Option<Engine>,
+    /// Whether a worker lasts for the run, as it does unless this says otherwise.
+    pub warm: Option<bool>,
     pub num_supernodes: Option<NonZeroU32>,
     pub client_resources_num_cpus: Option<u32>,
     pub client_resources_num_gpus: Option<f32>,
@@ -158,9 +175,16 @@ impl Simulation {
         }
     }
 
+    /// Of one that a server has accepted. Only those stored in format 4 name none.
+    pub fn engine(&self) -> Engine {
+        self.engine.unwrap_or(Engine::Ray)
+    }
+
     /// Takes from `base` each setting that it lacks.
     pub fn over(self, base: Self) -> Self {
         Self {
+            engine: self.engine.or(base.engine),
+            warm: self.warm.or(base.warm),
             num_supernodes: self.num_supernodes.or(base.num_supernodes),
             client_resources_num_cpus: self
                 .client_resources_num_cpus
@@ -181,6 +205,9 @@ impl Simulation {
         match self.client_resources_num_gpus {
             Some(share) if !(share.is_finite() && share >= 0.0) => {
                 Err("`client-resources-num-gpus` must be a number from 0")
+            }
+            _ if self.warm == Some(false) && self.engine == Some(Engine::Ray) => {
+                Err("Flower's Ray engine has only warm workers")
             }
             _ => Ok(()),
         }

@@ -137,7 +137,11 @@ pub struct RunRecord {
 }
 
 impl RunRecord {
-    /// It has nodes of its own, inside its process.
+    /// Whether it is a simulation whose nodes start and end with it.
+    pub fn brings_its_nodes(&self, settings: &crate::Settings) -> bool {
+        self.is_simulation() && !settings.has_job_groups
+    }
+
     pub fn is_simulation(&self) -> bool {
         self.options.execution.simulation.is_some()
     }

@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::State;
 use crate::{
-    Blame, CampaignId, CampaignStatus, ChangedApp, Hosting, Outcome, Phase, Plan, PointRecord,
-    PointStatus, Refusal, RunId, Time,
+    Blame, CampaignId, CampaignStatus, ChangedApp, Hosting, NodeId, Outcome, Phase, Plan,
+    PointRecord, PointStatus, Refusal, RunId, Simulation, Time,
     campaign::{CampaignStep, PointKey, plan::CheckedPlan},
     run::RunStep,
 };
@@ -73,6 +73,10 @@ impl State {
         // Only now is the number of simulated nodes known, since it may be the federation's.
         let (fingerprint, simulation) = (&mut plan.fingerprint, plan.execution.simulation.as_ref());
         fingerprint.is_simulation = Some(simulation.is_some());
+        fingerprint.engine = simulation.map(Simulation::engine);
+        if let Some(settings) = simulation {
+            fingerprint.is_warm = Some(settings.warm.unwrap_or(true));
+        }
         if let Some(count) = simulation.and_then(|settings| settings.num_supernodes) {
             fingerprint.nodes = Some(count.get());
         }
@@ -214,6 +218,22 @@ impl State {
 
     pub fn host(&mut self, hosting: Hosting) {
         self.campaigns.set_hosting(Some(hosting));
+    }
+
+    /// SLURM preempts a job by signalling its steps, long before it signals the job's script. So
+    /// a signal to a node costs the attempts that needed it no retry.
+    pub fn interrupt_attempts_on(&mut self, node: NodeId, now: Time) {
+        if self.campaigns.hosting().is_none() || self.settings().job.is_none() {
+            return;
+        }
+        let details = format!("interrupted: {} got a signal", self.nodes.name(node));
+        let needing =
+            self.runs.iter().filter(|run| run.options.needs_all_nodes && run.is_running());
+        for run in needing.map(|run| run.id).collect::<Vec<_>>() {
+            if self.nodes.has_part_in(node, run) {
+                self.blame(run, Blame::Interruption, details.clone(), now);
+            }
+        }
     }
 
     /// The runs in progress are done again in the next job, and that costs them no retry.

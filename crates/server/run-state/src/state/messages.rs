@@ -8,8 +8,8 @@ use super::State;
 use crate::{
     Actor, Envelope, ErrorCode, ErrorReplyRecord, Hold, HoldPhase, HumanDuration, Instruction,
     MessageId, MessageRecord, Need, NodeId, NodeState, ObjectId, ObjectLocation, ObjectRecord,
-    ObjectSource, Party, PullId, Refusal, Replies, Reply, Role, RunId, RunRecord, Stage, Time,
-    Upload,
+    ObjectSource, Party, Presence, PullId, Refusal, Replies, Reply, Role, RunId, RunRecord, Stage,
+    Time, Upload,
     message::{MessageKey, MessageStep, collecting::POLLING_MEMORY},
     node::NodeStep,
 };
@@ -77,6 +77,7 @@ impl State {
                 format!("{} is outside the run's placement", node.record)
             }
             Some(node) if node.record.takes_messages() => {
+                node.record.group().into_iter().for_each(|group| self.wake_group(group));
                 self.messages.advance(key, MessageStep::Enqueue, &mut self.cx, now);
                 return;
             }
@@ -169,7 +170,9 @@ impl State {
         let Party::Node(node) = party else {
             return self.runs.running(run).map(|_| self.messages.source(run, id));
         };
-        self.nodes.get(node).ok_or(Refusal::WrongNode(node))?;
+        if self.nodes.get(node).ok_or(Refusal::WrongNode(node))?.record.is_group() {
+            return self.locate_for_group(node, run, id);
+        }
         let downloading = self
             .nodes
             .hold(node)
@@ -222,10 +225,17 @@ impl State {
     /// A node pulls only when it is done with its last message, so this settles that one.
     pub fn begin_pull(&mut self, id: NodeId, now: Time) -> PullId {
         let pull = self.nodes.begin_pull(id, &mut self.cx, now);
+        self.let_go(id, now);
+        pull
+    }
+
+    /// The node is done with the message that it holds, whether or not it has replied.
+    pub(super) fn let_go(&mut self, id: NodeId, now: Time) {
         if let Some(key) = self.messages.held_by(id, &self.nodes) {
             let (node, message) = (self.nodes.record(id), self.messages.record(key));
             match message.stage {
-                Stage::Offered if message.offers < MOST_OFFERS => {
+                // A group gives back the messages that it has not got to.
+                Stage::Offered if message.offers < MOST_OFFERS || node.group().is_some() => {
                     self.messages.advance(key, MessageStep::Requeue, &mut self.cx, now);
                 }
                 Stage::Offered => {
@@ -241,12 +251,18 @@ impl State {
             }
         }
         self.drop_hold(id, now);
-        self.advance_node(id, NodeStep::Pull, Actor::Node.because("it pulled"), now);
+        let (record, cause) = (self.nodes.record(id), Actor::Node.because("it pulled"));
+        let is_routine = record.group().is_some() && record.presence == Presence::Connected;
+        self.advance_node(
+            id,
+            NodeStep::Pull,
+            if is_routine { cause.routine() } else { cause },
+            now,
+        );
         let record = self.nodes.record(id);
         if !record.takes_messages() {
             self.fail_queued(id, &format!("{record} is {}: {}", record.state, record.reason), now);
         }
-        pull
     }
 
     /// Offers the node its oldest message, if it has one.
@@ -259,7 +275,15 @@ impl State {
             .inbox(id)
             .next()
             .filter(|_| self.nodes.record(id).state == NodeState::Ready);
-        let Some(key @ (run, message)) = next else { return Pulled::Nothing };
+        next.map_or(Pulled::Nothing, |key| Pulled::Message(self.offer(id, key, now)))
+    }
+
+    pub(super) fn offer(
+        &mut self,
+        id: NodeId,
+        key @ (run, message): MessageKey,
+        now: Time,
+    ) -> Arc<Envelope> {
         self.messages.advance(key, MessageStep::Offer, &mut self.cx, now);
 
         let record = self.messages.record(key);
@@ -269,7 +293,7 @@ impl State {
             .take_hold(id, Hold { run, message, kind, since: now, phase: HoldPhase::Downloading });
         self.refresh_node(id, Actor::Node.because(&cause).routine(), now);
         let envelope = self.messages.envelope(key, Role::Instruction);
-        Pulled::Message(envelope.expect("a live message has its envelope").clone())
+        envelope.expect("a live message has its envelope").clone()
     }
 
     /// The pull ends without a message. `hung_up` says that the node's side of it went away.

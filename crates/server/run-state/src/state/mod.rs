@@ -4,6 +4,7 @@
 //! message, and that makes the run short. Those consequences are drawn here, and nowhere else.
 
 pub(crate) mod campaigns;
+pub(crate) mod groups;
 pub(crate) mod messages;
 mod nodes;
 pub(crate) mod reports;

@@ -1,10 +1,12 @@
 //! Nodes join, leave and change state, with what follows for their messages and runs.
 
+use std::collections::BTreeSet;
+
 use super::State;
 use crate::{
     Actor, Attachment, ErrorCode, FederationChange, FederationId, Grant, Incident, KeyId, Labels,
-    NewNode, NodeId, Placement, Presence, Refusal, Simulation, Supervision, Time, TokenHash, Topic,
-    event::Cause, node::NodeStep,
+    NewNode, NodeId, NodeKind, Placement, Presence, Refusal, Simulation, Supervision, Time,
+    TokenHash, Topic, event::Cause, node::NodeStep,
 };
 use crate::{MessageId, RunId};
 
@@ -14,12 +16,13 @@ impl State {
     pub fn register(&mut self, new: &NewNode, now: Time) -> Result<NodeId, Refusal> {
         self.nodes.require_room_for(new.key, &self.cx)?;
         let cause = format!("it registered from {}", new.address);
-        Ok(self.nodes.register(new, Actor::Node.because(&cause), &mut self.cx, now))
+        Ok(self.nodes.register(new, NodeKind::Real, Actor::Node.because(&cause), &mut self.cx, now))
     }
 
     /// A SuperNode process has started under a registered key.
     pub fn activate(&mut self, new: &NewNode, now: Time) -> Result<NodeId, Refusal> {
         let id = self.nodes.of_key(new.key, None)?;
+        self.set_members(id, new, None, None, now);
         if self.nodes.record(id).presence == Presence::Registered
             && let Some(old) = self.nodes.hide_predecessor_of(new)
         {
@@ -42,6 +45,9 @@ impl State {
         now: Time,
     ) -> Result<NodeId, Refusal> {
         self.nodes.require_room_for(new.key, &self.cx)?;
+        if let Some(members) = &with.members {
+            self.nodes.require_room_for_group(new.key, &with.name, members, &self.cx)?;
+        }
         let node_auth = self.settings().node_auth;
         let has_name =
             self.nodes.of_key(new.key, None).is_ok_and(|id| self.nodes.record(id).name.is_some());
@@ -54,6 +60,7 @@ impl State {
         }
         let supervision =
             if with.recycle { Supervision::Recycling } else { Supervision::Supervised };
+        self.set_members(id, new, with.members, None, now);
         self.begin_process(id, new, supervision, now);
         Ok(id)
     }
@@ -139,6 +146,7 @@ impl State {
     pub fn unregister(&mut self, id: NodeId, cause: &str, actor: Actor, now: Time) {
         self.end_process(id, &format!("left ({cause})"), now);
         self.advance_node(id, NodeStep::Unregister, actor.because(cause), now);
+        self.nodes.virtual_ids(id).into_iter().for_each(|member| self.nodes.remove(member));
         self.nodes.remove(id);
     }
 }
@@ -172,8 +180,7 @@ impl State {
 
     /// A drained node finishes the message that it holds, and is given no other.
     pub fn drain(&mut self, id: NodeId, reason: &str, now: Time) {
-        self.nodes.set_drained(id, Some(reason));
-        self.refresh_node(id, Actor::Operator.because(reason), now);
+        self.set_drained(id, Some(reason), Actor::Operator.because(reason), now);
     }
 
     /// The node is gone for good, so campaigns stop expecting as many nodes as they had with it.
@@ -188,8 +195,16 @@ impl State {
     }
 
     pub fn resume(&mut self, id: NodeId, now: Time) {
-        self.nodes.set_drained(id, None);
-        self.refresh_node(id, Actor::Operator.because("an operator resumed it"), now);
+        self.set_drained(id, None, Actor::Operator.because("an operator resumed it"), now);
+    }
+
+    fn set_drained(&mut self, id: NodeId, reason: Option<&str>, cause: Cause, now: Time) {
+        self.nodes.set_drained(id, reason);
+        self.refresh_node(id, cause, now);
+        for member in self.nodes.virtual_ids(id) {
+            self.nodes.set_drained(member, reason);
+            self.refresh_node(member, cause.routine(), now);
+        }
     }
 
     pub fn create_federation(
@@ -269,14 +284,22 @@ impl State {
         Ok(())
     }
 
-    fn begin_process(&mut self, id: NodeId, new: &NewNode, supervision: Supervision, now: Time) {
+    pub(super) fn begin_process(
+        &mut self,
+        id: NodeId,
+        new: &NewNode,
+        supervision: Supervision,
+        now: Time,
+    ) {
         let actor = if supervision == Supervision::None { Actor::Node } else { Actor::Supervisor };
-        if self.nodes.record(id).used {
+        if self.nodes.record(id).used || self.nodes.virtual_nodes(id).any(|member| member.used) {
             let cause = actor.because("a new SuperNode process connected");
             self.nodes.incident(id, Incident::Restarted, cause, &mut self.cx, now);
         }
         self.end_process(id, "restarted", now);
-        self.nodes.begin_process(id, new, supervision, now);
+        for each in self.with_members(id) {
+            self.nodes.begin_process(each, new, supervision, now);
+        }
         let cause = format!("it connected from {}", new.address);
         self.advance_node(id, NodeStep::Connect, actor.because(&cause), now);
     }
@@ -284,17 +307,37 @@ impl State {
     /// The node's process is gone, and with it the node's message and its `context.state`.
     fn end_process(&mut self, id: NodeId, how: &str, now: Time) {
         let cause = format!("{} {how}", self.nodes.name(id));
-        self.fail_held(id, &cause, now);
-        self.drop_hold(id, now);
-        for run in self.nodes.forget_work(id) {
+        let mut runs = BTreeSet::new();
+        for each in self.with_members(id) {
+            self.fail_held(each, &cause, now);
+            self.drop_hold(each, now);
+            runs.extend(self.nodes.forget_work(each));
+            self.nodes.end_process(each, &mut self.cx);
+        }
+        for run in runs {
             let loss = format!("{cause} and lost its context.state");
             self.runs.mark_short(run, Some(id), &loss, &mut self.cx, now);
         }
-        self.nodes.end_process(id, &mut self.cx);
+    }
+
+    /// The node, and its virtual nodes if it is a group.
+    fn with_members(&self, id: NodeId) -> Vec<NodeId> {
+        [vec![id], self.nodes.virtual_ids(id)].concat()
     }
 
     /// A node that is no longer connected after this step cannot answer the message that it holds.
+    /// The nodes of a group take the step with it.
     pub(super) fn advance_node(&mut self, id: NodeId, step: NodeStep, cause: Cause, now: Time) {
+        self.advance_one(id, step, cause, now);
+        let members = self.nodes.virtual_ids(id);
+        if !members.is_empty() {
+            let text = format!("in {}, {}", self.nodes.name(id), cause.text);
+            let cause = cause.actor.because(&text).routine();
+            members.into_iter().for_each(|member| self.advance_one(member, step, cause, now));
+        }
+    }
+
+    fn advance_one(&mut self, id: NodeId, step: NodeStep, cause: Cause, now: Time) {
         if let Some(presence) = self.nodes.advance(id, step, &mut self.cx)
             && presence != Presence::Connected
         {
@@ -313,13 +356,16 @@ impl State {
             self.remove_from_runs(id, &loss, now);
             self.fail_queued(id, &loss, now);
         }
-        if self.restart_order(id).is_some() {
-            self.cx.wake(Topic::Orders(id));
+        match self.nodes.record(id).group() {
+            Some(group) if self.messages.inbox(id).next().is_some() => self.wake_group(group),
+            None if self.restart_order(id).is_some() => self.cx.wake(Topic::Orders(id)),
+            _ => {}
         }
     }
 
     fn remove_from_runs(&mut self, id: NodeId, loss: &str, now: Time) {
-        for run in self.nodes.leave_runs(id) {
+        let all = self.with_members(id).into_iter();
+        for run in all.flat_map(|each| self.nodes.leave_runs(each)).collect::<BTreeSet<_>>() {
             self.runs.mark_short(run, Some(id), loss, &mut self.cx, now);
         }
     }

@@ -5,7 +5,7 @@ use std::{ops::Range, time::Duration};
 use super::State;
 use crate::{
     Actor, AppProof, Blame, Claimant, Environment, HumanDuration, NewRun, NodeId, Outcome, Phase,
-    Refusal, RunId, RunRecord, Runs, Time, TokenHash, Topic, run::RunStep,
+    Refusal, RunId, RunRecord, Runs, Time, TokenHash, Topic, node::NodeStep, run::RunStep,
 };
 
 /// How long a placed run waits for its nodes, unless its placement says otherwise.
@@ -50,7 +50,7 @@ impl State {
             (by == Claimant::Executor || run.claim.is_none())
                 && wanted.is_none_or(|id| id == run.id)
         })?;
-        let (id, uses_nodes) = (run.id, !run.is_simulation());
+        let (id, uses_nodes) = (run.id, !run.brings_its_nodes(self.settings()));
         if self.runs.claim(id, by, token, &mut self.cx, now) && uses_nodes {
             self.add_participants(id, now);
             let absentees = self.nodes.absentees(self.runs.get(id)?, now);
@@ -58,6 +58,7 @@ impl State {
                 let line = format!("starting without {}", self.explain().name_all(&absentees));
                 let run = self.runs.get(id)?;
                 let missed = self.nodes.missed(&run.options.placement, run.submitted_at, now);
+                let missed = self.nodes.in_groups(missed).into_iter();
                 let names = missed.filter_map(|node| node.record.name.clone()).collect();
                 self.runs.set_absent(id, names);
                 self.remark(id, &line, now);
@@ -108,7 +109,7 @@ impl State {
         Ok(shown)
     }
 
-    fn add_participants(&mut self, id: RunId, now: Time) -> Vec<NodeId> {
+    pub(super) fn add_participants(&mut self, id: RunId, now: Time) -> Vec<NodeId> {
         let all =
             self.runs.get(id).map(|run| self.nodes.add_participants(run, now)).unwrap_or_default();
         self.runs.note_node_count(id, all.len());
@@ -155,9 +156,19 @@ impl State {
     }
 
     fn release_nodes(&mut self, run: RunId, now: Time) {
+        let cause = Actor::Server.because("its run has ended");
         for node in self.nodes.release_from(run) {
-            self.refresh_node(node, Actor::Server.because("its run has ended"), now);
-            self.cx.wake(Topic::Orders(node));
+            let group = self.nodes.record(node).group();
+            // A virtual node does not linger, since its next run has workers of its own.
+            if group.is_some() && self.nodes.hold(node).is_some_and(|hold| hold.run == run) {
+                self.drop_hold(node, now);
+                self.advance_node(node, NodeStep::Release, cause.routine(), now);
+            }
+            self.refresh_node(node, cause, now);
+            self.cx.wake(Topic::Orders(group.unwrap_or(node)));
+        }
+        if let Some(group) = self.nodes.of_simulation(run) {
+            self.unregister(group, cause.text, Actor::Server, now);
         }
     }
 }
@@ -279,7 +290,7 @@ impl State {
         let placement = &run.options.placement;
         let wait = placement.wait.map_or(Some(USUAL_WAIT), |limit| limit.0)?;
         let grace = wait.min(self.cx.settings.restart_grace);
-        if run.is_simulation()
+        if run.brings_its_nodes(self.settings())
             || now.since(run.submitted_at) <= wait
             || self.cx.uptime_since(run.submitted_at, now) <= grace
         {

@@ -131,7 +131,12 @@ impl Story {
     }
 
     pub fn attach_as(&mut self, id: NodeId, name: &str, recycle: bool) -> Result<NodeId, Refusal> {
-        let with = Attachment { name: name.to_owned(), labels: Default::default(), recycle };
+        let with = Attachment {
+            name: name.to_owned(),
+            labels: Default::default(),
+            recycle,
+            members: None,
+        };
         let id = self.state.attach(&new_node(id.0, "10.0.0.9"), with, self.now)?;
         Ok(self.come_alive(id))
     }

@@ -11,9 +11,10 @@ use tokio::{net::TcpListener, task::spawn_blocking, time::sleep};
 use umbel_coordinator::Claimed;
 use umbel_host::{
     app::{
+        confine,
         files::{AppFiles, Contact, Folders, Launch, Processes, Trust, this_boot},
         program::Program,
-        shim_handle::{Shim, ShimOptions, THIS_PROGRAM},
+        shim_handle::{Shim, ShimOptions},
     },
     python::{environments::AppEnv, flwr, install},
 };
@@ -109,7 +110,11 @@ impl Launcher {
                 tracing::warn!("cannot install the app of run {}: {error}", run.id);
             }
         }
-        let program = Program::choose(env, self.options.runner, run.is_simulation()).await?;
+        let brings_nodes = self.coordinator.read(|state, _| run.brings_its_nodes(state.settings()));
+        let brings_nodes = brings_nodes.await.map_err(|fault| fault.message)?;
+        let simulation = run.options.execution.simulation.as_ref().filter(|_| brings_nodes);
+        let plan = simulation.map(umbel_messages::simulation_plan);
+        let program = Program::choose(env, self.options.runner, plan).await?;
         let remark = [program.remark.clone()];
         self.insist(|| self.coordinator.annotate(run.id, &remark, None)).await;
         if program.has_reports() {
@@ -148,7 +153,7 @@ impl Launcher {
             self.options.withheld.iter().for_each(|name| _ = shim.env_remove(name));
             if run.options.confined {
                 shim.envs(self.options.boundary.prepare(&program.stock, files, &outputs).await?);
-                shim.args([THIS_PROGRAM, "confine"]).args(options.target()).arg("--");
+                shim.args(confine::prefix(&self.options.dir, run.id.0));
             }
             shim.args(words);
             files.write(&Folders { working: working.map(Into::into), outputs: outputs.into() })?;

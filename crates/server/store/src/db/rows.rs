@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use bytes::{BufMut, Bytes};
 use umbel_run_state::{
     App, Claim, CredentialRecord, Envelope, EnvelopeRecord, Environment, ErrorReplyRecord, Event,
-    Execution, Grant, Hold, Labels, LogEntry, MessageRecord, NodeRecord, ObjectId, ObjectLocation,
-    ObjectRecord, ParticipantRecord, Phase, RunOptions, RunRecord, Stage, Tree,
+    Execution, Grant, Hold, Labels, LogEntry, MessageRecord, NodeKind, NodeRecord, ObjectId,
+    ObjectLocation, ObjectRecord, ParticipantRecord, Phase, RunOptions, RunRecord, Stage, Tree,
 };
 
 use crate::{
@@ -38,6 +38,10 @@ pub(crate) fn node(node: &NodeRecord) -> Cells {
     vec![
         ("id", int(node.id)),
         ("key", text(node.key)),
+        ("is_group", int(node.is_group())),
+        ("group_id", maybe_int(node.group())),
+        ("partition_id", maybe_int(node.partition())),
+        ("only_run", maybe_int(node.only_run())),
         ("name", maybe_text(node.name.as_ref())),
         ("labels", json(&node.labels)),
         ("supervision", text(node.supervision)),
@@ -72,9 +76,16 @@ impl Record for NodeRecord {
             }),
             None => None,
         };
+        let run = row.maybe_int("only_run")?;
+        let kind = match row.maybe_int("group_id")? {
+            Some(group) => NodeKind::Virtual { group, partition: row.int("partition_id")?, run },
+            None if row.int("is_group")? => NodeKind::Group { run },
+            None => NodeKind::Real,
+        };
         Ok(Self {
             id: row.int("id")?,
             key: row.parsed("key")?,
+            kind,
             name: row.get("name")?,
             labels: serde_json::from_str(&row.get::<String>("labels")?)
                 .map_err(unreadable("labels"))?,

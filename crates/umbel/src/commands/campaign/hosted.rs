@@ -2,15 +2,24 @@
 
 use crate::commands::run_config::Overrides;
 use crate::runner_flag;
-use std::{ffi::OsString, num::NonZeroU32, path::Path, time::Duration};
-use umbel_host::python::runner::Runner;
+use std::{
+    ffi::OsString,
+    num::{NonZeroU16, NonZeroU32},
+    path::Path,
+    time::Duration,
+};
+use umbel_host::python::{environments::AppEnv, runner::Runner};
 
-use umbel_campaign::hosts::{Allocation, Job, NodeSettings, SlurmOptions, require_flwr};
+use anyhow::anyhow;
+use umbel_campaign::{
+    CampaignFile,
+    hosts::{Allocation, Job, NodeSettings, Packing, SlurmOptions, require_flwr},
+};
 use umbel_host::signals;
-use umbel_messages::ToProto;
+use umbel_messages::{ToProto, simulation_plan};
 use umbel_run_state::{Hosting, Simulation};
 use umbel_server::{Config, state_dir::server_file::ServerFile};
-use umbel_wire::umbel::{Campaign, CampaignStatus, SubmitCampaignRequest};
+use umbel_wire::umbel::{Campaign, CampaignStatus};
 
 use super::{
     progress::Progress,
@@ -25,6 +34,7 @@ use crate::{
     durations::duration,
     exit::Status,
     job_server::JobServer,
+    simulation_flags::SimulationFlags,
 };
 
 #[derive(clap::Args)]
@@ -40,7 +50,7 @@ pub struct HostFlags {
     /// Node config beside partition-id and num-partitions, as in 'data="/scratch/x"'; may be repeated
     #[arg(long, requires = "hosted", value_name = "PAIRS")]
     node_config: Vec<String>,
-    /// What calls the app [default: fresh]
+    /// What calls the app [default: fresh, or warm in a simulation]
     #[arg(long, requires = "hosted", value_parser = runner_flag::parser())]
     runner: Option<Runner>,
     /// Start each node's Python anew between runs, to free what it holds
@@ -53,11 +63,19 @@ pub struct HostFlags {
     #[arg(long, requires = "hosted", value_name = "WORD", allow_hyphen_values = true)]
     serve_arg: Vec<OsString>,
     #[command(flatten)]
+    simulation: SimulationFlags,
+    #[command(flatten)]
     slurm_flags: SlurmFlags,
 }
 
 #[derive(Clone, clap::Args)]
 struct SlurmFlags {
+    /// Start N nodes on each host, each with its share of the cores; of virtual nodes, N work at once
+    #[arg(long, requires = "slurm", value_name = "N")]
+    nodes_per_host: Option<NonZeroU16>,
+    /// Start nodes on the server's host too
+    #[arg(long, requires = "slurm")]
+    use_server_host: bool,
     /// A word for each node's srun, as in --srun-arg=--gpus=1; may be repeated
     #[arg(long, requires = "slurm", value_name = "WORD", allow_hyphen_values = true)]
     srun_arg: Vec<OsString>,
@@ -74,8 +92,15 @@ struct SlurmFlags {
 }
 
 impl From<SlurmFlags> for SlurmOptions {
-    fn from(SlurmFlags { srun_arg, interface, requeue, time_margin }: SlurmFlags) -> Self {
-        Self { srun_words: srun_arg, interface, requeue, time_margin }
+    fn from(flags: SlurmFlags) -> Self {
+        let SlurmFlags { srun_arg, interface, requeue, time_margin, use_server_host, .. } = flags;
+        Self {
+            srun_words: srun_arg,
+            interface,
+            requeue,
+            time_margin,
+            uses_server_host: use_server_host,
+        }
     }
 }
 
@@ -95,52 +120,88 @@ impl HostFlags {
     }
 
     /// Adds what follows from the job's own nodes and environment, and refuses what they cannot meet.
-    pub fn complete(
-        &self,
-        Prepared { request, manifest, placement, .. }: &mut Prepared,
-        job: Option<&Job>,
-    ) -> anyhow::Result<()> {
+    pub fn complete(&self, prepared: &mut Prepared, job: Option<&Job>) -> anyhow::Result<()> {
+        prepared.request.flwr = self.app_env(prepared)?.version();
+        let Prepared { request, placement, .. } = prepared;
         if let Some(job) = job {
             request.placement = Some(job.fit(placement.clone())?.to_proto());
-            request.nodes = Some(job.names().len() as u32);
+            request.nodes = Some(job.node_count());
         }
         Overrides::of_node(&self.node_config).map_err(|text| Status::Usage.because(text))?;
         request.node_config = Some(self.node_config.join(" "));
         request.warm = Some(self.runner == Some(Runner::Warm));
-        let environments = Config::from(Flags::for_job(&self.serve_arg)?).apps.environments;
-        let asked = request.execution.as_ref().and_then(|execution| execution.app_env.as_deref());
-        let (chosen, _) =
-            environments.choose(asked, manifest).map_err(|text| Status::Usage.because(text))?;
-        request.flwr = chosen.version();
         Ok(())
     }
 
-    /// A simulation needs the server alone.
-    pub async fn job(&self, simulation: Option<&mut Simulation>) -> anyhow::Result<Option<Job>> {
-        let job = match (self.local, simulation) {
-            (Some(count), None) => Job::Local(count.into()),
-            (Some(count), Some(settings)) => {
-                settings.num_supernodes = settings.num_supernodes.or(NonZeroU32::new(count.into()));
-                Job::Local(0)
-            }
-            (None, simulation) if self.slurm => Job::Slurm(
-                Allocation::find(self.slurm_flags.clone().into(), simulation.is_none()).await?,
-            ),
-            (None, _) => return Ok(None),
+    /// Completes the file's `[simulation]` from the flags and the app, or refuses flags that need one.
+    pub fn settle_simulation(&self, file: &mut CampaignFile) -> anyhow::Result<()> {
+        let Some(given) = file.execution.simulation.take() else {
+            return self.simulation.require_none(self.is_asked_for());
         };
+        let count = self.local.and_then(|count| NonZeroU32::new(count.into()));
+        let given = Simulation { num_supernodes: given.num_supernodes.or(count), ..given };
+        let mut settings = self.simulation.settings(given, self.runner, &file.app)?;
+        if self.is_asked_for() {
+            settings.engine.get_or_insert(Flags::for_job(&self.serve_arg)?.engine);
+        }
+        file.execution.simulation = Some(settings);
+        Ok(())
+    }
+
+    pub async fn job(&self, file: &CampaignFile) -> anyhow::Result<Option<Job>> {
+        let allocation = match self.slurm {
+            true => Some(Allocation::find(self.slurm_flags.clone().into()).await?),
+            false => None,
+        };
+        let nodes_per_host = self.slurm_flags.nodes_per_host;
+        let packing = Packing { nodes_per_host, gpus: self.simulation.node_gpus };
+        let job =
+            match (file.execution.simulation.as_ref().map(simulation_plan), allocation, self.local)
+            {
+                (_, None, None) => return Ok(None),
+                (Some(plan), allocation, _) if plan.is_for_ray => Job::without_nodes(allocation),
+                (Some(plan), allocation, _) => {
+                    Job::simulation(allocation, plan, nodes_per_host, file.policy.concurrency)
+                        .await?
+                }
+                (None, Some(allocation), _) => Job::slurm(allocation, packing).await?,
+                (None, None, Some(count)) => Job::local(count, packing)?,
+            };
         require_flwr().map(|()| Some(job))
+    }
+
+    fn app_env(&self, Prepared { request, manifest, .. }: &Prepared) -> anyhow::Result<AppEnv> {
+        let environments = Config::from(Flags::for_job(&self.serve_arg)?).apps.environments;
+        let asked = request.execution.as_ref().and_then(|execution| execution.app_env.as_deref());
+        Ok(environments.choose(asked, manifest).map_err(|text| Status::Usage.because(text))?.0)
+    }
+
+    fn node_settings(&self, job: &Job, prepared: &Prepared) -> anyhow::Result<NodeSettings> {
+        let simulation =
+            prepared.request.execution.as_ref().and_then(|all| all.simulation.as_ref());
+        let runner = match simulation.map(|settings| settings.warm) {
+            None => self.runner.unwrap_or_default(),
+            Some(Some(false)) => Runner::Fresh,
+            Some(_) => Runner::Warm,
+        };
+        let mut flags = vec![format!("--runner={runner}").into()];
+        flags.extend(self.recycle.then(|| "--recycle".into()));
+        // A simulation's ClientApps have the environment of its ServerApp.
+        let path = job.has_groups().then(|| anyhow::Ok(self.app_env(prepared)?.path()?));
+        Ok(NodeSettings { flags, config: self.node_config.clone(), path: path.transpose()? })
     }
 
     pub async fn run(
         &self,
         job: Job,
         target: &Target,
-        request: SubmitCampaignRequest,
+        prepared: Prepared,
         limits: WaitLimits,
         signalled: impl Future<Output = &'static str>,
     ) -> anyhow::Result<(Campaign, Status)> {
+        let (nodes, request) = (self.node_settings(&job, &prepared)?, prepared.request);
         let name = request.name.clone();
-        let mut server = self.start_server(&job, target).await?;
+        let mut server = self.start_server(&job, target).await.map_err(advise_array)?;
         let coordinator = server.coordinator();
         let mut left_before = 0;
         let work = async {
@@ -150,7 +211,7 @@ impl HostFlags {
             if let Some(status) = outcome(&campaign) {
                 return Ok(JobEnd::Campaign(status));
             }
-            let going = self.carry_on(&job, &mut server, &campaign, (target, limits));
+            let going = carry_on((&job, nodes), &mut server, &campaign, (target, limits));
             tokio::select! {
                 biased;
                 signal = signalled => Ok(JobEnd::Signal(signal)),
@@ -174,7 +235,7 @@ impl HostFlags {
             (JobEnd::Signal(_), _) => Status::Stopped,
         };
         eprintln!("state, logs and outputs are in {}", target.dir.display());
-        if let (Job::Slurm(allocation), Status::TimedOut) = (&job, status)
+        if let (Some(allocation), Status::TimedOut) = (&job.allocation, status)
             && campaign.status() == CampaignStatus::Suspended
         {
             allocation.requeue_if_asked(campaign.queued < left_before).await?;
@@ -183,11 +244,7 @@ impl HostFlags {
     }
 
     async fn start_server(&self, job: &Job, target: &Target) -> anyhow::Result<JobServer> {
-        let (host, advertised) = match job {
-            Job::Local(_) => None,
-            Job::Slurm(allocation) => Some(allocation.addresses()),
-        }
-        .unzip();
+        let (host, advertised) = job.allocation.as_ref().map(Allocation::addresses).unzip();
         let has_tls = host.is_some() && !target.insecure;
         if has_tls {
             init::issue_certificate(&target.dir, advertised.into_iter().flatten().collect())?;
@@ -195,37 +252,47 @@ impl HostFlags {
         JobServer::start(&target.dir, &self.serve_arg, self.runner.unwrap_or_default(), |config| {
             config.addresses.host = config.addresses.host.take().or(host.map(Into::into));
             config.stores.blob_store = self.scratch.clone().or(config.stores.blob_store.take());
+            config.settings.has_job_groups = job.has_groups();
             if !has_tls {
                 config.prefer_plaintext();
             }
         })
         .await
     }
+}
 
-    async fn carry_on(
-        &self,
-        job: &Job,
-        server: &mut JobServer,
-        campaign: &Campaign,
-        (target, limits): (&Target, WaitLimits),
-    ) -> anyhow::Result<Status> {
-        let (names, coordinator) = (job.names(), server.coordinator());
-        if !names.is_empty() {
-            eprintln!("starting {} nodes; their logs are in {}", names.len(), target.dir.display());
-        }
-        let mut flags = match job {
-            Job::Local(_) => Vec::new(),
-            Job::Slurm(allocation) => directions(&server.dir, allocation)?,
-        };
-        flags.extend(self.recycle.then(|| "--recycle".into()));
-        server.start_nodes(job, NodeSettings { flags, config: self.node_config.clone() }).await?;
+/// The tasks of a job array all run the same command, and only one can have the campaign.
+fn advise_array(error: anyhow::Error) -> anyhow::Error {
+    let is_in_use = matches!(error.downcast_ref(), Some(umbel_store::Error::InUse { .. }));
+    match is_in_use && std::env::var_os("SLURM_ARRAY_TASK_ID").is_some() {
+        true => anyhow!(
+            "{error:#}. The tasks of a job array cannot share a campaign at the same time: add %1 to --array so that they take turns, or use one job with more hosts and `concurrency`"
+        ),
+        false => error,
+    }
+}
 
-        let progress = Progress::new(campaign);
-        tokio::select! {
-            status = progress.follow(target, limits) => status,
-            failure = server.nodes.keep_running(|line| progress.say(&line)) => failure,
-            never = job.keep_time(&coordinator, |line| progress.say(&line)) => never,
-        }
+async fn carry_on(
+    (job, mut nodes): (&Job, NodeSettings),
+    server: &mut JobServer,
+    campaign: &Campaign,
+    (target, limits): (&Target, WaitLimits),
+) -> anyhow::Result<Status> {
+    let (count, coordinator) = (job.node_count(), server.coordinator());
+    if count > 0 {
+        let kind = if job.has_groups() { "virtual nodes" } else { "nodes" };
+        eprintln!("starting {count} {kind}; their logs are in {}", target.dir.display());
+    }
+    if let Some(allocation) = &job.allocation {
+        nodes.flags.extend(directions(&server.dir, allocation)?);
+    }
+    server.start_nodes(job, nodes).await?;
+
+    let progress = Progress::new(campaign);
+    tokio::select! {
+        status = progress.follow(target, limits) => status,
+        failure = server.nodes.keep_running(|line| progress.say(&line)) => failure,
+        never = job.keep_time(&coordinator, |line| progress.say(&line)) => never,
     }
 }
 

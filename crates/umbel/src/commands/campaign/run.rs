@@ -59,11 +59,12 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     args.overrides.iter().try_for_each(|text| file.sweep.apply(text)).map_err(usage)?;
     // These mistakes are told before the build, which takes a while.
     file.sweep.configs().map_err(usage)?;
+    args.host.settle_simulation(&mut file)?;
     if args.dry_run {
         return args.dry_run(file).await.map(|()| Status::Completed);
     }
 
-    let (campaign, status) = match args.host.job(file.execution.simulation.as_mut()).await? {
+    let (campaign, status) = match args.host.job(&file).await? {
         Some(job) => args.run_hosted(job, file).await?,
         None => args.run_on_server(file).await?,
     };
@@ -100,13 +101,13 @@ impl Args {
     }
 
     /// Has the server, or the state that it left, refuse all that it would refuse otherwise.
-    async fn dry_run(&self, mut file: CampaignFile) -> anyhow::Result<()> {
+    async fn dry_run(&self, file: CampaignFile) -> anyhow::Result<()> {
         let job = match self.host.lacks_allocation() {
             true => {
                 eprintln!("outside an allocation, the job's nodes cannot be checked");
                 None
             }
-            false => self.host.job(file.execution.simulation.as_mut()).await?,
+            false => self.host.job(&file).await?,
         };
         let (name, is_hosted) = (file.name.clone(), self.host.is_asked_for());
         let Prepared { request, manifest, configs, .. } = self.prepare(file, job.as_ref()).await?;
@@ -169,8 +170,10 @@ impl Args {
     async fn run_hosted(&self, job: Job, file: CampaignFile) -> anyhow::Result<(Campaign, Status)> {
         // A signal during the build is acted on as soon as there is a campaign to suspend.
         let signalled = signals::termination_or_warning()?;
-        let request = self.prepare(file, Some(&job)).await?.request;
+        let prepared = self.prepare(file, Some(&job)).await?;
         umbel_server::state_dir::storage::create_dir(&self.target.dir)?;
-        self.host.run(job, &self.own_dir(&request.name), request, self.limits, signalled).await
+        self.host
+            .run(job, &self.own_dir(&prepared.request.name), prepared, self.limits, signalled)
+            .await
     }
 }

@@ -49,9 +49,12 @@ pub struct Flags {
     /// Who starts ServerApps: this server, or an `umbel executor` or flower-superexec that you run
     #[arg(long, value_enum, default_value_t = IsolationFlag::Subprocess)]
     isolation: IsolationFlag,
-    /// Run every app in Flower's simulation engine, which needs flwr[simulation] and no SuperNodes
+    /// Make every run a simulation, which needs no nodes
     #[arg(long)]
     pub simulation: bool,
+    /// What plays the nodes of a simulation that does not say
+    #[arg(long, env = "UMBEL_ENGINE", default_value = "umbel", value_parser = runner_flag::engine_parser())]
+    pub engine: umbel_run_state::Engine,
 
     /// The release of the flwr commands that do not tell theirs (before 1.30), for their lists of
     /// nodes and federations [default: the flwr on PATH]
@@ -253,6 +256,8 @@ impl Flags {
             node_auth: false,
             record_metrics: !self.no_record_metrics,
             simulation: self.simulation,
+            engine: self.engine,
+            has_job_groups: false,
             job: self
                 .job_id
                 .as_ref()

@@ -23,7 +23,10 @@ use tokio::process::Command;
 pub use self::boundary::Boundary;
 use self::landlock::KernelSupport;
 use crate::{
-    app::files::{AppFile, AppFiles},
+    app::{
+        files::{AppFile, AppFiles},
+        shim_handle::THIS_PROGRAM,
+    },
     python::flwr::python_of,
 };
 
@@ -101,6 +104,8 @@ impl Boundary {
         let temporary = tempfile::Builder::new().prefix("umbel-").permissions(private).tempdir()?;
         let mut boundary = self.clone();
         boundary.readable.extend(paths.chain([program.to_owned(), files.token(), files.runner()]));
+        // A simulation's virtual nodes are a process of this program.
+        boundary.readable.push(THIS_PROGRAM.into());
         boundary.writable.extend([files.reports(), files.signals()]);
         boundary.writable.extend([outputs, &home, temporary.path()].map(Path::to_owned));
         files.write(&Confinement { boundary, temporary: temporary.path().to_owned() })?;
@@ -115,6 +120,18 @@ impl Boundary {
             ("TMPDIR", temporary.keep()),
         ])
     }
+}
+
+/// The words to put before another command of the run, so that it is confined like the ServerApp.
+pub fn prefix(state_dir: &Path, run: u64) -> Vec<OsString> {
+    let words = [
+        THIS_PROGRAM.into(),
+        "confine".into(),
+        state_dir.into(),
+        run.to_string().into(),
+        "--".into(),
+    ];
+    AppFiles::new(state_dir, run).read::<Confinement>().map_or(Vec::new(), |_| words.into())
 }
 
 /// Removes the folders that a confined ServerApp had to itself.

@@ -46,6 +46,7 @@ impl World {
         let nodes: Vec<_> = (0..1 + net.below(4))
             .map(|index| {
                 let supervisor = net.chance(0.5).then(|| Attachment {
+                    members: None,
                     name: format!("gpu-{index}"),
                     labels: Default::default(),
                     recycle: !is_gentle && net.chance(0.4),

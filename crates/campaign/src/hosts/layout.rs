@@ -1,0 +1,182 @@
+//! Which `umbel node` processes a job has, where they run, and what each gets of its host.
+
+use std::num::{NonZeroU16, NonZeroU32};
+
+use umbel_host::{resources::Capacity, usage_error};
+use umbel_wire::umbel::runner::SimulationPlan;
+
+use super::slurm::Host;
+
+/// How the user wants nodes to share a host. By default, a real node has a host to itself.
+#[derive(Clone, Copy, Default)]
+pub struct Packing {
+    pub nodes_per_host: Option<NonZeroU16>,
+    /// For each node.
+    pub gpus: Option<f32>,
+}
+
+/// One `umbel node` process.
+#[derive(Debug)]
+pub(super) struct Place {
+    pub name: String,
+    /// `None` is the server's host, without SLURM.
+    pub host: Option<Host>,
+    pub role: Role,
+}
+
+#[derive(Debug)]
+pub(super) enum Role {
+    /// With the arguments for `umbel pin`, if it gets only a part of its host.
+    Real(Option<Vec<String>>),
+    /// With the flags that make it a group.
+    Group(Vec<String>),
+}
+
+impl Packing {
+    pub(super) fn is_given(self) -> bool {
+        self.nodes_per_host.is_some() || self.gpus.is_some()
+    }
+
+    /// How many nodes have GPUs on a host, if they ask for any.
+    fn room(self, capacity: &Capacity) -> anyhow::Result<Option<usize>> {
+        let seats = self.gpus.filter(|&share| share > 0.0).map(|share| capacity.gpu_seats(share));
+        Ok(seats.transpose().map_err(usage_error)?.map(|seats| seats.len()))
+    }
+
+    fn refusal(self, count: usize, host: &str, capacity: &Capacity) -> anyhow::Error {
+        let (asked, found) = (self.gpus.unwrap_or_default(), capacity.gpus.len());
+        usage_error(format!(
+            "{count} nodes with {asked} GPUs each do not fit on the {found} GPUs of {host}"
+        ))
+    }
+
+    fn parts(self, prefix: &str, host: Option<&Host>, count: usize) -> Vec<Place> {
+        let part = |number: usize| {
+            let mut pin = vec![number.to_string(), count.to_string()];
+            pin.extend(self.gpus.map(|share| format!("--gpus={share}")));
+            let role = Role::Real(self.is_given().then_some(pin));
+            Place { name: format!("{prefix}-{number}"), host: host.cloned(), role }
+        };
+        (0..count).map(part).collect()
+    }
+
+    pub(super) fn local(self, count: usize, capacity: &Capacity) -> anyhow::Result<Vec<Place>> {
+        match self.room(capacity)? {
+            Some(room) if room < count => Err(self.refusal(count, "this host", capacity)),
+            _ => Ok(self.parts("local", None, count)),
+        }
+    }
+
+    /// A host without the GPUs for one node is left out, as is the CPU part of a heterogeneous job.
+    pub(super) fn spread(self, hosts: &[(Host, Capacity)]) -> anyhow::Result<Vec<Place>> {
+        let mut places = Vec::new();
+        for (host, capacity) in hosts {
+            let asked = self.nodes_per_host.map(|count| usize::from(count.get()));
+            let count = match (asked, self.room(capacity)?) {
+                (_, Some(0)) => 0,
+                (Some(asked), Some(room)) if room < asked => {
+                    return Err(self.refusal(asked, &host.name, capacity));
+                }
+                (asked, room) => asked.or(room).unwrap_or(1),
+            };
+            places.extend(self.parts(&host.name, Some(host), count));
+        }
+        match places.is_empty() {
+            true => Err(lack_of_gpus(self.gpus.unwrap_or_default())),
+            false => Ok(places),
+        }
+    }
+}
+
+fn lack_of_gpus(share: f32) -> anyhow::Error {
+    usage_error(format!("each node asks for {share} GPUs, and no host for nodes has them"))
+}
+
+/// One group on each host that has room for a worker. Each gets as large a share of the partitions
+/// as it has of the workers, so that all hosts end a round at about the same time.
+pub(super) fn groups(
+    hosts: Vec<(Option<Host>, Capacity)>,
+    mut plan: SimulationPlan,
+    workers_per_host: Option<NonZeroU16>,
+    concurrency: NonZeroU32,
+) -> anyhow::Result<Vec<Place>> {
+    let limit =
+        workers_per_host.map(|count| u32::from(count.get()).saturating_mul(plan.cpus.max(1)));
+    plan.most_cpus = plan.most_cpus.into_iter().chain(limit).min();
+    if plan.gpus > 0.0 {
+        Capacity { cpus: 1, gpus: Vec::new() }.gpu_seats(plan.gpus).map_err(usage_error)?;
+    }
+    let for_all_runs =
+        SimulationPlan { nodes: plan.nodes.saturating_mul(concurrency.get()), ..plan };
+    let seats = |capacity: Capacity| {
+        capacity.seats_for(&for_all_runs).map_or(0, |seats| seats.len() as u64)
+    };
+    let hosts: Vec<_> = hosts.into_iter().map(|(host, capacity)| (host, seats(capacity))).collect();
+    let all: u64 = hosts.iter().map(|(_, seats)| seats).sum();
+    if all == 0 {
+        return Err(lack_of_gpus(plan.gpus));
+    }
+    let (mut places, mut passed) = (Vec::new(), 0);
+    for (host, seats) in hosts {
+        let [first, end] = [passed, passed + seats].map(|at| at * u64::from(plan.nodes) / all);
+        passed += seats;
+        let flags = vec![
+            format!("--virtual={}", plan.nodes),
+            format!("--partitions={first}..{end}"),
+            format!("--node-cpus={}", plan.cpus.max(1)),
+            format!("--node-gpus={}", plan.gpus),
+            format!("--workers={seats}"),
+            format!("--concurrency={concurrency}"),
+        ];
+        let name = host.as_ref().map_or("local".to_owned(), |host| host.name.clone());
+        places.extend((first < end).then_some(Place { name, host, role: Role::Group(flags) }));
+    }
+    Ok(places)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hosts(sizes: &[(usize, usize)]) -> Vec<(Host, Capacity)> {
+        let host = |(&(cpus, gpus), number)| {
+            let gpus = (0..gpus).map(|index: usize| index.to_string()).collect();
+            (Host { name: format!("h{number}"), component: None }, Capacity { cpus, gpus })
+        };
+        sizes.iter().zip(1..).map(host).collect()
+    }
+
+    fn partitions(sizes: &[(usize, usize)], nodes: u32, gpus: f32) -> Vec<String> {
+        let hosts = hosts(sizes).into_iter().map(|(host, capacity)| (Some(host), capacity));
+        let plan = SimulationPlan { nodes, cpus: 1, gpus, ..Default::default() };
+        let places = groups(hosts.collect(), plan, None, NonZeroU32::MIN).unwrap();
+        let show = |Place { name, role, .. }| match role {
+            Role::Group(flags) => format!("{name} {}", &flags[1]["--partitions=".len()..]),
+            Role::Real(_) => name,
+        };
+        places.into_iter().map(show).collect()
+    }
+
+    #[test]
+    fn partitions_follow_the_workers_and_none_is_left_out() {
+        assert_eq!(partitions(&[(2, 0), (6, 0)], 100, 0.0), ["h1 0..25", "h2 25..100"]);
+        assert_eq!(partitions(&[(8, 0), (8, 1), (8, 2)], 10, 0.5), ["h2 0..3", "h3 3..10"]);
+        assert_eq!(partitions(&[(4, 0), (4, 0), (4, 0)], 2, 0.0), ["h2 0..1", "h3 1..2"]);
+    }
+
+    #[test]
+    fn real_nodes_fill_the_gpus_or_are_refused() {
+        let names = |per_host, gpus| {
+            let packing = Packing { nodes_per_host: NonZeroU16::new(per_host), gpus };
+            let places =
+                packing.spread(&hosts(&[(4, 0), (4, 2)])).map_err(|error| error.to_string())?;
+            Ok::<_, String>(
+                places.into_iter().map(|place| place.name).collect::<Vec<_>>().join(" "),
+            )
+        };
+        assert_eq!(names(0, Some(0.5)).unwrap(), "h2-0 h2-1 h2-2 h2-3");
+        assert_eq!(names(2, None).unwrap(), "h1-0 h1-1 h2-0 h2-1");
+        assert!(names(3, Some(1.0)).unwrap_err().contains("the 2 GPUs of h2"));
+        assert!(names(0, Some(4.0)).unwrap_err().contains("no host"));
+    }
+}

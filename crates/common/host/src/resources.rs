@@ -1,0 +1,192 @@
+//! The cores and GPUs that this process may use, and how workers share them.
+
+use std::{
+    env, ffi::OsString, fs, io, num::NonZeroUsize, os::unix::process::CommandExt, process::Command,
+    thread,
+};
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde::{Deserialize, Serialize};
+use umbel_wire::umbel::runner::SimulationPlan;
+
+use crate::app::shim_handle::THIS_PROGRAM;
+
+const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
+/// PyTorch, OpenBLAS and MKL all size their pools by this.
+const THREADS: &str = "OMP_NUM_THREADS";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Capacity {
+    pub cpus: usize,
+    /// As `CUDA_VISIBLE_DEVICES` names them.
+    pub gpus: Vec<String>,
+}
+
+/// What one worker gets.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Seat {
+    pub threads: Option<usize>,
+    pub gpus: Option<String>,
+}
+
+impl Seat {
+    /// A number of threads that the user has set stands.
+    pub fn variables(&self) -> Vec<(&'static str, OsString)> {
+        let threads = self.threads.filter(|_| env::var_os(THREADS).is_none());
+        let threads = threads.map(|count| (THREADS, count.to_string().into()));
+        threads
+            .into_iter()
+            .chain(self.gpus.iter().map(|gpus| (VISIBLE_GPUS, gpus.into())))
+            .collect()
+    }
+}
+
+/// Parses a number of GPUs for one worker.
+pub fn gpu_share(text: &str) -> Result<f32, String> {
+    let share = text.parse().ok().filter(|&share| is_gpu_share(share));
+    share.ok_or_else(|| "give a fraction of one GPU, such as 0.25, or a whole number".to_owned())
+}
+
+fn is_gpu_share(share: f32) -> bool {
+    (0.0..1.0).contains(&share) || (share >= 1.0 && share.fract() == 0.0)
+}
+
+impl Capacity {
+    /// Follows this process's affinity, its cgroup's quota and `CUDA_VISIBLE_DEVICES`.
+    pub fn of_this_process() -> Self {
+        let gpus = match env::var(VISIBLE_GPUS) {
+            Ok(list) => visible(&list),
+            Err(_) => (0..device_count()).map(|index| index.to_string()).collect(),
+        };
+        Self { cpus: thread::available_parallelism().map_or(1, NonZeroUsize::get), gpus }
+    }
+
+    /// The `CUDA_VISIBLE_DEVICES` of each worker for which there are GPUs. Neighbours get different
+    /// ones, so that few workers are spread over all of them.
+    pub fn gpu_seats(&self, share: f32) -> Result<Vec<String>, String> {
+        if !is_gpu_share(share) || share == 0.0 {
+            return Err(format!("{share} is neither a fraction of one GPU nor a whole number"));
+        }
+        if share >= 1.0 {
+            return Ok(self.gpus.chunks_exact(share as usize).map(|gpus| gpus.join(",")).collect());
+        }
+        // 0.1 is a little more than a tenth as a float.
+        let on_each = ((1.0 / share + 1e-3) as usize).min(1000);
+        Ok(self.gpus.iter().cycle().take(on_each * self.gpus.len()).cloned().collect())
+    }
+
+    /// As many workers as fit. One that asks for more cores than there are still gets to work, and
+    /// one that asks for no GPU sees none.
+    pub fn seats_for(mut self, plan: &SimulationPlan) -> Result<Vec<Seat>, String> {
+        self.cpus = plan.most_cpus.map_or(self.cpus, |most| self.cpus.min(most as usize));
+        self.gpus.truncate(plan.most_gpus.map_or(usize::MAX, |most| most as usize));
+        let threads = plan.cpus.max(1) as usize;
+        let count = (self.cpus / threads).min(plan.nodes as usize).max(1);
+        let gpus = match plan.gpus {
+            0.0 => vec![String::new(); count],
+            share => self.gpu_seats(share)?,
+        };
+        if gpus.is_empty() {
+            let (asked, found) = (plan.gpus, self.gpus.len());
+            return Err(format!(
+                "each virtual node asks for {asked} GPUs, and {found} are there; change that with --node-gpus"
+            ));
+        }
+        let seat = |gpus| Seat { threads: Some(threads), gpus: Some(gpus) };
+        Ok(gpus.into_iter().take(count).map(seat).collect())
+    }
+}
+
+/// CUDA stops at the first entry that names no device, such as `-1` or SLURM's `NoDevFiles`.
+fn visible(list: &str) -> Vec<String> {
+    let is_device = |entry: &&str| {
+        entry.parse::<u32>().is_ok() || entry.starts_with("GPU-") || entry.starts_with("MIG-")
+    };
+    list.split(',').map(str::trim).take_while(is_device).map(Into::into).collect()
+}
+
+fn device_count() -> usize {
+    let names = fs::read_dir("/dev").into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let is_gpu = |name: &OsString| {
+        name.to_str()
+            .and_then(|name| name.strip_prefix("nvidia"))
+            .is_some_and(|n| n.parse::<u32>().is_ok())
+    };
+    names.filter(is_gpu).count()
+}
+
+/// The cores of the `number`th of `of` equal parts. Parts share cores if there are too few.
+fn part_of(cores: &[usize], number: usize, of: usize) -> &[usize] {
+    let start = number * cores.len() / of;
+    &cores[start..((number + 1) * cores.len() / of).max(start + 1)]
+}
+
+/// Confines the calling thread, and all that it starts, to the `number`th of `of` parts of its
+/// cores. Returns the seat of that part, with `gpus` of the visible GPUs.
+fn take_part(number: usize, of: usize, gpus: Option<f32>) -> io::Result<Seat> {
+    let (capacity, allowed) = (Capacity::of_this_process(), sched_getaffinity(None)?);
+    let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
+    let mut own = CpuSet::new();
+    part_of(&cores, number % of, of).iter().for_each(|&core| own.set(core));
+    sched_setaffinity(None, &own)?;
+    let gpus = gpus.map(|share| match share {
+        0.0 => Ok(String::new()),
+        _ => capacity.gpu_seats(share)?.into_iter().nth(number).ok_or_else(|| {
+            format!("{of} nodes with {share} GPUs each do not fit on {} GPUs", capacity.gpus.len())
+        }),
+    });
+    let gpus = gpus.transpose().map_err(io::Error::other)?;
+    Ok(Seat { threads: Some((capacity.cpus / of).max(1)), gpus })
+}
+
+/// Becomes `umbel` with these arguments, on the `number`th of `of` parts of this host.
+pub fn exec_pinned(
+    number: usize,
+    of: usize,
+    gpus: Option<f32>,
+    arguments: &[OsString],
+) -> io::Error {
+    match take_part(number, of, gpus) {
+        Ok(seat) => {
+            Command::new(THIS_PROGRAM).arg0("umbel").args(arguments).envs(seat.variables()).exec()
+        }
+        Err(error) => error,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn seats(cpus: usize, list: &str, share: (u32, f32)) -> Result<Vec<String>, String> {
+        let plan = SimulationPlan { nodes: 99, cpus: share.0, gpus: share.1, ..Default::default() };
+        let seats = Capacity { cpus, gpus: visible(list) }.seats_for(&plan)?;
+        Ok(seats.into_iter().filter_map(|seat| seat.gpus).collect())
+    }
+
+    #[test]
+    fn the_scarcer_of_cores_and_gpus_limits_the_workers() {
+        assert_eq!(seats(8, "2,5", (2, 0.0)).unwrap(), ["", "", "", ""]);
+        assert_eq!(seats(8, "2,5", (1, 0.5)).unwrap(), ["2", "5", "2", "5"]);
+        assert_eq!(seats(3, "2,5", (1, 0.5)).unwrap(), ["2", "5", "2"]);
+        assert_eq!(seats(8, "0,1,2,3,4", (1, 2.0)).unwrap(), ["0,1", "2,3"]);
+        assert_eq!(seats(64, "GPU-8f", (1, 0.1)).unwrap().len(), 10);
+        assert_eq!(seats(1, "", (4, 0.0)).unwrap(), [""]);
+    }
+
+    #[test]
+    fn gpus_that_are_not_there_are_refused() {
+        for list in ["", "-1", "NoDevFiles", "-1,0"] {
+            assert!(seats(8, list, (1, 0.5)).unwrap_err().contains("0 are there"), "{list}");
+        }
+        assert!(seats(8, "0,1,2", (1, 1.5)).unwrap_err().contains("whole number"));
+    }
+
+    #[test]
+    fn parts_cover_all_cores_and_none_is_empty() {
+        let cores = [4, 5, 6, 7, 9];
+        let parts = |of| (0..of).map(|number| part_of(&cores, number, of)).collect::<Vec<_>>();
+        assert_eq!(parts(2), [&cores[..2], &cores[2..]]);
+        assert!(parts(8).iter().all(|part| part.len() == 1));
+    }
+}

@@ -1,0 +1,136 @@
+//! Many virtual nodes in one process.
+//!
+//! For each run, the nodes are dealt out to [`lane`]s, and each lane has one seat's worker. A node
+//! stays in its lane, so what a warm worker has cached for it is there for its next message.
+
+mod calls;
+mod lane;
+mod replies;
+mod simulation;
+mod states;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    future::pending,
+    ops::Range,
+    time::Duration,
+};
+
+use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
+use parking_lot::Mutex;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+use umbel_host::resources::Seat;
+use umbel_runner::{link::Link, simulation::IdMask, transfer::Shelf};
+use umbel_wire::{flower, umbel::runner::GroupWatchRequest};
+
+pub use self::simulation::serve_simulation;
+use self::{calls::Calls, lane::Lane};
+use super::{NativeOptions, PAUSE, apps::install_app, runs::Runs};
+
+/// The default for [`GroupOptions::state_memory`].
+pub const STATE_MEMORY: u64 = 1 << 30;
+
+pub struct GroupOptions {
+    /// One virtual node for each.
+    pub partitions: Range<u32>,
+    /// How many there are in all groups together.
+    pub all_partitions: u32,
+    /// At least one.
+    pub seats: Vec<Seat>,
+    /// So many runs get seats of their own.
+    pub concurrency: usize,
+    /// The bytes of `context.state` that are kept in memory for each run. The rest goes to disk.
+    pub state_memory: u64,
+}
+
+pub(super) struct Group<'a> {
+    link: &'a Link,
+    calls: &'a Calls,
+    mask: IdMask,
+    native: &'a NativeOptions,
+    options: &'a GroupOptions,
+    /// One for each seat.
+    pool: &'a [Runs],
+    /// The ids of the messages that workers have, each with a way to give it up.
+    held: Mutex<HashMap<String, CancellationToken>>,
+}
+
+/// A run that the group works for.
+struct Booking {
+    seats: Vec<usize>,
+    ended: CancellationToken,
+}
+
+impl<'a> Group<'a> {
+    /// One that has joined the server as a node does, and serves any run.
+    pub fn standing(
+        link: &'a Link,
+        native: &'a NativeOptions,
+        options: &'a GroupOptions,
+        pool: &'a [Runs],
+    ) -> Self {
+        let (mask, held) = Default::default();
+        Self { link, calls: &calls::STANDING, mask, native, options, pool, held }
+    }
+
+    /// Works until the server refuses the group, and returns that refusal.
+    pub async fn serve(&self) -> Status {
+        let (mut bookings, mut serving) =
+            (BTreeMap::<u64, Booking>::new(), FuturesUnordered::new());
+        let mut pause = Duration::ZERO;
+        loop {
+            let request = GroupWatchRequest { known_runs: bookings.keys().copied().collect() };
+            let watch = async {
+                sleep(pause).await;
+                self.link.call(&self.calls.watch, request).await
+            };
+            let work = async {
+                while serving.next().await.is_some() {}
+                pending().await
+            };
+            let orders = tokio::select! {
+                orders = watch => orders,
+                never = work => never,
+            };
+            let orders = match orders {
+                Ok(orders) => orders,
+                Err(refusal) => return refusal,
+            };
+
+            for run in orders.ended_runs {
+                bookings.remove(&run).inspect(|booking| booking.ended.cancel());
+                self.pool.iter().for_each(|runs| runs.end(run));
+            }
+            for run in orders.new_runs {
+                let (seats, ended) = (self.free_seats(&bookings), CancellationToken::new());
+                bookings.insert(run.run_id, Booking { seats: seats.clone(), ended: ended.clone() });
+                serving.push(ended.run_until_cancelled_owned(self.serve_run(run, seats)));
+            }
+            let (held, overdue) = (self.held.lock(), orders.overdue_message_ids);
+            overdue.iter().filter_map(|id| held.get(id)).for_each(CancellationToken::cancel);
+            pause = if overdue.is_empty() { Duration::ZERO } else { PAUSE };
+        }
+    }
+
+    /// One run's share of the seats, from those that the fewest runs have.
+    fn free_seats(&self, bookings: &BTreeMap<u64, Booking>) -> Vec<usize> {
+        let mut seats: Vec<_> = (0..self.pool.len()).collect();
+        seats.sort_by_key(|seat| bookings.values().filter(|run| run.seats.contains(seat)).count());
+        seats.truncate((self.pool.len() / self.options.concurrency).max(1));
+        seats
+    }
+
+    async fn serve_run(&self, run: flower::Run, seats: Vec<usize>) {
+        let project = install_app(self.native, &run, (self.link, &self.calls.get_fab, None)).await;
+        let shelf = Shelf::default();
+        let lanes = seats.iter().zip(0..).map(|(&seat, number)| {
+            let live = (project.clone()).and_then(|project| {
+                Ok(self.pool[seat].begin(run.clone().into(), project, None)?)
+            });
+            Lane::new(self, run.run_id, (number, seats.len() as u32), live, &shelf).serve()
+        });
+        join_all(lanes).await;
+    }
+}

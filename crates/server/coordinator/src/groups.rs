@@ -1,0 +1,86 @@
+//! What a group asks for its virtual nodes.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use umbel_run_state::{
+    AppProof, Envelope, GroupOrders, IdRange, KeyId, Lane, MessageId, NodeId, ObjectId, Refusal,
+    Reply, RunId, Topic,
+};
+use umbel_wire::Fault;
+
+use crate::{Coordinator, NodeCaller, fault};
+
+impl Coordinator {
+    /// Gives a simulation virtual nodes of its own.
+    pub async fn bring_nodes(&self, proof: AppProof) -> Result<IdRange, Fault> {
+        self.as_app(proof, |state, run, now| state.bring_nodes(run, now)).await
+    }
+
+    /// The group that a simulation has brought proves itself with the run's token. Its calls do not
+    /// renew the ServerApp's lease.
+    pub fn group_of_simulation(&self, proof: AppProof) -> Result<NodeCaller, Fault> {
+        let run = self.peek(|state, _| match proof {
+            AppProof::Token(token) => state.runs().of_token(token),
+            _ => None,
+        })?;
+        let key = KeyId::of_simulation(run.ok_or_else(|| fault(Refusal::UnknownToken))?);
+        self.touch(key);
+        Ok(NodeCaller { key, named: None, skew: 0.0, signed_at: self.now() })
+    }
+
+    /// If there are none, they are waited for up to `hold`.
+    pub async fn group_orders(
+        &self,
+        caller: NodeCaller,
+        known: &[RunId],
+        hold: Duration,
+    ) -> Result<GroupOrders, Fault> {
+        let group = self.as_node(caller, |_, id, _| Ok(id)).await?;
+        let orders = self.hold(Topic::Orders(group), self.now() + hold, |state, _| {
+            let orders = state.group_orders(caller.id(state)?, known);
+            Ok((orders != GroupOrders::default()).then_some(orders))
+        });
+        Ok(orders.await?.unwrap_or_default())
+    }
+
+    /// Settles what the lane holds, and then waits up to `hold` for at most `most` messages. The
+    /// remarks go into the run's log.
+    pub async fn take_for_lane(
+        &self,
+        caller: NodeCaller,
+        (lane, begun): (Lane, &BTreeSet<MessageId>),
+        remarks: &[String],
+        (most, hold): (usize, Duration),
+    ) -> Result<Vec<(u32, Arc<Envelope>)>, Fault> {
+        let settled = self.apply(|live, now| {
+            let (group, state) = (caller.id(&live.state)?, &mut live.state);
+            state.settle_lane(group, lane, begun, caller.signed_at, now)?;
+            if !remarks.is_empty() && state.run_for_group(group, lane.run).is_ok() {
+                let name = state.nodes().name(group);
+                remarks
+                    .iter()
+                    .for_each(|text| state.remark(lane.run, &format!("{name} {text}"), now));
+            }
+            Ok(group)
+        });
+        // The wait for an offer's commit covers this one.
+        let (Ok(group), 1..) = (&settled.result, most) else {
+            return settled.committed().await.map(|_| Vec::new());
+        };
+        let group = *group;
+        let offered = self.hold(Topic::Inbox(group), self.now() + hold, |state, now| {
+            let offered = state.offer_to_lane(group, lane, most, caller.signed_at, now)?;
+            Ok((!offered.is_empty()).then_some(offered))
+        });
+        Ok(offered.await?.unwrap_or_default())
+    }
+
+    /// Returns the objects to upload.
+    pub async fn reply_for_group(
+        &self,
+        caller: NodeCaller,
+        replies: Vec<(NodeId, Reply)>,
+    ) -> Result<Vec<ObjectId>, Fault> {
+        self.as_node(caller, |state, group, now| state.reply_for_group(group, replies, now)).await
+    }
+}

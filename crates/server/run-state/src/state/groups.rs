@@ -1,0 +1,237 @@
+//! A group joins, and takes and answers the messages of its virtual nodes in batches.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use super::State;
+use crate::{
+    Actor, Envelope, ErrorCode, HoldPhase, IdRange, KeyId, Members, MessageId, NewNode, NodeId,
+    NodeKind, NodeRecord, NodeState, ObjectId, ObjectSource, Presence, Refusal, Reply, RunId,
+    RunRecord, Stage, Supervision, Time, Topic,
+};
+
+/// The virtual nodes that one of a group's workers serves in one run.
+#[derive(Clone, Copy, Debug)]
+pub struct Lane {
+    pub run: RunId,
+    /// It serves the partitions that leave this remainder when divided by `of`.
+    pub number: u32,
+    pub of: u32,
+}
+
+impl Lane {
+    fn serves(self, group: NodeId, node: &NodeRecord) -> bool {
+        node.group() == Some(group)
+            && node.partition().and_then(|part| part.checked_rem(self.of)) == Some(self.number)
+    }
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct GroupOrders {
+    /// These have messages for the group, which does not know them yet.
+    pub new_runs: Vec<RunRecord>,
+    pub ended_runs: Vec<RunId>,
+    /// Its nodes are too late to answer these.
+    pub overdue: Vec<MessageId>,
+}
+
+/// Joining.
+impl State {
+    /// Makes the node a group with exactly these virtual nodes, or with `None` a real node.
+    pub(super) fn set_members(
+        &mut self,
+        id: NodeId,
+        new: &NewNode,
+        members: Option<Members>,
+        run: Option<RunId>,
+        now: Time,
+    ) {
+        let wanted = members.as_ref().map_or(0..0, |members| members.partitions.clone());
+        let is_left_out = |node: &&NodeRecord| !wanted.contains(&node.partition().unwrap_or(0));
+        let left_out = self.nodes.virtual_nodes(id).filter(is_left_out).map(|node| node.id);
+        for member in left_out.collect::<Vec<_>>() {
+            self.unregister(member, "its group no longer has it", Actor::Supervisor, now);
+        }
+        let Some(members) = members else { return self.nodes.set_kind(id, NodeKind::Real) };
+
+        self.nodes.set_kind(id, NodeKind::Group { run });
+        let NodeRecord { name, drained, .. } = self.nodes.record(id).clone();
+        let cause = Actor::Supervisor.because("its group has joined").routine();
+        for partition in wanted {
+            let (key, fresh_id) =
+                (KeyId::of_member(id, partition), members.fresh_id(id, partition));
+            let kind = NodeKind::Virtual { group: id, partition, run };
+            let new = NewNode { key, fresh_id, ..new.clone() };
+            let member = self.nodes.register(&new, kind, cause, &mut self.cx, now);
+            self.nodes.rename(member, members.name(name.as_deref().unwrap_or_default(), partition));
+            drained.iter().for_each(|reason| self.nodes.set_drained(member, Some(reason)));
+        }
+    }
+
+    /// Gives a simulation virtual nodes of its own, which go when it ends. A repeat changes nothing.
+    pub fn bring_nodes(&mut self, run: RunId, now: Time) -> Result<IdRange, Refusal> {
+        let record = self.runs.unfinished(run)?;
+        if let Some(group) = self.nodes.of_simulation(run) {
+            return Ok(IdRange::of_group(group));
+        }
+        let settings = record.options.execution.simulation.as_ref();
+        let count = settings.and_then(|settings| settings.num_supernodes);
+        let partitions = 0..count.ok_or(Refusal::NotYourRun(run))?.get();
+        let range = self.nodes.free_id_range();
+        let (key, name) = (KeyId::of_simulation(run), format!("simulation:{run}"));
+        let members = Members { partitions, range: Some(range) };
+        let new = NewNode {
+            release: record.environment.as_ref().and_then(|used| used.release.clone()),
+            ..NewNode::unseen(key, range.group())
+        };
+        self.nodes.require_room_for_group(key, &name, &members, &self.cx)?;
+
+        let cause = Actor::Server.because("its run has started");
+        let group = self.nodes.register(&new, NodeKind::Real, cause, &mut self.cx, now);
+        self.nodes.rename(group, name);
+        self.set_members(group, &new, Some(members), Some(run), now);
+        self.begin_process(group, &new, Supervision::Supervised, now);
+        self.add_participants(run, now);
+        Ok(range)
+    }
+}
+
+/// Messages.
+impl State {
+    pub(super) fn wake_group(&mut self, group: NodeId) {
+        self.cx.wake(Topic::Inbox(group));
+        self.cx.wake(Topic::Orders(group));
+    }
+
+    /// The run's messages that wait for the group, each with its node.
+    fn queued_for(
+        &self,
+        group: NodeId,
+        run: RunId,
+    ) -> impl Iterator<Item = (u64, MessageId, &NodeRecord)> {
+        let queued = self.messages.of_run(run).filter(|message| message.stage == Stage::Queued);
+        queued.filter_map(move |message| {
+            let node = &self.nodes.get(message.node)?.record;
+            (node.group() == Some(group)).then_some((message.seq, message.id, node))
+        })
+    }
+
+    /// `known` are the runs that the group works for.
+    pub fn group_orders(&self, group: NodeId, known: &[RunId]) -> GroupOrders {
+        let is_new = |run: &&RunRecord| {
+            !known.contains(&run.id) && self.queued_for(group, run.id).next().is_some()
+        };
+        let stalled = self.nodes.holders(group).filter(|node| node.presence == Presence::Stalled);
+        GroupOrders {
+            new_runs: self.runs.iter().filter(is_new).cloned().collect(),
+            ended_runs: known.iter().copied().filter(|&run| !self.runs.is_running(run)).collect(),
+            overdue: stalled.filter_map(|node| Some(node.holding.as_ref()?.message)).collect(),
+        }
+    }
+
+    /// A run, for a group that has one of its messages.
+    pub fn run_for_group(&self, group: NodeId, run: RunId) -> Result<&RunRecord, Refusal> {
+        let record = self.runs.running(run)?;
+        let is_member =
+            |id| self.nodes.get(id).is_some_and(|node| node.record.group() == Some(group));
+        let has_one = self.messages.of_run(run).any(|message| is_member(message.node));
+        if has_one { Ok(record) } else { Err(Refusal::NotYourRun(run)) }
+    }
+
+    /// Confirms the messages that the lane has `begun`. Of the others that its nodes hold, those that
+    /// it never began are queued again, and the rest fail. `signed_at` is by the group's clock.
+    pub fn settle_lane(
+        &mut self,
+        group: NodeId,
+        lane: Lane,
+        begun: &BTreeSet<MessageId>,
+        signed_at: Time,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        self.runs.running(lane.run)?;
+        self.nodes.note_group_pull(group, now);
+        let holders = self.nodes.holders(group).filter(|node| lane.serves(group, node));
+        let held = holders.filter_map(|node| {
+            let hold = node.holding.as_ref().filter(|hold| hold.run == lane.run)?;
+            Some((node.id, hold.message))
+        });
+        for (id, message) in held.collect::<Vec<_>>() {
+            if begun.contains(&message) {
+                self.confirm_delivery(id, lane.run, message, now)?;
+            } else if !self.nodes.is_overtaken(id, signed_at) {
+                self.let_go(id, now);
+            }
+        }
+        Ok(())
+    }
+
+    /// Offers the lane its oldest messages, each with the partition of its node.
+    pub fn offer_to_lane(
+        &mut self,
+        group: NodeId,
+        lane: Lane,
+        most: usize,
+        signed_at: Time,
+        now: Time,
+    ) -> Result<Vec<(u32, Arc<Envelope>)>, Refusal> {
+        self.runs.running(lane.run)?;
+        let queued =
+            self.queued_for(group, lane.run).filter(|(_, _, node)| lane.serves(group, node));
+        let mut queued: Vec<_> =
+            queued.map(|(seq, message, node)| (seq, message, node.id)).collect();
+        queued.sort_unstable();
+        let mut offered = Vec::new();
+        for (_, message, id) in queued {
+            let node = self.nodes.record(id);
+            if let (NodeState::Ready, Some(partition)) = (node.state, node.partition())
+                && offered.len() < most
+            {
+                self.nodes.is_overtaken(id, signed_at);
+                offered.push((partition, self.offer(id, (lane.run, message), now)));
+            }
+        }
+        Ok(offered)
+    }
+
+    pub(super) fn locate_for_group(
+        &self,
+        group: NodeId,
+        run: RunId,
+        id: ObjectId,
+    ) -> Result<ObjectSource, Refusal> {
+        self.runs.running(run)?;
+        let holds = self.nodes.holders(group).filter_map(|node| node.holding.as_ref());
+        let found = holds
+            .filter(|hold| hold.run == run && hold.phase != HoldPhase::Working)
+            .filter_map(|hold| self.messages.source_within((run, hold.message), id))
+            .find(|source| *source != ObjectSource::NotFound);
+        Ok(found.unwrap_or(ObjectSource::NotFound))
+    }
+
+    /// Announces replies, each after its node, and returns the objects to upload. One that is refused
+    /// costs only its own message.
+    pub fn reply_for_group(
+        &mut self,
+        group: NodeId,
+        replies: Vec<(NodeId, Reply)>,
+        now: Time,
+    ) -> Result<Vec<ObjectId>, Refusal> {
+        let mut missing = BTreeSet::new();
+        for (id, reply) in replies {
+            let key = (reply.run, reply.answers);
+            self.runs.running(reply.run)?;
+            if self.nodes.get(id).is_none_or(|node| node.record.group() != Some(group)) {
+                return Err(Refusal::NotYourMessage);
+            }
+            match self.reply(id, reply, now) {
+                Ok(objects) => missing.extend(objects),
+                Err(refusal) if self.messages.held_by(id, &self.nodes) == Some(key) => {
+                    let cause =
+                        format!("the reply of {} was refused: {refusal}", self.nodes.name(id));
+                    self.fail_message(key, ErrorCode::ReplyUnavailable, &cause, now);
+                }
+                Err(_) => {}
+            }
+        }
+        Ok(missing.into_iter().collect())
+    }
+}

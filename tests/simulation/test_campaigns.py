@@ -1,0 +1,151 @@
+"""Campaigns on virtual nodes, and nodes that share the hosts and GPUs of a SLURM job."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from campaigns.slurm import Slurm
+from harness import RELEASES, UMBEL, Exit, Gate, Umbel, report_in, wait_until
+from simulation.apps import column, describing
+
+OLD = RELEASES[0]
+COMMAND = "exec umbel campaign run c.toml --slurm --interface lo"
+
+
+class Study:
+    def __init__(self, sandbox):
+        self.path, self.gate = sandbox.dir("study"), Gate(sandbox)
+        self.umbel = Umbel(sandbox, self.path / ".umbel")
+        self._sandbox, self._app = sandbox, describing(sandbox, self.gate)
+
+    def write(self, body=""):
+        (self.path / "c.toml").write_text(f'name = "c"\napp = {json.dumps(str(self._app))}\n{body}')
+
+    def start(self, *flags):
+        command = [UMBEL, "campaign", "run", "c.toml", *flags]
+        return self._sandbox.start("umbel", command, release=OLD, cwd=self.path)
+
+    def rows(self):
+        return self.umbel.json("campaign", "results", "c")
+
+    def answers(self):
+        """Those of each run's last round."""
+        return [report_in(self.umbel.logs(row["run"]))["last"] for row in self.rows()]
+
+
+@pytest.fixture
+def study(sandbox):
+    return Study(sandbox)
+
+
+@pytest.fixture
+def slurm(sandbox, study):
+    with Slurm(sandbox, OLD, study.path, gpus={"n2": 2, "n3": 2, "n4": 2}) as slurm:
+        yield slurm
+
+
+def test_concurrent_simulations_have_workers_of_their_own(study):
+    study.write("sweep.seed = [1, 2]\npolicy.concurrency = 2\n[simulation]")
+    # Neither run can end before both have their workers.
+    study.gate.hold(3, 11)
+    driver = study.start("--local=12", "--node-cpus=1")
+    logs = ["campaign", "logs", "c"]
+    for number in (1, 2):
+        driver.wait_for(
+            lambda n=number: "virtual nodes on" in study.umbel.call(*logs, n).stdout, "runs"
+        )
+    study.gate.release(3, 11)
+    driver.expect(0)
+
+    first, second = study.answers()
+    assert column(first, "id") == column(second, "id")
+    assert column(first, "count") == column(second, "count") == [3] * 12
+    assert set(column(first, "pid")).isdisjoint(column(second, "pid"))
+    assert len(set(column(first + second, "pid"))) <= len(os.sched_getaffinity(0))
+    assert [row["nodes"] for row in study.rows()] == [12, 12]
+
+    other = study.start("--local=12", "--engine=ray")
+    assert "--engine (umbel, now ray)" in other.expect(Exit.USAGE).stderr
+
+
+def test_a_run_whose_worker_was_killed_is_done_again(study):
+    study.write("[simulation]\nnum-supernodes = 5")
+    study.gate.hold(2, 3)
+    driver = study.start("--local=1")
+    worker = study.gate.wait_for(2, 3)
+    os.kill(worker, signal.SIGSTOP)
+    study.gate.release(2, 3)
+    os.kill(worker, signal.SIGKILL)
+    assert "virtual node 3" in driver.expect(0).stderr
+    assert [len(row["attempts"]) for row in study.rows()] == [2]
+    assert column(study.answers()[0], "count") == [3] * 5
+
+
+@pytest.mark.slurm
+def test_a_simulation_fills_the_gpus_of_all_hosts_and_outlasts_a_killed_one(study, slurm):
+    study.write("sweep.seed = [1, 2]\n[simulation]\nnum-supernodes = 12")
+    study.gate.hold(2, 11)
+    command = f"{COMMAND} --node-gpus 1 --node-cpus 1 --use-server-host"
+    job = slurm.submit("--nodelist=n2,n3,n4", "--nodes=3", "--gpus=6", "--wrap", command)
+    slurm.wait_for(job, lambda: (study.gate.path / "reached-2-11").exists(), "the first run")
+    steps = slurm.call("squeue", "--steps", "--noheader", "--format=%j %i").expect(0).stdout
+    slurm.call("scancel", "--signal=KILL", dict(map(str.split, steps.splitlines()))["umbel-n4"])
+    slurm.wait_for(job, lambda: "starting it again" in slurm.output(job), "the step's end")
+    study.gate.release(2, 11)
+    slurm.expect(job, "COMPLETED")
+
+    assert "node n4" in slurm.output(job)
+    assert [len(row["attempts"]) for row in study.rows()] == [2, 1]
+    for answers in study.answers():
+        assert column(answers, "partition") == list(range(12))
+        assert column(answers, "count") == [3] * 12
+        seats = {(answer["host"], answer["gpus"], answer["pid"]) for answer in answers}
+        assert sorted(seat[:2] for seat in seats) == [
+            (h, g) for h in ("n2", "n3", "n4") for g in "01"
+        ]
+
+
+@pytest.mark.slurm
+def test_real_nodes_share_the_gpu_hosts_of_a_heterogeneous_job(study, slurm):
+    study.write()
+    script = study.path / "job.sh"
+    script.write_text(f"#!/bin/sh\n{COMMAND} --node-gpus 1")
+    parts = ["--nodelist=n1", ":", "--nodelist=n2", "--gpus=2", ":", "--nodelist=n3", "--gpus=1"]
+    slurm.expect(slurm.submit(*parts, script), "COMPLETED")
+    (answers,) = study.answers()
+    assert [(a["partition"], a["partitions"], a["host"], a["gpus"]) for a in answers] == [
+        (0, 3, "n2", "0"),
+        (1, 3, "n2", "1"),
+        (2, 3, "n3", "0"),
+    ]
+
+
+@pytest.mark.slurm
+def test_a_job_of_one_host_whose_preemption_costs_no_retry(study, slurm):
+    study.write("policy.retries = 0")
+    study.gate.hold(2, 0)
+    job = slurm.submit("--nodelist=n2", "--gpus=2", "--wrap", COMMAND)
+    slurm.wait_for(job, lambda: (study.gate.path / "reached-2-0").exists(), "the run")
+    # This reaches every process of the steps, and spares the job's script.
+    slurm.call("scancel", "--signal=TERM", job).expect(0)
+    slurm.wait_for(job, lambda: "starting it again" in slurm.output(job), "the step's end")
+    study.gate.release(2, 0)
+    slurm.expect(job, "COMPLETED")
+    assert [len(row["attempts"]) for row in study.rows()] == [2]
+    assert [(answer["host"], answer["gpus"]) for answer in study.answers()[0]] == [("n2", "0,1")]
+
+
+@pytest.mark.slurm
+@pytest.mark.slow
+def test_the_second_task_of_an_array_is_told_what_to_do(study, slurm):
+    study.write()
+    study.gate.hold(1, 0)
+    command = f"{COMMAND} --nodes-per-host 2"
+    slurm.submit("--array=0-1", "--output=array.out", "--open-mode=append", "--wrap", command)
+    output = study.path / "array.out"
+    wait_until(lambda: output.exists() and "add %1 to --array" in output.read_text(), "the advice")
+    study.gate.release(1, 0)
+    wait_until(lambda: not slurm.call("squeue", "--noheader").stdout, "the other task")
+    assert column(study.answers()[0], "partition") == [0, 1]
