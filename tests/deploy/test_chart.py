@@ -124,9 +124,10 @@ def test_an_upgrade_keeps_credentials_and_serverapps_and_uninstalling_keeps_the_
         superexec = namespace.get("deployment", "umbel-superexec")["spec"]["template"]
         return namespace.secret("umbel-credentials"), superexec
 
-    namespace.install(SINGLE).expect(0)
+    values = SINGLE | {"superexec": {"executorImage": "example.org/umbel-superlink:1"}}
+    namespace.install(values).expect(0)
     before = kept()
-    namespace.install(SINGLE | {"image": {"repository": "umbel", "tag": "next"}}).expect(0)
+    namespace.install(values | {"image": {"repository": "umbel", "tag": "next"}}).expect(0)
     assert kept() == before
 
     namespace.helm("uninstall", "umbel").expect(0)

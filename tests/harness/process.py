@@ -131,14 +131,14 @@ class Process:
         self.wait()
 
     def descendants(self, program=""):
-        """Its living descendants, orphans too, that have `program` in their first three words.
+        """Its living descendants, orphans too, that have `program` in their first five words.
 
-        Three, because the interpreter and Umbel's runner come before a ServerApp's program.
+        Five, because the interpreter and Umbel's runner come before a ServerApp's program.
         """
         found = []
         for process in living(self._lineage):
             with contextlib.suppress(psutil.Error):
-                if process.pid != self.pid and program in " ".join(process.cmdline()[:3]):
+                if process.pid != self.pid and program in " ".join(process.cmdline()[:5]):
                     found.append(process)
         return found
 

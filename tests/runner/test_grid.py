@@ -48,8 +48,8 @@ def test_a_timeout_leaves_a_late_reply_for_a_later_pull(cluster, tmp_path):
             Path("{tmp_path}/go").touch()
             while not (late := list(grid.pull_messages([slow.metadata.message_id]))):
                 time.sleep(0.01)
-            late = grid.pull_messages([slow.metadata.message_id])
-            again = [facts(reply)["code"] for reply in late]
+            repeated = grid.pull_messages([slow.metadata.message_id])
+            again = [facts(reply)["code"] for reply in repeated]
             report(all=[in_time, has_waited, at_once, [facts(reply) for reply in late], again])
     """
     report = cluster.report(write_app(cluster.sandbox, WAITING, server))

@@ -24,11 +24,6 @@ def node_runner_request(rpc, node_id):
     return _field(1, b"\x08" + varint) + (b"\x10\x01" if rpc.endswith("Watch") else b"")
 
 
-def group_request(rpc):
-    """Watch is answered at once here too."""
-    return b"\x08\x01" if rpc.endswith("Watch") else b""
-
-
 def supervise(node, call, body=b""):
     return node.wire.connection.post(f"{SERVICE}/{call}", body, node.headers())
 

@@ -11,7 +11,7 @@ from security.connection import NO_CREDENTIAL, NOT_ALLOWED, http_path
 from security.credentials import bearer, superexec_headers
 from security.rules import RULES, SIGNERS, VIEWERS, Caller
 from security.server import NEWEST, OLDEST, SecureServer, activate
-from security.supervisor import attach_request, group_request, node_runner_request, supervise
+from security.supervisor import attach_request, node_runner_request, supervise
 
 ADMITTED = "admitted"
 FAB = fab_bytes()
@@ -114,7 +114,8 @@ class Scene:
         if rpc.startswith("NodeRunner/"):
             return node_runner_request(rpc, self._node.id)
         if rpc.startswith(("GroupRunner/", "SimulationRunner/")):
-            return group_request(rpc)
+            # The scene has no virtual nodes, so these calls can only get as far as being read.
+            return b"\xff" if caller in RULES[rpc] else b""
         if rpc == "Supervision/Attach":
             return attach_request(f"node-{uuid.uuid4()}", join_token=self._token(caller))
         # Beside a token in the newer header, the old service reads the newer messages.

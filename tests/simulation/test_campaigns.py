@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -46,16 +47,19 @@ def slurm(sandbox, study):
         yield slurm
 
 
-def test_concurrent_simulations_have_workers_of_their_own(study):
+def test_concurrent_simulations_have_workers_of_their_own(sandbox, study):
     study.write("sweep.seed = [1, 2]\npolicy.concurrency = 2\n[simulation]")
-    # Neither run can end before both have their workers.
     study.gate.hold(3, 11)
     driver = study.start("--local=12", "--node-cpus=1")
-    logs = ["campaign", "logs", "c"]
-    for number in (1, 2):
-        driver.wait_for(
-            lambda n=number: "virtual nodes on" in study.umbel.call(*logs, n).stdout, "runs"
-        )
+
+    def are_both_held():
+        runs = Umbel(sandbox, study.path / ".umbel/campaigns/c").call("runs", "--format=json")
+        whys = [
+            study.umbel.call("why", run["id"]).stdout for run in json.loads(runs.stdout or "[]")
+        ]
+        return [bool(re.search(r"virtual:11\S* took", why)) for why in whys] == [True] * 2
+
+    driver.wait_for(are_both_held, "both runs to work on the same partition at once")
     study.gate.release(3, 11)
     driver.expect(0)
 

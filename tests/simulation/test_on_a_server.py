@@ -1,6 +1,7 @@
 """Simulations that bring their nodes to a server, and groups that stay."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -14,6 +15,7 @@ from harness import (
     Gate,
     model_digest,
     report_in,
+    start_node,
     wait_until,
 )
 from harness.apps import run_config_flags
@@ -51,6 +53,7 @@ def test_a_simulation_sees_only_its_own_nodes_and_they_go_with_it(sandbox, isola
     groups = [sum(node["virtual_nodes"].values()) for node in umbel.nodes().values()]
     assert sorted(groups) == [0, 20]
     assert "20 virtual nodes" in umbel.call("nodes").stdout
+    assert f"part of run {run}" in umbel.call("nodes", "remove", f"simulation:{run}").stderr
     gate.release(2, 7)
 
     assert column(outcome(cluster, run)["last"], "partition") == list(range(20))
@@ -161,6 +164,26 @@ def test_a_killed_group_is_named_and_its_run_is_short(sandbox):
     gate.release(2, 3)
     start_group(cluster, "many", "--virtual=6")
     assert "many" in cluster.umbel.wait(run)["short"]
+
+
+def test_a_second_process_with_a_groups_key_is_refused(sandbox):
+    cluster = Cluster(sandbox, OLD, nodes=0)
+    first = start_group(cluster, "many", "--virtual=6")
+    cluster.umbel.wait_for_ready_nodes(1)
+    key = shutil.copy(cluster.server.dir / "nodes/many.key", sandbox.path)
+    second = start_group(cluster, "many", "--virtual=6", "--key-file", key)
+    wait_until(lambda: "another live process" in first.output + second.output, "a refusal")
+    assert "duplicate-key" in cluster.umbel.call("events").stdout
+
+
+def test_a_simulation_takes_no_room_from_real_nodes(sandbox):
+    cluster, gate = Cluster(sandbox, OLD, "--max-nodes=5", nodes=0), Gate(sandbox)
+    gate.hold(1, 0)
+    simulate(cluster, describing(sandbox, gate), 5)
+    gate.wait_for(1, 0)
+    start_node(sandbox, OLD, cluster.server.address, 0, 1).wait_for_output("has joined")
+    refused = cluster.umbel.wait(simulate(cluster, describing(sandbox), 5), Exit.FAILED)
+    assert "--max-nodes" in refused["details"]
 
 
 def test_with_node_authentication_a_group_needs_an_allowance(sandbox):

@@ -75,6 +75,28 @@ def test_a_large_model_is_trained_exactly_and_has_metrics_for_each_node(sandbox)
     ]
 
 
+def test_quick_replies_of_any_size_all_arrive(sandbox):
+    client = """
+        @client.query()
+        def query(message, context):
+            size = message.content["config"]["size"]
+            own = np.full(size, context.node_config["partition-id"], np.uint8)
+            return Message(RecordDict({"own": ArrayRecord([own])}), reply_to=message)
+    """
+    server = """
+        @server.main()
+        def main(grid, context):
+            for size in (1, 100_000, 600_000, 1_048_000, 1_100_000):
+                questions = [question(node, size=size) for node in grid.get_node_ids()]
+                for partition, reply in enumerate(grid.send_and_receive(questions)):
+                    (own,) = reply.content["own"].to_numpy_ndarrays()
+                    assert own.tobytes() == bytes([partition]) * size
+            report(replies=partition + 1)
+    """
+    process = simulate(sandbox, write_app(sandbox, client, server), 30)
+    assert report_in(process.expect(0).stdout) == {"replies": 30}
+
+
 def test_the_apps_federation_gives_defaults_and_flags_win(sandbox):
     app = sandbox.path / "app"
     shutil.unpack_archive(describing(sandbox), app, "zip")

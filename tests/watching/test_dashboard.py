@@ -25,7 +25,8 @@ def column(page, name):
 
 
 def test_a_real_campaigns_stalled_node_is_found_with_its_reason_and_the_curves(sandbox, page):
-    cluster, gate = Cluster(sandbox, RELEASES[0]), Gate(sandbox)
+    # A native node would recover at once.
+    cluster, gate = Cluster(sandbox, RELEASES[0], runner="stock"), Gate(sandbox)
     server, umbel = cluster.server, cluster.umbel
     file = sandbox.path / "watched.toml"
     file.write_text(

@@ -1,6 +1,6 @@
 //! How a node joins and leaves the server.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use chrono::Utc;
 use http::HeaderMap;
@@ -66,7 +66,7 @@ impl Upstream {
         &self,
         release: Option<String>,
         recycle: bool,
-        partitions: Option<&Range<u32>>,
+        partitions: Option<Partitions>,
     ) -> Result<u64, Status> {
         let request = AttachRequest {
             name: self.identity.name.to_string(),
@@ -75,8 +75,7 @@ impl Upstream {
             heartbeat_interval: 30.0,
             join_token: self.join_token.clone(),
             release,
-            partitions: partitions
-                .map(|all| Partitions { first: all.start, count: all.len() as u32 }),
+            partitions,
         };
         let id =
             self.noted(within(CALL_LIMIT, self.link.call_once(&ATTACH, request)).await)?.node_id;

@@ -249,7 +249,7 @@ impl Link {
 }
 
 /// Repeats a call until the server answers. An error is the server's refusal.
-pub(crate) async fn until_answered<T, F: Future<Output = Result<T, Status>>>(
+pub async fn until_answered<T, F: Future<Output = Result<T, Status>>>(
     attempt: impl Fn() -> F,
 ) -> Result<T, Status> {
     let mut pause = FIRST_PAUSE;

@@ -26,6 +26,10 @@ impl From<BroughtNodes> for IdMask {
 }
 
 impl IdMask {
+    pub fn of_set(set: u32) -> Self {
+        Self(u64::from(set) << 32)
+    }
+
     pub fn node(self, id: u64) -> u64 {
         if id <= SERVER_NODE_ID { id } else { id ^ self.0 }
     }

@@ -46,12 +46,12 @@ def _library_folders() -> tuple[str, ...]:
     folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib")]
     folders += [*site.getsitepackages(), site.getusersitepackages()]
     folders += [entry for entry in sys.path if entry.endswith("-packages")]
-    return tuple(f"{folder}/" for folder in folders)
+    return tuple(f"{os.path.normpath(folder)}/" for folder in folders)
 
 
 def _origin(name: str) -> str:
     spec = getattr(sys.modules.get(name), "__dict__", {}).get("__spec__")
-    return str(getattr(spec, "origin", ""))
+    return os.path.normpath(str(getattr(spec, "origin", "")))
 
 
 def _root_logging() -> object:

@@ -26,12 +26,14 @@ pub struct Job {
     pub(super) places: Vec<Place>,
     /// How many nodes there are, if they are virtual.
     virtual_nodes: Option<u32>,
+    /// How often it has those, so that as many runs can go on at once.
+    pub sets: u32,
 }
 
 impl Job {
     /// For simulations that bring their own nodes.
     pub fn without_nodes(allocation: Option<Allocation>) -> Self {
-        Self { allocation, places: Vec::new(), virtual_nodes: None }
+        Self { allocation, places: Vec::new(), virtual_nodes: None, sets: 0 }
     }
 
     pub fn local(count: u16, packing: Packing) -> anyhow::Result<Self> {
@@ -56,7 +58,7 @@ impl Job {
         allocation: Option<Allocation>,
         plan: SimulationPlan,
         workers_per_host: Option<NonZeroU16>,
-        concurrency: NonZeroU32,
+        sets: u32,
     ) -> anyhow::Result<Self> {
         let hosts = match &allocation {
             Some(allocation) => {
@@ -65,8 +67,8 @@ impl Job {
             }
             None => vec![(None, Capacity::of_this_process())],
         };
-        let places = layout::groups(hosts, plan, workers_per_host, concurrency)?;
-        Ok(Self { allocation, places, virtual_nodes: Some(plan.nodes) })
+        let places = layout::groups(hosts, plan, workers_per_host, sets)?;
+        Ok(Self { allocation, places, virtual_nodes: Some(plan.nodes), sets })
     }
 
     pub fn has_groups(&self) -> bool {

@@ -1,8 +1,11 @@
 //! Which `umbel node` processes a job has, where they run, and what each gets of its host.
 
-use std::num::{NonZeroU16, NonZeroU32};
+use std::num::NonZeroU16;
 
-use umbel_host::{resources::Capacity, usage_error};
+use umbel_host::{
+    resources::{Capacity, part_of},
+    usage_error,
+};
 use umbel_wire::umbel::runner::SimulationPlan;
 
 use super::slurm::Host;
@@ -92,13 +95,14 @@ fn lack_of_gpus(share: f32) -> anyhow::Error {
     usage_error(format!("each node asks for {share} GPUs, and no host for nodes has them"))
 }
 
-/// One group on each host that has room for a worker. Each gets as large a share of the partitions
-/// as it has of the workers, so that all hosts end a round at about the same time.
+/// Deals the hosts' workers out to `sets` of nodes, each for one run at a time. A set has a group on
+/// each host where it has workers. That gets as large a share of the partitions as it has of the
+/// set's workers, so that all hosts end a round at about the same time.
 pub(super) fn groups(
     hosts: Vec<(Option<Host>, Capacity)>,
     mut plan: SimulationPlan,
     workers_per_host: Option<NonZeroU16>,
-    concurrency: NonZeroU32,
+    sets: u32,
 ) -> anyhow::Result<Vec<Place>> {
     let limit =
         workers_per_host.map(|count| u32::from(count.get()).saturating_mul(plan.cpus.max(1)));
@@ -106,30 +110,37 @@ pub(super) fn groups(
     if plan.gpus > 0.0 {
         Capacity { cpus: 1, gpus: Vec::new() }.gpu_seats(plan.gpus).map_err(usage_error)?;
     }
-    let for_all_runs =
-        SimulationPlan { nodes: plan.nodes.saturating_mul(concurrency.get()), ..plan };
-    let seats = |capacity: Capacity| {
-        capacity.seats_for(&for_all_runs).map_or(0, |seats| seats.len() as u64)
-    };
-    let hosts: Vec<_> = hosts.into_iter().map(|(host, capacity)| (host, seats(capacity))).collect();
-    let all: u64 = hosts.iter().map(|(_, seats)| seats).sum();
-    if all == 0 {
+    let unbounded = SimulationPlan { nodes: u32::MAX, ..plan };
+    let seats = hosts.iter().enumerate().flat_map(|(place, (_, capacity))| {
+        let count = capacity.clone().seats_for(&unbounded).map_or(0, |seats| seats.len());
+        (0..count).map(move |seat| (place, seat))
+    });
+    let seats: Vec<_> = seats.collect();
+    if seats.is_empty() {
         return Err(lack_of_gpus(plan.gpus));
     }
-    let (mut places, mut passed) = (Vec::new(), 0);
-    for (host, seats) in hosts {
-        let [first, end] = [passed, passed + seats].map(|at| at * u64::from(plan.nodes) / all);
-        passed += seats;
-        let flags = vec![
-            format!("--virtual={}", plan.nodes),
-            format!("--partitions={first}..{end}"),
-            format!("--node-cpus={}", plan.cpus.max(1)),
-            format!("--node-gpus={}", plan.gpus),
-            format!("--workers={seats}"),
-            format!("--concurrency={concurrency}"),
-        ];
-        let name = host.as_ref().map_or("local".to_owned(), |host| host.name.clone());
-        places.extend((first < end).then_some(Place { name, host, role: Role::Group(flags) }));
+    let (mut places, nodes) = (Vec::new(), plan.nodes as usize);
+    for set in 0..sets as usize {
+        let own = part_of(&seats, set, sets as usize);
+        let (own, mut passed) = (&own[..own.len().min(nodes)], 0);
+        for on_host in own.chunk_by(|a, b| a.0 == b.0) {
+            let ((place, seat), count) = (on_host[0], on_host.len());
+            let [first, end] = [passed, passed + count].map(|at| at * nodes / own.len());
+            passed += count;
+            let flags = vec![
+                format!("--virtual={nodes}"),
+                format!("--partitions={first}..{end}"),
+                format!("--node-cpus={}", plan.cpus.max(1)),
+                format!("--node-gpus={}", plan.gpus),
+                format!("--first-worker={seat}"),
+                format!("--workers={count}"),
+                format!("--set={set}"),
+            ];
+            let host = hosts[place].0.clone();
+            let name = host.as_ref().map_or("local", |host| &host.name);
+            let name = if sets == 1 { name.to_owned() } else { format!("{name}-{set}") };
+            places.push(Place { name, host, role: Role::Group(flags) });
+        }
     }
     Ok(places)
 }
@@ -146,10 +157,10 @@ mod tests {
         sizes.iter().zip(1..).map(host).collect()
     }
 
-    fn partitions(sizes: &[(usize, usize)], nodes: u32, gpus: f32) -> Vec<String> {
+    fn partitions(sizes: &[(usize, usize)], nodes: u32, gpus: f32, sets: u32) -> Vec<String> {
         let hosts = hosts(sizes).into_iter().map(|(host, capacity)| (Some(host), capacity));
         let plan = SimulationPlan { nodes, cpus: 1, gpus, ..Default::default() };
-        let places = groups(hosts.collect(), plan, None, NonZeroU32::MIN).unwrap();
+        let places = groups(hosts.collect(), plan, None, sets).unwrap();
         let show = |Place { name, role, .. }| match role {
             Role::Group(flags) => format!("{name} {}", &flags[1]["--partitions=".len()..]),
             Role::Real(_) => name,
@@ -159,9 +170,16 @@ mod tests {
 
     #[test]
     fn partitions_follow_the_workers_and_none_is_left_out() {
-        assert_eq!(partitions(&[(2, 0), (6, 0)], 100, 0.0), ["h1 0..25", "h2 25..100"]);
-        assert_eq!(partitions(&[(8, 0), (8, 1), (8, 2)], 10, 0.5), ["h2 0..3", "h3 3..10"]);
-        assert_eq!(partitions(&[(4, 0), (4, 0), (4, 0)], 2, 0.0), ["h2 0..1", "h3 1..2"]);
+        assert_eq!(partitions(&[(2, 0), (6, 0)], 100, 0.0, 1), ["h1 0..25", "h2 25..100"]);
+        assert_eq!(partitions(&[(8, 0), (8, 1), (8, 2)], 10, 0.5, 1), ["h2 0..3", "h3 3..10"]);
+        assert_eq!(partitions(&[(4, 0), (4, 0), (4, 0)], 2, 0.0, 1), ["h1 0..2"]);
+    }
+
+    #[test]
+    fn each_run_that_goes_on_at_once_has_all_partitions() {
+        let sizes = [(4, 4), (4, 2)];
+        assert_eq!(partitions(&sizes, 9, 1.0, 2), ["h1-0 0..9", "h1-1 0..3", "h2-1 3..9"]);
+        assert_eq!(partitions(&[(1, 0)], 5, 0.0, 2), ["h1-0 0..5", "h1-1 0..5"]);
     }
 
     #[test]

@@ -115,10 +115,10 @@ fn device_count() -> usize {
     names.filter(is_gpu).count()
 }
 
-/// The cores of the `number`th of `of` equal parts. Parts share cores if there are too few.
-fn part_of(cores: &[usize], number: usize, of: usize) -> &[usize] {
-    let start = number * cores.len() / of;
-    &cores[start..((number + 1) * cores.len() / of).max(start + 1)]
+/// The `number`th of `of` equal parts. Parts overlap if there is too little for all.
+pub fn part_of<T>(all: &[T], number: usize, of: usize) -> &[T] {
+    let start = number * all.len() / of;
+    &all[start..((number + 1) * all.len() / of).max(start + 1)]
 }
 
 /// Confines the calling thread, and all that it starts, to the `number`th of `of` parts of its

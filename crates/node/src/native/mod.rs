@@ -89,7 +89,7 @@ pub async fn serve(
     // Python starts while the node joins.
     let pool = native
         .pool(group.as_ref().map_or(std::slice::from_ref(&native.seat), |group| &group.seats));
-    let partitions = group.as_ref().map(|group| &group.partitions);
+    let partitions = group.as_ref().map(GroupOptions::announced);
     let Some(upstream) = stop.run_until_cancelled(Upstream::new(options)).await else {
         return Ok(());
     };

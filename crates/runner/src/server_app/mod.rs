@@ -215,9 +215,7 @@ impl ServerApp {
         if self.run_id.set(run.run_id).is_ok() {
             tokio::spawn(self.clone().beat());
         }
-        if self.native.simulation.is_some() {
-            let _ = self.mask.set(self.link.call(&BRING_NODES, Empty {}).await?.into());
-        }
+        let _ = self.mask.set(self.link.call(&BRING_NODES, Empty {}).await?.into());
         let release = self.native.flwr_release.as_ref().and_then(|version| version.parse().ok());
         let installs = self.native.installs_dependencies;
         let install = move || {

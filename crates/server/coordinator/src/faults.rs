@@ -33,6 +33,8 @@ pub fn fault(refusal: Refusal) -> Fault {
         | Refusal::NoAllowance { .. }
         | Refusal::ReservedName(_)
         | Refusal::PartOfGroup(_)
+        | Refusal::PartOfRun(_)
+        | Refusal::SharedKey
         | Refusal::NameInUse { .. } => FaultKind::Conflict,
         Refusal::KeyInUse(_) | Refusal::TooManyNodes(_) | Refusal::UnknownCredential(_) => {
             FaultKind::Conflict

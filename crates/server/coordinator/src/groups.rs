@@ -31,11 +31,15 @@ impl Coordinator {
     /// If there are none, they are waited for up to `hold`.
     pub async fn group_orders(
         &self,
-        caller: NodeCaller,
+        (caller, process): (NodeCaller, u64),
         known: &[RunId],
         hold: Duration,
     ) -> Result<GroupOrders, Fault> {
-        let group = self.as_node(caller, |_, id, _| Ok(id)).await?;
+        let group = self
+            .as_node(caller, |state, id, now| {
+                state.require_sole_process(id, process, now).map(|()| id)
+            })
+            .await?;
         let orders = self.hold(Topic::Orders(group), self.now() + hold, |state, _| {
             let orders = state.group_orders(caller.id(state)?, known);
             Ok((orders != GroupOrders::default()).then_some(orders))
@@ -47,20 +51,16 @@ impl Coordinator {
     /// remarks go into the run's log.
     pub async fn take_for_lane(
         &self,
-        caller: NodeCaller,
+        (caller, process): (NodeCaller, u64),
         (lane, begun): (Lane, &BTreeSet<MessageId>),
         remarks: &[String],
         (most, hold): (usize, Duration),
     ) -> Result<Vec<(u32, Arc<Envelope>)>, Fault> {
         let settled = self.apply(|live, now| {
             let (group, state) = (caller.id(&live.state)?, &mut live.state);
+            state.require_sole_process(group, process, now)?;
             state.settle_lane(group, lane, begun, caller.signed_at, now)?;
-            if !remarks.is_empty() && state.run_for_group(group, lane.run).is_ok() {
-                let name = state.nodes().name(group);
-                remarks
-                    .iter()
-                    .for_each(|text| state.remark(lane.run, &format!("{name} {text}"), now));
-            }
+            state.take_group_remarks(group, lane.run, remarks, now);
             Ok(group)
         });
         // The wait for an offer's commit covers this one.

@@ -234,8 +234,13 @@ impl Coordinator {
     ) -> Result<NodeId, Fault> {
         self.as_operator(account, |state, now| {
             let id = state.nodes().find(id_or_name)?;
-            let is_virtual =
-                state.nodes().get(id).is_some_and(|node| node.record.group().is_some());
+            let record = state.nodes().get(id).map(|node| &node.record);
+            let is_virtual = record.is_some_and(|record| record.group().is_some());
+            if let (NodeCommand::Remove, Some(run)) =
+                (&command, record.and_then(|record| record.only_run()))
+            {
+                return Err(Refusal::PartOfRun(run));
+            }
             match command {
                 NodeCommand::Label(_) | NodeCommand::Remove if is_virtual => {
                     return Err(Refusal::PartOfGroup(state.nodes().name(id)));

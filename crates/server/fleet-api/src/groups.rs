@@ -6,7 +6,7 @@ use std::sync::Arc;
 use umbel_coordinator::{Coordinator, NodeCaller, ObjectCaller};
 use umbel_messages::{ObjectPush, announce_with_objects, object_id, outgoing_with_objects};
 use umbel_net::{Api, Incoming, Reply, Routes, Rpc};
-use umbel_run_state::{Lane, RunId};
+use umbel_run_state::{Lane, RunId, Time};
 use umbel_wire::{
     Fault,
     flower::{GetFabRequest, GetFabResponse, PullObjectRequest},
@@ -55,7 +55,7 @@ async fn watch<A: GroupApi>(
     let (coordinator, group) = (api.coordinator(), api.group(&caller)?);
     coordinator.heartbeat(group).await?;
     let known: Vec<_> = request.known_runs.into_iter().map(RunId).collect();
-    let orders = coordinator.group_orders(group, &known, WATCH_HOLD).await?;
+    let orders = coordinator.group_orders((group, request.process), &known, WATCH_HOLD).await?;
     Ok(GroupWatchResponse {
         new_runs: orders
             .new_runs
@@ -73,12 +73,14 @@ async fn take<A: GroupApi>(
     request: LaneRequest,
 ) -> Result<LaneResponse, Fault> {
     let (coordinator, group) = (api.coordinator(), api.group(&caller)?);
+    let group = NodeCaller { signed_at: Time(request.sent_micros), ..group };
     let lane = Lane { run: RunId(request.run_id), number: request.lane, of: request.lanes };
     let begun = request.begun_message_ids.iter().map(|id| object_id(id));
     let begun = begun.collect::<Result<_, _>>()?;
     let (remarks, most) = (remarks(&request.remarks), request.most_messages.min(MOST_AT_ONCE));
     let wish = (most as usize, WATCH_HOLD);
-    let offered = coordinator.take_for_lane(group, (lane, &begun), &remarks, wish).await?;
+    let offered =
+        coordinator.take_for_lane((group, request.process), (lane, &begun), &remarks, wish).await?;
     let (partitions, envelopes) = offered.into_iter().unzip();
     let downloader = ObjectCaller::Node(group, lane.run);
     let messages = Some(outgoing_with_objects(coordinator, downloader, envelopes).await);

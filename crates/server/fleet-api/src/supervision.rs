@@ -52,12 +52,12 @@ impl Supervision for Fleet {
             new.fresh_id = id_of(&name);
         }
         let join_token = join_token.map(|token| Token::hash(token.as_bytes()));
-        let partitions = partitions.map(|Partitions { first, count }| {
+        let range = partitions.filter(|_| self.ids_follow_names).map(|own| IdRange(own.set));
+        let partitions = partitions.map(|Partitions { first, count, .. }| {
             let end = first.checked_add(count).filter(|&end| count > 0 && end <= i32::MAX as u32);
             end.map(|end| first..end)
                 .ok_or_else(|| Fault::malformed("the group has no valid partitions"))
         });
-        let range = self.ids_follow_names.then(IdRange::default);
         let members = partitions.transpose()?.map(|partitions| Members { partitions, range });
         let attachment = Attachment { name, labels, recycle, members };
         let id =

@@ -38,8 +38,9 @@ pub struct Settings {
     pub simulation: bool,
     /// For a simulation that names none.
     pub engine: Engine,
-    /// The server's job has started the virtual nodes for its simulations.
-    pub has_job_groups: bool,
+    /// The server's job has started so many sets of virtual nodes. With none, a simulation brings
+    /// its own.
+    pub job_sets: u32,
     /// The batch job that the server runs in, as a sentence names it.
     pub job: Option<String>,
     pub limits: Limits,
@@ -74,7 +75,7 @@ impl Default for Settings {
             record_metrics: true,
             simulation: false,
             engine: Engine::default(),
-            has_job_groups: false,
+            job_sets: 0,
             job: None,
             limits: Limits { nodes: 100_000, log_bytes: 256 << 20, object_bytes: 1 << 40 },
         }

@@ -61,6 +61,13 @@ impl Program {
                 Err(obstacle) => Some(obstacle),
             },
         };
+        // The run's record names its engine, so no other may stand in.
+        if simulation.is_some_and(|plan| !plan.is_for_ray) {
+            let cause = obstacle.unwrap_or("--runner is stock".to_owned());
+            return Err(format!(
+                "there can be no virtual nodes, because {cause}; try --engine ray"
+            ));
+        }
         let stock = flwr::program(&env, simulation.is_some())?;
         if env.release().is_some_and(|release| release < Release::oldest()) {
             let other = format!(

@@ -3,14 +3,22 @@
 //! The server queues again what a lane was offered and has not confirmed. So a message that a
 //! ClientApp has seen is always either answered or confirmed, and no ClientApp sees one twice.
 
-use std::{collections::BTreeSet, mem, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    mem,
+    sync::Arc,
+    time::Duration,
+};
 
+use anyhow::anyhow;
+use chrono::Utc;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use umbel_runner::{
     frames::{Batch, Value},
+    link::until_answered,
     payload::Payload,
     transfer::{Announced, Shelf, Transfer},
 };
@@ -37,6 +45,8 @@ pub(super) struct Lane<'a> {
     live: Result<Arc<LiveRun>, Unanswered>,
     shelf: &'a Shelf,
     states: Mutex<States>,
+    /// The id of each partition's last message.
+    last_seen: Mutex<HashMap<u32, String>>,
     /// The messages that a ClientApp has seen, until the server has their replies.
     pub begun: Mutex<BTreeSet<String>>,
     /// What the run's log has not been told yet.
@@ -63,7 +73,8 @@ impl<'a> Lane<'a> {
         let plural = if lanes == 1 { "" } else { "s" };
         let size = format!("has {nodes} virtual nodes on {lanes} {runner} worker{plural}");
         let remarks = Vec::from_iter((number == 0).then_some(size)).into();
-        Self { group, run_id, number, lanes, live, shelf, states, begun: Mutex::default(), remarks }
+        let (last_seen, begun) = Default::default();
+        Self { group, run_id, number, lanes, live, shelf, states, last_seen, begun, remarks }
     }
 
     /// Never returns.
@@ -109,8 +120,12 @@ impl<'a> Lane<'a> {
             most_messages: most,
             begun_message_ids: self.begun.lock().iter().cloned().collect(),
             remarks,
+            process: self.group.process,
+            sent_micros: 0,
         };
-        self.group.link.call(&self.group.calls.take, request).await
+        let stamped =
+            || LaneRequest { sent_micros: Utc::now().timestamp_micros(), ..request.clone() };
+        until_answered(|| self.group.link.call_once(&self.group.calls.take, stamped())).await
     }
 
     /// Returns how long a message took on average.
@@ -168,7 +183,14 @@ impl<'a> Lane<'a> {
         };
         let context = self.states.lock().get(partition)?;
 
-        self.begun.lock().insert(message.metadata.message_id.clone());
+        let id = &message.metadata.message_id;
+        // Should the server ever queue an answered message again, that must not go unnoticed.
+        if self.last_seen.lock().insert(partition, id.clone()).as_ref() == Some(id) {
+            return Err(
+                anyhow!("the ClientApp has had this message, and its reply was lost").into()
+            );
+        }
+        self.begun.lock().insert(id.clone());
         let mut call = std::pin::pin!(live.call(&task, payload, &context));
         let reply = tokio::select! {
             biased;

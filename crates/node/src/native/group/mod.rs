@@ -23,7 +23,10 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use umbel_host::resources::Seat;
 use umbel_runner::{link::Link, simulation::IdMask, transfer::Shelf};
-use umbel_wire::{flower, umbel::runner::GroupWatchRequest};
+use umbel_wire::{
+    flower,
+    umbel::{Partitions, runner::GroupWatchRequest},
+};
 
 pub use self::simulation::serve_simulation;
 use self::{calls::Calls, lane::Lane};
@@ -39,28 +42,34 @@ pub struct GroupOptions {
     pub all_partitions: u32,
     /// At least one.
     pub seats: Vec<Seat>,
-    /// So many runs get seats of their own.
-    pub concurrency: usize,
+    /// Which of its job's sets of nodes these are in.
+    pub set: u32,
     /// The bytes of `context.state` that are kept in memory for each run. The rest goes to disk.
     pub state_memory: u64,
+}
+
+impl GroupOptions {
+    pub(super) fn announced(&self) -> Partitions {
+        Partitions {
+            first: self.partitions.start,
+            count: self.partitions.len() as u32,
+            set: self.set,
+        }
+    }
 }
 
 pub(super) struct Group<'a> {
     link: &'a Link,
     calls: &'a Calls,
     mask: IdMask,
+    /// By this, the server tells it from another process with its key.
+    process: u64,
     native: &'a NativeOptions,
     options: &'a GroupOptions,
     /// One for each seat.
     pool: &'a [Runs],
     /// The ids of the messages that workers have, each with a way to give it up.
     held: Mutex<HashMap<String, CancellationToken>>,
-}
-
-/// A run that the group works for.
-struct Booking {
-    seats: Vec<usize>,
-    ended: CancellationToken,
 }
 
 impl<'a> Group<'a> {
@@ -71,17 +80,21 @@ impl<'a> Group<'a> {
         options: &'a GroupOptions,
         pool: &'a [Runs],
     ) -> Self {
-        let (mask, held) = Default::default();
-        Self { link, calls: &calls::STANDING, mask, native, options, pool, held }
+        let (mask, held) = (IdMask::of_set(options.set), Mutex::default());
+        let process = uuid::Uuid::new_v4().as_u64_pair().1;
+        Self { link, calls: &calls::STANDING, mask, process, native, options, pool, held }
     }
 
     /// Works until the server refuses the group, and returns that refusal.
     pub async fn serve(&self) -> Status {
-        let (mut bookings, mut serving) =
-            (BTreeMap::<u64, Booking>::new(), FuturesUnordered::new());
+        let (mut known, mut serving) =
+            (BTreeMap::<u64, CancellationToken>::new(), FuturesUnordered::new());
         let mut pause = Duration::ZERO;
         loop {
-            let request = GroupWatchRequest { known_runs: bookings.keys().copied().collect() };
+            let request = GroupWatchRequest {
+                known_runs: known.keys().copied().collect(),
+                process: self.process,
+            };
             let watch = async {
                 sleep(pause).await;
                 self.link.call(&self.calls.watch, request).await
@@ -100,13 +113,12 @@ impl<'a> Group<'a> {
             };
 
             for run in orders.ended_runs {
-                bookings.remove(&run).inspect(|booking| booking.ended.cancel());
+                known.remove(&run).inspect(CancellationToken::cancel);
                 self.pool.iter().for_each(|runs| runs.end(run));
             }
             for run in orders.new_runs {
-                let (seats, ended) = (self.free_seats(&bookings), CancellationToken::new());
-                bookings.insert(run.run_id, Booking { seats: seats.clone(), ended: ended.clone() });
-                serving.push(ended.run_until_cancelled_owned(self.serve_run(run, seats)));
+                let ended = known.entry(run.run_id).or_default().clone();
+                serving.push(ended.run_until_cancelled_owned(self.serve_run(run)));
             }
             let (held, overdue) = (self.held.lock(), orders.overdue_message_ids);
             overdue.iter().filter_map(|id| held.get(id)).for_each(CancellationToken::cancel);
@@ -114,22 +126,13 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// One run's share of the seats, from those that the fewest runs have.
-    fn free_seats(&self, bookings: &BTreeMap<u64, Booking>) -> Vec<usize> {
-        let mut seats: Vec<_> = (0..self.pool.len()).collect();
-        seats.sort_by_key(|seat| bookings.values().filter(|run| run.seats.contains(seat)).count());
-        seats.truncate((self.pool.len() / self.options.concurrency).max(1));
-        seats
-    }
-
-    async fn serve_run(&self, run: flower::Run, seats: Vec<usize>) {
+    async fn serve_run(&self, run: flower::Run) {
         let project = install_app(self.native, &run, (self.link, &self.calls.get_fab, None)).await;
         let shelf = Shelf::default();
-        let lanes = seats.iter().zip(0..).map(|(&seat, number)| {
-            let live = (project.clone()).and_then(|project| {
-                Ok(self.pool[seat].begin(run.clone().into(), project, None)?)
-            });
-            Lane::new(self, run.run_id, (number, seats.len() as u32), live, &shelf).serve()
+        let lanes = self.pool.iter().zip(0..).map(|(runs, number)| {
+            let live = (project.clone())
+                .and_then(|project| Ok(runs.begin(run.clone().into(), project, None)?));
+            Lane::new(self, run.run_id, (number, self.pool.len() as u32), live, &shelf).serve()
         });
         join_all(lanes).await;
     }

@@ -49,7 +49,7 @@ struct Parcel {
 impl Outbox {
     /// The future ends when the outbox has been dropped, and all that it took has been sent.
     pub fn open<'a>(lane: &'a Lane<'a>) -> (Self, impl Future<Output = ()> + 'a) {
-        let (queue, mut answers) = mpsc::unbounded_channel();
+        let (queue, mut answers) = mpsc::unbounded_channel::<(Answer, OwnedSemaphorePermit)>();
         let sending = async move {
             let (mut parcel, mut due) = (Parcel::default(), Instant::now());
             loop {
@@ -57,19 +57,30 @@ impl Outbox {
                     true => Ok(answers.recv().await),
                     false => timeout_at(due, answers.recv()).await,
                 };
-                match next {
+                let (answer, room) = match next {
+                    Ok(Some(next)) => next,
                     Ok(None) => return parcel.send(lane).await,
-                    Ok(Some((answer, room))) => {
-                        if parcel.replies.is_empty() {
-                            due = Instant::now() + LINGER;
-                        }
-                        if parcel.add(answer, room).await {
-                            continue;
-                        }
+                    Err(_) => {
+                        mem::take(&mut parcel).send(lane).await;
+                        continue;
                     }
-                    Err(_) => {}
+                };
+                let answered = answer.to.message_id.clone();
+                let Some((messages, packed)) = answer.pack().await else { continue };
+                if (parcel.messages.encoded_len() + messages.encoded_len()) as u64 > INLINE_BYTES {
+                    mem::take(&mut parcel).send(lane).await;
                 }
-                mem::take(&mut parcel).send(lane).await;
+                if parcel.replies.is_empty() {
+                    due = Instant::now() + LINGER;
+                }
+                let is_large = room.num_permits() > 0;
+                parcel.messages.envelopes.extend(messages.envelopes);
+                parcel.messages.trees.extend(messages.trees);
+                parcel.messages.objects.extend(messages.objects);
+                parcel.replies.push((answered, packed, room));
+                if is_large {
+                    mem::take(&mut parcel).send(lane).await;
+                }
             }
         };
         (Self { queue, room: Arc::new(Semaphore::new(UNSENT_MIB as usize)) }, sending)
@@ -84,34 +95,22 @@ impl Outbox {
     }
 }
 
-impl Parcel {
-    /// Returns whether there is room for more.
-    async fn add(&mut self, answer: Answer, room: OwnedSemaphorePermit) -> bool {
-        let Answer { to, partition, outcome } = answer;
-        let packed = match outcome {
-            Ok((batch, payload)) => {
-                transfer::pack(batch, payload).await.map_err(Unanswered::unsendable)
-            }
-            Err(unanswered) => Err(unanswered),
+impl Answer {
+    /// `None` if the server wants no reply, or not even an error reply can be made.
+    async fn pack(self) -> Option<(Messages, Arc<Packed>)> {
+        let why = match self.outcome {
+            Ok((batch, payload)) => match transfer::pack(batch, payload).await {
+                Ok(packed) => return Some(packed),
+                Err(error) => Unanswered::unsendable(error),
+            },
+            Err(why) => why,
         };
-        let error_reply = async |why: Unanswered| {
-            let batch = why.error_reply(&to, &format!("virtual node {partition}"))?;
-            transfer::pack(batch, Payload::new().ok()?).await.ok()
-        };
-        let packed = match packed {
-            Ok(packed) => Some(packed),
-            Err(why) => error_reply(why).await,
-        };
-        let is_small = room.num_permits() == 0;
-        if let Some((Messages { envelopes, trees, objects }, packed)) = packed {
-            self.messages.envelopes.extend(envelopes);
-            self.messages.trees.extend(trees);
-            self.messages.objects.extend(objects);
-            self.replies.push((to.message_id, packed, room));
-        }
-        is_small && (self.messages.encoded_len() as u64) < INLINE_BYTES
+        let batch = why.error_reply(&self.to, &format!("virtual node {}", self.partition))?;
+        transfer::pack(batch, Payload::new().ok()?).await.ok()
     }
+}
 
+impl Parcel {
     async fn send(self, lane: &Lane<'_>) {
         let Self { messages, replies } = self;
         if replies.is_empty() {

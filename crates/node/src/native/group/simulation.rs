@@ -43,7 +43,7 @@ pub async fn serve_simulation(
             partitions: 0..plan.nodes,
             all_partitions: plan.nodes,
             seats: Capacity::of_this_process().seats_for(&plan).map_err(|text| anyhow!(text))?,
-            concurrency: 1,
+            set: 0,
             state_memory: STATE_MEMORY,
         };
         let pool = native.pool(&options.seats);

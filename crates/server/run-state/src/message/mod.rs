@@ -134,6 +134,8 @@ pub struct Messages {
     error_replies: Table<(RunId, ObjectId), ErrorReplyRecord>,
     objects: ObjectPool,
     inboxes: BTreeMap<InboxKey, MessageId>,
+    /// The same messages, by their run and `seq`.
+    queues: BTreeMap<(RunId, u64), (NodeId, MessageId)>,
     /// From the id of a reply to the message that it answers.
     replies: BTreeMap<(RunId, ObjectId), MessageId>,
     // These wait for the next commit.
@@ -166,6 +168,11 @@ impl Messages {
         let all =
             (node, Time(i64::MIN), RunId(0), 0)..=(node, Time(i64::MAX), RunId(u64::MAX), u64::MAX);
         self.inboxes.range(all).map(|(&(_, _, run, _), &id)| (run, id))
+    }
+
+    /// The run's queued messages, oldest first, each after its node.
+    pub(crate) fn queue(&self, run: RunId) -> impl Iterator<Item = (NodeId, MessageId)> {
+        self.queues.range((run, 0)..=(run, u64::MAX)).map(|(_, &entry)| entry)
     }
 
     /// The message that the node holds, while that is still open.
@@ -228,13 +235,17 @@ impl Messages {
         let LiveMessage { record, queued_at, .. } = self.messages.edit(key);
         match mem::replace(&mut record.stage, stage) {
             Stage::Uploading => *queued_at = now,
-            Stage::Queued => _ = self.inboxes.remove(&inbox_key(record)),
+            Stage::Queued => {
+                self.inboxes.remove(&inbox_key(record));
+                self.queues.remove(&(record.run, record.seq));
+            }
             _ => {}
         }
         match record.stage {
             Stage::Uploading => {}
             Stage::Queued => {
                 self.inboxes.insert(inbox_key(record), record.id);
+                self.queues.insert((record.run, record.seq), (record.node, record.id));
                 cx.wake(Topic::Inbox(record.node));
             }
             Stage::Offered => (record.offers, record.offered_at) = (record.offers + 1, Some(now)),
@@ -433,6 +444,10 @@ impl Messages {
         let keys: Vec<_> = snapshot.messages.iter().map(|record| (record.run, record.id)).collect();
         let queued = snapshot.messages.iter().filter(|record| record.stage == Stage::Queued);
         let mut restored = Self {
+            queues: queued
+                .clone()
+                .map(|record| ((record.run, record.seq), (record.node, record.id)))
+                .collect(),
             inboxes: queued.map(|record| (inbox_key(record), record.id)).collect(),
             messages: keys
                 .iter()
@@ -473,7 +488,13 @@ impl Messages {
         let messages = self.messages.iter().map(|(&key, message)| {
             (key, message.pinned, message.record.stage.is_open().then_some(message.missing))
         });
-        (&self.inboxes, &self.replies, self.objects.indexes(), messages.collect::<Vec<_>>())
+        (
+            &self.inboxes,
+            &self.queues,
+            &self.replies,
+            self.objects.indexes(),
+            messages.collect::<Vec<_>>(),
+        )
     }
 
     pub(crate) fn has_changes(&self) -> bool {

@@ -5,12 +5,18 @@ use std::{
     ops::Range,
 };
 
-use super::Nodes;
-use crate::{KeyId, Node, NodeId, NodeKind, NodeRecord, Refusal, RunId, context::Context};
+use super::{Nodes, SHARED_KEY};
+use crate::{
+    Actor, Incident, KeyId, Node, NodeId, NodeKind, NodeRecord, Placement, Refusal, RunId, Time,
+    context::Context,
+};
 
 /// With node authentication, this label says how many virtual nodes a key may be. Otherwise one
 /// admitted host could outvote all others.
 pub const ALLOWANCE_LABEL: &str = "virtual-nodes";
+/// A job has a set of virtual nodes for each run that may go on at once. This label says which set
+/// a group is in, and which one a run asks for.
+const SET_LABEL: &str = "node-set";
 /// Starts the names of the virtual nodes that Umbel starts itself.
 const OWN_PREFIX: &str = "virtual";
 
@@ -31,6 +37,14 @@ impl IdRange {
     /// The bits in which its ids differ from those of the first range.
     pub fn mask(self) -> u64 {
         u64::from(self.0) << 32
+    }
+
+    pub(crate) fn label(self) -> (String, String) {
+        (SET_LABEL.to_owned(), self.0.to_string())
+    }
+
+    pub(crate) fn asked_by(placement: &Placement) -> Option<Self> {
+        placement.labels.get(SET_LABEL)?.parse().ok().map(Self)
     }
 
     pub(crate) fn group(self) -> NodeId {
@@ -87,10 +101,13 @@ pub(super) struct Groups {
     members: BTreeMap<(NodeId, u32), NodeId>,
     /// The virtual nodes that hold a message, each after its group.
     holders: BTreeSet<(NodeId, NodeId)>,
+    /// How many nodes and groups simulations have brought.
+    brought: usize,
 }
 
 impl Groups {
     pub fn add(&mut self, record: &NodeRecord) {
+        self.brought += usize::from(record.only_run().is_some());
         if let NodeKind::Virtual { group, partition, .. } = record.kind {
             self.members.insert((group, partition), record.id);
             self.note_hold(record);
@@ -98,6 +115,7 @@ impl Groups {
     }
 
     pub fn remove(&mut self, record: &NodeRecord) {
+        self.brought -= usize::from(record.only_run().is_some());
         if let NodeKind::Virtual { group, partition, .. } = record.kind {
             self.members.remove(&(group, partition));
         }
@@ -150,6 +168,34 @@ impl Nodes {
         (0..).map(IdRange).find(is_free).expect("there are more ranges than nodes")
     }
 
+    /// What simulations bring has a limit of its own, so that no run can keep real nodes out.
+    pub(super) fn standing_count(&self) -> usize {
+        self.keys.len() - self.groups.brought
+    }
+
+    pub(crate) fn require_room_for_simulation(
+        &self,
+        count: usize,
+        cx: &Context,
+    ) -> Result<(), Refusal> {
+        let most = cx.settings.limits.nodes;
+        if self.groups.brought + count > most { Err(Refusal::TooManyNodes(most)) } else { Ok(()) }
+    }
+
+    pub(crate) fn require_sole_process(
+        &mut self,
+        group: NodeId,
+        process: u64,
+        cx: &mut Context,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        if *self.nodes.volatile(group).liveness.process.get_or_insert(process) == process {
+            return Ok(());
+        }
+        self.incident(group, Incident::DuplicateKey, Actor::Server.because(SHARED_KEY), cx, now);
+        Err(Refusal::SharedKey)
+    }
+
     /// Refuses a group that may not be so many nodes, or whose nodes would have others' names.
     pub(crate) fn require_room_for_group(
         &self,
@@ -160,7 +206,7 @@ impl Nodes {
     ) -> Result<(), Refusal> {
         let (known, count) = (self.keys.get(&key).copied(), members.partitions.len());
         let present = known.map_or(0, |group| 1 + self.virtual_nodes(group).count());
-        if self.keys.len() - present + 1 + count > cx.settings.limits.nodes {
+        if self.standing_count() - present + 1 + count > cx.settings.limits.nodes {
             return Err(Refusal::TooManyNodes(cx.settings.limits.nodes));
         }
         if members.range.is_some() {

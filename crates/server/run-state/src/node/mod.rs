@@ -270,7 +270,7 @@ impl Nodes {
     /// Refuses a new key when the server has all the nodes that it may.
     pub(crate) fn require_room_for(&self, key: KeyId, cx: &Context) -> Result<(), Refusal> {
         let most = cx.settings.limits.nodes;
-        let has_room = self.keys.len() < most || self.keys.contains_key(&key);
+        let has_room = self.standing_count() < most || self.keys.contains_key(&key);
         if has_room { Ok(()) } else { Err(Refusal::TooManyNodes(most)) }
     }
 
@@ -399,6 +399,7 @@ impl Nodes {
         record.address = new.address.clone();
         record.release = new.release.clone();
         record.heartbeat_interval = new.heartbeat_interval;
+        liveness.process = None;
         (liveness.last_call, liveness.idle_since) = (record.group().is_none().then_some(now), now);
     }
 

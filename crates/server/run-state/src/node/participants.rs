@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, ops::RangeInclusive, time::Duration};
 
 use super::Nodes;
 use crate::{
-    Node, NodeId, NodeRecord, NodeState, Participation, Phase, Placement, Presence, RunId,
+    IdRange, Node, NodeId, NodeRecord, NodeState, Participation, Phase, Placement, Presence, RunId,
     RunRecord, Supervision, Time, context::Context,
 };
 
@@ -56,12 +56,15 @@ impl Nodes {
             && self.members(placement).is_none_or(has_either)
     }
 
-    /// A simulation that has brought its own nodes gets no others.
+    /// A simulation gets only the nodes that it has brought, or a set of its job's.
     fn suits_run(&self, run: &RunRecord, node: &NodeRecord) -> bool {
         match node.only_run() {
             Some(own) => own == run.id && !node.is_group(),
             None => {
-                self.suits(&run.options.placement, node) && self.of_simulation(run.id).is_none()
+                let placement = &run.options.placement;
+                self.suits(placement, node)
+                    && (!run.is_simulation()
+                        || IdRange::asked_by(placement).is_some() && node.group().is_some())
             }
         }
     }

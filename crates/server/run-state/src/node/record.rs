@@ -119,6 +119,8 @@ pub struct Liveness {
     pub(crate) held_pull: Option<PullId>,
     /// When its latest pull was signed, by its own clock.
     pub(crate) pull_signed_at: Time,
+    /// Of a group: the number that its process has drawn.
+    pub(crate) process: Option<u64>,
     pub(crate) displaced_pulls: DisplacedPulls,
     /// When it last ended a pull, connected or let go of a message.
     pub(crate) idle_since: Time,

@@ -139,7 +139,7 @@ pub struct RunRecord {
 impl RunRecord {
     /// Whether it is a simulation whose nodes start and end with it.
     pub fn brings_its_nodes(&self, settings: &crate::Settings) -> bool {
-        self.is_simulation() && !settings.has_job_groups
+        self.is_simulation() && settings.job_sets == 0
     }
 
     pub fn is_simulation(&self) -> bool {

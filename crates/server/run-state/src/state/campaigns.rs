@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::State;
 use crate::{
-    Blame, CampaignId, CampaignStatus, ChangedApp, Hosting, NodeId, Outcome, Phase, Plan,
+    Blame, CampaignId, CampaignStatus, ChangedApp, Hosting, IdRange, NodeId, Outcome, Phase, Plan,
     PointRecord, PointStatus, Refusal, RunId, Simulation, Time,
     campaign::{CampaignStep, PointKey, plan::CheckedPlan},
     run::RunStep,
@@ -153,7 +153,8 @@ impl State {
             self.check_attempt(point, run, now);
         }
         for point in self.campaigns.next_points(id, &mut self.cx, now) {
-            let (new, line) = self.campaigns.attempt(point, &self.nodes, now);
+            let (mut new, line) = self.campaigns.attempt(point, &self.nodes, now);
+            new.options.placement.labels.extend(self.free_job_set().map(IdRange::label));
             let run = new.id;
             self.runs.add(new, self.campaigns.record(id).owner.clone(), &mut self.cx, now);
             self.remark(run, &line, now);

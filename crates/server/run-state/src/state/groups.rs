@@ -6,7 +6,7 @@ use super::State;
 use crate::{
     Actor, Envelope, ErrorCode, HoldPhase, IdRange, KeyId, Members, MessageId, NewNode, NodeId,
     NodeKind, NodeRecord, NodeState, ObjectId, ObjectSource, Presence, Refusal, Reply, RunId,
-    RunRecord, Stage, Supervision, Time, Topic,
+    RunRecord, Supervision, Time, Topic,
 };
 
 /// The virtual nodes that one of a group's workers serves in one run.
@@ -54,6 +54,9 @@ impl State {
         let Some(members) = members else { return self.nodes.set_kind(id, NodeKind::Real) };
 
         self.nodes.set_kind(id, NodeKind::Group { run });
+        if let Some(range) = members.range.filter(|_| run.is_none()) {
+            self.nodes.set_labels(id, [range.label()].into());
+        }
         let NodeRecord { name, drained, .. } = self.nodes.record(id).clone();
         let cause = Actor::Supervisor.because("its group has joined").routine();
         for partition in wanted {
@@ -67,9 +70,15 @@ impl State {
         }
     }
 
-    /// Gives a simulation virtual nodes of its own, which go when it ends. A repeat changes nothing.
+    /// Gives a simulation virtual nodes of its own, which go when it ends, unless its job has them.
+    /// Returns where the ids of the run's nodes lie. A repeat changes nothing.
     pub fn bring_nodes(&mut self, run: RunId, now: Time) -> Result<IdRange, Refusal> {
         let record = self.runs.unfinished(run)?;
+        if !record.brings_its_nodes(self.settings()) {
+            return Ok(IdRange::asked_by(&record.options.placement)
+                .filter(|_| record.is_simulation())
+                .unwrap_or_default());
+        }
         if let Some(group) = self.nodes.of_simulation(run) {
             return Ok(IdRange::of_group(group));
         }
@@ -83,15 +92,25 @@ impl State {
             release: record.environment.as_ref().and_then(|used| used.release.clone()),
             ..NewNode::unseen(key, range.group())
         };
-        self.nodes.require_room_for_group(key, &name, &members, &self.cx)?;
+        self.nodes.require_room_for_simulation(members.partitions.len(), &self.cx)?;
 
         let cause = Actor::Server.because("its run has started");
-        let group = self.nodes.register(&new, NodeKind::Real, cause, &mut self.cx, now);
+        let group =
+            self.nodes.register(&new, NodeKind::Group { run: Some(run) }, cause, &mut self.cx, now);
         self.nodes.rename(group, name);
         self.set_members(group, &new, Some(members), Some(run), now);
         self.begin_process(group, &new, Supervision::Supervised, now);
         self.add_participants(run, now);
         Ok(range)
+    }
+
+    /// The set of the job's virtual nodes that the fewest unfinished runs have.
+    pub(super) fn free_job_set(&self) -> Option<IdRange> {
+        let users = |&set: &IdRange| {
+            let unfinished = self.runs.iter().filter(|run| run.outcome().is_none());
+            unfinished.filter(|run| IdRange::asked_by(&run.options.placement) == Some(set)).count()
+        };
+        (0..self.settings().job_sets).map(IdRange).min_by_key(users)
     }
 }
 
@@ -102,23 +121,34 @@ impl State {
         self.cx.wake(Topic::Orders(group));
     }
 
-    /// The run's messages that wait for the group, each with its node.
-    fn queued_for(
-        &self,
+    fn is_in(&self, group: NodeId, id: NodeId) -> bool {
+        self.nodes.get(id).is_some_and(|node| node.record.group() == Some(group))
+    }
+
+    /// Refuses a second process with the group's key, which would have other states for its nodes.
+    /// `process` is a number that each has drawn.
+    pub fn require_sole_process(
+        &mut self,
         group: NodeId,
-        run: RunId,
-    ) -> impl Iterator<Item = (u64, MessageId, &NodeRecord)> {
-        let queued = self.messages.of_run(run).filter(|message| message.stage == Stage::Queued);
-        queued.filter_map(move |message| {
-            let node = &self.nodes.get(message.node)?.record;
-            (node.group() == Some(group)).then_some((message.seq, message.id, node))
-        })
+        process: u64,
+        now: Time,
+    ) -> Result<(), Refusal> {
+        self.nodes.require_sole_process(group, process, &mut self.cx, now)
+    }
+
+    /// Writes into the log of a run that the group takes part in.
+    pub fn take_group_remarks(&mut self, group: NodeId, run: RunId, remarks: &[String], now: Time) {
+        if !remarks.is_empty() && self.nodes.has_part_in(group, run) {
+            let name = self.nodes.name(group);
+            remarks.iter().for_each(|text| self.remark(run, &format!("{name} {text}"), now));
+        }
     }
 
     /// `known` are the runs that the group works for.
     pub fn group_orders(&self, group: NodeId, known: &[RunId]) -> GroupOrders {
         let is_new = |run: &&RunRecord| {
-            !known.contains(&run.id) && self.queued_for(group, run.id).next().is_some()
+            !known.contains(&run.id)
+                && self.messages.queue(run.id).any(|(id, _)| self.is_in(group, id))
         };
         let stalled = self.nodes.holders(group).filter(|node| node.presence == Presence::Stalled);
         GroupOrders {
@@ -131,20 +161,18 @@ impl State {
     /// A run, for a group that has one of its messages.
     pub fn run_for_group(&self, group: NodeId, run: RunId) -> Result<&RunRecord, Refusal> {
         let record = self.runs.running(run)?;
-        let is_member =
-            |id| self.nodes.get(id).is_some_and(|node| node.record.group() == Some(group));
-        let has_one = self.messages.of_run(run).any(|message| is_member(message.node));
+        let has_one = self.messages.of_run(run).any(|message| self.is_in(group, message.node));
         if has_one { Ok(record) } else { Err(Refusal::NotYourRun(run)) }
     }
 
     /// Confirms the messages that the lane has `begun`. Of the others that its nodes hold, those that
-    /// it never began are queued again, and the rest fail. `signed_at` is by the group's clock.
+    /// it never began are queued again, and the rest fail. `sent_at` is by the group's clock.
     pub fn settle_lane(
         &mut self,
         group: NodeId,
         lane: Lane,
         begun: &BTreeSet<MessageId>,
-        signed_at: Time,
+        sent_at: Time,
         now: Time,
     ) -> Result<(), Refusal> {
         self.runs.running(lane.run)?;
@@ -157,7 +185,7 @@ impl State {
         for (id, message) in held.collect::<Vec<_>>() {
             if begun.contains(&message) {
                 self.confirm_delivery(id, lane.run, message, now)?;
-            } else if !self.nodes.is_overtaken(id, signed_at) {
+            } else if !self.nodes.is_overtaken(id, sent_at) {
                 self.let_go(id, now);
             }
         }
@@ -170,24 +198,22 @@ impl State {
         group: NodeId,
         lane: Lane,
         most: usize,
-        signed_at: Time,
+        sent_at: Time,
         now: Time,
     ) -> Result<Vec<(u32, Arc<Envelope>)>, Refusal> {
         self.runs.running(lane.run)?;
-        let queued =
-            self.queued_for(group, lane.run).filter(|(_, _, node)| lane.serves(group, node));
-        let mut queued: Vec<_> =
-            queued.map(|(seq, message, node)| (seq, message, node.id)).collect();
-        queued.sort_unstable();
+        let mut seen = BTreeSet::new();
+        let chosen = self.messages.queue(lane.run).filter_map(|(id, message)| {
+            let node = &self.nodes.get(id)?.record;
+            let is_free =
+                lane.serves(group, node) && node.state == NodeState::Ready && seen.insert(id);
+            is_free.then_some((id, node.partition()?, message))
+        });
         let mut offered = Vec::new();
-        for (_, message, id) in queued {
-            let node = self.nodes.record(id);
-            if let (NodeState::Ready, Some(partition)) = (node.state, node.partition())
-                && offered.len() < most
-            {
-                self.nodes.is_overtaken(id, signed_at);
-                offered.push((partition, self.offer(id, (lane.run, message), now)));
-            }
+        for (id, partition, message) in chosen.take(most).collect::<Vec<_>>() {
+            // This notes the call's time, so that an older call cannot take the message back.
+            self.nodes.is_overtaken(id, sent_at);
+            offered.push((partition, self.offer(id, (lane.run, message), now)));
         }
         Ok(offered)
     }
@@ -219,7 +245,7 @@ impl State {
         for (id, reply) in replies {
             let key = (reply.run, reply.answers);
             self.runs.running(reply.run)?;
-            if self.nodes.get(id).is_none_or(|node| node.record.group() != Some(group)) {
+            if !self.is_in(group, id) {
                 return Err(Refusal::NotYourMessage);
             }
             match self.reply(id, reply, now) {

@@ -142,7 +142,7 @@ impl HostFlags {
         let given = Simulation { num_supernodes: given.num_supernodes.or(count), ..given };
         let mut settings = self.simulation.settings(given, self.runner, &file.app)?;
         if self.is_asked_for() {
-            settings.engine.get_or_insert(Flags::for_job(&self.serve_arg)?.engine);
+            settings.engine.get_or_insert(Flags::for_job(&self.serve_arg)?.engine());
         }
         file.execution.simulation = Some(settings);
         Ok(())
@@ -161,8 +161,9 @@ impl HostFlags {
                 (_, None, None) => return Ok(None),
                 (Some(plan), allocation, _) if plan.is_for_ray => Job::without_nodes(allocation),
                 (Some(plan), allocation, _) => {
-                    Job::simulation(allocation, plan, nodes_per_host, file.policy.concurrency)
-                        .await?
+                    let runs = file.sweep.configs().map_or(1, |all| all.len().max(1) as u32);
+                    let sets = file.policy.concurrency.get().min(runs);
+                    Job::simulation(allocation, plan, nodes_per_host, sets).await?
                 }
                 (None, Some(allocation), _) => Job::slurm(allocation, packing).await?,
                 (None, None, Some(count)) => Job::local(count, packing)?,
@@ -252,7 +253,7 @@ impl HostFlags {
         JobServer::start(&target.dir, &self.serve_arg, self.runner.unwrap_or_default(), |config| {
             config.addresses.host = config.addresses.host.take().or(host.map(Into::into));
             config.stores.blob_store = self.scratch.clone().or(config.stores.blob_store.take());
-            config.settings.has_job_groups = job.has_groups();
+            config.settings.job_sets = job.sets;
             if !has_tls {
                 config.prefer_plaintext();
             }

@@ -3,6 +3,7 @@
 use crate::runner_flag;
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 use umbel_host::python::runner::Runner;
+use umbel_run_state::Engine;
 
 use bytesize::ByteSize;
 use clap::{CommandFactory, FromArgMatches, ValueEnum, builder::FalseyValueParser};
@@ -52,9 +53,9 @@ pub struct Flags {
     /// Make every run a simulation, which needs no nodes
     #[arg(long)]
     pub simulation: bool,
-    /// What plays the nodes of a simulation that does not say
-    #[arg(long, env = "UMBEL_ENGINE", default_value = "umbel", value_parser = runner_flag::engine_parser())]
-    pub engine: umbel_run_state::Engine,
+    /// What plays the nodes of a simulation that does not say [default: umbel, or ray with --runner stock]
+    #[arg(long, env = "UMBEL_ENGINE", value_parser = runner_flag::engine_parser())]
+    engine: Option<Engine>,
 
     /// The release of the flwr commands that do not tell theirs (before 1.30), for their lists of
     /// nodes and federations [default: the flwr on PATH]
@@ -230,6 +231,14 @@ pub struct Timing {
 }
 
 impl Flags {
+    pub fn engine(&self) -> Engine {
+        self.engine.unwrap_or(if self.apps.runner == Runner::Stock {
+            Engine::Ray
+        } else {
+            Engine::Umbel
+        })
+    }
+
     /// What the user has asked of a job's server, through `--serve-arg` and through variables.
     pub fn for_job(words: &[OsString]) -> anyhow::Result<Self> {
         let command = NOT_FOR_JOBS
@@ -256,8 +265,8 @@ impl Flags {
             node_auth: false,
             record_metrics: !self.no_record_metrics,
             simulation: self.simulation,
-            engine: self.engine,
-            has_job_groups: false,
+            engine: self.engine(),
+            job_sets: 0,
             job: self
                 .job_id
                 .as_ref()
