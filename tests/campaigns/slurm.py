@@ -76,8 +76,8 @@ class Slurm:
             if count := self._gpus.get(node):
                 config += f" Gres=gpu:{count}"
                 for index in range(count):
-                    (folder / f"gpu{index}").touch()
-                    devices += f"NodeName={node} Name=gpu File={folder}/gpu{index}\n"
+                    (folder / node / f"gpu{index}").symlink_to(os.devnull)
+                    devices += f"NodeName={node} Name=gpu File={folder}/{node}/gpu{index}\n"
             config += "\n"
         (folder / "gres.conf").write_text(devices)
         (folder / "slurm.conf").write_text(config)

@@ -127,6 +127,26 @@ def test_real_nodes_share_the_gpu_hosts_of_a_heterogeneous_job(study, slurm):
 
 
 @pytest.mark.slurm
+@pytest.mark.parametrize(
+    ("asked", "flags", "seen"),
+    [
+        ("--gpus=4", "", ["0,1"]),
+        ("--gpus=4", "--srun-arg=--gpus=1", ["0"]),
+        ("--gres=gpu:2", "--node-gpus 1", ["0", "1"]),
+        ("--gpus-per-node=2", "--node-gpus 0.5 --nodes-per-host 3", ["0", "1", "0"]),
+        ("--gpus-per-task=1 --ntasks-per-node=2", "--node-gpus 1", ["0", "1"]),
+    ],
+)
+def test_each_way_of_asking_for_gpus(study, slurm, asked, flags, seen):
+    study.write()
+    job = slurm.submit(
+        "--nodelist=n2,n3", "--nodes=2", *asked.split(), "--wrap", f"{COMMAND} {flags}"
+    )
+    slurm.expect(job, "COMPLETED")
+    assert column(study.answers()[0], "gpus") == seen
+
+
+@pytest.mark.slurm
 def test_a_job_of_one_host_whose_preemption_costs_no_retry(study, slurm):
     study.write("policy.retries = 0")
     study.gate.hold(2, 0)

@@ -1,5 +1,6 @@
 //! The nodes of `--local` and `--slurm`, which last as long as one command.
 
+mod gres;
 mod job;
 mod layout;
 mod nodes;

@@ -13,6 +13,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::process::Command;
 use umbel_host::{Exit, resources::Capacity, usage_error};
 
+use super::gres::Gpus;
+
 /// A busy controller can keep its clients waiting.
 const ANSWER_LIMIT: Duration = Duration::from_mins(1);
 /// For a warning asked for two minutes before the end, which SLURM may send a minute early.
@@ -20,17 +22,17 @@ const USUAL_MARGIN: Duration = Duration::from_mins(3);
 /// A host may have to be woken first, or run a prolog.
 const SURVEY_LIMIT: Duration = Duration::from_mins(5);
 const SURVEYS_AT_ONCE: usize = 16;
-/// `srun` reads these as its own wishes. With them, a step would ask one host for all GPUs of the job.
-const FOR_THE_JOB: [&str; 1] = ["SLURM_GPUS"];
-/// With these, a step would get only one task's share of its host.
-const FOR_EACH_TASK: [&str; 7] = [
-    "SLURM_CPUS_PER_GPU",
-    "SLURM_CPUS_PER_TASK",
-    "SLURM_GPU_BIND",
+/// With these, a step would get only one task's share of its host's cores.
+const CORE_WISHES: [&str; 4] =
+    ["SLURM_CPUS_PER_GPU", "SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SRUN_CPUS_PER_TASK"];
+/// `srun` would add these to the GPUs that a step names.
+const GPU_WISHES: [&str; 6] = [
+    "SLURM_GPUS",
+    "SLURM_GPUS_PER_NODE",
+    "SLURM_GPUS_PER_SOCKET",
     "SLURM_GPUS_PER_TASK",
+    "SLURM_GPU_BIND",
     "SLURM_NTASKS_PER_GPU",
-    "SLURM_TRES_PER_TASK",
-    "SRUN_CPUS_PER_TASK",
 ];
 
 /// What a step gets of the job's share of its host.
@@ -65,11 +67,12 @@ pub struct Allocation {
     job: String,
     /// Those for nodes, in the allocation's order.
     pub(super) hosts: Vec<Host>,
+    gpus: Gpus,
     address: Option<IpAddr>,
     options: SlurmOptions,
 }
 
-async fn ask(words: &[&str]) -> anyhow::Result<String> {
+pub(super) async fn ask(words: &[&str]) -> anyhow::Result<String> {
     answer(Command::new(words[0]).args(&words[1..]), &words.join(" "), ANSWER_LIMIT).await
 }
 
@@ -135,7 +138,7 @@ impl Allocation {
             hosts.retain(|host| host.name != own);
         }
         let address = options.interface.as_deref().map(address_of).transpose()?;
-        Ok(Self { job, hosts, address, options })
+        Ok(Self { gpus: Gpus::of_job(&job).await?, job, hosts, address, options })
     }
 
     /// Asks each host what a step may use there.
@@ -169,13 +172,23 @@ impl Allocation {
         command.args(host.component.map(|number| format!("--het-group={number}")));
         command.args(["--nodes=1", "--ntasks=1", "--overlap", "--unbuffered", "--export=ALL"]);
         command.args([format!("--nodelist={}", host.name), format!("--job-name=umbel-{name}")]);
-        let unwanted = match claim {
-            Claim::AsAsked => &FOR_THE_JOB[..],
-            Claim::WholeHost => {
-                command.arg("--cpu-bind=none");
-                &[&FOR_THE_JOB[..], &FOR_EACH_TASK].concat()
+        let is_whole = matches!(claim, Claim::WholeHost);
+        command.args(is_whole.then_some("--cpu-bind=none"));
+        let mut unwanted = if is_whole { CORE_WISHES.to_vec() } else { Vec::new() };
+        // Left to itself, a step asks its one host for all that `sbatch --gpus` has asked for.
+        if is_whole || self.gpus.are_for_the_job {
+            let names_gpus = |word: &OsString| {
+                ["--gpus", "--gres", "-G"]
+                    .iter()
+                    .any(|flag| word.as_encoded_bytes().starts_with(flag.as_bytes()))
+            };
+            match self.gpus.by_host.get(&host.name) {
+                _ if self.options.srun_words.iter().any(names_gpus) => {}
+                Some(count) => _ = command.arg(format!("--gres=gpu:{count}")),
+                None => _ = command.args(self.gpus.are_for_the_job.then_some("--gres=none")),
             }
-        };
+            unwanted.extend(GPU_WISHES);
+        }
         for (variable, _) in env::vars_os() {
             let name = variable.to_string_lossy();
             if unwanted.contains(&name.split("_HET_GROUP_").next().unwrap_or_default()) {

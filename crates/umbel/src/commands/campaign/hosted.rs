@@ -18,7 +18,14 @@ use umbel_campaign::{
 use umbel_host::signals;
 use umbel_messages::{ToProto, simulation_plan};
 use umbel_run_state::{Hosting, Simulation};
-use umbel_server::{Config, state_dir::server_file::ServerFile};
+use umbel_server::{
+    Config,
+    state_dir::{
+        server_file::ServerFile,
+        storage::{self, Storage},
+    },
+};
+use umbel_store::Owner;
 use umbel_wire::umbel::{Campaign, CampaignStatus};
 
 use super::{
@@ -247,7 +254,11 @@ impl HostFlags {
     async fn start_server(&self, job: &Job, target: &Target) -> anyhow::Result<JobServer> {
         let (host, advertised) = job.allocation.as_ref().map(Allocation::addresses).unzip();
         let has_tls = host.is_some() && !target.insecure;
+        // A second job must fail before it has replaced the certificate of the first.
+        storage::create_dir(&target.dir)?;
+        let _starting = Owner::claim(&target.dir.join("starting"), &target.dir).await?;
         if has_tls {
+            drop(Storage::claim(&target.dir, None).await?);
             init::issue_certificate(&target.dir, advertised.into_iter().flatten().collect())?;
         }
         JobServer::start(&target.dir, &self.serve_arg, self.runner.unwrap_or_default(), |config| {
