@@ -13,6 +13,7 @@ from harness.s3 import Bucket  # noqa: E402
 OPTIONAL_SUITES = (
     "browser",
     "docker",
+    "full",
     "kubernetes",
     "nginx",
     "oidc",
@@ -40,6 +41,19 @@ SLOW_RELEASE = {
     "test_supervised": OLDEST,
     "test_umbel_cli": NEWEST,
     "test_umbel_node": OLDEST,
+}
+# These spend their time in Flower's own processes, and need --full. So does every case whose runner
+# is `stock`.
+STOCK_MODULES = {
+    "test_alone",
+    "test_holding",
+    "test_mixtures",
+    "test_operator",
+    "test_releases",
+    "test_stock_clients",
+    "test_supervised",
+    "test_umbel_node",
+    "test_without_the_runner",
 }
 
 
@@ -119,15 +133,24 @@ def pytest_configure():
 
 
 def suites_left_out(config):
-    return [suite for suite in OPTIONAL_SUITES if not config.getoption(suite)]
+    implied = {"full"} if config.getoption("slow") else set()
+    return [
+        suite for suite in OPTIONAL_SUITES if not config.getoption(suite) and suite not in implied
+    ]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        release = item.callspec.params.get("release") if hasattr(item, "callspec") else None
-        if release and release == SLOW_RELEASE.get(item.path.stem):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        release, module = params.get("release"), item.path.stem
+        if release and release == SLOW_RELEASE.get(module):
             item.add_marker(pytest.mark.slow)
+        is_repeat = (
+            release == NEWEST and module not in SLOW_RELEASE and "cluster" in item.fixturenames
+        )
+        if is_repeat or module in STOCK_MODULES or params.get("runner") == "stock":
+            item.add_marker(pytest.mark.full)
         if "with_ray" in item.fixturenames:
             item.add_marker(pytest.mark.root)
 

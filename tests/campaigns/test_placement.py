@@ -54,6 +54,7 @@ def test_umbel_run_fails_when_its_nodes_do_not_come(sandbox, server):
         assert complaint in lab.start("run", "app.fab").expect(Exit.USAGE).stderr
 
 
+@pytest.mark.full
 def test_runs_on_two_federations_go_side_by_side(sandbox, server):
     def connect():
         return Wire(sandbox, NEW, server.address)

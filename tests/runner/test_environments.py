@@ -66,6 +66,7 @@ def test_a_newer_release_is_used_if_it_passes_the_self_check(sandbox):
     assert report_in(log) == {"answers": [{"is_native": True}] * 2}
 
 
+@pytest.mark.full
 def test_flowers_processes_are_used_if_it_does_not(sandbox):
     change = "import flwr.serverapp; flwr.serverapp.Grid.broadcast = None"
     (sandbox.dir("changed") / "sitecustomize.py").write_text(change)

@@ -124,6 +124,7 @@ def test_a_backup_of_format_4_has_accounts_if_its_rows_name_one(sandbox):
 
 
 @pytest.mark.parametrize("ending", ["revoked", "expired"])
+@pytest.mark.full
 def test_open_calls_and_links_end_with_their_token(sandbox, ending):
     server = Server(sandbox, None, "--auth", "--isolation", "process").start()
     admin, token = Umbel(sandbox, server.dir), sandbox.path / "token"

@@ -166,6 +166,7 @@ def test_a_killed_group_is_named_and_its_run_is_short(sandbox):
     assert "many" in cluster.umbel.wait(run)["short"]
 
 
+@pytest.mark.full
 def test_a_second_process_with_a_groups_key_is_refused(sandbox):
     cluster = Cluster(sandbox, OLD, nodes=0)
     first = start_group(cluster, "many", "--virtual=6")

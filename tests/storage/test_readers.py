@@ -71,6 +71,7 @@ def test_a_reader_on_another_host_costs_a_suspended_server_nothing(sandbox, loca
     assert set(played.control.runs()) == {played.id, acknowledged}
 
 
+@pytest.mark.full
 def test_a_suspended_server_that_was_replaced_writes_no_more(sandbox, local_locks):
     old = Server(sandbox, None, "--isolation", "process").start()
     old.process.send(signal.SIGSTOP)

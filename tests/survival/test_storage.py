@@ -151,6 +151,7 @@ def test_a_blob_damaged_while_the_server_was_down(sandbox, release, victim, dama
     assert node.receive()[1] == again.objects
 
 
+@pytest.mark.full
 def test_a_reply_that_nobody_collects_is_freed_at_its_ttl(sandbox):
     played = WireRun(sandbox, GRPC_RELEASE)
     app, node = played.app, played.node

@@ -7,6 +7,7 @@ import pytest
 from harness import DIGITS, PATIENCE, ROOT, Cluster, Release, Umbel, write_app
 
 
+@pytest.mark.full
 def test_the_example_learns_on_three_local_nodes(sandbox, release):
     umbel = Umbel(sandbox, sandbox.path / "state", release)
     command = umbel.start("run", DIGITS, "--local", 3, "--wait", "--run-config", "rounds=3")

@@ -25,6 +25,7 @@ def gate(sandbox):
     return Gate(sandbox)
 
 
+@pytest.mark.full
 def test_the_final_model_is_byte_identical_to_stocks_under_both_strategy_apis(cluster, sandbox):
     superlink = StockSuperLink(sandbox, cluster.release)
     for partition in range(2):
@@ -88,6 +89,7 @@ def test_a_model_with_repeated_arrays_and_chunks_arrives_whole(cluster):
     assert model_digest(cluster.train(SEEDED, **config)) == expected_digest(**config)
 
 
+@pytest.mark.full
 def test_a_stock_superexec_claims_runs_under_process_isolation(sandbox, release, gate):
     cluster = Cluster(sandbox, release, isolation="process", runner="stock")
     gate.hold(1, 0)

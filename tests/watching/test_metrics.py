@@ -98,6 +98,7 @@ def test_json_logs_carry_the_ids_as_text(sandbox):
     assert any(line.get("node") == str(run.node.id) for line in lines)
 
 
+@pytest.mark.full
 def test_a_healthy_idle_server_logs_nothing(sandbox):
     run = WireRun(sandbox, NEW)
     run.app.finish()
