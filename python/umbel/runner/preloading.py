@@ -31,8 +31,8 @@ _HARMLESS_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG", "PYTHONHASHSEED"}
 _OWN_VARIABLES = {"PWD", "UMBEL_RUN_DIR"}
 # Stands among the variables, since a library's tensors depend on it in the same way.
 _DTYPE = "torch's default dtype"
-# torch writes this module to a temporary folder.
-_GENERATED = "_remote_module"
+# torch writes the first to a temporary folder. The second is another name for the runner itself.
+_NOT_EDITABLE = ("_remote_module", "__mp_main__")
 # pyarrow's allocator has this thread, and does without it after a fork.
 _HARMLESS_THREADS = {"jemalloc_bg_thd"}
 _HARMLESS_FILES = {"/dev/null", "/dev/random", "/dev/urandom"}
@@ -52,6 +52,15 @@ def _library_folders() -> tuple[str, ...]:
 def _origin(name: str) -> str:
     spec = getattr(sys.modules.get(name), "__dict__", {}).get("__spec__")
     return os.path.normpath(str(getattr(spec, "origin", "")))
+
+
+def _changed_dtype() -> str | None:
+    """torch cannot be asked in the middle of its own import."""
+    torch = getattr(sys.modules.get("torch"), "__dict__", {})
+    if "get_default_dtype" not in torch or getattr(torch["__spec__"], "_initializing", False):
+        return None
+    dtype = str(torch["get_default_dtype"]())
+    return None if dtype == "torch.float32" else dtype
 
 
 def _root_logging() -> object:
@@ -78,9 +87,8 @@ class ImportWatch:
             changed = self._raw_variables().items() - self._variables.items()
             new = {os.fsdecode(key): os.fsdecode(value) for key, value in changed}
             self._variables = self._raw_variables().copy()
-        default_dtype = getattr(sys.modules.get("torch"), "__dict__", {}).get("get_default_dtype")
-        if default_dtype and str(default_dtype()) != "torch.float32":
-            new[_DTYPE] = str(default_dtype())
+        if dtype := _changed_dtype():
+            new[_DTYPE] = dtype
         self._seen.append((name, new, self.is_loading))
 
     def take(self) -> list[Import]:
@@ -150,7 +158,7 @@ class Preloader:
             is_elsewhere = _origin(name)[:1] == "/" and not _origin(name).startswith(
                 self._libraries
             )
-            if is_elsewhere and not name.startswith(_GENERATED):
+            if is_elsewhere and not name.startswith(_NOT_EDITABLE):
                 raise Spoilt(f"a library imports {name}, which is editable or not installed")
         for _, name in _threads() - threads:
             if name not in _HARMLESS_THREADS:
