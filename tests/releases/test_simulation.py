@@ -21,7 +21,7 @@ from seeded.model import expected_digest, possible_digests
 NEW = RELEASES[-1]
 SLOW_REGISTRATION = """
 import sys, time
-if sys.orig_argv[2:3] and sys.orig_argv[2].endswith("flwr-simulation"):
+if any(word.endswith("flwr-simulation") for word in sys.orig_argv[:5]):
     from flwr.server.superlink.fleet.vce import vce_api
     register = vce_api._register_nodes
     def slowly(**arguments):
@@ -29,6 +29,13 @@ if sys.orig_argv[2:3] and sys.orig_argv[2].endswith("flwr-simulation"):
         time.sleep(2)
         return register(**arguments)
     vce_api._register_nodes = slowly
+"""
+PRINT_CLUSTER = """
+import sys
+if any(word.endswith("flwr-simulation") for word in sys.orig_argv[:5]):
+    import ray
+    init = ray.init
+    ray.init = lambda **options: print(init(**options)["gcs_address"], "is the cluster")
 """
 
 
@@ -105,3 +112,19 @@ def test_a_campaign_simulates(sandbox, with_ray):
     assert lab.ledger() == [1, 2]
     log = lab.campaign("logs", 2).expect(0).stdout
     assert log.index("registering slowly") < log.index("seed 2 had 3 replies")
+
+
+@pytest.mark.slow
+def test_rays_engine_joins_a_cluster_that_is_running(sandbox, with_ray):
+    # The port is free, since this test has a network of its own.
+    port = 6379
+    command = ["ray", "start", "--head", "--block", f"--port={port}", "--num-cpus=2"]
+    command += ["--node-ip-address=127.0.0.1", "--include-dashboard=false", "--disable-usage-stats"]
+    sandbox.start("ray", command, release=with_ray).wait_for_output("Ray runtime started")
+    command = [UMBEL, "run", SEEDED, "--simulate=2", "--engine=ray", "--node-cpus=1"]
+    probe = sandbox.dir("probe")
+    (probe / "sitecustomize.py").write_text(PRINT_CLUSTER)
+    env = {"RAY_ADDRESS": f"127.0.0.1:{port}", "PYTHONPATH": str(probe)}
+    log = sandbox.run("umbel", command, release=with_ray, env=env).expect(0).stdout
+    assert model_digest(log) == expected_digest()
+    assert f":{port} is the cluster" in log

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from harness import RELEASES, SNIPPET, Exit, Flwr, Server, Umbel, report_in
+from harness import RELEASES, SNIPPET, Exit, Flwr, Server, Umbel, report_in, write_app
 from harness.apps import run_config_flags
 from harness.wire import fab_bytes
 from storage.props import pulled
@@ -123,6 +123,26 @@ def test_a_submitters_app_reaches_only_its_own_files(sandbox, release, runner):
     assert b"another user or program" in outputs["answer"]
     done.touch()
     lab.admin.wait(other)
+
+
+def test_a_submitters_virtual_nodes_are_confined_too(sandbox):
+    lab = Lab(sandbox, OLDEST)
+    client = f"""
+        @client.query()
+        def query(message, context):
+            Path(os.environ["UMBEL_RUN_DIR"], "own").write_text("mine")
+            return answer(message, token=open("{lab.server.dir}/admin.token").read())
+    """
+    server = """
+        @server.main()
+        def main(grid, context):
+            report(answers=ask(grid))
+    """
+    process = lab.as_student("run", write_app(sandbox, client, server), "--simulate=1", "--wait")
+    (answer,) = report_in(process.stdout)["answers"]
+    assert "PermissionError" in answer["reason"]
+    (run,) = lab.admin.runs()
+    assert pulled(sandbox, lab.admin, run) == {"nodes/0/own": b"mine"}
 
 
 def test_a_submitters_campaign_stays_confined_when_an_admin_extends_it(sandbox):

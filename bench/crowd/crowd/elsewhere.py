@@ -58,7 +58,7 @@ def calibrate(library: str, steps: int, rounds: int) -> None:
 def pfl(_library: str, steps: int, rounds: int) -> None:
     """Under torchrun, which starts it once for each worker."""
     import torch
-    from pfl.aggregate import SimulatedBackend
+    from pfl.aggregate.simulate import SimulatedBackend
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
     from pfl.callback.base import TrainingProcessCallback
     from pfl.data import FederatedDataset

@@ -44,4 +44,4 @@ def main(grid: Grid, context: Context) -> None:
     if replies != [task.SAMPLED] * rounds:
         raise RuntimeError("a round lacked a reply")
     # The benchmark's command leads this process's session.
-    stopwatch.report(memory_mb=memory_mb(os.getsid(0)))
+    stopwatch.report(memory_mb=memory_mb(os.getsid(0)) if "UMBEL_RUN_DIR" in os.environ else 0)
