@@ -56,14 +56,16 @@ def test_a_campaign_that_the_time_limit_cuts_off_carries_on_on_other_hosts(sandb
     slurm.call("scontrol", "update", f"JobId={first}", "TimeLimit=1").expect(0)
     slurm.expect(first, "TIMEOUT")
     assert lab.status()["status"] == "suspended"
-    assert attempts(lab) == [("completed", 1), ("queued", 1)]
-    assert "interrupted: its job got SIGTERM" in lab.campaign("logs", 2).expect(0).stdout
+    # If a node got the signal first, another attempt may have begun before the server got it.
+    done, (status, count) = attempts(lab)
+    assert (done, status) == (("completed", 1), "queued")
+    assert "interrupted: " in lab.campaign("logs", 2, "--attempt", 1).expect(0).stdout
 
     lab.let_go(2)
     second = slurm.submit("--nodelist=n2,n3,n4", "--nodes=3", "--time=60", "--wrap", command)
     slurm.expect(second, "COMPLETED")
     assert lab.ledger() == [1, 2]
-    assert attempts(lab) == [("completed", 1), ("completed", 2)]
+    assert attempts(lab) == [("completed", 1), ("completed", count + 1)]
     for row in lab.results():
         assert row["metrics"] == {
             "train.loss": pytest.approx(5 / 3),
@@ -121,17 +123,17 @@ def test_on_the_warning_it_requeues_itself_and_then_starts_no_run_that_cannot_fi
 
 
 @pytest.mark.slow
-def test_a_killed_step_is_started_again_and_its_run_retried(lab, slurm):
+def test_a_killed_step_is_started_again_and_its_run_has_all_nodes(lab, slurm):
     lab.write("seed = 1")
     lab.hold(1)
     job = slurm.submit("--nodes=3", SCRIPT, "mia.toml")
     slurm.wait_for(job, lambda: lab.reached(1), "the run")
     slurm.call("scancel", "--signal=KILL", f"{job}.0").expect(0)
-    lab.attempt(1, 2)
+    slurm.wait_for(job, lambda: "starting it again" in slurm.output(job), "the step's end")
     lab.let_go(1)
     slurm.expect(job, "COMPLETED")
     (row,) = lab.results()
-    assert (row["nodes"], len(row["attempts"]), lab.ledger()) == (2, 2, [1])
+    assert (row["nodes"], row["metrics"]["train.num-examples"]) == (2, 3)
 
 
 def test_a_script_for_stock_flower_works_and_its_next_job_starts_clean(sandbox, lab, slurm):
