@@ -41,7 +41,8 @@ def loop(library: str, steps: int, rounds: int) -> None:
     with multiprocessing.Pool(WORKERS) as pool:
         for _ in range(task.WARM_UP_ROUNDS + rounds):
             shares = [(library, weights, worker, steps) for worker in range(WORKERS)]
-            weights = sum(pool.starmap(_sum_of_share, shares)) / task.SAMPLED
+            first, *others = pool.starmap(_sum_of_share, shares)
+            weights = sum(others, first) / task.SAMPLED
             stopwatch.end_round()
     stopwatch.report()
 

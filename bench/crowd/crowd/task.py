@@ -2,11 +2,12 @@
 
 import json
 import time
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Weights = NDArray[np.float32]
+Weights = NDArray[Any]
 
 SAMPLED = 100
 OUTPUTS, INPUTS, BATCH = 250, 100, 32
