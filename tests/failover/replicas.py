@@ -5,6 +5,7 @@ import signal
 from urllib.parse import urlsplit
 
 import httpx
+import psutil
 import psycopg
 
 from faults.link import Link
@@ -13,6 +14,12 @@ from harness.wire import Wire, WireApp, WireControl, WireNode
 from survival.props import retrying
 
 _PROBES = httpx.Client(verify=False, trust_env=False, timeout=2, headers={"connection": "close"})
+
+
+def _is_awake(thread_id):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(thread_id).status() != psutil.STATUS_STOPPED
+    return False
 
 
 class Replica(Server):
@@ -52,6 +59,9 @@ class Replica(Server):
     def frozen(self):
         self.process.send(signal.SIGSTOP)
         try:
+            # Each thread stops only when it is next scheduled.
+            threads = psutil.Process(self.process.pid).threads()
+            wait_until(lambda: not any(_is_awake(each.id) for each in threads), "it to stop")
             yield
         finally:
             self.process.send(signal.SIGCONT)

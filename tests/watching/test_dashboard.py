@@ -84,7 +84,7 @@ def test_a_simulations_nodes_are_one_row_and_have_a_timeline(sandbox, page):
     page.goto(cluster.umbel.call("dashboard").expect(0).stdout)
     page.get_by_role("link", name="Nodes", exact=True).click()
     expect(page.locator("tbody tr")).to_have_count(1)
-    expect(page.locator("tbody tr")).to_contain_text("6 virtual nodes: 5 ready, 1 busy")
+    expect(page.locator("tbody tr")).to_contain_text("6 virtual nodes: 1 busy, 5 ready")
     page.goto(f"http://{cluster.server.address}/#/runs/{run}")
     expect(region(page, "Rounds")).to_contain_text("virtual:5")
 
