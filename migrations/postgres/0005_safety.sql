@@ -97,3 +97,11 @@ ALTER TABLE nodes ADD COLUMN is_group BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE nodes ADD COLUMN group_id BIGINT;
 ALTER TABLE nodes ADD COLUMN partition_id BIGINT;
 ALTER TABLE nodes ADD COLUMN only_run BIGINT;
+
+-- The attempts that continue one another are a lineage, known by the id of the first.
+ALTER TABLE runs ADD COLUMN lineage BIGINT;
+CREATE INDEX runs_of_lineage ON runs (lineage) WHERE lineage IS NOT NULL;
+ALTER TABLE runs ADD COLUMN attempt TEXT NOT NULL DEFAULT 'null'; -- JSON
+ALTER TABLE runs ADD COLUMN recovery TEXT NOT NULL DEFAULT '{}'; -- JSON
+ALTER TABLE points ADD COLUMN next_attempt TEXT NOT NULL DEFAULT 'null'; -- JSON
+ALTER TABLE points ADD COLUMN progress BIGINT NOT NULL DEFAULT 0;

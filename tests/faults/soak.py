@@ -80,7 +80,7 @@ def summarise(site, after_fault):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
+    parser = argparse.ArgumentParser(prog="scripts/soak --stock", description=__doc__)
     parser.add_argument("--runs", type=int, default=30)
     parser.add_argument("--nodes", type=int, default=5)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))

@@ -128,11 +128,12 @@ def test_11_node_killed(sandbox, release):
     processes = [fork_server_of(node).pid, held.pid]
     node.process.kill()
     wait_until(lambda: not any(map(is_alive, processes)), "its Python processes to end")
+    held.release()
     node.start()
-    site.expect_loss(held.run, node, "restarted")
-    site.expect_next_run_whole()
+    assert site.expect_whole(held.run)["short"] is None
 
 
+@pytest.mark.full
 def test_a_node_that_is_told_to_stop_says_so_and_leaves_nothing(sandbox, release):
     site = Site(sandbox, release, native=True, nodes=1)
     held, node = site.hold(site.victim), site.victim

@@ -73,13 +73,15 @@ def start_executor(sandbox, release, address, *flags):
     return sandbox.start("executor", command, release=release, cwd=sandbox.dir("executor-cwd"))
 
 
-def write_app(sandbox, client="", server="", *, config=None, files=None, dependencies=()):
+def write_app(sandbox, client="", server="", *, config=None, files=None, dependencies=(), tail=""):
     """Return the path of a FAB. The two modules start with the imports and helpers above."""
     defaults = [
         f"{key} = {json.dumps(value, default=str)}\n" for key, value in (config or {}).items()
     ]
     contents = {
-        "pyproject.toml": _PROJECT.format(dependencies=list(dependencies)) + "".join(defaults),
+        "pyproject.toml": _PROJECT.format(dependencies=list(dependencies))
+        + "".join(defaults)
+        + tail,
         "written/__init__.py": "",
         "written/client.py": _IMPORTS + _CLIENT + dedent(client),
         "written/server.py": _IMPORTS + _SERVER + dedent(server),

@@ -145,6 +145,44 @@ def test_a_submitters_virtual_nodes_are_confined_too(sandbox):
     assert pulled(sandbox, lab.admin, run) == {"nodes/0/own": b"mine"}
 
 
+def test_a_submitters_simulation_is_resumed_and_stays_confined_when_an_admin_does_that(sandbox):
+    lab = Lab(sandbox, OLDEST)
+    client = """
+        @client.train()
+        def train(message, context):
+            count = context.state.get("seen", {"count": 0})["count"] + 1
+            context.state["seen"] = MetricRecord({"count": count})
+            metrics = MetricRecord({"num-examples": 1, "count": count})
+            content = RecordDict({"arrays": message.content["arrays"], "metrics": metrics})
+            return Message(content, reply_to=message)
+    """
+    server = f"""
+        from flwr.serverapp.strategy import FedAvg
+
+        @server.main()
+        def main(grid, context):
+            time.sleep(2)
+
+            def evaluate(number, arrays):
+                if (number, os.environ["UMBEL_ATTEMPT"]) == (3, "1"):
+                    os._exit(1)
+
+            start = FedAvg(fraction_evaluate=0).start
+            result = start(grid, ArrayRecord([np.zeros(1)]), 3, evaluate_fn=evaluate)
+            report(count=result.train_metrics_clientapp[3]["count"])
+            open("{lab.server.dir}/admin.token")
+    """
+    lab.as_student("run", write_app(sandbox, client, server), "--simulate=2", "--wait")
+    (first,) = lab.admin.runs()
+    last = lab.admin.wait(lab.admin.json("resume", first)["id"], Exit.FAILED)
+    assert (last["resumed"]["run"], last["owner"]) == (first, "student")
+    assert report_in(lab.admin.logs(last["id"])) == {"count": 3}
+    assert "Permission denied" in last["details"]
+
+    lab.admin.wait(other := lab.admin.submit(lab.fab, code="1 / 0"), Exit.FAILED)
+    assert "is not yours" in lab.as_student("resume", other).stderr
+
+
 def test_a_submitters_campaign_stays_confined_when_an_admin_extends_it(sandbox):
     lab = Lab(sandbox, NEWEST)
     code = json.dumps(f"open('{lab.server.dir}/admin.token')")

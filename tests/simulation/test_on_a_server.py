@@ -153,12 +153,12 @@ def test_groups_share_the_partitions_and_keep_state_on_disk(sandbox, runner):
     assert "offline" in cluster.umbel.call("why", "part-1:8").expect(0).stdout
 
 
-def test_a_killed_group_is_named_and_its_run_is_short(sandbox):
+def test_a_killed_group_is_named_and_a_run_without_checkpoints_is_short(sandbox):
     cluster, gate = Cluster(sandbox, OLD, nodes=0), Gate(sandbox)
     group = start_group(cluster, "many", "--virtual=6")
     cluster.umbel.wait_for_ready_nodes(1)
     gate.hold(2, 3)
-    run = cluster.submit(describing(sandbox, gate))
+    run = cluster.umbel.json("run", describing(sandbox, gate), "--no-resume")["id"]
     gate.wait_for(2, 3)
     group.kill_tree()
     gate.release(2, 3)

@@ -16,6 +16,10 @@ const FLOWER: &[&str] = &[
 const UMBEL: &[&str] =
     &["umbel/v1/operator.proto", "umbel/v1/probe.proto", "umbel/v1/supervision.proto"];
 
+/// The runner's Python reads or writes these as JSON.
+const IN_FRAMES: &[&str] =
+    &["Assessment", "Attempt", "Comparison", "News", "Reached", "Resumption", "StateNote"];
+
 const WORDS: &str =
     "#[derive(strum::Display, strum::EnumString)] #[strum(serialize_all = \"kebab-case\")]";
 const TOML_DOCUMENTS: [&str; 3] = ["RunConfig", "Placement", "Simulation"];
@@ -46,11 +50,16 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         .compile_fds(flower)?;
 
-    tonic_prost_build::configure()
+    let runner = tonic_prost_build::configure()
         .build_client(false)
         .build_server(false)
         .bytes(".")
-        .extern_path(".flwr.proto", "crate::flower")
+        .extern_path(".flwr.proto", "crate::flower");
+    let as_frame = "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]";
+    (IN_FRAMES.iter())
+        .fold(runner, |all, name| {
+            all.message_attribute(format!(".umbel.v1.runner.{name}"), as_frame)
+        })
         .compile_fds(protox::compile(["umbel/v1/runner.proto"], [ROOT])?)?;
 
     let umbel = protox::compile(UMBEL, [ROOT])?;

@@ -29,6 +29,8 @@ pub struct NodeOptions {
     pub identity: Identity,
     pub labels: BTreeMap<String, String>,
     pub join_token: Option<String>,
+    /// Its partition, if a job has started it.
+    pub place_in_job: Option<u32>,
     pub locate: Locate,
     /// Changes when calls to the server begin to fail, and when they succeed again.
     pub in_touch: watch::Sender<bool>,
@@ -39,17 +41,33 @@ pub(crate) struct Upstream {
     pub identity: Arc<Identity>,
     labels: BTreeMap<String, String>,
     join_token: Option<String>,
+    place_in_job: Option<u32>,
+}
+
+/// What joins the server.
+#[derive(Clone, Copy)]
+pub(crate) enum Joiner {
+    /// With `recycle`, the server orders a restart after each run.
+    SuperNode { recycle: bool },
+    /// With partitions, it is a group of virtual nodes.
+    Native(Option<Partitions>),
 }
 
 impl Upstream {
     /// Waits until it is known where the server is, but does not connect yet.
     pub async fn new(options: NodeOptions) -> anyhow::Result<Self> {
-        let NodeOptions { identity, labels, join_token, locate, in_touch } = options;
+        let NodeOptions { identity, labels, join_token, place_in_job, locate, in_touch } = options;
         first_address(&locate).await?;
         let identity = Arc::new(identity);
         let signing = identity.clone();
         let sign = move || signing.signer.headers(GRPC_HEADERS, Utc::now());
-        Ok(Self { link: Link::new(locate, sign, in_touch), identity, labels, join_token })
+        Ok(Self {
+            link: Link::new(locate, sign, in_touch),
+            identity,
+            labels,
+            join_token,
+            place_in_job,
+        })
     }
 
     pub fn signature(&self, protocol: Protocol) -> HeaderMap {
@@ -60,14 +78,12 @@ impl Upstream {
         self.identity.signer.headers(names, Utc::now())
     }
 
-    /// Returns the node's id. With `recycle`, the server orders a restart after each run. With
-    /// `partitions`, the node is a group of virtual ones.
-    pub async fn attach(
-        &self,
-        release: Option<String>,
-        recycle: bool,
-        partitions: Option<Partitions>,
-    ) -> Result<u64, Status> {
+    /// Returns the node's id.
+    pub async fn attach(&self, release: Option<String>, joiner: Joiner) -> Result<u64, Status> {
+        let (recycle, partitions) = match joiner {
+            Joiner::SuperNode { recycle } => (recycle, None),
+            Joiner::Native(partitions) => (false, partitions),
+        };
         let request = AttachRequest {
             name: self.identity.name.to_string(),
             labels: self.labels.clone(),
@@ -76,6 +92,8 @@ impl Upstream {
             join_token: self.join_token.clone(),
             release,
             partitions,
+            is_native: matches!(joiner, Joiner::Native(_)),
+            place_in_job: self.place_in_job,
         };
         let id =
             self.noted(within(CALL_LIMIT, self.link.call_once(&ATTACH, request)).await)?.node_id;

@@ -5,7 +5,10 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use umbel_wire::flower::{self, scalar};
+use umbel_wire::{
+    flower::{self, scalar},
+    umbel::runner::StateNote,
+};
 
 use crate::payload::Span;
 
@@ -89,6 +92,17 @@ pub enum Body {
 pub struct Message {
     pub metadata: Metadata,
     pub body: Body,
+    #[serde(default)]
+    pub note: Option<StateNote>,
+    /// Of one that was received: equal for messages with equal arrays.
+    #[serde(default)]
+    pub arrays_id: String,
+}
+
+impl Message {
+    pub fn new(metadata: Metadata, body: Body) -> Self {
+        Self { metadata, body, note: None, arrays_id: String::new() }
+    }
 }
 
 /// Messages that may share their contents. A payload goes with it.
@@ -99,8 +113,9 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// An error reply to the message with this metadata. `now` is in seconds since 1970.
-    pub fn error_reply(to: &flower::Metadata, code: i64, reason: String, now: f64) -> Self {
+    /// A reply with this error, or with nothing in it, to the message with this metadata. `now` is
+    /// in seconds since 1970.
+    pub fn bare_reply(to: &flower::Metadata, error: Option<(i64, String)>, now: f64) -> Self {
         let metadata = Metadata::from(flower::Metadata {
             message_id: String::new(),
             src_node_id: to.dst_node_id,
@@ -110,8 +125,14 @@ impl Batch {
             ttl: to.created_at + to.ttl - now,
             ..to.clone()
         });
-        let message = Message { metadata, body: Body::Error(code, reason) };
-        Self { contents: Vec::new(), messages: vec![message] }
+        let contents = Vec::from_iter(error.is_none().then(Content::new));
+        let body = error.map_or(Body::Content(0), |(code, reason)| Body::Error(code, reason));
+        Self { contents, messages: vec![Message::new(metadata, body)] }
+    }
+
+    pub fn with_note(mut self, note: Option<StateNote>) -> Self {
+        self.messages.iter_mut().for_each(|message| message.note = note.clone());
+        self
     }
 }
 

@@ -12,7 +12,7 @@ use umbel_wire::{
         self, ObjectTree,
         object::{self, Digest, Hasher},
     },
-    umbel::runner::{Messages, inline},
+    umbel::runner::{EnvelopeNotes, Messages, inline},
 };
 
 use crate::{
@@ -74,6 +74,12 @@ impl Packed {
         self.trees.iter().map(|tree| tree.object_id.clone()).collect()
     }
 
+    /// Equal for messages with equal contents.
+    pub fn content_ids(&self) -> Vec<String> {
+        let content = |tree: &ObjectTree| Some(tree.children.first()?.object_id.clone());
+        self.trees.iter().map(|tree| content(tree).unwrap_or_default()).collect()
+    }
+
     pub fn has(&self, id: &str) -> bool {
         <Digest as hex::FromHex>::from_hex(id).is_ok_and(|id| self.objects.contains_key(&id))
     }
@@ -128,7 +134,8 @@ impl Packed {
             content: root.error.is_none().then(Bytes::new),
             ..root
         };
-        self.envelopes.push(envelope.encode_to_vec().into());
+        let notes = EnvelopeNotes { state: message.note }.encode_to_vec();
+        self.envelopes.push([envelope.encode_to_vec(), notes].concat().into());
         self.trees.push(tree);
         Ok(())
     }

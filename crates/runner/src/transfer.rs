@@ -17,7 +17,7 @@ use tonic::Status;
 use umbel_wire::{
     Fault,
     flower::{self, Node, ObjectTree, PullObjectRequest, PushObjectRequest, object::digest},
-    umbel::runner::Messages,
+    umbel::runner::{EnvelopeNotes, Messages, StateNote},
 };
 
 use crate::{
@@ -68,6 +68,7 @@ impl From<anyhow::Error> for TransferError {
 /// A message as the server has announced it.
 pub struct Announced {
     pub metadata: flower::Metadata,
+    pub note: Option<StateNote>,
     tree: ObjectTree,
     /// The objects that came with its envelope and others, by id.
     inline: Arc<HashMap<String, Bytes>>,
@@ -78,11 +79,21 @@ impl Announced {
         let by_id = objects.into_iter().map(|bytes| (hex::encode(digest(&bytes)), bytes));
         let inline = Arc::new(by_id.collect::<HashMap<_, _>>());
         let all = envelopes.into_iter().zip(trees).map(|(envelope, tree)| {
+            let note = EnvelopeNotes::decode(envelope.clone()).ok().and_then(|notes| notes.state);
             let metadata = flower::Message::decode(envelope)?.metadata;
             let metadata = metadata.context("an envelope has no metadata")?;
-            Ok(Self { metadata, tree, inline: inline.clone() })
+            Ok(Self { metadata, note, tree, inline: inline.clone() })
         });
         all.collect()
+    }
+
+    /// Adds to the downloaded message what only its envelope and its tree say.
+    pub fn annotate(&self, mut batch: Batch) -> Batch {
+        let records = self.tree.children.iter().flat_map(|content| &content.children);
+        let arrays = records.filter(|record| !record.children.is_empty());
+        let id: String = arrays.map(|record| &*record.object_id).collect();
+        batch.messages.iter_mut().for_each(|message| message.arrays_id = id.clone());
+        batch.with_note(self.note.clone())
     }
 
     fn object_ids(&self) -> BTreeSet<String> {

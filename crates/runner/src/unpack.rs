@@ -86,7 +86,7 @@ impl Unpacker {
             (None, Some(content)) => (vec![self.content(content)?], Body::Content(0)),
             (None, None) => bail!("it has neither content nor an error"),
         };
-        Ok(Batch { contents, messages: vec![Message { metadata, body }] })
+        Ok(Batch { contents, messages: vec![Message::new(metadata, body)] })
     }
 
     fn get(&self, id: &str) -> anyhow::Result<Object> {

@@ -61,7 +61,7 @@ fn record() -> impl Strategy<Value = Record> {
 
 fn batch(content: Content) -> Batch {
     let metadata = flower::Metadata { ttl: 0.1, ..Default::default() }.into();
-    Batch { contents: vec![content], messages: vec![Message { metadata, body: Body::Content(0) }] }
+    Batch { contents: vec![content], messages: vec![Message::new(metadata, Body::Content(0))] }
 }
 
 /// The content as text, with bytes in the place of spans.

@@ -47,6 +47,8 @@ enum Command {
     Init(init::Args),
     /// Build and submit a Flower app
     Run(run::Args),
+    /// Go on with a run that failed or was stopped, from its last checkpoint
+    Resume(resume::Args),
     /// Do many runs of an app from one file, here or under SLURM
     #[command(subcommand)]
     Campaign(campaign::CampaignSubcommand),
@@ -143,6 +145,7 @@ impl Command {
             Self::Login(args) => tokens::login(args).await,
             Self::Routes => serve::print_routes().await,
             Self::Run(args) => run::run(args).await,
+            Self::Resume(args) => resume::run(args).await,
             Self::Campaign(command) => command.run().await,
             Self::Metrics(args) => metrics::run(args).await,
             Self::Wait(args) => runs::wait(args).await,

@@ -8,13 +8,16 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
+import os
 import socket
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 from . import flower
 from .frames import Channel, PayloadReader, PayloadWriter
 from .records import dump_batch, load_batch, load_values
+
+_PROBES_AT_ONCE = 1000
 
 
 class RunOver(BaseException):
@@ -63,6 +66,20 @@ class Server:
                 answers.socket.shutdown(socket.SHUT_RDWR)
 
 
+class Observer(Protocol):
+    """Sees the frame of each message and reply."""
+
+    def before_sending(self, messages: list[Any], frames: list[Any]) -> list[int]: ...
+
+    def after_sending(
+        self, frames: list[Any], tickets: list[int], ids: list[str], contents: list[str]
+    ) -> None: ...
+
+    def received(self, frame: Any) -> None: ...
+
+    def gave_up(self, ids: list[str]) -> None: ...
+
+
 def describe_run(fields: dict[str, Any]) -> Any:
     """flwr's `Run` has other fields in each release."""
     run = flower.Run.create_empty(fields["run_id"])
@@ -81,6 +98,8 @@ class RunnerGrid(flower.Grid):  # type: ignore[misc]
         self._unanswered: dict[str, None] = {}
         # The place of each node in the server's latest list.
         self.places: dict[int, int] = {}
+        self.names: dict[int, str | None] = {}
+        self.observer: Observer | None = None
 
     def set_run(self, run: Any) -> None:
         if getattr(run, "run_id", run) != self._run.run_id:
@@ -112,6 +131,7 @@ class RunnerGrid(flower.Grid):  # type: ignore[misc]
     def _nodes(self) -> list[tuple[int, str | None]]:
         nodes: list[tuple[int, str | None]] = self._server.call("nodes", {})
         self.places = {node_id: place for place, (node_id, _) in enumerate(nodes)}
+        self.names = dict(nodes)
         return nodes
 
     def push_messages(self, messages: Iterable[Any]) -> list[str]:
@@ -121,11 +141,15 @@ class RunnerGrid(flower.Grid):  # type: ignore[misc]
         for message in messages:
             flower.set_metadata(message, run_id=self._run.run_id, src_node_id=flower.SERVER_NODE_ID)
         with PayloadWriter() as payload:
-            ids: list[str] = self._server.call("send", dump_batch(messages, payload), payload.file)
+            batch, observer = dump_batch(messages, payload), self.observer
+            tickets = observer.before_sending(messages, batch["messages"]) if observer else []
+            ids, contents = self._server.call("send", batch, payload.file)
+        if observer:
+            observer.after_sending(batch["messages"], tickets, ids, contents)
         for message, message_id in zip(messages, ids):
             flower.set_metadata(message, message_id=message_id)
         self._unanswered.update(dict.fromkeys(ids))
-        return ids
+        return list(ids)
 
     def pull_messages(
         self,
@@ -142,7 +166,36 @@ class RunnerGrid(flower.Grid):  # type: ignore[misc]
     ) -> list[Any]:
         ids = self.push_messages(messages)
         del messages
-        return self._collect(ids, None if timeout is None or math.isinf(timeout) else timeout)
+        replies = self._collect(ids, None if timeout is None or math.isinf(timeout) else timeout)
+        if self.observer and (missed := [each for each in ids if each in self._unanswered]):
+            self.observer.gave_up(missed)
+        return replies
+
+    def probe(self, notes: dict[int, Any], number: int) -> list[tuple[int, Any, str | None]]:
+        """Send each node its note, which no ClientApp sees. Return the nodes with their answers,
+        and the error of one that has none."""
+        answers = []
+        nodes = list(notes)
+        for start in range(0, len(nodes), _PROBES_AT_ONCE):
+            part = nodes[start : start + _PROBES_AT_ONCE]
+            messages = [flower.Message(flower.RecordDict(), node, "query") for node in part]
+            for message in messages:
+                sender = {"run_id": self._run.run_id, "src_node_id": flower.SERVER_NODE_ID}
+                flower.set_metadata(message, **sender, message_type="resume", group_id=str(number))
+            with PayloadWriter() as payload:
+                batch = dump_batch(messages, payload)
+                for frame, node in zip(batch["messages"], part):
+                    frame["note"] = notes[node]
+                ids, _ = self._server.call("send", batch, payload.file)
+            asked = dict(zip(ids, part))
+            for replies, files in self._server.answers("collect", {"ids": ids, "seconds": None}):
+                for file in files:
+                    os.close(file)
+                    (frame,) = replies["messages"]
+                    node = asked[frame["metadata"]["reply_to_message_id"]]
+                    error = frame["body"].get("error", (0, None if frame["note"] else "no answer"))
+                    answers.append((node, frame["note"], error[1]))
+        return answers
 
     def _collect(self, ids: list[str], seconds: float | None) -> list[Any]:
         """Replies are in the order of their messages and not of their arrival, so sums repeat."""
@@ -153,6 +206,8 @@ class RunnerGrid(flower.Grid):  # type: ignore[misc]
                 with PayloadReader(file) as payload:
                     for reply in load_batch(batch, payload):
                         replies[reply.metadata.reply_to_message_id] = reply
+                for frame in batch["messages"] if self.observer else []:
+                    self.observer.received(frame)  # type: ignore[union-attr]
         for answered in replies:
             self._unanswered.pop(answered, None)
         return [replies[each] for each in dict.fromkeys(ids) if each in replies]

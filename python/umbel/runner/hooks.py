@@ -52,7 +52,7 @@ def _watch_server_app(recorder: Recorder, outputs: Path, *, is_simulation: bool)
     wrap(ServerApp, "__call__", call)
 
 
-def install(folder: Path, *, is_simulation: bool) -> Reports:
+def install(folder: Path, *, is_simulation: bool) -> Recorder:
     """`folder` takes the files that the server reads."""
     outputs = Path(os.environ["UMBEL_RUN_DIR"])
     record_signals(folder)
@@ -64,4 +64,4 @@ def install(folder: Path, *, is_simulation: bool) -> Reports:
             strategies.install(recorder)
     with recorder.reports.guard(LOST):
         histories.install(recorder)
-    return recorder.reports
+    return recorder

@@ -31,7 +31,10 @@ class Project:
     def __init__(self, folder: str, environments: str | None) -> None:
         self.folder = Path(folder)
         text = (self.folder / "pyproject.toml").read_text(encoding="utf-8-sig")
-        self._app = tomllib.loads(text)["tool"]["flwr"]["app"]
+        tools = tomllib.loads(text)["tool"]
+        self._app = tools["flwr"]["app"]
+        # Its ClientApp keeps nothing in `context.state`.
+        self.is_stateless = bool(tools.get("umbel", {}).get("stateless"))
         if environments:
             dependencies.activate(self.folder, Path(environments))
 

@@ -177,6 +177,23 @@ class Recorder:
             fields = {"training": training.number, "source": source, "round": number}
             self.reports.tell("figures", **fields, values=news)
 
+    def restore(self, told: dict[tuple[Source, int], dict[str, Figure]]) -> None:
+        """Report again what a checkpoint has of the current training."""
+        with self._lock:
+            training = self.current
+            rounds = dict(training.last_rounds)
+            for (source, number), figures in told.items():
+                self._tell(source, number, figures)
+            # Flower's loop goes through these rounds again, and that begins no other training.
+            training.last_rounds = rounds
+
+    def skip_own_file(self) -> None:
+        """What the app's `metrics.jsonl` holds now is from an earlier attempt."""
+        with self._lock, contextlib.suppress(FileNotFoundError):
+            text = self._own_file.read_bytes()
+            self._own_offset, self._own_lines = len(text), text.count(b"\n")
+            self._own_tail = text[-_TAIL_BYTES:]
+
     def finish(self) -> None:
         self.read_own_file(to_the_end=True)
         if self.latest.is_followed_by_more:

@@ -9,9 +9,11 @@ import sys
 import traceback
 from pathlib import Path
 
-from . import flower, hooks, ordering
+from . import flower, hooks, loops, ordering
+from .attempt import Attempt
 from .frames import Channel
 from .grid import RunnerGrid, RunOver, Server, describe_run
+from .journal import Journals
 from .project import Project
 
 _UNORDERED = "its results may depend on the order of its nodes"
@@ -42,17 +44,31 @@ def _end_in_order_on_signals(server: Server) -> None:
 
 
 def _call_app(server: Server, folder: Path) -> None:
-    reports = hooks.install(folder, is_simulation=False)
+    recorder = hooks.install(folder, is_simulation=False)
     begun = server.call("begin", {})
     run = describe_run(begun["run"])
     grid = RunnerGrid(server, run)
-    with reports.guard(_UNORDERED):
+    with recorder.reports.guard(_UNORDERED):
         ordering.install(grid)
     flower.identify(run.run_id, flower.SERVER_NODE_ID)
     project = Project(**begun["project"])
     config = project.run_config(run.override_config)
     context = flower.context(run.run_id, flower.SERVER_NODE_ID, {}, flower.RecordDict(), config)
-    project.load("serverapp", flower.ServerApp)(grid=grid, context=context)
+    if not begun["attempt"]:
+        project.load("serverapp", flower.ServerApp)(grid=grid, context=context)
+        return
+    attempt = grid.observer = Attempt(begun["attempt"], folder, (server, grid, recorder), project)
+    attempt.begin()
+    try:
+        loops.install(Journals(attempt, context))
+    except Exception as error:
+        attempt.obstruct(f"the loops of this flwr are not known: {error!r}")
+    try:
+        project.load("serverapp", flower.ServerApp)(grid=grid, context=context)
+    except FileExistsError as error:
+        if attempt.plan:
+            attempt.start_over(f"the app does not start beside the last attempt's files: {error}")
+        raise
 
 
 def main(folder: Path) -> None:

@@ -84,9 +84,11 @@ class Worker:
             os.environ["PWD"] = task["working_dir"]
         with PayloadReader(message_file) as payload:
             (message,) = records.load_batch(task["batch"], payload)
-        with PayloadReader(os.dup(context_file)) as saved:
-            context = records.load_context(run_id, node_id, saved) if saved.size else None
+        with PayloadReader(os.dup(context_file)) as last:
+            context = records.load_context(run_id, node_id, last) if last.size else None
         context = context or self._first_context(task)
+        # An empty file stands for the first context, which the node then need not store.
+        untouched = None if last.size else repr((context.node_config, context.run_config))
 
         reply = self._call_app(message, context)
         # The ServerApp may read the app's files as soon as it has the reply.
@@ -95,7 +97,8 @@ class Worker:
         with os.fdopen(context_file, "rb") as old, PayloadWriter() as saved:
             kept: BinaryIO = old
             try:
-                records.dump_context(context, saved)
+                if context.state or repr((context.node_config, context.run_config)) != untouched:
+                    records.dump_context(context, saved)
                 kept = saved.file
                 self._send(reply, kept)
             except Exception as error:

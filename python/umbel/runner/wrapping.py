@@ -41,7 +41,8 @@ def wrap(cls: type, name: str, hook: Hook) -> None:
 
     @functools.wraps(method)
     def hooked(*args: Any, **kwargs: Any) -> Any:
-        return hook(method, *args, **kwargs)
+        # `loops.py` puts a hook of its own there.
+        return hook(hooked.__wrapped__, *args, **kwargs)
 
     # A decorator of the app's may copy this mark, so the mark names the function that it is on.
     hooked._umbel_hook = hooked  # type: ignore[attr-defined]

@@ -59,7 +59,7 @@ impl JobNodes {
             let mut command = job.node_command(place)?;
             command.args(["--name", &place.name, "--dir"]).arg(&self.dir).args(&settings.flags);
             command
-                .arg("--in-job")
+                .arg(format!("--in-job={partition}"))
                 .args((!config.is_empty()).then(|| format!("--node-config={config}")));
             command.envs(settings.path.iter().map(|path| ("PATH", path)));
             self.add(place.name.clone(), command)?;

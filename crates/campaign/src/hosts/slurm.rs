@@ -201,6 +201,13 @@ impl Allocation {
 
     /// What is left for runs. `None` for a job without a limit.
     pub async fn time_left(&self) -> anyhow::Result<Option<Duration>> {
+        Ok(self.time_to_limit().await?.map(|left| {
+            left.saturating_sub(self.options.time_margin.unwrap_or(USUAL_MARGIN.min(left / 10)))
+        }))
+    }
+
+    /// `None` for a job without a limit.
+    pub async fn time_to_limit(&self) -> anyhow::Result<Option<Duration>> {
         // An array's first job has the id of the whole array, and squeue would list them all.
         let listed = ask(&["squeue", "--noheader", "--jobs", &self.job, "--format=%A %L"]).await?;
         let own = listed.lines().find_map(|line| line.strip_prefix(&self.job)?.strip_prefix(' '));
@@ -210,17 +217,15 @@ impl Allocation {
             Some("INVALID") => Some(Duration::ZERO),
             other => other.and_then(parse_time),
         };
-        let left = left.with_context(|| format!("squeue says `{listed}`"))?;
-        let margin = self.options.time_margin.unwrap_or(USUAL_MARGIN.min(left / 10));
-        Ok(Some(left.saturating_sub(margin)))
+        left.with_context(|| format!("squeue says `{listed}`")).map(Some)
     }
 
-    /// A job that finished no run is not requeued, or it could go round for ever.
+    /// A job that has made no progress is not requeued, or it could go round for ever.
     pub async fn requeue_if_asked(&self, made_progress: bool) -> anyhow::Result<()> {
         match (self.options.requeue, made_progress) {
             (false, _) => eprintln!("submit the job again to carry on"),
             (true, false) => eprintln!(
-                "not requeued, since this job finished no run: its time limit may be too short"
+                "not requeued, since this job finished no run and kept no further round: its time limit may be too short"
             ),
             (true, true) => {
                 let own = match (env::var("SLURM_ARRAY_JOB_ID"), env::var("SLURM_ARRAY_TASK_ID")) {

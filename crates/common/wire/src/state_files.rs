@@ -10,6 +10,7 @@ const NAMES: &[&str] = &[
     "apps",
     "blob-store",
     "campaigns",
+    checkpoints::FOLDER,
     "database",
     "join.token",
     "local",
@@ -24,10 +25,40 @@ const NAMES: &[&str] = &[
     "superexec.secret",
     "tls",
     "umbel.blobs",
+    "umbel.bytecode",
+    "umbel.job",
     "written",
 ];
 
 /// Whether an entry of a state directory is Umbel's own.
 pub fn is_own(name: &str) -> bool {
     NAMES.contains(&name) || name.starts_with("umbel.db")
+}
+
+/// The folder of a lineage, inside [`checkpoints::FOLDER`]. `checkpoints.py` describes its files.
+pub mod checkpoints {
+    use std::path::Path;
+
+    pub const FOLDER: &str = "umbel.checkpoints";
+    /// `UMBEL_CHECKPOINT_DIR`
+    pub const APP: &str = "app";
+    /// The states of the nodes that share the ServerApp's files.
+    pub const NODES: &str = "nodes";
+    const ROUNDS: &str = "rounds";
+    const TRACES: &str = "traces";
+    pub const PARTS: [&str; 5] = [APP, "files", NODES, ROUNDS, TRACES];
+
+    /// Any other file has the same content for as long as it exists.
+    pub fn may_change(name: &Path) -> bool {
+        name.starts_with(APP) || name.starts_with(TRACES)
+    }
+
+    pub fn is_draft(name: &Path) -> bool {
+        !name.starts_with(APP) && name.extension().is_some_and(|end| end == "draft")
+    }
+
+    /// A checkpoint is copied after the files that it names.
+    pub fn upload_stage(name: &Path) -> u8 {
+        name.starts_with(ROUNDS).into()
+    }
 }

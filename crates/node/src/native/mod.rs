@@ -3,15 +3,18 @@
 //! `node` talks to the server, or `group` does for many virtual nodes. Neither knows anything of
 //! Python. Each gives each message to the `workers`
 //! of its run, which know nothing of the server and can work for any node. What a node has of a run
-//! between two messages is in `contexts`, and never in a worker.
+//! between two messages is in `contexts`, and never in a worker. `versions` stores those in an
+//! `archive`, for a restart and for checkpoints.
 
 mod apps;
+mod archive;
 mod contexts;
 mod fork_server;
 mod group;
 mod node;
 mod runs;
 mod unanswered;
+mod versions;
 mod worker;
 mod workers;
 
@@ -27,9 +30,13 @@ use umbel_host::{
 };
 use umbel_runner::{frames::Values, link::is_refusal};
 
+pub use self::archive::Archive;
 pub use self::group::{GroupOptions, STATE_MEMORY, serve_simulation};
 use self::{group::Group, node::Node, runs::Runs};
-use crate::{NodeOptions, upstream::Upstream};
+use crate::{
+    NodeOptions,
+    upstream::{Joiner, Upstream},
+};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const REFUSED_PAUSE: Duration = Duration::from_secs(5);
@@ -71,11 +78,11 @@ async fn end_all(pool: &[Runs]) {
 #[derive(Clone)]
 pub enum Workplace {
     /// In the node's working directory. Each run's `UMBEL_RUN_DIR` is below this folder.
-    Own(PathBuf),
+    Own(PathBuf, Arc<Archive>),
     /// Where their ServerApp does, which the server with this state directory has written down.
     WithServerApp(PathBuf),
-    /// This process has the working directory of one run's ServerApp, and these are its outputs.
-    InRun(PathBuf),
+    /// This process has the working directory of one run's ServerApp, and these are its folders.
+    InRun { outputs: PathBuf, states: PathBuf },
 }
 
 /// Works as one node, or as a `group` of virtual ones, until `stop` is cancelled. Fails only if the
@@ -96,14 +103,26 @@ pub async fn serve(
     let (upstream, mut has_joined) = (upstream?, false);
     let work = async {
         loop {
-            let refusal = match upstream.attach(native.env.version(), false, partitions).await {
+            let refusal = match upstream
+                .attach(native.env.version(), Joiner::Native(partitions))
+                .await
+            {
                 Ok(id) => {
                     has_joined = true;
-                    match &group {
-                        Some(group) => {
-                            Group::standing(&upstream.link, &native, group, &pool).serve().await
+                    let serve = async {
+                        match &group {
+                            Some(group) => {
+                                Group::standing(&upstream.link, &native, group, &pool).serve().await
+                            }
+                            None => Node::new(id, &upstream, &native, &pool[0]).serve().await,
                         }
-                        None => Node::new(id, &upstream, &native, &pool[0]).serve().await,
+                    };
+                    match &native.workplace {
+                        Workplace::Own(_, archive) => tokio::select! {
+                            refusal = serve => refusal,
+                            never = archive.sweep(&upstream.link) => never,
+                        },
+                        _ => serve.await,
                     }
                 }
                 Err(status) if is_refusal(&status) => status,

@@ -1,6 +1,9 @@
 //! One node's exchange with the server: it takes a message, has it answered, and replies.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{
+    convert::Infallible,
+    sync::{Arc, atomic::Ordering},
+};
 
 use parking_lot::Mutex;
 use tokio::time::sleep;
@@ -21,7 +24,8 @@ use super::{
     NativeOptions, PAUSE,
     apps::install_app,
     runs::{LiveRun, Runs},
-    unanswered::Unanswered,
+    unanswered::{Unanswered, bare_reply},
+    versions::Turn,
     worker::Task,
 };
 use crate::upstream::Upstream;
@@ -101,17 +105,16 @@ impl<'a> Node<'a> {
         let flower::Metadata { run_id, message_type, message_id, .. } = &message.metadata;
         tracing::debug!("run {run_id}: took a {message_type} message");
         let outcome = match (self.runs.get(*run_id), new_run) {
-            (Some(live), _) => Ok((live, false)),
-            (None, Some(run)) => self.begin(run).await.map(|live| (live, true)),
+            (Some(live), _) => Ok(live),
+            (None, Some(run)) => self.begin(run).await,
             // The run has ended since the message was offered.
             (None, None) => return,
         };
         let outcome = match outcome {
-            Ok((live, is_first)) => {
+            Ok(live) => {
                 let given_up = live.ended.child_token();
                 *self.held.lock() = Some((message_id.clone(), given_up.clone()));
-                let outcome =
-                    given_up.run_until_cancelled(self.work(&live, message, is_first)).await;
+                let outcome = given_up.run_until_cancelled(self.work(&live, message)).await;
                 if outcome.is_none() && !live.ended.is_cancelled() {
                     tracing::warn!(
                         "run {run_id}: ending its ClientApp, which has missed a deadline"
@@ -127,6 +130,9 @@ impl<'a> Node<'a> {
         else {
             return;
         };
+        let live = self.runs.get(*run_id).zip(message.note.as_ref());
+        let batch =
+            batch.with_note(live.and_then(|(live, note)| live.versions.note(self.id, note)));
         // If this fails too, the node's next call makes the server answer in its place.
         if let Ok(payload) = Payload::new() {
             let _ = self.reply(*run_id, batch, payload).await;
@@ -139,18 +145,27 @@ impl<'a> Node<'a> {
         Ok(self.runs.begin(run.clone().into(), project, Some(&self.upstream.identity.name))?)
     }
 
-    async fn work(
-        &self,
-        live: &LiveRun,
-        message: &Announced,
-        is_first: bool,
-    ) -> Result<(), Unanswered> {
+    async fn work(&self, live: &LiveRun, message: &Announced) -> Result<(), Unanswered> {
         let run_id = live.run.run_id;
+        let (node_id, node_config) = (self.id, &self.options.node_config);
+        let turn = message.note.as_ref().map(|note| Turn { node_id, node_config, note });
+        if let Some(turn) = turn.filter(|turn| turn.note.is_probe) {
+            let note = live.versions.probe(turn).await;
+            let batch = bare_reply(&message.metadata, None).with_note(Some(note));
+            return self.reply(run_id, batch, Payload::new().map_err(anyhow::Error::from)?).await;
+        }
         let (batch, payload) = self.transfer(run_id).download(message).await?;
+        if let Some(turn) = turn {
+            let replace = |context| {
+                live.contexts.lock().put(node_id, context);
+                Ok(())
+            };
+            live.versions.recall(turn, replace).await?;
+        }
         let task = Task {
             run: &live.run,
-            node_id: self.id,
-            node_config: &self.options.node_config,
+            node_id,
+            node_config,
             working_dir: live.working_dir.as_deref(),
             run_dir: &live.run_dir,
             batch,
@@ -161,12 +176,17 @@ impl<'a> Node<'a> {
             let request = ConfirmRequest { node: self.named(), run_id, message_id, remarks };
             self.upstream.link.call(&CONFIRM, request)
         };
+        let is_first = !live.has_named_runner.swap(true, Ordering::Relaxed);
         let runner = is_first.then(|| format!("has runner {}", self.options.runner()));
         let remarks = runner.into_iter().chain(live.take_slowdown()).collect();
         // A refusal leaves the ClientApp to finish, since its context must not be half a step ahead.
         let (_, reply) = tokio::join!(confirm(remarks), live.call(&task, payload, &context));
-        let reply = reply?;
-        live.contexts.lock().put(self.id, reply.context);
+        let mut reply = reply?;
+        if let Some(turn) = turn {
+            reply.context = live.versions.record(turn, reply.context).await?;
+            reply.batch = reply.batch.with_note(live.versions.note(node_id, turn.note));
+        }
+        live.contexts.lock().put(node_id, reply.context);
         self.reply(run_id, reply.batch, reply.payload).await
     }
 

@@ -6,7 +6,7 @@ use std::{
     mem,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, atomic::AtomicBool},
     time::Duration,
 };
 
@@ -15,7 +15,10 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::sleep};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use umbel_host::app::files::{AppFiles, Folders};
+use umbel_host::app::{
+    attempt::AttemptFolders,
+    files::{AppFiles, Folders},
+};
 use umbel_runner::{
     frames::{Project, Run},
     payload::Payload,
@@ -23,9 +26,11 @@ use umbel_runner::{
 
 use super::{
     NativeOptions, Workplace,
+    archive::Archive,
     contexts::Contexts,
     fork_server::ForkServer,
     unanswered::Unanswered,
+    versions::Versions,
     worker::{Reply, Task},
     workers::Workers,
 };
@@ -42,6 +47,9 @@ pub(super) struct LiveRun {
     /// The partitions that have such a folder.
     made: Mutex<BTreeSet<u32>>,
     pub contexts: Mutex<Contexts>,
+    pub versions: Versions,
+    /// Whether the run's log has been told what calls the ClientApp.
+    pub has_named_runner: AtomicBool,
     /// `None` once the run has ended.
     workers: tokio::sync::Mutex<Option<Workers>>,
     pub ended: CancellationToken,
@@ -135,27 +143,43 @@ impl Runs {
         project: Project,
         node: Option<&Name>,
     ) -> anyhow::Result<Arc<LiveRun>> {
-        let (working_dir, run_dir) = match &self.options.workplace {
-            Workplace::Own(folder) => (None, folder.join(run.run_id.to_string())),
+        let (working_dir, run_dir, archive) = match &self.options.workplace {
+            Workplace::Own(folder, archive) => {
+                (None, folder.join(run.run_id.to_string()), archive.clone())
+            }
             Workplace::WithServerApp(state_dir) => {
-                let Folders { working, outputs } = (AppFiles::new(state_dir, run.run_id).read())
-                    .with_context(|| {
+                let files = AppFiles::new(state_dir, run.run_id);
+                let (Folders { working, outputs }, attempt) =
+                    (files.read().zip(files.read::<AttemptFolders>())).with_context(|| {
                         format!("cannot see the run's folder in {}", state_dir.display())
                     })?;
                 let mut dir = PathBuf::from(outputs).join(NODES);
                 dir.extend(node.map(Name::to_string));
-                (working.map(Into::into), dir)
+                (working.map(Into::into), dir, Archive::with_checkpoints(attempt.node_states()))
             }
-            Workplace::InRun(outputs) => (None, outputs.join(NODES)),
+            Workplace::InRun { outputs, states } => {
+                (None, outputs.join(NODES), Archive::with_checkpoints(states.clone()))
+            }
         };
         make_dir(&run_dir)?;
 
         let mut spare = self.spare.lock();
         spare.retain(|server| server.project.as_ref().is_none_or(|known| *known == project));
         let workers = Workers::new(self.options.clone(), project, spare.pop());
-        let (made, contexts, ended) = Default::default();
+        let (made, contexts, has_named_runner, ended) = Default::default();
         let workers = Some(workers).into();
-        let live = Arc::new(LiveRun { run, working_dir, run_dir, made, contexts, workers, ended });
+        let versions = Versions::new(archive, &self.options);
+        let live = Arc::new(LiveRun {
+            run,
+            working_dir,
+            run_dir,
+            made,
+            contexts,
+            versions,
+            has_named_runner,
+            workers,
+            ended,
+        });
         self.live.lock().insert(live.run.run_id, live.clone());
         self.has_grown.notify_one();
         Ok(live)
@@ -165,6 +189,9 @@ impl Runs {
     pub fn end(&self, id: u64) {
         let Some(live) = self.live.lock().remove(&id) else { return };
         live.ended.cancel();
+        if let Workplace::Own(_, archive) = &self.options.workplace {
+            archive.is_due.notify_one();
+        }
         let (spare, options) = (self.spare.clone(), self.options.clone());
         self.endings.spawn(async move {
             let Some(workers) = live.workers.lock().await.take() else { return };

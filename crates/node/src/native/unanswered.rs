@@ -93,7 +93,10 @@ impl Unanswered {
             }
         };
         tracing::warn!("run {run_id}: {reason}");
-        let now = chrono::Utc::now().timestamp_micros() as f64 / 1e6;
-        Some(Batch::error_reply(to, code, reason, now))
+        Some(bare_reply(to, Some((code, reason))))
     }
+}
+
+pub(super) fn bare_reply(to: &flower::Metadata, error: Option<(i64, String)>) -> Batch {
+    Batch::bare_reply(to, error, chrono::Utc::now().timestamp_micros() as f64 / 1e6)
 }

@@ -57,7 +57,8 @@ impl Membership {
 
     async fn attach(&self, release: &str) -> Result<u64, tonic::Status> {
         self.report().await?;
-        self.upstream.attach(Some(release.to_owned()), self.recycle, None).await
+        let joiner = crate::upstream::Joiner::SuperNode { recycle: self.recycle };
+        self.upstream.attach(Some(release.to_owned()), joiner).await
     }
 }
 

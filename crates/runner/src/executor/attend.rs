@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use umbel_host::{
     app::{
+        attempt::AttemptFolders,
         files::{AppFiles, Processes},
         program::Program,
         shim_handle::{Shim, ShimOptions, WIND_DOWN},
@@ -24,6 +25,7 @@ use umbel_wire::{
 use super::{ExecutorOptions, SIMULATION_TASK, outputs};
 use crate::simulation;
 use crate::{
+    checkpoints::Keeper,
     link::{Link, Rpc},
     server_app::link_with_token,
     transfer::blocking,
@@ -106,7 +108,8 @@ impl Run<'_> {
             remarks: program.iter().map(|program| program.remark.clone()).collect(),
         };
         self.offsets.reports = request.has_reports.then_some(0);
-        let AdoptResponse { run, fab } = self.link.call(&ADOPT, request).await.map_err(refused)?;
+        let AdoptResponse { run, fab, attempt } =
+            self.link.call(&ADOPT, request).await.map_err(refused)?;
         let program = program.map_err(anyhow::Error::msg)?;
 
         let run = run.context("the server sent no run")?;
@@ -116,8 +119,16 @@ impl Run<'_> {
             .context("cannot install the app")?;
         self.files.create()?;
         fs::create_dir(self.outputs)?;
-        let words =
-            program.prepare(&self.files, (options.contact)()?, token, options.installation)?;
+        let lineage = attempt.map(|attempt| (attempt, dir.join("checkpoints")));
+        let attempt =
+            AttemptFolders { is_copy: true, ..AttemptFolders::new(&self.files, lineage)? };
+        if attempt.attempt.as_ref().is_some_and(|attempt| attempt.number > 1) {
+            let copy = Keeper::new(attempt.clone());
+            copy.fetch(&self.link).await.context("cannot fetch its checkpoints")?;
+        }
+        self.files.write(&attempt)?;
+        let server = (options.contact)()?;
+        let words = program.prepare(&self.files, server, token, options.installation, &attempt)?;
         let shim = ShimOptions {
             state_dir: dir,
             run: task.run_id,
@@ -125,6 +136,7 @@ impl Run<'_> {
             log_limit: LOG_LIMIT,
             env: &options.env,
             outputs: self.outputs,
+            attempt: &attempt,
         };
         let mut command = shim.command()?;
         command.args(words).env_remove("UMBEL_TOKEN");
@@ -178,6 +190,12 @@ impl Run<'_> {
     /// Whoever hears of the run's end finds its log, figures and outputs stored.
     async fn conclude(&mut self, verdict: Verdict, details: String) -> anyhow::Result<()> {
         append(&self.link, &self.files, &mut self.offsets).await.map_err(refused)?;
+        let folders = self.files.read::<AttemptFolders>().filter(|own| own.attempt.is_some());
+        if let Some(folders) = folders.filter(|_| verdict != Verdict::Completed)
+            && let Err(error) = Keeper::new(folders).keep(&self.link).await
+        {
+            tracing::debug!("the server has only what its last checkpoint held: {error:#}");
+        }
         let is_incomplete = |offset| !reports::are_complete(&self.files, offset);
         let lacks_figures =
             verdict == Verdict::Completed && self.offsets.reports.is_some_and(is_incomplete);

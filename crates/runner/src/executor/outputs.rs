@@ -8,7 +8,7 @@ use tonic::Status;
 use umbel_wire::{
     flower::Empty,
     umbel::runner::{
-        ConcludeRequest, ConcludeResponse, PutOutputRequest, conclude_request::Output,
+        ConcludeRequest, ConcludeResponse, PIECE_BYTES, PutOutputRequest, conclude_request::Output,
     },
 };
 use walkdir::WalkDir;
@@ -19,7 +19,6 @@ const PUT: Rpc<PutOutputRequest, Empty> = Rpc::large("/umbel.v1.runner.Executor/
 const CONCLUDE: Rpc<ConcludeRequest, ConcludeResponse> =
     Rpc::large("/umbel.v1.runner.Executor/Conclude");
 
-const PIECE_BYTES: u64 = 4 << 20;
 /// A file has to be sent again if another replica takes over meanwhile.
 const MOST_TRIES: u32 = 3;
 

@@ -6,8 +6,10 @@
 mod replies;
 
 use std::{
+    ffi::OsString,
     fs::File,
     io,
+    os::unix::ffi::OsStringExt,
     process::Stdio,
     sync::{Arc, OnceLock},
     time::Duration,
@@ -22,6 +24,7 @@ use tokio::{
 };
 use tonic::Code;
 use umbel_host::{
+    app::attempt::AttemptFolders,
     app::files::{AppFiles, Contact, Native, Processes, Trust},
     channel::Channel,
     python::{flwr, install::install},
@@ -32,10 +35,11 @@ use umbel_wire::{
         Empty, GetNodesResponse, PullTaskInputResponse, PushTaskOutputRequest, SERVER_NODE_ID,
         SuccessResponse, TASK_TOKEN_HEADER,
     },
-    umbel::runner::{Messages, MissingObjects},
+    umbel::runner::{Assessment, Attempt, Messages, MissingObjects, News},
 };
 
 use crate::{
+    checkpoints::{self, Keeper},
     frames::{Batch, Project, Run},
     link::{Link, Locate, Rpc, ServerLocation},
     payload::Payload,
@@ -69,6 +73,9 @@ enum Request {
     Finish {
         failure: Option<String>,
     },
+    Tell(News),
+    Assess {},
+    Keep {},
 }
 
 #[derive(Serialize)]
@@ -77,16 +84,41 @@ enum Answer {
     Begun {
         run: Run,
         project: Project,
+        attempt: Option<Box<AttemptFields>>,
     },
     /// Ids and names.
     Nodes(Vec<(u64, Option<String>)>),
-    Sent(Vec<String>),
+    /// The ids of the messages, and those of their contents.
+    Sent(Vec<String>, Vec<String>),
+    Assessed(Assessment),
     /// With a payload. Any number of these come before `Done`.
     Reply(Batch),
     Done {},
     /// The run has ended.
     Over(String),
     Failed(String),
+}
+
+/// Paths are bytes, since JSON cannot hold one that is not UTF-8.
+#[derive(Serialize)]
+struct AttemptFields {
+    #[serde(flatten)]
+    attempt: Attempt,
+    checkpoints: Vec<u8>,
+    mirror: Option<Vec<u8>>,
+    shared: Vec<Vec<u8>>,
+}
+
+impl AttemptFields {
+    fn of(AttemptFolders { attempt, checkpoints, mirror, .. }: AttemptFolders) -> Option<Self> {
+        let (mirror, shared) = mirror.unzip();
+        Some(Self {
+            attempt: attempt?,
+            checkpoints: checkpoints.into_vec(),
+            mirror: mirror.map(OsString::into_vec),
+            shared: shared.into_iter().flatten().map(OsString::into_vec).collect(),
+        })
+    }
 }
 
 /// A link whose calls bear a run's token.
@@ -114,6 +146,7 @@ pub fn serve(files: &AppFiles) -> io::Result<Stdio> {
     let app = Arc::new(ServerApp {
         link,
         native,
+        keeper: files.read().filter(|own: &AttemptFolders| own.attempt.is_some()).map(Keeper::new),
         files: files.clone(),
         run_id: OnceLock::new(),
         mask: OnceLock::new(),
@@ -125,6 +158,8 @@ pub fn serve(files: &AppFiles) -> io::Result<Stdio> {
 struct ServerApp {
     link: Link,
     native: Native,
+    /// `None` for a run that takes no checkpoints.
+    keeper: Option<Keeper>,
     files: AppFiles,
     run_id: OnceLock<u64>,
     mask: OnceLock<IdMask>,
@@ -182,7 +217,7 @@ impl ServerApp {
                         .await?;
                 let missing = self.link.call(&SEND, messages).await?;
                 self.transfer().upload(&packed, missing.ids).await?;
-                Answer::Sent(packed.message_ids())
+                Answer::Sent(packed.message_ids(), packed.content_ids())
             }
             Request::Collect { ids, seconds } => {
                 let limit =
@@ -195,6 +230,21 @@ impl ServerApp {
                 let request =
                     PushTaskOutputRequest { sub_status, details: failure.unwrap_or_default() };
                 let _ = timeout(FINISH_LIMIT, self.link.call(&FINISH, request)).await;
+                Answer::Done {}
+            }
+            Request::Tell(news) => {
+                self.link.call(&checkpoints::TELL, news).await?;
+                Answer::Done {}
+            }
+            Request::Assess {} => {
+                Answer::Assessed(self.link.call(&checkpoints::ASSESS, Empty {}).await?)
+            }
+            Request::Keep {} => {
+                self.keeper
+                    .as_ref()
+                    .context("the run takes no checkpoints")?
+                    .keep(&self.link)
+                    .await?;
                 Answer::Done {}
             }
         })
@@ -210,6 +260,11 @@ impl ServerApp {
     }
 
     async fn begin(self: &Arc<Self>) -> Result<Answer, TransferError> {
+        let folders = self.keeper.as_ref().map(|keeper| keeper.folders.clone());
+        let attempt = folders.and_then(AttemptFields::of).map(Box::new);
+        if attempt.is_some() {
+            self.link.call(&checkpoints::BEGIN, Empty {}).await?;
+        }
         let input = self.link.call(&BEGIN, Empty {}).await?;
         let (run, fab) = input.run.zip(input.fab).context("the server sent no run")?;
         if self.run_id.set(run.run_id).is_ok() {
@@ -221,7 +276,7 @@ impl ServerApp {
         let install = move || {
             let project = Project::new(&flwr::home(release)?, &run, installs)?;
             install(&fab.content, &project.folder)?;
-            Ok(Answer::Begun { run: run.into(), project })
+            Ok(Answer::Begun { run: run.into(), project, attempt })
         };
         Ok(transfer::blocking(install).await.context("cannot install the app")?)
     }

@@ -102,7 +102,7 @@ async fn download(
 ) -> Result<(String, Batch, Payload), TransferError> {
     let flower::Metadata { message_id, reply_to_message_id, src_node_id, .. } = &reply.metadata;
     let error = match transfer.download(&reply).await {
-        Ok((batch, payload)) => return Ok((message_id.clone(), batch, payload)),
+        Ok((batch, payload)) => return Ok((message_id.clone(), reply.annotate(batch), payload)),
         Err(TransferError::Unusable(error)) => error,
         Err(refused) => return Err(refused),
     };

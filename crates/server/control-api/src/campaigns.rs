@@ -124,7 +124,9 @@ pub async fn get(
         else {
             continue;
         };
-        for (name, series) in figures::read(coordinator, run_id(id)?).await?.last {
+        let figures = figures::read(coordinator, run_id(id)?).await?;
+        run.resumed_after = figures.resumed_after;
+        for (name, series) in figures.last {
             let Some((&round, &value)) = series.values.last_key_value() else { continue };
             run.umbel_means.extend(series.is_umbel_mean.then(|| name.clone()));
             run.rounds.insert(name.clone(), round);
@@ -202,10 +204,14 @@ pub fn summary(state: &State, record: &CampaignRecord, is_serving: bool, now: Ti
     }
 }
 
-/// For how long the point's attempt has had a ServerApp.
+/// For how long the point's attempt has had a ServerApp, with the attempts that it continues.
 fn elapsed(state: &State, point: &PointRecord, now: Time) -> Option<Duration> {
     let run = state.runs().get(*point.attempts.last()?)?;
-    Some(run.finished_at().unwrap_or(now).since(run.claim.as_ref()?.at))
+    let earlier = run.options.attempt.as_ref().map(|attempt| attempt.earlier_time);
+    Some(
+        earlier.unwrap_or_default()
+            + run.finished_at().unwrap_or(now).since(run.claim.as_ref()?.at),
+    )
 }
 
 fn time_left(state: &State, record: &CampaignRecord, now: Time) -> Option<f64> {

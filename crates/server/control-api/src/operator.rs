@@ -42,6 +42,7 @@ pub fn router(control: &Arc<Control>) -> Router {
         Rpc::limited("SubmitRun", runs::SUBMIT_BYTES),
         Rpc::limited("SubmitCampaign", campaigns::SUBMIT_BYTES),
         "StopRun".into(),
+        "ResumeRun".into(),
         "GetStoredApp".into(),
         "SteerCampaign".into(),
         "PullOutputs".into(),
@@ -109,6 +110,10 @@ impl Operator for Service {
 
     async fn submit_run(&self, request: Request<SubmitRunRequest>) -> RpcResult<Run> {
         self.handle(request, runs::submit).await
+    }
+
+    async fn resume_run(&self, request: Request<RunRequest>) -> RpcResult<Run> {
+        self.handle(request, runs::resume).await
     }
 
     async fn get_run(&self, request: Request<RunRequest>) -> RpcResult<Run> {

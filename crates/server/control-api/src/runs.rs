@@ -40,11 +40,11 @@ impl Control {
         caller: &Caller,
         fab: bytes::Bytes,
         config: RunConfig,
-        options: RunOptions,
+        (options, takes_checkpoints): (RunOptions, bool),
     ) -> Result<RunId, Fault> {
         self.check_environment(&options.execution)?;
         let options = RunOptions { confined: self.must_confine(caller)?, ..options };
-        self.coordinator.submit_run(fab, config, options, caller.name()).await
+        self.coordinator.submit_run(fab, config, (options, takes_checkpoints), caller.name()).await
     }
 
     /// Whether the caller's code is to be confined. It is refused if the server cannot do that.
@@ -90,7 +90,24 @@ pub async fn submit(
         execution: FromProto::from_proto(request.execution.unwrap_or_default())?,
         ..RunOptions::default()
     };
-    describe(&control, control.submit(&caller, request.fab, config, options).await?).await
+    let submitted = control.submit(&caller, request.fab, config, (options, !request.no_resume));
+    describe(&control, submitted.await?).await
+}
+
+pub async fn resume(
+    control: Arc<ControlApi>,
+    caller: Caller,
+    request: RunRequest,
+) -> Result<Run, Fault> {
+    let run = control.coordinator.run(run_id(&request.run)?).await?.record;
+    caller.require_own(run.owner.as_deref(), format!("run {}", run.id), "resume")?;
+    // The code of an admin who has since become a submitter would run unconfined.
+    if control.must_confine(&caller)? && !run.options.confined {
+        let text = format!("run {} was an admin's, so only an admin can resume it", run.id);
+        return Err(Fault::new(FaultKind::Forbidden, text));
+    }
+    control.check_environment(&run.options.execution)?;
+    describe(&control, control.coordinator.resume_run(run.id, caller.name()).await?).await
 }
 
 async fn describe(control: &Control, run: RunId) -> Result<Run, Fault> {

@@ -35,6 +35,16 @@ pub fn run(RunView { record, details }: RunView) -> Run {
         app_env: record.environment.map(|environment| environment.name),
         simulation: record.options.execution.simulation.map(|settings| settings.to_proto()),
         blame: record.blame.map(|blame| blame.to_proto()),
+        checkpoint: record.recovery.checkpoint,
+        no_checkpoint: record.recovery.obstacle,
+        resumed: record.recovery.resumed.map(|from| Resumed {
+            run: from.run.to_string(),
+            training: from.training,
+            round: from.round,
+            messages_matched: from.messages_matched,
+            replies_matched: from.replies_matched,
+        }),
+        started_over: record.recovery.started_over,
     }
 }
 

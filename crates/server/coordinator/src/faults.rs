@@ -35,6 +35,8 @@ pub fn fault(refusal: Refusal) -> Fault {
         | Refusal::PartOfGroup(_)
         | Refusal::PartOfRun(_)
         | Refusal::SharedKey
+        | Refusal::NotResumable(..)
+        | Refusal::NoCheckpoints(_)
         | Refusal::NameInUse { .. } => FaultKind::Conflict,
         Refusal::KeyInUse(_) | Refusal::TooManyNodes(_) | Refusal::UnknownCredential(_) => {
             FaultKind::Conflict

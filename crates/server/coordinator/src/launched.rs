@@ -34,6 +34,11 @@ impl Coordinator {
         .await
     }
 
+    /// Refuses a write that would leave the database no room on the disk.
+    pub fn require_room(&self, bytes: u64) -> Result<(), Fault> {
+        if bytes > self.blobs()?.room() { Err(fault(Refusal::DiskFull)) } else { Ok(()) }
+    }
+
     /// Stores a piece of an output that `umbel executor` sends. This renews the run's lease.
     pub async fn put_output(
         &self,
@@ -43,9 +48,7 @@ impl Coordinator {
         content: Bytes,
     ) -> Result<(), Fault> {
         let run = self.as_app(proof, |_, run, _| Ok(run)).await?;
-        if content.len() as u64 > self.blobs()?.room() {
-            return Err(fault(Refusal::DiskFull));
-        }
+        self.require_room(content.len() as u64)?;
         let written = self.outputs()?.write(run, name, offset, content).await;
         written.map_err(|error| Fault::new(FaultKind::Conflict, error))
     }

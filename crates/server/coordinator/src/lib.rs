@@ -18,6 +18,7 @@ mod metrics;
 mod nodes;
 mod objects;
 mod observation;
+mod recovery;
 mod row_cache;
 mod runs;
 mod startup;

@@ -97,6 +97,7 @@ impl Coordinator {
                 rows = 0;
             }
         }
+        self.free_spent_checkpoints().await?;
         for fabs in fabs.chunks(10) {
             let hashes: Vec<_> = fabs.iter().map(|(hash, _)| hash.to_string()).collect();
             let removals = fabs.iter().map(|&(hash, _)| Removal::Fab(hash)).collect();
@@ -144,7 +145,7 @@ impl Coordinator {
         Ok(())
     }
 
-    /// Sweeps the bucket once, and prunes from time to time. Never returns.
+    /// Sweeps the bucket once, and prunes and frees checkpoints from time to time. Never returns.
     pub(crate) async fn maintain<T>(&self) -> T {
         let sweeping = async {
             while let Err(fault) = self.sweep_bucket().await {
@@ -160,7 +161,14 @@ impl Coordinator {
                 sleep(retention.clamp(RETRY, RAREST_PRUNING)).await;
             }
         };
-        tokio::join!(sweeping, pruning);
-        std::future::pending().await
+        let freeing = async {
+            loop {
+                if let Err(fault) = self.free_spent_checkpoints().await {
+                    tracing::warn!("cannot free checkpoints, and will try again: {fault}");
+                }
+                sleep(RAREST_PRUNING).await;
+            }
+        };
+        tokio::join!(sweeping, pruning, freeing).2
     }
 }

@@ -145,8 +145,7 @@ impl Coordinator {
     /// `umbel node` has got a signal. It leaves, and keeps its id.
     pub async fn detach_node(&self, caller: NodeCaller, cause: &str) -> Result<(), Fault> {
         self.as_node(caller, |state, id, now| {
-            state.interrupt_attempts_on(id, now);
-            state.deactivate(id, cause, Actor::Supervisor, now);
+            state.detach(id, cause, now);
             Ok(())
         })
         .await

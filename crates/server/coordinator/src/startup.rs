@@ -51,6 +51,7 @@ impl Coordinator {
         let files = Files {
             blobs,
             outputs: stores.outputs(),
+            checkpoints: stores.checkpoints(),
             retention: stores.retention,
             maintenance: Default::default(),
         };

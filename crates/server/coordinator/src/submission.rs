@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 use umbel_run_state::{
-    App, CampaignId, ChangedApp, Execution, FabHash, Fingerprint, NewRun, Placement, Plan,
+    App, Attempt, CampaignId, ChangedApp, Execution, FabHash, Fingerprint, NewRun, Placement, Plan,
     PlanSource, Policy, RunConfig, RunId, RunOptions,
 };
 use umbel_wire::{
@@ -85,17 +85,18 @@ impl Coordinator {
         &self,
         fab: Bytes,
         config: RunConfig,
-        asked: RunOptions,
+        (asked, takes_checkpoints): (RunOptions, bool),
         account: Option<&str>,
     ) -> Result<RunId, Fault> {
         let fab = without_state(fab)?;
         let (app, manifest) = examine(&fab, std::slice::from_ref(&config))?;
+        let (id, hash) = (RunId(random_id()), app.fab);
         let options = RunOptions {
+            attempt: takes_checkpoints.then(|| Attempt::first(id)),
             placement: place(asked.placement, &manifest)?,
             execution: execute(asked.execution, &manifest)?,
             ..asked
         };
-        let (id, hash) = (RunId(random_id()), app.fab);
         let new = NewRun { id, app, config, options };
         let submitted = self.apply(|live, now| {
             live.state.acting_as(account, |state| state.submit(new, now))?;

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, SetOnce, oneshot};
 use umbel_run_state::{CampaignId, FabHash, Refusal, State, Time, Topic};
-use umbel_store::{Blobs, Error, History, Lease, Outputs, Removal};
+use umbel_store::{Blobs, Checkpoints, Error, History, Lease, Outputs, Removal};
 use umbel_wire::Fault;
 
 use crate::{Clock, fault, row_cache::RowCache, store_fault};
@@ -33,6 +33,7 @@ pub struct Shared {
 pub(crate) struct Files {
     pub blobs: Blobs,
     pub outputs: Outputs,
+    pub checkpoints: Checkpoints,
     pub retention: Option<Duration>,
     /// Held by a backup or a prune, since a backup must not lose what it has yet to copy.
     pub maintenance: Arc<tokio::sync::Mutex<()>>,
@@ -162,6 +163,10 @@ impl Coordinator {
 
     pub fn outputs(&self) -> Result<&Outputs, Fault> {
         Ok(&self.files()?.outputs)
+    }
+
+    pub fn checkpoints(&self) -> Result<&Checkpoints, Fault> {
+        Ok(&self.files()?.checkpoints)
     }
 
     /// Whether calls can be served now.

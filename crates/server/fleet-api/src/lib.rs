@@ -51,7 +51,8 @@ impl Fleet {
             .unary("Take", runner::take)
             .unary("Confirm", runner::confirm)
             .unary(Rpc::limited("Reply", REPLY_BYTES), runner::reply)
-            .unary("Watch", runner::watch);
+            .unary("Watch", runner::watch)
+            .unary("ListSpent", runner::list_spent);
         let groups = group_routes(Routes::new(fleet.clone(), "umbel.v1.runner.GroupRunner"));
         let supervision = Routes::new(fleet, SERVICE_NAME)
             .generated(supervisors, ["Watch", "ReportFault", "Detach"]);

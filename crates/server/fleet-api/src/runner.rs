@@ -84,3 +84,16 @@ pub async fn watch(
         overdue_message_id: overdue.map(|id| id.to_string()),
     })
 }
+
+pub async fn list_spent(
+    fleet: Arc<Fleet>,
+    caller: SignedCaller,
+    request: Lineages,
+) -> Result<Lineages, Fault> {
+    fleet.coordinator.heartbeat(caller.by_key()).await?;
+    let mut ids = Vec::new();
+    for id in request.ids.into_iter().take(MOST_LINEAGES) {
+        ids.extend(fleet.coordinator.is_spent(RunId(id)).await?.then_some(id));
+    }
+    Ok(Lineages { ids })
+}

@@ -44,12 +44,16 @@ impl Supervision for Fleet {
             join_token,
             release,
             partitions,
+            is_native,
+            place_in_job,
         } = request;
         check_name("node", &name)?;
         let release = release.filter(|text| is_version(text));
         let mut new = NewNode { release, ..introduce(&caller, heartbeat_interval)? };
         if self.ids_follow_names {
-            new.fresh_id = id_of(&name);
+            // A run that is resumed on other hosts must find the same ids there.
+            new.fresh_id =
+                id_of(&place_in_job.map_or(name.clone(), |place| format!("local-{place}")));
         }
         let join_token = join_token.map(|token| Token::hash(token.as_bytes()));
         let range = partitions.filter(|_| self.ids_follow_names).map(|own| IdRange(own.set));
@@ -59,7 +63,12 @@ impl Supervision for Fleet {
                 .ok_or_else(|| Fault::malformed("the group has no valid partitions"))
         });
         let members = partitions.transpose()?.map(|partitions| Members { partitions, range });
-        let attachment = Attachment { name, labels, recycle, members };
+        let supervision = match (is_native, recycle) {
+            (true, _) => umbel_run_state::Supervision::Native,
+            (false, true) => umbel_run_state::Supervision::Recycling,
+            (false, false) => umbel_run_state::Supervision::Supervised,
+        };
+        let attachment = Attachment { name, labels, supervision, members };
         let id =
             self.coordinator.attach_node(&new, attachment, join_token, self.lists(new.key)).await?;
         Ok(Response::new(AttachResponse { node_id: id.0 }))

@@ -217,6 +217,7 @@ impl ToProto for Policy {
             run_timeout,
             max_failures,
             require_all_nodes,
+            resume,
             chdir,
             shared,
         } = self.clone();
@@ -226,6 +227,7 @@ impl ToProto for Policy {
             run_timeout: run_timeout.map(|limit| limit.to_string()),
             max_failures: max_failures.map(NonZeroU32::get),
             require_all_nodes,
+            no_resume: !resume,
             chdir,
             shared: shared.iter().map(|path| path.0.display().to_string()).collect(),
         }
@@ -247,6 +249,7 @@ impl FromProto<proto::Policy> for Policy {
                 .map(|count| positive("max-failures", count))
                 .transpose()?,
             require_all_nodes: policy.require_all_nodes,
+            resume: !policy.no_resume,
             chdir: policy.chdir,
             shared: shared.collect::<Result<_, _>>().map_err(Fault::malformed)?,
         })
@@ -290,7 +293,7 @@ mod tests {
         );
         assert_survives::<Execution>("app-env = 'old'\n[simulation]", false);
         assert_survives::<Policy>(
-            "retries = 0\nrun-timeout = 'off'\nchdir = false\nshared = []",
+            "retries = 0\nrun-timeout = 'off'\nresume = false\nchdir = false\nshared = []",
             false,
         );
     }

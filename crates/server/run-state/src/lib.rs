@@ -42,7 +42,7 @@ pub use ids::*;
 pub use message::{Messages, collecting::*, metrics::*, objects::*, record::*};
 pub use node::{Attachment, NewNode, Nodes, federation::*, groups::*, record::*};
 pub use refusal::Refusal;
-pub use run::{AppProof, NewRun, Runs, options::*, record::*};
+pub use run::{AppProof, NewRun, Runs, options::*, record::*, recovery::*};
 pub use settings::{Limits, Settings};
 pub use state::{
     State,

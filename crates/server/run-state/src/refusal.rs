@@ -4,6 +4,10 @@ use crate::{NodeId, ObjectId, Outcome, RunId};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
+    #[error("run {0} cannot be resumed: {1}")]
+    NotResumable(RunId, String),
+    #[error("run {0} takes no checkpoints, or keeps them in another way")]
+    NoCheckpoints(RunId),
     #[error("no node is registered with this key; restart the SuperNode so that it registers")]
     UnknownKey,
     #[error("node {0} is unknown, or does not belong to the key that signed the call")]

@@ -13,7 +13,7 @@ use umbel_wire::{
 };
 
 use crate::{
-    Runtime, app_reports,
+    Runtime, app_reports, describe_attempt,
     dialects::tasks::Tasks,
     operations::{MAX_DETAILS_BYTES, TEXT_BYTES},
 };
@@ -64,7 +64,8 @@ async fn adopt(
     let environment = Environment { name: ENVIRONMENT.to_owned(), release };
     let run = api.0.coordinator.adopt(app, environment, has_reports, &remarks).await?;
     let fab = api.0.coordinator.fab(run.app.fab).await?;
-    Ok(AdoptResponse { run: Some(umbel_messages::run(&run, String::new())), fab })
+    let attempt = describe_attempt(&run);
+    Ok(AdoptResponse { run: Some(umbel_messages::run(&run, String::new())), fab, attempt })
 }
 
 async fn append(api: Arc<Tasks>, app: AppProof, request: AppendRequest) -> Result<Offsets, Fault> {
@@ -134,6 +135,10 @@ async fn conclude(
             coordinator.fail(run, Blame::Infrastructure, details).await?
         }
         Verdict::Interrupted => coordinator.fail(run, Blame::Interruption, details).await?,
+    }
+    if let Some(attempt) = coordinator.run(run).await?.record.options.attempt {
+        // After trouble, the server's own round frees them later.
+        let _ = coordinator.free_if_spent(attempt.lineage).await;
     }
     Ok(ConcludeResponse::default())
 }

@@ -3,6 +3,7 @@
 //! `operations` has one handler for each thing that they do. A file in `dialects`
 //! gives those the names and shapes of some Flower releases.
 
+mod checkpoints;
 mod claims;
 mod dialects;
 mod executor;
@@ -12,6 +13,7 @@ mod runner;
 mod scope;
 mod simulations;
 
+pub use checkpoints::describe_attempt;
 pub use operations::Runtime;
 pub use reports::app_reports;
 pub use scope::Scope;
@@ -30,6 +32,7 @@ impl Runtime {
             .with(tasks::routes(tasks::under_own_name(self.clone())))
             .with(runner::routes(self.clone()))
             .with(simulations::routes(self.clone()))
+            .with(checkpoints::routes(self.clone()))
             .with(executor::routes(self.clone()))
             .with_if(tasks_1_43::is_spoken, tasks_1_43::routes(self))
     }

@@ -30,6 +30,7 @@ pub use files::{
     blobs::{Blobs, DeletionPause},
     bucket::{Bucket, BucketCredentials},
     bucket_blobs::BucketBlobs,
+    checkpoints::Checkpoints,
     outputs::{Listing, Outputs},
     stores::Stores,
 };

@@ -127,7 +127,7 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
                 Attachment {
                     name: format!("n{n}"),
                     labels,
-                    recycle: n == 9,
+                    supervision: if n == 9 { Supervision::Recycling } else { Supervision::Native },
                     members: (n == 8).then_some(Members { partitions: 3..5, range: None }),
                 },
                 NOW,

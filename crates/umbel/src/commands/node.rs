@@ -17,7 +17,7 @@ use umbel_host::{
 use umbel_net::ClientTls;
 use umbel_node::{
     Identity, Name, NodeOptions,
-    native::{self, GroupOptions, NativeOptions, Workplace},
+    native::{self, Archive, GroupOptions, NativeOptions, Workplace},
     stock::{SuperNodeCommand, supervise},
 };
 use umbel_run_state::ConfigValue;
@@ -52,6 +52,9 @@ pub struct Args {
     /// Let ClientApps install the dependencies that their apps declare
     #[arg(long, conflicts_with = "command")]
     allow_runtime_dependency_installation: bool,
+    /// Never write `context.state` to this node's disk for checkpoints; a restart then loses it
+    #[arg(long, conflicts_with = "command")]
+    state_in_memory: bool,
     /// Start Python anew after each run that the node worked for, to free what it holds
     #[arg(long)]
     recycle: bool,
@@ -76,9 +79,10 @@ pub struct Args {
     /// End when this process, which started the node, is gone
     #[arg(long, hide = true, value_name = "PID")]
     parent: Option<u32>,
-    /// The node shares the server's files, and its ClientApps work where their ServerApp does
-    #[arg(long, hide = true)]
-    in_job: bool,
+    /// The node has this place in a job. It shares the server's files, and its ClientApps work where
+    /// their ServerApp does
+    #[arg(long, hide = true, value_name = "PLACE")]
+    in_job: Option<u32>,
     /// Supervise this flower-supernode command, which needs no address or port
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<String>,
@@ -104,6 +108,7 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         identity: Identity::open(name, &key_file)?,
         labels: args.labels.into_iter().collect(),
         join_token: args.join_token_file.as_deref().map(read_token).transpose()?,
+        place_in_job: args.in_job,
         locate: locate.clone(),
         in_touch,
     };
@@ -177,8 +182,14 @@ impl Args {
             installs_dependencies: self.allow_runtime_dependency_installation,
             node_config: values.collect::<Values>(),
             workplace: match self.in_job {
-                true => Workplace::WithServerApp(std::path::absolute(&self.dir)?),
-                false => Workplace::Own(std::path::absolute(key_file.with_extension("runs"))?),
+                Some(_) => Workplace::WithServerApp(std::path::absolute(&self.dir)?),
+                None => Workplace::Own(
+                    std::path::absolute(key_file.with_extension("runs"))?,
+                    match self.state_in_memory {
+                        true => Archive::in_memory(),
+                        false => Archive::on_disk(key_file.with_extension("states")),
+                    },
+                ),
             },
             seat: Seat::default(),
         };

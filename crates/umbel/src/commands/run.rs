@@ -1,34 +1,22 @@
 //! `umbel run`.
 
-use crate::runner_flag;
-use std::{
-    io::{
-        Write, {self},
-    },
-    num::NonZeroU32,
-    path::PathBuf,
-};
-use umbel_host::python::runner::Runner;
+use std::{num::NonZeroU32, path::PathBuf};
 
-use umbel_campaign::hosts::{Job, NodeSettings, Packing, require_flwr};
-use umbel_host::signals;
+use umbel_host::python::runner::Runner;
 use umbel_messages::ToProto;
 use umbel_run_state::{Execution, Simulation};
-use umbel_server::Config;
-use umbel_wire::umbel::{Run, RunRequest, SubmitRunRequest};
+use umbel_wire::umbel::SubmitRunRequest;
 
 use super::{
     build,
-    follow::{Follower, WaitLimits, outcome, verdict},
+    local_run::{LocalRun, Waiting},
     run_config,
 };
 use crate::{
     client::{Target, answer},
     exit::Status,
-    hosted_dirs,
-    job_server::JobServer,
-    output::{Format, Output},
     placement::PlacementFlags,
+    runner_flag,
     simulation_flags::SimulationFlags,
 };
 
@@ -41,9 +29,9 @@ pub struct Args {
     /// Overrides such as 'rounds=3 name="a"', or a TOML file; may be repeated
     #[arg(long, short = 'c', value_name = "PAIRS|FILE")]
     run_config: Vec<String>,
-    /// Print the run's log, and exit with its outcome
+    /// Take no checkpoints, so that the run cannot be resumed
     #[arg(long)]
-    wait: bool,
+    no_resume: bool,
     /// Start a server and N nodes for this run alone, with their state in DIR/local; implies --wait
     #[arg(long, group = "own-nodes", value_name = "N", conflicts_with = "server", value_parser = clap::value_parser!(u16).range(1..))]
     local: Option<u16>,
@@ -62,11 +50,9 @@ pub struct Args {
     app_env: Option<String>,
 
     #[command(flatten)]
-    limits: WaitLimits,
+    waiting: Waiting,
     #[command(flatten)]
     placement: PlacementFlags,
-    #[command(flatten)]
-    output: Output,
     #[command(flatten)]
     target: Target,
 }
@@ -83,14 +69,12 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         args.simulation.require_none(args.local.is_some())?;
     }
     // A missing server is told before the build, which takes a while.
-    let job = match args.local {
-        Some(count) => Some(Job::local(
-            count,
-            Packing { gpus: args.simulation.node_gpus, nodes_per_host: None },
-        )?),
+    let own_server = |nodes| LocalRun::new(nodes, args.simulation.node_gpus, args.runner);
+    let local = match args.local {
+        Some(count) => Some(own_server(count)?),
         None => match args.target.connect().await {
             Err(error) if simulation.is_some() && args.target.may_read_instead(&error) => {
-                Some(Job::without_nodes(None))
+                Some(own_server(0)?)
             }
             connected => connected.map(|_| None)?,
         },
@@ -101,83 +85,15 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     let config = config.conform(&manifest).map_err(|text| Status::Usage.because(text))?;
     let placement = Some(args.placement.placement().to_proto());
     let execution = Some(Execution { app_env: args.app_env.clone(), simulation }.to_proto());
-    let request = SubmitRunRequest { fab, config: Some(config.to_proto()), placement, execution };
+    let (config, no_resume) = (Some(config.to_proto()), args.no_resume);
+    let request = SubmitRunRequest { fab, config, placement, execution, no_resume };
 
-    let run = match job {
-        Some(job) => args.run_locally(request, &job).await?,
-        None if args.wait => {
-            args.follow(&args.target, &submit(&args.target, request).await?).await?
+    let submit =
+        async |target: &Target| answer(target.connect().await?.api.submit_run(request).await);
+    match local {
+        Some(local) => {
+            local.run(&args.target.at(args.target.new_local_dir()?), submit, &args.waiting).await
         }
-        None => {
-            let run = submit(&args.target, request).await?;
-            return args.output.print(&run, |run| run.id.clone()).map(|()| Status::Completed);
-        }
-    };
-    match args.output.format {
-        Format::Table => eprintln!("{}", verdict(&run)),
-        Format::Json => args.output.print(&run, verdict)?,
-    }
-    Ok(outcome(&run).unwrap_or(Status::TimedOut))
-}
-
-async fn submit(target: &Target, request: SubmitRunRequest) -> anyhow::Result<Run> {
-    answer(target.connect().await?.api.submit_run(request).await)
-}
-
-impl Args {
-    async fn follow(&self, target: &Target, run: &Run) -> anyhow::Result<Run> {
-        eprintln!("run {} submitted", run.id);
-        let log: Box<dyn Write> = match self.output.format {
-            Format::Table => Box::new(io::stdout()),
-            Format::Json => Box::new(io::stderr()),
-        };
-        Follower::new(target, &run.id, Some(log)).knowing(run).follow(self.limits).await
-    }
-
-    async fn run_locally(&self, request: SubmitRunRequest, job: &Job) -> anyhow::Result<Run> {
-        let termination = signals::termination()?;
-        require_flwr()?;
-        let target = &self.target.at(self.target.new_local_dir()?);
-        let dir = &target.dir;
-        let runner = self.runner.unwrap_or_default();
-        let mut server = JobServer::start(dir, &[], runner, Config::prefer_plaintext).await?;
-        match (job.node_count(), dir.display()) {
-            (0, dir) => eprintln!("no server is running, so this run has one of its own, in {dir}"),
-            (nodes, dir) => {
-                eprintln!("starting {nodes} nodes; their logs and the server's are in {dir}")
-            }
-        }
-
-        let mut submitted = None;
-        let work = async {
-            server
-                .start_nodes(
-                    job,
-                    NodeSettings {
-                        flags: vec![format!("--runner={runner}").into()],
-                        ..NodeSettings::default()
-                    },
-                )
-                .await?;
-            let run = submitted.insert(submit(target, request).await?);
-            hosted_dirs::note_run(dir, &run.id)?;
-            self.follow(target, run).await
-        };
-        let (result, was_signalled) = tokio::select! {
-            result = work => (result, false),
-            signal = termination => (Err(Status::Stopped.because(format!("stopped by {signal}"))), true),
-        };
-        // Its server is about to go, so the run must not be left waiting for one.
-        let stopped = match submitted {
-            Some(Run { id: run, .. }) => {
-                let stop = async {
-                    answer(target.connect().await?.api.stop_run(RunRequest { run }).await)
-                };
-                stop.await.ok()
-            }
-            None => None,
-        };
-        server.shut_down("`umbel run --local` ended").await;
-        stopped.filter(|_| was_signalled).map_or(result, Ok)
+        None => args.waiting.attend(&args.target, submit(&args.target).await?).await,
     }
 }

@@ -61,6 +61,8 @@ pub struct Native {
 pub struct VirtualNodes {
     pub server: Contact,
     pub token_file: OsString,
+    /// Where its nodes store their `context.state` for checkpoints.
+    pub states: OsString,
     pub installs_dependencies: bool,
 }
 
@@ -104,13 +106,20 @@ pub struct AppFiles {
     pub output: PathBuf,
     /// The mirror that it works in, or the home of a confined one. Goes when the ServerApp has.
     pub work: PathBuf,
+    /// The compiled runner, which all runs share. A confined one cannot reach it.
+    pub bytecode: PathBuf,
 }
 
 impl AppFiles {
     pub fn new(state_dir: &Path, run: u64) -> Self {
         let output = state_dir.join(format!("runs/{run}/output.log"));
         let work = output.with_file_name("work");
-        Self { dir: state_dir.join(format!("apps/{run}")), output, work }
+        Self {
+            dir: state_dir.join(format!("apps/{run}")),
+            output,
+            work,
+            bytecode: state_dir.join("umbel.bytecode"),
+        }
     }
 
     pub fn list(state_dir: &Path) -> Vec<u64> {
@@ -151,6 +160,10 @@ impl AppFiles {
         let draft = self.dir.join(R::NAME).with_extension("draft");
         fs::write(&draft, serde_json::to_vec(record)?)?;
         fs::rename(draft, self.dir.join(R::NAME))
+    }
+
+    pub fn remove<R: AppFile>(&self) -> io::Result<()> {
+        fs::remove_file(self.dir.join(R::NAME))
     }
 
     pub fn read<R: AppFile>(&self) -> Option<R> {

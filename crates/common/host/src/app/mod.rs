@@ -1,6 +1,7 @@
 //! The process of a launched ServerApp: the shim that it runs under, the files through which the
 //! shim and the server talk, and its confinement.
 
+pub mod attempt;
 pub mod confine;
 pub mod files;
 pub mod program;

@@ -13,6 +13,7 @@ use umbel_wire::{
 };
 
 use crate::{
+    app::attempt::AttemptFolders,
     app::files::{AppFiles, Contact, Native, VirtualNodes},
     python::{
         environments::AppEnv,
@@ -105,11 +106,14 @@ impl Program {
         server: Contact,
         token: &str,
         installation: Installation,
+        attempt: &AttemptFolders,
     ) -> io::Result<Vec<OsString>> {
         fs::write(files.token(), token)?;
         let mut words = Vec::new();
         if self.has_reports() {
             runner::write_sources(&files.runner())?;
+            // Without this, the run only compiles them for itself.
+            let _ = runner::share_bytecode(&files.runner(), &files.bytecode);
             // A confined ServerApp may write to these two files, and cannot create any beside them.
             File::create(files.reports())?;
             File::create(files.signals())?;
@@ -121,8 +125,13 @@ impl Program {
                 let installs_dependencies = installation.applies(stock.installs_dependencies);
                 let flwr_release = self.env.version();
                 let token_file = std::path::absolute(files.token())?.into();
-                let nodes =
-                    VirtualNodes { server: server.clone(), token_file, installs_dependencies };
+                let states = attempt.node_states().into();
+                let nodes = VirtualNodes {
+                    server: server.clone(),
+                    token_file,
+                    states,
+                    installs_dependencies,
+                };
                 let simulation = matches!(self.kind, Kind::Simulation).then_some(nodes);
                 files.write(&Native { server, flwr_release, installs_dependencies, simulation })?;
                 words.push("server_app".into());

@@ -9,7 +9,7 @@ use tokio::{
 
 use crate::{
     Process, Signal,
-    app::{files::AppFiles, shim::GRACE},
+    app::{attempt::AttemptFolders, files::AppFiles, shim::GRACE},
     python::environments::AppEnv,
 };
 
@@ -35,6 +35,7 @@ pub struct ShimOptions<'a> {
     pub log_limit: u64,
     pub env: &'a AppEnv,
     pub outputs: &'a Path,
+    pub attempt: &'a AttemptFolders,
 }
 
 impl ShimOptions<'_> {
@@ -45,6 +46,7 @@ impl ShimOptions<'_> {
         shim.arg0("umbel").arg("shim").arg(self.state_dir).arg(self.run.to_string());
         shim.args([self.orphan_timeout.as_millis().to_string(), self.log_limit.to_string()]);
         shim.arg("--").env("UMBEL_RUN_DIR", self.outputs).env("PATH", self.env.path()?);
+        shim.envs(self.attempt.variables());
         shim.process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         Ok(shim)
     }

@@ -3,10 +3,13 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    fs::{self, File},
+    fs::{self, DirBuilder, File},
+    hash::{DefaultHasher, Hash, Hasher},
     io::{self, Read},
+    os::unix::fs::{DirBuilderExt, symlink},
     path::{Path, PathBuf},
     process::Stdio,
+    time::{Duration, SystemTime},
 };
 
 use tokio::{process::Command, sync::Mutex};
@@ -29,7 +32,10 @@ macro_rules! sources {
 const SOURCES: &[(&str, &str)] = &sources!(
     "__init__.py",
     "__main__.py",
+    "anchors.py",
+    "attempt.py",
     "check.py",
+    "checkpoints.py",
     "dependencies.py",
     "exiting.py",
     "flower.py",
@@ -40,18 +46,27 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "grid.py",
     "histories.py",
     "hooks.py",
+    "journal.py",
+    "kinds.py",
+    "loops.py",
     "model.py",
+    "node_states.py",
     "ordering.py",
+    "pickling.py",
     "preloading.py",
     "project.py",
     "recorder.py",
     "records.py",
     "replies.py",
     "reports.py",
+    "run_files.py",
     "server_app.py",
     "simulations.py",
+    "snapshot.py",
     "stock.py",
     "strategies.py",
+    "traces.py",
+    "tracking.py",
     "variables.py",
     "worker.py",
     "wrapping.py"
@@ -65,7 +80,7 @@ type Checks = BTreeMap<(PathBuf, String), Result<(), String>>;
 static CHECKS: Mutex<Checks> = Mutex::const_new(BTreeMap::new());
 
 /// What calls an app.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Runner {
     /// Umbel does, and each message to a ClientApp has a process of its own.
     #[default]
@@ -90,6 +105,19 @@ impl fmt::Display for Runner {
 pub fn write_sources(folder: &Path) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     SOURCES.iter().try_for_each(|(name, source)| fs::write(folder.join(name), source))
+}
+
+/// Lets the runs of a server share the compiled form of the sources in `folder`, which saves each a
+/// tenth of a second. Python knows a source by its size and time, so their time is their hash.
+pub fn share_bytecode(folder: &Path, shared: &Path) -> io::Result<()> {
+    let mut hasher = DefaultHasher::new();
+    SOURCES.hash(&mut hasher);
+    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(hasher.finish() >> 34);
+    for (name, _) in SOURCES {
+        File::open(folder.join(name))?.set_modified(time)?;
+    }
+    DirBuilder::new().recursive(true).mode(0o700).create(shared)?;
+    symlink(std::path::absolute(shared)?, folder.join("__pycache__"))
 }
 
 /// Whether the program is flwr's own Python script. A wrapper around that must be run as it is.

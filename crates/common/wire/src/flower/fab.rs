@@ -92,6 +92,9 @@ struct Tool {
 struct UmbelTable {
     app_env: Option<String>,
     placement: toml::Table,
+    /// The runner reads this.
+    #[serde(rename = "stateless")]
+    _stateless: bool,
 }
 
 #[derive(Deserialize)]

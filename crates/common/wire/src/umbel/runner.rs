@@ -6,8 +6,14 @@ tonic::include_proto!("umbel.v1.runner");
 /// starts again from its beginning, which must be cheap on a slow line.
 pub const INLINE_BYTES: u64 = 1 << 20;
 
+/// The size into which files are cut between an executor and the server.
+pub const PIECE_BYTES: u64 = 4 << 20;
+
 /// The most messages that a lane of a group is given in one call.
 pub const MOST_AT_ONCE: u32 = 64;
+
+/// The most lineages that a node asks about in one call.
+pub const MOST_LINEAGES: usize = 100;
 
 /// In an error reply of Umbel's own node, this stands between the error and where it was raised.
 pub const TRACEBACK: &str = "\nTraceback (most recent call last):\n";

@@ -29,7 +29,13 @@ use super::{
     replies::{Answer, Outbox},
     states::States,
 };
-use crate::native::{PAUSE, runs::LiveRun, unanswered::Unanswered, worker::Task};
+use crate::native::{
+    PAUSE,
+    runs::LiveRun,
+    unanswered::{Unanswered, bare_reply},
+    versions::Turn,
+    worker::Task,
+};
 
 /// A batch is sized to take about so long. That keeps the server's view of the nodes recent.
 const BATCH_TIME: Duration = Duration::from_millis(250);
@@ -153,7 +159,12 @@ impl<'a> Lane<'a> {
                 break;
             };
             self.begun.lock().insert(id.clone());
-            outbox.post(Answer { to: message.metadata.clone(), partition, outcome }).await;
+            let (live, node) =
+                (self.live.as_ref().ok(), self.group.mask.node(message.metadata.dst_node_id));
+            let note = live
+                .zip(message.note.as_ref())
+                .and_then(|(live, note)| live.versions.note(node, note));
+            outbox.post(Answer { to: message.metadata.clone(), partition, note, outcome }).await;
             if rest == Rest::HandedBack {
                 break;
             }
@@ -173,10 +184,22 @@ impl<'a> Lane<'a> {
         let own =
             [("partition-id", partition), ("num-partitions", self.group.options.all_partitions)];
         let own = own.map(|(key, number)| (key.to_owned(), Value::Int(number.into())));
+        let node_id = mask.node(message.metadata.dst_node_id);
+        let node_config = &[&own[..], &self.group.native.node_config].concat();
+        let turn = message.note.as_ref().map(|note| Turn { node_id, node_config, note });
+        if let Some(turn) = turn {
+            if turn.note.is_probe {
+                let note = live.versions.probe(turn).await;
+                return Ok((bare_reply(&message.metadata, None).with_note(Some(note)), payload));
+            }
+            live.versions
+                .recall(turn, |context| self.states.lock().put(partition, context))
+                .await?;
+        }
         let task = Task {
             run: &live.run,
-            node_id: mask.node(message.metadata.dst_node_id),
-            node_config: &[&own[..], &self.group.native.node_config].concat(),
+            node_id,
+            node_config,
             working_dir: live.working_dir.as_deref(),
             run_dir: &live.dir_of(partition)?,
             batch: mask.batch(batch),
@@ -192,7 +215,7 @@ impl<'a> Lane<'a> {
         }
         self.begun.lock().insert(id.clone());
         let mut call = std::pin::pin!(live.call(&task, payload, &context));
-        let reply = tokio::select! {
+        let mut reply = tokio::select! {
             biased;
             reply = &mut call => reply,
             () = sleep_until(confirm_at) => {
@@ -200,6 +223,10 @@ impl<'a> Lane<'a> {
                 tokio::join!(self.take(0), call).1
             }
         }?;
+        if let Some(turn) = turn {
+            reply.context = live.versions.record(turn, reply.context).await?;
+            reply.batch = reply.batch.with_note(live.versions.note(node_id, turn.note));
+        }
         self.states.lock().put(partition, reply.context)?;
         Ok((mask.batch(reply.batch), reply.payload))
     }

@@ -15,7 +15,7 @@ use umbel_runner::{
 };
 use umbel_wire::{
     flower,
-    umbel::runner::{INLINE_BYTES, Messages},
+    umbel::runner::{INLINE_BYTES, Messages, StateNote},
 };
 
 use super::lane::Lane;
@@ -29,6 +29,8 @@ const UNSENT_MIB: u32 = 64;
 pub(super) struct Answer {
     pub to: flower::Metadata,
     pub partition: u32,
+    /// For an error reply.
+    pub note: Option<StateNote>,
     pub outcome: Result<(Batch, Payload), Unanswered>,
 }
 
@@ -106,7 +108,7 @@ impl Answer {
             Err(why) => why,
         };
         let batch = why.error_reply(&self.to, &format!("virtual node {}", self.partition))?;
-        transfer::pack(batch, Payload::new().ok()?).await.ok()
+        transfer::pack(batch.with_note(self.note), Payload::new().ok()?).await.ok()
     }
 }
 

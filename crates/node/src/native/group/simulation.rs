@@ -24,7 +24,7 @@ pub async fn serve_simulation(
     settings: VirtualNodes,
     stop: CancellationToken,
 ) -> anyhow::Result<()> {
-    let VirtualNodes { server, token_file, installs_dependencies } = settings;
+    let VirtualNodes { server, token_file, states, installs_dependencies } = settings;
     let token = fs::read_to_string(token_file).context("cannot read the run's token")?;
     let link = link_with_token(Arc::new(move || location(server.clone())), &token)?;
     if let Some(Ok(plan)) = stop.run_until_cancelled(link.call(&DESCRIBE, Empty {})).await {
@@ -36,7 +36,10 @@ pub async fn serve_simulation(
             recycle: true,
             installs_dependencies,
             node_config: Vec::new(),
-            workplace: Workplace::InRun(env::var_os("UMBEL_RUN_DIR").context("no run")?.into()),
+            workplace: Workplace::InRun {
+                outputs: env::var_os("UMBEL_RUN_DIR").context("no run")?.into(),
+                states: states.into(),
+            },
             seat: Seat::default(),
         };
         let options = GroupOptions {

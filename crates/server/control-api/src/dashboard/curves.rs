@@ -17,7 +17,7 @@ const MOST_POINTS: usize = 400;
 
 /// A point is a round, a value, and whether that is Umbel's mean. A long curve is thinned from its
 /// end, so that it keeps its last point. Earlier trainings get names of their own.
-fn curves(Figures { last, earlier }: Figures) -> Value {
+fn curves(Figures { last, earlier, .. }: Figures) -> Value {
     let earlier = earlier.into_iter().rev().flat_map(|(number, training)| {
         training
             .into_iter()

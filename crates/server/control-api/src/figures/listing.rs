@@ -9,7 +9,7 @@ use umbel_wire::{
     umbel::{MetricList, Numbers, RoundMetrics, RunRequest},
 };
 
-use super::{rounds::Rounds, series::ROWS_AT_ONCE};
+use super::{attempts::stretches, rounds::Rounds, series::ROWS_AT_ONCE};
 use crate::{
     access::{Caller, ControlApi},
     runs::run_id,
@@ -33,27 +33,32 @@ pub async fn list(
     let (coordinator, history) = (&control.coordinator, control.coordinator.history());
     let run = coordinator.run(run_id(&request.run)?).await?.record.id;
     let names = node_names(coordinator).await?;
-    let mut rounds = Rounds::new(&history.trainings(run).await.map_err(store_fault)?);
-    let (mut rows, mut from) = (Vec::new(), 0);
-    while let replies = history.replies_from(run, from, ROWS_AT_ONCE).await.map_err(store_fault)?
-        && !replies.is_empty()
-    {
-        for reply in replies {
-            let ((training, round), record) = (rounds.place(&reply), reply.metrics);
-            let mut row = RoundMetrics {
-                training,
-                round,
-                r#type: record.kind,
-                node: Some(record.node.to_string()),
-                name: names.get(&record.node).cloned(),
-                collected: Some(reply.collected),
-                ..RoundMetrics::default()
-            };
-            fill(&mut row, record.values);
-            rows.push(row);
-            from = record.seq + 1;
+    let mut rows = Vec::new();
+    for stretch in stretches(coordinator, run).await? {
+        let trainings = history.trainings(stretch.run).await.map_err(store_fault)?;
+        let (mut rounds, mut from) = (Rounds::new(&trainings).after(stretch.after), 0);
+        while let replies =
+            history.replies_from(stretch.run, from, ROWS_AT_ONCE).await.map_err(store_fault)?
+            && !replies.is_empty()
+        {
+            for reply in replies {
+                let ((training, round), record) = (rounds.place(&reply), reply.metrics);
+                let mut row = RoundMetrics {
+                    training,
+                    round,
+                    r#type: record.kind,
+                    node: Some(record.node.to_string()),
+                    name: names.get(&record.node).cloned(),
+                    collected: Some(reply.collected),
+                    ..RoundMetrics::default()
+                };
+                fill(&mut row, record.values);
+                rows.extend(stretch.has((training, round)).then_some(row));
+                from = record.seq + 1;
+            }
         }
     }
+    // A resumed run reports the app's own figures of all rounds.
     let mut places = BTreeMap::new();
     for record in history.figures(run).await.map_err(store_fault)? {
         let (training, round) = (record.training, record.round);

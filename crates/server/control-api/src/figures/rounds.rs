@@ -27,6 +27,8 @@ pub struct Rounds {
     /// 0 before the first.
     training: u32,
     cursors: HashMap<String, Cursor>,
+    /// The training and round after which the run was resumed.
+    resumed: Option<(u32, u32)>,
 }
 
 impl Rounds {
@@ -38,9 +40,8 @@ impl Rounds {
         }
     }
 
-    /// Whether the runner has reported a training that began after all replies so far.
-    pub fn is_before_last_training(&self) -> bool {
-        !self.ahead.is_empty()
+    pub fn after(self, resumed: Option<(u32, u32)>) -> Self {
+        Self { resumed, ..self }
     }
 
     fn begin(&mut self, training: u32) {
@@ -60,7 +61,12 @@ impl Rounds {
             cursor.asked.get(&metrics.node).is_some_and(|&first| first != batch)
         });
         let (round, starts_over) = match cursor {
-            None => (metrics.round, false),
+            // The server has counted the batches of this attempt alone.
+            None => match self.resumed.filter(|from| from.0 == self.training && !reply.names_round)
+            {
+                Some((_, round)) => (round.saturating_add(1), false),
+                None => (metrics.round, false),
+            },
             Some(cursor) if reply.names_round => (
                 metrics.round,
                 metrics.round < cursor.round || (metrics.round == cursor.round && is_asked_again),

@@ -11,6 +11,7 @@ use umbel_run_state::{FiguresRecord, Metric, RunId, TrainingRecord};
 use umbel_wire::Fault;
 
 use super::{
+    attempts::{Position, Stretch, stretches},
     means::{MetricSum, sums},
     rounds::Rounds,
 };
@@ -37,6 +38,8 @@ pub struct Figures {
     pub last: Training,
     /// The few before it, by their numbers.
     pub earlier: BTreeMap<u32, Training>,
+    /// The round after which this attempt was resumed.
+    pub resumed_after: Option<u32>,
 }
 
 #[derive(Clone, Default)]
@@ -46,6 +49,8 @@ struct Means {
     /// As they were known when the first reply was placed.
     trainings: Vec<TrainingRecord>,
     rounds: Rounds,
+    /// As it was known when the first reply was placed.
+    resumed: Option<Position>,
     /// By training, name and round.
     sums: BTreeMap<u32, BTreeMap<String, BTreeMap<u32, MetricSum>>>,
     /// The names of which only the last round is kept.
@@ -74,11 +79,25 @@ impl Means {
         }
     }
 
+    /// Takes the rounds of an earlier attempt in the place of its own.
+    fn splice(&mut self, earlier: Self, stretch: &Stretch) {
+        for (training, by_name) in earlier.sums {
+            for (name, mut by_round) in by_name {
+                by_round.retain(|&round, _| stretch.has((training, round)));
+                if !by_round.is_empty() {
+                    let own = self.sums.entry(training).or_default();
+                    own.entry(name).or_default().extend(by_round);
+                }
+            }
+        }
+    }
+
     fn size(&self) -> usize {
         1 + self.sums.values().flat_map(BTreeMap::values).map(BTreeMap::len).sum::<usize>()
     }
 
-    fn into_figures(self) -> Figures {
+    /// `last_training` is 0 if the runner has reported none.
+    fn into_figures(self, last_training: u32) -> Figures {
         let series = |by_round: BTreeMap<u32, MetricSum>| Series {
             is_umbel_mean: true,
             values: by_round.into_iter().map(|(round, sum)| (round, sum.figure())).collect(),
@@ -88,8 +107,12 @@ impl Means {
         };
         let mut earlier: BTreeMap<_, _> =
             self.sums.into_iter().map(|(number, sums)| (number, training(sums))).collect();
-        let last = if self.rounds.is_before_last_training() { None } else { earlier.pop_last() };
-        Figures { last: last.unwrap_or_default().1, earlier }
+        let last = match last_training {
+            0 => earlier.pop_last().map(|(_, training)| training),
+            number => earlier.remove(&number),
+        };
+        let resumed_after = self.resumed.map(|(_, round)| round);
+        Figures { last: last.unwrap_or_default(), earlier, resumed_after }
     }
 }
 
@@ -120,19 +143,34 @@ static KEPT: LazyLock<Mutex<HashMap<RunId, Means>>> = LazyLock::new(Mutex::defau
 
 pub async fn read(coordinator: &Coordinator, run: RunId) -> Result<Figures, Fault> {
     let history = coordinator.history();
+    // In this order, no figure is of a training that is not yet known.
+    let own = history.figures(run).await.map_err(store_fault)?;
+    let mut stretches = stretches(coordinator, run).await?;
+    let last = stretches.pop().unwrap_or(Stretch { run, after: None, until: None });
+    let mut means = means_of(coordinator, &last).await?;
+    for stretch in &stretches {
+        means.splice(means_of(coordinator, stretch).await?, stretch);
+    }
+    let last_training = means.trainings.last().map_or(0, |training| training.number);
+    let mut figures = means.into_figures(last_training);
+    figures.prefer(own, last_training);
+    Ok(figures)
+}
+
+async fn means_of(coordinator: &Coordinator, stretch: &Stretch) -> Result<Means, Fault> {
+    let (history, run, resumed) = (coordinator.history(), stretch.run, stretch.after);
     let unsettled = coordinator.read(|state, _| {
         let next = state.runs().unfinished(run).map_or(u64::MAX, |run| run.messages);
         state.messages().first_uncollected(run).unwrap_or(next)
     });
     let unsettled = unsettled.await?;
-    // In this order, no figure is of a training that is not yet known.
-    let own = history.figures(run).await.map_err(store_fault)?;
     let trainings = history.trainings(run).await.map_err(store_fault)?;
-    let last_training = trainings.last().map_or(0, |training| training.number);
 
-    let kept = KEPT.lock().get(&run).filter(|kept| kept.trainings == trainings).cloned();
+    let is_current = |kept: &&Means| kept.trainings == trainings && kept.resumed == resumed;
+    let kept = KEPT.lock().get(&run).filter(is_current).cloned();
     let mut means = kept.unwrap_or_else(|| Means {
-        rounds: Rounds::new(&trainings),
+        rounds: Rounds::new(&trainings).after(resumed),
+        resumed,
         trainings,
         ..Means::default()
     });
@@ -156,7 +194,5 @@ pub async fn read(coordinator: &Coordinator, run: RunId) -> Result<Figures, Faul
         kept.insert(run, means.clone());
     }
     pending.iter().for_each(|reply| means.add(reply));
-    let mut figures = means.into_figures();
-    figures.prefer(own, last_training);
-    Ok(figures)
+    Ok(means)
 }

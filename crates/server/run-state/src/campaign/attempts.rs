@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 
 use super::{CampaignStep, Campaigns, PointKey};
 use crate::{
-    Blame, CampaignId, Hosting, HumanDuration, NewRun, Nodes, Outcome, Phase, PointRecord,
+    Attempt, Blame, CampaignId, Hosting, HumanDuration, NewRun, Nodes, Outcome, Phase, PointRecord,
     PointStatus, RunId, RunOptions, RunRecord, Time, WorkingFolder, context::Context,
 };
 
@@ -83,8 +83,11 @@ impl Campaigns {
         }
         let Some(Hosting::Ready { ends_at: Some(end) }) = self.hosting else { return None };
         let left = end.since(now);
+        let completed = || self.points(id).filter(|point| point.status == PointStatus::Completed);
         let longest = self.durations(id).max()?;
-        (left < longest + longest / 10).then(|| {
+        // What a run with checkpoints gets done in the rest of the job is not lost.
+        let keeps_its_work = campaign.policy.resume && completed().any(|point| point.progress > 0);
+        (left.is_zero() || !keeps_its_work && left < longest + longest / 10).then(|| {
             let (left, longest) = (HumanDuration(left), HumanDuration(longest));
             let reason =
                 format!("the job has {left} left for runs, and one has taken up to {longest}");
@@ -113,12 +116,22 @@ impl Campaigns {
         let run = run_id(id, campaign.attempts);
         let point = self.edit_point(key, now);
         point.attempts.push(run);
-        (point.ran_with, point.fingerprint) =
-            (Some(campaign.resolve(&point.config)), fingerprint.clone());
+        let resolved = Some(campaign.resolve(&point.config));
+        let is_unchanged = point.ran_with == resolved && point.fingerprint == fingerprint;
+        let could_resume = campaign.policy.resume && point.next_attempt.is_some();
+        let resumed = point.next_attempt.take().filter(|_| could_resume && is_unchanged);
+        point.progress = resumed.as_ref().map_or(0, |_| point.progress);
+        let attempt = campaign.policy.resume.then(|| resumed.unwrap_or(Attempt::first(run)));
+        // This stands until the attempt is judged, and keeps the lineage's checkpoints meanwhile.
+        point.next_attempt = attempt.clone();
+        (point.ran_with, point.fingerprint) = (resolved, fingerprint.clone());
         (point.status, point.fab, point.took) =
             (PointStatus::Running, Some(campaign.app.fab), None);
-        let line =
+        let mut line =
             format!("run {number} of campaign {}, attempt {}", campaign.name, point.attempts.len());
+        if could_resume && !is_unchanged {
+            line += "; starting over from round 1, because its fingerprint or config has changed";
+        }
         let config = point.config.clone();
         let options = RunOptions {
             placement,
@@ -133,6 +146,7 @@ impl Campaigns {
                 Some(false) => WorkingFolder::Server,
             },
             confined: campaign.confined,
+            attempt,
         };
         (NewRun { id: run, app: campaign.app, config, options }, line)
     }
@@ -142,13 +156,17 @@ impl Campaigns {
         let point = self.edit_point(key, now);
         point.status = PointStatus::Queued;
         if let Some(record) = run
-            && let Phase::Finished { outcome, details, at } = &record.phase
+            && let Phase::Finished { outcome, details, .. } = &record.phase
         {
             point.reason = match outcome {
                 Outcome::Completed => record.caveats(),
                 Outcome::Failed | Outcome::Stopped => details.clone(),
             };
-            point.took = record.claim.as_ref().map(|claim| at.since(claim.at));
+            point.took =
+                Some(record.time_worked()).filter(|took| record.claim.is_some() || !took.is_zero());
+            // The app's own failure would come again from the same checkpoint.
+            point.next_attempt = record.next_attempt().filter(|_| record.blame != Some(Blame::App));
+            point.progress = point.progress.max(record.recovery.progress);
             point.nodes = record.nodes;
         }
     }

@@ -213,6 +213,8 @@ impl Campaigns {
                         status: PointStatus::Queued,
                         attempts: Vec::new(),
                         faults: 0,
+                        next_attempt: None,
+                        progress: 0,
                         fab: None,
                         reason: String::new(),
                         took: None,

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
 use crate::{
-    App, CampaignId, Execution, FabHash, Fingerprint, Placement, RunConfig, RunId, Time, Timeout,
+    App, Attempt, CampaignId, Execution, FabHash, Fingerprint, Placement, RunConfig, RunId, Time,
+    Timeout,
 };
 
 pub const MOST_POINTS: usize = 10_000;
@@ -26,6 +27,8 @@ pub struct Policy {
     /// Once so many runs have failed, no more are started.
     pub max_failures: Option<NonZeroU32>,
     pub require_all_nodes: bool,
+    /// Runs take checkpoints, and an attempt goes on from the last one's.
+    pub resume: bool,
     /// Each ServerApp works in its run's output folder, or else in the server's working directory.
     /// If this is not set, it works in a mirror of that directory.
     pub chdir: Option<bool>,
@@ -66,6 +69,7 @@ impl Default for Policy {
             run_timeout: None,
             max_failures: None,
             require_all_nodes: true,
+            resume: true,
             chdir: None,
             shared: vec![SharedPath("data".into())],
         }
@@ -152,7 +156,12 @@ pub struct PointRecord {
     pub attempts: Vec<RunId>,
     /// The attempts that count against its retries.
     pub faults: u32,
-    /// Of the latest attempt: its app, why it did not complete, how long it took, and its nodes.
+    /// The place that its next attempt would have, if that could resume the latest.
+    pub next_attempt: Option<Attempt>,
+    /// The most rounds that a checkpoint has covered, since an attempt last began a lineage.
+    pub progress: u32,
+    /// Of the latest attempt: its app, why it did not complete, how long its lineage took, and its
+    /// nodes.
     pub fab: Option<FabHash>,
     pub reason: String,
     pub took: Option<Duration>,

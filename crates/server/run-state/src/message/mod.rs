@@ -28,6 +28,8 @@ pub(crate) enum MessageStep {
     Offer,
     /// Its node has pulled again without confirming it.
     Requeue,
+    /// Its node has restarted, and can answer it from the same state.
+    Redeliver,
     /// Its node has downloaded it.
     Confirm,
     /// Its node has announced a reply, which may be the ClientApp's own error.
@@ -55,6 +57,11 @@ impl Stage {
 
             (Queued, Offer) => Offered,
             (Queued, Enqueue | Requeue | Confirm | BeginReply { .. } | CompleteReply) => {
+                return None;
+            }
+
+            (Offered | Confirmed | Replying { .. }, Redeliver) => Queued,
+            (Uploading | Queued | Answered { .. } | Failed { .. } | Abandoned, Redeliver) => {
                 return None;
             }
 
@@ -232,7 +239,7 @@ impl Messages {
         let Some(stage) = self.get(key).and_then(|record| record.stage.after(step)) else {
             return false;
         };
-        let LiveMessage { record, queued_at, .. } = self.messages.edit(key);
+        let LiveMessage { record, queued_at, missing, .. } = self.messages.edit(key);
         match mem::replace(&mut record.stage, stage) {
             Stage::Uploading => *queued_at = now,
             Stage::Queued => {
@@ -244,6 +251,8 @@ impl Messages {
         match record.stage {
             Stage::Uploading => {}
             Stage::Queued => {
+                // A reply that was on its way is given up.
+                *missing = 0;
                 self.inboxes.insert(inbox_key(record), record.id);
                 self.queues.insert((record.run, record.seq), (record.node, record.id));
                 cx.wake(Topic::Inbox(record.node));
@@ -298,7 +307,8 @@ impl Messages {
                 let phase = nodes.get(record.node).and_then(|n| n.record.holds(key.0, key.1));
                 phase == Some(HoldPhase::Downloading) && runs.is_running(key.0)
             }
-            Stage::Confirmed | Stage::Replying { .. } => false,
+            // A node that restarts is offered it again.
+            Stage::Confirmed | Stage::Replying { .. } => runs.names_states(key.0),
             Stage::Answered { .. } | Stage::Abandoned => false,
         }
     }

@@ -132,6 +132,11 @@ impl Nodes {
         }
     }
 
+    pub(crate) fn await_return(&mut self, id: NodeId, cause: &str, now: Time) {
+        self.nodes.volatile(id).liveness.farewell = Some(cause.to_owned());
+        self.mark_disconnected(id, now);
+    }
+
     fn mark_disconnected(&mut self, id: NodeId, now: Time) {
         if is_leased(self.nodes[&id].record.presence) {
             self.disconnected.entry(id).or_insert(Disconnection { at: now, successor: None });
@@ -171,7 +176,11 @@ impl Nodes {
         }
         let overdue = leased().filter_map(|node| {
             let offline = is_caller(&node).then(|| self.offline_cause(node, cx, now)).flatten();
-            let offline = offline.map(|cause| (NodeStep::Leave, cause));
+            let farewell = node.liveness.farewell.as_ref();
+            let offline = offline.map(|cause| match farewell {
+                Some(said) => (NodeStep::Leave, format!("{said}, and it has not come back")),
+                None => (NodeStep::Leave, cause),
+            });
             let stalled = || self.stall_cause(node, cx, now).map(|cause| (NodeStep::Stall, cause));
             offline.or_else(stalled).map(|(step, cause)| (node.record.id, step, cause))
         });

@@ -41,7 +41,7 @@ impl NewNode {
 pub struct Attachment {
     pub name: String,
     pub labels: BTreeMap<String, String>,
-    pub recycle: bool,
+    pub supervision: Supervision,
     /// Makes it a group.
     pub members: Option<Members>,
 }
@@ -399,7 +399,7 @@ impl Nodes {
         record.address = new.address.clone();
         record.release = new.release.clone();
         record.heartbeat_interval = new.heartbeat_interval;
-        liveness.process = None;
+        (liveness.process, liveness.farewell) = (None, None);
         (liveness.last_call, liveness.idle_since) = (record.group().is_none().then_some(now), now);
     }
 

@@ -266,6 +266,15 @@ impl Nodes {
         runs
     }
 
+    /// Spares the run from [`Self::forget_work`]. Returns whether the node has worked for it.
+    pub(crate) fn keep_work(&mut self, node: NodeId, run: RunId) -> bool {
+        let has_worked = self.has_worked_for(node, run);
+        if has_worked {
+            self.participants.insert((node, run), Participation::Shown);
+        }
+        has_worked
+    }
+
     /// The node's process has ended. Returns the runs that have lost their state on it.
     pub(crate) fn forget_work(&mut self, node: NodeId) -> Vec<RunId> {
         let worked = self

@@ -40,6 +40,8 @@ pub enum Supervision {
     Supervised,
     /// Supervised, and restarted after each run that it worked for.
     Recycling,
+    /// Umbel's own node, which calls ClientApps itself and keeps their `context.state`.
+    Native,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString)]
@@ -116,6 +118,8 @@ pub struct Liveness {
     /// Seconds that its clock is ahead of ours.
     pub skew: f64,
     pub(crate) reported_skew: f64,
+    /// Why its process has said that it leaves, while a run awaits its return.
+    pub(crate) farewell: Option<String>,
     pub(crate) held_pull: Option<PullId>,
     /// When its latest pull was signed, by its own clock.
     pub(crate) pull_signed_at: Time,

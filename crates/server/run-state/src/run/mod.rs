@@ -3,19 +3,21 @@
 mod log;
 pub(crate) mod options;
 pub(crate) mod record;
+pub(crate) mod recovery;
 
 use std::{collections::BTreeMap, fmt::Debug, mem, num::NonZeroU32, time::Duration};
 
 use crate::{
     Actor, App, Blame, Changes, Claim, Claimant, Environment, EventKind, Incident, LogEntry,
-    NodeId, Outcome, Phase, Placement, Refusal, RunConfig, RunId, RunOptions, RunRecord, Subject,
-    Time, TokenHash, Topic, context::Context, table::Table,
+    NodeId, Outcome, Phase, Placement, Recovery, Refusal, RunConfig, RunId, RunOptions, RunRecord,
+    Subject, Time, TokenHash, Topic, context::Context, table::Table,
 };
 
 /// A SuperExec's claim is offered again after this long without a call from its ServerApp.
 const CLAIM_AGAIN: Duration = Duration::from_secs(30);
-/// A `server_fn` app asks one node for this before it trains, so the reply is no work of the run's.
-const FETCH_INITIAL_MODEL: &str = "get_parameters";
+/// A `server_fn` app asks for the first before it trains, and the runner for the second before it
+/// resumes. Their replies are no work of the run's.
+const PRELIMINARIES: [&str; 2] = ["get_parameters", "resume"];
 const MOST_CLAIMS: usize = 3;
 /// How long a launched ServerApp gets to exit after it has reported a failure.
 const EXIT_WAIT: Duration = Duration::from_secs(10);
@@ -216,6 +218,7 @@ impl Runs {
             messages: 0,
             batches: BTreeMap::new(),
             logged_at: Time::default(),
+            recovery: Recovery::default(),
             retired: false,
         };
         let activity = AppActivity { last_progress: now, report_at: now, ..AppActivity::default() };
@@ -263,6 +266,7 @@ impl Runs {
         cx: &mut Context,
         now: Time,
     ) {
+        self.note_end_of_work(id, outcome, cx, now);
         let record = self.edit(id);
         let (outcome, details) =
             match record.hidden_failure().filter(|_| outcome == Outcome::Completed) {
@@ -449,7 +453,7 @@ impl Runs {
     }
 
     pub(crate) fn note_usable_reply(&mut self, id: RunId, message_type: &str) {
-        if message_type != FETCH_INITIAL_MODEL && !self.runs[&id].record.has_usable_reply {
+        if !PRELIMINARIES.contains(&message_type) && !self.runs[&id].record.has_usable_reply {
             self.edit(id).has_usable_reply = true;
         }
     }

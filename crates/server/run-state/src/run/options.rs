@@ -9,7 +9,7 @@ use std::{
 use serde::{Deserialize, Deserializer, Serialize};
 use strum::{Display, EnumString};
 
-use crate::{Labels, Timeout};
+use crate::{Attempt, Labels, Timeout};
 
 /// Flower's ids of federations start with an account. Here all federations are the server's.
 pub const FEDERATION_PREFIX: &str = "@none/";
@@ -54,6 +54,8 @@ pub struct RunOptions {
     pub working_folder: WorkingFolder,
     /// Its code is not an admin's, so its ServerApp is kept away from all that is the server's.
     pub confined: bool,
+    /// `None` for a run that takes no checkpoints, and cannot be resumed.
+    pub attempt: Option<Attempt>,
 }
 
 /// Where a launched ServerApp works.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use strum::{Display, EnumString, VariantArray};
 
-use crate::{FabHash, RunConfig, RunId, RunOptions, Time, TokenHash};
+use crate::{FabHash, Recovery, RunConfig, RunId, RunOptions, Time, TokenHash};
 
 const IF_ON_PURPOSE: &str =
     "If the strategy drops nodes on purpose, set `require-all-nodes = false` under [policy]";
@@ -132,6 +132,7 @@ pub struct RunRecord {
     pub report_offset: Option<u64>,
     /// What a reader of its results must know, although it did not fail the run.
     pub warning: Option<String>,
+    pub recovery: Recovery,
     /// Finished long enough for no late logs to come, and dropped from memory.
     pub retired: bool,
 }

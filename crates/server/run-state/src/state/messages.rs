@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// A node that cannot download a message pulls again without confirming it.
-const MOST_OFFERS: u32 = 5;
+pub(super) const MOST_OFFERS: u32 = 5;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Pulled {

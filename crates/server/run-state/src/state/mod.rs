@@ -7,6 +7,7 @@ pub(crate) mod campaigns;
 pub(crate) mod groups;
 pub(crate) mod messages;
 mod nodes;
+mod recovery;
 pub(crate) mod reports;
 mod runs;
 

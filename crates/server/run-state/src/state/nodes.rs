@@ -8,7 +8,7 @@ use crate::{
     NewNode, NodeId, NodeKind, Placement, Presence, Refusal, Simulation, Supervision, Time,
     TokenHash, Topic, event::Cause, node::NodeStep,
 };
-use crate::{MessageId, RunId};
+use crate::{MessageId, RunId, message::MessageStep, state::messages::MOST_OFFERS};
 
 /// What nodes and their supervisors do.
 impl State {
@@ -58,10 +58,8 @@ impl State {
         if !node_auth {
             self.nodes.set_labels(id, with.labels);
         }
-        let supervision =
-            if with.recycle { Supervision::Recycling } else { Supervision::Supervised };
         self.set_members(id, new, with.members, None, now);
-        self.begin_process(id, new, supervision, now);
+        self.begin_process(id, new, with.supervision, now);
         Ok(id)
     }
 
@@ -135,6 +133,19 @@ impl State {
         let ended = runs.iter().copied().filter(|&run| !self.runs.is_running(run));
         let stalled = self.nodes.get(id).filter(|node| node.record.presence == Presence::Stalled);
         (ended.collect(), stalled.and_then(|node| Some(node.record.holding.as_ref()?.message)))
+    }
+
+    /// `umbel node` has been told to stop. If a run would lose nothing by its restart, it has as long
+    /// to come back as a node that has lost its connection.
+    pub fn detach(&mut self, id: NodeId, cause: &str, now: Time) {
+        self.interrupt_attempts_on(id, now);
+        let is_awaited = self.nodes.record(id).supervision == Supervision::Native
+            && (self.runs.iter())
+                .any(|run| self.runs.names_states(run.id) && self.nodes.has_part_in(id, run.id));
+        match is_awaited {
+            true => self.nodes.await_return(id, cause, now),
+            false => self.deactivate(id, cause, Actor::Supervisor, now),
+        }
     }
 
     /// The node says goodbye and keeps its id.
@@ -296,12 +307,38 @@ impl State {
             let cause = actor.because("a new SuperNode process connected");
             self.nodes.incident(id, Incident::Restarted, cause, &mut self.cx, now);
         }
+        if [self.nodes.record(id).supervision, supervision] == [Supervision::Native; 2] {
+            self.hand_over(id, now);
+        }
         self.end_process(id, "restarted", now);
         for each in self.with_members(id) {
             self.nodes.begin_process(each, new, supervision, now);
         }
         let cause = format!("it connected from {}", new.address);
         self.advance_node(id, NodeStep::Connect, actor.because(&cause), now);
+    }
+
+    /// A new process of Umbel's own node takes over the runs whose messages name their state. If it
+    /// does not find that state, its error reply makes the run short.
+    fn hand_over(&mut self, id: NodeId, now: Time) {
+        let runs = self.runs.iter().map(|run| run.id).filter(|&run| self.runs.names_states(run));
+        let runs: Vec<_> = runs.collect();
+        // A group hands back the rest of a batch after each slow message, and is offered it anew.
+        let most_offers = MOST_OFFERS * if self.nodes.record(id).is_group() { 20 } else { 1 };
+        let mut spared = BTreeSet::new();
+        for each in self.with_members(id) {
+            if let Some(key) = self.messages.held_by(each, &self.nodes)
+                && runs.contains(&key.0)
+                // The message itself may be what ends the node's process.
+                && self.messages.record(key).offers < most_offers
+            {
+                self.messages.advance(key, MessageStep::Redeliver, &mut self.cx, now);
+                self.drop_hold(each, now);
+            }
+            spared.extend(runs.iter().copied().filter(|&run| self.nodes.keep_work(each, run)));
+        }
+        let line = format!("{} has restarted, and goes on", self.nodes.name(id));
+        spared.into_iter().for_each(|run| self.remark(run, &line, now));
     }
 
     /// The node's process is gone, and with it the node's message and its `context.state`.

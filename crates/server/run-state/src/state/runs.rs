@@ -5,7 +5,8 @@ use std::{ops::Range, time::Duration};
 use super::State;
 use crate::{
     Actor, AppProof, Blame, Claimant, Environment, HumanDuration, NewRun, NodeId, Outcome, Phase,
-    Refusal, RunId, RunRecord, Runs, Time, TokenHash, Topic, node::NodeStep, run::RunStep,
+    RecoveryNews, Refusal, RunId, RunRecord, Runs, Time, TokenHash, Topic, node::NodeStep,
+    run::RunStep,
 };
 
 /// How long a placed run waits for its nodes, unless its placement says otherwise.
@@ -82,6 +83,14 @@ impl State {
     /// The ServerApp fetches its input. `tokenless` says that its later calls will only name the run.
     pub fn start(&mut self, id: RunId, tokenless: bool, now: Time) -> Result<&RunRecord, Refusal> {
         self.runs.start(id, tokenless, &mut self.cx, now);
+        let run = self.runs.running(id)?;
+        if let Some(attempt) = run.options.attempt.as_ref().filter(|_| !run.recovery.names_states) {
+            let cause = "Flower's own program calls its ServerApp".to_owned();
+            if attempt.previous.is_some() {
+                self.take_news(id, RecoveryNews::StartedOver(cause.clone()), now)?;
+            }
+            self.take_news(id, RecoveryNews::Obstacle(cause), now)?;
+        }
         self.runs.running(id)
     }
 

@@ -228,3 +228,45 @@ fn under_a_new_job_plain_runs_fail_and_a_campaigns_are_redone() {
     s.attempt(Outcome::Completed);
     assert_eq!(s.tally(), [(Completed, 2)]);
 }
+
+#[test]
+fn attempts_continue_a_lineage_until_the_app_is_to_blame() {
+    let mut s = begun(&[1], Policy::default());
+    let place = |s: &Story, run| {
+        let attempt = s.runs().get(run).unwrap().options.attempt.clone().unwrap();
+        (attempt.lineage, attempt.number)
+    };
+    let first = s.next_attempt();
+    s.pass(10);
+    s.act(|state, now| state.blame(first, Blame::Infrastructure, String::new(), now));
+    let second = s.next_attempt();
+    assert_eq!(place(&s, second), (first, 2));
+    assert!(s.needs_checkpoints(s.runs().get(first).unwrap()));
+    s.pass(5);
+    s.end(second, Outcome::Failed);
+    assert_eq!(s.campaigns().points(ID).next().unwrap().took.unwrap().as_secs(), 15);
+    assert!(!s.needs_checkpoints(s.runs().get(second).unwrap()));
+
+    s.act(|state, now| state.steer_campaign(ID, CampaignCommand::Retry(Vec::new()), now)).unwrap();
+    let third = s.next_attempt();
+    assert_eq!(place(&s, third), (third, 1));
+}
+
+#[test]
+fn a_run_longer_than_the_rest_of_the_job_starts_only_if_runs_take_checkpoints() {
+    for (has_checkpoints, second) in [(false, Queued), (true, Running)] {
+        let mut s = Story::new();
+        s.act(|state, now| {
+            state.host(Hosting::Ready { ends_at: Some(now + std::time::Duration::from_secs(100)) })
+        });
+        s.plan(plan(&[1, 2], Policy::default()));
+        let run = s.next_attempt();
+        s.pass(60);
+        if has_checkpoints {
+            let news = RecoveryNews::Checkpoint { round: 1, progress: 1 };
+            s.act(|state, now| state.take_news(run, news, now)).unwrap();
+        }
+        s.end(run, Outcome::Completed);
+        assert_eq!(s.tally()[1].0, second);
+    }
+}

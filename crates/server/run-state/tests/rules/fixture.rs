@@ -131,10 +131,23 @@ impl Story {
     }
 
     pub fn attach_as(&mut self, id: NodeId, name: &str, recycle: bool) -> Result<NodeId, Refusal> {
+        self.attach_with(
+            id,
+            name,
+            if recycle { Supervision::Recycling } else { Supervision::Supervised },
+        )
+    }
+
+    pub fn attach_with(
+        &mut self,
+        id: NodeId,
+        name: &str,
+        supervision: Supervision,
+    ) -> Result<NodeId, Refusal> {
         let with = Attachment {
             name: name.to_owned(),
             labels: Default::default(),
-            recycle,
+            supervision,
             members: None,
         };
         let id = self.state.attach(&new_node(id.0, "10.0.0.9"), with, self.now)?;

@@ -7,6 +7,7 @@ mod fixture;
 mod nodes;
 mod objects;
 mod placement;
+mod recovery;
 mod restarts;
 mod roster;
 mod runs;

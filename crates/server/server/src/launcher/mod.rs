@@ -3,6 +3,7 @@
 //! A ServerApp runs under a [`shim`] that records its output and exit status in files, so it
 //! outlives a killed server. It calls a private listener that is reopened at the same address.
 
+mod checkpoints;
 mod config_files;
 mod mirror;
 mod output;

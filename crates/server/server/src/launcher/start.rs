@@ -11,6 +11,7 @@ use tokio::{net::TcpListener, task::spawn_blocking, time::sleep};
 use umbel_coordinator::Claimed;
 use umbel_host::{
     app::{
+        attempt::AttemptFolders,
         confine,
         files::{AppFiles, Contact, Folders, Launch, Processes, Trust, this_boot},
         program::Program,
@@ -98,6 +99,7 @@ impl Launcher {
         Claimed { run, token }: &Claimed,
         files: &AppFiles,
     ) -> Result<(Shim, Option<TcpListener>), String> {
+        self.fetch_checkpoints(run).await?;
         let env = self.choose_environment(run).await?;
         // A confined ServerApp has a home of its own.
         if !run.options.confined {
@@ -130,7 +132,9 @@ impl Launcher {
             files.create()?;
             let outputs = outputs.create(run.id)?;
             let server = Contact { address: address.to_string(), trust: Trust::Plaintext };
-            let words = program.prepare(files, server, &token.0, self.options.installation)?;
+            let attempt = self.make_attempt_folders(run, files)?;
+            let words =
+                program.prepare(files, server, &token.0, self.options.installation, &attempt)?;
             let options = ShimOptions {
                 state_dir: &self.options.dir,
                 run: run.id.0,
@@ -138,6 +142,7 @@ impl Launcher {
                 log_limit,
                 env: program.env(),
                 outputs: &outputs,
+                attempt: &attempt,
             };
             let mut shim = options.command()?;
             let working = self.prepare_folder(run, files, &outputs).await?;
@@ -152,10 +157,13 @@ impl Launcher {
             }
             self.options.withheld.iter().for_each(|name| _ = shim.env_remove(name));
             if run.options.confined {
-                shim.envs(self.options.boundary.prepare(&program.stock, files, &outputs).await?);
+                let own = (&*outputs, attempt.folder());
+                shim.envs(self.options.boundary.prepare(&program.stock, files, own).await?);
                 shim.args(confine::prefix(&self.options.dir, run.id.0));
             }
             shim.args(words);
+            let mirror = files.read::<Mirror>().and_then(|mirror| mirror.root_and_shared());
+            files.write(&AttemptFolders { mirror, ..attempt })?;
             files.write(&Folders { working: working.map(Into::into), outputs: outputs.into() })?;
             files.write(&Launch { address, boot: this_boot() })?;
             Ok((Shim::start(shim, files)?, Some(listener)))

@@ -90,6 +90,7 @@ impl Launcher {
         }
         self.gather(run, &files, Pass::Last).await;
         confine::clean_up(&files);
+        self.put_checkpoints_away(&files).await;
         // These files make the next server take over, until the outputs and the run's end are stored.
         if self.put_outputs_away(run).await
             && self.coordinator.has_ended(run, Duration::ZERO).await == Ok(true)

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use umbel_run_state::{App, CampaignRecord, FederationRecord, PlanSource, PointRecord};
 
+use crate::db::rows::from_json;
 use crate::{
     Error,
     db::{
@@ -105,6 +106,8 @@ pub(crate) fn point(point: &PointRecord) -> Cells {
         ("status", text(point.status)),
         ("attempts", spaced(&point.attempts)),
         ("faults", int(point.faults)),
+        ("next_attempt", json(&point.next_attempt)),
+        ("progress", int(point.progress)),
         ("fab", maybe_text(point.fab)),
         ("reason", text(&point.reason)),
         ("took_millis", maybe_int(point.took.map(|took| took.as_millis() as u64))),
@@ -125,6 +128,8 @@ impl Record for PointRecord {
             status: row.parsed("status")?,
             attempts: row.spaced("attempts")?,
             faults: row.int("faults")?,
+            next_attempt: from_json(row, "next_attempt")?,
+            progress: row.int("progress")?,
             fab: row.maybe_parsed("fab")?,
             reason: row.get("reason")?,
             took: row.maybe_int("took_millis")?.map(Duration::from_millis),

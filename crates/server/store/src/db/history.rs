@@ -105,6 +105,13 @@ impl History {
         Ok(self.all("SELECT * FROM runs WHERE id = $1", &[int(id)]).await?.pop())
     }
 
+    /// The latest attempt of a lineage.
+    pub async fn last_of(&self, lineage: RunId) -> Result<Option<RunRecord>, Error> {
+        let all: Vec<RunRecord> =
+            self.all("SELECT * FROM runs WHERE lineage = $1", &[int(lineage)]).await?;
+        Ok(all.into_iter().max_by_key(|run| run.options.attempt.as_ref().map(|own| own.number)))
+    }
+
     /// Newest first.
     pub async fn runs(&self, count: Option<u64>, skip: u64) -> Result<Vec<RunRecord>, Error> {
         let sql = "SELECT * FROM runs ORDER BY submitted_at DESC, id DESC LIMIT $1 OFFSET $2";

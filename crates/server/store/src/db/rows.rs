@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::{BufMut, Bytes};
+use serde::de::DeserializeOwned;
 use umbel_run_state::{
     App, Claim, CredentialRecord, Envelope, EnvelopeRecord, Environment, ErrorReplyRecord, Event,
     Execution, Grant, Hold, Labels, LogEntry, MessageRecord, NodeKind, NodeRecord, ObjectId,
@@ -27,6 +28,10 @@ pub(crate) fn read_all<R: Record>(rows: Vec<Row>) -> Result<Vec<R>, Error> {
 
 pub(crate) fn json(value: &impl serde::Serialize) -> Value {
     text(serde_json::to_string(value).expect("a map with text keys is JSON"))
+}
+
+pub(crate) fn from_json<T: DeserializeOwned>(row: &Row, column: &'static str) -> Result<T, Error> {
+    serde_json::from_str(&row.get::<String>(column)?).map_err(unreadable(column))
 }
 
 pub(crate) fn execution(execution: &Execution) -> Value {
@@ -87,8 +92,7 @@ impl Record for NodeRecord {
             key: row.parsed("key")?,
             kind,
             name: row.get("name")?,
-            labels: serde_json::from_str(&row.get::<String>("labels")?)
-                .map_err(unreadable("labels"))?,
+            labels: from_json(row, "labels")?,
             supervision: row.parsed("supervision")?,
             enrolled: row.int("enrolled")?,
             address: row.get("address")?,
@@ -145,6 +149,9 @@ pub(crate) fn run(run: &RunRecord) -> Cells {
         ("needs_all_nodes", int(run.options.needs_all_nodes)),
         ("working_folder", text(run.options.working_folder)),
         ("confined", int(run.options.confined)),
+        ("lineage", maybe_int(run.options.attempt.as_ref().map(|attempt| attempt.lineage))),
+        ("attempt", json(&run.options.attempt)),
+        ("recovery", json(&run.recovery)),
         ("output_offset", maybe_int(run.output_offset)),
         ("report_offset", maybe_int(run.report_offset)),
         ("error_replies", int(run.error_replies)),
@@ -205,7 +212,9 @@ impl Record for RunRecord {
                 confined: row.int("confined")?,
                 awaits_known_nodes: row.int("awaits_known_nodes")?,
                 fingerprint: row.get("fingerprint")?,
+                attempt: from_json(row, "attempt")?,
             },
+            recovery: from_json(row, "recovery")?,
             job: row.get("job")?,
             environment: match row.get("app_env")? {
                 Some(name) => Some(Environment { name, release: row.get("flwr")? }),
@@ -220,8 +229,7 @@ impl Record for RunRecord {
             blame: row.maybe_parsed("blame")?,
             nodes: row.int("nodes")?,
             messages: row.int("messages")?,
-            batches: serde_json::from_str(&row.get::<String>("batches")?)
-                .map_err(unreadable("batches"))?,
+            batches: from_json(row, "batches")?,
             logged_at: row.int("logged_at")?,
             log_bytes: row.int("log_bytes")?,
             output_offset: row.maybe_int("output_offset")?,

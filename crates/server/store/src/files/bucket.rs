@@ -1,6 +1,6 @@
 //! A prefix in an S3 bucket.
 
-use std::{fs::File, os::unix::fs::FileExt, sync::Arc, time::Duration};
+use std::{fs::File, ops::Range, os::unix::fs::FileExt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -175,6 +175,14 @@ impl Bucket {
         let bucket = self.clone();
         let pieces = found.into_stream().map_err(move |error| bucket.trouble(error)).boxed();
         Ok(Some(FileStream { size, modified, pieces }))
+    }
+
+    /// Empty if there is no such object.
+    pub(crate) async fn get_range(&self, key: &Key, range: Range<u64>) -> Result<Bytes, Error> {
+        match self.client.get_range(key, range).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(Bytes::new()),
+            other => other.map_err(|error| self.trouble(error)),
+        }
     }
 
     /// All that lies below `folder`.

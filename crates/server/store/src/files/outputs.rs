@@ -38,11 +38,11 @@ use crate::{
 pub(crate) const FOLDER: &str = "outputs";
 
 /// Changes whenever a file's content does.
-type FileVersion = (u64, u64, i64, i64);
+pub(super) type FileVersion = (u64, u64, i64, i64);
 /// The files of one run that are in the bucket as they are here.
 type Uploaded = Arc<tokio::sync::Mutex<HashMap<PathBuf, FileVersion>>>;
 
-fn stamp(meta: &Metadata) -> FileVersion {
+pub(super) fn stamp(meta: &Metadata) -> FileVersion {
     (meta.ino(), meta.size(), meta.ctime(), meta.ctime_nsec())
 }
 
@@ -236,7 +236,7 @@ impl Outputs {
     }
 }
 
-fn walk(folder: &Path) -> io::Result<Listing> {
+pub(super) fn walk(folder: &Path) -> io::Result<Listing> {
     let mut listing = Listing::default();
     let name = |path: &Path| path.strip_prefix(folder).unwrap_or(path).to_owned();
     for entry in WalkDir::new(folder).follow_root_links(false).min_depth(1) {
@@ -260,7 +260,7 @@ fn walk(folder: &Path) -> io::Result<Listing> {
 }
 
 /// Step by step, since a link may have taken the place of anything that was listed.
-fn open_below(dir: &Path, name: &Path) -> io::Result<Option<File>> {
+pub(super) fn open_below(dir: &Path, name: &Path) -> io::Result<Option<File>> {
     // Opening a pipe would wait for a writer.
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let opened =

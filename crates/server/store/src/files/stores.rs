@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use crate::{BlobNames, Blobs, Bucket, Error, Outputs};
+use crate::{BlobNames, Blobs, Bucket, Checkpoints, Error, Outputs};
 
 #[derive(Clone)]
 pub struct Stores {
@@ -19,6 +19,10 @@ impl Stores {
     pub fn blobs(&self, names: BlobNames) -> Result<Blobs, Error> {
         Blobs::create_dir(&self.blob_dir)?;
         Ok(Blobs::new(&self.blob_dir, names, self.bucket.clone()))
+    }
+
+    pub fn checkpoints(&self) -> Checkpoints {
+        Checkpoints::new(&self.dir, self.bucket.clone())
     }
 
     pub fn outputs(&self) -> Outputs {

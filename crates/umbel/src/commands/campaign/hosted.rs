@@ -29,6 +29,7 @@ use umbel_store::Owner;
 use umbel_wire::umbel::{Campaign, CampaignStatus};
 
 use super::{
+    last_checkpoints,
     progress::Progress,
     request::Prepared,
     results::{
@@ -211,7 +212,7 @@ impl HostFlags {
         let name = request.name.clone();
         let mut server = self.start_server(&job, target).await.map_err(advise_array)?;
         let coordinator = server.coordinator();
-        let mut left_before = 0;
+        let (mut left_before, reached_before) = (0, last_checkpoints::reached(&coordinator).await?);
         let work = async {
             coordinator.host(Hosting::Gathering).await?;
             let campaign = answer(target.connect().await?.api.submit_campaign(request).await)?;
@@ -226,7 +227,11 @@ impl HostFlags {
                 status = going => status.map(JobEnd::Campaign),
             }
         };
-        let ending = work.await;
+        let mut ending = work.await;
+        if let Ok(JobEnd::Signal(signals::WARNING)) = ending {
+            ending =
+                last_checkpoints::await_them(&job, &coordinator, &server.dir).await.and(ending);
+        }
 
         let cause = match &ending {
             Ok(JobEnd::Signal(signal)) => format!("its job got {signal}"),
@@ -234,6 +239,7 @@ impl HostFlags {
         };
         let stopped = coordinator.stop_hosting(&cause).await;
         let campaign = results::fetch(target, &name).await;
+        let reached = last_checkpoints::reached(&coordinator).await;
         server.shut_down(&cause).await;
         let (ending, (), campaign) = (ending?, stopped?, campaign?);
         let status = match (ending, outcome(&campaign)) {
@@ -246,7 +252,8 @@ impl HostFlags {
         if let (Some(allocation), Status::TimedOut) = (&job.allocation, status)
             && campaign.status() == CampaignStatus::Suspended
         {
-            allocation.requeue_if_asked(campaign.queued < left_before).await?;
+            let has_new_rounds = !reached?.is_subset(&reached_before);
+            allocation.requeue_if_asked(campaign.queued < left_before || has_new_rounds).await?;
         }
         Ok((campaign, status))
     }

@@ -1,6 +1,7 @@
 //! `umbel campaign`: many runs of one app, from one file.
 
 mod hosted;
+mod last_checkpoints;
 pub mod locate;
 mod progress;
 mod reading;

@@ -26,6 +26,7 @@ struct ResultRow<'a> {
     /// The latest attempt.
     run: Option<&'a String>,
     attempts: &'a [String],
+    resumed_after: Option<u32>,
     seconds: Option<f64>,
     nodes: u32,
     fab_hash: Option<&'a String>,
@@ -68,6 +69,7 @@ pub fn print(campaign: &Campaign, output: SheetOutput) -> anyhow::Result<()> {
             listed: run.listed,
             run: run.attempts.last(),
             attempts: &run.attempts,
+            resumed_after: run.resumed_after,
             seconds: run.seconds,
             nodes: run.nodes,
             fab_hash: run.fab_hash.as_ref(),

@@ -33,6 +33,9 @@ pub struct Args {
     /// Make every check of the real command, list the runs, and start nothing
     #[arg(long)]
     dry_run: bool,
+    /// Take no checkpoints, as with `resume = false` under [policy]
+    #[arg(long)]
+    no_resume: bool,
     /// Hand the campaign to the server, and do not wait for it
     #[arg(long, conflicts_with = "hosted")]
     detach: bool,
@@ -57,6 +60,7 @@ fn changed_app(word: &str) -> Result<ChangedApp, &'static str> {
 pub async fn run(args: Args) -> anyhow::Result<Status> {
     let mut file = read_file(&args.file)?;
     args.overrides.iter().try_for_each(|text| file.sweep.apply(text)).map_err(usage)?;
+    file.policy.resume &= !args.no_resume;
     // These mistakes are told before the build, which takes a while.
     file.sweep.configs().map_err(usage)?;
     args.host.settle_simulation(&mut file)?;

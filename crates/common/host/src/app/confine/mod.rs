@@ -87,7 +87,7 @@ impl Boundary {
         &self,
         program: &Path,
         files: &AppFiles,
-        outputs: &Path,
+        (outputs, checkpoints): (&Path, &Path),
     ) -> io::Result<Vec<(&'static str, PathBuf)>> {
         let mut python = Command::new(python_of(program));
         let answer = python.args(["-c", PRINT_PYTHON_PATHS]).stdin(Stdio::null()).output().await?;
@@ -107,7 +107,9 @@ impl Boundary {
         // A simulation's virtual nodes are a process of this program.
         boundary.readable.push(THIS_PROGRAM.into());
         boundary.writable.extend([files.reports(), files.signals()]);
-        boundary.writable.extend([outputs, &home, temporary.path()].map(Path::to_owned));
+        boundary
+            .writable
+            .extend([outputs, checkpoints, &home, temporary.path()].map(Path::to_owned));
         files.write(&Confinement { boundary, temporary: temporary.path().to_owned() })?;
         Ok(vec![
             ("FLWR_HOME", home.join(".flwr")),

@@ -49,7 +49,10 @@ impl World {
                     members: None,
                     name: format!("gpu-{index}"),
                     labels: Default::default(),
-                    recycle: !is_gentle && net.chance(0.4),
+                    supervision: match !is_gentle && net.chance(0.4) {
+                        true => Supervision::Recycling,
+                        false => Supervision::Supervised,
+                    },
                 });
                 SuperNode::new(new_node(net.fresh(), &format!("10.0.0.{}", index / 2)), supervisor)
             })

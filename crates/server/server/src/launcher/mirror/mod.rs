@@ -94,6 +94,13 @@ impl Mirror {
         self.built.as_ref().map(|(_, here)| here.into())
     }
 
+    /// The whole mirror, and the paths in it that all runs share.
+    pub fn root_and_shared(&self) -> Option<(OsString, Vec<OsString>)> {
+        let (root, here) = self.built.as_ref()?;
+        let shared = self.shared.iter().map(|name| Path::new(here).join(name).into());
+        Some((root.clone(), shared.collect()))
+    }
+
     fn real(&self) -> &Path {
         self.real.as_ref()
     }

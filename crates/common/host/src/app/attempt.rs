@@ -1,0 +1,68 @@
+//! Where an attempt keeps what the next one goes on from.
+
+use std::{
+    ffi::OsString,
+    fs::{DirBuilder, File},
+    io,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+use umbel_wire::{
+    state_files::checkpoints::{APP, NODES, PARTS},
+    umbel::runner::Attempt,
+};
+
+use crate::app::files::{AppFile, AppFiles};
+
+/// Written before the shim starts. `attempt.py` reads its fields.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct AttemptFolders {
+    /// `None` for a run that takes no checkpoints.
+    pub attempt: Option<Attempt>,
+    /// The lineage's folder, or else one that goes with the run.
+    pub checkpoints: OsString,
+    /// The server has the lineage's own folder, and this is a copy.
+    pub is_copy: bool,
+    /// The whole mirror that the run works in, and the paths in it that all runs share.
+    pub mirror: Option<(OsString, Vec<OsString>)>,
+}
+
+impl AppFile for AttemptFolders {
+    const NAME: &str = "attempt";
+}
+
+impl AttemptFolders {
+    /// `lineage` has the attempt, and the folder of its lineage.
+    pub fn new(files: &AppFiles, lineage: Option<(Attempt, PathBuf)>) -> io::Result<Self> {
+        let (attempt, folder) = lineage.unzip();
+        let folder = std::path::absolute(folder.unwrap_or_else(|| files.dir.join("checkpoints")))?;
+        for part in if attempt.is_some() { &PARTS[..] } else { &[APP] } {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder.join(part))?;
+        }
+        Ok(Self { attempt, checkpoints: folder.into(), is_copy: false, mirror: None })
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.checkpoints.as_ref()
+    }
+
+    /// For the nodes that share the ServerApp's files.
+    pub fn node_states(&self) -> PathBuf {
+        self.folder().join(NODES)
+    }
+
+    pub fn variables(&self) -> [(&'static str, OsString); 2] {
+        let number = self.attempt.as_ref().map_or(1, |attempt| attempt.number);
+        [
+            ("UMBEL_CHECKPOINT_DIR", self.folder().join(APP).into()),
+            ("UMBEL_ATTEMPT", number.to_string().into()),
+        ]
+    }
+}
+
+/// Asks the runner to take a checkpoint at the end of its round, and then to end the run.
+pub fn warn_of_the_end(files: &AppFiles) -> io::Result<()> {
+    File::create(files.dir.join("warned")).map(drop)
+}

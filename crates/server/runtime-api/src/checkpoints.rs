@@ -1,0 +1,133 @@
+//! What the runner calls for a run that takes checkpoints.
+
+use std::{collections::BTreeMap, ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf, sync::Arc};
+
+use bytes::Bytes;
+use umbel_coordinator::files_fault;
+use umbel_net::{Routes, Rpc};
+use umbel_run_state::{AppProof, RecoveryNews, Resumed, RunId, RunRecord};
+use umbel_wire::{Fault, FaultKind, flower::Empty, umbel::runner::*};
+
+use crate::{Runtime, dialects::tasks::Tasks, operations::BATCH_BYTES};
+
+const MOST_TEXT_BYTES: usize = 1000;
+const NEWS_BYTES: usize = 64 << 10;
+
+pub fn routes(runtime: Runtime) -> Routes<Tasks> {
+    Routes::new(Arc::new(Tasks(runtime)), "umbel.v1.runner.Checkpointing")
+        .unary("Begin", begin)
+        .unary(Rpc::limited("Tell", NEWS_BYTES), tell)
+        .unary("Assess", assess)
+        .unary(Rpc::limited("Keep", BATCH_BYTES), keep)
+        .unary("ListFiles", list_files)
+        .unary("GetPiece", get_piece)
+        .unary(Rpc::limited("PutPiece", 2 * PIECE_BYTES as usize), put_piece)
+}
+
+pub fn describe_attempt(run: &RunRecord) -> Option<Attempt> {
+    run.options.attempt.as_ref().map(|attempt| Attempt {
+        lineage: attempt.lineage.0,
+        number: attempt.number,
+        earlier_obstacle: attempt.earlier_obstacle.clone(),
+    })
+}
+
+fn path(name: &[u8]) -> PathBuf {
+    OsStr::from_bytes(name).into()
+}
+
+fn clipped(text: String) -> String {
+    text[..text.floor_char_boundary(MOST_TEXT_BYTES)].to_owned()
+}
+
+async fn begin(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<Empty, Fault> {
+    api.0.coordinator.expect_checkpoints(app).await.map(|()| Empty {})
+}
+
+async fn tell(api: Arc<Tasks>, app: AppProof, news: News) -> Result<Empty, Fault> {
+    let coordinator = &api.0.coordinator;
+    let resumed = news.resumed.map(|Resumption { run, training, round, losses }| {
+        let (run, messages_matched, replies_matched) = (RunId(run), None, None);
+        let resumed = Resumed { run, training, round, messages_matched, replies_matched };
+        serde_json::from_str(&losses).map(|losses| RecoveryNews::Resumed(resumed, losses))
+    });
+    let all = [
+        news.entered_loop.then_some(RecoveryNews::EnteredLoop),
+        news.obstacle.map(clipped).map(RecoveryNews::Obstacle),
+        news.started_over.map(clipped).map(RecoveryNews::StartedOver),
+        resumed.transpose().map_err(Fault::malformed)?,
+        news.compared
+            .map(|Comparison { messages, replies }| RecoveryNews::Compared { messages, replies }),
+        news.checkpoint
+            .map(|Reached { round, progress }| RecoveryNews::Checkpoint { round, progress }),
+    ];
+    for each in all.into_iter().flatten() {
+        coordinator.take_news(app, each).await?;
+    }
+    if let Some(loss) = news.loss {
+        coordinator.take_loss(app, &clipped(loss)).await?;
+    }
+    if let Some(warning) = news.warning {
+        let run = coordinator.run_of_app(app).await?.id;
+        coordinator.annotate(run, &[], Some(&clipped(warning))).await?;
+    }
+    if let Some(cause) = news.halt {
+        coordinator.halt(app, &clipped(cause)).await?;
+    }
+    Ok(Empty {})
+}
+
+async fn assess(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<Assessment, Fault> {
+    let losses = api.0.coordinator.losses_to_keep(app).await?;
+    let losses = losses.map(|losses| serde_json::to_string(&losses)).transpose();
+    Ok(Assessment { losses: losses.map_err(Fault::unavailable)? })
+}
+
+/// Trouble with the disk or the bucket is an answer. As a fault, it would hold up the run.
+async fn keep(api: Arc<Tasks>, app: AppProof, request: KeepRequest) -> Result<KeepResponse, Fault> {
+    let lineage = api.0.coordinator.lineage_of_app(app, request.copy.is_some()).await?;
+    let checkpoints = api.0.coordinator.checkpoints()?;
+    let keep = async {
+        let Some(FileList { files }) = request.copy else {
+            return checkpoints.secure(lineage, None).await.map(|()| Vec::new());
+        };
+        let stored = checkpoints.list(lineage).await?;
+        let missing = files.iter().filter(|file| stored.get(&path(&file.name)) != Some(&file.size));
+        let missing: Vec<_> = missing.map(|file| file.name.clone()).collect();
+        if missing.is_empty() {
+            let wanted: BTreeMap<_, _> =
+                files.iter().map(|file| (path(&file.name), file.size)).collect();
+            checkpoints.secure(lineage, Some(&wanted)).await?;
+        }
+        Ok(missing)
+    };
+    Ok(match keep.await {
+        Ok(missing) => KeepResponse { missing, trouble: None },
+        Err(error) => KeepResponse { missing: Vec::new(), trouble: Some(error.to_string()) },
+    })
+}
+
+async fn list_files(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<FileList, Fault> {
+    let lineage = api.0.coordinator.lineage_of_app(app, true).await?;
+    let stored = api.0.coordinator.checkpoints()?.list_kept(lineage).await.map_err(files_fault)?;
+    let files = stored.into_iter().map(|(name, size)| file_list::File {
+        name: Bytes::copy_from_slice(name.as_os_str().as_bytes()),
+        size,
+    });
+    Ok(FileList { files: files.collect() })
+}
+
+async fn get_piece(api: Arc<Tasks>, app: AppProof, piece: Piece) -> Result<Piece, Fault> {
+    let (lineage, name) = (api.0.coordinator.lineage_of_app(app, true).await?, path(&piece.name));
+    let range = piece.offset..piece.size.min(piece.offset.saturating_add(PIECE_BYTES));
+    let content = api.0.coordinator.checkpoints()?.read(lineage, &name, range).await;
+    Ok(Piece { content: content.map_err(files_fault)?, ..piece })
+}
+
+async fn put_piece(api: Arc<Tasks>, app: AppProof, piece: Piece) -> Result<Empty, Fault> {
+    let (coordinator, Piece { name, size, offset, content }) = (&api.0.coordinator, piece);
+    let lineage = coordinator.lineage_of_app(app, true).await?;
+    coordinator.require_room(content.len() as u64)?;
+    let written = coordinator.checkpoints()?.write(lineage, (path(&name), size), offset, content);
+    written.await.map(|()| Empty {}).map_err(|error| Fault::new(FaultKind::Conflict, error))
+}

@@ -1,0 +1,267 @@
+//! The folders in which lineages keep their checkpoints.
+//!
+//! The runner writes them, so nothing in one is trusted, and no link is followed. With a bucket, the
+//! bucket has what counts, and the folder is the working copy of the attempt in progress.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    ffi::OsString,
+    fs::{self, DirBuilder, File},
+    io::{self, ErrorKind, Read, Seek, SeekFrom},
+    ops::Range,
+    os::unix::{
+        ffi::{OsStrExt, OsStringExt},
+        fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt},
+    },
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use object_store::path::Path as Key;
+use rustix::fs::OFlags;
+use tokio::io::AsyncWriteExt;
+use umbel_run_state::RunId;
+use umbel_wire::state_files::checkpoints::{FOLDER, is_draft, may_change, upload_stage};
+
+use crate::{
+    Bucket, Error,
+    error::{at, blocking},
+    files::{
+        archive::is_plain,
+        outputs::{FileVersion, open_below, stamp, walk},
+    },
+};
+
+const AT_ONCE: usize = 8;
+
+/// Sizes by names relative to a lineage's folder.
+type Sizes = BTreeMap<PathBuf, u64>;
+
+#[derive(Clone)]
+pub struct Checkpoints {
+    dir: Arc<Path>,
+    bucket: Option<Bucket>,
+    /// The files that may change, as they were when they went into the bucket.
+    uploaded: Arc<parking_lot::Mutex<HashMap<RunId, HashMap<PathBuf, FileVersion>>>>,
+}
+
+fn make_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+impl Checkpoints {
+    pub fn new(state_dir: &Path, bucket: Option<Bucket>) -> Self {
+        Self { dir: state_dir.join(FOLDER).into(), bucket, uploaded: Arc::default() }
+    }
+
+    pub fn folder(&self, lineage: RunId) -> PathBuf {
+        self.dir.join(lineage.to_string())
+    }
+
+    fn key(bucket: &Bucket, lineage: RunId, name: &Path) -> Key {
+        let path = Path::new(FOLDER).join(lineage.to_string()).join(name);
+        bucket.key(path.iter().map(OsStrExt::as_bytes))
+    }
+
+    /// The lineages that have anything here or in the bucket.
+    pub async fn lineages(&self) -> Result<BTreeSet<RunId>, Error> {
+        let here = fs::read_dir(&self.dir).into_iter().flatten().flatten();
+        let mut names: Vec<_> = here.map(|entry| entry.file_name().into_vec()).collect();
+        if let Some(bucket) = &self.bucket {
+            names.extend(
+                bucket.list(&bucket.key([FOLDER])).await?.into_iter().map(|file| file.name),
+            );
+        }
+        let first_part = |name: &[u8]| {
+            str::from_utf8(name.split(|&byte| byte == b'/').next()?).ok()?.parse().ok()
+        };
+        Ok(names.iter().filter_map(|name| first_part(name)).collect())
+    }
+
+    async fn list_here(&self, lineage: RunId) -> Result<Sizes, Error> {
+        let folder = self.folder(lineage);
+        let mut files =
+            blocking(move || walk(&folder)).await.map_err(at(self.folder(lineage)))?.files;
+        files.retain(|name, _| !is_draft(name));
+        Ok(files)
+    }
+
+    async fn list_in_bucket(&self, lineage: RunId) -> Result<Sizes, Error> {
+        let Some(bucket) = &self.bucket else { return Ok(Sizes::new()) };
+        let listed = bucket.list(&Self::key(bucket, lineage, Path::new(""))).await?;
+        let files =
+            listed.into_iter().map(|file| (OsString::from_vec(file.name).into(), file.size));
+        Ok(files.filter(|(name, _): &(PathBuf, _)| is_plain(name)).collect())
+    }
+
+    /// What a later attempt starts from.
+    pub async fn list_kept(&self, lineage: RunId) -> Result<Sizes, Error> {
+        match self.bucket {
+            Some(_) => self.list_in_bucket(lineage).await,
+            None => self.list_here(lineage).await,
+        }
+    }
+
+    /// All that is here or in the bucket.
+    pub async fn list(&self, lineage: RunId) -> Result<Sizes, Error> {
+        let mut files = self.list_in_bucket(lineage).await?;
+        files.extend(self.list_here(lineage).await?);
+        Ok(files)
+    }
+
+    async fn open(&self, lineage: RunId, name: &Path) -> Result<Option<File>, Error> {
+        let (dir, inside) = (self.dir.clone(), Path::new(&lineage.to_string()).join(name));
+        let open = move || if is_plain(&inside) { open_below(&dir, &inside) } else { Ok(None) };
+        blocking(open).await.map_err(at(self.folder(lineage).join(name)))
+    }
+
+    /// Makes the folder equal to what is in the bucket, if there is one.
+    pub async fn fetch(&self, lineage: RunId) -> Result<(), Error> {
+        let Some(bucket) = &self.bucket else { return Ok(()) };
+        let names = self.list_in_bucket(lineage).await?.into_keys();
+        self.remove_here(lineage).await?;
+        let download = |name: PathBuf| async move {
+            let path = self.folder(lineage).join(&name);
+            let Some(mut source) = bucket.get(&Self::key(bucket, lineage, &name)).await? else {
+                return Ok(());
+            };
+            make_dir(&path.with_file_name("")).map_err(at(&path))?;
+            let mut file = tokio::fs::File::create(&path).await.map_err(at(&path))?;
+            while let Some(piece) = source.pieces.try_next().await? {
+                file.write_all(&piece).await.map_err(at(&path))?;
+            }
+            file.flush().await.map_err(at(&path))
+        };
+        stream::iter(names).map(Ok).try_for_each_concurrent(AT_ONCE, download).await
+    }
+
+    /// Brings the bucket up to the folder. If `wanted` is given, exactly those files are kept, here
+    /// and there.
+    pub async fn secure(&self, lineage: RunId, wanted: Option<&Sizes>) -> Result<(), Error> {
+        // A folder that is gone says nothing about what the bucket should have.
+        if wanted.is_none() && (self.bucket.is_none() || !self.folder(lineage).exists()) {
+            return Ok(());
+        }
+        let mut here = self.list_here(lineage).await?;
+        let is_unwanted =
+            |name: &PathBuf, _: &mut u64| wanted.is_some_and(|all| !all.contains_key(name));
+        for (name, _) in here.extract_if(.., is_unwanted) {
+            let _ = fs::remove_file(self.folder(lineage).join(name));
+        }
+        let Some(bucket) = &self.bucket else { return Ok(()) };
+        let there = self.list_in_bucket(lineage).await?;
+        for stage in 0..=1 {
+            let due = here.iter().filter(|&(name, size)| {
+                upload_stage(name) == stage && (may_change(name) || there.get(name) != Some(size))
+            });
+            let due: Vec<_> = due.map(|(name, _)| name.clone()).collect();
+            let upload = |name| self.upload(bucket, lineage, name);
+            stream::iter(due).map(Ok).try_for_each_concurrent(AT_ONCE, upload).await?;
+        }
+        let gone = there.keys().filter(|name| !wanted.unwrap_or(&here).contains_key(*name));
+        bucket.delete(gone.map(|name| Self::key(bucket, lineage, name)).collect()).await?;
+        // An executor has the working copy.
+        if wanted.is_some() { self.remove_here(lineage).await } else { Ok(()) }
+    }
+
+    async fn upload(&self, bucket: &Bucket, lineage: RunId, name: PathBuf) -> Result<(), Error> {
+        let Some(file) = self.open(lineage, &name).await? else { return Ok(()) };
+        let meta = file.metadata().map_err(at(&name))?;
+        let known = self.uploaded.lock().get(&lineage).and_then(|all| all.get(&name).copied());
+        if known != Some(stamp(&meta)) {
+            bucket.put(&Self::key(bucket, lineage, &name), file, meta.size()).await?;
+            if may_change(&name) {
+                self.uploaded.lock().entry(lineage).or_default().insert(name, stamp(&meta));
+            }
+        }
+        Ok(())
+    }
+
+    /// For when the attempt has ended. What is in the bucket leaves the disk.
+    pub async fn put_away(&self, lineage: RunId) -> Result<(), Error> {
+        if self.bucket.is_some() { self.remove_here(lineage).await } else { Ok(()) }
+    }
+
+    /// Reads a piece of a file for a ServerApp on another host. It is empty if the file is gone.
+    pub async fn read(
+        &self,
+        lineage: RunId,
+        name: &Path,
+        range: Range<u64>,
+    ) -> Result<Bytes, Error> {
+        if let Some(bucket) = &self.bucket {
+            return bucket.get_range(&Self::key(bucket, lineage, name), range).await;
+        }
+        let Some(mut file) = self.open(lineage, name).await? else { return Ok(Bytes::new()) };
+        let read = move || {
+            let mut piece = Vec::new();
+            file.seek(SeekFrom::Start(range.start))?;
+            file.take(range.end.saturating_sub(range.start)).read_to_end(&mut piece)?;
+            Ok(piece.into())
+        };
+        blocking(read).await.map_err(at(name))
+    }
+
+    /// Writes a piece of a file of `size` bytes for a ServerApp on another host. The file takes its
+    /// name once it is whole. A piece that would leave a gap is dropped.
+    pub async fn write(
+        &self,
+        lineage: RunId,
+        (name, size): (PathBuf, u64),
+        offset: u64,
+        content: Bytes,
+    ) -> Result<(), Error> {
+        let (folder, path) = (self.folder(lineage), self.folder(lineage).join(&name));
+        let write = move || {
+            let (path, draft) = (folder.join(&name), folder.join("upload.draft"));
+            if !is_plain(&name) {
+                return Err(ErrorKind::InvalidFilename.into());
+            }
+            if offset == 0 {
+                let _ = fs::remove_file(&draft);
+            }
+            make_dir(&path.with_file_name(""))?;
+            // An earlier attempt on this host may have left a link there.
+            let parent = path.with_file_name("");
+            if parent.canonicalize()? != folder.canonicalize()?.join(name.with_file_name("")) {
+                return Err(ErrorKind::InvalidFilename.into());
+            }
+            let no_links = OFlags::NOFOLLOW.bits() as i32;
+            let file = File::options()
+                .create(true)
+                .truncate(false)
+                .write(true)
+                .custom_flags(no_links)
+                .open(&draft)?;
+            if offset > file.metadata()?.len() {
+                return Ok(());
+            }
+            file.write_all_at(&content, offset)?;
+            if offset + content.len() as u64 == size {
+                file.sync_all()?;
+                fs::rename(draft, path)?;
+            }
+            Ok(())
+        };
+        blocking(write).await.map_err(at(path))
+    }
+
+    async fn remove_here(&self, lineage: RunId) -> Result<(), Error> {
+        self.uploaded.lock().remove(&lineage);
+        match tokio::fs::remove_dir_all(self.folder(lineage)).await {
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                Err(at(self.folder(lineage))(error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn remove(&self, lineage: RunId) -> Result<(), Error> {
+        self.remove_here(lineage).await?;
+        let Some(bucket) = &self.bucket else { return Ok(()) };
+        let listed = bucket.list(&Self::key(bucket, lineage, Path::new(""))).await?;
+        bucket.delete(listed.into_iter().map(|file| file.key).collect()).await
+    }
+}

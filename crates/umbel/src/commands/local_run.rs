@@ -1,0 +1,154 @@
+//! What `umbel run` and `umbel resume` share: waiting for a run, and a server for one run alone.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    io::{self, Write},
+    path::Path,
+};
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+use umbel_campaign::hosts::{Job, NodeSettings, Packing, require_flwr};
+use umbel_host::{python::runner::Runner, signals};
+use umbel_server::Config;
+use umbel_wire::umbel::{Run, RunRequest, RunStatus};
+
+use super::follow::{Follower, WaitLimits, outcome, verdict};
+use crate::{
+    client::{Target, answer},
+    exit::Status,
+    hosted_dirs,
+    job_server::JobServer,
+    output::{Format, Output},
+};
+
+/// In the state directory of a server for one run.
+const FILE: &str = "umbel.job";
+
+#[derive(clap::Args)]
+pub struct Waiting {
+    /// Print the run's log, and exit with its outcome
+    #[arg(long)]
+    wait: bool,
+    #[command(flatten)]
+    limits: WaitLimits,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Waiting {
+    /// For a run that has just been submitted to a standing server.
+    pub async fn attend(&self, target: &Target, run: Run) -> anyhow::Result<Status> {
+        match self.wait {
+            true => self.conclude(&self.follow(target, &run).await?),
+            false => self.output.print(&run, |run| run.id.clone()).map(|()| Status::Completed),
+        }
+    }
+
+    async fn follow(&self, target: &Target, run: &Run) -> anyhow::Result<Run> {
+        eprintln!("run {} submitted", run.id);
+        let log: Box<dyn Write> = match self.output.format {
+            Format::Table => Box::new(io::stdout()),
+            Format::Json => Box::new(io::stderr()),
+        };
+        Follower::new(target, &run.id, Some(log)).knowing(run).follow(self.limits).await
+    }
+
+    fn conclude(&self, run: &Run) -> anyhow::Result<Status> {
+        match self.output.format {
+            Format::Table => eprintln!("{}", verdict(run)),
+            Format::Json => self.output.print(run, verdict)?,
+        }
+        let is_cut_short = matches!(run.status(), RunStatus::Failed | RunStatus::Stopped);
+        if let Some(round) = run.checkpoint.filter(|_| is_cut_short) {
+            eprintln!("`umbel resume {}` goes on after round {round}", run.id);
+        }
+        Ok(outcome(run).unwrap_or(Status::TimedOut))
+    }
+}
+
+/// How the server and the nodes of one run are started. It is kept, so that they can be again.
+#[derive(Serialize, Deserialize)]
+pub struct LocalRun {
+    /// 0 for a simulation.
+    nodes: u16,
+    gpus: Option<f32>,
+    runner: Runner,
+    working_dir: OsString,
+}
+
+impl LocalRun {
+    pub fn new(nodes: u16, gpus: Option<f32>, runner: Option<Runner>) -> anyhow::Result<Self> {
+        let (runner, working_dir) = (runner.unwrap_or_default(), env::current_dir()?.into());
+        let local = Self { nodes, gpus, runner, working_dir };
+        local.job().map(|_| local)
+    }
+
+    /// `None` unless the directory is that of a server for one run.
+    pub fn of(dir: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(dir.join(FILE)).ok()?).ok()
+    }
+
+    fn job(&self) -> anyhow::Result<Job> {
+        match self.nodes {
+            0 => Ok(Job::without_nodes(None)),
+            count => Job::local(count, Packing { gpus: self.gpus, nodes_per_host: None }),
+        }
+    }
+
+    /// Makes the first attempt's working directory this process's.
+    pub fn enter(&self) -> anyhow::Result<()> {
+        env::set_current_dir(&self.working_dir)
+            .with_context(|| format!("cannot work in {}", self.working_dir.display()))
+    }
+
+    /// `target` names the server's own directory.
+    pub async fn run(
+        &self,
+        target: &Target,
+        submit: impl AsyncFnOnce(&Target) -> anyhow::Result<Run>,
+        waiting: &Waiting,
+    ) -> anyhow::Result<Status> {
+        let (termination, job, dir) = (signals::termination()?, self.job()?, &target.dir);
+        require_flwr()?;
+        let mut server = JobServer::start(dir, &[], self.runner, Config::prefer_plaintext).await?;
+        match (job.node_count(), dir.display()) {
+            (0, dir) => eprintln!("no server is running, so this run has one of its own, in {dir}"),
+            (nodes, dir) => {
+                eprintln!("starting {nodes} nodes; their logs and the server's are in {dir}")
+            }
+        }
+
+        let mut submitted = None;
+        let work = async {
+            fs::write(dir.join(FILE), serde_json::to_vec(self)?)?;
+            server.coordinator().interrupt_all("its command was killed").await?;
+            let flags = vec![format!("--runner={}", self.runner).into()];
+            server.start_nodes(&job, NodeSettings { flags, ..NodeSettings::default() }).await?;
+            let run = submitted.insert(submit(target).await?);
+            hosted_dirs::note_run(dir, &run.id)?;
+            tokio::select! {
+                run = waiting.follow(target, run) => run,
+                failure = server.nodes.keep_running(|line| eprintln!("{line}")) => failure,
+            }
+        };
+        let (result, was_signalled) = tokio::select! {
+            result = work => (result, false),
+            signal = termination => (Err(Status::Stopped.because(format!("stopped by {signal}"))), true),
+        };
+        // Its server is about to go, so the run must not be left waiting for one.
+        let stopped = match submitted {
+            Some(Run { id: run, .. }) => {
+                let stop = async {
+                    answer(target.connect().await?.api.stop_run(RunRequest { run }).await)
+                };
+                stop.await.ok()
+            }
+            None => None,
+        };
+        server.shut_down("`umbel run --local` ended").await;
+        waiting.conclude(&stopped.filter(|_| was_signalled).map_or(result, Ok)?)
+    }
+}

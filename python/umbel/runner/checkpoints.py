@@ -1,0 +1,143 @@
+"""The folder of a lineage's checkpoints.
+
+| In it | Is |
+|---|---|
+| `rounds/TRAINING-ROUND-RUN.zip` | A checkpoint: `header.json` and `state.pickle` |
+| `files/HASH` | The content of a file that the run has written |
+| `nodes/ID/HASH` | A context of a node that shares the ServerApp's files |
+| `traces/TRAINING-ROUND-RUN` | What was exchanged in the round after that checkpoint |
+| `app/` | `UMBEL_CHECKPOINT_DIR` |
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+_HEADER, _STATE = "header.json", "state.pickle"
+_KEPT = 2
+_RESERVE_BYTES = 1 << 30
+
+Dump = Callable[[IO[bytes]], object]
+# The hash of its content, the nanosecond of its last change, and its mode.
+File = tuple[str, int, int]
+
+
+@dataclass
+class Checkpoint:
+    run: int
+    # The attempt that did round 1.
+    first_run: int
+    # A pickle is read only by the software that wrote it.
+    software: str
+    # Counts the loops that take checkpoints. With 0, it has only the files of an app that saves its
+    # own state.
+    training: int = 0
+    round: int = 0
+    # The rounds of all trainings.
+    progress: int = 0
+    # It ends its training. A later training's checkpoint is of no use without it.
+    is_final: bool = False
+    # The loop, and how many rounds that was asked for.
+    loop: str = ""
+    nodes: list[int] = field(default_factory=list)
+    # Of the nodes' contexts, by node id.
+    versions: dict[str, str] = field(default_factory=dict)
+    losses: str = ""
+    # The files that the run has written, by their names.
+    files: dict[str, File] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return f"{self.training:03}-{self.round:09}-{self.run}"
+
+
+def write_whole(path: Path, size: int, dump: Dump) -> None:
+    """The file, of about that size, has its name only once it is all on the disk."""
+    # A full disk would hold up the run itself.
+    total, _, free = shutil.disk_usage(path.parent)
+    if total and free < size + min(_RESERVE_BYTES, total // 10):
+        raise OSError(f"the disk of {path.parent} is nearly full")
+    draft = path.with_name(f"{os.getpid()}.draft")
+    try:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            dump(file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.app, self.files = path / "app", path / "files"
+        self._rounds, self._traces = path / "rounds", path / "traces"
+        # Oldest first.
+        self.kept: list[Checkpoint] = []
+
+    def _path(self, checkpoint: Checkpoint) -> Path:
+        return self._rounds / f"{checkpoint.name}.zip"
+
+    def trace_of(self, checkpoint: Checkpoint) -> Path:
+        return self._traces / checkpoint.name
+
+    def find(self) -> list[str]:
+        """Fill `kept`, and return the names of the files that are no checkpoints any more."""
+        damaged = []
+        for path in sorted(self._rounds.glob("*.zip")):
+            try:
+                with zipfile.ZipFile(path) as archive:
+                    checkpoint = Checkpoint(**json.loads(archive.read(_HEADER)))
+                    if archive.testzip() or checkpoint.name != path.stem:
+                        raise zipfile.BadZipFile
+                self.kept.append(checkpoint)
+            except Exception:
+                damaged.append(path.name)
+        return damaged
+
+    def write(self, checkpoint: Checkpoint, size: int, dump_state: Dump | None) -> None:
+        def dump(file: IO[bytes]) -> None:
+            with zipfile.ZipFile(file, "w") as archive:
+                archive.writestr(_HEADER, json.dumps(dataclasses.asdict(checkpoint)))
+                if dump_state:
+                    with archive.open(_STATE, "w", force_zip64=True) as state:
+                        dump_state(state)
+
+        write_whole(self._path(checkpoint), size, dump)
+        folder = os.open(self._rounds, os.O_RDONLY)
+        # Not every file system can sync a folder.
+        with contextlib.suppress(OSError):
+            os.fsync(folder)
+        os.close(folder)
+
+    @contextlib.contextmanager
+    def state_of(self, checkpoint: Checkpoint) -> Iterator[IO[bytes]]:
+        with zipfile.ZipFile(self._path(checkpoint)) as archive, archive.open(_STATE) as state:
+            yield state
+
+    def add(self, checkpoint: Checkpoint) -> None:
+        """Count a written checkpoint as kept, and drop those that it makes needless."""
+        others = [each for each in self.kept if each.name != checkpoint.name]
+        everything = [*others, checkpoint]
+        of_loops = [each for each in everything if each.training]
+        of_app = [each for each in everything if not each.training]
+        older = [each for each in of_loops[:-_KEPT] if each.is_final]
+        self.keep_only(of_app[-1:] + older + of_loops[-_KEPT:])
+
+    def keep_only(self, checkpoints: list[Checkpoint]) -> None:
+        self.kept = checkpoints
+        names = {each.name for each in checkpoints}
+        names.update(file[0] for each in checkpoints for file in each.files.values())
+        for folder in (self._rounds, self._traces, self.files):
+            for path in folder.iterdir():
+                if path.stem not in names:
+                    path.unlink(missing_ok=True)

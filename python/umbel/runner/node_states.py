@@ -1,0 +1,131 @@
+"""Knows which version of its `context.state` each node is at.
+
+`crates/node/src/native/versions.rs` is the other side.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .checkpoints import Checkpoint
+
+
+@dataclass
+class _Node:
+    version: str = ""
+    # The node's process and its count of messages, as of that version.
+    reached: tuple[int, int] | None = None
+    # Why no checkpoint can have its state. It continues a sentence that starts with the node.
+    trouble: str | None = None
+    # The ticks at which the messages were sent that have no reply yet.
+    open: set[int] = field(default_factory=set)
+    # The tick at which a message was given up, which the node may still answer.
+    unsure_since: int | None = None
+    has_overlaps: bool = False
+    has_state: bool = False
+    is_stock: bool = False
+
+
+class NodeStates:
+    """The caller holds a lock."""
+
+    def __init__(self, lineage: int, *, is_stateless: bool) -> None:
+        self._lineage = lineage
+        self._is_stateless = is_stateless
+        self._nodes: dict[int, _Node] = {}
+        self._epoch = 0
+        self._ticks = itertools.count()
+        # Each open message's node and tick, by its id.
+        self._open: dict[str, tuple[int, int]] = {}
+
+    def note_for(self, node_id: int, kept: Iterable[Checkpoint]) -> tuple[dict[str, Any], int]:
+        """For a message that is about to be sent. Also return its tick."""
+        node, tick = self._nodes.setdefault(node_id, _Node()), next(self._ticks)
+        node.has_overlaps |= bool(node.open)
+        node.open.add(tick)
+        versions = {each.versions.get(str(node_id), "") for each in kept}
+        stored = [version for version in versions if "-" in version]
+        note = {"lineage": self._lineage, "epoch": self._epoch, "version": node.version}
+        return note | {"kept": stored}, tick
+
+    def probe_for(self, version: str) -> dict[str, Any]:
+        return {"lineage": self._lineage, "version": version, "is_probe": True}
+
+    def sent(self, message_id: str, node_id: int, tick: int) -> None:
+        # The server takes a message that is sent twice for one.
+        if earlier := self._open.get(message_id):
+            self._nodes[node_id].open.discard(earlier[1])
+        self._open[message_id] = node_id, tick
+
+    def give_up(self, message_id: str) -> None:
+        if closed := self._close(message_id):
+            closed[0].unsure_since = next(self._ticks)
+
+    def _close(self, message_id: str) -> tuple[_Node, int] | None:
+        if message_id not in self._open:
+            return None
+        node_id, tick = self._open.pop(message_id)
+        self._nodes[node_id].open.discard(tick)
+        return self._nodes[node_id], tick
+
+    def replied(self, message_id: str, note: Any, *, is_error: bool) -> dict[str, str]:
+        """Return news for the server, if the node has restarted and that matters."""
+        if not (closed := self._close(message_id)):
+            return {}
+        node, tick = closed
+        if not note:
+            # The error may be the server's, for a node that works on.
+            if is_error:
+                node.unsure_since = next(self._ticks)
+            node.is_stock |= not is_error
+            return {}
+        if node.unsure_since is not None and node.unsure_since < tick:
+            node.unsure_since = None
+        process, count = note["process"], note["count"]
+        has_restarted = node.reached is not None and node.reached[0] != process
+        if has_restarted or (process, count) >= (node.reached or (process, 0)):
+            node.version, node.trouble = note["version"], note["trouble"]
+            node.reached = process, count
+        node.has_state |= "-" in note["version"]
+        if has_restarted and node.has_overlaps and node.has_state:
+            return {
+                "loss": "a node restarted between overlapping messages, and may have lost state"
+            }
+        if has_restarted and note["is_warm"]:
+            return {
+                "warning": "a node restarted, and its warm worker lost its globals and generators"
+            }
+        return {}
+
+    def obstacle(self) -> tuple[int, str] | None:
+        """A node whose state no checkpoint can have, and why."""
+        for node_id, node in self._nodes.items():
+            if node.is_stock and not self._is_stateless:
+                advice = "if the app keeps nothing there, set `stateless = true` in [tool.umbel]"
+                return (
+                    node_id,
+                    f"is Flower's own SuperNode, whose context.state cannot be saved; {advice}",
+                )
+            if node.trouble:
+                return node_id, node.trouble
+        return None
+
+    def versions(self, listed: list[int]) -> dict[str, str] | None:
+        """`None` while one of them may be at work."""
+        nodes = {node_id: self._nodes[node_id] for node_id in listed if node_id in self._nodes}
+        is_unsure = any(node.unsure_since is not None for node in nodes.values())
+        if self._open or (is_unsure and not self._is_stateless):
+            return None
+        return {str(node_id): node.version for node_id, node in nodes.items() if node.version}
+
+    def any_has_state(self) -> bool:
+        return any(node.has_state for node in self._nodes.values())
+
+    def restore(self, versions: dict[str, str]) -> None:
+        """Each node goes back to its version with its next message."""
+        self._epoch += 1
+        self._open.clear()
+        self._nodes = {int(node_id): _Node(version) for node_id, version in versions.items()}
