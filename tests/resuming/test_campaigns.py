@@ -193,8 +193,8 @@ def test_a_run_goes_on_on_other_hosts(sandbox):
 @pytest.mark.slurm
 @pytest.mark.slow
 def test_a_run_three_times_as_long_as_its_jobs_limit_ends_by_requeues_alone(sandbox):
-    campaign = Campaign(sandbox, Desk(sandbox), "retries = 0", rounds=60, pause=3.0)
-    flags = ["--nodes=3", "--time=1", "--signal=B:USR1@30", "--requeue"]
+    campaign = Campaign(sandbox, Desk(sandbox), "retries = 0", rounds=90, pause=4.0)
+    flags = ["--nodes=3", "--time=2", "--signal=B:USR1@30", "--requeue"]
     with Slurm(sandbox, OLD, campaign.lab) as slurm:
         job = slurm.submit(*flags, ROOT / "deploy/slurm/campaign.sbatch", "mia.toml")
         wait_until(
@@ -204,4 +204,4 @@ def test_a_run_three_times_as_long_as_its_jobs_limit_ends_by_requeues_alone(sand
         )
         assert slurm.show(job)["JobState"] == "COMPLETED", slurm.output(job)
         assert int(slurm.show(job)["Restarts"]) >= 3
-    assert campaign.expect_twins()["seconds"] > 180
+    assert campaign.expect_twins()["seconds"] > 360

@@ -9,11 +9,12 @@ import sys
 import traceback
 from pathlib import Path
 
-from . import flower, hooks, loops, ordering
+from . import flower, hooks, loops, ordering, planning
 from .attempt import Attempt
 from .frames import Channel
 from .grid import RunnerGrid, RunOver, Server, describe_run
 from .journal import Journals
+from .observer import Exchanges
 from .project import Project
 
 _UNORDERED = "its results may depend on the order of its nodes"
@@ -57,8 +58,11 @@ def _call_app(server: Server, folder: Path) -> None:
     if not begun["attempt"]:
         project.load("serverapp", flower.ServerApp)(grid=grid, context=context)
         return
-    attempt = grid.observer = Attempt(begun["attempt"], folder, (server, grid, recorder), project)
-    attempt.begin()
+    attempt = Attempt(begun["attempt"], folder, (server, grid, recorder), project)
+    grid.observer = Exchanges(attempt)
+    if begun["attempt"]["number"] > 1:
+        planning.prepare(attempt, begun["attempt"]["earlier_obstacle"])
+    attempt.tracking.begin(attempt.first_run)
     try:
         loops.install(Journals(attempt, context))
     except Exception as error:
