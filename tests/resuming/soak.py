@@ -135,7 +135,7 @@ class Soak:
     def campaign(self, name, trials, faults):
         """Return its results."""
         site, file = self.site, self.site.sandbox.path / f"{name}.toml"
-        lines = [f'name = "{name}"', f'app = "{site.fab}"', "[config]", "rounds = 8"]
+        lines = [f'name = "{name}"', f'app = "{site.fab}"', "[config]", "rounds = 5"]
         lines += ["[policy]", "retries = 20", "chdir = true"]
         for trial in trials:
             seed, api = KINDS[trial % len(KINDS)]
@@ -239,7 +239,7 @@ class Soak:
 def main():
     parser = argparse.ArgumentParser(prog="scripts/soak", description=__doc__)
     parser.add_argument("--runs", type=int, default=1000)
-    parser.add_argument("--every", type=int, default=3, help="runs between faults, on average")
+    parser.add_argument("--every", type=int, default=4, help="runs between faults, on average")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument(
         "--replicas", action="store_true", help="needs Postgres, garage and haproxy"

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from harness import RELEASES, UMBEL, Cluster, start_node
+from harness import RELEASES, UMBEL, Cluster, start_node, wait_until
 from resuming.props import TENACIOUS, Desk, interrupted, outcome, resumed, unbroken
 
 OLD = RELEASES[0]
@@ -77,3 +77,15 @@ def test_a_node_that_comes_back_with_another_config_makes_the_run_short(sandbox)
     start_node(sandbox, OLD, cluster.server.address, 7, 2, name="node-0")
     desk.release("server-2")
     assert "its node config has changed" in cluster.umbel.wait(run)["short"]
+
+
+def test_a_node_that_restarts_after_its_last_message_frees_its_state(sandbox):
+    cluster, desk = Cluster(sandbox, OLD, nodes=2), Desk(sandbox, "server-2")
+    run = cluster.submit(TENACIOUS, rounds=2, desk=desk.path)
+    desk.wait_for("server-2")
+    cluster.nodes[0].kill_tree()
+    start_node(sandbox, OLD, cluster.server.address, 0, 2).wait_for_output("has joined")
+    (stored,) = sandbox.path.glob("node-state/nodes/node-0.states/*")
+    desk.release("server-2")
+    assert cluster.umbel.wait(run)["short"] is None
+    wait_until(lambda: not stored.exists(), "the state to be freed")

@@ -22,7 +22,9 @@ use umbel_wire::{
 };
 
 const LIST_SPENT: Rpc<Lineages, Lineages> = Rpc::new("/umbel.v1.runner.NodeRunner/ListSpent");
-/// A lineage can also be spent by pruning, or by a change to its campaign.
+/// A node does not always hear that a lineage is spent. It may have restarted near the run's end, or
+/// the run may be pruned. So it asks again, ever more rarely.
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
 const RAREST_SWEEP: Duration = Duration::from_hours(1);
 const RESERVE_BYTES: u64 = 1 << 30;
 const PIECE_BYTES: u64 = 256 << 10;
@@ -160,6 +162,7 @@ impl Archive {
 
     /// Frees what no attempt will need. Never returns.
     pub(super) async fn sweep<T>(&self, link: &Link) -> T {
+        let mut pause = FIRST_PAUSE;
         loop {
             for ids in self.lineages().chunks(MOST_LINEAGES) {
                 let spent = link.call(&LIST_SPENT, Lineages { ids: ids.to_vec() }).await;
@@ -174,7 +177,10 @@ impl Archive {
                     }
                 }
             }
-            let _ = timeout(RAREST_SWEEP, self.is_due.notified()).await;
+            pause = match timeout(pause, self.is_due.notified()).await {
+                Ok(()) => FIRST_PAUSE,
+                Err(_) => RAREST_SWEEP.min(pause * 2),
+            };
         }
     }
 }
