@@ -7,7 +7,7 @@ import signal
 from harness import ROOT, Exit, report_in, wait_until
 
 TENACIOUS = ROOT / "tests/resuming/tenacious"
-# Checkpoints may take a twentieth of a run's time, so the run must take some.
+# Checkpoints may take a twentieth of a run's time. With a lead, the app can afford them all.
 SLOWLY = {"lead": 2.0, "pause": 0.05}
 _DESKS = itertools.count()
 

@@ -33,7 +33,8 @@ SERVER = """
     @server.main()
     def main(grid, context):
         first = os.environ["UMBEL_ATTEMPT"] == "1"
-        time.sleep(2 * first)
+        # A run that seems an hour old can afford every checkpoint.
+        time.monotonic = lambda real=time.monotonic: real() + 3600
         {before}
 
         def evaluate(number, arrays):

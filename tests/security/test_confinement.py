@@ -161,7 +161,8 @@ def test_a_submitters_simulation_is_resumed_and_stays_confined_when_an_admin_doe
 
         @server.main()
         def main(grid, context):
-            time.sleep(2)
+            # A run that seems an hour old can afford every checkpoint.
+            time.monotonic = lambda real=time.monotonic: real() + 3600
 
             def evaluate(number, arrays):
                 if (number, os.environ["UMBEL_ATTEMPT"]) == (3, "1"):
