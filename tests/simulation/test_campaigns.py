@@ -101,7 +101,8 @@ def test_a_simulation_fills_the_gpus_of_all_hosts_and_outlasts_a_killed_one(stud
     slurm.expect(job, "COMPLETED")
 
     assert "node n4" in slurm.output(job)
-    assert [len(row["attempts"]) for row in study.rows()] == [2, 1]
+    # The group comes back with its nodes' states, so the run needs no second attempt.
+    assert [len(row["attempts"]) for row in study.rows()] == [1, 1]
     for answers in study.answers():
         assert column(answers, "partition") == list(range(12))
         assert column(answers, "count") == [3] * 12
