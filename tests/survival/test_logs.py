@@ -17,9 +17,10 @@ print("line 0")
 run = int(Path(os.environ["UMBEL_RUN_DIR"]).name)
 push(PushLogsRequest(run_id=run, logs=["line 0\\n"]).SerializeToString())
 for number in itertools.takewhile(lambda _: not Path("{done}").exists(), itertools.count(1)):
-    print("line", number)
+    # In one write, so that a warning from Flower's threads cannot land inside the line.
+    print(f"line {{number}}\\n", end="")
     time.sleep(0.002)
-print("the last was", number)
+print(f"the last was {{number}}\\n", end="")
 """
     run = cluster.submit(SNIPPET, code=code)
     for _ in range(5):
