@@ -138,8 +138,7 @@ FILES = {
         @server.main()
         def main(grid, context):
             is_doomed = context.run_config["desk"] and os.environ["UMBEL_ATTEMPT"] == "1"
-            # A run that seems an hour old can afford every checkpoint.
-            time.monotonic = lambda real=time.monotonic: real() + 3600
+            afford_every_checkpoint()
             Path("rounds.csv").write_text("round\\n")
             strategy = FedAvg(fraction_evaluate=0)
             strategy.best = Path("best").absolute()

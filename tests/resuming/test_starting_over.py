@@ -33,8 +33,7 @@ SERVER = """
     @server.main()
     def main(grid, context):
         first = os.environ["UMBEL_ATTEMPT"] == "1"
-        # A run that seems an hour old can afford every checkpoint.
-        time.monotonic = lambda real=time.monotonic: real() + 3600
+        afford_every_checkpoint()
         {before}
 
         def evaluate(number, arrays):

@@ -161,8 +161,7 @@ def test_a_submitters_simulation_is_resumed_and_stays_confined_when_an_admin_doe
 
         @server.main()
         def main(grid, context):
-            # A run that seems an hour old can afford every checkpoint.
-            time.monotonic = lambda real=time.monotonic: real() + 3600
+            afford_every_checkpoint()
 
             def evaluate(number, arrays):
                 if (number, os.environ["UMBEL_ATTEMPT"]) == (3, "1"):
