@@ -59,9 +59,16 @@ def interrupted(cluster, at=6, app=TENACIOUS, **config):
     return ended
 
 
-def resumed(umbel, run, expected=Exit.COMPLETED):
+def resumed(umbel, run, expected=Exit.COMPLETED, *flags):
     """Return the next attempt once it has ended."""
-    return umbel.wait(umbel.json("resume", run["id"])["id"], expected)
+    words = ["resume", run["id"], "--wait", "--format", "json", *flags]
+    return umbel.call(*words).expect(expected).json()
+
+
+def damage(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
 
 
 def checkpoints(state_dir, run):

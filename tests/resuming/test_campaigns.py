@@ -40,9 +40,9 @@ class Campaign:
     def results(self):
         return self.start("--format", "json", verb="results").expect(0).json()
 
-    def expect_twins(self):
+    def expect_twins(self, details=""):
         whole, broken = self.results()
-        assert (broken["status"], broken["details"]) == ("completed", "")
+        assert (broken["status"], broken["details"]) == ("completed", details)
         assert (broken["metrics"], broken["rounds"]) == (whole["metrics"], whole["rounds"])
         assert (
             outcome(self.umbel, broken["run"])["report"]
@@ -117,7 +117,7 @@ def test_an_attempt_starts_over_when_it_is_told_to_or_something_has_changed(
     job.terminate()
     desk.release("server-4")
     campaign.start("--local", 2, *flags).expect(Exit.COMPLETED)
-    row = campaign.expect_twins()
+    row = campaign.expect_twins(f"it started over, {line}" if "because" in line else "")
     assert row["resumed_after"] is None
     assert line in campaign.umbel.logs(row["run"])
 

@@ -1,17 +1,13 @@
 """What cannot be resumed whole is said, and begins again."""
 
-import os
-import shutil
-import signal
-
 import pytest
 
-from harness import RELEASES, Cluster, Exit, report_in, start_node, start_supernode, write_app
+from harness import RELEASES, Cluster, Exit, report_in, start_supernode, write_app
 from resuming.props import (
     SLOWLY,
     TENACIOUS,
-    Desk,
     checkpoints,
+    damage,
     interrupted,
     outcome,
     resumed,
@@ -69,12 +65,6 @@ def killed(cluster, before="", during="", step="1"):
     return cluster.umbel.wait(cluster.submit(app), Exit.FAILED)
 
 
-def damage(path):
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
-
-
 def test_two_checkpoints_are_kept_and_a_damaged_one_gives_way_to_the_other(cluster, expected):
     run = interrupted(cluster, at=9)
     older, newer = checkpoints(cluster.server.dir, run)
@@ -87,22 +77,6 @@ def test_two_checkpoints_are_kept_and_a_damaged_one_gives_way_to_the_other(clust
     assert f"the checkpoint {newer.name} is damaged" in log
     assert f"resuming after round {last['resumed']['round']} of run {run['id']}" in log
     assert "matched the interrupted attempt's" in log
-    assert outcome(cluster.umbel, last["id"]) == expected
-
-
-@pytest.mark.parametrize("harm", ["remove", "damage"])
-def test_a_node_that_lacks_its_state_is_named(cluster, expected, harm):
-    run = interrupted(cluster)
-    folders = sorted((cluster.sandbox.path / "node-state/nodes").glob(f"*.states/{run['id']}"))
-    files = [path for path in folders[0].rglob("*") if path.is_file()]
-    assert {path.stat().st_mode & 0o77 for path in [folders[0], *files]} == {0}
-    for folder in folders:
-        for path in list(folder.glob("*/*")):
-            shutil.rmtree(path.parent, True) if harm == "remove" else damage(path)
-    last = resumed(cluster.umbel, run)
-    assert last["resumed"] is None
-    assert "cannot restore its context.state" in last["started_over"]
-    assert last["started_over"].startswith("node node-")
     assert outcome(cluster.umbel, last["id"]) == expected
 
 
@@ -145,16 +119,6 @@ def test_a_round_that_comes_out_differently_is_a_warning(cluster):
     assert "differed from the interrupted attempt's" in last["details"]
 
 
-def test_an_app_that_does_not_make_its_objects_again_starts_over_in_an_empty_folder(cluster):
-    before = "kept = [[]] if first else []; out = Path(os.environ['UMBEL_RUN_DIR'])"
-    run = killed(cluster, before, "len(kept); (out / f'{first}').touch()")
-    halted = resumed(cluster.umbel, run, Exit.FAILED)
-    assert halted["blame"] == "interruption"
-    last = resumed(cluster.umbel, run)
-    assert "has not made the list evaluate_fn.kept[0] again" in last["started_over"]
-    assert not (cluster.server.dir / "outputs" / last["id"] / "True").exists()
-
-
 def test_a_loss_before_the_checkpoint_stays_with_the_run(cluster):
     step = (
         "1 / (message.content['config']['server-round'] + context.node_config['partition-id'] - 1)"
@@ -163,30 +127,6 @@ def test_a_loss_before_the_checkpoint_stays_with_the_run(cluster):
     assert last["resumed"]
     assert last["error_replies"] == 1
     assert "ZeroDivisionError" in last["client_error"]
-
-
-def test_only_a_run_that_was_cut_short_is_resumed(cluster):
-    umbel, desk = cluster.umbel, Desk(cluster.sandbox, "server-3")
-    fab = cluster.flwr.build(TENACIOUS)
-    run = umbel.json("run", fab, "--no-resume", "-c", f'lead=2.0 desk="{desk.path}"')["id"]
-    pid = desk.wait_for("server-3")
-    assert "it has not ended" in umbel.call("resume", run).expect(Exit.USAGE).stderr
-    assert not list(cluster.sandbox.path.rglob(f"*.states/{run}"))
-    assert not (cluster.server.dir / "umbel.checkpoints" / run).exists()
-    os.kill(pid, signal.SIGKILL)
-    umbel.wait(run, Exit.FAILED)
-    assert "--no-resume" in umbel.call("resume", run).expect(Exit.USAGE).stderr
-    umbel.wait(run := cluster.submit(TENACIOUS, rounds=1))
-    assert "it has completed" in umbel.call("resume", run).expect(Exit.USAGE).stderr
-
-
-def test_other_nodes_than_the_checkpoints_are_no_ground_to_go_on(sandbox):
-    cluster = Cluster(sandbox, OLD, nodes=2)
-    run = killed(cluster)
-    start_node(sandbox, OLD, cluster.server.address, 2, 3)
-    cluster.umbel.wait_for_ready_nodes(3)
-    last = resumed(cluster.umbel, run)
-    assert last["started_over"] == "the 3 nodes are not the 2 of the checkpoint"
 
 
 def test_a_disk_that_takes_no_writes_costs_only_the_checkpoint(sandbox):

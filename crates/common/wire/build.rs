@@ -17,8 +17,16 @@ const UMBEL: &[&str] =
     &["umbel/v1/operator.proto", "umbel/v1/probe.proto", "umbel/v1/supervision.proto"];
 
 /// The runner's Python reads or writes these as JSON.
-const IN_FRAMES: &[&str] =
-    &["Assessment", "Attempt", "Comparison", "News", "Reached", "Resumption", "StateNote"];
+const IN_FRAMES: &[&str] = &[
+    "Assessment",
+    "Attempt",
+    "Comparison",
+    "Gathered",
+    "News",
+    "Reached",
+    "Resumption",
+    "StateNote",
+];
 
 const WORDS: &str =
     "#[derive(strum::Display, strum::EnumString)] #[strum(serialize_all = \"kebab-case\")]";

@@ -26,6 +26,8 @@ use crate::link::{Link, Rpc};
 
 pub const BEGIN: Rpc<Empty, Empty> = Rpc::new("/umbel.v1.runner.Checkpointing/Begin");
 pub const TELL: Rpc<News, Empty> = Rpc::new("/umbel.v1.runner.Checkpointing/Tell");
+pub const GATHER: Rpc<CheckpointNodes, Gathered> =
+    Rpc::large("/umbel.v1.runner.Checkpointing/Gather");
 pub const ASSESS: Rpc<Empty, Assessment> = Rpc::new("/umbel.v1.runner.Checkpointing/Assess");
 const KEEP: Rpc<KeepRequest, KeepResponse> = Rpc::large("/umbel.v1.runner.Checkpointing/Keep");
 const LIST: Rpc<Empty, FileList> = Rpc::large("/umbel.v1.runner.Checkpointing/ListFiles");

@@ -64,6 +64,8 @@ class Attempt:
         self.held: Checkpoint | None = None
         self.trace: Trace | None = None
         self.nodes_at_checkpoint: list[int] = []
+        # Whether the attempt goes on with other nodes than its checkpoint has.
+        self.has_other_nodes = False
         self.is_in_loop = False
         self.is_obstructed = False
         self.has_given_up = False
@@ -93,13 +95,11 @@ class Attempt:
     def name_of(self, node_id: int) -> str:
         return f"node {self.grid.names.get(node_id) or node_id}"
 
-    def start_over(self, cause: str) -> NoReturn:
-        """For an app that has run with the checkpoint's files, and then cannot go on from it."""
-        self.folder.keep_only([])
-        with contextlib.suppress(RuntimeError):
-            self.server.call("keep", {})
-        self.obstruct(f"its checkpoint could not be restored: {cause}")
-        self.halt("its checkpoint could not be restored, so the next attempt starts over")
+    def refuse(self, cause: str) -> NoReturn:
+        """Fail this attempt, which cannot go on from its checkpoint. The checkpoints are kept."""
+        cause = cause.encode(errors="replace").decode()
+        self.tell(refusal=cause)
+        raise RunOver(cause)
 
     def halt(self, cause: str) -> NoReturn:
         self.tell(halt=cause)
@@ -132,7 +132,8 @@ class Attempt:
         self.folder.write(checkpoint, size, dump)
         self.server.call("keep", {})
         if checkpoint.progress:
-            self.tell(checkpoint={"round": checkpoint.round, "progress": checkpoint.progress})
+            place = {"training": checkpoint.training, "round": checkpoint.round}
+            self.tell(checkpoint={**place, "progress": checkpoint.progress})
         self.folder.add(checkpoint)
 
     def _look_at_app_files(self) -> object:
@@ -151,6 +152,7 @@ class Attempt:
         self.app_files, done = found, 0 if self.is_in_loop else max(next_round - 1, 0)
         versions = {"any": "state"} if self.nodes.any_has_state() else {}
         try:
-            self.keep(self.describe(round=done, progress=done, versions=versions))
+            nodes = list(self.grid.places)
+            self.keep(self.describe(round=done, progress=done, nodes=nodes, versions=versions))
         except Exception as error:
             self.say_once("app files", f"cannot keep what is in UMBEL_CHECKPOINT_DIR: {error}")

@@ -104,6 +104,10 @@ class Folder:
                 damaged.append(path.name)
         return damaged
 
+    def resumable(self) -> list[Checkpoint]:
+        """The kept checkpoints that a loop can go on from, oldest first."""
+        return [each for each in self.kept if each.training]
+
     def write(self, checkpoint: Checkpoint, size: int, dump_state: Dump | None) -> None:
         def dump(file: IO[bytes]) -> None:
             with zipfile.ZipFile(file, "w") as archive:
@@ -137,7 +141,7 @@ class Folder:
         self.kept = checkpoints
         names = {each.name for each in checkpoints}
         names.update(file[0] for each in checkpoints for file in each.files.values())
-        for folder in (self._rounds, self._traces, self.files):
+        for folder in (self._rounds, self.files):
             for path in folder.iterdir():
                 if path.stem not in names:
                     path.unlink(missing_ok=True)

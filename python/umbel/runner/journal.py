@@ -122,7 +122,7 @@ class Journal:
         except Exception as error:
             cause = str(error) if isinstance(error, UnsavableError) else repr(error)
             if checkpoint:
-                attempt.start_over(cause)
+                attempt.refuse(cause)
             attempt.obstruct(cause)
             return
         attempt.tell(entered_loop=True)

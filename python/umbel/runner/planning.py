@@ -1,18 +1,26 @@
 """Finds the checkpoint that an attempt goes on from, before its app is loaded.
 
-So an attempt that has to start over never sees the last one's files.
+Nothing is deleted here. An attempt that finds checkpoints and cannot use any refuses to go on, so
+that a later one can once the cause is gone.
 """
 
 from __future__ import annotations
+
+import json
+from typing import Any
 
 from .attempt import Attempt
 from .checkpoints import Checkpoint
 
 
-def prepare(attempt: Attempt, earlier_obstacle: str | None) -> None:
-    """For every attempt but the first."""
+def prepare(attempt: Attempt, fields: dict[str, Any]) -> None:
+    """For every attempt but the first. `fields` are those of `Attempt` in `runner.proto`."""
     try:
-        _prepare(attempt, earlier_obstacle)
+        if fields["starts_over"]:
+            # The folder has been emptied. A bucket or an executor's server must learn of that.
+            attempt.server.call("keep", {})
+        else:
+            _prepare(attempt, fields["earlier_obstacle"])
     except Exception as error:
         # The app is not to blame, so the checkpoints stay for another attempt.
         attempt.tell(loss=f"cannot resume: {error}".encode(errors="replace").decode())
@@ -20,30 +28,54 @@ def prepare(attempt: Attempt, earlier_obstacle: str | None) -> None:
 
 
 def _prepare(attempt: Attempt, earlier_obstacle: str | None) -> None:
-    causes = [f"the checkpoint {name} is damaged" for name in attempt.folder.find()]
-    kept = attempt.folder.kept
-    of_loops = [each for each in kept if each.training]
-    attempt.plan = _newest_plan(attempt, of_loops, causes)
-    of_app = [each for each in kept if not each.training and not attempt.files.damaged(each.files)]
-    of_app = of_app[-1:] if attempt.app_files else []
-    usable = of_loops[: of_loops.index(attempt.plan[-1]) + 1] if attempt.plan else []
-    attempt.folder.keep_only(of_app + usable)
-    for checkpoint in of_app + usable[-1:]:
+    folder = attempt.folder
+    causes = [f"the checkpoint {name} is damaged" for name in folder.find()]
+    resumable = folder.resumable()
+    attempt.plan = _newest_plan(attempt, [each for each in resumable if _has_work(each)], causes)
+    of_app = [each for each in folder.kept if not each.training and attempt.app_files][-1:]
+    if of_app and (name := attempt.files.damaged(of_app[0].files)):
+        causes.append(f"the checkpoint's copy of {name} is damaged")
+        of_app = []
+    cause = "; ".join(dict.fromkeys(causes))
+    if cause and not attempt.plan:
+        attempt.refuse(cause)
+    if not attempt.plan and of_app and of_app[0].nodes:
+        _gather_nodes(attempt, of_app[0])
+
+    # The others stay on the disk until this attempt has taken a checkpoint of its own.
+    last = attempt.plan[-1:]
+    usable = [each for each in folder.kept if each.training and last and each.name <= last[0].name]
+    folder.kept = of_app + usable
+    for checkpoint in of_app + last:
         attempt.first_run = checkpoint.first_run
         attempt.files.restore(checkpoint.files)
 
-    cause = "; ".join(dict.fromkeys(causes))
     if attempt.plan:
         attempt.recorder.skip_own_file()
         if cause:
             attempt.say_once("fallback", f"going back to an earlier checkpoint, because {cause}")
     elif attempt.app_files:
-        attempt.say_once("own", "UMBEL_CHECKPOINT_DIR has what the last attempt saved there")
+        attempt.tell(resumes_by_itself=True)
         if any(checkpoint.versions for checkpoint in of_app):
             attempt.tell(warning="it resumed by its own code, and its nodes' state began empty")
+    elif resumable:
+        attempt.tell(started_over="the last attempt got only errors from its nodes")
     else:
-        cause = cause or earlier_obstacle or "the last attempt left no checkpoint"
-        attempt.tell(started_over=cause.encode(errors="replace").decode())
+        attempt.tell(started_over=earlier_obstacle or "the last attempt left no checkpoint")
+
+
+def _has_work(checkpoint: Checkpoint) -> bool:
+    """Going on after rounds in which every client failed would skip those rounds."""
+    losses = json.loads(checkpoint.losses or "{}")
+    return bool(losses.get("has_usable_reply") or not losses.get("error_replies"))
+
+
+def _gather_nodes(attempt: Attempt, checkpoint: Checkpoint) -> None:
+    """A node that is away may come back, so that is no reason to try an older checkpoint."""
+    gathered = attempt.server.call("gather", checkpoint.nodes)
+    if gathered["lack"]:
+        attempt.refuse(gathered["lack"])
+    attempt.has_other_nodes = gathered["has_other_nodes"]
 
 
 def _newest_plan(attempt: Attempt, kept: list[Checkpoint], causes: list[str]) -> list[Checkpoint]:
@@ -52,6 +84,8 @@ def _newest_plan(attempt: Attempt, kept: list[Checkpoint], causes: list[str]) ->
     for last in reversed(kept):
         plan = [*(each for each in kept if each.is_final and each.training < last.training), last]
         cause = "an earlier training's checkpoint is lost" if len(plan) != last.training else None
+        if not cause:
+            _gather_nodes(attempt, last)
         for each in plan:
             if not cause and each.name not in faults:
                 faults[each.name] = _fault_of(attempt, each)
@@ -66,11 +100,10 @@ def _fault_of(attempt: Attempt, checkpoint: Checkpoint) -> str | None:
     """Why the run cannot go on from it."""
     if checkpoint.software != attempt.software:
         return f"the checkpoint is of {checkpoint.software}, and this is {attempt.software}"
-    if (nodes := attempt.grid.get_node_ids()) != checkpoint.nodes:
-        return f"the {len(nodes)} nodes are not the {len(checkpoint.nodes)} of the checkpoint"
     if name := attempt.files.damaged(checkpoint.files):
         return f"the checkpoint's copy of {name} is damaged"
-    notes = {int(node): attempt.nodes.probe_for(it) for node, it in checkpoint.versions.items()}
+    versions = {node: checkpoint.versions.get(str(node)) for node in attempt.grid.get_node_ids()}
+    notes = {node: attempt.nodes.probe_for(it) for node, it in versions.items() if it}
     attempt.recorder.count_messages(len(notes))
     for node, note, error in attempt.grid.probe(notes, checkpoint.round):
         # That says nothing against the checkpoint.

@@ -61,7 +61,7 @@ def _call_app(server: Server, folder: Path) -> None:
     attempt = Attempt(begun["attempt"], folder, (server, grid, recorder), project)
     grid.observer = Exchanges(attempt)
     if begun["attempt"]["number"] > 1:
-        planning.prepare(attempt, begun["attempt"]["earlier_obstacle"])
+        planning.prepare(attempt, begun["attempt"])
     attempt.tracking.begin(attempt.first_run)
     try:
         loops.install(Journals(attempt, context))
@@ -71,7 +71,7 @@ def _call_app(server: Server, folder: Path) -> None:
         project.load("serverapp", flower.ServerApp)(grid=grid, context=context)
     except FileExistsError as error:
         if attempt.plan:
-            attempt.start_over(f"the app does not start beside the last attempt's files: {error}")
+            attempt.refuse(f"the app does not start beside the last attempt's files: {error}")
         raise
 
 

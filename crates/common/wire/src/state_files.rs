@@ -47,13 +47,19 @@ pub mod checkpoints {
     pub const APP: &str = "app";
     /// The states of the nodes that share the ServerApp's files.
     pub const NODES: &str = "nodes";
+    /// Each checkpoint's model, for `umbel pull`.
+    pub const MODELS: &str = "models";
+    const FILES: &str = "files";
+    const SEED: &str = "seed";
     const ROUNDS: &str = "rounds";
     const TRACES: &str = "traces";
-    pub const PARTS: [&str; 5] = [APP, "files", NODES, ROUNDS, TRACES];
+    pub const PARTS: [&str; 6] = [APP, FILES, MODELS, NODES, ROUNDS, TRACES];
+    /// What starting over empties. The traces stay, since the nodes have seen those rounds.
+    pub const SAVED_WORK: [&str; 4] = [ROUNDS, MODELS, FILES, APP];
 
     /// Any other file has the same content for as long as it exists.
     pub fn may_change(name: &Path) -> bool {
-        name.starts_with(APP) || name.starts_with(TRACES)
+        [APP, SEED, TRACES].iter().any(|part| name.starts_with(part))
     }
 
     pub fn is_draft(name: &Path) -> bool {

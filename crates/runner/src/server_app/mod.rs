@@ -35,7 +35,9 @@ use umbel_wire::{
         Empty, GetNodesResponse, PullTaskInputResponse, PushTaskOutputRequest, SERVER_NODE_ID,
         SuccessResponse, TASK_TOKEN_HEADER,
     },
-    umbel::runner::{Assessment, Attempt, Messages, MissingObjects, News},
+    umbel::runner::{
+        Assessment, Attempt, CheckpointNodes, Gathered, Messages, MissingObjects, News,
+    },
 };
 
 use crate::{
@@ -74,6 +76,8 @@ enum Request {
         failure: Option<String>,
     },
     Tell(News),
+    /// The ids of a checkpoint's nodes.
+    Gather(Vec<u64>),
     Assess {},
     Keep {},
 }
@@ -90,6 +94,7 @@ enum Answer {
     Nodes(Vec<(u64, Option<String>)>),
     /// The ids of the messages, and those of their contents.
     Sent(Vec<String>, Vec<String>),
+    Gathered(Gathered),
     Assessed(Assessment),
     /// With a payload. Any number of these come before `Done`.
     Reply(Batch),
@@ -235,6 +240,12 @@ impl ServerApp {
             Request::Tell(news) => {
                 self.link.call(&checkpoints::TELL, news).await?;
                 Answer::Done {}
+            }
+            Request::Gather(ids) => {
+                let ids = ids.into_iter().map(|id| self.mask().node(id)).collect();
+                Answer::Gathered(
+                    self.link.call(&checkpoints::GATHER, CheckpointNodes { ids }).await?,
+                )
             }
             Request::Assess {} => {
                 Answer::Assessed(self.link.call(&checkpoints::ASSESS, Empty {}).await?)

@@ -116,7 +116,7 @@ impl Operator for Service {
         self.handle(request, runs::submit).await
     }
 
-    async fn resume_run(&self, request: Request<RunRequest>) -> RpcResult<Run> {
+    async fn resume_run(&self, request: Request<ResumeRunRequest>) -> RpcResult<Run> {
         self.handle(request, runs::resume).await
     }
 

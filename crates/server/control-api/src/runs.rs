@@ -5,13 +5,13 @@ use std::{sync::Arc, time::Duration};
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use umbel_coordinator::{Checkpointing, store_fault};
 use umbel_messages::FromProto;
-use umbel_run_state::{Execution, RunConfig, RunId, RunOptions, Time};
+use umbel_run_state::{Course, Execution, RunConfig, RunId, RunOptions, Time};
 use umbel_wire::{
     Fault, FaultKind,
     flower::fab::MAX_FAB_BYTES,
     umbel::{
-        FindRunsRequest, ListRunsRequest, LogChunk, ReadLogRequest, Run, RunIds, RunList,
-        RunRequest, SubmitRunRequest,
+        FindRunsRequest, ListRunsRequest, LogChunk, ReadLogRequest, ResumeRunRequest, Run, RunIds,
+        RunList, RunRequest, SubmitRunRequest,
     },
 };
 
@@ -103,8 +103,14 @@ pub async fn submit(
 pub async fn resume(
     control: Arc<ControlApi>,
     caller: Caller,
-    request: RunRequest,
+    request: ResumeRunRequest,
 ) -> Result<Run, Fault> {
+    let course = match (request.with_other_nodes, request.start_over) {
+        (false, false) => Course::GoOn,
+        (true, false) => Course::GoOnWithOtherNodes,
+        (false, true) => Course::StartOver("--start-over was given".to_owned()),
+        (true, true) => return Err(Fault::malformed("a run cannot both go on and start over")),
+    };
     let run = control.coordinator.run(run_id(&request.run)?).await?.record;
     caller.require_own(run.owner.as_deref(), format!("run {}", run.id), "resume")?;
     // The code of an admin who has since become a submitter would run unconfined.
@@ -113,7 +119,7 @@ pub async fn resume(
         return Err(Fault::new(FaultKind::Forbidden, text));
     }
     control.check_environment(&run.options.execution)?;
-    describe(&control, control.coordinator.resume_run(run.id, caller.name()).await?).await
+    describe(&control, control.coordinator.resume_run(run.id, course, caller.name()).await?).await
 }
 
 async fn describe(control: &Control, run: RunId) -> Result<Run, Fault> {

@@ -85,7 +85,7 @@ async fn download(
 }
 
 fn piece(data: Bytes) -> ArchivePiece {
-    ArchivePiece { data, left_out: Vec::new() }
+    ArchivePiece { data, ..ArchivePiece::default() }
 }
 
 pub async fn pull(
@@ -98,7 +98,7 @@ pub async fn pull(
     listing.narrow(request.folder().as_ref());
     let left_out = listing.left_out.iter().map(|name| name.display().to_string()).collect();
     let archive = control.coordinator.outputs()?.archive(run, listing, PathBuf::new());
-    let first = stream::iter([Ok(ArchivePiece { data: Bytes::new(), left_out })]);
+    let first = stream::iter([Ok(ArchivePiece { left_out, ..ArchivePiece::default() })]);
     Ok(first.chain(archive.map_ok(piece).map_err(files_fault)))
 }
 

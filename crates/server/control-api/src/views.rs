@@ -15,6 +15,7 @@ pub fn run(RunView { record, details }: RunView) -> Run {
     Run {
         id: record.id.to_string(),
         status: record.status().to_proto(),
+        is_resuming: record.is_resuming(),
         details,
         config: Some(record.config.to_proto()),
         submitted_at: record.submitted_at.iso(),
@@ -45,6 +46,8 @@ pub fn run(RunView { record, details }: RunView) -> Run {
             replies_matched: from.replies_matched,
         }),
         started_over: record.recovery.started_over,
+        cannot_resume: record.recovery.refusal,
+        other_nodes: record.recovery.other_nodes,
     }
 }
 

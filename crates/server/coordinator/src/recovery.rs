@@ -1,6 +1,10 @@
 //! Runs take checkpoints and are resumed, and checkpoints that nothing needs are freed.
 
-use umbel_run_state::{AppProof, Blame, Claimant, Losses, RecoveryNews, Refusal, RunId};
+use std::collections::BTreeSet;
+
+use umbel_run_state::{
+    AppProof, Blame, Claimant, Course, Gathering, Losses, NodeId, RecoveryNews, Refusal, RunId,
+};
 use umbel_wire::Fault;
 
 use crate::{Coordinator, files_fault, store_fault, transaction::random_id};
@@ -28,6 +32,18 @@ impl Coordinator {
         .await
     }
 
+    pub async fn refuse_to_go_on(&self, proof: AppProof, cause: &str) -> Result<(), Fault> {
+        self.as_app(proof, |state, run, now| state.refuse_to_go_on(run, cause, now)).await
+    }
+
+    pub async fn gather_nodes(
+        &self,
+        proof: AppProof,
+        wanted: &BTreeSet<NodeId>,
+    ) -> Result<Gathering, Fault> {
+        self.as_app(proof, |state, run, now| state.gather_nodes(run, wanted, now)).await
+    }
+
     /// `None` if no checkpoint may be taken.
     pub async fn losses_to_keep(&self, proof: AppProof) -> Result<Option<Losses>, Fault> {
         self.as_app(proof, |state, run, _| state.losses_to_keep(run)).await
@@ -49,14 +65,22 @@ impl Coordinator {
 
 impl Coordinator {
     /// Submits the next attempt in the lineage of a run that is in no campaign.
-    pub async fn resume_run(&self, run: RunId, account: Option<&str>) -> Result<RunId, Fault> {
+    pub async fn resume_run(
+        &self,
+        run: RunId,
+        course: Course,
+        account: Option<&str>,
+    ) -> Result<RunId, Fault> {
         let named = self.run(run).await?.record;
         let last = match &named.options.attempt {
             Some(attempt) => self.history.last_of(attempt.lineage).await.map_err(store_fault)?,
             None => None,
         };
         let (id, last) = (RunId(random_id()), last.unwrap_or(named));
-        self.as_operator(account, |state, now| state.resume_run(id, &last, now).map(|()| id)).await
+        self.as_operator(account, |state, now| {
+            state.resume_run(id, &last, course, now).map(|()| id)
+        })
+        .await
     }
 
     /// Ends every run that an earlier server has left unfinished.

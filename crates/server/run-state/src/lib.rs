@@ -50,6 +50,7 @@ pub use state::{
     campaigns::CampaignCommand,
     groups::{GroupOrders, Lane},
     messages::Pulled,
+    recovery::Gathering,
     reports::AppReport,
     sharing::Printed,
 };

@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, ffi::OsStr, os::unix::ffi::OsStrExt, path::Path
 use bytes::Bytes;
 use umbel_coordinator::files_fault;
 use umbel_net::{Routes, Rpc};
-use umbel_run_state::{AppProof, RecoveryNews, Resumed, RunId, RunRecord};
+use umbel_run_state::{
+    AppProof, Course, Gathering, NodeId, RecoveryNews, Resumed, RunId, RunRecord,
+};
 use umbel_wire::{Fault, FaultKind, flower::Empty, umbel::runner::*};
 
 use crate::{Runtime, dialects::tasks::Tasks, operations::BATCH_BYTES};
@@ -17,6 +19,7 @@ pub fn routes(runtime: Runtime) -> Routes<Tasks> {
     Routes::new(Arc::new(Tasks(runtime)), "umbel.v1.runner.Checkpointing")
         .unary("Begin", begin)
         .unary(Rpc::limited("Tell", NEWS_BYTES), tell)
+        .unary(Rpc::limited("Gather", BATCH_BYTES), gather)
         .unary("Assess", assess)
         .unary(Rpc::limited("Keep", BATCH_BYTES), keep)
         .unary("ListFiles", list_files)
@@ -29,6 +32,7 @@ pub fn describe_attempt(run: &RunRecord) -> Option<Attempt> {
         lineage: attempt.lineage.0,
         number: attempt.number,
         earlier_obstacle: attempt.earlier_obstacle.clone(),
+        starts_over: matches!(attempt.course, Course::StartOver(_)),
     })
 }
 
@@ -53,13 +57,17 @@ async fn tell(api: Arc<Tasks>, app: AppProof, news: News) -> Result<Empty, Fault
     });
     let all = [
         news.entered_loop.then_some(RecoveryNews::EnteredLoop),
+        news.resumes_by_itself.then_some(RecoveryNews::ResumesByItself),
         news.obstacle.map(clipped).map(RecoveryNews::Obstacle),
         news.started_over.map(clipped).map(RecoveryNews::StartedOver),
         resumed.transpose().map_err(Fault::malformed)?,
         news.compared
             .map(|Comparison { messages, replies }| RecoveryNews::Compared { messages, replies }),
-        news.checkpoint
-            .map(|Reached { round, progress }| RecoveryNews::Checkpoint { round, progress }),
+        news.checkpoint.map(|Reached { training, round, progress }| RecoveryNews::Checkpoint {
+            training,
+            round,
+            progress,
+        }),
     ];
     for each in all.into_iter().flatten() {
         coordinator.take_news(app, each).await?;
@@ -71,10 +79,26 @@ async fn tell(api: Arc<Tasks>, app: AppProof, news: News) -> Result<Empty, Fault
         let run = coordinator.run_of_app(app).await?.id;
         coordinator.annotate(run, &[], Some(&clipped(warning))).await?;
     }
+    if let Some(cause) = news.refusal {
+        coordinator.refuse_to_go_on(app, &clipped(cause)).await?;
+    }
     if let Some(cause) = news.halt {
         coordinator.halt(app, &clipped(cause)).await?;
     }
     Ok(Empty {})
+}
+
+async fn gather(
+    api: Arc<Tasks>,
+    app: AppProof,
+    wanted: CheckpointNodes,
+) -> Result<Gathered, Fault> {
+    let wanted = wanted.ids.into_iter().map(NodeId).collect();
+    Ok(match api.0.coordinator.gather_nodes(app, &wanted).await? {
+        Gathering::Same => Gathered::default(),
+        Gathering::Other => Gathered { has_other_nodes: true, lack: None },
+        Gathering::Lacking(lack) => Gathered { has_other_nodes: false, lack: Some(lack) },
+    })
 }
 
 async fn assess(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<Assessment, Fault> {

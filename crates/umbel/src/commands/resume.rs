@@ -1,6 +1,6 @@
 //! `umbel resume`.
 
-use umbel_wire::umbel::RunRequest;
+use umbel_wire::umbel::ResumeRunRequest;
 
 use super::local_run::{LocalRun, Waiting};
 use crate::{
@@ -13,17 +13,24 @@ pub struct Args {
     /// The id of any of the run's attempts. One of --local gets its server and nodes again, which
     /// implies --wait
     run: String,
+    /// Go on with the nodes that are there now, even if the checkpoint has others
+    #[arg(long)]
+    with_other_nodes: bool,
+    /// Delete the run's checkpoints, and begin again with round 1
+    #[arg(long, conflicts_with = "with_other_nodes")]
+    start_over: bool,
     #[command(flatten)]
     waiting: Waiting,
     #[command(flatten)]
     target: Target,
 }
 
-pub async fn run(Args { run, waiting, target }: Args) -> anyhow::Result<Status> {
+pub async fn run(args: Args) -> anyhow::Result<Status> {
+    let Args { run, with_other_nodes, start_over, waiting, target } = args;
     let (target, run) = target.find_run(&run).await?;
-    let submit = async |target: &Target| {
-        answer(target.connect().await?.api.resume_run(RunRequest { run }).await)
-    };
+    let request = ResumeRunRequest { run, with_other_nodes, start_over };
+    let submit =
+        async |target: &Target| answer(target.connect().await?.api.resume_run(request).await);
     let Some(local) = LocalRun::of(&target.dir).filter(|_| target.server.is_none()) else {
         return waiting.attend(&target, submit(&target).await?).await;
     };

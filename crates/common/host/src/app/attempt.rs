@@ -1,8 +1,9 @@
 //! Where an attempt keeps what the next one goes on from.
 
 use std::{
+    env,
     ffi::OsString,
-    fs::{DirBuilder, File},
+    fs::{self, DirBuilder, File},
     io,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
@@ -10,11 +11,13 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use umbel_wire::{
-    state_files::checkpoints::{APP, NODES, PARTS},
+    state_files::checkpoints::{APP, NODES, PARTS, SAVED_WORK},
     umbel::runner::Attempt,
 };
 
 use crate::app::files::{AppFile, AppFiles};
+
+const HASH_SEED: &str = "PYTHONHASHSEED";
 
 /// Written before the shim starts. `attempt.py` reads its fields.
 #[derive(Clone, Serialize, Deserialize)]
@@ -33,13 +36,17 @@ impl AppFile for AttemptFolders {
     const NAME: &str = "attempt";
 }
 
+fn make_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
 impl AttemptFolders {
     /// `lineage` has the attempt, and the folder of its lineage.
     pub fn new(files: &AppFiles, lineage: Option<(Attempt, PathBuf)>) -> io::Result<Self> {
         let (attempt, folder) = lineage.unzip();
         let folder = std::path::absolute(folder.unwrap_or_else(|| files.dir.join("checkpoints")))?;
         for part in if attempt.is_some() { &PARTS[..] } else { &[APP] } {
-            DirBuilder::new().recursive(true).mode(0o700).create(folder.join(part))?;
+            make_dir(&folder.join(part))?;
         }
         Ok(Self { attempt, checkpoints: folder.into(), is_copy: false, mirror: None })
     }
@@ -53,12 +60,29 @@ impl AttemptFolders {
         self.folder().join(NODES)
     }
 
-    pub fn variables(&self) -> [(&'static str, OsString); 2] {
+    /// Deletes what earlier attempts have saved, if this one was told to start over.
+    pub(crate) fn clear_for_starting_over(&self) -> io::Result<()> {
+        if self.attempt.as_ref().is_some_and(|attempt| attempt.starts_over) {
+            for part in SAVED_WORK.map(|part| self.folder().join(part)) {
+                fs::remove_dir_all(&part)?;
+                make_dir(&part)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn variables(&self) -> Vec<(&'static str, OsString)> {
         let number = self.attempt.as_ref().map_or(1, |attempt| attempt.number);
-        [
+        let mut variables = vec![
             ("UMBEL_CHECKPOINT_DIR", self.folder().join(APP).into()),
             ("UMBEL_ATTEMPT", number.to_string().into()),
-        ]
+        ];
+        // A set of strings then has the same order in all attempts of a lineage.
+        let has_own_seed = env::var(HASH_SEED).is_ok_and(|seed| seed.parse::<u32>().is_ok());
+        if let Some(attempt) = self.attempt.as_ref().filter(|_| !has_own_seed) {
+            variables.push((HASH_SEED, (attempt.lineage as u32).to_string().into()));
+        }
+        variables
     }
 }
 

@@ -118,6 +118,7 @@ impl Program {
         installation: Installation,
         attempt: &AttemptFolders,
     ) -> io::Result<Vec<OsString>> {
+        attempt.clear_for_starting_over()?;
         fs::write(files.token(), token)?;
         let mut words = Vec::new();
         if self.has_reports() {

@@ -4,8 +4,8 @@ use std::num::NonZeroU32;
 
 use super::{CampaignStep, Campaigns, PointKey};
 use crate::{
-    Attempt, Blame, CampaignId, Hosting, HumanDuration, NewRun, Nodes, Outcome, Phase, PointRecord,
-    PointStatus, RunId, RunOptions, RunRecord, Time, WorkingFolder, context::Context,
+    Attempt, Blame, CampaignId, Course, Hosting, HumanDuration, NewRun, Nodes, Outcome, Phase,
+    PointRecord, PointStatus, RunId, RunOptions, RunRecord, Time, WorkingFolder, context::Context,
 };
 
 /// Spreads consecutive numbers over all ids (the finaliser of SplitMix64).
@@ -118,20 +118,24 @@ impl Campaigns {
         point.attempts.push(run);
         let resolved = Some(campaign.resolve(&point.config));
         let is_unchanged = point.ran_with == resolved && point.fingerprint == fingerprint;
-        let could_resume = campaign.policy.resume && point.next_attempt.is_some();
-        let resumed = point.next_attempt.take().filter(|_| could_resume && is_unchanged);
-        point.progress = resumed.as_ref().map_or(0, |_| point.progress);
-        let attempt = campaign.policy.resume.then(|| resumed.unwrap_or(Attempt::first(run)));
+        let attempt = campaign.policy.resume.then(|| match point.next_attempt.take() {
+            Some(next) if is_unchanged => next,
+            Some(Attempt { earlier_checkpoint, .. }) => {
+                let course = Course::StartOver("its fingerprint or config has changed".to_owned());
+                Attempt { course, earlier_checkpoint, ..Attempt::first(run) }
+            }
+            None => Attempt::first(run),
+        });
+        if attempt.as_ref().is_none_or(|attempt| attempt.previous.is_none()) {
+            point.progress = 0;
+        }
         // This stands until the attempt is judged, and keeps the lineage's checkpoints meanwhile.
         point.next_attempt = attempt.clone();
         (point.ran_with, point.fingerprint) = (resolved, fingerprint.clone());
         (point.status, point.fab, point.took) =
             (PointStatus::Running, Some(campaign.app.fab), None);
-        let mut line =
+        let line =
             format!("run {number} of campaign {}, attempt {}", campaign.name, point.attempts.len());
-        if could_resume && !is_unchanged {
-            line += "; starting over from round 1, because its fingerprint or config has changed";
-        }
         let config = point.config.clone();
         let options = RunOptions {
             placement,

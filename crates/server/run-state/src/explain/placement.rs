@@ -1,7 +1,9 @@
 //! Says which nodes a run lacks, and why.
 
+use std::collections::BTreeSet;
+
 use super::Explainer;
-use crate::{Node, Placement, RunRecord, Time};
+use crate::{Node, NodeId, NodeState, Placement, RunRecord, Time};
 
 const MOST_NAMED: usize = 10;
 
@@ -14,12 +16,29 @@ impl Explainer<'_> {
         abridge(named, nodes.len())
     }
 
+    /// Names the nodes, each with its state unless it is ready. The server may have forgotten some.
+    pub(crate) fn name_ids(&self, ids: &BTreeSet<NodeId>) -> String {
+        let known = self.nodes.in_groups(ids.iter().filter_map(|&id| self.nodes.get(id)));
+        let known = known.into_iter().map(|Node { record, .. }| match record.state {
+            NodeState::Ready | NodeState::Busy => record.to_string(),
+            state => format!("{record} ({state})"),
+        });
+        let forgotten = ids.iter().filter(|&&id| self.nodes.get(id).is_none());
+        let mut all: Vec<_> =
+            known.chain(forgotten.map(|id| format!("node {id} (removed)"))).collect();
+        all.sort();
+        let count = all.len();
+        abridge(all.into_iter(), count)
+    }
+
     /// Which nodes a pending run lacks, if it lacks any.
     pub(crate) fn describe_lack(&self, run: &RunRecord, now: Time) -> Option<String> {
         let placement = &run.options.placement;
         self.describe_shortfall(placement, now).or_else(|| {
-            let missed = self.nodes.in_groups(self.nodes.missed(placement, now, now));
-            (run.options.awaits_known_nodes && !missed.is_empty()).then(|| {
+            let known = self.nodes.missed(placement, now, now);
+            let known = known.filter(|_| run.options.awaits_known_nodes);
+            let missed = self.nodes.in_groups(known.chain(self.nodes.awaited_by(run, now)));
+            (!missed.is_empty()).then(|| {
                 format!(
                     "{}; `umbel nodes remove NODE` ends the wait for one that is gone for good",
                     self.name_all(&missed)

@@ -8,8 +8,8 @@ use std::{collections::BTreeSet, ops::RangeInclusive, time::Duration};
 
 use super::Nodes;
 use crate::{
-    IdRange, Node, NodeId, NodeRecord, NodeState, Participation, Phase, Placement, Presence, RunId,
-    RunRecord, Supervision, Time, context::Context,
+    Course, IdRange, Node, NodeId, NodeRecord, NodeState, Participation, Phase, Placement,
+    Presence, RunId, RunRecord, Supervision, Time, context::Context,
 };
 
 /// How long after a server start new runs wait for nodes that were connected before. Clients retry
@@ -59,6 +59,7 @@ impl Nodes {
     /// A simulation gets only the nodes that it has brought, or a set of its job's.
     fn suits_run(&self, run: &RunRecord, node: &NodeRecord) -> bool {
         match node.only_run() {
+            _ if run.recovery.left_out.contains(&node.id) => false,
             Some(own) => own == run.id && !node.is_group(),
             None => {
                 let placement = &run.options.placement;
@@ -67,6 +68,24 @@ impl Nodes {
                         || IdRange::asked_by(placement).is_some() && node.group().is_some())
             }
         }
+    }
+
+    /// The nodes that the run would be shown if they were ready.
+    pub(crate) fn suitable_for(&self, run: &RunRecord) -> impl Iterator<Item = NodeId> {
+        let known = self.iter().map(|node| &node.record);
+        let registered = known.filter(|node| node.state != NodeState::Unregistered);
+        registered.filter(|node| self.suits_run(run, node)).map(|node| node.id)
+    }
+
+    /// The nodes of its checkpoint that a pending attempt still waits for.
+    pub(crate) fn awaited_by(&self, run: &RunRecord, now: Time) -> Vec<&Node> {
+        let ids = run.options.attempt.iter().flat_map(|attempt| &attempt.awaited);
+        let is_away = |node: &&Node| {
+            node.record.state != NodeState::Unregistered
+                && self.suits_run(run, &node.record)
+                && !self.can_offer(node, now)
+        };
+        ids.filter_map(|&id| self.get(id)).filter(is_away).collect()
     }
 
     /// How many nodes one that is named stands for.
@@ -182,11 +201,20 @@ impl Nodes {
             {
                 true
             }
+            Phase::Pending if !self.awaited_by(run, now).is_empty() => true,
+            Phase::Pending if run.course() == Some(&Course::GoOnWithOtherNodes) => {
+                is_patient && awaits()
+            }
             Phase::Pending if placement.is_anywhere() => {
                 is_patient && *awaits_any.get_or_insert_with(awaits)
             }
             Phase::Pending if self.shortfall(placement, now).is_some() => true,
-            Phase::Pending => self.minimum(placement).is_none() && is_patient && awaits(),
+            // A checkpoint may have more nodes than the placement asks for.
+            Phase::Pending => {
+                (self.minimum(placement).is_none() || run.course().is_some())
+                    && is_patient
+                    && awaits()
+            }
             _ => false,
         }
     }
@@ -225,6 +253,11 @@ impl Nodes {
             }
         }
         all
+    }
+
+    /// For nodes that have done no work for the run.
+    pub(crate) fn remove_participants(&mut self, run: RunId, nodes: &BTreeSet<NodeId>) {
+        nodes.iter().for_each(|&node| _ = self.participants.remove((node, run)));
     }
 
     /// Whether the run may send to the node.

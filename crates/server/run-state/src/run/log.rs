@@ -8,7 +8,7 @@ use super::Runs;
 use crate::{LogEntry, RunId, Time, Topic, context::Context};
 
 /// Past this, a run gets no further warnings.
-const MOST_WARNING_BYTES: usize = 4000;
+const MOST_WARNING_BYTES: usize = 12_000;
 /// A reader takes whole entries into memory, so a longer text becomes several.
 const MOST_ENTRY_BYTES: usize = 256 << 10;
 

@@ -3,12 +3,14 @@
 //! The attempts that continue one another are a *lineage*, known by the id of the first. The runner
 //! writes and reads its checkpoints. The state has only what the runner has said of them.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
 use super::Runs;
-use crate::{Outcome, RunId, RunRecord, Time, context::Context};
+use crate::{NodeId, Outcome, RunId, RunRecord, Time, context::Context};
+
+const AFTER_ALL: &str = "checkpoints are taken of this run after all";
 
 /// A run's place in its lineage.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,8 +23,46 @@ pub struct Attempt {
     pub earlier_time: Duration,
     /// Why the previous attempt took no checkpoint, if it said.
     pub earlier_obstacle: Option<String>,
-    /// The most nodes that an earlier attempt had.
-    pub earlier_nodes: u32,
+    /// The latest checkpoint that an earlier attempt has reported.
+    #[serde(default)]
+    pub earlier_checkpoint: Option<CheckpointName>,
+    #[serde(default)]
+    pub course: Course,
+    /// The nodes of the checkpoint that were away. A campaign's attempt waits for them.
+    #[serde(default)]
+    pub awaited: BTreeSet<NodeId>,
+    /// An earlier attempt could not go on from its checkpoint, and waiting would not have helped.
+    #[serde(default)]
+    pub follows_a_refusal: bool,
+}
+
+/// What an attempt is to do with its lineage's checkpoints.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Course {
+    /// Go on from the latest usable checkpoint, with the nodes that it has.
+    #[default]
+    GoOn,
+    /// The same, with the nodes that are there now.
+    GoOnWithOtherNodes,
+    /// Delete the checkpoints and begin with round 1. The text says why.
+    StartOver(String),
+}
+
+/// Is displayed as the stem of the checkpoint's files, which `checkpoints.py` writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CheckpointName {
+    /// The attempt that took it.
+    pub run: RunId,
+    /// 0 if the app has saved its own state.
+    pub training: u32,
+    pub round: u32,
+}
+
+impl fmt::Display for CheckpointName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:03}-{:09}-{}", self.training, self.round, self.run)
+    }
 }
 
 impl Attempt {
@@ -33,7 +73,10 @@ impl Attempt {
             previous: None,
             earlier_time: Duration::ZERO,
             earlier_obstacle: None,
-            earlier_nodes: 0,
+            earlier_checkpoint: None,
+            course: Course::GoOn,
+            awaited: BTreeSet::new(),
+            follows_a_refusal: false,
         }
     }
 }
@@ -49,6 +92,8 @@ pub struct Recovery {
     pub obstacle: Option<String>,
     /// The round of its latest checkpoint.
     pub checkpoint: Option<u32>,
+    /// That checkpoint's training, if this attempt has taken it.
+    pub training: Option<u32>,
     /// How many rounds that checkpoint covers, over all trainings and attempts.
     pub progress: u32,
     /// How long it had worked by then. Once it has ended, how long it worked in all.
@@ -56,6 +101,16 @@ pub struct Recovery {
     pub resumed: Option<Resumed>,
     /// Why it began again from round 1.
     pub started_over: Option<String>,
+    /// Its app goes on by its own code, from what it has saved in `UMBEL_CHECKPOINT_DIR`.
+    pub resumes_by_itself: bool,
+    /// Why it could not go on from its checkpoint, and has failed.
+    pub refusal: Option<String>,
+    /// The nodes that were away then, if the next attempt is to wait for them.
+    pub awaited: BTreeSet<NodeId>,
+    /// The nodes that its checkpoint does not have, and that its ServerApp is not shown.
+    pub left_out: BTreeSet<NodeId>,
+    /// How its nodes differ from its checkpoint's, if it went on in spite of that.
+    pub other_nodes: Option<String>,
 }
 
 /// The checkpoint that a run went on from.
@@ -86,7 +141,8 @@ pub struct Losses {
 pub enum RecoveryNews {
     EnteredLoop,
     Obstacle(String),
-    Checkpoint { round: u32, progress: u32 },
+    Checkpoint { training: u32, round: u32, progress: u32 },
+    ResumesByItself,
     StartedOver(String),
     Resumed(Resumed, Losses),
     Compared { messages: Option<bool>, replies: Option<bool> },
@@ -103,14 +159,55 @@ impl RunRecord {
     pub fn next_attempt(&self) -> Option<Attempt> {
         self.outcome().filter(|&outcome| outcome != Outcome::Completed)?;
         let own = self.options.attempt.as_ref()?;
+        let Recovery { refusal, awaited, started_over, .. } = &self.recovery;
+        let lasting_refusal = refusal.as_ref().filter(|_| awaited.is_empty());
+        let course = match (lasting_refusal, &own.course) {
+            (Some(cause), _) => {
+                Course::StartOver(format!("run {} could not be resumed: {cause}", self.id))
+            }
+            (None, Course::StartOver(_)) if started_over.is_none() => own.course.clone(),
+            (None, _) => Course::GoOn,
+        };
         Some(Attempt {
             lineage: own.lineage,
             number: own.number.saturating_add(1),
             previous: Some(self.id),
             earlier_time: self.time_worked(),
             earlier_obstacle: self.recovery.obstacle.clone(),
-            earlier_nodes: own.earlier_nodes.max(self.nodes),
+            earlier_checkpoint: self.last_checkpoint(),
+            course,
+            awaited: if self.started_at.is_some() { awaited } else { &own.awaited }.clone(),
+            follows_a_refusal: own.follows_a_refusal || lasting_refusal.is_some(),
         })
+    }
+
+    /// The checkpoint that it has taken last, or else the one that it went on from or was to.
+    pub fn last_checkpoint(&self) -> Option<CheckpointName> {
+        let Recovery { checkpoint, training, resumed, started_over, .. } = &self.recovery;
+        match (*checkpoint, *training, *resumed) {
+            (Some(_), None, Some(Resumed { run, training, round, .. })) => {
+                Some(CheckpointName { run, training, round })
+            }
+            (Some(round), training, _) => {
+                Some(CheckpointName { run: self.id, training: training.unwrap_or(1), round })
+            }
+            (None, ..) if started_over.is_some() => None,
+            (None, ..) => self.options.attempt.as_ref()?.earlier_checkpoint,
+        }
+    }
+
+    /// `None` unless an earlier attempt has left a checkpoint.
+    pub(crate) fn course(&self) -> Option<&Course> {
+        let attempt = self.options.attempt.as_ref()?;
+        attempt.earlier_checkpoint.map(|_| &attempt.course)
+    }
+
+    /// Whether it is a later attempt that has yet to go on, to start over, or to refuse.
+    pub fn is_resuming(&self) -> bool {
+        let Recovery { resumed, started_over, resumes_by_itself, .. } = &self.recovery;
+        self.options.attempt.as_ref().is_some_and(|attempt| attempt.previous.is_some())
+            && self.outcome().is_none()
+            && !(resumed.is_some() || started_over.is_some() || *resumes_by_itself)
     }
 
     /// Whether it would take a checkpoint at the end of its round, if it were asked to.
@@ -133,6 +230,16 @@ impl Runs {
     /// Whether a node of Umbel's own loses nothing of this run by a restart.
     pub(crate) fn names_states(&self, id: RunId) -> bool {
         self.running(id).is_ok_and(|run| run.recovery.names_states)
+    }
+
+    pub(crate) fn recovery_mut(&mut self, id: RunId) -> &mut Recovery {
+        &mut self.edit(id).recovery
+    }
+
+    /// The nodes that it was given before these were left out do not count as its own.
+    pub(crate) fn leave_out(&mut self, id: RunId, left_out: BTreeSet<NodeId>, remaining: usize) {
+        let record = self.edit(id);
+        (record.recovery.left_out, record.nodes) = (left_out, remaining as u32);
     }
 
     pub(crate) fn expect_named_states(&mut self, id: RunId) {
@@ -162,15 +269,25 @@ impl Runs {
         let record = self.edit(id);
         let (before, recovery) = (record.recovery.clone(), &mut record.recovery);
         let line = match news {
-            RecoveryNews::EnteredLoop => return recovery.is_in_loop = true,
-            RecoveryNews::Checkpoint { round, progress } => {
+            RecoveryNews::EnteredLoop => {
+                recovery.is_in_loop = true;
+                let Some(_) = recovery.obstacle.take() else { return };
+                AFTER_ALL.to_owned()
+            }
+            RecoveryNews::Checkpoint { training, round, progress } => {
                 (recovery.checkpoint, recovery.progress) = (Some(round), progress);
+                recovery.training = Some(training);
                 recovery.worked = now.since(record.claim.as_ref().map_or(now, |claim| claim.at));
-                return;
+                let Some(_) = recovery.obstacle.take() else { return };
+                AFTER_ALL.to_owned()
+            }
+            RecoveryNews::ResumesByItself => {
+                recovery.resumes_by_itself = true;
+                "UMBEL_CHECKPOINT_DIR has what the last attempt saved there".to_owned()
             }
             RecoveryNews::Obstacle(cause) => {
                 let further = if recovery.checkpoint.is_some() { " further" } else { "" };
-                let cause = recovery.obstacle.get_or_insert(cause);
+                let cause = recovery.obstacle.insert(cause);
                 format!("no{further} checkpoint is taken of this run, because {cause}")
             }
             RecoveryNews::StartedOver(cause) => {
@@ -179,6 +296,7 @@ impl Runs {
             }
             RecoveryNews::Resumed(resumed @ Resumed { run, round, .. }, losses) => {
                 (recovery.resumed, recovery.checkpoint) = (Some(resumed), Some(round));
+                recovery.training = None;
                 record.short = losses.short.or(record.short.take());
                 record.client_error = losses.client_error.or(record.client_error.take());
                 record.error_replies = record.error_replies.max(losses.error_replies);
@@ -186,18 +304,16 @@ impl Runs {
                 for warning in losses.warning.iter().flat_map(|all| all.split("; ")) {
                     self.warn(id, warning, cx, now);
                 }
-                format!(
-                    "resuming after round {round} of run {run}. Later rounds are sent again, which a privacy accountant does not count"
-                )
+                format!("resuming after round {round} of run {run}")
             }
             RecoveryNews::Compared { messages, replies } => {
                 let Some(resumed) = &mut recovery.resumed else { return };
                 (resumed.messages_matched, resumed.replies_matched) = (messages, replies);
                 let round = resumed.round.saturating_add(1);
-                let difference = match (messages, replies) {
-                    (Some(false), _) => "the messages",
-                    (_, Some(false)) => "the arrays in the replies",
-                    (Some(true), _) => "",
+                let (what, verb) = match (messages, replies) {
+                    (Some(false), _) => ("the messages", "differed from"),
+                    (_, Some(false)) => ("the arrays in the replies", "differed from"),
+                    (Some(true), _) => ("the messages", "matched"),
                     (None, _) => {
                         let line = format!(
                             "the interrupted attempt left no messages of round {round} to compare with"
@@ -205,14 +321,7 @@ impl Runs {
                         return self.tell(id, &line, cx, now);
                     }
                 };
-                if !difference.is_empty() {
-                    let warning = format!(
-                        "it was resumed, and {difference} of round {round} differed from the interrupted attempt's: the app is not seeded, or has state that no checkpoint holds"
-                    );
-                    self.warn(id, &warning, cx, now);
-                    return;
-                }
-                format!("the messages of round {round} matched the interrupted attempt's")
+                format!("{what} of round {round} {verb} the interrupted attempt's")
             }
         };
         if self.runs[&id].record.recovery != before {

@@ -9,7 +9,7 @@ mod forgetting;
 pub(crate) mod groups;
 pub(crate) mod messages;
 mod nodes;
-mod recovery;
+pub(crate) mod recovery;
 pub(crate) mod reports;
 mod runs;
 pub(crate) mod sharing;

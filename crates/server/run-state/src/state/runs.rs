@@ -5,8 +5,7 @@ use std::{ops::Range, time::Duration};
 use super::State;
 use crate::{
     Actor, AppProof, Blame, Claimant, Environment, HumanDuration, NewRun, NodeId, Outcome, Phase,
-    RecoveryNews, Refusal, RunId, RunRecord, Runs, Time, TokenHash, Topic, node::NodeStep,
-    run::RunStep,
+    Refusal, RunId, RunRecord, Runs, Time, TokenHash, Topic, node::NodeStep, run::RunStep,
 };
 
 /// How long a placed run waits for its nodes, unless its placement says otherwise.
@@ -83,14 +82,7 @@ impl State {
     /// The ServerApp fetches its input. `tokenless` says that its later calls will only name the run.
     pub fn start(&mut self, id: RunId, tokenless: bool, now: Time) -> Result<&RunRecord, Refusal> {
         self.runs.start(id, tokenless, &mut self.cx, now);
-        let run = self.runs.running(id)?;
-        if let Some(attempt) = run.options.attempt.as_ref().filter(|_| !run.recovery.names_states) {
-            let cause = "Flower's own program calls its ServerApp".to_owned();
-            if attempt.previous.is_some() {
-                self.take_news(id, RecoveryNews::StartedOver(cause.clone()), now)?;
-            }
-            self.take_news(id, RecoveryNews::Obstacle(cause), now)?;
-        }
+        self.begin_attempt(id, now)?;
         self.runs.running(id)
     }
 
@@ -281,6 +273,10 @@ impl State {
             && let Some(details) = self.placement_overdue(run, now)
         {
             self.blame(id, Blame::Placement, details, now);
+        } else if run.phase == Phase::Pending
+            && let Some(lack) = self.lack_to_refuse(run, now)
+        {
+            let _ = self.refuse_to_go_on(id, &lack, now);
         } else if self.runs.is_left_incomplete(id, &self.cx, now) {
             self.warn(id, "its log and outputs may be incomplete: its executor went silent", now);
             self.conclude(id, Outcome::Completed, String::new(), now);

@@ -245,11 +245,13 @@ fn attempts_continue_a_lineage_until_the_app_is_to_blame() {
     s.pass(5);
     s.end(second, Outcome::Failed);
     assert_eq!(s.campaigns().points(ID).next().unwrap().took.unwrap().as_secs(), 15);
-    assert!(!s.needs_checkpoints(s.runs().get(second).unwrap()));
+    let failed = s.runs().get(second).unwrap().clone();
+    assert!(s.needs_checkpoints(&failed));
 
     s.act(|state, now| state.steer_campaign(ID, CampaignCommand::Retry(Vec::new()), now)).unwrap();
     let third = s.next_attempt();
     assert_eq!(place(&s, third), (third, 1));
+    assert!(!s.needs_checkpoints(&failed));
 }
 
 #[test]
@@ -263,7 +265,7 @@ fn a_run_longer_than_the_rest_of_the_job_starts_only_if_runs_take_checkpoints() 
         let run = s.next_attempt();
         s.pass(60);
         if has_checkpoints {
-            let news = RecoveryNews::Checkpoint { round: 1, progress: 1 };
+            let news = RecoveryNews::Checkpoint { training: 1, round: 1, progress: 1 };
             s.act(|state, now| state.take_news(run, news, now)).unwrap();
         }
         s.end(run, Outcome::Completed);
