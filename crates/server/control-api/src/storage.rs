@@ -1,14 +1,18 @@
 //! Outputs, backups and pruning.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use axum::extract::State;
 use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use http::{Response, Uri, header};
-use umbel_coordinator::{Listing, Pruned, files_fault};
+use umbel_coordinator::{Listing, Model, Pruned, files_fault};
 use umbel_net::{Body, PageError, chunks, until_revoked};
-use umbel_run_state::RunId;
+use umbel_run_state::{RunId, RunRecord};
 use umbel_wire::{
     Fault, FaultKind,
     flower::{PullArtifactsRequest, PullArtifactsResponse},
@@ -31,9 +35,26 @@ pub fn downloads(control: &Arc<Control>) -> axum::Router {
 }
 
 impl Control {
-    async fn outputs_for(&self, caller: &Caller, run: RunId) -> Result<Listing, Fault> {
-        caller.require_may_pull(&self.coordinator.run(run).await?.record, "outputs")?;
-        self.coordinator.outputs()?.list(run).await.map_err(files_fault)
+    async fn pullable(&self, caller: &Caller, run: RunId) -> Result<RunRecord, Fault> {
+        let record = self.coordinator.run(run).await?.record;
+        caller.require_may_pull(&record, "outputs").map(|()| record)
+    }
+
+    /// What the run has in that folder of its outputs. Beside the top ones is the model of a run
+    /// that was cut short.
+    async fn outputs_of(
+        &self,
+        run: &RunRecord,
+        folder: &Path,
+    ) -> Result<(Listing, Option<Model>), Fault> {
+        let mut listing = self.coordinator.outputs()?.list(run.id).await.map_err(files_fault)?;
+        listing.narrow(folder);
+        let model = match run.outcome().is_some() && folder.as_os_str().is_empty() {
+            true => self.coordinator.checkpoints()?.model_of(run).await.map_err(files_fault)?,
+            false => None,
+        };
+        let model = model.filter(|model| listing.has_room_for(model));
+        Ok((listing, model))
     }
 }
 
@@ -43,7 +64,9 @@ pub async fn link(
     request: PullArtifactsRequest,
 ) -> Result<PullArtifactsResponse, Fault> {
     let run = RunId(request.run_id);
-    if control.outputs_for(&caller, run).await.map_err(reword(caller.protocol))?.files.is_empty() {
+    let record = control.pullable(&caller, run).await.map_err(reword(caller.protocol))?;
+    let (listing, model) = control.outputs_of(&record, Path::new("")).await?;
+    if listing.files.is_empty() && model.is_none() {
         let text = format!("run {run} has no outputs; a ServerApp writes them to $UMBEL_RUN_DIR");
         return Err(Fault::new(FaultKind::Conflict, text));
     }
@@ -71,10 +94,10 @@ async fn download(
         None => std::future::pending().boxed(),
     };
     // It may have been pruned since.
-    control.coordinator.run(run).await?;
-    let outputs = control.coordinator.outputs()?;
-    let listing = outputs.list(run).await.map_err(files_fault)?;
-    let archive = outputs.archive(run, listing, run.to_string().into());
+    let record = control.coordinator.run(run).await?.record;
+    let (listing, model) = control.outputs_of(&record, Path::new("")).await?;
+    let archive =
+        control.coordinator.outputs()?.archive(run, listing, model, run.to_string().into());
     let response = Response::builder()
         .header(header::CONTENT_TYPE, "application/x-tar")
         .header(header::CONTENT_DISPOSITION, format!("attachment; filename=\"{run}.tar\""))
@@ -94,11 +117,12 @@ pub async fn pull(
     request: PullRequest,
 ) -> Result<impl Stream<Item = Result<ArchivePiece, Fault>>, Fault> {
     let run = run_id(&request.run)?;
-    let mut listing = control.outputs_for(&caller, run).await?;
-    listing.narrow(request.folder().as_ref());
+    let record = control.pullable(&caller, run).await?;
+    let (listing, model) = control.outputs_of(&record, request.folder().as_ref()).await?;
+    let model_round = model.as_ref().map(|model| model.round);
     let left_out = listing.left_out.iter().map(|name| name.display().to_string()).collect();
-    let archive = control.coordinator.outputs()?.archive(run, listing, PathBuf::new());
-    let first = stream::iter([Ok(ArchivePiece { left_out, ..ArchivePiece::default() })]);
+    let archive = control.coordinator.outputs()?.archive(run, listing, model, PathBuf::new());
+    let first = stream::iter([Ok(ArchivePiece { data: Bytes::new(), left_out, model_round })]);
     Ok(first.chain(archive.map_ok(piece).map_err(files_fault)))
 }
 

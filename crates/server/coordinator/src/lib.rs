@@ -45,4 +45,4 @@ pub use submission::{
     check_config_bytes, defaults_of, place,
 };
 pub use transaction::Coordinator;
-pub use umbel_store::{EventFilter, Listing, StoredReply};
+pub use umbel_store::{EventFilter, Listing, Model, StoredReply};

@@ -33,7 +33,7 @@ pub use files::{
     bucket::{Bucket, BucketCredentials},
     bucket_address::BucketAddress,
     bucket_blobs::BucketBlobs,
-    checkpoints::Checkpoints,
+    checkpoints::{Checkpoints, Model},
     outputs::{Listing, Outputs},
     stores::Stores,
 };

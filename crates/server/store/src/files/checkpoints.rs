@@ -23,14 +23,14 @@ use object_store::path::Path as Key;
 use rustix::fs::OFlags;
 use tokio::io::AsyncWriteExt;
 use umbel_host::FileVersion;
-use umbel_run_state::RunId;
-use umbel_wire::state_files::checkpoints::{FOLDER, is_draft, may_change, upload_stage};
+use umbel_run_state::{Outcome, RunId, RunRecord};
+use umbel_wire::state_files::checkpoints::{FOLDER, MODELS, is_draft, may_change, upload_stage};
 
 use crate::{
     Bucket, Error,
     error::{at, blocking},
     files::{
-        archive::is_plain,
+        archive::{FileStream, is_plain},
         outputs::{open_below, walk},
     },
 };
@@ -46,6 +46,19 @@ pub struct Checkpoints {
     bucket: Option<Bucket>,
     /// The files that may change, as they were when they went into the bucket.
     uploaded: Arc<parking_lot::Mutex<HashMap<RunId, HashMap<PathBuf, FileVersion>>>>,
+}
+
+/// The model in a run's last checkpoint. It is open, so a later checkpoint cannot take it away.
+pub struct Model {
+    pub round: u32,
+    pub(crate) source: FileStream,
+}
+
+impl Model {
+    /// Its name among the run's outputs.
+    pub fn name(&self) -> PathBuf {
+        format!("umbel_model_round_{}.npz", self.round).into()
+    }
 }
 
 fn make_dir(path: &Path) -> io::Result<()> {
@@ -116,6 +129,24 @@ impl Checkpoints {
         let (dir, inside) = (self.dir.clone(), Path::new(&lineage.to_string()).join(name));
         let open = move || if is_plain(&inside) { open_below(&dir, &inside) } else { Ok(None) };
         blocking(open).await.map_err(at(self.folder(lineage).join(name)))
+    }
+
+    /// `None` for a run that has completed, or whose last checkpoint is gone or has no model.
+    pub async fn model_of(&self, run: &RunRecord) -> Result<Option<Model>, Error> {
+        let attempt = run.options.attempt.as_ref();
+        let attempt = attempt.filter(|_| run.outcome() != Some(Outcome::Completed));
+        let Some((attempt, checkpoint)) = attempt.zip(run.last_checkpoint()) else {
+            return Ok(None);
+        };
+        let name = Path::new(MODELS).join(format!("{checkpoint}.npz"));
+        let source = match &self.bucket {
+            Some(bucket) => bucket.get(&Self::key(bucket, attempt.lineage, &name)).await?,
+            None => {
+                let file = self.open(attempt.lineage, &name).await?;
+                file.map(|file| FileStream::file(file, name)).transpose()?
+            }
+        };
+        Ok(source.map(|source| Model { round: checkpoint.round, source }))
     }
 
     /// Makes the folder equal to what is in the bucket, if there is one.

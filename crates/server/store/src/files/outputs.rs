@@ -32,7 +32,7 @@ use umbel_run_state::RunId;
 use walkdir::WalkDir;
 
 use crate::{
-    Bucket, Error, Pieces,
+    Bucket, Error, Model, Pieces,
     error::{at, blocking},
     files::archive::{FileStream, Packer, is_plain, pack},
 };
@@ -60,6 +60,11 @@ pub struct Listing {
 }
 
 impl Listing {
+    /// Whether the model may be added. It never takes the place of what the app wrote.
+    pub fn has_room_for(&self, model: &Model) -> bool {
+        !self.files.keys().any(|name| name.starts_with(model.name()))
+    }
+
     /// Keeps only what is in this folder.
     pub fn narrow(&mut self, folder: &Path) {
         self.files.retain(|name, _| name.starts_with(folder));
@@ -191,10 +196,19 @@ impl Outputs {
         Ok(())
     }
 
-    /// A tar archive of the listed files, with their names below `within`.
-    pub fn archive(&self, run: RunId, listing: Listing, within: PathBuf) -> Pieces {
+    /// A tar archive of the listed files and the model, with their names below `within`.
+    pub fn archive(
+        &self,
+        run: RunId,
+        listing: Listing,
+        model: Option<Model>,
+        within: PathBuf,
+    ) -> Pieces {
         let outputs = self.clone();
         pack(async move |mut packer| {
+            if let Some(model) = model {
+                packer.add(within.join(model.name()), model.source).await?;
+            }
             outputs.pack_into(&mut packer, &within, run, &listing).await?;
             packer.finish().await
         })

@@ -50,6 +50,8 @@ pub struct Pulled {
     pub folder: String,
     pub files: Vec<PulledFile>,
     left_out: Vec<String>,
+    /// The round of the checkpoint whose model is among the files.
+    model_round: Option<u32>,
 }
 
 #[derive(Serialize)]
@@ -64,7 +66,7 @@ impl Pulled {
             .into_iter()
             .map(|(name, bytes)| PulledFile { name: name.display().to_string(), bytes });
         let (run, folder) = (run.to_string(), folder.display().to_string());
-        Self { run, folder, files: files.collect(), left_out }
+        Self { run, folder, files: files.collect(), left_out, model_round: None }
     }
 }
 
@@ -83,7 +85,11 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         true => code::pull(&target, run, &folder).await?,
         false => {
             let within = node.as_deref().map(node_folder).unwrap_or_default();
-            OutputSource::open(&target, &stores).await?.pull(run, &within, &folder).await?
+            let mut source = OutputSource::open(&target, &stores).await?;
+            if node.is_none() {
+                source.find_model(&target, run).await?;
+            }
+            source.pull(run, &within, &folder).await?
         }
     };
     match node {
@@ -94,6 +100,11 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         Some(node) => anyhow::bail!(
             "run {run} has no files of a node `{node}`. A ClientApp writes them to $UMBEL_RUN_DIR, and a node that you start yourself needs --share-output"
         ),
+    }
+    if let Some(round) = pulled.model_round {
+        eprintln!(
+            "run {run} did not complete, so this has the model of its last checkpoint, after round {round}"
+        );
     }
     if let Some(part) = part.filter(|_| pulled.is_all_of(&folder)) {
         mark(&folder, format!("{run} {part}"))?;

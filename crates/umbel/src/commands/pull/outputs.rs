@@ -9,8 +9,8 @@ use bytes::{Buf, Bytes};
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use tokio::{runtime::Handle, task::spawn_blocking};
 use umbel_run_state::RunId;
-use umbel_store::{Outputs, unpack};
-use umbel_wire::umbel::{PullRequest, RunRequest};
+use umbel_store::{Checkpoints, Model, Stores, unpack};
+use umbel_wire::umbel::{ArchivePiece, PullRequest, RunRequest};
 
 use super::{
     Pulled,
@@ -26,8 +26,8 @@ type Archive = BoxStream<'static, anyhow::Result<Bytes>>;
 
 pub enum OutputSource {
     Server(ApiClient),
-    /// Needs no database, so it also works beside a Postgres that is out of reach.
-    Stored(Outputs),
+    /// The outputs need no database, so this also works beside a Postgres that is out of reach.
+    Stored(Stores, Option<Model>),
 }
 
 impl OutputSource {
@@ -35,10 +35,19 @@ impl OutputSource {
         match target.connect().await {
             Err(absent) if target.may_read_instead(&absent) && target.dir.is_dir() => {
                 target.tell_of_absence();
-                Ok(Self::Stored(stores.config().visit(&target.dir, &target.dir)?.outputs()))
+                Ok(Self::Stored(stores.config().visit(&target.dir, &target.dir)?, None))
             }
             connected => Ok(Self::Server(connected?.api)),
         }
+    }
+
+    /// Has the next pull give the model of the run's last checkpoint, as a server does unasked.
+    /// With no server running, finding the model means copying the database.
+    pub async fn find_model(&mut self, target: &Target, run: RunId) -> anyhow::Result<()> {
+        if let Self::Stored(stores, model) = self {
+            *model = stored_model(target, &stores.checkpoints(), run).await?;
+        }
+        Ok(())
     }
 
     /// Fills `folder` with what the run's outputs have `within` that folder of theirs.
@@ -48,7 +57,8 @@ impl OutputSource {
         within: &Path,
         folder: &Path,
     ) -> anyhow::Result<Pulled> {
-        let (archive, left_out) = self.archive(run, within).await?;
+        let (archive, ArchivePiece { left_out, model_round, .. }) =
+            self.archive(run, within).await?;
         for name in &left_out {
             let name = one_line(name);
             eprintln!("left out {name}: it is not a regular file that the server can read");
@@ -56,14 +66,15 @@ impl OutputSource {
         let (place, within, runtime) = (folder.to_owned(), within.to_owned(), Handle::current());
         let reader = Reader { archive, runtime, piece: Bytes::new(), failure: None };
         let files = spawn_blocking(move || save(reader, &within, &place)).await??;
-        Ok(Pulled::new(run, folder, files, left_out))
+        Ok(Pulled { model_round, ..Pulled::new(run, folder, files, left_out) })
     }
 
+    /// The piece has no data, and says what the archive holds and lacks.
     async fn archive(
         &mut self,
         run: RunId,
         within: &Path,
-    ) -> anyhow::Result<(Archive, Vec<String>)> {
+    ) -> anyhow::Result<(Archive, ArchivePiece)> {
         match self {
             Self::Server(api) => {
                 let state = answer(api.get_run(RunRequest { run: run.to_string() }).await)?;
@@ -74,17 +85,45 @@ impl OutputSource {
                     PullRequest { run: state.id, folder: Some(within.display().to_string()) };
                 let mut pieces = answer(api.pull_outputs(request).await)?;
                 let first = pieces.message().await.map_err(refusal)?.unwrap_or_default();
-                Ok((pieces.map_ok(|piece| piece.data).map_err(refusal).boxed(), first.left_out))
+                Ok((pieces.map_ok(|piece| piece.data).map_err(refusal).boxed(), first))
             }
-            Self::Stored(outputs) => {
+            Self::Stored(stores, model) => {
+                let outputs = stores.outputs();
                 let mut listing = outputs.list(run).await?;
                 listing.narrow(within);
                 let left_out =
                     listing.left_out.iter().map(|name| name.display().to_string()).collect();
-                Ok((outputs.archive(run, listing, PathBuf::new()).err_into().boxed(), left_out))
+                let model = model.take().filter(|model| listing.has_room_for(model));
+                let model_round = model.as_ref().map(|model| model.round);
+                let archive =
+                    outputs.archive(run, listing, model, PathBuf::new()).err_into().boxed();
+                Ok((archive, ArchivePiece { data: Bytes::new(), left_out, model_round }))
             }
         }
     }
+}
+
+/// A run that its server left unfinished has one too.
+async fn stored_model(
+    target: &Target,
+    checkpoints: &Checkpoints,
+    run: RunId,
+) -> anyhow::Result<Option<Model>> {
+    if checkpoints.lineages().await?.is_empty() {
+        return Ok(None);
+    }
+    let session = match target.connect_or_read().await {
+        Ok(session) => session,
+        Err(error) => {
+            eprintln!("cannot tell whether run {run} has a checkpoint with a model: {error:#}");
+            return Ok(None);
+        }
+    };
+    let Some(stored) = &session.stored else { return Ok(None) };
+    let record = stored.history().run(run).await;
+    session.close().await;
+    let Some(record) = record? else { return Ok(None) };
+    Ok(checkpoints.model_of(&record).await?)
 }
 
 fn save(mut reader: Reader, within: &Path, folder: &Path) -> anyhow::Result<FileList> {
