@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use prost::Message;
-use umbel_coordinator::{NodeCommand, RunView};
+use umbel_coordinator::{Checkpointing, NodeCommand, RunView};
 use umbel_messages::{federation_id, federation_name};
 use umbel_net::{Protocol, Router, Rpc};
 use umbel_run_state::{AccountRole, Execution, KeyId, Placement, RunId, RunOptions};
@@ -76,9 +76,7 @@ async fn start_run(
     let execution = Execution { simulation: overrides.transpose()?, app_env: None };
     let options = RunOptions { placement, execution, ..RunOptions::default() };
     let fab = request.fab.unwrap_or_default().content;
-    // `flwr run` has no flag with which to turn checkpoints off.
-    let checkpointing = umbel_coordinator::Checkpointing::Off;
-    let RunId(id) = control.submit(&caller, fab, config, options, checkpointing).await?;
+    let RunId(id) = control.submit(&caller, fab, config, options, Checkpointing::On).await?;
     Ok(StartRunResponse {
         run_id: Some(id),
         series_id: Some(id),

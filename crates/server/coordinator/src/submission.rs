@@ -29,7 +29,7 @@ pub const MOST_CONFIG_BYTES: usize = 4 << 20;
 /// Of a campaign's `inputs`, so much is kept. The rest is known only by its hash.
 pub const MOST_INPUT_BYTES: usize = 8 << 20;
 
-/// Whether a run takes checkpoints, and so can be resumed.
+/// Whether a run takes checkpoints, and so can be resumed. Its app can turn them off too.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Checkpointing {
     On,
@@ -106,7 +106,8 @@ impl Coordinator {
         let (app, manifest) = examine(&fab, std::slice::from_ref(&config))?;
         let (id, hash) = (RunId(random_id()), app.fab);
         let options = RunOptions {
-            attempt: (checkpointing == Checkpointing::On).then(|| Attempt::first(id)),
+            attempt: (checkpointing == Checkpointing::On && !manifest.no_resume)
+                .then(|| Attempt::first(id)),
             placement: place(asked.placement, &manifest)?,
             execution: execute(asked.execution, &manifest)?,
             ..asked
@@ -194,7 +195,7 @@ impl Coordinator {
             configs: new.configs,
             placement: place(new.placement, &manifest)?,
             execution,
-            policy: new.policy,
+            policy: Policy { resume: new.policy.resume && !manifest.no_resume, ..new.policy },
             confined: new.confined,
         };
         if new.is_dry_run {

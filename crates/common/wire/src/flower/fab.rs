@@ -38,6 +38,8 @@ pub struct Manifest {
     pub placement: toml::Table,
     /// `app-env` in `[tool.umbel]`
     pub app_env: Option<String>,
+    /// `resume = false` in `[tool.umbel]`
+    pub no_resume: bool,
     /// As pip reads them.
     pub dependencies: Vec<String>,
     /// `flwr-version-target`
@@ -95,6 +97,7 @@ struct Tool {
 struct UmbelTable {
     app_env: Option<String>,
     placement: toml::Table,
+    resume: Option<bool>,
     /// The runner reads this.
     #[serde(rename = "stateless")]
     _stateless: bool,
@@ -181,6 +184,7 @@ impl Manifest {
             config,
             placement: tool.umbel.placement,
             app_env: tool.umbel.app_env,
+            no_resume: tool.umbel.resume == Some(false),
             dependencies: project.dependencies,
             flwr_target: app.flwr_target,
         })
