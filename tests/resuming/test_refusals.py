@@ -1,5 +1,6 @@
 """An attempt that cannot go on from its checkpoint says why, and keeps the checkpoints."""
 
+import csv
 import json
 import os
 import shutil
@@ -8,7 +9,7 @@ import zipfile
 
 import pytest
 
-from harness import RELEASES, Cluster, Exit, report_in, start_node, wait_until, write_app
+from harness import RELEASES, Cluster, Exit, Umbel, report_in, start_node, wait_until, write_app
 from resuming.props import (
     TENACIOUS,
     Desk,
@@ -219,3 +220,20 @@ def test_a_campaign_starts_over_after_a_refusal_and_says_why(cluster):
     assert (row["status"], len(row["attempts"]), row["resumed_after"]) == ("completed", 3, None)
     assert row["details"].startswith(f"it started over, because run {row['attempts'][1]} could not")
     assert "has not made the list" in row["details"]
+
+
+def test_a_campaigns_run_is_left_to_its_campaign_whose_tables_show_where_it_was_resumed(sandbox):
+    umbel, file = Umbel(sandbox, sandbox.path / "state", OLD), sandbox.path / "mia.toml"
+    app = write_app(sandbox, CLIENT, SERVER, config={"forgets": False})
+    file.write_text(f'name = "mia"\napp = "{app}"\n[policy]\nretries = 1')
+    (row,) = umbel.json("campaign", "run", file, "--local", 2)
+    said = umbel.call("resume", row["attempts"][0]).expect(Exit.USAGE).stderr
+    assert "belongs to campaign mia" in said
+    assert "`umbel campaign run`" in said
+
+    (cells,) = csv.DictReader(
+        umbel.call("campaign", "results", file, "--format", "csv").stdout.splitlines()
+    )
+    assert int(cells["resumed_after"]) == row["resumed_after"] > 0
+    assert "resumed_after" in umbel.call("campaign", "results", file).stdout.lower()
+    assert f"resumed after round {row['resumed_after']}" in umbel.call("wait", row["run"]).stdout

@@ -9,10 +9,11 @@ use umbel_wire::umbel::{Campaign, CampaignRun};
 use crate::{Cell, Sheet};
 
 /// The columns that are not the app's.
-const OWN: [&str; 12] = [
+const OWN: [&str; 13] = [
     "number",
     "status",
     "attempts",
+    "resumed_after",
     "seconds",
     "nodes",
     "round",
@@ -109,6 +110,9 @@ pub fn sheet(campaign: &Campaign, is_for_people: bool, chosen: &[String]) -> She
         }),
     );
     add("attempts", Box::new(|run| Cell::count(run.attempts.len())));
+    if runs.iter().any(|run| run.resumed_after.is_some()) {
+        add("resumed_after", Box::new(|run| maybe_count(run.resumed_after)));
+    }
     match is_for_people {
         true => add(
             "time",

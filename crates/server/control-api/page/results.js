@@ -12,6 +12,7 @@ function resultColumns(rows, swept, metrics) {
     ...(new Set(rows.map((row) => row.fingerprint).filter(Boolean)).size > 1 ? [column('fingerprint', 'Fingerprint', 'name', (row) => row.fingerprint?.slice(0, 8))] : []),
     column('time', 'Time', 'number', (row) => row.seconds, (seconds) => (isMissing(seconds) ? '–' : span(seconds * 1000))),
     column('attempts', 'Attempts', 'number', (row) => row.attempts.length),
+    ...(rows.some((row) => !isMissing(row.resumed_after)) ? [column('resumed', 'Resumed after', 'number', (row) => row.resumed_after)] : []),
     column('run', 'Run', null, (row) => row.attempts.at(-1), (id) => (id ? runLink(id) : '–')),
     column('details', 'Details', 'text', (row) => row.details, (text) => h('span.clamp', { title: text }, text)),
   ];

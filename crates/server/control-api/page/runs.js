@@ -6,6 +6,7 @@ const OUTPUTS_EVERY_MILLIS = 15000;
 
 const runState = (run) => (run.status === 'completed' && run.short ? 'short' : run.status);
 const absence = (run) => run.absent.length > 0 && `It started without ${run.absent.join(', ')}`;
+const beginning = (run) => (run.resumed ? `It was resumed after round ${run.resumed.round}` : run.started_over && `It started over, because ${run.started_over}`);
 const runTime = (run) => run.started_at && span((run.finished_at ? Date.parse(run.finished_at) : server.now) - Date.parse(run.started_at));
 const campaignLink = (name) => name && h('a', { href: `#/campaigns/${name}` }, name);
 
@@ -17,7 +18,7 @@ function runTable(runs) {
     { name: 'Campaign', cell: (run) => campaignLink(run.campaign) ?? '–' },
     { name: 'Submitted', cell: (run) => ago(run.submitted_at) },
     { name: 'Time', kind: 'number', cell: (run) => runTime(run) ?? '–' },
-    { name: 'Details', kind: 'text', cell: (run) => h('span.clamp', { title: run.details }, run.details || run.short || run.client_error || absence(run)) },
+    { name: 'Details', kind: 'text', cell: (run) => h('span.clamp', { title: run.details }, run.details || run.short || run.client_error || absence(run) || beginning(run)) },
   ], runs);
 }
 
@@ -78,7 +79,8 @@ const runPage = {
       heading(['Run ', h('span.id', null, run.id)], badge(runState(run))),
       h('div.card.notice', { 'data-tone': TONES[runState(run)] }, h('div', null,
         h('b', null, sentence(summary.replace(` ${run.id}`, ''))), run.short && h('p', null, `It is short: ${run.short}`),
-        run.client_error && h('p', null, `${plural(run.error_replies, 'error')} from ClientApps, first: ${run.client_error}`), absence(run) && h('p', null, absence(run)), adviceList(advice))),
+        run.client_error && h('p', null, `${plural(run.error_replies, 'error')} from ClientApps, first: ${run.client_error}`), absence(run) && h('p', null, absence(run)),
+        beginning(run) && h('p', null, beginning(run)), adviceList(advice))),
       facts([
         ['App', `${run.app} ${run.version}`], ['Campaign', campaignLink(run.campaign)], ['Owner', run.owner],
         ['Submitted', clock(run.submitted_at)], ['Time', runTime(run)], ['ServerApp', run.flwr && `flwr ${run.flwr} (${run.app_env})`],

@@ -36,6 +36,7 @@ pub fn fault(refusal: Refusal) -> Fault {
         | Refusal::PartOfRun(_)
         | Refusal::SharedKey
         | Refusal::NotResumable(..)
+        | Refusal::ResumedByCampaign(..)
         | Refusal::NoCheckpoints(_)
         | Refusal::NameInUse { .. } => FaultKind::Conflict,
         Refusal::KeyInUse(_) | Refusal::TooManyNodes(_) | Refusal::UnknownCredential(_) => {

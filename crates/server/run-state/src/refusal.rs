@@ -6,6 +6,10 @@ use crate::{NodeId, ObjectId, Outcome, RunId};
 pub enum Refusal {
     #[error("run {0} cannot be resumed: {1}")]
     NotResumable(RunId, String),
+    #[error(
+        "run {0} belongs to campaign {1}, which resumes its own runs. To go on, repeat its `umbel campaign run` command. If this run is listed as failed or stopped there, `umbel campaign retry {1}` queues it again"
+    )]
+    ResumedByCampaign(RunId, String),
     #[error("run {0} takes no checkpoints, or keeps them in another way")]
     NoCheckpoints(RunId),
     #[error("no node is registered with this key; restart the SuperNode so that it registers")]

@@ -81,6 +81,25 @@ pub fn verdict(run: &Run) -> String {
     inert(&text)
 }
 
+/// How an attempt began: a few words for a list, and a sentence. `None` for a first attempt.
+pub fn beginning(run: &Run) -> Option<(String, String)> {
+    let Some(from) = &run.resumed else {
+        let cause = run.started_over.as_ref()?;
+        return Some(("started over".to_owned(), format!("it started over, because {cause}")));
+    };
+    let nodes = if run.other_nodes.is_some() { " with other nodes" } else { "" };
+    let mark = format!("resumed after round {}{nodes}", from.round);
+    Some((mark, format!("it was resumed after round {} of run {}{nodes}", from.round, from.run)))
+}
+
+/// The verdict, and how the attempt began unless the verdict says that.
+pub fn report(run: &Run) -> String {
+    match beginning(run).filter(|(_, sentence)| !run.details.contains(sentence)) {
+        Some((_, sentence)) => format!("{}\n{}", verdict(run), inert(&sentence)),
+        None => verdict(run),
+    }
+}
+
 impl<'a> Follower<'a> {
     /// `log` is where to copy the run's log.
     pub fn new(target: &'a Target, id: &'a str, log: Option<Box<dyn Write>>) -> Self {

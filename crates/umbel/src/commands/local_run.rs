@@ -6,6 +6,7 @@ use std::{
     fs,
     io::{self, Write},
     path::Path,
+    time::{Duration, Instant},
 };
 
 use anyhow::Context;
@@ -15,17 +16,20 @@ use umbel_host::{python::runner::Runner, signals};
 use umbel_server::Config;
 use umbel_wire::umbel::{Run, RunRequest, RunStatus};
 
-use super::follow::{Follower, WaitLimits, outcome, verdict};
+use super::follow::{Follower, WaitLimits, outcome, report};
 use crate::{
     client::{Target, answer},
     exit::Status,
     hosted_dirs,
     job_server::JobServer,
-    output::{Format, Output},
+    output::{Format, Output, inert},
 };
 
 /// In the state directory of a server for one run.
 const FILE: &str = "umbel.job";
+/// Without --wait, how long `umbel resume` stays to learn whether the run can go on.
+const RESUMING_WAIT: Duration = Duration::from_secs(30);
+const POLL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Waiting {
@@ -41,10 +45,40 @@ pub struct Waiting {
 impl Waiting {
     /// For a run that has just been submitted to a standing server.
     pub async fn attend(&self, target: &Target, run: Run) -> anyhow::Result<Status> {
-        match self.wait {
-            true => self.conclude(&self.follow(target, &run).await?),
-            false => self.output.print(&run, |run| run.id.clone()).map(|()| Status::Completed),
+        if self.wait {
+            return self.conclude(&self.follow(target, &run).await?);
         }
+        let run = self.await_resumption(target, run).await;
+        if run.cannot_resume.is_some() {
+            return self.conclude(&run);
+        }
+        if run.is_resuming {
+            eprintln!(
+                "it is not known yet whether run {0} can go on; `umbel wait {0}` will tell",
+                run.id
+            );
+        }
+        self.output.print(&run, |run| run.id.clone()).map(|()| Status::Completed)
+    }
+
+    /// Returns the run as last seen. It has been submitted, so losing the server is no failure.
+    async fn await_resumption(&self, target: &Target, mut run: Run) -> Run {
+        let (began, mut has_said) = (Instant::now(), false);
+        let watch = async {
+            let mut api = if run.is_resuming { target.connect().await?.api } else { return Ok(()) };
+            while run.is_resuming {
+                // Every run is pending for a moment.
+                if !has_said && !run.details.is_empty() && began.elapsed().as_secs() >= 2 {
+                    eprintln!("run {} is {}", run.id, inert(&run.details));
+                    has_said = true;
+                }
+                tokio::time::sleep(POLL).await;
+                run = answer(api.get_run(RunRequest { run: run.id.clone() }).await)?;
+            }
+            anyhow::Ok(())
+        };
+        let _ = tokio::time::timeout(self.limits.timeout.unwrap_or(RESUMING_WAIT), watch).await;
+        run
     }
 
     async fn follow(&self, target: &Target, run: &Run) -> anyhow::Result<Run> {
@@ -58,11 +92,16 @@ impl Waiting {
 
     fn conclude(&self, run: &Run) -> anyhow::Result<Status> {
         match self.output.format {
-            Format::Table => eprintln!("{}", verdict(run)),
-            Format::Json => self.output.print(run, verdict)?,
+            Format::Table => eprintln!("{}", report(run)),
+            Format::Json => self.output.print(run, report)?,
         }
         let is_cut_short = matches!(run.status(), RunStatus::Failed | RunStatus::Stopped);
-        if let Some(round) = run.checkpoint.filter(|_| is_cut_short) {
+        if run.cannot_resume.is_some() {
+            eprintln!(
+                "Its checkpoints are kept, and `umbel resume {}` goes on once the cause is gone. Add --with-other-nodes to do without a node that is away, or --start-over to delete the checkpoints and begin with round 1",
+                run.id
+            );
+        } else if let Some(round) = run.checkpoint.filter(|_| is_cut_short) {
             eprintln!("`umbel resume {}` goes on after round {round}", run.id);
         }
         Ok(outcome(run).unwrap_or(Status::TimedOut))

@@ -4,7 +4,7 @@ use std::io;
 
 use umbel_wire::umbel::{ListRunsRequest, Run, RunRequest};
 
-use super::follow::{Follower, WaitLimits, caveats, outcome, verdict};
+use super::follow::{Follower, WaitLimits, beginning, caveats, outcome, report, verdict};
 use crate::{
     client::{Target, answer},
     exit::Status,
@@ -65,7 +65,7 @@ pub async fn list(ListArgs { limit, output, target }: ListArgs) -> anyhow::Resul
 }
 
 fn row(run: &Run) -> [String; 6] {
-    let (marks, remarks): (Vec<_>, Vec<_>) = caveats(run).into_iter().unzip();
+    let (marks, remarks): (Vec<_>, Vec<_>) = caveats(run).into_iter().chain(beginning(run)).unzip();
     let status = match marks.join(", ").as_str() {
         "" => run.status().to_string(),
         marks => format!("{} ({marks})", run.status()),
@@ -93,7 +93,7 @@ pub struct WaitArgs {
 pub async fn wait(WaitArgs { run, limits, output, target }: WaitArgs) -> anyhow::Result<Status> {
     let (target, run) = target.find_run(&run).await?;
     let run = Follower::new(&target, &run, None).follow(limits).await?;
-    output.print(&run, verdict)?;
+    output.print(&run, report)?;
     Ok(outcome(&run).unwrap_or(Status::TimedOut))
 }
 

@@ -49,6 +49,8 @@ fn render(evidence: &Evidence) -> String {
         ("node config", node_config.filter(|pairs| !pairs.is_empty())),
         ("job", evidence.job.clone()),
         ("resumed", resumed),
+        ("other nodes", run.other_nodes.clone()),
+        ("started over", run.started_over.as_ref().map(|cause| format!("because {cause}"))),
         ("started", run.started_at.as_deref().map(local_time)),
         ("ended", run.finished_at.as_deref().map(local_time)),
     ];

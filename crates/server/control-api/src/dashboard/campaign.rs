@@ -36,6 +36,7 @@ fn row(run: CampaignRun) -> Value {
         "details": run.details,
         "config": Value::from_iter(config),
         "attempts": run.attempts,
+        "resumed_after": run.resumed_after,
         "seconds": run.seconds,
         "nodes": run.nodes,
         "metrics": run.metrics,

@@ -202,10 +202,10 @@ impl RunRecord {
         attempt.earlier_checkpoint.map(|_| &attempt.course)
     }
 
-    /// Whether it is a later attempt that has yet to go on, to start over, or to refuse.
+    /// Whether it is to go on from a checkpoint, and it is not known yet whether it can.
     pub fn is_resuming(&self) -> bool {
         let Recovery { resumed, started_over, resumes_by_itself, .. } = &self.recovery;
-        self.options.attempt.as_ref().is_some_and(|attempt| attempt.previous.is_some())
+        matches!(self.course(), Some(Course::GoOn | Course::GoOnWithOtherNodes))
             && self.outcome().is_none()
             && !(resumed.is_some() || started_over.is_some() || *resumes_by_itself)
     }

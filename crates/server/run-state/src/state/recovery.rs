@@ -151,14 +151,12 @@ impl State {
     ) -> Result<(), Refusal> {
         let refuse = |reason: &str| Refusal::NotResumable(last.id, reason.to_owned());
         if let Some(campaign) = &last.options.campaign {
-            return Err(refuse(&format!(
-                "it is an attempt in campaign {campaign}, which resumes its own runs; see `umbel campaign retry`"
-            )));
+            return Err(Refusal::ResumedByCampaign(last.id, campaign.clone()));
         }
         let attempt = last.next_attempt().ok_or_else(|| match last.outcome() {
             None => refuse("it has not ended"),
             Some(Outcome::Completed) => refuse("it has completed"),
-            Some(_) => refuse("it was submitted by `flwr run`, or with --no-resume"),
+            Some(_) => refuse("it was submitted without checkpoints, as with --no-resume"),
         })?;
         let is_successor = |run: &&RunRecord| {
             run.options.attempt.as_ref().is_some_and(|other| other.previous == Some(last.id))

@@ -45,6 +45,7 @@ impl Story {
     fn next_attempt(&mut self) -> RunId {
         self.pass(3);
         let run = self.claimable_ids()[0];
+        self.expect_checkpoints(run).unwrap();
         self.launch(run, Claimant::Executor);
         run
     }
@@ -252,6 +253,89 @@ fn attempts_continue_a_lineage_until_the_app_is_to_blame() {
     let third = s.next_attempt();
     assert_eq!(place(&s, third), (third, 1));
     assert!(!s.needs_checkpoints(&failed));
+}
+
+impl Story {
+    /// Runs an attempt that takes a checkpoint and loses its job.
+    fn interrupted_attempt(&mut self) -> RunId {
+        let run = self.next_attempt();
+        let news = RecoveryNews::Checkpoint { training: 1, round: 4, progress: 4 };
+        self.act(|state, now| state.take_news(run, news, now)).unwrap();
+        self.act(|state, now| state.blame(run, Blame::Interruption, String::new(), now));
+        run
+    }
+
+    /// Starts the next attempt on the runner, whose checkpoint has these nodes.
+    fn gather(&mut self, nodes: &[NodeId]) -> (RunId, Gathering) {
+        let (run, wanted) = (self.next_attempt(), nodes.iter().copied().collect());
+        let gathering = self.act(|state, now| state.gather_nodes(run, &wanted, now)).unwrap();
+        if let Gathering::Lacking(lack) = &gathering {
+            self.act(|state, now| state.refuse_to_go_on(run, lack, now)).unwrap();
+        }
+        (run, gathering)
+    }
+}
+
+#[test]
+fn a_run_that_can_never_be_resumed_starts_over_only_as_often_as_retries_allow() {
+    let mut s = begun(&[1], Policy { retries: 1, ..Policy::default() });
+    for refusals in 0..3 {
+        let run = s.interrupted_attempt();
+        let caveats = s.runs().get(run).unwrap().caveats();
+        assert_eq!(caveats.contains("it started over, because"), refusals > 0, "{caveats}");
+        let (run, _) = s.gather(&[]);
+        s.act(|state, now| state.refuse_to_go_on(run, "it is damaged", now)).unwrap();
+    }
+    s.pass(3);
+    assert_eq!(s.tally(), [(Failed, 6)]);
+}
+
+#[test]
+fn an_attempt_waits_for_a_node_of_its_checkpoint_and_leaves_a_newcomer_out() {
+    let placement = Placement { min_nodes: NonZeroU32::new(1), ..Placement::default() };
+    let mut s = Story::new();
+    let nodes = [s.named_node("a"), s.named_node("b")];
+    s.plan(Plan { placement, ..plan(&[1], Policy { retries: 0, ..Policy::default() }) });
+    s.interrupted_attempt();
+    s.beating.remove(&nodes[1]);
+    s.act(|state, now| state.detach(nodes[1], "it was told to stop", now));
+    let (_, gathering) = s.gather(&nodes);
+    assert!(matches!(&gathering, Gathering::Lacking(lack) if lack.contains("node b (offline)")));
+
+    s.named_node("c");
+    s.pass(600);
+    assert_eq!(s.claimable_ids(), []);
+    let waiting = *s.campaigns().points(ID).next().unwrap().attempts.last().unwrap();
+    assert_says(&s.waits_for(waiting), "node b");
+    s.attach_as(nodes[1], "b", false).unwrap();
+    let (run, gathering) = s.gather(&nodes);
+    assert_eq!(gathering, Gathering::Same);
+    s.restart_after(std::time::Duration::from_secs(1));
+    s.pass(3);
+    assert_eq!(s.shown(run), nodes);
+}
+
+#[test]
+fn a_campaign_that_may_drop_nodes_goes_on_without_one_and_says_so() {
+    let mut s = Story::new();
+    let node = s.named_node("a");
+    s.plan(plan(&[1], Policy { require_all_nodes: false, ..Policy::default() }));
+    s.interrupted_attempt();
+    let (run, gathering) = s.gather(&[node, NodeId(77)]);
+    assert_eq!(gathering, Gathering::Other);
+    s.end(run, Outcome::Completed);
+    assert_says(&s.campaigns().points(ID).next().unwrap().reason, "without node 77 (removed)");
+}
+
+#[test]
+fn flowers_own_program_does_not_start_over_beside_a_checkpoint() {
+    let mut s = begun(&[1], Policy::default());
+    s.interrupted_attempt();
+    s.pass(3);
+    let run = s.claimable_ids()[0];
+    assert!(s.try_claim(run, Claimant::Executor));
+    assert!(s.act(|state, now| state.start(run, false, now).is_err()));
+    assert_says(s.failure(run), "Flower's own program calls its ServerApp");
 }
 
 #[test]

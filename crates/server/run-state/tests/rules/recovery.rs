@@ -69,3 +69,26 @@ fn a_supernode_in_its_place_has_lost_the_state() {
     s.attach_as(NODE, "gpu-03", false).unwrap();
     assert_says(s.short(run).unwrap(), "node gpu-03 restarted");
 }
+
+#[test]
+fn an_obstacle_lasts_until_another_replaces_it_or_checkpoints_are_taken() {
+    let (mut s, run) = begun();
+    let mut after = |news| {
+        s.act(|state, now| state.take_news(run, news, now)).unwrap();
+        s.runs().get(run).unwrap().recovery.obstacle.clone()
+    };
+    let checkpoint = RecoveryNews::Checkpoint { training: 1, round: 1, progress: 1 };
+    for lifting in [RecoveryNews::EnteredLoop, checkpoint] {
+        after(RecoveryNews::Obstacle("first".into()));
+        assert_eq!(after(RecoveryNews::Obstacle("second".into())).as_deref(), Some("second"));
+        assert_eq!(after(lifting), None);
+    }
+}
+
+#[test]
+fn a_run_keeps_several_long_warnings() {
+    let (mut s, run) = begun();
+    let warnings = ["a", "b", "c", "d", "e", "f"].map(|letter| letter.repeat(1000));
+    warnings.iter().for_each(|text| s.act(|state, now| state.warn(run, text, now)));
+    assert_eq!(s.runs().get(run).unwrap().caveats(), warnings.join("; "));
+}

@@ -185,7 +185,10 @@ impl Progress {
             status => {
                 let took = run.seconds.map(|took| format!(" after {}", human(took)));
                 let (took, left) = (took.unwrap_or_default(), time_left(campaign));
-                say(format!("{status}{took}{left}{colon}{}", run.details));
+                let resumed =
+                    run.resumed_after.map(|round| format!(" (resumed after round {round})"));
+                let resumed = resumed.unwrap_or_default();
+                say(format!("{status}{took}{resumed}{left}{colon}{}", run.details));
             }
         }
         seen.status = run.status();
