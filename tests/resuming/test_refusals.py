@@ -37,6 +37,9 @@ SERVER = """
         first = os.environ["UMBEL_ATTEMPT"] == "1"
         afford_every_checkpoint()
         print("hash", hash("text"))
+        saved = Path(os.environ["UMBEL_CHECKPOINT_DIR"], "saved")
+        if first and context.run_config["forgets"]:
+            saved.touch()
         kept = [[]] if first or not context.run_config["forgets"] else []
 
         def evaluate(number, arrays):
@@ -49,7 +52,7 @@ SERVER = """
         start = FedAvg(fraction_evaluate=0).start
         result = start(grid, ArrayRecord([np.zeros(1)]), 5, evaluate_fn=evaluate)
         model = result.arrays.to_numpy_ndarrays()[0].tolist()
-        report(model=model, nodes=len(list(grid.get_node_ids())))
+        report(model=model, nodes=len(list(grid.get_node_ids())), has_saved=saved.exists())
 """
 
 
@@ -148,16 +151,21 @@ def test_other_software_and_damage_are_refused_until_they_are_gone(cluster):
     last = resumed(cluster.umbel, run)
     assert last["resumed"]["round"] == run["checkpoint"]
     assert facts(cluster, last)["model"] == [5]
-    logs = [cluster.umbel.logs(each["id"]).splitlines() for each in (run, last)]
-    assert len({line for log in logs for line in log if line.startswith("hash ")}) == 1
 
 
-def test_an_app_that_does_not_make_its_objects_again_starts_over_only_when_told_to(cluster):
+@pytest.mark.parametrize("isolation", ["subprocess", "process"])
+def test_an_app_that_does_not_make_its_objects_again_starts_over_only_when_told_to(
+    sandbox, isolation
+):
+    cluster = Cluster(sandbox, OLD, isolation=isolation)
     run = killed(cluster, "-c", "forgets=true")
     assert "has not made the list evaluate_fn.kept[0] again" in refused(cluster, run)
     last = resumed(cluster.umbel, run, Exit.COMPLETED, "--start-over")
-    assert (last["resumed"], facts(cluster, last)["model"]) == (None, [5])
+    assert last["resumed"] is None
+    assert facts(cluster, last) == {"model": [5], "nodes": 2, "has_saved": False}
     assert not (cluster.server.dir / "outputs" / last["id"] / "first-True").exists()
+    logs = [cluster.umbel.logs(each["id"]).splitlines() for each in (run, last)]
+    assert len({line for log in logs for line in log if line.startswith("hash ")}) == 1
 
 
 def test_a_checkpoint_of_rounds_in_which_every_client_failed_is_none(cluster):
@@ -196,7 +204,7 @@ def test_a_site_that_is_away_is_named_and_one_that_has_joined_is_left_out(sandbo
     cluster.umbel.wait_for_ready_nodes(4)
     last = resumed(cluster.umbel, run)
     assert (last["resumed"]["round"], last["details"]) == (run["checkpoint"], "")
-    assert facts(cluster, last) == {"model": [5], "nodes": 3}
+    assert facts(cluster, last) == {"model": [5], "nodes": 3, "has_saved": False}
     assert "leaving out node node-3" in cluster.umbel.logs(last["id"])
     assert f"resumed after round {run['checkpoint']}" in cluster.umbel.call("runs").stdout
 
@@ -209,7 +217,7 @@ def test_going_on_with_other_sites_is_a_choice_that_the_result_names(sandbox):
     assert last["other_nodes"].startswith("without node node-2 (")
     assert last["details"] == f"it was resumed with other nodes: {last['other_nodes']}"
     assert last["resumed"]["round"] == run["checkpoint"]
-    assert facts(cluster, last) == {"model": [5], "nodes": 2}
+    assert facts(cluster, last) == {"model": [5], "nodes": 2, "has_saved": False}
 
 
 def test_a_campaign_starts_over_after_a_refusal_and_says_why(cluster):

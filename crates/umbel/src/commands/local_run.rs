@@ -48,8 +48,12 @@ impl Waiting {
         if self.wait {
             return self.conclude(&self.follow(target, &run).await?);
         }
+        let was_resuming = run.is_resuming;
         let run = self.await_resumption(target, run).await;
-        if run.cannot_resume.is_some() {
+        let has_begun = run.checkpoint.is_some() || run.started_over.is_some();
+        if run.cannot_resume.is_some()
+            || was_resuming && !has_begun && run.status() == RunStatus::Failed
+        {
             return self.conclude(&run);
         }
         if run.is_resuming {
