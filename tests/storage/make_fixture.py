@@ -18,6 +18,7 @@ from campaigns.lab import Lab
 from campaigns.played import Reply, metrics
 from harness import Sandbox, Server, Umbel
 from harness.postgres import fresh_database
+from harness.runner import start_executor, start_node, write_app
 from harness.wire import Wire, WireApp, WireControl, WireNode
 from storage.props import FIXTURES, query, write_files
 from survival.props import HTTP_RELEASE
@@ -27,6 +28,24 @@ MODEL = bytes(range(256)) * 200
 CENTURY = 100 * 365 * 86_400
 # A finished run leaves the server's memory after 30 s.
 RETIREMENT = 31
+CLIENT = """
+    @client.train()
+    def train(message, context):
+        print("trained on the node")
+        Path(os.environ["UMBEL_RUN_DIR"], "note.txt").write_text("of the node")
+        metrics = MetricRecord({"num-examples": 1, "loss": 0.5})
+        content = RecordDict({"arrays": message.content["arrays"], "metrics": metrics})
+        return Message(content, reply_to=message)
+"""
+SERVER = """
+    from flwr.serverapp.strategy import FedAvg
+
+    @server.main()
+    def main(grid, context):
+        strategy = FedAvg(fraction_evaluate=0.0, min_train_nodes=1, min_available_nodes=1)
+        evaluate = lambda at, arrays: MetricRecord({"accuracy": at / 4})
+        strategy.start(grid, ArrayRecord([np.zeros(2)]), 2, evaluate_fn=evaluate)
+"""
 
 
 def known_node(wire):
@@ -50,7 +69,7 @@ class Author:
         self.umbel = Umbel(sandbox, self.server.dir)
         self.wire = Wire(sandbox, HTTP_RELEASE, self.server.address)
         self.control = WireControl(self.wire)
-        self.node = known_node(self.wire).join()
+        self.node = known_node(self.wire)
         self.facts = {}
 
     def start(self, name, **fields):
@@ -63,6 +82,20 @@ class Author:
         app.push(message)
         self.node.push(self.node.reply_to(self.node.receive()[0], answer))
         return message.id
+
+    def write_real_run(self):
+        """Only the runner reports an app's own figures, its hosts and its nodes' output."""
+        sandbox, address = self.sandbox, self.server.address
+        node = start_node(sandbox, HTTP_RELEASE, address, 0, 1, "--share-output", name="west")
+        executor = start_executor(sandbox, HTTP_RELEASE, address)
+        self.umbel.wait_for_ready_nodes(1)
+        run = self.umbel.json("run", write_app(sandbox, CLIENT, SERVER), "--no-resume")["id"]
+        self.umbel.wait(run)
+        for process in (executor, node):
+            process.terminate()
+        self.umbel.json("nodes", "remove", "west")
+        said = {command: self.umbel.json(command, run) for command in ("show", "metrics")}
+        self.facts["real"] = {"run": run, **said}
 
     def write_history(self):
         self.umbel.json("nodes", "label", self.node.id, "site=north")
@@ -106,6 +139,8 @@ class Author:
         app.push(app.message_to(self.node.id, MODEL, ttl=CENTURY))
 
     def write(self):
+        self.write_real_run()
+        self.node.join()
         self.write_history()
         self.write_campaign()
         for _ in range(RETIREMENT):

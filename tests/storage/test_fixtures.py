@@ -32,6 +32,16 @@ def assert_results(umbel, facts):
     assert "train.loss" in rows[0]["umbel_means"]
 
 
+def assert_real_run(sandbox, umbel, real):
+    run = real["run"]
+    assert_has([umbel.json("show", run)], [real["show"]])
+    assert_has(umbel.json("metrics", run), real["metrics"])
+    assert {"accuracy": 0.5} in [row["values"] for row in real["metrics"]]
+    printed = umbel.call("logs", run, "--node", "west").expect(0).stdout
+    assert printed.count("trained on the node") == 2
+    assert pulled(sandbox, umbel, run)["nodes/west/note.txt"] == b"of the node"
+
+
 def assert_whole(sandbox, directory, database_flags, facts):
     server = Server(sandbox, None, "--isolation", "process", *database_flags)
     server.dir = directory
@@ -57,6 +67,9 @@ def assert_whole(sandbox, directory, database_flags, facts):
     assert (campaign["status"], campaign["name"]) == ("paused", "mia")
     assert [run["status"] for run in campaign["runs"]] == ["completed", "stopped", "queued"]
     assert_results(umbel, facts)
+    # Format 4 stored nothing of what the runner reports.
+    if "real" in facts:
+        assert_real_run(sandbox, umbel, facts["real"])
     (reply,) = umbel.json("metrics", facts["attempt"])
     assert reply["values"] == {"loss": 0.125, "num-examples": 40}
     listing = WireControl(wire).call("ShowFederation", federation_name="north")
