@@ -1,6 +1,7 @@
 """Another replica takes over from an owner that is killed, frozen, cut off or asked to leave."""
 
 import contextlib
+import secrets
 import signal
 import threading
 from types import SimpleNamespace
@@ -12,6 +13,8 @@ from failover.replicas import Played, Replicas
 from harness import Exit, Server, is_alive, wait_until
 from harness.postgres import OwnPostgres
 from harness.wire import Wire, WireControl, WireNode
+from security.connection import NO_CREDENTIAL, refused
+from security.credentials import superexec_headers
 from survival.props import (
     BLOB,
     GRPC_RELEASE,
@@ -43,6 +46,27 @@ def test_a_message_and_its_reply_each_outlast_a_killed_owner(sandbox, release, r
     causes = [event["cause"] for event in first.umbel.json("events") if event["kind"] == "started"]
     assert f":{second.replica_port}) ran out" in causes[-1]
     wait_until(lambda: not replicas.bucket.keys("state/blobs"), "the run's blobs to be deleted")
+
+
+def test_a_claim_that_the_last_owner_accepted_is_refused_by_the_next(sandbox, replicas):
+    secret, claim = sandbox.path / "secret", "Runtime/AcquireTask"
+    secret.write_text(secrets.token_hex())
+    first, second = replicas.pair("--lease", "2s", "--superexec-auth-secret-file", secret)
+    wire = Wire(sandbox, HTTP_RELEASE, second.address)
+    body = wire.encode(claim, supported_task_types=["flwr-serverapp"])
+    taken, waiting = (WireControl(wire).start_run() for _ in range(2))
+
+    def claimed_run(headers):
+        answer = Wire(sandbox, HTTP_RELEASE, second.address).send(claim, body, headers)
+        return wire.schema.response(claim).FromString(answer).task.run_id
+
+    used = superexec_headers(secret.read_bytes(), claim, body)
+    assert claimed_run(used) == taken
+    first.kill()
+    second.wait_to_own()
+    with refused(NO_CREDENTIAL, "replay"):
+        claimed_run(used)
+    assert claimed_run(superexec_headers(secret.read_bytes(), claim, body)) == waiting
 
 
 def test_an_owner_frozen_in_a_transaction_changes_nothing_when_it_wakes(

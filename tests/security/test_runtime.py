@@ -2,10 +2,11 @@
 
 import os
 import re
+import secrets
 
 import pytest
 
-from harness import SCRIPTED, Flwr, Server, Umbel
+from harness import SCRIPTED, Exit, Flwr, Server, Umbel
 from harness.wire import Refused, Wire, WireApp
 from security.connection import NO_CREDENTIAL, NOT_ALLOWED, refused
 from security.credentials import superexec_headers
@@ -66,6 +67,46 @@ def test_a_claim_needs_a_fresh_signature_of_that_very_request(server):
         with refused(NO_CREDENTIAL):
             server.wire(NEWEST).send(CLAIM, body, headers)
     assert server.umbel.runs()[str(waiting)]["status"] == "pending"
+
+
+@pytest.mark.parametrize("age", [0, 240, -240], ids=["on time", "slow clock", "fast clock"])
+def test_a_claim_stays_used_after_a_crash_and_a_new_one_is_served(sandbox, database_flags, age):
+    server = SecureServer(sandbox, None, "--isolation", "process", *database_flags).start()
+    secret = server.secret_file.read_bytes()
+    body = server.wire(NEWEST).encode(CLAIM, supported_task_types=["flwr-serverapp"])
+
+    def claimed_run(headers):
+        wire = server.wire(NEWEST)
+        return wire.schema.response(CLAIM).FromString(wire.send(CLAIM, body, headers)).task.run_id
+
+    control = server.control(NEWEST, server.admin_token)
+    first, second = control.start_run(), control.start_run()
+    used = superexec_headers(secret, CLAIM, body, age)
+    assert claimed_run(used) == first
+
+    server.kill()
+    server.start()
+    with refused(NO_CREDENTIAL, "replay"):
+        claimed_run(used)
+    assert claimed_run(superexec_headers(secret, CLAIM, body, age)) == second
+
+
+@pytest.mark.parametrize("flag", ["--superexec-auth-secret-file", "--admin-token-file"])
+def test_a_secret_that_could_be_guessed_is_refused(sandbox, flag):
+    file = sandbox.path / "secret"
+    file.write_text(secrets.token_hex(12)[:23] + "\n")
+    server = Server(sandbox, None, flag, file)
+    assert f"{file} is short enough to guess" in server.spawn().expect(Exit.USAGE).stderr
+    assert not (server.dir / "admin.token").exists()
+
+    file.write_text(secrets.token_hex(12))
+    server.start().stop()
+
+
+def test_a_short_admin_token_in_the_state_directory_is_refused(server):
+    server.stop()
+    (server.dir / "admin.token").write_text("admin\n")
+    assert "admin.token is short enough to guess" in server.spawn().expect(Exit.USAGE).stderr
 
 
 def test_a_listener_of_its_own_is_not_trusted_unless_marked(sandbox, release):

@@ -1,27 +1,25 @@
 //! A SuperExec signs each claim with a secret that it shares with the server.
 
-use std::collections::BTreeSet;
+use std::time::Duration;
 
 use http::HeaderMap;
-use parking_lot::Mutex;
-use umbel_run_state::Time;
+use umbel_coordinator::Token;
+use umbel_run_state::{Time, UsedClaim};
 use umbel_wire::{
     Fault, FaultKind,
     flower::claim::{ClaimKey, NONCE_HEADER, SIGNATURE_HEADER, SignedClaim, TIMESTAMP_HEADER},
 };
 
-const WINDOW_SECONDS: i64 = 300;
+const WINDOW: Duration = Duration::from_mins(5);
 
 pub struct ExecutorSecret {
     key: ClaimKey,
-    /// Timestamps and nonces of accepted claims, for as long as they could be replayed.
-    used: Mutex<BTreeSet<(i64, String)>>,
 }
 
 impl ExecutorSecret {
     /// `file` is the secret file's bytes as they are, which is how a SuperExec reads it.
     pub fn new(file: &[u8]) -> Self {
-        Self { key: ClaimKey::new(file), used: Mutex::default() }
+        Self { key: ClaimKey::new(file) }
     }
 
     /// Equal for equal secrets.
@@ -29,14 +27,15 @@ impl ExecutorSecret {
         self.key.fingerprint()
     }
 
-    /// `method` is the call's gRPC path, over HTTP too.
+    /// `method` is the call's gRPC path, over HTTP too. The caller must still have the coordinator
+    /// store the claim as used, which refuses a replay.
     pub fn verify(
         &self,
         method: &str,
         headers: &HeaderMap,
         body: &[u8],
         now: Time,
-    ) -> Result<(), Fault> {
+    ) -> Result<UsedClaim, Fault> {
         let refuse = |text: &str| Fault::new(FaultKind::Unauthenticated, text);
         let header = |name| {
             let value = headers.get(name).and_then(|value| value.to_str().ok());
@@ -48,17 +47,12 @@ impl ExecutorSecret {
             return Err(refuse("the claim was signed with another secret than the server's"));
         }
 
-        let now = now.seconds() as i64;
-        let timestamp =
-            timestamp.parse().ok().filter(|time: &i64| time.abs_diff(now) <= WINDOW_SECONDS as u64);
-        let timestamp = timestamp
+        let signed_at = timestamp.parse().ok().map(Duration::from_secs);
+        let present = now.since(Time::default());
+        let signed_at = signed_at
+            .filter(|time| time.abs_diff(present) < WINDOW)
             .ok_or_else(|| refuse("the SuperExec's clock is more than 5 min from the server's"))?;
-        let mut used = self.used.lock();
-        *used = used.split_off(&(now - WINDOW_SECONDS, String::new()));
-        if used.insert((timestamp, nonce.to_owned())) {
-            Ok(())
-        } else {
-            Err(refuse("this claim is a replay"))
-        }
+        let hash = Token::hash(format!("{timestamp} {nonce}").as_bytes());
+        Ok(UsedClaim { expires_at: Time::default() + signed_at + WINDOW, hash })
     }
 }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use umbel_run_state::{Actor, Claimant, CredentialRecord, Incident, TokenHash, Topic};
+use umbel_run_state::{Actor, Claimant, CredentialRecord, Incident, TokenHash, Topic, UsedClaim};
 use umbel_wire::{Fault, FaultKind, flower::object::digest};
 
-use crate::Coordinator;
+use crate::{Clock, Coordinator};
 
 const LOOK_AGAIN: Duration = Duration::from_hours(1);
 const RETRY: Duration = Duration::from_millis(500);
@@ -45,6 +45,11 @@ impl Coordinator {
         account: Option<&str>,
     ) -> Result<CredentialRecord, Fault> {
         self.as_operator(account, |state, now| state.revoke_credential(id, now)).await
+    }
+
+    /// Returns once the claim is stored as used, so that no later server accepts it either.
+    pub async fn use_claim(&self, claim: UsedClaim) -> Result<(), Fault> {
+        self.transact(|state, _| state.use_claim(claim, Clock::wall())).await
     }
 
     pub async fn record_login_approval(

@@ -13,6 +13,7 @@ pub fn fault(refusal: Refusal) -> Fault {
         Refusal::NotAdmitted
         | Refusal::BadJoinToken
         | Refusal::ApprovalRevoked
+        | Refusal::ReplayedClaim
         | Refusal::WrongNode(_)
         | Refusal::UnknownToken => FaultKind::Unauthenticated,
         Refusal::UnknownNode(_) => FaultKind::UnknownNode,

@@ -4,7 +4,7 @@ use crate::{
     BlobName, CampaignId, CampaignRecord, CredentialRecord, EnvelopeRecord, ErrorReplyRecord,
     Event, FederationRecord, FiguresRecord, LogEntry, MessageRecord, MetricsRecord, NodeId,
     NodeLogRecord, NodeRecord, ObjectId, ObjectRecord, ParticipantRecord, PlatformRecord,
-    PointRecord, Role, RunId, RunRecord, TokenHash, TrainingRecord,
+    PointRecord, Role, RunId, RunRecord, TokenHash, TrainingRecord, UsedClaim,
 };
 
 /// The rows that transitions have changed, to be written in one transaction.
@@ -25,6 +25,8 @@ pub struct Changes {
     pub removed_error_replies: Vec<(RunId, ObjectId)>,
     pub credentials: Vec<CredentialRecord>,
     pub removed_credentials: Vec<TokenHash>,
+    pub used_claims: Vec<UsedClaim>,
+    pub expired_claims: Vec<UsedClaim>,
     pub federations: Vec<FederationRecord>,
     pub campaigns: Vec<CampaignRecord>,
     pub removed_campaigns: Vec<CampaignId>,
@@ -55,6 +57,7 @@ pub struct Snapshot {
     pub objects: Vec<ObjectRecord>,
     pub error_replies: Vec<ErrorReplyRecord>,
     pub credentials: Vec<CredentialRecord>,
+    pub used_claims: Vec<UsedClaim>,
     pub federations: Vec<FederationRecord>,
     pub campaigns: Vec<CampaignRecord>,
     pub points: Vec<PointRecord>,
@@ -71,6 +74,7 @@ impl Snapshot {
         self.objects.sort_by_key(|row| (row.run, row.id));
         self.error_replies.sort_by_key(|row| (row.run, row.id));
         self.credentials.sort_by_key(|row| row.hash);
+        self.used_claims.sort();
         self.federations.sort_by_key(|row| row.id);
         self.campaigns.sort_by_key(|row| row.id);
         self.points.sort_by_key(|row| (row.campaign, row.number));

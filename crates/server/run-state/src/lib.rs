@@ -28,7 +28,7 @@ mod state;
 mod table;
 mod time;
 
-pub use access::{AccountRole, CredentialRecord, Credentials, Grant, Labels};
+pub use access::{AccountRole, CredentialRecord, Credentials, Grant, Labels, claims::UsedClaim};
 pub use campaign::{
     Campaigns, Hosting,
     fingerprint::*,

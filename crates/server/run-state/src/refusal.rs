@@ -28,6 +28,8 @@ pub enum Refusal {
     BadJoinToken,
     #[error("the token that approved this login has expired or was revoked")]
     ApprovalRevoked,
+    #[error("this claim is a replay")]
+    ReplayedClaim,
     #[error("the server has its limit of {0} nodes (--max-nodes); `umbel nodes remove` makes room")]
     TooManyNodes(usize),
     #[error(

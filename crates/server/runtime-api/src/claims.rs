@@ -52,12 +52,9 @@ where
         let body = incoming.rest(CLAIM_BYTES).await?;
         match &api.runtime.scope {
             Scope::Shared { is_trusted: false, secret: Some(secret), .. } => {
-                secret.verify(
-                    &format!("/{}/{name}", api.service),
-                    &headers,
-                    &body,
-                    Clock::wall(),
-                )?;
+                let method = format!("/{}/{name}", api.service);
+                let claim = secret.verify(&method, &headers, &body, Clock::wall())?;
+                api.runtime.coordinator.use_claim(claim).await?;
             }
             scope => scope.require_trust()?,
         }

@@ -25,6 +25,10 @@ use crate::{
     },
 };
 
+/// Failed authentications are slowed on each connection, but a caller can open many. So a secret
+/// must be beyond guessing at any rate: this many hex digits are 96 bits.
+const SHORTEST_SECRET: usize = 24;
+
 pub struct Security {
     pub tls: Option<ServerTls>,
     pub root_certificates: Option<PathBuf>,
@@ -85,7 +89,7 @@ impl SecurityConfig {
         let provider = self.oidc_config.as_deref().map(Provider::load).transpose()?;
         let mut sign_in = None;
         let mut secret_file = self.executor_secret_file.clone();
-        let admin_token = self.admin_token_file.as_deref().map(read_token).transpose()?;
+        let admin_token = self.admin_token_file.as_deref().map(read_admin_token).transpose()?;
         if self.accounts == AccountPolicy::Require
             || admin_token.is_some()
             || provider.is_some()
@@ -99,7 +103,7 @@ impl SecurityConfig {
             }
             secrets.ensure_tokens()?;
             let accounts = Accounts {
-                admin_token: Token::hash(read_token(&secrets.admin_token())?.as_bytes()),
+                admin_token: Token::hash(read_admin_token(&secrets.admin_token())?.as_bytes()),
             };
             let provider = provider.map(ProviderLogins::new);
             sign_in = Some(Arc::new(SignIn::new(accounts, provider, self.login_lifetime)));
@@ -139,6 +143,21 @@ fn read_keys(file: &Path) -> anyhow::Result<HashSet<KeyId>> {
 
 fn read_secret(file: &Path) -> anyhow::Result<ExecutorSecret> {
     let secret = fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
-    ensure!(!secret.trim_ascii().is_empty(), "{} is empty", file.display());
+    require_long(secret.trim_ascii(), file)?;
     Ok(ExecutorSecret::new(&secret))
+}
+
+fn read_admin_token(file: &Path) -> anyhow::Result<String> {
+    let token = read_token(file)?;
+    require_long(token.as_bytes(), file)?;
+    Ok(token)
+}
+
+fn require_long(secret: &[u8], file: &Path) -> anyhow::Result<()> {
+    ensure!(
+        secret.len() >= SHORTEST_SECRET,
+        "the secret in {} is short enough to guess; give it at least {SHORTEST_SECRET} random characters, such as those of `openssl rand -hex 32`",
+        file.display()
+    );
+    Ok(())
 }

@@ -1,5 +1,7 @@
 //! Tokens, for accounts and for nodes that want to join.
 
+pub(crate) mod claims;
+
 use std::collections::BTreeMap;
 
 use strum::{Display, EnumString};

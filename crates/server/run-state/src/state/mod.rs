@@ -18,8 +18,8 @@ use std::{collections::BTreeSet, fmt::Debug, mem, time::Duration};
 
 use crate::{
     Actor, Campaigns, Changes, Claimant, CredentialRecord, Credentials, EventKind, Explainer,
-    Incident, Messages, Nodes, Refusal, Runs, Settings, Snapshot, Time, Topic, context::Context,
-    outage::LONGEST_GAP,
+    Incident, Messages, Nodes, Refusal, Runs, Settings, Snapshot, Time, Topic, UsedClaim,
+    access::claims::UsedClaims, context::Context, outage::LONGEST_GAP,
 };
 
 /// A longer gap between ticks means that the server itself was frozen.
@@ -27,6 +27,7 @@ const FROZEN: Duration = Duration::from_secs(10);
 
 pub struct State {
     credentials: Credentials,
+    used_claims: UsedClaims,
     runs: Runs,
     nodes: Nodes,
     messages: Messages,
@@ -110,6 +111,11 @@ impl State {
     pub fn revoke_credential(&mut self, id: &str, now: Time) -> Result<CredentialRecord, Refusal> {
         self.credentials.revoke(id, &mut self.cx, now)
     }
+
+    /// Refuses a claim that was used before. Its expiry is compared with `wall`, the wall clock.
+    pub fn use_claim(&mut self, claim: UsedClaim, wall: Time) -> Result<(), Refusal> {
+        self.used_claims.add(claim, wall)
+    }
 }
 
 /// From the store and back to it.
@@ -122,7 +128,8 @@ impl State {
         let messages = Messages::restore(&mut snapshot, &nodes, &runs);
         let campaigns = Campaigns::restore(&mut snapshot);
         let credentials = Credentials::restore(snapshot.credentials);
-        Self { credentials, runs, nodes, messages, campaigns, cx, last_tick: now }
+        let used_claims = UsedClaims::restore(snapshot.used_claims);
+        Self { credentials, used_claims, runs, nodes, messages, campaigns, cx, last_tick: now }
     }
 
     /// `at` is when an earlier server last found [`Self::are_outside_apps_in_touch`] to hold.
@@ -159,7 +166,8 @@ impl State {
     /// What [`Self::restore`] would be given if all changes were committed.
     pub fn snapshot(&self) -> Snapshot {
         let (runs, credentials) = (self.runs.iter().cloned().collect(), self.credentials.records());
-        let mut snapshot = Snapshot { runs, credentials, ..Snapshot::default() };
+        let used_claims = self.used_claims.records();
+        let mut snapshot = Snapshot { runs, credentials, used_claims, ..Snapshot::default() };
         self.nodes.add_to(&mut snapshot);
         self.messages.add_to(&mut snapshot);
         self.campaigns.add_to(&mut snapshot);
@@ -174,6 +182,7 @@ impl State {
 
     pub fn has_changes(&self) -> bool {
         self.credentials.has_changes()
+            || self.used_claims.has_changes()
             || self.runs.has_changes()
             || self.nodes.has_changes()
             || self.messages.has_changes()
@@ -184,6 +193,7 @@ impl State {
     pub fn take_changes(&mut self) -> Changes {
         let mut changes = Changes { events: mem::take(&mut self.cx.events), ..Changes::default() };
         self.credentials.take_changes(&mut changes.credentials, &mut changes.removed_credentials);
+        self.used_claims.take_changes(&mut changes);
         self.runs.take_changes(&mut changes);
         self.nodes.take_changes(&mut changes);
         self.messages.take_changes(&mut changes);

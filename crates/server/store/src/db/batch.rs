@@ -63,6 +63,7 @@ impl Batch {
             vec![("run", int(run)), ("seq", int(seq)), ("role", text(role))]
         });
         let tokens = changes.removed_credentials.iter().map(|hash| vec![("hash", text(hash))]);
+        let claims = changes.expired_claims.iter().map(|claim| vec![("hash", text(claim.hash))]);
         let campaigns = changes.removed_campaigns.iter().map(|&id| vec![("id", int(id))]);
         let points = (changes.removed_points.iter())
             .map(|&(campaign, number)| vec![("campaign", int(campaign)), ("number", int(number))]);
@@ -98,6 +99,8 @@ impl Batch {
             ),
             ("tokens", Delete, tokens.collect()),
             ("tokens", Replace(1), changes.credentials.iter().map(rows::credential).collect()),
+            ("used_claims", Delete, claims.collect()),
+            ("used_claims", KeepOld, changes.used_claims.iter().map(rows::used_claim).collect()),
             ("federations", Replace(1), federations.collect()),
             ("config_files", KeepOld, config_files.iter().map(config_file).collect()),
             ("config_files", Delete, forgotten.collect()),

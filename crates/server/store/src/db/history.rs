@@ -110,6 +110,7 @@ impl History {
                 .await?,
             error_replies: self.all("SELECT * FROM error_replies", &[]).await?,
             credentials: self.all("SELECT * FROM tokens", &[]).await?,
+            used_claims: self.all("SELECT * FROM used_claims", &[]).await?,
             federations: self.all("SELECT * FROM federations", &[]).await?,
             campaigns: self.all("SELECT * FROM campaigns", &[]).await?,
             points: self.all("SELECT * FROM points", &[]).await?,

@@ -17,7 +17,14 @@ macro_rules! migrations {
     };
 }
 
-migrations!("0001_initial", "0002_campaigns", "0003_lease", "0004_releases", "0005_safety");
+migrations!(
+    "0001_initial",
+    "0002_campaigns",
+    "0003_lease",
+    "0004_releases",
+    "0005_safety",
+    "0006_claims"
+);
 
 /// The format that this release writes.
 pub(crate) const FORMAT: i64 = SQLITE.len() as i64;

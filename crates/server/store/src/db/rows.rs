@@ -8,6 +8,7 @@ use umbel_run_state::{
     App, Claim, CredentialRecord, Envelope, EnvelopeRecord, Environment, ErrorReplyRecord, Event,
     Execution, Grant, Hold, Labels, LogEntry, MessageRecord, NodeKind, NodeRecord, ObjectId,
     ObjectLocation, ObjectRecord, ParticipantRecord, Phase, RunOptions, RunRecord, Stage, Tree,
+    UsedClaim,
 };
 
 use crate::{
@@ -460,6 +461,16 @@ pub(crate) fn log(entry: &LogEntry) -> Cells {
 impl Record for LogEntry {
     fn read(row: &Row) -> Result<Self, Error> {
         Ok(Self { run: row.int("run")?, at: row.int("at")?, text: row.get("text")? })
+    }
+}
+
+pub(crate) fn used_claim(claim: &UsedClaim) -> Cells {
+    vec![("hash", text(claim.hash)), ("expires_at", int(claim.expires_at))]
+}
+
+impl Record for UsedClaim {
+    fn read(row: &Row) -> Result<Self, Error> {
+        Ok(Self { hash: row.parsed("hash")?, expires_at: row.int("expires_at")? })
     }
 }
 

@@ -1,0 +1,5 @@
+-- The signed claims that a server has accepted, until their timestamps are too old to be accepted again.
+CREATE TABLE used_claims (
+    hash TEXT PRIMARY KEY,
+    expires_at BIGINT NOT NULL
+);
