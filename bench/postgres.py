@@ -3,6 +3,7 @@
 import os
 import subprocess
 import uuid
+from urllib.parse import urlsplit
 
 from bench.workspace import MeasurementError
 
@@ -29,4 +30,4 @@ def new_database() -> str:
         raise MeasurementError("this Postgres does not sync its commits")
     name = f"bench_{uuid.uuid4().hex}"
     _ask(f"CREATE DATABASE {name}")
-    return f"{_url().rpartition('/')[0]}/{name}"
+    return urlsplit(_url())._replace(path=name).geturl()

@@ -16,7 +16,10 @@ pytestmark = [pytest.mark.kubernetes, pytest.mark.xdist_group("deploy")]
 
 SINGLE = {"image": {"repository": "example.org/umbel"}, "tls": {"secretName": "tls"}}
 STORES = {
-    "database": {"url": "postgres://umbel@postgres/umbel", "passwordSecret": {"name": "postgres"}},
+    "database": {
+        "url": "postgres://umbel@postgres/umbel?sslmode=disable",
+        "passwordSecret": {"name": "postgres"},
+    },
     "s3": {"url": "s3://umbel/blobs", "endpoint": "http://garage:3900", "secretName": "s3"},
 }
 HOSPITAL = {"namespaceSelector": {"matchLabels": {"site": "hospital"}}}

@@ -20,7 +20,7 @@ class Callers:
     """Of a Postgres with a certificate from the authority `right`."""
 
     def __init__(self, sandbox, postgres):
-        self._sandbox, self._url = sandbox, postgres.url
+        self._sandbox, self._url = sandbox, urlsplit(postgres.url)._replace(query="").geturl()
         for name in ("right", "wrong"):
             sandbox.run("umbel", [UMBEL, "init", "--dir", name]).expect(0)
         self.right, self.wrong = (sandbox.path / name / "tls/ca.pem" for name in ("right", "wrong"))
@@ -60,6 +60,7 @@ def test_umbel_refuses_what_libpq_refuses(sandbox):
         right, wrong = callers.right, callers.wrong
 
         callers.both_connect("sslmode=require&connect_timeout=60&channel_binding=prefer")
+        callers.both_connect("sslmode=allow")
         for mode in ("require", "verify-ca", "verify-full"):
             callers.both_connect(f"sslmode={mode}&sslrootcert={right}")
             # The host trusts the server's authority, which must not count beside a named one.

@@ -26,7 +26,8 @@ x-replica: &replica
     - --auth
     - --admin-token-file=/run/secrets/admin.token
     - --superexec-auth-secret-file=/run/secrets/superexec.secret
-    - --database=postgres://umbel@postgres/umbel
+    # This Postgres has no TLS, and only the inner network reaches it.
+    - --database=postgres://umbel@postgres/umbel?sslmode=disable
     - --database-password-file=/run/secrets/postgres.password
     - --blob-store=s3://umbel/blobs
     - --s3-endpoint=http://garage:3900

@@ -15,14 +15,16 @@ tls:
   # Set to false where a mesh or a proxy encrypts instead.
   enabled: true
 
-# A Secret with admin.token and superexec.secret. By default the chart makes one, which needs
-# `helm install`: under `helm template` it would change each time.
+# A Secret with admin.token and superexec.secret, each of at least 24 random characters.
+# By default the chart makes one, which needs `helm install`:
+# under `helm template` it would change each time.
 credentialsSecretName: ""
 # Admit only nodes whose keys are registered, or that have a join token.
 nodeAuthentication: true
 
 database:
   # postgres://USER@HOST/NAME, without the password. By default SQLite, on the volume.
+  # For a Postgres without TLS, add ?sslmode=disable.
   url: ""
   passwordSecret:
     name: ""

@@ -29,6 +29,10 @@ pub enum Error {
     #[error("cannot connect to Postgres as asked: {0}")]
     Settings(String),
     #[error(
+        "Postgres declines TLS, which a password or a strict sslmode needs; set `ssl = on` in Postgres, connect through its Unix socket, or, on a network that you trust with the password, put sslmode=disable in the URL"
+    )]
+    TlsDeclined,
+    #[error(
         "Postgres is behind transaction pooling, under which Umbel cannot hold its lock; connect directly, or set pool_mode = session for this database in PgBouncer"
     )]
     TransactionPooling,
@@ -62,7 +66,13 @@ pub enum Error {
 
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
-        Self::Sql(error)
+        match error {
+            // sqlx tells this from other trouble with TLS only by its text.
+            sqlx::Error::Tls(cause) if cause.to_string() == "server does not support TLS" => {
+                Self::TlsDeclined
+            }
+            other => Self::Sql(other),
+        }
     }
 }
 

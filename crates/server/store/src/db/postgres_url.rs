@@ -2,6 +2,10 @@
 //!
 //! Left to itself, sqlx skips the settings that it does not know and checks no certificate under
 //! `sslmode=require`. A URL that is safe with psql would then be unsafe here.
+//!
+//! One rule is stricter than libpq's: a password needs TLS, unless `sslmode=disable` waives that.
+//! Whoever answers in the place of Postgres could otherwise decline TLS and ask for the password as
+//! plain text, and sqlx cannot be told to insist on SCRAM.
 
 use std::{collections::HashMap, env, fs, path::PathBuf};
 
@@ -96,7 +100,7 @@ impl Parameters {
         })
     }
 
-    fn verification(&self) -> Result<(PgSslMode, Authorities), String> {
+    fn verification(&self, has_password: bool) -> Result<(PgSslMode, Authorities), String> {
         use PgSslMode::*;
         let named = self.get("sslrootcert", "PGSSLROOTCERT");
         if named.as_deref() == Some("system") {
@@ -109,6 +113,7 @@ impl Parameters {
         // libpq falls back on plain text in the lax modes, so its default file secures nothing there.
         let by_default = || home_file("root.crt").filter(|_| !matches!(mode, Allow | Prefer));
         Ok(match (mode, named.map(PathBuf::from).or_else(by_default)) {
+            (Allow | Prefer, None) if has_password => (Require, Authorities::Unchecked),
             (Disable, _) | (Allow | Prefer | Require, None) => (mode, Authorities::Unchecked),
             (Allow | Prefer | Require | VerifyCa, Some(file)) => {
                 (VerifyCa, Authorities::File(file))
@@ -159,6 +164,12 @@ fn split(url: &str) -> Result<(PgConnectOptions, Parameters), Error> {
     Ok((PgConnectOptions::from_url(&url)?, parameters))
 }
 
+/// From the URL, `PGPASSWORD` or `~/.pgpass`. sqlx shows a password only as part of a URL, and
+/// panics if the user's or the host's name does not fit into one.
+fn has_password(options: &PgConnectOptions) -> bool {
+    options.clone().username("user").host("host").to_url_lossy().password().is_some()
+}
+
 pub(crate) fn port(url: &str) -> Option<u16> {
     split(url).ok().map(|(options, _)| options.get_port())
 }
@@ -170,7 +181,7 @@ pub(crate) fn options(url: &str) -> Result<PgConnectOptions, Error> {
     let (mode, authorities) =
         match options.get_socket().is_some() || options.get_host().starts_with('/') {
             true => (PgSslMode::Disable, Authorities::Unchecked),
-            false => parameters.verification().map_err(Error::Settings)?,
+            false => parameters.verification(has_password(&options)).map_err(Error::Settings)?,
         };
     Ok(options
         .ssl_mode(mode)
