@@ -22,6 +22,7 @@ READERS = {
                 "run": run.data.tags["umbel.run"], "config": run.data.params,
                 "curve": [point.value for point in sorted(history, key=lambda point: point.step)],
                 "output": json.loads(Path(file).read_text()),
+                "node_files": len(client.list_artifacts(run.info.run_id, "nodes")),
             })
     """,
     "tensorboard": """
@@ -37,6 +38,7 @@ READERS = {
                 "run": config["umbel.run"], "config": config,
                 "curve": [point.value for point in runs.Scalars(run, "server.accuracy")],
                 "output": json.loads(Path(PLACE, run, "outputs/own.json").read_text()),
+                "node_files": len(list(Path(PLACE, run).rglob("local.txt"))),
             })
     """,
     "wandb": """
@@ -53,16 +55,23 @@ READERS = {
                 "run": config["umbel"]["run"], "config": config,
                 "curve": [step["item"]["server.accuracy"] for step in of("history")],
                 "output": json.loads((file.parent / "files" / output).read_text()),
+                "node_files": len(list(file.parent.rglob("local.txt"))),
             })
     """,
 }
 
 
+def place_in(folder, tool):
+    return f"sqlite:///{folder}/mlflow.db" if tool == "mlflow" else str(folder)
+
+
 @pytest.mark.parametrize("tool", READERS)
 def test_an_export_has_each_completed_run_once(study, tmp_path, tool):
-    place = f"sqlite:///{tmp_path}/mlflow.db" if tool == "mlflow" else str(tmp_path)
+    place = place_in(tmp_path, tool)
     export = ["campaign", "export", "study.toml", tool, "--to", place]
-    assert "exported 6 runs" in study.umbel(*export, env=study.research_env()).expect(0).stderr
+    told = study.umbel(*export, env=study.research_env()).expect(0).stderr
+    assert "exported 6 runs" in told
+    assert "--node-files" in told
     again = study.umbel(*export, env=study.research_env()).expect(0)
     assert "exported 0 runs" in again.stderr
 
@@ -70,6 +79,7 @@ def test_an_export_has_each_completed_run_once(study, tmp_path, tool):
     rows = study.json("campaign", "results", "study.toml")
     configs = {row["run"]: row["config"] for row in rows if row["status"] == "completed"}
     assert sorted(run["run"] for run in found) == sorted(configs)
+    assert not any(run["node_files"] for run in found)
     for run in found:
         config = configs[run["run"]]
         assert all(str(run["config"][key]) == str(value) for key, value in config.items())
@@ -78,6 +88,15 @@ def test_an_export_has_each_completed_run_once(study, tmp_path, tool):
         precision = 1e-7 if tool == "tensorboard" else 0
         pairs = zip(run["curve"], run["output"], strict=True)
         assert all(math.isclose(value, own["accuracy"], rel_tol=precision) for value, own in pairs)
+
+
+@pytest.mark.parametrize("tool", READERS)
+def test_the_files_of_nodes_go_along_when_asked_for(study, tmp_path, tool):
+    place = place_in(tmp_path, tool)
+    export = ["campaign", "export", "study.toml", tool, "--to", place, "--node-files"]
+    assert "private data" not in study.umbel(*export, env=study.research_env()).expect(0).stderr
+    found = study.python(READERS[tool].replace("PLACE", repr(place)))
+    assert [run["node_files"] for run in found] == [2] * 6
 
 
 def test_a_missing_library_is_named(study):

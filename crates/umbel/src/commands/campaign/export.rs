@@ -15,7 +15,10 @@ use tokio::{
 };
 use umbel_campaign::results::{config, label, varying};
 use umbel_host::Exit;
-use umbel_wire::umbel::{CampaignRequest, CampaignRun, Curve};
+use umbel_wire::{
+    NODES_FOLDER,
+    umbel::{CampaignRequest, CampaignRun, Curve},
+};
 
 use super::{locate::Located, results};
 use crate::{
@@ -57,6 +60,9 @@ pub struct Args {
     /// Write only configs and curves
     #[arg(long)]
     no_outputs: bool,
+    /// Also write the files that ClientApps saved in UMBEL_RUN_DIR, which may hold private data
+    #[arg(long, conflicts_with = "no_outputs")]
+    node_files: bool,
     /// Leave out the runs that the campaign's file no longer lists
     #[arg(long)]
     listed: bool,
@@ -91,6 +97,7 @@ impl Args {
         let opening = json!({ "tool": self.tool.to_string(), "campaign": name, "to": self.to });
         let place = exporter.ask(&opening).await?;
         let (runs, mut added) = (results::completed(&campaign), 0);
+        let mut has_withheld_files = false;
         for run in &runs {
             let id = results::attempt_of(run).run;
             if exporter.ask(&json!({ "has": id })).await? == true {
@@ -99,6 +106,11 @@ impl Args {
             let folder = TempDir::with_prefix("umbel-")?;
             if let Some(source) = &mut outputs {
                 source.pull(id.parse()?, Path::new(""), folder.path()).await?;
+            }
+            let of_nodes = folder.path().join(NODES_FOLDER);
+            if !self.node_files && of_nodes.is_dir() {
+                fs::remove_dir_all(&of_nodes).context("cannot leave out the nodes' files")?;
+                has_withheld_files = true;
             }
             let mut described = describe(api, run).await?;
             described["label"] = label(&config(run), &swept).into();
@@ -109,6 +121,11 @@ impl Args {
         exporter.finish().await?;
         let (place, before) = (place.as_str().unwrap_or_default(), runs.len() - added);
         eprintln!("exported {added} runs to {place}; {before} were there already");
+        if has_withheld_files {
+            eprintln!(
+                "left out the nodes' files ({NODES_FOLDER}/), which may hold private data; --node-files includes them in a new export"
+            );
+        }
         results::warn_if_mixed(&campaign);
         Ok(())
     }
