@@ -1,14 +1,17 @@
 """`umbel prune` and --retention."""
 
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 from campaigns.played import Site, metrics
-from harness import SCRIPTED, Exit, wait_until
-from harness.wire import WireApp, WireRun, fab_bytes
+from harness import SCRIPTED, Exit, Server, Umbel, wait_until
+from harness.server import announcement
+from harness.wire import WireApp, WireNode, WireRun, fab_bytes
 from storage.props import FILES, pulled, query, write_files
-from survival.props import BLOB, HTTP_RELEASE
+from survival.props import BLOB, HTTP_RELEASE, assert_told_to_retry
+from survival.test_storage import full_disk
 
 DAY = 86_400_000_000
 
@@ -87,6 +90,40 @@ def test_prune_removes_what_is_old_and_not_needed(sandbox, database_flags):
     assert aged.query("SELECT count(*) FROM fabs") == [(2,)]
     for table in ("messages", "logs", "events"):
         assert aged.query(f"SELECT run FROM {table} WHERE run NOT IN (SELECT id FROM runs)") == []
+
+
+@pytest.mark.root
+def test_prune_frees_a_full_disk_and_succeeds(sandbox):
+    aged, disk = Aged(sandbox, []), sandbox.dir("disk")
+    mount = f"mount -t tmpfs -o size=20m tmpfs {disk} && cp -a {aged.server.dir}/. {disk}"
+    wrapper = ["unshare", "--mount", "sh", "-c", f'{mount} && exec "$0" "$@"']
+    server = aged.server = Server(sandbox, None, *aged.server.flags, wrapper=wrapper)
+    server.dir = disk
+    pid = server.spawn().pid
+    server.dir = Path(f"/proc/{pid}/root{disk}")
+    announcement(server.dir, server.process)
+    aged.umbel = Umbel(sandbox, server.dir)
+    aged.node.wire = aged.connect()
+    aged.node.heartbeat()
+
+    with pytest.raises(OSError, match="No space left"):
+        (server.dir / f"outputs/{aged.old}/large").write_bytes(bytes(20 << 20))
+    assert_told_to_retry(WireNode(aged.connect()).join)
+
+    assert len(aged.umbel.runs()) == 4
+    report = aged.umbel.json("prune", "--older-than", "30d")
+    assert report["runs"] == [str(aged.old), str(aged.sharing)]
+    aged.assert_pruned()
+
+
+def test_a_prune_that_cannot_commit_says_what_is_left_to_do(sandbox):
+    aged = Aged(sandbox, [])
+    aged.restart()
+    with full_disk(aged.server):
+        told = aged.umbel.call("prune", "--older-than", "30d").expect(Exit.UNREACHABLE).stderr
+    assert "outputs are removed, but their records remain" in told
+    assert len(aged.umbel.json("prune", "--older-than", "30d")["runs"]) == 2
+    aged.assert_pruned()
 
 
 def test_a_campaign_keeps_its_runs_and_its_app_until_it_is_forgotten(sandbox, database_flags):

@@ -3,6 +3,8 @@
 import contextlib
 import resource
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psycopg
@@ -12,6 +14,7 @@ from harness import SEEDED, Cluster, Exit, Gate, is_alive, model_digest, wait_un
 from harness.postgres import OwnPostgres
 from harness.wire import Refused, WireNode, WireRun
 from seeded.model import expected_digest
+from storage.props import FILES, pulled, write_files
 from survival.props import (
     BLOB,
     GRPC_RELEASE,
@@ -81,6 +84,56 @@ def exchange_through(played, trouble):
 def test_a_full_disk(sandbox, release):
     played = WireRun(sandbox, release)
     exchange_through(played, full_disk(played.server))
+
+
+@contextlib.contextmanager
+def failing_writes(played):
+    """A new node retries without a pause, so that one commit after another fails."""
+    newcomer, done = WireNode(played.connect()), threading.Event()
+
+    def insist():
+        while not done.is_set():
+            assert_told_to_retry(newcomer.join)
+
+    assert_told_to_retry(newcomer.join)
+    with ThreadPoolExecutor() as pool:
+        insisting = pool.submit(insist)
+        try:
+            yield
+        finally:
+            done.set()
+        insisting.result()
+
+
+def test_on_a_full_disk_commands_read_what_is_stored(sandbox):
+    played = WireRun(sandbox, HTTP_RELEASE)
+    umbel, run, ended = played.umbel, played.id, played.control.start_run()
+    umbel.json("stop", ended)
+    played.app.log("stored\n")
+    write_files(played.server.dir / f"outputs/{ended}")
+
+    with full_disk(played.server), failing_writes(played):
+        assert_told_to_retry(played.control.start_run)
+        assert_told_to_retry(lambda: played.app.log("lost\n"))
+        assert list(umbel.runs()) == [str(ended), str(run)]
+        assert list(umbel.nodes("--all")) == [str(played.node.id)]
+        assert umbel.logs(run).endswith("stored\n")
+        assert pulled(sandbox, umbel, ended) == FILES
+        assert umbel.wait(ended, Exit.STOPPED)["status"] == "stopped"
+        for words in (
+            ["show", run],
+            ["why", played.node.id],
+            ["metrics", run],
+            ["events"],
+            ["token", "list"],
+            ["campaign", "status"],
+            ["prune", "--older-than", "1d", "--dry-run"],
+        ):
+            umbel.call(*words).expect(0)
+        wait_until(
+            lambda: "cannot use its database" in umbel.call("why", run).expect(0).stdout,
+            "the trouble to be named",
+        )
 
 
 @pytest.mark.postgres

@@ -121,6 +121,7 @@ pub async fn outline_run(coordinator: &Coordinator, view: RunView) -> Result<Exp
             environment.name
         ))
     }));
+    facts.extend(coordinator.health().err().map(|trouble| trouble.message));
     facts.extend(record.client_error.clone());
     facts.extend(
         (!record.absent.is_empty())

@@ -1,6 +1,6 @@
 //! The one task that writes: it commits whatever has piled up, and recovers when that fails.
 
-use std::{mem, time::Duration};
+use std::{mem, sync::Arc, time::Duration};
 
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tokio_util::sync::CancellationToken;
@@ -9,8 +9,12 @@ use umbel_store::{Batch, Error, Writer};
 use umbel_wire::Fault;
 
 use crate::{
-    Coordinator, format_4::complete_campaigns, metrics::METRICS, objects::blobs_of, store_fault,
-    transaction::Receipt,
+    Coordinator,
+    format_4::complete_campaigns,
+    metrics::METRICS,
+    objects::blobs_of,
+    store_fault,
+    transaction::{Live, Memory, Receipt},
 };
 
 const TICK: Duration = Duration::from_millis(250);
@@ -31,7 +35,7 @@ impl Committer {
             never = coordinator.maintain() => never,
             never = coordinator.record_contact() => never,
         };
-        coordinator.go_down(&Fault::unavailable("the server is shutting down"));
+        coordinator.go_down(&Fault::unavailable("the server is shutting down"), Memory::Unreliable);
         self.writer.close().await;
         outcome
     }
@@ -64,7 +68,7 @@ impl Committer {
                     METRICS.commit_failures.inc();
                     let fault = store_fault(error);
                     report(&mut last_trouble, &fault);
-                    self.coordinator.go_down(&fault);
+                    self.coordinator.go_down(&fault, Memory::Reloading(Arc::default()));
                     let recovery = self.recover(batch.changes.freed_blobs, &mut last_trouble);
                     let Some(outcome) = stop.run_until_cancelled(recovery).await else {
                         return Ok(());
@@ -75,20 +79,22 @@ impl Committer {
         }
     }
 
-    /// Memory may be ahead of the database, so it is read anew.
+    /// Memory may be ahead of the database, so it is read anew. Changes stay refused for a moment
+    /// after that, in which reads are answered. On a full disk, that is nearly all of the time.
     async fn recover(
         &mut self,
         mut doubtful: Vec<BlobName>,
         last_trouble: &mut Option<Fault>,
     ) -> Result<(), Error> {
         let snapshot = loop {
-            sleep(RETRY).await;
             let history = self.writer.history();
             match async { complete_campaigns(self.writer.recover().await?, &history).await }.await {
                 Ok(snapshot) => break snapshot,
                 Err(Error::Deposed) => return Err(Error::Deposed),
                 Err(error) => report(last_trouble, &store_fault(error)),
             }
+            self.coordinator.live.lock().set_memory(Memory::Unreliable);
+            sleep(RETRY).await;
         };
         self.coordinator.note(|live, now| {
             doubtful.extend(blobs_of(&live.state));
@@ -100,10 +106,13 @@ impl Committer {
             live.new_fabs.clear();
             live.new_config_files.clear();
             live.removals.clear();
-            live.down = None;
-            live.waiters.clear();
+            live.set_memory(Memory::Reloaded);
         });
         self.coordinator.delete_blobs(doubtful);
+        sleep(RETRY).await;
+        let live = &mut *self.coordinator.live.lock();
+        live.down = None;
+        live.waiters.clear();
         Ok(())
     }
 }
@@ -143,6 +152,17 @@ async fn tick<T>(coordinator: &Coordinator) -> T {
     unreachable!("the count cycles")
 }
 
+impl Live {
+    /// Wakes the reads that wait for a reload.
+    fn set_memory(&mut self, new: Memory) {
+        if let Some((_, memory)) = &mut self.down
+            && let Memory::Reloading(reload) = mem::replace(memory, new)
+        {
+            let _ = reload.set(());
+        }
+    }
+}
+
 impl Coordinator {
     fn take_batch(&self) -> Option<(Batch, Receipt)> {
         let live = &mut *self.live.lock();
@@ -159,9 +179,10 @@ impl Coordinator {
     }
 
     /// Fails everything that waits for a commit, and whatever comes next.
-    fn go_down(&self, fault: &Fault) {
+    fn go_down(&self, fault: &Fault, memory: Memory) {
         let live = &mut *self.live.lock();
-        live.down = Some(fault.clone());
+        live.set_memory(Memory::Unreliable);
+        live.down = Some((fault.clone(), memory));
         for receipt in live.in_flight.take().into_iter().chain([mem::take(&mut live.next)]) {
             let _ = receipt.set(Err(fault.clone()));
         }

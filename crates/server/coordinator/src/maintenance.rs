@@ -11,6 +11,9 @@ use umbel_wire::{Fault, FaultKind};
 use crate::{Coordinator, files_fault, objects::blobs_of, store_fault};
 
 const RETRY: Duration = Duration::from_secs(30);
+/// A prune frees room for its own commits, which the server takes again only after a pause.
+const COMMIT_TRIES: u32 = 20;
+const COMMIT_PAUSE: Duration = Duration::from_millis(250);
 const RAREST_PRUNING: Duration = Duration::from_hours(1);
 /// About as many rows are removed in one commit, since every caller waits for it.
 const ROWS_AT_ONCE: u64 = 10_000;
@@ -88,6 +91,11 @@ impl Coordinator {
         let pruned = self.prunable(age).await?;
         let Expired { runs, fabs, events } = &pruned.expired;
 
+        // Files first: once the rows are gone, nothing leads to them. And all of them before any
+        // commit, since a full disk takes none until then.
+        for run in runs {
+            self.outputs()?.remove(run.id).await.map_err(files_fault)?;
+        }
         let (mut batch, mut rows) = (Vec::new(), 0);
         for (index, run) in runs.iter().enumerate() {
             batch.push(run.id);
@@ -101,26 +109,38 @@ impl Coordinator {
         for fabs in fabs.chunks(10) {
             let hashes: Vec<_> = fabs.iter().map(|(hash, _)| hash.to_string()).collect();
             let removals = fabs.iter().map(|&(hash, _)| Removal::Fab(hash)).collect();
-            self.audit(account, Incident::Pruned, &format!("FABs {}", hashes.join(", ")), removals)
-                .await?;
+            self.remove_rows(account, &format!("FABs {}", hashes.join(", ")), removals).await?;
         }
         for done in (0..*events).step_by(ROWS_AT_ONCE as usize) {
             let (before, count) = (pruned.before, ROWS_AT_ONCE.min(events - done));
             let what = format!("{count} events from before {}", before.utc().format("%F %T UTC"));
-            self.audit(account, Incident::Pruned, &what, vec![Removal::Events { before, count }])
-                .await?;
+            self.remove_rows(account, &what, vec![Removal::Events { before, count }]).await?;
         }
         Ok(pruned)
     }
 
     async fn remove_runs(&self, runs: Vec<RunId>, account: Option<&str>) -> Result<(), Fault> {
-        // Files first: once the rows are gone, nothing leads to them.
-        for &run in &runs {
-            self.outputs()?.remove(run).await.map_err(files_fault)?;
-        }
         let ids: Vec<_> = runs.iter().map(RunId::to_string).collect();
         let removals = runs.into_iter().map(Removal::Run).collect();
-        self.audit(account, Incident::Pruned, &format!("runs {}", ids.join(", ")), removals).await
+        self.remove_rows(account, &format!("runs {}", ids.join(", ")), removals).await
+    }
+
+    async fn remove_rows(
+        &self,
+        account: Option<&str>,
+        what: &str,
+        removals: Vec<Removal>,
+    ) -> Result<(), Fault> {
+        let mut tries = 1..COMMIT_TRIES;
+        while let Err(fault) = self.audit(account, Incident::Pruned, what, removals.clone()).await {
+            if tries.next().is_none() {
+                return Err(Fault::unavailable(format!(
+                    "the old runs' outputs are removed, but their records remain, because {fault}; prune again when that is fixed"
+                )));
+            }
+            sleep(COMMIT_PAUSE).await;
+        }
+        Ok(())
     }
 
     /// Deletes the blobs that earlier servers left in the bucket, and that nothing refers to.

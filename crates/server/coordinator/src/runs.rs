@@ -86,7 +86,7 @@ impl Coordinator {
     /// Newest first, and as committed. So the listing need not wait for the commit in progress,
     /// which is slow while the disk is busy with blobs.
     pub async fn runs(&self, limit: Option<u64>, skip: u64) -> Result<Vec<RunView>, Fault> {
-        self.views(self.history.runs(limit, skip).await.map_err(store_fault)?)
+        self.views(self.history.runs(limit, skip).await.map_err(store_fault)?).await
     }
 
     /// Newest first, from those submitted before a time.
@@ -97,13 +97,14 @@ impl Coordinator {
         count: u64,
     ) -> Result<Vec<RunView>, Fault> {
         self.views(self.history.runs_before(before, status, count).await.map_err(store_fault)?)
+            .await
     }
 
-    fn views(&self, stored: Vec<RunRecord>) -> Result<Vec<RunView>, Fault> {
-        self.health()?;
-        Ok(self.note(|live, now| {
+    async fn views(&self, stored: Vec<RunRecord>) -> Result<Vec<RunView>, Fault> {
+        self.when_readable(|live, now| {
             stored.into_iter().map(|record| self.view(record, &live.state, now)).collect()
-        }))
+        })
+        .await
     }
 
     /// Whether the run has ended, waited for up to `hold`.

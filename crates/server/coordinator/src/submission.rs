@@ -198,7 +198,7 @@ impl Coordinator {
             confined: new.confined,
         };
         if new.is_dry_run {
-            return self.find(|state, _| state.check_plan(plan, on_change).map(Some)).await;
+            return self.transact(|state, _| state.check_plan(plan, on_change).map(Some)).await;
         }
         let planned = self.apply(|live, now| {
             let fresh_id = CampaignId(random_id());

@@ -19,6 +19,9 @@ use crate::{Clock, contact::ContactFile, fault, row_cache::RowCache, store_fault
 /// Settled when a batch has been committed, or has failed to be.
 pub(crate) type Receipt = Arc<SetOnce<Result<(), Fault>>>;
 
+/// How long a read waits for the state to be loaded anew after a failed commit.
+const RELOAD_PATIENCE: Duration = Duration::from_secs(5);
+
 /// A cheap handle.
 #[derive(Clone)]
 pub struct Coordinator(pub(crate) Arc<Shared>);
@@ -67,19 +70,47 @@ pub(crate) struct Live {
     pub next: Receipt,
     /// For the batch that is being written.
     pub in_flight: Option<Receipt>,
-    /// Why memory cannot be trusted or changed now.
-    pub down: Option<Fault>,
+    /// Why memory cannot be changed now, and whether it can still be read.
+    pub down: Option<(Fault, Memory)>,
     pub lease: Lease,
     pub waiters: HashMap<Topic, Vec<oneshot::Sender<()>>>,
+}
+
+/// How memory stands to the database after a failed commit.
+#[derive(Clone)]
+pub(crate) enum Memory {
+    /// It may be ahead. The cell is set when the first attempt to load it anew has ended.
+    Reloading(Arc<SetOnce<()>>),
+    /// It has been loaded anew, and only signs of life have changed it since.
+    Reloaded,
+    /// It may be ahead, and the database cannot be read or the server is shutting down.
+    Unreliable,
 }
 
 /// Completes when there is reason to look again.
 pub(crate) type Wakeup = oneshot::Receiver<()>;
 
 impl Live {
-    /// Why nothing may be answered from memory now.
+    /// Why no transition may be applied now.
     pub fn trouble(&self) -> Option<Fault> {
-        self.down.clone().or_else(|| (!self.lease.is_valid()).then(|| store_fault(Error::Lapsed)))
+        self.down.as_ref().map(|(fault, _)| fault.clone()).or_else(|| self.lapse())
+    }
+
+    /// Why not even a read may be answered now.
+    pub fn doubt(&self) -> Option<Fault> {
+        match self.down {
+            None | Some((_, Memory::Reloaded)) => self.lapse(),
+            Some((_, Memory::Reloading(_) | Memory::Unreliable)) => self.trouble(),
+        }
+    }
+
+    fn lapse(&self) -> Option<Fault> {
+        (!self.lease.is_valid()).then(|| store_fault(Error::Lapsed))
+    }
+
+    /// The commit that will have stored all that is in memory now, unless it is stored already.
+    fn receipt(&self) -> Option<Receipt> {
+        if self.state.has_changes() { Some(self.next.clone()) } else { self.in_flight.clone() }
     }
 
     pub fn watch(&mut self, topic: Topic) -> Wakeup {
@@ -223,9 +254,7 @@ impl Coordinator {
                 return Tentative { result: Err(fault), receipt: None };
             }
             let result = transition(live, now).map_err(fault);
-            let is_dirty = live.state.has_changes();
-            let receipt = if is_dirty { Some(live.next.clone()) } else { live.in_flight.clone() };
-            Tentative { result, receipt }
+            Tentative { result, receipt: live.receipt() }
         })
     }
 
@@ -262,14 +291,43 @@ impl Coordinator {
     /// Like [`Self::read`], for something that may not be there.
     pub async fn find<T>(
         &self,
-        look: impl FnOnce(&State, Time) -> Result<T, Refusal>,
+        look: impl FnMut(&State, Time) -> Result<T, Refusal>,
     ) -> Result<T, Fault> {
-        self.transact(|state, now| look(state, now)).await
+        self.read(look).await?.map_err(fault)
     }
 
-    /// Looks at the state, and returns once what was seen is committed.
-    pub async fn read<T>(&self, look: impl FnOnce(&State, Time) -> T) -> Result<T, Fault> {
-        self.transact(|state, now| Ok(look(state, now))).await
+    /// Looks at the state, and returns once what was seen is committed. If that commit fails, as
+    /// on a full disk, it looks again at the state that the database holds.
+    pub async fn read<T>(&self, mut look: impl FnMut(&State, Time) -> T) -> Result<T, Fault> {
+        loop {
+            let (seen, receipt) = self
+                .when_readable(|live, now| {
+                    (look(&live.state, now), live.receipt().filter(|_| live.down.is_none()))
+                })
+                .await?;
+            let Some(receipt) = receipt else { return Ok(seen) };
+            if receipt.wait().await.is_ok() {
+                return Ok(seen);
+            }
+        }
+    }
+
+    /// Looks at memory unless that is in doubt, and first waits for a reload that is under way.
+    pub(crate) async fn when_readable<T>(
+        &self,
+        look: impl FnOnce(&Live, Time) -> T,
+    ) -> Result<T, Fault> {
+        loop {
+            let (doubt, reload) = {
+                let live = self.live.lock();
+                match (live.doubt(), &live.down) {
+                    (None, _) => return Ok(look(&live, self.clock.now())),
+                    (Some(doubt), Some((_, Memory::Reloading(reload)))) => (doubt, reload.clone()),
+                    (Some(doubt), _) => return Err(doubt),
+                }
+            };
+            tokio::time::timeout(RELOAD_PATIENCE, reload.wait()).await.map_err(|_| doubt)?;
+        }
     }
 
     /// Tries a transition each time that `topic` is woken, until it gives something or `until` passes.
