@@ -1,10 +1,39 @@
-"""The examples, run as scripts/demo runs them."""
+"""The examples, and scripts/demo."""
 
 import re
+import shutil
 
 import pytest
 
-from harness import DIGITS, PATIENCE, ROOT, Cluster, Release, Umbel, write_app
+from harness import DIGITS, PATIENCE, ROOT, UMBEL, Cluster, Release, Umbel, write_app
+
+
+def test_the_readmes_first_command_runs_a_campaign_to_its_table(sandbox):
+    first_block = re.search(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    demo, tests = (line.split("#")[0].strip() for line in first_block.splitlines())
+    assert (demo, tests) == ("scripts/demo", "scripts/test")
+
+    clone = sandbox.dir("clone")
+    for folder in ("scripts", "examples"):
+        shutil.copytree(ROOT / folder, clone / folder, ignore=shutil.ignore_patterns(".umbel"))
+    (clone / ".venvs").symlink_to(ROOT / ".venvs")
+    # In the place of a second build, this cargo supplies the binary that is under test.
+    cargo = sandbox.dir("bin") / "cargo"
+    cargo.write_text(f'#!/bin/sh\nmkdir -p target/debug && ln -sf "{UMBEL}" target/debug/umbel\n')
+    cargo.chmod(0o755)
+    env = {"PATH": f"{cargo.parent}:/usr/bin:/bin", "CARGO_TARGET_DIR": ""}
+
+    def table():
+        command = sandbox.start("demo", [clone / demo], env=env)
+        printed = command.expect(0, timeout=3 * PATIENCE).stdout
+        assert not command.descendants()
+        return printed
+
+    first = table()
+    header, *rows = (line.split() for line in first.splitlines())
+    assert {"learning-rate", "local-steps", "server.accuracy"} <= set(header)
+    assert ["completed" in row for row in rows] == [True] * 4
+    assert table() == first
 
 
 @pytest.mark.full
