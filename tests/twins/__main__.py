@@ -11,7 +11,7 @@ from pathlib import Path
 from harness import RELEASES, Release
 from twins.catalogue import EVERY_HABIT
 from twins.compose import compose, covering
-from twins.judge import Kind, report
+from twins.judge import report
 from twins.lab import TwinSandbox, write_standalone
 from twins.pairs import PAIRS
 from twins.play import play
@@ -68,10 +68,7 @@ def main():
     with TwinSandbox(directory) as sandbox:
         for verdict in play(sandbox, release, pair, apps, options.jobs, options.first_binary):
             verdicts.append(verdict)
-            is_expected = verdict.kind in (Kind.EQUAL, Kind.RESUMED) or (
-                verdict.kind is Kind.STARTED_OVER and verdict.app.is_refusable
-            )
-            if not is_expected or len(apps) == 1:
+            if not verdict.is_expected or len(apps) == 1:
                 print(verdict, flush=True)
             if len(verdicts) % 100 == 0:
                 print(f"{len(verdicts)} apps in {time.monotonic() - began:.0f} s", flush=True)

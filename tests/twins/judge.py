@@ -14,7 +14,6 @@ class Kind(enum.Enum):
     EQUAL = "equal"
     RESUMED = "equal and resumed"
     STARTED_OVER = "equal after starting over, with a cause"
-    UNSEEDED = "different with a warning, in an app that is not seeded"
     SILENT = "FAULT: a silent difference"
     WARNED = "FAULT: a difference with only a warning"
     NEEDLESS_WARNING = "FAULT: a needless warning on an equal result"
@@ -34,6 +33,12 @@ class Verdict:
     reason: str = ""
     # What was done to the second twin.
     story: str = ""
+
+    @property
+    def is_expected(self):
+        """Starting over is no fault, but only a refusable habit should lead to it."""
+        is_excused = self.kind is Kind.STARTED_OVER and self.app.is_refusable
+        return is_excused or self.kind in (Kind.EQUAL, Kind.RESUMED)
 
     def __str__(self):
         lines = [f"seed {self.app.seed}: {self.kind.value}", self.reason, self.story]
@@ -66,7 +71,8 @@ def compare(app, first, second, warning, if_equal):
         reason = "; ".join(dict.fromkeys([found[0], found[-1]]))
         if not warning:
             return Kind.SILENT, reason
-        return Kind.WARNED if app.is_seeded else Kind.UNSEEDED, f"{reason}; warning: {warning}"
+        return Kind.WARNED, f"{reason}; warning: {warning}"
+    # An unseeded app reports only figures that repeat, but its messages may rightly differ.
     if warning and app.is_seeded:
         return Kind.NEEDLESS_WARNING, warning
     return if_equal
@@ -83,7 +89,7 @@ def report(verdicts):
             # Without their numbers, causes of one kind fall together.
             causes = [re.sub(r"\d+", "N", each.reason) for each in verdicts if each.kind is kind]
             lines += [f"{n:11} {cause}" for cause, n in collections.Counter(causes).most_common()]
-    went_on = len(verdicts) - counts[Kind.STARTED_OVER] - counts[Kind.UNSEEDED]
+    went_on = counts[Kind.EQUAL] + counts[Kind.RESUMED] + counts[Kind.NEEDLESS_WARNING]
     is_enough = went_on >= LEAST_SHARE_RESUMED * len(verdicts)
     if not is_enough:
         lines.append("Fewer than nine in ten resumed to an equal result.")

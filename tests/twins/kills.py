@@ -22,7 +22,8 @@ def begin(context):
 def pass_by(context, place):
     if orders := context.run_config["orders"]:
         order = Path(orders, place)
-        with contextlib.suppress(FileNotFoundError):
+        # An order that is still empty is meant for the next attempt.
+        with contextlib.suppress(FileNotFoundError, ValueError):
             server_app = int(order.read_text())
             # Of several clients, only one can remove the order.
             order.unlink()

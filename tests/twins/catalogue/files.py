@@ -9,7 +9,7 @@ FILES = [
     habit("log_opened_each_round", released=True, record="""
         with open(output / 'rounds.jsonl', 'a') as file:
             print(json.dumps({'round': number, **figures}), file=file)"""),
-    habit("csv_with_a_header", released=True, setup="""
+    habit("csv_with_a_header", setup="""
         table = open(output / 'table.csv', 'a', newline='')
         rows = csv.writer(table)
         rows.writerow(['round', 'loss'])""",

@@ -167,7 +167,8 @@ STATES = [
         $meter.last = number
         value = $meter.total"""),
     habit("named_tuple", released=True, define="Best = collections.namedtuple('Best', 'round sum')",
-          make="$best = Best(0, 0)", use="$best = Best(number, $best.sum + number)\nvalue = $best.sum"),
+          make="$best = Best(0, 0)",
+          use="$best = Best(number, $best.sum + number)\nvalue = $best.sum"),
     habit("enum", released=True, define="Phase = enum.Enum('Phase', 'WARM_UP MAIN')",
           make="$phase = Phase.WARM_UP", use="""
         value = $phase is Phase.MAIN
