@@ -8,13 +8,21 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import RELEASES, Release
+from harness import RELEASES, UMBEL, Release
 from twins.catalogue import EVERY_HABIT
 from twins.compose import compose, covering
 from twins.judge import report
 from twins.lab import TwinSandbox, write_standalone
 from twins.pairs import PAIRS
 from twins.play import play
+
+CACHE = UMBEL.parents[1] / "twins"
+
+
+def binary(text):
+    if not (path := Path(text).resolve()).is_file():
+        raise argparse.ArgumentTypeError(f"no such file: {path}")
+    return path
 
 
 def parse():
@@ -27,7 +35,10 @@ def parse():
     add("--pair", choices=PAIRS, default="resumed")
     add("--flwr", choices=[str(each) for each in RELEASES], default=str(RELEASES[0]))
     add("--jobs", type=int, default=4, help="apps in flight")
-    add("--first-binary", type=Path, metavar="PATH", help="an older umbel, for the first attempts")
+    add("--binary", type=binary, metavar="PATH", default=UMBEL, help="such as a release build")
+    add(
+        "--first-binary", type=binary, metavar="PATH", help="an older umbel, for the first attempts"
+    )
     add("--keep", action="store_true", help="keep logs and state, and write out each app")
     options = parser.parse_args()
     if options.apps is None:
@@ -39,10 +50,6 @@ def parse():
         parser.error(f"no such habit: {', '.join(sorted(unknown))}")
     if options.cover and (options.without or options.first_binary):
         parser.error("--cover needs every habit")
-    if options.first_binary:
-        options.first_binary = options.first_binary.resolve()
-        if not options.first_binary.is_file():
-            parser.error(f"no such file: {options.first_binary}")
     return options
 
 
@@ -65,8 +72,10 @@ def main():
         for app in apps:
             write_standalone(app, directory / "apps" / str(app.seed))
     verdicts, pair = [], PAIRS[options.pair]
+    binaries = {"binary": options.binary, "first_binary": options.first_binary}
+    CACHE.mkdir(parents=True, exist_ok=True)
     with TwinSandbox(directory) as sandbox:
-        for verdict in play(sandbox, release, pair, apps, options.jobs, options.first_binary):
+        for verdict in play(sandbox, release, pair, apps, options.jobs, cache=CACHE, **binaries):
             verdicts.append(verdict)
             if not verdict.is_expected or len(apps) == 1:
                 print(verdict, flush=True)

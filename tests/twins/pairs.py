@@ -1,9 +1,12 @@
 """The pairs of twins. `begin` and `finish` are apart, so that the binary can change between."""
 
+import hashlib
+import pickle
 import random
 import re
 
-from twins.judge import Kind, Verdict, compare
+from twins.compose import libraries, modules
+from twins.judge import Kind, Verdict, compare, differences
 
 
 class RunFailed(Exception):
@@ -18,31 +21,47 @@ def completed(lab, run):
 
 
 class Pair:
-    def __init__(self, lab, app):
-        self.lab, self.app = lab, app
+    """The first twin is an unbroken run. The folder `cache` keeps its result for later commands."""
 
-    def begin(self):
+    def __init__(self, lab, app, cache=None):
+        self.lab, self.app = lab, app
+        source = repr((lab.release, modules(app), libraries(app))).encode()
+        self._cached = cache and cache / hashlib.sha256(source).hexdigest()
+
+    def compare(self, run, warning, if_equal):
+        result = self.lab.result(run)
+        return compare(self.app, self._unbroken(result), result, warning, if_equal)
+
+    def _unbroken(self, other):
+        # A cached result may be of another build, so it can confirm a result but never fault one.
+        if self._cached and self._cached.exists():
+            result = pickle.loads(self._cached.read_bytes())
+            if not differences(result, other):
+                return result
         # Without checkpoints, so that the twins also differ if taking one changes the app's state.
-        run = self.lab.submit(self.app, "--no-resume")
-        completed(self.lab, run)
-        self.expected = self.lab.result(run)
+        run = completed(self.lab, self.lab.submit(self.app, "--no-resume"))["id"]
+        result = self.lab.result(run)
+        if self._cached:
+            (partial := self._cached.with_suffix(f".{run}")).write_bytes(pickle.dumps(result))
+            partial.replace(self._cached)
+        return result
 
 
 class Repeated(Pair):
     """Two unbroken runs, of which one takes checkpoints. This tests the catalogue and the judge."""
 
+    def begin(self):
+        self.ended = completed(self.lab, self.lab.submit(self.app))
+
     def finish(self):
-        ended = completed(self.lab, self.lab.submit(self.app))
-        result = self.lab.result(ended["id"])
-        equal = Kind.EQUAL, ended["no_checkpoint"] or ""
-        return Verdict(self.app, *compare(self.app, self.expected, result, ended["details"], equal))
+        run, warning = self.ended["id"], self.ended["details"]
+        return Verdict(self.app, *self.compare(run, warning, (Kind.EQUAL, "")))
 
 
 class Resumed(Pair):
     """An unbroken run, and one whose ServerApp is killed once or twice."""
 
     def begin(self):
-        super().begin()
         self.places = kill_places(self.app)
         self.orders = self.lab.sandbox.dir(f"orders/{self.app.seed}")
         order = self._order(self.places[0])
@@ -60,9 +79,7 @@ class Resumed(Pair):
         outcome = self._outcome(refusal)
         # A warning that only tells of starting over is not needless.
         warning = last["details"] if outcome[0] is Kind.RESUMED else ""
-        kind, reason = compare(
-            self.app, self.expected, self.lab.result(last["id"]), warning, outcome
-        )
+        kind, reason = self.compare(last["id"], warning, outcome)
         story = f"killed at {' and '.join(self.places)}; last attempt {last['id']}"
         if last["resumed"]:
             story += f" resumed after round {last['resumed']['round']}"
