@@ -107,9 +107,11 @@ class Resumed(Pair):
 
     def _refusal(self, text):
         """An exception in the app, such as for a file that is gone, is a failure and no refusal."""
-        if not re.search("checkpoint|resum|start.over|interrupted attempt", text):
+        # The app's own output follows these words, and may mention resuming too.
+        cause = text.partition("Its output ended:")[0].strip()
+        if not re.search("checkpoint|resum|start.over|interrupted attempt", cause):
             raise RunFailed(f"after a kill at {self.places[0]}: {text}")
-        return text
+        return cause
 
     def _can_start_over(self):
         return "--start-over" in self.lab.umbel.call("resume", "--help").stdout
