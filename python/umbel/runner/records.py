@@ -140,11 +140,11 @@ def load_batch(batch: Any, payload: PayloadReader) -> list[Any]:
     return messages
 
 
-def dump_context(context: Any, payload: PayloadWriter) -> None:
+def dump_context(context: Any, state: Mapping[str, Any], payload: PayloadWriter) -> None:
     """Make a file that stands alone: the payload, then JSON, then the length of the JSON."""
     configs = (context.node_config, context.run_config)
     fields = [_dump_values(config, _CONFIG_TYPES, payload) for config in configs]
-    text = json.dumps([*fields, _dump_content(context.state, payload)]).encode()
+    text = json.dumps([*fields, _dump_content(state, payload)]).encode()
     payload.file.write(text + len(text).to_bytes(_LENGTH_BYTES, "little"))
 
 

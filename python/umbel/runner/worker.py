@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from . import exiting, flower, records
+from . import exiting, flower, generators, records
 from .frames import LIBC, Channel, PayloadReader, PayloadWriter
 from .preloading import ImportWatch
 from .project import Project
@@ -22,6 +22,9 @@ _NOT_LOADED, _RAISED = 1, 2
 _RUNNER = str(Path(__file__).parent)
 # The reason has the innermost frames, and the node's log has them all.
 _MOST_FRAMES = 5
+# flwr's mods for secure aggregation keep their keys and mask seeds in this record, and make new
+# ones in each round.
+_SECRET_RECORD = "secaggplus_state"
 
 
 def _error_reply(message: Any, code: int, error: BaseException) -> Any:
@@ -38,6 +41,20 @@ def _error_reply(message: Any, code: int, error: BaseException) -> Any:
     return flower.Message(flower.Error(code, reason), reply_to=message)
 
 
+def _dump(context: Any, untouched: str | None, stack: contextlib.ExitStack) -> list[BinaryIO]:
+    """The context as a file. One with secrets is followed by a copy that may go to a disk."""
+    states = [context.state]
+    if _SECRET_RECORD in context.state:
+        states.append({name: it for name, it in context.state.items() if name != _SECRET_RECORD})
+    is_touched, files = repr((context.node_config, context.run_config)) != untouched, []
+    for state in states:
+        saved = stack.enter_context(PayloadWriter())
+        if state or is_touched:
+            records.dump_context(context, state, saved)
+        files.append(saved.file)
+    return files
+
+
 class Worker:
     def __init__(
         self, channel: Channel, project: Project, watch: ImportWatch, is_warm: bool
@@ -49,6 +66,7 @@ class Worker:
         self._pid = os.getpid()
         # Of the error that the current message has led to.
         self._traceback = ""
+        self._has_loaded = False
 
     def serve(self) -> None:
         try:
@@ -91,21 +109,23 @@ class Worker:
         # An empty file stands for the first context, which the node then need not store.
         untouched = None if last.size else repr((context.node_config, context.run_config))
 
-        reply = self._call_app(message, context)
+        reply = self._call_app(message, context, is_successor=task["is_successor"])
         # The ServerApp may read the app's files as soon as it has the reply.
         if not self._is_warm:
             exiting.flush_files()
         # What C libraries have printed belongs to this node, and not to the worker's next one.
         LIBC.fflush(None)
-        with os.fdopen(context_file, "rb") as old, PayloadWriter() as saved:
-            kept: BinaryIO = old
+        with os.fdopen(context_file, "rb") as old, contextlib.ExitStack() as stack:
+            kept = None
             try:
-                if context.state or repr((context.node_config, context.run_config)) != untouched:
-                    records.dump_context(context, saved)
-                kept = saved.file
+                kept = _dump(context, untouched, stack)
                 self._send(reply, kept)
             except Exception as error:
-                self._send(self._fail(message, _RAISED, error), kept)
+                # A context that cannot be written stays as it was before the message.
+                if not kept and last.size:
+                    with PayloadReader(os.dup(context_file)) as again:
+                        kept = _dump(records.load_context(run_id, node_id, again), None, stack)
+                self._send(self._fail(message, _RAISED, error), kept or [old])
 
     def _first_context(self, task: Any) -> Any:
         run, node_config = task["run"], records.load_values(task["node_config"])
@@ -113,12 +133,16 @@ class Worker:
         state = flower.RecordDict()
         return flower.context(run["run_id"], task["node_id"], node_config, state, run_config)
 
-    def _call_app(self, message: Any, context: Any) -> Any:
+    def _call_app(self, message: Any, context: Any, *, is_successor: bool) -> Any:
         """What the app has put into the context before an exception is kept."""
         code, asked = _NOT_LOADED, message.metadata.message_id
         try:
             app = self._project.load("clientapp", flower.ClientApp)
             code, self._watch.is_loading = _RAISED, False
+            # A seed that the app gives at import would repeat earlier noise on other data.
+            if self._is_warm and is_successor and not self._has_loaded:
+                generators.renew(generators.all_objects())
+            self._has_loaded = True
             reply = app(message=message, context=context)
             if not isinstance(reply, flower.Message) or reply.metadata.reply_to_message_id != asked:
                 raise TypeError(
@@ -138,11 +162,11 @@ class Worker:
             print(self._traceback, end="", file=sys.stderr)
         return _error_reply(message, code, error)
 
-    def _send(self, reply: Any, context: BinaryIO) -> None:
+    def _send(self, reply: Any, contexts: list[BinaryIO]) -> None:
         with PayloadWriter() as payload:
             batch = records.dump_batch([reply], payload)
             fields = {"batch": batch, "imports": self._watch.take(), "traceback": self._traceback}
-            self._channel.send("reply", fields, payload.file, context)
+            self._channel.send("reply", fields, payload.file, *contexts)
         self._traceback = ""
 
     def _free_gpu_memory(self) -> None:

@@ -176,6 +176,7 @@ impl<'a> Node<'a> {
             working_dir: live.working_dir.as_deref(),
             run_dir: &live.run_dir,
             batch,
+            is_successor: turn.is_some_and(Turn::is_continued),
         };
         let context = live.contexts.lock().get(self.id).map_err(anyhow::Error::from)?;
         let confirm = |remarks| {
@@ -191,10 +192,10 @@ impl<'a> Node<'a> {
         live.share_output().await;
         let mut reply = reply?;
         if let Some(turn) = turn {
-            reply.context = live.versions.record(turn, reply.context).await?;
+            live.versions.record(turn, &reply.context).await?;
             reply.batch = reply.batch.with_note(live.versions.note(node_id, turn.note));
         }
-        live.contexts.lock().put(node_id, reply.context);
+        live.contexts.lock().put(node_id, reply.context.whole);
         self.reply(run_id, reply.batch, reply.payload).await
     }
 

@@ -18,6 +18,7 @@ use umbel_wire::{flower::object::digest, umbel::runner::StateNote};
 use super::{
     NativeOptions, Workplace,
     archive::{Archive, hash},
+    worker::NewContext,
 };
 
 pub(super) struct Versions {
@@ -49,6 +50,11 @@ pub(super) struct Turn<'a> {
 }
 
 impl Turn<'_> {
+    /// Whether the node has answered before, or an earlier attempt's nodes have.
+    pub fn is_continued(self) -> bool {
+        self.note.epoch > 0 || !self.note.version.is_empty()
+    }
+
     fn setup(&self) -> String {
         hex::encode(&digest(&serde_json::to_vec(self.node_config).unwrap_or_default())[..4])
     }
@@ -106,15 +112,17 @@ impl Versions {
         outcome.map_err(|cause| anyhow!("its context.state is lost: {cause:#}"))
     }
 
-    /// Stores the context that a ClientApp has left, and hands it back. Trouble with storing it costs
-    /// only the run's checkpoints.
-    pub async fn record(&self, turn: Turn<'_>, context: File) -> anyhow::Result<File> {
+    /// Stores the context that a ClientApp has left, without its secrets. Trouble with storing it
+    /// costs only the run's checkpoints.
+    pub async fn record(&self, turn: Turn<'_>, context: &NewContext) -> anyhow::Result<()> {
+        let context = context.without_secrets.as_ref().unwrap_or(&context.whole);
         let before = self.nodes.lock().get(&turn.node_id).cloned().unwrap_or_default();
-        let (mut version, mut trouble, mut context) = (turn.setup(), None, context);
+        let (mut version, mut trouble) = (turn.setup(), None);
         if turn.note.has_no_checkpoints && !self.can_restart {
             trouble = Some("has not stored its context.state".to_owned());
         } else if context.metadata()?.len() > 0 {
             let (archive, note, node) = (self.archive.clone(), turn.note.clone(), turn.node_id);
+            let context = context.try_clone()?;
             let store = move || {
                 let name = hash(&context).context("cannot read the context")?;
                 let kept = note.kept.iter().chain([&note.version, &before.version]);
@@ -123,16 +131,16 @@ impl Versions {
                     stored_name(&before.version) == Some(&name) && before.trouble.is_none();
                 let stored =
                     (!is_stored).then(|| archive.put((note.lineage, node), &name, &context, &kept));
-                Ok((context, name, stored.and_then(Result::err)))
+                Ok((name, stored.and_then(Result::err)))
             };
-            let (same, name, error) = blocking(store).await?;
+            let (name, error) = blocking(store).await?;
             trouble = error.map(|error| format!("cannot store its context.state in {error}"));
-            (context, version) = (same, format!("{version}-{name}"));
+            version = format!("{version}-{name}");
         }
         let mut nodes = self.nodes.lock();
         let own = nodes.entry(turn.node_id).or_default();
         (own.version, own.trouble, own.count) = (version, trouble, own.count + 1);
-        Ok(context)
+        Ok(())
     }
 
     /// For the node's reply. `None` if its state is not known.

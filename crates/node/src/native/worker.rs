@@ -37,6 +37,8 @@ pub(super) struct Task<'a> {
     pub working_dir: Option<&'a Path>,
     pub run_dir: &'a Path,
     pub batch: Batch,
+    /// Another worker may have answered messages of this lineage before.
+    pub is_successor: bool,
 }
 
 #[derive(Serialize)]
@@ -49,7 +51,7 @@ enum Order<'a> {
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Frame {
-    /// With a payload and the node's new context.
+    /// With a payload and the node's new context. If that has secrets, a copy without them follows.
     Reply { batch: Batch, imports: Imports, traceback: String },
     /// The app's exit handlers have run. The kernel needs a while more to end the process.
     Exited {},
@@ -58,10 +60,16 @@ enum Frame {
 pub(super) struct Reply {
     pub batch: Batch,
     pub payload: Payload,
-    pub context: File,
+    pub context: NewContext,
     pub imports: Imports,
     /// Empty unless the ClientApp has raised.
     pub traceback: String,
+}
+
+pub(super) struct NewContext {
+    pub whole: File,
+    /// Set if `whole` has keys of secure aggregation, and so must never go to a disk.
+    pub without_secrets: Option<File>,
 }
 
 /// A worker has ended without a reply.
@@ -154,7 +162,9 @@ impl Worker {
         else {
             anyhow::bail!("the worker has exited");
         };
-        let [payload, context] = files.try_into().ok().context("a reply lacks its files")?;
+        let mut files = files.into_iter();
+        let (payload, whole) = files.next().zip(files.next()).context("a reply lacks its files")?;
+        let context = NewContext { whole, without_secrets: files.next() };
         Ok(Reply { batch, payload: Payload::of(payload)?, context, imports, traceback })
     }
 

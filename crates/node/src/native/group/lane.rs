@@ -204,6 +204,7 @@ impl<'a> Lane<'a> {
             working_dir: live.working_dir.as_deref(),
             run_dir: &live.dir_of(partition)?,
             batch: mask.batch(batch),
+            is_successor: turn.is_some_and(Turn::is_continued),
         };
         let context = self.states.lock().get(partition)?;
 
@@ -225,10 +226,13 @@ impl<'a> Lane<'a> {
             }
         }?;
         if let Some(turn) = turn {
-            reply.context = live.versions.record(turn, reply.context).await?;
+            live.versions.record(turn, &reply.context).await?;
             reply.batch = reply.batch.with_note(live.versions.note(node_id, turn.note));
         }
-        self.states.lock().put(partition, reply.context)?;
+        match reply.context.without_secrets {
+            Some(_) => self.states.lock().put_in_memory(partition, &reply.context.whole)?,
+            None => self.states.lock().put(partition, reply.context.whole)?,
+        }
         Ok((mask.batch(reply.batch), reply.payload))
     }
 

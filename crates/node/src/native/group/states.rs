@@ -14,6 +14,8 @@ use umbel_host::channel::{contents, memory_file};
 
 enum Place {
     Memory(Vec<u8>),
+    /// In memory beside the budget, since it must not go to a disk.
+    Secret(Vec<u8>),
     /// The node's next context goes to the same offset, if it fits the room there.
     Disk {
         offset: u64,
@@ -42,7 +44,7 @@ impl States {
         let mut copy = memory_file()?;
         match self.places.get(&partition) {
             None => {}
-            Some(Place::Memory(bytes)) => copy.write_all_at(bytes, 0)?,
+            Some(Place::Memory(bytes) | Place::Secret(bytes)) => copy.write_all_at(bytes, 0)?,
             Some(&Place::Disk { offset, len, .. }) => {
                 io::copy(&mut io::Read::take(self.disk_at(offset)?, len), &mut copy)?;
             }
@@ -51,11 +53,23 @@ impl States {
         Ok(copy)
     }
 
-    pub fn put(&mut self, partition: u32, mut context: File) -> anyhow::Result<()> {
+    fn take_out(&mut self, partition: u32) -> Option<Place> {
         let old = self.places.insert(partition, Place::Lost);
         if let Some(Place::Memory(bytes)) = &old {
             self.free_memory += bytes.len() as u64;
         }
+        old
+    }
+
+    /// For a context with secrets.
+    pub fn put_in_memory(&mut self, partition: u32, context: &File) -> anyhow::Result<()> {
+        self.take_out(partition);
+        self.places.insert(partition, Place::Secret(contents(context)?));
+        Ok(())
+    }
+
+    pub fn put(&mut self, partition: u32, mut context: File) -> anyhow::Result<()> {
+        let old = self.take_out(partition);
         let len = context.metadata()?.len();
         let (offset, room) = match old {
             Some(Place::Disk { offset, room, .. }) if len <= room => (offset, room),
@@ -101,11 +115,20 @@ mod tests {
             last.insert(partition, bytes);
             let in_memory = states.places.values().map(|place| match place {
                 Place::Memory(bytes) => bytes.len(),
-                Place::Disk { .. } | Place::Lost => 0,
+                Place::Secret(_) | Place::Disk { .. } | Place::Lost => 0,
             });
             assert!(in_memory.sum::<usize>() <= 1000);
         }
         assert!(states.disk.is_some());
+    }
+
+    #[test]
+    fn a_context_with_secrets_stays_off_the_disk_beyond_the_budget() {
+        let (mut states, context) = (States::new(0), memory_file().unwrap());
+        context.write_all_at(b"key", 0).unwrap();
+        states.put_in_memory(3, &context).unwrap();
+        assert_eq!(contents(&states.get(3).unwrap()).unwrap(), b"key");
+        assert!(states.disk.is_none());
     }
 
     #[test]
