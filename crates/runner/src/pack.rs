@@ -46,6 +46,13 @@ fn chunk_head(span: Span) -> String {
     format!("ArrayChunk  {}\0", span.1)
 }
 
+/// Equal for messages with equal arrays, and empty for one that has none.
+pub(crate) fn arrays_id(message: &ObjectTree) -> String {
+    let records = message.children.iter().flat_map(|content| &content.children);
+    let arrays = records.filter(|record| !record.children.is_empty());
+    arrays.map(|record| &*record.object_id).collect()
+}
+
 pub struct Packed {
     envelopes: Vec<Bytes>,
     trees: Vec<ObjectTree>,
@@ -74,10 +81,8 @@ impl Packed {
         self.trees.iter().map(|tree| tree.object_id.clone()).collect()
     }
 
-    /// Equal for messages with equal contents.
-    pub fn content_ids(&self) -> Vec<String> {
-        let content = |tree: &ObjectTree| Some(tree.children.first()?.object_id.clone());
-        self.trees.iter().map(|tree| content(tree).unwrap_or_default()).collect()
+    pub fn arrays_ids(&self) -> Vec<String> {
+        self.trees.iter().map(arrays_id).collect()
     }
 
     pub fn has(&self, id: &str) -> bool {

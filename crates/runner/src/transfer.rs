@@ -23,7 +23,7 @@ use umbel_wire::{
 use crate::{
     frames::Batch,
     link::{Link, until_answered},
-    pack::Packed,
+    pack::{self, Packed},
     payload::Payload,
     receive::Receiver,
     unpack::Unpacker,
@@ -89,9 +89,7 @@ impl Announced {
 
     /// Adds to the downloaded message what only its envelope and its tree say.
     pub fn annotate(&self, mut batch: Batch) -> Batch {
-        let records = self.tree.children.iter().flat_map(|content| &content.children);
-        let arrays = records.filter(|record| !record.children.is_empty());
-        let id: String = arrays.map(|record| &*record.object_id).collect();
+        let id = pack::arrays_id(&self.tree);
         batch.messages.iter_mut().for_each(|message| message.arrays_id = id.clone());
         batch.with_note(self.note.clone())
     }

@@ -11,19 +11,25 @@ import time
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .checkpoints import Checkpoint, Dump, Folder
+from .checkpoints import Checkpoint, Folder
+from .circumstances import Circumstances
+from .entropy import Entropy
 from .grid import RunnerGrid, RunOver, Server
 from .kinds import Kinds
 from .node_states import NodeStates
 from .project import Project
 from .recorder import Recorder
+from .repeats import Repeats
 from .run_files import RunFiles
-from .traces import Trace
+from .scratch import Scratch
+from .snapshot import Surroundings
+from .sources import Sources
+from .traces import Traces
 from .tracking import Tracking
 
 # The share of a run's time that its checkpoints may take.
 _MOST_SHARE = 0.05
-# Raise it when what a checkpoint holds changes.
+# Raise it when older checkpoints can no longer be read.
 _FORMAT = 1
 
 
@@ -45,7 +51,8 @@ class Attempt:
         project: Project,
     ) -> None:
         self.server, self.grid, self.recorder = link
-        self.kinds = Kinds(project.folder)
+        sources, run_id = Sources(project.folder), self.grid.run.run_id
+        scratch = Scratch(sources)
         self.folder = Folder(_path(fields["checkpoints"]))
         self.nodes = NodeStates(fields["lineage"], is_stateless=project.is_stateless)
         self.files = RunFiles(
@@ -55,31 +62,49 @@ class Attempt:
             [_path(name) for name in fields["shared"]],
             # The server writes this file once the mirror is built.
             (own_folder / "attempt").stat().st_ctime_ns,
+            scratch.paths,
         )
+        self.around = Surroundings(
+            Kinds(sources), scratch, Circumstances(run_id), self.files.folders
+        )
+        self.entropy = Entropy()
+        self.repeats = Repeats(Traces(self.folder.traces, run_id), self.entropy, self)
         self.tracking = Tracking()
         self.lock = threading.RLock()
         # The checkpoint to go on from in each training, in their order.
         self.plan: list[Checkpoint] = []
-        # One that is in memory only. The nodes keep their states for it too.
-        self.held: Checkpoint | None = None
-        self.trace: Trace | None = None
-        self.nodes_at_checkpoint: list[int] = []
+        self.has_kept_a_checkpoint = False
+        # Why the rounds of a method that the app has overridden cannot be told.
+        self.unknown_loop: str | None = None
         # Whether the attempt goes on with other nodes than its checkpoint has.
         self.has_other_nodes = False
         self.is_in_loop = False
         self.is_obstructed = False
         self.has_given_up = False
         self._warning_file = own_folder / "warned"
-        self.first_run = self.grid.run.run_id
+        self.first_run = run_id
         self.software = _software()
         self._began = time.monotonic() - time.process_time()
         self._seconds_spent = 0.0
         # What UMBEL_CHECKPOINT_DIR held at the last look.
         self.app_files = self._look_at_app_files()
         self._said: set[str] = set()
+        self._passing_obstacle: str | None = None
 
     def tell(self, **news: object) -> None:
         self.server.call("tell", news)
+
+    def begin(self) -> None:
+        """Comes right before the app is loaded."""
+        self.tracking.begin(self.first_run)
+        self.entropy.install(self.plan[0].seed if self.plan else "")
+        self.around.scratch.watch()
+        self.repeats.warn_again()
+        if self.app_files and not self.plan:
+            self.repeats.forget()
+
+    def warn(self, text: str) -> None:
+        self.tell(warning=text.encode(errors="replace").decode())
 
     def say_once(self, topic: str, text: str) -> None:
         if topic not in self._said:
@@ -90,6 +115,12 @@ class Attempt:
         """Take no more checkpoints."""
         if not self.is_obstructed:
             self.is_obstructed = True
+            self.tell(obstacle=cause.encode(errors="replace").decode())
+
+    def obstruct_for_now(self, cause: str) -> None:
+        """The server forgets it with the next checkpoint."""
+        if self._passing_obstacle != cause:
+            self._passing_obstacle = cause
             self.tell(obstacle=cause.encode(errors="replace").decode())
 
     def name_of(self, node_id: int) -> str:
@@ -105,9 +136,10 @@ class Attempt:
         self.tell(halt=cause)
         raise RunOver(cause)
 
-    def trace_after(self, checkpoint: Checkpoint) -> None:
-        self.trace = Trace(self.folder.trace_of(checkpoint))
-        self.nodes_at_checkpoint = checkpoint.nodes
+    def resume_repeats(self, checkpoint: Checkpoint) -> None:
+        place = checkpoint.training, checkpoint.round
+        with self.lock:
+            self.repeats.resume(checkpoint.name, place, has_other_nodes=self.has_other_nodes)
 
     def is_warned(self) -> bool:
         """Whether the job is about to end."""
@@ -124,16 +156,23 @@ class Attempt:
         self.files.flush()
         self.recorder.read_own_file()
         run, files = self.grid.run.run_id, self.files.save()
-        return Checkpoint(run, self.first_run, self.software, files=files, **fields)
+        seed = self.entropy.seed
+        return Checkpoint(run, self.first_run, self.software, files=files, seed=seed, **fields)
 
-    def keep(self, checkpoint: Checkpoint, size: int = 0, dump: Dump | None = None) -> None:
+    def keep_draft(self) -> None:
+        if draft := self.folder.draft:
+            self._keep(draft)
+            self.folder.draft, self.has_kept_a_checkpoint = None, True
+
+    def _keep(self, checkpoint: Checkpoint) -> None:
         """Older checkpoints go only once the server has this one, which it refuses for an attempt
         that it has given up."""
-        self.folder.write(checkpoint, size, dump)
+        self.folder.finish(checkpoint)
         self.server.call("keep", {})
         if checkpoint.progress:
             place = {"training": checkpoint.training, "round": checkpoint.round}
             self.tell(checkpoint={**place, "progress": checkpoint.progress})
+            self._passing_obstacle = None
         self.folder.add(checkpoint)
 
     def _look_at_app_files(self) -> object:
@@ -153,6 +192,8 @@ class Attempt:
         versions = {"any": "state"} if self.nodes.any_has_state() else {}
         try:
             nodes = list(self.grid.places)
-            self.keep(self.describe(round=done, progress=done, nodes=nodes, versions=versions))
+            checkpoint = self.describe(round=done, progress=done, nodes=nodes, versions=versions)
+            self.folder.write(checkpoint, None)
+            self._keep(checkpoint)
         except Exception as error:
             self.say_once("app files", f"cannot keep what is in UMBEL_CHECKPOINT_DIR: {error}")

@@ -3,9 +3,10 @@
 | In it | Is |
 |---|---|
 | `rounds/TRAINING-ROUND-RUN.zip` | A checkpoint: `header.json` and `state.pickle` |
+| `models/TRAINING-ROUND-RUN.npz` | Its model, for the pickle and for `umbel pull` |
 | `files/HASH` | The content of a file that the run has written |
 | `nodes/ID/HASH` | A context of a node that shares the ServerApp's files |
-| `traces/TRAINING-ROUND-RUN` | What was exchanged in the round after that checkpoint |
+| `traces/` | What was exchanged after each checkpoint; see `traces.py` |
 | `app/` | `UMBEL_CHECKPOINT_DIR` |
 """
 
@@ -17,10 +18,13 @@ import json
 import os
 import shutil
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
+
+from . import model as models
+from .traces import START
 
 _HEADER, _STATE = "header.json", "state.pickle"
 _KEPT = 2
@@ -54,10 +58,25 @@ class Checkpoint:
     losses: str = ""
     # The files that the run has written, by their names.
     files: dict[str, File] = field(default_factory=dict)
+    # The nodes whose contexts may have changed since those versions.
+    stragglers: list[int] = field(default_factory=list)
+    # Of the entropy that the code before its training has drawn. Format 5 has none.
+    seed: str = ""
+    has_model: bool = False
 
     @property
     def name(self) -> str:
         return f"{self.training:03}-{self.round:09}-{self.run}"
+
+
+class Content(NamedTuple):
+    """Of a loop's checkpoint."""
+
+    # About how many bytes.
+    size: int
+    dump: Dump
+    # The pickle only refers to these arrays. Empty unless they are NumPy's.
+    model: Mapping[str, bytes]
 
 
 def write_whole(path: Path, size: int, dump: Dump) -> None:
@@ -79,16 +98,24 @@ def write_whole(path: Path, size: int, dump: Dump) -> None:
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        self.app, self.files = path / "app", path / "files"
-        self._rounds, self._traces = path / "rounds", path / "traces"
+        self.app, self.files, self.traces = path / "app", path / "files", path / "traces"
+        self._rounds, self._models = path / "rounds", path / "models"
         # Oldest first.
         self.kept: list[Checkpoint] = []
+        # One that is written, and that no attempt would go on from yet.
+        self.draft: Checkpoint | None = None
+        # One that is in memory only.
+        self.held: Checkpoint | None = None
 
     def _path(self, checkpoint: Checkpoint) -> Path:
         return self._rounds / f"{checkpoint.name}.zip"
 
-    def trace_of(self, checkpoint: Checkpoint) -> Path:
-        return self._traces / checkpoint.name
+    def _model_of(self, checkpoint: Checkpoint) -> Path:
+        return self._models / f"{checkpoint.name}.npz"
+
+    def needed(self) -> list[Checkpoint]:
+        """Those for which the files and the nodes' states must stay."""
+        return [*self.kept, *filter(None, [self.draft, self.held])]
 
     def find(self) -> list[str]:
         """Fill `kept`, and return the names of the files that are no checkpoints any more."""
@@ -99,6 +126,10 @@ class Folder:
                     checkpoint = Checkpoint(**json.loads(archive.read(_HEADER)))
                     if archive.testzip() or checkpoint.name != path.stem:
                         raise zipfile.BadZipFile
+                if checkpoint.has_model:
+                    with zipfile.ZipFile(self._model_of(checkpoint)) as archive:
+                        if archive.testzip():
+                            raise zipfile.BadZipFile
                 self.kept.append(checkpoint)
             except Exception:
                 damaged.append(path.name)
@@ -108,40 +139,57 @@ class Folder:
         """The kept checkpoints that a loop can go on from, oldest first."""
         return [each for each in self.kept if each.training]
 
-    def write(self, checkpoint: Checkpoint, size: int, dump_state: Dump | None) -> None:
+    def write(self, checkpoint: Checkpoint, content: Content | None) -> None:
+        """No attempt goes on from it until it is finished. That of a loop becomes the draft."""
+
         def dump(file: IO[bytes]) -> None:
             with zipfile.ZipFile(file, "w") as archive:
                 archive.writestr(_HEADER, json.dumps(dataclasses.asdict(checkpoint)))
-                if dump_state:
+                if content:
                     with archive.open(_STATE, "w", force_zip64=True) as state:
-                        dump_state(state)
+                        content.dump(state)
 
-        write_whole(self._path(checkpoint), size, dump)
-        folder = os.open(self._rounds, os.O_RDONLY)
-        # Not every file system can sync a folder.
-        with contextlib.suppress(OSError):
-            os.fsync(folder)
-        os.close(folder)
+        size, model = (content.size, content.model) if content else (0, {})
+        if model:
+            checkpoint.has_model = True
+            write_whole(self._model_of(checkpoint), size, lambda file: models.write(model, file))
+        write_whole(self._path(checkpoint).with_suffix(".draft"), size, dump)
+        self.draft = checkpoint if content else self.draft
+
+    def finish(self, checkpoint: Checkpoint) -> None:
+        self._path(checkpoint).with_suffix(".draft").replace(self._path(checkpoint))
+        for path in (self._models, self._rounds):
+            folder = os.open(path, os.O_RDONLY)
+            # Not every file system can sync a folder.
+            with contextlib.suppress(OSError):
+                os.fsync(folder)
+            os.close(folder)
+
+    def drop_draft(self) -> None:
+        self.draft = None
+        self._drop_needless()
 
     @contextlib.contextmanager
-    def state_of(self, checkpoint: Checkpoint) -> Iterator[IO[bytes]]:
+    def content_of(self, checkpoint: Checkpoint) -> Iterator[tuple[IO[bytes], dict[str, bytes]]]:
+        """Its pickle, and its model."""
+        model = models.read(self._model_of(checkpoint)) if checkpoint.has_model else {}
         with zipfile.ZipFile(self._path(checkpoint)) as archive, archive.open(_STATE) as state:
-            yield state
+            yield state, model
 
     def add(self, checkpoint: Checkpoint) -> None:
-        """Count a written checkpoint as kept, and drop those that it makes needless."""
+        """Count a finished checkpoint as kept, and drop those that it makes needless."""
         others = [each for each in self.kept if each.name != checkpoint.name]
         everything = [*others, checkpoint]
         of_loops = [each for each in everything if each.training]
         of_app = [each for each in everything if not each.training]
         older = [each for each in of_loops[:-_KEPT] if each.is_final]
-        self.keep_only(of_app[-1:] + older + of_loops[-_KEPT:])
+        self.kept = of_app[-1:] + older + of_loops[-_KEPT:]
+        self._drop_needless()
 
-    def keep_only(self, checkpoints: list[Checkpoint]) -> None:
-        self.kept = checkpoints
-        names = {each.name for each in checkpoints}
-        names.update(file[0] for each in checkpoints for file in each.files.values())
-        for folder in (self._rounds, self.files):
+    def _drop_needless(self) -> None:
+        names = {START, *(each.name for each in self.needed())}
+        names.update(file[0] for each in self.needed() for file in each.files.values())
+        for folder in (self._rounds, self._models, self.files, self.traces):
             for path in folder.iterdir():
                 if path.stem not in names:
                     path.unlink(missing_ok=True)

@@ -10,6 +10,7 @@ import copy
 import math
 import os
 import socket
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, Protocol
 
@@ -18,6 +19,8 @@ from .frames import Channel, PayloadReader, PayloadWriter
 from .records import dump_batch, load_batch, load_values
 
 _PROBES_AT_ONCE = 1000
+# Of the messages that an app has pushed to one node and not fetched, so many can be sent again.
+_MOST_KEPT_FOR_NODE = 4
 
 
 class RunOver(BaseException):
@@ -72,12 +75,12 @@ class Observer(Protocol):
     def before_sending(self, messages: list[Any], frames: list[Any]) -> list[int]: ...
 
     def after_sending(
-        self, frames: list[Any], tickets: list[int], ids: list[str], contents: list[str]
+        self, messages: list[Any], tickets: list[int], ids: list[str], arrays_ids: list[str]
     ) -> None: ...
 
-    def received(self, frame: Any) -> None: ...
+    def received(self, reply: Any, frame: Any) -> None: ...
 
-    def gave_up(self, ids: list[str]) -> None: ...
+    def collected(self, missing: list[str], *, is_given_up: bool) -> None: ...
 
 
 def describe_run(fields: dict[str, Any]) -> Any:
@@ -91,6 +94,19 @@ def describe_run(fields: dict[str, Any]) -> Any:
     return run
 
 
+def _draft_of(message: Any) -> tuple[Any, ...]:
+    """What it takes to make the message again. The app may go on to change its records."""
+    records = {name: type(it)(dict(it)) for name, it in message.content.items()}
+    facts = message.metadata
+    return (
+        flower.RecordDict(records),
+        facts.message_type,
+        facts.dst_node_id,
+        facts.group_id,
+        facts.ttl,
+    )
+
+
 class RunnerGrid(flower.Grid):  # type: ignore[misc]
     def __init__(self, server: Server, run: Any) -> None:
         self._server = server
@@ -100,6 +116,11 @@ class RunnerGrid(flower.Grid):  # type: ignore[misc]
         self.places: dict[int, int] = {}
         self.names: dict[int, str | None] = {}
         self.observer: Observer | None = None
+        # The messages that the app has pushed to fetch their replies later, by node and by id.
+        self._pushed: dict[int, dict[str, tuple[Any, ...]]] = {}
+        # The ids that the app knows such messages by, if a resumed attempt has sent them again.
+        self._known_as: dict[str, str] = {}
+        self._waiting = threading.local()
 
     def set_run(self, run: Any) -> None:
         if getattr(run, "run_id", run) != self._run.run_id:
@@ -143,13 +164,31 @@ class RunnerGrid(flower.Grid):  # type: ignore[misc]
         with PayloadWriter() as payload:
             batch, observer = dump_batch(messages, payload), self.observer
             tickets = observer.before_sending(messages, batch["messages"]) if observer else []
-            ids, contents = self._server.call("send", batch, payload.file)
+            ids, arrays_ids = self._server.call("send", batch, payload.file)
         if observer:
-            observer.after_sending(batch["messages"], tickets, ids, contents)
+            observer.after_sending(messages, tickets, ids, arrays_ids)
+            if not getattr(self._waiting, "is_set", False):
+                self._keep_pushed(dict(zip(ids, messages)))
         for message, message_id in zip(messages, ids):
             flower.set_metadata(message, message_id=message_id)
         self._unanswered.update(dict.fromkeys(ids))
         return list(ids)
+
+    def _keep_pushed(self, messages: dict[str, Any]) -> None:
+        for message_id, message in messages.items():
+            kept = self._pushed.setdefault(message.metadata.dst_node_id, {})
+            if len(kept) < _MOST_KEPT_FOR_NODE and message.has_content():
+                kept[message_id] = _draft_of(message)
+
+    def unanswered_pushes(self) -> dict[str, tuple[Any, ...]]:
+        """For each message's id, the id that the app knows it by and its draft."""
+        drafts = [item for kept in self._pushed.values() for item in kept.items()]
+        return {key: (self._known_as.get(key, key), draft) for key, draft in drafts}
+
+    def send_again(self, pushes: dict[str, tuple[Any, ...]]) -> None:
+        """The app goes on to ask for their replies by the ids of the interrupted attempt."""
+        ids = self.push_messages(self.create_message(*draft) for _, draft in pushes.values())
+        self._known_as.update(zip(ids, (known for known, _ in pushes.values())))
 
     def pull_messages(
         self,
@@ -159,17 +198,25 @@ class RunnerGrid(flower.Grid):  # type: ignore[misc]
     ) -> list[Any]:
         """From 1.43 the argument has the second name, and leaving it out asks for all replies."""
         ids = reply_to_message_ids if message_ids is None else message_ids
-        return self._collect(list(self._unanswered if ids is None else ids), 0)
+        actual = {known: sent for sent, known in self._known_as.items()}
+        asked = list(self._unanswered) if ids is None else [actual.get(it, it) for it in ids]
+        replies = self._collect(asked, 0, is_given_up=False)
+        for reply in replies if actual else []:
+            sent = reply.metadata.reply_to_message_id
+            flower.set_metadata(reply, reply_to_message_id=self._known_as.pop(sent, sent))
+        return replies
 
     def send_and_receive(
         self, messages: Iterable[Any], *, timeout: float | None = None
     ) -> list[Any]:
-        ids = self.push_messages(messages)
+        messages, self._waiting.is_set = list(messages), True
+        try:
+            ids = self.push_messages(messages)
+        finally:
+            self._waiting.is_set = False
         del messages
-        replies = self._collect(ids, None if timeout is None or math.isinf(timeout) else timeout)
-        if self.observer and (missed := [each for each in ids if each in self._unanswered]):
-            self.observer.gave_up(missed)
-        return replies
+        seconds = None if timeout is None or math.isinf(timeout) else timeout
+        return self._collect(ids, seconds, is_given_up=True)
 
     def probe(self, notes: dict[int, Any], number: int) -> list[tuple[int, Any, str | None]]:
         """Send each node its note, which no ClientApp sees. Return the nodes with their answers,
@@ -197,17 +244,24 @@ class RunnerGrid(flower.Grid):  # type: ignore[misc]
                     answers.append((node, frame["note"], error[1]))
         return answers
 
-    def _collect(self, ids: list[str], seconds: float | None) -> list[Any]:
+    def _collect(self, ids: list[str], seconds: float | None, *, is_given_up: bool) -> list[Any]:
         """Replies are in the order of their messages and not of their arrival, so sums repeat."""
         replies = {}
         request = {"ids": [str(each) for each in ids], "seconds": seconds and float(seconds)}
         for batch, files in self._server.answers("collect", request):
             for file in files:
                 with PayloadReader(file) as payload:
-                    for reply in load_batch(batch, payload):
-                        replies[reply.metadata.reply_to_message_id] = reply
-                for frame in batch["messages"] if self.observer else []:
-                    self.observer.received(frame)  # type: ignore[union-attr]
+                    loaded = load_batch(batch, payload)
+                for reply, frame in zip(loaded, batch["messages"]):
+                    replies[reply.metadata.reply_to_message_id] = reply
+                    if self.observer:
+                        self.observer.received(reply, frame)
         for answered in replies:
             self._unanswered.pop(answered, None)
+        for kept in self._pushed.values():
+            for answered in kept.keys() & replies.keys():
+                del kept[answered]
+        if self.observer:
+            missing = [each for each in ids if each in self._unanswered]
+            self.observer.collected(missing, is_given_up=is_given_up)
         return [replies[each] for each in dict.fromkeys(ids) if each in replies]

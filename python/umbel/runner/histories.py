@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from .model import arrays_of, tensors_of
+from .model import tensors_of, workflow_model
 from .recorder import LOST, Recorder, Source
 from .wrapping import wrap, wrap_family
 
@@ -20,8 +20,6 @@ _METRICS: dict[Source, str] = {
     "evaluate": "metrics_distributed",
     "server": "metrics_centralized",
 }
-# Where a workflow keeps its model in the context's state.
-_MODEL_RECORD = "parameters"
 
 
 def _column(source: Source, key: str) -> str:
@@ -78,8 +76,7 @@ def install(recorder: Recorder) -> None:
             answer = method(*args, **kwargs)
             with recorder.reports.guard(LOST):
                 context = kwargs["context"] if "context" in kwargs else args[2]
-                record = context.state.array_records.get(_MODEL_RECORD, {})
-                recorder.current.model = arrays_of(record)
+                recorder.current.model = workflow_model(context)
         return answer
 
     for name in _METHODS:

@@ -1,14 +1,16 @@
-"""How each kind of object is looked into, read, and put back in place.
-
-An object is restored in place, because the app may hold it under names that Umbel cannot reach,
-such as the local variables of its main function.
-"""
+"""Decides an object's kind. One that nothing here knows is opaque, and is never skipped."""
 
 from __future__ import annotations
 
+import _thread
+import array
 import collections
+import collections.abc
+import concurrent.futures
 import contextlib
+import contextvars
 import copyreg
+import csv
 import datetime
 import decimal
 import enum
@@ -16,88 +18,81 @@ import fractions
 import functools
 import gc
 import io
+import itertools
 import numbers
+import os
+import queue
 import random
 import re
+import struct
 import sys
+import tempfile
+import threading
 import types
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path, PurePath
-from typing import Any, TypeVar
+import weakref
+from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 
-from .pickling import bytes_of, tensor_of
+from . import adapters, attributes, caches, streams
+from .attributes import CELL, FUNCTION, INSTANCE, NAMESPACE
+from .call_stack import LOCALS, Locals
+from .kind import (
+    HANDLE,
+    VALUE,
+    Children,
+    Kind,
+    UnsavableError,
+    attribute_dict,
+    by_key,
+    cached,
+    names_of,
+    package_of,
+    referents,
+)
+from .pickling import read_only
+from .sources import CONNECTION_PACKAGES, Sources
 from .wrapping import StandIn
 
 # The elements of a longer container are saved as copies, and not one by one in place.
-MOST_ELEMENTS = 1000
-_RUNNER = f"{Path(__file__).parent}/"
-_VALUES = (type(None), str, bytes, numbers.Number, range, slice, PurePath, enum.Enum, np.generic)
-_MORE_VALUES = (np.dtype, decimal.Decimal, fractions.Fraction, re.Pattern, uuid.UUID, frozenset)
-_TIMES = (datetime.date, datetime.time, datetime.timedelta)
-# Classes, by their packages and names, since these may not be installed.
-_FOREIGN_VALUES = {"flwr.Array", "flwr.Parameters", "torch.device", "torch.dtype"}
-_FOREIGN_HANDLES = {"flwr.Grid", "flwr.ServerApp", "flwr.ClientApp", "torch.SummaryWriter"}
-# What these packages make is a connection to the world outside, and has no part in a result.
-_HANDLE_PACKAGES = {
-    *("_thread", "threading", "concurrent", "multiprocessing", "socket", "subprocess", "weakref"),
-    *("os", "logging", "tempfile", "typing", "typing_extensions", "__future__", "rich", "tqdm"),
-    *("wandb", "mlflow", "tensorboard", "tensorboardX", "aim", "clearml", "comet_ml", "neptune"),
-    *("loguru", "matplotlib"),
-}
-# These attributes belong to the new attempt, or are caches.
-_NOT_RESTORED = {
-    "flwr.Context": {"run_id", "node_id", "series_id", "_run_id"},
-    "flwr.ClientManager": {"clients", "num_available", "all", "sample"},
-    "torch.DataLoader": {"_iterator"},
-}
+_MOST_ELEMENTS = 1000
+_VALUES = (
+    *(type(None), str, bytes, numbers.Number, range, slice, PurePath, enum.Enum, frozenset),
+    *(np.generic, np.dtype, decimal.Decimal, fractions.Fraction, re.Pattern, uuid.UUID),
+    *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo),
+)
+_HANDLES = (
+    *(np.ufunc, random.SystemRandom, struct.Struct, os._Environ, weakref.finalize),
+    *(threading.Thread, concurrent.futures.ThreadPoolExecutor),
+    *(types.CodeType, types.GenericAlias, types.GetSetDescriptorType, types.MemberDescriptorType),
+    *(
+        type(int | str) if sys.version_info >= (3, 10) else types.GenericAlias,
+        type(csv.get_dialect("excel")),
+    ),
+)
+# They have no state apart from what they refer to.
+_VIEWS = (
+    *(types.MappingProxyType, types.MethodWrapperType, property, functools.cached_property),
+    *(collections.abc.MappingView, type(csv.writer(io.StringIO()))),
+)
+_HANDLE_PACKAGES = {*CONNECTION_PACKAGES, "typing", "typing_extensions", "__future__", __package__}
+# Their objects look like plain ones, and stand for memory or processes that Python cannot see.
+_OPAQUE_PACKAGES = {"ctypes", "multiprocessing", "subprocess"}
 _HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
-_CACHE_WRAPPER = type(functools.cache(abs))
 _HEAP_TYPE = 1 << 9
-
-_T = TypeVar("_T")
-Children = Iterable[tuple[str, Any]]
-
-
-def _cached(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
-    return functools.cache(function)
 
 
 class _Plain:
     """An instance of this has nothing but its attributes."""
 
 
-@dataclass(frozen=True)
-class Kind:
-    """An object of a kind without `read` has no state of its own."""
-
-    children: Callable[[Any], Children] = lambda _: ()
-    read: Callable[[Any], Any] | None = None
-    write: Callable[[Any, Any], object] = lambda *_: None
-    # Its state may be as large as a data set.
-    is_bulky: bool = False
-
-
-@_cached
-def names_of(cls: Any) -> frozenset[str]:
-    """Such as `flwr.Grid`, for the class and its bases."""
-    return frozenset(f"{_package(base)}.{base.__name__}" for base in cls.__mro__)
-
-
-def _package(cls: type) -> str:
-    return str(cls.__module__).partition(".")[0]
-
-
-def _named(pairs: Iterable[tuple[Any, Any]]) -> Children:
-    for place, (key, value) in enumerate(pairs):
-        yield (f"[{key!r}]" if isinstance(key, (str, int)) else f"[#{place}]"), value
-
-
 def _refill(container: Any, state: Any) -> None:
-    container.clear()
+    if isinstance(container, array.array):
+        del container[:]
+    else:
+        container.clear()
     if isinstance(container, dict):
         for key, value in state.items():
             container[key] = value
@@ -105,122 +100,40 @@ def _refill(container: Any, state: Any) -> None:
         (container.update if isinstance(container, set) else container.extend)(state)
 
 
-def _own_attributes(thing: Any) -> Children:
-    return [(".__dict__", vars(thing))] if hasattr(thing, "__dict__") else []
+def _no_values(things: Any) -> list[Any]:
+    """Quick for a long container of numbers."""
+    if all(kind_of_class(cls) is VALUE for cls in set(map(type, things))):
+        return []
+    return [each for each in things if kind_of_class(type(each)) is not VALUE]
 
 
-def _slots(cls: type) -> Iterator[tuple[str, Any]]:
-    for base in cls.__mro__:
-        for name, member in vars(base).items():
-            if isinstance(member, types.MemberDescriptorType) and "__slots__" in vars(base):
-                yield name, member
+def _hidden_in_container(container: Any) -> Children:
+    held = list(attribute_dict(container))
+    if isinstance(container, collections.defaultdict):
+        held.append((".default_factory", container.default_factory))
+    if isinstance(container, dict) and len(container) <= _MOST_ELEMENTS:
+        held += [(f"<key {at}>", key) for at, key in enumerate(_no_values(container))]
+    if attributes.slots_of(type(container)):
+        held += referents(container)
+    return [*held, (".__class__", type(container))]
 
 
-def _read_attributes(thing: Any) -> dict[str, Any]:
-    cls: Any = type(thing)
-    left_out = set().union(*(_NOT_RESTORED.get(name, ()) for name in names_of(cls)))
-    state = {
-        key: each for key, each in getattr(thing, "__dict__", {}).items() if key not in left_out
-    }
-    for name, member in _slots(cls):
-        with contextlib.suppress(AttributeError):
-            state[name] = member.__get__(thing)
-    return state
+def _hidden_in_tuple(items: Any) -> Children:
+    later = [(f"<{at}>", each) for at, each in enumerate(_no_values(items[_MOST_ELEMENTS:]))]
+    return [*later, *attribute_dict(items)]
 
 
-def _write_attributes(thing: Any, state: dict[str, Any]) -> None:
-    slots = dict(_slots(type(thing)))
-    for name in _read_attributes(thing).keys() - state.keys():
-        slots[name].__delete__(thing) if name in slots else vars(thing).pop(name)
-    for name, value in state.items():
-        slots[name].__set__(thing, value) if name in slots else vars(thing).update({name: value})
-
-
-def _read_variables(owner: Any) -> dict[str, Any]:
-    """Of a module or a class."""
-    return {
-        name: value
-        for name, value in vars(owner).items()
-        if not (name.startswith("__") and name.endswith("__"))
-        and name not in ("_abc_impl", "_is_protocol")
-    }
-
-
-def _write_variables(owner: Any, state: dict[str, Any]) -> None:
-    for name, value in state.items():
-        if vars(owner).get(name, state) is not value:
-            setattr(owner, name, value)
-
-
-def _dotted(read: Callable[[Any], dict[str, Any]]) -> Callable[[Any], Children]:
-    return lambda thing: [(f".{name}", value) for name, value in read(thing).items()]
-
-
-def _read_cell(cell: Any) -> dict[str, Any]:
-    try:
-        return {"cell_contents": cell.cell_contents}
-    except ValueError:
-        return {}
-
-
-def _write_cell(cell: Any, state: dict[str, Any]) -> None:
-    if state:
-        cell.cell_contents = state["cell_contents"]
-
-
-def _held_by_function(function: Any) -> Children:
-    if function.__code__.co_filename.startswith(_RUNNER):
-        return [("", getattr(function, "__wrapped__", None))]
-    held = [(".__defaults__", function.__defaults__), (".__kwdefaults__", function.__kwdefaults__)]
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        held += [(f".{name}", _read_cell(cell).get("cell_contents")), (f"'s {name}", cell)]
-    return [*held, *_own_attributes(function)]
-
-
-def _write_array(array: Any, state: Any) -> None:
-    array[...] = state
-
-
-def _read_array(array: Any) -> Any:
-    """A view that cannot be written to is pickled as a copy."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
-
-
-def _read_tensor(tensor: Any) -> Any:
-    grad = tensor.grad if tensor.is_leaf else None
-    raw = _read_array(bytes_of(tensor)) if tensor.numel() else None
-    return raw, tensor.dtype, tuple(tensor.shape), grad, tensor.requires_grad
-
-
-def _write_tensor(tensor: Any, state: Any) -> None:
-    raw, dtype, shape, grad, requires_grad = state
-    values = tensor.new_empty(shape, dtype=dtype) if raw is None else tensor_of(raw).view(dtype)
-    is_broadcast = any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride()))
-    if (tuple(tensor.shape), tensor.dtype) == (shape, dtype) and not is_broadcast:
-        tensor.data.copy_(values.reshape(shape))
-    else:
-        tensor.data = values.reshape(shape).to(tensor.device)
-    if tensor.is_leaf:
-        tensor.requires_grad, tensor.grad = requires_grad, grad
-
-
-def _cached_values(function: Any) -> Children:
-    """The results in an `lru_cache`, which only the garbage collector can see."""
-    held, info = gc.get_referents(function), function.cache_info()
-    if info.maxsize is None:
-        tables = [it for it in held if type(it) is dict and it is not vars(function)]
-        results = [value for table in tables for value in table.values()]
-    else:
-        # A bounded cache shows each key and its result first, with their classes in between.
-        results = [it for it in held if not isinstance(it, type)][1 : 2 * info.currsize : 2]
-    parts = [part for it in results for part in (it if type(it) is tuple else [it])]
-    return _named(enumerate(parts[:MOST_ELEMENTS]))
+def _write_array(values: Any, state: Any) -> None:
+    values[...] = state
 
 
 def _read_reduced(thing: Any) -> Any:
-    return thing.__reduce_ex__(5)[2]
+    """An iterator that is used up has no state."""
+    return next(iter(thing.__reduce_ex__(5)[2:]), None)
+
+
+def _write_reduced(thing: Any, state: Any) -> None:
+    collections.deque(thing, 0) if state is None else thing.__setstate__(state)
 
 
 def _is_rebuilt_from_state(thing: Any) -> bool:
@@ -233,137 +146,244 @@ def _is_rebuilt_from_state(thing: Any) -> bool:
     return is_empty and state is not None and not any(rest) and hasattr(thing, "__setstate__")
 
 
-VALUE = Kind()
-# Code, a file or a connection. The new process has made its own.
-HANDLE = Kind()
-# Its state cannot be put back, so it must not change.
-OPAQUE = Kind(read=lambda thing: thing, is_bulky=True)
-TUPLE = Kind(lambda items: _named(enumerate(items[:MOST_ELEMENTS])))
-NAMESPACE = Kind(_dotted(_read_variables), _read_variables, _write_variables)
-_INSTANCE = Kind(
-    lambda thing: [*_dotted(_read_attributes)(thing), (".__class__", type(thing))],
-    _read_attributes,
-    _write_attributes,
+def _count_arguments(count: Any) -> tuple[Any, ...]:
+    texts = re.findall(r"[^(, )]+", repr(count))[1:]
+    return tuple(int(text) if text.lstrip("-").isdecimal() else float(text) for text in texts)
+
+
+def _write_count(count: Any, arguments: tuple[Any, ...]) -> None:
+    now, step, *_ = *_count_arguments(count), 1
+    steps = round((arguments[0] - now) / step) if step else 0
+    collections.deque(itertools.islice(count, max(steps, 0)), 0)
+    if _count_arguments(count) != arguments:
+        raise UnsavableError(f"{count} does not come to {arguments[0]}")
+
+
+def _read_thread_local(local: Any) -> dict[str, Any]:
+    tables = [it for it in gc.get_referents(local) if type(it) is dict]
+    of_threads = [it for table in tables for it in table.values() if type(it) is dict]
+    if any(each for each in of_threads if each is not local.__dict__):
+        raise UnsavableError("another thread has values in it")
+    return dict(local.__dict__)
+
+
+def _write_thread_local(local: Any, state: dict[str, Any]) -> None:
+    _refill(local.__dict__, state)
+
+
+def _read_context_variable(variable: Any) -> dict[str, Any]:
+    try:
+        return {"value": variable.get()}
+    except LookupError:
+        return {}
+
+
+def _write_lock(lock: Any, is_locked: bool) -> None:
+    if lock.locked() != is_locked:
+        lock.acquire() if is_locked else lock.release()
+
+
+def _new_lock(is_locked: bool) -> Any:
+    _write_lock(lock := threading.Lock(), is_locked)
+    return lock
+
+
+def _target_of(proxy: Any) -> Any:
+    with contextlib.suppress(ReferenceError):
+        return getattr(proxy.__sizeof__, "__self__", None)
+    return None
+
+
+def _read_queue(waiting: Any) -> list[Any]:
+    items = [waiting.get() for _ in range(waiting.qsize())]
+    _write_queue(waiting, items)
+    return items
+
+
+def _write_queue(waiting: Any, items: list[Any]) -> None:
+    while not waiting.empty():
+        waiting.get()
+    for item in items:
+        waiting.put(item)
+
+
+def _adopt_folder(name: str) -> Any:
+    """`scratch.py` has made the folder again."""
+    folder = tempfile.TemporaryDirectory()
+    folder.cleanup()
+    folder.name = name
+    folder._finalizer = weakref.finalize(folder, folder._rmtree, name, True)  # type: ignore[attr-defined]
+    return folder
+
+
+def _generator(read: Any, write: Any, children: Any = lambda _: ()) -> Kind:
+    return Kind(children, read, write, hidden=attribute_dict)
+
+
+OPAQUE = Kind(read=lambda thing: thing, is_bulky=True, hidden=referents)
+TUPLE = Kind(lambda items: by_key(enumerate(items[:_MOST_ELEMENTS])), hidden=_hidden_in_tuple)
+DICT = Kind(
+    lambda items: [*by_key(items.items()), *attribute_dict(items)],
+    dict,
+    _refill,
+    hidden=_hidden_in_container,
 )
-_DICT = Kind(lambda items: [*_named(items.items()), *_own_attributes(items)], dict, _refill)
-_LIST = Kind(lambda items: [*_named(enumerate(items)), *_own_attributes(items)], list, _refill)
-_LONG_DICT = Kind(read=dict, write=_refill, is_bulky=True)
-_LONG_LIST = Kind(read=list, write=_refill, is_bulky=True)
-_ARRAY = Kind(read=_read_array, write=_write_array, is_bulky=True)
-CACHED_FUNCTION = Kind(_cached_values)
-TENSOR = Kind(read=_read_tensor, write=_write_tensor, is_bulky=True)
-_REDUCED = Kind(
-    read=_read_reduced, write=lambda thing, state: thing.__setstate__(state), is_bulky=True
+_LIST = Kind(
+    lambda items: [*by_key(enumerate(items)), *attribute_dict(items)],
+    list,
+    _refill,
+    hidden=_hidden_in_container,
 )
+_LONG_DICT = Kind(read=dict, write=_refill, is_bulky=True, hidden=_hidden_in_container)
+_LONG_LIST = Kind(read=list, write=_refill, is_bulky=True, hidden=_hidden_in_container)
+_ARRAY = Kind(read=read_only, write=_write_array, is_bulky=True, hidden=attribute_dict)
+_REDUCED = Kind(read=_read_reduced, write=_write_reduced, is_bulky=True)
+_ITERATOR = Kind(read=_read_reduced, write=_write_reduced, is_bulky=True, hidden=referents)
+# A function that a library has wrapped in an object.
+_WRAPPER = Kind(hidden=lambda wrapper: [("", getattr(wrapper, "__wrapped__", None))])
+# An object of the app's own class, which has added attributes to a library's handle.
+_OWN_HANDLE = Kind(hidden=attribute_dict)
 _BY_CLASS: dict[Any, Kind] = {
-    types.FunctionType: Kind(_held_by_function),
+    types.FunctionType: FUNCTION,
     types.MethodType: Kind(lambda bound: [(".__self__", bound.__self__), ("", bound.__func__)]),
     types.BuiltinMethodType: Kind(lambda bound: [(".__self__", bound.__self__)]),
-    types.CellType: Kind(read=_read_cell, write=_write_cell),
+    types.CellType: CELL,
     (staticmethod, classmethod): Kind(lambda wrapper: [("", wrapper.__func__)]),
     functools.partial: Kind(
-        lambda it: [("", it.func), (".args", it.args), (".keywords", it.keywords)]
+        lambda it: [("", it.func), (".args", it.args), (".keywords", it.keywords)],
+        hidden=attribute_dict,
     ),
     StandIn: Kind(lambda stand_in: [("", stand_in._original)]),
-    (
-        io.IOBase,
-        np.memmap,
-        np.ufunc,
-        property,
-        functools.cached_property,
-        random.SystemRandom,
-    ): HANDLE,
-    (types.MemberDescriptorType, types.GetSetDescriptorType, types.GenericAlias): HANDLE,
-    (*_VALUES, *_MORE_VALUES, *_TIMES): VALUE,
+    Locals: LOCALS,
+    type(csv.reader([])): streams.CSV_READER,
+    _HANDLES: HANDLE,
+    _VALUES: VALUE,
     tuple: TUPLE,
-    random.Random: Kind(
-        read=lambda own: own.getstate(), write=lambda own, state: own.setstate(state)
-    ),
+    random.Random: _generator(lambda own: own.getstate(), lambda own, state: own.setstate(state)),
     np.random.Generator: Kind(lambda generator: [(".bit_generator", generator.bit_generator)]),
-    np.random.BitGenerator: Kind(
-        lambda bits: [(".seed_seq", bits._seed_seq)],
+    np.random.BitGenerator: _generator(
         lambda bits: bits.state,
         lambda bits, state: setattr(bits, "state", state),
+        lambda bits: [(".seed_seq", bits._seed_seq)],
     ),
-    np.random.SeedSequence: Kind(
-        read=lambda seeds: seeds.state, write=lambda seeds, state: seeds.__init__(**state)
+    np.random.SeedSequence: _generator(
+        lambda seeds: seeds.state, lambda seeds, state: seeds.__init__(**state)
     ),
     np.random.RandomState: Kind(
-        read=lambda own: own.get_state(legacy=False), write=lambda own, state: own.set_state(state)
+        read=lambda own: own.get_state(legacy=False),
+        write=lambda own, state: own.set_state(state),
+        hidden=lambda own: [("._bit_generator", own._bit_generator)],
     ),
+    itertools.count: Kind(
+        read=_count_arguments,
+        write=_write_count,
+        reduce=lambda count: (itertools.count, _count_arguments(count)),
+    ),
+    threading.local: Kind(
+        attributes.dotted(lambda local: local.__dict__),
+        _read_thread_local,
+        _write_thread_local,
+        reduce=lambda it: (type(it), (), _read_thread_local(it), None, None, _write_thread_local),
+    ),
+    contextvars.ContextVar: Kind(
+        attributes.dotted(_read_context_variable),
+        _read_context_variable,
+        lambda variable, state: state and variable.set(state["value"]),
+    ),
+    _thread.LockType: Kind(
+        read=lambda lock: lock.locked(),
+        write=_write_lock,
+        reduce=lambda lock: (_new_lock, (lock.locked(),)),
+    ),
+    type(threading.RLock()): Kind(reduce=lambda _: (threading.RLock, ())),
+    threading.Condition: Kind(reduce=lambda condition: (threading.Condition, (condition._lock,))),
+    weakref.ref: Kind(
+        hidden=lambda ref: [("()", ref())],
+        reduce=lambda ref: (weakref.ref, (ref(),)) if type(ref) is weakref.ref else NotImplemented,
+    ),
+    weakref.ProxyTypes: Kind(
+        hidden=lambda proxy: [("", _target_of(proxy))],
+        reduce=lambda proxy: (weakref.proxy, (_target_of(proxy),)),
+    ),
+    queue.SimpleQueue: Kind(
+        lambda waiting: by_key(enumerate(_read_queue(waiting))),
+        _read_queue,
+        _write_queue,
+        reduce=lambda it: (queue.SimpleQueue, (), _read_queue(it), None, None, _write_queue),
+    ),
+    tempfile.TemporaryDirectory: Kind(reduce=lambda folder: (_adopt_folder, (folder.name,))),
+    tempfile._TemporaryFileWrapper: Kind(hidden=lambda wrapper: [(".file", wrapper.file)]),
+    tempfile.SpooledTemporaryFile: INSTANCE,
+    concurrent.futures.ProcessPoolExecutor: OPAQUE,
 }
-_TORCH_GENERATOR = Kind(
-    read=lambda own: own.get_state(), write=lambda own, state: own.set_state(state)
-)
 
 
-@_cached
+@cached
 def kind_of_class(cls: Any) -> Kind | None:
     """`None` if the class alone does not tell."""
     for classes, kind in _BY_CLASS.items():
         if issubclass(cls, classes):
             return kind
-    names = names_of(cls)
-    if names & _FOREIGN_VALUES or "flwr.ClientProxy" in names:
-        return VALUE
+    if adapted := adapters.kind_of_class(cls):
+        return adapted
+    names, package = names_of(cls), package_of(cls)
+    # The app may keep its grid in a class of its own, and its state beside it.
+    is_grid = "flwr.Grid" in names and package == "flwr"
     # A class of the app's may derive from `typing.Generic`, or from a handle.
-    if names & _FOREIGN_HANDLES or _package(cls) in _HANDLE_PACKAGES or "logging.Logger" in names:
+    if is_grid or package in _HANDLE_PACKAGES or "logging.Logger" in names:
         return HANDLE
-    if "torch.Tensor" in names:
-        return TENSOR
-    return _TORCH_GENERATOR if "torch.Generator" in names else None
+    if package in _OPAQUE_PACKAGES:
+        return OPAQUE
+    is_view = issubclass(cls, _VIEWS) and package in ("builtins", "functools", "_csv")
+    return Kind(hidden=referents) if is_view else None
 
 
 class Kinds:
-    """Tells the app's own code from its libraries'."""
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        self._is_all_attributes = cached(self._has_only_attributes)
 
-    def __init__(self, app_folder: Path) -> None:
-        self._app = f"{app_folder}/"
-        self._foreign = (_RUNNER, f"{sys.prefix}/lib", f"{sys.base_prefix}/lib")
-
-    def is_own(self, module: Any) -> bool:
-        """A package that is installed as editable is the user's own too."""
-        names = vars(module) if isinstance(module, types.ModuleType) else {}
-        file = names.get("__file__")
-        if not isinstance(file, str) or not file.endswith(".py"):
-            return False
-        is_installed = "-packages/" in file or file.startswith(self._foreign)
-        is_flwr = str(names.get("__name__")).partition(".")[0] in ("flwr", "sitecustomize")
-        return file.startswith(self._app) or not (is_installed or is_flwr)
-
-    def _is_own_class(self, cls: type) -> bool:
-        return self.is_own(sys.modules.get(cls.__module__))
+    def _is_looked_into(self, code: Any) -> bool:
+        return self.sources.has_defined(code) or self.sources.is_watched(code.__module__)
 
     def of(self, thing: Any) -> Kind:
         cls: Any = type(thing)
-        if issubclass(cls, types.ModuleType):
-            # The walk comes to the app's own modules last, by their names.
-            return HANDLE
-        if issubclass(cls, type):
-            is_own = self._is_own_class(thing) and not issubclass(thing, (enum.Enum, tuple))
-            return NAMESPACE if is_own else HANDLE
-        if cls is _CACHE_WRAPPER:
-            return CACHED_FUNCTION if self.is_own(sys.modules.get(thing.__module__)) else HANDLE
         if kind := kind_of_class(cls):
-            return kind
+            return _OWN_HANDLE if kind is HANDLE and self.sources.has_defined(cls) else kind
+        if issubclass(cls, types.ModuleType):
+            # The walk comes to the app's registered modules last, by their names.
+            is_registered = sys.modules.get(vars(thing).get("__name__", "")) is thing
+            return NAMESPACE if self.sources.is_own(thing) and not is_registered else HANDLE
+        if issubclass(cls, type):
+            has_variables = not issubclass(thing, (enum.Enum, tuple))
+            return NAMESPACE if has_variables and self._is_looked_into(thing) else HANDLE
+        if cls is caches.CACHE_WRAPPER:
+            is_own = self._is_looked_into(thing) or not attributes.has_global_name(thing)
+            return caches.kind_of(thing) if is_own else HANDLE
+        if issubclass(cls, io.IOBase):
+            return _OWN_HANDLE if self._is_own_stream(cls) else streams.kind_of(thing)
         if issubclass(cls, np.ndarray):
-            return _ARRAY if thing.flags.writeable else OPAQUE
+            is_mapped = isinstance(thing, np.memmap) and thing.mode == "r"
+            return _ARRAY if thing.flags.writeable else HANDLE if is_mapped else OPAQUE
         if issubclass(cls, dict):
-            return _DICT if len(thing) <= MOST_ELEMENTS else _LONG_DICT
+            return DICT if len(thing) <= _MOST_ELEMENTS else _LONG_DICT
         if issubclass(cls, (list, collections.deque)):
-            return _LIST if len(thing) <= MOST_ELEMENTS else _LONG_LIST
-        if issubclass(cls, (set, bytearray)):
+            return _LIST if len(thing) <= _MOST_ELEMENTS else _LONG_LIST
+        if issubclass(cls, (set, bytearray, array.array)):
             return _LONG_LIST
         if self._is_all_attributes(cls):
-            return _INSTANCE
+            return INSTANCE
         if _is_rebuilt_from_state(thing):
-            return _REDUCED
-        # A function that a library has wrapped in an object.
-        return HANDLE if callable(thing) and hasattr(thing, "__name__") else OPAQUE
+            return _ITERATOR if package_of(cls) == "builtins" else _REDUCED
+        return _WRAPPER if callable(thing) and hasattr(thing, "__name__") else OPAQUE
 
-    def _is_all_attributes(self, cls: type) -> bool:
+    def _is_own_stream(self, cls: type) -> bool:
+        """Such as one that copies the app's output to a file."""
+        return self.sources.has_defined(cls) and not issubclass(cls, (io.BytesIO, io.StringIO))
+
+    def _has_only_attributes(self, cls: type) -> bool:
         bases = cls.__mro__[:-1]
-        room = _Plain.__basicsize__ + 8 * len(list(_slots(cls)))
+        room = _Plain.__basicsize__ + 8 * len(attributes.slots_of(cls))
         if cls is types.SimpleNamespace:
             return True
         if cls.__basicsize__ > room or not all(base.__flags__ & _HEAP_TYPE for base in bases):
@@ -374,5 +394,19 @@ class Kinds:
         return (
             bool(is_known)
             or not hasattr(cls, "__setstate__")
-            or all(map(self._is_own_class, hooking))
+            or all(map(self.sources.has_defined, hooking))
         )
+
+    def reduce(self, thing: Any) -> Any:
+        """For an object that is copied into a checkpoint."""
+        cls = type(thing)
+        kind = kind_of_class(cls) or (self.of(thing) if issubclass(cls, io.IOBase) else None)
+        if kind and kind.reduce:
+            return kind.reduce(thing)
+        # The app's own `__getstate__` may leave out what another process of its can do without.
+        own = (vars(base) for base in cls.__mro__ if self.sources.has_defined(base))
+        has_hook = not kind and any(hook in names for names in own for hook in _HOOKS)
+        if has_hook and self.of(thing) is INSTANCE:
+            state = attributes.read_attributes(thing)
+            return object.__new__, (cls,), state, None, None, attributes.write_attributes
+        return NotImplemented

@@ -12,10 +12,11 @@ import functools
 import inspect
 import threading
 import types
-from collections.abc import Callable
 from typing import Any
 
-from .journal import Journal, Journals
+from . import own_loops
+from .journal import Journal, Journals, Loop
+from .model import arrays_of, tensors_of, workflow_model
 
 
 class _Proxy:
@@ -46,8 +47,11 @@ def _start(journals: Journals, start: Any, *args: Any, **kwargs: Any) -> Any:
         given[name] = ConfigRecord() if given[name] is None else given[name]
     strategy = given["self"]
     roots = {"strategy": strategy} | {k: v for k, v in given.items() if k != "initial_arrays"}
+    name = f"Strategy.start for {given['num_rounds']} rounds"
+    loop = Loop(name, roots, lambda: arrays_of(journal.answers["arrays"]))
 
-    with journals.open(f"Strategy.start for {given['num_rounds']} rounds", roots) as journal:
+    journal: Journal
+    with journals.open(loop) as journal:
         answers = journal.answers
         given["initial_arrays"] = answers.setdefault("arrays", given["initial_arrays"])
 
@@ -60,6 +64,7 @@ def _start(journals: Journals, start: Any, *args: Any, **kwargs: Any) -> Any:
             arrays, metrics = strategy.aggregate_train(number, replies)
             if arrays is not None:
                 answers["arrays"] = arrays
+            journal.aggregated()
             return arrays is not None, metrics
 
         def aggregate_train(number: int, replies: Any) -> Any:
@@ -88,15 +93,14 @@ def _start(journals: Journals, start: Any, *args: Any, **kwargs: Any) -> Any:
         return start(*call.args, **call.kwargs)
 
 
-def _clients_of(manager: Any) -> Callable[[str], Any]:
-    """Asking also registers the nodes, which must not happen after their manager is restored."""
-    return dict(manager.all()).__getitem__
-
-
 def _fit(journals: Journals, fit: Any, server: Any, num_rounds: int, timeout: Any) -> Any:
     roots = {"strategy": server.strategy, "server": server}
-    loop = f"Server.fit for {num_rounds} rounds"
-    with journals.open(loop, roots, _clients_of(server.client_manager())) as journal:
+    # Asking also registers the nodes, which must not happen after their manager is restored.
+    clients = server.client_manager().all()
+    name = f"Server.fit for {num_rounds} rounds"
+    with journals.open(
+        Loop(name, roots, lambda: tensors_of(server.parameters), clients)
+    ) as journal:
 
         def remembered(source: str, number: int, call: Any, part: slice) -> tuple[Any, Any]:
             """Return the whole answer, or else `None`, and the part of it that holds figures."""
@@ -124,6 +128,7 @@ def _fit(journals: Journals, fit: Any, server: Any, num_rounds: int, timeout: An
             return whole or (kept and (*kept, ([], [])))
 
         def evaluate(number: int, parameters: Any) -> Any:
+            journal.aggregated()
             call = functools.partial(server.strategy.evaluate, number, parameters=parameters)
             whole, kept = remembered("server", number, call, slice(2))
             return whole or kept
@@ -189,9 +194,9 @@ class _WorkflowRounds:
         if self._journal:
             return False
         roots = {"workflow": self._workflow, "legacy_context": context, "grid": grid}
-        loop = f"DefaultWorkflow for {context.config.num_rounds} rounds"
-        opening = self._journals.open(loop, roots, _clients_of(context.client_manager))
-        self._journal = self._stack.enter_context(opening)
+        name = f"DefaultWorkflow for {context.config.num_rounds} rounds"
+        loop = Loop(name, roots, lambda: workflow_model(context), context.client_manager.all())
+        self._journal = self._stack.enter_context(self._journals.open(loop))
         return self.is_skipped
 
     def fit(self, grid: Any, context: Any) -> None:
@@ -200,6 +205,8 @@ class _WorkflowRounds:
             self._journal.before_round(self._number)
         if not self.is_skipped:
             self._workflow.fit_workflow(grid, context)
+        if self._journal:
+            self._journal.aggregated()
 
     def evaluate(self, grid: Any, context: Any) -> None:
         if not self.is_skipped:
@@ -218,6 +225,21 @@ def _replace(cls: type, name: str, hook: Any) -> None:
     outer.__wrapped__ = hooked
 
 
+def _watch_overrides(journals: Journals, base: Any, name: str) -> None:
+    subclassed = vars(base)["__init_subclass__"].__func__
+
+    def look_at(cls: type, /, **kwargs: Any) -> None:
+        subclassed(cls, **kwargs)
+        try:
+            own_loops.prepare(journals, cls, name)
+        except Exception as error:
+            is_named = isinstance(error, own_loops.UnknownLoopError)
+            cause = str(error) if is_named else f"cannot be read: {error!r}"
+            journals.attempt.unknown_loop = f"{cls.__name__}.{name} {cause}"
+
+    base.__init_subclass__ = classmethod(look_at)
+
+
 def install(journals: Journals) -> None:
     from flwr.server import Server
 
@@ -226,5 +248,7 @@ def install(journals: Journals) -> None:
         from flwr.serverapp.strategy import Strategy
 
         _replace(Strategy, "start", functools.partial(_start, journals))
+        _watch_overrides(journals, Strategy, "start")
     _replace(Server, "fit", functools.partial(_fit, journals))
+    _watch_overrides(journals, Server, "fit")
     _install_workflow(journals)

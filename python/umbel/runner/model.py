@@ -6,7 +6,7 @@ import time
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 NAME = "umbel_final_model"
 _STARTED = time.time()
@@ -22,19 +22,33 @@ def tensors_of(parameters: Any) -> dict[str, bytes]:
     return {str(index): tensor for index, tensor in enumerate(parameters.tensors)}
 
 
-def is_numpy(model: dict[str, bytes]) -> bool:
+def workflow_model(context: Any) -> dict[str, bytes]:
+    return arrays_of(context.state.array_records.get("parameters", {}))
+
+
+def is_numpy(model: Mapping[str, bytes]) -> bool:
     return all(data[: len(_NUMPY_MAGIC)] == _NUMPY_MAGIC for data in model.values())
 
 
-def save(model: dict[str, bytes], folder: Path) -> None:
+def write(model: Mapping[str, bytes], file: IO[bytes]) -> None:
     """flwr holds each array in NumPy's file format, and an `.npz` file is a zip of such files."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for key, data in model.items():
+            archive.writestr(zipfile.ZipInfo(f"{key}.npy"), data)
+
+
+def read(path: Path) -> dict[str, bytes]:
+    with zipfile.ZipFile(path) as archive:
+        return {name.removesuffix(".npy"): archive.read(name) for name in archive.namelist()}
+
+
+def save(model: dict[str, bytes], folder: Path) -> None:
     names = (f"{NAME}{f'_{count}' if count > 1 else ''}.npz" for count in itertools.count(1))
     # What the app wrote to its working directory may become an output as well.
     name = next(name for name in names if not (folder / name).exists() and not _is_new(Path(name)))
     try:
-        with zipfile.ZipFile(folder / name, "x") as archive:
-            for key, data in model.items():
-                archive.writestr(zipfile.ZipInfo(f"{key}.npy"), data)
+        with (folder / name).open("xb") as file:
+            write(model, file)
     except OSError as error:
         if not isinstance(error, FileExistsError):
             with contextlib.suppress(OSError):

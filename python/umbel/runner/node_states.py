@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,8 @@ class _Node:
     open: set[int] = field(default_factory=set)
     # The tick at which a message was given up, which the node may still answer.
     unsure_since: int | None = None
+    # The tick of the latest message that it has answered.
+    answered: int = -1
     has_overlaps: bool = False
     has_state: bool = False
     is_stock: bool = False
@@ -76,6 +78,7 @@ class NodeStates:
         if not (closed := self._close(message_id)):
             return {}
         node, tick = closed
+        node.answered = max(node.answered, tick)
         if not note:
             # The error may be the server's, for a node that works on.
             if is_error:
@@ -113,13 +116,26 @@ class NodeStates:
                 return node_id, node.trouble
         return None
 
-    def versions(self, listed: list[int]) -> dict[str, str] | None:
-        """`None` while one of them may be at work."""
+    def versions(self, listed: list[int]) -> dict[str, str]:
+        """As of each node's last reply."""
         nodes = {node_id: self._nodes[node_id] for node_id in listed if node_id in self._nodes}
-        is_unsure = any(node.unsure_since is not None for node in nodes.values())
-        if self._open or (is_unsure and not self._is_stateless):
-            return None
         return {str(node_id): node.version for node_id, node in nodes.items() if node.version}
+
+    def stragglers(self, listed: list[int]) -> list[int]:
+        """Those that may have changed their state for a message which will not be sent again."""
+        unsure = {node_id for node_id, it in self._nodes.items() if it.unsure_since is not None}
+        return [each for each in listed if each in unsure] if self.any_has_state() else []
+
+    def overtaken(self, resent: Container[str]) -> int | None:
+        """A node with an open message that cannot be sent again after a resume.
+
+        It is not among `resent`, or the node's state has moved on to a later message.
+        """
+        for message_id, (node_id, tick) in self._open.items():
+            node = self._nodes[node_id]
+            if message_id not in resent or (node.has_state and node.answered > tick):
+                return node_id
+        return None
 
     def any_has_state(self) -> bool:
         return any(node.has_state for node in self._nodes.values())

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from .attempt import Attempt
+from . import digests
+from .journal import Journals
 
-_OWN_LOOP = "its ServerApp has a loop of its own, and has saved nothing in UMBEL_CHECKPOINT_DIR"
+_OWN_LOOP = (
+    "its ServerApp has a loop of its own, whose rounds Umbel cannot tell, and saves nothing in"
+    " UMBEL_CHECKPOINT_DIR"
+)
 
 
 def _round_named_by(message: Any) -> int:
@@ -17,65 +21,83 @@ def _round_named_by(message: Any) -> int:
 
 
 class Exchanges:
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
-        self._has_trained_by_hand = False
+    def __init__(self, journals: Journals) -> None:
+        self._journals, self._attempt = journals, journals.attempt
+        self._batches_by_hand = 0
         self._said: set[str] = set()
+        # What each open message is called in the trace, by its id.
+        self._keys: dict[str, str] = {}
 
     def before_sending(self, messages: list[Any], frames: list[Any]) -> list[int]:
         """Give each frame its note, and return tickets for `after_sending`."""
         attempt = self._attempt
+        is_training = messages[0].metadata.message_type.startswith("train")
         with attempt.lock:
             attempt.tracking.watch()
             attempt.keep_app_files(_round_named_by(messages[0]))
-            if self._has_trained_by_hand and not (
-                attempt.app_files or attempt.is_in_loop or attempt.plan
-            ):
-                attempt.obstruct(_OWN_LOOP)
-            tickets, kept = [], [*attempt.folder.kept, *filter(None, [attempt.held])]
+            if not (journal := self._journals.current):
+                self._note_sending_by_hand(is_training=is_training)
+            elif not is_training and attempt.repeats.awaits_aggregation:
+                journal.aggregated()
+            tickets, kept = [], attempt.folder.needed()
             for frame in frames:
                 frame["note"], tick = attempt.nodes.note_for(frame["metadata"]["dst_node_id"], kept)
                 frame["note"]["has_no_checkpoints"] = attempt.is_obstructed
                 tickets.append(tick)
             return tickets
 
+    def _note_sending_by_hand(self, *, is_training: bool) -> None:
+        """One question to the nodes may only prepare a training. The server forgets this obstacle
+        if one of the known loops follows."""
+        attempt = self._attempt
+        self._batches_by_hand += 1
+        is_loop = is_training or self._batches_by_hand > 2
+        is_first = not (self._journals.count or attempt.app_files or attempt.plan)
+        if is_loop and (is_first or is_training) and "loop" not in self._said:
+            self._said.add("loop")
+            if not (attempt.app_files or attempt.plan or attempt.is_obstructed):
+                attempt.tell(obstacle=attempt.unknown_loop or _OWN_LOOP)
+
     def after_sending(
-        self, frames: list[Any], tickets: list[int], ids: list[str], contents: list[str]
+        self, messages: list[Any], tickets: list[int], ids: list[str], arrays_ids: list[str]
     ) -> None:
         attempt = self._attempt
         with attempt.lock:
-            entries = []
-            for frame, tick, message_id, content in zip(frames, tickets, ids, contents):
-                node, kind = frame["metadata"]["dst_node_id"], frame["metadata"]["message_type"]
+            entries, configs = {}, {}
+            for message, tick, message_id, arrays in zip(messages, tickets, ids, arrays_ids):
+                node = message.metadata.dst_node_id
                 attempt.nodes.sent(message_id, node, tick)
-                entries.append((node, kind, content))
-            if attempt.trace:
-                if len(attempt.grid.places) != len(attempt.nodes_at_checkpoint):
-                    attempt.trace.note_loss()
-                attempt.trace.add("messages", entries)
+                content = message.content if message.has_content() else {}
+                if id(content) not in configs:
+                    configs[id(content)] = digests.of_configs(content, attempt.around.circumstances)
+                key = attempt.repeats.key_for(node, message.metadata.message_type)
+                self._keys[message_id], entries[key] = key, [arrays, configs[id(content)]]
+            attempt.repeats.sent(entries, len(attempt.grid.places))
+            if self._journals.current:
+                self._journals.current.sent()
 
-    def received(self, frame: Any) -> None:
-        attempt = self._attempt
+    def received(self, reply: Any, frame: Any) -> None:
+        attempt, asked = self._attempt, frame["metadata"]["reply_to_message_id"]
         with attempt.lock:
-            metadata, is_error = frame["metadata"], "error" in frame["body"]
-            node, kind = metadata["src_node_id"], metadata["message_type"]
-            news = attempt.nodes.replied(
-                metadata["reply_to_message_id"], frame["note"], is_error=is_error
-            )
+            news = attempt.nodes.replied(asked, frame["note"], is_error=reply.has_error())
             if news and repr(news) not in self._said:
                 self._said.add(repr(news))
                 attempt.tell(**news)
-            self._has_trained_by_hand |= kind.startswith("train") and not attempt.is_in_loop
-            if attempt.trace and is_error:
-                attempt.trace.note_loss()
-            elif attempt.trace:
-                attempt.trace.add("replies", [(node, kind, frame["arrays_id"])])
+            attempt.repeats.has_warm_nodes |= bool(frame["note"] and frame["note"]["is_warm"])
+            if (key := self._keys.pop(asked, None)) and reply.has_error():
+                attempt.repeats.failed(key)
+            elif key:
+                attempt.repeats.replied(key, digests.of_reply(frame["arrays_id"], reply.content))
 
-    def gave_up(self, ids: list[str]) -> None:
+    def collected(self, missing: list[str], *, is_given_up: bool) -> None:
+        """The app is about to get the replies. It has none to the messages in `missing`."""
         attempt = self._attempt
         with attempt.lock:
-            for message_id in ids:
+            if missing:
+                attempt.repeats.depends_on_timing()
+            for message_id in missing if is_given_up else []:
                 attempt.nodes.give_up(message_id)
-            attempt.has_given_up = True
-            if attempt.trace:
-                attempt.trace.note_loss()
+                attempt.has_given_up = True
+                if key := self._keys.pop(message_id, None):
+                    attempt.repeats.failed(key)
+            attempt.repeats.before_aggregating()

@@ -28,6 +28,13 @@ class Sink:
             self.checksum = zlib.crc32(view, self.checksum)
 
 
+def read_only(array: Any) -> Any:
+    """A view that cannot be written to is pickled as a copy."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
 def bytes_of(tensor: Any) -> Any:
     """As a NumPy array, which is no copy if the tensor is contiguous and in the main memory."""
     torch = sys.modules["torch"]
@@ -71,22 +78,17 @@ def _reduce_view(view: Any) -> Any:
 class Pickler(pickle.Pickler):
     """`owners` has, by `storage_key`, the tensors whose memory the new process makes by itself.
 
-    `stand_in` may give a text for an object that is then left out. It is not asked about Python's
-    plain types, which keeps long lists quick.
+    `reduce` is asked like an object's own `__reduce__`, and before that. It is not asked about
+    Python's plain types, which keeps long lists quick.
     """
 
-    def __init__(
-        self,
-        file: Any,
-        owners: dict[Any, Any],
-        stand_in: Callable[[Any], str | None] = lambda _: None,
-    ) -> None:
+    def __init__(self, file: Any, owners: dict[Any, Any], reduce: Callable[[Any], Any]) -> None:
         super().__init__(file, 5)
-        self._owners, self._stand_in = dict(owners), stand_in
+        self._owners, self._reduce = dict(owners), reduce
 
     def reducer_override(self, thing: Any) -> Any:
-        if thing is not str and (text := self._stand_in(thing)):
-            return str, (text,)
+        if thing is not str and (reduced := self._reduce(thing)) is not NotImplemented:
+            return reduced
         # One that has been sent has views of its data, which cannot be pickled.
         if type(thing) is flower.Array:
             return flower.Array, (thing.dtype, thing.shape, thing.stype, thing.data)

@@ -34,12 +34,21 @@ def _hash(path: Path) -> str:
 
 
 class RunFiles:
-    """`store` has the contents. What was in `mirror` before `began_ns` is not the run's own."""
+    """`store` has the contents. What was in `mirror` before `began_ns` is not the run's own.
+
+    The files in `scratch` are only flushed here. That list grows as the app makes them.
+    """
 
     def __init__(
-        self, store: Path, outputs: Path, mirror: Path | None, shared: list[Path], began_ns: int
+        self,
+        store: Path,
+        outputs: Path,
+        mirror: Path | None,
+        shared: list[Path],
+        began_ns: int,
+        scratch: list[str],
     ) -> None:
-        self._store = store
+        self._store, self._scratch = store, scratch
         self._roots = {"outputs": outputs.resolve()}
         if mirror:
             self._roots["work"] = mirror.resolve()
@@ -68,7 +77,11 @@ class RunFiles:
 
     def _open_files(self) -> dict[tuple[int, str], list[Any]]:
         """The app's file objects for each descriptor that writes to one of the run's files."""
-        roots, found = tuple(f"{root}/" for root in self._roots.values()), []
+        roots = (
+            *(f"{root}/" for root in self._roots.values()),
+            *map(os.path.realpath, self._scratch),
+        )
+        found = []
         for link in Path("/proc/self/fd").iterdir():
             with contextlib.suppress(OSError):
                 target = str(link.readlink())

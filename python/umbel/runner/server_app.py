@@ -59,12 +59,13 @@ def _call_app(server: Server, folder: Path) -> None:
         project.load("serverapp", flower.ServerApp)(grid=grid, context=context)
         return
     attempt = Attempt(begun["attempt"], folder, (server, grid, recorder), project)
-    grid.observer = Exchanges(attempt)
+    journals = Journals(attempt, context)
+    grid.observer = Exchanges(journals)
     if begun["attempt"]["number"] > 1:
         planning.prepare(attempt, begun["attempt"])
-    attempt.tracking.begin(attempt.first_run)
+    attempt.begin()
     try:
-        loops.install(Journals(attempt, context))
+        loops.install(journals)
     except Exception as error:
         attempt.obstruct(f"the loops of this flwr are not known: {error!r}")
     try:

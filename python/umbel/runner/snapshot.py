@@ -1,287 +1,298 @@
-"""Pickles all that a ServerApp has computed, and puts it back into a new process."""
+"""Pickles all that a ServerApp has computed, and puts it back into a new process.
+
+A snapshot is a series of pickles, in the order in which they must be restored:
+
+1. The app's temporary files.
+2. The settings of the process, and the modules that rounds have imported.
+3. The state of each named object, and then `None`.
+4. The loop's state, the shared generators, the fingerprints of unsaved objects, and a `_Rest`.
+5. The variables of the main function, and the libraries' generators.
+6. The order of each set in all that, and the position of each iterator over a list.
+
+One of format 5 lacks the `_MARK` at its start. It has only the third and the fourth part, with a
+list of what it could not save in the place of the `_Rest`.
+"""
 
 from __future__ import annotations
 
-import collections.abc
+import functools
 import importlib
-import io
-import os
+import itertools
 import pickle
-import random
-import sys
-import types
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import IO, Any, NamedTuple
 
-import numpy as np
-
-from . import flower, kinds
-from .anchors import Anchor, Anchors, UnsavableError
+from . import call_stack, process_state, sets, strays
+from .anchors import Anchor, Anchors
+from .attributes import NAMESPACE, read_attributes, write_attributes
+from .changes import Changes, read, refusal
+from .circumstances import Circumstances, is_clock_reading
+from .imports import ImportHook
+from .kind import UnsavableError
 from .kinds import Kinds
-from .pickling import Pickler, Sink, storage_key
+from .main_locals import MainLocals
+from .pickling import Pickler, Sink
+from .references import References
+from .scratch import Scratch
 
-# So much of the bulky objects is saved even if it has not changed, since an app that is not seeded
-# makes it differently each time. The rest, such as a data set, is only compared.
-_UNCHANGED_BYTES = 16 << 20
-
-_PLAIN = frozenset([int, float, bool, bytes, type(None)])
-
-# A size and a checksum.
-Fingerprint = tuple[int, int]
+_MARK = b"umbel 6\n"
 
 
 class _AsAtStart(NamedTuple):
-    """A text, a flag or the attempt's number that the app has not changed.
-
-    The new process's own is kept. It may be a temporary folder, or say whether this is a first try.
-    """
+    """A value that no round has changed, and that may describe the attempt. See `_choose`."""
 
     value: object
 
 
-class Loaded(NamedTuple):
+class _Rest(NamedTuple):
+    # `time.perf_counter`
+    clock: float
+    figures: list[Any]
+    # The attributes that the app has given to its client manager's clients, by their ids.
+    clients: dict[str, dict[str, Any]]
+    # Each module or class with the names of the variables that a round has deleted.
+    deleted: list[tuple[Any, set[str]]]
+
+
+@dataclass
+class Loaded:
     extra: Any
-    # The names of unsaved objects that are not what they were.
-    differing: list[str]
-    # The names of texts and flags that this attempt has set otherwise.
-    set_anew: list[str]
+    # From the interrupted attempt's clock at the checkpoint to this one's now.
+    clock_shift: float
+    # The names of objects that are not saved, and that this attempt has made differently.
+    differing: list[str] = field(default_factory=list)
+    # The names of flags and texts that this attempt has set otherwise, and keeps.
+    flags: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
 
 
-def _is_client(thing: Any) -> bool:
-    return "flwr.ClientProxy" in kinds.names_of(type(thing))
+@dataclass
+class Surroundings:
+    """What all trainings of an attempt share."""
 
-
-def _generators() -> dict[str, Any]:
-    states = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
-    if torch := sys.modules.get("torch"):
-        states["torch"] = torch.get_rng_state()
-        if torch.cuda.is_initialized():
-            states["cuda"] = torch.cuda.get_rng_state_all()
-    return states
-
-
-def _set_generators(states: dict[str, Any]) -> None:
-    random.setstate(states["random"])
-    np.random.set_state(states["numpy"])
-    if "torch" in states:
-        torch = importlib.import_module("torch")
-        torch.set_rng_state(states["torch"])
-        for device, state in enumerate(states.get("cuda", [])[: torch.cuda.device_count()]):
-            torch.cuda.set_rng_state(state, device)
+    kinds: Kinds
+    scratch: Scratch
+    circumstances: Circumstances
+    # The run's own, which each attempt has anew.
+    folders: list[str]
 
 
 class Snapshots:
-    """Made when a training begins. `folders` are the run's own, which each attempt has anew."""
+    """Made when a training begins, and closed when it ends."""
 
     def __init__(
-        self,
-        roots: dict[str, Any],
-        app_kinds: Kinds,
-        folders: list[str],
-        find_client: Callable[[str], Any],
+        self, roots: dict[str, Any], around: Surroundings, clients: Mapping[str, Any]
     ) -> None:
-        self._anchors = Anchors(roots, app_kinds)
-        self._folders = folders
-        self._find_client = find_client
+        self._around, self._clients, self._sources = around, clients, around.kinds.sources
+        self._anchors = Anchors(around.kinds)
+        self._changes = Changes(self._anchors, around.kinds)
+        self._lock = threading.RLock()
+        # By each object's path: the values that may describe the attempt, or its variables' names.
         self._settings: dict[str, dict[Any, Any]] = {}
-        self._attempt = os.environ.get("UMBEL_ATTEMPT")
-        # Of the objects that are not saved for as long as they stay the same.
-        self._at_start: dict[str, Fingerprint] = {}
-        self._saved: list[Anchor] = []
-        self._room = _UNCHANGED_BYTES
-        # Each tensor with its memory, which is held so that no other gets its address.
-        self._storages: dict[Any, tuple[Any, Any]] = {}
-        self._cache_misses = self._count_cache_misses()
-        for anchor in self._anchors.by_path.values():
+        self._names: dict[str, set[str]] = {}
+        self._imported: list[str] = []
+        self._trouble: Exception | None = None
+        self._process = process_state.Settings()
+        around.scratch.begin()
+
+        self._anchors.add_roots(roots)
+        self._add_modules()
+        own = strays.own_objects(around.kinds, self._anchors.by_id)
+        self._anchors.add_roots(own, is_watched=True)
+        self._anchors.add_hidden()
+        self._look_at_anchors(since=0)
+        self._generators = strays.LibraryGenerators(around.kinds, self._anchors.by_id)
+        # A loop of the app's own has its variables among the roots.
+        in_loop = [it.frame for it in roots.values() if isinstance(it, call_stack.Locals)]
+        calls = [it for it in call_stack.callers(self._sources) if it.frame not in in_loop]
+        self._locals = MainLocals(calls, self._anchors, around.kinds, around.circumstances)
+        self._imports = ImportHook(self._is_looked_into, self._note_import)
+
+    def close(self) -> None:
+        self._imports.remove()
+
+    def _add_modules(self) -> None:
+        self._anchors.add_modules(self._sources.own_modules())
+        self._anchors.add_hidden()
+        self._anchors.add_modules(self._sources.watched_modules(), is_watched=True)
+        self._anchors.add_hidden()
+
+    def _look_at_anchors(self, since: int) -> None:
+        for anchor in list(itertools.islice(self._anchors.by_path.values(), since, None)):
             if anchor.kind.read:
-                self._look_at(anchor)
+                self._changes.look_at(anchor)
+            if anchor.kind.read and not (anchor.kind.is_bulky or anchor.is_watched):
+                state = read(anchor)
+                items = state.items() if type(state) is dict else []
+                self._settings[anchor.path] = {key: it for key, it in items if self._is_setting(it)}
+                if anchor.kind is NAMESPACE:
+                    self._names[anchor.path] = set(state)
 
-    def _look_at(self, anchor: Anchor) -> None:
-        if not anchor.kind.is_bulky:
-            self._saved.append(anchor)
-            if type(state := self._read(anchor)) is dict:
-                settings = {key: it for key, it in state.items() if self._is_setting(it)}
-                self._settings[anchor.path] = settings
-            return
-        try:
-            fingerprint = self._fingerprint(anchor)
-        except Exception as error:
-            if anchor.is_held or isinstance(anchor.thing, collections.abc.Iterator):
-                raise self._refusal(anchor, error) from None
-            return
-        if anchor.kind is kinds.TENSOR:
-            tensor = anchor.thing
-            self._storages[storage_key(tensor)] = tensor, tensor.untyped_storage()
-        if anchor.kind is kinds.OPAQUE or fingerprint[0] > self._room:
-            self._at_start[anchor.path] = fingerprint
-        else:
-            self._saved.append(anchor)
-            self._room -= fingerprint[0]
+    def _is_looked_into(self, name: str, file: str) -> bool:
+        return self._sources.is_own_file(file) or self._sources.is_watched_file(name, file)
 
-    def _count_cache_misses(self) -> dict[str, int]:
-        caches = [it for it in self._anchors.by_path.values() if it.kind is kinds.CACHED_FUNCTION]
-        return {it.path: it.thing.cache_info().misses for it in caches}
-
-    def _filled_caches(self) -> list[str]:
-        """Nothing can be put into an `lru_cache`, so the new process computes its objects anew."""
-        now, anchors = self._count_cache_misses(), self._anchors
-        filled = [path for path, misses in now.items() if misses != self._cache_misses[path]]
-        return [
-            f"the cache of {path}"
-            for path in filled
-            for _, value in kinds.CACHED_FUNCTION.children(anchors.by_path[path].thing)
-            if id(value) not in anchors.by_id
-            and kinds.kind_of_class(type(value)) is not kinds.VALUE
-        ]
+    def _note_import(self, name: str) -> None:
+        """What a module makes at import, it makes again when the next attempt imports it."""
+        with self._lock:
+            self._imported.append(name)
+            since = len(self._anchors.by_path)
+            try:
+                self._add_modules()
+                self._look_at_anchors(since)
+            except Exception as error:
+                self._trouble = self._trouble or error
 
     def _is_setting(self, value: Any) -> bool:
-        is_attempt = type(value) is int and 0 < value < 2**32 and str(value) == self._attempt
-        return is_attempt or isinstance(value, (str, PurePath, bool))
+        is_number = self._around.circumstances.cover_number(value) or is_clock_reading(value)
+        return is_number or isinstance(value, (str, PurePath, bool))
 
-    @staticmethod
-    def _read(anchor: Anchor) -> Any:
-        assert anchor.kind.read
-        return anchor.kind.read(anchor.thing)
+    def _references(self, model: Mapping[str, bytes]) -> References:
+        folders = self._around.folders + self._around.scratch.paths
+        return References(self._anchors, folders, self._clients, model)
 
-    @staticmethod
-    def _refusal(anchor: Anchor, error: object) -> UnsavableError:
-        return UnsavableError(f"{anchor.path:.200} cannot be saved: {error}")
+    def dump(self, file: Any, extra: Any, model: Mapping[str, bytes]) -> None:
+        """`extra` is saved along with the app's own state. The caller saves `model`."""
+        with self._lock:
+            self._require_all_in_view()
+            self._changes.notice()
+            scratch = self._around.scratch
+            file.write(_MARK)
+            pickle.dump([scratch.save(), scratch.made_before], file, 5)
+            references = self._references(model)
+            pickler = Pickler(file, self._changes.tensors(), self._around.kinds.reduce)
+            pickler.persistent_id = references.refer  # type: ignore[method-assign]
+            pickler.dump((self._process.changes(), self._imported))
+            deleted = self._dump_states(pickler)
+            clients = {cid: read_attributes(client) for cid, client in self._clients.items()}
+            rest = _Rest(time.perf_counter(), process_state.open_figures(), clients, deleted)
+            pickler.dump((extra, process_state.generators(), self._changes.unchanged, rest))
+            copied = pickler.memo.copy()
+            pickler.dump((self._locals.save(copied), self._generators.save(copied)))
+            layouts = [(each, sets.layout_of(each)) for each in references.sets.values()]
+            positions = [(each, each.__reduce__()[2:]) for each in references.iterators.values()]
+            pickler.dump((layouts, positions))
 
-    def _fingerprint(self, anchor: Anchor) -> Fingerprint:
-        def stand_in(thing: Any) -> str | None:
-            if thing is anchor.thing:
-                return None
-            if other := self._anchors.by_id.get(id(thing)):
-                return other.path
-            is_local = isinstance(thing, (types.FunctionType, type)) and "<" in thing.__qualname__
-            is_handle = kinds.kind_of_class(type(thing)) is kinds.HANDLE
-            return "handle" if is_local or is_handle or _is_client(thing) else None
+    def _require_all_in_view(self) -> None:
+        if self._trouble:
+            raise self._trouble
+        for name in self._sources.own_modules().keys() - self._anchors.modules:
+            raise UnsavableError(f"a round has loaded the module {name} without importing it")
+        call_stack.require_no_own_threads(self._sources)
 
-        sink = Sink(has_checksum=True)
-        Pickler(sink, {}, stand_in).dump(self._read(anchor))
-        return sink.size, sink.checksum
-
-    def _refer(self, thing: Any) -> Any:
-        """What stands in the pickle for an object that is not copied into it."""
-        if type(thing) in _PLAIN:
-            return None
-        if anchor := self._anchors.by_id.get(id(thing)):
-            return pickle.dumps(("anchor", anchor.path, type(thing).__qualname__))
-        if type(thing) is str or isinstance(thing, PurePath):
-            for place, folder in enumerate(self._folders):
-                if folder in str(thing):
-                    return pickle.dumps(("path", type(thing), place, str(thing).split(folder)))
-        elif _is_client(thing):
-            return pickle.dumps(("client", thing.cid))
-        elif isinstance(thing, io.IOBase) and thing.closed:
-            return pickle.dumps(("closed",))
-        elif kinds.kind_of_class(type(thing)) is kinds.HANDLE and not self._has_name(thing):
-            raise pickle.PicklingError(f"it holds a {type(thing).__name__} that a round has made")
-        return None
-
-    @staticmethod
-    def _has_name(handle: Any) -> bool:
-        """Whether pickle finds it again by its name."""
-        is_type = (
-            isinstance(handle, (type, types.GenericAlias)) or type(handle).__module__ == "typing"
-        )
-        is_logger = "logging.Logger" in kinds.names_of(type(handle))
-        return is_type or is_logger or isinstance(handle, np.ufunc)
-
-    def _resolve(self, reference: bytes) -> Any:
-        kind, *details = pickle.loads(reference)
-        if kind == "anchor":
-            anchor = self._anchors.by_path.get(details[0])
-            if not anchor or type(anchor.thing).__qualname__ != details[1]:
-                raise UnsavableError(f"the app has not made the {details[1]} {details[0]} again")
-            return anchor.thing
-        if kind == "path":
-            cls, place, parts = details
-            return cls(self._folders[place].join(parts))
-        if kind == "client":
-            return self._find_client(details[0])
-        (closed := io.StringIO()).close()
-        return closed
-
-    def _state_of(self, anchor: Anchor) -> Any:
-        state = self._read(anchor)
-        for key, value in self._settings.get(anchor.path, {}).items():
-            if state.get(key) is value:
-                state[key] = _AsAtStart(value)
-        return state
-
-    def _note_changes(self) -> None:
-        """An object that has changed is saved from then on."""
-        for path, at_start in list(self._at_start.items()):
-            anchor = self._anchors.by_path[path]
-            if self._fingerprint(anchor) == at_start:
-                continue
-            del self._at_start[path]
-            if anchor.kind is not kinds.OPAQUE:
-                self._saved.append(anchor)
-            elif type(anchor.thing).__module__ == "itertools":
-                # Whatever holds it gets a copy.
-                del self._anchors.by_id[id(anchor.thing)]
-            else:
-                kind = type(anchor.thing).__name__
-                raise self._refusal(anchor, f"it changes, and a {kind} cannot be restored in place")
-
-    def dump(self, file: Any, extra: Any) -> None:
-        """`extra` is saved along with the app's own state."""
-        self._note_changes()
-        late = self._anchors.own_modules().keys() - self._anchors.modules.keys()
-        late_modules = [Anchor(name, sys.modules[name], kinds.NAMESPACE, False) for name in late]
-        # A tensor that has got other memory since the start does not have that in the new process.
-        owners = {key: it for key, (it, _) in self._storages.items() if storage_key(it) == key}
-        pickler = Pickler(file, owners)
-        pickler.persistent_id = self._refer  # type: ignore[method-assign]
-        # One by one, so that a failure can be named.
-        for anchor in self._saved + late_modules:
+    def _dump_states(self, pickler: Pickler) -> list[tuple[Any, set[str]]]:
+        """One by one, so that a failure can be named. Return `_Rest.deleted`."""
+        deleted = []
+        for anchor, state in self._changes.states():
+            for key, value in self._settings.get(anchor.path, {}).items():
+                if state.get(key) is value:
+                    state[key] = _AsAtStart(value)
+            if anchor.path in self._names and (gone := self._names[anchor.path] - state.keys()):
+                deleted.append((anchor.thing, gone))
             try:
-                state = self._state_of(anchor)
-                if anchor.path in late:
-                    state = {name: it for name, it in state.items() if self._is_data(it)}
                 pickler.dump((anchor.thing, state))
             except OSError:
                 raise
             except Exception as error:
-                raise self._refusal(anchor, error) from None
+                raise self._named_refusal(anchor, state, error) from None
         pickler.dump(None)
-        pickler.dump((extra, _generators(), self._at_start, self._filled_caches()))
+        return deleted
 
-    @staticmethod
-    def _is_data(thing: Any) -> bool:
-        is_code = isinstance(thing, (types.ModuleType, type, types.FunctionType, flower.ClientApp))
-        return not is_code and kinds.kind_of_class(type(thing)) is not kinds.HANDLE
+    def _named_refusal(self, anchor: Anchor, state: Any, error: Exception) -> UnsavableError:
+        """Names the attribute or the variable at fault, and not only its owner."""
+        for step, child in anchor.kind.children(anchor.thing) if type(state) is dict else []:
+            pickler = Pickler(Sink(has_checksum=False), {}, self._around.kinds.reduce)
+            pickler.persistent_id = self._references({}).refer  # type: ignore[method-assign]
+            try:
+                pickler.dump(child)
+            except Exception:
+                path = anchor.path.removeprefix("module ") + step
+                return refusal(Anchor(path, child, anchor.kind, anchor.is_watched), error)
+        return refusal(anchor, error)
 
-    def load(self, file: IO[bytes]) -> Loaded:
-        resolve = self._resolve
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, reference: bytes) -> Any:
-                return resolve(reference)
-
-        unpickler = Unpickler(file)
+    def load(
+        self, file: IO[bytes], model: Mapping[str, bytes], restore_files: Callable[[], object]
+    ) -> Loaded:
+        """The run's files are restored once no import can write to them any more."""
+        if is_format_5 := file.read(len(_MARK)) != _MARK:
+            file.seek(0)
+        else:
+            self._around.scratch.restore(*pickle.load(file))
+        unpickler = self._references(model).unpickler(file)
+        if not is_format_5:
+            settings, imported = unpickler.load()
+            settings.apply()
+            for name in imported:
+                importlib.import_module(name)
+            settings.apply()
         states = list(iter(unpickler.load, None))
-        extra, generators, unchanged, caches = unpickler.load()
-        set_anew = []
-        for thing, state in states:
-            anchor = self._anchors.by_id.get(id(thing))
-            if anchor and type(state) is dict:
-                now = self._read(anchor)
-                for key, old in [pair for pair in state.items() if type(pair[1]) is _AsAtStart]:
-                    state[key] = now.get(key, old.value)
-                    if type(state[key]) is not type(old.value) or state[key] != old.value:
-                        set_anew.append(f"{anchor.path}.{key}".removesuffix(".cell_contents"))
-            if anchor and self._at_start.pop(anchor.path, None):
-                self._saved.append(anchor)
-            (anchor.kind if anchor else kinds.NAMESPACE).write(thing, state)
-        differing = [
+        extra, generators, unchanged, rest = unpickler.load()
+        restore_files()
+
+        loaded = Loaded(extra, 0.0 if is_format_5 else time.perf_counter() - rest.clock)
+        loaded.differing = [
             path
             for path, fingerprint in unchanged.items()
-            if self._at_start.get(path, fingerprint) != fingerprint
-            and self._anchors.by_path[path].is_held
+            if self._changes.unchanged.get(path, fingerprint) != fingerprint
+            and not self._anchors.by_path[path].is_watched
         ]
-        _set_generators(generators)
-        return Loaded(extra, differing + sorted(set(caches)), set_anew)
+        for thing, state in states:
+            self._write(thing, state, loaded)
+        if is_format_5:
+            loaded.differing += rest
+        else:
+            self._load_rest(unpickler, rest, loaded)
+        process_state.set_generators(generators)
+        return loaded
+
+    def _write(self, thing: Any, state: Any, loaded: Loaded) -> None:
+        anchor = self._anchors.by_id.get(id(thing))
+        if not (anchor and anchor.kind.write):
+            return
+        marked = state.items() if type(state) is dict else []
+        if olds := {key: old.value for key, old in marked if type(old) is _AsAtStart}:
+            now, name = read(anchor), anchor.path.replace("'s ", ".").removeprefix("module ")
+            for key, old in olds.items():
+                variable = f"{name}.{key}".removesuffix(".cell_contents")
+                state[key] = self._choose(loaded, variable, old, now.get(key, old))
+            self._settings[anchor.path] = {key: state[key] for key in olds}
+        self._changes.save_from_now_on(anchor)
+        try:
+            anchor.kind.write(thing, state)
+        except Exception as error:
+            raise UnsavableError(f"{anchor.path:.200} cannot be restored: {error!r}") from None
+
+    def _choose(self, loaded: Loaded, name: str, old: Any, new: Any) -> Any:
+        """Between the values that two attempts have given a variable before the training."""
+        circumstances = self._around.circumstances
+        if type(old) is type(new) and old == new:
+            return new
+        if type(old) is float and is_clock_reading(new):
+            # The time since then is that which the attempts have worked.
+            return old + loaded.clock_shift
+        if isinstance(old, bool) or isinstance(new, bool):
+            loaded.flags.append(name)
+            return new
+        if isinstance(new, (str, PurePath)) and circumstances.explain(new):
+            loaded.texts.append(name)
+            return new
+        return new if circumstances.cover_number(new) else old
+
+    def _load_rest(self, unpickler: pickle.Unpickler, rest: _Rest, loaded: Loaded) -> None:
+        for owner, names in rest.deleted:
+            for name in names & vars(owner).keys():
+                delattr(owner, name)
+        for cid in rest.clients.keys() & self._clients.keys():
+            write_attributes(self._clients[cid], rest.clients[cid])
+        process_state.keep_open(rest.figures)
+        variables, generators = unpickler.load()
+        self._locals.restore(variables, functools.partial(self._choose, loaded))
+        self._generators.restore(generators)
+        layouts, positions = unpickler.load()
+        for members, layout in layouts:
+            sets.arrange(members, layout)
+        for iterator, position in positions:
+            position and iterator.__setstate__(*position)

@@ -50,7 +50,6 @@ pub mod checkpoints {
     /// Each checkpoint's model, for `umbel pull`.
     pub const MODELS: &str = "models";
     const FILES: &str = "files";
-    const SEED: &str = "seed";
     const ROUNDS: &str = "rounds";
     const TRACES: &str = "traces";
     pub const PARTS: [&str; 6] = [APP, FILES, MODELS, NODES, ROUNDS, TRACES];
@@ -59,7 +58,7 @@ pub mod checkpoints {
 
     /// Any other file has the same content for as long as it exists.
     pub fn may_change(name: &Path) -> bool {
-        [APP, SEED, TRACES].iter().any(|part| name.starts_with(part))
+        name.starts_with(APP) || name.starts_with(TRACES)
     }
 
     pub fn is_draft(name: &Path) -> bool {

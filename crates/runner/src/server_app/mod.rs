@@ -92,7 +92,7 @@ enum Answer {
     },
     /// Ids and names.
     Nodes(Vec<(u64, Option<String>)>),
-    /// The ids of the messages, and those of their contents.
+    /// The ids of the messages, and those of their arrays.
     Sent(Vec<String>, Vec<String>),
     Gathered(Gathered),
     Assessed(Assessment),
@@ -222,7 +222,7 @@ impl ServerApp {
                         .await?;
                 let missing = self.link.call(&SEND, messages).await?;
                 self.transfer().upload(&packed, missing.ids).await?;
-                Answer::Sent(packed.message_ids(), packed.content_ids())
+                Answer::Sent(packed.message_ids(), packed.arrays_ids())
             }
             Request::Collect { ids, seconds } => {
                 let limit =

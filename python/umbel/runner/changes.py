@@ -1,0 +1,156 @@
+"""Decides which of the named objects a checkpoint saves, and notices those that it cannot."""
+
+from __future__ import annotations
+
+import collections.abc
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from .adapters import TENSOR
+from .anchors import Anchor, Anchors
+from .attributes import NAMESPACE
+from .kind import HANDLE, UnsavableError
+from .kinds import Kinds, kind_of_class
+from .pickling import Pickler, Sink, storage_key
+from .references import is_client
+
+# So much of the bulky objects is saved even if it has not changed, since an app may make it
+# differently each time. The rest, such as a data set, is only compared.
+_UNCHANGED_BYTES = 16 << 20
+# Nothing depends on which of two equal such objects it has.
+_REPLACEABLE = (functools.partial, types.BuiltinMethodType, types.MethodWrapperType)
+
+# A size and a checksum.
+Fingerprint = tuple[int, int]
+
+
+def refusal(anchor: Anchor, error: object) -> UnsavableError:
+    name = anchor.path.replace("'s ", ".").rstrip("'")
+    return UnsavableError(f"{name:.200} cannot be saved: {error}")
+
+
+def read(anchor: Anchor) -> Any:
+    assert anchor.kind.read
+    try:
+        return anchor.kind.read(anchor.thing)
+    except Exception as error:
+        raise refusal(anchor, error) from None
+
+
+def _is_replaceable(anchor: Anchor | None) -> bool:
+    if not anchor:
+        return False
+    is_standard = type(anchor.thing).__module__ in ("builtins", "itertools")
+    is_iterator = is_standard and isinstance(anchor.thing, collections.abc.Iterator)
+    is_copyable = is_iterator or isinstance(anchor.thing, _REPLACEABLE)
+    return is_copyable and all(map(_is_replaceable, anchor.pins))
+
+
+class Changes:
+    def __init__(self, anchors: Anchors, kinds: Kinds) -> None:
+        self._anchors, self._kinds = anchors, kinds
+        self._saved: list[Anchor] = []
+        # Of the objects that are not saved for as long as they stay the same.
+        self.unchanged: dict[str, Fingerprint] = {}
+        self._watched: list[tuple[Anchor, Any]] = []
+        self._replaced: set[int] = set()
+        self._room = _UNCHANGED_BYTES
+        # Each tensor with its memory, which is held so that no other gets its address.
+        self._storages: dict[Any, tuple[Any, Any]] = {}
+
+    def look_at(self, anchor: Anchor) -> None:
+        """For each object with a state, before any round has used it."""
+        if not anchor.kind.is_bulky:
+            if anchor.is_watched:
+                self._watched.append((anchor, read(anchor)))
+            else:
+                self._saved.append(anchor)
+            return
+        try:
+            fingerprint = self._fingerprint(anchor)
+        except UnsavableError:
+            if anchor.is_watched and not isinstance(anchor.thing, collections.abc.Iterator):
+                return
+            raise
+        if anchor.kind is TENSOR:
+            tensor = anchor.thing
+            self._storages[storage_key(tensor)] = tensor, tensor.untyped_storage()
+        if anchor.is_watched or not anchor.kind.write or fingerprint[0] > self._room:
+            self.unchanged[anchor.path] = fingerprint
+        else:
+            self._saved.append(anchor)
+            self._room -= fingerprint[0]
+
+    def _fingerprint(self, anchor: Anchor) -> Fingerprint:
+        def reduce(thing: Any) -> Any:
+            if thing is anchor.thing:
+                return NotImplemented
+            if other := self._anchors.by_id.get(id(thing)):
+                return str, (other.path,)
+            is_local = isinstance(thing, type) and "<" in thing.__qualname__
+            if is_local or kind_of_class(type(thing)) is HANDLE or is_client(thing):
+                return str, ("handle",)
+            return self._kinds.reduce(thing)
+
+        sink, state = Sink(has_checksum=True), read(anchor)
+        try:
+            Pickler(sink, {}, reduce).dump(state)
+        except Exception as error:
+            raise refusal(anchor, error) from None
+        return sink.size, sink.checksum
+
+    def save_from_now_on(self, anchor: Anchor) -> None:
+        if self.unchanged.pop(anchor.path, None):
+            self._saved.append(anchor)
+
+    def _replace(self, anchor: Anchor | None) -> None:
+        """Whatever holds it gets a copy."""
+        if anchor and self._anchors.by_id.pop(id(anchor.thing), None):
+            self._replaced.add(id(anchor.thing))
+            self.unchanged.pop(anchor.path, None)
+            self._saved = [each for each in self._saved if each is not anchor]
+            for holder in anchor.pins:
+                self._replace(holder)
+
+    def notice(self) -> None:
+        """An object that has changed is saved from then on."""
+        anchors = [self._anchors.by_path[path] for path in self.unchanged]
+        for anchor in [it for it in anchors if self._fingerprint(it) != self.unchanged[it.path]]:
+            if anchor.kind.write:
+                self.save_from_now_on(anchor)
+            elif _is_replaceable(anchor):
+                self._replace(anchor)
+            else:
+                kind = type(anchor.thing).__name__
+                raise refusal(anchor, f"it changes, and a {kind} cannot be restored in place")
+
+    def states(self) -> Iterator[tuple[Anchor, Any]]:
+        for anchor in self._saved:
+            yield anchor, read(anchor)
+        for anchor, before in self._watched:
+            state = read(anchor)
+            if anchor.kind is NAMESPACE:
+                state = {
+                    k: it for k, it in state.items() if not self._is(it, before.get(k, before))
+                }
+                before = {}
+            if not self._has_same_objects(state, before):
+                yield anchor, state
+
+    def _is(self, thing: Any, other: Any) -> bool:
+        """A holder of what has been replaced must get the copy."""
+        parts = thing if type(thing) is tuple and self._replaced else [thing]
+        return thing is other and self._replaced.isdisjoint(map(id, parts))
+
+    def _has_same_objects(self, state: Any, other: Any) -> bool:
+        if type(state) is dict and type(other) is dict:
+            state, other = [*state, *state.values()], [*other, *other.values()]
+        if type(state) is list and type(other) is list:
+            return len(state) == len(other) and all(map(self._is, state, other))
+        return state is other
+
+    def tensors(self) -> dict[Any, Any]:
+        """By `storage_key`, those whose memory the new process makes by itself."""
+        return {key: it for key, (it, _) in self._storages.items() if storage_key(it) == key}
