@@ -91,7 +91,10 @@ def test_the_warning_signal_brings_a_checkpoint_at_the_end_of_the_round(sandbox)
     desk.release("client-7")
     job.expect(Exit.TIMED_OUT)
     campaign.start("--local", 4).expect(Exit.COMPLETED)
-    assert campaign.expect_twins()["resumed_after"] == 7
+    row = campaign.expect_twins()
+    assert row["resumed_after"] == 7
+    (last,) = [run for run in campaign.umbel.json("runs") if run["id"] == row["run"]]
+    assert (last["resumed"]["messages_matched"], last["resumed"]["replies_matched"]) == (True, True)
 
 
 @pytest.mark.parametrize(

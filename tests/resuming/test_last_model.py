@@ -1,12 +1,15 @@
 """`umbel pull` gives the model of the last checkpoint of a run that was cut short."""
 
+import hashlib
+import io
 import tarfile
 import urllib.request
 
+import numpy as np
 import pytest
 
 from harness import RELEASES, Cluster, Exit, wait_until
-from resuming.props import interrupted, resumed
+from resuming.props import interrupted, outcome, resumed
 
 OLD = RELEASES[0]
 
@@ -59,6 +62,17 @@ def test_it_is_of_the_round_that_the_run_reports_with_or_without_a_server(reques
     cluster.server.stop()
     flags = bucket.access_flags if bucket else []
     assert pulled_models(cluster, run, "stored", *flags) == {name: b"reported"}
+
+
+@pytest.mark.parametrize("api", ["strategy", "server_fn", "workflow"])
+def test_it_has_the_arrays_that_the_app_evaluated_in_that_round(sandbox, api):
+    cluster = Cluster(sandbox, OLD, nodes=4)
+    run = interrupted(cluster, api=api)
+    ((name, content),) = pulled_models(cluster, run, "pulled").items()
+    assert name == f"umbel_model_round_{run['checkpoint']}.npz"
+    (weights,) = np.load(io.BytesIO(content)).values()
+    log = outcome(cluster.umbel, resumed(cluster.umbel, run)["id"])["report"]["log"]
+    assert f"{run['checkpoint']} {hashlib.sha256(weights.tobytes()).hexdigest()}\n" in log
 
 
 def test_no_link_is_followed(sandbox):

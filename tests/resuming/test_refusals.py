@@ -215,7 +215,9 @@ def test_going_on_with_other_sites_is_a_choice_that_the_result_names(sandbox):
     send_away(cluster, 2)
     last = resumed(cluster.umbel, run, Exit.COMPLETED, "--with-other-nodes")
     assert last["other_nodes"].startswith("without node node-2 (")
-    assert last["details"] == f"it was resumed with other nodes: {last['other_nodes']}"
+    choice, repeated = last["details"].split("; ")
+    assert choice == f"it was resumed with other nodes: {last['other_nodes']}"
+    assert repeated.startswith("round 4 had to be done again, and other nodes took part")
     assert last["resumed"]["round"] == run["checkpoint"]
     assert facts(cluster, last) == {"model": [5], "nodes": 2, "has_saved": False}
 

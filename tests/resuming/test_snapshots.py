@@ -217,7 +217,8 @@ NUMPY = {
         """
         Path("rows.csv").write_bytes("".join(f"{n},é{n}\\r\\n" for n in range(9)).encode())
         Path("rows.gz").write_bytes(gzip.compress(bytes(range(9))))
-        lines, raw, packed = open("rows.csv", encoding="utf-8"), open("rows.csv", "rb"), gzip.open("rows.gz")
+        lines, raw = open("rows.csv", encoding="utf-8"), open("rows.csv", "rb")
+        packed = gzip.open("rows.gz")
         rows = csv.DictReader(open("rows.csv", encoding="utf-8", newline=""))
         """,
         "return next(lines), raw.read(3), packed.read(1), next(rows), rows.line_num",
@@ -342,8 +343,8 @@ KERAS = """
 """
 OTHER_LIBRARIES = {
     "Keras": (
-        KERAS
-        + "    model = keras.Sequential([keras.Input((2,)), *layers]); model.compile('adam', 'mse', metrics=['mae'])",
+        KERAS + "    model = keras.Sequential([keras.Input((2,)), *layers])\n"
+        "    model.compile('adam', 'mse', metrics=['mae'])",
         "model.fit(x, y, shuffle=False, verbose=0); return model.evaluate(x, y, verbose=0)",
     ),
     "Keras, built and compiled in a round": (

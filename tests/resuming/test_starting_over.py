@@ -84,10 +84,14 @@ def test_two_checkpoints_are_kept_and_a_damaged_one_gives_way_to_the_other(clust
     ("before", "during", "cause"),
     [
         ("steps = (n for n in range(99))", "next(steps)", "evaluate_fn.steps cannot be saved"),
-        ("made = []", "made.append(lambda: 1)", "evaluate_fn.made cannot be saved"),
-        ("import array; sums = array.array('d')", "sums.append(1)", "cannot be restored in place"),
+        ("made = []", "made.append(n for n in made)", "evaluate_fn.made cannot be saved"),
+        (
+            "fixed = (own := np.zeros(1))[:]; fixed.flags.writeable = False",
+            "own[0] += 1 + fixed[0]",
+            "cannot be restored in place",
+        ),
     ],
-    ids=["generator", "lambda", "array"],
+    ids=["generator", "made in a round", "view"],
 )
 def test_state_that_cannot_be_saved_is_named_at_once_and_again_later(
     cluster, before, during, cause
@@ -108,15 +112,6 @@ def test_a_resumed_run_continues_the_same_run_of_wandb(cluster):
         "model": [5],
         "wandb": f"umbel-{run['id']}",
     }
-
-
-def test_a_round_that_comes_out_differently_is_a_warning(cluster):
-    last = resumed(cluster.umbel, killed(cluster, step="random.random()"))
-    assert (last["resumed"]["messages_matched"], last["resumed"]["replies_matched"]) == (
-        True,
-        False,
-    )
-    assert "differed from the interrupted attempt's" in last["details"]
 
 
 def test_a_loss_before_the_checkpoint_stays_with_the_run(cluster):

@@ -12,6 +12,8 @@ from .circumstances import Circumstances, names_a_measurement
 
 # Later versions of this format depend on how often an object is referred to.
 _MARSHAL_VERSION = 2
+# Secure aggregation makes new keys and masks each time. `loops.py` compares its sum instead.
+_MASKED_RECORD = "secaggplus_configs"
 
 
 def _checksum(value: Any) -> int:
@@ -24,7 +26,7 @@ def _checksum(value: Any) -> int:
 
 def _values(content: Any) -> Iterator[tuple[str, str, Any]]:
     for record_name, record in content.items():
-        if not isinstance(record, flower.ArrayRecord):
+        if not isinstance(record, flower.ArrayRecord) and record_name != _MASKED_RECORD:
             yield from ((record_name, name, value) for name, value in record.items())
 
 

@@ -186,9 +186,9 @@ class Journal:
         attempt.tell(resumed={"run": checkpoint.run, "losses": checkpoint.losses, **place})
         self._tell_of_gaps(checkpoint, loaded, left_out)
         if not attempt.plan:
+            attempt.grid.send_again(*unanswered or [{}])
             attempt.resume_repeats(checkpoint)
             self._follows_a_checkpoint = True
-            attempt.grid.send_again(*unanswered or [{}])
 
     def _tell_of_gaps(self, checkpoint: Checkpoint, loaded: Loaded, left_out: list[str]) -> None:
         attempt = self._attempt

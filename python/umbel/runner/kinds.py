@@ -53,7 +53,7 @@ from .kind import (
     referents,
 )
 from .pickling import read_only
-from .sources import CONNECTION_PACKAGES, Sources
+from .sources import CONNECTION_PACKAGES, RUNNER_PACKAGE, Sources
 from .wrapping import StandIn
 
 # The elements of a longer container are saved as copies, and not one by one in place.
@@ -77,7 +77,7 @@ _VIEWS = (
     *(types.MappingProxyType, types.MethodWrapperType, property, functools.cached_property),
     *(collections.abc.MappingView, type(csv.writer(io.StringIO()))),
 )
-_HANDLE_PACKAGES = {*CONNECTION_PACKAGES, "typing", "typing_extensions", "__future__", __package__}
+_HANDLE_PACKAGES = {*CONNECTION_PACKAGES, "typing", "typing_extensions", "__future__"}
 # Their objects look like plain ones, and stand for memory or processes that Python cannot see.
 _OPAQUE_PACKAGES = {"ctypes", "multiprocessing", "subprocess"}
 _HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
@@ -328,7 +328,7 @@ def kind_of_class(cls: Any) -> Kind | None:
         return adapted
     names, package = names_of(cls), package_of(cls)
     # The app may keep its grid in a class of its own, and its state beside it.
-    is_grid = "flwr.Grid" in names and package == "flwr"
+    is_grid = "flwr.Grid" in names and package in ("flwr", RUNNER_PACKAGE)
     # A class of the app's may derive from `typing.Generic`, or from a handle.
     if is_grid or package in _HANDLE_PACKAGES or "logging.Logger" in names:
         return HANDLE

@@ -14,9 +14,10 @@ import threading
 import types
 from typing import Any
 
-from . import own_loops
+from . import digests, own_loops
 from .journal import Journal, Journals, Loop
 from .model import arrays_of, tensors_of, workflow_model
+from .wrapping import wrap
 
 
 class _Proxy:
@@ -179,6 +180,31 @@ def _install_workflow(journals: Journals) -> None:
     module.default_centralized_evaluation_workflow = evaluate_unless_skipped  # type: ignore[assignment]
 
 
+def _install_unmasking(journals: Journals) -> None:
+    """Masked replies always differ. Their sum is the data that the strategy may add noise to."""
+    from flwr.server.workflow import SecAggPlusWorkflow
+
+    attempt = journals.attempt
+
+    def unmask(method: Any, workflow: Any, grid: Any, context: Any, state: Any) -> Any:
+        strategy = context.strategy
+
+        def aggregate_fit(number: int, results: Any, failures: Any) -> Any:
+            context.strategy = strategy
+            total = [digests.of_model(tensors_of(each.parameters)) for _, each in results[:1]]
+            with attempt.lock:
+                attempt.repeats.replied(attempt.repeats.key_for(0, "train"), total)
+            return strategy.aggregate_fit(number, results, failures)
+
+        context.strategy = _Proxy(strategy, aggregate_fit=aggregate_fit)
+        try:
+            return method(workflow, grid, context, state)
+        finally:
+            context.strategy = strategy
+
+    wrap(SecAggPlusWorkflow, "unmask_stage", unmask)
+
+
 class _WorkflowRounds:
     def __init__(self, journals: Journals, workflow: Any, stack: contextlib.ExitStack) -> None:
         self._journals, self._workflow, self._stack = journals, workflow, stack
@@ -252,3 +278,4 @@ def install(journals: Journals) -> None:
     _replace(Server, "fit", functools.partial(_fit, journals))
     _watch_overrides(journals, Server, "fit")
     _install_workflow(journals)
+    _install_unmasking(journals)

@@ -20,12 +20,13 @@ from .kind import VALUE, package_of
 from .kinds import Kinds
 from .pickling import Pickler
 from .references import References
+from .sources import RUNNER_PACKAGE
 
 _MOST_BYTES = 1 << 20
 # Their objects are data. Those of other libraries may stand for something outside the process.
 _DATA_PACKAGES = {
     *("builtins", "argparse", "collections", "datetime", "decimal", "flwr", "fractions", "random"),
-    *("numpy", "pandas", "scipy", "sklearn", "torch", "pickle", "types", "uuid", __package__),
+    *("numpy", "pandas", "scipy", "sklearn", "torch", "pickle", "types", "uuid", RUNNER_PACKAGE),
 }
 
 

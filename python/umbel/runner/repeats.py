@@ -74,7 +74,7 @@ class Repeats:
         self._matched = {"messages": None, "replies": None}
         if has_other_nodes:
             self._first = None
-            self._renew("it went on with other nodes" if self._earlier else "")
+            self._renew("other nodes took part" if self._earlier else "")
 
     def pass_checkpoint(self, name: str) -> None:
         self._traces.pass_checkpoint(name, self._place)

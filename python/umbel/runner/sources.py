@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 RUNNER = f"{Path(__file__).parent}/"
+RUNNER_PACKAGE = __name__.partition(".")[0]
 # What these packages make is a connection or a display, and has no part in a result.
 CONNECTION_PACKAGES = {
     *("aim", "clearml", "comet_ml", "mlflow", "neptune", "tensorboard", "tensorboardX", "wandb"),
