@@ -76,6 +76,25 @@ def test_so_they_do_after_starting_over(cluster, tmp_path):
     assert "rounds 1 to 4 had to be done again" in last["details"]
 
 
+def test_noise_is_new_on_other_data_also_where_each_message_gives_a_seed(cluster, tmp_path):
+    client = "from flwr.common.differential_privacy import add_gaussian_noise_inplace as add"
+    train = f"""
+        np.random.seed(number); data, noise = np.random.normal(), np.zeros(1); add([noise], 1.0)
+        print(number, data, noise[0], file=open(f'{tmp_path}/{{place}}', 'a'))
+        weights += random.random()
+        if (number, place) == (5, 0) and Path('{tmp_path}/pid').exists():
+            pid = int(Path('{tmp_path}/pid').read_text()); Path('{tmp_path}/pid').unlink()
+            os.kill(pid, 9)
+    """
+    before = f"is_first and Path('{tmp_path}/pid').write_text(str(os.getpid())); is_first = False"
+    resumed(cluster.umbel, killed(cluster, client=client, train=train, before=before))
+    rows = [line.split() for line in (tmp_path / "0").read_text().splitlines()]
+    fourth, fifth = ([row[1:] for row in rows if row[0] == number] for number in "45")
+    # Round 4 got the same model both times, and round 5 did not.
+    assert fourth[0] == fourth[1]
+    assert [a == b for a, b in zip(*fifth, strict=True)] == [True, False]
+
+
 def test_the_same_replies_get_the_same_noise(cluster, tmp_path):
     during = releasing(path := tmp_path / "models")
     last = resumed(cluster.umbel, killed(cluster, before=PRIVATE, during=during, size=9))

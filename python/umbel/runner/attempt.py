@@ -118,7 +118,7 @@ class Attempt:
             self.tell(obstacle=cause.encode(errors="replace").decode())
 
     def obstruct_for_now(self, cause: str) -> None:
-        """The server forgets it with the next checkpoint."""
+        """The server forgets it when a known loop begins, or with the next checkpoint."""
         if self._passing_obstacle != cause:
             self._passing_obstacle = cause
             self.tell(obstacle=cause.encode(errors="replace").decode())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.machinery
+import itertools
 import sys
 import threading
 from collections.abc import Callable
@@ -25,7 +26,7 @@ class ImportHook:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = list(itertools.dropwhile(lambda each: each is not self, sys.meta_path))[1:]
         finders = (each for each in later if hasattr(each, "find_spec"))
         spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
         loader: Any = spec and spec.loader

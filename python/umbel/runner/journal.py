@@ -173,6 +173,7 @@ class Journal:
             loaded = snapshots.load(
                 state, model, lambda: left_out.extend(attempt.files.restore(checkpoint.files))
             )
+        # Without a seed, as in format 5, the app could not have drawn the same numbers again.
         if loaded.differing and checkpoint.seed:
             names = ", ".join(loaded.differing[:3])
             raise UnsavableError(f"the app has made {names} differently, which no checkpoint holds")

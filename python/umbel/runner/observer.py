@@ -24,6 +24,7 @@ class Exchanges:
     def __init__(self, journals: Journals) -> None:
         self._journals, self._attempt = journals, journals.attempt
         self._batches_by_hand = 0
+        self._has_trained_by_hand = False
         self._said: set[str] = set()
         # What each open message is called in the trace, by its id.
         self._keys: dict[str, str] = {}
@@ -43,20 +44,21 @@ class Exchanges:
             for frame in frames:
                 frame["note"], tick = attempt.nodes.note_for(frame["metadata"]["dst_node_id"], kept)
                 frame["note"]["has_no_checkpoints"] = attempt.is_obstructed
+                frame["note"]["needs_new_noise"] = attempt.repeats.needs_new_noise
                 tickets.append(tick)
             return tickets
 
     def _note_sending_by_hand(self, *, is_training: bool) -> None:
-        """One question to the nodes may only prepare a training. The server forgets this obstacle
-        if one of the known loops follows."""
-        attempt = self._attempt
-        self._batches_by_hand += 1
-        is_loop = is_training or self._batches_by_hand > 2
-        is_first = not (self._journals.count or attempt.app_files or attempt.plan)
-        if is_loop and (is_first or is_training) and "loop" not in self._said:
-            self._said.add("loop")
-            if not (attempt.app_files or attempt.plan or attempt.is_obstructed):
-                attempt.tell(obstacle=attempt.unknown_loop or _OWN_LOOP)
+        attempt, self._batches_by_hand = self._attempt, self._batches_by_hand + 1
+        cause = attempt.unknown_loop or _OWN_LOOP
+        if attempt.app_files or attempt.plan or attempt.is_obstructed:
+            return
+        is_loop = is_training or (self._batches_by_hand > 2 and not self._journals.count)
+        if self._has_trained_by_hand:
+            attempt.obstruct(cause)
+        # A few questions, or one round by hand, may only prepare a loop that takes checkpoints.
+        elif is_loop and not attempt.around.kinds.sources.mention("UMBEL_CHECKPOINT_DIR"):
+            attempt.obstruct_for_now(cause)
 
     def after_sending(
         self, messages: list[Any], tickets: list[int], ids: list[str], arrays_ids: list[str]
@@ -83,6 +85,8 @@ class Exchanges:
             if news and repr(news) not in self._said:
                 self._said.add(repr(news))
                 attempt.tell(**news)
+            is_training = reply.metadata.message_type.startswith("train")
+            self._has_trained_by_hand |= is_training and not self._journals.current
             attempt.repeats.has_warm_nodes |= bool(frame["note"] and frame["note"]["is_warm"])
             if (key := self._keys.pop(asked, None)) and reply.has_error():
                 attempt.repeats.failed(key)

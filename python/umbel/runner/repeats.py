@@ -15,9 +15,14 @@ from typing import Any, NoReturn, Protocol
 from . import digests, generators
 from .circumstances import names_a_measurement
 from .entropy import Entropy
+from .noise import FreshNoise
 from .traces import START, Place, Round, Traces
 
 _LOST = "so the app has state that no checkpoint holds"
+_UNCHECKED = (
+    "it was resumed with no replies to compare, and warm workers began anew: its result is the"
+    " unbroken one only if its ClientApps are seeded for each message"
+)
 
 
 class Outlet(Protocol):
@@ -52,6 +57,10 @@ class Repeats:
         self._first: Place | None = None
         self._matched: dict[str, bool | None] = {}
         self.has_warm_nodes = False
+        # This attempt's data is no longer what an earlier one has released.
+        self._has_other_data = False
+        self._noise = FreshNoise()
+        self._is_renewed = False
         self._place: Place = (1, 0)
         self._own = Round()
         self._counts: collections.Counter[str] = collections.Counter()
@@ -70,6 +79,7 @@ class Repeats:
         """The app's state has been restored from the checkpoint of that name and place."""
         self._earlier, self._is_strict = self._traces.go_on_from(name), True
         self._entropy.is_drawn = self._has_other_timings = False
+        self._has_other_data = bool(self._old_warnings) and not self._earlier
         self._place = self._first = place[0], place[1] + 1
         self._matched = {"messages": None, "replies": None}
         if has_other_nodes:
@@ -84,12 +94,19 @@ class Repeats:
         self._is_strict &= place[0] == self._place[0]
         self._place, self._own, self._failed = place, Round(), set()
         self._counts.clear()
+        self._is_renewed = False
+        self._noise.switch(is_on=self.needs_new_noise)
         if place[1]:
             self._traces.note(place)
 
     @property
     def _then(self) -> Round:
         return self._earlier.get(self._place) or Round()
+
+    @property
+    def needs_new_noise(self) -> bool:
+        """Whether an earlier attempt has begun this round, on other data."""
+        return self._has_other_data and self._place <= self._furthest
 
     @property
     def has_only_failed(self) -> bool:
@@ -168,6 +185,9 @@ class Repeats:
         """The app is about to get its replies. One that it had then may be missing now."""
         if self._failed & self._then.replies.keys():
             self._differ_in_number()
+        # The app may have seeded them again for this round.
+        if self.needs_new_noise and not self._is_renewed:
+            self._renew_generators()
 
     def aggregated(self, model: Callable[[], Mapping[str, bytes]], *, is_noted: bool) -> None:
         """A model's checksum takes time, so it is noted only in the round after a checkpoint."""
@@ -178,6 +198,7 @@ class Repeats:
         self._note(is_aggregated=True, model=checksum)
         self._is_strict &= not self._then.is_irregular
         if old not in (None, checksum):
+            self._has_other_data = True
             # Timings that differ may be weights, and then the noise is on other data.
             self._has_other_timings = False
             self._find_loss(f"the same replies led to other arrays in round {self._place[1]}")
@@ -205,6 +226,8 @@ class Repeats:
         if self._first:
             self._first = None
             self._outlet.tell(compared=self._matched)
+            if self.has_warm_nodes and self._matched["replies"] is None:
+                self._outlet.tell(warning=_UNCHECKED)
 
     def _warn_of(self, difference: str) -> None:
         causes = "it draws entropy in each round, follows the clock, or has state that was lost"
@@ -222,8 +245,13 @@ class Repeats:
         self._report()
         self._outlet.refuse(f"{difference} than in the interrupted attempt, {_LOST}")
 
-    def _renew(self, cause: str) -> None:
+    def _renew_generators(self) -> None:
         generators.renew(generators.all_objects())
+        self._has_other_data = self._is_renewed = True
+        self._noise.switch(is_on=self.needs_new_noise)
+
+    def _renew(self, cause: str) -> None:
+        self._renew_generators()
         self._earlier, self._is_strict = {}, False
         self._entropy.stop_repeating()
         warning = cause and (

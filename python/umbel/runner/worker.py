@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 from . import exiting, flower, generators, records
 from .frames import LIBC, Channel, PayloadReader, PayloadWriter
+from .noise import FreshNoise
 from .preloading import ImportWatch
 from .project import Project
 
@@ -67,6 +68,7 @@ class Worker:
         # Of the error that the current message has led to.
         self._traceback = ""
         self._has_loaded = False
+        self._noise = FreshNoise()
 
     def serve(self) -> None:
         try:
@@ -109,7 +111,7 @@ class Worker:
         # An empty file stands for the first context, which the node then need not store.
         untouched = None if last.size else repr((context.node_config, context.run_config))
 
-        reply = self._call_app(message, context, is_successor=task["is_successor"])
+        reply = self._call_app(message, context, task)
         # The ServerApp may read the app's files as soon as it has the reply.
         if not self._is_warm:
             exiting.flush_files()
@@ -133,16 +135,17 @@ class Worker:
         state = flower.RecordDict()
         return flower.context(run["run_id"], task["node_id"], node_config, state, run_config)
 
-    def _call_app(self, message: Any, context: Any, *, is_successor: bool) -> Any:
+    def _call_app(self, message: Any, context: Any, task: Any) -> Any:
         """What the app has put into the context before an exception is kept."""
         code, asked = _NOT_LOADED, message.metadata.message_id
         try:
             app = self._project.load("clientapp", flower.ClientApp)
             code, self._watch.is_loading = _RAISED, False
             # A seed that the app gives at import would repeat earlier noise on other data.
-            if self._is_warm and is_successor and not self._has_loaded:
+            if self._is_warm and task["is_successor"] and not self._has_loaded:
                 generators.renew(generators.all_objects())
             self._has_loaded = True
+            self._noise.switch(is_on=task["needs_new_noise"])
             reply = app(message=message, context=context)
             if not isinstance(reply, flower.Message) or reply.metadata.reply_to_message_id != asked:
                 raise TypeError(

@@ -39,6 +39,8 @@ pub(super) struct Task<'a> {
     pub batch: Batch,
     /// Another worker may have answered messages of this lineage before.
     pub is_successor: bool,
+    /// As in the message's `StateNote`.
+    pub needs_new_noise: bool,
 }
 
 #[derive(Serialize)]

@@ -62,6 +62,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "main_locals.py",
     "model.py",
     "node_states.py",
+    "noise.py",
     "observer.py",
     "ordering.py",
     "own_loops.py",

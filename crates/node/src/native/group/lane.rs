@@ -205,6 +205,7 @@ impl<'a> Lane<'a> {
             run_dir: &live.dir_of(partition)?,
             batch: mask.batch(batch),
             is_successor: turn.is_some_and(Turn::is_continued),
+            needs_new_noise: turn.is_some_and(|turn| turn.note.needs_new_noise),
         };
         let context = self.states.lock().get(partition)?;
 
