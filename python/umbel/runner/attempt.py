@@ -8,6 +8,7 @@ import os
 import platform
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -145,8 +146,14 @@ class Attempt:
         """Whether the job is about to end."""
         return self._warning_file.exists()
 
-    def spend(self, seconds: float) -> None:
-        self._seconds_spent += seconds
+    @contextlib.contextmanager
+    def spending(self) -> Iterator[None]:
+        """Counts the time against the checkpoints' share."""
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._seconds_spent += time.perf_counter() - began
 
     def can_afford(self, seconds: float) -> bool:
         return self._seconds_spent + seconds <= _MOST_SHARE * (time.monotonic() - self._began)

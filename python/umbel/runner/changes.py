@@ -101,6 +101,11 @@ class Changes:
             raise refusal(anchor, error) from None
         return sink.size, sink.checksum
 
+    def made_differently(self, earlier: dict[str, Fingerprint]) -> list[Anchor]:
+        """Of the app's objects that an earlier attempt has not saved."""
+        paths = [path for path, it in earlier.items() if self.unchanged.get(path, it) != it]
+        return [it for path in paths if not (it := self._anchors.by_path[path]).is_watched]
+
     def save_from_now_on(self, anchor: Anchor) -> None:
         if self.unchanged.pop(anchor.path, None):
             self._saved.append(anchor)

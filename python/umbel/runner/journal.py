@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from .attempt import Attempt
 from .checkpoints import Checkpoint, Content
@@ -142,7 +142,7 @@ class Journal:
         return self.answers[source, number]
 
     def begin(self) -> None:
-        attempt, began = self._attempt, time.monotonic()
+        attempt = self._attempt
         checkpoint = attempt.plan.pop(0) if attempt.plan else None
         if attempt.is_obstructed and not checkpoint:
             return
@@ -157,8 +157,6 @@ class Journal:
             attempt.obstruct(_cause_of(error))
             return
         attempt.tell(entered_loop=True)
-        if not checkpoint:
-            attempt.spend(time.monotonic() - began)
 
     def close(self) -> None:
         if self._snapshots:
@@ -173,8 +171,7 @@ class Journal:
             loaded = snapshots.load(
                 state, model, lambda: left_out.extend(attempt.files.restore(checkpoint.files))
             )
-        # Without a seed, as in format 5, the app could not have drawn the same numbers again.
-        if loaded.differing and checkpoint.seed:
+        if loaded.differing:
             names = ", ".join(loaded.differing[:3])
             raise UnsavableError(f"the app has made {names} differently, which no checkpoint holds")
         self.answers, told, *unanswered = loaded.extra
@@ -197,7 +194,7 @@ class Journal:
             attempt.say_once("anew", f"keeping this attempt's own {', '.join(kept[:10])}")
         # An app that asks which attempt this is wants its flags to differ.
         is_aware = loaded.flags and attempt.around.kinds.sources.mention("UMBEL_ATTEMPT")
-        if names := loaded.differing + left_out + ([] if is_aware else loaded.flags):
+        if names := loaded.doubtful + left_out + ([] if is_aware else loaded.flags):
             attempt.warn(f"it was resumed without restoring {', '.join(names[:3])}")
         if checkpoint.stragglers:
             names = [attempt.name_of(node) for node in checkpoint.stragglers[:3]]
@@ -226,10 +223,10 @@ class Journal:
 
     def aggregated(self) -> None:
         """The round has made a model of its replies. A second call in a round does nothing."""
-        attempt, began = self._attempt, time.monotonic()
+        attempt = self._attempt
         if self._round is None:
             return
-        with attempt.lock:
+        with attempt.lock, attempt.spending():
             attempt.repeats.aggregated(self._loop.model, is_noted=self._follows_a_checkpoint)
             self._follows_a_checkpoint = False
             self._keep_draft()
@@ -237,7 +234,6 @@ class Journal:
                 with self._tolerating_trouble():
                     attempt.server.call("keep", {})
                 self._halt(self._parting_round)
-        attempt.spend(time.monotonic() - began)
 
     def end(self) -> None:
         if self._snapshots and not self.is_over:
@@ -279,54 +275,59 @@ class Journal:
             return False
         if not self._snapshots or (is_final and not self.has_known_end):
             return False
-        began, is_warned, is_saved = time.monotonic(), not is_final and attempt.is_warned(), False
+        is_warned, is_saved = not is_final and attempt.is_warned(), False
         with self._tolerating_trouble():
+            # What would prevent every checkpoint is said after round 1, whether or not one is due.
+            # The state may have grown much by the end.
+            if not attempt.is_obstructed and (self._size is None or is_final):
+                self._measure(self._snapshots)
             if not attempt.is_obstructed:
-                is_saved = self._save(self._snapshots, number, is_final, is_warned)
-        attempt.spend(time.monotonic() - began)
+                with attempt.spending():
+                    is_saved = self._save(self._snapshots, number, is_final, is_warned)
         if is_warned and is_saved:
             self._parting_round = number
         elif is_warned:
             self._halt(number)
         return is_saved
 
-    def _save(self, snapshots: Snapshots, number: int, is_final: bool, is_urgent: bool) -> bool:
+    def _content(self, snapshots: Snapshots) -> Content:
         attempt, model = self._attempt, self._loop.model()
         model = model if is_numpy(model) else {}
+        extra = self.answers, attempt.recorder.current.told, attempt.grid.unanswered_pushes()
+        return Content(self._size or 0, lambda file: snapshots.dump(file, extra, model), model)
 
-        def dump(file: IO[bytes] | Sink) -> None:
-            extra = self.answers, attempt.recorder.current.told, attempt.grid.unanswered_pushes()
-            snapshots.dump(file, extra, model)
+    def _measure(self, snapshots: Snapshots) -> None:
+        self._require_native_nodes()
+        content, sink = self._content(snapshots), Sink(has_checksum=False)
+        content.dump(cast(IO[bytes], sink))
+        self._size = sink.size + sum(map(len, content.model.values()))
 
-        # What would prevent every checkpoint is said after round 1, whether or not one is due. The
-        # state may have grown much by the end.
-        if self._size is None or is_final:
-            self._require_native_nodes()
-            dump(sink := Sink(has_checksum=False))
-            self._size = sink.size + sum(map(len, model.values()))
+    def _save(self, snapshots: Snapshots, number: int, is_final: bool, is_urgent: bool) -> bool:
+        attempt, size = self._attempt, self._size or 0
         # Going on from here would skip that round, also once its cause is gone.
         if attempt.repeats.has_only_failed:
             return False
-        seconds = self._cost or _LEAST_SECONDS + self._size / _BYTES_PER_SECOND
+        seconds = self._cost or _LEAST_SECONDS + size / _BYTES_PER_SECOND
         if not (is_urgent or is_final or attempt.can_afford(seconds)):
             return False
         file_bytes = attempt.files.changed_bytes()
         is_due = is_urgent or attempt.can_afford(seconds + file_bytes / _BYTES_PER_SECOND)
-        is_small = self._size <= _MOST_HELD_BYTES and file_bytes <= _MOST_HELD_FILE_BYTES
+        is_small = size <= _MOST_HELD_BYTES and file_bytes <= _MOST_HELD_FILE_BYTES
         began = time.monotonic()
         if not (is_due or (is_final and is_small)):
             return False
         if not (checkpoint := self._describe(number, is_final)):
             return False
+        content = self._content(snapshots)
         if is_due:
             try:
-                attempt.folder.write(checkpoint, Content(self._size, dump, model))
+                attempt.folder.write(checkpoint, content)
             finally:
                 copying = file_bytes / _BYTES_PER_SECOND
                 self._cost = max(time.monotonic() - began - copying, _LEAST_SECONDS)
         else:
-            dump(state := io.BytesIO())
-            content = Content(self._size, lambda file: file.write(state.getvalue()), model)
+            content.dump(state := io.BytesIO())
+            content = content._replace(dump=lambda file: file.write(state.getvalue()))
             attempt.folder.held, self._journals.held_content = checkpoint, content
         attempt.repeats.pass_checkpoint(checkpoint.name)
         self._follows_a_checkpoint = True

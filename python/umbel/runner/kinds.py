@@ -17,6 +17,7 @@ import enum
 import fractions
 import functools
 import gc
+import inspect
 import io
 import itertools
 import numbers
@@ -146,6 +147,13 @@ def _is_rebuilt_from_state(thing: Any) -> bool:
     return is_empty and state is not None and not any(rest) and hasattr(thing, "__setstate__")
 
 
+def _read_generator(generator: Any) -> str:
+    """Only one that has not begun, or has ended, can be seen to stay the same."""
+    if (state := inspect.getgeneratorstate(generator)) not in ("GEN_CREATED", "GEN_CLOSED"):
+        raise UnsavableError("it is a generator that has begun, which Python cannot copy")
+    return state
+
+
 def _count_arguments(count: Any) -> tuple[Any, ...]:
     texts = re.findall(r"[^(, )]+", repr(count))[1:]
     return tuple(int(text) if text.lstrip("-").isdecimal() else float(text) for text in texts)
@@ -255,6 +263,7 @@ _BY_CLASS: dict[Any, Kind] = {
     ),
     StandIn: Kind(lambda stand_in: [("", stand_in._original)]),
     Locals: LOCALS,
+    types.GeneratorType: Kind(read=_read_generator, is_bulky=True),
     type(csv.reader([])): streams.CSV_READER,
     _HANDLES: HANDLE,
     _VALUES: VALUE,

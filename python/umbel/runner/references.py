@@ -17,7 +17,7 @@ from .kinds import kind_of_class
 
 _PLAIN = frozenset([int, float, bool, type(None)])
 # They refuse a position beyond their list's end, and the list may be restored after them.
-_SEQUENCE_ITERATORS = frozenset([type(iter([])), type(reversed([]))])
+_SEQUENCE_ITERATORS: frozenset[type] = frozenset([type(iter([])), type(reversed([]))])
 
 
 def is_client(thing: Any) -> bool:

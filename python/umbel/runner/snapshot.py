@@ -26,6 +26,8 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import IO, Any, NamedTuple
 
+import numpy as np
+
 from . import call_stack, process_state, sets, strays
 from .anchors import Anchor, Anchors
 from .attributes import NAMESPACE, read_attributes, write_attributes
@@ -65,6 +67,8 @@ class Loaded:
     clock_shift: float
     # The names of objects that are not saved, and that this attempt has made differently.
     differing: list[str] = field(default_factory=list)
+    # Those of opaque objects whose pickles differ, which may only be for an address in them.
+    doubtful: list[str] = field(default_factory=list)
     # The names of flags and texts that this attempt has set otherwise, and keeps.
     flags: list[str] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
@@ -233,16 +237,16 @@ class Snapshots:
         restore_files()
 
         loaded = Loaded(extra, 0.0 if is_format_5 else time.perf_counter() - rest.clock)
-        loaded.differing = [
-            path
-            for path, fingerprint in unchanged.items()
-            if self._changes.unchanged.get(path, fingerprint) != fingerprint
-            and not self._anchors.by_path[path].is_watched
-        ]
+        for anchor in self._changes.made_differently(unchanged):
+            is_data = anchor.kind.write or isinstance(anchor.thing, np.ndarray)
+            # Under format 5, the app could not draw the same numbers again.
+            (loaded.differing if is_data and not is_format_5 else loaded.doubtful).append(
+                anchor.path
+            )
         for thing, state in states:
             self._write(thing, state, loaded)
         if is_format_5:
-            loaded.differing += rest
+            loaded.doubtful += rest
         else:
             self._load_rest(unpickler, rest, loaded)
         process_state.set_generators(generators)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import collections
 import gc
+import itertools
 import pickle
 import random
 import sys
 import types
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,15 @@ _MOST_STEPS = 8
 _MOST_HOLDERS = 200
 
 
+def _of_classes(objects: list[Any], classes: set[type]) -> Iterator[Any]:
+    """A process with PyTorch has a third of a million objects, so this loops in C."""
+    return itertools.compress(objects, map(classes.__contains__, map(type, objects)))
+
+
+def _with_subclasses(*classes: type) -> set[type]:
+    return set(classes).union(*(_with_subclasses(*each.__subclasses__()) for each in classes))
+
+
 def own_objects(kinds: Kinds, named: Container[int]) -> dict[str, Any]:
     """Such as a log handler of the app's, or a closure with which it has patched a library.
 
@@ -33,11 +43,11 @@ def own_objects(kinds: Kinds, named: Container[int]) -> dict[str, Any]:
     classes = {cls for cls in set(map(type, objects)) if sources.has_defined(cls)}
     files = set(map(file_of, sources.own_modules().values()))
     found = collections.defaultdict(list)
-    for thing in objects:
+    for thing in _of_classes(objects, {*classes, types.FunctionType}):
         if (cls := type(thing)) is types.FunctionType:
             if thing.__closure__ and (code := thing.__code__).co_filename in files:
                 found[f"the {code.co_name} of line {code.co_firstlineno}"].append(thing)
-        elif cls in classes:
+        else:
             found[f"the {cls.__qualname__}"].append(thing)
     unnamed = {name: [it for it in found[name] if id(it) not in named] for name in sorted(found)}
     return {name: things[0] for name, things in unnamed.items() if len(things) == 1}
@@ -60,10 +70,8 @@ class LibraryGenerators:
         self._routes: dict[int, tuple[Any, Route | None]] = {}
 
     def _unnamed(self) -> list[Any]:
-        objects = gc.get_objects()
-        classes = {it for it in set(map(type, objects)) if issubclass(it, _GENERATORS)}
-        classes.discard(random.SystemRandom)
-        return [it for it in objects if type(it) in classes and id(it) not in self._named]
+        classes = _with_subclasses(*_GENERATORS) - {random.SystemRandom}
+        return [it for it in _of_classes(gc.get_objects(), classes) if id(it) not in self._named]
 
     def _read(self, generator: Any) -> Any:
         return generator.getstate() if isinstance(generator, random.Random) else generator.state
