@@ -18,9 +18,16 @@ class ReturningApp(WireApp):
         self._by_token, self.service = True, "Runtime"
 
 
+def known_part(new, old):
+    """A later release may add fields, also to a run inside another record."""
+    return {
+        key: known_part(new[key], it) if key == "run" and isinstance(it, dict) else new[key]
+        for key, it in old.items()
+    }
+
+
 def assert_has(now, then):
-    """A later release may add fields."""
-    assert [{key: new[key] for key in old} for new, old in zip(now, then, strict=False)] == then
+    assert [known_part(new, old) for new, old in zip(now, then, strict=False)] == then
 
 
 def assert_results(umbel, facts):
