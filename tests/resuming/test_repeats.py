@@ -67,6 +67,14 @@ def test_other_replies_get_other_noise_and_the_result_names_their_rounds(cluster
     assert "privacy accountant" in last["details"]
 
 
+def test_a_metric_that_differs_is_other_data_too(cluster, tmp_path):
+    during, train = releasing(path := tmp_path / "models"), "metrics['loss'] = random.random()"
+    last = resumed(cluster.umbel, killed(cluster, train=train, before=PRIVATE, during=during))
+    first, second = released(path, 4)
+    assert first != second
+    assert "privacy accountant" in last["details"]
+
+
 def test_so_they_do_after_starting_over(cluster, tmp_path):
     during, before = releasing(path := tmp_path / "models"), f"np.random.seed(0); {PRIVATE}"
     run = killed(cluster, train=NOISY, before=before, during=during, size=1000)
@@ -144,7 +152,7 @@ def test_an_app_that_draws_entropy_in_each_round_goes_on_with_a_warning(cluster)
 def test_a_path_or_a_time_is_no_mismatch(cluster):
     before = "config.update(folder=os.environ['UMBEL_RUN_DIR'], run=str(context.run_id))"
     during = "config.update(sent=time.time(), label=time.strftime('%c') + str(time.time()))"
-    train = "metrics.update(cost=time.time() % 1, train_ms=time.time_ns() % 1000)"
+    train = "metrics.update(delay=time.time() % 1, train_ms=time.time_ns() % 1000)"
     last = resumed(cluster.umbel, killed(cluster, before=before, during=during, train=train))
     assert (last["resumed"]["messages_matched"], last["resumed"]["replies_matched"]) == (True, True)
     assert last["details"] == ""

@@ -10,7 +10,8 @@ from harness import RELEASES, ROOT, Release
 # Each process makes the objects anew. The first does six rounds, and the second the last three.
 SCRIPT = """
 import array, collections, contextvars, csv, ctypes, dataclasses, functools, gzip, heapq, io
-import itertools, json, logging, os, queue, random, secrets, sys, tempfile, threading, time, weakref
+import itertools, json, logging, os, queue, random, secrets, sys, tempfile, threading, time
+import types, weakref
 from pathlib import Path
 import numpy as np
 from umbel.runner.circumstances import Circumstances
@@ -22,6 +23,15 @@ from umbel.runner.sources import Sources
 
 class Box:
     pass
+
+class Tagged(np.ndarray):
+    pass
+
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
 
 def surroundings():
     sources = Sources(Path(__file__).parent)
@@ -150,6 +160,38 @@ NUMPY = {
             box.flat = np.zeros(4); box.parts = [*np.split(box.flat, 2), old[::2]]
         box.flat += 1; old[:] += 2
         return box.parts
+        """,
+    ),
+    "other views": (
+        "raw = bytearray(8)",
+        """
+        if not number:
+            box.row = np.zeros(2); box.wide = np.broadcast_to(box.row, (2, 2))
+            box.bytes, box.tagged = np.frombuffer(raw, "u1"), np.zeros(1).view(Tagged)
+            box.tagged.tag = 7
+        box.row += 1; raw[0] += 1
+        return box.wide.tolist(), box.bytes, box.tagged.tag
+        """,
+    ),
+    "ids as keys": (
+        "parts, seen = [np.zeros(1), Box()], collections.Counter()",
+        "seen.update(map(id, parts)); return [seen[id(each)] for each in parts]",
+    ),
+    "attributes on what is not the app's": (
+        "import builtins; log = logging.getLogger(); builtins.STEP = np.count = log.count = 0",
+        """
+        builtins.STEP += 1; np.count += 2; log.count += 3
+        return STEP, np.count, log.count
+        """,
+    ),
+    "wrappers and changed classes": (
+        "class Grown(Box):\n    size = 2",
+        """
+        if not number:
+            box.wrapper, box.__class__ = Wrapper([]), Grown
+            box.twice = types.MethodType(lambda own: 2 * own.size, box)
+        box.wrapper.append(number)
+        return box.wrapper.inner, box.twice()
         """,
     ),
     "large and changing": ("big = np.zeros(3_000_000)", "big[5] += 1; return big[5]"),
@@ -300,6 +342,25 @@ TORCH = {
         return box.weights["weight"].tolist(), box.half.tolist()
         """,
     ),
+    "memory that a round shares or parts": (
+        """
+        import torch
+        net, other = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1)
+        first, array = other.state_dict(), np.zeros(2)
+        """,
+        """
+        other.weight.data = other.weight.data + 1
+        if not number:
+            box.flat = torch.zeros(3)
+            torch.nn.utils.vector_to_parameters(box.flat, net.parameters())
+            box.seen, box.over = net.weight.detach().numpy(), torch.from_numpy(array)
+            box.late = torch.from_numpy(own := np.zeros(2)); box.own = own
+            net.bias.register_hook(lambda gradient: gradient / 2)
+        box.flat += 1; array[:] += 1; box.own += 1; net.bias.sum().backward()
+        drift = (other.weight - first["weight"]).sum().round()
+        return drift.item(), net.weight.tolist(), box.seen, box.over, box.late, net.bias.grad
+        """,
+    ),
     "settings": (
         "import torch",
         "number or torch.set_default_dtype(torch.float64); return torch.rand(1)",
@@ -439,6 +500,7 @@ def test_persistent_workers_are_refused(sandbox, with_libraries):
     [
         ("global own; own = ctypes.CDLL(None)", "own.rand()", "__main__.own cannot be saved"),
         ("import hashlib; seen = hashlib.md5()", "seen.update(b'')", "step.seen cannot be saved"),
+        ("", "box.own = []; box.key = id(box.own)", "the app keeps the id() of a list"),
         ("", "box.steps = (n for n in [1])", "step.box.steps cannot be saved"),
         (
             "never = threading.Event()",
@@ -454,7 +516,7 @@ def test_persistent_workers_are_refused(sandbox, with_libraries):
             "step.local cannot be saved: another thread has values in it",
         ),
     ],
-    ids=["C library", "hash", "generator", "thread", "thread's own values"],
+    ids=["C library", "hash", "id", "generator", "thread", "thread's own values"],
 )
 def test_what_cannot_be_saved_is_named(sandbox, setup, step, refusal):
     first, _ = play(sandbox, RELEASES[0], setup, step)

@@ -86,12 +86,12 @@ def test_two_checkpoints_are_kept_and_a_damaged_one_gives_way_to_the_other(clust
         ("steps = (n for n in range(99))", "next(steps)", "evaluate_fn.steps cannot be saved"),
         ("made = []", "made.append(n for n in made)", "evaluate_fn.made cannot be saved"),
         (
-            "fixed = (own := np.zeros(1))[:]; fixed.flags.writeable = False",
-            "own[0] += 1 + fixed[0]",
+            "fixed = np.zeros(1); fixed.flags.writeable = False",
+            "fixed.flags.writeable = True; fixed[0] += 1",
             "cannot be restored in place",
         ),
     ],
-    ids=["generator", "made in a round", "view"],
+    ids=["generator", "made in a round", "read-only"],
 )
 def test_state_that_cannot_be_saved_is_named_at_once_and_again_later(
     cluster, before, during, cause

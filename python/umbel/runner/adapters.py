@@ -18,33 +18,45 @@ from .kind import (
     Kind,
     UnsavableError,
     attribute_dict,
+    by_key,
     names_of,
     package_of,
 )
-from .pickling import bytes_of, read_only, tensor_of
+from .pickling import Copy, bytes_of, tensor_of
 
 _DMATRIX_FIELDS = ("label", "weight", "base_margin", "label_lower_bound", "label_upper_bound")
 
 
 def _read_tensor(tensor: Any) -> Any:
     grad = tensor.grad if tensor.is_leaf else None
-    raw = read_only(bytes_of(tensor)) if tensor.numel() else None
+    raw = Copy(bytes_of(tensor)) if tensor.numel() else None
     state = raw, tensor.dtype, tuple(tensor.shape), grad, tensor.requires_grad
-    return state if tensor.device.type == "cpu" else (*state, tensor.device)
+    return (*state, list(tensor._backward_hooks.values())) if tensor._backward_hooks else state
+
+
+def read_moved_tensor(tensor: Any) -> Any:
+    """It has other memory than at the start, which may be on another device or shared."""
+    return tensor.detach(), *_read_tensor(tensor)[1:]
 
 
 def _write_tensor(tensor: Any, state: Any) -> None:
-    raw, dtype, shape, grad, requires_grad, *place = state
-    device = place[0] if place else sys.modules["torch"].device("cpu")
-    values = tensor.new_empty(shape, dtype=dtype) if raw is None else tensor_of(raw).view(dtype)
-    is_broadcast = any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride()))
-    is_alike = (tuple(tensor.shape), tensor.dtype, tensor.device) == (shape, dtype, device)
-    if is_alike and not is_broadcast:
-        tensor.data.copy_(values.reshape(shape))
+    content, dtype, shape, grad, requires_grad, *hooks = state
+    if sys.modules["torch"].is_tensor(content):
+        tensor.data = content
     else:
-        tensor.data = values.reshape(shape).to(device)
+        empty = tensor.new_empty(shape, dtype=dtype) if content is None else None
+        values = (tensor_of(content).view(dtype) if empty is None else empty).reshape(shape)
+        is_broadcast = any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride()))
+        if (tuple(tensor.shape), tensor.dtype) == (shape, dtype) and not is_broadcast:
+            tensor.data.copy_(values)
+        else:
+            tensor.data = values.to(tensor.device)
     if tensor.is_leaf:
         tensor.requires_grad, tensor.grad = requires_grad, grad
+    if hooks:
+        (tensor._backward_hooks or {}).clear()
+        for hook in hooks[0]:
+            tensor.register_hook(hook)
 
 
 def _read_loader(loader: Any) -> dict[str, Any]:
@@ -196,7 +208,15 @@ def _read_hdf5(part: Any) -> None:
         raise UnsavableError("it is an HDF5 file that is open for writing")
 
 
-TENSOR = Kind(read=_read_tensor, write=_write_tensor, is_bulky=True, hidden=attribute_dict)
+TENSOR = Kind(
+    read=_read_tensor,
+    write=_write_tensor,
+    is_bulky=True,
+    hidden=lambda it: [
+        *attribute_dict(it),
+        *by_key(enumerate((it._backward_hooks or {}).values())),
+    ],
+)
 _VARIABLE = Kind(
     read=lambda variable: _values([variable])[0],
     write=lambda variable, value: variable.assign(value),

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .attributes import FUNCTION, NAMESPACE, has_global_name
-from .kind import COPIED, HANDLE, VALUE, Children, Kind, UnsavableError
+from .kind import COPIED, VALUE, Children, Kind, UnsavableError
 from .kinds import OPAQUE, TUPLE, Kinds
 
 _MOST_OBJECTS = 300_000
@@ -27,6 +27,10 @@ class Anchor:
     is_watched: bool
     # Its holders that cannot be given another object in its place. `None` is Flower's loop.
     pins: list[Anchor | None] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        # A round may give the object another.
+        self.first_class = type(self.thing)
 
 
 class _Step(NamedTuple):
@@ -45,6 +49,7 @@ class Anchors:
         # The paths that lead to an object which has its name from another.
         self._aliases: dict[str, Anchor] = {}
         self._hidden: list[_Step] = []
+        kinds.sources.own_modules()
 
     def add_roots(self, roots: dict[str, Any], *, is_watched: bool = False) -> None:
         self._walk(_Step(path, thing, is_watched, [None]) for path, thing in roots.items())
@@ -76,7 +81,7 @@ class Anchors:
 
     def is_inside_handle(self, path: str) -> bool:
         holders = (self.find(path[:end]) for end in range(len(path)) if path[end] in ".[")
-        return any(holder and holder.kind is HANDLE for holder in holders)
+        return any(holder and holder.kind is self._kinds.patched for holder in holders)
 
     def _add(self, anchor: Anchor) -> None:
         while anchor.path in self.by_path:
@@ -99,6 +104,7 @@ class Anchors:
                 raise UnsavableError(f"{path:.200} is one of too many objects to look through")
             if kind in (FUNCTION, NAMESPACE) and has_global_name(thing):
                 is_watched = not self._kinds.sources.has_defined(thing)
+            is_watched |= kind is self._kinds.patched
             anchor = Anchor(path, thing, OPAQUE if kind is COPIED else kind, is_watched, pins[:])
             if kind is not TUPLE:
                 self._add(anchor)

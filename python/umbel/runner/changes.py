@@ -8,7 +8,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from .adapters import TENSOR
+import numpy as np
+
+from .adapters import TENSOR, read_moved_tensor
 from .anchors import Anchor, Anchors
 from .attributes import NAMESPACE
 from .kind import HANDLE, UnsavableError
@@ -19,6 +21,8 @@ from .references import is_client
 # So much of the bulky objects is saved even if it has not changed, since an app may make it
 # differently each time. The rest, such as a data set, is only compared.
 _UNCHANGED_BYTES = 16 << 20
+# A long container takes far longer to save than an array of its size.
+_UNCHANGED_CONTAINER_BYTES = 1 << 20
 # Nothing depends on which of two equal such objects it has.
 _REPLACEABLE = (functools.partial, types.BuiltinMethodType, types.MethodWrapperType)
 
@@ -39,6 +43,10 @@ def read(anchor: Anchor) -> Any:
         raise refusal(anchor, error) from None
 
 
+def _place_of(tensor: Any) -> Any:
+    return storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def _is_replaceable(anchor: Anchor | None) -> bool:
     if not anchor:
         return False
@@ -57,8 +65,9 @@ class Changes:
         self._watched: list[tuple[Anchor, Any]] = []
         self._replaced: set[int] = set()
         self._room = _UNCHANGED_BYTES
-        # Each tensor with its memory, which is held so that no other gets its address.
-        self._storages: dict[Any, tuple[Any, Any]] = {}
+        # Each tensor's place at the start. Its memory is held so that no other gets its address.
+        self._places: dict[Anchor, tuple[Any, Any]] = {}
+        self._arrays: list[Any] = []
 
     def look_at(self, anchor: Anchor) -> None:
         """For each object with a state, before any round has used it."""
@@ -75,9 +84,14 @@ class Changes:
                 return
             raise
         if anchor.kind is TENSOR:
-            tensor = anchor.thing
-            self._storages[storage_key(tensor)] = tensor, tensor.untyped_storage()
-        if anchor.is_watched or not anchor.kind.write or fingerprint[0] > self._room:
+            self._places[anchor] = _place_of(anchor.thing), anchor.thing.untyped_storage()
+        elif isinstance(anchor.thing, np.ndarray):
+            self._arrays.append(anchor.thing)
+        is_container = isinstance(anchor.thing, collections.abc.Container) and not hasattr(
+            anchor.thing, "shape"
+        )
+        room = min(self._room, _UNCHANGED_CONTAINER_BYTES) if is_container else self._room
+        if anchor.is_watched or not anchor.kind.write or fingerprint[0] > room:
             self.unchanged[anchor.path] = fingerprint
         else:
             self._saved.append(anchor)
@@ -119,10 +133,16 @@ class Changes:
             for holder in anchor.pins:
                 self._replace(holder)
 
+    def _has_moved(self, anchor: Anchor) -> bool:
+        return anchor in self._places and self._places[anchor][0] != _place_of(anchor.thing)
+
+    def _has_changed(self, anchor: Anchor) -> bool:
+        return self._has_moved(anchor) or self._fingerprint(anchor) != self.unchanged[anchor.path]
+
     def notice(self) -> None:
         """An object that has changed is saved from then on."""
         anchors = [self._anchors.by_path[path] for path in self.unchanged]
-        for anchor in [it for it in anchors if self._fingerprint(it) != self.unchanged[it.path]]:
+        for anchor in [it for it in anchors if self._has_changed(it)]:
             if anchor.kind.write:
                 self.save_from_now_on(anchor)
             elif _is_replaceable(anchor):
@@ -133,7 +153,10 @@ class Changes:
 
     def states(self) -> Iterator[tuple[Anchor, Any]]:
         for anchor in self._saved:
-            yield anchor, read(anchor)
+            yield (
+                anchor,
+                read_moved_tensor(anchor.thing) if self._has_moved(anchor) else read(anchor),
+            )
         for anchor, before in self._watched:
             state = read(anchor)
             if anchor.kind is NAMESPACE:
@@ -156,6 +179,6 @@ class Changes:
             return len(state) == len(other) and all(map(self._is, state, other))
         return state is other
 
-    def tensors(self) -> dict[Any, Any]:
-        """By `storage_key`, those whose memory the new process makes by itself."""
-        return {key: it for key, (it, _) in self._storages.items() if storage_key(it) == key}
+    def owners(self) -> list[Any]:
+        """The arrays and tensors whose memory the new process makes by itself."""
+        return self._arrays + [it.thing for it in self._places if not self._has_moved(it)]

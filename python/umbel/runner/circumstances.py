@@ -16,7 +16,7 @@ _TEXT = re.compile(
 )
 _MEASUREMENT = re.compile(
     r"time|sec|durat|elaps|laten|clock|stamp|date|speed|throughput|took|wall|mem|rss|cpu|gpu|energy"
-    r"|power|co2|emission|host|(\b|_)(t\d?|dt|ts|ms|ns|pid|now)(\b|_)|_(s|at)$",
+    r"|delay|overhead|battery|power|co2|emission|host|(\b|_)(t\d?|dt|ts|ms|ns|pid|now)(\b|_)|_(s|at)$",
     re.IGNORECASE,
 )
 _MOST_TEXT = 4096
@@ -53,7 +53,9 @@ class Circumstances:
     def explain(self, text: Any) -> bool:
         """Whether a text that differs between two attempts is rightly each one's own."""
         is_given = text in os.environ.values() or str(os.getpid()) in re.split(r"[\W_]", str(text))
-        return self.cover_text(text) or is_given or os.path.lexists(text)
+        # Digits alone are a seed rather than a date.
+        is_covered = self.cover_text(text) and not str(text).isdecimal()
+        return is_covered or str(text) in self._words or is_given or os.path.lexists(text)
 
     def cover_in_message(self, name: str, value: Any) -> bool:
         if type(value) in (int, float):

@@ -43,14 +43,10 @@ def of_configs(content: Any, circumstances: Circumstances) -> dict[str, int]:
 
 
 def of_reply(arrays_id: str, content: Any) -> list[Any]:
-    """Its arrays, its other data, and what it may only have measured or mentioned.
-
-    Beside the same arrays, a fraction that differs is a measurement whatever its name.
-    """
+    """Its arrays, its other data, and what it has only measured or mentioned."""
     data: list[Any] = []
     rest: list[Any] = []
     for _, name, value in _values(content):
         sample = value[0] if isinstance(value, list) and value else value
-        is_aside = isinstance(sample, (str, float) if arrays_id else str)
-        (rest if is_aside or names_a_measurement(name) else data).append(value)
+        (rest if isinstance(sample, str) or names_a_measurement(name) else data).append(value)
     return [arrays_id, _checksum(data), _checksum(rest)]

@@ -31,6 +31,8 @@ _MOST_TRAININGS = 10
 _LEAST_SECONDS, _BYTES_PER_SECOND = 0.003, 200e6
 # The end of a training is worth a checkpoint if another follows, and waits in memory until then.
 _MOST_HELD_BYTES = 256 << 20
+# Most trainings are their app's last, so this is all that a short one spends on its end.
+_MOST_HELD_SECONDS = 0.5
 # The files that it holds cannot wait, so it has only so many bytes of new ones.
 _MOST_HELD_FILE_BYTES = 4 << 20
 
@@ -275,6 +277,12 @@ class Journal:
             return False
         if not self._snapshots or (is_final and not self.has_known_end):
             return False
+        if (
+            is_final
+            and (cost := self._cost or 0) > _MOST_HELD_SECONDS
+            and not attempt.can_afford(cost)
+        ):
+            return False
         is_warned, is_saved = not is_final and attempt.is_warned(), False
         with self._tolerating_trouble():
             # What would prevent every checkpoint is said after round 1, whether or not one is due.
@@ -299,15 +307,18 @@ class Journal:
     def _measure(self, snapshots: Snapshots) -> None:
         self._require_native_nodes()
         content, sink = self._content(snapshots), Sink(has_checksum=False)
+        began = time.perf_counter()
         content.dump(cast(IO[bytes], sink))
         self._size = sink.size + sum(map(len, content.model.values()))
+        writing = _LEAST_SECONDS + self._size / _BYTES_PER_SECOND
+        self._cost = max(self._cost or 0, writing, time.perf_counter() - began)
 
     def _save(self, snapshots: Snapshots, number: int, is_final: bool, is_urgent: bool) -> bool:
         attempt, size = self._attempt, self._size or 0
         # Going on from here would skip that round, also once its cause is gone.
         if attempt.repeats.has_only_failed:
             return False
-        seconds = self._cost or _LEAST_SECONDS + size / _BYTES_PER_SECOND
+        seconds = self._cost or 0
         if not (is_urgent or is_final or attempt.can_afford(seconds)):
             return False
         file_bytes = attempt.files.changed_bytes()

@@ -53,7 +53,7 @@ from .kind import (
     package_of,
     referents,
 )
-from .pickling import read_only
+from .pickling import Copy
 from .sources import CONNECTION_PACKAGES, RUNNER_PACKAGE, Sources
 from .wrapping import StandIn
 
@@ -90,6 +90,10 @@ class _Plain:
 
 
 def _refill(container: Any, state: Any) -> None:
+    if isinstance(container, bytearray):
+        # An array may be using its memory.
+        container[:] = bytes(state)
+        return
     if isinstance(container, array.array):
         del container[:]
     else:
@@ -124,6 +128,10 @@ def _hidden_in_tuple(items: Any) -> Children:
     return [*later, *attribute_dict(items)]
 
 
+def _hidden_in_array(values: Any) -> Children:
+    return [] if isinstance(values, np.memmap) else attribute_dict(values)
+
+
 def _write_array(values: Any, state: Any) -> None:
     values[...] = state
 
@@ -152,6 +160,17 @@ def _read_generator(generator: Any) -> str:
     if (state := inspect.getgeneratorstate(generator)) not in ("GEN_CREATED", "GEN_CLOSED"):
         raise UnsavableError("it is a generator that has begun, which Python cannot copy")
     return state
+
+
+def _bind(function: Any, owner: Any) -> Any:
+    return types.MethodType(function, owner)
+
+
+def _reduce_method(bound: Any) -> Any:
+    """Pickle would look for it among the owner's attributes, which may not be there yet."""
+    own = inspect.getattr_static(type(bound.__self__), getattr(bound, "__name__", ""), None)
+    is_usual = own is bound.__func__ or isinstance(bound.__self__, type)
+    return NotImplemented if is_usual else (_bind, (bound.__func__, bound.__self__))
 
 
 def _count_arguments(count: Any) -> tuple[Any, ...]:
@@ -244,16 +263,19 @@ _LIST = Kind(
 )
 _LONG_DICT = Kind(read=dict, write=_refill, is_bulky=True, hidden=_hidden_in_container)
 _LONG_LIST = Kind(read=list, write=_refill, is_bulky=True, hidden=_hidden_in_container)
-_ARRAY = Kind(read=read_only, write=_write_array, is_bulky=True, hidden=attribute_dict)
+_ARRAY = Kind(read=Copy, write=_write_array, is_bulky=True, hidden=_hidden_in_array)
 _REDUCED = Kind(read=_read_reduced, write=_write_reduced, is_bulky=True)
 _ITERATOR = Kind(read=_read_reduced, write=_write_reduced, is_bulky=True, hidden=referents)
 # A function that a library has wrapped in an object.
 _WRAPPER = Kind(hidden=lambda wrapper: [("", getattr(wrapper, "__wrapped__", None))])
 # An object of the app's own class, which has added attributes to a library's handle.
 _OWN_HANDLE = Kind(hidden=attribute_dict)
+_ENUM = Kind(hidden=lambda members: [(f".{it.name}", vars(it)) for it in members])
 _BY_CLASS: dict[Any, Kind] = {
     types.FunctionType: FUNCTION,
-    types.MethodType: Kind(lambda bound: [(".__self__", bound.__self__), ("", bound.__func__)]),
+    types.MethodType: Kind(
+        lambda bound: [(".__self__", bound.__self__), ("", bound.__func__)], reduce=_reduce_method
+    ),
     types.BuiltinMethodType: Kind(lambda bound: [(".__self__", bound.__self__)]),
     types.CellType: CELL,
     (staticmethod, classmethod): Kind(lambda wrapper: [("", wrapper.__func__)]),
@@ -351,6 +373,16 @@ class Kinds:
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
         self._is_all_attributes = cached(self._has_only_attributes)
+        # Of a library's module, class or handle, to which the app may have given attributes.
+        self.patched = Kind(
+            read=self._read_patches,
+            write=NAMESPACE.write,
+            hidden=attributes.dotted(self._read_patches),
+        )
+
+    def _read_patches(self, thing: Any) -> dict[str, Any]:
+        own = vars(thing) if type(thing).__dictoffset__ else {}
+        return {name: own[name] for name in self.sources.assigned if name in own}
 
     def _is_looked_into(self, code: Any) -> bool:
         return self.sources.has_defined(code) or self.sources.is_watched(code.__module__)
@@ -358,14 +390,18 @@ class Kinds:
     def of(self, thing: Any) -> Kind:
         cls: Any = type(thing)
         if kind := kind_of_class(cls):
-            return _OWN_HANDLE if kind is HANDLE and self.sources.has_defined(cls) else kind
+            if kind is not HANDLE:
+                return kind
+            return _OWN_HANDLE if self.sources.has_defined(cls) else self.patched
         if issubclass(cls, types.ModuleType):
             # The walk comes to the app's registered modules last, by their names.
             is_registered = sys.modules.get(vars(thing).get("__name__", "")) is thing
-            return NAMESPACE if self.sources.is_own(thing) and not is_registered else HANDLE
+            return NAMESPACE if self.sources.is_own(thing) and not is_registered else self.patched
         if issubclass(cls, type):
+            if issubclass(thing, enum.Enum) and self.sources.has_defined(thing):
+                return _ENUM
             has_variables = not issubclass(thing, (enum.Enum, tuple))
-            return NAMESPACE if has_variables and self._is_looked_into(thing) else HANDLE
+            return NAMESPACE if has_variables and self._is_looked_into(thing) else self.patched
         if cls is caches.CACHE_WRAPPER:
             is_own = self._is_looked_into(thing) or not attributes.has_global_name(thing)
             return caches.kind_of(thing) if is_own else HANDLE
@@ -412,10 +448,9 @@ class Kinds:
         kind = kind_of_class(cls) or (self.of(thing) if issubclass(cls, io.IOBase) else None)
         if kind and kind.reduce:
             return kind.reduce(thing)
-        # The app's own `__getstate__` may leave out what another process of its can do without.
-        own = (vars(base) for base in cls.__mro__ if self.sources.has_defined(base))
-        has_hook = not kind and any(hook in names for names in own for hook in _HOOKS)
-        if has_hook and self.of(thing) is INSTANCE:
+        # The app's own `__getstate__` may leave something out, and its `__getattr__` may not work
+        # on the empty object that pickle would ask for `__setstate__`.
+        if not kind and self.sources.has_defined(cls) and self.of(thing) is INSTANCE:
             state = attributes.read_attributes(thing)
             return object.__new__, (cls,), state, None, None, attributes.write_attributes
         return NotImplemented

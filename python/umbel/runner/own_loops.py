@@ -33,6 +33,8 @@ from .model import arrays_of, tensors_of
 _MAKER, _ROUNDS = "__umbel_rounds__", "__umbel__"
 # A round calls one of these.
 _STEPS = {"configure_train", "aggregate_train", "fit_round", "configure_fit", "aggregate_fit"}
+_SEQUENCES = range(0), [], ()
+_PLAIN_ROUNDS = (*map(type, [*_SEQUENCES, *map(iter, _SEQUENCES)]), np.ndarray, itertools.count)
 _Function = ast.FunctionDef
 _Loop = (ast.For, ast.While)
 
@@ -164,8 +166,11 @@ def prepare(journals: Journals, cls: type, name: str) -> None:
 
 def _can_skip_in(rounds: Any) -> bool:
     """Whether taking an item of it has no effect."""
-    inner = rounds.iterable if package_of(type(rounds)) == "tqdm" else rounds
-    return isinstance(inner, (range, list, tuple, np.ndarray, itertools.count))
+    if package_of(type(rounds)) == "tqdm":
+        return _can_skip_in(rounds.iterable)
+    if isinstance(rounds, (enumerate, zip)):
+        return all(_can_skip_in(it) for it in rounds.__reduce__()[1] if type(it) is not int)
+    return isinstance(rounds, _PLAIN_ROUNDS)
 
 
 class Rounds:
@@ -214,7 +219,9 @@ class Rounds:
     def over(self, rounds: Iterable[Any]) -> Iterator[Any]:
         if not _can_skip_in(rounds):
             kind = type(rounds).__name__
-            self._journals.attempt.obstruct(f"its own loop takes its rounds from a {kind}")
+            self._journals.attempt.obstruct(
+                f"its own loop takes its rounds from an object of type {kind}"
+            )
         journal = self._open(f" for {len(rounds)} rounds" if isinstance(rounds, range) else "")
         if journal.is_over:
             return

@@ -15,7 +15,9 @@ from .anchors import Anchors
 from .kind import HANDLE, UnsavableError, names_of
 from .kinds import kind_of_class
 
-_PLAIN = frozenset([int, float, bool, type(None)])
+_PLAIN = frozenset([float, bool, type(None)])
+# Where a 64-bit process has its small objects. No ordinary number meets one there by chance.
+_ADDRESSES = range(1 << 40, 1 << 48, 8)
 # They refuse a position beyond their list's end, and the list may be restored after them.
 _SEQUENCE_ITERATORS: frozenset[type] = frozenset([type(iter([])), type(reversed([]))])
 
@@ -45,10 +47,14 @@ class References:
         # All that have been met. Their order and their positions are restored last.
         self.sets: dict[int, Any] = {}
         self.iterators: dict[int, Any] = {}
+        # Numbers that may be the ids of objects which a round has made.
+        self.addresses: set[int] = set()
 
     def refer(self, thing: Any) -> bytes | None:
         if (cls := type(thing)) in _PLAIN:
             return None
+        if cls is int:
+            return self._refer_to_address(thing) if thing in _ADDRESSES else None
         if cls is bytes:
             key = self._model_keys.get(id(thing))
             return None if key is None else pickle.dumps(("model", key))
@@ -57,7 +63,7 @@ class References:
         elif cls in _SEQUENCE_ITERATORS:
             self.iterators[id(thing)] = thing
         if anchor := self._anchors.by_id.get(id(thing)):
-            return pickle.dumps(("anchor", anchor.path, cls.__qualname__))
+            return pickle.dumps(("anchor", anchor.path, anchor.first_class.__qualname__))
         if cls is str or isinstance(thing, PurePath):
             for place, folder in enumerate(self._folders):
                 if folder in str(thing):
@@ -66,6 +72,13 @@ class References:
             return pickle.dumps(("client", thing.cid))
         elif kind_of_class(cls) is HANDLE and not _has_name(thing):
             raise UnsavableError(f"it holds a {cls.__name__} that a round has made")
+        return None
+
+    def _refer_to_address(self, number: int) -> bytes | None:
+        """A dict may have `id(parameter)` as its keys."""
+        if anchor := self._anchors.by_id.get(number):
+            return pickle.dumps(("id", anchor.path, anchor.first_class.__qualname__))
+        self.addresses.add(number)
         return None
 
     def unpickler(self, file: IO[bytes]) -> pickle.Unpickler:
@@ -81,6 +94,8 @@ class References:
         kind, *details = pickle.loads(reference)
         if kind == "anchor":
             return self._find(*details)
+        if kind == "id":
+            return id(self._find(*details))
         if kind == "path":
             cls, place, parts = details
             return cls(self._folders[place].join(parts))
@@ -95,7 +110,7 @@ class References:
 
     def _find(self, path: str, class_name: str) -> Any:
         anchor = self._anchors.find(path)
-        if anchor and type(anchor.thing).__qualname__ == class_name:
+        if anchor and anchor.first_class.__qualname__ == class_name:
             return anchor.thing
         # A checkpoint of format 5 has the parts of some objects that are handles now.
         if self._anchors.is_inside_handle(path):

@@ -256,8 +256,8 @@ class Repeats:
         self._entropy.stop_repeating()
         warning = cause and (
             f"{_name_rounds(self._place, max(self._place, self._furthest))} had to be done again,"
-            f" and {cause}. The ServerApp drew new noise, and a privacy accountant has not counted"
-            " what was released the first time"
+            f" and {cause}. The ServerApp's generators got new entropy, and a privacy accountant"
+            " has not counted what was released the first time"
         )
         self._traces.leave(warning)
         if warning:

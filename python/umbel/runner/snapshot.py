@@ -15,6 +15,7 @@ list of what it could not save in the place of the `_Rest`.
 
 from __future__ import annotations
 
+import builtins
 import functools
 import importlib
 import itertools
@@ -34,7 +35,7 @@ from .attributes import NAMESPACE, read_attributes, write_attributes
 from .changes import Changes, read, refusal
 from .circumstances import Circumstances, is_clock_reading
 from .imports import ImportHook
-from .kind import UnsavableError
+from .kind import UnsavableError, package_of
 from .kinds import Kinds
 from .main_locals import MainLocals
 from .pickling import Pickler, Sink
@@ -58,6 +59,8 @@ class _Rest(NamedTuple):
     clients: dict[str, dict[str, Any]]
     # Each module or class with the names of the variables that a round has deleted.
     deleted: list[tuple[Any, set[str]]]
+    # The objects that a round has given another class, each with that.
+    classes: list[tuple[Any, type]]
 
 
 @dataclass
@@ -106,7 +109,7 @@ class Snapshots:
         self._anchors.add_roots(roots)
         self._add_modules()
         own = strays.own_objects(around.kinds, self._anchors.by_id)
-        self._anchors.add_roots(own, is_watched=True)
+        self._anchors.add_roots({**own, "builtins": builtins}, is_watched=True)
         self._anchors.add_hidden()
         self._look_at_anchors(since=0)
         self._generators = strays.LibraryGenerators(around.kinds, self._anchors.by_id)
@@ -167,14 +170,24 @@ class Snapshots:
             file.write(_MARK)
             pickle.dump([scratch.save(), scratch.made_before], file, 5)
             references = self._references(model)
-            pickler = Pickler(file, self._changes.tensors(), self._around.kinds.reduce)
+            pickler = Pickler(file, self._changes.owners(), self._around.kinds.reduce)
             pickler.persistent_id = references.refer  # type: ignore[method-assign]
             pickler.dump((self._process.changes(), self._imported))
             deleted = self._dump_states(pickler)
             clients = {cid: read_attributes(client) for cid, client in self._clients.items()}
-            rest = _Rest(time.perf_counter(), process_state.open_figures(), clients, deleted)
+            anchors = self._anchors.by_id.values()
+            classes = [
+                (it.thing, type(it.thing)) for it in anchors if type(it.thing) is not it.first_class
+            ]
+            figures = process_state.open_figures()
+            rest = _Rest(time.perf_counter(), figures, clients, deleted, classes)
             pickler.dump((extra, process_state.generators(), self._changes.unchanged, rest))
             copied = pickler.memo.copy()
+            for address in references.addresses & copied.keys():
+                # matplotlib's objects know each other by their ids, and mend those when unpickled.
+                if package_of(cls := type(copied[address][1])) != "matplotlib":
+                    cause = f"the app keeps the id() of a {cls.__name__} that a round has made"
+                    raise UnsavableError(cause)
             pickler.dump((self._locals.save(copied), self._generators.save(copied)))
             layouts = [(each, sets.layout_of(each)) for each in references.sets.values()]
             positions = [(each, each.__reduce__()[2:]) for each in references.iterators.values()]
@@ -286,6 +299,8 @@ class Snapshots:
         return new if circumstances.cover_number(new) else old
 
     def _load_rest(self, unpickler: pickle.Unpickler, rest: _Rest, loaded: Loaded) -> None:
+        for thing, cls in rest.classes:
+            thing.__class__ = cls
         for owner, names in rest.deleted:
             for name in names & vars(owner).keys():
                 delattr(owner, name)

@@ -31,6 +31,7 @@ _STATELESS_PACKAGES = CONNECTION_PACKAGES | {
     *("hydra", "omegaconf", "pydantic", "toml", "tomli", "typing_extensions", "yaml"),
 }
 _IMPORTS = re.compile(rb"^\s*(?:from +(\w+)|import +([\w., ]+))", re.MULTILINE)
+_ASSIGNMENTS = re.compile(rb"(?<!\bself)\.([A-Za-z]\w*) *[-+*/|]?=(?!=)")
 
 
 def file_of(module: Any) -> str:
@@ -53,6 +54,8 @@ class Sources:
         self._app = f"{app_folder}/"
         self._texts: dict[str, bytes] = {}
         self._imported: set[str] = set()
+        # The attributes that the app's code sets on anything but `self`, in order.
+        self.assigned: list[str] = []
 
     def is_own_file(self, file: str) -> bool:
         """A package that is installed as editable is the user's own too."""
@@ -90,6 +93,8 @@ class Sources:
             self._texts[file] = text = Path(file).read_bytes() if Path(file).is_file() else b""
             for names in _IMPORTS.findall(text):
                 self._imported.update(re.findall(r"\w+", b" ".join(names).decode()))
+            assigned = map(bytes.decode, _ASSIGNMENTS.findall(text))
+            self.assigned = sorted({*self.assigned, *assigned})
         return own
 
     def watched_modules(self) -> dict[str, Any]:
