@@ -68,7 +68,10 @@ def test_other_replies_get_other_noise_and_the_result_names_their_rounds(cluster
 
 
 def test_a_metric_that_differs_is_other_data_too(cluster, tmp_path):
-    during, train = releasing(path := tmp_path / "models"), "metrics['loss'] = random.random()"
+    during, train = (
+        releasing(path := tmp_path / "models"),
+        "weights += 1; metrics['loss'] = random.random()",
+    )
     last = resumed(cluster.umbel, killed(cluster, train=train, before=PRIVATE, during=during))
     first, second = released(path, 4)
     assert first != second

@@ -263,6 +263,7 @@ _BY_NAME = {
     "h5py.HLObject": Kind(read=_read_hdf5, write=lambda *_: None),
     "matplotlib.Artist": COPIED,
     "_regex.Pattern": VALUE,
+    "multiprocessing.BaseContext": HANDLE,
 }
 
 

@@ -33,7 +33,7 @@ from .model import arrays_of, tensors_of
 _MAKER, _ROUNDS = "__umbel_rounds__", "__umbel__"
 # A round calls one of these.
 _STEPS = {"configure_train", "aggregate_train", "fit_round", "configure_fit", "aggregate_fit"}
-_SEQUENCES = range(0), [], ()
+_SEQUENCES: tuple[Any, ...] = range(0), [], ()
 _PLAIN_ROUNDS = (*map(type, [*_SEQUENCES, *map(iter, _SEQUENCES)]), np.ndarray, itertools.count)
 _Function = ast.FunctionDef
 _Loop = (ast.For, ast.While)

@@ -144,6 +144,7 @@ class Pickler(pickle.Pickler):
     def _reduce_array(self, array: Any) -> Any:
         if not array.size or array.dtype.hasobject:
             return NotImplemented
+        owner: Any
         base, start = array.base, _address(array)
         base = base.obj if isinstance(base, memoryview) else base
         if type(base) is np.ndarray and (base.flags.c_contiguous or base.flags.f_contiguous):

@@ -24,7 +24,7 @@ _STATELESS_PACKAGES = CONNECTION_PACKAGES | {
     *("catboost", "lifelines", "lightgbm", "sklearn", "statsmodels", "sympy", "xgboost"),
     *("einops", "fastai", "monai", "opacus", "timm", "torch", "torchaudio", "torchmetrics"),
     *("lightning", "pytorch_lightning", "torch_geometric", "torchvision"),
-    *("flax", "jax", "keras", "mlx", "optax", "tensorflow", "tf_keras"),
+    *("flax", "jax", "keras", "mlx", "optax", "pennylane", "tensorflow", "tf_keras"),
     *("accelerate", "datasets", "evaluate", "huggingface_hub", "peft", "safetensors"),
     *("tokenizers", "transformers", "trl"),
     *("PIL", "cv2", "matplotlib", "plotly", "seaborn"),
