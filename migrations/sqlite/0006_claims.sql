@@ -3,3 +3,6 @@ CREATE TABLE used_claims (
     hash TEXT PRIMARY KEY,
     expires_at BIGINT NOT NULL
 );
+
+-- Whether a training starts from the model that the one before it ended with.
+ALTER TABLE trainings ADD COLUMN continues BIGINT NOT NULL DEFAULT 0;

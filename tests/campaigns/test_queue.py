@@ -56,13 +56,16 @@ def test_metrics_of_the_older_strategy_api_and_of_several_records_are_kept(site)
     app = site.app(1)
     records = {
         "evaluateres.loss": ("MetricRecord", {"loss": {"double": 0.5}}),
-        "evaluateres.metrics": ("ConfigRecord", {"hits": {"sint64": -3}, "by": {"string": "x"}}),
+        "evaluateres.metrics": (
+            "ConfigRecord",
+            {"hits": {"sint64": -3}, "loss": {"double": 0.25}, "by": {"string": "x"}},
+        ),
         "other": ("MetricRecord", {"loss": {"uint64": 2}, "curve": {"sint_list": {"vals": [1]}}}),
         "secrets": ("ConfigRecord", {"share": {"uint64": 1}}),
     }
     site.exchange(app, site.nodes[0], records)
     (reply,) = site.umbel.json("metrics", app.run)
-    assert reply["values"] == {"evaluateres.loss.loss": 0.5, "other.loss": 2, "hits": -3}
+    assert reply["values"] == {"loss": 0.5, "metrics.loss": 0.25, "other.loss": 2, "hits": -3}
     assert reply["lists"] == {"curve": {"values": [1]}}
 
 

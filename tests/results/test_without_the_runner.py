@@ -120,3 +120,24 @@ def test_a_named_node_that_has_just_left_is_missed_until_it_is_removed(site):
     site.app(2).finish()
     wait_until(lambda: site.lab.status()["status"] == "completed", "the campaign")
     assert site.umbel.runs()[waiting]["absent"] == []
+
+
+def test_a_sum_of_examples_is_not_called_a_mean(site):
+    site.submit("")
+    app = site.app(1)
+    for node in site.nodes:
+        site.exchange(app, node, metrics(**{"num-examples": 20.0}), group_id="1")
+    result(site, app)
+    table = site.lab.campaign("results").expect(0)
+    assert re.search(r" 40(\.0+)? \(sum\)", table.stdout)
+    assert "mean" not in table.stderr
+
+
+def test_a_reply_with_a_key_for_each_class_keeps_its_accuracy(site):
+    site.submit("")
+    app = site.app(1)
+    by_class = {f"c{number}": 0.5 for number in range(1000)}
+    site.exchange(app, site.nodes[0], metrics(**by_class, top_accuracy=0.9))
+    row = result(site, app)
+    assert row["metrics"]["train.top_accuracy"] == 0.9
+    assert "only 1000 are recorded" in row["details"]

@@ -114,6 +114,27 @@ def test_the_apps_federation_gives_defaults_and_flags_win(sandbox):
     assert column(report_in(real.expect(0).stdout)["last"], "gpus") == ["3,5"] * 2
 
 
+def test_federations_are_found_after_flwr_has_moved_them_and_are_never_guessed(sandbox):
+    app, env = sandbox.path / "app", {"FLWR_HOME": str(sandbox.dir("moved"))}
+    shutil.unpack_archive(describing(sandbox), app, "zip")
+    with (app / "pyproject.toml").open("a") as project:
+        project.write("[tool.flwr.federations]\n")
+        project.write("few.options.num-supernodes = 3\nmany.options.num-supernodes = 5\n")
+    refused = simulate(sandbox, app, env=env).expect(Exit.USAGE)
+    assert "choose one with --federation: few, many" in refused.stderr
+
+    with (app / "pyproject.toml").open("a") as project:
+        project.write('default = "many"\n')
+    sandbox.run("flwr", [NEW.bin / "flwr", "ls", app], release=NEW, env=env)
+    assert "# many.options" in (app / "pyproject.toml").read_text()
+    for flags, count in [([], 5), (["--federation=few"], 3)]:
+        process = simulate(sandbox, app, *flags, env=env).expect(0)
+        assert len(report_in(process.stdout)["last"]) == count
+        assert "moved/config.toml" in process.stderr
+    unknown = simulate(sandbox, app, "--federation=most", env=env).expect(Exit.USAGE)
+    assert "have few, many" in unknown.stderr
+
+
 def test_gpus_that_are_not_there_fail_the_run(sandbox):
     env = {"CUDA_VISIBLE_DEVICES": ""}
     process = simulate(sandbox, describing(sandbox), 2, "--node-gpus=0.5", env=env)

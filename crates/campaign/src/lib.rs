@@ -1,5 +1,6 @@
 //! A campaign file, the runs that it stands for, and their results, and the hosts that a job runs them on.
 
+pub mod best;
 pub mod curves;
 pub mod federations;
 mod file;

@@ -82,6 +82,16 @@ pub fn round(run: &CampaignRun) -> Option<u32> {
     run.rounds.values().copied().max()
 }
 
+/// Whether the figure counts examples. Umbel sums those, where it averages all others.
+pub fn is_count(figure: &str) -> bool {
+    figure.ends_with(".num-examples") || figure.ends_with(".num_examples")
+}
+
+/// Follows a figure that Umbel has computed from the replies.
+pub(crate) fn umbel_mark(figure: &str) -> &'static str {
+    if is_count(figure) { " (sum)" } else { "*" }
+}
+
 type CellOf<'a> = Box<dyn Fn(&CampaignRun) -> Cell + 'a>;
 
 fn maybe(value: Option<impl ToString>) -> Cell {
@@ -172,7 +182,7 @@ fn figure(run: &CampaignRun, name: &String, is_for_people: bool) -> Cell {
     if !is_for_people {
         return Cell::Measured(value);
     }
-    let mark = if run.umbel_means.contains(name) { "*" } else { "" };
+    let mark = if run.umbel_means.contains(name) { umbel_mark(name) } else { "" };
     let earlier = run.rounds.get(name).filter(|&&own| Some(own) != round(run));
     let earlier = earlier.map(|own| format!(" (round {own})")).unwrap_or_default();
     Cell::Word(format!("{}{mark}{earlier}", Cell::Measured(value).for_people()))

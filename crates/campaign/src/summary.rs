@@ -7,7 +7,7 @@ use umbel_wire::umbel::{Campaign, CampaignRun, PointStatus};
 
 use crate::{
     Cell, Sheet,
-    results::{cells, config, config_header, figure_names, keys, varying},
+    results::{cells, config, config_header, figure_names, keys, round, umbel_mark, varying},
 };
 
 /// What is to be said of one figure in one group.
@@ -53,6 +53,19 @@ impl Group<'_> {
     fn statistics(&self, figure: &str) -> Option<Statistics> {
         let values = self.runs.iter().filter_map(|run| run.metrics.get(figure).copied());
         Statistics::of(&values.collect::<Vec<_>>())
+    }
+
+    /// The first and the last round that the runs have the figure from.
+    fn rounds(&self, figure: &str) -> Option<(u32, u32)> {
+        let rounds = || self.runs.iter().filter_map(|run| run.rounds.get(figure).copied());
+        rounds().min().zip(rounds().max())
+    }
+
+    /// Whether some run has other figures from a later round.
+    fn is_from_earlier(&self, figure: &str) -> bool {
+        self.runs
+            .iter()
+            .any(|run| run.rounds.get(figure).is_some_and(|&own| Some(own) != round(run)))
     }
 
     fn is_umbel_mean(&self, figure: &String) -> bool {
@@ -107,10 +120,10 @@ impl<'a> Summary<'a> {
     /// The figures that are not from the same round in all runs of some group.
     pub fn of_uneven_rounds(&self) -> Vec<&str> {
         let is_uneven = |name: &&String| {
-            let rounds = |group: &Group| {
-                BTreeSet::from_iter(group.runs.iter().filter_map(|run| run.rounds.get(*name))).len()
-            };
-            self.groups.iter().any(|group| rounds(group) > 1)
+            self.groups
+                .iter()
+                .filter_map(|group| group.rounds(name))
+                .any(|(first, last)| first != last)
         };
         self.figures.iter().filter(is_uneven).map(String::as_str).collect()
     }
@@ -131,6 +144,11 @@ impl<'a> Summary<'a> {
             let counts = all.iter().map(|each| each.as_ref().map_or(0, |each| each.count));
             if counts.clone().ne(self.groups.iter().map(|group| group.runs.len())) {
                 columns.push((format!("{name}.n"), counts.map(Cell::count).collect()));
+            }
+            if self.groups.iter().any(|group| group.is_from_earlier(name)) {
+                let first = |group: &Group| group.rounds(name).map(|(first, _)| Cell::count(first));
+                let column = self.column(|group| first(group).unwrap_or(Cell::Empty));
+                columns.push((format!("{name}.round"), column));
             }
         }
         let fingerprints = self.column(|group| group.fingerprint.map_or(Cell::Empty, Cell::word));
@@ -156,7 +174,13 @@ impl<'a> Summary<'a> {
         for name in &self.figures {
             let cell = |group: &Group| {
                 let Some(statistics) = group.statistics(name) else { return Cell::Empty };
-                let mut remark = if group.is_umbel_mean(name) { "*" } else { "" }.to_owned();
+                let mut remark =
+                    if group.is_umbel_mean(name) { umbel_mark(name) } else { "" }.to_owned();
+                match group.rounds(name).filter(|_| group.is_from_earlier(name)) {
+                    Some((first, last)) if first == last => remark += &format!(" (round {first})"),
+                    Some((first, last)) => remark += &format!(" (rounds {first}-{last})"),
+                    None => {}
+                }
                 if statistics.count != group.runs.len() {
                     remark += &format!(" (n={})", statistics.count);
                 }
@@ -229,6 +253,24 @@ mod tests {
             summary.for_people(None).rows.iter().map(|row| row[3].for_people()).collect();
         assert_eq!(shown, ["3.000 ± 2.000 (n=3)", "7.000", "-"]);
         assert_eq!(summary.of_uneven_rounds(), ["server.x"]);
+    }
+
+    #[test]
+    fn a_mean_of_figures_from_before_the_last_round_names_their_rounds() {
+        let shown = |rounds: [f64; 2]| {
+            let runs = (1..).zip(rounds).map(|(seed, round)| {
+                let mut run = run(1, seed, "a", PointStatus::Completed, Some(round));
+                run.rounds.insert("train.loss".to_owned(), 9);
+                run
+            });
+            let campaign = Campaign { runs: runs.collect(), ..Campaign::default() };
+            let summary = Summary::new(&campaign, &["seed".into()], &[]).unwrap();
+            let has_column = summary.for_programs().header.contains(&"server.x.round".to_owned());
+            (summary.for_people(Some(0)).rows[0][1].for_people(), has_column)
+        };
+        assert_eq!(shown([5.0, 5.0]), ("5 ± 0 (round 5)".to_owned(), true));
+        assert_eq!(shown([5.0, 9.0]), ("7 ± 3 (rounds 5-9)".to_owned(), true));
+        assert_eq!(shown([9.0, 9.0]), ("9 ± 0".to_owned(), false));
     }
 
     #[test]

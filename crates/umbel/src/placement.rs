@@ -18,9 +18,10 @@ pub struct PlacementFlags {
     /// Use only nodes with this label; may be repeated
     #[arg(long = "label", value_name = "KEY=VALUE", value_parser = label)]
     labels: Vec<(String, String)>,
-    /// Use only the nodes of this federation
+    /// Use only the nodes of this federation. With --simulate, it may be one in the app's
+    /// pyproject.toml or Flower's config.toml, whose options then apply
     #[arg(long, value_name = "NAME")]
-    federation: Option<String>,
+    pub federation: Option<String>,
     /// Fail the run if its nodes have not come by then [default: 1h]
     #[arg(long, value_name = "LIMIT")]
     wait_for_nodes: Option<Timeout>,

@@ -1,7 +1,7 @@
 """Installs the hooks that record what a ServerApp does.
 
 From flwr 1.30 a ServerApp tries only once to tell the server how it ended, and it also exits with
-status 0 on a signal or on `sys.exit`. So the runner notes whether the app's main function returned.
+status 0 on a signal. So the runner notes whether the app's main function returned.
 """
 
 import importlib.util
@@ -9,9 +9,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from . import histories, model, platforms, replies, simulations, strategies
+from . import histories, model, platforms, replies, simulations, strategies, waiting
 from .recorder import LOST, Recorder
-from .reports import Reports, record_signals
+from .reports import Reports, record_signals, was_signalled
 from .wrapping import wrap
 
 _EARLY = "the ServerApp may have started before all its simulated nodes"
@@ -22,10 +22,12 @@ def _tell_platform(reports: Reports) -> None:
         reports.tell("platform", description=platforms.describe())
 
 
-def _watch_server_app(recorder: Recorder, outputs: Path, *, is_simulation: bool) -> None:
+def _watch_server_app(
+    recorder: Recorder, folder: Path, outputs: Path, *, is_simulation: bool
+) -> None:
     from flwr.server import ServerApp
 
-    reports = recorder.reports
+    reports, pid = recorder.reports, os.getpid()
     is_running = False
     wait_for_nodes = None
     if is_simulation:
@@ -48,6 +50,11 @@ def _watch_server_app(recorder: Recorder, outputs: Path, *, is_simulation: bool)
                 wait_for_nodes()
         try:
             answer = method(*args, **kwargs)
+        except SystemExit as ending:
+            # An app's `sys.exit(0)` is an early stop. flwr's signal handlers exit in the same way.
+            if ending.code not in (None, 0) or os.getpid() != pid or was_signalled(folder):
+                raise
+            answer = None
         finally:
             recorder.finish()
         if (arrays := recorder.latest.model) and model.is_numpy(arrays):
@@ -65,11 +72,13 @@ def install(folder: Path, *, is_simulation: bool) -> Recorder:
     record_signals(folder)
     recorder = Recorder(Reports(folder), outputs / "metrics.jsonl")
     _tell_platform(recorder.reports)
-    _watch_server_app(recorder, outputs, is_simulation=is_simulation)
+    _watch_server_app(recorder, folder, outputs, is_simulation=is_simulation)
     with recorder.reports.guard(LOST):
         # These came with flwr 1.21.
         if all(map(importlib.util.find_spec, ["flwr.serverapp", "flwr.serverapp.strategy"])):
             strategies.install(recorder)
     with recorder.reports.guard(LOST):
         histories.install(recorder)
+    with recorder.reports.guard(waiting.UNWATCHED):
+        waiting.install(recorder.reports)
     return recorder

@@ -5,20 +5,21 @@ from __future__ import annotations
 import contextlib
 import json
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Union
 
+from . import figures as found
+from .figures import Figures
 from .reports import Reports
 
 Source = Literal["train", "evaluate", "server"]
-# A number travels as its `repr`, which is exact and can be NaN.
-Figure = Union[str, list[str]]
+# All that a resumed attempt must report again: the figures by source and round, and under
+# `_CAVEATS` the warnings about them by topic.
+Told = dict[tuple[Union[Source, Literal["caveats"]], int], Figures]
 
-MOST_KEYS = 1000
-MOST_NUMBERS = 5000
-LONGEST_KEY = 200
+_CAVEATS: tuple[Literal["caveats"], int] = ("caveats", 0)
 LOST = "not all of the app's figures were recorded"
 _SIDE_BY_SIDE = "it had several trainings at once, and its results are of the one that began last"
 _TRAINED_ON = (
@@ -27,33 +28,6 @@ _TRAINED_ON = (
 )
 # So much of what has been read of the app's file is compared, to notice a rewrite.
 _TAIL_BYTES = 4096
-
-
-def _number(value: Any) -> str:
-    if isinstance(value, (str, bytes)):
-        raise TypeError("text is not a figure")
-    return repr(float(value))
-
-
-def _figures(metrics: Mapping[Any, Any]) -> dict[str, Figure]:
-    """The numbers and lists of numbers, within the limits. The longest lists are left out first."""
-    found: list[tuple[int, str, Figure]] = []
-    for key, value in metrics.items():
-        with contextlib.suppress(TypeError, ValueError, OverflowError):
-            plain = value.tolist() if hasattr(value, "tolist") else value
-            if isinstance(plain, (list, tuple)):
-                found.append((len(plain), str(key), [_number(each) for each in plain]))
-            else:
-                found.append((1, str(key), _number(plain)))
-    figures: dict[str, Figure] = {}
-    room = MOST_NUMBERS
-    for size, key, figure in sorted(found, key=lambda entry: entry[0]):
-        if size <= room and len(key.encode(errors="replace")) <= LONGEST_KEY:
-            figures[key.encode(errors="replace").decode()] = figure
-            room -= size
-        if len(figures) == MOST_KEYS:
-            break
-    return figures
 
 
 @dataclass
@@ -70,7 +44,9 @@ class Training:
     history: Any = None
     last_rounds: dict[Source, int] = field(default_factory=dict)
     last_rounds_of_server_keys: dict[str, int] = field(default_factory=dict)
-    told: dict[tuple[Source, int], dict[str, Figure]] = field(default_factory=dict)
+    told: Told = field(default_factory=dict)
+    # The rounds that came from a checkpoint. Flower's loop goes through them again.
+    restored: set[tuple[Source, int]] = field(default_factory=set)
     has_returned: bool = False
     is_followed_by_more: bool = False
 
@@ -96,6 +72,8 @@ class Recorder:
         self._own_offset = 0
         self._own_tail = b""
         self._own_lines = 0
+        # The lines up to this one take the place of those that the file had before a rewrite.
+        self._own_rewritten_lines = 0
 
     @property
     def call(self) -> Call | None:
@@ -113,19 +91,26 @@ class Recorder:
         with self._lock:
             self.latest.is_followed_by_more |= self.latest.has_returned and not self._calls
 
-    def begin(self, *, is_noticed_late: bool = False) -> Training:
-        """One that is noticed only by its first figure began after the figure before that."""
+    def begin(
+        self, *, is_noticed_late: bool = False, model: dict[str, bytes] | None = None
+    ) -> Training:
+        """One that is noticed only by its first figure began after the figure before that.
+
+        `model` is the one that it starts from, if that is known.
+        """
         with self._lock:
             first_message = self._messages_at_last_figure if is_noticed_late else self._messages
+            continues = bool(model and [*model.values()] == [*self.latest.model.values()])
             self.latest = Training(self.latest.number + 1)
-            self.reports.tell("training", number=self.latest.number, first_message=first_message)
+            fields = {"number": self.latest.number, "first_message": first_message}
+            self.reports.tell("training", **fields, continues=continues)
             if self.call:
                 self.call.training = self.latest
                 self.call.count += 1
             return self.latest
 
     @contextlib.contextmanager
-    def training(self) -> Iterator[Call | None]:
+    def training(self, model: dict[str, bytes] | None = None) -> Iterator[Call | None]:
         """Yield the call if it is its thread's outermost."""
         with self._lock:
             self.read_own_file()
@@ -133,10 +118,10 @@ class Recorder:
             if not self.call:
                 if self._calls:
                     self.reports.warn_once("threads", _SIDE_BY_SIDE)
-                outermost = self._calls[threading.get_ident()] = Call(self.begin())
+                outermost = self._calls[threading.get_ident()] = Call(self.begin(model=model))
             # A call of `super()` belongs to the outer call's training, unless that has trained.
             elif self.current.has_returned or "train" in self.current.last_rounds:
-                self.begin()
+                self.begin(model=model)
         try:
             yield outermost
         finally:
@@ -155,35 +140,108 @@ class Recorder:
                 leads = source == "train" or ("train" not in rounds and not self.call)
                 if leads and int(number) < rounds.get(source, 0):
                     self.begin(is_noticed_late=True)
-                self._tell(source, int(number), _figures(metrics))
+                self._add(source, int(number), self._read(source, number, metrics))
 
-    def correct(self, source: Source, number: Any, metrics: Any) -> None:
-        """Record what a training returns, which is what the app goes on with."""
+    def correct(self, source: Source, number: Any, *all_metrics: Any) -> None:
+        """Record what a training returns for a round, which is what the app goes on with."""
         with self._lock, self.reports.guard(LOST):
-            self._tell(source, int(number), _figures(metrics))
+            values: dict[str, list[found.Figure]] = {}
+            for metrics in all_metrics:
+                for key, figure in self._read(source, number, metrics).items():
+                    values.setdefault(key, []).append(figure)
+            for own in values.values():
+                if own.count(own[0]) == len(own):
+                    del own[1:]
+            self._tell_all(source, int(number), values)
 
-    def _tell(self, source: Source, number: int, figures: dict[str, Figure]) -> None:
+    def caveat(self, topic: str, text: str) -> None:
+        """Warn about the figures, in this attempt and in those that go on from it."""
+        with self._lock:
+            self.current.told.setdefault(_CAVEATS, {}).setdefault(topic, text)
+            self.reports.warn_once(topic, text)
+
+    def _begun(self) -> Training:
+        return self.current if self.current.number else self.begin(is_noticed_late=True)
+
+    def _read(self, source: Source, number: Any, metrics: Any) -> Figures:
+        figures, lost = found.read(metrics)
+        if lost:
+            self.caveat(
+                "unreadable",
+                f"{source}.{lost[0]} of round {number} was left out, as are others like it: a"
+                " figure must be a number, or a list or dict of numbers, with a name of its own"
+                f" of at most {found.LONGEST_KEY} bytes",
+            )
+        return figures
+
+    def _add(self, source: Source, number: int, figures: Figures) -> None:
+        """The round's earlier values stay beside the new ones, unless nothing differs."""
+        training = self._begun()
+        told = training.told.get((source, number), {})
+        values = {key: found.values_of(key, told) for key in figures}
+        is_restored = (source, number) in training.restored
+        is_repeat = any(
+            known and figures[key] not in (known if is_restored else [told[key]])
+            for key, known in values.items()
+        )
+        new = {
+            key: [*known, figures[key]] for key, known in values.items() if is_repeat or not known
+        }
+        self._tell_all(source, number, new)
+
+    def _tell_all(self, source: Source, number: int, values: dict[str, list[found.Figure]]) -> None:
+        figures: Figures = {}
+        for key, own in values.items():
+            figures.update(found.numbered(key, own))
+        if repeated := [key for key, own in values.items() if len(own) > 1]:
+            names = ", ".join(f"{source}.{key}" for key in repeated[:3])
+            self.caveat(
+                "repeated",
+                f"round {number} has several values of {names}: the figure is the last, and"
+                f" {source}.{repeated[0]}#1 and so on are each of them",
+            )
+        if crowded := [key for key in repeated if len(values[key]) > found.MOST_VALUES]:
+            self.caveat(
+                "too often",
+                f"of the values of {source}.{crowded[0]} in round {number}, only the first"
+                f" {found.MOST_VALUES} and the last were kept",
+            )
+        self._tell(source, number, figures)
+
+    def _tell(self, source: Source, number: int, figures: Figures) -> None:
         if not 0 <= number < 2**32:
             raise ValueError(f"{number} is not a round")
-        training = self.current if self.current.number else self.begin(is_noticed_late=True)
+        training = self._begun()
         training.last_rounds[source] = number
         if source == "server":
             training.last_rounds_of_server_keys.update(dict.fromkeys(figures, number))
         self._messages_at_last_figure = self._messages
         told = training.told.setdefault((source, number), {})
         news = {key: new for key, new in figures.items() if told.get(key) != new}
-        if news:
-            told.update(news)
+        kept = found.within_limits(news, told) if news else {}
+        if lost := [key for key in news if key not in kept]:
+            self.caveat(
+                "too many",
+                f"round {number} has more figures than Umbel keeps, so {len(lost)} were left out,"
+                f" such as {source}.{lost[-1]}",
+            )
+        told.update(kept)
+        for part in found.in_reports(kept):
             fields = {"training": training.number, "source": source, "round": number}
-            self.reports.tell("figures", **fields, values=news)
+            self.reports.tell("figures", **fields, values=part)
 
-    def restore(self, told: dict[tuple[Source, int], dict[str, Figure]]) -> None:
+    def restore(self, told: Told) -> None:
         """Report again what a checkpoint has of the current training."""
         with self._lock:
             training = self.current
             rounds = dict(training.last_rounds)
             for (source, number), figures in told.items():
-                self._tell(source, number, figures)
+                if source == "caveats":
+                    for topic, text in figures.items():
+                        self.caveat(topic, str(text))
+                else:
+                    self._tell(source, number, figures)
+                    training.restored.add((source, number))
             # Flower's loop goes through these rounds again, and that begins no other training.
             training.last_rounds = rounds
 
@@ -206,6 +264,7 @@ class Recorder:
                 # The app may write the whole file anew.
                 file.seek(self._own_offset - len(self._own_tail))
                 if file.read(len(self._own_tail)) != self._own_tail:
+                    self._own_rewritten_lines = self._own_lines
                     self._own_offset, self._own_lines, self._own_tail = file.seek(0), 0, b""
                 lines = file.readlines()
             for line in lines:
@@ -215,25 +274,29 @@ class Recorder:
                     self._own_lines += 1
                     self._read_own_line(line)
 
-    def _record_own(self, number: int, figures: dict[str, Figure]) -> None:
+    def _record_own(self, number: int, figures: Figures) -> None:
         before, rounds = self.current, self.current.last_rounds_of_server_keys
         if not self._calls and any(0 <= number < rounds.get(key, 0) for key in figures):
             # A line about the best round, written after the end, leaves the model as it is.
             has_trained = self._messages > self._messages_at_last_figure
             self.begin(is_noticed_late=True).model = {} if has_trained else before.model
-        self._tell("server", number, figures)
+        if self._own_lines <= self._own_rewritten_lines:
+            self._tell("server", number, figures)
+        else:
+            self._add("server", number, figures)
 
     def _read_own_line(self, line: bytes) -> None:
         if not line.strip():
             return
         try:
             metrics = json.loads(line)
-            number = metrics.pop("round")
+            # `default=str` makes text of a NumPy integer.
+            number = float(metrics.pop("round"))
             if number != int(number):
                 raise ValueError(number)
-            self._record_own(int(number), _figures(metrics))
+            self._record_own(int(number), self._read("server", int(number), metrics))
         except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError):
-            self.reports.warn_once(
+            self.caveat(
                 "own file",
                 f"line {self._own_lines} of {self._own_file.name} was left out, as are others like"
                 ' it: each line must be an object such as {"round": 3, "accuracy": 0.9}',

@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+_ENDING_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+
 
 class Reports:
     """Appends a line of JSON for each report. `crates/common/host` has their schema."""
@@ -53,3 +55,11 @@ def record_signals(folder: Path) -> None:
     signal.set_wakeup_fd(os.open(folder / "signals", os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK))
     # A pool ends its workers with SIGTERM, which says nothing about the app.
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+
+
+def was_signalled(folder: Path) -> bool:
+    """Whether the process has been told to end. If that cannot be learned, it may have been."""
+    try:
+        return not _ENDING_SIGNALS.isdisjoint((folder / "signals").read_bytes())
+    except OSError:
+        return True

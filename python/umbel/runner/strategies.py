@@ -17,6 +17,7 @@ _RESULTS: dict[Source, str] = {
 
 
 def install(recorder: Recorder) -> None:
+    from flwr.common import ArrayRecord
     from flwr.serverapp.strategy import Result, Strategy
 
     inside = threading.local()
@@ -56,7 +57,10 @@ def install(recorder: Recorder) -> None:
         if "evaluate_fn" in names and args[names.index("evaluate_fn")]:
             at = names.index("evaluate_fn")
             args = (*args[:at], recording(args[at]), *args[at + 1 :])
-        with recorder.training() as call:
+        initial = (dict(zip(names, args)) | kwargs).get("initial_arrays")
+        with recorder.training(
+            arrays_of(initial) if isinstance(initial, ArrayRecord) else {}
+        ) as call:
             result = method(*args, **kwargs)
             if call and isinstance(result, Result):
                 with recorder.reports.guard(LOST):

@@ -13,7 +13,7 @@ function save(name, type, content) {
 function chart(key, lines) {
   const isLog = Boolean(route().query.log);
   const drawn = plot(key, lines, { isLog, width: innerWidth < 700 ? 340 : 400 });
-  const isMarked = lines.some((line) => line.points.some((point) => point.isUmbelMean));
+  const isMarked = !isWeight(key) && lines.some((line) => line.points.some((point) => point.isUmbelMean));
   const saveSvg = () => {
     const svg = plot(isMarked ? `${key} (Umbel's mean)` : key, lines.map((line) => ({ ...line, isFaint: false })), { isLog, width: 520, isForPaper: true });
     save(`${key}.svg`, 'image/svg+xml', new XMLSerializer().serializeToString(svg));
@@ -21,7 +21,7 @@ function chart(key, lines) {
   const gaps = lines.some((line) => line.points.some(({ value }) => value === null || (isLog && value <= 0)));
   return h('figure.chart', null,
     h('figcaption', null,
-      h('span', null, key, isMarked && h('span.quiet', { title: UMBEL_MEAN }, ' *')),
+      h('span', null, key, isWeight(key) && lines.some((line) => line.points.some((point) => point.isUmbelMean)) && ' (sum)', isMarked && h('span.quiet', { title: UMBEL_MEAN }, ' *')),
       lines.length === 1 && h('b', null, figure(lines[0].points.at(-1).value)),
       drawn && h('button.button', { type: 'button', onclick: saveSvg, 'aria-label': `Save ${key} as SVG` }, 'SVG')),
     drawn,

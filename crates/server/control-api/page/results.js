@@ -1,5 +1,15 @@
 // The tables of a campaign's page.
 
+const umbelMark = (key) => (isWeight(key) ? ' (sum)' : ' *');
+
+/** Names the rounds that a figure is from, unless that is the last in all of these runs. */
+function earlierRounds(rows, key) {
+  if (rows.every((row) => row.rounds[key] === Math.max(...Object.values(row.rounds)))) return false;
+  const rounds = rows.map((row) => row.rounds[key]);
+  const [first, last] = [Math.min(...rounds), Math.max(...rounds)];
+  return first === last ? ` (round ${first})` : ` (rounds ${first}-${last})`;
+}
+
 /** Beside what a table needs, each has an `id` and a `value` to sort by. */
 function resultColumns(rows, swept, metrics) {
   const column = (id, name, kind, value, show = (known) => known ?? '–') => ({ id, name, kind, value, cell: (row) => show(value(row), row) });
@@ -8,7 +18,7 @@ function resultColumns(rows, swept, metrics) {
     ...[...swept.keys()].map((key) => column(`config:${key}`, key, 'name', (row) => setting(row, key))),
     column('status', 'Status', null, (row) => row.status, (status, row) => [badge(status), !row.listed && h('span.quiet', { title: 'The campaign\'s file no longer lists this run' }, ' unlisted')]),
     column('round', 'Round', 'number', (row) => (Object.keys(row.rounds).length ? Math.max(...Object.values(row.rounds)) : null)),
-    ...metrics.map((key) => column(`metric:${key}`, key, 'number', (row) => row.metrics[key], (value, row) => h('span', { title: key in row.rounds ? `Round ${row.rounds[key]}` : null }, figure(value), row.umbel_means.includes(key) && ' *'))),
+    ...metrics.map((key) => column(`metric:${key}`, key, 'number', (row) => row.metrics[key], (value, row) => h('span', { title: key in row.rounds ? `Round ${row.rounds[key]}` : null }, figure(value), row.umbel_means.includes(key) && umbelMark(key), key in row.rounds && earlierRounds([row], key)))),
     ...(new Set(rows.map((row) => row.fingerprint).filter(Boolean)).size > 1 ? [column('fingerprint', 'Fingerprint', 'name', (row) => row.fingerprint?.slice(0, 8))] : []),
     column('time', 'Time', 'number', (row) => row.seconds, (seconds) => (isMissing(seconds) ? '–' : span(seconds * 1000))),
     column('attempts', 'Attempts', 'number', (row) => row.attempts.length),
@@ -40,7 +50,7 @@ function meanColumns(groups, keys, metrics) {
     const { value, spread } = statistics(having.map((row) => row.metrics[key]));
     return [
       figure(value), spread !== undefined && h('span.quiet', null, ` ± ${figure(spread)}`),
-      having.some((row) => row.umbel_means.includes(key)) && ' *', having.length < group.rows.length && ` (n=${having.length})`,
+      having.some((row) => row.umbel_means.includes(key)) && umbelMark(key), earlierRounds(having, key), having.length < group.rows.length && ` (n=${having.length})`,
     ];
   };
   const isMixed = new Set(groups.map((group) => group.fingerprint)).size > 1;

@@ -19,7 +19,10 @@ fn checked(report: Report) -> Option<AppReport> {
         }
     };
     Some(match report {
-        Report::Training { number, first_message } => AppReport::Training { number, first_message },
+        Report::Training { number, first_message, continues } => {
+            AppReport::Training { number, first_message, continues }
+        }
+        Report::Waits { nodes } => AppReport::Waits { nodes },
         Report::Figures { training, source, round, values } => {
             let values = limited(
                 values.into_iter().filter_map(|(key, figure)| Some((key, metric(figure)?))),

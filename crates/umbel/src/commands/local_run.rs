@@ -156,7 +156,11 @@ impl LocalRun {
     ) -> anyhow::Result<Status> {
         let (termination, job, dir) = (signals::termination()?, self.job()?, &target.dir);
         require_flwr()?;
-        let mut server = JobServer::start(dir, &[], self.runner, Config::prefer_plaintext).await?;
+        let adjust = |config: &mut Config| {
+            config.prefer_plaintext();
+            config.settings.job_nodes = Some(job.node_count());
+        };
+        let mut server = JobServer::start(dir, &[], self.runner, adjust).await?;
         match (job.node_count(), dir.display()) {
             (0, dir) => eprintln!("no server is running, so this run has one of its own, in {dir}"),
             (nodes, dir) => {

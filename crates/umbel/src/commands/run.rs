@@ -18,7 +18,7 @@ use crate::{
     exit::Status,
     placement::PlacementFlags,
     runner_flag,
-    simulation_flags::SimulationFlags,
+    simulation_flags::{Defaults, Federation, SimulationFlags},
 };
 
 #[derive(clap::Args)]
@@ -39,7 +39,7 @@ pub struct Args {
     /// What calls the app under --local [default: fresh], or under --simulate [default: warm]
     #[arg(long, requires = "own-nodes", value_parser = runner_flag::parser())]
     runner: Option<Runner>,
-    /// Simulate N nodes, or as many as the app's pyproject.toml says. If no server is running, this
+    /// Simulate N nodes, or as many as Flower's settings say. If no server is running, this
     /// starts one for the run, and implies --wait
     #[arg(long, group = "own-nodes", value_name = "N")]
     simulate: Option<Option<NonZeroU32>>,
@@ -61,9 +61,16 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<Status> {
     let config = run_config::Overrides::parse(&args.run_config)
         .map_err(|text| Status::Usage.because(text))?;
-    let simulation = args.simulate.map(|num_supernodes| {
+    let mut placement = args.placement.placement();
+    let defaults =
+        args.simulate.map(|_| Defaults::find(&args.app, args.placement.federation.as_deref()));
+    let defaults = defaults.transpose()?;
+    if let Some(Defaults { federation: Federation::Flowers(_), .. }) = defaults {
+        placement.federation = None;
+    }
+    let simulation = args.simulate.zip(defaults.as_ref()).map(|(num_supernodes, defaults)| {
         let given = Simulation { num_supernodes, ..Simulation::default() };
-        args.simulation.settings(given, args.runner, &args.app)
+        args.simulation.settings(given, args.runner, defaults)
     });
     let simulation = simulation.transpose()?;
     if simulation.is_none() {
@@ -75,6 +82,7 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         Some(count) => Some(own_server(count)?),
         None => match args.target.connect().await {
             Err(error) if simulation.is_some() && args.target.may_read_instead(&error) => {
+                defaults.iter().try_for_each(Defaults::require_flowers)?;
                 Some(own_server(0)?)
             }
             connected => connected.map(|_| None)?,
@@ -84,7 +92,7 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     let manifest = umbel_wire::flower::fab::Manifest::read(&fab)
         .map_err(|error| Status::Usage.because(error))?;
     let config = config.conform(&manifest).map_err(|text| Status::Usage.because(text))?;
-    let placement = Some(args.placement.placement().to_proto());
+    let placement = Some(placement.to_proto());
     let execution = Some(Execution { app_env: args.app_env.clone(), simulation }.to_proto());
     let (config, no_resume) = (Some(config.to_proto()), args.no_resume);
     let checkout = checkout::of(&args.app, &umbel_wire::flower::fab::file_names(&fab)?).await;

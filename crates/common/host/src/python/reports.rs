@@ -26,6 +26,13 @@ pub enum Report {
     Training {
         number: u32,
         first_message: u64,
+        /// It starts from the model that the training before it ended with.
+        #[serde(default)]
+        continues: bool,
+    },
+    /// A strategy waits, with no limit, until the run has so many nodes.
+    Waits {
+        nodes: u32,
     },
     Figures {
         training: u32,

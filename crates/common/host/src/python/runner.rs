@@ -42,10 +42,12 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "check.py",
     "checkpoints.py",
     "circumstances.py",
+    "clocks.py",
     "dependencies.py",
     "digests.py",
     "entropy.py",
     "exiting.py",
+    "figures.py",
     "flower.py",
     "fork_server.py",
     "forking.py",
@@ -91,6 +93,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "traces.py",
     "tracking.py",
     "variables.py",
+    "waiting.py",
     "worker.py",
     "wrapping.py"
 );

@@ -83,7 +83,7 @@ pub async fn curves(
     request: RunRequest,
 ) -> Result<CurveList, Fault> {
     let run = control.coordinator.run(run_id(&request.run)?).await?.record.id;
-    let Figures { last, last_number, earlier, .. } =
+    let Figures { last, last_number, continuations, earlier, .. } =
         super::read(&control.coordinator, run, Extent::Whole).await?;
     let curves = earlier.into_iter().chain([(last_number, last)]).flat_map(|(training, all)| {
         all.into_iter().map(move |(name, series)| {
@@ -91,5 +91,5 @@ pub async fn curves(
             Curve { training, name, is_umbel_mean: series.is_umbel_mean, rounds, values }
         })
     });
-    Ok(CurveList { curves: curves.collect(), last_training: last_number })
+    Ok(CurveList { curves: curves.collect(), last_training: last_number, continuations })
 }

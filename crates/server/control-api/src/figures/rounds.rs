@@ -111,7 +111,8 @@ mod tests {
     #[test]
     fn replies_take_the_training_numbers_that_the_runner_reports() {
         let run = RunId(2);
-        let mut rounds = Rounds::new(&[TrainingRecord { run, number: 1, first_message: 1 }]);
+        let mut rounds =
+            Rounds::new(&[TrainingRecord { run, number: 1, first_message: 1, continues: false }]);
         // A query comes before the training, whose first round asks one node twice.
         let sent = [("query", 1), ("train", 1), ("train", 1), ("train", 2)];
         let places = (0..).zip(sent).map(|(seq, (kind, round))| {

@@ -53,6 +53,8 @@ pub struct Figures {
     /// The run's results come from this one.
     pub last: Training,
     pub last_number: u32,
+    /// How many trainings in a row, up to the last, went on with the model of the one before.
+    pub continuations: u32,
     /// Those before it, by their numbers.
     pub earlier: BTreeMap<u32, Training>,
     /// The round after which this attempt was resumed.
@@ -133,7 +135,8 @@ impl Means {
             number => (number, earlier.remove(&number).unwrap_or_default()),
         };
         let resumed_after = self.resumed.map(|(_, round)| round);
-        Figures { last, last_number, earlier, resumed_after }
+        let continuations = self.trainings.iter().rev().take_while(|each| each.continues).count();
+        Figures { last, last_number, continuations: continuations as u32, earlier, resumed_after }
     }
 }
 

@@ -9,7 +9,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     MessageKey, Messages,
-    metrics::{LEGACY_RECORDS, flatten, limited},
+    metrics::{LEGACY_RECORDS, MOST_KEYS, flatten, limited},
 };
 use crate::{
     Envelope, ErrorCode, ErrorReplyRecord, FiguresRecord, MessageId, MessageRecord, MetricsRecord,
@@ -213,13 +213,13 @@ impl Messages {
         self.new_trainings.push(record);
     }
 
-    /// For a reply whose objects are all stored.
-    pub(crate) fn keep_metrics(&mut self, key @ (run, _): MessageKey) {
-        let Some(reply) = self.envelope(key, Role::Reply) else { return };
+    /// For a reply whose objects are all stored. Returns a warning if its metrics fill the limit.
+    pub(crate) fn keep_metrics(&mut self, key @ (run, _): MessageKey) -> Option<String> {
+        let reply = self.envelope(key, Role::Reply)?;
         let summary = |id: ObjectId| self.object(run, id)?.summary.as_deref();
         // A message's one child is its record dict.
         let dict = reply.tree.preorder().get(1).and_then(|&(id, _)| summary(id));
-        let Some(ObjectSummary::Names(names)) = dict else { return };
+        let Some(ObjectSummary::Names(names)) = dict else { return None };
         let records: Vec<_> = (names.iter())
             .filter_map(|(name, id)| {
                 match summary(id.parse().ok().filter(|id| reply.tree.contains(id))?)? {
@@ -232,11 +232,13 @@ impl Messages {
             })
             .collect();
         let values = limited(flatten(&records));
+        let is_full = values.len() == MOST_KEYS;
         if !values.is_empty() {
             let message = &self.messages[&key].record;
             let (seq, node, kind, round) =
                 (message.seq, message.node, message.kind.clone(), message.round);
             self.new_metrics.push(MetricsRecord { run, seq, node, kind, round, values });
         }
+        is_full.then(|| format!("of each reply's metrics, only {MOST_KEYS} are recorded"))
     }
 }

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{NodeId, RunId};
 
-/// For one reply. Past them, lists are left out first.
-const MOST_KEYS: usize = 1000;
+/// For one reply or one report.
+pub(super) const MOST_KEYS: usize = 1000;
 const MOST_NUMBERS: usize = 5000;
 const LONGEST_KEY: usize = 200;
 /// The strategy API before messages keeps a client's metrics in config records of these names.
@@ -66,9 +66,12 @@ pub struct TrainingRecord {
     pub number: u32,
     /// The `seq` of its first message.
     pub first_message: u64,
+    /// It starts from the model that the training before it ended with.
+    pub continues: bool,
 }
 
-/// As many as the limits allow.
+/// As many as the limits allow. Long lists are left out first, and then the keys of the largest
+/// numbered family, so that a key for each class does not push `accuracy` out.
 pub fn limited(entries: impl IntoIterator<Item = (String, Metric)>) -> Metrics {
     let size = |metric: &Metric| match metric {
         Metric::One(_) => 1,
@@ -76,7 +79,10 @@ pub fn limited(entries: impl IntoIterator<Item = (String, Metric)>) -> Metrics {
     };
     let mut entries: Vec<_> =
         entries.into_iter().filter(|(key, _)| key.len() <= LONGEST_KEY).collect();
-    entries.sort_by_key(|(_, metric)| size(metric));
+    let family = |key: &str| key.replace(|letter: char| letter.is_ascii_digit(), "");
+    let mut members = BTreeMap::<_, usize>::new();
+    entries.iter().for_each(|(key, _)| *members.entry(family(key)).or_default() += 1);
+    entries.sort_by_cached_key(|(key, metric)| (size(metric), members[&family(key)], key.len()));
     let mut numbers = 0;
     let fits = |(_, metric): &(String, Metric)| {
         numbers += size(metric);
@@ -85,7 +91,8 @@ pub fn limited(entries: impl IntoIterator<Item = (String, Metric)>) -> Metrics {
     entries.into_iter().take(MOST_KEYS).take_while(fits).collect()
 }
 
-/// A key that two records have gets its record's name in front.
+/// A key that two records have gets its record's name in front. In the older API, the loss and the
+/// count of examples keep their names, and a metric of the same name becomes `metrics.<key>`.
 pub(super) fn flatten(records: &[(&String, &Metrics)]) -> Vec<(String, Metric)> {
     let entries = || {
         let all = records.iter().flat_map(|&(name, values)| values.iter().map(move |v| (name, v)));
@@ -95,6 +102,10 @@ pub(super) fn flatten(records: &[(&String, &Metrics)]) -> Vec<(String, Metric)> 
     entries().for_each(|(_, (key, _))| *uses.entry(key).or_default() += 1);
     let named = entries().map(|(name, (key, metric))| match uses[key] {
         1 => (key.clone(), metric.clone()),
+        _ if LEGACY_RECORDS.contains(&name.as_str()) => (format!("metrics.{key}"), metric.clone()),
+        _ if matches!(name.split_once('.'), Some(("fitres" | "evaluateres", field)) if field == key) => {
+            (key.clone(), metric.clone())
+        }
         _ => (format!("{name}.{key}"), metric.clone()),
     });
     named.collect()

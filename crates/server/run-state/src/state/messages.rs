@@ -448,7 +448,9 @@ impl State {
             if *stage == (Stage::Answered { app_error: None }) {
                 self.runs.note_usable_reply(key.0, kind);
             }
-            self.messages.keep_metrics(key);
+            if let Some(warning) = self.messages.keep_metrics(key) {
+                self.warn(key.0, &warning, now);
+            }
             self.tidy(key);
             self.drop_hold(node, now);
             self.refresh_node(node, Actor::Node.because("it delivered its reply").routine(), now);

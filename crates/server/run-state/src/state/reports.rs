@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::State;
 use crate::{
-    FiguresRecord, MessageId, Metrics, Platform, PlatformRecord, RunId, Stage, Time, TrainingRecord,
+    Blame, FiguresRecord, MessageId, Metrics, Platform, PlatformRecord, RunId, Stage, Time,
+    TrainingRecord,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -12,6 +13,11 @@ pub enum AppReport {
     Training {
         number: u32,
         first_message: u64,
+        continues: bool,
+    },
+    /// A strategy waits, with no limit, until the run has so many nodes.
+    Waits {
+        nodes: u32,
     },
     Figures {
         training: u32,
@@ -60,9 +66,15 @@ impl State {
         self.runs.set_report_offset(run, bytes.end);
         for (position, report) in (bytes.start..).zip(reports) {
             match report {
-                AppReport::Training { number, first_message } => {
-                    self.messages.keep_training(TrainingRecord { run, number, first_message });
+                AppReport::Training { number, first_message, continues } => {
+                    self.messages.keep_training(TrainingRecord {
+                        run,
+                        number,
+                        first_message,
+                        continues,
+                    });
                 }
+                AppReport::Waits { nodes } => self.end_hopeless_wait(run, nodes, now),
                 AppReport::Figures { training, source, round, values } if keeps_metrics => {
                     self.messages.keep_figures(FiguresRecord {
                         run,
@@ -97,6 +109,22 @@ impl State {
                 AppReport::Warning(text) => self.warn(run, &text, now),
                 AppReport::Figures { .. } | AppReport::GaveUp { .. } | AppReport::Reply { .. } => {}
             }
+        }
+    }
+
+    /// Where Umbel has started all of a run's nodes, no others will come.
+    fn end_hopeless_wait(&mut self, run: RunId, wanted: u32, now: Time) {
+        let Ok(record) = self.runs.unfinished(run) else { return };
+        let named = record.options.placement.nodes.as_ref().map(|nodes| nodes.len() as u32);
+        let (whole, count) = match &record.options.execution.simulation {
+            Some(settings) => ("simulation", settings.num_supernodes.map(|count| count.get())),
+            None => ("run", self.settings().job_nodes.map(|all| named.unwrap_or(all))),
+        };
+        if let Some(count) = count.filter(|&count| count < wanted) {
+            let details = format!(
+                "its strategy waits for {wanted} nodes, but the {whole} has only {count}; start more nodes, or lower the strategy's minimum"
+            );
+            self.blame(run, Blame::App, details, now);
         }
     }
 

@@ -86,6 +86,7 @@ pub(crate) fn training(record: &TrainingRecord) -> Cells {
         ("run", int(record.run)),
         ("number", int(record.number)),
         ("first_message", int(record.first_message)),
+        ("continues", int(record.continues)),
     ]
 }
 
@@ -95,6 +96,7 @@ impl Record for TrainingRecord {
             run: row.int("run")?,
             number: row.int("number")?,
             first_message: row.int("first_message")?,
+            continues: row.int("continues")?,
         })
     }
 }

@@ -42,7 +42,7 @@ use crate::{
     durations::duration,
     exit::Status,
     job_server::JobServer,
-    simulation_flags::SimulationFlags,
+    simulation_flags::{Defaults, Federation, SimulationFlags},
 };
 
 #[derive(clap::Args)]
@@ -70,6 +70,10 @@ pub struct HostFlags {
     /// A word for `umbel serve`, as in --serve-arg=--answer-timeout=1h; may be repeated
     #[arg(long, requires = "hosted", value_name = "WORD", allow_hyphen_values = true)]
     serve_arg: Vec<OsString>,
+    /// For a [simulation]: take the options of this federation in the app's pyproject.toml or
+    /// Flower's config.toml
+    #[arg(long, value_name = "NAME")]
+    federation: Option<String>,
     #[command(flatten)]
     simulation: SimulationFlags,
     #[command(flatten)]
@@ -144,11 +148,21 @@ impl HostFlags {
     /// Completes the file's `[simulation]` from the flags and the app, or refuses flags that need one.
     pub fn settle_simulation(&self, file: &mut CampaignFile) -> anyhow::Result<()> {
         let Some(given) = file.execution.simulation.take() else {
+            if self.federation.is_some() {
+                let text =
+                    "--federation is for a simulation; name one of the server's under [placement]";
+                return Err(Status::Usage.because(text));
+            }
             return self.simulation.require_none(self.is_asked_for());
         };
         let count = self.local.and_then(|count| NonZeroU32::new(count.into()));
         let given = Simulation { num_supernodes: given.num_supernodes.or(count), ..given };
-        let mut settings = self.simulation.settings(given, self.runner, &file.app)?;
+        let mut defaults = Defaults::find(&file.app, self.federation.as_deref())?;
+        defaults.require_flowers()?;
+        if let (None, Some(name)) = (&self.federation, &file.placement.federation) {
+            defaults.federation = Federation::Servers(name.clone());
+        }
+        let mut settings = self.simulation.settings(given, self.runner, &defaults)?;
         if self.is_asked_for() {
             settings.engine.get_or_insert(Flags::for_job(&self.serve_arg)?.engine());
         }
@@ -272,6 +286,7 @@ impl HostFlags {
             config.addresses.host = config.addresses.host.take().or(host.map(Into::into));
             config.stores.blob_store = self.scratch.clone().or(config.stores.blob_store.take());
             config.settings.job_sets = job.sets;
+            config.settings.job_nodes = Some(job.node_count());
             if !has_tls {
                 config.prefer_plaintext();
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use umbel_campaign::results::{config, round, sheet};
+use umbel_campaign::results::{config, is_count, round, sheet};
 use umbel_run_state::RunConfig;
 use umbel_wire::umbel::{
     Campaign, CampaignRequest, CampaignRun, CampaignStatus, PointStatus, RunRequest,
@@ -84,7 +84,8 @@ pub fn print(campaign: &Campaign, chosen: &[String], output: SheetOutput) -> any
 }
 
 pub fn print_footnotes(campaign: &Campaign, output: SheetOutput) {
-    if output.is_for_people() && campaign.runs.iter().any(|run| !run.umbel_means.is_empty()) {
+    let mut computed = campaign.runs.iter().flat_map(|run| &run.umbel_means);
+    if output.is_for_people() && computed.any(|name| !is_count(name)) {
         eprintln!("{UMBEL_MEANS}");
     }
     warn_if_mixed(campaign);

@@ -84,6 +84,12 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         None => args.run_on_server(file).await?,
     };
     results::print(&campaign, &[], args.output)?;
+    if campaign.failed > 0 {
+        eprintln!(
+            "a failed run stays failed, even after a change to [policy], until `umbel campaign retry {}` queues it again",
+            campaign.name
+        );
+    }
     eprintln!("{}", results::verdict(&campaign));
     Ok(status)
 }

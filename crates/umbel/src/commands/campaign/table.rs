@@ -1,8 +1,12 @@
 //! `umbel campaign results`.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
-use umbel_campaign::{curves::Best, results::figure_names, summary::Summary};
+use umbel_campaign::{
+    best::{Best, Caveat},
+    results::{figure_names, is_count},
+    summary::Summary,
+};
 use umbel_wire::umbel::{Campaign, CampaignRequest, CampaignRun};
 
 use super::{locate::Located, results};
@@ -23,7 +27,8 @@ pub struct Args {
     /// Give only this metric, such as server.accuracy; may be repeated
     #[arg(long = "metric", value_name = "METRIC")]
     metrics: Vec<String>,
-    /// Take each run's figures from the round in which this metric was highest or lowest
+    /// Take each run's figures from the round in which this metric was highest or lowest, among
+    /// those that have each --metric
     /// [default: the last round]
     #[arg(long, value_name = "max:METRIC|min:METRIC")]
     best: Option<Best>,
@@ -79,9 +84,8 @@ pub fn require_known<'a>(
 impl Args {
     fn is_chosen(&self, name: &String) -> bool {
         // Nobody wants the mean number of examples in a paper's table.
-        let is_weight = name.ends_with(".num-examples") || name.ends_with(".num_examples");
         match self.metrics.is_empty() {
-            true => !(is_weight && !self.over.is_empty() && self.output.is_for_people()),
+            true => !(is_count(name) && !self.over.is_empty() && self.output.is_for_people()),
             false => self.metrics.contains(name),
         }
     }
@@ -92,23 +96,54 @@ impl Args {
         campaign.runs.retain(|run| run.listed || !self.listed);
         let known = figure_names(campaign.runs.iter(), &[]);
         require_known(&known, self.metrics.iter().chain(self.best.iter().map(|b| &b.figure)))?;
+        let mut caveats = BTreeMap::<_, Vec<_>>::new();
         for run in campaign.runs.iter_mut().filter(|run| !run.metrics.is_empty()) {
             if let Some(best) = &self.best {
-                best.apply(run, &answer(api.list_curves(results::attempt_of(run)).await)?);
-                if run.metrics.is_empty() {
-                    let (number, name) = (run.number, one_line(&best.figure));
-                    eprintln!(
-                        "warning: run {number} has no figures, since its {name} is never a number"
-                    );
+                let curves = answer(api.list_curves(results::attempt_of(run)).await)?;
+                for caveat in best.apply(run, &curves, &self.metrics) {
+                    caveats.entry(caveat).or_default().push(run.number);
                 }
             }
             let is_chosen = |name: &String| self.is_chosen(name);
             run.metrics.retain(|name, _| is_chosen(name));
-            run.rounds.retain(|name, _| is_chosen(name));
+            // A mean must tell whether its figure is from the last round, whatever else is shown.
+            run.rounds.retain(|name, _| is_chosen(name) || !self.over.is_empty());
             run.umbel_means.retain(is_chosen);
+        }
+        if let Some(best) = &self.best {
+            caveats.iter().for_each(|(caveat, runs)| warn_of_best(&best.figure, caveat, runs));
         }
         Ok(campaign)
     }
+}
+
+fn first_few(all: &[impl ToString]) -> String {
+    let shown: Vec<_> = all.iter().take(5).map(ToString::to_string).collect();
+    match all.len() - shown.len() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+fn warn_of_best(figure: &str, caveat: &Caveat, runs: &[u32]) {
+    let text = match caveat {
+        Caveat::NeverANumber => format!("{figure} is never a number, so the row has no figures"),
+        Caveat::Narrowed => format!(
+            "a round with a better {figure} is passed over, since it lacks a metric that you asked for"
+        ),
+        Caveat::Lacks(names) => format!(
+            "the best round has no {}; with --metric, only the rounds that have it count",
+            first_few(names)
+        ),
+        Caveat::Joined => {
+            "rounds are counted on through several trainings, since each went on with the model of the one before".to_owned()
+        }
+        Caveat::BetterEarlier => format!(
+            "an earlier training had a better {figure}, but the last one is not known to go on with its model"
+        ),
+    };
+    let noun = if runs.len() == 1 { "run" } else { "runs" };
+    eprintln!("warning: in {noun} {}, {}", first_few(runs), one_line(&text));
 }
 
 /// A mean has no room for what each run's own row would say.

@@ -86,9 +86,7 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         false => {
             let within = node.as_deref().map(node_folder).unwrap_or_default();
             let mut source = OutputSource::open(&target, &stores).await?;
-            if node.is_none() {
-                source.find_model(&target, run).await?;
-            }
+            source.look_up(&target, run, node.is_none()).await?;
             source.pull(run, &within, &folder).await?
         }
     };

@@ -9,8 +9,8 @@ use bytes::{Buf, Bytes};
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use tokio::{runtime::Handle, task::spawn_blocking};
 use umbel_run_state::RunId;
-use umbel_store::{Checkpoints, Model, Stores, unpack};
-use umbel_wire::umbel::{ArchivePiece, PullRequest, RunRequest};
+use umbel_store::{Model, Stores, unpack};
+use umbel_wire::umbel::{ArchivePiece, PullRequest, Run, RunRequest, RunStatus};
 
 use super::{
     Pulled,
@@ -41,11 +41,35 @@ impl OutputSource {
         }
     }
 
-    /// Has the next pull give the model of the run's last checkpoint, as a server does unasked.
-    /// With no server running, finding the model means copying the database.
-    pub async fn find_model(&mut self, target: &Target, run: RunId) -> anyhow::Result<()> {
-        if let Self::Stored(stores, model) = self {
-            *model = stored_model(target, &stores.checkpoints(), run).await?;
+    /// Has the next pull give the model of the run's last checkpoint, as a server does unasked, and
+    /// says if the run did not complete. With no server running, this means copying the database.
+    pub async fn look_up(
+        &mut self,
+        target: &Target,
+        run: RunId,
+        wants_model: bool,
+    ) -> anyhow::Result<()> {
+        let Self::Stored(stores, model) = self else { return Ok(()) };
+        let mut session = match target.connect_or_read().await {
+            Ok(session) => session,
+            Err(error) => {
+                eprintln!(
+                    "cannot tell how run {run} ended, or whether it has a checkpoint with a model: {error:#}"
+                );
+                return Ok(());
+            }
+        };
+        if let Ok(state) = answer(session.api.get_run(RunRequest { run: run.to_string() }).await) {
+            tell_unless_completed(&state);
+        }
+        let record = match session.stored.as_ref().filter(|_| wants_model) {
+            Some(stored) => stored.history().run(run).await,
+            None => Ok(None),
+        };
+        session.close().await;
+        // A run that its server left unfinished has a model too.
+        if let Some(record) = record? {
+            *model = stores.checkpoints().model_of(&record).await?;
         }
         Ok(())
     }
@@ -78,9 +102,7 @@ impl OutputSource {
         match self {
             Self::Server(api) => {
                 let state = answer(api.get_run(RunRequest { run: run.to_string() }).await)?;
-                if state.finished_at.is_none() {
-                    eprintln!("run {run} has not ended, so its files may be incomplete");
-                }
+                tell_unless_completed(&state);
                 let request =
                     PullRequest { run: state.id, folder: Some(within.display().to_string()) };
                 let mut pieces = answer(api.pull_outputs(request).await)?;
@@ -103,27 +125,19 @@ impl OutputSource {
     }
 }
 
-/// A run that its server left unfinished has one too.
-async fn stored_model(
-    target: &Target,
-    checkpoints: &Checkpoints,
-    run: RunId,
-) -> anyhow::Result<Option<Model>> {
-    if checkpoints.lineages().await?.is_empty() {
-        return Ok(None);
-    }
-    let session = match target.connect_or_read().await {
-        Ok(session) => session,
-        Err(error) => {
-            eprintln!("cannot tell whether run {run} has a checkpoint with a model: {error:#}");
-            return Ok(None);
+/// An app may save a model that it never trained.
+fn tell_unless_completed(run: &Run) {
+    let (id, details) = (&run.id, one_line(run.details.lines().next().unwrap_or_default()));
+    match run.status() {
+        _ if run.finished_at.is_none() => {
+            eprintln!("run {id} has not ended, so its files may be incomplete")
         }
-    };
-    let Some(stored) = &session.stored else { return Ok(None) };
-    let record = stored.history().run(run).await;
-    session.close().await;
-    let Some(record) = record? else { return Ok(None) };
-    Ok(checkpoints.model_of(&record).await?)
+        RunStatus::Failed => {
+            eprintln!("warning: run {id} failed, so its files are no result: {details}")
+        }
+        RunStatus::Stopped => eprintln!("warning: run {id} was stopped before its end"),
+        _ => {}
+    }
 }
 
 fn save(mut reader: Reader, within: &Path, folder: &Path) -> anyhow::Result<FileList> {

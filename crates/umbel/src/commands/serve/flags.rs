@@ -267,6 +267,7 @@ impl Flags {
             simulation: self.simulation,
             engine: self.engine(),
             job_sets: 0,
+            job_nodes: None,
             job: self
                 .job_id
                 .as_ref()

@@ -1,0 +1,181 @@
+//! Finds a run's best round.
+
+use std::{collections::BTreeMap, str::FromStr};
+
+use umbel_wire::umbel::{CampaignRun, CurveList};
+
+use crate::curves::points;
+
+/// Which round is a run's best. Nothing is guessed from a figure's name.
+#[derive(Clone, Debug)]
+pub struct Best {
+    pub figure: String,
+    direction: Direction,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Direction {
+    Highest,
+    Lowest,
+}
+
+impl FromStr for Best {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (direction, figure) = match text.split_once(':') {
+            Some(("max", figure)) => (Direction::Highest, figure),
+            Some(("min", figure)) => (Direction::Lowest, figure),
+            _ => return Err("give max:METRIC or min:METRIC, such as max:server.accuracy"),
+        };
+        Ok(Self { figure: figure.to_owned(), direction })
+    }
+}
+
+/// What a reader must know about the round that was chosen.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Caveat {
+    /// The run has no best round.
+    NeverANumber,
+    /// A better round was passed over, since it lacks a figure that was asked for.
+    Narrowed,
+    /// The run has these figures, but not in its best round.
+    Lacks(Vec<String>),
+    /// The rounds are counted on through several trainings.
+    Joined,
+    /// A training that the last one does not continue had a better round.
+    BetterEarlier,
+}
+
+/// One figure over a training and those that continue it.
+#[derive(Default)]
+struct Joined {
+    is_umbel_mean: bool,
+    values: BTreeMap<u32, f64>,
+}
+
+/// The curves from the `first` training on. Each training's rounds follow those of the one before.
+fn join(all: &CurveList, first: u32) -> BTreeMap<&String, Joined> {
+    let mut trainings = BTreeMap::<_, Vec<_>>::new();
+    for curve in all.curves.iter().filter(|c| (first..=all.last_training).contains(&c.training)) {
+        trainings.entry(curve.training).or_default().push(curve);
+    }
+    let (mut joined, mut before) = (BTreeMap::<_, Joined>::new(), 0_u32);
+    for curves in trainings.values() {
+        for curve in curves {
+            let own = joined.entry(&curve.name).or_default();
+            own.is_umbel_mean |= curve.is_umbel_mean;
+            // Round 0 evaluates the model of the round before once more.
+            for (round, value) in points(curve) {
+                own.values.entry(before.saturating_add(round)).or_insert(value);
+            }
+        }
+        let last = curves.iter().filter_map(|curve| curve.rounds.last()).max();
+        before = before.saturating_add(last.copied().unwrap_or(0));
+    }
+    joined
+}
+
+impl Best {
+    fn is_better(&self, new: f64, old: f64) -> bool {
+        match self.direction {
+            Direction::Highest => new > old,
+            Direction::Lowest => new < old,
+        }
+    }
+
+    /// Ties go to the earliest round.
+    fn among(&self, points: impl Iterator<Item = (u32, f64)>) -> Option<(u32, f64)> {
+        (points.filter(|(_, value)| !value.is_nan()))
+            .reduce(|best, next| if self.is_better(next.1, best.1) { next } else { best })
+    }
+
+    /// Gives the run the figures of its best round, among those that have all the `asked` figures
+    /// if there are any such. It looks at the last training and at those which that continues.
+    pub fn apply(&self, run: &mut CampaignRun, all: &CurveList, asked: &[String]) -> Vec<Caveat> {
+        let first = all.last_training.saturating_sub(all.continuations);
+        let curves = join(all, first);
+        let own = curves.get(&self.figure).into_iter().flat_map(|curve| &curve.values);
+        let candidates = own.map(|(&round, &value)| (round, value));
+        let is_whole = |(round, _): &(u32, f64)| {
+            let mut wanted = asked.iter().filter_map(|name| curves.get(name));
+            wanted.all(|curve| curve.values.contains_key(round))
+        };
+        (run.metrics, run.rounds, run.umbel_means) = Default::default();
+        let Some(of_all) = self.among(candidates.clone()) else {
+            return vec![Caveat::NeverANumber];
+        };
+        let (round, value) = self.among(candidates.filter(is_whole)).unwrap_or(of_all);
+
+        let mut lacking = Vec::new();
+        for (&name, curve) in &curves {
+            if let Some(&value) = curve.values.get(&round) {
+                run.metrics.insert(name.clone(), value);
+                run.rounds.insert(name.clone(), round);
+                run.umbel_means.extend(curve.is_umbel_mean.then(|| name.clone()));
+            } else if asked.is_empty() || asked.contains(name) {
+                lacking.push(name.clone());
+            }
+        }
+        let earlier = all.curves.iter().filter(|c| c.training < first && c.name == self.figure);
+        let is_beaten = earlier.flat_map(points).any(|(_, other)| self.is_better(other, value));
+        let caveats = [
+            self.is_better(of_all.1, value).then_some(Caveat::Narrowed),
+            (!lacking.is_empty()).then_some(Caveat::Lacks(lacking)),
+            (all.continuations > 0).then_some(Caveat::Joined),
+            is_beaten.then_some(Caveat::BetterEarlier),
+        ];
+        caveats.into_iter().flatten().collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use umbel_wire::umbel::Curve;
+
+    use super::*;
+
+    fn curve(training: u32, name: &str, first: u32, values: &[f64]) -> Curve {
+        Curve {
+            training,
+            name: name.to_owned(),
+            is_umbel_mean: false,
+            rounds: (first..).take(values.len()).collect(),
+            values: values.to_vec(),
+        }
+    }
+
+    fn chosen(best: &str, all: &CurveList, asked: &[&str]) -> String {
+        let mut run = CampaignRun::default();
+        let asked: Vec<_> = asked.iter().map(ToString::to_string).collect();
+        let caveats = best.parse::<Best>().unwrap().apply(&mut run, all, &asked);
+        format!("{:?} {:?} {caveats:?}", run.metrics, run.rounds.values().max())
+    }
+
+    #[test]
+    fn all_figures_come_from_the_first_best_round_that_has_those_asked_for() {
+        let curves = vec![
+            curve(1, "a", 0, &[9.0]),
+            curve(2, "a", 0, &[f64::NAN, 1.0, 5.0, 5.0, 0.5]),
+            curve(2, "b", 1, &[10.0, 20.0, 30.0]),
+        ];
+        let all = CurveList { curves, last_training: 2, continuations: 0 };
+        assert_eq!(chosen("max:a", &all, &[]), r#"{"a": 5.0, "b": 20.0} Some(2) [BetterEarlier]"#);
+        assert_eq!(chosen("min:a", &all, &[]), r#"{"a": 0.5} Some(4) [Lacks(["b"])]"#);
+        assert_eq!(chosen("min:a", &all, &["b"]), r#"{"a": 1.0, "b": 10.0} Some(1) [Narrowed]"#);
+        assert_eq!(chosen("min:c", &all, &[]), "{} None [NeverANumber]");
+    }
+
+    #[test]
+    fn rounds_are_counted_on_through_trainings_that_continue_one_another() {
+        let curves = vec![
+            curve(1, "a", 0, &[0.1, 0.2]),
+            curve(2, "a", 0, &[0.0, 0.5]),
+            curve(3, "a", 0, &[0.5, 0.9]),
+            curve(3, "b", 1, &[7.0]),
+            curve(4, "a", 0, &[0.9, 0.8]),
+        ];
+        let all = CurveList { curves, last_training: 4, continuations: 2 };
+        assert_eq!(chosen("max:a", &all, &[]), r#"{"a": 0.9, "b": 7.0} Some(2) [Joined]"#);
+    }
+}
