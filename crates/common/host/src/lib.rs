@@ -6,6 +6,7 @@ mod file_version;
 pub mod locks;
 pub mod no_proxy;
 mod output;
+pub mod preload;
 pub mod process;
 pub mod python;
 pub mod reaper;

@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
-use umbel_host::{Exit, channel::Channel, python::runner};
+use umbel_host::{Exit, channel::Channel, preload, python::runner};
 use umbel_runner::frames::Project;
 
 use super::NativeOptions;
@@ -91,6 +91,7 @@ impl ForkServer {
         let mut command = Command::new(&options.python);
         command.arg("-u").arg(sources.path()).arg("fork_server").env("PATH", options.env.path()?);
         command.envs(options.seat.variables());
+        command.envs([preload::variable().context("cannot copy the library that apps preload")?]);
         // In a group of its own, it gets no Ctrl-C, and is there to end its workers.
         command.env_remove("UMBEL_TOKEN").process_group(0).stdin(Stdio::from(other_end));
         let process = command

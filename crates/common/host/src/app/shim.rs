@@ -126,6 +126,9 @@ fn start(command: &[OsString], input: Stdio, output: &File) -> io::Result<u32> {
     let mut command = Command::new(program);
     if program == THIS_PROGRAM {
         command.arg0("umbel");
+    } else {
+        // A confined app starts as this program. It has no folder but its own, and needs no library.
+        command.envs([crate::preload::variable()?]);
     }
     command.args(arguments).process_group(0).stdin(input);
     Ok(command.stdout(output.try_clone()?).stderr(output.try_clone()?).spawn()?.id())

@@ -1,0 +1,128 @@
+// Makes a borrowed link look like the file or folder that it leads to.
+//
+// Otherwise `Path.resolve` would give an app the real path to write to, `os.walk` would pass over a
+// borrowed folder, and `shutil.rmtree` would refuse it.
+
+#include "preload.h"
+
+#define MOST_IDENTITIES 256
+
+// The folders that this process has taken over last by opening them.
+static struct {
+    dev_t device, real_device;
+    ino_t inode, real_inode;
+} identities[MOST_IDENTITIES];
+static unsigned identities_made;
+
+// `shutil.rmtree` and `rm -r` check that the folder they have opened is the one they looked at.
+void keep_identity(const struct stat *real, const struct stat *own) {
+    unsigned at = __atomic_fetch_add(&identities_made, 1, __ATOMIC_RELAXED) % MOST_IDENTITIES;
+    identities[at] = (__typeof__(*identities)){own->st_dev, real->st_dev, own->st_ino, real->st_ino};
+}
+
+static int with_identity(int result, struct stat *facts) {
+    if (result || !S_ISDIR(facts->st_mode)) return result;
+    for (unsigned at = 0; at < identities_made && at < MOST_IDENTITIES; at++) {
+        if (identities[at].inode == facts->st_ino && identities[at].device == facts->st_dev) {
+            facts->st_dev = identities[at].real_device;
+            facts->st_ino = identities[at].real_inode;
+            break;
+        }
+    }
+    return 0;
+}
+
+static int stat_at(int folder, const char *path, struct stat *facts, int flags) {
+    if (goes_up(path)) prepare(folder, path, PASS, false);
+    int result = raw_stat(folder, path, facts, flags);
+    if (result == 0 && S_ISLNK(facts->st_mode)) {
+        // Any other link is looked at again too, since it may have been taken over just now.
+        if (is_borrowed(folder, path)) flags &= ~AT_SYMLINK_NOFOLLOW;
+        result = raw_stat(folder, path, facts, flags);
+    }
+    return with_identity(result, facts);
+}
+
+// Programs that were built before glibc 2.33 call the functions with an `x`. The headers of those
+// releases define the others inline, so all get their names from the assembler.
+#define REPLACE(name, parameters, result)                                                          \
+    EXPORT int replaced_##name parameters __asm__(#name);                                          \
+    int replaced_##name parameters { return result; }
+#define STAT(name, old_name, result, ...)                                                          \
+    REPLACE(name, (__VA_ARGS__), result)                                                           \
+    REPLACE(name##64, (__VA_ARGS__), result)                                                       \
+    REPLACE(old_name, (int version __attribute__((unused)), __VA_ARGS__), result)                  \
+    REPLACE(old_name##64, (int version __attribute__((unused)), __VA_ARGS__), result)
+
+STAT(stat, __xstat, stat_at(AT_FDCWD, path, facts, 0), const char *path, void *facts)
+STAT(lstat, __lxstat, stat_at(AT_FDCWD, path, facts, AT_SYMLINK_NOFOLLOW), const char *path,
+     void *facts)
+STAT(fstatat, __fxstatat, stat_at(at, path, facts, flags), int at, const char *path, void *facts,
+     int flags)
+STAT(fstat, __fxstat, with_identity(syscall(SYS_fstat, file, facts), facts), int file, void *facts)
+
+struct statx;
+
+EXPORT int statx(int at, const char *path, int flags, unsigned mask, struct statx *facts) {
+    if (goes_up(path)) prepare(at, path, PASS, false);
+    if ((flags & AT_SYMLINK_NOFOLLOW) && is_borrowed(at, path)) flags &= ~AT_SYMLINK_NOFOLLOW;
+    if (NEXT(statx)) return NEXT(statx)(at, path, flags, mask, facts);
+    errno = ENOSYS;
+    return -1;
+}
+
+EXPORT int access(const char *path, int mode) {
+    if (goes_up(path)) prepare(AT_FDCWD, path, PASS, false);
+    return syscall(SYS_faccessat, AT_FDCWD, path, mode);
+}
+
+// An allocator may call this while it starts, when `dlsym` cannot be used.
+EXPORT ssize_t readlinkat(int at, const char *path, char *target, size_t size) {
+    if (!is_borrowed(at, path)) return syscall(SYS_readlinkat, at, path, target, size);
+    errno = EINVAL;
+    return -1;
+}
+
+EXPORT ssize_t readlink(const char *path, char *target, size_t size) {
+    return readlinkat(AT_FDCWD, path, target, size);
+}
+
+EXPORT char *realpath(const char *path, char *given) {
+    char own[PATH_MAX], *resolved = given ? given : own;
+    struct stat facts;
+    if (resolve_in_mirror(path, resolved)) {
+        if (raw_stat(AT_FDCWD, resolved, &facts, 0)) return NULL;
+    } else if (!NEXT(realpath)(path, resolved)) {
+        return NULL;
+    }
+    return given ? given : strdup(own);
+}
+
+EXPORT char *__realpath_chk(const char *path, char *given, size_t size) {
+    if (size < PATH_MAX) abort();
+    return realpath(path, given);
+}
+
+EXPORT char *canonicalize_file_name(const char *path) { return realpath(path, NULL); }
+
+EXPORT DIR *opendir(const char *path) {
+    if (goes_up(path)) prepare(AT_FDCWD, path, PASS, false);
+    return NEXT(opendir)(path);
+}
+
+EXPORT struct dirent64 *readdir64(DIR *folder) {
+    struct dirent64 *entry;
+    while ((entry = NEXT(readdir64)(folder)) && starts_with(entry->d_name, DRAFT)) {}
+    if (entry && entry->d_type == DT_LNK) {
+        struct stat facts;
+        int error = errno;
+        if (!stat_at(dirfd(folder), entry->d_name, &facts, AT_SYMLINK_NOFOLLOW)) {
+            entry->d_type = IFTODT(facts.st_mode);
+        }
+        errno = error;
+    }
+    return entry;
+}
+
+// The two are the same on a 64-bit system.
+EXPORT struct dirent *readdir(DIR *folder) { return (struct dirent *)readdir64(folder); }

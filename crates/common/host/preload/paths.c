@@ -1,0 +1,81 @@
+// Follows a path as the kernel would, and takes over the borrowed links on its way.
+
+#include "preload.h"
+
+#define MOST_LINKS 40
+
+enum outcome { FAILED = -1, UNRESOLVED, RESOLVED, RESOLVED_IN_MIRROR };
+
+// The root is the empty string here.
+static bool find_start(int folder, const char *path, char *resolved) {
+    resolved[0] = 0;
+    if (path[0] == '/') return true;
+    char link[32];
+    snprintf(link, sizeof link, "/proc/self/fd/%d", folder);
+    bool is_known = folder == AT_FDCWD ? syscall(SYS_getcwd, resolved, PATH_MAX) > 0
+                                       : read_link(AT_FDCWD, link, resolved);
+    if (!is_known || resolved[0] != '/') return false;
+    if (!resolved[1]) resolved[0] = 0;
+    return true;
+}
+
+static enum outcome walk(int folder, const char *path, enum use use, bool follows, char *resolved) {
+    char rest[PATH_MAX], target[PATH_MAX];
+    if (is_null(path) || !path[0] || strlen(path) >= PATH_MAX) return UNRESOLVED;
+    if (!find_start(folder, path, resolved)) return UNRESOLVED;
+    enum outcome outcome = RESOLVED;
+    int links = 0;
+    for (char *part = strcpy(rest, path); *(part += strspn(part, "/"));) {
+        size_t length = strcspn(part, "/"), above = strlen(resolved);
+        char *name = part;
+        part += length;
+        if (length == 1 && name[0] == '.') continue;
+        if (length == 2 && starts_with(name, "..")) {
+            if (above) *strrchr(resolved, '/') = 0;
+            continue;
+        }
+        if (above + 1 + length >= PATH_MAX) return UNRESOLVED;
+        resolved[above] = '/';
+        memcpy(resolved + above + 1, name, length);
+        resolved[above + 1 + length] = 0;
+        if (!read_link(AT_FDCWD, resolved, target)) continue;
+
+        bool is_last = !part[strspn(part, "/")];
+        if (starts_with(target, BORROWED)) {
+            outcome = RESOLVED_IN_MIRROR;
+            bool is_left = use == LOOK || (is_last && use == PASS);
+            if (!is_left && take_over(resolved, is_last ? use : PASS)) return FAILED;
+        } else if (follows || *part) {
+            if (++links > MOST_LINKS || strlen(target) + strlen(part) >= PATH_MAX) return UNRESOLVED;
+            part = strcpy(rest, strcat(target, part));
+            resolved[rest[0] == '/' ? 0 : above] = 0;
+        }
+    }
+    return outcome;
+}
+
+bool resolve(const char *path, char *resolved) {
+    return walk(AT_FDCWD, path, LOOK, true, resolved) >= RESOLVED;
+}
+
+// False for a path that meets no borrowed link.
+bool resolve_in_mirror(const char *path, char *resolved) {
+    return walk(AT_FDCWD, path, LOOK, true, resolved) == RESOLVED_IN_MIRROR;
+}
+
+// Comes before a call that uses the path. If this fails, the call must not be made. Returns 1 if the
+// path led through a borrowed link.
+int prepare(int folder, const char *path, enum use use, bool follows) {
+    char resolved[PATH_MAX];
+    struct stat facts;
+    int error = errno;
+    enum outcome outcome = walk(folder, path, use, follows, resolved);
+    if (outcome == FAILED) return -1;
+    if (outcome != UNRESOLVED && use != PASS && use != HOLD) {
+        if (use == MOVE && take_over_tree(resolved)) return -1;
+        bool will_fail = use == CREATE && !raw_stat(AT_FDCWD, resolved, &facts, AT_SYMLINK_NOFOLLOW);
+        if (!will_fail) log_write(resolved);
+    }
+    errno = error;
+    return outcome == RESOLVED_IN_MIRROR;
+}

@@ -1,0 +1,99 @@
+// The library that every app's process preloads. `src/preload.rs` says what it is for.
+//
+// Its functions run inside calls that may come from a signal handler or follow a `vfork`. So they
+// allocate nothing, and reach the kernel through `syscall`, which also keeps them from calling
+// their own replacements.
+
+#define _GNU_SOURCE
+// With these, the C library's headers would rename or define the functions that are replaced.
+#undef _FILE_OFFSET_BITS
+#undef _FORTIFY_SOURCE
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+// The C library's function of this name.
+#define NEXT(name)                                                                                 \
+    ({                                                                                             \
+        static void *found;                                                                        \
+        if (!found) found = dlsym(RTLD_NEXT, #name);                                               \
+        (__typeof__(&name))found;                                                                  \
+    })
+
+// A link whose target starts like this is borrowed. `BORROWED` in `src/preload.rs` is the same.
+#define BORROWED "/.//."
+// The start of the name of a copy that is not whole yet. `DRAFT` in `src/preload.rs` is the same.
+#define DRAFT ".umbel-draft-"
+
+// What a call does with the last part of its path.
+enum use {
+    // Resolves the path, and changes nothing.
+    LOOK,
+    // Only passes through the folders on the way.
+    PASS,
+    // Makes a new entry, and fails if there is one.
+    CREATE,
+    // Removes or replaces the entry.
+    REMOVE,
+    // Gives the entry another name.
+    MOVE,
+    // Writes to the file, and keeps its content.
+    WRITE,
+    // Empties the file.
+    OVERWRITE,
+    // Changes the mode, owner or times, or takes the folder as the base of later calls.
+    HOLD,
+};
+
+// borrowed.c
+bool is_borrowed(int folder, const char *path);
+int take_over(const char *path, enum use use);
+int take_over_tree(char *path);
+
+// paths.c
+int prepare(int folder, const char *path, enum use use, bool follows);
+bool resolve(const char *path, char *resolved);
+bool resolve_in_mirror(const char *path, char *resolved);
+
+// write_log.c
+void log_write(const char *resolved);
+
+// looks.c
+void keep_identity(const struct stat *real, const struct stat *own);
+
+static inline int raw_stat(int folder, const char *path, void *facts, int flags) {
+    return syscall(SYS_newfstatat, folder, path, facts, flags);
+}
+
+static inline int raw_open(int folder, const char *path, int flags, mode_t mode) {
+    return syscall(SYS_openat, folder, path, flags | O_CLOEXEC, mode);
+}
+
+// Reads a link's target into a buffer of PATH_MAX bytes.
+static inline bool read_link(int folder, const char *path, char *target) {
+    long length = syscall(SYS_readlinkat, folder, path, target, PATH_MAX - 1);
+    if (length >= 0) target[length] = 0;
+    return length >= 0;
+}
+
+static inline bool starts_with(const char *text, const char *start) {
+    return strncmp(text, start, strlen(start)) == 0;
+}
+
+// The headers promise that paths are not null, and the compiler would drop a plain check.
+static inline bool is_null(const void *volatile pointer) { return !pointer; }
+
+// Such a path leaves a borrowed folder for the real parent, unless the folder is taken over first.
+static inline bool goes_up(const char *path) { return !is_null(path) && strstr(path, "/.."); }

@@ -1,0 +1,178 @@
+// Replaces the C library's functions that change files.
+
+#include "preload.h"
+
+#include <spawn.h>
+#include <stdarg.h>
+#include <sys/time.h>
+#include <sys/xattr.h>
+#include <utime.h>
+
+#define HERE AT_FDCWD
+#define FOLLOWS(flags) (!((flags) & AT_SYMLINK_NOFOLLOW))
+
+// Defines `name`, which prepares one path and then calls the C library's function.
+#define GUARD(name, parameters, arguments, ...)                                                    \
+    EXPORT int name parameters { return prepare(__VA_ARGS__) < 0 ? -1 : NEXT(name) arguments; }
+
+static enum use use_of(int flags) {
+    if ((flags & O_TMPFILE) == O_TMPFILE) return HOLD;
+    if ((flags & O_CREAT) && (flags & O_EXCL)) return CREATE;
+    if (flags & O_TRUNC) return OVERWRITE;
+    return (flags & O_ACCMODE) != O_RDONLY || (flags & O_CREAT) ? WRITE : PASS;
+}
+
+static int open_file(int folder, const char *path, int flags, mode_t mode) {
+    enum use use = use_of(flags);
+    bool follows = !(flags & O_NOFOLLOW) && use != CREATE;
+    if ((use != PASS || goes_up(path)) && prepare(folder, path, use, follows) < 0) return -1;
+    if (use == PASS && !follows && is_borrowed(folder, path)) flags &= ~O_NOFOLLOW;
+    int file = NEXT(openat)(folder, path, flags, mode);
+    struct stat facts;
+    if (file < 0 || use != PASS || syscall(SYS_fstat, file, &facts) || !S_ISDIR(facts.st_mode)) {
+        return file;
+    }
+    // Later calls may name files relative to this folder, so it must not be the real one.
+    int was_borrowed = prepare(folder, path, HOLD, follows), error = errno;
+    if (!was_borrowed) return file;
+    syscall(SYS_close, file);
+    errno = error;
+    file = was_borrowed < 0 ? -1 : NEXT(openat)(folder, path, flags, mode);
+    struct stat own;
+    if (file >= 0 && !syscall(SYS_fstat, file, &own)) keep_identity(&facts, &own);
+    return file;
+}
+
+#define MODE_AFTER(flags)                                                                          \
+    ({                                                                                             \
+        va_list rest;                                                                              \
+        va_start(rest, flags);                                                                     \
+        bool has_mode = (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE;                     \
+        mode_t mode = has_mode ? va_arg(rest, mode_t) : 0;                                         \
+        va_end(rest);                                                                              \
+        mode;                                                                                      \
+    })
+
+static int prepare_stream(const char *path, const char *mode) {
+    size_t letters = strcspn(mode, ",");
+    enum use use = memchr(mode, 'x', letters)                    ? CREATE
+                   : mode[0] == 'w'                              ? OVERWRITE
+                   : mode[0] == 'a' || memchr(mode, '+', letters) ? WRITE
+                                                                 : PASS;
+    return use != PASS || goes_up(path) ? prepare(HERE, path, use, use != CREATE) : 0;
+}
+
+// The name of a temporary file is known only once the file is there.
+#define TEMPORARY(name, parameters, arguments)                                                     \
+    EXPORT int name parameters {                                                                   \
+        int file = prepare(HERE, path, PASS, false) < 0 ? -1 : NEXT(name) arguments;               \
+        if (file >= 0) prepare(HERE, path, WRITE, false);                                          \
+        return file;                                                                               \
+    }
+
+// Each of these has a second name for large files. Those with `_2` serve fortified programs.
+#define OPENERS(size)                                                                              \
+    EXPORT int open##size(const char *path, int flags, ...) {                                      \
+        return open_file(HERE, path, flags, MODE_AFTER(flags));                                    \
+    }                                                                                              \
+    EXPORT int openat##size(int folder, const char *path, int flags, ...) {                        \
+        return open_file(folder, path, flags, MODE_AFTER(flags));                                  \
+    }                                                                                              \
+    EXPORT int __open##size##_2(const char *path, int flags) {                                     \
+        return open_file(HERE, path, flags, 0);                                                    \
+    }                                                                                              \
+    EXPORT int __openat##size##_2(int folder, const char *path, int flags) {                       \
+        return open_file(folder, path, flags, 0);                                                  \
+    }                                                                                              \
+    EXPORT int creat##size(const char *path, mode_t mode) {                                        \
+        return open_file(HERE, path, O_WRONLY | O_CREAT | O_TRUNC, mode);                          \
+    }                                                                                              \
+    EXPORT FILE *fopen##size(const char *path, const char *mode) {                                 \
+        return prepare_stream(path, mode) < 0 ? NULL : NEXT(fopen##size)(path, mode);              \
+    }                                                                                              \
+    EXPORT FILE *freopen##size(const char *path, const char *mode, FILE *stream) {                 \
+        return prepare_stream(path, mode) < 0 ? NULL : NEXT(freopen##size)(path, mode, stream);    \
+    }                                                                                              \
+    GUARD(truncate##size, (const char *path, off_t length), (path, length), HERE, path, WRITE,     \
+          true)                                                                                    \
+    TEMPORARY(mkstemp##size, (char *path), (path))                                                 \
+    TEMPORARY(mkostemp##size, (char *path, int flags), (path, flags))                              \
+    TEMPORARY(mkstemps##size, (char *path, int suffix), (path, suffix))                            \
+    TEMPORARY(mkostemps##size, (char *path, int suffix, int flags), (path, suffix, flags))
+
+OPENERS()
+OPENERS(64)
+
+EXPORT char *mkdtemp(char *path) {
+    char *made = prepare(HERE, path, PASS, false) < 0 ? NULL : NEXT(mkdtemp)(path);
+    if (made) prepare(HERE, path, WRITE, false);
+    return made;
+}
+
+EXPORT int posix_spawn_file_actions_addopen(posix_spawn_file_actions_t *actions, int file,
+                                            const char *path, int flags, mode_t mode) {
+    if (prepare(HERE, path, use_of(flags), true) < 0) return errno;
+    return NEXT(posix_spawn_file_actions_addopen)(actions, file, path, flags, mode);
+}
+
+GUARD(mkdir, (const char *path, mode_t mode), (path, mode), HERE, path, CREATE, false)
+GUARD(mkdirat, (int at, const char *path, mode_t mode), (at, path, mode), at, path, CREATE, false)
+GUARD(mkfifo, (const char *path, mode_t mode), (path, mode), HERE, path, CREATE, false)
+GUARD(mkfifoat, (int at, const char *path, mode_t mode), (at, path, mode), at, path, CREATE, false)
+GUARD(symlink, (const char *to, const char *path), (to, path), HERE, path, CREATE, false)
+GUARD(symlinkat, (const char *to, int at, const char *path), (to, at, path), at, path, CREATE, false)
+
+GUARD(unlink, (const char *path), (path), HERE, path, REMOVE, false)
+GUARD(unlinkat, (int at, const char *path, int flags), (at, path, flags), at, path, REMOVE, false)
+GUARD(rmdir, (const char *path), (path), HERE, path, REMOVE, false)
+GUARD(remove, (const char *path), (path), HERE, path, REMOVE, false)
+
+GUARD(chdir, (const char *path), (path), HERE, path, HOLD, true)
+GUARD(chmod, (const char *path, mode_t mode), (path, mode), HERE, path, HOLD, true)
+GUARD(lchmod, (const char *path, mode_t mode), (path, mode), HERE, path, HOLD, false)
+GUARD(fchmodat, (int at, const char *path, mode_t mode, int flags), (at, path, mode, flags), at,
+      path, HOLD, FOLLOWS(flags))
+GUARD(chown, (const char *path, uid_t user, gid_t group), (path, user, group), HERE, path, HOLD,
+      true)
+GUARD(lchown, (const char *path, uid_t user, gid_t group), (path, user, group), HERE, path, HOLD,
+      false)
+GUARD(fchownat, (int at, const char *path, uid_t user, gid_t group, int flags),
+      (at, path, user, group, flags), at, path, HOLD, FOLLOWS(flags))
+GUARD(utime, (const char *path, const struct utimbuf *times), (path, times), HERE, path, HOLD, true)
+GUARD(utimes, (const char *path, const struct timeval times[2]), (path, times), HERE, path, HOLD,
+      true)
+GUARD(lutimes, (const char *path, const struct timeval times[2]), (path, times), HERE, path, HOLD,
+      false)
+GUARD(futimesat, (int at, const char *path, const struct timeval times[2]), (at, path, times), at,
+      path, HOLD, true)
+GUARD(utimensat, (int at, const char *path, const struct timespec times[2], int flags),
+      (at, path, times, flags), at, path, HOLD, FOLLOWS(flags))
+GUARD(setxattr, (const char *path, const char *key, const void *value, size_t size, int flags),
+      (path, key, value, size, flags), HERE, path, HOLD, true)
+GUARD(lsetxattr, (const char *path, const char *key, const void *value, size_t size, int flags),
+      (path, key, value, size, flags), HERE, path, HOLD, false)
+GUARD(removexattr, (const char *path, const char *key), (path, key), HERE, path, HOLD, true)
+GUARD(lremovexattr, (const char *path, const char *key), (path, key), HERE, path, HOLD, false)
+
+// Older C libraries do not have this function.
+EXPORT int renameat2(int from_at, const char *from, int to_at, const char *to, unsigned flags) {
+    if (prepare(from_at, from, MOVE, false) < 0) return -1;
+    if (prepare(to_at, to, flags ? MOVE : REMOVE, false) < 0) return -1;
+    if (!flags) return NEXT(renameat)(from_at, from, to_at, to);
+    return syscall(SYS_renameat2, from_at, from, to_at, to, flags);
+}
+
+EXPORT int renameat(int from_at, const char *from, int to_at, const char *to) {
+    return renameat2(from_at, from, to_at, to, 0);
+}
+
+EXPORT int rename(const char *from, const char *to) { return renameat2(HERE, from, HERE, to, 0); }
+
+// A hard link to the real file could be written through.
+EXPORT int linkat(int from_at, const char *from, int to_at, const char *to, int flags) {
+    if (prepare(from_at, from, HOLD, flags & AT_SYMLINK_FOLLOW) < 0) return -1;
+    if (prepare(to_at, to, CREATE, false) < 0) return -1;
+    return NEXT(linkat)(from_at, from, to_at, to, flags);
+}
+
+EXPORT int link(const char *from, const char *to) { return linkat(HERE, from, HERE, to, 0); }

@@ -1,0 +1,68 @@
+//! The library that the processes of an app preload, so that Umbel sees the writes of C code too.
+//!
+//! Its source is in `preload/`, and it has two independent uses.
+//!
+//! - A mirror is made of *borrowed* links. To the app, each looks like the file or folder that it
+//!   leads to. Before a call changes one, the library replaces the link: with a copy of the file, or
+//!   with a new folder of borrowed links. A borrowed link is known by the start of its target, so the
+//!   library needs no settings.
+//! - If `UMBEL_WRITE_LOG` names a file, each path below `UMBEL_WRITE_ROOT` is appended to it, ended
+//!   by a NUL, before a call creates, opens for writing, truncates, renames or removes the path. Both
+//!   variables are read at each call.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs::{self, File},
+    io::{self, Write},
+    os::{
+        fd::AsRawFd,
+        unix::{ffi::OsStrExt, fs::symlink},
+    },
+    path::Path,
+    sync::OnceLock,
+};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+
+const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
+const VARIABLE: &str = "LD_PRELOAD";
+/// Stands before the absolute path that a borrowed link leads to, and does not change its meaning.
+const BORROWED: &str = "/.//.";
+/// The start of the name of a copy that the library has not finished.
+pub const DRAFT: &str = ".umbel-draft-";
+
+/// The variable that makes a child preload the library, for as long as this process lives.
+///
+/// The library is a file in memory. A folder could be mounted `noexec`, or have a space in its path,
+/// which the variable cannot hold.
+pub fn variable() -> io::Result<(&'static str, OsString)> {
+    static COPY: OnceLock<File> = OnceLock::new();
+    let copy = match COPY.get() {
+        Some(copy) => copy,
+        None => {
+            let mut copy = File::from(memfd_create("umbel-preload", MemfdFlags::CLOEXEC)?);
+            copy.write_all(LIBRARY)?;
+            COPY.get_or_init(|| copy)
+        }
+    };
+    // The user's own libraries come first, and pass their calls on to this one.
+    let mut list = env::var_os(VARIABLE).unwrap_or_default();
+    if !list.is_empty() {
+        list.push(":");
+    }
+    let process = fs::read_link("/proc/self")?;
+    list.push(format!("/proc/{}/fd/{}", process.display(), copy.as_raw_fd()));
+    Ok((VARIABLE, list))
+}
+
+/// Makes a borrowed link to `real`, which is absolute.
+pub fn borrow(real: &Path, link: &Path) -> io::Result<()> {
+    let mut target = OsString::from(BORROWED);
+    target.push(real);
+    symlink(target, link)
+}
+
+pub fn is_borrowed(link: &Path) -> bool {
+    fs::read_link(link).is_ok_and(|to| to.as_os_str().as_bytes().starts_with(BORROWED.as_bytes()))
+}
