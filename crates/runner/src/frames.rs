@@ -171,7 +171,8 @@ pub struct Project {
 impl Project {
     /// `home` is flwr's.
     pub fn new(home: &std::path::Path, run: &flower::Run, installs: bool) -> std::io::Result<Self> {
-        let folder = umbel_host::python::install::folder(home, run)?;
+        // Apps that Flower's own programs call write into the folder that flwr installs.
+        let folder = umbel_host::python::install::folder(&home.join("umbel-runner"), run)?;
         let environments = std::path::absolute(home.join("umbel-envs"))?;
         Ok(Self { folder, environments: installs.then_some(environments) })
     }

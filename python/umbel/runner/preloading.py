@@ -16,6 +16,7 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
+from . import tree
 from .generators import Generators, shared_state
 from .variables import set_in_functions
 
@@ -28,7 +29,7 @@ _UNSAFE = {"jax", "jaxlib", "tensorflow"}
 # Apps set these along with their seeds. No library reads them while it is imported.
 _HARMLESS_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG", "PYTHONHASHSEED"}
 # Umbel sets these for each message.
-_OWN_VARIABLES = {"PWD", "UMBEL_RUN_DIR"}
+_OWN_VARIABLES = {"PWD", "PYTHONPATH", "UMBEL_RUN_DIR", tree.FOLDER, tree.SOURCE}
 # Stands among the variables, since a library's tensors depend on it in the same way.
 _DTYPE = "torch's default dtype"
 # torch writes the first to a temporary folder. The second is another name for the runner itself.
@@ -181,7 +182,7 @@ class Preloader:
         set_late = set_in_functions(self._app_folder) - _HARMLESS_VARIABLES
         try:
             for name, variables, is_loading in imports:
-                run_folders.update(variables[key] for key in _OWN_VARIABLES & variables.keys())
+                run_folders.update(filter(None, map(variables.get, _OWN_VARIABLES)))
                 if _DTYPE in variables:
                     return f"the app sets {_DTYPE}, and imports {name} after that"
                 if set_late and not is_loading:

@@ -14,7 +14,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-from . import dependencies
+from . import dependencies, tree
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -30,6 +30,7 @@ class Project:
 
     def __init__(self, folder: str, environments: str | None) -> None:
         self.folder = Path(folder)
+        self._has_entered = self._is_on_path = False
         text = (self.folder / "pyproject.toml").read_text(encoding="utf-8-sig")
         tools = tomllib.loads(text)["tool"]
         self._app = tools["flwr"]["app"]
@@ -38,17 +39,27 @@ class Project:
         if environments:
             dependencies.activate(self.folder, Path(environments))
 
+    def enter_run(self) -> None:
+        """From here on, `folder` is the run's own. A fork server leaves this to its workers."""
+        if not self._has_entered:
+            self.folder, self._has_entered = tree.enter() or self.folder, True
+
     def run_config(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         return {**dict(_flatten(self._app.get("config", {}))), **overrides}
 
     def load(self, component: str, kind: type) -> Any:
         """Import the app's `serverapp` or `clientapp`. This runs the app's own modules."""
-        if str(self.folder) not in sys.path:
-            sys.path.insert(0, str(self.folder))
+        self.enter_run()
         reference = self._app["components"][component]
         module, _, attributes = reference.partition(":")
         if not (module and attributes):
             raise ValueError(f"the {component} {reference!r} does not have the form module:name")
+        if not self._is_on_path:
+            # An editable install of a `src/` layout would lead to the live code.
+            top, src = module.partition(".")[0], self.folder / "src"
+            has_src_layout = (src / top).is_dir() or (src / f"{top}.py").is_file()
+            sys.path[:0] = map(str, [self.folder, src] if has_src_layout else [self.folder])
+            self._is_on_path = True
         app = functools.reduce(getattr, attributes.split("."), importlib.import_module(module))
         if not isinstance(app, kind):
             raise TypeError(f"{reference} is not a {kind.__name__}")

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from . import tree
 from .checkpoints import File, write_whole
 
 _PIECE_BYTES = 1 << 20
@@ -67,6 +68,8 @@ class RunFiles:
         with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
             for entry in entries:
                 if entry.name == "__pycache__" or entry.path in self._shared:
+                    continue
+                if tree.is_borrowed(entry.path):
                     continue
                 if entry.is_dir(follow_symlinks=False):
                     yield from self._written(entry.path, since_ns)

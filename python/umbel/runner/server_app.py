@@ -9,7 +9,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from . import flower, hooks, loops, ordering, planning
+from . import flower, hooks, loops, ordering, planning, tree
 from .attempt import Attempt
 from .frames import Channel
 from .grid import RunnerGrid, RunOver, Server, describe_run
@@ -53,6 +53,7 @@ def _call_app(server: Server, folder: Path) -> None:
         ordering.install(grid)
     flower.identify(run.run_id, flower.SERVER_NODE_ID)
     project = Project(**begun["project"])
+    project.enter_run()
     config = project.run_config(run.override_config)
     context = flower.context(run.run_id, flower.SERVER_NODE_ID, {}, flower.RecordDict(), config)
     if not begun["attempt"]:
@@ -86,6 +87,7 @@ def main(folder: Path) -> None:
         sys.exit(f"umbel: ending the ServerApp: {ending}")
     except Exception as error:
         traceback.print_exc()
-        failure = f"ServerApp failed with exception: {error}".encode(errors="replace").decode()
+        failure = f"ServerApp failed with exception: {error}{tree.explain_missing(error)}"
+        failure = failure.encode(errors="replace").decode()
     server.call("finish", {"failure": failure})
     sys.exit(1 if failure else 0)

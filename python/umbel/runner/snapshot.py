@@ -77,7 +77,7 @@ class Surroundings:
     kinds: Kinds
     scratch: Scratch
     circumstances: Circumstances
-    # The run's own, which each attempt has anew.
+    # The run's own. They differ between attempts on other hosts, and once they are resolved.
     folders: list[str]
 
 

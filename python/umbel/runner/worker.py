@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from . import exiting, flower, generators, records
+from . import exiting, flower, generators, records, tree
 from .frames import LIBC, Channel, PayloadReader, PayloadWriter
 from .preloading import ImportWatch
 from .project import Project
@@ -29,7 +29,7 @@ _SECRET_RECORD = "secaggplus_state"
 
 def _error_reply(message: Any, code: int, error: BaseException) -> Any:
     """The reason starts as flwr's own does. It leaves out the errors that led to this one."""
-    reason = f"{type(error)}:<'{error}'>"
+    reason = f"{type(error)}:<'{error}'>{tree.explain_missing(error)}"
     if code == _NOT_LOADED:
         reason = f"the ClientApp could not be loaded: {reason}"
     frames = traceback.extract_tb(error.__traceback__)
@@ -98,6 +98,7 @@ class Worker:
         run_id, node_id = task["run"]["run_id"], task["node_id"]
         flower.identify(run_id, node_id)
         os.environ["UMBEL_RUN_DIR"] = task["run_dir"]
+        os.environ.update(task["app_variables"])
         if task["working_dir"] and os.environ.get("PWD") != task["working_dir"]:
             os.chdir(task["working_dir"])
             os.environ["PWD"] = task["working_dir"]

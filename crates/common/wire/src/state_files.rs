@@ -7,6 +7,9 @@ pub const SERVER_FILE: &str = "server.json";
 /// app, even where it lies inside one.
 pub const RUN_MARK: &str = ".umbel-run";
 
+/// Has a folder for each lineage, with the paths that are the same for all of its attempts.
+pub const LINEAGES: &str = "umbel.lineages";
+
 const NAMES: &[&str] = &[
     "accounts",
     "admin.token",
@@ -16,6 +19,7 @@ const NAMES: &[&str] = &[
     checkpoints::FOLDER,
     "database",
     "join.token",
+    LINEAGES,
     "local",
     "nodes",
     "outputs",

@@ -175,6 +175,7 @@ impl<'a> Node<'a> {
             node_config,
             working_dir: live.working_dir.as_deref(),
             run_dir: &live.run_dir,
+            app_variables: &live.app_variables,
             batch,
             is_successor: turn.is_some_and(Turn::is_continued),
         };

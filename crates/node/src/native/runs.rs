@@ -21,6 +21,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use umbel_host::app::{
     attempt::AttemptFolders,
     files::{AppFiles, Folders},
+    own_copy::{self, AppTree},
 };
 use umbel_runner::{
     frames::{Project, Run},
@@ -47,6 +48,8 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 pub(super) struct LiveRun {
     pub run: Run,
     pub working_dir: Option<PathBuf>,
+    /// The variables that lead a worker to the run's code, unless it inherits them.
+    pub app_variables: BTreeMap<&'static str, PathBuf>,
     /// `UMBEL_RUN_DIR` of a real node's ClientApp. Each virtual node has a folder in it.
     pub run_dir: PathBuf,
     /// The partitions that have such a folder.
@@ -66,6 +69,10 @@ pub(super) struct LiveRun {
 fn make_dir(path: &Path) -> anyhow::Result<()> {
     let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
     made.with_context(|| format!("cannot make {}", path.display()))
+}
+
+fn copy_of_app(runs: &Path, run: u64) -> PathBuf {
+    runs.join(format!("{run}.app"))
 }
 
 impl LiveRun {
@@ -163,25 +170,33 @@ impl Runs {
         node: Option<&Name>,
         destination: Destination,
     ) -> anyhow::Result<Arc<LiveRun>> {
-        let (working_dir, run_dir, archive) = match &self.options.workplace {
+        let (working_dir, run_dir, app, archive) = match &self.options.workplace {
             Workplace::Own(folder, archive) => {
-                (None, folder.join(run.run_id.to_string()), archive.clone())
+                let app = own_copy::make(&project.folder, &copy_of_app(folder, run.run_id))
+                    .context("cannot make the run's copy of the app")?;
+                (None, folder.join(run.run_id.to_string()), Some(app), archive.clone())
             }
             Workplace::WithServerApp(state_dir) => {
                 let files = AppFiles::new(state_dir, run.run_id);
-                let (Folders { working, outputs }, attempt) =
+                let (Folders { working, outputs, app }, attempt) =
                     (files.read().zip(files.read::<AttemptFolders>())).with_context(|| {
                         format!("cannot see the run's folder in {}", state_dir.display())
                     })?;
                 let mut dir = PathBuf::from(outputs).join(NODES_FOLDER);
                 dir.extend(node.map(Name::to_string));
-                (working.map(Into::into), dir, Archive::with_checkpoints(attempt.node_states()))
+                (
+                    working.map(Into::into),
+                    dir,
+                    app,
+                    Archive::with_checkpoints(attempt.node_states()),
+                )
             }
             Workplace::InRun { outputs, states } => {
-                (None, outputs.join(NODES_FOLDER), Archive::with_checkpoints(states.clone()))
+                (None, outputs.join(NODES_FOLDER), None, Archive::with_checkpoints(states.clone()))
             }
         };
         make_dir(&run_dir)?;
+        let variables = app.iter().flat_map(AppTree::variables);
 
         let mut spare = self.spare.lock();
         spare.retain(|server| server.project.as_ref().is_none_or(|known| *known == project));
@@ -192,6 +207,7 @@ impl Runs {
         let versions = Versions::new(archive, &self.options);
         let live = Arc::new(LiveRun {
             run,
+            app_variables: variables.map(|(name, path)| (name, path.into())).collect(),
             working_dir,
             run_dir,
             made,
@@ -229,6 +245,12 @@ impl Runs {
             let all_nodes = live.run_dir.parent().filter(|parent| parent.ends_with(NODES_FOLDER));
             for dir in virtual_dirs.chain([live.run_dir.clone()]).chain(all_nodes.map(Into::into)) {
                 let _ = fs::remove_dir(dir);
+            }
+            if let Workplace::Own(folder, _) = &options.workplace {
+                let copy = copy_of_app(folder, id);
+                if own_copy::written(&copy).is_empty() {
+                    let _ = fs::remove_dir_all(copy);
+                }
             }
             if let Some(server) = server {
                 let mut spare = spare.lock();

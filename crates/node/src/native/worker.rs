@@ -1,6 +1,13 @@
 //! One Python process that calls a ClientApp. `worker.py` is the other side.
 
-use std::{fs::File, os::fd::AsFd, path::Path, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Context;
 use futures_util::FutureExt;
@@ -36,6 +43,7 @@ pub(super) struct Task<'a> {
     /// `None` leaves the worker in the node's working directory.
     pub working_dir: Option<&'a Path>,
     pub run_dir: &'a Path,
+    pub app_variables: &'a BTreeMap<&'static str, PathBuf>,
     pub batch: Batch,
     /// Another worker may have answered messages of this lineage before.
     pub is_successor: bool,

@@ -10,6 +10,7 @@ use umbel_host::{
     app::{
         attempt::AttemptFolders,
         files::{AppFiles, Processes},
+        own_copy::{self, APP_FOLDER},
         program::Program,
         shim_handle::{Shim, ShimOptions, WIND_DOWN},
         verdict::{Culprit, verdict},
@@ -23,6 +24,7 @@ use umbel_wire::{
 };
 
 use super::{ExecutorOptions, SIMULATION_TASK, outputs};
+use crate::frames::Project;
 use crate::simulation;
 use crate::{
     checkpoints::Keeper,
@@ -113,15 +115,19 @@ impl Run<'_> {
         let program = program.map_err(anyhow::Error::msg)?;
 
         let run = run.context("the server sent no run")?;
-        let folder = install::folder(&flwr::home(options.env.release())?, &run)?;
+        let home = flwr::home(options.env.release())?;
+        let folder = install::folder(&home, &run)?;
         blocking(move || Ok(install::install(&fab, &folder)?))
             .await
             .context("cannot install the app")?;
         self.files.create()?;
         fs::create_dir(self.outputs)?;
         let lineage = attempt.map(|attempt| (attempt, dir.join("checkpoints")));
+        let installed = Project::new(&home, &run, false)?.folder;
+        let app = own_copy::make(&installed, &self.files.work.join(APP_FOLDER))?;
+        let mirror = Some((self.files.work.clone().into(), Vec::new()));
         let attempt =
-            AttemptFolders { is_copy: true, ..AttemptFolders::new(&self.files, lineage)? };
+            AttemptFolders { is_copy: true, mirror, ..AttemptFolders::new(&self.files, lineage)? };
         if attempt.attempt.as_ref().is_some_and(|attempt| attempt.number > 1) {
             let copy = Keeper::new(attempt.clone());
             copy.fetch(&self.link).await.context("cannot fetch its checkpoints")?;
@@ -140,7 +146,7 @@ impl Run<'_> {
             attempt: &attempt,
         };
         let mut command = shim.command()?;
-        command.args(words).envs(variables).env_remove("UMBEL_TOKEN");
+        command.args(words).envs(variables).envs(app.variables()).env_remove("UMBEL_TOKEN");
         Ok(Shim::start(command, &self.files)?)
     }
 
@@ -196,6 +202,14 @@ impl Run<'_> {
             && let Err(error) = Keeper::new(folders).keep(&self.link).await
         {
             tracing::debug!("the server has only what its last checkpoint held: {error:#}");
+        }
+        for name in own_copy::written(&self.files.work) {
+            let (from, to) = (self.files.work.join(&name), self.outputs.join(&name));
+            let moved =
+                fs::create_dir_all(to.with_file_name("")).and_then(|()| fs::rename(from, to));
+            if let Err(error) = moved {
+                tracing::warn!("cannot keep {} among the outputs: {error}", name.display());
+            }
         }
         let is_incomplete = |offset| !reports::are_complete(&self.files, offset);
         let lacks_figures =

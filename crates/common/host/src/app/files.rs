@@ -16,7 +16,7 @@ use std::{
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::{Exit, Process};
+use crate::{Exit, Process, app::own_copy::AppTree};
 
 /// Written by the server before it starts the shim.
 #[derive(Serialize, Deserialize)]
@@ -71,7 +71,10 @@ pub struct VirtualNodes {
 pub struct Folders {
     /// `None` if the ServerApp works in the server's own working directory.
     pub working: Option<OsString>,
+    /// `UMBEL_RUN_DIR`
     pub outputs: OsString,
+    /// `None` for a confined ServerApp, which installs the app in a home of its own.
+    pub app: Option<AppTree>,
 }
 
 /// Written by the shim once the ServerApp has started.
@@ -108,9 +111,9 @@ pub struct AppFiles {
     pub dir: PathBuf,
     /// Stays after the run.
     pub output: PathBuf,
-    /// The mirror that it works in, or the home of a confined one. Goes when the ServerApp has.
+    /// The home of a confined ServerApp, or an executor's copy of the app. Goes when the ServerApp has.
     pub work: PathBuf,
-    /// The compiled runner, which all runs share. A confined one cannot reach it.
+    /// The compiled runner and apps, which all runs share. A confined one cannot reach it.
     pub bytecode: PathBuf,
 }
 

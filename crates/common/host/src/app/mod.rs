@@ -4,6 +4,8 @@
 pub mod attempt;
 pub mod confine;
 pub mod files;
+pub mod lineage;
+pub mod own_copy;
 pub mod program;
 pub mod shim;
 pub mod shim_handle;

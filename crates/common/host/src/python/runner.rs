@@ -90,6 +90,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "streams.py",
     "traces.py",
     "tracking.py",
+    "tree.py",
     "variables.py",
     "worker.py",
     "wrapping.py"

@@ -205,19 +205,30 @@ pub fn file_names(fab: &[u8]) -> Result<Vec<String>, FabError> {
     Ok(zip.file_names().map(str::to_owned).collect())
 }
 
-/// Writes the app's files below `folder`, as flwr does when it installs the app.
-pub fn unpack(fab: &[u8], folder: &Path) -> io::Result<()> {
+/// Calls `take` with the name and the content of each file that flwr installs.
+pub fn each_file(
+    fab: &[u8],
+    mut take: impl FnMut(&Path, &mut dyn Read) -> io::Result<()>,
+) -> io::Result<()> {
     let mut zip = zip::ZipArchive::new(Cursor::new(fab))?;
     for index in 0..zip.len() {
         let file = zip.by_index(index)?;
         let name = file.enclosed_name().ok_or(io::ErrorKind::InvalidFilename)?;
         if file.is_file() && !name.starts_with(".info") {
-            let (path, size) = (folder.join(name), file.size());
-            fs::create_dir_all(path.with_file_name(""))?;
-            io::copy(&mut file.take(size), &mut File::create(path)?)?;
+            let size = file.size();
+            take(&name, &mut file.take(size))?;
         }
     }
     Ok(())
+}
+
+/// Writes the app's files below `folder`, as flwr does when it installs the app.
+pub fn unpack(fab: &[u8], folder: &Path) -> io::Result<()> {
+    each_file(fab, |name, content| {
+        let path = folder.join(name);
+        fs::create_dir_all(path.with_file_name(""))?;
+        io::copy(content, &mut File::create(path)?).map(drop)
+    })
 }
 
 /// The files that are in one FAB only, or whose size or checksum differs. `by_runs` names

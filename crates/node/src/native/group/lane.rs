@@ -203,6 +203,7 @@ impl<'a> Lane<'a> {
             node_config,
             working_dir: live.working_dir.as_deref(),
             run_dir: &live.dir_of(partition)?,
+            app_variables: &live.app_variables,
             batch: mask.batch(batch),
             is_successor: turn.is_some_and(Turn::is_continued),
         };

@@ -14,18 +14,20 @@ use umbel_host::{
         attempt::AttemptFolders,
         confine,
         files::{AppFiles, Contact, Folders, Launch, Processes, Trust, this_boot},
+        lineage::LineagePaths,
+        own_copy::AppTree,
         program::Program,
         shim_handle::{Shim, ShimOptions},
     },
     python::{environments::AppEnv, flwr, install},
 };
-use umbel_run_state::{Environment, Policy, RunRecord, WorkingFolder};
-use umbel_wire::flower::fab::Manifest;
+use umbel_run_state::{Environment, RunRecord, WorkingFolder};
+use umbel_wire::flower::fab::{self, Manifest};
 
 use crate::launcher::{
     Launcher,
     config_files::{self, EditedFile},
-    mirror::Mirror,
+    mirror::{Code, Mirror},
 };
 
 const POLL: Duration = Duration::from_millis(200);
@@ -57,41 +59,53 @@ impl Launcher {
             let warning = config_files::warning(&edited);
             self.insist(|| self.coordinator.annotate(run.id, &[], Some(&warning))).await;
         }
-        match run.options.working_folder {
-            WorkingFolder::Outputs => Ok(Some(outputs.to_owned())),
-            WorkingFolder::Server if run.options.campaign.is_none() => Ok(None),
-            WorkingFolder::Server | WorkingFolder::Mirror => {
-                self.make_mirror(run, files, edited).await.map_err(|error| {
-                    io::Error::other(format!("cannot make its working folder: {error}"))
-                })
-            }
-        }
+        let mirrored = self.make_mirror(run, files, edited).await.map_err(|error| {
+            io::Error::other(format!("cannot make its working folder: {error}"))
+        })?;
+        Ok(match run.options.working_folder {
+            WorkingFolder::Outputs => Some(outputs.to_owned()),
+            WorkingFolder::Server | WorkingFolder::Mirror => mirrored,
+        })
     }
 
-    /// Returns the working folder, which has the stored copies of the edited files.
+    /// Returns the working folder if that is in the mirror, which has the stored copies of the edited files.
     async fn make_mirror(
         &self,
         run: &RunRecord,
         files: &AppFiles,
         edited: Vec<EditedFile>,
     ) -> io::Result<Option<PathBuf>> {
-        let policy = self.coordinator.read(|state, _| {
-            Some(state.campaigns().named(run.options.campaign.as_ref()?).ok()?.policy.clone())
+        let campaign = self.coordinator.read(|state, _| {
+            let campaign = state.campaigns().named(run.options.campaign.as_ref()?).ok()?;
+            Some((campaign.policy.clone(), campaign.source.app_folder.clone()))
         });
-        let policy: Policy = policy.await.map_err(io::Error::other)?.unwrap_or_default();
+        let (policy, app_folder) = campaign.await.map_err(io::Error::other)?.unzip();
+        let fab = self.coordinator.fab(run.app.fab).await.map_err(io::Error::other)?;
         let (files, state_dir) = (files.clone(), self.options.dir.clone());
-        let is_mirrored = run.options.working_folder == WorkingFolder::Mirror;
+        let is_workplace = run.options.working_folder == WorkingFolder::Mirror;
+        let paths = self.paths_of(run);
         spawn_blocking(move || {
-            let mut mirror = Mirror::of(env::current_dir()?, &state_dir, &policy, &files)?;
-            if is_mirrored {
-                mirror.build(&files.work)?;
-            }
+            let real = env::current_dir()?;
+            let source = match app_folder {
+                // The folder may be on another host.
+                Some(folder) => folder.map(PathBuf::from).filter(|folder| folder.is_dir()),
+                None => Some(real.clone()).filter(|real| holds_code_of(real, &fab)),
+            };
+            let mut mirror = Mirror::of(real, &state_dir, policy.as_ref(), &files)?;
+            let bytecode = std::path::absolute(&files.bytecode)?;
+            let code = Code { fab: &fab, source, bytecode: &bytecode };
+            mirror.build(&paths.mirror()?, is_workplace, &code)?;
             for file in &edited {
                 mirror.restore(&file.path, &file.stored)?;
             }
             files.write(&mirror).map(|()| mirror.working_dir())
         })
         .await?
+    }
+
+    fn paths_of(&self, run: &RunRecord) -> LineagePaths {
+        let lineage = run.options.attempt.as_ref().map_or(run.id, |attempt| attempt.lineage);
+        LineagePaths::new(&self.options.dir, lineage.0)
     }
 
     pub(crate) async fn start(
@@ -131,6 +145,7 @@ impl Launcher {
             let address = listener.local_addr()?;
             files.create()?;
             let outputs = outputs.create(run.id)?;
+            let run_dir = self.paths_of(run).lead_to(&outputs)?;
             let server = Contact { address: address.to_string(), trust: Trust::Plaintext };
             let attempt = self.make_attempt_folders(run, files)?;
             let variables = program.variables(&server);
@@ -142,12 +157,12 @@ impl Launcher {
                 orphan_timeout: self.options.orphan_timeout,
                 log_limit,
                 env: program.env(),
-                outputs: &outputs,
+                outputs: &run_dir,
                 attempt: &attempt,
             };
             let mut shim = options.command()?;
             shim.envs(variables);
-            let working = self.prepare_folder(run, files, &outputs).await?;
+            let working = self.prepare_folder(run, files, &run_dir).await?;
             if let Some(folder) = &working {
                 shim.env("PWD", folder).current_dir(folder);
                 // Relative entries would lead elsewhere from there.
@@ -164,14 +179,24 @@ impl Launcher {
                 shim.args(confine::prefix(&self.options.dir, run.id.0));
             }
             shim.args(words);
-            let mirror = files.read::<Mirror>().and_then(|mirror| mirror.root_and_shared());
+            let mirror = files.read::<Mirror>();
+            let app = mirror.as_ref().and_then(|mirror| mirror.app.clone());
+            shim.envs(app.iter().flat_map(AppTree::variables));
+            let mirror = mirror.and_then(|mirror| mirror.root_and_shared());
             files.write(&AttemptFolders { mirror, ..attempt })?;
-            files.write(&Folders { working: working.map(Into::into), outputs: outputs.into() })?;
+            let working = working.map(Into::into);
+            files.write(&Folders { working, outputs: run_dir.into(), app })?;
             files.write(&Launch { address, boot: this_boot() })?;
             Ok((Shim::start(shim, files)?, Some(listener)))
         };
         spawn.await.map_err(|error: io::Error| error.to_string())
     }
+}
+
+/// A run outside a campaign does not name its folder, so that is known by having the FAB's files.
+fn holds_code_of(folder: &Path, fab: &[u8]) -> bool {
+    let require = |name: &Path, _: &mut dyn io::Read| folder.join(name).metadata().map(drop);
+    fab::each_file(fab, require).is_ok()
 }
 
 /// The shim and its ServerApp, if they were started on this host since it last booted.

@@ -46,7 +46,10 @@ impl Launcher {
             && files.read::<AppEnding>().is_none()
         {
             confine::clean_up(&files);
-            let _ = (fs::remove_dir_all(&files.work), fs::remove_dir_all(&files.dir));
+            if let Some(root) = files.read::<Mirror>().as_ref().and_then(Mirror::root) {
+                let _ = fs::remove_dir_all(root);
+            }
+            let _ = fs::remove_dir_all(&files.dir);
             return self.never_started(run).await;
         }
         let found = match claimed {

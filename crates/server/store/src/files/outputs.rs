@@ -27,7 +27,7 @@ use rustix::{
     fs::{Access, Mode, OFlags, access, mkdirat, openat, renameat},
     io::Errno,
 };
-use umbel_host::FileVersion;
+use umbel_host::{FileVersion, app::lineage::LineagePaths};
 use umbel_run_state::RunId;
 use walkdir::WalkDir;
 
@@ -277,6 +277,7 @@ impl Outputs {
                 _ => {}
             }
         }
+        LineagePaths::new(&self.dir.with_file_name(""), run.0).remove_if_unused();
         Ok(())
     }
 }

@@ -1,164 +1,211 @@
-//! Makes a mirror, at a cost that is bounded whatever the real folder holds.
+//! Makes a mirror. Only the folders on the way to stored or shared files are listed, so the cost does
+//! not depend on what the others hold.
 
 use std::{
-    collections::VecDeque,
-    fs::{
-        File, Metadata, {self},
-    },
+    fs::{self, File},
     io,
-    os::unix::fs::symlink,
-    path::{Path, PathBuf},
+    os::unix::{ffi::OsStrExt, fs::symlink},
+    path::{Component, Path, PathBuf},
+    time::{Duration, SystemTime},
 };
 
+use umbel_host::{
+    app::own_copy::{APP_FOLDER, AppTree},
+    preload,
+};
 use umbel_run_state::MIRRORED_PARENTS;
+use umbel_wire::flower::{fab, object::digest};
 
-use super::{Mirror, is_tool_folder, stamp};
+use super::{Mirror, stamp};
 
-/// A folder with more entries is linked as a whole, and so are all folders past the total.
-const MOST_ENTRIES_IN_FOLDER: usize = 1000;
-const MOST_ENTRIES: usize = 5000;
-const SMALL_FILE_BYTES: u64 = 1 << 20;
-/// A subfolder whose small files add up to more is taken for a data set.
-const SMALL_FOLDER_BYTES: u64 = 2 << 20;
-const MOST_SMALL_BYTES: u64 = 32 << 20;
-/// Large files with these words in their paths are copied too, since a run may well save over them.
-const MODEL_WORDS: [&str; 4] = ["model", "checkpoint", "ckpt", "weights"];
-const MOST_MODEL_BYTES: u64 = 512 << 20;
+const BYTECODE: &str = "__pycache__";
 
-/// Takes `cost` from `budget` if it is there.
-fn spend(budget: &mut u64, cost: u64) -> bool {
-    budget.checked_sub(cost).inspect(|&left| *budget = left).is_some()
+/// The code of a run.
+pub(crate) struct Code<'a> {
+    pub fab: &'a [u8],
+    /// The folder that it was packed from, if that is on this host.
+    pub source: Option<PathBuf>,
+    /// Below this folder, the runs of one FAB share its compiled modules.
+    pub bytecode: &'a Path,
 }
 
-fn is_model(name: &Path) -> bool {
-    let name = name.to_string_lossy().to_lowercase();
-    MODEL_WORDS.iter().any(|word| name.contains(word))
-}
-
-/// `None` for a folder that cannot be read or has more than `most` entries. Newest first.
-fn list(folder: &Path, most: usize) -> Option<Vec<(PathBuf, Option<Metadata>)>> {
-    let entries: Vec<_> =
-        fs::read_dir(folder).ok()?.flatten().take(most.saturating_add(1)).collect();
-    (entries.len() <= most).then(|| {
-        let described =
-            entries.iter().map(|entry| (entry.file_name().into(), entry.path().metadata().ok()));
-        let mut described: Vec<(_, Option<Metadata>)> = described.collect();
-        described.sort_by_key(|(_, meta)| {
-            std::cmp::Reverse(meta.as_ref().and_then(|m| m.modified().ok()))
-        });
-        described
+/// `base` with a relative path that may start with `..`.
+pub(super) fn join(base: &Path, name: &Path) -> PathBuf {
+    name.components().fold(base.to_owned(), |mut path, part| {
+        match part {
+            Component::ParentDir => _ = path.pop(),
+            Component::CurDir => {}
+            part => path.push(part),
+        }
+        path
     })
 }
 
-fn copy(from: &Path, to: &Path, meta: &Metadata) -> io::Result<Metadata> {
-    fs::copy(from, to)?;
-    let copy = File::open(to)?;
-    copy.set_modified(meta.modified()?)?;
-    copy.metadata()
+/// Removes whatever is there. A link is not followed.
+fn clear(path: &Path) -> io::Result<()> {
+    match path.symlink_metadata() {
+        Ok(meta) if meta.is_dir() => fs::remove_dir_all(path),
+        Ok(_) => fs::remove_file(path),
+        Err(_) => Ok(()),
+    }
+}
+
+/// `lend` in the preloaded library follows the same rule.
+fn lend(real: &Path, link: &Path) -> io::Result<()> {
+    let goes_up = |to: &Path| to.as_os_str().as_bytes().windows(2).any(|pair| pair == b"..");
+    match fs::read_link(real) {
+        // A link that stays inside its folder means the same in the mirror.
+        Ok(to) if to.is_relative() && !goes_up(&to) => symlink(to, link),
+        _ => preload::borrow(real, link),
+    }
 }
 
 impl Mirror {
-    pub fn build(&mut self, root: &Path) -> io::Result<()> {
+    /// With `is_workplace`, the run works in the mirror. Otherwise that has only the app's folder.
+    pub fn build(&mut self, root: &Path, is_workplace: bool, code: &Code) -> io::Result<()> {
+        // An earlier attempt's is still there if its files could not all be kept.
+        clear(root)?;
+        fs::create_dir_all(root)?;
         // The levels above give `../results` a place too.
         let mut names: Vec<_> = self.real().iter().skip(1).collect();
         names.splice(..0, ["_".as_ref(); MIRRORED_PARENTS]);
         let here = root.join(names[names.len() - MIRRORED_PARENTS..].iter().collect::<PathBuf>());
-        fs::create_dir_all(&here)?;
-        self.built = Some((root.into(), here.clone().into()));
-        // A service without a working directory has the root, which holds no files of an app.
-        if self.real().parent().is_some() {
-            self.fill(&here)?;
+        self.built = Some((root.into(), is_workplace.then(|| here.clone().into())));
+        if is_workplace {
+            fs::create_dir_all(&here)?;
+            // A service without a working directory has the root, which holds no files of an app.
+            if self.real().parent().is_some() {
+                self.fill_tree(self.real(), &here)?;
+            }
         }
-        for name in &self.shared {
-            let (real, link) = (self.real().join(name), here.join(name));
-            if real.exists() && link.symlink_metadata().is_err() {
-                link.parent().map_or(Ok(()), fs::create_dir_all)?;
+
+        let near = code.source.as_ref().and_then(|source| self.place_near_working_dir(source));
+        let folder = near.unwrap_or_else(|| root.join(APP_FOLDER));
+        let source = code.source.clone().map(Into::into);
+        self.app = Some(AppTree { folder: folder.clone().into(), source });
+        self.own_folder(&folder)?;
+        if let Some(source) = &code.source {
+            self.fill_tree(source, &folder)?;
+        }
+        for (real, link) in self.shared_places() {
+            if real.exists() && !link.parent().is_some_and(|parent| self.is_shared(parent)) {
+                link.parent().map_or(Ok(()), |parent| self.own_folder(parent))?;
+                clear(&link)?;
                 symlink(real, link)?;
             }
         }
-        Ok(())
+        self.put_code(&folder, code)
     }
 
-    /// Gives the mirror's copy of a real file this content. Does nothing if the mirror has no copy of
-    /// its own there, as below a linked folder.
-    pub fn restore(&mut self, real: &Path, content: &[u8]) -> io::Result<()> {
-        let (Some(here), Ok(name)) = (self.working_dir(), real.strip_prefix(self.real())) else {
-            return Ok(());
-        };
-        let mut folders = name.ancestors().skip(1);
-        if folders.any(|folder| here.join(folder).is_symlink()) {
-            return Ok(());
-        }
-        let path = here.join(name);
-        fs::create_dir_all(path.with_file_name(""))?;
-        let _ = fs::remove_file(&path);
-        let mut file = File::create_new(&path)?;
-        io::Write::write_all(&mut file, content)?;
-        self.linked.retain(|linked| Path::new(linked) != name);
-        self.copied.retain(|(copied, _)| Path::new(copied) != name);
-        self.copied.push((name.into(), stamp(&file.metadata()?)));
-        Ok(())
+    /// Where a real folder lies in the mirror, if relative paths from the working directory reach it.
+    fn place_near_working_dir(&self, real: &Path) -> Option<PathBuf> {
+        let here = self.working_dir()?;
+        let levels = self.real().ancestors().zip(here.ancestors()).take(MIRRORED_PARENTS + 1);
+        let mut levels = levels.filter(|(base, _)| base.parent().is_some());
+        let place = levels.find_map(|(base, at)| Some(join(at, real.strip_prefix(base).ok()?)))?;
+        let mut shared = self.shared.iter().map(|name| join(&here, name.as_ref()));
+        (!shared.any(|shared| place.starts_with(shared))).then_some(place)
     }
 
-    /// Level by level, so that what is near the top gets the budgets.
-    fn fill(&mut self, here: &Path) -> io::Result<()> {
-        let (mut entries_left, mut small_left, mut models_left) =
-            (MOST_ENTRIES, MOST_SMALL_BYTES, MOST_MODEL_BYTES);
-        let mut folders = VecDeque::from([PathBuf::new()]);
-        while let Some(folder) = folders.pop_front() {
-            let (real, is_top) = (self.real().join(&folder), folder.as_os_str().is_empty());
-            let entries = match is_top {
-                true => list(&real, usize::MAX).or(Some(Vec::new())),
-                false if is_tool_folder(&real) => None,
-                false => list(&real, entries_left.min(MOST_ENTRIES_IN_FOLDER)),
-            };
-            let Some(entries) = entries else {
-                self.link(here, folder)?;
-                continue;
-            };
-            entries_left = entries_left.saturating_sub(entries.len());
-            fs::create_dir_all(here.join(&folder))?;
-            let sizes = entries
-                .iter()
-                .filter_map(|(_, meta)| meta.as_ref().filter(|m| m.is_file()))
-                .map(Metadata::len);
-            let is_data = !is_top
-                && sizes.filter(|&len| len <= SMALL_FILE_BYTES).sum::<u64>() > SMALL_FOLDER_BYTES;
+    /// Whether a write to this path of the mirror would reach a real file that all runs share.
+    fn is_shared(&self, path: &Path) -> bool {
+        let is_linked = |link: &Path| link.is_symlink() && !preload::is_borrowed(link);
+        self.shared_places().iter().any(|(_, link)| path.starts_with(link) && is_linked(link))
+    }
 
-            for (name, meta) in entries {
-                let name = folder.join(name);
-                let real = self.real().join(&name);
-                if self.is_state(&real)
-                    || self.shared.iter().any(|shared| name == Path::new(shared))
-                {
-                    continue;
-                }
-                let to_copy = match meta {
-                    Some(meta) if meta.is_dir() => {
-                        folders.push_back(name);
-                        continue;
-                    }
-                    meta => meta.filter(Metadata::is_file).filter(|meta| {
-                        let is_small = !is_data && meta.len() <= SMALL_FILE_BYTES;
-                        (is_small && spend(&mut small_left, meta.len()))
-                            || (is_model(&name) && spend(&mut models_left, meta.len()))
-                    }),
-                };
-                match to_copy.map(|meta| copy(&real, &here.join(&name), &meta)) {
-                    Some(Ok(meta)) => self.copied.push((name.into(), stamp(&meta))),
-                    // One that has gone or cannot be read looks the same through a link.
-                    _ => self.link(here, name)?,
+    /// Lends the entries of a real folder that `folder` does not have yet.
+    fn fill(&self, real: &Path, folder: &Path) -> io::Result<()> {
+        for entry in fs::read_dir(real).into_iter().flatten().flatten() {
+            let (real, link) = (entry.path(), folder.join(entry.file_name()));
+            if !self.is_state(&real) {
+                match lend(&real, &link) {
+                    Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                    other => other?,
                 }
             }
         }
         Ok(())
     }
 
-    fn link(&mut self, here: &Path, name: PathBuf) -> io::Result<()> {
-        // A copy may have failed halfway.
-        let _ = fs::remove_file(here.join(&name));
-        symlink(self.real().join(&name), here.join(&name))?;
-        self.linked.push(name.into());
+    /// Also keeps a state directory that lies deeper out of view, since it holds the mirror itself.
+    fn fill_tree(&self, real: &Path, folder: &Path) -> io::Result<()> {
+        self.fill(real, folder)?;
+        let mut folder = folder.to_owned();
+        for name in Path::new(&self.state_dir).strip_prefix(real).into_iter().flatten() {
+            folder.push(name);
+            if !folder.is_dir() {
+                break;
+            }
+            self.own_folder(&folder)?;
+        }
+        Ok(())
+    }
+
+    /// Makes this path and those above it folders of the mirror's own, with what they showed before.
+    fn own_folder(&self, folder: &Path) -> io::Result<()> {
+        let Some(parent) = folder.parent().filter(|_| Some(folder) != self.root()) else {
+            return Ok(());
+        };
+        self.own_folder(parent)?;
+        if folder.symlink_metadata().is_ok_and(|meta| meta.is_dir()) {
+            return Ok(());
+        }
+        let shown = folder.canonicalize();
+        clear(folder)?;
+        fs::create_dir(folder)?;
+        shown.map_or(Ok(()), |real| self.fill(&real, folder))
+    }
+
+    /// Puts the stored code in the place of the live code.
+    fn put_code(&mut self, folder: &Path, code: &Code) -> io::Result<()> {
+        let hash = digest(code.fab);
+        let bytecode = code.bytecode.join(hex::encode(&hash[..8]));
+        // Python knows a source by its size and time, so all runs of a FAB give it the same time.
+        // It lies in the 1980s or 1990s, which a zip file can hold.
+        let seconds = (1 << 29) + (u32::from_be_bytes([hash[0], hash[1], hash[2], hash[3]]) >> 4);
+        let time = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.into());
+        fab::each_file(code.fab, |name, content| {
+            let (path, inside) = (join(folder, name), name.with_file_name(""));
+            if self.is_shared(&path) {
+                return Ok(());
+            }
+            self.put(&path, content, Some(time))?;
+            let (link, compiled) = (path.with_file_name(BYTECODE), bytecode.join(inside));
+            if name.extension().is_some_and(|end| end == "py")
+                && !fs::read_link(&link).is_ok_and(|to| to == compiled)
+            {
+                clear(&link)?;
+                fs::create_dir_all(&compiled)?;
+                symlink(compiled, link)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Gives the mirror this content in the place of a real file's. Does nothing for a file that the
+    /// mirror does not show, or that all runs share.
+    pub fn restore(&mut self, real: &Path, content: &[u8]) -> io::Result<()> {
+        match self.place_of(real).filter(|path| !self.is_shared(path)) {
+            Some(path) => self.put(&path, &mut { content }, None),
+            None => Ok(()),
+        }
+    }
+
+    fn put(
+        &mut self,
+        path: &Path,
+        content: &mut dyn io::Read,
+        time: Option<SystemTime>,
+    ) -> io::Result<()> {
+        path.parent().map_or(Ok(()), |parent| self.own_folder(parent))?;
+        let live = path.metadata().ok().filter(|meta| meta.is_file());
+        clear(path)?;
+        let mut file = File::create_new(path)?;
+        io::copy(content, &mut file)?;
+        // A FAB does not say which of its files are programs.
+        live.map_or(Ok(()), |meta| file.set_permissions(meta.permissions()))?;
+        time.map_or(Ok(()), |time| file.set_modified(time))?;
+        self.copied.push((self.name_of(path).into(), stamp(&file.metadata()?)));
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Turns what a run wrote in its mirror into outputs, and finds the writes that got past it.
+//! Turns what a run wrote in its mirror into outputs.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -12,6 +12,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use umbel_host::app::own_copy::is_byproduct;
 use walkdir::WalkDir;
 
 use super::{Mirror, WRITTEN, change_time, is_tool_folder, stamp, written_by_runs};
@@ -19,8 +20,6 @@ use super::{Mirror, WRITTEN, change_time, is_tool_folder, stamp, written_by_runs
 /// How many entries one search for changes looks at.
 const MOST_SEARCHED: usize = 100_000;
 const MOST_NAMED: usize = 5;
-/// Stands for `..` in the name of an output.
-const UP: &str = "_up";
 /// Holds an output whose name the app has also used in its output folder.
 const NAME_TAKEN: &str = "_cwd";
 
@@ -75,75 +74,72 @@ fn link_or_copy(from: &Path, to: &Path) -> io::Result<()> {
     fs::hard_link(from, to).or_else(|_| fs::copy(from, to).map(drop))
 }
 
-/// Where a batch system or a shell puts what programs print, which changes all the time.
-fn is_console(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    (name.starts_with("slurm-") && name.ends_with(".out"))
-        || ["/proc/self/fd/1", "/proc/self/fd/2"].iter().any(|own| is_same_file(path, own.as_ref()))
+/// The library copies a file that is opened for writing, even if nothing is written then.
+fn is_unchanged_copy(copy: &Path, real: &Path) -> bool {
+    let time = |path: &Path| path.metadata().and_then(|meta| meta.modified()).ok();
+    time(copy) == time(real) && has_same_bytes(copy, real)
+}
+
+/// Gives later runs a shared folder that this run was the first to make, whole or not at all.
+fn share(made: &Path, real: &Path) -> io::Result<()> {
+    if !made.symlink_metadata()?.is_dir() || real.exists() {
+        return Ok(());
+    }
+    let parent = real.with_file_name("");
+    fs::create_dir_all(&parent)?;
+    let draft = tempfile::TempDir::with_prefix_in(".umbel-shared-", parent)?;
+    for entry in WalkDir::new(made).min_depth(1) {
+        let entry = entry?;
+        let to = draft.path().join(entry.path().strip_prefix(made).map_err(io::Error::other)?);
+        match entry.file_type() {
+            kind if kind.is_dir() => fs::create_dir(to)?,
+            kind if kind.is_symlink() => {
+                std::os::unix::fs::symlink(fs::read_link(entry.path())?, to)?
+            }
+            _ => link_or_copy(entry.path(), &to)?,
+        }
+    }
+    fs::rename(draft.path(), real)
 }
 
 impl Mirror {
     /// Blocks.
     pub fn gather(&mut self, outputs: &Path, pass: Pass) -> Gathered {
         let mut gather = Gathered::default();
-        let mut warnings = Vec::new();
-        if let Some((root, here)) = &self.built {
-            let (root, here) = (Path::new(root), Path::new(here));
+        if let Some(root) = self.root() {
             if pass == (Pass::First { has_completed: true }) {
-                self.shared.iter().for_each(|name| _ = self.share(here, name.as_ref()));
+                self.shared_places().iter().for_each(|(real, made)| _ = share(made, real));
             }
-            match self.keep_written(root, here, outputs) {
+            match self.keep_written(root, outputs) {
                 Ok(()) if pass == Pass::Last => _ = fs::remove_dir_all(root),
                 Ok(()) => {}
-                Err(error) => warnings.push(format!(
-                    "not all that it wrote could be kept ({error}); see {}",
-                    here.display()
-                )),
+                Err(error) => {
+                    let root = root.display();
+                    let text = format!("not all that it wrote could be kept ({error}); see {root}");
+                    gather.warning = Some(text);
+                }
             }
-            // Only once: by a second pass, the next run may be writing already.
-            if !std::mem::replace(&mut self.is_checked, true) {
-                warnings.extend(self.check_links(outputs, &mut gather.remarks));
-            }
+        }
+        // Only once: by a second pass, the next run may be writing already.
+        if self.working_dir().is_some() && !std::mem::replace(&mut self.is_checked, true) {
+            gather.remarks.extend(self.remark_on_shared());
         }
         if pass == Pass::Last
             && let Err(error) = self.note_written()
         {
             tracing::warn!("cannot note which files a run wrote: {error}");
         }
-        Gathered { warning: (!warnings.is_empty()).then(|| warnings.join("; ")), ..gather }
+        gather
     }
 
-    /// Gives later runs a shared folder that this run was the first to make, whole or not at all.
-    fn share(&self, here: &Path, name: &Path) -> io::Result<()> {
-        let (made, real) = (here.join(name), self.real().join(name));
-        if !made.symlink_metadata()?.is_dir() || real.exists() {
-            return Ok(());
-        }
-        let parent = real.with_file_name("");
-        fs::create_dir_all(&parent)?;
-        let draft = tempfile::TempDir::with_prefix_in(".umbel-shared-", parent)?;
-        for entry in WalkDir::new(&made).min_depth(1) {
-            let entry = entry?;
-            let to = draft.path().join(entry.path().strip_prefix(&made).map_err(io::Error::other)?);
-            match entry.file_type() {
-                kind if kind.is_dir() => fs::create_dir(to)?,
-                kind if kind.is_symlink() => {
-                    std::os::unix::fs::symlink(fs::read_link(entry.path())?, to)?
-                }
-                _ => link_or_copy(entry.path(), &to)?,
-            }
-        }
-        fs::rename(draft.path(), real)
-    }
-
-    fn keep_written(&self, root: &Path, here: &Path, outputs: &Path) -> io::Result<()> {
+    fn keep_written(&self, root: &Path, outputs: &Path) -> io::Result<()> {
         if !root.exists() {
             return Ok(());
         }
         let copied: HashMap<_, _> =
             self.copied.iter().map(|(name, stamp)| (Path::new(name), stamp)).collect();
-        let entries = WalkDir::new(root).into_iter();
-        for entry in entries.filter_entry(|entry| entry.file_name() != "__pycache__") {
+        let (entries, shared) = (WalkDir::new(root).into_iter(), self.shared_places());
+        for entry in entries.filter_entry(|entry| !is_byproduct(entry.path())) {
             let entry = match entry {
                 // The app's exit handlers may be removing their temporary files.
                 Err(error)
@@ -154,30 +150,24 @@ impl Mirror {
                 other => other?,
             };
             let (path, Ok(meta)) = (entry.path(), entry.metadata()) else { continue };
-            let mut bases = here.ancestors().enumerate();
-            let (ups, inside) = bases
-                .find_map(|(ups, base)| Some((ups, path.strip_prefix(base).ok()?)))
-                .expect("all is below the root");
-            let name_with =
-                |up: &str| std::iter::repeat_n(up, ups).collect::<PathBuf>().join(inside);
-            let name = name_with("..");
-            let is_shared = || {
-                self.shared.iter().any(|shared| name.starts_with(shared))
-                    && has_same_bytes(path, &self.real().join(&name))
-            };
-            if meta.is_file() && copied.get(&*name) != Some(&&stamp(&meta)) && !is_shared() {
-                keep(path, outputs, &name_with(UP), link_or_copy)?;
+            let name = self.name_of(path);
+            if !meta.is_file() || copied.get(&*name) == Some(&&stamp(&meta)) {
+                continue;
+            }
+            let is_shared = shared.iter().any(|(real, place)| {
+                path.strip_prefix(place).is_ok_and(|rest| has_same_bytes(path, &real.join(rest)))
+            });
+            let real = self.real_path_of(path);
+            if !is_shared && !real.is_some_and(|real| is_unchanged_copy(path, &real)) {
+                keep(path, outputs, &name)?;
             }
         }
         Ok(())
     }
 
-    /// The files below these names that have changed since the run began, and the name at which
-    /// the search was given up, if it was.
-    fn changed(
-        &self,
-        names: impl IntoIterator<Item: AsRef<Path>>,
-    ) -> (Vec<PathBuf>, Option<PathBuf>) {
+    /// The real files below these names that have changed since the run began.
+    fn changed(&self, names: impl IntoIterator<Item: AsRef<Path>>) -> Vec<PathBuf> {
+        let Some(began) = self.began else { return Vec::new() };
         let (mut changed, mut seen) = (Vec::new(), 0);
         for name in names {
             let entries = WalkDir::new(self.real().join(&name)).into_iter().filter_entry(|entry| {
@@ -187,53 +177,23 @@ impl Mirror {
             for entry in entries.flatten() {
                 seen += 1;
                 if seen > MOST_SEARCHED {
-                    return (changed, Some(name.as_ref().to_owned()));
+                    return changed;
                 }
                 let path = entry.path();
                 let meta = path.metadata().ok().filter(|meta| meta.is_file());
-                if meta.is_some_and(|meta| change_time(&meta) > self.began) && !is_console(path) {
+                if meta.is_some_and(|meta| change_time(&meta) > began) {
                     changed.extend(path.strip_prefix(self.real()).map(Path::to_owned));
                 }
             }
         }
         changed.sort();
-        (changed, None)
+        changed
     }
 
-    /// The warning, if a file behind a link has changed.
-    fn check_links(&self, outputs: &Path, remarks: &mut Vec<String>) -> Option<String> {
-        let (shared, _) = self.changed(&self.shared);
-        if !shared.is_empty() {
-            remarks.push(format!(
-                "written to what all runs share, and so not kept with this one: {}",
-                listed(&shared)
-            ));
-        }
-        let (mut changed, unseen) = self.changed(&self.linked);
-        changed.retain(|name| !self.shared.iter().any(|shared| name.starts_with(shared)));
-        remarks.extend(unseen.map(|name| {
-            format!("{} has too many files to check whether this run wrote there; name it under `shared` if it is data", name.display())
-        }));
-        if changed.is_empty() {
-            return None;
-        }
-        // A later run would write through a hard link.
-        let copy = |from: &Path, to: &Path| {
-            to.parent()
-                .map_or(Ok(()), fs::create_dir_all)
-                .and_then(|()| fs::copy(from, to))
-                .map(drop)
-        };
-        let save = |name: &PathBuf| keep(&self.real().join(name), outputs, name, copy).is_ok();
-        let fate = match self.is_alone && changed.iter().all(save) {
-            true => "its outputs have a copy",
-            false => "other runs may have written there too",
-        };
-        Some(format!(
-            "{} changed in {} itself, being too large to give each run its own, and {fate}",
-            listed(&changed),
-            self.real().display()
-        ))
+    fn remark_on_shared(&self) -> Option<String> {
+        let names = Some(self.changed(&self.shared)).filter(|names| !names.is_empty())?;
+        let names = listed(&names);
+        Some(format!("written to what all runs share, and so not kept with this one: {names}"))
     }
 
     /// What runs wrote must not make their app look changed. Code is left out, since that is far
@@ -241,8 +201,8 @@ impl Mirror {
     fn note_written(&self) -> io::Result<()> {
         let state_dir = Path::new(&self.state_dir);
         let known: BTreeSet<_> = written_by_runs(state_dir, self.real()).into_iter().collect();
-        let (mut changed, _) = self.changed(&self.shared);
-        changed.extend(self.real().parent().map(|_| self.changed([""]).0).unwrap_or_default());
+        let mut changed = self.changed(&self.shared);
+        changed.extend(self.real().parent().map(|_| self.changed([""])).unwrap_or_default());
         changed.retain(|name| {
             !known.contains(name) && name.extension().is_some_and(|end| end != "py")
         });
@@ -255,19 +215,14 @@ impl Mirror {
 }
 
 /// Puts a file among the outputs, without replacing one that the app put there itself.
-fn keep(
-    from: &Path,
-    outputs: &Path,
-    name: &Path,
-    put: impl Fn(&Path, &Path) -> io::Result<()>,
-) -> io::Result<()> {
+fn keep(from: &Path, outputs: &Path, name: &Path) -> io::Result<()> {
     let (usual, aside) = (outputs.join(name), outputs.join(NAME_TAKEN).join(name));
     match usual.symlink_metadata() {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => put(from, &usual),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => link_or_copy(from, &usual),
         _ if has_same_bytes(from, &usual) => Ok(()),
         _ => {
             let _ = fs::remove_file(&aside);
-            put(from, &aside)
+            link_or_copy(from, &aside)
         }
     }
 }

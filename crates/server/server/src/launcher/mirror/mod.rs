@@ -1,8 +1,8 @@
-//! Gives each run of a campaign a working folder of its own, which looks like the server's.
+//! Gives each run a tree of its own, which looks like the app's folder and, in a campaign, like the
+//! server's working directory.
 //!
-//! Folders are made anew, small files are copied, and the rest is linked. So a relative read finds
-//! what it would have found, and a relative write stays with the run. A write through a link does
-//! reach the real file; that is looked for afterwards, and reported.
+//! The tree has the stored code, and [borrows](umbel_host::preload) all else from the real folders.
+//! So a read finds what it would have found there, and a write stays with the run.
 
 mod build;
 mod gather;
@@ -17,14 +17,22 @@ use std::{
     path::{Path, PathBuf},
 };
 
+pub(crate) use build::Code;
+use build::join;
 pub(crate) use gather::{Gathered, Pass};
 use serde::{Deserialize, Serialize};
-use umbel_host::app::files::{AppFile, AppFiles};
+use umbel_host::app::{
+    files::{AppFile, AppFiles},
+    own_copy::{APP_FOLDER, AppTree},
+};
 use umbel_run_state::Policy;
 use umbel_wire::state_files;
 
 /// In the state directory: the real files that changed during runs, each ended by a NUL.
 const WRITTEN: &str = "written";
+
+/// Stands for `..` in the name of an output.
+const UP: &str = "_up";
 
 /// Paths are kept as `OsString`s, since JSON cannot hold a `PathBuf` that is not UTF-8.
 #[derive(Serialize, Deserialize)]
@@ -32,18 +40,17 @@ pub(crate) struct Mirror {
     /// The server's working directory.
     real: OsString,
     state_dir: OsString,
-    /// The whole mirror, and the place of `real` in it. `None` if the run works in `real` itself.
-    built: Option<(OsString, OsString)>,
-    /// By the clock of the file system, which may be another host's.
-    began: ChangeTime,
-    /// No other run of the campaign goes on at the same time.
-    is_alone: bool,
-    /// The files behind its links have been checked for writes.
+    /// The whole mirror, and the place of `real` in it if the run works there.
+    built: Option<(OsString, Option<OsString>)>,
+    pub app: Option<AppTree>,
+    /// By the clock of the file system, which may be another host's. `None` outside a campaign.
+    began: Option<ChangeTime>,
+    /// The shared paths have been checked for writes.
     is_checked: bool,
-    // These are relative to `real`.
+    /// Relative to `real`.
     shared: Vec<OsString>,
+    /// The stored files, by [`Self::name_of`].
     copied: Vec<(OsString, Stamp)>,
-    linked: Vec<OsString>,
 }
 
 impl AppFile for Mirror {
@@ -74,31 +81,75 @@ impl Mirror {
     pub fn of(
         real: PathBuf,
         state_dir: &Path,
-        policy: &Policy,
+        policy: Option<&Policy>,
         files: &AppFiles,
     ) -> io::Result<Self> {
         Ok(Self {
             real: real.into(),
             state_dir: state_dir.canonicalize()?.into(),
             built: None,
-            began: change_time(&files.token().metadata()?),
-            is_alone: policy.concurrency.get() == 1,
-            shared: policy.shared.iter().map(|path| path.0.clone().into()).collect(),
+            app: None,
+            began: policy.and(Some(change_time(&files.token().metadata()?))),
+            shared: Vec::from_iter(
+                policy.unwrap_or(&Policy::default()).shared.iter().map(|it| it.0.clone().into()),
+            ),
             is_checked: false,
             copied: Vec::new(),
-            linked: Vec::new(),
         })
     }
 
+    pub fn root(&self) -> Option<&Path> {
+        self.built.as_ref().map(|(root, _)| root.as_ref())
+    }
+
     pub fn working_dir(&self) -> Option<PathBuf> {
-        self.built.as_ref().map(|(_, here)| here.into())
+        self.built.as_ref()?.1.as_ref().map(Into::into)
     }
 
     /// The whole mirror, and the paths in it that all runs share.
     pub fn root_and_shared(&self) -> Option<(OsString, Vec<OsString>)> {
-        let (root, here) = self.built.as_ref()?;
-        let shared = self.shared.iter().map(|name| Path::new(here).join(name).into());
-        Some((root.clone(), shared.collect()))
+        let shared = self.shared_places().into_iter().map(|(_, place)| place.into());
+        Some((self.root()?.into(), shared.collect()))
+    }
+
+    /// Each real folder that the mirror shows, and its place.
+    fn trees(&self) -> impl Iterator<Item = (PathBuf, PathBuf)> {
+        let app = self.app.clone().and_then(|app| Some((app.source?.into(), app.folder.into())));
+        app.into_iter().chain(self.working_dir().map(|here| (self.real().to_owned(), here)))
+    }
+
+    fn place_of(&self, real: &Path) -> Option<PathBuf> {
+        self.trees().find_map(|(base, place)| Some(join(&place, real.strip_prefix(base).ok()?)))
+    }
+
+    fn real_path_of(&self, path: &Path) -> Option<PathBuf> {
+        self.trees().find_map(|(base, place)| Some(join(&base, path.strip_prefix(place).ok()?)))
+    }
+
+    /// Each real path that all runs share, and its place.
+    fn shared_places(&self) -> Vec<(PathBuf, PathBuf)> {
+        let mut places = Vec::new();
+        for name in self.shared.iter().map(Path::new) {
+            let real = join(self.real(), name);
+            let by_name = self.working_dir().map(|here| join(&here, name));
+            let both = by_name.into_iter().chain(self.place_of(&real));
+            places.extend(both.map(|place| (real.clone(), place)));
+        }
+        places.sort();
+        places.dedup();
+        places
+    }
+
+    /// What a path in the mirror is called among the run's outputs.
+    fn name_of(&self, path: &Path) -> PathBuf {
+        let (root, here) = (self.root().unwrap_or(path), self.working_dir());
+        let is_in_app = path.starts_with(root.join(APP_FOLDER));
+        let base = here.as_deref().filter(|_| !is_in_app).unwrap_or(root);
+        let name = base.ancestors().enumerate().find_map(|(ups, base)| {
+            let above: PathBuf = std::iter::repeat_n(UP, ups).collect();
+            Some(above.join(path.strip_prefix(base).ok()?))
+        });
+        name.unwrap_or_default()
     }
 
     fn real(&self) -> &Path {

@@ -1,0 +1,56 @@
+//! A run's own copy of its app, on a host that has no mirror for it.
+//!
+//! The copy begins as one borrowed link to the installed app. So it costs nothing, and what the run
+//! writes beside its code never reaches another run.
+
+use std::{
+    ffi::OsString,
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+use walkdir::WalkDir;
+
+use crate::preload;
+
+/// Holds the app among a run's files and outputs, unless it lies in or near the working directory.
+pub const APP_FOLDER: &str = "_app";
+
+/// Where a run's code is. `tree.py` reads its variables.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct AppTree {
+    pub folder: OsString,
+    /// The submitter's folder, if `folder` mirrors it.
+    pub source: Option<OsString>,
+}
+
+impl AppTree {
+    pub fn variables(&self) -> [(&'static str, OsString); 2] {
+        let source = self.source.clone().unwrap_or_default();
+        [("UMBEL_APP_DIR", self.folder.clone()), ("UMBEL_APP_SOURCE", source)]
+    }
+}
+
+/// Keeps a copy that is there, since a node may have restarted in the middle of the run.
+pub fn make(installed: &Path, copy: &Path) -> io::Result<AppTree> {
+    copy.parent().map_or(Ok(()), fs::create_dir_all)?;
+    match preload::borrow(installed, copy) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ => Ok(AppTree { folder: copy.into(), source: None }),
+    }
+}
+
+/// The files that the run has written there, relative to `copy`.
+pub fn written(copy: &Path) -> Vec<PathBuf> {
+    let entries = WalkDir::new(copy).follow_root_links(false).into_iter();
+    let entries = entries.filter_entry(|entry| !is_byproduct(entry.path())).flatten();
+    let files = entries.filter(|entry| entry.file_type().is_file());
+    files.filter_map(|file| Some(file.path().strip_prefix(copy).ok()?.to_owned())).collect()
+}
+
+/// Whether Python or the preloaded library made it, and not the app.
+pub fn is_byproduct(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    name == b"__pycache__" || name.starts_with(preload::DRAFT.as_bytes())
+}
