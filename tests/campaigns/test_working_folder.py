@@ -16,21 +16,28 @@ LARGE = bytes(2 << 20)
 class Folder:
     """The app's folder, in which the server works and keeps its state."""
 
-    def __init__(self, sandbox, files):
+    def __init__(self, sandbox, files, env=None):
         self.sandbox = sandbox
-        self.server = Server(sandbox, NEWEST)
+        self.server = Server(sandbox, NEWEST, env=env)
         self.path, self.server.dir = self.server.cwd, self.server.cwd / ".umbel"
+        self.app = self.path
         ignore = shutil.ignore_patterns("__pycache__")
         shutil.copytree(SNIPPET, self.path, ignore=ignore, dirs_exist_ok=True)
         write_files(self.path, files)
         self.server.start()
         self.umbel = Umbel(sandbox, self.server.dir, NEWEST)
 
-    def start(self, code, seeds, policy=""):
+    def move_app(self, to):
+        for name in ("pyproject.toml", "snippet"):
+            (self.path / name).rename(to / name)
+        self.app = to
+        return to
+
+    def start(self, code, seeds, policy="", *flags):
         config = f"config.code = {json.dumps(dedent(code))}\nsweep.seed = {seeds}"
         file = self.path / "mia.toml"
-        file.write_text(f'name = "mia"\napp = "."\n{config}\n[policy]\n{policy}')
-        return self.umbel.start("campaign", "run", file)
+        file.write_text(f'name = "mia"\napp = "{self.app}"\n{config}\n[policy]\n{policy}')
+        return self.umbel.start("campaign", "run", file, *flags)
 
     def rows(self):
         return self.umbel.json("campaign", "results", "mia")
@@ -60,8 +67,10 @@ def test_runs_side_by_side_keep_what_each_wrote_and_read_what_is_there(sandbox):
         Path("../above").write_text(str(seed))
         Path(os.environ["UMBEL_RUN_DIR"], "twice").write_text("given")
         Path("twice").write_text("relative")
-        linked = [name for name in ("set.bin", "shards/0.bin") if Path(name).is_symlink()]
-        report(linked=linked, size=len(open("set.bin").read()), names=os.listdir())
+        size, names = len(open("set.bin").read()), os.listdir()
+        shards = [name for _, _, names in os.walk("shards") for name in names]
+        report(is_real=Path("set.bin").samefile("{folder.path}/set.bin"), size=size, names=names)
+        assert len(shards) == 9
     """
     driver = folder.start(code, [1, 2], "concurrency = 2")
     before = folder.own_files()
@@ -79,9 +88,11 @@ def test_runs_side_by_side_keep_what_each_wrote_and_read_what_is_there(sandbox):
     assert folder.own_files() == before
     for row in folder.rows():
         report = report_in(folder.umbel.logs(row["run"]))
-        assert (report["linked"], report["size"]) == (["set.bin", "shards/0.bin"], len(LARGE))
+        assert (report["is_real"], report["size"]) == (True, len(LARGE))
         assert (".umbel" in report["names"], row["details"]) == (False, "")
-    wait_until(lambda: not list(folder.server.dir.glob("runs/*/work")), "the mirrors to go")
+    wait_until(
+        lambda: not list(folder.server.dir.glob("umbel.lineages/*/work")), "the mirrors to go"
+    )
 
 
 def test_a_download_is_shared_and_is_no_change_of_the_app(sandbox):
@@ -102,17 +113,59 @@ def test_a_download_is_shared_and_is_no_change_of_the_app(sandbox):
     assert "in mine.json. " in folder.start(code, [1, 2]).expect(Exit.USAGE).stderr
 
 
-def test_a_write_that_reaches_the_real_file_is_told_and_kept(sandbox):
-    many = {f"many/{n}": b"" for n in range(1001)}
-    folder = Folder(sandbox, many | {"out.bin": LARGE})
-    code = 'Path("out.bin").write_text(str(seed)); Path("many/new").write_text(str(seed))'
-    driver = folder.start(code, [1, 2]).expect(0)
-    assert folder.outputs() == [{"out.bin": seed, "many/new": seed} for seed in (b"1", b"2")]
-    warning = f"many/new, out.bin changed in {folder.path} itself"
-    assert warning in driver.stderr
-    first = folder.rows()[0]
-    assert warning in first["details"]
-    assert warning in folder.umbel.runs()[first["run"]]["details"]
+WRITES = """
+    import ctypes, shutil, subprocess
+    from concurrent.futures import ThreadPoolExecutor
+    libc = ctypes.CDLL(None)
+    libc.fopen.restype = ctypes.c_void_p
+    stream = ctypes.c_void_p(libc.fopen(b"in/deep/fopen", b"a"))
+    libc.fputs(b"+", stream), libc.fclose(stream)
+    os.truncate("in/truncated", 1)
+    os.chmod("mode", 0o600), os.utime("time", (1, 1))
+    os.rename("renamed", "new-name"), os.rename("moved", "new-place")
+    os.unlink("gone/file"), shutil.rmtree("tree")
+    Path("resolved/file").resolve().write_text("+")
+    os.symlink("aliased", "alias"), open("alias", "a").write("+")
+    os.link("linked", "hard"), open("hard", "a").write("+")
+    open("latest/file", "a").write("+"), open("outside", "a").write("+")
+    open("opened", "r+").close()
+    os.close(os.open("file", os.O_WRONLY | os.O_TRUNC, dir_fd=os.open("at", os.O_RDONLY)))
+    subprocess.run("cd shell; echo >> file; sed -i s/l/+/ edited; rm -r x", shell=True, env={})
+    assert os.path.exists("up/../new-name") and open("up/../new-name").read() == "old"
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: open("busy/a/b/log", "a").write("+"), range(8)))
+"""
+
+
+def test_no_way_of_writing_reaches_the_real_folder(sandbox):
+    names = """in/deep/fopen in/truncated mode time renamed moved/a/file gone/file tree/a/b/file
+        resolved/file aliased linked run-1/file opened at/file shell/file shell/edited shell/x/y
+        up/file busy/a/b/log"""
+    folder = Folder(sandbox, dict.fromkeys(names.split(), b"old"))
+    (outside := sandbox.path / "outside").write_text("old")
+    (folder.path / "outside").symlink_to(outside)
+    (folder.path / "latest").symlink_to("run-1")
+
+    def facts():
+        files = folder.own_files()
+        return {it: (files[it], it.stat().st_ctime_ns) for it in files if it.name != "mia.toml"}
+
+    before = facts()
+    folder.start(WRITES, [1, 2]).expect(0)
+    assert facts() == before
+    appended = ["in/deep/fopen", "aliased", "linked", "hard", "run-1/file", "outside"]
+    expected = dict.fromkeys(appended, b"old+") | {
+        "in/truncated": b"o",
+        "time": b"old",
+        "new-name": b"old",
+        "new-place/a/file": b"old",
+        "resolved/file": b"+",
+        "at/file": b"",
+        "shell/file": b"old\n",
+        "shell/edited": b"o+d",
+        "busy/a/b/log": b"old" + b"+" * 8,
+    }
+    assert folder.outputs() == [expected] * 2
 
 
 def test_a_failed_run_keeps_its_files_too_and_chdir_keeps_its_meaning(sandbox):

@@ -189,7 +189,7 @@ class Soak:
         site = self.site
 
         def leftovers():
-            patterns = ["apps/*", "umbel.checkpoints/*", "*.blobs/**/*.*", "runs/*/work"]
+            patterns = ["apps/*", "umbel.checkpoints/*", "*.blobs/**/*.*", "umbel.lineages/*/work"]
             found = [path for pattern in patterns for path in site.owner().dir.glob(pattern)]
             found += site.sandbox.path.glob("node-state/nodes/*.states/*")
             return found + (

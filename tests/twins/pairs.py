@@ -6,6 +6,7 @@ import random
 import re
 
 from twins.compose import libraries, modules
+from twins.fifth import Fifth
 from twins.judge import Kind, Verdict, compare, differences
 
 
@@ -145,4 +146,4 @@ def kill_places(app):
     return sorted(chosen, key=places.index)
 
 
-PAIRS = {"resumed": Resumed, "repeated": Repeated}
+PAIRS = {"resumed": Resumed, "repeated": Repeated, "fifth": Fifth}

@@ -56,7 +56,9 @@ class _Mirror:
         sys.path[:] = map(self.place_of, sys.path)
         # For the programs that the app starts.
         if entries := os.environ.get("PYTHONPATH"):
-            os.environ["PYTHONPATH"] = os.pathsep.join(map(self.place_of, entries.split(os.pathsep)))
+            os.environ["PYTHONPATH"] = os.pathsep.join(
+                map(self.place_of, entries.split(os.pathsep))
+            )
         standard: Any = importlib.machinery.PathFinder
         if standard in sys.meta_path:
             sys.meta_path.insert(sys.meta_path.index(standard) + 1, self)
