@@ -173,6 +173,7 @@ class Journal:
             loaded = snapshots.load(
                 state, model, lambda: left_out.extend(attempt.files.restore(checkpoint.files))
             )
+        # Without a seed, as in format 5, the app could not have drawn the same numbers again.
         if loaded.differing and checkpoint.seed:
             names = ", ".join(loaded.differing[:3])
             raise UnsavableError(f"the app has made {names} differently, which no checkpoint holds")
@@ -186,9 +187,9 @@ class Journal:
         attempt.tell(resumed={"run": checkpoint.run, "losses": checkpoint.losses, **place})
         self._tell_of_gaps(checkpoint, loaded, left_out)
         if not attempt.plan:
+            attempt.grid.send_again(*unanswered or [{}])
             attempt.resume_repeats(checkpoint)
             self._follows_a_checkpoint = True
-            attempt.grid.send_again(*unanswered or [{}])
 
     def _tell_of_gaps(self, checkpoint: Checkpoint, loaded: Loaded, left_out: list[str]) -> None:
         attempt = self._attempt

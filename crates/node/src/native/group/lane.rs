@@ -206,6 +206,7 @@ impl<'a> Lane<'a> {
             app_variables: &live.app_variables,
             batch: mask.batch(batch),
             is_successor: turn.is_some_and(Turn::is_continued),
+            needs_new_noise: turn.is_some_and(|turn| turn.note.needs_new_noise),
         };
         let context = self.states.lock().get(partition)?;
 
