@@ -93,6 +93,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "streams.py",
     "traces.py",
     "tracking.py",
+    "tree.py",
     "variables.py",
     "waiting.py",
     "worker.py",
