@@ -3,3 +3,7 @@ CREATE TABLE used_claims (
     hash TEXT PRIMARY KEY,
     expires_at BIGINT NOT NULL
 );
+
+-- What a point's latest lineage has used, and where a campaign's inputs are.
+ALTER TABLE points ADD COLUMN usage TEXT NOT NULL DEFAULT '{}'; -- JSON
+ALTER TABLE campaigns ADD COLUMN inputs TEXT NOT NULL DEFAULT '{}'; -- JSON

@@ -98,8 +98,8 @@ def test_a_download_is_shared_and_is_no_change_of_the_app(sandbox):
     wait_until(lambda: not any((folder.server.dir / "apps").iterdir()), "the apps to have gone")
 
     folder.start(code, [1, 2]).expect(0)
-    (folder.path / "mine.json").write_text("{}")
-    assert "in mine.json. " in folder.start(code, [1, 2]).expect(Exit.USAGE).stderr
+    (folder.path / "data/labels.json").write_text("edited")
+    assert "in data/labels.json. " in folder.start(code, [1, 2]).expect(Exit.USAGE).stderr
 
 
 def test_a_write_that_reaches_the_real_file_is_told_and_kept(sandbox):

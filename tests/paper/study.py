@@ -67,6 +67,7 @@ def train(message, context):
 @server.main()
 def main(grid, context):
     config, rows = dict(context.run_config), []
+    Path("app/conf/model.yaml").read_text()
     def evaluate(at, arrays):
         noise = random.Random(f"{config['method']} {config['seed']} {at}").random() / 20
         figures = {"accuracy": 0.9 - abs(at - 2 - config["seed"] % 2) / 10 + noise,

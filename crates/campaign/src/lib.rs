@@ -3,9 +3,9 @@
 pub mod curves;
 pub mod federations;
 mod file;
-pub mod fingerprint;
 pub mod folders;
 pub mod hosts;
+pub mod inputs;
 mod markup;
 mod origin;
 mod overrides;

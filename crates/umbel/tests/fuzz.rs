@@ -121,7 +121,7 @@ fn pack(pyproject: &[u8]) -> Vec<u8> {
 
 /// Whether it was accepted.
 fn read_fab(bytes: Vec<u8>) -> bool {
-    let _ = fab::changed_files(&bytes, &bytes, &[]);
+    let _ = fab::changed_files(&bytes, &bytes, |_| false);
     let cleaned =
         fab::check_size(&bytes).and_then(|()| repack::without(Bytes::from(bytes), |_| false));
     let manifest = cleaned.and_then(|fab| Manifest::read(&fab));

@@ -17,7 +17,7 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import exiting, platforms
+from . import exiting, platforms, usage
 from .frames import Channel
 from .generators import Generators
 from .preloading import Preloader, Spoilt
@@ -83,6 +83,8 @@ class ForkServer:
                     Preloader(project.folder, self._generators, is_on=fields["preloads"]),
                 )
                 self._stamp = _environment_stamp()
+                if fields["wants_platform"]:
+                    usage.prepare_workers()
             return "ready", {"platform": platforms.describe() if fields["wants_platform"] else None}
         assert self._opened is not None
         if kind == "fork":

@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from . import histories, model, platforms, replies, simulations, strategies
+from . import histories, model, platforms, replies, simulations, strategies, usage
 from .recorder import LOST, Recorder
 from .reports import Reports, record_signals
 from .wrapping import wrap
@@ -22,7 +22,9 @@ def _tell_platform(reports: Reports) -> None:
         reports.tell("platform", description=platforms.describe())
 
 
-def _watch_server_app(recorder: Recorder, outputs: Path, *, is_simulation: bool) -> None:
+def _watch_server_app(
+    recorder: Recorder, used: usage.OfServerApp, outputs: Path, *, is_simulation: bool
+) -> None:
     from flwr.server import ServerApp
 
     reports = recorder.reports
@@ -40,6 +42,7 @@ def _watch_server_app(recorder: Recorder, outputs: Path, *, is_simulation: bool)
         is_running = True
         # By now the app's dependencies have been installed, if they are to be.
         _tell_platform(reports)
+        used.note_packages()
         with reports.guard("stragglers cannot be noticed"):
             grid = kwargs["grid"] if "grid" in kwargs else args[1]
             replies.install(recorder, grid, is_simulation=is_simulation)
@@ -49,6 +52,7 @@ def _watch_server_app(recorder: Recorder, outputs: Path, *, is_simulation: bool)
         try:
             answer = method(*args, **kwargs)
         finally:
+            used.note_packages()
             recorder.finish()
         if (arrays := recorder.latest.model) and model.is_numpy(arrays):
             with reports.guard("the final model was not kept"):
@@ -65,7 +69,8 @@ def install(folder: Path, *, is_simulation: bool) -> Recorder:
     record_signals(folder)
     recorder = Recorder(Reports(folder), outputs / "metrics.jsonl")
     _tell_platform(recorder.reports)
-    _watch_server_app(recorder, outputs, is_simulation=is_simulation)
+    used = usage.OfServerApp(folder / "scope", recorder.reports)
+    _watch_server_app(recorder, used, outputs, is_simulation=is_simulation)
     with recorder.reports.guard(LOST):
         # These came with flwr 1.21.
         if all(map(importlib.util.find_spec, ["flwr.serverapp", "flwr.serverapp.strategy"])):

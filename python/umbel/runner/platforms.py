@@ -15,6 +15,7 @@ from pathlib import Path
 # Installers name these folders after the distribution and its version. Opening each would take a
 # tenth of a second in a large environment, for every run.
 _INSTALLED = re.compile(r"([^-]+)-([^-]+)(-py.*)?\.(dist|egg)-info")
+_TOP_LEVEL = re.compile(r"^(\w+)(?:/|\.py,|\.[\w.-]*so,)", re.MULTILINE)
 _GPU_QUERY = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
 
 
@@ -26,6 +27,28 @@ def _packages() -> dict[str, str]:
             for path in Path(entry).iterdir():
                 if found := _INSTALLED.fullmatch(path.name):
                     versions.setdefault(re.sub(r"[._]+", "-", found[1]).lower(), found[2])
+    return versions
+
+
+def _modules_of(record: Path) -> set[str]:
+    """The top-level names in a distribution's list of files."""
+    with contextlib.suppress(OSError):
+        return set(_TOP_LEVEL.findall(record.read_text(encoding="utf-8", errors="replace")))
+    return set()
+
+
+@functools.cache
+def versions_by_module() -> dict[str, str]:
+    """The installed versions, by the names that the packages are imported under."""
+    versions: dict[str, str] = {}
+    for entry in sys.path:
+        with contextlib.suppress(OSError):
+            names = {path.name for path in Path(entry).iterdir()}
+            for found in filter(None, map(_INSTALLED.fullmatch, sorted(names))):
+                # Most are named after their distribution, and then no file has to be opened.
+                modules = {found[1], found[1].lower()} & names
+                for module in modules or _modules_of(Path(entry, found[0], "RECORD")):
+                    versions.setdefault(module, found[2])
     return versions
 
 

@@ -15,7 +15,8 @@ class Reports:
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "reports"
-        self._lock = threading.Lock()
+        # A signal handler may read a file, and so report, in the middle of a report.
+        self._lock = threading.RLock()
         self._pid = os.getpid()
         self._is_broken = False
         self._warnings: set[str] = set()

@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from . import exiting, flower, generators, records
+from . import exiting, flower, generators, records, usage
 from .frames import LIBC, Channel, PayloadReader, PayloadWriter
 from .preloading import ImportWatch
 from .project import Project
@@ -67,6 +67,7 @@ class Worker:
         # Of the error that the current message has led to.
         self._traceback = ""
         self._has_loaded = False
+        self._usage = usage.OfWorker(project.folder)
 
     def serve(self) -> None:
         try:
@@ -101,6 +102,7 @@ class Worker:
         if task["working_dir"] and os.environ.get("PWD") != task["working_dir"]:
             os.chdir(task["working_dir"])
             os.environ["PWD"] = task["working_dir"]
+        self._usage.begin(task["scope"])
         with PayloadReader(message_file) as payload:
             (message,) = records.load_batch(task["batch"], payload)
         with PayloadReader(os.dup(context_file)) as last:
@@ -166,6 +168,7 @@ class Worker:
         with PayloadWriter() as payload:
             batch = records.dump_batch([reply], payload)
             fields = {"batch": batch, "imports": self._watch.take(), "traceback": self._traceback}
+            fields["uses"] = self._usage.take()
             self._channel.send("reply", fields, payload.file, *contexts)
         self._traceback = ""
 

@@ -3,6 +3,7 @@
 pub mod app;
 pub mod channel;
 mod file_version;
+pub mod inputs;
 pub mod locks;
 pub mod no_proxy;
 mod output;

@@ -26,6 +26,7 @@ use anyhow::bail;
 use futures_util::future::join_all;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
+use umbel_host::app::files::{AppFiles, SCOPE};
 use umbel_host::{
     python::{environments::AppEnv, runner::Runner},
     resources::Seat,
@@ -86,7 +87,19 @@ pub enum Workplace {
     /// Where their ServerApp does, which the server with this state directory has written down.
     WithServerApp(PathBuf),
     /// This process has the working directory of one run's ServerApp, and these are its folders.
-    InRun { outputs: PathBuf, states: PathBuf },
+    InRun { outputs: PathBuf, states: PathBuf, scope: PathBuf },
+}
+
+impl Workplace {
+    /// The file that tells workers which files count for the run's fingerprint, if it has one.
+    fn scope(&self, run: u64) -> Option<PathBuf> {
+        let path = match self {
+            Self::Own(..) => return None,
+            Self::WithServerApp(state_dir) => AppFiles::new(state_dir, run).dir.join(SCOPE),
+            Self::InRun { scope, .. } => scope.clone(),
+        };
+        path.canonicalize().ok()
+    }
 }
 
 /// Works as one node, or as a `group` of virtual ones, until `stop` is cancelled. Fails only if the

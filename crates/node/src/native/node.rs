@@ -174,6 +174,7 @@ impl<'a> Node<'a> {
             partition: None,
             node_config,
             working_dir: live.working_dir.as_deref(),
+            scope: live.scope.as_deref(),
             run_dir: &live.run_dir,
             batch,
             is_successor: turn.is_some_and(Turn::is_continued),

@@ -47,6 +47,7 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 pub(super) struct LiveRun {
     pub run: Run,
     pub working_dir: Option<PathBuf>,
+    pub scope: Option<PathBuf>,
     /// `UMBEL_RUN_DIR` of a real node's ClientApp. Each virtual node has a folder in it.
     pub run_dir: PathBuf,
     /// The partitions that have such a folder.
@@ -177,7 +178,7 @@ impl Runs {
                 dir.extend(node.map(Name::to_string));
                 (working.map(Into::into), dir, Archive::with_checkpoints(attempt.node_states()))
             }
-            Workplace::InRun { outputs, states } => {
+            Workplace::InRun { outputs, states, .. } => {
                 (None, outputs.join(NODES_FOLDER), Archive::with_checkpoints(states.clone()))
             }
         };
@@ -190,9 +191,11 @@ impl Runs {
         let (made, contexts, has_named_runner, ended) = Default::default();
         let workers = Some(workers).into();
         let versions = Versions::new(archive, &self.options);
+        let run_id = run.run_id;
         let live = Arc::new(LiveRun {
             run,
             working_dir,
+            scope: self.options.workplace.scope(run_id),
             run_dir,
             made,
             contexts,

@@ -3,7 +3,7 @@
 //! All of that goes before the reply that it led to. So whoever sees a run end finds it stored.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     fs::File,
     io::Read,
     os::unix::ffi::OsStrExt,
@@ -32,6 +32,8 @@ const MOST_UNSENT_BYTES: usize = 16 << 20;
 const CALL_BYTES: usize = INLINE_BYTES as usize;
 /// What a piece takes beside its text.
 const PIECE_OVERHEAD: usize = 32;
+/// A run that reads ever new files makes the node forget which uses it has sent.
+const MOST_KNOWN_USES: usize = 20_000;
 const GAP: &str =
     "\numbel: some output is left out here, since it came faster than it could be sent\n";
 
@@ -65,6 +67,9 @@ struct Unsent {
     sealed: usize,
     last_position: i64,
     platform: Option<String>,
+    uses: VecDeque<String>,
+    /// Each fresh worker reports the same modules again.
+    known_uses: HashSet<String>,
     has_traceback: bool,
     intake: Intake,
 }
@@ -106,6 +111,16 @@ impl Unsent {
         pieces
     }
 
+    /// The first uses, as many as fit into one call beside its pieces.
+    fn first_uses(&self) -> Vec<String> {
+        let mut bytes = 0;
+        let fitting = self.uses.iter().take_while(|line| {
+            bytes += line.len() + PIECE_OVERHEAD;
+            bytes <= CALL_BYTES / 4
+        });
+        fitting.cloned().collect()
+    }
+
     fn drop_sealed(&mut self) {
         let sent = self.pieces.drain(..std::mem::take(&mut self.sealed));
         self.bytes -= sent.map(|piece| piece.text.len()).sum::<usize>();
@@ -145,6 +160,15 @@ impl Sharing {
         }
     }
 
+    pub fn add_uses(&self, mut uses: Vec<String>) {
+        let unsent = &mut *self.unsent.lock();
+        if unsent.known_uses.len() > MOST_KNOWN_USES {
+            unsent.known_uses.clear();
+        }
+        uses.retain(|line| line.len() < CALL_BYTES / 8 && unsent.known_uses.insert(line.clone()));
+        unsent.uses.extend(uses);
+    }
+
     pub fn set_platform(&self, description: String) {
         self.unsent.lock().platform = Some(description);
         self.has_news.notify_one();
@@ -167,16 +191,18 @@ impl Sharing {
             let request = {
                 let unsent = &mut *self.unsent.lock();
                 let is_done = unsent.pieces.front().is_none_or(|first| first.position > last);
-                if is_done && unsent.platform.is_none() {
+                if is_done && unsent.platform.is_none() && unsent.uses.is_empty() {
                     return;
                 }
                 let (pieces, platform) = (unsent.seal(), unsent.platform.clone());
-                ShareRequest { run_id: self.run_id, pieces, platform, worker: self.to.worker }
+                let (uses, worker) = (unsent.first_uses(), self.to.worker);
+                ShareRequest { run_id: self.run_id, pieces, platform, worker, uses }
             };
-            let has_platform = request.platform.is_some();
+            let (has_platform, use_count) = (request.platform.is_some(), request.uses.len());
             let answer = self.to.link.call(&self.to.calls.share, request).await;
             let unsent = &mut *self.unsent.lock();
             unsent.drop_sealed();
+            unsent.uses.drain(..use_count);
             unsent.platform.take_if(|_| has_platform);
             match answer {
                 Ok(ShareResponse { is_full: false }) => {}

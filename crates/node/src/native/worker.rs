@@ -36,6 +36,8 @@ pub(super) struct Task<'a> {
     /// `None` leaves the worker in the node's working directory.
     pub working_dir: Option<&'a Path>,
     pub run_dir: &'a Path,
+    /// Of a campaign's run on its own nodes: says which files the worker reports.
+    pub scope: Option<&'a Path>,
     pub batch: Batch,
     /// Another worker may have answered messages of this lineage before.
     pub is_successor: bool,
@@ -52,7 +54,7 @@ enum Order<'a> {
 #[serde(rename_all = "snake_case")]
 enum Frame {
     /// With a payload and the node's new context. If that has secrets, a copy without them follows.
-    Reply { batch: Batch, imports: Imports, traceback: String },
+    Reply { batch: Batch, imports: Imports, uses: Vec<String>, traceback: String },
     /// The app's exit handlers have run. The kernel needs a while more to end the process.
     Exited {},
 }
@@ -62,6 +64,8 @@ pub(super) struct Reply {
     pub payload: Payload,
     pub context: NewContext,
     pub imports: Imports,
+    /// What the ClientApp has used, for the server to read.
+    pub uses: Vec<String>,
     /// Empty unless the ClientApp has raised.
     pub traceback: String,
 }
@@ -158,14 +162,15 @@ impl Worker {
     }
 
     async fn reply(&self) -> anyhow::Result<Reply> {
-        let (Frame::Reply { batch, imports, traceback }, files) = self.channel.receive().await?
+        let (Frame::Reply { batch, imports, uses, traceback }, files) =
+            self.channel.receive().await?
         else {
             anyhow::bail!("the worker has exited");
         };
         let mut files = files.into_iter();
         let (payload, whole) = files.next().zip(files.next()).context("a reply lacks its files")?;
         let context = NewContext { whole, without_secrets: files.next() };
-        Ok(Reply { batch, payload: Payload::of(payload)?, context, imports, traceback })
+        Ok(Reply { batch, payload: Payload::of(payload)?, context, imports, uses, traceback })
     }
 
     async fn exit(&self) -> Option<Exit> {

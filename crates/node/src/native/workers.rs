@@ -85,6 +85,7 @@ impl Workers {
             let traceback =
                 outcome.as_ref().map_or_else(|death| &death.traceback, |reply| &reply.traceback);
             sharing.add_traceback(task.partition, traceback);
+            outcome.iter_mut().for_each(|reply| sharing.add_uses(mem::take(&mut reply.uses)));
         }
         match &mut outcome {
             Ok(reply) => {

@@ -6,8 +6,8 @@ use prost::Message;
 use umbel_coordinator::NewCampaign;
 use umbel_messages::{FromProto, ToProto};
 use umbel_run_state::{
-    CampaignCommand, CampaignRecord, CampaignStatus, MOST_POINTS, PlanSource, PointRecord,
-    PointStatus, State, Time, {self as state},
+    CampaignCommand, CampaignRecord, CampaignStatus, InputSource, MOST_POINTS, PlanSource,
+    PointRecord, PointStatus, State, Time, {self as state},
 };
 use umbel_wire::{
     Fault,
@@ -21,7 +21,7 @@ use crate::{
     runs::run_id,
 };
 
-/// Room for a FAB, and the config files, inputs and run configs of a whole campaign.
+/// Room for a FAB, and the inputs and run configs of a whole campaign.
 pub const SUBMIT_BYTES: usize = MAX_FAB_BYTES + (56 << 20);
 
 pub async fn submit(
@@ -60,13 +60,9 @@ pub async fn submit(
             app_folder: request.app_folder,
             job: request.job,
             checkout: request.checkout.map(FromProto::from_proto).transpose()?,
+            inputs: InputSource { folder: request.campaign_folder, stamps: request.input_stamps },
         },
         is_dry_run: request.dry_run,
-        config_files: request
-            .config_files
-            .into_iter()
-            .map(|(name, file)| (name, file.content))
-            .collect(),
         inputs: request.inputs,
         input_files: (request.input_files.into_iter())
             .map(|(pattern, files)| (pattern, files.encode_to_vec().into()))
@@ -74,7 +70,6 @@ pub async fn submit(
         nodes: request.nodes,
         node_config: request.node_config,
         is_warm: request.warm,
-        written_by_runs: request.written_by_runs,
     };
     let release_for = |execution: &state::Execution, manifest: &Manifest| match &control.app_envs {
         Some(known) => known.choose(execution.app_env.as_deref(), manifest).ok()?.0.version(),
@@ -123,6 +118,9 @@ pub async fn get(
             runs,
             fingerprints,
             mixed: mixed(state, record),
+            mixed_packages: (state.campaigns().mixed_packages(record.id).into_iter())
+                .map(|(name, versions)| format!("{name} ({})", Vec::from_iter(versions).join(", ")))
+                .collect(),
             ..summary(state, record, is_serving, now)
         })
     });
@@ -277,7 +275,7 @@ pub fn fingerprint(own: &state::Fingerprint) -> Fingerprint {
     Fingerprint {
         id,
         fab_hash: fab.to_string(),
-        files,
+        files: files.into_iter().map(|(name, hash)| (name.0, hash)).collect(),
         inputs,
         flwr,
         nodes,
@@ -295,7 +293,7 @@ fn mixed(state: &State, record: &CampaignRecord) -> Vec<String> {
     let mut seen = HashSet::new();
     let mut names: Vec<_> = differences.filter(|name| seen.insert(name.clone())).collect();
     if names.is_empty() && used.len() > 1 {
-        names.push("their config files or inputs".to_owned());
+        names.push("the files that they used".to_owned());
     }
     names
 }

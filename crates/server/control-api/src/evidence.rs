@@ -7,7 +7,11 @@ use prost::Message;
 use umbel_coordinator::{defaults_of, store_fault};
 use umbel_messages::ToProto;
 use umbel_run_state::{self as state, RunRecord};
-use umbel_wire::{Fault, FaultKind, flower::fab::Manifest, umbel::*};
+use umbel_wire::{
+    Fault, FaultKind,
+    flower::fab::{Manifest, file_names},
+    umbel::*,
+};
 
 use crate::{
     Control,
@@ -38,7 +42,7 @@ impl Control {
             let mut points = state.campaigns().points(campaign.id);
             points.find(|point| point.attempts.contains(&run.id))?;
             let fingerprint = state.campaigns().fingerprint_of(run)?.clone();
-            Some((campaign.id, fingerprint.as_of(run.submitted_at)))
+            Some((campaign.id, fingerprint.as_of(run)))
         });
         known.await
     }
@@ -79,11 +83,17 @@ pub async fn code(
     let Some((campaign, fingerprint)) = control.fingerprint_of(&run).await? else {
         return Ok(Code { is_forgotten: run.options.campaign.is_some(), ..code });
     };
+    let packed = file_names(&code.fab).map_err(|error| Fault::new(FaultKind::BadApp, error))?;
     for (name, hash) in fingerprint.files {
-        let content = history.config_file(campaign, &hash).await.map_err(store_fault)?;
-        let lost = || Fault::new(FaultKind::Conflict, format!("the copy of {name} is missing"));
-        let content = content.ok_or_else(lost)?;
-        code.config_files.get_or_insert_default().contents.insert(name, content);
+        let files = match name.in_app() {
+            Some(name) if packed.iter().any(|each| each == name) => continue,
+            Some(_) => &mut code.config_files,
+            None => &mut code.used_files,
+        };
+        match history.config_file(campaign, &hash).await.map_err(store_fault)? {
+            Some(copy) => _ = files.get_or_insert_default().contents.insert(name.to_string(), copy),
+            None => _ = code.hashed_files.insert(name.to_string(), hash),
+        }
     }
     for (pattern, hash) in fingerprint.inputs {
         match history.config_file(campaign, &hash).await.map_err(store_fault)? {

@@ -29,6 +29,7 @@ mod submission;
 #[cfg(test)]
 mod tests;
 mod transaction;
+mod used_files;
 
 pub use access::Token;
 pub use apps::Claimed;
@@ -41,8 +42,8 @@ pub use nodes::{NodeCaller, NodeCommand};
 pub use objects::{BlobDraft, CheckedObject, Content, ObjectCaller, ROW_BYTES};
 pub use runs::RunView;
 pub use submission::{
-    Checkpointing, MOST_CONFIG_BYTES, MOST_CONFIG_FILES, MOST_INPUT_BYTES, NewCampaign,
-    check_config_bytes, defaults_of, place,
+    Checkpointing, MOST_INPUT_BYTES, NewCampaign, check_config_bytes, defaults_of, place,
 };
 pub use transaction::Coordinator;
 pub use umbel_store::{EventFilter, Listing, Model, StoredReply};
+pub use used_files::{hash_of, read_used_file};

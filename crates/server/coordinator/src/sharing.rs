@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use bytes::Bytes;
-use umbel_run_state::{Platform, Printed, Refusal, RunId};
+use umbel_run_state::{Platform, Printed, Refusal, RunId, Use, Witness};
 use umbel_wire::{Fault, FaultKind, node_folder};
 
 use crate::{Coordinator, NodeCaller, fault, store_fault};
@@ -16,9 +16,14 @@ impl Coordinator {
         run: RunId,
         pieces: Vec<Printed>,
         platform: Option<(u32, Platform)>,
+        uses: Vec<Use>,
     ) -> Result<bool, Fault> {
         self.require_part_in(caller, run).await?;
-        self.as_node(caller, |state, node, now| state.share(node, run, pieces, platform, now)).await
+        self.as_node(caller, |state, node, now| {
+            state.note_usage(run, Witness::Node(node), uses, now);
+            state.share(node, run, pieces, platform, now)
+        })
+        .await
     }
 
     /// Stores a piece of a file in the node's folder among the run's outputs, and returns its size.

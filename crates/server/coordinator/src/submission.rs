@@ -1,15 +1,12 @@
 //! Runs and campaigns are checked against their app, and handed to the state.
 
-use std::{
-    collections::BTreeMap,
-    path::{Component, Path},
-};
+use std::{collections::BTreeMap, path::Path};
 
 use bytes::Bytes;
 use umbel_run_state::{
-    App, Attempt, CampaignId, ChangedApp, Execution, FabHash, Fingerprint, Forecast,
-    MOST_POINT_BYTES, NewRun, Placement, Plan, PlanSource, Policy, RunConfig, RunId, RunOptions,
-    config_bytes,
+    App, Attempt, CampaignId, ChangedApp, Coverage, Execution, FabHash, FileName, Fingerprint,
+    Forecast, MOST_POINT_BYTES, NewRun, Placement, Plan, PlanSource, Policy, RunConfig, RunId,
+    RunOptions, config_bytes,
 };
 use umbel_wire::{
     Fault, FaultKind,
@@ -22,10 +19,9 @@ use umbel_wire::{
     },
 };
 
-use crate::{Coordinator, transaction::random_id};
+use crate::{Coordinator, hash_of, transaction::random_id};
 
-pub const MOST_CONFIG_FILES: usize = 1000;
-pub const MOST_CONFIG_BYTES: usize = 4 << 20;
+const PYPROJECT: &str = "pyproject.toml";
 /// Of a campaign's `inputs`, so much is kept. The rest is known only by its hash.
 pub const MOST_INPUT_BYTES: usize = 8 << 20;
 
@@ -48,15 +44,12 @@ pub struct NewCampaign {
     pub source: PlanSource,
     pub is_dry_run: bool,
     // These go into its fingerprint.
-    pub config_files: BTreeMap<String, Bytes>,
     pub inputs: BTreeMap<String, String>,
     /// The encoded files of some of those patterns.
     pub input_files: BTreeMap<String, Bytes>,
     pub nodes: Option<u32>,
     pub node_config: Option<String>,
     pub is_warm: Option<bool>,
-    /// Files of the app that the campaign's own runs have written.
-    pub written_by_runs: Vec<String>,
 }
 
 fn bad_app(error: impl std::fmt::Display) -> Fault {
@@ -131,8 +124,6 @@ impl Coordinator {
     ) -> Result<Option<Forecast>, Fault> {
         let old = self.read(|state, _| state.campaigns().named(&new.name).ok().cloned()).await?;
         let on_change = new.on_change;
-        let mut config_files = new.config_files;
-        check_config_files(&config_files)?;
         if new.input_files.values().map(Bytes::len).sum::<usize>() > MOST_INPUT_BYTES {
             let text = format!("a campaign keeps at most {MOST_INPUT_BYTES} bytes of its inputs");
             return Err(Fault::new(FaultKind::TooLarge, text));
@@ -142,40 +133,42 @@ impl Coordinator {
             source.checkout = old.source.checkout.clone();
         }
         let stored = old.as_ref().and_then(|old| old.fingerprints.last());
-        config_files.retain(|name, _| {
-            !new.written_by_runs.contains(name)
-                || stored.is_some_and(|stored| stored.files.contains_key(name))
-        });
-        let hash_of =
-            |(name, content): (&String, &Bytes)| (name.clone(), hex::encode(digest(content)));
-        let mut files: BTreeMap<_, _> = config_files.iter().map(hash_of).collect();
-
-        let (mut fab, mut changed_files) = (without_state(new.fab).await?, Vec::new());
-        if let Some(stored) = stored {
+        let (mut fab, mut files) = (without_state(new.fab).await?, BTreeMap::new());
+        let mut changed_files = Vec::new();
+        if let Some((old, stored)) = old.as_ref().zip(stored) {
             let stored_fab = self.fab(stored.fab).await?;
-            changed_files =
-                fab::changed_files(&stored_fab, &fab, &new.written_by_runs).map_err(bad_app)?;
-            if on_change == ChangedApp::Keep {
-                (files, config_files, changed_files) =
-                    (stored.files.clone(), BTreeMap::new(), Vec::new());
+            // Where the whole app counts, a result that flwr has packed must not look like a change.
+            let is_result = |name: &str| {
+                let is_shared =
+                    new.policy.shared.iter().any(|it| Path::new(name).starts_with(&it.0));
+                stored.coverage != Coverage::UsedFiles
+                    && (is_shared || stored.written.contains(&FileName(name.to_owned())))
+            };
+            if on_change != ChangedApp::Keep {
+                changed_files =
+                    fab::changed_files(&stored_fab, &fab, is_result).map_err(bad_app)?;
             }
             // One that is only packed differently is not a changed app.
             if changed_files.is_empty() {
                 fab = stored_fab;
             }
+            let (app, may_read) = ((fab.clone(), source.app_folder.clone()), !new.confined);
+            files = self.hash_used_files(old, app, may_read && !old.confined).await?;
+            if on_change == ChangedApp::Keep {
+                self.prefer_copies(old, &mut files).await?;
+            }
         }
-        let of_inputs = (new.input_files.into_iter())
-            .filter_map(|(pattern, content)| Some((new.inputs.get(&pattern)?.clone(), content)));
-        let contents: Vec<_> = config_files
-            .into_iter()
-            .map(|(name, content)| (files[&name].clone(), content))
-            .chain(of_inputs)
+        let contents: Vec<_> = (new.input_files.into_iter())
+            .filter_map(|(pattern, content)| Some((new.inputs.get(&pattern)?.clone(), content)))
             .collect();
 
         let (app, manifest) = examine(&fab, &new.configs)?;
         let (hash, execution) = (app.fab, execute(new.execution, &manifest)?);
+        let packed = fab::read_files(&fab, [PYPROJECT]).map_err(bad_app)?;
         let fingerprint = Fingerprint {
+            manifest: packed.get(PYPROJECT).map(|content| hash_of(content)),
             files,
+            written: stored.map(|stored| stored.written.clone()).unwrap_or_default(),
             inputs: new.inputs,
             flwr: release_for(&execution, &manifest),
             nodes: new.nodes,
@@ -227,26 +220,6 @@ pub fn check_config_bytes(defaults: &RunConfig, configs: &[RunConfig]) -> Result
             );
             return Err(Fault::new(FaultKind::TooLarge, text));
         }
-    }
-    Ok(())
-}
-
-fn check_config_files(files: &BTreeMap<String, Bytes>) -> Result<(), Fault> {
-    let is_plain = |name: &String| {
-        Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
-    };
-    if let Some(name) = files.keys().find(|name| name.is_empty() || !is_plain(name)) {
-        return Err(Fault::malformed(format!(
-            "{name:.200?} is not a path inside the app's folder"
-        )));
-    }
-    if files.len() > MOST_CONFIG_FILES
-        || files.values().map(Bytes::len).sum::<usize>() > MOST_CONFIG_BYTES
-    {
-        let text = format!(
-            "a campaign has at most {MOST_CONFIG_FILES} config files, of {MOST_CONFIG_BYTES} bytes in all"
-        );
-        return Err(Fault::new(FaultKind::TooLarge, text));
     }
     Ok(())
 }

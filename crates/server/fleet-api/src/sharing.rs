@@ -17,7 +17,7 @@ pub fn with_sharing<A: GroupApi>(service: Routes<A>) -> Routes<A> {
 async fn share<A: GroupApi>(
     api: Arc<A>,
     caller: A::Caller,
-    ShareRequest { run_id, pieces, platform, worker }: ShareRequest,
+    ShareRequest { run_id, pieces, platform, worker, uses }: ShareRequest,
 ) -> Result<ShareResponse, Fault> {
     if pieces.iter().any(|piece| piece.text.len() > PRINTED_BYTES) {
         return Err(Fault::malformed(format!("a piece has at most {PRINTED_BYTES} bytes")));
@@ -27,7 +27,8 @@ async fn share<A: GroupApi>(
         state::Printed { partition, position, text, is_traceback }
     });
     let (node, platform) = (api.group(&caller)?, platform.map(|platform| (worker, platform)));
-    let has_room = api.coordinator().share(node, RunId(run_id), pieces.collect(), platform).await?;
+    let (pieces, uses) = (pieces.collect(), umbel_messages::uses(&uses));
+    let has_room = api.coordinator().share(node, RunId(run_id), pieces, platform, uses).await?;
     Ok(ShareResponse { is_full: !has_room })
 }
 

@@ -1,6 +1,6 @@
 //! What a run ran with, between the wire and the state.
 
-use umbel_run_state::{Checkout, Platform, PlatformRecord};
+use umbel_run_state::{Checkout, Platform, PlatformRecord, Use};
 use umbel_wire::{Fault, umbel as proto};
 
 use crate::{FromProto, ToProto};
@@ -16,6 +16,11 @@ pub fn platform(json: &str) -> Result<Platform, Fault> {
         )));
     }
     serde_json::from_str(json).map_err(Fault::malformed)
+}
+
+/// Reads the JSON that the runner writes. What cannot be read might have named any file.
+pub fn uses(lines: &[String]) -> Vec<Use> {
+    lines.iter().map(|json| serde_json::from_str(json).unwrap_or(Use::Unseen)).collect()
 }
 
 impl ToProto for PlatformRecord {

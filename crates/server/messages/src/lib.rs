@@ -15,7 +15,7 @@ mod upload;
 pub use conversions::{FromProto, ToProto};
 pub use download::pull_object;
 pub use envelopes::{instructions, object_id, outgoing, replies, reply};
-pub use evidence::platform;
+pub use evidence::{platform, uses};
 pub use inline::{announce_with_objects, outgoing_with_objects};
 pub use names::{FEDERATION, federation_id, federation_name};
 pub use runs::{ACCOUNT_ID, ACCOUNT_NAME, config, fab, run};

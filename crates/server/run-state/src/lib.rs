@@ -32,8 +32,9 @@ pub use access::{AccountRole, CredentialRecord, Credentials, Grant, Labels, clai
 pub use campaign::{
     Campaigns, Hosting,
     fingerprint::*,
-    plan::{ChangedApp, Forecast, Plan},
+    plan::{ChangedApp, Forecast, Plan, abridge},
     record::*,
+    usage::{Usage, Use, Witness},
 };
 pub use changes::{Changes, Snapshot};
 pub use context::Topic;

@@ -36,6 +36,7 @@ fn checked(report: Report) -> Option<AppReport> {
         Report::Platform { description } => {
             AppReport::Platform(umbel_messages::platform(&description).ok()?)
         }
+        Report::Used { uses } => AppReport::Used(umbel_messages::uses(&uses)),
         Report::Returned => return None,
     })
 }

@@ -241,7 +241,7 @@ async fn campaigns_and_federations_read_back_as_they_were_written(database: &Dat
         name: "mia".into(),
         fingerprint: Fingerprint {
             is_warm: Some(true),
-            files: [("a.yaml".into(), "00".into())].into(),
+            inputs: [("a.csv".into(), "00".into())].into(),
             ..Fingerprint::of_app(run.app.fab)
         },
         changed_files: Vec::new(),
@@ -249,6 +249,10 @@ async fn campaigns_and_federations_read_back_as_they_were_written(database: &Dat
             app_folder: Some("/lab".into()),
             job: Some("7".into()),
             checkout: Some(Checkout { commit: "abc".into(), is_dirty: true }),
+            inputs: InputSource {
+                folder: Some("/lab".into()),
+                stamps: [("a.csv".into(), "11".into())].into(),
+            },
         },
         app: run.app,
         defaults: [("seed".into(), ConfigValue::Integer(0))].into(),

@@ -18,6 +18,9 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{Exit, Process};
 
+/// Names the file in which a server tells the processes of a campaign's run which files count.
+pub const SCOPE: &str = "scope";
+
 /// Written by the server before it starts the shim.
 #[derive(Serialize, Deserialize)]
 pub struct Launch {

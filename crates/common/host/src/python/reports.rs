@@ -50,6 +50,10 @@ pub enum Report {
     Platform {
         description: String,
     },
+    /// What the ServerApp has imported, read or written, each as JSON.
+    Used {
+        uses: Vec<String>,
+    },
     /// The ServerApp's main function has returned.
     Returned,
 }

@@ -1,7 +1,7 @@
 //! Flower app bundles: zip files with a `pyproject.toml` at the top.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fs::{
         File, {self},
     },
@@ -205,6 +205,21 @@ pub fn file_names(fab: &[u8]) -> Result<Vec<String>, FabError> {
     Ok(zip.file_names().map(str::to_owned).collect())
 }
 
+/// The contents of those of the named files that the FAB has.
+pub fn read_files<'a>(
+    fab: &[u8],
+    names: impl IntoIterator<Item = &'a str>,
+) -> io::Result<BTreeMap<String, Vec<u8>>> {
+    let (mut zip, mut files) = (zip::ZipArchive::new(Cursor::new(fab))?, BTreeMap::new());
+    for name in names {
+        let Some(index) = zip.index_for_name(name) else { continue };
+        let file = zip.by_index(index)?;
+        let size = file.size();
+        file.take(size).read_to_end(files.entry(name.to_owned()).or_default())?;
+    }
+    Ok(files)
+}
+
 /// Writes the app's files below `folder`, as flwr does when it installs the app.
 pub fn unpack(fab: &[u8], folder: &Path) -> io::Result<()> {
     let mut zip = zip::ZipArchive::new(Cursor::new(fab))?;
@@ -220,9 +235,13 @@ pub fn unpack(fab: &[u8], folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// The files that are in one FAB only, or whose size or checksum differs. `by_runs` names
+/// The files that are in one FAB only, or whose size or checksum differs. `is_result` picks
 /// files that do not count if only the new FAB has them.
-pub fn changed_files(old: &[u8], new: &[u8], by_runs: &[String]) -> Result<Vec<String>, FabError> {
+pub fn changed_files(
+    old: &[u8],
+    new: &[u8],
+    is_result: impl Fn(&str) -> bool,
+) -> Result<Vec<String>, FabError> {
     let files = |fab| {
         let mut zip = zip::ZipArchive::new(Cursor::new(fab))?;
         let entries = (0..zip.len()).map(|index| {
@@ -231,9 +250,8 @@ pub fn changed_files(old: &[u8], new: &[u8], by_runs: &[String]) -> Result<Vec<S
         entries.collect::<Result<BTreeSet<_>, _>>()
     };
     let (old, new) = (files(old).map_err(FabError::NotZip)?, files(new).map_err(FabError::NotZip)?);
-    let by_runs: BTreeSet<_> = by_runs.iter().collect();
     let differing = old.symmetric_difference(&new);
-    let counted = differing.filter(|file| old.contains(*file) || !by_runs.contains(&file.0));
+    let counted = differing.filter(|file| old.contains(*file) || !is_result(&file.0));
     let mut names: Vec<_> = counted.map(|file| file.0.clone()).collect();
     names.dedup();
     // Flower's own list of the other files.

@@ -202,6 +202,7 @@ impl<'a> Lane<'a> {
             partition: Some(partition),
             node_config,
             working_dir: live.working_dir.as_deref(),
+            scope: live.scope.as_deref(),
             run_dir: &live.dir_of(partition)?,
             batch: mask.batch(batch),
             is_successor: turn.is_some_and(Turn::is_continued),

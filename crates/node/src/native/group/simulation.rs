@@ -1,11 +1,11 @@
 //! The virtual nodes that a simulation brings. They run beside its ServerApp, and have its token.
 
-use std::{env, fs, sync::Arc};
+use std::{env, fs, path::Path, sync::Arc};
 
 use anyhow::{Context, anyhow};
 use tokio_util::sync::CancellationToken;
 use umbel_host::{
-    app::files::VirtualNodes,
+    app::files::{SCOPE, VirtualNodes},
     python::{environments::AppEnv, runner},
     resources::{Capacity, Seat},
 };
@@ -25,7 +25,7 @@ pub async fn serve_simulation(
     stop: CancellationToken,
 ) -> anyhow::Result<()> {
     let VirtualNodes { server, token_file, states, installs_dependencies } = settings;
-    let token = fs::read_to_string(token_file).context("cannot read the run's token")?;
+    let token = fs::read_to_string(&token_file).context("cannot read the run's token")?;
     let link = Arc::new(link_with_token(Arc::new(move || location(server.clone())), &token)?);
     if let Some(Ok(plan)) = stop.run_until_cancelled(link.call(&DESCRIBE, Empty {})).await {
         let env = AppEnv::on_path().context("flwr is not on PATH")?;
@@ -40,6 +40,7 @@ pub async fn serve_simulation(
             workplace: Workplace::InRun {
                 outputs: env::var_os("UMBEL_RUN_DIR").context("no run")?.into(),
                 states: states.into(),
+                scope: Path::new(&token_file).with_file_name(SCOPE),
             },
             seat: Seat::default(),
         };

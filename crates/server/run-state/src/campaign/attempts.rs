@@ -5,7 +5,8 @@ use std::num::NonZeroU32;
 use super::{CampaignStep, Campaigns, PointKey};
 use crate::{
     Attempt, Blame, CampaignId, Course, Hosting, HumanDuration, NewRun, Nodes, Outcome, Phase,
-    PointRecord, PointStatus, RunId, RunOptions, RunRecord, Time, WorkingFolder, context::Context,
+    PointRecord, PointStatus, RunId, RunOptions, RunRecord, Time, Usage, WorkingFolder,
+    context::Context,
 };
 
 /// Spreads consecutive numbers over all ids (the finaliser of SplitMix64).
@@ -106,7 +107,7 @@ impl Campaigns {
         campaign.attempts += 1;
         let campaign = campaign.clone();
         let mut placement = campaign.placement.clone();
-        let fingerprint = campaign.fingerprints.last().map(|current| current.id.clone());
+        let current = campaign.fingerprints.last();
         let awaits_known_nodes =
             campaign.policy.require_all_nodes && nodes.minimum(&placement).is_none();
         // Or the retry of a run that lost a node would go ahead without it.
@@ -117,7 +118,9 @@ impl Campaigns {
         let point = self.edit_point(key, now);
         point.attempts.push(run);
         let resolved = Some(campaign.resolve(&point.config));
-        let is_unchanged = point.ran_with == resolved && point.fingerprint == fingerprint;
+        let is_current = |id: &String| current.is_some_and(|current| current.has_id(id));
+        let is_unchanged = point.ran_with == resolved
+            && point.fingerprint.iter().chain(&point.usage.strayed_from).any(is_current);
         let attempt = campaign.policy.resume.then(|| match point.next_attempt.take() {
             Some(next) if is_unchanged => next,
             Some(Attempt { earlier_checkpoint, .. }) => {
@@ -127,16 +130,17 @@ impl Campaigns {
             None => Attempt::first(run),
         });
         if attempt.as_ref().is_none_or(|attempt| attempt.previous.is_none()) {
-            point.progress = 0;
+            (point.progress, point.usage) = (0, Usage::default());
+            point.fingerprint = current.map(|current| current.id.clone());
         }
         // This stands until the attempt is judged, and keeps the lineage's checkpoints meanwhile.
         point.next_attempt = attempt.clone();
-        (point.ran_with, point.fingerprint) = (resolved, fingerprint.clone());
+        point.ran_with = resolved;
         (point.status, point.fab, point.took) =
             (PointStatus::Running, Some(campaign.app.fab), None);
         let line =
             format!("run {number} of campaign {}, attempt {}", campaign.name, point.attempts.len());
-        let config = point.config.clone();
+        let (config, fingerprint) = (point.config.clone(), point.fingerprint.clone());
         let options = RunOptions {
             placement,
             execution: campaign.execution,

@@ -1,25 +1,103 @@
 //! What makes the runs of a campaign one experiment, beside each run's own config.
+//!
+//! A fingerprint grows as its runs use more files. Runs share one as long as they agree on every
+//! file that more than one of them has used.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    path::{Component, Path, PathBuf},
+};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Engine, FabHash, Time};
+use crate::{Engine, FabHash, RunRecord, Time};
+
+/// Names a file that a run has used: `conf/a.yaml` is in the app, `./splits/a.csv` is elsewhere in
+/// the server's working directory, and any other file has its absolute path.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct FileName(pub String);
+
+impl FileName {
+    /// Its path inside the app, if it is the app's.
+    pub fn in_app(&self) -> Option<&str> {
+        Some(&*self.0).filter(|name| !name.starts_with('/') && !name.starts_with("./"))
+    }
+
+    /// `None` for a file of an app whose folder is not at hand.
+    pub fn path(&self, app_folder: Option<&Path>, working_dir: &Path) -> Option<PathBuf> {
+        match self.in_app() {
+            Some(name) => Some(app_folder?.join(name)),
+            None => Some(working_dir.join(self.0.strip_prefix("./").unwrap_or(&self.0))),
+        }
+    }
+
+    pub(super) fn is_plain(&self) -> bool {
+        let mut parts = Path::new(&self.0).components();
+        (1..4096).contains(&self.0.len()) && parts.all(|part| part != Component::ParentDir)
+    }
+}
+
+impl fmt::Display for FileName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0.strip_prefix("./").unwrap_or(&self.0))
+    }
+}
+
+/// Stands for the hash of a file or an input that is not there.
+pub const MISSING: &str = "missing";
+
+/// The versions of imported packages, by the names that they are imported under. The hosts of one
+/// run may have different ones. A library that is not installed has its folder for a version.
+pub type Versions = BTreeMap<String, BTreeSet<String>>;
+
+/// Which files of the FAB count.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Coverage {
+    /// All, until a run says which it uses.
+    Unknown,
+    UsedFiles,
+    /// All, since some code of a run has run where Umbel could not see what it used.
+    #[default]
+    WholeApp,
+}
 
 /// A part that is `None` or missing is not known, and differs from nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint {
-    /// Given when it is first stored. It stays when a part that was not known is filled in.
+    /// Settled when its first run completes. It stays when more becomes known after that.
     pub id: String,
+    /// None of its runs has completed, so its id does not yet cover the files that they use.
+    #[serde(default)]
+    pub is_provisional: bool,
+    /// The provisional id, which attempts that ended before the first completed run still have.
+    #[serde(default)]
+    pub former_id: Option<String>,
+    /// The one that was last submitted.
     pub fab: FabHash,
-    /// The SHA-256 of each config file in the app's folder, by its path there.
-    pub files: BTreeMap<String, String>,
+    #[serde(default)]
+    pub coverage: Coverage,
+    /// The SHA-256 of the FAB's `pyproject.toml`, which every run uses.
+    #[serde(default)]
+    pub manifest: Option<String>,
+    /// The SHA-256 of each file that its runs have used. In a plan: of those files as they are now.
+    pub files: BTreeMap<FileName, String>,
+    /// The real files that its runs write. They are results, and do not count.
+    #[serde(default)]
+    pub written: BTreeSet<FileName>,
+    /// The size of the copies of its files that the server has stored.
+    #[serde(default)]
+    pub copied_bytes: u64,
     /// A SHA-256 over the files that each pattern in `inputs` matches.
     pub inputs: BTreeMap<String, String>,
-    /// When each of those was added, if that was later than the rest. Earlier runs may have found
-    /// other contents there.
+    /// When each file or input was added, if that was later than the rest. Earlier runs may have
+    /// found other contents there.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub added_at: BTreeMap<String, i64>,
+    /// The sets of packages that its completed runs have imported. They part no runs.
+    #[serde(default)]
+    pub package_sets: Vec<Versions>,
     /// The release that ServerApps run on.
     pub flwr: Option<String>,
     /// The nodes that Umbel starts or simulates. Those of a standing server are not part of it.
@@ -36,10 +114,17 @@ impl Fingerprint {
     pub fn of_app(fab: FabHash) -> Self {
         Self {
             id: hex::encode(&fab.0[..8]),
+            is_provisional: false,
+            former_id: None,
             fab,
+            coverage: Coverage::WholeApp,
+            manifest: None,
             files: BTreeMap::new(),
+            written: BTreeSet::new(),
+            copied_bytes: 0,
             inputs: BTreeMap::new(),
             added_at: BTreeMap::new(),
+            package_sets: Vec::new(),
             flwr: None,
             nodes: None,
             is_simulation: None,
@@ -49,20 +134,49 @@ impl Fingerprint {
         }
     }
 
-    /// Equal for equal contents, on any server.
-    pub(crate) fn digest(&self) -> String {
-        let contents = serde_json::to_vec(&Self { id: String::new(), ..self.clone() })
-            .expect("maps with text keys are JSON");
-        hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &contents).as_ref()[..8])
+    pub fn has_id(&self, id: &str) -> bool {
+        self.id == id || self.former_id.as_deref() == Some(id)
+    }
+
+    /// Equal for equal contents on any server, unless one of `others` has that id already.
+    pub(super) fn digest(&self, others: &[Self]) -> String {
+        let setup = (&self.flwr, self.nodes, self.engine, &self.node_config, self.is_warm);
+        let contents = (self.fab, &self.files, &self.inputs, setup);
+        let id_of = |salt: usize| {
+            let json = serde_json::to_vec(&(contents, salt)).expect("maps with text keys are JSON");
+            hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &json).as_ref()[..8])
+        };
+        let is_free = |id: &String| !others.iter().any(|other| other.has_id(id));
+        (0..).map(id_of).find(is_free).expect("only so many ids are taken")
+    }
+
+    /// The same setup, before any run has used a file with it.
+    pub(super) fn unused(&self, id: String) -> Self {
+        Self {
+            id,
+            is_provisional: true,
+            former_id: None,
+            coverage: Coverage::Unknown,
+            files: BTreeMap::new(),
+            copied_bytes: 0,
+            added_at: BTreeMap::new(),
+            package_sets: Vec::new(),
+            ..self.clone()
+        }
     }
 
     /// Names what is different in `new`. `in_fab` are the files in which the two FABs differ, as far
     /// as that is known.
     pub fn differences(&self, new: &Self, in_fab: &[String]) -> Vec<String> {
-        // A new config file is no change, since nothing that has run can have read it.
-        let edited = self.files.iter().filter(|&(name, hash)| new.files.get(name) != Some(hash));
-        let files: BTreeSet<_> = edited.map(|(name, _)| name).chain(in_fab).cloned().collect();
-        let fab = (self.fab != new.fab && in_fab.is_empty()).then(|| "the app's files".to_owned());
+        let mut files: BTreeSet<_> =
+            disagreements(&self.files, &new.files).map(FileName::to_string).collect();
+        if self.manifest.as_ref().zip(new.manifest.as_ref()).is_some_and(|(old, new)| old != new) {
+            files.insert("pyproject.toml".to_owned());
+        }
+        if self.coverage != Coverage::UsedFiles && self.fab != new.fab {
+            files.extend(in_fab.iter().cloned());
+            files.extend(in_fab.is_empty().then(|| "the app's files".to_owned()));
+        }
         let inputs =
             self.inputs.iter().filter(|&(pattern, hash)| new.inputs.get(pattern) != Some(hash));
         let inputs = inputs.map(|(pattern, _)| format!("the input {pattern}"));
@@ -77,24 +191,26 @@ impl Fingerprint {
             change("--node-config", quoted(self), quoted(new)),
             change("--runner", self.is_warm.map(warmth), new.is_warm.map(warmth)),
         ];
-        others.into_iter().flatten().chain(inputs).chain(fab).chain(files).collect()
+        others.into_iter().flatten().chain(inputs).chain(files).collect()
     }
 
-    /// Without the files and inputs that were added after this time.
-    pub fn as_of(mut self, time: Time) -> Self {
-        let was_known = |name: &String| self.added_at.get(name).is_none_or(|&at| at <= time.0);
-        self.files.retain(|name, _| was_known(name));
-        self.inputs.retain(|pattern, _| was_known(pattern));
+    /// Without the inputs that were added after the run's submission, and the files that only later
+    /// runs have used.
+    pub fn as_of(mut self, run: &RunRecord) -> Self {
+        let was_known =
+            |name: &String, time: Time| self.added_at.get(name).is_none_or(|&at| at <= time.0);
+        self.files.retain(|name, _| run.finished_at().is_none_or(|end| was_known(&name.0, end)));
+        self.inputs.retain(|pattern, _| was_known(pattern, run.submitted_at));
         self
     }
 
-    /// Fills in what was not known, from one that does not differ.
+    /// Fills in what was not known, from a plan that does not differ.
     pub(super) fn learn(&mut self, new: Self, now: Time) {
-        let files = new.files.keys().filter(|&name| !self.files.contains_key(name));
         let inputs = new.inputs.keys().filter(|&pattern| !self.inputs.contains_key(pattern));
-        self.added_at.extend(files.chain(inputs).map(|name| (name.clone(), now.0)));
-        self.files.extend(new.files);
+        self.added_at.extend(inputs.map(|name| (name.clone(), now.0)));
         self.inputs.extend(new.inputs);
+        self.fab = new.fab;
+        self.manifest = self.manifest.take().or(new.manifest);
         self.flwr = self.flwr.take().or(new.flwr);
         self.nodes = self.nodes.or(new.nodes);
         self.is_simulation = self.is_simulation.or(new.is_simulation);
@@ -104,7 +220,16 @@ impl Fingerprint {
     }
 }
 
-fn change<T: PartialEq + std::fmt::Display>(
+/// The keys that both maps have, with different values.
+pub(super) fn disagreements<'a, K: Ord, V: PartialEq>(
+    one: &'a BTreeMap<K, V>,
+    other: &'a BTreeMap<K, V>,
+) -> impl Iterator<Item = &'a K> {
+    let differs = |(key, value): &(&K, &V)| other.get(key).is_some_and(|known| known != *value);
+    one.iter().filter(differs).map(|(key, _)| key)
+}
+
+fn change<T: PartialEq + fmt::Display>(
     what: &str,
     old: Option<T>,
     new: Option<T>,

@@ -4,6 +4,7 @@ mod attempts;
 pub(crate) mod fingerprint;
 pub(crate) mod plan;
 pub(crate) mod record;
+pub(crate) mod usage;
 
 use std::{mem, time::Duration};
 
@@ -80,7 +81,8 @@ impl Campaigns {
 
     pub fn fingerprint_of(&self, run: &RunRecord) -> Option<&Fingerprint> {
         let known = &self.named(run.options.campaign.as_ref()?).ok()?.fingerprints;
-        known.iter().find(|each| Some(&each.id) == run.options.fingerprint.as_ref())
+        let own = run.options.fingerprint.as_ref()?;
+        known.iter().find(|each| each.has_id(own))
     }
 
     /// How long each completed run took.

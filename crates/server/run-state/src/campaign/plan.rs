@@ -10,7 +10,7 @@ use strum::{Display, EnumString};
 use super::Campaigns;
 use crate::{
     App, CampaignId, CampaignRecord, CampaignStatus, Execution, Fingerprint, MOST_POINTS,
-    Placement, PlanSource, PointRecord, PointStatus, Policy, Refusal, RunConfig, Time,
+    Placement, PlanSource, PointRecord, PointStatus, Policy, Refusal, RunConfig, Time, Usage,
     context::Context,
 };
 
@@ -65,7 +65,8 @@ pub struct Forecast {
     pub time: Option<Duration>,
 }
 
-fn abridge(mut names: Vec<String>) -> String {
+/// The first few, with the number of the others.
+pub fn abridge(mut names: Vec<String>) -> String {
     if names.len() > MOST_NAMED {
         let more = format!("and {} more", names.len() - MOST_NAMED);
         names.splice(MOST_NAMED.., [more]);
@@ -160,8 +161,10 @@ impl Campaigns {
         let same = fingerprints
             .iter()
             .rposition(|known| known.differences(&plan.fingerprint, &[]).is_empty());
-        let mut current =
-            same.map_or_else(|| plan.fingerprint.clone(), |at| fingerprints.remove(at));
+        let mut current = match same {
+            Some(at) => fingerprints.remove(at),
+            None => plan.fingerprint.unused(plan.fingerprint.digest(&fingerprints)),
+        };
         current.learn(plan.fingerprint, now);
         let used: BTreeSet<_> =
             self.points(id).filter_map(|point| point.fingerprint.as_ref()).collect();
@@ -240,6 +243,7 @@ impl Campaigns {
                         config,
                         ran_with: None,
                         fingerprint: None,
+                        usage: Usage::default(),
                         listed: true,
                         status: PointStatus::Queued,
                         attempts: Vec::new(),

@@ -1,6 +1,7 @@
 //! What is known about a campaign: a durable queue of runs of one app.
 
 use std::{
+    collections::BTreeMap,
     num::NonZeroU32,
     path::{Component, PathBuf},
     time::Duration,
@@ -11,7 +12,7 @@ use strum::{Display, EnumString, VariantArray};
 
 use crate::{
     App, Attempt, CampaignId, Checkout, ConfigValue, Execution, FabHash, Fingerprint, Placement,
-    RunConfig, RunId, Time, Timeout,
+    RunConfig, RunId, Time, Timeout, Usage,
 };
 
 pub const MOST_POINTS: usize = 10_000;
@@ -104,6 +105,17 @@ pub struct PlanSource {
     /// The id of the batch job, which stays the same when that is requeued.
     pub job: Option<String>,
     pub checkout: Option<Checkout>,
+    pub inputs: InputSource,
+}
+
+/// Where a campaign's `inputs` are, so that the server can hash them again for each run.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct InputSource {
+    /// The campaign file's folder on the submitter's host, as an absolute path.
+    pub folder: Option<String>,
+    /// For each pattern, a hash of its files' sizes and times when they were submitted.
+    pub stamps: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -158,6 +170,7 @@ pub struct PointRecord {
     /// Only a new attempt changes these, so a result is never relabelled.
     pub ran_with: Option<RunConfig>,
     pub fingerprint: Option<String>,
+    pub usage: Usage,
     /// The latest submission has it. Others are not run, and keep their results.
     pub listed: bool,
     pub status: PointStatus,

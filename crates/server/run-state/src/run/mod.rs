@@ -6,7 +6,13 @@ pub(crate) mod options;
 pub(crate) mod record;
 pub(crate) mod recovery;
 
-use std::{collections::BTreeMap, fmt::Debug, mem, num::NonZeroU32, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Debug,
+    mem,
+    num::NonZeroU32,
+    time::Duration,
+};
 
 use crate::{
     Actor, App, Blame, Changes, Claim, Claimant, ClockStep, Environment, EventKind, HumanDuration,
@@ -136,6 +142,8 @@ pub(crate) struct AppActivity {
     /// When to look next whether its wait is worth a line in its log.
     pub report_at: Time,
     pub shared: evidence::SharedBytes,
+    /// The real nodes and groups that have sent a usable reply.
+    pub repliers: BTreeSet<NodeId>,
 }
 
 struct LiveRun {
@@ -459,6 +467,12 @@ impl Runs {
     pub(crate) fn note_usable_reply(&mut self, id: RunId, message_type: &str) {
         if !PRELIMINARIES.contains(&message_type) && !self.runs[&id].record.has_usable_reply {
             self.edit(id).has_usable_reply = true;
+        }
+    }
+
+    pub(crate) fn set_fingerprint(&mut self, id: RunId, fingerprint: String) {
+        if self.runs[&id].record.options.fingerprint.as_ref() != Some(&fingerprint) {
+            self.edit(id).options.fingerprint = Some(fingerprint);
         }
     }
 

@@ -81,7 +81,6 @@ impl State {
         if let Some(count) = simulation.and_then(|settings| settings.num_supernodes) {
             fingerprint.nodes = Some(count.get());
         }
-        fingerprint.id = fingerprint.digest();
         self.campaigns.accept(fresh_id, plan, on_change)
     }
 
@@ -163,6 +162,7 @@ impl State {
     }
 
     fn check_attempt(&mut self, point @ (id, _): PointKey, run: RunId, now: Time) {
+        self.close_usage(point, run, now);
         let Some(record) = self.runs.get(run) else {
             return self.campaigns.put_back(point, None, now);
         };
@@ -193,6 +193,7 @@ impl State {
     fn withdraw_attempts(&mut self, id: CampaignId, now: Time, end: impl Fn(&mut Self, RunId)) {
         for (point, run) in self.campaigns.attempts_in_progress(id) {
             end(self, run);
+            self.close_usage(point, run, now);
             match self.runs.get(run) {
                 Some(record) if record.outcome() == Some(Outcome::Completed) => {
                     self.campaigns.judge(point, record, &mut self.cx, now)

@@ -447,6 +447,7 @@ impl State {
             let MessageRecord { node, ref stage, ref kind, .. } = *self.messages.record(key);
             if *stage == (Stage::Answered { app_error: None }) {
                 self.runs.note_usable_reply(key.0, kind);
+                self.note_replier(key.0, node, now);
             }
             self.messages.keep_metrics(key);
             self.tidy(key);

@@ -13,6 +13,7 @@ pub(crate) mod recovery;
 pub(crate) mod reports;
 mod runs;
 pub(crate) mod sharing;
+mod usage;
 
 use std::{collections::BTreeSet, fmt::Debug, mem, time::Duration};
 

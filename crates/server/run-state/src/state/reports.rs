@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::State;
 use crate::{
-    FiguresRecord, MessageId, Metrics, Platform, PlatformRecord, RunId, Stage, Time, TrainingRecord,
+    FiguresRecord, MessageId, Metrics, Platform, PlatformRecord, RunId, Stage, Time,
+    TrainingRecord, Use, Witness,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,6 +32,7 @@ pub enum AppReport {
     },
     Warning(String),
     Platform(Platform),
+    Used(Vec<Use>),
 }
 
 impl State {
@@ -58,6 +60,7 @@ impl State {
         let (is_open, is_simulation) = (record.outcome().is_none(), record.is_simulation());
         let keeps_metrics = self.settings().record_metrics;
         self.runs.set_report_offset(run, bytes.end);
+        let mut all_uses = Vec::new();
         for (position, report) in (bytes.start..).zip(reports) {
             match report {
                 AppReport::Training { number, first_message } => {
@@ -94,10 +97,12 @@ impl State {
                         platform,
                     });
                 }
+                AppReport::Used(uses) => all_uses.extend(uses),
                 AppReport::Warning(text) => self.warn(run, &text, now),
                 AppReport::Figures { .. } | AppReport::GaveUp { .. } | AppReport::Reply { .. } => {}
             }
         }
+        self.note_usage(run, Witness::ServerApp, all_uses, now);
     }
 
     /// The ServerApp has gone on without `count` replies, which makes the run short.

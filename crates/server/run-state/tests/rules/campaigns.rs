@@ -356,3 +356,57 @@ fn a_run_longer_than_the_rest_of_the_job_starts_only_if_runs_take_checkpoints() 
         assert_eq!(s.tally()[1].0, second);
     }
 }
+
+fn read(name: &str, version: char) -> Use {
+    let (name, hash) = (FileName(name.to_owned()), version.to_string().repeat(64));
+    Use::Read { name, hash, is_shared: false, is_recent: false }
+}
+
+fn fingerprints(s: &Story) -> Vec<String> {
+    s.state.campaigns().points(ID).flat_map(|point| point.fingerprint.clone()).collect()
+}
+
+#[test]
+fn runs_share_a_fingerprint_while_they_agree_on_the_files_that_both_used() {
+    let mut s = Story::new();
+    s.plan(plan(&[1, 2, 3, 4, 5], Policy::default()));
+    for uses in [
+        vec![read("a.py", '1')],
+        vec![read("a.py", '1'), read("b.yaml", '1')],
+        vec![read("a.py", '1'), read("b.yaml", '2')],
+        vec![read("a.py", '1'), read("b.yaml", '2')],
+        vec![read("a.py", '1'), read("b.yaml", '2'), read("b.yaml", '1')],
+    ] {
+        let run = s.next_attempt();
+        s.act(|state, now| {
+            state.note_usage(run, Witness::ServerApp, uses.clone(), now);
+            state.conclude(run, Outcome::Completed, String::new(), now);
+        });
+        s.pass(1);
+    }
+    let ids = fingerprints(&s);
+    let firsts: Vec<_> = ids.iter().flat_map(|id| ids.iter().position(|it| it == id)).collect();
+    assert_eq!(firsts, [0, 0, 2, 2, 4]);
+}
+
+#[test]
+fn an_unused_file_of_the_app_counts_only_after_a_run_that_could_not_be_watched() {
+    for (uses, is_refused) in [(vec![read("a.py", '1')], false), (vec![read("/a.py", '1')], true)] {
+        let mut s = Story::new();
+        s.plan(plan(&[1], Policy::default()));
+        let run = s.next_attempt();
+        s.act(|state, now| {
+            state.note_usage(run, Witness::ServerApp, uses.clone(), now);
+            state.conclude(run, Outcome::Completed, String::new(), now);
+        });
+        s.pass(1);
+        let mut changed = plan(&[1, 2], Policy::default());
+        changed.app.fab = FabHash([0xee; 32]);
+        (changed.fingerprint.fab, changed.changed_files) =
+            (changed.app.fab, vec!["plot.py".into()]);
+        let answer =
+            s.act(|state, now| state.plan_campaign(ID, changed.clone(), ChangedApp::Refuse, now));
+        assert_eq!(answer.is_err(), is_refused);
+        assert!(fingerprints(&s).windows(2).all(|pair| pair[0] == pair[1]));
+    }
+}

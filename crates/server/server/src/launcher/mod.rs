@@ -4,11 +4,12 @@
 //! outlives a killed server. It calls a private listener that is reopened at the same address.
 
 mod checkpoints;
-mod config_files;
+mod inputs;
 mod mirror;
 mod output;
 mod reports;
 mod start;
+mod used_files;
 mod watch;
 
 use std::{
@@ -20,7 +21,6 @@ use std::{
     time::Duration,
 };
 
-pub use mirror::written_by_runs;
 use tokio::{sync::SetOnce, task::JoinSet};
 use umbel_coordinator::{Claimed, Coordinator};
 use umbel_host::{
@@ -73,11 +73,17 @@ pub struct Launcher {
     options: LauncherOptions,
     /// Why the server is shutting down, once it is.
     shutdown: SetOnce<Shutdown>,
+    input_hashes: inputs::InputHashes,
 }
 
 impl Launcher {
     pub fn new(coordinator: Coordinator, options: LauncherOptions) -> Arc<Self> {
-        Arc::new(Self { coordinator, options, shutdown: SetOnce::new() })
+        Arc::new(Self {
+            coordinator,
+            options,
+            shutdown: SetOnce::new(),
+            input_hashes: Default::default(),
+        })
     }
 
     /// Makes [`Self::run`] return, once it has dealt with its ServerApps.

@@ -3,7 +3,7 @@
 //! The offset that has been reached is committed with the text, so nothing is lost or doubled
 //! wherever the server is killed.
 
-use std::{path::Path, time::Duration};
+use std::{collections::HashSet, path::Path, time::Duration};
 
 use tokio::{task::spawn_blocking, time::sleep};
 use umbel_host::{app::files::AppFiles, read_chunk};
@@ -46,9 +46,11 @@ impl Launcher {
     }
 
     pub(crate) async fn follow_output<T>(&self, run: RunId, files: &AppFiles) -> T {
+        let mut tried = HashSet::new();
         loop {
             self.copy_output(run, &files.output).await;
             self.copy_reports(run, files).await;
+            self.copy_used_files(run, files, &mut tried).await;
             sleep(POLL).await;
         }
     }

@@ -24,8 +24,8 @@ use umbel_wire::flower::fab::Manifest;
 
 use crate::launcher::{
     Launcher,
-    config_files::{self, EditedFile},
     mirror::Mirror,
+    used_files::{StoredFile, edited_names},
 };
 
 const POLL: Duration = Duration::from_millis(200);
@@ -47,21 +47,17 @@ impl Launcher {
         run: &RunRecord,
         files: &AppFiles,
         outputs: &Path,
+        stored: &[StoredFile],
     ) -> io::Result<Option<PathBuf>> {
         // Nothing on the server's host is for another account to see.
         if run.options.confined {
             return Ok(Some(outputs.to_owned()));
         }
-        let edited = self.edited_config_files(run).await?;
-        if !edited.is_empty() {
-            let warning = config_files::warning(&edited);
-            self.insist(|| self.coordinator.annotate(run.id, &[], Some(&warning))).await;
-        }
         match run.options.working_folder {
             WorkingFolder::Outputs => Ok(Some(outputs.to_owned())),
             WorkingFolder::Server if run.options.campaign.is_none() => Ok(None),
             WorkingFolder::Server | WorkingFolder::Mirror => {
-                self.make_mirror(run, files, edited).await.map_err(|error| {
+                self.make_mirror(run, files, stored).await.map_err(|error| {
                     io::Error::other(format!("cannot make its working folder: {error}"))
                 })
             }
@@ -73,7 +69,7 @@ impl Launcher {
         &self,
         run: &RunRecord,
         files: &AppFiles,
-        edited: Vec<EditedFile>,
+        stored: &[StoredFile],
     ) -> io::Result<Option<PathBuf>> {
         let policy = self.coordinator.read(|state, _| {
             Some(state.campaigns().named(run.options.campaign.as_ref()?).ok()?.policy.clone())
@@ -81,6 +77,7 @@ impl Launcher {
         let policy: Policy = policy.await.map_err(io::Error::other)?.unwrap_or_default();
         let (files, state_dir) = (files.clone(), self.options.dir.clone());
         let is_mirrored = run.options.working_folder == WorkingFolder::Mirror;
+        let edited: Vec<_> = stored.iter().filter(|file| file.is_edited).cloned().collect();
         spawn_blocking(move || {
             let mut mirror = Mirror::of(env::current_dir()?, &state_dir, &policy, &files)?;
             if is_mirrored {
@@ -147,7 +144,13 @@ impl Launcher {
             };
             let mut shim = options.command()?;
             shim.envs(variables);
-            let working = self.prepare_folder(run, files, &outputs).await?;
+            let stored = self.stored_files(run).await?;
+            let remark = edited_names(&stored).map(|names| {
+                format!("{names} changed after its first use; the run gets the stored copy")
+            });
+            self.insist(|| self.coordinator.annotate(run.id, remark.as_slice(), None)).await;
+            self.check_inputs(run).await?;
+            let working = self.prepare_folder(run, files, &outputs, &stored).await?;
             if let Some(folder) = &working {
                 shim.env("PWD", folder).current_dir(folder);
                 // Relative entries would lead elsewhere from there.
@@ -165,6 +168,8 @@ impl Launcher {
             }
             shim.args(words);
             let mirror = files.read::<Mirror>().and_then(|mirror| mirror.root_and_shared());
+            let places = mirror.as_ref().map(|(root, _)| root.into()).zip(working.clone());
+            self.write_scope(run, files, &stored, (program.env(), places)).await?;
             files.write(&AttemptFolders { mirror, ..attempt })?;
             files.write(&Folders { working: working.map(Into::into), outputs: outputs.into() })?;
             files.write(&Launch { address, boot: this_boot() })?;

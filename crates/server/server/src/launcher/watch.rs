@@ -1,6 +1,6 @@
 //! Follows one ServerApp from its start, or its adoption, to its end.
 
-use std::{fs, sync::Arc, time::Duration};
+use std::{collections::HashSet, fs, sync::Arc, time::Duration};
 
 use tokio::{
     net::TcpListener,
@@ -118,13 +118,25 @@ impl Launcher {
     /// So that whoever hears of the run's end finds its log and its outputs stored.
     async fn store_results(&self, run: RunId, files: &AppFiles, has_completed: bool) {
         self.gather(run, files, Pass::First { has_completed }).await;
+        self.copy_used_files(run, files, &mut HashSet::new()).await;
         if has_completed {
             self.check_reports(run, files).await;
-            self.check_config_files(run).await;
+            self.check_fingerprint(run).await;
         }
         if let Ok(outputs) = self.coordinator.outputs() {
             // Trouble is reported, and outlasted, when the outputs are put away.
             let _ = outputs.secure(run).await;
+        }
+    }
+
+    /// Looks for the changes during a run that its own processes cannot report.
+    async fn check_fingerprint(&self, run: RunId) {
+        let record = self.coordinator.peek(|state, _| state.runs().get(run).cloned());
+        let Ok(Some(record)) = record else { return };
+        self.check_unseen_edits(&record).await;
+        if let Err(error) = self.check_inputs(&record).await {
+            let text = format!("its inputs could not be checked: {error}");
+            self.insist(|| self.coordinator.annotate(run, &[], Some(&text))).await;
         }
     }
 

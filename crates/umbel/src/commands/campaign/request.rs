@@ -1,25 +1,17 @@
 //! Puts together what the server is sent for a campaign.
 
-use std::{collections::HashSet, env, path::Path};
+use std::env;
 
 use bytes::Bytes;
-use umbel_campaign::{
-    CampaignFile,
-    fingerprint::{ConfigFiles, Inputs, config_files},
-};
+use umbel_campaign::{CampaignFile, inputs::Inputs};
 use umbel_messages::ToProto;
 use umbel_run_state::{ChangedApp, Placement, RunConfig};
 use umbel_wire::{
-    flower::{
-        fab::{
-            Manifest, {self},
-        },
-        repack,
-    },
-    umbel::{ConfigFile, StoredAppRequest, SubmitCampaignRequest},
+    flower::fab::{self, Manifest},
+    umbel::{StoredAppRequest, SubmitCampaignRequest},
 };
 
-use super::locate::{Located, usage};
+use super::locate::usage;
 use crate::{
     checkout,
     client::{Target, answer},
@@ -84,33 +76,20 @@ pub async fn prepare(
         .map_err(|error| at_app(&error))?;
 
     let app = file.app.canonicalize()?;
-    let ConfigFiles { contents, first_left_out } = find_config_files(&file, &app, target)?;
-    if let Some(name) = first_left_out {
-        eprintln!(
-            "warning: the app's folder has too many config files to store, so a change to {name} or later ones goes unnoticed; list those that matter under `inputs`"
-        );
-    }
-    let own_dir = Located::by_name(file.name.clone(), target).target.dir;
-    let written = umbel_server::launcher::written_by_runs(&own_dir, &app);
-    let written: HashSet<_> = written.iter().filter_map(|name| name.to_str()).collect();
-    let names = fab::file_names(&fab)?.into_iter().chain(contents.keys().cloned());
-    let (written_by_runs, own): (Vec<_>, Vec<_>) =
-        names.partition(|name| written.contains(name.as_str()));
-    let Inputs { hashes: inputs, kept: input_files } = file.read_inputs().map_err(usage)?;
+    let packed = fab::file_names(&fab)?;
+    let Inputs { folder, hashes: inputs, stamps: input_stamps, kept: input_files } =
+        file.read_inputs().map_err(usage)?;
 
     let request = SubmitCampaignRequest {
-        written_by_runs,
-        checkout: checkout::of(&app, &own).await,
+        checkout: checkout::of(&app, &packed).await,
         fab,
         configs: configs.iter().map(ToProto::to_proto).collect(),
         placement: Some(placement.to_proto()),
         policy: Some(file.policy.to_proto()),
         execution: Some(file.execution.to_proto()),
         changed_app: on_change.to_proto(),
-        config_files: contents
-            .into_iter()
-            .map(|(name, content)| (name, ConfigFile { content }))
-            .collect(),
+        campaign_folder: folder.to_str().map(Into::into),
+        input_stamps,
         inputs,
         input_files,
         app_folder: app.to_str().filter(|_| app.is_dir()).map(Into::into),
@@ -119,19 +98,4 @@ pub async fn prepare(
         ..SubmitCampaignRequest::default()
     };
     Ok(Prepared { request, manifest, placement, configs })
-}
-
-fn find_config_files(
-    file: &CampaignFile,
-    app: &Path,
-    target: &Target,
-) -> anyhow::Result<ConfigFiles> {
-    let state_dir = target.dir.canonicalize().ok();
-    let is_foreign = |name: &Path| {
-        // Runs may write to what they share, and pulled outputs are in folders named after runs.
-        file.policy.shared.iter().any(|shared| name == shared.0)
-            || name.file_name().and_then(|name| name.to_str()).is_some_and(repack::is_run_id)
-            || build::is_foreign(app, name, state_dir.as_deref())
-    };
-    Ok(config_files(app, is_foreign)?)
 }

@@ -97,6 +97,12 @@ pub fn warn_if_mixed(campaign: &Campaign) {
             "warning: not all runs used the same app and setup. They differ in {differences}; `fingerprint` tells them apart"
         );
     }
+    if !campaign.mixed_packages.is_empty() {
+        let packages = inert(&campaign.mixed_packages.join(", "));
+        eprintln!(
+            "warning: runs of one fingerprint imported different versions of {packages}; `umbel show RUN` lists a run's packages"
+        );
+    }
 }
 
 /// The runs that have completed. It says how many others there are.

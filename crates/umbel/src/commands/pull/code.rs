@@ -1,4 +1,4 @@
-//! `umbel pull --code`: the app, its inputs and its config, as a run had them.
+//! `umbel pull --code`: the app, the other files that it used, its inputs and its config, as a run had them.
 
 use std::{
     fs, io,
@@ -6,7 +6,7 @@ use std::{
 };
 
 use umbel_messages::FromProto;
-use umbel_run_state::{RunConfig, RunId};
+use umbel_run_state::{RunConfig, RunId, abridge};
 use umbel_wire::{
     flower::fab,
     umbel::{Code, RunRequest},
@@ -30,18 +30,30 @@ pub(super) async fn pull(target: &Target, run: RunId, folder: &Path) -> anyhow::
             "left out the input {pattern}: it was too large to keep, and its hash was {hash}"
         );
     }
-    if code.is_forgotten {
+    if !code.hashed_files.is_empty() {
+        let names = one_line(&abridge(code.hashed_files.keys().cloned().collect()));
         eprintln!(
-            "warning: its campaign has forgotten or redone it, so its inputs and those config files that flwr does not pack are gone"
+            "left out {names}: only hashes were kept, which `umbel show --format json` lists"
         );
     }
-    Ok(Pulled::new(run, folder, files, code.hashed_inputs.into_keys().collect()))
+    if code.is_forgotten {
+        eprintln!(
+            "warning: its campaign has forgotten or redone it, so its inputs and the files that flwr does not pack are gone"
+        );
+    }
+    Ok(Pulled::new(
+        run,
+        folder,
+        files,
+        code.hashed_inputs.into_keys().chain(code.hashed_files.into_keys()).collect(),
+    ))
 }
 
 fn write(code: &Code, config: &str, draft: &Path) -> io::Result<FileList> {
     fab::unpack(&code.fab, &draft.join("app"))?;
     fs::write(draft.join("run-config.toml"), config)?;
-    for (folder, files) in [("app", &code.config_files), ("inputs", &code.inputs)] {
+    let parts = [("app", &code.config_files), ("used", &code.used_files), ("inputs", &code.inputs)];
+    for (folder, files) in parts {
         for (name, content) in files.iter().flat_map(|files| &files.contents) {
             let path = draft.join(folder).join(below(name));
             fs::create_dir_all(path.with_file_name(""))?;
@@ -60,7 +72,7 @@ fn write(code: &Code, config: &str, draft: &Path) -> io::Result<FileList> {
     Ok(files)
 }
 
-/// An input may lie anywhere, and its copy must stay inside the folder.
+/// A file may lie anywhere, and its copy must stay inside the folder.
 fn below(name: &str) -> PathBuf {
     let parts = Path::new(name).components().map(|part| match part {
         Component::Normal(name) => name,

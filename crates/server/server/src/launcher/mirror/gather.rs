@@ -1,20 +1,20 @@
 //! Turns what a run wrote in its mirror into outputs, and finds the writes that got past it.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::HashMap,
     fs::{
         File, {self},
     },
     io::{
-        BufRead, BufReader, Write, {self},
+        BufRead, BufReader, {self},
     },
-    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use walkdir::WalkDir;
 
-use super::{Mirror, WRITTEN, change_time, is_tool_folder, stamp, written_by_runs};
+use super::{Mirror, change_time, is_tool_folder, stamp};
 
 /// How many entries one search for changes looks at.
 const MOST_SEARCHED: usize = 100_000;
@@ -104,11 +104,6 @@ impl Mirror {
             if !std::mem::replace(&mut self.is_checked, true) {
                 warnings.extend(self.check_links(outputs, &mut gather.remarks));
             }
-        }
-        if pass == Pass::Last
-            && let Err(error) = self.note_written()
-        {
-            tracing::warn!("cannot note which files a run wrote: {error}");
         }
         Gathered { warning: (!warnings.is_empty()).then(|| warnings.join("; ")), ..gather }
     }
@@ -234,23 +229,6 @@ impl Mirror {
             listed(&changed),
             self.real().display()
         ))
-    }
-
-    /// What runs wrote must not make their app look changed. Code is left out, since that is far
-    /// more likely to be a person's edit.
-    fn note_written(&self) -> io::Result<()> {
-        let state_dir = Path::new(&self.state_dir);
-        let known: BTreeSet<_> = written_by_runs(state_dir, self.real()).into_iter().collect();
-        let (mut changed, _) = self.changed(&self.shared);
-        changed.extend(self.real().parent().map(|_| self.changed([""]).0).unwrap_or_default());
-        changed.retain(|name| {
-            !known.contains(name) && name.extension().is_some_and(|end| end != "py")
-        });
-        let mut list = Vec::new();
-        for name in BTreeSet::from_iter(changed) {
-            list.extend([self.real().join(name).as_os_str().as_bytes(), b"\0"].concat());
-        }
-        File::options().create(true).append(true).open(state_dir.join(WRITTEN))?.write_all(&list)
     }
 }
 

@@ -9,11 +9,9 @@ mod gather;
 
 use std::{
     ffi::OsString,
-    fs::{
-        Metadata, {self},
-    },
+    fs::Metadata,
     io,
-    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -22,9 +20,6 @@ use serde::{Deserialize, Serialize};
 use umbel_host::app::files::{AppFile, AppFiles};
 use umbel_run_state::Policy;
 use umbel_wire::state_files;
-
-/// In the state directory: the real files that changed during runs, each ended by a NUL.
-const WRITTEN: &str = "written";
 
 /// Paths are kept as `OsString`s, since JSON cannot hold a `PathBuf` that is not UTF-8.
 #[derive(Serialize, Deserialize)]
@@ -116,13 +111,4 @@ impl Mirror {
             _ => path == state_dir || path.join("campaigns") == state_dir.with_file_name(""),
         }
     }
-}
-
-/// The files below `folder` that were changed while a run of this state directory's campaigns went
-/// on, relative to `folder`.
-pub fn written_by_runs(state_dir: &Path, folder: &Path) -> Vec<PathBuf> {
-    let list = fs::read(state_dir.join(WRITTEN)).unwrap_or_default();
-    let paths =
-        list.split(|&byte| byte == 0).map(|bytes| Path::new(std::ffi::OsStr::from_bytes(bytes)));
-    paths.filter_map(|path| Some(path.strip_prefix(folder).ok()?.to_owned())).collect()
 }

@@ -1,0 +1,110 @@
+//! The files that a campaign's runs have used: what they hold now, and the copies that are stored.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    env, fs,
+    path::Path,
+};
+
+use bytes::Bytes;
+use umbel_run_state::{CampaignRecord, FileName, MISSING, RunId, Use, Witness};
+use umbel_wire::{
+    Fault, FaultKind,
+    flower::{fab, object::digest},
+};
+
+use crate::{Coordinator, store_fault};
+
+/// Only a compiled module is larger than a few MiB.
+const MOST_FILE_BYTES: u64 = 1 << 30;
+
+/// `None` for what is not a file, or cannot be read.
+pub fn read_used_file(path: &Path) -> Option<Vec<u8>> {
+    path.metadata().ok().filter(|meta| meta.is_file() && meta.len() <= MOST_FILE_BYTES)?;
+    fs::read(path).ok()
+}
+
+pub fn hash_of(content: &[u8]) -> String {
+    hex::encode(digest(content))
+}
+
+/// Blocks. A file that this host cannot know about is left out.
+fn hash_all(
+    names: BTreeSet<FileName>,
+    (old_fab, new_fab): (&[u8], &[u8]),
+    app_folder: Option<&Path>,
+    may_read: bool,
+) -> Result<BTreeMap<FileName, String>, Fault> {
+    let bad_app = |error| Fault::new(FaultKind::BadApp, error);
+    let in_app = || names.iter().filter_map(FileName::in_app);
+    let (was_packed, packed) = (
+        fab::read_files(old_fab, in_app()).map_err(bad_app)?,
+        fab::read_files(new_fab, in_app()).map_err(bad_app)?,
+    );
+    let app_folder = app_folder.filter(|folder| folder.is_dir());
+    let working_dir = env::current_dir().map_err(Fault::unavailable)?;
+    let hash = |name: &FileName| {
+        match name.in_app() {
+            Some(name) if packed.contains_key(name) => return Some(hash_of(&packed[name])),
+            Some(name) if was_packed.contains_key(name) => return Some(MISSING.to_owned()),
+            _ => {}
+        }
+        let path = name.path(app_folder, &working_dir).filter(|_| may_read)?;
+        // Outside the project, a module may be on a node's own disk, or in a cache that was emptied.
+        let missing = || Path::new(&name.0).is_relative().then(|| MISSING.to_owned());
+        read_used_file(&path).map(|content| hash_of(&content)).or_else(missing)
+    };
+    Ok(names.iter().filter_map(|name| Some((name.clone(), hash(name)?))).collect())
+}
+
+impl Coordinator {
+    /// The hashes that the campaign's used files have now, with `fab` as its app. `may_read` says
+    /// whether its runs can see the files of this host.
+    pub(crate) async fn hash_used_files(
+        &self,
+        old: &CampaignRecord,
+        (fab, app_folder): (Bytes, Option<String>),
+        may_read: bool,
+    ) -> Result<BTreeMap<FileName, String>, Fault> {
+        let names = old.fingerprints.iter().flat_map(|each| each.files.keys()).cloned().collect();
+        let old_fab = self.fab(old.app.fab).await?;
+        let hash = move || {
+            hash_all(names, (&old_fab, &fab), app_folder.as_deref().map(Path::new), may_read)
+        };
+        tokio::task::spawn_blocking(hash).await.map_err(Fault::unavailable)?
+    }
+
+    /// Takes back each change in `hashes` for which the campaign has a stored copy.
+    pub(crate) async fn prefer_copies(
+        &self,
+        old: &CampaignRecord,
+        hashes: &mut BTreeMap<FileName, String>,
+    ) -> Result<(), Fault> {
+        for (name, hash) in old.fingerprints.last().iter().flat_map(|current| &current.files) {
+            if hashes.get(name) != Some(hash)
+                && self.history.config_file(old.id, hash).await.map_err(store_fault)?.is_some()
+            {
+                hashes.insert(name.clone(), hash.clone());
+            }
+        }
+        Ok(())
+    }
+
+    /// For what the server has found out itself.
+    pub async fn note_usage(&self, run: RunId, uses: Vec<Use>) -> Result<(), Fault> {
+        self.change(|state, now| state.note_usage(run, Witness::Server, uses, now)).await
+    }
+
+    /// Stores contents under their hashes with the run's campaign, unless that has no room for them.
+    pub async fn keep_copies(&self, run: RunId, copies: &[(String, Bytes)]) -> Result<(), Fault> {
+        let kept = self.apply(|live, _| {
+            for (hash, content) in copies {
+                let campaign = live.state.admit_copies(run, content.len() as u64);
+                live.new_config_files
+                    .extend(campaign.map(|id| (id, hash.clone(), content.clone())));
+            }
+            Ok(())
+        });
+        kept.committed().await
+    }
+}

@@ -1,0 +1,330 @@
+//! What a campaign's runs use goes into their fingerprint. A run that uses another version of a file
+//! than its fingerprint has *strays*: it moves to a fingerprint that fits.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Campaigns, PointKey, fingerprint::disagreements, plan::abridge};
+use crate::{
+    CampaignId, Coverage, FileName, Fingerprint, NodeId, PointStatus, RunId, RunRecord, Time,
+    Versions,
+};
+
+const MOST_FILES: usize = 5000;
+/// A data set in a shared folder adds files only while the fingerprint has fewer than this.
+const MOST_FILES_WITH_SHARED: usize = 500;
+const MOST_WRITTEN: usize = 1000;
+const MOST_PACKAGES: usize = 2000;
+const MOST_VERSIONS: usize = 8;
+const MOST_TEXT_BYTES: usize = 1000;
+const MOST_COPIED_BYTES: u64 = 64 << 20;
+const TOO_MANY: &str = "it read more files than its fingerprint covers; list their folders under `inputs`, or under `shared` if they hold data that never changes";
+
+/// One thing that a process of a run has done. `usage.py` writes these.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Use {
+    Read {
+        name: FileName,
+        hash: String,
+        #[serde(default)]
+        is_shared: bool,
+        /// The file has changed since the run began, in a place where the run itself can write.
+        #[serde(default)]
+        is_recent: bool,
+    },
+    /// The real file, and not a copy in the run's mirror.
+    Wrote(FileName),
+    Imported {
+        package: String,
+        version: String,
+    },
+    /// The process has stopped hashing the files that it reads.
+    TooMany,
+    /// The server hashes inputs itself, so no process can report one.
+    #[serde(skip)]
+    Input {
+        pattern: String,
+        hash: String,
+    },
+    /// Some of the run's code runs where Umbel cannot see what it uses.
+    #[serde(skip)]
+    Unseen,
+}
+
+/// Who tells what a run has used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Witness {
+    Server,
+    ServerApp,
+    /// A real node or a group.
+    Node(NodeId),
+}
+
+/// What the latest lineage of a point has used. Its fingerprint keeps that once it has completed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Usage {
+    files: BTreeMap<FileName, String>,
+    inputs: BTreeMap<String, String>,
+    packages: Versions,
+    /// Those that have seen the app's own code being loaded, and so see what it uses.
+    witnesses: BTreeSet<Witness>,
+    has_unseen_code: bool,
+    /// The fingerprint that the lineage began with, if it has left that.
+    pub(super) strayed_from: Option<String>,
+    /// Of a completed run: which of its fingerprint's `package_sets` it imported.
+    package_set: Option<usize>,
+}
+
+/// Returns whether the run has now used two versions, and was not known to have.
+fn note_hash<K: Ord>(hashes: &mut BTreeMap<K, String>, key: K, hash: String, run: RunId) -> bool {
+    // No other run has this, so the run gets a fingerprint of its own.
+    const SEVERAL: &str = "several in run";
+    let known = hashes.entry(key).or_insert_with(|| hash.clone());
+    let is_second = *known != hash && !known.starts_with(SEVERAL);
+    if is_second {
+        *known = format!("{SEVERAL} {run}");
+    }
+    is_second
+}
+
+impl Usage {
+    /// Returns a warning for the run, if there is cause for one.
+    fn add(
+        &mut self,
+        used: Use,
+        witness: Witness,
+        run: RunId,
+        own: &mut Fingerprint,
+    ) -> Option<String> {
+        let changed = |name: String| format!("{name} changed while the run was using it");
+        match used {
+            Use::Read { name, hash, is_shared, is_recent } => {
+                let is_new = !own.files.contains_key(&name) && !self.files.contains_key(&name);
+                let count = own.files.len().max(self.files.len());
+                let is_sound = name.is_plain() && hash.len() == 64;
+                let is_left_out = is_recent || (is_shared && count >= MOST_FILES_WITH_SHARED);
+                if !is_sound || own.written.contains(&name) || (is_new && is_left_out) {
+                    return None;
+                }
+                if is_new && count >= MOST_FILES {
+                    self.has_unseen_code |= name.in_app().is_some();
+                    return Some(TOO_MANY.to_owned());
+                }
+                self.witnesses.extend(name.in_app().map(|_| witness));
+                note_hash(&mut self.files, name.clone(), hash, run)
+                    .then(|| changed(name.to_string()))
+            }
+            Use::Wrote(name) => {
+                self.files.remove(&name);
+                let has_counted = own.files.remove(&name).is_some();
+                if has_counted || (name.is_plain() && own.written.len() < MOST_WRITTEN) {
+                    own.written.insert(name);
+                }
+                None
+            }
+            Use::Imported { package, version } => {
+                let fits = package.len() + version.len() <= MOST_TEXT_BYTES;
+                if fits && self.packages.len() < MOST_PACKAGES {
+                    let versions = self.packages.entry(package).or_default();
+                    versions.extend((versions.len() < MOST_VERSIONS).then_some(version));
+                }
+                None
+            }
+            Use::TooMany => {
+                self.has_unseen_code = true;
+                Some(TOO_MANY.to_owned())
+            }
+            Use::Input { pattern, hash } => note_hash(&mut self.inputs, pattern.clone(), hash, run)
+                .then(|| changed(format!("the input {pattern}"))),
+            Use::Unseen => {
+                self.has_unseen_code = true;
+                None
+            }
+        }
+    }
+
+    /// Names what the run has used in another version than the fingerprint has.
+    fn conflicts(&self, run: &RunRecord, with: &Fingerprint) -> Vec<String> {
+        let files = disagreements(&self.files, &with.files).map(FileName::to_string);
+        let inputs = disagreements(&self.inputs, &with.inputs);
+        let app = (self.has_unseen_code && run.app.fab != with.fab).then(|| "the app".to_owned());
+        files.chain(inputs.map(|pattern| format!("the input {pattern}"))).chain(app).collect()
+    }
+
+    /// For a fingerprint with which it has no conflict.
+    fn add_to(&self, own: &mut Fingerprint, run: &RunRecord) {
+        for (name, hash) in &self.files {
+            if !own.written.contains(name) && own.files.insert(name.clone(), hash.clone()).is_none()
+            {
+                own.added_at.insert(name.0.clone(), run.submitted_at.0);
+            }
+        }
+        own.coverage = match own.coverage {
+            _ if self.has_unseen_code => Coverage::WholeApp,
+            Coverage::Unknown if self.witnesses.contains(&Witness::ServerApp) => {
+                Coverage::UsedFiles
+            }
+            known @ (Coverage::Unknown | Coverage::UsedFiles | Coverage::WholeApp) => known,
+        };
+    }
+
+    pub(crate) fn has_witness(&self, witness: Witness) -> bool {
+        self.witnesses.contains(&witness)
+    }
+}
+
+impl Campaigns {
+    /// The point whose latest attempt this is, unless that has completed.
+    pub(crate) fn open_point_of(&self, run: &RunRecord) -> Option<PointKey> {
+        let campaign = self.named(run.options.campaign.as_ref()?).ok()?;
+        let point =
+            self.points(campaign.id).find(|point| point.attempts.last() == Some(&run.id))?;
+        (point.status != PointStatus::Completed).then_some((campaign.id, point.number))
+    }
+
+    pub(crate) fn usage(&self, key: PointKey) -> &Usage {
+        &self.points[&key].usage
+    }
+
+    fn place_of_fingerprint(&self, key @ (id, _): PointKey) -> Option<usize> {
+        let own = self.points[&key].fingerprint.as_ref()?;
+        self.record(id).fingerprints.iter().position(|each| each.id == *own)
+    }
+
+    /// Returns the id of the fingerprint that the run has now, and warnings for the run.
+    pub(crate) fn note_usage(
+        &mut self,
+        key @ (id, _): PointKey,
+        run: &RunRecord,
+        (witness, uses): (Witness, Vec<Use>),
+        now: Time,
+    ) -> Option<(String, Vec<String>)> {
+        let mut place = self.place_of_fingerprint(key)?;
+        let (mut usage, mut own) =
+            (self.usage(key).clone(), self.record(id).fingerprints[place].clone());
+        let mut warnings: Vec<_> = uses
+            .into_iter()
+            .filter_map(|each| usage.add(each, witness, run.id, &mut own))
+            .collect();
+
+        let conflicts = usage.conflicts(run, &own);
+        if !conflicts.is_empty() {
+            warnings.push(format!(
+                "it has another fingerprint than it began with, since it used another version of {}",
+                abridge(conflicts)
+            ));
+            usage.strayed_from.get_or_insert_with(|| own.id.clone());
+            self.campaigns.edit(id).fingerprints[place] = own;
+            place = self.stray(key, place, &usage, run, now);
+            own = self.record(id).fingerprints[place].clone();
+        }
+        usage.add_to(&mut own, run);
+        let own_id = own.id.clone();
+        // Most reports repeat what is known, and then nothing is written.
+        if own != self.record(id).fingerprints[place] {
+            self.campaigns.edit(id).fingerprints[place] = own;
+        }
+        if usage != *self.usage(key) {
+            self.points.edit(key).usage = usage;
+        }
+        Some((own_id, warnings))
+    }
+
+    /// Gives the point a fingerprint that fits its usage, and returns the place of that. New attempts
+    /// keep the fingerprint that was submitted.
+    fn stray(
+        &mut self,
+        key @ (id, number): PointKey,
+        from: usize,
+        usage: &Usage,
+        run: &RunRecord,
+        now: Time,
+    ) -> usize {
+        let left = self.record(id).fingerprints[from].clone();
+        let is_needed = (self.points(id))
+            .any(|point| point.number != number && point.fingerprint.as_ref() == Some(&left.id));
+        let known = &mut self.campaigns.edit(id).fingerprints;
+        if !is_needed && from + 1 < known.len() {
+            known.remove(from);
+        }
+        let mut wanted = Fingerprint { fab: run.app.fab, ..left.unused(String::new()) };
+        wanted.inputs.extend(usage.inputs.clone());
+        usage.add_to(&mut wanted, run);
+        let fits = |each: &Fingerprint| {
+            each.differences(&wanted, &[]).is_empty() && wanted.differences(each, &[]).is_empty()
+        };
+        let place = known.iter().position(fits).unwrap_or_else(|| {
+            let before_last = known.len() - 1;
+            known.insert(before_last, Fingerprint { id: wanted.digest(known), ..wanted.clone() });
+            before_last
+        });
+        self.edit_point(key, now).fingerprint = Some(known[place].id.clone());
+        place
+    }
+
+    /// The point's run has completed. If that settles the id of its fingerprint, returns the old id
+    /// and the new one.
+    pub(crate) fn close_usage(
+        &mut self,
+        key @ (id, _): PointKey,
+        now: Time,
+    ) -> Option<(String, String)> {
+        let place = self.place_of_fingerprint(key)?;
+        let (known, usage) =
+            (&mut self.campaigns.edit(id).fingerprints, &mut self.points.edit(key).usage);
+        let (packages, sets) = (mem::take(usage).packages, &mut known[place].package_sets);
+        let fitting = sets.iter().position(|set| disagreements(set, &packages).next().is_none());
+        let set = fitting.unwrap_or(sets.len());
+        sets.resize_with(sets.len().max(set + 1), Versions::new);
+        sets[set].extend(packages);
+        usage.package_set = Some(set);
+
+        // Otherwise two campaigns that differ only in a library would show the same id.
+        if !mem::take(&mut known[place].is_provisional) || known[place].files.is_empty() {
+            return None;
+        }
+        let old = mem::take(&mut known[place].id);
+        let new = known[place].digest(known);
+        (known[place].id, known[place].former_id) = (new.clone(), Some(old.clone()));
+        for number in self.numbers(id, |point| point.fingerprint.as_ref() == Some(&old)) {
+            self.edit_point((id, number), now).fingerprint = Some(new.clone());
+        }
+        Some((old, new))
+    }
+
+    /// Returns the run's campaign, if its fingerprint has room for copies of so many more bytes.
+    pub(crate) fn admit_copies(&mut self, run: &RunRecord, bytes: u64) -> Option<CampaignId> {
+        let own = self.fingerprint_of(run)?;
+        let (own, has_room) = (own.id.clone(), own.copied_bytes + bytes <= MOST_COPIED_BYTES);
+        let id = self.named(run.options.campaign.as_ref()?).ok().filter(|_| has_room)?.id;
+        let mut known = self.campaigns.edit(id).fingerprints.iter_mut();
+        known.find(|each| each.id == own)?.copied_bytes += bytes;
+        Some(id)
+    }
+
+    /// The packages that completed runs of one fingerprint have imported in different versions.
+    pub fn mixed_packages(&self, id: CampaignId) -> Versions {
+        let completed = self.points(id).filter(|point| point.status == PointStatus::Completed);
+        let in_use: BTreeSet<_> =
+            completed.filter_map(|it| it.fingerprint.as_ref().zip(it.usage.package_set)).collect();
+        let mut mixed = Versions::new();
+        for own in &self.record(id).fingerprints {
+            let sets = (own.package_sets.iter().enumerate())
+                .filter_map(|(at, set)| in_use.contains(&(&own.id, at)).then_some(set));
+            let mut first = BTreeMap::new();
+            for (name, versions) in sets.flatten() {
+                let earlier = *first.entry(name).or_insert(versions);
+                if earlier != versions {
+                    mixed.entry(name.clone()).or_default().extend(earlier.union(versions).cloned());
+                }
+            }
+        }
+        mixed
+    }
+}

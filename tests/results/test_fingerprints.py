@@ -1,0 +1,266 @@
+"""A fingerprint covers what the runs have used: no more, and no less."""
+
+import shutil
+from textwrap import dedent, indent
+
+import pytest
+
+from campaigns.lab import Lab
+from harness import RELEASES, Exit, Server
+
+OLD = RELEASES[0]
+REQUEUED = {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1"}
+# The ServerApp waits at the desk before its round, and prints what both sides have found.
+APP = """
+import os, time
+from pathlib import Path
+
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+
+client = ClientApp()
+server = ServerApp()
+
+def on_client(config):
+{client}
+
+def on_server(config):
+{server}
+
+@client.train()
+def train(message, context):
+    found = ConfigRecord(dict(found=str(on_client(context.run_config))))
+    return Message(RecordDict(dict(own=found)), reply_to=message)
+
+def ask(grid):
+    (reply,) = grid.send_and_receive([Message(RecordDict(), *grid.get_node_ids(), "train")])
+    return reply.content["own"]["found"]
+
+@server.main()
+def main(grid, context):
+    seed, desk = context.run_config["seed"], Path(context.run_config["desk"])
+    found = [str(on_server(context.run_config)), ask(grid)]
+    (desk / f"reached-{{seed}}").write_text(str(os.getpid()))
+    while (desk / f"hold-{{seed}}").exists():
+        time.sleep(0.05)
+    print("found", *found, ask(grid), "in all")
+"""
+
+
+class Project(Lab):
+    """An app on a release that packs no YAML, and a library of the user's beside its folder."""
+
+    def __init__(self, sandbox, server="return 0", client="return 0", campaign=""):
+        super().__init__(sandbox, OLD)
+        bodies = {"server": server, "client": client}
+        bodies = {side: indent(dedent(body), "    ") for side, body in bodies.items()}
+        self.put("swept/apps.py", APP.format(**bodies))
+        self.library = sandbox.dir("library")
+        self.env = {"PYTHONPATH": str(self.library)}
+        self.write(campaign)
+
+    def put(self, name, text):
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / name).write_text(text)
+
+    def begin(self, seeds, *words, name="mia", env=None):
+        words = ["campaign", "run", f"{name}.toml", f"seed={seeds}", "--local", 1, *words]
+        return self.start(*words, env=self.env | (env or {}))
+
+    def found(self, number):
+        log = self.campaign("logs", number).expect(0).stdout
+        return log.partition("found ")[2].partition(" in all")[0]
+
+    def pooled(self):
+        done = self.campaign("results", "--over=seed", "--format=json").expect(0)
+        return [row["n"] for row in done.json()], done.stderr
+
+    def code(self, number):
+        folder = self.sandbox.path / f"code-{number}"
+        run = self.results()[number - 1]["run"]
+        self.start("pull", run, "--code", "--to", folder).expect(0)
+        return folder
+
+
+@pytest.mark.parametrize("nodes", ["", "[simulation]"], ids=["real", "virtual"])
+def test_a_library_counts_and_is_stored_and_a_requeued_job_goes_on_with_it(sandbox, nodes):
+    lab = Project(
+        sandbox,
+        server="import theirs; return theirs.X",
+        client="import ours.model; return ours.model.X + open(ours.__path__[0] + '/x.txt').read()",
+        campaign=nodes,
+    )
+    files = {"theirs.py": "X = 'a'", "ours/__init__.py": "", "ours/model.py": "X = 'b'"}
+    for name, text in (files | {"ours/x.txt": "c", "ours/unused.py": ""}).items():
+        lab.put(lab.library / name, text)
+    lab.begin("1").expect(0)
+
+    lab.put(lab.library / "theirs.py", "X = 'edited'")
+    lab.put(lab.library / "ours/model.py", "X = 'edited'")
+    lab.put(lab.library / "ours/unused.py", "X = 'edited'")
+    refusal = lab.begin("1,2").expect(Exit.USAGE).stderr
+    assert f"in {lab.library}/ours/model.py, {lab.library}/theirs.py. " in refusal
+
+    (lab.library / "theirs.py").unlink()
+    lab.begin("1,2", env=REQUEUED).expect(0)
+    assert lab.found(2) == "a bc bc"
+    assert lab.pooled() == ([2], "")
+    stored = lab.code(2) / "used/_root" / lab.library.relative_to("/")
+    texts = {str(it.relative_to(stored)): it.read_text() for it in stored.rglob("*.*")}
+    assert texts == files | {"ours/x.txt": "c"}
+
+
+def test_another_library_gives_another_fingerprint_in_one_campaign_and_in_two(sandbox):
+    lab = Project(sandbox, client="import ours; return ours.X")
+    lab.put(lab.library / "ours.py", "X = 1")
+    lab.begin("1").expect(0)
+    lab.put(lab.library / "ours.py", "X = 20")
+    lab.write("", name="other")
+    lab.begin("1", name="other").expect(0)
+    assert lab.results()[0]["fingerprint"] != lab.results("other")[0]["fingerprint"]
+
+    lab.begin("1,2", "--changed-app=mix").expect(0)
+    counts, warning = lab.pooled()
+    assert (counts, lab.found(2)) == ([1, 1], "0 20 20")
+    assert f"They differ in {lab.library}/ours.py;" in warning
+    assert lab.results()[1]["fingerprint"] == lab.results("other")[0]["fingerprint"]
+
+
+def test_only_used_files_count_whatever_their_names(sandbox):
+    lab = Project(sandbox, client="return open(config['note']).read()")
+    for name in ("outputs/first.params", "unused.yaml", "plot.py"):
+        lab.put(name, "1")
+    lab.hold(1)
+    driver = lab.begin("1", "note=outputs/first.params")
+    driver.wait_for(lambda: lab.reached(1), "the run")
+    # A person prepares the next experiment.
+    lab.put("second.yaml", "2")
+    lab.let_go(1)
+    driver.expect(0)
+
+    for name in ("unused.yaml", "plot.py", "swept/new.py"):
+        lab.put(name, "3")
+    lab.begin("1", "note=second.yaml").expect(0)
+    assert len({row["fingerprint"] for row in lab.results()}) == 1
+    assert (lab.code(2) / "app/second.yaml").read_text() == "2"
+    assert not (lab.code(1) / "app/second.yaml").exists()
+
+    lab.put("second.yaml", "4")
+    (lab.path / "outputs/first.params").unlink()
+    refusal = lab.begin("1,2", "note=second.yaml").expect(Exit.USAGE).stderr
+    assert "in outputs/first.params, second.yaml. " in refusal
+
+
+def test_a_run_that_meets_two_versions_of_a_file_is_pooled_with_no_other(sandbox):
+    # A module is replaced by its stored copy wherever it lies, and this file only in a mirror.
+    rate = sandbox.path / "lab/rate"
+    lab = Project(sandbox, client=f"import ours; return ours.X + open('{rate}').read()")
+    lab.put(lab.library / "ours.py", "X = 'a'")
+    lab.put("rate", "1")
+    lab.hold(2)
+    driver = lab.begin("1,2,3")
+    driver.wait_for(lambda: lab.reached(2), "the second run")
+    lab.put(lab.library / "ours.py", "X = 'edited'")
+    lab.put("rate", "20")
+    lab.let_go(2)
+    driver.expect(0)
+
+    assert [lab.found(number) for number in (1, 2, 3)] == ["0 a1 a1", "0 a1 a20", "0 a20 a20"]
+    assert lab.pooled()[0] == [1, 1, 1]
+    _, second, third = lab.results()
+    assert "rate changed while the run was using it" in second["details"]
+    assert third["details"].endswith("it used another version of rate")
+
+
+def test_an_input_that_is_replaced_in_mid_campaign_parts_the_runs(sandbox):
+    # No audit hook sees this read.
+    lab = Project(sandbox, server="return os.popen('cat splits/a.csv').read()")
+    lab.put("mia.toml", 'inputs = ["splits"]\n' + (lab.path / "mia.toml").read_text())
+    lab.put("splits/a.csv", "1")
+    lab.hold(2)
+    driver = lab.begin("1,2,3,4")
+    driver.wait_for(lambda: lab.reached(2), "the second run")
+    lab.put("splits/a.csv", "2")
+    lab.let_go(2)
+    driver.expect(0)
+
+    counts, warning = lab.pooled()
+    assert counts == [1, 1, 2]
+    assert "They differ in the input splits;" in warning
+    assert "the input splits changed while the run was using it" in lab.results()[1]["details"]
+    assert [(lab.code(n) / "inputs/splits/a.csv").read_text() for n in (1, 4)] == ["1", "2"]
+
+
+@pytest.mark.parametrize("policy", ["", "chdir = false"], ids=["mirror", "real folder"])
+def test_what_runs_write_and_read_back_does_not_count(sandbox, policy):
+    server = """
+        for name in ("results.json", "data/cache.json"):
+            Path(name).write_text(Path(name).read_text() + "1")
+        os.system(f"echo {config['seed']} > state.txt")
+    """
+    client = "return [Path(it).read_text() for it in ('state.txt', 'data/cache.json')]"
+    lab = Project(sandbox, server, client, f"[policy]\n{policy}")
+    lab.put("results.json", "")
+    lab.put("data/cache.json", "")
+    lab.begin("1,2").expect(0)
+    lab.begin("1,2,3").expect(0)
+    assert lab.pooled() == ([3], "")
+
+
+def test_another_version_of_a_package_stops_nothing_and_is_told_beside_the_table(sandbox):
+    lab = Project(sandbox, client="import fancy")
+    packages = sandbox.dir("site-packages")
+    lab.env = {"PYTHONPATH": str(packages)}
+
+    def install(version):
+        shutil.rmtree(packages)
+        for name, module in (("fancy_tools", "fancy"), ("idle", "idle")):
+            lab.put(packages / f"{module}.py", f"# {version}")
+            lab.put(packages / f"{name}-{version}.dist-info/RECORD", f"{module}.py,,\n")
+
+    install("1.0")
+    lab.begin("1").expect(0)
+    install("2.0")
+    lab.begin("1,2").expect(0)
+    counts, warning = lab.pooled()
+    assert counts == [2]
+    assert "imported different versions of fancy (1.0, 2.0);" in warning
+
+    lab.campaign("retry", 1).expect(0)
+    lab.begin("1,2").expect(0)
+    assert lab.pooled() == ([2], "")
+
+
+def test_a_run_that_reads_more_files_than_are_hashed_says_so(sandbox):
+    lab = Project(
+        sandbox, "return sum(len(it.read_text()) for it in Path(config['note']).iterdir())"
+    )
+    for number in range(1100):
+        lab.put(f"data/{number}", "x")
+    shutil.copytree(lab.path / "data", lab.path / "images")
+    lab.begin("1", "note=data,images").expect(0)
+    shared, other = (row["details"] for row in lab.results())
+    assert shared == ""
+    assert "it read more files than its fingerprint covers" in other
+
+
+def test_a_simulation_on_a_standing_server_is_watched_too(sandbox):
+    lab = Project(sandbox, client="return open('rate').read()")
+    lab.put("rate", "1")
+    lab.write("[simulation]\nnum-supernodes = 1")
+    server = Server(sandbox, OLD)
+    server.cwd, server.dir = lab.path, lab.state
+    server.start()
+    lab.campaign("run").expect(0)
+    lab.put("plot.py", "")
+    lab.put("rate", "2")
+    assert "in rate. " in lab.campaign("run").expect(Exit.USAGE).stderr
+
+
+@pytest.mark.full
+def test_the_whole_app_counts_where_a_client_app_cannot_be_watched(sandbox):
+    lab = Project(sandbox)
+    lab.begin("1", "--runner=stock").expect(0)
+    lab.put("plot.py", "")
+    assert "in plot.py. " in lab.begin("1,2", "--runner=stock").expect(Exit.USAGE).stderr
