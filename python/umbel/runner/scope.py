@@ -4,9 +4,10 @@
 strings here, since every `open` of the app comes by.
 """
 
-# ruff: noqa: PTH118, PTH120, PTH123
+# ruff: noqa: PTH116, PTH118, PTH120, PTH123
 from __future__ import annotations
 
+import contextlib
 import enum
 import fnmatch
 import functools
@@ -69,10 +70,15 @@ class Scope:
             told = json.load(text)
         self.began: int = told["began"]
         self.modules: dict[str, tuple[str, str]] = told["modules"]
-        self._working_dir, self._app = told["working_dir"], told["app_folder"]
+        self._working_dir = told["working_dir"]
+        # Where the app's folder is not at hand, the FAB is all that there is of it.
+        self._app = told["app_folder"] or told["installed"]
         self._installed = {told["installed"], installed}
         self._packed = set(told["packed"])
-        self._mirror = [os.path.realpath(folder) for folder in told["mirror"] or ()]
+        self._mirror, self._mirrored_working_dir, self._mirrored_app = (
+            told[key] and _real_folder(told[key])
+            for key in ("mirror", "mirrored_working_dir", "mirrored_app")
+        )
         self._shared = [os.path.normpath(path) for path in told["shared"]]
         self._inputs = [os.path.normpath(pattern).split("/") for pattern in told["inputs"]]
         self._foreign = told["foreign"]
@@ -92,8 +98,10 @@ class Scope:
 
     def _locate(self, path: str) -> Located | None:
         real, place = path, Place.REAL
-        if self._mirror and _inside(path, self._mirror[0]):
-            inner = os.path.relpath(path, self._mirror[1])
+        if name := _inside(path, self._mirrored_app):
+            real, place = f"{self._app}/{name}", Place.MIRRORED
+        elif self._mirrored_working_dir and _inside(path, self._mirror):
+            inner = os.path.relpath(path, self._mirrored_working_dir)
             real, place = os.path.normpath(os.path.join(self._working_dir, inner)), Place.MIRRORED
         elif name := next(filter(None, (_inside(path, it) for it in self._installed)), None):
             return Located(name, Place.INSTALLED, path) if name in self._packed else None
@@ -127,11 +135,11 @@ class Scope:
             for pattern in self._inputs
         )
 
-    def is_own_work(self, found: Located, path: str, meta: os.stat_result) -> bool:
+    def is_own_work(self, found: Located, meta: os.stat_result) -> bool:
         """Whether the run made the file in its mirror, which is complete when it begins."""
-        if found.place is not Place.MIRRORED:
+        if found.place is not Place.MIRRORED or meta.st_ctime_ns <= self.began:
             return False
-        if not _inside(os.path.realpath(path), self._mirror[0]):
-            return False
-        # A hard link to a file of the FAB changes its ctime whenever another mirror gets one.
-        return (meta.st_mtime_ns if self.is_packed(found) else meta.st_ctime_ns) > self.began
+        # The mirror shows the real file, which a person has edited.
+        with contextlib.suppress(OSError):
+            return not os.path.samestat(meta, os.stat(found.real))
+        return True

@@ -120,7 +120,7 @@ class Usage:
             return None
         digest = None
         with contextlib.suppress(FileNotFoundError):
-            if self._scope.is_own_work(found, path, os.stat(path)):
+            if self._scope.is_own_work(found, os.stat(path)):
                 return None
             digest = _hash(path)
         wanted, copy = self._scope.modules.get(found.name, (digest, ""))
@@ -169,7 +169,7 @@ class Usage:
         is_small = stat.S_ISREG(meta.st_mode) and (is_packed or meta.st_size <= _SMALL_BYTES)
         if not is_small or self._stamps.get(path) == stamp:
             return
-        if self._scope.is_own_work(found, path, meta):
+        if self._scope.is_own_work(found, meta):
             return
         is_shared = found.place is Place.SHARED and not is_packed
         budget = self._shared_budget if is_shared else self._budget

@@ -7,6 +7,7 @@ pub mod inputs;
 pub mod locks;
 pub mod no_proxy;
 mod output;
+pub mod preload;
 pub mod process;
 pub mod python;
 pub mod reaper;

@@ -176,6 +176,7 @@ impl<'a> Node<'a> {
             working_dir: live.working_dir.as_deref(),
             scope: live.scope.as_deref(),
             run_dir: &live.run_dir,
+            app_variables: &live.app_variables,
             batch,
             is_successor: turn.is_some_and(Turn::is_continued),
         };

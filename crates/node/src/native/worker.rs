@@ -1,6 +1,13 @@
 //! One Python process that calls a ClientApp. `worker.py` is the other side.
 
-use std::{fs::File, os::fd::AsFd, path::Path, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Context;
 use futures_util::FutureExt;
@@ -38,6 +45,7 @@ pub(super) struct Task<'a> {
     pub run_dir: &'a Path,
     /// Of a campaign's run on its own nodes: says which files the worker reports.
     pub scope: Option<&'a Path>,
+    pub app_variables: &'a BTreeMap<&'static str, PathBuf>,
     pub batch: Batch,
     /// Another worker may have answered messages of this lineage before.
     pub is_successor: bool,

@@ -92,6 +92,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "streams.py",
     "traces.py",
     "tracking.py",
+    "tree.py",
     "usage.py",
     "variables.py",
     "worker.py",

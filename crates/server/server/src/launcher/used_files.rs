@@ -19,9 +19,12 @@ use umbel_host::{
     python::{environments::AppEnv, flwr, install},
 };
 use umbel_run_state::{CampaignRecord, Coverage, FileName, RunId, RunRecord, abridge};
-use umbel_wire::{flower::fab, state_files::checkpoints};
+use umbel_wire::{
+    flower::fab,
+    state_files::{LINEAGES, checkpoints},
+};
 
-use crate::launcher::Launcher;
+use crate::launcher::{Launcher, mirror::Mirror};
 
 const LARGEST_COPY: usize = 1 << 20;
 
@@ -37,8 +40,10 @@ pub(crate) struct Scope {
     /// Where the FAB is unpacked.
     installed: PathBuf,
     packed: BTreeSet<String>,
-    /// The whole mirror, and the place of `working_dir` in it.
-    mirror: Option<(PathBuf, PathBuf)>,
+    /// The whole mirror, and the places of `working_dir` and of the app in it.
+    mirror: Option<PathBuf>,
+    mirrored_working_dir: Option<PathBuf>,
+    mirrored_app: Option<PathBuf>,
     shared: Vec<PathBuf>,
     /// Patterns of files that the server hashes.
     inputs: Vec<PathBuf>,
@@ -78,7 +83,7 @@ impl Scope {
     }
 }
 
-/// A file of the run's fingerprint, as it was when it was first used.
+/// A file of the run's fingerprint that the FAB lacks, as it was when it was first used.
 #[derive(Clone)]
 pub(crate) struct StoredFile {
     name: FileName,
@@ -86,12 +91,10 @@ pub(crate) struct StoredFile {
     pub stored: Bytes,
     /// The real file is different now.
     pub is_edited: bool,
-    is_packed: bool,
 }
 
-/// Those that have been edited, and that a process cannot get from the FAB.
 pub(crate) fn edited_names(files: &[StoredFile]) -> Option<String> {
-    let edited = files.iter().filter(|file| file.is_edited && !file.is_packed);
+    let edited = files.iter().filter(|file| file.is_edited);
     Some(abridge(edited.map(|file| file.name.to_string()).collect())).filter(|it| !it.is_empty())
 }
 
@@ -117,19 +120,17 @@ impl Launcher {
         let hashes: BTreeMap<_, _> = both.flat_map(|each| each.files.clone()).collect();
 
         let fab = self.coordinator.fab(run.app.fab).await.map_err(io::Error::other)?;
-        let mut packed = fab::read_files(&fab, hashes.keys().filter_map(FileName::in_app))?;
+        let packed = fab::file_names(&fab).map_err(io::Error::other)?;
         let app_folder = at_hand(campaign.source.app_folder.as_ref());
         let (working_dir, mut files) = (env::current_dir()?, Vec::new());
         for (name, hash) in hashes {
             let Some(path) = name.path(app_folder.as_deref(), &working_dir) else { continue };
-            let in_fab = name.in_app().and_then(|name| packed.remove(name));
-            let is_packed = in_fab.is_some();
-            let stored = match in_fab {
-                Some(content) => Some(content.into()),
-                None => (self.coordinator.history().config_file(campaign.id, &hash).await)
-                    .map_err(io::Error::other)?,
-            };
-            let file = |stored| StoredFile { name, path, stored, is_edited: false, is_packed };
+            if packed.contains(&name.0) {
+                continue;
+            }
+            let stored = self.coordinator.history().config_file(campaign.id, &hash).await;
+            let stored = stored.map_err(io::Error::other)?;
+            let file = |stored| StoredFile { name, path, stored, is_edited: false };
             files.extend(stored.map(file));
         }
         let compare = move || {
@@ -147,14 +148,14 @@ impl Launcher {
         run: &RunRecord,
         files: &AppFiles,
         stored: &[StoredFile],
-        (app_env, mirror): (&AppEnv, Option<(PathBuf, PathBuf)>),
+        (app_env, mirror): (&AppEnv, Option<&Mirror>),
     ) -> io::Result<()> {
         let Some(campaign) = self.campaign_of(run).await? else { return Ok(()) };
         let (state_dir, working_dir) = (self.options.dir.canonicalize()?, env::current_dir()?);
         let folder = files.dir.canonicalize()?.join("modules");
         fs::create_dir_all(&folder)?;
         let mut modules = BTreeMap::new();
-        for file in stored.iter().filter(|file| !file.is_packed && file.name.0.ends_with(".py")) {
+        for file in stored.iter().filter(|file| file.name.0.ends_with(".py")) {
             let hash = hash_of(&file.stored);
             fs::write(folder.join(&hash), &file.stored)?;
             modules.insert(file.name.clone(), (hash.clone(), folder.join(hash)));
@@ -170,10 +171,14 @@ impl Launcher {
             app_folder: at_hand(campaign.source.app_folder.as_ref()),
             installed: install::folder(&flwr::home(app_env.release())?, &app)?,
             packed: fab::file_names(&fab).map_err(io::Error::other)?.into_iter().collect(),
-            mirror,
+            mirror: mirror.and_then(Mirror::root).map(Into::into),
+            mirrored_working_dir: mirror.and_then(Mirror::working_dir),
+            mirrored_app: mirror
+                .and_then(|it| it.app.as_ref())
+                .map(|app| app.folder.clone().into()),
             shared: campaign.policy.shared.iter().map(|path| working_dir.join(&path.0)).collect(),
             inputs: patterns.filter_map(|it| Some(campaign_folder.as_ref()?.join(it))).collect(),
-            foreign: ["apps", "outputs", "runs", checkpoints::FOLDER]
+            foreign: ["apps", "outputs", "runs", checkpoints::FOLDER, LINEAGES]
                 .map(|name| state_dir.join(name))
                 .into(),
             modules,
