@@ -27,7 +27,7 @@ from .sources import RUNNER, file_of, is_standard
 from .stored_modules import StoredModules
 
 _SMALL_BYTES = 1 << 20
-_EVENTS = frozenset(["open", "import", "os.rename"])
+_EVENTS = frozenset(["open", "import", "os.remove", "os.rename"])
 # The server takes a use that it does not know for code that could not be watched.
 _UNSEEN = '"unseen"'
 
@@ -149,7 +149,11 @@ class Usage:
             if args[1]:
                 self._load(args[0], os.fsdecode(args[1]))
             return
-        file, flags = (args[0], args[2]) if event == "open" else (args[1], os.O_WRONLY)
+        file = args[1] if event == "os.rename" else args[0]
+        flags = args[2] if event == "open" else os.O_WRONLY
+        # A name that is relative to an open folder says nothing of where the file is.
+        if event != "open" and args[-1] not in (None, -1):
+            return
         if not isinstance(file, (str, bytes, os.PathLike)):
             return
         path = os.path.abspath(os.fsdecode(file))
@@ -185,10 +189,16 @@ class Usage:
         self._add({"read": {**fields, "hash": _hash(path)}})
 
     def _write(self, found: Located, path: str) -> None:
+        is_first = path not in self._written
         self._written.add(path)
         is_real = found.place in (Place.REAL, Place.SHARED)
-        if is_real and (self._scope.covers(found) or found.name in self._scope.modules):
-            self._add({"wrote": found.name})
+        if (
+            is_first
+            and is_real
+            and (self._scope.covers(found) or found.name in self._scope.modules)
+        ):
+            is_old = os.path.isfile(path) and os.stat(path).st_ctime_ns <= self._scope.began
+            self._add({"wrote": [found.name, "replaced" if is_old else "created"]})
 
     def note_packages(self) -> None:
         if len(sys.modules) == self._module_count:

@@ -142,7 +142,7 @@ impl Coordinator {
                 let is_shared =
                     new.policy.shared.iter().any(|it| Path::new(name).starts_with(&it.0));
                 stored.coverage != Coverage::UsedFiles
-                    && (is_shared || stored.written.contains(&FileName(name.to_owned())))
+                    && (is_shared || stored.written.contains_key(&FileName(name.to_owned())))
             };
             if on_change != ChangedApp::Keep {
                 changed_files =

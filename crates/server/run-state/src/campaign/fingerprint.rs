@@ -63,6 +63,16 @@ pub enum Coverage {
     WholeApp,
 }
 
+/// What runs have done to a real file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Writing {
+    /// As a download is. It counts once a later run reads it.
+    Created,
+    /// It is the runs' own state, and does not count.
+    Replaced,
+}
+
 /// A part that is `None` or missing is not known, and differs from nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint {
@@ -83,9 +93,9 @@ pub struct Fingerprint {
     pub manifest: Option<String>,
     /// The SHA-256 of each file that its runs have used. In a plan: of those files as they are now.
     pub files: BTreeMap<FileName, String>,
-    /// The real files that its runs write. They are results, and do not count.
+    /// The real files that its runs have written.
     #[serde(default)]
-    pub written: BTreeSet<FileName>,
+    pub written: BTreeMap<FileName, Writing>,
     /// The size of the copies of its files that the server has stored.
     #[serde(default)]
     pub copied_bytes: u64,
@@ -120,7 +130,7 @@ impl Fingerprint {
             coverage: Coverage::WholeApp,
             manifest: None,
             files: BTreeMap::new(),
-            written: BTreeSet::new(),
+            written: BTreeMap::new(),
             copied_bytes: 0,
             inputs: BTreeMap::new(),
             added_at: BTreeMap::new(),
@@ -132,6 +142,10 @@ impl Fingerprint {
             node_config: None,
             is_warm: None,
         }
+    }
+
+    pub(super) fn is_replaced_by_runs(&self, name: &FileName) -> bool {
+        self.written.get(name) == Some(&Writing::Replaced)
     }
 
     pub fn has_id(&self, id: &str) -> bool {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Campaigns, PointKey, fingerprint::disagreements, plan::abridge};
 use crate::{
     CampaignId, Coverage, FileName, Fingerprint, NodeId, PointStatus, RunId, RunRecord, Time,
-    Versions,
+    Versions, Writing,
 };
 
 const MOST_FILES: usize = 5000;
@@ -38,7 +38,7 @@ pub enum Use {
         is_recent: bool,
     },
     /// The real file, and not a copy in the run's mirror.
-    Wrote(FileName),
+    Wrote(FileName, Writing),
     Imported {
         package: String,
         version: String,
@@ -109,7 +109,7 @@ impl Usage {
                 let count = own.files.len().max(self.files.len());
                 let is_sound = name.is_plain() && hash.len() == 64;
                 let is_left_out = is_recent || (is_shared && count >= MOST_FILES_WITH_SHARED);
-                if !is_sound || own.written.contains(&name) || (is_new && is_left_out) {
+                if !is_sound || own.is_replaced_by_runs(&name) || (is_new && is_left_out) {
                     return None;
                 }
                 if is_new && count >= MOST_FILES {
@@ -120,11 +120,12 @@ impl Usage {
                 note_hash(&mut self.files, name.clone(), hash, run)
                     .then(|| changed(name.to_string()))
             }
-            Use::Wrote(name) => {
-                self.files.remove(&name);
-                let has_counted = own.files.remove(&name).is_some();
-                if has_counted || (name.is_plain() && own.written.len() < MOST_WRITTEN) {
-                    own.written.insert(name);
+            Use::Wrote(name, writing) => {
+                if self.files.remove(&name).or(own.files.remove(&name)).is_some() {
+                    own.written.insert(name, Writing::Replaced);
+                } else if name.is_plain() && own.written.len() < MOST_WRITTEN {
+                    let known = own.written.entry(name).or_insert(writing);
+                    *known = writing.max(*known);
                 }
                 None
             }
@@ -160,7 +161,8 @@ impl Usage {
     /// For a fingerprint with which it has no conflict.
     fn add_to(&self, own: &mut Fingerprint, run: &RunRecord) {
         for (name, hash) in &self.files {
-            if !own.written.contains(name) && own.files.insert(name.clone(), hash.clone()).is_none()
+            if !own.is_replaced_by_runs(name)
+                && own.files.insert(name.clone(), hash.clone()).is_none()
             {
                 own.added_at.insert(name.0.clone(), run.submitted_at.0);
             }
