@@ -183,7 +183,7 @@ class Usage:
             return
         self._stamps[path] = stamp
         is_recent = (
-            found.place in (Place.REAL, Place.SHARED) and meta.st_ctime_ns > self._scope.began
+            found.place in (Place.REAL, Place.SHARED) and meta.st_mtime_ns > self._scope.began
         )
         fields = {"name": found.name, "is_shared": is_shared, "is_recent": is_recent}
         self._add({"read": {**fields, "hash": _hash(path)}})
@@ -197,7 +197,7 @@ class Usage:
             and is_real
             and (self._scope.covers(found) or found.name in self._scope.modules)
         ):
-            is_old = os.path.isfile(path) and os.stat(path).st_ctime_ns <= self._scope.began
+            is_old = os.path.isfile(path) and os.stat(path).st_mtime_ns <= self._scope.began
             self._add({"wrote": [found.name, "replaced" if is_old else "created"]})
 
     def note_packages(self) -> None:

@@ -363,7 +363,7 @@ fn read(name: &str, version: char) -> Use {
 }
 
 fn fingerprints(s: &Story) -> Vec<String> {
-    s.state.campaigns().points(ID).flat_map(|point| point.fingerprint.clone()).collect()
+    s.campaigns().points(ID).flat_map(|point| point.fingerprint.clone()).collect()
 }
 
 #[test]
