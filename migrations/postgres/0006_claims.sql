@@ -6,3 +6,7 @@ CREATE TABLE used_claims (
 
 -- Whether a training starts from the model that the one before it ended with.
 ALTER TABLE trainings ADD COLUMN continues BIGINT NOT NULL DEFAULT 0;
+
+-- What a point's latest lineage has used, and where a campaign's inputs are.
+ALTER TABLE points ADD COLUMN usage TEXT NOT NULL DEFAULT '{}'; -- JSON
+ALTER TABLE campaigns ADD COLUMN inputs TEXT NOT NULL DEFAULT '{}'; -- JSON

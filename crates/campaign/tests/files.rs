@@ -41,6 +41,7 @@ fn runs(body: &str, overrides: &[&str]) -> Result<Vec<String>, Mistake> {
         config_keys: config.keys().cloned().collect(),
         config,
         app_env: None,
+        no_resume: false,
         dependencies: Vec::new(),
         flwr_target: None,
         placement: toml::Table::new(),

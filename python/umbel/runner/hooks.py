@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from . import histories, model, platforms, replies, simulations, strategies, waiting
+from . import histories, model, platforms, replies, simulations, strategies, usage, waiting
 from .recorder import LOST, Recorder
 from .reports import Reports, record_signals, was_signalled
 from .wrapping import wrap
@@ -23,7 +23,7 @@ def _tell_platform(reports: Reports) -> None:
 
 
 def _watch_server_app(
-    recorder: Recorder, folder: Path, outputs: Path, *, is_simulation: bool
+    recorder: Recorder, used: usage.OfServerApp, folder: Path, outputs: Path, *, is_simulation: bool
 ) -> None:
     from flwr.server import ServerApp
 
@@ -42,6 +42,7 @@ def _watch_server_app(
         is_running = True
         # By now the app's dependencies have been installed, if they are to be.
         _tell_platform(reports)
+        used.note_packages()
         with reports.guard("stragglers cannot be noticed"):
             grid = kwargs["grid"] if "grid" in kwargs else args[1]
             replies.install(recorder, grid, is_simulation=is_simulation)
@@ -56,6 +57,7 @@ def _watch_server_app(
                 raise
             answer = None
         finally:
+            used.note_packages()
             recorder.finish()
         if (arrays := recorder.latest.model) and model.is_numpy(arrays):
             with reports.guard("the final model was not kept"):
@@ -72,7 +74,8 @@ def install(folder: Path, *, is_simulation: bool) -> Recorder:
     record_signals(folder)
     recorder = Recorder(Reports(folder), outputs / "metrics.jsonl")
     _tell_platform(recorder.reports)
-    _watch_server_app(recorder, folder, outputs, is_simulation=is_simulation)
+    used = usage.OfServerApp(folder / "scope", recorder.reports)
+    _watch_server_app(recorder, used, folder, outputs, is_simulation=is_simulation)
     with recorder.reports.guard(LOST):
         # These came with flwr 1.21.
         if all(map(importlib.util.find_spec, ["flwr.serverapp", "flwr.serverapp.strategy"])):

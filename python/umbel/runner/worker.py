@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from . import exiting, flower, generators, records, tree
+from . import exiting, flower, generators, records, tree, usage
 from .frames import LIBC, Channel, PayloadReader, PayloadWriter
 from .noise import FreshNoise
 from .preloading import ImportWatch
@@ -69,6 +69,7 @@ class Worker:
         self._traceback = ""
         self._has_loaded = False
         self._noise = FreshNoise()
+        self._usage = usage.OfWorker(project.folder)
 
     def serve(self) -> None:
         try:
@@ -104,6 +105,7 @@ class Worker:
         if task["working_dir"] and os.environ.get("PWD") != task["working_dir"]:
             os.chdir(task["working_dir"])
             os.environ["PWD"] = task["working_dir"]
+        self._usage.begin(task["scope"])
         with PayloadReader(message_file) as payload:
             (message,) = records.load_batch(task["batch"], payload)
         with PayloadReader(os.dup(context_file)) as last:
@@ -170,6 +172,7 @@ class Worker:
         with PayloadWriter() as payload:
             batch = records.dump_batch([reply], payload)
             fields = {"batch": batch, "imports": self._watch.take(), "traceback": self._traceback}
+            fields["uses"] = self._usage.take()
             self._channel.send("reply", fields, payload.file, *contexts)
         self._traceback = ""
 

@@ -48,6 +48,7 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 pub(super) struct LiveRun {
     pub run: Run,
     pub working_dir: Option<PathBuf>,
+    pub scope: Option<PathBuf>,
     /// The variables that lead a worker to the run's code, unless it inherits them.
     pub app_variables: BTreeMap<&'static str, PathBuf>,
     /// `UMBEL_RUN_DIR` of a real node's ClientApp. Each virtual node has a folder in it.
@@ -191,7 +192,7 @@ impl Runs {
                     Archive::with_checkpoints(attempt.node_states()),
                 )
             }
-            Workplace::InRun { outputs, states } => {
+            Workplace::InRun { outputs, states, .. } => {
                 (None, outputs.join(NODES_FOLDER), None, Archive::with_checkpoints(states.clone()))
             }
         };
@@ -205,10 +206,12 @@ impl Runs {
         let (made, contexts, has_named_runner, ended) = Default::default();
         let workers = Some(workers).into();
         let versions = Versions::new(archive, &self.options);
+        let run_id = run.run_id;
         let live = Arc::new(LiveRun {
             run,
             app_variables: variables.map(|(name, path)| (name, path.into())).collect(),
             working_dir,
+            scope: self.options.workplace.scope(run_id),
             run_dir,
             made,
             contexts,

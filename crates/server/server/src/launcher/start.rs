@@ -26,8 +26,8 @@ use umbel_wire::flower::fab::{self, Manifest};
 
 use crate::launcher::{
     Launcher,
-    config_files::{self, EditedFile},
     mirror::{Code, Mirror},
+    used_files::{StoredFile, edited_names},
 };
 
 const POLL: Duration = Duration::from_millis(200);
@@ -49,17 +49,13 @@ impl Launcher {
         run: &RunRecord,
         files: &AppFiles,
         outputs: &Path,
+        stored: &[StoredFile],
     ) -> io::Result<Option<PathBuf>> {
         // Nothing on the server's host is for another account to see.
         if run.options.confined {
             return Ok(Some(outputs.to_owned()));
         }
-        let edited = self.edited_config_files(run).await?;
-        if !edited.is_empty() {
-            let warning = config_files::warning(&edited);
-            self.insist(|| self.coordinator.annotate(run.id, &[], Some(&warning))).await;
-        }
-        let mirrored = self.make_mirror(run, files, edited).await.map_err(|error| {
+        let mirrored = self.make_mirror(run, files, stored).await.map_err(|error| {
             io::Error::other(format!("cannot make its working folder: {error}"))
         })?;
         Ok(match run.options.working_folder {
@@ -73,7 +69,7 @@ impl Launcher {
         &self,
         run: &RunRecord,
         files: &AppFiles,
-        edited: Vec<EditedFile>,
+        stored: &[StoredFile],
     ) -> io::Result<Option<PathBuf>> {
         let campaign = self.coordinator.read(|state, _| {
             let campaign = state.campaigns().named(run.options.campaign.as_ref()?).ok()?;
@@ -84,6 +80,7 @@ impl Launcher {
         let (files, state_dir) = (files.clone(), self.options.dir.clone());
         let is_workplace = run.options.working_folder == WorkingFolder::Mirror;
         let paths = self.paths_of(run);
+        let edited: Vec<_> = stored.iter().filter(|file| file.is_edited).cloned().collect();
         spawn_blocking(move || {
             let real = env::current_dir()?;
             let source = match app_folder {
@@ -162,7 +159,13 @@ impl Launcher {
             };
             let mut shim = options.command()?;
             shim.envs(variables);
-            let working = self.prepare_folder(run, files, &run_dir).await?;
+            let stored = self.stored_files(run).await?;
+            let remark = edited_names(&stored).map(|names| {
+                format!("{names} changed after its first use; the run gets the stored copy")
+            });
+            self.insist(|| self.coordinator.annotate(run.id, remark.as_slice(), None)).await;
+            self.check_inputs(run).await?;
+            let working = self.prepare_folder(run, files, &run_dir, &stored).await?;
             if let Some(folder) = &working {
                 shim.env("PWD", folder).current_dir(folder);
                 // Relative entries would lead elsewhere from there.
@@ -180,6 +183,7 @@ impl Launcher {
             }
             shim.args(words);
             let mirror = files.read::<Mirror>();
+            self.write_scope(run, files, &stored, (program.env(), mirror.as_ref())).await?;
             let app = mirror.as_ref().and_then(|mirror| mirror.app.clone());
             shim.envs(app.iter().flat_map(AppTree::variables));
             let mirror = mirror.and_then(|mirror| mirror.root_and_shared());
