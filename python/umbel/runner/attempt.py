@@ -26,6 +26,7 @@ from .snapshot import Surroundings
 from .sources import Sources
 from .traces import Traces
 from .tracking import Tracking
+from .writes import Writes
 
 # The share of a run's time that its checkpoints may take.
 _MOST_SHARE = 0.05
@@ -55,17 +56,26 @@ class Attempt:
         scratch = Scratch(sources)
         self.folder = Folder(_path(fields["checkpoints"]))
         self.nodes = NodeStates(fields["lineage"], is_stateless=project.is_stateless)
+        outputs, self._state_dir = Path(os.environ["UMBEL_RUN_DIR"]), own_folder.parents[1]
+        working = _path(fields["mirror"]).resolve() if fields["mirror"] else Path.cwd()
+        writes = Writes(self.folder.writes, working, is_users=not fields["mirror"])
+        # What a resumed run has replaced in the user's folder stays beside its log.
+        self.replaced = self._state_dir / "runs" / own_folder.name / "replaced"
         self.files = RunFiles(
             self.folder.files,
-            Path(os.environ["UMBEL_RUN_DIR"]),
-            fields["mirror"] and _path(fields["mirror"]),
+            outputs,
+            None if working == outputs.resolve() else writes,
             [_path(name) for name in fields["shared"]],
             # The server writes this file once the mirror is built.
             (own_folder / "attempt").stat().st_ctime_ns,
-            scratch.paths,
+            scratch,
         )
         self.around = Surroundings(
-            Kinds(sources), scratch, Circumstances(run_id), self.files.folders
+            Kinds(sources),
+            scratch,
+            Circumstances(run_id),
+            self.files.folders,
+            self.files.are_named_by,
         )
         self.entropy = Entropy()
         self.repeats = Repeats(Traces(self.folder.traces, run_id), self.entropy, self)
@@ -102,6 +112,14 @@ class Attempt:
         self.repeats.warn_again()
         if self.app_files and not self.plan:
             self.repeats.forget()
+
+    def watch_writes(self) -> None:
+        """Comes before anything of this attempt's is written to its working folder."""
+        if writes := self.files.writes:
+            # The working folder may be the state directory itself.
+            own = [self._state_dir / name for name in ("", "apps", "runs")]
+            own += [self.folder.writes.parent, Path(os.environ["UMBEL_RUN_DIR"])]
+            writes.begin(self.grid.run.run_id, own)
 
     def warn(self, text: str) -> None:
         self.tell(warning=text.encode(errors="replace").decode())
@@ -156,7 +174,7 @@ class Attempt:
         self.files.flush()
         self.recorder.read_own_file()
         run, files = self.grid.run.run_id, self.files.save()
-        seed = self.entropy.seed
+        seed, fields["files_at_start"] = self.entropy.seed, self.files.at_start
         return Checkpoint(run, self.first_run, self.software, files=files, seed=seed, **fields)
 
     def keep_draft(self) -> None:

@@ -7,6 +7,7 @@
 | `files/HASH` | The content of a file that the run has written |
 | `nodes/ID/HASH` | A context of a node that shares the ServerApp's files |
 | `traces/` | What was exchanged after each checkpoint; see `traces.py` |
+| `writes/` | What the last attempt has changed in its working folder; see `writes.py` |
 | `app/` | `UMBEL_CHECKPOINT_DIR` |
 """
 
@@ -17,6 +18,7 @@ import dataclasses
 import json
 import os
 import shutil
+import stat
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -31,8 +33,15 @@ _KEPT = 2
 _RESERVE_BYTES = 1 << 30
 
 Dump = Callable[[IO[bytes]], object]
-# The hash of its content, the nanosecond of its last change, and its mode.
+# The hash of its content, the nanosecond of its last change, and its mode. The mode of a folder or
+# a link also has its type, and a link has its target in the place of a hash.
 File = tuple[str, int, int]
+# What was there before the run, and is gone.
+DELETED: File = "", 0, 0
+
+
+def is_file(file: File) -> bool:
+    return bool(file[0]) and not stat.S_IFMT(file[2])
 
 
 @dataclass
@@ -63,6 +72,8 @@ class Checkpoint:
     # Of the entropy that the code before its training has drawn. Format 5 has none.
     seed: str = ""
     has_model: bool = False
+    # The names of the files when the training began, with a slash after each folder.
+    files_at_start: list[str] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -100,6 +111,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.app, self.files, self.traces = path / "app", path / "files", path / "traces"
         self._rounds, self._models = path / "rounds", path / "models"
+        self.writes = path / "writes"
         # Oldest first.
         self.kept: list[Checkpoint] = []
         # One that is written, and that no attempt would go on from yet.

@@ -149,6 +149,7 @@ class Journal:
         roots = {**self._loop.roots, "context": self._journals.context}
         try:
             self._snapshots = Snapshots(roots, attempt.around, self._loop.clients)
+            attempt.files.begin_training()
             if checkpoint:
                 self._restore(self._snapshots, checkpoint)
         except Exception as error:
@@ -168,11 +169,8 @@ class Journal:
         attempt, loop = self._attempt, self._loop.name
         if checkpoint.loop != loop:
             raise UnsavableError(f"it is of {checkpoint.loop}, and the app now calls {loop}")
-        left_out: list[str] = []
         with attempt.folder.content_of(checkpoint) as (state, model):
-            loaded = snapshots.load(
-                state, model, lambda: left_out.extend(attempt.files.restore(checkpoint.files))
-            )
+            loaded = snapshots.load(state, model, lambda: attempt.files.restore(checkpoint))
         if loaded.differing and checkpoint.seed:
             names = ", ".join(loaded.differing[:3])
             raise UnsavableError(f"the app has made {names} differently, which no checkpoint holds")
@@ -184,19 +182,19 @@ class Journal:
         self._last_round = checkpoint.round
         place = {"training": attempt.recorder.current.number, "round": checkpoint.round}
         attempt.tell(resumed={"run": checkpoint.run, "losses": checkpoint.losses, **place})
-        self._tell_of_gaps(checkpoint, loaded, left_out)
+        self._tell_of_gaps(checkpoint, loaded)
         if not attempt.plan:
             attempt.resume_repeats(checkpoint)
             self._follows_a_checkpoint = True
             attempt.grid.send_again(*unanswered or [{}])
 
-    def _tell_of_gaps(self, checkpoint: Checkpoint, loaded: Loaded, left_out: list[str]) -> None:
+    def _tell_of_gaps(self, checkpoint: Checkpoint, loaded: Loaded) -> None:
         attempt = self._attempt
         if kept := loaded.texts + loaded.flags:
             attempt.say_once("anew", f"keeping this attempt's own {', '.join(kept[:10])}")
         # An app that asks which attempt this is wants its flags to differ.
         is_aware = loaded.flags and attempt.around.kinds.sources.mention("UMBEL_ATTEMPT")
-        if names := loaded.differing + left_out + ([] if is_aware else loaded.flags):
+        if names := loaded.differing + ([] if is_aware else loaded.flags):
             attempt.warn(f"it was resumed without restoring {', '.join(names[:3])}")
         if checkpoint.stragglers:
             names = [attempt.name_of(node) for node in checkpoint.stragglers[:3]]
@@ -301,6 +299,7 @@ class Journal:
         # state may have grown much by the end.
         if self._size is None or is_final:
             self._require_native_nodes()
+            attempt.files.require_savable()
             dump(sink := Sink(has_checksum=False))
             self._size = sink.size + sum(map(len, model.values()))
         # Going on from here would skip that round, also once its cause is gone.
@@ -341,6 +340,7 @@ class Journal:
     def _describe(self, number: int, is_final: bool) -> Checkpoint | None:
         attempt = self._attempt
         self._require_native_nodes()
+        attempt.files.require_savable()
         nodes = attempt.grid.get_node_ids()
         if attempt.has_given_up:
             attempt.tell(loss="the ServerApp stopped waiting for a reply")

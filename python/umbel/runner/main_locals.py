@@ -11,6 +11,7 @@ import io
 import pickle
 import types
 from collections.abc import Callable, Container
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from .anchors import Anchors
@@ -30,7 +31,8 @@ _DATA_PACKAGES = {
 
 
 def _is_scalar(thing: Any) -> bool:
-    return type(thing) in (bool, int, float) or (type(thing) is str and len(thing) < _MOST_BYTES)
+    is_text = type(thing) is str and len(thing) < _MOST_BYTES
+    return is_text or type(thing) in (bool, int, float) or issubclass(type(thing), PurePath)
 
 
 class _NotData(Exception):
@@ -49,7 +51,7 @@ class Saved(NamedTuple):
     """Of one call, by the variables' names."""
 
     function: str
-    # Numbers, texts and flags.
+    # Numbers, texts, paths and flags.
     values: dict[str, Any]
     # The objects of which the checkpoint has given a copy to their other holders.
     shared: dict[str, Any]

@@ -1,6 +1,6 @@
 """Finds the checkpoint that an attempt goes on from, before its app is loaded.
 
-Nothing is deleted here. An attempt that finds checkpoints and cannot use any refuses to go on, so
+No checkpoint is deleted here. An attempt that finds checkpoints and cannot use any refuses to go on, so
 that a later one can once the cause is gone.
 """
 
@@ -10,7 +10,8 @@ import json
 from typing import Any
 
 from .attempt import Attempt
-from .checkpoints import Checkpoint
+from .checkpoints import Checkpoint, File
+from .kind import UnsavableError
 
 
 def prepare(attempt: Attempt, fields: dict[str, Any]) -> None:
@@ -19,6 +20,8 @@ def prepare(attempt: Attempt, fields: dict[str, Any]) -> None:
         if fields["starts_over"]:
             # The folder has been emptied. A bucket or an executor's server must learn of that.
             attempt.server.call("keep", {})
+            _take_back_writes(attempt, None)
+            attempt.watch_writes()
         else:
             _prepare(attempt, fields["earlier_obstacle"])
     except Exception as error:
@@ -46,9 +49,14 @@ def _prepare(attempt: Attempt, earlier_obstacle: str | None) -> None:
     last = attempt.plan[-1:]
     usable = [each for each in folder.kept if each.training and last and each.name <= last[0].name]
     folder.kept = of_app + usable
+    # An app that has no checkpoints of Umbel's may go on from files of its own.
+    if last or not (attempt.app_files or earlier_obstacle):
+        _take_back_writes(attempt, last[0].files if last else {})
+    attempt.watch_writes()
     for checkpoint in of_app + last:
         attempt.first_run = checkpoint.first_run
-        attempt.files.restore(checkpoint.files)
+    for checkpoint in of_app:
+        attempt.files.restore(checkpoint, spares_users_folder=not last)
 
     if attempt.plan:
         attempt.recorder.skip_own_file()
@@ -62,6 +70,23 @@ def _prepare(attempt: Attempt, earlier_obstacle: str | None) -> None:
         attempt.tell(started_over="the last attempt got only errors from its nodes")
     else:
         attempt.tell(started_over=earlier_obstacle or "the last attempt left no checkpoint")
+
+
+def _take_back_writes(attempt: Attempt, files: dict[str, File] | None) -> None:
+    """Make the user's folder what it was before the run. With `None` for the checkpoint's files,
+    what others have changed is left as it is, and is no reason to refuse."""
+    if not (writes := attempt.files.writes) or not writes.is_users:
+        return
+    wanted = attempt.files.in_work(files or {})
+    try:
+        if files is not None:
+            writes.require_restorable(wanted)
+    except UnsavableError as error:
+        attempt.refuse(str(error))
+    writes.take_back(attempt.grid.run.run_id, wanted, attempt.folder.files, attempt.replaced)
+    if attempt.replaced.exists():
+        text = f"the run's files in {writes.root} are set back. Their later contents are kept in"
+        attempt.say_once("replaced", f"{text} {attempt.replaced}")
 
 
 def _has_work(checkpoint: Checkpoint) -> bool:

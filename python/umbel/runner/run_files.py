@@ -1,184 +1,307 @@
 """Keeps the files that a run has written with each checkpoint, and gives them to the next attempt.
 
-They come back as they were at the checkpoint. So a log has each round once, and a ClientApp that
-keeps its model in a file of the run's does not start a round ahead.
+An attempt begins without them, as the first one did. At each training they then become what they
+were at that training's checkpoint. So a log has each round once, the code between two trainings
+does not see the second one's files, and a ClientApp that keeps its model in a file does not start a
+round ahead.
 """
 
 from __future__ import annotations
 
+import atexit
 import contextlib
-import gc
-import hashlib
-import io
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from .checkpoints import File, write_whole
+from . import dated_names, undo
+from .checkpoints import DELETED, Checkpoint, File, is_file, write_whole
+from .kind import UnsavableError
+from .open_files import OpenFiles
+from .scratch import Scratch
+from .writes import Writes
 
-_PIECE_BYTES = 1 << 20
+_OUTPUTS, _WORK = "outputs", "work"
+# The nodes make this folder, and each node's own in it.
+_NODES = f"{_OUTPUTS}/nodes"
+
+_Stamp = tuple[int, int, int]
 
 
-def _stamp(facts: os.stat_result) -> tuple[int, int, int]:
+def _stamp(facts: os.stat_result) -> _Stamp:
     return facts.st_size, facts.st_ctime_ns, facts.st_ino
 
 
-def _hash(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while piece := file.read(_PIECE_BYTES):
-            digest.update(piece)
-    return digest.hexdigest()[:32]
+def _order_of_restoring(item: tuple[str, File]) -> tuple[bool, str]:
+    """Folders and links, outermost first. The files follow in the order that they have."""
+    return (True, "") if is_file(item[1]) else (False, item[0])
 
 
 class RunFiles:
-    """`store` has the contents. What was in `mirror` before `began_ns` is not the run's own.
+    """`store` has the contents. What was in a mirror before `began_ns` is not the run's own.
 
-    The files in `scratch` are only flushed here. That list grows as the app makes them.
+    A file's name is `outputs/` or `work/`, and then its path in that folder.
     """
 
     def __init__(
         self,
         store: Path,
         outputs: Path,
-        mirror: Path | None,
+        writes: Writes | None,
         shared: list[Path],
         began_ns: int,
-        scratch: list[str],
+        scratch: Scratch,
     ) -> None:
-        self._store, self._scratch = store, scratch
-        self._roots = {"outputs": outputs.resolve()}
-        if mirror:
-            self._roots["work"] = mirror.resolve()
+        self._store, self.writes, self._scratch = store, writes, scratch
+        self._roots = {_OUTPUTS: outputs.resolve(), **({_WORK: writes.root} if writes else {})}
+        self._mirror = writes.root if writes and not writes.is_users else None
         self._shared = {str(path.parent.resolve() / path.name) for path in shared}
         self._began_ns = began_ns
-        self._known: dict[str, tuple[tuple[int, int, int], str]] = {}
-        self._writers: dict[tuple[int, str], list[Any]] = {}
+        self._known: dict[str, tuple[_Stamp, str]] = {}
+        self._open = OpenFiles()
+        # What was there when the training began, with a slash after each folder.
+        self.at_start: list[str] = []
+        self._opaque_at_start: dict[str, _Stamp] = {}
+        self._restored: dict[str, File] = {}
+        # The links from this attempt's dated names to the interrupted attempt's.
+        self._aliases: set[str] = set()
         # As the app sees them.
-        self.folders = [
-            str(outputs),
-            str(self._roots["outputs"]),
-            str(self._roots.get("work", outputs)),
-        ]
+        self.folders = [str(outputs), str(self._roots[_OUTPUTS]), str(self._mirror or outputs)]
+        atexit.register(self._remove_aliases, os.getpid())
 
-    def _written(self, folder: str, since_ns: int) -> Iterator[tuple[str, os.stat_result]]:
+    def _path(self, name: str) -> Path:
+        label, _, inside = name.partition("/")
+        return self._roots.get(label, self._roots[_OUTPUTS]) / inside
+
+    def in_work(self, files: dict[str, File]) -> dict[Path, File]:
+        return {self._path(name): it for name, it in files.items() if name.startswith(_WORK)}
+
+    def _walk(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
         with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
             for entry in entries:
-                if entry.name == "__pycache__" or entry.path in self._shared:
-                    continue
-                if entry.is_dir(follow_symlinks=False):
-                    yield from self._written(entry.path, since_ns)
-                elif entry.is_file(follow_symlinks=False):
+                if entry.name != "__pycache__" and entry.path not in self._shared:
                     with contextlib.suppress(FileNotFoundError):
-                        if (facts := entry.stat()).st_ctime_ns >= since_ns:
-                            yield entry.path, facts
+                        yield entry.path, entry.stat(follow_symlinks=False)
+                    if entry.is_dir(follow_symlinks=False):
+                        yield from self._walk(entry.path)
 
-    def _open_files(self) -> dict[tuple[int, str], list[Any]]:
-        """The app's file objects for each descriptor that writes to one of the run's files."""
-        roots = (
-            *(f"{root}/" for root in self._roots.values()),
-            *map(os.path.realpath, self._scratch),
-        )
-        found = []
-        for link in Path("/proc/self/fd").iterdir():
-            with contextlib.suppress(OSError):
-                target = str(link.readlink())
-                if target.startswith(roots) and link.lstat().st_mode & 0o200:
-                    found.append((int(link.name), target))
-        known = {key: [it for it in self._writers.get(key, []) if not it.closed] for key in found}
-        # Searching all objects takes long, so it is done only for a descriptor that is new.
-        if any(key not in self._writers or known[key] != self._writers[key] for key in found):
-            kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
-            files = [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
-            known = {key: [it for it in files if _descriptor(it) == key[0]] for key in found}
-        self._writers = known
-        return known
+    def _in_working_folder(self) -> dict[str, os.stat_result | None]:
+        found: dict[str, os.stat_result | None] = {}
+        # A program without the preloaded library leaves no records.
+        for path, facts in self._walk(str(self._mirror)) if self._mirror else []:
+            if stat.S_ISREG(facts.st_mode) and facts.st_ctime_ns >= self._began_ns:
+                found[path] = facts
+        for path, record in self.writes.records().items() if self.writes else []:
+            now = undo.facts_of(record.path)
+            is_as_before = record.kind not in (undo.FILE, undo.NOT_KEPT) and record.is_current()
+            if not (is_as_before or path in self._shared):
+                found[path] = now
+        return found
+
+    def _survey(self) -> dict[str, os.stat_result | None]:
+        """All that the run has written, by name. `None` is for what it has deleted."""
+        # A checkpoint has the temporary files in another place.
+        temporary = self._scratch.paths[: self._scratch.made_before]
+        inside = tuple(f"{os.path.realpath(each)}/" for each in temporary)
+        left_out, found = {*self._aliases, *self._opaque()}, {}
+        for label, root in self._roots.items():
+            is_work = label == _WORK
+            entries = self._in_working_folder().items() if is_work else self._walk(str(root))
+            for path, facts in entries:
+                kind = stat.S_IFMT(facts.st_mode) if facts else stat.S_IFREG
+                is_plain = kind in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+                if is_plain and path not in left_out and not f"{path}/".startswith(inside):
+                    found[f"{label}/{path[len(str(root)) :].lstrip('/')}"] = facts
+        return found
+
+    def _stored(self, name: str, facts: os.stat_result) -> str | None:
+        """The file's hash, if the store has it as it is."""
+        stamp, digest = self._known.get(name, (None, ""))
+        return digest if stamp == _stamp(facts) and (self._store / digest).exists() else None
+
+    def _is_own(self, path: str) -> bool:
+        is_walked = path.startswith((f"{self._roots[_OUTPUTS]}/", f"{self._mirror}/"))
+        return is_walked or bool(self.writes and path in self.writes.records())
 
     def flush(self) -> None:
-        for files in self._open_files().values():
-            for file in sorted(files, key=lambda it: not isinstance(it, io.TextIOWrapper)):
-                file.flush()
+        temporary = tuple(map(os.path.realpath, self._scratch.paths))
+        recorded = self.writes.records() if self.writes else {}
+        walked = f"{self._roots[_OUTPUTS]}/", f"{self._mirror}/", *temporary
+        self._open.flush(lambda path: path.startswith(walked) or path in recorded)
 
-    def _survey(self) -> Iterator[tuple[str, Path, os.stat_result, str | None]]:
-        """Each file's name, path and facts, and its hash if the store has it as it is."""
-        for label, root in self._roots.items():
-            for path, facts in self._written(str(root), self._began_ns if label == "work" else 0):
-                name = label + path[len(str(root)) :]
-                stamp, digest = self._known.get(name, (None, ""))
-                is_stored = stamp == _stamp(facts) and (self._store / digest).exists()
-                yield name, Path(path), facts, digest if is_stored else None
+    def _opaque(self) -> dict[str, str | None]:
+        return {
+            path: encoder
+            for path, encoder in self._open.opaque().items()
+            if self._is_own(path) and not undo.is_of_tracker(path) and Path(path).is_file()
+        }
+
+    def _listing(self) -> list[str]:
+        return [
+            name + "/" * stat.S_ISDIR(facts.st_mode)
+            for name, facts in self._survey().items()
+            if facts and _NODES not in (name, name.rpartition("/")[0])
+            if not undo.is_of_tracker(name)
+        ]
+
+    def begin_training(self) -> None:
+        self.flush()
+        self.at_start = self._listing()
+        self._opaque_at_start = {path: _stamp(Path(path).stat()) for path in self._opaque()}
+
+    def require_savable(self) -> None:
+        """A C library's file that no round has changed is made again by the next attempt."""
+        self.flush()
+        for path, encoder in self._opaque().items():
+            if encoder or self._opaque_at_start.get(path) != _stamp(Path(path).stat()):
+                raise _unrestorable(path, encoder)
 
     def changed_bytes(self) -> int:
-        return sum(facts.st_size for _, _, facts, digest in self._survey() if not digest)
+        return sum(
+            facts.st_size
+            for name, facts in self._survey().items()
+            if facts and stat.S_ISREG(facts.st_mode) and not self._stored(name, facts)
+        )
 
     def save(self) -> dict[str, File]:
         """Oldest first."""
         files, known = {}, {}
-        for name, path, facts, stored in sorted(self._survey(), key=lambda it: it[2].st_mtime_ns):
+        found = sorted(self._survey().items(), key=lambda it: it[1].st_mtime_ns if it[1] else 0)
+        for name, facts in found:
             with contextlib.suppress(FileNotFoundError):
-                known[name] = _stamp(facts), stored or self._copy(path)
-                files[name] = known[name][1], facts.st_mtime_ns, facts.st_mode & 0o777
+                if not facts:
+                    files[name] = DELETED
+                elif stat.S_ISREG(facts.st_mode):
+                    digest = self._stored(name, facts) or self._copy(self._path(name))
+                    known[name] = _stamp(facts), digest
+                    files[name] = digest, facts.st_mtime_ns, facts.st_mode & 0o777
+                else:
+                    is_link = stat.S_ISLNK(facts.st_mode)
+                    target = str(self._path(name).readlink()) if is_link else ""
+                    files[name] = self._portable(target), facts.st_mtime_ns, facts.st_mode
         self._known = known
         return files
 
+    def _portable(self, target: str) -> str:
+        """A link's target. No path has a NUL, so that stands for one of the attempt's folders."""
+        for place, folder in enumerate(self.folders):
+            if f"{target}/".startswith(f"{folder}/"):
+                return f"{place}\0{target[len(folder) :]}"
+        return target
+
     def _copy(self, path: Path) -> str:
         """The hash is of the copy, since a ClientApp may still be writing."""
-        digest = hashlib.sha256()
+        digests = []
 
         def dump(copy: IO[bytes]) -> None:
             with path.open("rb") as file:
-                while piece := file.read(_PIECE_BYTES):
-                    digest.update(piece)
-                    copy.write(piece)
+                digests.append(undo.digest_of(file, copy))
 
         write_whole(self._store / "new.draft", path.stat().st_size, dump)
-        return (self._store / "new.draft").replace(self._store / digest.hexdigest()[:32]).name
+        return (self._store / "new.draft").replace(self._store / digests[0]).name
 
     def damaged(self, files: dict[str, File]) -> str | None:
         """The name of a file whose content is not there whole."""
-        for name, (digest, _, _) in files.items():
-            if not (self._store / digest).is_file() or _hash(self._store / digest) != digest:
+        for name, file in files.items():
+            copy = self._store / file[0]
+            if is_file(file) and not (copy.is_file() and undo.hash_of(copy) == file[0]):
                 return name.partition("/")[2]
         return None
 
-    def restore(self, files: dict[str, File]) -> list[str]:
-        """Return the names of those that could not be restored."""
+    def restore(self, checkpoint: Checkpoint, *, spares_users_folder: bool = False) -> None:
+        """What only this attempt has made, under a name of its own, stays."""
+        files = checkpoint.files
+        if spares_users_folder and self.writes and self.writes.is_users:
+            files = {name: it for name, it in files.items() if not name.startswith(_WORK)}
         self.flush()
-        writers = {path: (number, objects) for (number, path), objects in self._writers.items()}
-        left_out = []
-        for name, (digest, modified_ns, mode) in files.items():
-            label, _, inside = name.partition("/")
-            root = self._roots.get(label, self._roots["outputs"])
-            path = root / inside
-            number, objects = writers.get(str(path), (None, []))
-            # A compressed stream or an archive cannot go on from another's bytes.
-            is_text = any(
-                type(getattr(it, "buffer", None)) is type(other)
-                for it in objects
-                for other in objects
-            )
-            # A link in a mirror leads to a file that is not the run's own.
-            if not path.parent.resolve().is_relative_to(root) or (number and not is_text):
-                left_out.append(inside)
-                continue
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if path.is_symlink():
-                path.unlink()
-            if not (path.is_file() and _hash(path) == digest):
-                shutil.copyfile(self._store / digest, path)
-            # An app may look for its newest file.
-            path.chmod(mode | 0o200)
-            os.utime(path, ns=(modified_ns, modified_ns))
-            self._known[name] = _stamp(path.stat()), digest
-            for file in objects:
-                file.seek(0, os.SEEK_END)
-        return left_out
+        for old, new in dated_names.pairs(checkpoint.files_at_start, self._listing()):
+            self._rename(self._path(new), self._path(old))
+        self.flush()
+        for path, encoder in self._opaque().items():
+            if any(str(self._path(name)) == path and is_file(it) for name, it in files.items()):
+                raise _unrestorable(path, encoder)
+
+        earlier = {*self._restored, *(name.rstrip("/") for name in checkpoint.files_at_start)}
+        gone = (earlier & self._survey().keys()) - files.keys()
+        gone.update(name for name, file in files.items() if tuple(file) == DELETED)
+        for name in sorted(gone, reverse=True):
+            self._remove(self._path(name))
+        for name, file in sorted(files.items(), key=_order_of_restoring):
+            is_trackers = undo.is_of_tracker(name) and os.path.lexists(self._path(name))
+            if tuple(file) != DELETED and not is_trackers:
+                self._put(name, file)
+        self._open.seek_to_ends()
+        self._restored, self.at_start = files, checkpoint.files_at_start
+
+    def has_restored(self, checkpoint: Checkpoint) -> bool:
+        return self._restored is checkpoint.files
+
+    def _rename(self, new: Path, old: Path) -> None:
+        """Open files and the working directory follow. A path that the app still holds in a place
+        that is not restored, such as a logger, leads through a link until the attempt ends."""
+        new = new.parent.resolve() / new.name
+        if not os.path.lexists(old):
+            old.parent.mkdir(parents=True, exist_ok=True)
+            new.rename(old)
+            new.symlink_to(os.path.relpath(old, new.parent))
+            self._aliases.add(str(new))
+
+    def _remove_aliases(self, owner: int) -> None:
+        for alias in map(Path, self._aliases) if os.getpid() == owner else []:
+            if alias.is_symlink():
+                alias.unlink()
+
+    def _remove(self, path: Path) -> None:
+        """A folder stays if anything is in it that is not the run's."""
+        if not (self._mirror or undo.facts_of(path)):
+            return
+        if path.is_dir() and not path.is_symlink():
+            with contextlib.suppress(OSError):
+                path.rmdir()
+        elif os.path.lexists(path):
+            path.unlink()
+
+    def _put(self, name: str, file: File) -> None:
+        path, (content, modified_ns, mode) = self._path(name), file
+        # A mirror's links give way to a write, and any other link leads to someone else's files.
+        is_mirrored = self._mirror and name.startswith(_WORK)
+        if not is_mirrored and path.parent.resolve() != path.parent:
+            raise UnsavableError(f"a link has taken the place of the folder {path.parent}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        facts = path.lstat() if os.path.lexists(path) else None
+        # A file that the app has open must stay the same file.
+        stays = facts and is_file(file) and stat.S_ISREG(facts.st_mode) and facts.st_nlink == 1
+        if facts and not (stays or (stat.S_ISDIR(mode) and stat.S_ISDIR(facts.st_mode))):
+            path.rmdir() if stat.S_ISDIR(facts.st_mode) else path.unlink()
+        if stat.S_ISDIR(mode):
+            path.mkdir(mode & 0o777 | 0o700, exist_ok=True)
+        elif stat.S_ISLNK(mode):
+            place, is_own, rest = content.partition("\0")
+            path.symlink_to(self.folders[int(place)] + rest if is_own else content)
+        else:
+            if facts and stays and not facts.st_mode & 0o200:
+                path.chmod(mode | 0o200)
+            with (self._store / content).open("rb") as stored, path.open("wb") as restored:
+                shutil.copyfileobj(stored, restored, undo.PIECE_BYTES)
+            # An app may look for its newest file. Only the owner may do this.
+            with contextlib.suppress(PermissionError):
+                path.chmod(mode)
+                os.utime(path, ns=(modified_ns, modified_ns))
+            self._known[name] = _stamp(path.stat()), content
+
+    def are_named_by(self, old: str, new: str) -> bool:
+        """Whether the interrupted attempt's text, unlike this one's, leads to the restored files."""
+        roots = (*self.folders, *map(str, self._roots.values()))
+        is_elsewhere = old.startswith("/") and not old.startswith(roots)
+        return not is_elsewhere and dated_names.sets_apart(old, new, self._restored)
 
 
-def _descriptor(file: Any) -> int | None:
-    try:
-        return int(file.fileno())
-    except (OSError, ValueError):
-        return None
+def _unrestorable(path: str, encoder: str | None) -> UnsavableError:
+    writer = f"a {encoder}" if encoder else "a C library"
+    return UnsavableError(
+        f"{writer} keeps {Path(path).name} open for writing, and could not go on with that file"
+        " after an interruption; close it in each round"
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import signal
 import sys
@@ -63,16 +64,21 @@ def _call_app(server: Server, folder: Path) -> None:
     grid.observer = Exchanges(journals)
     if begun["attempt"]["number"] > 1:
         planning.prepare(attempt, begun["attempt"])
+    else:
+        attempt.watch_writes()
     attempt.begin()
+    last = attempt.plan[-1:]
     try:
         loops.install(journals)
     except Exception as error:
         attempt.obstruct(f"the loops of this flwr are not known: {error!r}")
     try:
         project.load("serverapp", flower.ServerApp)(grid=grid, context=context)
-    except FileExistsError as error:
-        if attempt.plan:
-            attempt.refuse(f"the app does not start beside the last attempt's files: {error}")
+    except BaseException:
+        # An attempt that fails before its last checkpoint must not leave the run without its files.
+        with contextlib.suppress(Exception):
+            if last and not attempt.files.has_restored(last[0]):
+                attempt.files.restore(last[0])
         raise
 
 

@@ -79,6 +79,8 @@ class Surroundings:
     circumstances: Circumstances
     # The run's own, which each attempt has anew.
     folders: list[str]
+    # Whether the first of two texts is the one that leads to the run's restored files.
+    names_files: Callable[[str, str], bool] = lambda _old, _new: False
 
 
 class Snapshots:
@@ -276,6 +278,8 @@ class Snapshots:
         if isinstance(old, bool) or isinstance(new, bool):
             loaded.flags.append(name)
             return new
+        if isinstance(old, (str, PurePath)) and self._around.names_files(str(old), str(new)):
+            return old
         if isinstance(new, (str, PurePath)) and circumstances.explain(new):
             loaded.texts.append(name)
             return new

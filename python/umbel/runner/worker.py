@@ -16,9 +16,10 @@ from . import exiting, flower, generators, records
 from .frames import LIBC, Channel, PayloadReader, PayloadWriter
 from .preloading import ImportWatch
 from .project import Project
+from .tries import NotUndone, Tries
 
 # The codes of flwr's error replies.
-_NOT_LOADED, _RAISED = 1, 2
+_NOT_LOADED, _RAISED, _CRASHED = 1, 2, 8
 _RUNNER = str(Path(__file__).parent)
 # The reason has the innermost frames, and the node's log has them all.
 _MOST_FRAMES = 5
@@ -67,6 +68,7 @@ class Worker:
         # Of the error that the current message has led to.
         self._traceback = ""
         self._has_loaded = False
+        self._tries = Tries()
 
     def serve(self) -> None:
         try:
@@ -77,6 +79,7 @@ class Worker:
                 exiting.flush_files()
                 exiting.wind_down(self._project.folder)
             finally:
+                self._tries.note_life()
                 exiting.die_of_sigterm()
 
     def _serve(self) -> None:
@@ -91,6 +94,7 @@ class Worker:
                 self._free_gpu_memory()
         if has_worked:
             exiting.wind_down(self._project.folder)
+            self._tries.note_life()
         with contextlib.suppress(OSError):
             self._channel.send("exited", {})
 
@@ -109,10 +113,18 @@ class Worker:
         # An empty file stands for the first context, which the node then need not store.
         untouched = None if last.size else repr((context.node_config, context.run_config))
 
-        reply = self._call_app(message, context, is_successor=task["is_successor"])
+        try:
+            self._tries.begin(task, message.metadata.message_id)
+        except (NotUndone, OSError) as error:
+            reason = f"the files from before the node's restart cannot be set back: {error}"
+            reason = reason.encode(errors="replace").decode()
+            reply = flower.Message(flower.Error(_CRASHED, reason), reply_to=message)
+        else:
+            reply = self._call_app(message, context, is_successor=task["is_successor"])
         # The ServerApp may read the app's files as soon as it has the reply.
         if not self._is_warm:
             exiting.flush_files()
+        self._tries.note_life()
         # What C libraries have printed belongs to this node, and not to the worker's next one.
         LIBC.fflush(None)
         with os.fdopen(context_file, "rb") as old, contextlib.ExitStack() as stack:

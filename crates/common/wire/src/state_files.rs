@@ -49,16 +49,18 @@ pub mod checkpoints {
     pub const NODES: &str = "nodes";
     /// Each checkpoint's model, for `umbel pull`.
     pub const MODELS: &str = "models";
+    /// What the last attempt has changed in its working folder.
+    pub const WRITES: &str = "writes";
     const FILES: &str = "files";
     const ROUNDS: &str = "rounds";
     const TRACES: &str = "traces";
-    pub const PARTS: [&str; 6] = [APP, FILES, MODELS, NODES, ROUNDS, TRACES];
+    pub const PARTS: [&str; 7] = [APP, FILES, MODELS, NODES, ROUNDS, TRACES, WRITES];
     /// What starting over empties. The traces stay, since the nodes have seen those rounds.
     pub const SAVED_WORK: [&str; 4] = [ROUNDS, MODELS, FILES, APP];
 
     /// Any other file has the same content for as long as it exists.
     pub fn may_change(name: &Path) -> bool {
-        name.starts_with(APP) || name.starts_with(TRACES)
+        [APP, TRACES, WRITES].iter().any(|part| name.starts_with(part))
     }
 
     pub fn is_draft(name: &Path) -> bool {

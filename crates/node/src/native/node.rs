@@ -177,6 +177,7 @@ impl<'a> Node<'a> {
             run_dir: &live.run_dir,
             batch,
             is_successor: turn.is_some_and(Turn::is_continued),
+            undoing: live.undoing(turn),
         };
         let context = live.contexts.lock().get(self.id).map_err(anyhow::Error::from)?;
         let confirm = |remarks| {

@@ -26,7 +26,7 @@ use umbel_runner::{
     frames::{Project, Run},
     payload::Payload,
 };
-use umbel_wire::NODES_FOLDER;
+use umbel_wire::{NODES_FOLDER, state_files::checkpoints::WRITES};
 
 use super::{
     NativeOptions, Workplace,
@@ -35,8 +35,8 @@ use super::{
     fork_server::ForkServer,
     sharing::{Destination, Sharing},
     unanswered::Unanswered,
-    versions::Versions,
-    worker::{Reply, Task},
+    versions::{Turn, Versions},
+    worker::{Reply, Task, Undoing},
     workers::Workers,
 };
 use crate::Name;
@@ -53,6 +53,7 @@ pub(super) struct LiveRun {
     made: Mutex<BTreeSet<u32>>,
     pub contexts: Mutex<Contexts>,
     pub versions: Versions,
+    undo_folders: UndoFolders,
     /// Whether the run's log has been told what calls the ClientApp.
     pub has_named_runner: AtomicBool,
     sharing: Option<Arc<Sharing>>,
@@ -61,6 +62,38 @@ pub(super) struct LiveRun {
     /// `None` once the run has ended.
     workers: tokio::sync::Mutex<Option<Workers>>,
     pub ended: CancellationToken,
+}
+
+/// See [`Undoing`].
+struct UndoFolders {
+    writes: Option<PathBuf>,
+    holder: Option<PathBuf>,
+    replaced: PathBuf,
+}
+
+impl UndoFolders {
+    fn of(workplace: &Workplace, run: u64) -> Self {
+        match workplace {
+            Workplace::Own(folder, archive) => Self {
+                writes: None,
+                holder: archive.lineages_folder().map(Into::into),
+                replaced: folder.join(format!("{run}.replaced")),
+            },
+            Workplace::WithServerApp(state_dir) => {
+                let files = AppFiles::new(state_dir, run);
+                Self {
+                    writes: files.read::<AttemptFolders>().map(|own| own.folder().join(WRITES)),
+                    holder: Some(files.dir.join("undo/nodes")),
+                    replaced: files.output.with_file_name("replaced"),
+                }
+            }
+            Workplace::InRun { states, .. } => Self {
+                writes: Some(states.with_file_name(WRITES)),
+                holder: None,
+                replaced: PathBuf::new(),
+            },
+        }
+    }
 }
 
 fn make_dir(path: &Path) -> anyhow::Result<()> {
@@ -82,6 +115,13 @@ impl LiveRun {
             sharing.send_files(task.partition, task.run_dir).await;
         }
         Ok(outcome?)
+    }
+
+    pub fn undoing(&self, turn: Option<Turn<'_>>) -> Undoing<'_> {
+        let UndoFolders { writes, holder, replaced } = &self.undo_folders;
+        let tries = holder.as_ref().zip(turn);
+        let tries = tries.map(|(holder, turn)| holder.join(format!("{}/tries", turn.note.lineage)));
+        Undoing { writes: writes.as_deref(), tries, replaced, process: self.versions.process }
     }
 
     /// To be called before a reply is sent.
@@ -191,6 +231,7 @@ impl Runs {
         let workers = Some(workers).into();
         let versions = Versions::new(archive, &self.options);
         let live = Arc::new(LiveRun {
+            undo_folders: UndoFolders::of(&self.options.workplace, run.run_id),
             run,
             working_dir,
             run_dir,

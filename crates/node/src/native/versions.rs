@@ -24,7 +24,7 @@ use super::{
 pub(super) struct Versions {
     archive: Arc<Archive>,
     /// Drawn anew by a node that restarts.
-    process: u64,
+    pub process: u64,
     is_warm: bool,
     /// A simulation's own nodes do not.
     can_restart: bool,

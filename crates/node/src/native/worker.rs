@@ -1,6 +1,12 @@
 //! One Python process that calls a ClientApp. `worker.py` is the other side.
 
-use std::{fs::File, os::fd::AsFd, path::Path, sync::Arc, time::Duration};
+use std::{
+    fs::File,
+    os::fd::AsFd,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Context;
 use futures_util::FutureExt;
@@ -39,6 +45,20 @@ pub(super) struct Task<'a> {
     pub batch: Batch,
     /// Another worker may have answered messages of this lineage before.
     pub is_successor: bool,
+    pub undoing: Undoing<'a>,
+}
+
+/// Where a worker keeps the way back from what its ClientApp writes. `tries.py` reads this.
+#[derive(Serialize)]
+pub(super) struct Undoing<'a> {
+    /// The lineage's record of writes, for a node that shares its ServerApp's files.
+    pub writes: Option<&'a Path>,
+    /// `HOLDER/LINEAGE/tries`, for a node that may restart and get the message again.
+    pub tries: Option<PathBuf>,
+    /// For the files outside `UMBEL_RUN_DIR` that a second try replaces.
+    pub replaced: &'a Path,
+    /// Drawn anew by a node that restarts.
+    pub process: u64,
 }
 
 #[derive(Serialize)]

@@ -5,13 +5,14 @@ use std::{
     ffi::OsString,
     fs::{self, DirBuilder, File},
     io,
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
 use umbel_wire::{
-    state_files::checkpoints::{APP, NODES, PARTS, SAVED_WORK},
+    state_files::checkpoints::{APP, NODES, PARTS, SAVED_WORK, WRITES},
     umbel::runner::Attempt,
 };
 
@@ -69,6 +70,19 @@ impl AttemptFolders {
             }
         }
         Ok(())
+    }
+
+    /// Notes that the ServerApp may write for `lease` from now, by the file system's clock. A later
+    /// change to its files is someone else's. Fails unless `writes.py` has made the file, which it
+    /// does only for a run that works in the user's folder.
+    pub(crate) fn note_life(&self, run: u64, lease: Duration) -> io::Result<()> {
+        const DIGITS: usize = 20;
+        let path = self.folder().join(format!("{WRITES}/alive/{run}"));
+        let file = File::options().write(true).open(path)?;
+        file.write_all_at(b"\n", DIGITS as u64)?;
+        let meta = file.metadata()?;
+        let end = Duration::new(meta.ctime().unsigned_abs(), meta.ctime_nsec() as u32) + lease;
+        file.write_all_at(format!("{:0DIGITS$}", end.as_nanos()).as_bytes(), 0)
     }
 
     pub fn variables(&self) -> Vec<(&'static str, OsString)> {

@@ -18,6 +18,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::{
     Exit, Process, Signal,
     app::{
+        attempt::AttemptFolders,
         confine,
         files::{AppEnding, AppFiles, Native, Processes, Watcher},
         shim_handle::THIS_PROGRAM,
@@ -52,12 +53,25 @@ pub async fn run(
         [confine::prefix(state_dir, run), own.into()].concat()
     });
     let commands = (command, nodes.as_deref());
-    let ending = match supervise(&files, orphan_timeout, log_limit, commands, input).await {
+    let attempt = files.read::<AttemptFolders>();
+    let note_life = |lease| attempt.iter().for_each(|own| _ = own.note_life(run, lease));
+    let keep_noting = async {
+        loop {
+            tokio::time::sleep(LOOK).await;
+            note_life(4 * LOOK);
+        }
+    };
+    let ending = tokio::select! {
+        ending = supervise(&files, orphan_timeout, log_limit, commands, input) => ending,
+        never = keep_noting => never,
+    };
+    let ending = match ending {
         Ok(ending) => ending,
         Err(error) => AppEnding::NotStarted(error.to_string()),
     };
     crate::process::end(crate::process::descendants, GRACE);
     reap();
+    note_life(Duration::ZERO);
     files.write(&ending)
 }
 

@@ -42,6 +42,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "check.py",
     "checkpoints.py",
     "circumstances.py",
+    "dated_names.py",
     "dependencies.py",
     "digests.py",
     "entropy.py",
@@ -63,6 +64,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "model.py",
     "node_states.py",
     "observer.py",
+    "open_files.py",
     "ordering.py",
     "own_loops.py",
     "pickling.py",
@@ -90,9 +92,12 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "streams.py",
     "traces.py",
     "tracking.py",
+    "tries.py",
+    "undo.py",
     "variables.py",
     "worker.py",
-    "wrapping.py"
+    "wrapping.py",
+    "writes.py"
 );
 
 /// The script that pip writes for an entry point is far shorter.

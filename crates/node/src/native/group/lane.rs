@@ -205,6 +205,7 @@ impl<'a> Lane<'a> {
             run_dir: &live.dir_of(partition)?,
             batch: mask.batch(batch),
             is_successor: turn.is_some_and(Turn::is_continued),
+            undoing: live.undoing(turn),
         };
         let context = self.states.lock().get(partition)?;
 
