@@ -226,8 +226,8 @@ app = ClientApp(client_fn)
 
 # The names that generated code may use. A module imports those that it mentions.
 STANDARD_MODULES = """
-array collections csv dataclasses datetime enum functools hashlib heapq io itertools json logging
-math os pickle queue random secrets sqlite3 tempfile threading time zlib
+array collections csv dataclasses datetime enum functools gzip hashlib heapq io itertools json
+logging math os pickle queue random secrets sqlite3 tempfile threading time zlib
 """
 NAMES = {
     "pathlib": "Path",

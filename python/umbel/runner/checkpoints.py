@@ -8,6 +8,7 @@
 | `nodes/ID/HASH` | A context of a node that shares the ServerApp's files |
 | `traces/` | What was exchanged after each checkpoint; see `traces.py` |
 | `writes/` | What the last attempt has changed in its working folder; see `writes.py` |
+| `tries/` | What the last message of each node has changed; see `tries.py` |
 | `app/` | `UMBEL_CHECKPOINT_DIR` |
 """
 

@@ -82,7 +82,8 @@ class RunFiles:
     def _walk(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
         with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
             for entry in entries:
-                if entry.name != "__pycache__" and entry.path not in self._shared:
+                is_others = entry.path in self._shared or undo.is_borrowed(entry.path)
+                if entry.name != "__pycache__" and not is_others:
                     with contextlib.suppress(FileNotFoundError):
                         yield entry.path, entry.stat(follow_symlinks=False)
                     if entry.is_dir(follow_symlinks=False):
@@ -96,7 +97,8 @@ class RunFiles:
                 found[path] = facts
         for path, record in self.writes.records().items() if self.writes else []:
             now = undo.facts_of(record.path)
-            is_as_before = record.kind not in (undo.FILE, undo.NOT_KEPT) and record.is_current()
+            # Comparing a file with its earlier content would cost as much as saving it.
+            is_as_before = record.kind != undo.FILE and record.is_current()
             if not (is_as_before or path in self._shared):
                 found[path] = now
         return found
@@ -256,19 +258,15 @@ class RunFiles:
 
     def _remove(self, path: Path) -> None:
         """A folder stays if anything is in it that is not the run's."""
-        if not (self._mirror or undo.facts_of(path)):
-            return
-        if path.is_dir() and not path.is_symlink():
+        if (facts := undo.facts_of(path)) and stat.S_ISDIR(facts.st_mode):
             with contextlib.suppress(OSError):
                 path.rmdir()
-        elif os.path.lexists(path):
+        elif facts:
             path.unlink()
 
     def _put(self, name: str, file: File) -> None:
         path, (content, modified_ns, mode) = self._path(name), file
-        # A mirror's links give way to a write, and any other link leads to someone else's files.
-        is_mirrored = self._mirror and name.startswith(_WORK)
-        if not is_mirrored and path.parent.resolve() != path.parent:
+        if path.parent.resolve() != path.parent:
             raise UnsavableError(f"a link has taken the place of the folder {path.parent}")
         path.parent.mkdir(parents=True, exist_ok=True)
         facts = path.lstat() if os.path.lexists(path) else None

@@ -73,7 +73,8 @@ def _undo(first_try: Path, run_dir: Path, replaced: Path) -> None:
             undo.set_aside(path, replaced / path.relative_to("/"))
 
     # Those of all nodes that this one can see, as `HOLDER/LINEAGE/tries/NODE/TRY/RECORD`.
-    every = first_try.parents[4].glob(f"*/{first_try.parents[2].name}/tries/*/*/*")
+    lineage, run_id = first_try.parents[2].name, first_try.name.partition("-")[0]
+    every = first_try.parents[4].glob(f"*/{lineage}/tries/*/{run_id}-*/*")
     shared = {each.name for each in every if each.parent != first_try}
     due = []
     for record in map(undo.read, undo.files_in(first_try)):

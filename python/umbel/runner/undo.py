@@ -1,7 +1,7 @@
 """What paths were before a process first changed them, and the way back to that.
 
-The preloaded library writes these records, so they cover the writes of C libraries too. It is told
-what to watch in a variable. Each record is a file: `KIND MODE MTIME SIZE PATH`, a NUL, and the
+The preloaded library writes these records, in `crates/common/host/preload/undo.c`, so they cover
+the writes of C libraries too. Each record is a file: `KIND MODE MTIME SIZE PATH`, a NUL, and the
 earlier content or the link's target.
 """
 
@@ -18,6 +18,8 @@ import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, NamedTuple
+
+from .frames import LIBC
 
 _VARIABLE = "UMBEL_UNDO"
 PIECE_BYTES = 1 << 20
@@ -59,6 +61,8 @@ class Record(NamedTuple):
             return self.kind == ABSENT
         if stat.S_ISDIR(facts.st_mode):
             return self.kind == FOLDER
+        if is_borrowed(self.path):
+            return self.kind == LINK
         if stat.S_ISLNK(facts.st_mode):
             return self.kind == LINK and str(self.path.readlink()) == str(Path(self.target()))
         if self.kind not in (FILE, APPENDED, NOT_KEPT) or facts.st_size != self.size:
@@ -67,6 +71,12 @@ class Record(NamedTuple):
             return facts.st_mtime_ns == self.modified_ns
         with self.open_content() as content:
             return digest_of(content) == hash_of(self.path)
+
+
+def is_borrowed(path: Path | str) -> bool:
+    """Whether it is a mirror's link to the user's file or folder, which looks like that one."""
+    check = getattr(LIBC, "umbel_is_borrowed", None)
+    return bool(check and check(os.fsencode(path)))
 
 
 def is_of_tracker(path: Path | str, root: Path | str = "") -> bool:

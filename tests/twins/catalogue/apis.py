@@ -49,6 +49,7 @@ APIS = [
     habit("two_trainings", 10, released=True, gives="messages main twice", train=f"""
 {_START % 2}
 kills.pass_by(context, 'between')
+<between>
 config['training'] = 2
 config['lr'] *= 0.5
 {_ONE_TRAINING}"""),

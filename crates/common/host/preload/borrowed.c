@@ -20,7 +20,7 @@ bool is_borrowed(int folder, const char *path) {
 EXPORT int umbel_is_borrowed(const char *path) { return is_borrowed(AT_FDCWD, path); }
 
 // Calls `visit` with each name in the open folder, until one call fails.
-static int each_entry(int folder, int (*visit)(int, const char *, void *), void *context) {
+int each_entry(int folder, int (*visit)(int, const char *, void *), void *context) {
     char entries[1024] __attribute__((aligned(8)));
     long length;
     while ((length = syscall(SYS_getdents64, folder, entries, sizeof entries)) > 0) {
@@ -65,7 +65,7 @@ static int draft_folder(int parent, const char *draft, const char *real, mode_t 
     return result;
 }
 
-static int copy_content(int from, int to) {
+int copy_content(int from, int to) {
     long sent;
     while ((sent = sendfile(to, from, NULL, 1 << 30)) > 0 || (sent < 0 && errno == EINTR)) {}
     if (sent == 0 || (errno != EINVAL && errno != ENOSYS)) return sent;
@@ -145,7 +145,7 @@ int take_over(const char *path, enum use use) {
         return errno == ENOENT && use != REMOVE ? remove_entry(AT_FDCWD, path, NULL) : 0;
     }
     bool is_folder = S_ISDIR(facts.st_mode);
-    bool needs_content = use == MOVE || use == WRITE || use == OVERWRITE || use == HOLD;
+    bool needs_content = use != LOOK && use != PASS && use != CREATE && use != REMOVE;
     if (is_folder ? use == CREATE : !(S_ISREG(facts.st_mode) && needs_content)) return 0;
 
     char above[name - path + 1];

@@ -44,6 +44,8 @@ static enum outcome walk(int folder, const char *path, enum use use, bool follow
         if (starts_with(target, BORROWED)) {
             outcome = RESOLVED_IN_MIRROR;
             bool is_left = use == LOOK || (is_last && use == PASS);
+            bool is_changed = is_last && !is_left && use != HOLD && use != CREATE;
+            if (is_changed) keep_earlier(resolved, use);
             if (!is_left && take_over(resolved, is_last ? use : PASS)) return FAILED;
         } else if (follows || *part) {
             if (++links > MOST_LINKS || strlen(target) + strlen(part) >= PATH_MAX) return UNRESOLVED;
@@ -63,6 +65,16 @@ bool resolve_in_mirror(const char *path, char *resolved) {
     return walk(AT_FDCWD, path, LOOK, true, resolved) == RESOLVED_IN_MIRROR;
 }
 
+// Comes after `prepare` for both ends.
+void prepare_renaming(int from_at, const char *from, int to_at, const char *to) {
+    char source[PATH_MAX], target[PATH_MAX];
+    int error = errno;
+    bool is_known = walk(from_at, from, LOOK, false, source) >= RESOLVED &&
+                    walk(to_at, to, LOOK, false, target) >= RESOLVED;
+    if (is_known) keep_renamed(source, target);
+    errno = error;
+}
+
 // Comes before a call that uses the path. If this fails, the call must not be made. Returns 1 if the
 // path led through a borrowed link.
 int prepare(int folder, const char *path, enum use use, bool follows) {
@@ -75,6 +87,7 @@ int prepare(int folder, const char *path, enum use use, bool follows) {
         if (use == MOVE && take_over_tree(resolved)) return -1;
         bool will_fail = use == CREATE && !raw_stat(AT_FDCWD, resolved, &facts, AT_SYMLINK_NOFOLLOW);
         if (!will_fail) log_write(resolved);
+        if (!will_fail) keep_earlier(resolved, use);
     }
     errno = error;
     return outcome == RESOLVED_IN_MIRROR;

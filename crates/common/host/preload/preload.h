@@ -51,6 +51,10 @@ enum use {
     MOVE,
     // Writes to the file, and keeps its content.
     WRITE,
+    // Writes only to the file's end.
+    APPEND,
+    // Has just made the entry, under a name that was not known before.
+    MADE,
     // Empties the file.
     OVERWRITE,
     // Changes the mode, owner or times, or takes the folder as the base of later calls.
@@ -61,14 +65,21 @@ enum use {
 bool is_borrowed(int folder, const char *path);
 int take_over(const char *path, enum use use);
 int take_over_tree(char *path);
+int each_entry(int folder, int (*visit)(int, const char *, void *), void *context);
+int copy_content(int from, int to);
 
 // paths.c
 int prepare(int folder, const char *path, enum use use, bool follows);
+void prepare_renaming(int from_at, const char *from, int to_at, const char *to);
 bool resolve(const char *path, char *resolved);
 bool resolve_in_mirror(const char *path, char *resolved);
 
 // write_log.c
 void log_write(const char *resolved);
+
+// undo.c
+bool keep_earlier(const char *path, enum use use);
+void keep_renamed(char *from, char *to);
 
 // looks.c
 void keep_identity(const struct stat *real, const struct stat *own);

@@ -19,6 +19,7 @@ static enum use use_of(int flags) {
     if ((flags & O_TMPFILE) == O_TMPFILE) return HOLD;
     if ((flags & O_CREAT) && (flags & O_EXCL)) return CREATE;
     if (flags & O_TRUNC) return OVERWRITE;
+    if ((flags & O_APPEND) && (flags & O_ACCMODE) == O_WRONLY) return APPEND;
     return (flags & O_ACCMODE) != O_RDONLY || (flags & O_CREAT) ? WRITE : PASS;
 }
 
@@ -57,7 +58,8 @@ static int prepare_stream(const char *path, const char *mode) {
     size_t letters = strcspn(mode, ",");
     enum use use = memchr(mode, 'x', letters)                    ? CREATE
                    : mode[0] == 'w'                              ? OVERWRITE
-                   : mode[0] == 'a' || memchr(mode, '+', letters) ? WRITE
+                   : memchr(mode, '+', letters)                  ? WRITE
+                   : mode[0] == 'a'                              ? APPEND
                                                                  : PASS;
     return use != PASS || goes_up(path) ? prepare(HERE, path, use, use != CREATE) : 0;
 }
@@ -66,7 +68,7 @@ static int prepare_stream(const char *path, const char *mode) {
 #define TEMPORARY(name, parameters, arguments)                                                     \
     EXPORT int name parameters {                                                                   \
         int file = prepare(HERE, path, PASS, false) < 0 ? -1 : NEXT(name) arguments;               \
-        if (file >= 0) prepare(HERE, path, WRITE, false);                                          \
+        if (file >= 0) prepare(HERE, path, MADE, false);                                           \
         return file;                                                                               \
     }
 
@@ -105,7 +107,7 @@ OPENERS(64)
 
 EXPORT char *mkdtemp(char *path) {
     char *made = prepare(HERE, path, PASS, false) < 0 ? NULL : NEXT(mkdtemp)(path);
-    if (made) prepare(HERE, path, WRITE, false);
+    if (made) prepare(HERE, path, MADE, false);
     return made;
 }
 
@@ -158,6 +160,8 @@ GUARD(lremovexattr, (const char *path, const char *key), (path, key), HERE, path
 EXPORT int renameat2(int from_at, const char *from, int to_at, const char *to, unsigned flags) {
     if (prepare(from_at, from, MOVE, false) < 0) return -1;
     if (prepare(to_at, to, flags ? MOVE : REMOVE, false) < 0) return -1;
+    prepare_renaming(from_at, from, to_at, to);
+    if (flags) prepare_renaming(to_at, to, from_at, from);
     if (!flags) return NEXT(renameat)(from_at, from, to_at, to);
     return syscall(SYS_renameat2, from_at, from, to_at, to, flags);
 }

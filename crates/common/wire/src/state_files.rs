@@ -51,6 +51,8 @@ pub mod checkpoints {
     pub const MODELS: &str = "models";
     /// What the last attempt has changed in its working folder.
     pub const WRITES: &str = "writes";
+    /// What the nodes' last messages have changed. Only a node that restarts needs it.
+    pub const TRIES: &str = "tries";
     const FILES: &str = "files";
     const ROUNDS: &str = "rounds";
     const TRACES: &str = "traces";
@@ -64,7 +66,8 @@ pub mod checkpoints {
     }
 
     pub fn is_draft(name: &Path) -> bool {
-        !name.starts_with(APP) && name.extension().is_some_and(|end| end == "draft")
+        let is_unfinished = name.extension().is_some_and(|end| end == "draft");
+        name.starts_with(TRIES) || (is_unfinished && !name.starts_with(APP))
     }
 
     /// A checkpoint is copied after the files that it names.

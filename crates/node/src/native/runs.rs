@@ -26,7 +26,10 @@ use umbel_runner::{
     frames::{Project, Run},
     payload::Payload,
 };
-use umbel_wire::{NODES_FOLDER, state_files::checkpoints::WRITES};
+use umbel_wire::{
+    NODES_FOLDER,
+    state_files::checkpoints::{TRIES, WRITES},
+};
 
 use super::{
     NativeOptions, Workplace,
@@ -81,9 +84,11 @@ impl UndoFolders {
             },
             Workplace::WithServerApp(state_dir) => {
                 let files = AppFiles::new(state_dir, run);
+                let attempt = files.read::<AttemptFolders>();
+                let lineage = attempt.as_ref().map(AttemptFolders::folder);
                 Self {
-                    writes: files.read::<AttemptFolders>().map(|own| own.folder().join(WRITES)),
-                    holder: Some(files.dir.join("undo/nodes")),
+                    writes: lineage.map(|folder| folder.join(WRITES)),
+                    holder: lineage.and_then(Path::parent).map(Into::into),
                     replaced: files.output.with_file_name("replaced"),
                 }
             }
@@ -120,7 +125,8 @@ impl LiveRun {
     pub fn undoing(&self, turn: Option<Turn<'_>>) -> Undoing<'_> {
         let UndoFolders { writes, holder, replaced } = &self.undo_folders;
         let tries = holder.as_ref().zip(turn);
-        let tries = tries.map(|(holder, turn)| holder.join(format!("{}/tries", turn.note.lineage)));
+        let tries =
+            tries.map(|(holder, turn)| holder.join(turn.note.lineage.to_string()).join(TRIES));
         Undoing { writes: writes.as_deref(), tries, replaced, process: self.versions.process }
     }
 
