@@ -64,7 +64,8 @@ class Attempt:
         self.files = RunFiles(
             self.folder.files,
             outputs,
-            None if working == outputs.resolve() else writes,
+            # An executor's records of what came after the last checkpoint go with its attempt.
+            None if fields["is_copy"] or working == outputs.resolve() else writes,
             [_path(name) for name in fields["shared"]],
             # The server writes this file once the mirror is built.
             (own_folder / "attempt").stat().st_ctime_ns,

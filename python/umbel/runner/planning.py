@@ -1,7 +1,7 @@
 """Finds the checkpoint that an attempt goes on from, before its app is loaded.
 
-No checkpoint is deleted here. An attempt that finds checkpoints and cannot use any refuses to go on, so
-that a later one can once the cause is gone.
+No checkpoint is deleted here. An attempt that finds checkpoints and cannot use any refuses to
+go on, so that a later one can once the cause is gone.
 """
 
 from __future__ import annotations

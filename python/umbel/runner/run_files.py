@@ -291,7 +291,7 @@ class RunFiles:
             self._known[name] = _stamp(path.stat()), content
 
     def are_named_by(self, old: str, new: str) -> bool:
-        """Whether the interrupted attempt's text, unlike this one's, leads to the restored files."""
+        """Whether the interrupted attempt's text leads to restored files, unlike this one's."""
         roots = (*self.folders, *map(str, self._roots.values()))
         is_elsewhere = old.startswith("/") and not old.startswith(roots)
         return not is_elsewhere and dated_names.sets_apart(old, new, self._restored)

@@ -1,4 +1,4 @@
-"""Watches what a ClientApp writes, so that a message which comes again finds the files as they were.
+"""Undoes what a ClientApp has written for a message, if that message comes again.
 
 A node that has restarted gets its last message again. `context.state` is then as it was before that
 message, and the files must be too. An app that writes nothing costs one look at a folder.
@@ -21,7 +21,7 @@ class NotUndone(Exception):
 
 
 class Tries:
-    """`Undoing` in `crates/node/src/native/worker.rs` describes the fields of a task's `undoing`."""
+    """`crates/node/src/native/worker.rs` describes the fields of a task's `undoing`."""
 
     def __init__(self) -> None:
         # The lineage's `writes/`, and its order.

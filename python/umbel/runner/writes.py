@@ -4,7 +4,7 @@
 |---|---|
 | `order` | What the preloaded library is to watch, for the workers that share the folder |
 | `records/` | What each path was before the attempt changed it; see `undo.py` |
-| `alive/RUN`, `alive/nodes` | The last moment at which the ServerApp, or a worker, may have written |
+| `alive/RUN`, `alive/nodes` | The last moment at which the ServerApp or a worker could write |
 
 A plain run works in the user's own folder. Whatever has changed there after those moments is
 someone else's work. `crates/common/host/src/app/attempt.rs` keeps the ServerApp's moment.

@@ -110,16 +110,20 @@ struct AttemptFields {
     #[serde(flatten)]
     attempt: Attempt,
     checkpoints: Vec<u8>,
+    is_copy: bool,
     mirror: Option<Vec<u8>>,
     shared: Vec<Vec<u8>>,
 }
 
 impl AttemptFields {
-    fn of(AttemptFolders { attempt, checkpoints, mirror, .. }: AttemptFolders) -> Option<Self> {
+    fn of(
+        AttemptFolders { attempt, checkpoints, is_copy, mirror }: AttemptFolders,
+    ) -> Option<Self> {
         let (mirror, shared) = mirror.unzip();
         Some(Self {
             attempt: attempt?,
             checkpoints: checkpoints.into_vec(),
+            is_copy,
             mirror: mirror.map(OsString::into_vec),
             shared: shared.into_iter().flatten().map(OsString::into_vec).collect(),
         })

@@ -1,0 +1,274 @@
+"""After an interruption, a run's files are those of an unbroken run, and nobody else's are lost."""
+
+from textwrap import dedent, indent
+
+import pytest
+
+from harness import RELEASES, UMBEL, Cluster, Exit, report_in, start_node, write_app
+from resuming.props import Desk, resumed
+from resuming.test_campaigns import Campaign
+
+OLD = RELEASES[0]
+CLIENT = """
+    @client.train()
+    def train(message, context):
+        number = message.content["config"]["server-round"]
+        partition, metrics = context.node_config["partition-id"], {"num-examples": 1}
+{}
+        content = {{"arrays": message.content["arrays"], "metrics": MetricRecord(metrics)}}
+        return Message(RecordDict(content), reply_to=message)
+"""
+SERVER = """
+    import datetime, gzip, shutil, sqlite3, subprocess, zipfile
+    from flwr.serverapp.strategy import FedAvg
+
+    @server.main()
+    def main(grid, context):
+        afford_every_checkpoint()
+        output, facts = Path(os.environ["UMBEL_RUN_DIR"]), {{}}
+        attempt = int(os.environ["UMBEL_ATTEMPT"])
+{}
+        def evaluate(number, arrays):
+{}
+            if context.run_config["desk"] and (attempt, number) in {}:
+                os.kill(os.getpid(), 9)
+
+        strategy = FedAvg(fraction_evaluate=0)
+        result = strategy.start(grid, ArrayRecord([np.zeros(1)]), 6, evaluate_fn=evaluate)
+{}
+        report(last=dict(result.train_metrics_clientapp[6]), **facts)
+"""
+PERSONAL = """
+    own = Path(FOLDER, f"personal-{partition}")
+    own.write_text((own.read_text() if own.exists() else "") + "x")
+    metrics["steps"] = len(own.read_text())
+"""
+ROUNDS = "0\n1\n2\n3\n4\n5\n6\n"
+
+
+def app(sandbox, before="", during="", after="", client="", kills=((1, 4),)):
+    """A run with a `desk` is killed at each attempt and round in `kills`."""
+
+    def block(text, depth):
+        return indent(dedent(text), "    " * depth)
+
+    server = SERVER.format(block(before, 2), block(during, 3), kills, block(after, 2))
+    config = {"desk": "", "lead": 0.0, "pause": 0.0}
+    return write_app(sandbox, CLIENT.format(block(client, 2)), server, config=config)
+
+
+def tree(folder):
+    """A link has its target, and a folder has `None`."""
+    found = {}
+    for path in folder.rglob("*"):
+        name = str(path.relative_to(folder))
+        if not name.startswith(".umbel") and path.suffix != ".npz":
+            is_file = path.is_file() and not path.is_symlink()
+            link = path.is_symlink() and f"-> {path.readlink()}"
+            found[name] = path.read_text() if is_file else link or None
+    return found
+
+
+@pytest.fixture(scope="module")
+def cluster(shared_sandbox, release):
+    return Cluster(shared_sandbox, release)
+
+
+@pytest.fixture
+def folder(cluster, request):
+    """One of the user's, in the server's working directory."""
+    (made := cluster.server.cwd / request.node.originalname).mkdir()
+    return made
+
+
+def killed(cluster, **parts):
+    return cluster.umbel.wait(cluster.submit(app(cluster.sandbox, **parts), desk="x"), Exit.FAILED)
+
+
+def outputs(cluster, run):
+    return cluster.server.dir / "outputs" / run["id"]
+
+
+def test_a_dated_folder_stays_the_first_attempts_through_two_interruptions(cluster):
+    before = """
+        dated = output / datetime.datetime.now().strftime("%Y-%m-%d/%H-%M-%S.%f")
+        dated.mkdir(parents=True)
+        log, unrestored = open(dated / "open", "w"), [dated / "late", Path.cwd]
+    """
+    during = """
+        print(number, file=log)
+        with open(dated / "rounds", "a") as file:
+            print(number, file=file)
+    """
+    after = "unrestored[0].write_text(dated.name)"
+    first = killed(cluster, before=before, during=during, after=after, kills=((1, 3), (2, 5)))
+    (dated,) = outputs(cluster, first).glob("*/*")
+    last = resumed(cluster.umbel, resumed(cluster.umbel, first, Exit.FAILED))
+    assert (bool(last["resumed"]), last["details"]) == (True, "")
+    (kept,) = outputs(cluster, last).glob("*/*")
+    assert tree(kept) == {"open": ROUNDS, "rounds": ROUNDS, "late": dated.name}
+
+
+@pytest.mark.parametrize(
+    ("before", "during", "name"),
+    [
+        ("log = gzip.open(output / 'log.gz', 'wt')", "log.write('x')", "GzipFile keeps log.gz"),
+        ("log = zipfile.ZipFile(output / 'all.zip', 'w')", "", "ZipFile keeps all.zip"),
+        ("log = os.open(output / 'raw', os.O_WRONLY | os.O_CREAT)", "os.write(log, b'x')", "raw"),
+    ],
+    ids=["compressed", "archive", "descriptor"],
+)
+def test_a_stream_that_could_not_go_on_is_named_after_round_1(cluster, before, during, name):
+    run = killed(cluster, before=before, during=during, kills=((1, 2),))
+    assert f"{name} open for writing" in run["no_checkpoint"]
+    assert not run["checkpoint"]
+
+
+def test_a_plain_run_sets_back_what_it_has_written_and_nothing_else(cluster, folder):
+    mine = {"table": "old\n", "stale": "stale", "late": "late", "notes": "notes"}
+    for name, text in mine.items():
+        (folder / name).write_text(text)
+    before = f"""
+        here = Path({folder.name!r})
+        (here / "made").mkdir(exist_ok=True)
+        with open(here / "table", "a") as file:
+            print("header", file=file)
+    """
+    during = """
+        subprocess.run(f"echo {number} >> {here}/table", shell=True, check=True)
+        if number == 1:
+            (here / "stale").unlink()
+            (here / "draft").mkdir()
+            (here / "draft/model").write_text("1")
+            (here / "draft").rename(here / "best")
+        if number == 4:
+            (here / "late").write_text((here / "late").read_text() + " 4")
+            (here / "made/once").mkdir()
+            (here / "best").rename(here / "final")
+    """
+    first = killed(cluster, before=before, during=during)
+    (folder / "made/plot").write_text("the user's")
+    (folder / "notes").write_text("more notes")
+    last = resumed(cluster.umbel, first)
+    assert (bool(last["resumed"]), last["details"]) == (True, "")
+    assert tree(folder) == {
+        "table": f"old\nheader\n{ROUNDS}",
+        "late": "late 4",
+        "notes": "more notes",
+        "made": None,
+        "made/once": None,
+        "made/plot": "the user's",
+        "final": None,
+        "final/model": "1",
+    }
+    replaced = cluster.server.dir / "runs" / last["id"] / "replaced"
+    assert str(replaced) in cluster.umbel.logs(last["id"])
+    assert (replaced / folder.name / "table").read_text() == "old\nheader\n0\n1\n2\n3\n4\n"
+
+
+def appending_to(path):
+    return f"with open({str(path)!r}, 'a') as file: print(number, file=file)"
+
+
+def test_a_plain_run_is_refused_while_someone_elses_change_is_in_its_way(cluster, folder):
+    first = killed(cluster, during=f"{appending_to(folder / 'a')}\n{appending_to(folder / 'b')}")
+    (folder / "a").write_text("edited")
+    before = tree(folder)
+    for _ in range(2):
+        refusal = cluster.umbel.call("resume", first["id"]).expect(Exit.FAILED).stderr
+        assert f"someone has changed {folder / 'a'} since" in refusal
+        assert tree(folder) == before
+    (folder / "a").rename(folder / "mine")
+    assert resumed(cluster.umbel, first)["resumed"]
+    assert tree(folder) == {"a": ROUNDS, "b": ROUNDS, "mine": "edited"}
+
+
+def test_starting_over_leaves_only_what_someone_else_has_changed(cluster, folder):
+    first = killed(cluster, during=f"{appending_to(folder / 'a')}\n{appending_to(folder / 'b')}")
+    (folder / "a").write_text("edited\n")
+    resumed(cluster.umbel, first, Exit.COMPLETED, "--start-over")
+    assert tree(folder) == {"a": f"edited\n{ROUNDS}", "b": ROUNDS}
+
+
+def test_an_attempt_that_fails_before_its_training_leaves_the_checkpoints_files(cluster, folder):
+    first = killed(cluster, before="assert attempt != 2", during=appending_to(folder / "log"))
+    resumed(cluster.umbel, first, Exit.FAILED)
+    assert tree(folder) == {"log": ROUNDS[: 2 * first["checkpoint"] + 2]}
+    assert resumed(cluster.umbel, first)["resumed"]
+    assert tree(folder) == {"log": ROUNDS}
+
+
+@pytest.mark.parametrize(
+    "nodes", [["--local", 2], ["--simulate", "--local", 2]], ids=["real", "virtual"]
+)
+def test_the_clients_of_a_plain_run_find_their_files_as_at_the_checkpoint(sandbox, nodes):
+    lab, fab = sandbox.dir("lab"), app(sandbox, client=PERSONAL.replace("FOLDER", "'.'"))
+
+    def call(*words):
+        return sandbox.run("umbel", [UMBEL, *words], release=OLD, cwd=lab)
+
+    call("run", fab, *nodes, "--run-config", "desk='x'").expect(Exit.FAILED)
+    (first,) = call("runs", "--format", "json").json()
+    assert call("resume", first["id"], "--wait", "--format", "json").expect(0).json()["resumed"]
+    assert tree(lab) == {"personal-0": "xxxxxx", "personal-1": "xxxxxx"}
+
+
+def test_a_mirror_gets_its_links_folders_and_deletions_back(sandbox):
+    during = """
+        with open("data/history", "a") as file:
+            print(number, file=file)
+        if number == 1:
+            os.mkdir("plots")
+            os.remove("data/unwanted")
+            os.rename("first", "second")
+            os.symlink("second", "best")
+    """
+    after = """
+        facts.update(here=sorted(os.listdir()), data=sorted(os.listdir("data")))
+        facts.update(best=os.readlink("best"), history=Path("data/history").read_text())
+    """
+    fab = app(sandbox, "Path('first').touch()", during, after)
+    campaign = Campaign(sandbox, Desk(sandbox), app=fab)
+    (data := campaign.lab / "data").mkdir()
+    (data / "history").write_text("old\n")
+    (data / "unwanted").touch()
+    campaign.start("--local", 2).expect(Exit.COMPLETED)
+    row = campaign.expect_twins()
+    assert row["resumed_after"]
+    assert report_in(campaign.umbel.logs(row["run"]))["history"] == f"old\n{ROUNDS}"
+    assert tree(data) == {"history": "old\n", "unwanted": ""}
+
+
+def restart_a_node_in_round_3(sandbox, client):
+    """Return the cluster and the run. The ClientApp has written its files when its node dies."""
+    cluster, desk = Cluster(sandbox, OLD), Desk(sandbox)
+    hold = f"""
+    desk = Path({str(desk.path)!r})
+    if (number, partition) == (3, 0) and not (desk / "reached-client").exists():
+        # Without Umbel's variables, this write is not undone.
+        subprocess.run("echo 1 > new; mv new reached-client", shell=True, cwd=desk, env={{}})
+        time.sleep(3600)
+    """
+    run = cluster.submit(app(sandbox, client=f"\n    import subprocess{client}{hold}"))
+    desk.wait_for("client")
+    cluster.nodes[0].kill_tree()
+    start_node(sandbox, OLD, cluster.server.address, 0, 2)
+    return cluster, cluster.umbel.wait(run)
+
+
+@pytest.mark.parametrize("where", ["os.environ['UMBEL_RUN_DIR']", "'.'"], ids=["run", "working"])
+def test_a_message_that_comes_again_does_not_find_its_first_trys_files(sandbox, where):
+    client = f"""{PERSONAL}
+    with open(log := Path(FOLDER, f"log-{{partition}}"), "a") as file:
+        print(number, file=file)
+    Path(FOLDER, f"round-{{partition}}-{{number}}").mkdir()
+    metrics["lines"] = len(log.read_text().split())
+    """
+    cluster, run = restart_a_node_in_round_3(sandbox, client.replace("FOLDER", where))
+    assert (run["short"], run["details"]) == (None, "")
+    assert report_in(cluster.umbel.logs(run["id"]))["last"] == {"steps": 6, "lines": 6}
+
+
+def test_a_first_try_that_rewrote_a_file_of_all_nodes_makes_the_run_short(sandbox):
+    _, run = restart_a_node_in_round_3(sandbox, "\n    Path('all').write_text(str(time.time()))")
+    assert "other nodes write to" in run["short"]
