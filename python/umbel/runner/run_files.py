@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from . import dated_names, undo
+from . import dated_names, tree, undo
 from .checkpoints import DELETED, Checkpoint, File, is_file, write_whole
 from .kind import UnsavableError
 from .open_files import OpenFiles
@@ -82,7 +82,7 @@ class RunFiles:
     def _walk(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
         with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
             for entry in entries:
-                is_others = entry.path in self._shared or undo.is_borrowed(entry.path)
+                is_others = entry.path in self._shared or tree.is_borrowed(entry.path)
                 if entry.name != "__pycache__" and not is_others:
                     with contextlib.suppress(FileNotFoundError):
                         yield entry.path, entry.stat(follow_symlinks=False)

@@ -77,7 +77,7 @@ class Surroundings:
     kinds: Kinds
     scratch: Scratch
     circumstances: Circumstances
-    # The run's own, which each attempt has anew.
+    # The run's own. They differ between attempts on other hosts, and once they are resolved.
     folders: list[str]
     # Whether the first of two texts is the one that leads to the run's restored files.
     names_files: Callable[[str, str], bool] = lambda _old, _new: False

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from .frames import LIBC
+from .tree import is_borrowed
 
 _VARIABLE = "UMBEL_UNDO"
 PIECE_BYTES = 1 << 20
@@ -71,12 +71,6 @@ class Record(NamedTuple):
             return facts.st_mtime_ns == self.modified_ns
         with self.open_content() as content:
             return digest_of(content) == hash_of(self.path)
-
-
-def is_borrowed(path: Path | str) -> bool:
-    """Whether it is a mirror's link to the user's file or folder, which looks like that one."""
-    check = getattr(LIBC, "umbel_is_borrowed", None)
-    return bool(check and check(os.fsencode(path)))
 
 
 def is_of_tracker(path: Path | str, root: Path | str = "") -> bool:

@@ -1,6 +1,7 @@
 //! One Python process that calls a ClientApp. `worker.py` is the other side.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     os::fd::AsFd,
     path::{Path, PathBuf},
@@ -42,6 +43,7 @@ pub(super) struct Task<'a> {
     /// `None` leaves the worker in the node's working directory.
     pub working_dir: Option<&'a Path>,
     pub run_dir: &'a Path,
+    pub app_variables: &'a BTreeMap<&'static str, PathBuf>,
     pub batch: Batch,
     /// Another worker may have answered messages of this lineage before.
     pub is_successor: bool,
