@@ -13,7 +13,7 @@ CLIENT = """
     @client.train()
     def train(message, context):
         number = message.content["config"]["server-round"]
-        partition, metrics = context.node_config["partition-id"], {"num-examples": 1}
+        partition, metrics = context.node_config["partition-id"], {{"num-examples": 1}}
 {}
         content = {{"arrays": message.content["arrays"], "metrics": MetricRecord(metrics)}}
         return Message(RecordDict(content), reply_to=message)
@@ -211,6 +211,15 @@ def test_the_clients_of_a_plain_run_find_their_files_as_at_the_checkpoint(sandbo
     (first,) = call("runs", "--format", "json").json()
     assert call("resume", first["id"], "--wait", "--format", "json").expect(0).json()["resumed"]
     assert tree(lab) == {"personal-0": "xxxxxx", "personal-1": "xxxxxx"}
+
+
+def test_files_beside_the_code_come_back_too(cluster):
+    before = "log = Path(__file__).with_name('log')"
+    during = "with open(log, 'a') as file: print(number, file=file)"
+    first = killed(cluster, before=before, during=during, after="facts['log'] = log.read_text()")
+    last = resumed(cluster.umbel, first)
+    assert last["resumed"]
+    assert report_in(cluster.umbel.logs(last["id"]))["log"] == ROUNDS
 
 
 def test_a_mirror_gets_its_links_folders_and_deletions_back(sandbox):

@@ -2,8 +2,7 @@
 
 use std::{env, error::Error, path::PathBuf};
 
-const SOURCES: [&str; 7] =
-    ["borrowed", "looks", "paths", "programs", "undo", "write_log", "writes"];
+const SOURCES: [&str; 6] = ["borrowed", "looks", "paths", "programs", "undo", "writes"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=preload");

@@ -57,15 +57,16 @@ class Attempt:
         self.folder = Folder(_path(fields["checkpoints"]))
         self.nodes = NodeStates(fields["lineage"], is_stateless=project.is_stateless)
         outputs, self._state_dir = Path(os.environ["UMBEL_RUN_DIR"]), own_folder.parents[1]
-        working = _path(fields["mirror"]).resolve() if fields["mirror"] else Path.cwd()
-        writes = Writes(self.folder.writes, working, is_users=not fields["mirror"])
+        mirror = _path(fields["mirror"]).resolve() if fields["mirror"] else None
+        is_own = any(map(Path.cwd().is_relative_to, [mirror or outputs, outputs.resolve()]))
+        # An executor's records of what came after the last checkpoint go with its attempt.
+        users = None if is_own or fields["is_copy"] else Path.cwd()
         # What a resumed run has replaced in the user's folder stays beside its log.
         self.replaced = self._state_dir / "runs" / own_folder.name / "replaced"
         self.files = RunFiles(
             self.folder.files,
             outputs,
-            # An executor's records of what came after the last checkpoint go with its attempt.
-            None if fields["is_copy"] or working == outputs.resolve() else writes,
+            Writes(self.folder.writes, mirror, users),
             [_path(name) for name in fields["shared"]],
             # The server writes this file once the mirror is built.
             (own_folder / "attempt").stat().st_ctime_ns,
@@ -116,11 +117,10 @@ class Attempt:
 
     def watch_writes(self) -> None:
         """Comes before anything of this attempt's is written to its working folder."""
-        if writes := self.files.writes:
-            # The working folder may be the state directory itself.
-            own = [self._state_dir / name for name in ("", "apps", "runs")]
-            own += [self.folder.writes.parent, Path(os.environ["UMBEL_RUN_DIR"])]
-            writes.begin(self.grid.run.run_id, own)
+        # The working directory may be the state directory itself.
+        own = [self._state_dir / name for name in ("", "apps", "runs")]
+        own += [self.folder.writes.parent, Path(os.environ["UMBEL_RUN_DIR"])]
+        self.files.writes.begin(self.grid.run.run_id, own)
 
     def warn(self, text: str) -> None:
         self.tell(warning=text.encode(errors="replace").decode())

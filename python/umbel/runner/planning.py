@@ -75,9 +75,9 @@ def _prepare(attempt: Attempt, earlier_obstacle: str | None) -> None:
 def _take_back_writes(attempt: Attempt, files: dict[str, File] | None) -> None:
     """Make the user's folder what it was before the run. With `None` for the checkpoint's files,
     what others have changed is left as it is, and is no reason to refuse."""
-    if not (writes := attempt.files.writes) or not writes.is_users:
+    if not (writes := attempt.files.writes).users:
         return
-    wanted = attempt.files.in_work(files or {})
+    wanted = attempt.files.in_users_folder(files or {})
     try:
         if files is not None:
             writes.require_restorable(wanted)
@@ -85,7 +85,7 @@ def _take_back_writes(attempt: Attempt, files: dict[str, File] | None) -> None:
         attempt.refuse(str(error))
     writes.take_back(attempt.grid.run.run_id, wanted, attempt.folder.files, attempt.replaced)
     if attempt.replaced.exists():
-        text = f"the run's files in {writes.root} are set back. Their later contents are kept in"
+        text = f"the run's files in {writes.users} are set back. Their later contents are kept in"
         attempt.say_once("replaced", f"{text} {attempt.replaced}")
 
 

@@ -16,7 +16,7 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-from . import tree
+from . import tree, undo
 from .generators import Generators, shared_state
 from .variables import set_in_functions
 
@@ -29,7 +29,7 @@ _UNSAFE = {"jax", "jaxlib", "tensorflow"}
 # Apps set these along with their seeds. No library reads them while it is imported.
 _HARMLESS_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG", "PYTHONHASHSEED"}
 # Umbel sets these for each message.
-_OWN_VARIABLES = {"PWD", "PYTHONPATH", "UMBEL_RUN_DIR", tree.FOLDER, tree.SOURCE}
+_OWN_VARIABLES = {"PWD", "PYTHONPATH", "UMBEL_RUN_DIR", tree.FOLDER, tree.SOURCE, undo.VARIABLE}
 # Stands among the variables, since a library's tensors depend on it in the same way.
 _DTYPE = "torch's default dtype"
 # torch writes the first to a temporary folder. The second is another name for the runner itself.

@@ -13,7 +13,7 @@ import contextlib
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -24,7 +24,7 @@ from .open_files import OpenFiles
 from .scratch import Scratch
 from .writes import Writes
 
-_OUTPUTS, _WORK = "outputs", "work"
+_OUTPUTS, _MIRROR, _USERS = "outputs", "work", "user"
 # The nodes make this folder, and each node's own in it.
 _NODES = f"{_OUTPUTS}/nodes"
 
@@ -43,21 +43,21 @@ def _order_of_restoring(item: tuple[str, File]) -> tuple[bool, str]:
 class RunFiles:
     """`store` has the contents. What was in a mirror before `began_ns` is not the run's own.
 
-    A file's name is `outputs/` or `work/`, and then its path in that folder.
+    A file's name starts with `outputs/`, `work/` for the mirror, or `user/` for the user's folder.
     """
 
     def __init__(
         self,
         store: Path,
         outputs: Path,
-        writes: Writes | None,
+        writes: Writes,
         shared: list[Path],
         began_ns: int,
         scratch: Scratch,
     ) -> None:
         self._store, self.writes, self._scratch = store, writes, scratch
-        self._roots = {_OUTPUTS: outputs.resolve(), **({_WORK: writes.root} if writes else {})}
-        self._mirror = writes.root if writes and not writes.is_users else None
+        roots = {_OUTPUTS: outputs.resolve(), _MIRROR: writes.mirror, _USERS: writes.users}
+        self._roots = {label: root for label, root in roots.items() if root}
         self._shared = {str(path.parent.resolve() / path.name) for path in shared}
         self._began_ns = began_ns
         self._known: dict[str, tuple[_Stamp, str]] = {}
@@ -69,15 +69,15 @@ class RunFiles:
         # The links from this attempt's dated names to the interrupted attempt's.
         self._aliases: set[str] = set()
         # As the app sees them.
-        self.folders = [str(outputs), str(self._roots[_OUTPUTS]), str(self._mirror or outputs)]
+        self.folders = [str(outputs), str(self._roots[_OUTPUTS]), str(writes.mirror or outputs)]
         atexit.register(self._remove_aliases, os.getpid())
 
     def _path(self, name: str) -> Path:
         label, _, inside = name.partition("/")
         return self._roots.get(label, self._roots[_OUTPUTS]) / inside
 
-    def in_work(self, files: dict[str, File]) -> dict[Path, File]:
-        return {self._path(name): it for name, it in files.items() if name.startswith(_WORK)}
+    def in_users_folder(self, files: dict[str, File]) -> dict[Path, File]:
+        return {self._path(name): it for name, it in files.items() if name.startswith(_USERS)}
 
     def _walk(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
         with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
@@ -89,13 +89,13 @@ class RunFiles:
                     if entry.is_dir(follow_symlinks=False):
                         yield from self._walk(entry.path)
 
-    def _in_working_folder(self) -> dict[str, os.stat_result | None]:
+    def _written_in(self, root: Path) -> dict[str, os.stat_result | None]:
         found: dict[str, os.stat_result | None] = {}
         # A program without the preloaded library leaves no records.
-        for path, facts in self._walk(str(self._mirror)) if self._mirror else []:
+        for path, facts in self._walk(str(root)) if root == self.writes.mirror else []:
             if stat.S_ISREG(facts.st_mode) and facts.st_ctime_ns >= self._began_ns:
                 found[path] = facts
-        for path, record in self.writes.records().items() if self.writes else []:
+        for path, record in self.writes.records(root).items():
             now = undo.facts_of(record.path)
             # Comparing a file with its earlier content would cost as much as saving it.
             is_as_before = record.kind != undo.FILE and record.is_current()
@@ -110,8 +110,7 @@ class RunFiles:
         inside = tuple(f"{os.path.realpath(each)}/" for each in temporary)
         left_out, found = {*self._aliases, *self._opaque()}, {}
         for label, root in self._roots.items():
-            is_work = label == _WORK
-            entries = self._in_working_folder().items() if is_work else self._walk(str(root))
+            entries = self._walk(str(root)) if label == _OUTPUTS else self._written_in(root).items()
             for path, facts in entries:
                 kind = stat.S_IFMT(facts.st_mode) if facts else stat.S_IFREG
                 is_plain = kind in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
@@ -124,22 +123,19 @@ class RunFiles:
         stamp, digest = self._known.get(name, (None, ""))
         return digest if stamp == _stamp(facts) and (self._store / digest).exists() else None
 
-    def _is_own(self, path: str) -> bool:
-        is_walked = path.startswith((f"{self._roots[_OUTPUTS]}/", f"{self._mirror}/"))
-        return is_walked or bool(self.writes and path in self.writes.records())
+    def _owned(self, *others: str) -> Callable[[str], bool]:
+        """Tells whether a path is the run's, or starts with one of `others`."""
+        starts = *others, *(f"{it}/" for label, it in self._roots.items() if label != _USERS)
+        recorded = self.writes.records(self.writes.users)
+        return lambda path: path.startswith(starts) or path in recorded
 
     def flush(self) -> None:
-        temporary = tuple(map(os.path.realpath, self._scratch.paths))
-        recorded = self.writes.records() if self.writes else {}
-        walked = f"{self._roots[_OUTPUTS]}/", f"{self._mirror}/", *temporary
-        self._open.flush(lambda path: path.startswith(walked) or path in recorded)
+        self._open.flush(self._owned(*map(os.path.realpath, self._scratch.paths)))
 
     def _opaque(self) -> dict[str, str | None]:
-        return {
-            path: encoder
-            for path, encoder in self._open.opaque().items()
-            if self._is_own(path) and not undo.is_of_tracker(path) and Path(path).is_file()
-        }
+        opaque = self._open.opaque()
+        own = filter(self._owned(), opaque) if opaque else []
+        return {it: opaque[it] for it in own if not undo.is_of_tracker(it) and Path(it).is_file()}
 
     def _listing(self) -> list[str]:
         return [
@@ -216,8 +212,8 @@ class RunFiles:
     def restore(self, checkpoint: Checkpoint, *, spares_users_folder: bool = False) -> None:
         """What only this attempt has made, under a name of its own, stays."""
         files = checkpoint.files
-        if spares_users_folder and self.writes and self.writes.is_users:
-            files = {name: it for name, it in files.items() if not name.startswith(_WORK)}
+        if spares_users_folder:
+            files = {name: it for name, it in files.items() if not name.startswith(_USERS)}
         self.flush()
         for old, new in dated_names.pairs(checkpoint.files_at_start, self._listing()):
             self._rename(self._path(new), self._path(old))

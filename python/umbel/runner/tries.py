@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from . import undo, writes
+from . import tree, undo, writes
 
 
 class NotUndone(Exception):
@@ -52,7 +52,8 @@ class Tries:
             finally:
                 shutil.rmtree(own, ignore_errors=True)
         records, left_out = f"{own}/{name}.{fields['process']}", [tries.rsplit("/", 3)[0]]
-        for root in (run_dir, self._resolved(task["working_dir"] or ".")):
+        others = task["working_dir"] or ".", *filter(None, [os.environ.get(tree.FOLDER)])
+        for root in (run_dir, *map(self._resolved, others)):
             orders.append(undo.order(records, root, left_out, spares_logs=True))
         undo.watch(self._order, *orders)
 

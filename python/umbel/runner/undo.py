@@ -21,7 +21,7 @@ from typing import IO, NamedTuple
 
 from .tree import is_borrowed
 
-_VARIABLE = "UMBEL_UNDO"
+VARIABLE = "UMBEL_UNDO"
 PIECE_BYTES = 1 << 20
 _MOST_HEADER_BYTES = 4200
 
@@ -120,8 +120,12 @@ def order(records: str, root: str, left_out: Iterable[str], *, spares_logs: bool
     return "\x1f".join([APPENDED if spares_logs else FILE, records, root, *inside])
 
 
+def joined(orders: Iterable[str]) -> str:
+    return "\x1e".join(filter(None, orders))
+
+
 def watch(*orders: str) -> None:
-    os.environ[_VARIABLE] = "\x1e".join(filter(None, orders))
+    os.environ[VARIABLE] = joined(orders)
 
 
 def read(file: Path) -> Record:

@@ -1,4 +1,4 @@
-"""What an attempt's processes have changed in their working folder.
+"""What an attempt's processes have changed in its mirror and in the user's folder.
 
 | In the lineage's `writes/` | Is |
 |---|---|
@@ -41,27 +41,28 @@ def _write_private(path: Path, content: bytes) -> None:
 
 
 class Writes:
-    """`root` is the run's mirror, or else the user's folder."""
+    """`users` is the working directory, unless that is in the mirror or among the outputs."""
 
-    def __init__(self, folder: Path, root: Path, *, is_users: bool) -> None:
-        self.root, self.is_users = root, is_users
+    def __init__(self, folder: Path, mirror: Path | None, users: Path | None) -> None:
+        self.mirror, self.users = mirror, users
         self._folder = folder
-        self._read: dict[Path, undo.Record] = {}
-        self._records: dict[str, undo.Record] = {}
+        self._read: set[Path] = set()
+        self._records: dict[Path | None, dict[str, undo.Record]] = {mirror: {}, users: {}}
 
-    def records(self) -> dict[str, undo.Record]:
-        """By their paths."""
-        for file in undo.files_in(self._folder / "records"):
-            if file not in self._read:
-                record = self._read[file] = undo.read(file)
-                is_inside = record.path.is_relative_to(self.root) and record.path != self.root
-                if is_inside and not undo.is_of_tracker(record.path, self.root):
-                    self._records[str(record.path)] = record
-        return self._records
+    def records(self, root: Path | None) -> dict[str, undo.Record]:
+        """Those in the mirror or in the user's folder, by their paths."""
+        for file in set(undo.files_in(self._folder / "records")) - self._read:
+            self._read.add(file)
+            record = undo.read(file)
+            # The mirror may lie in the user's folder.
+            owner = next((it for it in self._records if it and it in record.path.parents), None)
+            if owner and not undo.is_of_tracker(record.path, owner):
+                self._records[owner][str(record.path)] = record
+        return self._records[root]
 
     def _note_start(self, run_id: int) -> None:
         self._folder.mkdir(0o700, exist_ok=True)
-        for name in (str(run_id), "nodes") if self.is_users else ():
+        for name in (str(run_id), "nodes") if self.users else ():
             _write_private(self._folder / "alive" / name, b"")
         note_life(self._folder / "alive" / str(run_id), _LEASE_NS)
 
@@ -69,16 +70,17 @@ class Writes:
         """Forget the earlier attempts' writes, and watch this one's."""
         self._note_start(run_id)
         shutil.rmtree(self._folder / "records", ignore_errors=True)
-        self._read, self._records = {}, {}
+        self._read, self._records = set(), {root: {} for root in self._records}
         records = os.path.realpath(self._folder / "records")
-        order = undo.order(records, str(self.root), map(os.path.realpath, left_out))
+        roots, skipped = filter(None, self._records), list(map(os.path.realpath, left_out))
+        order = undo.joined(undo.order(records, str(root), skipped) for root in roots)
         _write_private(self._folder / "order", os.fsencode(order))
         undo.watch(order)
 
     def changed_by_others(self, wanted: dict[Path, File]) -> list[Path]:
         """Of the files that the run has written. `wanted` are those of its checkpoint."""
         moments = [int(it.read_bytes() or 0) for it in self._folder.glob("alive/*")]
-        records, changed, end_ns = self.records(), [], max(moments, default=0)
+        records, changed, end_ns = self.records(self.users), [], max(moments, default=0)
         for path in sorted({*map(Path, records), *wanted}):
             facts, record = undo.facts_of(path), records.get(str(path))
             if not facts or stat.S_ISDIR(facts.st_mode) or facts.st_ctime_ns <= end_ns:
@@ -96,7 +98,7 @@ class Writes:
                 f"someone has changed {changed[0]}{more} since the interrupted attempt, and"
                 " resuming would overwrite that; move it away first"
             )
-        for record in self.records().values():
+        for record in self.records(self.users).values():
             is_lost = record.kind == undo.NOT_KEPT and record.path not in wanted
             if is_lost and not record.is_current():
                 raise UnsavableError(
@@ -105,7 +107,7 @@ class Writes:
                 )
 
     def take_back(self, run_id: int, wanted: dict[Path, File], store: Path, replaced: Path) -> None:
-        """Undo the earlier attempts' writes, apart from what others have changed since.
+        """Undo the run's writes to the user's folder, apart from what others have changed since.
 
         Someone may also have written to such a file while the run went on, which nothing shows. So
         each content that `store` does not have is kept in `replaced`.
@@ -113,9 +115,9 @@ class Writes:
 
         def keep(path: Path) -> None:
             if path.is_symlink() or not (store / undo.hash_of(path)).exists():
-                undo.set_aside(path, replaced / path.relative_to(self.root))
+                undo.set_aside(path, replaced / path.relative_to(self.users or "/"))
 
-        changed, records = set(self.changed_by_others(wanted)), self.records()
+        changed, records = set(self.changed_by_others(wanted)), self.records(self.users)
         self._note_start(run_id)
         for path in wanted:
             record, facts = records.get(str(path)), undo.facts_of(path)

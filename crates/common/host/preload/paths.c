@@ -56,10 +56,6 @@ static enum outcome walk(int folder, const char *path, enum use use, bool follow
     return outcome;
 }
 
-bool resolve(const char *path, char *resolved) {
-    return walk(AT_FDCWD, path, LOOK, true, resolved) >= RESOLVED;
-}
-
 // False for a path that meets no borrowed link.
 bool resolve_in_mirror(const char *path, char *resolved) {
     return walk(AT_FDCWD, path, LOOK, true, resolved) == RESOLVED_IN_MIRROR;
@@ -86,7 +82,6 @@ int prepare(int folder, const char *path, enum use use, bool follows) {
     if (outcome != UNRESOLVED && use != PASS && use != HOLD) {
         if (use == MOVE && take_over_tree(resolved)) return -1;
         bool will_fail = use == CREATE && !raw_stat(AT_FDCWD, resolved, &facts, AT_SYMLINK_NOFOLLOW);
-        if (!will_fail) log_write(resolved);
         if (!will_fail) keep_earlier(resolved, use);
     }
     errno = error;

@@ -71,11 +71,7 @@ int copy_content(int from, int to);
 // paths.c
 int prepare(int folder, const char *path, enum use use, bool follows);
 void prepare_renaming(int from_at, const char *from, int to_at, const char *to);
-bool resolve(const char *path, char *resolved);
 bool resolve_in_mirror(const char *path, char *resolved);
-
-// write_log.c
-void log_write(const char *resolved);
 
 // undo.c
 bool keep_earlier(const char *path, enum use use);

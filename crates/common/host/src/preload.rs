@@ -6,9 +6,8 @@
 //!   leads to. Before a call changes one, the library replaces the link: with a copy of the file, or
 //!   with a new folder of borrowed links. A borrowed link is known by the start of its target, so the
 //!   library needs no settings.
-//! - If `UMBEL_WRITE_LOG` names a file, each path below `UMBEL_WRITE_ROOT` is appended to it, ended
-//!   by a NUL, before a call creates, opens for writing, truncates, renames or removes the path. Both
-//!   variables are read at each call.
+//! - Before a call first changes a path that `UMBEL_UNDO` covers, the library records what the path
+//!   was, so that the runner can undo the change. `undo.c` describes the variable.
 
 use std::{
     env,
