@@ -4,7 +4,7 @@ from textwrap import dedent, indent
 
 import pytest
 
-from harness import RELEASES, UMBEL, Cluster, Exit, report_in, start_node, write_app
+from harness import RELEASES, UMBEL, Cluster, Exit, report_in, start_node, wait_until, write_app
 from resuming.props import Desk, resumed
 from resuming.test_campaigns import Campaign
 
@@ -176,7 +176,7 @@ def test_a_plain_run_is_refused_while_someone_elses_change_is_in_its_way(cluster
     before = tree(folder)
     for _ in range(2):
         refusal = cluster.umbel.call("resume", first["id"]).expect(Exit.FAILED).stderr
-        assert f"someone has changed {folder / 'a'} since" in refusal
+        assert f"someone else has changed {folder / 'a'}," in refusal
         assert tree(folder) == before
     (folder / "a").rename(folder / "mine")
     assert resumed(cluster.umbel, first)["resumed"]
@@ -198,9 +198,7 @@ def test_an_attempt_that_fails_before_its_training_leaves_the_checkpoints_files(
     assert tree(folder) == {"log": ROUNDS}
 
 
-@pytest.mark.parametrize(
-    "nodes", [["--local", 2], ["--simulate", "--local", 2]], ids=["real", "virtual"]
-)
+@pytest.mark.parametrize("nodes", [["--local", 2], ["--simulate", 2]], ids=["real", "virtual"])
 def test_the_clients_of_a_plain_run_find_their_files_as_at_the_checkpoint(sandbox, nodes):
     lab, fab = sandbox.dir("lab"), app(sandbox, client=PERSONAL.replace("FOLDER", "'.'"))
 
@@ -237,7 +235,7 @@ def test_a_mirror_gets_its_links_folders_and_deletions_back(sandbox):
         facts.update(best=os.readlink("best"), history=Path("data/history").read_text())
     """
     fab = app(sandbox, "Path('first').touch()", during, after)
-    campaign = Campaign(sandbox, Desk(sandbox), app=fab)
+    campaign = Campaign(sandbox, Desk(sandbox), "shared = []", app=fab)
     (data := campaign.lab / "data").mkdir()
     (data / "history").write_text("old\n")
     (data / "unwanted").touch()
@@ -246,6 +244,35 @@ def test_a_mirror_gets_its_links_folders_and_deletions_back(sandbox):
     assert row["resumed_after"]
     assert report_in(campaign.umbel.logs(row["run"]))["history"] == f"old\n{ROUNDS}"
     assert tree(data) == {"history": "old\n", "unwanted": ""}
+
+
+def test_a_log_in_a_shared_folder_has_each_round_once(sandbox):
+    before = """
+        os.makedirs("data", exist_ok=True)
+        log = Path("data", f"log-{bool(context.run_config['desk'])}")
+    """
+    during = "with open(log, 'a') as file: print(number, file=file)"
+    campaign = Campaign(sandbox, Desk(sandbox), app=app(sandbox, before, during))
+    campaign.start("--local", 2).expect(Exit.COMPLETED)
+    assert campaign.expect_twins()["resumed_after"]
+    assert tree(campaign.lab / "data") == {"log-False": ROUNDS, "log-True": ROUNDS}
+
+
+def test_a_file_that_another_run_wrote_to_meanwhile_is_not_set_back(cluster, folder):
+    log, desk = folder / "log", Desk(cluster.sandbox, "server")
+    during = f"""
+        {appending_to(log)}
+        while number == 4 and Path({str(desk.path)!r}, "hold-server").exists():
+            time.sleep(0.05)
+    """
+    run = cluster.submit(app(cluster.sandbox, during=during), desk="x")
+    wait_until(lambda: log.exists() and "4" in log.read_text(), "round 4")
+    cluster.train(app(cluster.sandbox, during=appending_to(log)))
+    desk.release("server")
+    cluster.umbel.wait(run, Exit.FAILED)
+    refusal = cluster.umbel.call("resume", run).expect(Exit.FAILED).stderr
+    assert f"someone else has changed {log}," in refusal
+    assert log.read_text() == f"0\n1\n2\n3\n4\n{ROUNDS}"
 
 
 def restart_a_node_in_round_3(sandbox, client):

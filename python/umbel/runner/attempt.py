@@ -22,6 +22,7 @@ from .recorder import Recorder
 from .repeats import Repeats
 from .run_files import RunFiles
 from .scratch import Scratch
+from .shared_paths import SharedPaths
 from .snapshot import Surroundings
 from .sources import Sources
 from .traces import Traces
@@ -61,13 +62,14 @@ class Attempt:
         is_own = any(map(Path.cwd().is_relative_to, [mirror or outputs, outputs.resolve()]))
         # An executor's records of what came after the last checkpoint go with its attempt.
         users = None if is_own or fields["is_copy"] else Path.cwd()
+        shared = SharedPaths([_path(name) for name in fields["shared"]])
         # What a resumed run has replaced in the user's folder stays beside its log.
         self.replaced = self._state_dir / "runs" / own_folder.name / "replaced"
         self.files = RunFiles(
             self.folder.files,
             outputs,
-            Writes(self.folder.writes, mirror, users),
-            [_path(name) for name in fields["shared"]],
+            Writes(self.folder.writes, mirror, users, shared.real_paths()),
+            shared,
             # The server writes this file once the mirror is built.
             (own_folder / "attempt").stat().st_ctime_ns,
             scratch,
@@ -137,7 +139,7 @@ class Attempt:
             self.tell(obstacle=cause.encode(errors="replace").decode())
 
     def obstruct_for_now(self, cause: str) -> None:
-        """The server forgets it with the next checkpoint."""
+        """The server forgets it when a known loop begins, or with the next checkpoint."""
         if self._passing_obstacle != cause:
             self._passing_obstacle = cause
             self.tell(obstacle=cause.encode(errors="replace").decode())

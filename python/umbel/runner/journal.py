@@ -171,6 +171,7 @@ class Journal:
             raise UnsavableError(f"it is of {checkpoint.loop}, and the app now calls {loop}")
         with attempt.folder.content_of(checkpoint) as (state, model):
             loaded = snapshots.load(state, model, lambda: attempt.files.restore(checkpoint))
+        # Without a seed, as in format 5, the app could not have drawn the same numbers again.
         if loaded.differing and checkpoint.seed:
             names = ", ".join(loaded.differing[:3])
             raise UnsavableError(f"the app has made {names} differently, which no checkpoint holds")

@@ -7,8 +7,10 @@ go on, so that a later one can once the cause is gone.
 from __future__ import annotations
 
 import json
+from pathlib import Path
 from typing import Any
 
+from . import undo
 from .attempt import Attempt
 from .checkpoints import Checkpoint, File
 from .kind import UnsavableError
@@ -56,7 +58,7 @@ def _prepare(attempt: Attempt, earlier_obstacle: str | None) -> None:
     for checkpoint in of_app + last:
         attempt.first_run = checkpoint.first_run
     for checkpoint in of_app:
-        attempt.files.restore(checkpoint, spares_users_folder=not last)
+        attempt.files.restore(checkpoint, spares_real_files=not last)
 
     if attempt.plan:
         attempt.recorder.skip_own_file()
@@ -73,20 +75,30 @@ def _prepare(attempt: Attempt, earlier_obstacle: str | None) -> None:
 
 
 def _take_back_writes(attempt: Attempt, files: dict[str, File] | None) -> None:
-    """Make the user's folder what it was before the run. With `None` for the checkpoint's files,
-    what others have changed is left as it is, and is no reason to refuse."""
-    if not (writes := attempt.files.writes).users:
-        return
-    wanted = attempt.files.in_users_folder(files or {})
+    """Make the user's real files what they were before the run. With `None` for the checkpoint's
+    files, what others have changed is left as it is, and is no reason to refuse."""
+    writes, wanted = attempt.files.writes, attempt.files.among_real_files(files or {})
+    changed = writes.changed_by_others(wanted)
     try:
         if files is not None:
-            writes.require_restorable(wanted)
+            writes.require_restorable(wanted, changed)
     except UnsavableError as error:
         attempt.refuse(str(error))
-    writes.take_back(attempt.grid.run.run_id, wanted, attempt.folder.files, attempt.replaced)
+
+    def keep(path: Path) -> None:
+        """Nothing shows whether a person wrote to the file while the run went on."""
+        if not (path.is_file() and (attempt.folder.files / undo.hash_of(path)).exists()):
+            base = writes.users if writes.users and writes.users in path.parents else "/"
+            undo.set_aside(path, attempt.replaced / path.relative_to(base))
+
+    attempt.files.spared = set(changed)
+    writes.take_back(attempt.grid.run.run_id, wanted, attempt.files.spared, keep)
     if attempt.replaced.exists():
-        text = f"the run's files in {writes.users} are set back. Their later contents are kept in"
+        text = "some of the run's files are set back, and their later contents are kept in"
         attempt.say_once("replaced", f"{text} {attempt.replaced}")
+    if files and changed:
+        names = ", ".join(path.name for path in changed[:3])
+        attempt.warn(f"it was resumed without restoring {names}, which others have changed too")
 
 
 def _has_work(checkpoint: Checkpoint) -> bool:

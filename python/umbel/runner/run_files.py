@@ -22,6 +22,7 @@ from .checkpoints import DELETED, Checkpoint, File, is_file, write_whole
 from .kind import UnsavableError
 from .open_files import OpenFiles
 from .scratch import Scratch
+from .shared_paths import SharedPaths
 from .writes import Writes
 
 _OUTPUTS, _MIRROR, _USERS = "outputs", "work", "user"
@@ -51,14 +52,16 @@ class RunFiles:
         store: Path,
         outputs: Path,
         writes: Writes,
-        shared: list[Path],
+        shared: SharedPaths,
         began_ns: int,
         scratch: Scratch,
     ) -> None:
         self._store, self.writes, self._scratch = store, writes, scratch
         roots = {_OUTPUTS: outputs.resolve(), _MIRROR: writes.mirror, _USERS: writes.users}
         self._roots = {label: root for label, root in roots.items() if root}
-        self._shared = {str(path.parent.resolve() / path.name) for path in shared}
+        self._shared = shared
+        # The shared files that others have changed, and that are not restored.
+        self.spared: set[Path] = set()
         self._began_ns = began_ns
         self._known: dict[str, tuple[_Stamp, str]] = {}
         self._open = OpenFiles()
@@ -74,16 +77,18 @@ class RunFiles:
 
     def _path(self, name: str) -> Path:
         label, _, inside = name.partition("/")
-        return self._roots.get(label, self._roots[_OUTPUTS]) / inside
+        return self._shared.real_path_of(self._roots.get(label, self._roots[_OUTPUTS]) / inside)
 
-    def in_users_folder(self, files: dict[str, File]) -> dict[Path, File]:
-        return {self._path(name): it for name, it in files.items() if name.startswith(_USERS)}
+    def _is_real(self, name: str) -> bool:
+        return name.startswith(_USERS) or self.writes.is_shared(self._path(name))
+
+    def among_real_files(self, files: dict[str, File]) -> dict[Path, File]:
+        return {self._path(name): it for name, it in files.items() if self._is_real(name)}
 
     def _walk(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
         with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
             for entry in entries:
-                is_others = entry.path in self._shared or tree.is_borrowed(entry.path)
-                if entry.name != "__pycache__" and not is_others:
+                if entry.name != "__pycache__" and not tree.is_borrowed(entry.path):
                     with contextlib.suppress(FileNotFoundError):
                         yield entry.path, entry.stat(follow_symlinks=False)
                     if entry.is_dir(follow_symlinks=False):
@@ -91,16 +96,17 @@ class RunFiles:
 
     def _written_in(self, root: Path) -> dict[str, os.stat_result | None]:
         found: dict[str, os.stat_result | None] = {}
+        is_mirror = root == self.writes.mirror
         # A program without the preloaded library leaves no records.
-        for path, facts in self._walk(str(root)) if root == self.writes.mirror else []:
+        for path, facts in self._walk(str(root)) if is_mirror else []:
             if stat.S_ISREG(facts.st_mode) and facts.st_ctime_ns >= self._began_ns:
                 found[path] = facts
-        for path, record in self.writes.records(root).items():
-            now = undo.facts_of(record.path)
+        for record in self.writes.records(root, *self.writes.shared * is_mirror).values():
             # Comparing a file with its earlier content would cost as much as saving it.
-            is_as_before = record.kind != undo.FILE and record.is_current()
-            if not (is_as_before or path in self._shared):
-                found[path] = now
+            if record.kind == undo.FILE or not record.is_current():
+                found[str(self._shared.place_of(record.path))] = undo.facts_of(record.path)
+        for path in self._shared.data_set(found):
+            del found[path]
         return found
 
     def _survey(self) -> dict[str, os.stat_result | None]:
@@ -108,7 +114,10 @@ class RunFiles:
         # A checkpoint has the temporary files in another place.
         temporary = self._scratch.paths[: self._scratch.made_before]
         inside = tuple(f"{os.path.realpath(each)}/" for each in temporary)
-        left_out, found = {*self._aliases, *self._opaque()}, {}
+        left_out = {
+            str(self._shared.place_of(Path(it))) for it in (*self._aliases, *self._opaque())
+        }
+        found = {}
         for label, root in self._roots.items():
             entries = self._walk(str(root)) if label == _OUTPUTS else self._written_in(root).items()
             for path, facts in entries:
@@ -126,7 +135,7 @@ class RunFiles:
     def _owned(self, *others: str) -> Callable[[str], bool]:
         """Tells whether a path is the run's, or starts with one of `others`."""
         starts = *others, *(f"{it}/" for label, it in self._roots.items() if label != _USERS)
-        recorded = self.writes.records(self.writes.users)
+        recorded = self.writes.real_records()
         return lambda path: path.startswith(starts) or path in recorded
 
     def flush(self) -> None:
@@ -209,11 +218,11 @@ class RunFiles:
                 return name.partition("/")[2]
         return None
 
-    def restore(self, checkpoint: Checkpoint, *, spares_users_folder: bool = False) -> None:
+    def restore(self, checkpoint: Checkpoint, *, spares_real_files: bool = False) -> None:
         """What only this attempt has made, under a name of its own, stays."""
         files = checkpoint.files
-        if spares_users_folder:
-            files = {name: it for name, it in files.items() if not name.startswith(_USERS)}
+        if spares_real_files:
+            files = {name: it for name, it in files.items() if not self._is_real(name)}
         self.flush()
         for old, new in dated_names.pairs(checkpoint.files_at_start, self._listing()):
             self._rename(self._path(new), self._path(old))
@@ -254,7 +263,8 @@ class RunFiles:
 
     def _remove(self, path: Path) -> None:
         """A folder stays if anything is in it that is not the run's."""
-        if (facts := undo.facts_of(path)) and stat.S_ISDIR(facts.st_mode):
+        facts = None if path in self.spared else undo.facts_of(path)
+        if facts and stat.S_ISDIR(facts.st_mode):
             with contextlib.suppress(OSError):
                 path.rmdir()
         elif facts:
@@ -262,10 +272,18 @@ class RunFiles:
 
     def _put(self, name: str, file: File) -> None:
         path, (content, modified_ns, mode) = self._path(name), file
+        if path in self.spared:
+            return
         if path.parent.resolve() != path.parent:
             raise UnsavableError(f"a link has taken the place of the folder {path.parent}")
         path.parent.mkdir(parents=True, exist_ok=True)
         facts = path.lstat() if os.path.lexists(path) else None
+        # Another run may be reading a shared file.
+        may_be_read = is_file(file) and self.writes.is_shared(path) and path.is_file()
+        if may_be_read and undo.hash_of(path) == content:
+            # This makes the preloaded library count it among the files of this attempt.
+            path.open("ab").close()
+            return
         # A file that the app has open must stay the same file.
         stays = facts and is_file(file) and stat.S_ISREG(facts.st_mode) and facts.st_nlink == 1
         if facts and not (stays or (stat.S_ISDIR(mode) and stat.S_ISDIR(facts.st_mode))):

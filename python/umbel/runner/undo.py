@@ -109,12 +109,19 @@ def _of_tools() -> list[str]:
     return [*(f"{os.path.realpath(each)}/" for each in folders), f"{home.rstrip('/')}/."]
 
 
-def order(records: str, root: str, left_out: Iterable[str], *, spares_logs: bool = False) -> str:
-    """Asks for records of what is below `root`, which has no link in it.
+def order(
+    records: str,
+    root: str,
+    left_out: Iterable[str],
+    *,
+    is_folder: bool = True,
+    spares_logs: bool = False,
+) -> str:
+    """Asks for records of a file, or of what is below a folder. `root` has no link in it.
 
     With `spares_logs`, a file that is only appended to is not copied.
     """
-    root = f"{root.rstrip('/')}/"
+    root = root.rstrip("/") + "/" * is_folder
     skipped = [f"{root}.umbel/", *(f"{each}/" for each in left_out), *_of_tools()]
     inside = [each for each in skipped if each.startswith(root) and each != root]
     return "\x1f".join([APPENDED if spares_logs else FILE, records, root, *inside])

@@ -74,7 +74,7 @@ impl AttemptFolders {
 
     /// Notes that the ServerApp may write for `lease` from now, by the file system's clock. A later
     /// change to its files is someone else's. Fails unless `writes.py` has made the file, which it
-    /// does only for a run that works in the user's folder.
+    /// does only for a run that may write to the user's real files.
     pub(crate) fn note_life(&self, run: u64, lease: Duration) -> io::Result<()> {
         const DIGITS: usize = 20;
         let path = self.folder().join(format!("{WRITES}/alive/{run}"));
