@@ -305,6 +305,9 @@ def test_a_message_that_comes_again_does_not_find_its_first_trys_files(sandbox, 
     assert report_in(cluster.umbel.logs(run["id"]))["last"] == {"steps": 6, "lines": 6}
 
 
-def test_a_first_try_that_rewrote_a_file_of_all_nodes_makes_the_run_short(sandbox):
-    _, run = restart_a_node_in_round_3(sandbox, "\n    Path('all').write_text(str(time.time()))")
-    assert "other nodes write to" in run["short"]
+def test_a_first_try_that_cannot_be_undone_makes_the_run_short(sandbox):
+    with (sandbox.path / "huge").open("wb") as sparse:
+        sparse.truncate(2 << 30)
+    client = "\n    if partition == 0: open('huge', 'r+b', buffering=0).write(bytes([number]))"
+    _, run = restart_a_node_in_round_3(sandbox, client)
+    assert f"no copy of {sandbox.path / 'huge'} could be kept" in run["short"]

@@ -126,7 +126,7 @@ def test_a_node_that_lacks_its_state_is_named(cluster, harm):
     files = [path for path in folders[0].rglob("*") if path.is_file()]
     assert {path.stat().st_mode & 0o77 for path in [folders[0], *files]} == {0}
     for folder in folders:
-        for path in list(folder.glob("*/*")):
+        for path in list(folder.glob("[0-9]*/*")):
             shutil.rmtree(path.parent, True) if harm == "remove" else damage(path)
     cause = refused(cluster, run)
     assert cause.startswith("node node-")

@@ -85,12 +85,11 @@ def _undo(first_try: Path, run_dir: Path, replaced: Path) -> None:
             raise NotUndone(f"no copy of {record.path} could be kept")
         if record.file.name not in shared or record.path.is_dir():
             due.append(record)
-        elif record.kind == undo.APPENDED:
+        else:
+            # Setting it back would lose what the other nodes have written.
             print(
-                f"umbel: {record.path} keeps the lines from before the node restarted, since other"
-                " nodes write to it too",
+                f"umbel: {record.path} keeps what was written before the node restarted, since"
+                " other nodes write to it too",
                 file=sys.stderr,
             )
-        else:
-            raise NotUndone(f"other nodes write to {record.path} too")
     undo.roll_back(due, keep)
