@@ -15,6 +15,7 @@ list of what it could not save in the place of the `_Rest`.
 
 from __future__ import annotations
 
+import builtins
 import functools
 import importlib
 import itertools
@@ -26,13 +27,15 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import IO, Any, NamedTuple
 
+import numpy as np
+
 from . import call_stack, process_state, sets, strays
 from .anchors import Anchor, Anchors
 from .attributes import NAMESPACE, read_attributes, write_attributes
 from .changes import Changes, read, refusal
 from .circumstances import Circumstances, is_clock_reading
 from .imports import ImportHook
-from .kind import UnsavableError
+from .kind import UnsavableError, package_of
 from .kinds import Kinds
 from .main_locals import MainLocals
 from .pickling import Pickler, Sink
@@ -56,6 +59,8 @@ class _Rest(NamedTuple):
     clients: dict[str, dict[str, Any]]
     # Each module or class with the names of the variables that a round has deleted.
     deleted: list[tuple[Any, set[str]]]
+    # The objects that a round has given another class, each with that.
+    classes: list[tuple[Any, type]]
 
 
 @dataclass
@@ -65,6 +70,8 @@ class Loaded:
     clock_shift: float
     # The names of objects that are not saved, and that this attempt has made differently.
     differing: list[str] = field(default_factory=list)
+    # Those of opaque objects whose pickles differ, which may only be for an address in them.
+    doubtful: list[str] = field(default_factory=list)
     # The names of flags and texts that this attempt has set otherwise, and keeps.
     flags: list[str] = field(default_factory=list)
     texts: list[str] = field(default_factory=list)
@@ -104,7 +111,7 @@ class Snapshots:
         self._anchors.add_roots(roots)
         self._add_modules()
         own = strays.own_objects(around.kinds, self._anchors.by_id)
-        self._anchors.add_roots(own, is_watched=True)
+        self._anchors.add_roots({**own, "builtins": builtins}, is_watched=True)
         self._anchors.add_hidden()
         self._look_at_anchors(since=0)
         self._generators = strays.LibraryGenerators(around.kinds, self._anchors.by_id)
@@ -165,14 +172,24 @@ class Snapshots:
             file.write(_MARK)
             pickle.dump([scratch.save(), scratch.made_before], file, 5)
             references = self._references(model)
-            pickler = Pickler(file, self._changes.tensors(), self._around.kinds.reduce)
+            pickler = Pickler(file, self._changes.owners(), self._around.kinds.reduce)
             pickler.persistent_id = references.refer  # type: ignore[method-assign]
             pickler.dump((self._process.changes(), self._imported))
             deleted = self._dump_states(pickler)
             clients = {cid: read_attributes(client) for cid, client in self._clients.items()}
-            rest = _Rest(time.perf_counter(), process_state.open_figures(), clients, deleted)
+            anchors = self._anchors.by_id.values()
+            classes = [
+                (it.thing, type(it.thing)) for it in anchors if type(it.thing) is not it.first_class
+            ]
+            figures = process_state.open_figures()
+            rest = _Rest(time.perf_counter(), figures, clients, deleted, classes)
             pickler.dump((extra, process_state.generators(), self._changes.unchanged, rest))
             copied = pickler.memo.copy()
+            for address in references.addresses & copied.keys():
+                # matplotlib's objects know each other by their ids, and mend those when unpickled.
+                if package_of(cls := type(copied[address][1])) != "matplotlib":
+                    cause = f"the app keeps the id() of a {cls.__name__} that a round has made"
+                    raise UnsavableError(cause)
             pickler.dump((self._locals.save(copied), self._generators.save(copied)))
             layouts = [(each, sets.layout_of(each)) for each in references.sets.values()]
             positions = [(each, each.__reduce__()[2:]) for each in references.iterators.values()]
@@ -235,16 +252,16 @@ class Snapshots:
         restore_files()
 
         loaded = Loaded(extra, 0.0 if is_format_5 else time.perf_counter() - rest.clock)
-        loaded.differing = [
-            path
-            for path, fingerprint in unchanged.items()
-            if self._changes.unchanged.get(path, fingerprint) != fingerprint
-            and not self._anchors.by_path[path].is_watched
-        ]
+        for anchor in self._changes.made_differently(unchanged):
+            is_data = anchor.kind.write or isinstance(anchor.thing, np.ndarray)
+            # Under format 5, the app could not draw the same numbers again.
+            (loaded.differing if is_data and not is_format_5 else loaded.doubtful).append(
+                anchor.path
+            )
         for thing, state in states:
             self._write(thing, state, loaded)
         if is_format_5:
-            loaded.differing += rest
+            loaded.doubtful += rest
         else:
             self._load_rest(unpickler, rest, loaded)
         process_state.set_generators(generators)
@@ -286,6 +303,8 @@ class Snapshots:
         return new if circumstances.cover_number(new) else old
 
     def _load_rest(self, unpickler: pickle.Unpickler, rest: _Rest, loaded: Loaded) -> None:
+        for thing, cls in rest.classes:
+            thing.__class__ = cls
         for owner, names in rest.deleted:
             for name in names & vars(owner).keys():
                 delattr(owner, name)
