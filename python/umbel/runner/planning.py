@@ -1,16 +1,19 @@
 """Finds the checkpoint that an attempt goes on from, before its app is loaded.
 
-Nothing is deleted here. An attempt that finds checkpoints and cannot use any refuses to go on, so
-that a later one can once the cause is gone.
+No checkpoint is deleted here. An attempt that finds checkpoints and cannot use any refuses to
+go on, so that a later one can once the cause is gone.
 """
 
 from __future__ import annotations
 
 import json
+from pathlib import Path
 from typing import Any
 
+from . import undo
 from .attempt import Attempt
-from .checkpoints import Checkpoint
+from .checkpoints import Checkpoint, File
+from .kind import UnsavableError
 
 
 def prepare(attempt: Attempt, fields: dict[str, Any]) -> None:
@@ -19,6 +22,8 @@ def prepare(attempt: Attempt, fields: dict[str, Any]) -> None:
         if fields["starts_over"]:
             # The folder has been emptied. A bucket or an executor's server must learn of that.
             attempt.server.call("keep", {})
+            _take_back_writes(attempt, None)
+            attempt.watch_writes()
         else:
             _prepare(attempt, fields["earlier_obstacle"])
     except Exception as error:
@@ -46,9 +51,14 @@ def _prepare(attempt: Attempt, earlier_obstacle: str | None) -> None:
     last = attempt.plan[-1:]
     usable = [each for each in folder.kept if each.training and last and each.name <= last[0].name]
     folder.kept = of_app + usable
+    # An app that has no checkpoints of Umbel's may go on from files of its own.
+    if last or not (attempt.app_files or earlier_obstacle):
+        _take_back_writes(attempt, last[0].files if last else {})
+    attempt.watch_writes()
     for checkpoint in of_app + last:
         attempt.first_run = checkpoint.first_run
-        attempt.files.restore(checkpoint.files)
+    for checkpoint in of_app:
+        attempt.files.restore(checkpoint, spares_real_files=not last)
 
     if attempt.plan:
         attempt.recorder.skip_own_file()
@@ -62,6 +72,33 @@ def _prepare(attempt: Attempt, earlier_obstacle: str | None) -> None:
         attempt.tell(started_over="the last attempt got only errors from its nodes")
     else:
         attempt.tell(started_over=earlier_obstacle or "the last attempt left no checkpoint")
+
+
+def _take_back_writes(attempt: Attempt, files: dict[str, File] | None) -> None:
+    """Make the user's real files what they were before the run. With `None` for the checkpoint's
+    files, what others have changed is left as it is, and is no reason to refuse."""
+    writes, wanted = attempt.files.writes, attempt.files.among_real_files(files or {})
+    changed = writes.changed_by_others(wanted)
+    try:
+        if files is not None:
+            writes.require_restorable(wanted, changed)
+    except UnsavableError as error:
+        attempt.refuse(str(error))
+
+    def keep(path: Path) -> None:
+        """Nothing shows whether a person wrote to the file while the run went on."""
+        if not (path.is_file() and (attempt.folder.files / undo.hash_of(path)).exists()):
+            base = writes.users if writes.users and writes.users in path.parents else "/"
+            undo.set_aside(path, attempt.replaced / path.relative_to(base))
+
+    attempt.files.spared = set(changed)
+    writes.take_back(attempt.grid.run.run_id, wanted, attempt.files.spared, keep)
+    if attempt.replaced.exists():
+        text = "some of the run's files are set back, and their later contents are kept in"
+        attempt.say_once("replaced", f"{text} {attempt.replaced}")
+    if files and changed:
+        names = ", ".join(path.name for path in changed[:3])
+        attempt.warn(f"it was resumed without restoring {names}, which others have changed too")
 
 
 def _has_work(checkpoint: Checkpoint) -> bool:

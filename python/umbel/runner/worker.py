@@ -17,9 +17,10 @@ from .frames import LIBC, Channel, PayloadReader, PayloadWriter
 from .noise import FreshNoise
 from .preloading import ImportWatch
 from .project import Project
+from .tries import NotUndone, Tries
 
 # The codes of flwr's error replies.
-_NOT_LOADED, _RAISED = 1, 2
+_NOT_LOADED, _RAISED, _CRASHED = 1, 2, 8
 _RUNNER = str(Path(__file__).parent)
 # The reason has the innermost frames, and the node's log has them all.
 _MOST_FRAMES = 5
@@ -70,6 +71,7 @@ class Worker:
         self._has_loaded = False
         self._noise = FreshNoise()
         self._usage = usage.OfWorker(project.folder)
+        self._tries = Tries()
 
     def serve(self) -> None:
         try:
@@ -80,6 +82,7 @@ class Worker:
                 exiting.flush_files()
                 exiting.wind_down(self._project.folder)
             finally:
+                self._tries.note_life()
                 exiting.die_of_sigterm()
 
     def _serve(self) -> None:
@@ -94,6 +97,7 @@ class Worker:
                 self._free_gpu_memory()
         if has_worked:
             exiting.wind_down(self._project.folder)
+            self._tries.note_life()
         with contextlib.suppress(OSError):
             self._channel.send("exited", {})
 
@@ -114,10 +118,18 @@ class Worker:
         # An empty file stands for the first context, which the node then need not store.
         untouched = None if last.size else repr((context.node_config, context.run_config))
 
-        reply = self._call_app(message, context, task)
+        try:
+            self._tries.begin(task, message.metadata.message_id)
+        except (NotUndone, OSError) as error:
+            reason = f"the files from before the node's restart cannot be set back: {error}"
+            reason = reason.encode(errors="replace").decode()
+            reply = flower.Message(flower.Error(_CRASHED, reason), reply_to=message)
+        else:
+            reply = self._call_app(message, context, task)
         # The ServerApp may read the app's files as soon as it has the reply.
         if not self._is_warm:
             exiting.flush_files()
+        self._tries.note_life()
         # What C libraries have printed belongs to this node, and not to the worker's next one.
         LIBC.fflush(None)
         with os.fdopen(context_file, "rb") as old, contextlib.ExitStack() as stack:

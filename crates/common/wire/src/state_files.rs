@@ -53,20 +53,25 @@ pub mod checkpoints {
     pub const NODES: &str = "nodes";
     /// Each checkpoint's model, for `umbel pull`.
     pub const MODELS: &str = "models";
+    /// What the last attempt has changed in its working folder.
+    pub const WRITES: &str = "writes";
+    /// What the nodes' last messages have changed. Only a node that restarts needs it.
+    pub const TRIES: &str = "tries";
     const FILES: &str = "files";
     const ROUNDS: &str = "rounds";
     const TRACES: &str = "traces";
-    pub const PARTS: [&str; 6] = [APP, FILES, MODELS, NODES, ROUNDS, TRACES];
+    pub const PARTS: [&str; 7] = [APP, FILES, MODELS, NODES, ROUNDS, TRACES, WRITES];
     /// What starting over empties. The traces stay, since the nodes have seen those rounds.
     pub const SAVED_WORK: [&str; 4] = [ROUNDS, MODELS, FILES, APP];
 
     /// Any other file has the same content for as long as it exists.
     pub fn may_change(name: &Path) -> bool {
-        name.starts_with(APP) || name.starts_with(TRACES)
+        [APP, TRACES, WRITES].iter().any(|part| name.starts_with(part))
     }
 
     pub fn is_draft(name: &Path) -> bool {
-        !name.starts_with(APP) && name.extension().is_some_and(|end| end == "draft")
+        let is_unfinished = name.extension().is_some_and(|end| end == "draft");
+        name.starts_with(TRIES) || (is_unfinished && !name.starts_with(APP))
     }
 
     /// A checkpoint is copied after the files that it names.

@@ -180,6 +180,7 @@ impl<'a> Node<'a> {
             batch,
             is_successor: turn.is_some_and(Turn::is_continued),
             needs_new_noise: turn.is_some_and(|turn| turn.note.needs_new_noise),
+            undoing: live.undoing(turn),
         };
         let context = live.contexts.lock().get(self.id).map_err(anyhow::Error::from)?;
         let confirm = |remarks| {

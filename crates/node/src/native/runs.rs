@@ -27,7 +27,10 @@ use umbel_runner::{
     frames::{Project, Run},
     payload::Payload,
 };
-use umbel_wire::NODES_FOLDER;
+use umbel_wire::{
+    NODES_FOLDER,
+    state_files::checkpoints::{TRIES, WRITES},
+};
 
 use super::{
     NativeOptions, Workplace,
@@ -36,8 +39,8 @@ use super::{
     fork_server::ForkServer,
     sharing::{Destination, Sharing},
     unanswered::Unanswered,
-    versions::Versions,
-    worker::{Reply, Task},
+    versions::{Turn, Versions},
+    worker::{Reply, Task, Undoing},
     workers::Workers,
 };
 use crate::Name;
@@ -57,6 +60,7 @@ pub(super) struct LiveRun {
     made: Mutex<BTreeSet<u32>>,
     pub contexts: Mutex<Contexts>,
     pub versions: Versions,
+    undo_folders: UndoFolders,
     /// Whether the run's log has been told what calls the ClientApp.
     pub has_named_runner: AtomicBool,
     sharing: Option<Arc<Sharing>>,
@@ -65,6 +69,40 @@ pub(super) struct LiveRun {
     /// `None` once the run has ended.
     workers: tokio::sync::Mutex<Option<Workers>>,
     pub ended: CancellationToken,
+}
+
+/// See [`Undoing`].
+struct UndoFolders {
+    writes: Option<PathBuf>,
+    holder: Option<PathBuf>,
+    replaced: PathBuf,
+}
+
+impl UndoFolders {
+    fn of(workplace: &Workplace, run: u64) -> Self {
+        match workplace {
+            Workplace::Own(folder, archive) => Self {
+                writes: None,
+                holder: archive.lineages_folder().map(Into::into),
+                replaced: folder.join(format!("{run}.replaced")),
+            },
+            Workplace::WithServerApp(state_dir) => {
+                let files = AppFiles::new(state_dir, run);
+                let attempt = files.read::<AttemptFolders>();
+                let lineage = attempt.as_ref().map(AttemptFolders::folder);
+                Self {
+                    writes: lineage.map(|folder| folder.join(WRITES)),
+                    holder: lineage.and_then(Path::parent).map(Into::into),
+                    replaced: files.output.with_file_name("replaced"),
+                }
+            }
+            Workplace::InRun { states, .. } => Self {
+                writes: Some(states.with_file_name(WRITES)),
+                holder: None,
+                replaced: PathBuf::new(),
+            },
+        }
+    }
 }
 
 fn make_dir(path: &Path) -> anyhow::Result<()> {
@@ -90,6 +128,14 @@ impl LiveRun {
             sharing.send_files(task.partition, task.run_dir).await;
         }
         Ok(outcome?)
+    }
+
+    pub fn undoing(&self, turn: Option<Turn<'_>>) -> Undoing<'_> {
+        let UndoFolders { writes, holder, replaced } = &self.undo_folders;
+        let tries = holder.as_ref().zip(turn);
+        let tries =
+            tries.map(|(holder, turn)| holder.join(turn.note.lineage.to_string()).join(TRIES));
+        Undoing { writes: writes.as_deref(), tries, replaced, process: self.versions.process }
     }
 
     /// To be called before a reply is sent.
@@ -208,6 +254,7 @@ impl Runs {
         let versions = Versions::new(archive, &self.options);
         let run_id = run.run_id;
         let live = Arc::new(LiveRun {
+            undo_folders: UndoFolders::of(&self.options.workplace, run.run_id),
             run,
             app_variables: variables.map(|(name, path)| (name, path.into())).collect(),
             working_dir,

@@ -51,6 +51,20 @@ pub(super) struct Task<'a> {
     pub is_successor: bool,
     /// As in the message's `StateNote`.
     pub needs_new_noise: bool,
+    pub undoing: Undoing<'a>,
+}
+
+/// Where a worker keeps the way back from what its ClientApp writes. `tries.py` reads this.
+#[derive(Serialize)]
+pub(super) struct Undoing<'a> {
+    /// The lineage's record of writes, for a node that shares its ServerApp's files.
+    pub writes: Option<&'a Path>,
+    /// `HOLDER/LINEAGE/tries`, for a node that may restart and get the message again.
+    pub tries: Option<PathBuf>,
+    /// For the files outside `UMBEL_RUN_DIR` that a second try replaces.
+    pub replaced: &'a Path,
+    /// Drawn anew by a node that restarts.
+    pub process: u64,
 }
 
 #[derive(Serialize)]

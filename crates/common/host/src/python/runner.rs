@@ -43,6 +43,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "checkpoints.py",
     "circumstances.py",
     "clocks.py",
+    "dated_names.py",
     "dependencies.py",
     "digests.py",
     "entropy.py",
@@ -66,6 +67,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "node_states.py",
     "noise.py",
     "observer.py",
+    "open_files.py",
     "ordering.py",
     "own_loops.py",
     "pickling.py",
@@ -85,6 +87,7 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "scratch.py",
     "server_app.py",
     "sets.py",
+    "shared_paths.py",
     "simulations.py",
     "snapshot.py",
     "sources.py",
@@ -96,11 +99,14 @@ const SOURCES: &[(&str, &str)] = &sources!(
     "traces.py",
     "tracking.py",
     "tree.py",
+    "tries.py",
+    "undo.py",
     "usage.py",
     "variables.py",
     "waiting.py",
     "worker.py",
-    "wrapping.py"
+    "wrapping.py",
+    "writes.py"
 );
 
 /// The script that pip writes for an entry point is far shorter.

@@ -208,6 +208,7 @@ impl<'a> Lane<'a> {
             batch: mask.batch(batch),
             is_successor: turn.is_some_and(Turn::is_continued),
             needs_new_noise: turn.is_some_and(|turn| turn.note.needs_new_noise),
+            undoing: live.undoing(turn),
         };
         let context = self.states.lock().get(partition)?;
 
