@@ -23,7 +23,7 @@ migrations!(
     "0003_lease",
     "0004_releases",
     "0005_safety",
-    "0006_claims"
+    "0006_claims_and_usage"
 );
 
 /// The format that this release writes.
