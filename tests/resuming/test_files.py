@@ -183,6 +183,18 @@ def test_a_plain_run_is_refused_while_someone_elses_change_is_in_its_way(cluster
     assert tree(folder) == {"a": ROUNDS, "b": ROUNDS, "mine": "edited"}
 
 
+def test_the_code_before_the_training_destroys_no_file_that_has_come_since(cluster, folder):
+    before = f"import shutil; shutil.rmtree('{folder}/out', True); os.mkdir('{folder}/out')"
+    first = killed(cluster, before=before, during=appending_to(folder / "out/log"))
+    (folder / "out/notes").write_text("mine")
+    refusal = resumed(cluster.umbel, first, Exit.FAILED)["cannot_resume"]
+    assert refusal.startswith(f"the code before the training has changed {folder / 'out/notes'},")
+    assert tree(folder / "out") == {"log": ROUNDS[: 2 * first["checkpoint"] + 2], "notes": "mine"}
+    (folder / "out/notes").unlink()
+    assert resumed(cluster.umbel, first)["resumed"]
+    assert tree(folder / "out") == {"log": ROUNDS}
+
+
 def test_starting_over_leaves_only_what_someone_else_has_changed(cluster, folder):
     first = killed(cluster, during=f"{appending_to(folder / 'a')}\n{appending_to(folder / 'b')}")
     (folder / "a").write_text("edited\n")

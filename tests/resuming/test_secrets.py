@@ -51,7 +51,7 @@ def test_a_killed_run_leaves_no_key_and_goes_on_with_the_rest_of_the_state(sandb
     run = cluster.umbel.wait(cluster.umbel.json("run", app, *flags)["id"], Exit.FAILED)
     contents = [path.read_bytes() for path in sandbox.path.rglob("*") if path.is_file()]
     assert any(b'"own", {"metrics"' in each for each in contents)
-    assert not any(b"secaggplus_state" in each for each in contents)
+    assert not any(b"rd_seed" in each or b"sk1_share" in each for each in contents)
 
     last = resumed(cluster.umbel, run)
     assert (last["resumed"]["round"], last["resumed"]["replies_matched"]) == (2, True)

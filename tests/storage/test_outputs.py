@@ -47,7 +47,7 @@ def test_what_a_server_app_writes_can_be_pulled_by_both_commands(sandbox, releas
     add_links(sandbox, source)
     run = cluster.submit(SCRIBE, source=source)
     cluster.umbel.wait(run)
-    cluster.umbel.wait_for_log(run, f"wrote to {cluster.server.dir}/umbel.lineages/{run}/outputs;")
+    cluster.umbel.wait_for_log(run, f"wrote to {cluster.server.dir}/umbel.lineages/{run}/{run};")
 
     pull = cluster.umbel.call("pull", run).expect(0)
     assert files_in(sandbox.path / run) == FILES

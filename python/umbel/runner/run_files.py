@@ -224,6 +224,9 @@ class RunFiles:
         if spares_real_files:
             files = {name: it for name, it in files.items() if not self._is_real(name)}
         self.flush()
+        # Format 5, which has no seed, kept no account of the user's folder.
+        is_accounted = checkpoint.seed and not spares_real_files
+        harmed = self.writes.spare_others(self.among_real_files(files)) if is_accounted else []
         for old, new in dated_names.pairs(checkpoint.files_at_start, self._listing()):
             self._rename(self._path(new), self._path(old))
         self.flush()
@@ -242,6 +245,11 @@ class RunFiles:
                 self._put(name, file)
         self._open.seek_to_ends()
         self._restored, self.at_start = files, checkpoint.files_at_start
+        if harmed:
+            raise UnsavableError(
+                f"the code before the training has changed {harmed[0]}, which the interrupted"
+                " attempt had not touched. That file is as it was again; move it away first"
+            )
 
     def has_restored(self, checkpoint: Checkpoint) -> bool:
         return self._restored is checkpoint.files

@@ -19,8 +19,9 @@ import contextlib
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
+from typing import cast
 
 from . import undo
 from .checkpoints import File, is_file
@@ -156,6 +157,22 @@ class Writes:
                     f"the run changed {record.path} after its checkpoint, and no copy of that file"
                     " could be kept"
                 )
+
+    def spare_others(self, wanted: Container[Path]) -> list[Path]:
+        """Undo this attempt's writes to the user's folder if they have hit a file that is not the
+        run's, and return those files. `wanted` are the checkpoint's.
+
+        The code before a training runs again, and may empty a folder that has gained files since.
+        """
+        records = [it for it in self.records(self.users).values() if it.path not in wanted]
+        earlier = [it for it in records if it.kind not in (undo.ABSENT, undo.FOLDER)]
+        if harmed := sorted(it.path for it in earlier if not it.is_current()):
+            undo.roll_back(records, lambda _: None)
+            # These files are not the run's, so no later attempt may set them back.
+            for record in filter(undo.Record.is_current, records):
+                record.file.unlink()
+                del self._records[cast(Path, self.users)][str(record.path)]
+        return harmed
 
     def take_back(
         self, run_id: int, wanted: Iterable[Path], spared: set[Path], keep: Callable[[Path], None]

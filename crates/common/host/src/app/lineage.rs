@@ -21,6 +21,11 @@ impl LineagePaths {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0)
     }
 
+    /// It ends in the first attempt's id, as that attempt's output folder does.
+    fn link(&self) -> PathBuf {
+        self.0.join(self.0.file_name().unwrap_or_default())
+    }
+
     /// Where the current attempt has its mirror. The path has no links, like a working directory.
     pub fn mirror(&self) -> io::Result<PathBuf> {
         self.create()?;
@@ -30,7 +35,7 @@ impl LineagePaths {
     /// Returns `UMBEL_RUN_DIR`, which leads to these outputs until the next attempt starts.
     pub fn lead_to(&self, outputs: &Path) -> io::Result<PathBuf> {
         self.create()?;
-        let link = self.0.join("outputs");
+        let link = self.link();
         let _ = fs::remove_file(&link);
         symlink(std::path::absolute(outputs)?, &link)?;
         std::path::absolute(link)
@@ -38,7 +43,7 @@ impl LineagePaths {
 
     /// For when its first attempt is removed. The paths stay if they lead to a later one's outputs.
     pub fn remove_if_unused(&self) {
-        let link = self.0.join("outputs");
+        let link = self.link();
         if !link.exists() {
             let _ = (fs::remove_file(link), fs::remove_dir(&self.0));
         }

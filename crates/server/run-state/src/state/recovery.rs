@@ -51,6 +51,7 @@ impl State {
     pub(super) fn begin_attempt(&mut self, id: RunId, now: Time) -> Result<(), Refusal> {
         let run = self.runs.running(id)?;
         let Some(attempt) = run.options.attempt.clone() else { return Ok(()) };
+        let is_plain = run.options.campaign.is_none();
         let stock = (!run.recovery.names_states)
             .then(|| "Flower's own program calls its ServerApp".to_owned());
         match (attempt.course, &stock) {
@@ -68,7 +69,13 @@ impl State {
             }
             (Course::GoOn | Course::GoOnWithOtherNodes, _) => {}
         }
-        stock.map_or(Ok(()), |cause| self.take_news(id, RecoveryNews::Obstacle(cause), now))
+        match stock {
+            // The log of a run on Flower's own programs stays as it is on Flower's server.
+            Some(cause) if is_plain => self.runs.recovery_mut(id).obstacle = Some(cause),
+            Some(cause) => self.take_news(id, RecoveryNews::Obstacle(cause), now)?,
+            None => {}
+        }
+        Ok(())
     }
 
     /// Fails an attempt that cannot go on from its checkpoint, and keeps the checkpoints.
