@@ -6,7 +6,7 @@ from textwrap import dedent, indent
 import pytest
 
 from campaigns.lab import Lab
-from harness import RELEASES, Exit, Server
+from harness import RELEASES, UMBEL, Exit, Server
 
 OLD = RELEASES[0]
 REQUEUED = {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1"}
@@ -206,6 +206,83 @@ def test_what_runs_write_and_read_back_does_not_count(sandbox, policy):
     lab.begin("1,2").expect(0)
     lab.begin("1,2,3").expect(0)
     assert lab.pooled() == ([3], "")
+
+
+def test_a_hidden_file_is_not_stored_under_any_name(sandbox):
+    lab = Project(sandbox, "return [open(it).read() for it in ('.env', 'twin', 'link')]")
+    for name, text in {".env": "1", "twin": "1", ".token": "secret"}.items():
+        lab.put(name, text)
+    (lab.path / "link").symlink_to(".token")
+    lab.begin("1").expect(0)
+    stored = {path.name for path in (lab.code(1) / "app").iterdir()}
+    assert stored & {".env", "twin", "link", ".token"} == {"twin"}
+
+
+def test_a_snapshot_counts_only_as_far_as_it_is_read(sandbox):
+    server = """
+        import shutil
+        shutil.copytree(".", "out/code", ignore=shutil.ignore_patterns("out", ".*", "__pycache__"))
+        return open("out/code/rate").read()
+    """
+    lab = Project(sandbox, server)
+    lab.put("rate", "1")
+    lab.put("notes.txt", "1")
+    lab.begin("1").expect(0)
+    lab.put("notes.txt", "2")
+    lab.begin("1,2").expect(0)
+    assert lab.pooled() == ([2], "")
+    lab.put("rate", "2")
+    assert "in rate. " in lab.begin("1,2,3").expect(Exit.USAGE).stderr
+
+
+def test_the_campaign_file_and_the_log_of_its_command_do_not_count(sandbox):
+    lab = Project(sandbox, "return [len(open(it).read()) for it in ('mia.toml', 'run.log')]")
+    script = '"$0" campaign run mia.toml --local 1 --dir "$1" > run.log 2>&1'
+    for seeds in ([1, 2], [1, 2, 3]):
+        lab.write(f"[sweep]\nseed = {seeds}")
+        command = ["sh", "-c", script, UMBEL, lab.state]
+        sandbox.start("umbel", command, release=OLD, cwd=lab.path).expect(0)
+    assert lab.pooled() == ([3], "")
+
+
+@pytest.mark.parametrize("folder", ["libs", "."])
+def test_a_library_in_the_working_directory_writes_to_the_mirror(sandbox, folder):
+    lab = Project(sandbox, *["import ours; return ours.step()"] * 2)
+    # The app's own tree would cover the library.
+    (lab.path / "app").mkdir()
+    for name in ("swept", "pyproject.toml"):
+        (lab.path / name).rename(lab.path / "app" / name)
+    lab.put("mia.toml", (lab.path / "mia.toml").read_text().replace('app = "."', 'app = "app"'))
+    library = """
+        from pathlib import Path
+        def step():
+            state = Path(__file__).with_name("state.txt")
+            state.write_text(state.read_text() + "1")
+            return state.read_text()
+    """
+    lab.put(f"{folder}/ours.py", dedent(library))
+    lab.put(f"{folder}/state.txt", "0")
+    lab.env = {"PYTHONPATH": str(lab.path / folder)}
+    lab.begin("1,2").expect(0)
+    assert lab.found(1) == lab.found(2) == "01 011 0111"
+    assert (lab.path / folder / "state.txt").read_text() == "0"
+    assert lab.pooled() == ([2], "")
+    lab.put(f"{folder}/ours.py", "")
+    assert "ours.py. " in lab.begin("1,2,3").expect(Exit.USAGE).stderr
+
+
+def test_a_file_that_is_touched_or_moved_before_it_is_read_counts(sandbox):
+    server = """
+        Path("touched").touch()
+        os.rename("moved", "used")
+        return open("touched").read() + open("used").read()
+    """
+    lab = Project(sandbox, server)
+    for seeds, text, status in (("1", "1", 0), ("1,2", "2", Exit.USAGE)):
+        lab.put("touched", text)
+        lab.put("moved", text)
+        done = lab.begin(seeds).expect(status)
+    assert "in moved, touched. " in done.stderr
 
 
 def test_another_version_of_a_package_stops_nothing_and_is_told_beside_the_table(sandbox):

@@ -28,6 +28,7 @@ const SCALARS: &str = "must be true, false, a 64-bit integer, a float or quoted 
 
 #[derive(Debug)]
 pub struct CampaignFile {
+    pub path: PathBuf,
     pub name: String,
     /// From the working directory.
     pub app: PathBuf,
@@ -117,6 +118,7 @@ impl CampaignFile {
         let (app, inputs_origin) = (folder.join(app), origin("inputs"));
         let (name_origin, app_origin) = (origin("name"), origin("app"));
         Ok(Self {
+            path: path.to_owned(),
             name,
             app,
             inputs,

@@ -29,7 +29,7 @@ _UNSAFE = {"jax", "jaxlib", "tensorflow"}
 # Apps set these along with their seeds. No library reads them while it is imported.
 _HARMLESS_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG", "PYTHONHASHSEED"}
 # Umbel sets these for each message.
-_OWN_VARIABLES = {"PWD", "PYTHONPATH", "UMBEL_RUN_DIR", tree.FOLDER, tree.SOURCE, undo.VARIABLE}
+_OWN_VARIABLES = {"PWD", "PYTHONPATH", "UMBEL_RUN_DIR", *tree.VARIABLES, undo.VARIABLE}
 # Stands among the variables, since a library's tensors depend on it in the same way.
 _DTYPE = "torch's default dtype"
 # torch writes the first to a temporary folder. The second is another name for the runner itself.

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import filecmp
 import fnmatch
 import functools
 import json
@@ -82,6 +83,7 @@ class Scope:
         self._shared = [os.path.normpath(path) for path in told["shared"]]
         self._inputs = [os.path.normpath(pattern).split("/") for pattern in told["inputs"]]
         self._foreign = told["foreign"]
+        self._command_files = set(told.get("command_files", ()))
         # The folders whose small files count. Those of the user's libraries join them.
         self.roots: set[str] = {self._working_dir, self._app, told["campaign_folder"]} - {None}
 
@@ -122,6 +124,9 @@ class Scope:
         # The server compares the app's `pyproject.toml` itself, and hashes the inputs.
         if found.name == "pyproject.toml":
             return False
+        # Adding a seed is no change to the experiment, and neither is a line in its log.
+        if found.real in self._command_files:
+            return False
         if self.is_packed(found):
             return True
         paths = filter(None, (_inside(found.real, root) for root in self.roots))
@@ -135,11 +140,14 @@ class Scope:
             for pattern in self._inputs
         )
 
-    def is_own_work(self, found: Located, meta: os.stat_result) -> bool:
+    def is_own_work(self, found: Located, path: str, meta: os.stat_result) -> bool:
         """Whether the run made the file in its mirror, which is complete when it begins."""
         if found.place is not Place.MIRRORED or meta.st_ctime_ns <= self.began:
             return False
-        # The mirror shows the real file, which a person has edited.
         with contextlib.suppress(OSError):
-            return not os.path.samestat(meta, os.stat(found.real))
+            # The mirror shows the real file, which a person has edited.
+            if os.path.samestat(meta, os.stat(found.real)):
+                return False
+            # A `touch` or a `chmod` gives the mirror a copy, which is still the user's file.
+            return not filecmp.cmp(path, found.real, shallow=False)
         return True

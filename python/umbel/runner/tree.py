@@ -16,6 +16,8 @@ from typing import Any
 from .frames import LIBC
 
 FOLDER, SOURCE = "UMBEL_APP_DIR", "UMBEL_APP_SOURCE"
+_WORKPLACE, _WORKPLACE_SOURCE = "UMBEL_MIRROR_DIR", "UMBEL_MIRROR_SOURCE"
+VARIABLES = FOLDER, SOURCE, _WORKPLACE, _WORKPLACE_SOURCE
 
 _is_borrowed = getattr(LIBC, "umbel_is_borrowed", None)
 
@@ -28,7 +30,7 @@ def is_borrowed(path: str | os.PathLike[str]) -> bool:
 class _Mirror:
     def __init__(self, folder: Path, source: Path) -> None:
         self._folder, self._source = folder, source
-        # A Python environment inside the app's folder is no part of the app.
+        # A Python environment inside the folder is none of the user's code.
         prefixes = {Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix)}
         self._environments = [each for each in prefixes if source in each.parents]
 
@@ -75,6 +77,10 @@ def enter() -> Path | None:
         )
     if source := os.environ.get(SOURCE):
         _Mirror(Path(folder), Path(source)).install()
+    # The user's libraries in the working directory write beside their code too. This comes second,
+    # since only the app's tree has the stored code.
+    if source := os.environ.get(_WORKPLACE_SOURCE):
+        _Mirror(Path(os.environ[_WORKPLACE]), Path(source)).install()
     return Path(folder)
 
 

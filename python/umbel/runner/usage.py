@@ -12,13 +12,14 @@ import hashlib
 import json
 import os
 import platform
+import shutil
 import stat
 import sys
 import threading
 import types
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import platforms
 from .reports import Reports
@@ -27,7 +28,8 @@ from .sources import RUNNER, file_of, is_standard
 from .stored_modules import StoredModules
 
 _SMALL_BYTES = 1 << 20
-_EVENTS = frozenset(["open", "import", "os.remove", "os.rename"])
+_EVENTS = frozenset(["open", "import", "os.remove", "os.rename", "shutil.copyfile"])
+_COPYFILE = shutil.copyfile.__code__
 # The server takes a use that it does not know for code that could not be watched.
 _UNSEEN = '"unseen"'
 
@@ -41,6 +43,16 @@ class _Budget:
     def spend(self, size: int) -> bool:
         self._files, self._bytes = self._files - 1, self._bytes - size
         return self._files >= 0 and self._bytes >= 0
+
+
+class _Read(NamedTuple):
+    found: Located
+    meta: os.stat_result
+    digest: str
+
+
+def _stamp(meta: os.stat_result) -> tuple[int, int, int]:
+    return meta.st_ino, meta.st_size, meta.st_mtime_ns
 
 
 def _hash(path: str) -> str:
@@ -73,6 +85,8 @@ class Usage:
         # By their paths.
         self._modules: set[str] = set()
         self._written: set[str] = set()
+        # For each file that the app has copied or moved to: the user's file that it came from.
+        self._origins: dict[str, _Read] = {}
         self._stamps: dict[str, tuple[int, int, int]] = {}
         self._budget, self._shared_budget = _Budget(1000, 32 << 20), _Budget(100, 4 << 20)
         self._module_count = 0
@@ -115,12 +129,13 @@ class Usage:
         if is_installed(path):
             return None
         path = os.path.abspath(path)
+        self._read_origin(path)
         found = self._scope.locate(path)
         if not found or path in self._written:
             return None
         digest = None
         with contextlib.suppress(FileNotFoundError):
-            if self._scope.is_own_work(found, os.stat(path)):
+            if self._scope.is_own_work(found, path, os.stat(path)):
                 return None
             digest = _hash(path)
         wanted, copy = self._scope.modules.get(found.name, (digest, ""))
@@ -149,6 +164,11 @@ class Usage:
             if args[1]:
                 self._load(args[0], os.fsdecode(args[1]))
             return
+        caller = sys._getframe(3)
+        if event == "shutil.copyfile":
+            if not _is_runners_own(caller):
+                self._note_origin(args[0], args[1])
+            return
         file = args[1] if event == "os.rename" else args[0]
         flags = args[2] if event == "open" else os.O_WRONLY
         # A name that is relative to an open folder says nothing of where the file is.
@@ -157,36 +177,71 @@ class Usage:
         if not isinstance(file, (str, bytes, os.PathLike)):
             return
         path = os.path.abspath(os.fsdecode(file))
-        if is_installed(path) or "/__pycache__/" in path or _is_runners_own(sys._getframe(3)):
+        if is_installed(path) or "/__pycache__/" in path or _is_runners_own(caller):
             return
-        if found := self._scope.locate(path):
-            if flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_TRUNC:
+        found = self._scope.locate(path)
+        # A real file that a run moves away is the runs' own state.
+        if event == "os.rename" and found and found.place is Place.MIRRORED:
+            self._note_origin(args[0], path)
+        # An app that saves a snapshot of its folder does not depend on all that is in it.
+        is_copying = caller.f_code is _COPYFILE
+        is_read = flags & os.O_ACCMODE != os.O_WRONLY and not (flags & os.O_TRUNC or is_copying)
+        if is_read:
+            self._read_origin(path)
+        if found:
+            if is_read:
                 self._read(found, path)
             if flags & os.O_ACCMODE != os.O_RDONLY:
                 self._write(found, path)
 
-    def _read(self, found: Located, path: str) -> None:
+    def _note_origin(self, source: Any, target: Any) -> None:
+        source, target = (os.path.abspath(os.fsdecode(each)) for each in (source, target))
+        self._origins.pop(target, None)
+        # `_audit` must go on to note the write.
+        with contextlib.suppress(OSError):
+            found = None if is_installed(source) else self._scope.locate(source)
+            if source in self._origins:
+                self._origins[target] = self._origins[source]
+            elif found and (meta := self._unread(found, source)):
+                self._origins[target] = _Read(found, meta, _hash(source))
+
+    def _read_origin(self, path: str) -> None:
+        if (origin := self._origins.pop(path, None)) and self._admit(origin.found, origin.meta):
+            self._count(origin)
+
+    def _unread(self, found: Located, path: str) -> os.stat_result | None:
+        """The file's status, if it counts and has not been hashed as it is now."""
         if path in self._modules or path in self._written or not self._scope.covers(found):
-            return
+            return None
         meta, is_packed = os.stat(path), self._scope.is_packed(found)
-        stamp = meta.st_ino, meta.st_size, meta.st_mtime_ns
         is_small = stat.S_ISREG(meta.st_mode) and (is_packed or meta.st_size <= _SMALL_BYTES)
-        if not is_small or self._stamps.get(path) == stamp:
-            return
-        if self._scope.is_own_work(found, meta):
-            return
-        is_shared = found.place is Place.SHARED and not is_packed
-        budget = self._shared_budget if is_shared else self._budget
-        if not is_packed and not budget.spend(meta.st_size):
-            if not is_shared:
-                self._add("too-many")
-            return
-        self._stamps[path] = stamp
+        if not is_small or self._stamps.get(path) == _stamp(meta):
+            return None
+        return None if self._scope.is_own_work(found, path, meta) else meta
+
+    def _is_shared(self, found: Located) -> bool:
+        return found.place is Place.SHARED and not self._scope.is_packed(found)
+
+    def _admit(self, found: Located, meta: os.stat_result) -> bool:
+        if self._is_shared(found):
+            return self._shared_budget.spend(meta.st_size)
+        fits = self._scope.is_packed(found) or self._budget.spend(meta.st_size)
+        if not fits:
+            self._add("too-many")
+        return fits
+
+    def _read(self, found: Located, path: str) -> None:
+        if (meta := self._unread(found, path)) and self._admit(found, meta):
+            self._stamps[path] = _stamp(meta)
+            self._count(_Read(found, meta, _hash(path)))
+
+    def _count(self, read: _Read) -> None:
+        found, meta, digest = read
         is_recent = (
             found.place in (Place.REAL, Place.SHARED) and meta.st_mtime_ns > self._scope.began
         )
-        fields = {"name": found.name, "is_shared": is_shared, "is_recent": is_recent}
-        self._add({"read": {**fields, "hash": _hash(path)}})
+        fields = {"name": found.name, "is_shared": self._is_shared(found), "is_recent": is_recent}
+        self._add({"read": {**fields, "hash": digest}})
 
     def _write(self, found: Located, path: str) -> None:
         is_first = path not in self._written

@@ -60,7 +60,11 @@ pub async fn submit(
             app_folder: request.app_folder,
             job: request.job,
             checkout: request.checkout.map(FromProto::from_proto).transpose()?,
-            inputs: InputSource { folder: request.campaign_folder, stamps: request.input_stamps },
+            inputs: InputSource {
+                folder: request.campaign_folder,
+                stamps: request.input_stamps,
+                command_files: request.command_files,
+            },
         },
         is_dry_run: request.dry_run,
         inputs: request.inputs,

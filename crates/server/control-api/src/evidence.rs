@@ -90,7 +90,8 @@ pub async fn code(
             Some(_) => &mut code.config_files,
             None => &mut code.used_files,
         };
-        match history.config_file(campaign, &hash).await.map_err(store_fault)? {
+        let copy = history.config_file(campaign, &hash).await.map_err(store_fault)?;
+        match copy.filter(|_| !name.is_hidden()) {
             Some(copy) => _ = files.get_or_insert_default().contents.insert(name.to_string(), copy),
             None => _ = code.hashed_files.insert(name.to_string(), hash),
         }

@@ -82,6 +82,7 @@ impl Coordinator {
     ) -> Result<(), Fault> {
         for (name, hash) in old.fingerprints.last().iter().flat_map(|current| &current.files) {
             if hashes.get(name) != Some(hash)
+                && !name.is_hidden()
                 && self.history.config_file(old.id, hash).await.map_err(store_fault)?.is_some()
             {
                 hashes.insert(name.clone(), hash.clone());

@@ -252,6 +252,7 @@ async fn campaigns_and_federations_read_back_as_they_were_written(database: &Dat
             inputs: InputSource {
                 folder: Some("/lab".into()),
                 stamps: [("a.csv".into(), "11".into())].into(),
+                command_files: vec!["/lab/c.toml".into()],
             },
         },
         app: run.app,

@@ -23,12 +23,21 @@ pub struct AppTree {
     pub folder: OsString,
     /// The submitter's folder, if `folder` mirrors it.
     pub source: Option<OsString>,
+    /// The mirror that the run works in, and the real folder that it shows.
+    #[serde(default)]
+    pub workplace: Option<(OsString, OsString)>,
 }
 
 impl AppTree {
-    pub fn variables(&self) -> [(&'static str, OsString); 2] {
+    pub fn variables(&self) -> [(&'static str, OsString); 4] {
         let source = self.source.clone().unwrap_or_default();
-        [("UMBEL_APP_DIR", self.folder.clone()), ("UMBEL_APP_SOURCE", source)]
+        let (mirrored, real) = self.workplace.clone().unwrap_or_default();
+        [
+            ("UMBEL_APP_DIR", self.folder.clone()),
+            ("UMBEL_APP_SOURCE", source),
+            ("UMBEL_MIRROR_DIR", mirrored),
+            ("UMBEL_MIRROR_SOURCE", real),
+        ]
     }
 }
 
@@ -37,7 +46,7 @@ pub fn make(installed: &Path, copy: &Path) -> io::Result<AppTree> {
     copy.parent().map_or(Ok(()), fs::create_dir_all)?;
     match preload::borrow(installed, copy) {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
-        _ => Ok(AppTree { folder: copy.into(), source: None }),
+        _ => Ok(AppTree { folder: copy.into(), source: None, workplace: None }),
     }
 }
 

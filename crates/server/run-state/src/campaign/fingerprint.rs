@@ -32,6 +32,12 @@ impl FileName {
         }
     }
 
+    /// Such files as `.env` hold secrets, so only their hashes are kept. Copies go by content, and
+    /// one of another file must not pass for this one's.
+    pub fn is_hidden(&self) -> bool {
+        self.0.rsplit('/').next().is_some_and(|last| last.starts_with('.'))
+    }
+
     pub(super) fn is_plain(&self) -> bool {
         let mut parts = Path::new(&self.0).components();
         (1..4096).contains(&self.0.len()) && parts.all(|part| part != Component::ParentDir)

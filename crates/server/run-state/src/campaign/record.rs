@@ -116,6 +116,8 @@ pub struct InputSource {
     pub folder: Option<String>,
     /// For each pattern, a hash of its files' sizes and times when they were submitted.
     pub stamps: BTreeMap<String, String>,
+    /// The campaign file, and the files that its command prints to. They are in no fingerprint.
+    pub command_files: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

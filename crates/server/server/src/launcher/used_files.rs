@@ -47,6 +47,9 @@ pub(crate) struct Scope {
     shared: Vec<PathBuf>,
     /// Patterns of files that the server hashes.
     inputs: Vec<PathBuf>,
+    /// The campaign file, and where its command prints to.
+    #[serde(default)]
+    command_files: Vec<String>,
     /// Umbel's own folders.
     foreign: Vec<PathBuf>,
     /// For each stored module: its hash, and a file that has its source.
@@ -71,8 +74,10 @@ impl Scope {
     fn copy_of(&self, name: &FileName, hash: &str) -> Option<Bytes> {
         let path = name.path(self.app_folder.as_deref(), &self.working_dir)?;
         let is_shared = self.shared.iter().any(|shared| path.starts_with(shared));
-        // Such files as `.env` hold secrets.
-        let is_hidden = path.file_name()?.as_encoded_bytes().starts_with(b".");
+        // A link may give a hidden file another name.
+        let target = path.canonicalize().ok()?;
+        let is_hidden =
+            name.is_hidden() || target.file_name()?.as_encoded_bytes().starts_with(b".");
         // The run may have generated it, and then the next one must get its own.
         let is_recent = change_time(&path).ok()? > self.began;
         let is_large = path.metadata().ok()?.len() > LARGEST_COPY as u64;
@@ -125,7 +130,7 @@ impl Launcher {
         let (working_dir, mut files) = (env::current_dir()?, Vec::new());
         for (name, hash) in hashes {
             let Some(path) = name.path(app_folder.as_deref(), &working_dir) else { continue };
-            if packed.contains(&name.0) {
+            if packed.contains(&name.0) || name.is_hidden() {
                 continue;
             }
             let stored = self.coordinator.history().config_file(campaign.id, &hash).await;
@@ -178,6 +183,7 @@ impl Launcher {
                 .map(|app| app.folder.clone().into()),
             shared: campaign.policy.shared.iter().map(|path| working_dir.join(&path.0)).collect(),
             inputs: patterns.filter_map(|it| Some(campaign_folder.as_ref()?.join(it))).collect(),
+            command_files: campaign.source.inputs.command_files.clone(),
             foreign: ["apps", "outputs", "runs", checkpoints::FOLDER, LINEAGES]
                 .map(|name| state_dir.join(name))
                 .into(),

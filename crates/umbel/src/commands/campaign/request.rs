@@ -1,6 +1,6 @@
 //! Puts together what the server is sent for a campaign.
 
-use std::env;
+use std::{env, path::Path};
 
 use bytes::Bytes;
 use umbel_campaign::{CampaignFile, inputs::Inputs};
@@ -50,6 +50,13 @@ async fn kept_app(
     Ok(stored.fab.filter(|_| keeps))
 }
 
+/// The real paths of the campaign file, and of the files that this command prints to.
+fn command_files(campaign_file: &Path) -> Vec<String> {
+    let paths = [campaign_file, "/dev/stdout".as_ref(), "/dev/stderr".as_ref()];
+    let files = paths.into_iter().filter_map(|path| path.canonicalize().ok());
+    files.filter(|path| path.is_file()).filter_map(|path| path.to_str().map(Into::into)).collect()
+}
+
 pub async fn prepare(
     mut file: CampaignFile,
     on_change: ChangedApp,
@@ -89,6 +96,7 @@ pub async fn prepare(
         execution: Some(file.execution.to_proto()),
         changed_app: on_change.to_proto(),
         campaign_folder: folder.to_str().map(Into::into),
+        command_files: command_files(&file.path),
         input_stamps,
         inputs,
         input_files,

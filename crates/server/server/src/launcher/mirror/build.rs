@@ -82,7 +82,8 @@ impl Mirror {
         let near = code.source.as_ref().and_then(|source| self.place_near_working_dir(source));
         let folder = near.unwrap_or_else(|| root.join(APP_FOLDER));
         let source = code.source.clone().map(Into::into);
-        self.app = Some(AppTree { folder: folder.clone().into(), source });
+        let workplace = self.working_dir().map(|here| (here.into(), self.real.clone()));
+        self.app = Some(AppTree { folder: folder.clone().into(), source, workplace });
         self.own_folder(&folder)?;
         if let Some(source) = &code.source {
             self.fill_tree(source, &folder)?;
