@@ -68,7 +68,8 @@ FILES = {
         import numpy as np
         class Counter:
             rounds = 0
-        OWN = np.random.default_rng(1)
+        import tempfile
+        OWN, FOLDER = np.random.default_rng(1), tempfile.mkdtemp(dir='.')
         def remember(number, seen=[]):
             seen.append(number)
             return seen
@@ -77,12 +78,14 @@ FILES = {
         import beneath
         import itertools
         calls, seen, plan = 0, [], enumerate(itertools.chain([5], itertools.repeat(1)))
+        waiting = set(range(9))
         def call():
             global calls
             calls += 1
-            seen.append(calls)
+            waiting.add(node := waiting.pop()); seen.append(node)
             return calls, seen, next(plan), beneath.draw()
     """,
+    "site-packages/packing.py": "import zlib; PACKER = zlib.compressobj()",
     "site-packages/beneath.py": """
         import random
         import numpy as np
@@ -295,7 +298,8 @@ NUMPY = {
         """
         import later
         later.Counter.rounds += 1
-        return later.Counter.rounds, later.OWN.random(), later.remember(number)
+        Path(later.FOLDER, str(number)).touch(); names = sorted(os.listdir(later.FOLDER))
+        return later.Counter.rounds, later.OWN.random(), later.remember(number), names
         """,
     ),
     "libraries": ("import lab", "return lab.call()"),
@@ -500,6 +504,7 @@ def test_persistent_workers_are_refused(sandbox, with_libraries):
     [
         ("global own; own = ctypes.CDLL(None)", "own.rand()", "__main__.own cannot be saved"),
         ("import hashlib; seen = hashlib.md5()", "seen.update(b'')", "step.seen cannot be saved"),
+        ("import packing", "pass", "packing.PACKER cannot be saved"),
         ("", "box.own = []; box.key = id(box.own)", "the app keeps the id() of a list"),
         ("", "box.steps = (n for n in [1])", "step.box.steps cannot be saved"),
         (
@@ -516,7 +521,7 @@ def test_persistent_workers_are_refused(sandbox, with_libraries):
             "step.local cannot be saved: another thread has values in it",
         ),
     ],
-    ids=["C library", "hash", "id", "generator", "thread", "thread's own values"],
+    ids=["C library", "hash", "in a library", "id", "generator", "thread", "thread's own values"],
 )
 def test_what_cannot_be_saved_is_named(sandbox, setup, step, refusal):
     first, _ = play(sandbox, RELEASES[0], setup, step)

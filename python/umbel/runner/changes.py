@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import collections.abc
 import functools
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from . import sets
 from .adapters import TENSOR, read_moved_tensor
 from .anchors import Anchor, Anchors
 from .attributes import NAMESPACE
-from .kind import HANDLE, UnsavableError
+from .kind import HANDLE, UnsavableError, package_of
 from .kinds import Kinds, kind_of_class
 from .pickling import Pickler, Sink, storage_key
 from .references import is_client
+from .sources import file_of, is_standard
 
 # So much of the bulky objects is saved even if it has not changed, since an app may make it
 # differently each time. The rest, such as a data set, is only compared.
 _UNCHANGED_BYTES = 16 << 20
 # A long container takes far longer to save than an array of its size.
 _UNCHANGED_CONTAINER_BYTES = 1 << 20
+_MACHINERY_PACKAGES = {"builtins", "_abc", "ctypes", "_ctypes", "multiprocessing", "_ssl"}
 # Nothing depends on which of two equal such objects it has.
 _REPLACEABLE = (functools.partial, types.BuiltinMethodType, types.MethodWrapperType)
 
@@ -47,6 +51,18 @@ def _place_of(tensor: Any) -> Any:
     return storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+def _is_machinery(thing: Any) -> bool:
+    """Whether an opaque object in a library is its link to compiled code, and no data.
+
+    One of Python's own library, such as a compressor or a running hash, is data.
+    """
+    if isinstance(thing, collections.abc.Iterator):
+        return False
+    module = sys.modules.get(package := package_of(type(thing)))
+    is_pythons = module is not None and (not file_of(module) or is_standard(file_of(module)))
+    return package in _MACHINERY_PACKAGES or not is_pythons
+
+
 def _is_replaceable(anchor: Anchor | None) -> bool:
     if not anchor:
         return False
@@ -68,6 +84,7 @@ class Changes:
         # Each tensor's place at the start. Its memory is held so that no other gets its address.
         self._places: dict[Anchor, tuple[Any, Any]] = {}
         self._arrays: list[Any] = []
+        self._set_histories: dict[Anchor, object] = {}
 
     def look_at(self, anchor: Anchor) -> None:
         """For each object with a state, before any round has used it."""
@@ -80,13 +97,15 @@ class Changes:
         try:
             fingerprint = self._fingerprint(anchor)
         except UnsavableError:
-            if anchor.is_watched and not isinstance(anchor.thing, collections.abc.Iterator):
+            if anchor.is_watched and _is_machinery(anchor.thing):
                 return
             raise
         if anchor.kind is TENSOR:
             self._places[anchor] = _place_of(anchor.thing), anchor.thing.untyped_storage()
         elif isinstance(anchor.thing, np.ndarray):
             self._arrays.append(anchor.thing)
+        elif isinstance(anchor.thing, set):
+            self._set_histories[anchor] = sets.history_of(anchor.thing)
         is_container = isinstance(anchor.thing, collections.abc.Container) and not hasattr(
             anchor.thing, "shape"
         )
@@ -137,6 +156,9 @@ class Changes:
         return anchor in self._places and self._places[anchor][0] != _place_of(anchor.thing)
 
     def _has_changed(self, anchor: Anchor) -> bool:
+        history = self._set_histories.get(anchor)
+        if history and history != sets.history_of(anchor.thing):
+            return True
         return self._has_moved(anchor) or self._fingerprint(anchor) != self.unchanged[anchor.path]
 
     def notice(self) -> None:

@@ -72,6 +72,11 @@ class Changes(NamedTuple):
     # `None` for one that was removed.
     variables: dict[str, str | None]
 
+    def for_imports(self) -> Changes:
+        return Changes(
+            {name: it for name, it in self.settings.items() if name == "path"}, self.variables
+        )
+
     def apply(self) -> None:
         for name, value in self.variables.items():
             os.environ.pop(name, None) if value is None else os.environ.update({name: value})

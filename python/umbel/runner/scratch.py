@@ -21,6 +21,8 @@ class Tree(NamedTuple):
     """By their paths below a temporary folder. A temporary file has only the path `.`."""
 
     name: str
+    # A module has made it at its import, and will again.
+    is_of_import: bool
     changed: dict[str, Content]
     unchanged: list[str]
 
@@ -58,11 +60,18 @@ def _fill(root: str, tree: Tree) -> None:
             path.write_bytes(content)
 
 
+def _is_importing(frame: Any) -> bool:
+    while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
+        frame = frame.f_back
+    return frame is not None
+
+
 class Scratch:
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
         # In the order in which they were made.
         self.paths: list[str] = []
+        self._of_imports: set[str] = set()
         # What they held when the training began.
         self._at_start: dict[str, dict[str, tuple[int, int]]] = {}
 
@@ -79,6 +88,8 @@ class Scratch:
                 caller = caller.f_back
             if self._sources.runs_app_code(caller):
                 self.paths.append(os.fsdecode(made[1] if isinstance(made, tuple) else made))
+                if _is_importing(caller):
+                    self._of_imports.add(self.paths[-1])
             return made
 
         return noted
@@ -92,7 +103,8 @@ class Scratch:
         self.paths[:] = [it for it in self.paths if it in self._at_start or os.path.lexists(it)]
         trees = []
         for root in self.paths:
-            before, tree = self._at_start.get(root, {}), Tree(Path(root).name, {}, [])
+            before = self._at_start.get(root, {})
+            tree = Tree(Path(root).name, root in self._of_imports, {}, [])
             for name, stamp in _stamps(root).items():
                 if before.get(name) == stamp:
                     tree.unchanged.append(name)
@@ -102,11 +114,16 @@ class Scratch:
         return trees
 
     def restore(self, trees: list[Tree], made_before: int) -> None:
-        """The first trees are of what was made before the training. The others get new places."""
-        if made_before != len(self._at_start):
+        """The first trees are of what was made before the training. Of the others, those that no
+        import has just made again get new places."""
+        imported = [it for it in self.paths[len(self._at_start) :] if os.path.lexists(it)]
+        wanted = sum(tree.is_of_import for tree in trees[made_before:])
+        if made_before != len(self._at_start) or wanted != len(imported):
             raise UnsavableError("the app has not made the same temporary files again")
-        for tree in trees[made_before:]:
-            self.paths.append(str(Path(tempfile.mkdtemp(), tree.name)))
+        self.paths[made_before:] = [
+            imported.pop(0) if tree.is_of_import else str(Path(tempfile.mkdtemp(), tree.name))
+            for tree in trees[made_before:]
+        ]
         for root, tree in zip(self.paths, trees):
             _fill(root, tree)
 

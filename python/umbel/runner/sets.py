@@ -79,6 +79,12 @@ def layout_of(members: Any) -> Layout:
     return Layout(list(base.__iter__(members)), slots[:, 0] != 0, slots[:, 1].copy(), fields.finger)
 
 
+def history_of(members: Any) -> object:
+    """It changes also when a member is taken out and put back, which changes what `pop` gives."""
+    layout = layout_of(members)
+    return layout.finger, hash(layout.hashes.tobytes())
+
+
 def arrange(members: Any, layout: Layout) -> None:
     """The set has the layout's members already. They are only moved."""
     now, fields = layout_of(members), _fields_of(members)

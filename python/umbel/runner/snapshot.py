@@ -2,8 +2,8 @@
 
 A snapshot is a series of pickles, in the order in which they must be restored:
 
-1. The app's temporary files.
-2. The settings of the process, and the modules that rounds have imported.
+1. The modules that rounds have imported, what their imports may need, and the temporary files.
+2. The settings of the process.
 3. The state of each named object, and then `None`.
 4. The loop's state, the shared generators, the fingerprints of unsaved objects, and a `_Rest`.
 5. The variables of the main function, and the libraries' generators.
@@ -170,11 +170,13 @@ class Snapshots:
             self._changes.notice()
             scratch = self._around.scratch
             file.write(_MARK)
-            pickle.dump([scratch.save(), scratch.made_before], file, 5)
+            changes = self._process.changes()
+            first = changes.for_imports(), self._imported, scratch.save(), scratch.made_before
+            pickle.dump(first, file, 5)
             references = self._references(model)
             pickler = Pickler(file, self._changes.owners(), self._around.kinds.reduce)
             pickler.persistent_id = references.refer  # type: ignore[method-assign]
-            pickler.dump((self._process.changes(), self._imported))
+            pickler.dump(changes)
             deleted = self._dump_states(pickler)
             clients = {cid: read_attributes(client) for cid, client in self._clients.items()}
             anchors = self._anchors.by_id.values()
@@ -239,14 +241,14 @@ class Snapshots:
         if is_format_5 := file.read(len(_MARK)) != _MARK:
             file.seek(0)
         else:
-            self._around.scratch.restore(*pickle.load(file))
-        unpickler = self._references(model).unpickler(file)
-        if not is_format_5:
-            settings, imported = unpickler.load()
-            settings.apply()
+            changes, imported, *temporary = pickle.load(file)
+            changes.apply()
             for name in imported:
                 importlib.import_module(name)
-            settings.apply()
+            self._around.scratch.restore(*temporary)
+        unpickler = self._references(model).unpickler(file)
+        if not is_format_5:
+            unpickler.load().apply()
         states = list(iter(unpickler.load, None))
         extra, generators, unchanged, rest = unpickler.load()
         restore_files()
