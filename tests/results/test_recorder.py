@@ -6,9 +6,9 @@ import threading
 
 import numpy as np
 import pytest
-from umbel.runner.clocks import Numbering
-from umbel.runner.recorder import Recorder
-from umbel.runner.reports import Reports
+from umbel.runner.channel.reports import Reports
+from umbel.runner.record.clocks import Numbering
+from umbel.runner.record.recorder import Recorder
 
 
 class Probe(Recorder):

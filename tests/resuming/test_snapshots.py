@@ -14,12 +14,12 @@ import itertools, json, logging, os, queue, random, secrets, sys, tempfile, thre
 import types, weakref
 from pathlib import Path
 import numpy as np
-from umbel.runner.circumstances import Circumstances
-from umbel.runner.kind import UnsavableError
-from umbel.runner.kinds import Kinds
-from umbel.runner.scratch import Scratch
-from umbel.runner.snapshot import Snapshots, Surroundings
-from umbel.runner.sources import Sources
+from umbel.runner.checkpoint.circumstances import Circumstances
+from umbel.runner.checkpoint.objects.kind import UnsavableError
+from umbel.runner.checkpoint.objects.kinds import Kinds
+from umbel.runner.checkpoint.objects.scratch import Scratch
+from umbel.runner.checkpoint.objects.snapshot import Snapshots, Surroundings
+from umbel.runner.app.sources import Sources
 
 class Box:
     pass

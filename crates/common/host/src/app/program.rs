@@ -145,10 +145,10 @@ impl Program {
                 };
                 let simulation = matches!(self.kind, Kind::Simulation).then_some(nodes);
                 files.write(&Native { server, flwr_release, installs_dependencies, simulation })?;
-                words.push("server_app".into());
+                words.push("server.server_app".into());
             }
             Kind::Hooked(flags) | Kind::Wrapper(flags) => {
-                words.extend(self.has_reports().then(|| "stock".into()));
+                words.extend(self.has_reports().then(|| "server.stock".into()));
                 words.push(self.stock.clone().into());
                 words.extend(flags.words(&server, token, &files.token(), installation));
             }

@@ -3,8 +3,7 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    fs::{self, DirBuilder, File},
-    hash::{DefaultHasher, Hash, Hasher},
+    fs::{DirBuilder, File},
     io::{self, Read},
     os::unix::fs::{DirBuilderExt, symlink},
     path::{Path, PathBuf},
@@ -23,91 +22,10 @@ use crate::{
     },
 };
 
-macro_rules! sources {
-    ($($name:literal),+) => {
-        [$(($name, include_str!(concat!("../../../../../python/umbel/runner/", $name)))),+]
-    };
-}
-
-const SOURCES: &[(&str, &str)] = &sources!(
-    "__init__.py",
-    "__main__.py",
-    "adapters.py",
-    "anchors.py",
-    "attempt.py",
-    "attributes.py",
-    "caches.py",
-    "call_stack.py",
-    "changes.py",
-    "check.py",
-    "checkpoints.py",
-    "circumstances.py",
-    "clocks.py",
-    "dated_names.py",
-    "dependencies.py",
-    "digests.py",
-    "entropy.py",
-    "exiting.py",
-    "figures.py",
-    "flower.py",
-    "fork_server.py",
-    "forking.py",
-    "frames.py",
-    "generators.py",
-    "grid.py",
-    "histories.py",
-    "hooks.py",
-    "imports.py",
-    "journal.py",
-    "kind.py",
-    "kinds.py",
-    "loops.py",
-    "main_locals.py",
-    "model.py",
-    "node_states.py",
-    "noise.py",
-    "observer.py",
-    "open_files.py",
-    "ordering.py",
-    "own_loops.py",
-    "pickling.py",
-    "planning.py",
-    "platforms.py",
-    "preloading.py",
-    "process_state.py",
-    "project.py",
-    "recorder.py",
-    "records.py",
-    "references.py",
-    "repeats.py",
-    "replies.py",
-    "reports.py",
-    "run_files.py",
-    "scope.py",
-    "scratch.py",
-    "server_app.py",
-    "sets.py",
-    "shared_paths.py",
-    "simulations.py",
-    "snapshot.py",
-    "sources.py",
-    "stock.py",
-    "stored_modules.py",
-    "strategies.py",
-    "strays.py",
-    "streams.py",
-    "traces.py",
-    "tracking.py",
-    "tree.py",
-    "tries.py",
-    "undo.py",
-    "usage.py",
-    "variables.py",
-    "waiting.py",
-    "worker.py",
-    "wrapping.py",
-    "writes.py"
-);
+#[derive(rust_embed::Embed)]
+#[folder = "../../../python/umbel/runner"]
+#[include = "*.py"]
+struct Sources;
 
 /// The script that pip writes for an entry point is far shorter.
 const SCRIPT_BYTES: u64 = 4096;
@@ -138,23 +56,26 @@ impl fmt::Display for Runner {
     }
 }
 
-/// Python runs the folder as a program, whose first argument names one of these modules.
+/// Python runs the folder as a program, whose first argument names one of its modules.
 pub fn write_sources(folder: &Path) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
-    SOURCES.iter().try_for_each(|(name, source)| fs::write(folder.join(name), source))
+    super::write_embedded::<Sources>(folder)
 }
 
 /// Lets the runs of a server share the compiled form of the sources in `folder`, which saves each a
 /// tenth of a second. Python knows a source by its size and time, so their time is their hash.
 pub fn share_bytecode(folder: &Path, shared: &Path) -> io::Result<()> {
-    let mut hasher = DefaultHasher::new();
-    SOURCES.hash(&mut hasher);
-    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(hasher.finish() >> 34);
-    for (name, _) in SOURCES {
-        File::open(folder.join(name))?.set_modified(time)?;
+    for name in Sources::iter() {
+        let hash = Sources::get(&name).ok_or(io::ErrorKind::NotFound)?.metadata.sha256_hash();
+        let seconds = u32::from_le_bytes([hash[0], hash[1], hash[2], hash[3]]) >> 2;
+        let time = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.into());
+        File::open(folder.join(&*name))?.set_modified(time)?;
+        if let Some(package) = name.strip_suffix("__init__.py") {
+            let compiled = std::path::absolute(shared.join(package))?;
+            DirBuilder::new().recursive(true).mode(0o700).create(&compiled)?;
+            symlink(compiled, folder.join(package).join("__pycache__"))?;
+        }
     }
-    DirBuilder::new().recursive(true).mode(0o700).create(shared)?;
-    symlink(std::path::absolute(shared)?, folder.join("__pycache__"))
+    Ok(())
 }
 
 /// Whether the program is flwr's own Python script. A wrapper around that must be run as it is.
@@ -194,7 +115,7 @@ async fn self_check(python: &Path) -> Result<(), String> {
         let folder = tempfile::TempDir::with_prefix("umbel-")?;
         write_sources(folder.path())?;
         let mut check = Command::new(python);
-        check.arg(folder.path()).arg("check").stdin(Stdio::null()).kill_on_drop(true).output().await
+        check.arg(folder.path()).arg("compat.check").stdin(Stdio::null()).kill_on_drop(true).output().await
     };
     let output = run.await.map_err(|error| error.to_string())?;
     if output.status.success() {
@@ -203,19 +124,4 @@ async fn self_check(python: &Path) -> Result<(), String> {
     let said = String::from_utf8_lossy(&output.stderr);
     let exit = || format!("it {}", Exit::from(output.status));
     Err(said.trim().lines().last().map_or_else(exit, str::to_owned))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_binary_carries_every_module_of_the_runner() {
-        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../python/umbel/runner");
-        let names = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name());
-        let mut names: Vec<_> = names.filter_map(|name| name.into_string().ok()).collect();
-        names.retain(|name| name.ends_with(".py"));
-        names.sort();
-        assert_eq!(names, SOURCES.iter().map(|&(name, _)| name).collect::<Vec<_>>());
-    }
 }

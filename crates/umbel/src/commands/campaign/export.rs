@@ -28,14 +28,11 @@ use crate::{
     store_flags::StoreFlags,
 };
 
-macro_rules! sources {
-    ($($name:literal),+) => {
-        [$(($name, include_str!(concat!("../../../../../python/umbel/export/", $name)))),+]
-    };
-}
+#[derive(rust_embed::Embed)]
+#[folder = "../../python/umbel/export"]
+#[include = "*.py"]
+struct Sources;
 
-const SOURCES: [(&str, &str); 5] =
-    sources!("__init__.py", "runs.py", "to_mlflow.py", "to_tensorboard.py", "to_wandb.py");
 /// The environment may have the `umbel` package of another release.
 const PACKAGE: &str = "_umbel_export";
 
@@ -168,9 +165,7 @@ struct Exporter {
 impl Exporter {
     fn start() -> anyhow::Result<Self> {
         let sources = TempDir::with_prefix("umbel-")?;
-        let package = sources.path().join(PACKAGE);
-        fs::create_dir(&package)?;
-        SOURCES.iter().try_for_each(|(name, source)| fs::write(package.join(name), source))?;
+        umbel_host::python::write_embedded::<Sources>(&sources.path().join(PACKAGE))?;
         fs::write(
             sources.path().join("__main__.py"),
             format!("import {PACKAGE}\n{PACKAGE}.main()"),

@@ -1,0 +1,67 @@
+"""An installed app, as its `pyproject.toml` describes it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+from ..files import tree
+from . import dependencies
+
+
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+class Project:
+    """Making one installs the app's dependencies, if Umbel has named a place for them."""
+
+    def __init__(self, folder: str, environments: str | None) -> None:
+        self.folder = Path(folder)
+        self._has_entered = self._is_on_path = False
+        text = (self.folder / "pyproject.toml").read_text(encoding="utf-8-sig")
+        tools = tomllib.loads(text)["tool"]
+        self._app = tools["flwr"]["app"]
+        # Its ClientApp keeps nothing in `context.state`.
+        self.is_stateless = bool(tools.get("umbel", {}).get("stateless"))
+        if environments:
+            dependencies.activate(self.folder, Path(environments))
+
+    def enter_run(self) -> None:
+        """From here on, `folder` is the run's own. A fork server leaves this to its workers."""
+        if not self._has_entered:
+            self.folder, self._has_entered = tree.enter() or self.folder, True
+
+    def run_config(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        return {**dict(_flatten(self._app.get("config", {}))), **overrides}
+
+    def load(self, component: str, kind: type) -> Any:
+        """Import the app's `serverapp` or `clientapp`. This runs the app's own modules."""
+        self.enter_run()
+        reference = self._app["components"][component]
+        module, _, attributes = reference.partition(":")
+        if not (module and attributes):
+            raise ValueError(f"the {component} {reference!r} does not have the form module:name")
+        if not self._is_on_path:
+            # An editable install of a `src/` layout would lead to the live code.
+            top, src = module.partition(".")[0], self.folder / "src"
+            has_src_layout = (src / top).is_dir() or (src / f"{top}.py").is_file()
+            sys.path[:0] = map(str, [self.folder, src] if has_src_layout else [self.folder])
+            self._is_on_path = True
+        app = functools.reduce(getattr, attributes.split("."), importlib.import_module(module))
+        if not isinstance(app, kind):
+            raise TypeError(f"{reference} is not a {kind.__name__}")
+        return app

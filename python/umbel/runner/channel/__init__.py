@@ -1,0 +1,1 @@
+"""How the runner talks to Umbel: frames on a socket, and the file of reports."""

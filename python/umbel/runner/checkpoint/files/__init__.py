@@ -1,0 +1,1 @@
+"""Saves and restores the files that a run has written."""

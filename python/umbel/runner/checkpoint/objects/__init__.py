@@ -1,0 +1,1 @@
+"""Finds, saves and restores the objects of a ServerApp's process."""

@@ -1,0 +1,159 @@
+"""Forks the workers of a node, and tells how each has ended.
+
+This process imports flwr and libraries, and never the app's own modules. So a worker starts in
+milliseconds, and yet runs all of the app's code as a new process would.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import os
+import select
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..app.project import Project
+from ..channel.frames import Channel
+from ..files import usage
+from ..record import platforms
+from . import exiting
+from .generators import Generators
+from .preloading import Preloader, Spoilt
+from .worker import Worker
+
+
+def _environment_stamp() -> list[int]:
+    """Installing or removing a package changes the time of a folder on the path."""
+    folders = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
+    return [folder.stat().st_mtime_ns for folder in folders if folder.exists()]
+
+
+class ForkServer:
+    def __init__(self, channel: Channel, generators: Generators) -> None:
+        self._generators = generators
+        self._channel = channel
+        self._opened: tuple[Project, Preloader] | None = None
+        self._stamp = _environment_stamp()
+        # For each worker, the channel on which its exit is told.
+        self._workers: dict[int, Channel] = {}
+        self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        # A worker that gets this has been killed from outside, and has not raised an exception.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    def serve(self) -> NoReturn:
+        """Ends when Umbel has, however that happened, and takes the workers along."""
+        try:
+            with contextlib.suppress(EOFError, BrokenPipeError):
+                while True:
+                    self._serve_once()
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            for pid in self._workers:
+                _kill_group(pid)
+            os._exit(0)
+
+    def _serve_once(self) -> None:
+        ready, _, _ = select.select([self._channel.socket.fileno(), self._woken], [], [])
+        if self._woken in ready:
+            os.read(self._woken, 1 << 16)
+            self._reap()
+        if self._channel.socket.fileno() in ready:
+            kind, fields, files = self._channel.receive()
+            try:
+                answer = self._answer(kind, fields, files)
+            except Exception as error:
+                traceback.print_exc()
+                answer = "failed", f"{type(error).__name__}: {error}"
+            self._channel.send(*answer)
+
+    def _answer(self, kind: str, fields: Any, files: list[int]) -> tuple[str, object]:
+        if kind == "open":
+            if _environment_stamp() != self._stamp:
+                return "stale", {}
+            if not self._opened:
+                project = Project(**fields["project"])
+                self._opened = (
+                    project,
+                    Preloader(project.folder, self._generators, is_on=fields["preloads"]),
+                )
+                self._stamp = _environment_stamp()
+                if fields["wants_platform"]:
+                    usage.prepare_workers()
+            return "ready", {"platform": platforms.describe() if fields["wants_platform"] else None}
+        assert self._opened is not None
+        if kind == "fork":
+            return "forked", {"pid": self._fork(fields["is_warm"], *files)}
+        try:
+            return "preloaded", {"obstacle": self._opened[1].preload(fields), "is_spoilt": False}
+        except Spoilt as spoilt:
+            return "preloaded", {"obstacle": str(spoilt), "is_spoilt": True}
+
+    def _fork(
+        self, is_warm: bool, channel: int, exits: int, last_traceback: int, *output: int
+    ) -> int:
+        # Each worker's collector would otherwise write to every object, and so copy every page.
+        gc.freeze()
+        pid = os.fork()
+        if pid == 0:
+            os.close(exits)
+            for pipe in output:
+                os.dup2(pipe, 1)
+                os.dup2(pipe, 2)
+                os.close(pipe)
+            self._become_worker(is_warm, channel, last_traceback)
+        # Both sides set the group, so that it exists whichever runs first.
+        with contextlib.suppress(OSError):
+            os.setpgid(pid, pid)
+        self._workers[pid] = Channel(exits)
+        for given_away in (channel, last_traceback, *output):
+            os.close(given_away)
+        return pid
+
+    def _become_worker(self, is_warm: bool, channel: int, last_traceback: int) -> NoReturn:
+        status = 1
+        try:
+            os.setpgid(0, 0)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for inherited in (self._channel, *self._workers.values()):
+                inherited.close()
+            os.close(self._woken)
+            os.close(self._wake)
+            faulthandler.enable(last_traceback, all_threads=False)
+            assert self._opened is not None
+            project, preloader = self._opened
+            self._generators.reseed()
+            exiting.disown_finalizers()
+            Worker(Channel(channel), project, preloader.watch(), is_warm).serve()
+            status = 0
+        except SystemExit as ending:
+            status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(status)
+
+    def _reap(self) -> None:
+        for pid in list(self._workers):
+            # Until the worker is reaped, no other process can have the id of its group.
+            if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                _kill_group(pid)
+                code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                with (
+                    contextlib.closing(self._workers.pop(pid)) as exits,
+                    contextlib.suppress(OSError),
+                ):
+                    exits.send("Status" if code >= 0 else "Signal", abs(code))
+
+
+def _kill_group(pid: int) -> None:
+    with contextlib.suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)

@@ -1,0 +1,126 @@
+"""Gives a forked worker the randomness of a new process.
+
+A fork copies every generator. Without this, each message would draw the same numbers, and a client
+that adds noise for privacy would add the same noise in every round.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import numpy.random
+
+from ..checkpoint.objects.kind import names_of
+
+# torch draws 53 bits for its seed. One with at most 32 was almost surely given by hand.
+_HAND_MADE_SEEDS = range(2**32)
+# Fewer could equal a seed that was given by hand.
+_LEAST_ENTROPY_BYTES = 4
+
+
+class Generators:
+    """The generators that libraries have made at import and seeded from the system.
+
+    One that a library seeds with a number starts the same in every new process, and is left alone.
+    """
+
+    def __init__(self) -> None:
+        self._python: dict[int, random.Random] = {}
+        self._numpy: list[Any] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Libraries are imported within this."""
+        module: Any = random
+        seed, urandom = random.Random.seed, module._urandom
+        entropy: set[int | bytes] = set()
+
+        def note_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            self._python.pop(id(generator), None)
+            if a is None or (isinstance(a, (int, bytes)) and a in entropy):
+                self._python[id(generator)] = generator
+            seed(generator, a, version)
+
+        # NumPy takes its entropy from `secrets`, and that from here. A library may call it itself.
+        def note_entropy(size: int) -> bytes:
+            drawn: bytes = urandom(size)
+            if size >= _LEAST_ENTROPY_BYTES:
+                entropy.update(
+                    [drawn, int.from_bytes(drawn, "big"), int.from_bytes(drawn, "little")]
+                )
+            return drawn
+
+        module.Random.seed, module._urandom, os.urandom = note_seed, note_entropy, note_entropy
+        try:
+            yield
+        finally:
+            module.Random.seed, module._urandom, os.urandom = seed, urandom, urandom
+        for thing in gc.get_objects():
+            if issubclass(type(thing), np.random.BitGenerator):
+                source = getattr(thing._seed_seq, "entropy", None)
+                if isinstance(source, int) and source in entropy:
+                    self._numpy.append(thing)
+
+    def reseed(self) -> None:
+        """CPython has reseeded the functions of `random` by itself."""
+        np.random.seed()
+        if torch := sys.modules.get("torch"):
+            # `torch.seed` would also queue calls for CUDA.
+            torch.default_generator.seed()
+        for generator in self._python.values():
+            generator.seed()
+        for bits in self._numpy:
+            bits.__init__()
+
+
+def _is_torch_used() -> bool:
+    """Unlike the other generators, torch's may have been made by the very imports in question."""
+    if not (torch := sys.modules.get("torch")):
+        return False
+    seed = torch.initial_seed()
+    untouched = torch.Generator().manual_seed(seed).get_state()
+    return seed in _HAND_MADE_SEEDS or not torch.equal(torch.get_rng_state(), untouched)
+
+
+def shared_state() -> object:
+    """Changes when code seeds or draws from the generators that apps share with libraries."""
+    _, keys, *rest = np.random.get_state()
+    return random.getstate(), bytes(keys), rest, _is_torch_used()  # type: ignore[arg-type]
+
+
+def renew(objects: Iterable[Any]) -> None:
+    """Give new entropy to the shared generators, and to those among the objects, seeded or not."""
+    random.seed()
+    np.random.seed()
+    torch = sys.modules.get("torch")
+    for thing in objects:
+        cls = type(thing)
+        if issubclass(cls, np.random.RandomState):
+            # This drops the second of a pair of normal numbers, which it may be holding.
+            thing._bit_generator.__init__()
+            thing.set_state({**thing.get_state(legacy=False), "has_gauss": 0})
+        elif issubclass(cls, (np.random.BitGenerator, np.random.SeedSequence)):
+            thing.__init__()
+        elif issubclass(cls, random.Random) or (torch and issubclass(cls, torch.Generator)):
+            thing.seed()
+        elif names_of(cls) & {"keras.SeedGenerator", "tensorflow.Generator"}:
+            state = np.asarray(thing.state.numpy())
+            thing.state.assign(np.random.randint(2**31, size=state.shape).astype(state.dtype))
+    if torch:
+        torch.seed()
+    if tensorflow := sys.modules.get("tensorflow"):
+        tensorflow.random.set_seed(random.getrandbits(31))
+
+
+def all_objects() -> list[Any]:
+    """With torch's generators, which the garbage collector knows only through their holders."""
+    objects, torch = gc.get_objects(), sys.modules.get("torch")
+    held = gc.get_referents(*objects) if torch else []
+    return objects + [each for each in held if torch and type(each) is torch.Generator]

@@ -1,0 +1,197 @@
+"""Calls a ClientApp: for one message, or for all of a run's if the worker is warm.
+
+`crates/node/src/native/worker.rs` is the other side.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+from typing import Any, BinaryIO
+
+from ..app.project import Project
+from ..app.sources import RUNNER
+from ..channel import records
+from ..channel.frames import LIBC, Channel, PayloadReader, PayloadWriter
+from ..checkpoint.noise import FreshNoise
+from ..compat import flower
+from ..files import tree, usage
+from . import exiting, generators
+from .preloading import ImportWatch
+from .tries import NotUndone, Tries
+
+# The codes of flwr's error replies.
+_NOT_LOADED, _RAISED, _CRASHED = 1, 2, 8
+# The reason has the innermost frames, and the node's log has them all.
+_MOST_FRAMES = 5
+# flwr's mods for secure aggregation keep their keys and mask seeds in this record, and make new
+# ones in each round.
+_SECRET_RECORD = "secaggplus_state"
+
+
+def _error_reply(message: Any, code: int, error: BaseException) -> Any:
+    """The reason starts as flwr's own does. It leaves out the errors that led to this one."""
+    reason = f"{type(error)}:<'{error}'>{tree.explain_missing(error)}"
+    if code == _NOT_LOADED:
+        reason = f"the ClientApp could not be loaded: {reason}"
+    frames = traceback.extract_tb(error.__traceback__)
+    shown = [frame for frame in frames if not frame.filename.startswith((RUNNER, "<frozen"))]
+    if shown:
+        lines = traceback.format_list(shown[-_MOST_FRAMES:])
+        reason += f"\nTraceback (most recent call last):\n{''.join(lines).rstrip()}"
+    reason = reason.encode(errors="replace").decode()
+    return flower.Message(flower.Error(code, reason), reply_to=message)
+
+
+def _dump(context: Any, untouched: str | None, stack: contextlib.ExitStack) -> list[BinaryIO]:
+    """The context as a file. One with secrets is followed by a copy that may go to a disk."""
+    states = [context.state]
+    if _SECRET_RECORD in context.state:
+        states.append({name: it for name, it in context.state.items() if name != _SECRET_RECORD})
+    is_touched, files = repr((context.node_config, context.run_config)) != untouched, []
+    for state in states:
+        saved = stack.enter_context(PayloadWriter())
+        if state or is_touched:
+            records.dump_context(context, state, saved)
+        files.append(saved.file)
+    return files
+
+
+class Worker:
+    def __init__(
+        self, channel: Channel, project: Project, watch: ImportWatch, is_warm: bool
+    ) -> None:
+        self._channel = channel
+        self._project = project
+        self._watch = watch
+        self._is_warm = is_warm
+        self._pid = os.getpid()
+        # Of the error that the current message has led to.
+        self._traceback = ""
+        self._has_loaded = False
+        self._noise = FreshNoise()
+        self._usage = usage.OfWorker(project.folder)
+        self._tries = Tries()
+
+    def serve(self) -> None:
+        try:
+            exiting.unwind_on_sigterm()
+            self._serve()
+        except exiting.Terminated:
+            try:
+                exiting.flush_files()
+                exiting.wind_down(self._project.folder)
+            finally:
+                self._tries.note_life()
+                exiting.die_of_sigterm()
+
+    def _serve(self) -> None:
+        has_worked = False
+        with contextlib.suppress(EOFError):
+            while self._is_warm or not has_worked:
+                kind, task, files = self._channel.receive()
+                if kind != "task":
+                    break
+                self._answer(task, *files)
+                has_worked = True
+                self._free_gpu_memory()
+        if has_worked:
+            exiting.wind_down(self._project.folder)
+            self._tries.note_life()
+        with contextlib.suppress(OSError):
+            self._channel.send("exited", {})
+
+    def _answer(self, task: Any, message_file: int, context_file: int) -> None:
+        run_id, node_id = task["run"]["run_id"], task["node_id"]
+        flower.identify(run_id, node_id)
+        os.environ["UMBEL_RUN_DIR"] = task["run_dir"]
+        os.environ.update(task["app_variables"])
+        if task["working_dir"] and os.environ.get("PWD") != task["working_dir"]:
+            os.chdir(task["working_dir"])
+            os.environ["PWD"] = task["working_dir"]
+        self._usage.begin(task["scope"])
+        with PayloadReader(message_file) as payload:
+            (message,) = records.load_batch(task["batch"], payload)
+        with PayloadReader(os.dup(context_file)) as last:
+            context = records.load_context(run_id, node_id, last) if last.size else None
+        context = context or self._first_context(task)
+        # An empty file stands for the first context, which the node then need not store.
+        untouched = None if last.size else repr((context.node_config, context.run_config))
+
+        try:
+            self._tries.begin(task, message.metadata.message_id)
+        except (NotUndone, OSError) as error:
+            reason = f"the files from before the node's restart cannot be set back: {error}"
+            reason = reason.encode(errors="replace").decode()
+            reply = flower.Message(flower.Error(_CRASHED, reason), reply_to=message)
+        else:
+            reply = self._call_app(message, context, task)
+        # The ServerApp may read the app's files as soon as it has the reply.
+        if not self._is_warm:
+            exiting.flush_files()
+        self._tries.note_life()
+        # What C libraries have printed belongs to this node, and not to the worker's next one.
+        LIBC.fflush(None)
+        with os.fdopen(context_file, "rb") as old, contextlib.ExitStack() as stack:
+            kept = None
+            try:
+                kept = _dump(context, untouched, stack)
+                self._send(reply, kept)
+            except Exception as error:
+                # A context that cannot be written stays as it was before the message.
+                if not kept and last.size:
+                    with PayloadReader(os.dup(context_file)) as again:
+                        kept = _dump(records.load_context(run_id, node_id, again), None, stack)
+                self._send(self._fail(message, _RAISED, error), kept or [old])
+
+    def _first_context(self, task: Any) -> Any:
+        run, node_config = task["run"], records.load_values(task["node_config"])
+        run_config = self._project.run_config(records.load_values(run["overrides"]))
+        state = flower.RecordDict()
+        return flower.context(run["run_id"], task["node_id"], node_config, state, run_config)
+
+    def _call_app(self, message: Any, context: Any, task: Any) -> Any:
+        """What the app has put into the context before an exception is kept."""
+        code, asked = _NOT_LOADED, message.metadata.message_id
+        try:
+            app = self._project.load("clientapp", flower.ClientApp)
+            code, self._watch.is_loading = _RAISED, False
+            # A seed that the app gives at import would repeat earlier noise on other data.
+            if self._is_warm and task["is_successor"] and not self._has_loaded:
+                generators.renew(generators.all_objects())
+            self._has_loaded = True
+            self._noise.switch(is_on=task["needs_new_noise"])
+            reply = app(message=message, context=context)
+            if not isinstance(reply, flower.Message) or reply.metadata.reply_to_message_id != asked:
+                raise TypeError(
+                    f"a ClientApp must return Message(..., reply_to=message): {reply!r:.80}"
+                )
+        except BaseException as error:
+            # A process that the app has forked ends as it would anywhere else.
+            if os.getpid() != self._pid or isinstance(error, exiting.Terminated):
+                raise
+            return self._fail(message, code, error)
+        return reply
+
+    def _fail(self, message: Any, code: int, error: BaseException) -> Any:
+        lines = traceback.format_exception(type(error), error, error.__traceback__)
+        self._traceback = "".join(lines).encode(errors="replace").decode()
+        with contextlib.suppress(OSError, ValueError):
+            print(self._traceback, end="", file=sys.stderr)
+        return _error_reply(message, code, error)
+
+    def _send(self, reply: Any, contexts: list[BinaryIO]) -> None:
+        with PayloadWriter() as payload:
+            batch = records.dump_batch([reply], payload)
+            fields = {"batch": batch, "imports": self._watch.take(), "traceback": self._traceback}
+            fields["uses"] = self._usage.take()
+            self._channel.send("reply", fields, payload.file, *contexts)
+        self._traceback = ""
+
+    def _free_gpu_memory(self) -> None:
+        """A warm worker may share its GPU with other nodes, and with the ServerApp."""
+        torch = sys.modules.get("torch")
+        if self._is_warm and torch and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()

@@ -1,0 +1,1 @@
+"""All that depends on which release of flwr is installed."""

@@ -1,0 +1,101 @@
+"""Makes a process import the app from its run's own tree, whichever way leads to the code.
+
+The tree is a mirror of the submitter's folder, or else a copy of the FAB. `own_copy.rs` and
+`preload.rs` in `crates/common/host` are the other side.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..channel.frames import LIBC
+
+FOLDER, SOURCE = "UMBEL_APP_DIR", "UMBEL_APP_SOURCE"
+_WORKPLACE, _WORKPLACE_SOURCE = "UMBEL_MIRROR_DIR", "UMBEL_MIRROR_SOURCE"
+VARIABLES = FOLDER, SOURCE, _WORKPLACE, _WORKPLACE_SOURCE
+
+_is_borrowed = getattr(LIBC, "umbel_is_borrowed", None)
+
+
+def is_borrowed(path: str | os.PathLike[str]) -> bool:
+    """Whether it is a link to a real file or folder, which only looks like the run's own."""
+    return bool(_is_borrowed and _is_borrowed(os.fsencode(path)))
+
+
+class _Mirror:
+    def __init__(self, folder: Path, source: Path) -> None:
+        self._folder, self._source = folder, source
+        # A Python environment inside the folder is none of the user's code.
+        prefixes = {Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix)}
+        self._environments = [each for each in prefixes if source in each.parents]
+
+    def place_of(self, entry: str) -> str:
+        """The mirror's path for one in the submitter's folder, and any other as it is."""
+        if not isinstance(entry, str) or "-packages" in entry or not Path(entry).is_absolute():
+            return entry
+        real = Path(os.path.realpath(entry))
+        is_foreign = any(map(real.is_relative_to, [self._folder, *self._environments]))
+        if is_foreign or not real.is_relative_to(self._source):
+            return entry
+        place = self._folder / real.relative_to(self._source)
+        return str(place) if place.exists() else entry
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        """Some editable installs have a finder of their own, which comes after Python's."""
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        finders = (each for each in later if hasattr(each, "find_spec"))
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
+        if spec and spec.origin and (place := self.place_of(spec.origin)) != spec.origin:
+            return importlib.util.spec_from_file_location(name, place)
+        return spec
+
+    def install(self) -> None:
+        sys.path[:] = map(self.place_of, sys.path)
+        # For the programs that the app starts.
+        if entries := os.environ.get("PYTHONPATH"):
+            os.environ["PYTHONPATH"] = os.pathsep.join(
+                map(self.place_of, entries.split(os.pathsep))
+            )
+        standard: Any = importlib.machinery.PathFinder
+        if standard in sys.meta_path:
+            sys.meta_path.insert(sys.meta_path.index(standard) + 1, self)
+
+
+def enter() -> Path | None:
+    """Return the app's folder, unless the run uses the installed app itself."""
+    if not (folder := os.environ.get(FOLDER)):
+        return None
+    if not _is_borrowed:
+        raise RuntimeError(
+            "Python has not loaded the library in LD_PRELOAD, without which the run could write "
+            "to files that are not its own. It must be linked dynamically, and see /proc"
+        )
+    if source := os.environ.get(SOURCE):
+        _Mirror(Path(folder), Path(source)).install()
+    # The user's libraries in the working directory write beside their code too. This comes second,
+    # since only the app's tree has the stored code.
+    if source := os.environ.get(_WORKPLACE_SOURCE):
+        _Mirror(Path(os.environ[_WORKPLACE]), Path(source)).install()
+    return Path(folder)
+
+
+def explain_missing(error: BaseException) -> str:
+    """What to add to an error about a file beside the code, where the run has only the FAB."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause and cause not in seen:
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    folder = os.environ.get(FOLDER)
+    missing = [str(each) for each in seen if isinstance(each, FileNotFoundError)]
+    if not folder or os.environ.get(SOURCE) or not any(folder in text for text in missing):
+        return ""
+    return (
+        " (the file was not packed into the app's FAB, and the folder that the app was submitted"
+        " from is not at hand here)"
+    )

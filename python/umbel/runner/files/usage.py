@@ -1,0 +1,312 @@
+"""Sees which of the user's modules and files a process of a campaign's run uses, and hashes them.
+
+Each *use* is a line of JSON. `crates/server/run-state/src/campaign/usage.rs` has their schema.
+"""
+
+# ruff: noqa: PTH100, PTH113, PTH116, PTH120, PTH123
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import platform
+import shutil
+import stat
+import sys
+import threading
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..app.sources import RUNNER, file_of, is_standard
+from ..channel.reports import Reports
+from ..record import platforms
+from .scope import Located, Place, Scope, is_installed
+from .stored_modules import StoredModules
+
+_SMALL_BYTES = 1 << 20
+_EVENTS = frozenset(["open", "import", "os.remove", "os.rename", "shutil.copyfile"])
+_COPYFILE = shutil.copyfile.__code__
+# The server takes a use that it does not know for code that could not be watched.
+_UNSEEN = '"unseen"'
+
+
+class _Budget:
+    """Bounds what one process hashes, since a data set may have any number of small files."""
+
+    def __init__(self, files: int, size: int) -> None:
+        self._files, self._bytes = files, size
+
+    def spend(self, size: int) -> bool:
+        self._files, self._bytes = self._files - 1, self._bytes - size
+        return self._files >= 0 and self._bytes >= 0
+
+
+class _Read(NamedTuple):
+    found: Located
+    meta: os.stat_result
+    digest: str
+
+
+def _stamp(meta: os.stat_result) -> tuple[int, int, int]:
+    return meta.st_ino, meta.st_size, meta.st_mtime_ns
+
+
+def _hash(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.sha256(file.read()).hexdigest()
+
+
+@functools.cache
+def _early_modules() -> dict[str, str]:
+    """The hashes of the user's modules that were there before the app, such as an editable flwr."""
+    paths = {os.path.abspath(file) for file in map(file_of, list(sys.modules.values())) if file}
+    return {path: _hash(path) for path in paths if not is_installed(path) and os.path.isfile(path)}
+
+
+def _is_runners_own(frame: types.FrameType | None) -> bool:
+    """Whether the runner opens the file, for a checkpoint or to load a module, and not the app."""
+    while frame and is_standard(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename.startswith(RUNNER)
+
+
+class Usage:
+    """Lasts as long as the process, since an audit hook cannot be removed."""
+
+    def __init__(self, scope: Scope, tell: Callable[[str], None]) -> None:
+        self._scope, self._tell = scope, tell
+        self._pid = os.getpid()
+        self._thread = threading.local()
+        self._told: set[str] = set()
+        # By their paths.
+        self._modules: set[str] = set()
+        self._written: set[str] = set()
+        # For each file that the app has copied or moved to: the user's file that it came from.
+        self._origins: dict[str, _Read] = {}
+        self._stamps: dict[str, tuple[int, int, int]] = {}
+        self._budget, self._shared_budget = _Budget(1000, 32 << 20), _Budget(100, 4 << 20)
+        self._module_count = 0
+        for path, digest in _early_modules().items():
+            if found := scope.locate(path):
+                self._add({"read": {"name": found.name, "hash": digest}})
+        StoredModules(scope, functools.partial(self._guarded, self._load))
+        audit = self._audit
+
+        # Python calls this for every `id()` too, and a function is quicker than a method.
+        def hook(event: str, args: Any) -> None:
+            if event in _EVENTS:
+                self._guarded(audit, event, args)
+
+        sys.addaudithook(hook)
+
+    def _add(self, use: object) -> None:
+        if (line := json.dumps(use)) not in self._told:
+            self._told.add(line)
+            self._tell(line)
+
+    def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Never raises into the app, and does not watch its own reads."""
+        if getattr(self._thread, "is_busy", False):
+            return None
+        self._thread.is_busy = True
+        try:
+            return action(*args)
+        except (OSError, ValueError):
+            # The app's own call fails in the same way.
+            return None
+        except Exception:
+            self._tell(_UNSEEN)
+            return None
+        finally:
+            self._thread.is_busy = False
+
+    def _load(self, module: str, path: str) -> bytes | None:
+        """Note a module. Return its stored source, if its file has something else by now."""
+        if is_installed(path):
+            return None
+        path = os.path.abspath(path)
+        self._read_origin(path)
+        found = self._scope.locate(path)
+        if not found or path in self._written:
+            return None
+        digest = None
+        with contextlib.suppress(FileNotFoundError):
+            if self._scope.is_own_work(found, path, os.stat(path)):
+                return None
+            digest = _hash(path)
+        wanted, copy = self._scope.modules.get(found.name, (digest, ""))
+        if not wanted:
+            return None
+        source = None if wanted == digest else Path(copy).read_bytes()
+        self._modules.add(path)
+        self._add({"read": {"name": found.name, "hash": wanted}})
+        if "." not in module and found.name.startswith(("/", "./")):
+            self._note_library(module, found)
+        return source
+
+    def _note_library(self, module: str, found: Located) -> None:
+        # Another checkout has other paths, so its files would never be compared with these.
+        folder = os.path.dirname(found.name)
+        self._add({"imported": {"package": module, "version": folder}})
+        if found.real.endswith("/__init__.py"):
+            self._scope.roots = self._scope.roots | {os.path.dirname(found.real)}
+
+    def _audit(self, event: str, args: Any) -> None:
+        # A forked process has no way to tell.
+        if os.getpid() != self._pid:
+            return
+        if event == "import":
+            # Only a compiled module is announced with its file.
+            if args[1]:
+                self._load(args[0], os.fsdecode(args[1]))
+            return
+        caller = sys._getframe(3)
+        if event == "shutil.copyfile":
+            if not _is_runners_own(caller):
+                self._note_origin(args[0], args[1])
+            return
+        file = args[1] if event == "os.rename" else args[0]
+        flags = args[2] if event == "open" else os.O_WRONLY
+        # A name that is relative to an open folder says nothing of where the file is.
+        if event != "open" and args[-1] not in (None, -1):
+            return
+        if not isinstance(file, (str, bytes, os.PathLike)):
+            return
+        path = os.path.abspath(os.fsdecode(file))
+        if is_installed(path) or "/__pycache__/" in path or _is_runners_own(caller):
+            return
+        found = self._scope.locate(path)
+        # A real file that a run moves away is the runs' own state.
+        if event == "os.rename" and found and found.place is Place.MIRRORED:
+            self._note_origin(args[0], path)
+        # An app that saves a snapshot of its folder does not depend on all that is in it.
+        is_copying = caller.f_code is _COPYFILE
+        is_read = flags & os.O_ACCMODE != os.O_WRONLY and not (flags & os.O_TRUNC or is_copying)
+        if is_read:
+            self._read_origin(path)
+        if found:
+            if is_read:
+                self._read(found, path)
+            if flags & os.O_ACCMODE != os.O_RDONLY:
+                self._write(found, path)
+
+    def _note_origin(self, source: Any, target: Any) -> None:
+        source, target = (os.path.abspath(os.fsdecode(each)) for each in (source, target))
+        self._origins.pop(target, None)
+        # `_audit` must go on to note the write.
+        with contextlib.suppress(OSError):
+            found = None if is_installed(source) else self._scope.locate(source)
+            if source in self._origins:
+                self._origins[target] = self._origins[source]
+            elif found and (meta := self._unread(found, source)):
+                self._origins[target] = _Read(found, meta, _hash(source))
+
+    def _read_origin(self, path: str) -> None:
+        if (origin := self._origins.pop(path, None)) and self._admit(origin.found, origin.meta):
+            self._count(origin)
+
+    def _unread(self, found: Located, path: str) -> os.stat_result | None:
+        """The file's status, if it counts and has not been hashed as it is now."""
+        if path in self._modules or path in self._written or not self._scope.covers(found):
+            return None
+        meta, is_packed = os.stat(path), self._scope.is_packed(found)
+        is_small = stat.S_ISREG(meta.st_mode) and (is_packed or meta.st_size <= _SMALL_BYTES)
+        if not is_small or self._stamps.get(path) == _stamp(meta):
+            return None
+        return None if self._scope.is_own_work(found, path, meta) else meta
+
+    def _is_shared(self, found: Located) -> bool:
+        return found.place is Place.SHARED and not self._scope.is_packed(found)
+
+    def _admit(self, found: Located, meta: os.stat_result) -> bool:
+        if self._is_shared(found):
+            return self._shared_budget.spend(meta.st_size)
+        fits = self._scope.is_packed(found) or self._budget.spend(meta.st_size)
+        if not fits:
+            self._add("too-many")
+        return fits
+
+    def _read(self, found: Located, path: str) -> None:
+        if (meta := self._unread(found, path)) and self._admit(found, meta):
+            self._stamps[path] = _stamp(meta)
+            self._count(_Read(found, meta, _hash(path)))
+
+    def _count(self, read: _Read) -> None:
+        found, meta, digest = read
+        is_recent = (
+            found.place in (Place.REAL, Place.SHARED) and meta.st_mtime_ns > self._scope.began
+        )
+        fields = {"name": found.name, "is_shared": self._is_shared(found), "is_recent": is_recent}
+        self._add({"read": {**fields, "hash": digest}})
+
+    def _write(self, found: Located, path: str) -> None:
+        is_first = path not in self._written
+        self._written.add(path)
+        is_real = found.place in (Place.REAL, Place.SHARED)
+        if (
+            is_first
+            and is_real
+            and (self._scope.covers(found) or found.name in self._scope.modules)
+        ):
+            is_old = os.path.isfile(path) and os.stat(path).st_mtime_ns <= self._scope.began
+            self._add({"wrote": [found.name, "replaced" if is_old else "created"]})
+
+    def note_packages(self) -> None:
+        if len(sys.modules) == self._module_count:
+            return
+        self._module_count = len(sys.modules)
+        self._add({"imported": {"package": "Python", "version": platform.python_version()}})
+        for package, version in platforms.versions_by_module().items():
+            if package in sys.modules:
+                self._add({"imported": {"package": package, "version": version}})
+
+
+class OfServerApp:
+    """Tells each use at once, since the ServerApp may be killed. A plain run has no scope."""
+
+    def __init__(self, scope_file: Path, reports: Reports) -> None:
+        self._usage: Usage | None = None
+        if scope_file.exists():
+            with reports.guard("the files that it uses are not in its fingerprint"):
+                scope = Scope(str(scope_file))
+                self._usage = Usage(scope, lambda line: reports.tell("used", uses=[line]))
+
+    def note_packages(self) -> None:
+        if self._usage:
+            self._usage.note_packages()
+
+
+def prepare_workers() -> None:
+    """Do once in the fork server what each of its workers would have to."""
+    with contextlib.suppress(OSError):
+        platforms.versions_by_module()
+        _early_modules()
+
+
+class OfWorker:
+    """Gathers a worker's uses, which go with its replies."""
+
+    def __init__(self, app_folder: Path) -> None:
+        self._app_folder = app_folder
+        self._usage: Usage | None = None
+        self._lines: list[str] = []
+
+    def begin(self, scope_file: str | None) -> None:
+        """A worker serves one run, so its first message decides."""
+        if scope_file and not self._usage:
+            try:
+                self._usage = Usage(Scope(scope_file, str(self._app_folder)), self._lines.append)
+            except (OSError, ValueError):
+                self._lines.append(_UNSEEN)
+
+    def take(self) -> list[str]:
+        if self._usage:
+            self._usage.note_packages()
+        # The app's threads may be adding more.
+        lines = self._lines[:]
+        del self._lines[: len(lines)]
+        return lines

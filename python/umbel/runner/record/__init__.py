@@ -1,0 +1,1 @@
+"""Records an app's figures and its final model."""

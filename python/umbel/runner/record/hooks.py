@@ -1,0 +1,89 @@
+"""Installs the hooks that record what a ServerApp does.
+
+From flwr 1.30 a ServerApp tries only once to tell the server how it ended, and it also exits with
+status 0 on a signal. So the runner notes whether the app's main function returned.
+"""
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+from ..channel.reports import Reports, record_signals, was_signalled
+from ..compat.wrapping import wrap
+from ..files import usage
+from ..server import simulations
+from . import histories, model, platforms, replies, strategies, waiting
+from .recorder import LOST, Recorder
+
+_EARLY = "the ServerApp may have started before all its simulated nodes"
+
+
+def _tell_platform(reports: Reports) -> None:
+    with reports.guard("its platform was not recorded"):
+        reports.tell("platform", description=platforms.describe())
+
+
+def _watch_server_app(
+    recorder: Recorder, used: usage.OfServerApp, folder: Path, outputs: Path, *, is_simulation: bool
+) -> None:
+    from flwr.server import ServerApp
+
+    reports, pid = recorder.reports, os.getpid()
+    is_running = False
+    wait_for_nodes = None
+    if is_simulation:
+        with reports.guard(_EARLY):
+            wait_for_nodes = simulations.watch_registration()
+
+    def call(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_running
+        # One ServerApp may call others.
+        if is_running:
+            return method(*args, **kwargs)
+        is_running = True
+        # By now the app's dependencies have been installed, if they are to be.
+        _tell_platform(reports)
+        used.note_packages()
+        with reports.guard("stragglers cannot be noticed"):
+            grid = kwargs["grid"] if "grid" in kwargs else args[1]
+            replies.install(recorder, grid, is_simulation=is_simulation)
+        if wait_for_nodes:
+            with reports.guard(_EARLY):
+                wait_for_nodes()
+        try:
+            answer = method(*args, **kwargs)
+        except SystemExit as ending:
+            # An app's `sys.exit(0)` is an early stop. flwr's signal handlers exit in the same way.
+            if ending.code not in (None, 0) or os.getpid() != pid or was_signalled(folder):
+                raise
+            answer = None
+        finally:
+            used.note_packages()
+            recorder.finish()
+        if (arrays := recorder.latest.model) and model.is_numpy(arrays):
+            with reports.guard("the final model was not kept"):
+                model.save(arrays, outputs)
+        reports.tell("returned")
+        return answer
+
+    wrap(ServerApp, "__call__", call)
+
+
+def install(folder: Path, *, is_simulation: bool) -> Recorder:
+    """`folder` takes the files that the server reads."""
+    outputs = Path(os.environ["UMBEL_RUN_DIR"])
+    record_signals(folder)
+    recorder = Recorder(Reports(folder), outputs / "metrics.jsonl")
+    _tell_platform(recorder.reports)
+    used = usage.OfServerApp(folder / "scope", recorder.reports)
+    _watch_server_app(recorder, used, folder, outputs, is_simulation=is_simulation)
+    with recorder.reports.guard(LOST):
+        # These came with flwr 1.21.
+        if all(map(importlib.util.find_spec, ["flwr.serverapp", "flwr.serverapp.strategy"])):
+            strategies.install(recorder)
+    with recorder.reports.guard(LOST):
+        histories.install(recorder)
+    with recorder.reports.guard(waiting.UNWATCHED):
+        waiting.install(recorder.reports)
+    return recorder

@@ -1,0 +1,50 @@
+"""Reports how many nodes a strategy waits for. The server knows whether so many can ever come."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+from typing import Any
+
+from ..channel.reports import Reports
+from ..compat.wrapping import wrap
+
+UNWATCHED = "a wait for more nodes than there are would go unnoticed"
+_STRATEGIES = "flwr.serverapp.strategy"
+# flwr's default, in seconds. An app that names a shorter time means to go on without the nodes.
+_FOR_EVER = 86400
+
+
+def install(reports: Reports) -> None:
+    from flwr.server import SimpleClientManager
+
+    most = 0
+
+    def note(count: Any) -> None:
+        nonlocal most
+        with reports.guard(UNWATCHED):
+            if count > most:
+                most = count
+                reports.tell("waits", nodes=int(min(count, 2**32 - 1)))
+
+    def wait_for(method: Any, manager: Any, num_clients: Any, *args: Any, **kwargs: Any) -> Any:
+        timeout = args[0] if args else kwargs.get("timeout")
+        if (timeout is None or timeout >= _FOR_EVER) and len(manager.clients) < num_clients:
+            note(num_clients)
+        return method(manager, num_clients, *args, **kwargs)
+
+    wrap(SimpleClientManager, "wait_for", wait_for)
+    # These came with flwr 1.21.
+    with contextlib.suppress(ImportError):
+        stock = importlib.import_module(f"{_STRATEGIES}.strategy_utils").sample_nodes
+
+        @functools.wraps(stock)
+        def sample_nodes(grid: Any, min_available_nodes: int, sample_size: int) -> Any:
+            note(max(min_available_nodes, sample_size))
+            return stock(grid, min_available_nodes, sample_size)
+
+        for name, module in list(sys.modules.items()):
+            if name.startswith(_STRATEGIES) and vars(module).get("sample_nodes") is stock:
+                vars(module)["sample_nodes"] = sample_nodes

@@ -1,0 +1,103 @@
+"""Calls a run's ServerApp, with Umbel's own grid."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+from ..app.project import Project
+from ..channel.frames import Channel
+from ..checkpoint import loops, planning
+from ..checkpoint.attempt import Attempt
+from ..checkpoint.journal import Journals
+from ..checkpoint.observer import Exchanges
+from ..compat import flower
+from ..files import tree
+from ..record import hooks
+from . import ordering
+from .grid import RunnerGrid, RunOver, Server, describe_run
+
+_UNORDERED = "its results may depend on the order of its nodes"
+
+
+def _end_in_order_on_signals(server: Server) -> None:
+    """Let the app's `finally` blocks and exit handlers run, and then die of the signal."""
+    caught: list[int] = []
+    own = os.getpid()
+
+    def die() -> None:
+        for number in caught:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    def unwind(number: int, _frame: object) -> None:
+        caught.append(number)
+        # A pool ends its workers with SIGTERM, and they have inherited this handler.
+        if os.getpid() != own:
+            die()
+        server.hang_up()
+        sys.exit(128 + number)
+
+    # The first to be registered is the last to run.
+    atexit.register(die)
+    signal.signal(signal.SIGTERM, unwind)
+    signal.signal(signal.SIGINT, unwind)
+
+
+def _call_app(server: Server, folder: Path) -> None:
+    recorder = hooks.install(folder, is_simulation=False)
+    begun = server.call("begin", {})
+    run = describe_run(begun["run"])
+    grid = RunnerGrid(server, run)
+    with recorder.reports.guard(_UNORDERED):
+        ordering.install(grid)
+    flower.identify(run.run_id, flower.SERVER_NODE_ID)
+    project = Project(**begun["project"])
+    project.enter_run()
+    config = project.run_config(run.override_config)
+    context = flower.context(run.run_id, flower.SERVER_NODE_ID, {}, flower.RecordDict(), config)
+    if not begun["attempt"]:
+        project.load("serverapp", flower.ServerApp)(grid=grid, context=context)
+        return
+    attempt = Attempt(begun["attempt"], folder, (server, grid, recorder), project)
+    journals = Journals(attempt, context)
+    grid.observer = Exchanges(journals)
+    if begun["attempt"]["number"] > 1:
+        planning.prepare(attempt, begun["attempt"])
+    else:
+        attempt.watch_writes()
+    attempt.begin()
+    last = attempt.plan[-1:]
+    try:
+        loops.install(journals)
+    except Exception as error:
+        attempt.obstruct(f"the loops of this flwr are not known: {error!r}")
+    try:
+        project.load("serverapp", flower.ServerApp)(grid=grid, context=context)
+    except BaseException:
+        # An attempt that fails before its last checkpoint must not leave the run without its files.
+        with contextlib.suppress(Exception):
+            if last and not attempt.files.has_restored(last[0]):
+                attempt.files.restore(last[0])
+        raise
+
+
+def main(folder: Path) -> None:
+    server = Server(Channel.from_input())
+    _end_in_order_on_signals(server)
+    failure = None
+    try:
+        _call_app(server, folder)
+    except RunOver as ending:
+        sys.exit(f"umbel: ending the ServerApp: {ending}")
+    except Exception as error:
+        traceback.print_exc()
+        failure = f"ServerApp failed with exception: {error}{tree.explain_missing(error)}"
+        failure = failure.encode(errors="replace").decode()
+    server.call("finish", {"failure": failure})
+    sys.exit(1 if failure else 0)
