@@ -14,7 +14,6 @@ use bytes::Bytes;
 use tokio::sync::Mutex;
 use tonic::Status;
 use umbel_host::FileVersion;
-use umbel_host::app::attempt::AttemptFolders;
 use umbel_wire::{
     flower::Empty,
     state_files::checkpoints::{is_draft, may_change, upload_stage},
@@ -22,7 +21,10 @@ use umbel_wire::{
 };
 use walkdir::WalkDir;
 
-use crate::link::{Link, Rpc};
+use crate::{
+    attend::attempt::AttemptFolders,
+    link::{Link, Rpc},
+};
 
 pub const BEGIN: Rpc<Empty, Empty> = Rpc::new("/umbel.v1.runner.Checkpointing/Begin");
 pub const TELL: Rpc<News, Empty> = Rpc::new("/umbel.v1.runner.Checkpointing/Tell");

@@ -4,6 +4,7 @@
 //! [`transfer`] moves those over a [`link`], and [`unpack`] is the way back. [`server_app`] does that
 //! for a ServerApp, and the `umbel-node` crate for ClientApps.
 
+pub mod attend;
 mod checkpoints;
 pub mod executor;
 pub mod frames;

@@ -29,10 +29,8 @@ use std::{
     thread,
     time::Duration,
 };
-use umbel_host::{
-    app::{files::AppFiles, shim},
-    resources,
-};
+use umbel_host::resources;
+use umbel_runner::attend::{files::AppFiles, shim};
 
 use clap::{CommandFactory, Parser};
 use umbel_host::reaper;
@@ -197,7 +195,7 @@ impl Command {
                 Err(resources::exec_pinned(part, parts.get(), gpus, &arguments).into())
             }
             Self::Confine { dir, run, command } => {
-                Err(umbel_host::app::confine::exec(&dir, run, &command).into())
+                Err(umbel_runner::attend::confine::exec(&dir, run, &command).into())
             }
             Self::Shim { dir, run, orphan_millis, log_limit, command } => {
                 let input = umbel_runner::server_app::serve(&AppFiles::new(&dir, run))?;

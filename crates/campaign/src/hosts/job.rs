@@ -8,7 +8,7 @@ use std::{
 use anyhow::Context;
 use tokio::{process::Command, time::sleep};
 use umbel_coordinator::Coordinator;
-use umbel_host::{app::shim_handle::THIS_PROGRAM, resources::Capacity, usage_error};
+use umbel_host::{THIS_PROGRAM, resources::Capacity, usage_error};
 use umbel_run_state::{Hosting, Placement};
 use umbel_wire::umbel::runner::SimulationPlan;
 

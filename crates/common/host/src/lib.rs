@@ -1,7 +1,7 @@
 //! What Umbel does with the host that it runs on. All that is particular to Linux is here.
 
-pub mod app;
 pub mod channel;
+pub mod confine;
 mod file_version;
 pub mod inputs;
 pub mod locks;
@@ -16,9 +16,17 @@ pub mod signals;
 mod sockets;
 
 pub use file_version::FileVersion;
-pub use output::{output_tail, read_chunk};
+pub use output::{output_tail, quote_tail, read_chunk};
 pub use process::{Exit, Process, Signal};
 pub use sockets::Socket;
+
+/// This path still works after an upgrade has replaced the file.
+pub const THIS_PROGRAM: &str = "/proc/self/exe";
+
+/// Differs after each boot of the host.
+pub fn this_boot() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
 
 pub fn hostname() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()

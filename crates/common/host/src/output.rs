@@ -54,6 +54,6 @@ pub fn output_tail(path: &Path) -> String {
     quote_tail(&read_end(path, TAIL_BYTES).unwrap_or_default())
 }
 
-pub(crate) fn quote_tail(output: &[u8]) -> String {
+pub fn quote_tail(output: &[u8]) -> String {
     quoted(&last_lines(output))
 }

@@ -9,7 +9,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 use umbel_wire::umbel::runner::SimulationPlan;
 
-use crate::app::shim_handle::THIS_PROGRAM;
+use crate::THIS_PROGRAM;
 
 const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 /// PyTorch, OpenBLAS and MKL all size their pools by this.

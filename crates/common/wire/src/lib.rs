@@ -2,6 +2,7 @@
 //! status codes. Nothing here holds state.
 
 pub mod flower;
+pub mod lineage_paths;
 mod names;
 pub mod nesting;
 pub mod state_files;

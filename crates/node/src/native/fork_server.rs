@@ -89,7 +89,11 @@ impl ForkServer {
         runner::write_sources(sources.path()).context("cannot write to a temporary folder")?;
         let (channel, other_end) = Channel::pair()?;
         let mut command = Command::new(&options.python);
-        command.arg("-u").arg(sources.path()).arg("client.fork_server").env("PATH", options.env.path()?);
+        command
+            .arg("-u")
+            .arg(sources.path())
+            .arg("client.fork_server")
+            .env("PATH", options.env.path()?);
         command.envs(options.seat.variables());
         command.envs([preload::variable().context("cannot copy the library that apps preload")?]);
         // In a group of its own, it gets no Ctrl-C, and is there to end its workers.

@@ -26,11 +26,11 @@ use anyhow::bail;
 use futures_util::future::join_all;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
-use umbel_host::app::files::{AppFiles, SCOPE};
 use umbel_host::{
     python::{environments::AppEnv, runner::Runner},
     resources::Seat,
 };
+use umbel_runner::attend::files::{AppFiles, SCOPE};
 use umbel_runner::{frames::Values, link::is_refusal};
 
 pub use self::archive::Archive;

@@ -18,7 +18,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use umbel_host::app::{
+use umbel_runner::attend::{
     attempt::AttemptFolders,
     files::{AppFiles, Folders},
     own_copy::{self, AppTree},

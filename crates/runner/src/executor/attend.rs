@@ -7,15 +7,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use umbel_host::{
-    app::{
-        attempt::AttemptFolders,
-        files::{AppFiles, Processes},
-        own_copy::{self, APP_FOLDER},
-        program::Program,
-        shim_handle::{Shim, ShimOptions, WIND_DOWN},
-        verdict::{Culprit, verdict},
-    },
-    python::{flwr, install, reports},
+    python::{flwr, install},
     read_chunk,
 };
 use umbel_wire::{
@@ -27,6 +19,15 @@ use super::{ExecutorOptions, SIMULATION_TASK, outputs};
 use crate::frames::Project;
 use crate::simulation;
 use crate::{
+    attend::{
+        attempt::AttemptFolders,
+        files::{AppFiles, Processes},
+        own_copy::{self, APP_FOLDER},
+        program::Program,
+        reports,
+        shim_handle::{Shim, ShimOptions, WIND_DOWN},
+        verdict::{Culprit, verdict},
+    },
     checkpoints::Keeper,
     link::{Link, Rpc},
     server_app::link_with_token,

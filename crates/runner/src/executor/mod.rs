@@ -11,16 +11,14 @@ use http::{HeaderMap, HeaderName};
 use prost::Message;
 use tokio::{sync::watch, task::JoinSet, time::sleep};
 use tokio_util::sync::CancellationToken;
-use umbel_host::{
-    app::files::Contact,
-    python::{environments::AppEnv, flwr::Installation, runner::Runner},
-};
+use umbel_host::python::{environments::AppEnv, flwr::Installation, runner::Runner};
 use umbel_wire::flower::{
     AcquireTaskRequest, AcquireTaskResponse,
     claim::{ClaimKey, NONCE_HEADER, SIGNATURE_HEADER, SignedClaim, TIMESTAMP_HEADER},
 };
 
 use crate::{
+    attend::files::Contact,
     link::{Link, Locate, Rpc, first_address},
     server_app::location,
 };

@@ -24,8 +24,6 @@ use tokio::{
 };
 use tonic::Code;
 use umbel_host::{
-    app::attempt::AttemptFolders,
-    app::files::{AppFiles, Contact, Native, Processes, Trust},
     channel::Channel,
     python::{flwr, install::install},
 };
@@ -41,6 +39,8 @@ use umbel_wire::{
 };
 
 use crate::{
+    attend::attempt::AttemptFolders,
+    attend::files::{AppFiles, Contact, Native, Processes, Trust},
     checkpoints::{self, Keeper},
     frames::{Batch, Project, Run},
     link::{Link, Locate, Rpc, ServerLocation},

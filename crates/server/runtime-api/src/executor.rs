@@ -3,9 +3,9 @@
 use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path, sync::Arc, time::Duration};
 
 use umbel_coordinator::{fault, files_fault};
-use umbel_host::python::reports::{CHUNK_BYTES, MOST_REPORT_BYTES};
 use umbel_net::{Routes, Rpc};
 use umbel_run_state::{AppProof, Blame, Claimant, Environment, Outcome, Phase, Refusal, RunId};
+use umbel_wire::umbel::reports::{CHUNK_BYTES, MOST_REPORT_BYTES};
 use umbel_wire::{
     Fault,
     flower::{Empty, releases::is_version},

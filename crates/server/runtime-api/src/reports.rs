@@ -1,7 +1,7 @@
 //! The reports of the runner's hooks, as the state takes them.
 
-use umbel_host::python::reports::{self, Figure, Report};
 use umbel_run_state::{AppReport, Metric, limited};
+use umbel_wire::umbel::reports::{self, Figure, Report};
 
 const MOST_TEXT_BYTES: usize = 1000;
 

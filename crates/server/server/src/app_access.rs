@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use umbel_host::app::confine::Boundary;
+use umbel_host::confine::Boundary;
 use umbel_store::Database;
 
 use crate::{

@@ -7,10 +7,8 @@ use std::{
 };
 
 use anyhow::Context;
-use umbel_host::{
-    app::files::{Contact, Trust},
-    python::{environments::AppEnv, flwr::Installation, runner::Runner},
-};
+use umbel_host::python::{environments::AppEnv, flwr::Installation, runner::Runner};
+use umbel_runner::attend::files::{Contact, Trust};
 use umbel_runner::executor::{ExecutorOptions, execute};
 use umbel_server::state_dir::{secrets::Secrets, server_file::ServerFile};
 

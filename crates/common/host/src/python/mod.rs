@@ -3,7 +3,6 @@
 pub mod environments;
 pub mod flwr;
 pub mod install;
-pub mod reports;
 pub mod runner;
 
 use std::{fs, io, path::Path};

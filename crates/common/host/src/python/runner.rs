@@ -79,7 +79,7 @@ pub fn share_bytecode(folder: &Path, shared: &Path) -> io::Result<()> {
 }
 
 /// Whether the program is flwr's own Python script. A wrapper around that must be run as it is.
-pub(crate) fn is_entry_point(program: &Path) -> Result<bool, String> {
+pub fn is_entry_point(program: &Path) -> Result<bool, String> {
     let mut script = Vec::new();
     File::open(program)
         .and_then(|file| file.take(SCRIPT_BYTES).read_to_end(&mut script))
@@ -115,7 +115,13 @@ async fn self_check(python: &Path) -> Result<(), String> {
         let folder = tempfile::TempDir::with_prefix("umbel-")?;
         write_sources(folder.path())?;
         let mut check = Command::new(python);
-        check.arg(folder.path()).arg("compat.check").stdin(Stdio::null()).kill_on_drop(true).output().await
+        check
+            .arg(folder.path())
+            .arg("compat.check")
+            .stdin(Stdio::null())
+            .kill_on_drop(true)
+            .output()
+            .await
     };
     let output = run.await.map_err(|error| error.to_string())?;
     if output.status.success() {

@@ -1,6 +1,7 @@
 //! Umbel's own API: the messages of `proto/umbel/`.
 
 mod json;
+pub mod reports;
 pub mod runner;
 
 use std::fmt;

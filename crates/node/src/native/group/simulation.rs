@@ -5,10 +5,10 @@ use std::{env, fs, path::Path, sync::Arc};
 use anyhow::{Context, anyhow};
 use tokio_util::sync::CancellationToken;
 use umbel_host::{
-    app::files::{SCOPE, VirtualNodes},
     python::{environments::AppEnv, runner},
     resources::{Capacity, Seat},
 };
+use umbel_runner::attend::files::{SCOPE, VirtualNodes};
 use umbel_runner::{
     server_app::{link_with_token, location},
     simulation::{BRING_NODES, DESCRIBE},

@@ -3,8 +3,8 @@
 use std::{io, time::Duration};
 
 use tokio::time::sleep;
-use umbel_host::app::{attempt::AttemptFolders, files::AppFiles};
 use umbel_run_state::{RunId, RunRecord};
+use umbel_runner::attend::{attempt::AttemptFolders, files::AppFiles};
 use umbel_runtime_api::describe_attempt;
 
 use crate::launcher::{Launcher, RETRY};

@@ -5,7 +5,6 @@
 
 mod checkpoints;
 mod inputs;
-mod mirror;
 mod output;
 mod reports;
 mod start;
@@ -24,10 +23,11 @@ use std::{
 use tokio::{sync::SetOnce, task::JoinSet};
 use umbel_coordinator::{Claimed, Coordinator};
 use umbel_host::{
-    app::{confine, files::AppFiles},
+    confine,
     python::{environments::AppEnvs, flwr::Installation, runner::Runner},
 };
 use umbel_run_state::{Claimant, RunId};
+use umbel_runner::attend::files::AppFiles;
 
 const CLAIM_HOLD: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(500);

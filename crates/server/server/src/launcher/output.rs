@@ -6,8 +6,9 @@
 use std::{collections::HashSet, path::Path, time::Duration};
 
 use tokio::{task::spawn_blocking, time::sleep};
-use umbel_host::{app::files::AppFiles, read_chunk};
+use umbel_host::read_chunk;
 use umbel_run_state::RunId;
+use umbel_runner::attend::files::AppFiles;
 use umbel_wire::Fault;
 
 use crate::launcher::{Launcher, RETRY};

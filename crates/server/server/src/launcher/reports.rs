@@ -4,13 +4,13 @@
 //! doubled wherever the server is killed.
 
 use tokio::{task::spawn_blocking, time::sleep};
-use umbel_host::{
-    app::files::AppFiles,
-    python::reports::{self, INCOMPLETE, MOST_REPORT_BYTES},
-};
 use umbel_run_state::RunId;
+use umbel_runner::attend::{
+    files::AppFiles,
+    reports::{self, INCOMPLETE},
+};
 use umbel_runtime_api::app_reports;
-use umbel_wire::Fault;
+use umbel_wire::{Fault, umbel::reports::MOST_REPORT_BYTES};
 
 use crate::launcher::{Launcher, RETRY};
 

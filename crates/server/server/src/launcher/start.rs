@@ -9,24 +9,25 @@ use std::{
 
 use tokio::{net::TcpListener, task::spawn_blocking, time::sleep};
 use umbel_coordinator::Claimed;
-use umbel_host::{
-    app::{
-        attempt::AttemptFolders,
-        confine,
-        files::{AppFiles, Contact, Folders, Launch, Processes, Trust, this_boot},
-        lineage::LineagePaths,
-        own_copy::AppTree,
-        program::Program,
-        shim_handle::{Shim, ShimOptions},
-    },
-    python::{environments::AppEnv, flwr, install},
-};
+use umbel_host::python::{environments::AppEnv, flwr, install};
+use umbel_host::this_boot;
 use umbel_run_state::{Environment, RunRecord, WorkingFolder};
-use umbel_wire::flower::fab::{self, Manifest};
+use umbel_runner::attend::{
+    attempt::AttemptFolders,
+    confine,
+    files::{AppFiles, Contact, Folders, Launch, Processes, Trust},
+    mirror::{Code, Mirror},
+    own_copy::AppTree,
+    program::Program,
+    shim_handle::{Shim, ShimOptions},
+};
+use umbel_wire::{
+    flower::fab::{self, Manifest},
+    lineage_paths::LineagePaths,
+};
 
 use crate::launcher::{
     Launcher,
-    mirror::{Code, Mirror},
     used_files::{StoredFile, edited_names},
 };
 
@@ -178,7 +179,9 @@ impl Launcher {
             self.options.withheld.iter().for_each(|name| _ = shim.env_remove(name));
             if run.options.confined {
                 let own = (&*outputs, attempt.folder());
-                shim.envs(self.options.boundary.prepare(&program.stock, files, own).await?);
+                shim.envs(
+                    confine::prepare(&self.options.boundary, &program.stock, files, own).await?,
+                );
                 shim.args(confine::prefix(&self.options.dir, run.id.0));
             }
             shim.args(words);

@@ -14,17 +14,18 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 use umbel_coordinator::{hash_of, read_used_file};
-use umbel_host::{
-    app::files::{AppFile, AppFiles, SCOPE},
-    python::{environments::AppEnv, flwr, install},
-};
+use umbel_host::python::{environments::AppEnv, flwr, install};
 use umbel_run_state::{CampaignRecord, Coverage, FileName, RunId, RunRecord, abridge};
+use umbel_runner::attend::{
+    files::{AppFile, AppFiles, SCOPE},
+    mirror::Mirror,
+};
 use umbel_wire::{
     flower::fab,
     state_files::{LINEAGES, checkpoints},
 };
 
-use crate::launcher::{Launcher, mirror::Mirror};
+use crate::launcher::Launcher;
 
 const LARGEST_COPY: usize = 1 << 20;
 

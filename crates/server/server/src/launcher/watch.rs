@@ -9,19 +9,19 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 use umbel_coordinator::Claimed;
-use umbel_host::app::{
+use umbel_run_state::{Blame, Outcome, Phase, RunId};
+use umbel_runner::attend::{
     confine,
     files::{AppEnding, AppFiles, Processes},
+    mirror::{Gathered, Mirror, Pass},
     shim_handle::{Shim, WIND_DOWN},
     verdict::{Culprit, verdict},
 };
-use umbel_run_state::{Blame, Outcome, Phase, RunId};
 use umbel_runtime_api::{Runtime, Scope};
 use umbel_wire::Fault;
 
 use crate::launcher::{
     Launcher, RETRY, Shutdown,
-    mirror::{Gathered, Mirror, Pass},
     start::{adopt, local_processes},
 };
 

@@ -27,8 +27,9 @@ use rustix::{
     fs::{Access, Mode, OFlags, access, mkdirat, openat, renameat},
     io::Errno,
 };
-use umbel_host::{FileVersion, app::lineage::LineagePaths};
+use umbel_host::FileVersion;
 use umbel_run_state::RunId;
+use umbel_wire::lineage_paths::LineagePaths;
 use walkdir::WalkDir;
 
 use crate::{

@@ -5,11 +5,9 @@ use std::{collections::BTreeSet, path::Path, time::Duration};
 use tokio::time::{sleep, timeout};
 use umbel_campaign::hosts::Job;
 use umbel_coordinator::Coordinator;
-use umbel_host::{
-    app::{attempt::warn_of_the_end, files::AppFiles},
-    signals,
-};
+use umbel_host::signals;
 use umbel_run_state::{Hosting, RunId};
+use umbel_runner::attend::{attempt::warn_of_the_end, files::AppFiles};
 
 /// For ending the job in order, and requeueing it.
 const PARTING: Duration = Duration::from_secs(15);

@@ -9,7 +9,7 @@
 
 A plain run works in the user's own folder, and a campaign's `shared` paths are the user's too.
 Whatever has changed there after those moments is someone else's work.
-`crates/common/host/src/app/attempt.rs` keeps the ServerApp's moment.
+`crates/runner/src/attend/attempt.rs` keeps the ServerApp's moment.
 """
 
 from __future__ import annotations

@@ -15,8 +15,9 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use umbel_host::{Exit, Process};
 
-use crate::{Exit, Process, app::own_copy::AppTree};
+use super::own_copy::AppTree;
 
 /// Names the file in which a server tells the processes of a campaign's run which files count.
 pub const SCOPE: &str = "scope";
@@ -102,10 +103,6 @@ pub enum AppEnding {
     Orphaned {
         seconds: u64,
     },
-}
-
-pub fn this_boot() -> String {
-    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 
 #[derive(Clone)]

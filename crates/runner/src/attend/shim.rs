@@ -14,15 +14,12 @@ use std::{
 };
 
 use tokio::signal::unix::{SignalKind, signal};
+use umbel_host::{Exit, Process, Signal, THIS_PROGRAM};
 
-use crate::{
-    Exit, Process, Signal,
-    app::{
-        attempt::AttemptFolders,
-        confine,
-        files::{AppEnding, AppFiles, Native, Processes, Watcher},
-        shim_handle::THIS_PROGRAM,
-    },
+use super::{
+    attempt::AttemptFolders,
+    confine,
+    files::{AppEnding, AppFiles, Native, Processes, Watcher},
 };
 
 /// From SIGTERM to SIGKILL.
@@ -69,7 +66,7 @@ pub async fn run(
         Ok(ending) => ending,
         Err(error) => AppEnding::NotStarted(error.to_string()),
     };
-    crate::process::end(crate::process::descendants, GRACE);
+    umbel_host::process::end(umbel_host::process::descendants, GRACE);
     reap();
     note_life(Duration::ZERO);
     files.write(&ending)
@@ -85,7 +82,7 @@ async fn supervise(
     let mut terminate = signal(SignalKind::terminate())?;
     let mut children = signal(SignalKind::child())?;
     let _ignored = signal(SignalKind::hangup())?;
-    crate::process::adopt_orphans()?;
+    umbel_host::process::adopt_orphans()?;
 
     let watch_lock = files.watch_lock()?;
     let output = File::options().create(true).read(true).append(true).open(&files.output)?;
@@ -118,7 +115,7 @@ async fn supervise(
             return Ok(AppEnding::Orphaned { seconds: last_watched.elapsed().as_secs() });
         }
         tokio::select! {
-            _ = terminate.recv() => crate::process::end(crate::process::descendants, GRACE),
+            _ = terminate.recv() => umbel_host::process::end(umbel_host::process::descendants, GRACE),
             _ = children.recv() => {}
             () = tokio::time::sleep(LOOK) => {}
         }
@@ -142,7 +139,7 @@ fn start(command: &[OsString], input: Stdio, output: &File) -> io::Result<u32> {
         command.arg0("umbel");
     } else {
         // A confined app starts as this program. It has no folder but its own, and needs no library.
-        command.envs([crate::preload::variable()?]);
+        command.envs([umbel_host::preload::variable()?]);
     }
     command.args(arguments).process_group(0).stdin(input);
     Ok(command.stdout(output.try_clone()?).stderr(output.try_clone()?).spawn()?.id())
@@ -173,7 +170,7 @@ fn keep_short(mut output: &File, log_limit: u64) -> io::Result<()> {
 
 /// Reaps every child that has ended, adopted ones too.
 fn reap() -> HashMap<u32, Exit> {
-    std::iter::from_fn(crate::process::reap).collect()
+    std::iter::from_fn(umbel_host::process::reap).collect()
 }
 
 #[cfg(test)]

@@ -6,22 +6,17 @@ use tokio::{
     process::{Child, Command},
     time::{sleep, timeout},
 };
+use umbel_host::{Process, Signal, THIS_PROGRAM, python::environments::AppEnv};
 
-use crate::{
-    Process, Signal,
-    app::{
-        attempt::AttemptFolders,
-        files::{AppFiles, Watcher},
-        shim::GRACE,
-    },
-    python::environments::AppEnv,
+use super::{
+    attempt::AttemptFolders,
+    files::{AppFiles, Watcher},
+    shim::GRACE,
 };
 
 /// How long the ServerApp of a completed run may take over its own exit handlers.
 pub const WIND_DOWN: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(200);
-/// This path still works after an upgrade has replaced the file.
-pub const THIS_PROGRAM: &str = "/proc/self/exe";
 
 pub struct Shim {
     /// Only if this process started it.
@@ -92,7 +87,7 @@ impl Shim {
 
 fn begin_watching(watch_lock: &File, files: &AppFiles) -> io::Result<()> {
     match watch_lock.lock() {
-        Err(error) if crate::locks::are_missing(&error) => {
+        Err(error) if umbel_host::locks::are_missing(&error) => {
             files.write(&Watcher(Process::find(std::process::id())))
         }
         other => other,

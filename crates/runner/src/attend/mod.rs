@@ -4,9 +4,11 @@
 pub mod attempt;
 pub mod confine;
 pub mod files;
-pub mod lineage;
+pub mod mirror;
 pub mod own_copy;
 pub mod program;
+pub mod reports;
 pub mod shim;
 pub mod shim_handle;
+mod stock_flags;
 pub mod verdict;

@@ -9,19 +9,17 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use umbel_host::{
-    app::own_copy::{APP_FOLDER, AppTree},
-    preload,
-};
+use umbel_host::preload;
 use umbel_run_state::MIRRORED_PARENTS;
 use umbel_wire::flower::{fab, object::digest};
 
 use super::{Mirror, stamp};
+use crate::attend::own_copy::{APP_FOLDER, AppTree};
 
 const BYTECODE: &str = "__pycache__";
 
 /// The code of a run.
-pub(crate) struct Code<'a> {
+pub struct Code<'a> {
     pub fab: &'a [u8],
     /// The folder that it was packed from, if that is on this host.
     pub source: Option<PathBuf>,

@@ -7,19 +7,20 @@ use std::{
     path::PathBuf,
 };
 
+use umbel_host::python::{
+    environments::AppEnv,
+    flwr::{self, Installation, python_of},
+    runner::{self, Runner},
+};
 use umbel_wire::{
     flower::releases::{self, Release},
     umbel::runner::SimulationPlan,
 };
 
-use crate::{
-    app::attempt::AttemptFolders,
-    app::files::{AppFiles, Contact, Native, VirtualNodes},
-    python::{
-        environments::AppEnv,
-        flwr::{self, Installation, ServerAppFlags, python_of},
-        runner::{self, Runner},
-    },
+use super::{
+    attempt::AttemptFolders,
+    files::{AppFiles, Contact, Native, VirtualNodes},
+    stock_flags::ServerAppFlags,
 };
 
 pub struct Program {
@@ -104,7 +105,7 @@ impl Program {
         match self.kind {
             Kind::Native | Kind::Simulation => Vec::new(),
             Kind::Hooked(_) | Kind::Wrapper(_) => {
-                crate::no_proxy::variables(&[&server.address]).into()
+                umbel_host::no_proxy::variables(&[&server.address]).into()
             }
         }
     }

@@ -12,10 +12,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use umbel_host::app::own_copy::is_byproduct;
 use walkdir::WalkDir;
 
 use super::{Mirror, change_time, is_tool_folder, stamp};
+use crate::attend::own_copy::is_byproduct;
 
 /// How many entries one search for changes looks at.
 const MOST_SEARCHED: usize = 100_000;
@@ -24,7 +24,7 @@ const MOST_NAMED: usize = 5;
 const NAME_TAKEN: &str = "_cwd";
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Pass {
+pub enum Pass {
     /// The ServerApp's exit handlers may still be running, so its files stay where they are.
     First { has_completed: bool },
     /// The mirror goes.
@@ -33,7 +33,7 @@ pub(crate) enum Pass {
 
 /// For the run's log.
 #[derive(Default)]
-pub(crate) struct Gathered {
+pub struct Gathered {
     pub remarks: Vec<String>,
     pub warning: Option<String>,
 }

@@ -16,7 +16,7 @@ use umbel_wire::{
     umbel::runner::Attempt,
 };
 
-use crate::app::files::{AppFile, AppFiles};
+use super::files::{AppFile, AppFiles};
 
 const HASH_SEED: &str = "PYTHONHASHSEED";
 

@@ -10,9 +10,8 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use umbel_host::preload;
 use walkdir::WalkDir;
-
-use crate::preload;
 
 /// Holds the app among a run's files and outputs, unless it lies in or near the working directory.
 pub const APP_FOLDER: &str = "_app";

@@ -1,10 +1,10 @@
 //! What the end of a ServerApp's process says about its run.
 
-use crate::{
-    Exit,
-    app::files::{AppEnding, AppFiles},
-    output_tail,
-    python::reports,
+use umbel_host::{Exit, output_tail};
+
+use super::{
+    files::{AppEnding, AppFiles},
+    reports,
 };
 
 /// What a ServerApp's failure is put down to.
@@ -21,7 +21,7 @@ pub fn verdict(files: &AppFiles) -> Result<String, (Culprit, String)> {
     let culprit = match &ending {
         Some(AppEnding::Exited(exit)) if exit.is_from_outside() => Culprit::Infrastructure,
         // Another attempt would ask for the same resources.
-        Some(AppEnding::LostNodes(exit)) if *exit == crate::Exit::Status(1) => Culprit::App,
+        Some(AppEnding::LostNodes(exit)) if *exit == Exit::Status(1) => Culprit::App,
         Some(AppEnding::Exited(_)) if !reports::was_signalled(files) => Culprit::App,
         _ => Culprit::Infrastructure,
     };

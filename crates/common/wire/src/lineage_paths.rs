@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use umbel_wire::state_files::LINEAGES;
+use crate::state_files::LINEAGES;
 
 pub struct LineagePaths(PathBuf);
 

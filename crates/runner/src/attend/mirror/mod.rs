@@ -15,23 +15,24 @@ use std::{
     path::{Path, PathBuf},
 };
 
-pub(crate) use build::Code;
+pub use build::Code;
 use build::join;
-pub(crate) use gather::{Gathered, Pass};
+pub use gather::{Gathered, Pass};
 use serde::{Deserialize, Serialize};
-use umbel_host::app::{
+use umbel_run_state::Policy;
+use umbel_wire::state_files;
+
+use super::{
     files::{AppFile, AppFiles},
     own_copy::{APP_FOLDER, AppTree},
 };
-use umbel_run_state::Policy;
-use umbel_wire::state_files;
 
 /// Stands for `..` in the name of an output.
 const UP: &str = "_up";
 
 /// Paths are kept as `OsString`s, since JSON cannot hold a `PathBuf` that is not UTF-8.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Mirror {
+pub struct Mirror {
     /// The server's working directory.
     real: OsString,
     state_dir: OsString,

@@ -1,0 +1,87 @@
+//! Takes from a process all that lies outside a [`Boundary`], with Landlock and seccomp.
+
+mod boundary;
+mod landlock;
+mod seccomp;
+
+use std::{
+    env, fs, io,
+    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
+    path::PathBuf,
+};
+
+use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
+
+pub use self::boundary::Boundary;
+use self::landlock::KernelSupport;
+
+/// Programs, libraries, and what they read about the host.
+const SYSTEM: &[&str] = &[
+    "/bin",
+    "/etc",
+    "/etc/resolv.conf",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/nix/store",
+    "/opt/intel",
+    "/opt/nvidia",
+    "/opt/rocm",
+    "/proc",
+    "/sbin",
+    "/sys",
+    "/usr",
+];
+/// These hold lists of paths that programs load from.
+const PATH_VARIABLES: &[&str] =
+    &["PATH", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE"];
+/// The starts of the names in `/dev` that an app may use. A disk would give every file away.
+const DEVICES: &[&str] =
+    &["dri", "full", "kfd", "null", "nvidia", "random", "shm", "urandom", "zero"];
+impl Boundary {
+    /// What this host lacks to enforce it, if anything.
+    pub fn missing_support(&self) -> Option<&'static str> {
+        let support = KernelSupport::of_kernel();
+        if !support.files {
+            Some("Linux 6.2 or newer with Landlock enabled")
+        } else if !support.ports && !self.closed_ports.is_empty() {
+            Some("Linux 6.7 or newer, whose Landlock can close a port")
+        } else {
+            None
+        }
+    }
+
+    /// Confines this thread, and all that it starts from now on.
+    pub fn enforce(mut self) -> io::Result<()> {
+        if let Some(missing) = self.missing_support() {
+            return Err(io::Error::other(format!("that needs {missing}")));
+        }
+        self.add_system();
+        let support = KernelSupport::of_kernel();
+        landlock::restrict(&self).map_err(io::Error::other)?;
+        seccomp::restrict(support, !self.closed_ports.is_empty()).map_err(io::Error::other)?;
+        // Landlock has made sure that not even root gets these back from running a program.
+        let none = CapabilitySet::empty();
+        let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
+        Ok(set_capabilities(None, sets)?)
+    }
+
+    fn add_system(&mut self) {
+        self.readable.extend(SYSTEM.iter().map(PathBuf::from));
+        for list in PATH_VARIABLES.iter().filter_map(env::var_os) {
+            self.readable.extend(env::split_paths(&list).filter(|path| path.is_absolute()));
+        }
+        let devices = fs::read_dir("/dev").into_iter().flatten().flatten().filter(|entry| {
+            DEVICES.iter().any(|start| entry.file_name().as_bytes().starts_with(start.as_bytes()))
+        });
+        self.writable.extend(devices.map(|entry| entry.path()));
+        // CUDA names its threads by writing there.
+        self.writable.push("/proc/self/task".into());
+        // What is not for everyone to read may be a secret of the server's user.
+        let settings = walkdir::WalkDir::new("/etc").into_iter().flatten();
+        let private = settings.filter(|entry| {
+            entry.metadata().is_ok_and(|meta| meta.permissions().mode() & 0o004 == 0)
+        });
+        self.protected.extend(private.map(walkdir::DirEntry::into_path));
+    }
+}
