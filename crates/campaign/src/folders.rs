@@ -5,9 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use umbel_results::rows::{config, varying};
 use umbel_wire::umbel::CampaignRun;
-
-use crate::results::{config, varying};
 
 /// What file systems allow for one name.
 const LONGEST_NAME: usize = 255;

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use serde::Serialize;
-use umbel_campaign::{Cell, NamedRow, Sheet, csv_lines};
+use umbel_results::{Cell, NamedRow, Sheet, csv_lines};
 
 use crate::output::table_of;
 

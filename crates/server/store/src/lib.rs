@@ -21,7 +21,6 @@ pub use db::{
     history::{EventFilter, History},
     lease::{Holder, Lease, LeaseRow},
     lease_table::LeaseTable,
-    metric_rows::StoredReply,
     prune::{Expired, OldRun},
     writer::Writer,
 };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use umbel_campaign::{Cell, Sheet};
+use umbel_results::{Cell, Sheet};
 use umbel_wire::umbel::{RoundMetrics, RunRequest};
 
 use crate::{client::Target, exit::Status, sheet::SheetOutput};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use umbel_campaign::results;
+use umbel_results::rows;
 use umbel_wire::{
     Fault,
     umbel::{Campaign, CampaignReport, CampaignRequest, CampaignRun, PointStatus},
@@ -29,7 +29,7 @@ async fn fetch(
 
 fn row(run: CampaignRun) -> Value {
     // The values are text, since a browser would round a large integer.
-    let config = results::config(&run).into_iter().map(|(key, value)| (key, value.to_string()));
+    let config = rows::config(&run).into_iter().map(|(key, value)| (key, value.to_string()));
     json!({
         "number": run.number,
         "status": run.status().to_string(),
@@ -62,7 +62,7 @@ pub async fn view(
 }
 
 fn csv_of(campaign: &Campaign) -> Value {
-    let bytes = results::sheet(campaign, false, &[]).csv();
+    let bytes = rows::sheet(campaign, false, &[]).csv();
     String::from_utf8_lossy(&bytes).into()
 }
 

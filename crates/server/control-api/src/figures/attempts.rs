@@ -1,28 +1,9 @@
 //! Which rounds of which attempts make up a run that was resumed.
 
 use umbel_coordinator::{Coordinator, store_fault};
+use umbel_results::rounds::Stretch;
 use umbel_run_state::{Resumed, RunId};
 use umbel_wire::Fault;
-
-/// A training and a round in it.
-pub type Position = (u32, u32);
-
-/// The part of a run's rounds that one attempt has done.
-pub struct Stretch {
-    pub run: RunId,
-    /// The checkpoint that it went on from.
-    pub after: Option<Position>,
-    /// The checkpoint that the next went on from. Its later rounds were done again.
-    pub until: Option<Position>,
-}
-
-impl Stretch {
-    /// Messages that come before a training are sent again by each attempt, and count in the first.
-    pub fn has(&self, position: Position) -> bool {
-        self.after.is_none_or(|after| position > after)
-            && self.until.is_none_or(|until| position <= until)
-    }
-}
 
 /// Oldest first. The last is the run's own.
 pub async fn stretches(coordinator: &Coordinator, run: RunId) -> Result<Vec<Stretch>, Fault> {

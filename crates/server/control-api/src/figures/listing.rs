@@ -3,13 +3,14 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use umbel_coordinator::store_fault;
+use umbel_results::rounds::Rounds;
 use umbel_run_state::{Metric, Metrics};
 use umbel_wire::{
     Fault,
     umbel::{Curve, CurveList, MetricList, Numbers, RoundMetrics, RunRequest},
 };
 
-use super::{Extent, Figures, attempts::stretches, rounds::Rounds, series::ROWS_AT_ONCE};
+use super::{Extent, Figures, attempts::stretches, reading::ROWS_AT_ONCE};
 use crate::{
     access::{Caller, ControlApi},
     runs::run_id,

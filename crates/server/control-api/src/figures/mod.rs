@@ -2,8 +2,7 @@
 
 mod attempts;
 pub mod listing;
-mod means;
-mod rounds;
-mod series;
+mod reading;
 
-pub use series::{Extent, Figures, read};
+pub use reading::read;
+pub use umbel_results::series::{Extent, Figures};

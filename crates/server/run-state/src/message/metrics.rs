@@ -45,6 +45,17 @@ pub struct MetricsRecord {
     pub values: Metrics,
 }
 
+/// The numbers in a reply, with what is known about its message.
+#[derive(Clone, Debug, PartialEq)]
+pub struct StoredReply {
+    pub metrics: MetricsRecord,
+    pub batch: u64,
+    /// Its batch had no other message.
+    pub is_alone: bool,
+    pub names_round: bool,
+    pub collected: bool,
+}
+
 /// Figures that the ServerApp has computed itself.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FiguresRecord {

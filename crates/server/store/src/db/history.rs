@@ -5,11 +5,11 @@ use std::{ops::Range, os::unix::fs::MetadataExt};
 use bytes::Bytes;
 use umbel_run_state::{
     CampaignId, Event, FabHash, FiguresRecord, LogEntry, MessageRecord, NodeId, NodeRecord,
-    ObjectId, RunId, RunRecord, RunStatus, Snapshot, Subject, Time, TrainingRecord,
+    ObjectId, RunId, RunRecord, RunStatus, Snapshot, StoredReply, Subject, Time, TrainingRecord,
 };
 
 use crate::{
-    BlobNames, Database, Error, StoredReply,
+    BlobNames, Database, Error,
     db::{
         postgres,
         rows::{Record, read_all},

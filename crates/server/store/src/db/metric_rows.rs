@@ -1,6 +1,6 @@
 //! The rows of a run's metrics: the numbers in its replies, and its ServerApp's own figures.
 
-use umbel_run_state::{FiguresRecord, MetricsRecord, TrainingRecord};
+use umbel_run_state::{FiguresRecord, MetricsRecord, StoredReply, TrainingRecord};
 
 use crate::{
     Error,
@@ -9,17 +9,6 @@ use crate::{
         sql::{Row, int, text, toml_text},
     },
 };
-
-/// The numbers in a reply, with what is known about its message.
-#[derive(Clone, Debug, PartialEq)]
-pub struct StoredReply {
-    pub metrics: MetricsRecord,
-    pub batch: u64,
-    /// Its batch had no other message.
-    pub is_alone: bool,
-    pub names_round: bool,
-    pub collected: bool,
-}
 
 pub(crate) fn metrics(metrics: &MetricsRecord) -> Cells {
     vec![

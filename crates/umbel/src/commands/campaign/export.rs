@@ -13,8 +13,8 @@ use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
     process::{Child, ChildStdin, ChildStdout, Command},
 };
-use umbel_campaign::results::{config, label, varying};
 use umbel_host::Exit;
+use umbel_results::rows::{config, label, varying};
 use umbel_wire::{
     NODES_FOLDER,
     umbel::{CampaignRequest, CampaignRun, Curve},

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, path::PathBuf};
 
-use umbel_campaign::curves::LongForm;
+use umbel_results::curves::LongForm;
 use umbel_wire::umbel::{CampaignRequest, PointStatus};
 
 use super::{locate::Located, results, table::require_known};

@@ -7,7 +7,7 @@ use std::{
 
 use chrono::Local;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use umbel_campaign::results as rows;
+use umbel_results::rows;
 use umbel_run_state::HumanDuration;
 use umbel_wire::umbel::{
     Campaign, CampaignRequest, CampaignRun, CampaignStatus, PointStatus, RunRequest,

@@ -40,7 +40,7 @@ pub async fn status(StatusArgs { campaign, output, target }: StatusArgs) -> anyh
         format!(
             "{}{left}\n{}",
             results::verdict(campaign),
-            sheet::table(&umbel_campaign::results::sheet(campaign, true, &[]))
+            sheet::table(&umbel_results::rows::sheet(campaign, true, &[]))
         )
     })?;
     Ok(Status::Completed)

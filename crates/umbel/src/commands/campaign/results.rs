@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use umbel_campaign::results::{config, is_count, round, sheet};
+use umbel_results::rows::{config, is_count, round, sheet};
 use umbel_run_state::RunConfig;
 use umbel_wire::umbel::{
     Campaign, CampaignRequest, CampaignRun, CampaignStatus, PointStatus, RunRequest,

@@ -161,7 +161,7 @@ impl Args {
             .collect();
         let ahead = forecast.as_ref().map(work_ahead).unwrap_or_default();
         eprintln!("campaign {name} has {} runs{ahead}; none was started", configs.len());
-        self.output.print(&configs, || umbel_campaign::results::plan(&configs))
+        self.output.print(&configs, || umbel_results::rows::plan(&configs))
     }
 
     async fn run_on_server(&self, file: CampaignFile) -> anyhow::Result<(Campaign, Status)> {

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use umbel_campaign::{
+use umbel_results::{
     best::{Best, Caveat},
-    results::{figure_names, is_count},
+    rows::{figure_names, is_count},
     summary::Summary,
 };
 use umbel_wire::umbel::{Campaign, CampaignRequest, CampaignRun};

@@ -6,7 +6,7 @@ use umbel_wire::umbel::{Campaign, CampaignRun, Curve};
 
 use crate::{
     Cell,
-    results::{cells, config, config_header, keys, varying},
+    rows::{cells, config, config_header, keys, varying},
 };
 
 pub(crate) fn points(curve: &Curve) -> impl Iterator<Item = (u32, f64)> {

@@ -7,7 +7,7 @@ use umbel_wire::umbel::{Campaign, CampaignRun, PointStatus};
 
 use crate::{
     Cell, Sheet,
-    results::{cells, config, config_header, figure_names, keys, round, umbel_mark, varying},
+    rows::{cells, config, config_header, figure_names, keys, round, umbel_mark, varying},
 };
 
 /// What is to be said of one figure in one group.

@@ -2,8 +2,27 @@
 
 use std::collections::HashMap;
 
-use umbel_coordinator::StoredReply;
-use umbel_run_state::{NodeId, TrainingRecord};
+use umbel_run_state::{NodeId, RunId, StoredReply, TrainingRecord};
+
+/// A training and a round in it.
+pub type Position = (u32, u32);
+
+/// The part of a run's rounds that one attempt has done.
+pub struct Stretch {
+    pub run: RunId,
+    /// The checkpoint that it went on from.
+    pub after: Option<Position>,
+    /// The checkpoint that the next went on from. Its later rounds were done again.
+    pub until: Option<Position>,
+}
+
+impl Stretch {
+    /// Messages that come before a training are sent again by each attempt, and count in the first.
+    pub fn has(&self, position: Position) -> bool {
+        self.after.is_none_or(|after| position > after)
+            && self.until.is_none_or(|until| position <= until)
+    }
+}
 
 /// The latest round of one message type.
 #[derive(Clone)]
@@ -104,7 +123,7 @@ impl Rounds {
 
 #[cfg(test)]
 mod tests {
-    use umbel_run_state::{Metrics, MetricsRecord, RunId};
+    use umbel_run_state::{Metrics, MetricsRecord};
 
     use super::*;
 

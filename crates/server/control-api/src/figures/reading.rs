@@ -1,0 +1,84 @@
+//! Reads a run's figures from the store.
+
+use std::{collections::HashMap, sync::LazyLock};
+
+use parking_lot::Mutex;
+use umbel_coordinator::{Coordinator, store_fault};
+use umbel_results::{
+    rounds::{Rounds, Stretch},
+    series::{Extent, Figures, Means},
+};
+use umbel_run_state::RunId;
+use umbel_wire::Fault;
+
+use super::attempts::stretches;
+
+pub(super) const ROWS_AT_ONCE: u64 = 5000;
+/// Past so many sums, all are dropped and read anew.
+const MOST_KEPT: usize = 200_000;
+
+/// Keeps what is summed, so that a page that asks again and again costs only the new replies.
+static KEPT: LazyLock<Mutex<HashMap<RunId, Means>>> = LazyLock::new(Mutex::default);
+
+pub async fn read(coordinator: &Coordinator, run: RunId, extent: Extent) -> Result<Figures, Fault> {
+    let history = coordinator.history();
+    // In this order, no figure is of a training that is not yet known.
+    let own = history.figures(run).await.map_err(store_fault)?;
+    let mut stretches = stretches(coordinator, run).await?;
+    let last = stretches.pop().unwrap_or(Stretch { run, after: None, until: None });
+    let mut means = means_of(coordinator, &last, extent).await?;
+    for stretch in &stretches {
+        means.splice(means_of(coordinator, stretch, extent).await?, stretch);
+    }
+    let last_training = means.trainings.last().map_or(0, |training| training.number);
+    let mut figures = means.into_figures(last_training);
+    figures.prefer(own, last_training, extent);
+    Ok(figures)
+}
+
+async fn means_of(
+    coordinator: &Coordinator,
+    stretch: &Stretch,
+    extent: Extent,
+) -> Result<Means, Fault> {
+    let (history, run, resumed) = (coordinator.history(), stretch.run, stretch.after);
+    let unsettled = coordinator.read(|state, _| {
+        let next = state.runs().unfinished(run).map_or(u64::MAX, |run| run.messages);
+        state.messages().first_uncollected(run).unwrap_or(next)
+    });
+    let unsettled = unsettled.await?;
+    let trainings = history.trainings(run).await.map_err(store_fault)?;
+
+    let is_current = |kept: &&Means| {
+        kept.trainings == trainings && kept.resumed == resumed && kept.extent == extent
+    };
+    let kept = KEPT.lock().get(&run).filter(is_current).cloned();
+    let mut means = kept.unwrap_or_else(|| Means {
+        rounds: Rounds::new(&trainings).after(resumed),
+        extent,
+        resumed,
+        trainings,
+        ..Means::default()
+    });
+    let (known, mut from, mut pending) = (means.next_seq, means.next_seq, Vec::new());
+    loop {
+        let replies = history.replies_from(run, from, ROWS_AT_ONCE).await.map_err(store_fault)?;
+        let is_last = (replies.len() as u64) < ROWS_AT_ONCE;
+        for reply in replies {
+            from = reply.metrics.seq + 1;
+            if reply.metrics.seq < unsettled { means.add(&reply) } else { pending.push(reply) }
+        }
+        if is_last {
+            break;
+        }
+    }
+    if means.next_seq > known && extent == Extent::Bounded {
+        let mut kept = KEPT.lock();
+        if kept.values().map(Means::size).sum::<usize>() > MOST_KEPT {
+            kept.clear();
+        }
+        kept.insert(run, means.clone());
+    }
+    pending.iter().for_each(|reply| means.add(reply));
+    Ok(means)
+}

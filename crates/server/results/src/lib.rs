@@ -1,0 +1,15 @@
+//! What a round, a figure and a mean are. The command line, the dashboard and Python only show them.
+//!
+//! Nothing here does I/O: callers pass in the stored rows.
+
+pub mod best;
+pub mod curves;
+mod markup;
+mod means;
+pub mod rounds;
+pub mod rows;
+pub mod series;
+mod sheet;
+pub mod summary;
+
+pub use sheet::{Cell, NamedRow, Sheet, csv_lines};
