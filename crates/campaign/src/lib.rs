@@ -1,9 +1,8 @@
-//! A campaign file, the runs that it stands for, and the hosts that a job runs them on.
+//! A campaign file, the runs that it stands for.
 
 pub mod federations;
 mod file;
 pub mod folders;
-pub mod hosts;
 pub mod inputs;
 mod origin;
 mod overrides;

@@ -1,12 +1,7 @@
 //! Durations on the command line: `90` (seconds), `500ms`, `5m`, `1h30m`.
 
-use std::time::Duration;
-
-use umbel_run_state::{HumanDuration, Timeout};
-
-pub fn duration(text: &str) -> Result<Duration, String> {
-    Ok(text.parse::<HumanDuration>()?.0)
-}
+pub use umbel_client::follow::duration;
+use umbel_run_state::Timeout;
 
 pub fn deadline(text: &str) -> Result<Timeout, String> {
     Ok(text.parse()?)
@@ -14,6 +9,8 @@ pub fn deadline(text: &str) -> Result<Timeout, String> {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     #[test]

@@ -13,8 +13,9 @@ use tracing_subscriber::{
     },
     prelude::*,
 };
+use umbel_client::Status;
 
-use crate::{exit::Status, output::inert};
+use crate::output::inert;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum LogFormat {

@@ -1,18 +1,12 @@
 //! The `umbel` command.
 
-mod checkout;
-mod client;
 mod commands;
 mod doctor;
 mod durations;
-mod exit;
-mod hosted_dirs;
-mod job_server;
 mod labels;
 mod logging;
 mod output;
 mod placement;
-mod run_lookup;
 mod runner_flag;
 mod sheet;
 mod simulation_flags;
@@ -21,25 +15,27 @@ mod store_flags;
 use std::{
     env,
     ffi::OsString,
-    io::{
-        Write, {self},
-    },
+    io::{self, Write},
     path::{Path, PathBuf},
     process::ExitCode,
     thread,
     time::Duration,
 };
+use umbel_client::Status;
 use umbel_host::resources;
 use umbel_runner::attend::{files::AppFiles, shim};
 
 use clap::{CommandFactory, Parser};
 use umbel_host::reaper;
 
-use crate::{commands::*, exit::Status};
+use crate::commands::*;
+
+const EXIT_HELP: &str =
+    "Exit status: 0 completed, 1 failed, 2 usage, 3 stopped, 4 timed out, 5 server unreachable.";
 
 /// A federated-learning coordinator for unmodified Flower clients.
 #[derive(Parser)]
-#[command(version, propagate_version = true, after_help = exit::HELP)]
+#[command(version, propagate_version = true, after_help = EXIT_HELP)]
 enum Command {
     /// Run the server, in the place of flower-superlink
     Serve(Box<serve::flags::Flags>),
@@ -207,9 +203,17 @@ impl Command {
     }
 }
 
+fn report(error: anyhow::Error) -> Status {
+    // A reader such as `head` has seen enough, and needs no word about it.
+    if error.downcast_ref::<io::Error>().is_none_or(|e| e.kind() != io::ErrorKind::BrokenPipe) {
+        eprintln!("error: {error:#}");
+    }
+    Status::of(&error)
+}
+
 fn main() -> ExitCode {
     if reaper::is_needed() {
-        return reaper::run().unwrap_or_else(|error| exit::report(error).into());
+        return reaper::run().unwrap_or_else(|error| report(error).into());
     }
     let command = Command::from_arguments();
     // Only a server has use for many threads. It leaves half of the cores to the database and to
@@ -229,5 +233,5 @@ fn main() -> ExitCode {
                 outcome
             },
         );
-    outcome.unwrap_or_else(exit::report).into()
+    outcome.unwrap_or_else(report).into()
 }

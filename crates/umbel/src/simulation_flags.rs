@@ -1,79 +1,12 @@
 //! The flags for simulations and for sharing GPUs, which `umbel run` and campaigns both take.
 
-use std::{num::NonZeroU32, path::Path};
+use std::num::NonZeroU32;
 
-use umbel_campaign::federations::{Chosen, FlowerSettings};
-use umbel_host::{
-    python::{flwr, runner::Runner},
-    resources::gpu_share,
-};
+use umbel_client::{simulation::Defaults, usage};
+use umbel_host::{python::runner::Runner, resources::gpu_share};
 use umbel_run_state::{Engine, Simulation};
 
-use crate::{exit::Status, output::one_line, runner_flag};
-
-/// What a simulation's `--federation` has turned out to mean.
-pub enum Federation {
-    Unnamed,
-    /// One in Flower's own files.
-    Flowers(Box<Chosen>),
-    /// A name that only a server can know.
-    Servers(String),
-}
-
-/// Flower's settings for an app, and the command's choice among them.
-pub struct Defaults {
-    flower: FlowerSettings,
-    pub federation: Federation,
-}
-
-impl Defaults {
-    pub fn find(app: &Path, federation: Option<&str>) -> anyhow::Result<Self> {
-        let flower = FlowerSettings::read(app, flwr::home(None).ok().as_deref());
-        let federation = match federation {
-            None => Federation::Unnamed,
-            Some(name) => match flower.named(name).map_err(|text| Status::Usage.because(text))? {
-                Some(chosen) => Federation::Flowers(Box::new(chosen)),
-                None => Federation::Servers(name.to_owned()),
-            },
-        };
-        Ok(Self { flower, federation })
-    }
-
-    /// For a command whose `--federation` cannot mean one of a server's.
-    pub fn require_flowers(&self) -> anyhow::Result<()> {
-        let Federation::Servers(name) = &self.federation else { return Ok(()) };
-        let known = match self.flower.names().join(", ") {
-            names if names.is_empty() => "none".to_owned(),
-            names => names,
-        };
-        Err(Status::Usage.because(one_line(&format!(
-            "no federation `{name}` simulates; the app's pyproject.toml and Flower's config.toml have {known}"
-        ))))
-    }
-
-    /// Fills in what `given` leaves open, and says where that came from.
-    fn complete(&self, given: Simulation) -> Result<Simulation, String> {
-        let chosen = match &self.federation {
-            Federation::Unnamed => self.flower.usual(&given)?,
-            Federation::Flowers(chosen) => Some(Chosen::clone(chosen)),
-            Federation::Servers(_) => self.flower.of_app()?,
-        };
-        let mut settings = given.clone();
-        if let Some(Chosen { settings: own, name, file }) = chosen {
-            settings = settings.over(own);
-            if settings != given {
-                let place = one_line(&format!("`{name}` in {}", file.display()));
-                eprintln!("simulating with the options of federation {place}");
-            }
-        }
-        if settings.num_supernodes.is_none() {
-            eprintln!(
-                "no number of nodes is given, so the server's applies, which is 2 by default"
-            );
-        }
-        Ok(settings)
-    }
-}
+use crate::runner_flag;
 
 #[derive(clap::Args)]
 pub struct SimulationFlags {
@@ -96,7 +29,6 @@ impl SimulationFlags {
         runner: Option<Runner>,
         defaults: &Defaults,
     ) -> anyhow::Result<Simulation> {
-        let usage = |text: &str| Status::Usage.because(text);
         let is_stock = runner == Some(Runner::Stock);
         if is_stock && self.engine.or(given.engine) == Some(Engine::Umbel) {
             return Err(usage(
@@ -110,20 +42,23 @@ impl SimulationFlags {
             client_resources_num_gpus: self.node_gpus,
             ..Simulation::default()
         };
-        let settings = defaults.complete(flags.over(given)).map_err(|text| usage(&text))?;
+        let settings = defaults.complete(flags.over(given)).map_err(usage)?;
         settings.check().map(|()| settings).map_err(usage)
     }
 
-    /// For work on real nodes. `starts_them` says whether this command does.
-    pub fn require_none(&self, starts_them: bool) -> anyhow::Result<()> {
-        let text = match self {
-            Self { engine: Some(_), .. } => "--engine is for a simulation",
-            Self { node_cpus: Some(_), .. } => "--node-cpus is for a simulation",
-            Self { node_gpus: Some(_), .. } if !starts_them => {
-                "--node-gpus is for a simulation, or for nodes that this command starts"
-            }
-            _ => return Ok(()),
-        };
-        Err(Status::Usage.because(text))
+    /// For work on real nodes that this command starts.
+    pub fn require_only_gpus(&self) -> anyhow::Result<()> {
+        match self {
+            Self { engine: Some(_), .. } => Err(usage("--engine is for a simulation")),
+            Self { node_cpus: Some(_), .. } => Err(usage("--node-cpus is for a simulation")),
+            _ => Ok(()),
+        }
+    }
+
+    /// For work on a standing server's nodes.
+    pub fn require_none(&self) -> anyhow::Result<()> {
+        self.require_only_gpus()?;
+        let text = "--node-gpus is for a simulation, or for nodes that this command starts";
+        self.node_gpus.map_or(Ok(()), |_| Err(usage(text)))
     }
 }

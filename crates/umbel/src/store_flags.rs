@@ -3,8 +3,7 @@
 use std::path::PathBuf;
 
 use clap::builder::BoolishValueParser;
-use umbel_server::{config::StoreConfig, state_dir::secrets::with_password};
-use umbel_store::Database;
+use umbel_server::config::StoreConfig;
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Blobs and outputs")]
@@ -57,18 +56,5 @@ impl StoreFlags {
             s3_session_token_file,
             s3_instance_credentials,
         }
-    }
-}
-
-#[derive(Clone, Default, clap::Args)]
-pub struct DatabasePassword {
-    /// A file with the password for a postgres:// URL
-    #[arg(long, global = true, env = "UMBEL_DATABASE_PASSWORD_FILE", value_name = "FILE")]
-    pub database_password_file: Option<PathBuf>,
-}
-
-impl DatabasePassword {
-    pub fn apply(&self, database: Database) -> anyhow::Result<Database> {
-        with_password(database, self.database_password_file.as_deref())
     }
 }

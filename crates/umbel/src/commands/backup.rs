@@ -10,6 +10,7 @@ use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use serde::Serialize;
 use tempfile::NamedTempFile;
+use umbel_client::{DatabasePassword, Status, Target, answer, refusal};
 use umbel_coordinator::Clock;
 use umbel_server::state_dir::{
     secrets::Secrets,
@@ -19,10 +20,8 @@ use umbel_store::{Backup, Original, Totals};
 use umbel_wire::umbel::BackupRequest;
 
 use crate::{
-    client::{Target, answer, refusal},
-    exit::Status,
     output::{Output, local_time},
-    store_flags::{DatabasePassword, StoreFlags},
+    store_flags::StoreFlags,
 };
 
 #[derive(clap::Args)]

@@ -1,9 +1,7 @@
 //! `umbel dashboard`.
 
 use std::{
-    io::{
-        Write, {self},
-    },
+    io::{self, Write},
     net::Ipv4Addr,
     path::PathBuf,
     sync::Arc,
@@ -13,18 +11,13 @@ use std::{
 use anyhow::Context;
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
+use umbel_client::{Location, Session, Status, Target, answer, campaign::Located};
 use umbel_control_api::Control;
 use umbel_coordinator::Coordinator;
 use umbel_host::signals;
 use umbel_wire::umbel::CreateTokenRequest;
 
-use crate::{
-    client::{Location, Session, Target, answer},
-    commands::campaign::locate::Located,
-    durations::duration,
-    exit::Status,
-    store_flags::StoreFlags,
-};
+use crate::{durations::duration, store_flags::StoreFlags};
 
 #[derive(clap::Args)]
 pub struct Args {

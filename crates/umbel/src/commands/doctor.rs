@@ -2,9 +2,7 @@
 
 use std::{
     env,
-    io::{
-        Write, {self},
-    },
+    io::{self, Write},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -14,15 +12,14 @@ use http::uri::Authority;
 use serde::Serialize;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+use umbel_client::Status;
 use umbel_net::ClientTls;
 use umbel_runner::link::{Locate, ServerLocation};
 use umbel_server::{probe::MAX_HOLD, state_dir::server_file::ServerFile};
 
 use crate::{
-    client,
     doctor::{Finding, Level, NodeKey, Step, Subject, Timeouts, Verdict, WantedApi, local},
     durations::duration,
-    exit::Status,
     output::{Format, Output},
 };
 
@@ -88,7 +85,7 @@ impl Args {
         tls: Option<ClientTls>,
         apis: Vec<WantedApi>,
     ) -> anyhow::Result<Subject> {
-        let cli = client::Target {
+        let cli = umbel_client::Target {
             is_hosted: false,
             dir: self.dir().to_owned(),
             server: self.address.clone(),

@@ -7,13 +7,14 @@ use std::{
 };
 
 use anyhow::Context;
+use umbel_client::Status;
 use umbel_host::python::{environments::AppEnv, flwr::Installation, runner::Runner};
 use umbel_runner::attend::files::{Contact, Trust};
 use umbel_runner::executor::{ExecutorOptions, execute};
 use umbel_server::state_dir::{secrets::Secrets, server_file::ServerFile};
 
 use super::node::{check_address, stop_signal};
-use crate::{exit::Status, logging::LogFormat, runner_flag};
+use crate::{logging::LogFormat, runner_flag};
 
 #[derive(clap::Args)]
 pub struct Args {

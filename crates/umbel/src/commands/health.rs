@@ -1,19 +1,13 @@
 //! `umbel health`: the server's `GET /health`, for images that hold no other program.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
 use anyhow::bail;
 use http_body_util::{BodyExt, Limited};
 use tonic::body::Body;
 use tower::ServiceExt;
+use umbel_client::{Location, Status, Target, root_cause};
 use umbel_server::state_dir::server_file::ServerFile;
-
-use crate::{
-    client::{Location, Target, root_cause},
-    exit::Status,
-};
 
 const MAX_ANSWER_BYTES: usize = 64 << 10;
 

@@ -2,16 +2,13 @@
 
 use std::{
     env, fs,
-    io::{
-        ErrorKind, Write, {self},
-    },
+    io::{self, ErrorKind, Write},
     os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
 use anyhow::Context;
-
-use crate::exit::Status;
+use umbel_client::Status;
 
 const SCRIPT: &str = "flower-superlink";
 const SET_ASIDE: &str = "flower-superlink.stock";

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use umbel_client::{Status, Target};
 use umbel_results::{Cell, Sheet};
 use umbel_wire::umbel::{RoundMetrics, RunRequest};
 
-use crate::{client::Target, exit::Status, sheet::SheetOutput};
+use crate::sheet::SheetOutput;
 
 /// Stands in the place of a node for the ServerApp's own figures. No node can have this name.
 pub const SERVER_APP: &str = "(ServerApp)";

@@ -1,17 +1,14 @@
 //! The commands that talk to a server.
 
 pub mod backup;
-pub mod build;
 pub mod campaign;
 pub mod dashboard;
 pub mod doctor;
 pub mod executor;
-pub mod follow;
 mod group_flags;
 pub mod health;
 pub mod init;
 pub mod link;
-mod local_run;
 pub mod metrics;
 pub mod node;
 pub mod nodes;
@@ -19,10 +16,11 @@ pub mod prune;
 pub mod pull;
 pub mod resume;
 pub mod run;
-mod run_config;
+mod run_report;
 pub mod runs;
 pub mod serve;
 pub mod show;
 mod token_install;
 pub mod tokens;
+mod waiting;
 pub mod why;

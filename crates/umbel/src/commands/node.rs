@@ -5,6 +5,7 @@ use std::{io, path::PathBuf, sync::Arc, time::Duration};
 use anyhow::{Context, bail, ensure};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+use umbel_client::{Status, run_config::Overrides};
 use umbel_host::{
     hostname,
     python::{
@@ -27,8 +28,8 @@ use umbel_runner::{
 };
 use umbel_server::state_dir::{secrets::read_token, server_file::ServerFile};
 
-use super::{doctor, group_flags::GroupFlags, run_config::Overrides};
-use crate::{exit::Status, labels::label, runner_flag};
+use super::{doctor, group_flags::GroupFlags};
+use crate::{labels::label, runner_flag};
 
 #[derive(clap::Args)]
 pub struct Args {

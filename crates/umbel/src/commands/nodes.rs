@@ -3,11 +3,10 @@
 use std::{fs, path::PathBuf};
 
 use anyhow::Context;
+use umbel_client::{Status, Target, answer};
 use umbel_wire::umbel::{AddNodeRequest, LabelNodeRequest, ListNodesRequest, Node, NodeRequest};
 
 use crate::{
-    client::{Target, answer},
-    exit::Status,
     labels::label,
     output::{Output, elapsed, table},
 };

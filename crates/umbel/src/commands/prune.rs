@@ -3,12 +3,11 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use umbel_client::{Status, Target, answer};
 use umbel_wire::umbel::{PruneReport, PruneRequest};
 
 use crate::{
-    client::{Target, answer},
     durations::duration,
-    exit::Status,
     output::{Output, local_time},
 };
 

@@ -2,24 +2,19 @@
 
 use std::{num::NonZeroU32, path::PathBuf};
 
+use umbel_client::{
+    Status, Target,
+    job::LocalRun,
+    run::NewRun,
+    run_config::Overrides,
+    simulation::{Defaults, Federation},
+    usage,
+};
 use umbel_host::python::runner::Runner;
-use umbel_messages::ToProto;
 use umbel_run_state::{Execution, Simulation};
-use umbel_wire::umbel::SubmitRunRequest;
 
-use super::{
-    build,
-    local_run::{LocalRun, Waiting},
-    run_config,
-};
-use crate::{
-    checkout,
-    client::{Target, answer},
-    exit::Status,
-    placement::PlacementFlags,
-    runner_flag,
-    simulation_flags::{Defaults, Federation, SimulationFlags},
-};
+use super::waiting::Waiting;
+use crate::{placement::PlacementFlags, runner_flag, simulation_flags::SimulationFlags};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("own-nodes"))]
@@ -59,8 +54,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Status> {
-    let config = run_config::Overrides::parse(&args.run_config)
-        .map_err(|text| Status::Usage.because(text))?;
+    let config = Overrides::parse(&args.run_config).map_err(usage)?;
     let mut placement = args.placement.placement();
     let defaults =
         args.simulate.map(|_| Defaults::find(&args.app, args.placement.federation.as_deref()));
@@ -73,8 +67,10 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         args.simulation.settings(given, args.runner, defaults)
     });
     let simulation = simulation.transpose()?;
-    if simulation.is_none() {
-        args.simulation.require_none(args.local.is_some())?;
+    match (&simulation, args.local) {
+        (Some(_), _) => {}
+        (None, Some(_)) => args.simulation.require_only_gpus()?,
+        (None, None) => args.simulation.require_none()?,
     }
     // A missing server is told before the build, which takes a while.
     let own_server = |nodes| LocalRun::new(nodes, args.simulation.node_gpus, args.runner);
@@ -88,22 +84,12 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
             connected => connected.map(|_| None)?,
         },
     };
-    let fab = build::fab(&args.app, &args.target.dir).await?;
-    let manifest = umbel_wire::flower::fab::Manifest::read(&fab)
-        .map_err(|error| Status::Usage.because(error))?;
-    let config = config.conform(&manifest).map_err(|text| Status::Usage.because(text))?;
-    let placement = Some(placement.to_proto());
-    let execution = Some(Execution { app_env: args.app_env.clone(), simulation }.to_proto());
-    let (config, no_resume) = (Some(config.to_proto()), args.no_resume);
-    let checkout = checkout::of(&args.app, &umbel_wire::flower::fab::file_names(&fab)?).await;
-    let request = SubmitRunRequest { fab, config, placement, execution, no_resume, checkout };
-
-    let submit =
-        async |target: &Target| answer(target.connect().await?.api.submit_run(request).await);
-    match local {
-        Some(local) => {
-            local.run(&args.target.at(args.target.new_local_dir()?), submit, &args.waiting).await
-        }
-        None => args.waiting.attend(&args.target, submit(&args.target).await?).await,
-    }
+    let execution = Execution { app_env: args.app_env, simulation };
+    let run = NewRun { app: &args.app, config, placement, execution, no_resume: args.no_resume };
+    let submission = run.prepare(&args.target.dir).await?;
+    let target = match local {
+        Some(_) => args.target.at(args.target.new_local_dir()?),
+        None => args.target,
+    };
+    args.waiting.submit(&target, local, submission).await
 }

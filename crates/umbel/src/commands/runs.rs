@@ -2,14 +2,14 @@
 
 use std::io;
 
-use umbel_wire::umbel::{ListRunsRequest, Run, RunRequest};
-
-use super::follow::{Follower, WaitLimits, beginning, caveats, outcome, report, verdict};
-use crate::{
-    client::{Target, answer},
-    exit::Status,
-    output::{Output, elapsed, local_time, table_of},
+use umbel_client::{
+    Status, Target, answer,
+    follow::{Follower, WaitLimits, outcome},
 };
+use umbel_wire::umbel::{Run, RunRequest};
+
+use super::run_report::{beginning, caveats, report, verdict};
+use crate::output::{Output, elapsed, local_time, table_of};
 
 #[derive(clap::Args)]
 pub struct ListArgs {
@@ -23,29 +23,7 @@ pub struct ListArgs {
 }
 
 pub async fn list(ListArgs { limit, output, target }: ListArgs) -> anyhow::Result<Status> {
-    let most = if limit == 0 { usize::MAX } else { limit as usize };
-    let local = target.local_dirs().into_iter().take(most).map(|dir| target.at(dir));
-    let jobs: Vec<_> = local.chain(target.hosted_campaigns()).collect();
-    let mut runs = match !jobs.is_empty() && !target.has_state() {
-        true => Vec::new(),
-        false => {
-            target.read(async |api| api.list_runs(ListRunsRequest { limit }).await).await?.runs
-        }
-    };
-    for job in jobs {
-        let listed = async {
-            let mut client = job.connect_or_read().await?;
-            let listed = answer(client.api.list_runs(ListRunsRequest { limit }).await);
-            client.close().await;
-            listed
-        };
-        match listed.await {
-            Ok(list) => runs.extend(list.runs),
-            Err(error) => eprintln!("left out the runs in {}: {error:#}", job.dir.display()),
-        }
-    }
-    runs.sort_by(|a, b| b.submitted_at.cmp(&a.submitted_at));
-    runs.truncate(most);
+    let runs = umbel_client::run::list(&target, limit).await?;
     output.print(&runs, |runs| {
         let has_campaigns = runs.iter().any(|run| run.campaign.is_some());
         let with_campaign = |cells: [String; 6], campaign: &str| {
@@ -65,14 +43,15 @@ pub async fn list(ListArgs { limit, output, target }: ListArgs) -> anyhow::Resul
 }
 
 fn row(run: &Run) -> [String; 6] {
-    let (marks, remarks): (Vec<_>, Vec<_>) = caveats(run).into_iter().chain(beginning(run)).unzip();
+    let remarks: Vec<_> = caveats(run).into_iter().chain(beginning(run)).collect();
+    let marks: Vec<_> = remarks.iter().map(|remark| &*remark.mark).collect();
     let status = match marks.join(", ").as_str() {
         "" => run.status().to_string(),
         marks => format!("{} ({marks})", run.status()),
     };
     let details = Some(run.details.clone())
         .filter(|text| !text.is_empty())
-        .or(remarks.into_iter().next())
+        .or(remarks.into_iter().next().map(|remark| remark.sentence))
         .unwrap_or_default();
     let time = elapsed(run.started_at.as_deref(), run.finished_at.as_deref());
     [run.id.clone(), run.app.clone(), status, local_time(&run.submitted_at), time, details]
@@ -117,15 +96,12 @@ pub async fn logs(
     LogsArgs { run, node, follow, limits, target }: LogsArgs,
 ) -> anyhow::Result<Status> {
     let (target, run) = target.find_run(&run).await?;
-    let mut follower = Follower::new(&target, &run, Some(Box::new(io::stdout()))).of_node(node);
+    let follower = Follower::new(&target, &run, Some(Box::new(io::stdout()))).of_node(node);
     if follow {
         let run = follower.follow(limits).await?;
         return Ok(outcome(&run).map_or(Status::TimedOut, |_| Status::Completed));
     }
-    let mut client = target.connect_or_read().await?;
-    let copied = follower.copy_log(&mut client.api, false).await;
-    client.close().await;
-    copied.map(|()| Status::Completed)
+    follower.copy_log_so_far().await.map(|()| Status::Completed)
 }
 
 #[derive(clap::Args)]

@@ -2,16 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use umbel_client::{Status, Target};
 use umbel_messages::FromProto;
 use umbel_run_state::RunConfig;
 use umbel_wire::umbel::{Evidence, Platform, Run, RunRequest};
 
-use super::{follow::verdict, metrics::SERVER_APP};
-use crate::{
-    client::Target,
-    exit::Status,
-    output::{Output, inert, local_time, one_line, table},
-};
+use super::{metrics::SERVER_APP, run_report::verdict};
+use crate::output::{Output, inert, local_time, one_line, table};
 
 const MOST_NAMED: usize = 6;
 

@@ -2,9 +2,7 @@
 
 use std::{
     env, fs,
-    io::{
-        IsTerminal, {self},
-    },
+    io::{self, IsTerminal},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
@@ -12,9 +10,8 @@ use std::{
 use anyhow::Context;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_norway::Mapping;
+use umbel_client::Status;
 use umbel_server::state_dir::secrets::{read_token, token_in, write_private};
-
-use crate::exit::Status;
 
 /// The one kind of login whose tokens `flwr` sends.
 const LOGIN_KIND: &str = "oidc";

@@ -3,15 +3,14 @@
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use umbel_client::{Status, Target, answer};
 use umbel_wire::umbel::{
     ApproveLoginRequest, CreateTokenRequest, ListTokensRequest, RevokeTokenRequest, Role, TokenInfo,
 };
 
 use super::token_install;
 use crate::{
-    client::{Target, answer},
     durations::duration,
-    exit::Status,
     labels::label,
     output::{Output, local_time, table},
 };

@@ -1,14 +1,11 @@
 //! `umbel why` and `umbel events`.
 
+use umbel_client::{Status, Target};
 use umbel_wire::umbel::{
     Event, ExplainRequest, Explanation, ListEventsRequest, MessageOutcome, Round, Subject,
 };
 
-use crate::{
-    client::Target,
-    exit::Status,
-    output::{Output, inert, local_time, table},
-};
+use crate::output::{Output, inert, local_time, table};
 
 /// The table shows the latest rounds, and earlier ones that lost a reply. JSON has all.
 const LATEST_ROUNDS: usize = 10;

@@ -1,9 +1,7 @@
 //! The steps below HTTP: the name, the TCP connection and the TLS handshake.
 
 use std::{
-    io::{
-        ErrorKind, {self},
-    },
+    io::{self, ErrorKind},
     net::SocketAddr,
     time::Duration,
 };

@@ -8,9 +8,7 @@ use umbel_net::Protocol;
 use crate::doctor::{
     Finding, Step, Subject, WantedApi, admission, dial, endurance,
     exchange::Transport,
-    greeting::{
-        ServerInfo, {self},
-    },
+    greeting::{self, ServerInfo},
 };
 
 /// What the quick checks found.

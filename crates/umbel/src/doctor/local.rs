@@ -2,9 +2,7 @@
 
 use std::{
     ffi::OsStr,
-    io::{
-        ErrorKind, Write, {self},
-    },
+    io::{self, ErrorKind, Write},
     path::Path,
     process::Stdio,
     time::Duration,

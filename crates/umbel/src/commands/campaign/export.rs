@@ -13,6 +13,7 @@ use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
     process::{Child, ChildStdin, ChildStdout, Command},
 };
+use umbel_client::{ApiClient, Status, Target, answer, campaign::Located, pull::OutputSource};
 use umbel_host::Exit;
 use umbel_results::rows::{config, label, varying};
 use umbel_wire::{
@@ -20,13 +21,8 @@ use umbel_wire::{
     umbel::{CampaignRequest, CampaignRun, Curve},
 };
 
-use super::{locate::Located, results};
-use crate::{
-    client::{ApiClient, Target, answer},
-    commands::pull::OutputSource,
-    exit::Status,
-    store_flags::StoreFlags,
-};
+use super::results;
+use crate::store_flags::StoreFlags;
 
 #[derive(rust_embed::Embed)]
 #[folder = "../../python/umbel/export"]
@@ -73,7 +69,7 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     let Located { name, target, .. } = Located::by_file_or_name(&args.campaign, &args.target)?;
     let outputs = match args.no_outputs {
         true => None,
-        false => Some(OutputSource::open(&target, &args.stores).await?),
+        false => Some(OutputSource::open(&target, &args.stores.config()).await?),
     };
     target.read_with(async |api| args.export(api, name, outputs).await).await?;
     Ok(Status::Completed)

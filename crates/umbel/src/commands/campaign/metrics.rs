@@ -2,15 +2,12 @@
 
 use std::{collections::BTreeSet, path::PathBuf};
 
+use umbel_client::{ApiClient, Status, Target, answer, campaign::Located};
 use umbel_results::curves::LongForm;
 use umbel_wire::umbel::{CampaignRequest, PointStatus};
 
-use super::{locate::Located, results, table::require_known};
-use crate::{
-    client::{ApiClient, Target, answer},
-    exit::Status,
-    sheet::SheetOutput,
-};
+use super::{results, table::require_known};
+use crate::sheet::SheetOutput;
 
 #[derive(clap::Args)]
 pub struct Args {

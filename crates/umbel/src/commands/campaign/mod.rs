@@ -1,22 +1,18 @@
 //! `umbel campaign`: many runs of one app, from one file.
 
 mod export;
-mod hosted;
-mod last_checkpoints;
-pub mod locate;
+mod host_flags;
 mod metrics;
 mod progress;
 mod pull;
 mod reading;
-mod request;
 mod results;
 mod run;
 mod steering;
 mod table;
 
+use umbel_client::Status;
 use umbel_wire::umbel::CampaignAction;
-
-use crate::exit::Status;
 
 #[derive(clap::Subcommand)]
 pub enum CampaignSubcommand {

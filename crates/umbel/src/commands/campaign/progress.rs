@@ -6,31 +6,34 @@ use std::{
 };
 
 use chrono::Local;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use umbel_client::{
+    ApiClient, Status, Target, answer,
+    campaign::outcome,
+    follow::{Absence, WaitLimits},
+};
 use umbel_results::rows;
 use umbel_run_state::HumanDuration;
 use umbel_wire::umbel::{
     Campaign, CampaignRequest, CampaignRun, CampaignStatus, PointStatus, RunRequest,
 };
 
-use super::results::{
-    outcome, {self},
-};
-use crate::{
-    client::{ApiClient, Target, answer},
-    commands::follow::WaitLimits,
-    exit::Status,
-    output::one_line,
-};
+use super::results;
+use crate::output::one_line;
 
 const POLL: Duration = Duration::from_millis(300);
 /// A wait is told once it has lasted this long, and again each time that it has doubled.
 const FIRST_WORD: Duration = Duration::from_secs(5);
 
-pub struct Progress {
+/// Standard error, where lines go above the bar while there is one.
+#[derive(Default)]
+pub struct Screen(MultiProgress);
+
+struct Progress<'a> {
+    screen: &'a Screen,
     bar: ProgressBar,
     /// As it was submitted.
-    first: Campaign,
+    first: &'a Campaign,
     /// The config keys that tell its runs apart.
     keys: BTreeSet<String>,
 }
@@ -48,7 +51,7 @@ struct Told {
     cursor: i64,
     status: CampaignStatus,
     runs: HashMap<u32, Seen>,
-    lost_at: Option<Instant>,
+    absence: Absence,
 }
 
 fn human(seconds: f64) -> HumanDuration {
@@ -63,25 +66,31 @@ fn time_left(campaign: &Campaign) -> String {
     campaign.seconds_left.map(|left| format!("; about {} left", human(left))).unwrap_or_default()
 }
 
-impl Progress {
-    pub fn new(campaign: &Campaign) -> Self {
-        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {wide_msg}");
-        let bar = ProgressBar::new(campaign.total.into())
-            .with_style(style.expect("the template is valid"))
-            .with_finish(ProgressFinish::AndClear);
-        let keys = rows::varying(&Vec::from_iter(campaign.runs.iter().map(rows::config)));
-        let progress = Self { bar, first: campaign.clone(), keys };
-        let Campaign { name, total, .. } = campaign;
-        progress.say(&format!("campaign {name}: {total} runs, {} ended before", ended(campaign)));
-        progress
-    }
-
+impl Screen {
     pub fn say(&self, line: &str) {
-        self.bar.suspend(|| eprintln!("{} {}", Local::now().format("%F %T"), one_line(line)));
+        self.0.suspend(|| eprintln!("{} {}", Local::now().format("%F %T"), one_line(line)));
     }
 
     /// Until the campaign has ended or stands still, across restarts of the server.
-    pub async fn follow(&self, target: &Target, limits: WaitLimits) -> anyhow::Result<Status> {
+    pub async fn follow(
+        &self,
+        first: &Campaign,
+        target: &Target,
+        limits: WaitLimits,
+    ) -> anyhow::Result<Status> {
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {wide_msg}");
+        let bar = ProgressBar::new(first.total.into())
+            .with_style(style.expect("the template is valid"))
+            .with_finish(ProgressFinish::AndClear);
+        let keys = rows::varying(&Vec::from_iter(first.runs.iter().map(rows::config)));
+        let Campaign { name, total, .. } = first;
+        self.say(&format!("campaign {name}: {total} runs, {} ended before", ended(first)));
+        Progress { screen: self, bar: self.0.add(bar), first, keys }.follow(target, limits).await
+    }
+}
+
+impl Progress<'_> {
+    async fn follow(&self, target: &Target, limits: WaitLimits) -> anyhow::Result<Status> {
         let earlier = self.first.runs.iter().map(|run| {
             let is_running = run.status() == PointStatus::Running;
             let (status, attempts) = (run.status(), run.attempts.len() - usize::from(is_running));
@@ -89,22 +98,16 @@ impl Progress {
             (run.number, Seen { status, attempts, wait: None })
         });
         let (status, runs) = (self.first.status(), earlier.collect());
-        let mut told = Told { cursor: self.first.cursor, status, runs, lost_at: None };
+        let mut told =
+            Told { cursor: self.first.cursor, status, runs, absence: Absence::default() };
         let following = async {
             loop {
-                let error = match self.watch(target, &mut told).await {
-                    Err(error) if Status::of(&error) == Status::Unreachable => error,
-                    other => return other,
-                };
-                if told.lost_at.is_none() {
-                    self.say(&format!("lost the server ({error}); waiting for it to return"));
+                match self.watch(target, &mut told).await {
+                    Err(error) => {
+                        told.absence.wait_out(error, limits, |line| self.screen.say(line)).await?
+                    }
+                    ended => return ended,
                 }
-                if told.lost_at.get_or_insert_with(Instant::now).elapsed()
-                    > limits.reconnect_timeout
-                {
-                    return Err(error);
-                }
-                tokio::time::sleep(Duration::from_secs(1)).await;
             }
         };
         let limit = limits.timeout.unwrap_or(Duration::MAX);
@@ -123,12 +126,13 @@ impl Progress {
                 let seen = told.runs.entry(run.number).or_default();
                 self.tell(&mut api, &campaign, run, seen).await?;
             }
-            (told.cursor, told.lost_at) = (campaign.cursor, None);
+            told.cursor = campaign.cursor;
+            told.absence.end();
             if let Some(status) = outcome(&campaign) {
                 return Ok(status);
             }
             if told.status != campaign.status() {
-                self.say(&results::verdict(&campaign));
+                self.screen.say(&results::verdict(&campaign));
                 told.status = campaign.status();
             }
             self.bar.set_length(campaign.total.into());
@@ -150,7 +154,7 @@ impl Progress {
         let say = |what: String| {
             let label = rows::label(&rows::config(run), &self.keys);
             let label = if label.is_empty() { label } else { format!(" ({label})") };
-            self.say(&format!(
+            self.screen.say(&format!(
                 "[{}/{}] run {}{label} {what}",
                 ended(campaign),
                 campaign.total,

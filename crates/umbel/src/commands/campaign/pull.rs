@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 use bytesize::ByteSize;
 use serde::Serialize;
 use umbel_campaign::folders::Template;
+use umbel_client::{
+    Status, Target,
+    campaign::Located,
+    pull::{OutputSource, has_files, mark, marked_run},
+};
 use umbel_run_state::RunId;
-use umbel_wire::umbel::CampaignRequest;
 
-use super::{locate::Located, results};
+use super::results;
 use crate::{
-    client::Target,
-    commands::pull::{OutputSource, has_files, mark, marked_run},
-    exit::Status,
     output::{Output, one_line, table},
     store_flags::StoreFlags,
 };
@@ -49,9 +50,8 @@ struct PulledRun {
 pub async fn run(args: Args) -> anyhow::Result<Status> {
     let usage = |text: String| Status::Usage.because(one_line(&text));
     let template = args.to.as_deref().map(Template::parse).transpose().map_err(usage)?;
-    let Located { name, target, .. } = Located::by_file_or_name(&args.campaign, &args.target)?;
-    let request = CampaignRequest { name: name.clone(), ..CampaignRequest::default() };
-    let mut campaign = target.read(async |api| api.get_campaign(request).await).await?;
+    let located = Located::by_file_or_name(&args.campaign, &args.target)?;
+    let (mut campaign, Located { name, target }) = (located.overview().await?, located);
     campaign.runs.retain(|run| run.listed || !args.listed);
     let usual = || Template::usual(format!("{name}-outputs").as_ref(), &campaign.runs);
     let runs = results::completed(&campaign);
@@ -72,7 +72,8 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         }
         planned.push((run.number, id, folder, is_there));
     }
-    let (mut source, mut all) = (OutputSource::open(&target, &args.stores).await?, Vec::new());
+    let (mut source, mut all) =
+        (OutputSource::open(&target, &args.stores.config()).await?, Vec::new());
     for (number, id, folder, is_there) in planned {
         let files = match is_there {
             true => None,

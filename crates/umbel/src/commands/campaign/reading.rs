@@ -3,14 +3,13 @@
 use std::{fs, path::PathBuf, time::Duration};
 
 use anyhow::Context;
+use umbel_client::{Status, Target, campaign::Located, follow::WaitLimits};
 use umbel_run_state::HumanDuration;
-use umbel_wire::umbel::{Campaign, CampaignRequest, ListCampaignsRequest};
+use umbel_wire::umbel::{Campaign, CampaignRequest};
 
-use super::{locate::Located, results};
+use super::results;
 use crate::{
-    client::Target,
-    commands::{follow::WaitLimits, runs},
-    exit::Status,
+    commands::runs,
     output::{Output, local_time, table},
     sheet,
 };
@@ -25,15 +24,10 @@ pub struct StatusArgs {
     target: Target,
 }
 
-async fn fetch(Located { name, target, .. }: &Located) -> anyhow::Result<Campaign> {
-    let request = CampaignRequest { name: name.clone(), ..CampaignRequest::default() };
-    target.read(async |api| api.get_campaign(request).await).await
-}
-
 pub async fn status(StatusArgs { campaign, output, target }: StatusArgs) -> anyhow::Result<Status> {
     let Some(campaign) = campaign else { return list(&target, output).await };
     let located = Located::by_file_or_name(&campaign, &target)?;
-    output.print(&fetch(&located).await?, |campaign| {
+    output.print(&located.overview().await?, |campaign| {
         let left =
             campaign.seconds_left.map(|left| HumanDuration(Duration::from_secs(left as u64)));
         let left = left.map(|left| format!("; about {left} left")).unwrap_or_default();
@@ -47,20 +41,7 @@ pub async fn status(StatusArgs { campaign, output, target }: StatusArgs) -> anyh
 }
 
 async fn list(target: &Target, output: Output) -> anyhow::Result<Status> {
-    let own = fs::read_dir(target.campaign_dirs()).into_iter().flatten().flatten();
-    let own: Vec<_> =
-        own.filter(|_| target.server.is_none()).map(|dir| target.at(dir.path())).collect();
-    let mut campaigns = Vec::new();
-    for each in own.iter().chain([target]) {
-        match each.read(async |api| api.list_campaigns(ListCampaignsRequest {}).await).await {
-            Ok(list) => campaigns.extend(list.campaigns),
-            Err(error) if own.is_empty() => return Err(error),
-            // The folder above the campaigns need never have had a server.
-            Err(error) if each.dir == target.dir && Status::of(&error) == Status::Unreachable => {}
-            Err(error) => eprintln!("warning: {}: {error:#}", each.dir.display()),
-        }
-    }
-    campaigns.sort_by(|a, b| b.created_at.cmp(&a.created_at));
+    let campaigns = umbel_client::campaign::list(target).await?;
     let row = |c: &Campaign| {
         let (completed, began) =
             (format!("{} of {}", c.completed, c.total), local_time(&c.created_at));
@@ -117,7 +98,7 @@ pub struct CampaignLogsArgs {
 pub async fn logs(args: CampaignLogsArgs) -> anyhow::Result<Status> {
     let CampaignLogsArgs { campaign, number, attempt, node, follow, limits, target } = args;
     let located = Located::by_file_or_name(&campaign, &target)?;
-    let campaign = fetch(&located).await?;
+    let campaign = located.overview().await?;
     let run = campaign.runs.into_iter().find(|run| run.number == number);
     let run =
         run.ok_or_else(|| Status::Usage.because(format!("the campaign has no run {number}")))?;

@@ -5,11 +5,9 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use umbel_results::rows::{config, is_count, round, sheet};
 use umbel_run_state::RunConfig;
-use umbel_wire::umbel::{
-    Campaign, CampaignRequest, CampaignRun, CampaignStatus, PointStatus, RunRequest,
-};
+use umbel_wire::umbel::{Campaign, CampaignRun, PointStatus, RunRequest};
 
-use crate::{client::Target, exit::Status, output::inert, sheet::SheetOutput};
+use crate::{output::inert, sheet::SheetOutput};
 
 const UMBEL_MEANS: &str = "* is not the app's own figure, but Umbel's mean over the replies that the app collected, weighted by num-examples where all sent that";
 
@@ -32,11 +30,6 @@ struct ResultRow<'a> {
     metrics: &'a BTreeMap<String, f64>,
     rounds: &'a BTreeMap<String, u32>,
     umbel_means: &'a [String],
-}
-
-pub async fn fetch(target: &Target, name: &str) -> anyhow::Result<Campaign> {
-    let request = CampaignRequest { name: name.to_owned(), after: 0, metrics: true };
-    target.read(async |api| api.get_campaign(request).await).await
 }
 
 pub fn verdict(campaign: &Campaign) -> String {
@@ -122,15 +115,4 @@ pub fn completed(campaign: &Campaign) -> Vec<&CampaignRun> {
 /// The id of the run's latest attempt.
 pub fn attempt_of(run: &CampaignRun) -> RunRequest {
     RunRequest { run: run.attempts.last().cloned().unwrap_or_default() }
-}
-
-/// `None` while the campaign may go on by itself.
-pub fn outcome(campaign: &Campaign) -> Option<Status> {
-    match campaign.status() {
-        CampaignStatus::Completed => Some(Status::Completed),
-        CampaignStatus::Failed => Some(Status::Failed),
-        CampaignStatus::Cancelled => Some(Status::Stopped),
-        CampaignStatus::Suspended => Some(Status::TimedOut),
-        CampaignStatus::Running | CampaignStatus::Paused | CampaignStatus::Unspecified => None,
-    }
 }

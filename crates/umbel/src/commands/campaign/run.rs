@@ -2,26 +2,20 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use umbel_campaign::{CampaignFile, hosts::Job};
+use umbel_campaign::CampaignFile;
+use umbel_client::{
+    Status, Target, answer,
+    campaign::{self, Located, Prepared, read_file},
+    follow::WaitLimits,
+    job::{CampaignJob, Job},
+    usage,
+};
 use umbel_host::signals;
 use umbel_run_state::{ChangedApp, HumanDuration, RunConfig};
-use umbel_wire::umbel::{Campaign, SubmitCampaignRequest};
+use umbel_wire::umbel::Campaign;
 
-use super::{
-    hosted::HostFlags,
-    locate::{Located, read_file, usage},
-    progress::Progress,
-    request::{
-        Prepared, {self},
-    },
-    results,
-};
-use crate::{
-    client::{Target, answer},
-    commands::follow::WaitLimits,
-    exit::Status,
-    sheet::SheetOutput,
-};
+use super::{host_flags::HostFlags, progress::Screen, results};
+use crate::sheet::SheetOutput;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -95,30 +89,16 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
 }
 
 impl Args {
-    async fn prepare(&self, file: CampaignFile, job: Option<&Job>) -> anyhow::Result<Prepared> {
-        let home = self.home(&file.name)?;
-        let mut prepared =
-            request::prepare(file, self.changed_app, &self.target, home.as_ref()).await?;
-        if self.host.is_asked_for() {
-            self.host.complete(&mut prepared, job)?;
-        }
-        Ok(prepared)
+    async fn prepare(&self, file: CampaignFile, home: &Target) -> anyhow::Result<Prepared> {
+        campaign::prepare(file, self.changed_app, &self.target.dir, home).await
     }
 
-    /// The server or the state directory that would have the campaign, unless there is neither yet.
-    fn home(&self, name: &str) -> anyhow::Result<Option<Target>> {
-        let target = match self.host.is_asked_for() {
-            true => self.own_dir(name),
+    /// The server or the state directory that would have the campaign.
+    fn home(&self, name: &str) -> Target {
+        match self.host.is_asked_for() {
+            true => self.target.at(self.target.campaign_dirs().join(name)),
             false => Located::by_name(name.to_owned(), &self.target).target,
-        };
-        let exists = target.server.is_some()
-            || target.locate().is_ok()
-            || target.stored_database()?.is_some();
-        Ok(exists.then_some(target))
-    }
-
-    fn own_dir(&self, name: &str) -> Target {
-        self.target.at(self.target.campaign_dirs().join(name))
+        }
     }
 
     /// Has the server, or the state that it left, refuse all that it would refuse otherwise.
@@ -131,22 +111,20 @@ impl Args {
             false => self.host.job(&file).await?,
         };
         let (name, is_hosted) = (file.name.clone(), self.host.is_asked_for());
-        let Prepared { request, manifest, configs, .. } = self.prepare(file, job.as_ref()).await?;
-        let (mut has_server, mut forecast) = (false, None);
-        if let Some(target) = self.home(&name)? {
-            let mut session = target.connect_or_read().await?;
-            has_server = session.stored.is_none();
-            let checked = session
-                .api
-                .submit_campaign(SubmitCampaignRequest { dry_run: true, ..request })
-                .await;
-            session.close().await;
-            forecast = Some(answer(checked)?);
+        let home = self.home(&name);
+        let mut prepared = self.prepare(file, &home).await?;
+        if is_hosted {
+            self.host.options()?.complete(&mut prepared, job.as_ref())?;
         }
-        match (is_hosted, has_server) {
+        let Prepared { request, manifest, configs, .. } = prepared;
+        let forecast = match home.has_state() {
+            true => Some(campaign::forecast(&home, request).await?),
+            false => None,
+        };
+        match (is_hosted, forecast.as_ref().is_some_and(|forecast| forecast.has_server)) {
             (true, true) => anyhow::bail!(
                 "campaign {name} is running in another job, with its state in {}",
-                self.own_dir(&name).dir.display()
+                home.dir.display()
             ),
             (false, false) => {
                 eprintln!("no server is running; the campaign needs one, or --local N or --slurm")
@@ -159,43 +137,43 @@ impl Args {
             .into_iter()
             .map(|config| defaults.clone().into_iter().chain(config).collect())
             .collect();
-        let ahead = forecast.as_ref().map(work_ahead).unwrap_or_default();
+        let ahead = forecast.map(|forecast| work_ahead(&forecast.campaign)).unwrap_or_default();
         eprintln!("campaign {name} has {} runs{ahead}; none was started", configs.len());
         self.output.print(&configs, || umbel_results::rows::plan(&configs))
     }
 
     async fn run_on_server(&self, file: CampaignFile) -> anyhow::Result<(Campaign, Status)> {
-        let Located { name, target, has_own_dir } =
-            Located::by_name(file.name.clone(), &self.target);
+        let (target, name) = (self.home(&file.name), file.name.clone());
         // A missing server is told before the build, which takes a while.
         target.connect().await.map_err(|error| {
-            let began = if has_own_dir { ", as this campaign did before" } else { "" };
+            let began = if target.is_hosted { ", as this campaign did before" } else { "" };
             Status::of(&error).because(format!("{error}; --local N or --slurm starts one{began}"))
         })?;
-        let request = self.prepare(file, None).await?.request;
+        let request = self.prepare(file, &target).await?.request;
         let termination = signals::termination()?;
         let campaign = answer(target.connect().await?.api.submit_campaign(request).await)?;
         if self.detach {
             return Ok((campaign, Status::Completed));
         }
-        let progress = Progress::new(&campaign);
+        let screen = Screen::default();
         let status = tokio::select! {
-            status = progress.follow(&target, self.limits) => status?,
+            status = screen.follow(&campaign, &target, self.limits) => status?,
             signal = termination => return Err(Status::Stopped.because(format!(
                 "stopped by {signal}; the campaign goes on in the server until `umbel campaign cancel {name}`"
             ))),
         };
-        drop(progress);
-        Ok((results::fetch(&target, &name).await?, status))
+        Ok((campaign::fetch(&target, &name).await?, status))
     }
 
     async fn run_hosted(&self, job: Job, file: CampaignFile) -> anyhow::Result<(Campaign, Status)> {
         // A signal during the build is acted on as soon as there is a campaign to suspend.
         let signalled = signals::termination_or_warning()?;
-        let prepared = self.prepare(file, Some(&job)).await?;
+        let (target, options) = (&self.home(&file.name), self.host.options()?);
+        let (mut prepared, screen) = (self.prepare(file, target).await?, Screen::default());
+        options.complete(&mut prepared, Some(&job))?;
         umbel_server::state_dir::storage::create_dir(&self.target.dir)?;
-        self.host
-            .run(job, &self.own_dir(&prepared.request.name), prepared, self.limits, signalled)
-            .await
+        let follow = async |first: &Campaign| screen.follow(first, target, self.limits).await;
+        let job = CampaignJob { job, options, target };
+        job.run(prepared, signalled, |line| screen.say(line), follow).await
     }
 }

@@ -2,16 +2,11 @@
 
 use std::path::PathBuf;
 
-use umbel_server::config::Isolation;
-use umbel_wire::umbel::{Campaign, CampaignAction, SteerCampaignRequest};
+use umbel_client::{Status, Target, campaign::Located};
+use umbel_wire::umbel::{Campaign, CampaignAction};
 
-use super::{locate::Located, results};
-use crate::{
-    client::{Target, answer},
-    exit::Status,
-    job_server::JobServer,
-    output::Output,
-};
+use super::results;
+use crate::{commands::serve::flags::Flags, output::Output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,29 +26,10 @@ pub struct RetryArgs {
     pub numbers: Vec<u32>,
 }
 
-async fn call(target: &Target, request: SteerCampaignRequest) -> anyhow::Result<Campaign> {
-    answer(target.connect().await?.api.steer_campaign(request).await)
-}
-
 impl Args {
     pub async fn steer(self, action: CampaignAction, numbers: Vec<u32>) -> anyhow::Result<Status> {
-        let Located { name, target, has_own_dir } =
-            Located::by_file_or_name(&self.campaign, &self.target)?;
-        let request = SteerCampaignRequest { name, action: action.into(), numbers };
-        let campaign = match call(&target, request.clone()).await {
-            // Between two jobs, a server is started for just this.
-            Err(error) if has_own_dir && Status::of(&error) == Status::Unreachable => {
-                let server = JobServer::start(&target.dir, &[], Default::default(), |config| {
-                    config.prefer_plaintext();
-                    config.apps.isolation = Isolation::Process;
-                });
-                let server = server.await?;
-                let campaign = call(&target, request).await;
-                server.shut_down(&format!("`umbel campaign {action}` ended")).await;
-                campaign
-            }
-            other => other,
-        }?;
+        let located = Located::by_file_or_name(&self.campaign, &self.target)?;
+        let campaign = located.steer(action, numbers, || Flags::for_job(&[])).await?;
         let words = |campaign: &Campaign| match action {
             CampaignAction::Forget => {
                 format!("campaign {} is forgotten; its runs stay", campaign.name)

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
+use umbel_client::{ApiClient, Status, Target, answer, campaign::Located};
 use umbel_results::{
     best::{Best, Caveat},
     rows::{figure_names, is_count},
@@ -9,13 +10,8 @@ use umbel_results::{
 };
 use umbel_wire::umbel::{Campaign, CampaignRequest, CampaignRun};
 
-use super::{locate::Located, results};
-use crate::{
-    client::{ApiClient, Target, answer},
-    exit::Status,
-    output::one_line,
-    sheet::SheetOutput,
-};
+use super::results;
+use crate::{output::one_line, sheet::SheetOutput};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,7 +1,12 @@
 //! The flags of `umbel serve` that mean something here.
 
 use crate::runner_flag;
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+use umbel_client::{DatabasePassword, Status, job::ServerSetup};
 use umbel_host::python::runner::Runner;
 use umbel_run_state::Engine;
 
@@ -12,17 +17,14 @@ use umbel_host::python::{
     flwr::Installation,
 };
 use umbel_run_state::{Limits, Settings, Timeout};
-use umbel_server::config::{
-    AddressConfig, AppConfig, Config, Purpose, {self},
-};
+use umbel_server::config::{self, AddressConfig, AppConfig, Config, Purpose};
 use umbel_wire::flower::releases::Release;
 
 use super::{replica_flags::ReplicaFlags, security_flags::SecurityFlags, stock_flags::StockFlags};
 use crate::{
     durations::{deadline, duration},
-    exit::Status,
-    logging::LogFormat,
-    store_flags::{DatabasePassword, StoreFlags},
+    logging::{self, LogFormat},
+    store_flags::StoreFlags,
 };
 
 /// Where these flags are set through variables, they are meant for a standing server. With its
@@ -231,7 +233,7 @@ pub struct Timing {
 }
 
 impl Flags {
-    pub fn engine(&self) -> Engine {
+    fn engine(&self) -> Engine {
         self.engine.unwrap_or(if self.apps.runner == Runner::Stock {
             Engine::Ray
         } else {
@@ -240,7 +242,7 @@ impl Flags {
     }
 
     /// What the user has asked of a job's server, through `--serve-arg` and through variables.
-    pub fn for_job(words: &[OsString]) -> anyhow::Result<Self> {
+    pub fn for_job(words: &[OsString]) -> anyhow::Result<ServerSetup> {
         let command = NOT_FOR_JOBS
             .into_iter()
             .fold(Self::command(), |command, flag| command.mut_arg(flag, |flag| flag.env(None)));
@@ -255,7 +257,9 @@ impl Flags {
             return Err(Status::Usage
                 .because("a flag for the server: a job's server cannot do without accounts"));
         }
-        Ok(flags)
+        let format = flags.log_format;
+        let start_log = Box::new(move |file: &Path| logging::start(false, Some(file), format));
+        Ok(ServerSetup { config: flags.into(), start_log })
     }
 
     fn settings(&self) -> Settings {

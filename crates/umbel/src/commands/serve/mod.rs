@@ -6,19 +6,12 @@ mod security_flags;
 mod stock_flags;
 mod superlink;
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
-use umbel_server::Config;
+use umbel_client::Status;
 
 use self::flags::Flags;
-use crate::{
-    exit::Status,
-    logging::{
-        LogFormat, {self},
-    },
-};
+use crate::logging::{self, LogFormat};
 
 pub async fn run(flags: Flags) -> anyhow::Result<Status> {
     logging::start(true, flags.log_file.as_deref(), flags.log_format)?;
@@ -43,7 +36,7 @@ async fn serve(mut flags: Flags) -> anyhow::Result<Status> {
 
 pub async fn print_routes() -> anyhow::Result<Status> {
     let dir = tempfile::tempdir()?;
-    let mut config = Config::from(Flags::for_job(&[])?).for_job(dir.path().to_owned());
+    let mut config = Flags::for_job(&[])?.config.for_job(dir.path().to_owned());
     config.prefer_plaintext();
     writeln!(io::stdout(), "{}", umbel_server::routes(&config).await?.join("\n"))?;
     Ok(Status::Completed)

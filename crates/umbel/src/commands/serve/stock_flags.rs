@@ -4,8 +4,7 @@
 use std::env;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, parser::ValueSource};
-
-use crate::exit::Status;
+use umbel_client::Status;
 
 #[derive(Clone, Copy)]
 enum Treatment {

@@ -1,9 +1,7 @@
 use std::time::Duration;
 
 use tokio::{
-    io::{
-        AsyncWriteExt, {self},
-    },
+    io::{self, AsyncWriteExt},
     net::{TcpSocket, TcpStream},
     time::timeout,
 };

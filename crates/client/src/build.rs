@@ -9,19 +9,21 @@ use umbel_campaign::CampaignFile;
 use umbel_host::python::flwr::python_of;
 use umbel_wire::{flower::repack, state_files};
 
-use crate::exit::Status;
+use crate::usage;
 
 const BUILD: &str = include_str!("build.py");
 
 pub async fn fab(app: &Path, state_dir: &Path) -> anyhow::Result<Bytes> {
-    let usage = |error| Status::Usage.because(format!("cannot read {}: {error}", app.display()));
-    let app = app.canonicalize().map_err(usage)?;
+    let unreadable = |error| usage(format!("cannot read {}: {error}", app.display()));
+    let app = app.canonicalize().map_err(unreadable)?;
     if app.is_file() {
-        return fs::read(&app).map(Bytes::from).map_err(usage);
+        return fs::read(&app).map(Bytes::from).map_err(unreadable);
     }
     if !app.join("pyproject.toml").is_file() {
-        return Err(Status::Usage
-            .because(format!("{} is not a Flower app: it has no pyproject.toml", app.display())));
+        return Err(usage(format!(
+            "{} is not a Flower app: it has no pyproject.toml",
+            app.display()
+        )));
     }
 
     const NO_FLWR: &str = "cannot start `flwr build`; is flwr installed and on PATH?";
@@ -37,15 +39,15 @@ pub async fn fab(app: &Path, state_dir: &Path) -> anyhow::Result<Bytes> {
     let packed = Bytes::from(fs::read(built)?);
     if !output.status.success() || packed.is_empty() {
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        return Err(Status::Usage.because(format!("`flwr build` failed:\n{}", said.trim_end())));
+        return Err(usage(format!("`flwr build` failed:\n{}", said.trim_end())));
     }
     let state_dir = state_dir.canonicalize().ok();
     let fab = repack::without(packed, |name| is_foreign(&app, name.as_ref(), state_dir.as_deref()));
-    fab.map_err(|error| Status::Usage.because(error))
+    fab.map_err(usage)
 }
 
 /// Whether a file or folder below the app's folder is no part of the app.
-pub fn is_foreign(app: &Path, name: &Path, state_dir: Option<&Path>) -> bool {
+fn is_foreign(app: &Path, name: &Path, state_dir: Option<&Path>) -> bool {
     let path = app.join(name);
     let in_state =
         state_dir.and_then(|dir| path.strip_prefix(dir).ok().filter(|_| dir.starts_with(app)));

@@ -7,22 +7,31 @@ use std::{
 
 use anyhow::Context;
 use tokio::{process::Command, time::sleep};
+use umbel_campaign::CampaignFile;
 use umbel_coordinator::Coordinator;
 use umbel_host::{THIS_PROGRAM, resources::Capacity, usage_error};
+use umbel_messages::simulation_plan;
 use umbel_run_state::{Hosting, Placement};
 use umbel_wire::umbel::runner::SimulationPlan;
 
 use super::{
     layout::{self, Packing, Place, Role},
-    slurm::{Allocation, Claim, Host},
+    slurm::{Allocation, Claim, Host, SlurmOptions},
 };
 
 /// An administrator may give the job more time.
 const ASK_TIME_EVERY: Duration = Duration::from_mins(5);
 
+/// Where a job's nodes are to run.
+pub enum Hosts {
+    /// So many nodes on this host.
+    Local(u16),
+    Slurm(SlurmOptions),
+}
+
 pub struct Job {
     /// `None` under `--local`.
-    pub allocation: Option<Allocation>,
+    pub(super) allocation: Option<Allocation>,
     pub(super) places: Vec<Place>,
     /// How many nodes there are, if they are virtual.
     virtual_nodes: Option<u32>,
@@ -31,8 +40,27 @@ pub struct Job {
 }
 
 impl Job {
+    /// The job for a campaign, whose `[simulation]` must be complete.
+    pub async fn plan(hosts: Hosts, packing: Packing, file: &CampaignFile) -> anyhow::Result<Self> {
+        let (allocation, count) = match hosts {
+            Hosts::Local(count) => (None, count),
+            Hosts::Slurm(options) => (Some(Allocation::find(options).await?), 0),
+        };
+        let job = match (file.execution.simulation.as_ref().map(simulation_plan), allocation) {
+            (Some(plan), allocation) if plan.is_for_ray => Self::without_nodes(allocation),
+            (Some(plan), allocation) => {
+                let runs = file.sweep.configs().map_or(1, |all| all.len().max(1) as u32);
+                let sets = file.policy.concurrency.get().min(runs);
+                Self::simulation(allocation, plan, packing.nodes_per_host, sets).await?
+            }
+            (None, Some(allocation)) => Self::slurm(allocation, packing).await?,
+            (None, None) => Self::local(count, packing)?,
+        };
+        require_flwr().map(|()| job)
+    }
+
     /// For simulations that bring their own nodes.
-    pub fn without_nodes(allocation: Option<Allocation>) -> Self {
+    pub(crate) fn without_nodes(allocation: Option<Allocation>) -> Self {
         Self { allocation, places: Vec::new(), virtual_nodes: None, sets: 0 }
     }
 
@@ -41,7 +69,7 @@ impl Job {
         Ok(Self { places, ..Self::without_nodes(None) })
     }
 
-    pub async fn slurm(allocation: Allocation, packing: Packing) -> anyhow::Result<Self> {
+    async fn slurm(allocation: Allocation, packing: Packing) -> anyhow::Result<Self> {
         let whole = |host: &Host| Place {
             name: host.name.clone(),
             host: Some(host.clone()),
@@ -54,7 +82,7 @@ impl Job {
         Ok(Self { places, ..Self::without_nodes(Some(allocation)) })
     }
 
-    pub async fn simulation(
+    async fn simulation(
         allocation: Option<Allocation>,
         plan: SimulationPlan,
         workers_per_host: Option<NonZeroU16>,
@@ -128,13 +156,13 @@ impl Job {
     }
 
     /// Lets the campaign start its runs, and keeps it told of when the job will end. Never returns.
-    pub async fn keep_time<T>(&self, coordinator: &Coordinator, say: impl Fn(String)) -> T {
+    pub async fn keep_time<T>(&self, coordinator: &Coordinator, say: impl Fn(&str)) -> T {
         let mut ends_at = None;
         loop {
             if let Some(allocation) = &self.allocation {
                 match allocation.time_left().await {
                     Ok(left) => ends_at = left.map(|left| coordinator.now() + left),
-                    Err(error) => say(format!("cannot tell the job's time left: {error:#}")),
+                    Err(error) => say(&format!("cannot tell the job's time left: {error:#}")),
                 }
             }
             // After trouble with the database, the next turn tries again.

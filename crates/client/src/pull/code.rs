@@ -13,13 +13,10 @@ use umbel_wire::{
 };
 use walkdir::WalkDir;
 
-use super::{
-    Pulled,
-    folder::{FileList, fill},
-};
-use crate::{client::Target, output::one_line};
+use super::folder::{Pulled, PulledFile, fill};
+use crate::{Target, text::one_line};
 
-pub(super) async fn pull(target: &Target, run: RunId, folder: &Path) -> anyhow::Result<Pulled> {
+pub async fn pull_code(target: &Target, run: RunId, folder: &Path) -> anyhow::Result<Pulled> {
     let code =
         target.read(async |api| api.get_code(RunRequest { run: run.to_string() }).await).await?;
     let config = toml::to_string(&RunConfig::from_proto(code.config.clone().unwrap_or_default())?)?;
@@ -49,7 +46,7 @@ pub(super) async fn pull(target: &Target, run: RunId, folder: &Path) -> anyhow::
     ))
 }
 
-fn write(code: &Code, config: &str, draft: &Path) -> io::Result<FileList> {
+fn write(code: &Code, config: &str, draft: &Path) -> io::Result<Vec<PulledFile>> {
     fab::unpack(&code.fab, &draft.join("app"))?;
     fs::write(draft.join("run-config.toml"), config)?;
     let parts = [("app", &code.config_files), ("used", &code.used_files), ("inputs", &code.inputs)];
@@ -66,7 +63,7 @@ fn write(code: &Code, config: &str, draft: &Path) -> io::Result<FileList> {
         if let Some(name) =
             entry.path().strip_prefix(draft).ok().filter(|_| entry.file_type().is_file())
         {
-            files.push((name.to_owned(), entry.metadata()?.len()));
+            files.push(PulledFile::new(name, entry.metadata()?.len()));
         }
     }
     Ok(files)

@@ -68,7 +68,8 @@ pub struct Allocation {
     /// Those for nodes, in the allocation's order.
     pub(super) hosts: Vec<Host>,
     gpus: Gpus,
-    address: Option<IpAddr>,
+    /// The server's, on the interface that the user has named.
+    pub(super) address: Option<IpAddr>,
     options: SlurmOptions,
 }
 
@@ -155,11 +156,9 @@ impl Allocation {
         stream::iter(&self.hosts).map(ask).buffered(SURVEYS_AT_ONCE).try_collect().await
     }
 
-    /// Where the server listens, and the address that its certificate needs beside the host's name.
-    /// It listens on every interface, for the login host may not be on the fast network.
-    pub fn addresses(&self) -> (&'static str, Option<String>) {
-        let all = if self.address.is_some_and(|ip| ip.is_ipv6()) { "::" } else { "0.0.0.0" };
-        (all, self.address.map(|ip| ip.to_string()))
+    /// The server listens on every interface, for the login host may not be on the fast network.
+    pub fn listening_host(&self) -> &'static str {
+        if self.address.is_some_and(|ip| ip.is_ipv6()) { "::" } else { "0.0.0.0" }
     }
 
     pub fn server_address(&self, host: &str, port: u16) -> String {
@@ -220,23 +219,17 @@ impl Allocation {
         left.with_context(|| format!("squeue says `{listed}`")).map(Some)
     }
 
-    /// A job that has made no progress is not requeued, or it could go round for ever.
-    pub async fn requeue_if_asked(&self, made_progress: bool) -> anyhow::Result<()> {
-        match (self.options.requeue, made_progress) {
-            (false, _) => eprintln!("submit the job again to carry on"),
-            (true, false) => eprintln!(
-                "not requeued, since this job finished no run and kept no further round: its time limit may be too short"
-            ),
-            (true, true) => {
-                let own = match (env::var("SLURM_ARRAY_JOB_ID"), env::var("SLURM_ARRAY_TASK_ID")) {
-                    (Ok(array), Ok(task)) => format!("{array}_{task}"),
-                    _ => self.job.clone(),
-                };
-                eprintln!("requeueing job {own}");
-                ask(&["scontrol", "requeue", &own]).await?;
-            }
-        }
-        Ok(())
+    pub fn may_requeue(&self) -> bool {
+        self.options.requeue
+    }
+
+    pub async fn requeue(&self) -> anyhow::Result<()> {
+        let own = match (env::var("SLURM_ARRAY_JOB_ID"), env::var("SLURM_ARRAY_TASK_ID")) {
+            (Ok(array), Ok(task)) => format!("{array}_{task}"),
+            _ => self.job.clone(),
+        };
+        eprintln!("requeueing job {own}");
+        ask(&["scontrol", "requeue", &own]).await.map(drop)
     }
 }
 

@@ -3,11 +3,12 @@
 use std::{collections::BTreeSet, path::Path, time::Duration};
 
 use tokio::time::{sleep, timeout};
-use umbel_campaign::hosts::Job;
 use umbel_coordinator::Coordinator;
 use umbel_host::signals;
 use umbel_run_state::{Hosting, RunId};
 use umbel_runner::attend::{attempt::warn_of_the_end, files::AppFiles};
+
+use super::hosts::Job;
 
 /// For ending the job in order, and requeueing it.
 const PARTING: Duration = Duration::from_secs(15);
@@ -17,7 +18,11 @@ const POLL: Duration = Duration::from_millis(50);
 
 /// Lets each run take a checkpoint at the end of its round, for as long as the job has time. Another
 /// signal ends the wait.
-pub async fn await_them(job: &Job, coordinator: &Coordinator, dir: &Path) -> anyhow::Result<()> {
+pub async fn await_last_checkpoints(
+    job: &Job,
+    coordinator: &Coordinator,
+    dir: &Path,
+) -> anyhow::Result<()> {
     let signalled = signals::termination_or_warning()?;
     coordinator.host(Hosting::Gathering).await?;
     let working = || {

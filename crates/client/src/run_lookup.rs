@@ -4,11 +4,7 @@ use std::collections::BTreeMap;
 
 use umbel_wire::umbel::FindRunsRequest;
 
-use crate::{
-    client::{Target, answer},
-    exit::Status,
-    hosted_dirs::runs_in,
-};
+use crate::{Target, hosted_dirs::runs_in, usage};
 
 /// With fewer, a slip of the hand could stop another run.
 const LEAST_DIGITS: usize = 4;
@@ -46,7 +42,7 @@ impl Target {
         if found.len() > 1 {
             let ids: Vec<_> = found.into_keys().take(5).collect();
             let text = format!("several runs begin with {prefix}, such as {}", ids.join(", "));
-            return Err(Status::Usage.because(text));
+            return Err(usage(text));
         }
         Ok(match found.pop_first() {
             Some((id, target)) => (target, id),
@@ -55,9 +51,7 @@ impl Target {
     }
 
     async fn ask_for_runs(&self, prefix: &str) -> anyhow::Result<Vec<String>> {
-        let mut session = self.connect_or_read().await?;
-        let found = session.api.find_runs(FindRunsRequest { prefix: prefix.to_owned() }).await;
-        session.close().await;
-        Ok(answer(found)?.ids)
+        let request = FindRunsRequest { prefix: prefix.to_owned() };
+        Ok(self.read_quietly(async |api| api.find_runs(request).await).await?.ids)
     }
 }

@@ -5,14 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use umbel_run_state::HumanDuration;
 use umbel_wire::umbel::{ReadLogRequest, Run, RunRequest, RunStatus};
 
-use crate::{
-    client::{ApiClient, Target, answer, refusal},
-    durations::duration,
-    exit::Status,
-    output::{inert, inert_log},
-};
+use crate::{ApiClient, Status, Target, answer, refusal, text::inert_log};
 
 /// Reading a database without its server means copying it.
 const READ_STORED_EVERY: Duration = Duration::from_secs(30);
@@ -25,6 +21,42 @@ pub struct WaitLimits {
     /// How long to wait for a server that has gone away
     #[arg(long, value_name = "TIME", default_value = "30m", value_parser = duration)]
     pub reconnect_timeout: Duration,
+}
+
+/// `90` (seconds), `500ms`, `5m` or `1h30m`.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    Ok(text.parse::<HumanDuration>()?.0)
+}
+
+/// Since when a server that was being followed has been away.
+#[derive(Default)]
+pub struct Absence(Option<Instant>);
+
+impl Absence {
+    pub fn end(&mut self) {
+        self.0 = None;
+    }
+
+    /// Pauses before the next try. Returns the error instead if it does not mean that the server is
+    /// away, or if the server has been away for too long.
+    pub async fn wait_out(
+        &mut self,
+        error: anyhow::Error,
+        limits: WaitLimits,
+        say: impl Fn(&str),
+    ) -> anyhow::Result<()> {
+        if Status::of(&error) != Status::Unreachable {
+            return Err(error);
+        }
+        if self.0.is_none() {
+            say(&format!("lost the server ({error}); waiting for it to return"));
+        }
+        if self.0.get_or_insert_with(Instant::now).elapsed() > limits.reconnect_timeout {
+            return Err(error);
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        Ok(())
+    }
 }
 
 pub struct Follower<'a> {
@@ -42,6 +74,11 @@ pub struct Follower<'a> {
     stored_read_at: Option<Instant>,
 }
 
+enum Extent {
+    SoFar,
+    UntilEnd,
+}
+
 /// `None` for a run that has not ended.
 pub fn outcome(run: &Run) -> Option<Status> {
     run.finished_at.as_ref().map(|_| match run.status() {
@@ -49,55 +86,6 @@ pub fn outcome(run: &Run) -> Option<Status> {
         RunStatus::Stopped => Status::Stopped,
         _ => Status::Failed,
     })
-}
-
-/// What makes a run less than whole: a word or two for a list, and a sentence.
-pub fn caveats(run: &Run) -> Vec<(String, String)> {
-    let short =
-        run.short.as_ref().map(|loss| ("short".to_owned(), format!("the run is short: {loss}")));
-    let errors = run.client_error.as_ref().map(|first| match run.error_replies {
-        0 | 1 => ("1 error".to_owned(), first.clone()),
-        count => {
-            (format!("{count} errors"), format!("{count} replies were errors, and first {first}"))
-        }
-    });
-    let absent = (!run.absent.is_empty()).then(|| {
-        (
-            format!("{} absent", run.absent.len()),
-            format!("it started without {}", run.absent.join(", ")),
-        )
-    });
-    [short, errors, absent].into_iter().flatten().collect()
-}
-
-pub fn verdict(run: &Run) -> String {
-    let mut text = format!("run {} {}", run.id, run.status());
-    if !run.details.is_empty() {
-        text += &format!(": {}", run.details);
-    }
-    for (_, caveat) in caveats(run) {
-        text += &format!("\nwarning: {caveat}");
-    }
-    inert(&text)
-}
-
-/// How an attempt began: a few words for a list, and a sentence. `None` for a first attempt.
-pub fn beginning(run: &Run) -> Option<(String, String)> {
-    let Some(from) = &run.resumed else {
-        let cause = run.started_over.as_ref()?;
-        return Some(("started over".to_owned(), format!("it started over, because {cause}")));
-    };
-    let nodes = if run.other_nodes.is_some() { " with other nodes" } else { "" };
-    let mark = format!("resumed after round {}{nodes}", from.round);
-    Some((mark, format!("it was resumed after round {} of run {}{nodes}", from.round, from.run)))
-}
-
-/// The verdict, and how the attempt began unless the verdict says that.
-pub fn report(run: &Run) -> String {
-    match beginning(run).filter(|(_, sentence)| !run.details.contains(sentence)) {
-        Some((_, sentence)) => format!("{}\n{}", verdict(run), inert(&sentence)),
-        None => verdict(run),
-    }
 }
 
 impl<'a> Follower<'a> {
@@ -127,7 +115,7 @@ impl<'a> Follower<'a> {
     /// The run when it has ended, or as it is at the timeout.
     pub async fn follow(mut self, limits: WaitLimits) -> anyhow::Result<Run> {
         let (target, request) = (self.target, RunRequest { run: self.id.to_owned() });
-        let following = self.until_end(limits.reconnect_timeout);
+        let following = self.until_end(limits);
         let Some(limit) = limits.timeout else { return following.await };
         if let Ok(ended) = tokio::time::timeout(limit, following).await {
             return ended;
@@ -136,26 +124,19 @@ impl<'a> Follower<'a> {
         fresh.await.or_else(|error| self.latest.ok_or(error))
     }
 
-    async fn until_end(&mut self, reconnect_timeout: Duration) -> anyhow::Result<Run> {
-        let mut lost_at = None;
+    async fn until_end(&mut self, limits: WaitLimits) -> anyhow::Result<Run> {
+        let mut absence = Absence::default();
         loop {
-            let error = match self.attempt(&mut lost_at).await {
-                Err(error) if Status::of(&error) == Status::Unreachable && self.has_met_server => {
-                    error
+            match self.attempt(&mut absence).await {
+                Err(error) if self.has_met_server => {
+                    absence.wait_out(error, limits, |line| eprintln!("{line}")).await?
                 }
                 other => return other,
-            };
-            if lost_at.is_none() {
-                eprintln!("lost the server ({error}); waiting for it to return");
             }
-            if lost_at.get_or_insert_with(Instant::now).elapsed() > reconnect_timeout {
-                return Err(error);
-            }
-            tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }
 
-    async fn attempt(&mut self, lost_at: &mut Option<Instant>) -> anyhow::Result<Run> {
+    async fn attempt(&mut self, absence: &mut Absence) -> anyhow::Result<Run> {
         let mut client = match self.stored_read_at {
             Some(at) if at.elapsed() < READ_STORED_EVERY => self.target.connect().await?,
             _ => self.target.connect_or_read().await?,
@@ -169,9 +150,9 @@ impl<'a> Follower<'a> {
             let mut run = answer(client.api.get_run(get).await)?;
             if is_live {
                 self.latest = Some(run.clone());
-                *lost_at = None;
+                absence.end();
             }
-            self.copy_log(&mut client.api, true).await?;
+            self.copy_log(&mut client.api, Extent::UntilEnd).await?;
             while is_live && outcome(&run).is_none() {
                 run = answer(client.api.wait_for_run(wait.clone()).await)?;
             }
@@ -186,9 +167,18 @@ impl<'a> Follower<'a> {
         result
     }
 
-    pub async fn copy_log(&mut self, api: &mut ApiClient, follow: bool) -> anyhow::Result<()> {
+    /// Copies as much of the log as there is now.
+    pub async fn copy_log_so_far(mut self) -> anyhow::Result<()> {
+        let target = self.target;
+        target
+            .with_session(async |session| self.copy_log(&mut session.api, Extent::SoFar).await)
+            .await
+    }
+
+    async fn copy_log(&mut self, api: &mut ApiClient, extent: Extent) -> anyhow::Result<()> {
         let Some(log) = &mut self.log else { return Ok(()) };
         let (run, node) = (self.id.to_owned(), self.node.clone());
+        let follow = matches!(extent, Extent::UntilEnd);
         let request = ReadLogRequest { run, after: self.cursor, follow, node };
         let mut chunks = answer(api.read_log(request).await)?;
         while let Some(chunk) = chunks.message().await.map_err(refusal)? {

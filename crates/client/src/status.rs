@@ -1,11 +1,8 @@
 //! Exit statuses, which batch scripts rely on.
 
-use std::{io, process::ExitCode};
+use std::process::ExitCode;
 
 use umbel_host::UsageError;
-
-pub const HELP: &str =
-    "Exit status: 0 completed, 1 failed, 2 usage, 3 stopped, 4 timed out, 5 server unreachable.";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
@@ -26,9 +23,9 @@ impl From<Status> for ExitCode {
 /// An error that has an exit status of its own. Any other means [`Status::Failed`].
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
-pub struct Failure {
-    pub status: Status,
-    pub message: String,
+struct Failure {
+    status: Status,
+    message: String,
 }
 
 impl Status {
@@ -44,10 +41,6 @@ impl Status {
     }
 }
 
-pub fn report(error: anyhow::Error) -> Status {
-    // A reader such as `head` has seen enough, and needs no word about it.
-    if error.downcast_ref::<io::Error>().is_none_or(|e| e.kind() != io::ErrorKind::BrokenPipe) {
-        eprintln!("error: {error:#}");
-    }
-    Status::of(&error)
+pub fn usage(mistake: impl std::fmt::Display) -> anyhow::Error {
+    Status::Usage.because(mistake)
 }

@@ -10,14 +10,14 @@ use umbel_control_api::Control;
 use umbel_coordinator::Coordinator;
 use umbel_net::{ClientTls, Connector, Ping};
 use umbel_server::state_dir::{
-    secrets::{Secrets, read_token},
+    secrets::{Secrets, read_token, with_password},
     server_file::ServerFile,
     storage::database_of,
 };
 use umbel_store::Database;
 use umbel_wire::umbel::{GetServerRequest, REVISION, operator_client::OperatorClient};
 
-use crate::{exit::Status, store_flags::DatabasePassword};
+use crate::{Status, usage};
 
 const PING: Ping = Ping { every: Duration::from_secs(20), timeout: Duration::from_secs(20) };
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -48,6 +48,19 @@ pub struct Target {
     /// Its server lasts only as long as a job, so it is no news that none is running.
     #[arg(skip)]
     pub is_hosted: bool,
+}
+
+#[derive(Clone, Default, clap::Args)]
+pub struct DatabasePassword {
+    /// A file with the password for a postgres:// URL
+    #[arg(long, global = true, env = "UMBEL_DATABASE_PASSWORD_FILE", value_name = "FILE")]
+    pub database_password_file: Option<PathBuf>,
+}
+
+impl DatabasePassword {
+    pub fn apply(&self, database: Database) -> anyhow::Result<Database> {
+        with_password(database, self.database_password_file.as_deref())
+    }
 }
 
 pub struct Location {
@@ -129,7 +142,7 @@ impl Target {
                 (file.reach(&file.addresses.control), file.client_tls(roots), Some(file.instance))
             }
         };
-        let tls = tls.map_err(|error| Status::Usage.because(error))?;
+        let tls = tls.map_err(usage)?;
         Ok(Location { address, tls, instance })
     }
 
@@ -145,7 +158,7 @@ impl Target {
             ""
         };
         if address.parse::<http::uri::Authority>().is_err() {
-            return Err(Status::Usage.because(format!("`{address}` is not a HOST:PORT address")));
+            return Err(usage(format!("`{address}` is not a HOST:PORT address")));
         }
         let connector = Connector {
             address: address.clone(),
@@ -165,7 +178,7 @@ impl Target {
 
     pub async fn connect(&self) -> anyhow::Result<Session> {
         let location = self.locate()?;
-        let token = self.token().map_err(|error| Status::Usage.because(format!("{error:#}")))?;
+        let token = self.token().map_err(|error| usage(format!("{error:#}")))?;
         self.ask(&location, async |channel| {
             let server = api(channel.clone(), None)
                 .get_server(GetServerRequest { revision: REVISION })
@@ -229,12 +242,30 @@ impl Target {
         &self,
         calls: impl AsyncFnOnce(&mut ApiClient) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        let mut client = self.connect_or_read().await?;
-        if client.stored.is_some() {
-            self.tell_of_absence();
-        }
-        let result = calls(&mut client.api).await;
-        client.close().await;
+        self.with_session(async |session| {
+            if session.stored.is_some() {
+                self.tell_of_absence();
+            }
+            calls(&mut session.api).await
+        })
+        .await
+    }
+
+    /// Like [`Self::read`], but gives no notice if no server is running.
+    pub async fn read_quietly<T>(
+        &self,
+        call: impl AsyncFnOnce(&mut ApiClient) -> Result<tonic::Response<T>, tonic::Status>,
+    ) -> anyhow::Result<T> {
+        self.with_session(async |session| answer(call(&mut session.api).await)).await
+    }
+
+    pub async fn with_session<T>(
+        &self,
+        calls: impl AsyncFnOnce(&mut Session) -> anyhow::Result<T>,
+    ) -> anyhow::Result<T> {
+        let mut session = self.connect_or_read().await?;
+        let result = calls(&mut session).await;
+        session.close().await;
         result
     }
 

@@ -11,7 +11,7 @@ use umbel_coordinator::Coordinator;
 use umbel_host::{Exit, Process, Signal, output_tail};
 use umbel_run_state::{NodeState, State};
 
-use super::{job::Job, layout::Role};
+use super::{hosts::Job, layout::Role};
 
 const START_TIMEOUT: Duration = Duration::from_mins(5);
 const END_TIMEOUT: Duration = Duration::from_secs(10);
@@ -107,13 +107,13 @@ impl JobNodes {
     }
 
     /// Starts a node again when it has ended, as it does when its job step is killed.
-    pub async fn keep_running<T>(&mut self, say: impl Fn(String)) -> anyhow::Result<T> {
+    pub async fn keep_running<T>(&mut self, say: impl Fn(&str)) -> anyhow::Result<T> {
         loop {
             sleep(REVIVE_AFTER).await;
             for Member { name, command, process, log } in &mut self.members {
                 if let Some(status) = process.try_wait()? {
                     let (exit, log) = (Exit::from(status), log.display());
-                    say(format!("node {name} {exit} (see {log}); starting it again"));
+                    say(&format!("node {name} {exit} (see {log}); starting it again"));
                     *process = command.spawn()?;
                 }
             }

@@ -11,13 +11,7 @@ use umbel_wire::{
     umbel::{StoredAppRequest, SubmitCampaignRequest},
 };
 
-use super::locate::usage;
-use crate::{
-    checkout,
-    client::{Target, answer},
-    commands::build,
-    exit::Status,
-};
+use crate::{Status, Target, build, checkout, usage};
 
 /// A campaign that has been checked against its app.
 pub struct Prepared {
@@ -28,20 +22,18 @@ pub struct Prepared {
     pub configs: Vec<RunConfig>,
 }
 
-/// The campaign's stored app, if it is to go on with that. `home` is where its state is, if anywhere.
+/// The campaign's stored app, if it is to go on with that.
 async fn kept_app(
     name: &str,
     on_change: ChangedApp,
-    home: Option<&Target>,
+    home: &Target,
 ) -> anyhow::Result<Option<Bytes>> {
     let is_requeue = env::var("SLURM_RESTART_COUNT").is_ok_and(|count| count != "0");
-    let Some(home) = home.filter(|_| is_requeue || on_change == ChangedApp::Keep) else {
+    if !(home.has_state() && (is_requeue || on_change == ChangedApp::Keep)) {
         return Ok(None);
-    };
-    let mut session = home.connect_or_read().await?;
-    let stored = session.api.get_stored_app(StoredAppRequest { campaign: name.to_owned() }).await;
-    session.close().await;
-    let stored = answer(stored)?;
+    }
+    let request = StoredAppRequest { campaign: name.to_owned() };
+    let stored = home.read_quietly(async |api| api.get_stored_app(request).await).await?;
     let keeps = match on_change {
         ChangedApp::Refuse | ChangedApp::Keep => true,
         // The script of a requeued job runs again, and its choice was acted on the first time.
@@ -57,18 +49,20 @@ fn command_files(campaign_file: &Path) -> Vec<String> {
     files.filter(|path| path.is_file()).filter_map(|path| path.to_str().map(Into::into)).collect()
 }
 
+/// `home` is the server or the state directory that would have the campaign. `state_dir` is left out
+/// of the app.
 pub async fn prepare(
     mut file: CampaignFile,
     on_change: ChangedApp,
-    target: &Target,
-    home: Option<&Target>,
+    state_dir: &Path,
+    home: &Target,
 ) -> anyhow::Result<Prepared> {
     let app_origin = file.app_origin.clone();
     let at_app = |error: &dyn std::fmt::Display| usage(app_origin.mistake(error));
     let (fab, on_change) = match kept_app(&file.name, on_change, home).await? {
         Some(fab) => (fab, ChangedApp::Keep),
         None => {
-            let built = build::fab(&file.app, &target.dir).await.map_err(|error| {
+            let built = build::fab(&file.app, state_dir).await.map_err(|error| {
                 if Status::of(&error) == Status::Usage { at_app(&error) } else { error }
             });
             (built?, on_change)

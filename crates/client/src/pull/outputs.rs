@@ -9,18 +9,12 @@ use bytes::{Buf, Bytes};
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use tokio::{runtime::Handle, task::spawn_blocking};
 use umbel_run_state::RunId;
+use umbel_server::config::StoreConfig;
 use umbel_store::{Model, Stores, unpack};
 use umbel_wire::umbel::{ArchivePiece, PullRequest, Run, RunRequest, RunStatus};
 
-use super::{
-    Pulled,
-    folder::{FileList, fill, require_free},
-};
-use crate::{
-    client::{ApiClient, Target, answer, refusal},
-    output::one_line,
-    store_flags::StoreFlags,
-};
+use super::folder::{Pulled, PulledFile, fill, require_free};
+use crate::{ApiClient, Target, answer, refusal, text::one_line};
 
 type Archive = BoxStream<'static, anyhow::Result<Bytes>>;
 
@@ -31,23 +25,24 @@ pub enum OutputSource {
 }
 
 impl OutputSource {
-    pub async fn open(target: &Target, stores: &StoreFlags) -> anyhow::Result<Self> {
+    pub async fn open(target: &Target, stores: &StoreConfig) -> anyhow::Result<Self> {
         match target.connect().await {
             Err(absent) if target.may_read_instead(&absent) && target.dir.is_dir() => {
                 target.tell_of_absence();
-                Ok(Self::Stored(stores.config().visit(&target.dir, &target.dir)?, None))
+                Ok(Self::Stored(stores.visit(&target.dir, &target.dir)?, None))
             }
             connected => Ok(Self::Server(connected?.api)),
         }
     }
 
-    /// Has the next pull give the model of the run's last checkpoint, as a server does unasked, and
-    /// says if the run did not complete. With no server running, this means copying the database.
+    /// Has the next pull of all outputs give the model of the run's last checkpoint, as a server does
+    /// unasked, and says if the run did not complete. With no server running, this means
+    /// copying the database.
     pub async fn look_up(
         &mut self,
         target: &Target,
         run: RunId,
-        wants_model: bool,
+        within: &Path,
     ) -> anyhow::Result<()> {
         let Self::Stored(stores, model) = self else { return Ok(()) };
         let mut session = match target.connect_or_read().await {
@@ -62,7 +57,7 @@ impl OutputSource {
         if let Ok(state) = answer(session.api.get_run(RunRequest { run: run.to_string() }).await) {
             tell_unless_completed(&state);
         }
-        let record = match session.stored.as_ref().filter(|_| wants_model) {
+        let record = match session.stored.as_ref().filter(|_| within == "") {
             Some(stored) => stored.history().run(run).await,
             None => Ok(None),
         };
@@ -90,7 +85,9 @@ impl OutputSource {
         let (place, within, runtime) = (folder.to_owned(), within.to_owned(), Handle::current());
         let reader = Reader { archive, runtime, piece: Bytes::new(), failure: None };
         let files = spawn_blocking(move || save(reader, &within, &place)).await??;
-        Ok(Pulled { model_round, ..Pulled::new(run, folder, files, left_out) })
+        let mut pulled = Pulled::new(run, folder, files, left_out);
+        pulled.model_round = model_round;
+        Ok(pulled)
     }
 
     /// The piece has no data, and says what the archive holds and lacks.
@@ -140,13 +137,13 @@ fn tell_unless_completed(run: &Run) {
     }
 }
 
-fn save(mut reader: Reader, within: &Path, folder: &Path) -> anyhow::Result<FileList> {
+fn save(mut reader: Reader, within: &Path, folder: &Path) -> anyhow::Result<Vec<PulledFile>> {
     let inner =
         |name: &Path| name.strip_prefix(within).map(Path::to_owned).map_err(io::Error::other);
     let saved = fill(folder, within, |draft| {
         let files = unpack(&mut reader, draft, |name| require_free(folder, &inner(name)?))?;
         io::copy(&mut reader, &mut io::sink())?;
-        files.into_iter().map(|(name, size)| Ok((inner(&name)?, size))).collect()
+        files.into_iter().map(|(name, size)| Ok(PulledFile::new(&inner(&name)?, size))).collect()
     });
     reader.failure.map_or(saved, Err)
 }

@@ -2,13 +2,9 @@
 
 use std::path::Path;
 
-use umbel_campaign::{CampaignFile, Mistake};
+use umbel_campaign::CampaignFile;
 
-use crate::{client::Target, exit::Status};
-
-pub fn usage(mistake: Mistake) -> anyhow::Error {
-    Status::Usage.because(mistake)
-}
+use crate::{Target, usage};
 
 pub fn read_file(path: &Path) -> anyhow::Result<CampaignFile> {
     let file = CampaignFile::read(path).map_err(usage)?;
@@ -21,20 +17,17 @@ pub fn read_file(path: &Path) -> anyhow::Result<CampaignFile> {
 pub struct Located {
     pub name: String,
     pub target: Target,
-    /// Its server is one that `--local` or `--slurm` starts.
-    pub has_own_dir: bool,
 }
 
 impl Located {
     pub fn by_name(name: String, target: &Target) -> Self {
         let own = target.campaign_dirs().join(&name);
-        let has_own_dir = target.server.is_none() && own.is_dir();
         let mut target = target.clone();
-        if has_own_dir {
+        if target.server.is_none() && own.is_dir() {
             let own = target.at(own);
             target = Target { token_file: target.token_file.or(own.token_file.clone()), ..own };
         }
-        Self { name, target, has_own_dir }
+        Self { name, target }
     }
 
     pub fn by_file_or_name(campaign: &Path, target: &Target) -> anyhow::Result<Self> {

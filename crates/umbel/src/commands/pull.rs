@@ -1,23 +1,16 @@
 //! `umbel pull`.
 
-mod code;
-mod folder;
-mod outputs;
-
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use bytesize::ByteSize;
-use serde::Serialize;
+use umbel_client::{
+    Status, Target,
+    pull::{OutputSource, PulledFile, mark, pull_code},
+};
 use umbel_run_state::RunId;
 use umbel_wire::node_folder;
 
-pub use self::{
-    folder::{has_files, mark, marked_run},
-    outputs::OutputSource,
-};
 use crate::{
-    client::Target,
-    exit::Status,
     output::{Output, table},
     store_flags::StoreFlags,
 };
@@ -43,33 +36,6 @@ pub struct Args {
     stores: StoreFlags,
 }
 
-/// What a folder was filled with.
-#[derive(Serialize)]
-pub struct Pulled {
-    pub run: String,
-    pub folder: String,
-    pub files: Vec<PulledFile>,
-    left_out: Vec<String>,
-    /// The round of the checkpoint whose model is among the files.
-    model_round: Option<u32>,
-}
-
-#[derive(Serialize)]
-pub struct PulledFile {
-    name: String,
-    pub bytes: u64,
-}
-
-impl Pulled {
-    fn new(run: RunId, folder: &Path, files: Vec<(PathBuf, u64)>, left_out: Vec<String>) -> Self {
-        let files = files
-            .into_iter()
-            .map(|(name, bytes)| PulledFile { name: name.display().to_string(), bytes });
-        let (run, folder) = (run.to_string(), folder.display().to_string());
-        Self { run, folder, files: files.collect(), left_out, model_round: None }
-    }
-}
-
 pub async fn run(args: Args) -> anyhow::Result<Status> {
     let Args { run, node, code, to, output, target, stores } = args;
     let (target, run) = target.find_run(&run).await?;
@@ -82,11 +48,11 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     let folder = to.unwrap_or_else(|| format!("{run}{suffix}").into());
 
     let pulled = match code {
-        true => code::pull(&target, run, &folder).await?,
+        true => pull_code(&target, run, &folder).await?,
         false => {
             let within = node.as_deref().map(node_folder).unwrap_or_default();
-            let mut source = OutputSource::open(&target, &stores).await?;
-            source.look_up(&target, run, node.is_none()).await?;
+            let mut source = OutputSource::open(&target, &stores.config()).await?;
+            source.look_up(&target, run, &within).await?;
             source.pull(run, &within, &folder).await?
         }
     };

@@ -1,18 +1,55 @@
 //! Fills a folder of the user's, and never replaces what is in it.
 
-use std::{
-    fs, io,
-    path::{Path, PathBuf},
-};
+use std::{fs, io, path::Path};
 
 use anyhow::Context;
+use serde::Serialize;
 use umbel_run_state::RunId;
 use umbel_wire::state_files::RUN_MARK;
 
-use super::Pulled;
+#[derive(Serialize)]
+pub struct PulledFile {
+    /// Its path in the folder.
+    pub name: String,
+    pub bytes: u64,
+}
 
-/// Names and sizes.
-pub(super) type FileList = Vec<(PathBuf, u64)>;
+impl PulledFile {
+    pub(super) fn new(name: &Path, bytes: u64) -> Self {
+        Self { name: name.display().to_string(), bytes }
+    }
+}
+
+/// What a folder was filled with.
+#[derive(Serialize)]
+pub struct Pulled {
+    pub run: String,
+    pub folder: String,
+    pub files: Vec<PulledFile>,
+    left_out: Vec<String>,
+    /// The round of the checkpoint whose model is among the files.
+    pub model_round: Option<u32>,
+}
+
+impl Pulled {
+    pub(super) fn new(
+        run: RunId,
+        folder: &Path,
+        files: Vec<PulledFile>,
+        left_out: Vec<String>,
+    ) -> Self {
+        let (run, folder) = (run.to_string(), folder.display().to_string());
+        Self { run, folder, files, left_out, model_round: None }
+    }
+
+    /// Whether the folder holds nothing of the user's own.
+    pub fn is_all_of(&self, folder: &Path) -> bool {
+        let is_pulled = |entry: fs::DirEntry| {
+            self.files.iter().any(|file| Path::new(&file.name).starts_with(entry.file_name()))
+        };
+        fs::read_dir(folder).is_ok_and(|entries| entries.flatten().all(is_pulled))
+    }
+}
 
 /// Never writing into a folder that was there keeps its links from leading anywhere.
 pub(super) fn require_free(folder: &Path, name: &Path) -> io::Result<()> {
@@ -27,8 +64,8 @@ pub(super) fn require_free(folder: &Path, name: &Path) -> io::Result<()> {
 pub(super) fn fill(
     folder: &Path,
     within: &Path,
-    write: impl FnOnce(&Path) -> io::Result<FileList>,
-) -> anyhow::Result<FileList> {
+    write: impl FnOnce(&Path) -> io::Result<Vec<PulledFile>>,
+) -> anyhow::Result<Vec<PulledFile>> {
     let is_new = !folder.exists();
     let filled = fs::create_dir_all(folder).and_then(|()| {
         let draft = tempfile::Builder::new().prefix(".umbel-pull-").tempdir_in(folder)?;
@@ -46,16 +83,6 @@ pub(super) fn fill(
         let _ = fs::remove_dir(folder);
     }
     filled.with_context(|| format!("cannot fill {}", folder.display()))
-}
-
-impl Pulled {
-    /// Whether the folder holds nothing of the user's own.
-    pub fn is_all_of(&self, folder: &Path) -> bool {
-        let is_pulled = |entry: fs::DirEntry| {
-            self.files.iter().any(|file| Path::new(&file.name).starts_with(entry.file_name()))
-        };
-        fs::read_dir(folder).is_ok_and(|entries| entries.flatten().all(is_pulled))
-    }
 }
 
 /// Says whose files a folder has, which also keeps them out of an app that it lies in. `what` is a

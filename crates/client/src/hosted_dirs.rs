@@ -2,9 +2,7 @@
 //! that the user named. So it does nobody else's work, and several can run from one folder at once.
 
 use std::{
-    fs::{
-        DirBuilder, {self},
-    },
+    fs::{self, DirBuilder},
     os::unix::fs::{DirBuilderExt, symlink},
     path::{Path, PathBuf},
 };
@@ -12,7 +10,7 @@ use std::{
 use anyhow::Context;
 use umbel_server::state_dir::storage;
 
-use crate::client::Target;
+use crate::Target;
 
 const LOCAL_RUNS: &str = "local";
 const OUTPUTS: &str = "outputs";

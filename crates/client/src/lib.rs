@@ -1,0 +1,24 @@
+//! What a user does with Umbel, apart from the command line's flags and tables: finding a server,
+//! starting one for a job, submitting runs and campaigns, and fetching their files.
+//!
+//! Results are returned. Only notices, such as that the server has gone away, go to standard error.
+
+mod build;
+pub mod campaign;
+mod checkout;
+pub mod follow;
+mod hosted_dirs;
+pub mod job;
+pub mod pull;
+pub mod run;
+pub mod run_config;
+mod run_lookup;
+pub mod simulation;
+mod status;
+mod target;
+pub mod text;
+
+pub use status::{Status, usage};
+pub use target::{
+    ApiClient, DatabasePassword, Location, Session, Target, answer, refusal, root_cause,
+};
