@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use super::{CampaignStep, Campaigns, PointKey};
+use super::{CampaignStep, Campaigns, PointKey, PointStep};
 use crate::{
     Attempt, Blame, CampaignId, Course, Hosting, HumanDuration, NewRun, Nodes, Outcome, Phase,
     PointRecord, PointStatus, RunId, RunOptions, RunRecord, Time, Usage, WorkingFolder,
@@ -102,7 +102,8 @@ impl Campaigns {
         key @ (id, number): PointKey,
         nodes: &Nodes,
         now: Time,
-    ) -> (NewRun, String) {
+    ) -> Option<(NewRun, String)> {
+        self.advance_point(key, PointStep::BeginAttempt, now)?;
         let campaign = self.campaigns.edit(id);
         campaign.attempts += 1;
         let campaign = campaign.clone();
@@ -136,8 +137,7 @@ impl Campaigns {
         // This stands until the attempt is judged, and keeps the lineage's checkpoints meanwhile.
         point.next_attempt = attempt.clone();
         point.ran_with = resolved;
-        (point.status, point.fab, point.took) =
-            (PointStatus::Running, Some(campaign.app.fab), None);
+        (point.fab, point.took) = (Some(campaign.app.fab), None);
         let line =
             format!("run {number} of campaign {}, attempt {}", campaign.name, point.attempts.len());
         let (config, fingerprint) = (point.config.clone(), point.fingerprint.clone());
@@ -157,14 +157,18 @@ impl Campaigns {
             attempt,
             checkout: campaign.source.checkout,
         };
-        (NewRun { id: run, app: campaign.app, config, options }, line)
+        Some((NewRun { id: run, app: campaign.app, config, options }, line))
     }
 
-    /// Copies what became of an attempt to its point, and queues the point again.
+    /// Queues the point again, whatever became of its attempt.
     pub(crate) fn put_back(&mut self, key: PointKey, run: Option<&RunRecord>, now: Time) {
-        let point = self.edit_point(key, now);
-        point.status = PointStatus::Queued;
-        if let Some(record) = run
+        self.end_attempt(key, PointStep::PutBack, run, now);
+    }
+
+    /// Makes the move, and copies what became of the attempt to its point.
+    fn end_attempt(&mut self, key: PointKey, step: PointStep, run: Option<&RunRecord>, now: Time) {
+        if let Some(point) = self.advance_point(key, step, now)
+            && let Some(record) = run
             && let Phase::Finished { outcome, details, .. } = &record.phase
         {
             point.reason = match outcome {
@@ -188,26 +192,30 @@ impl Campaigns {
         cx: &mut Context,
         now: Time,
     ) {
-        self.put_back(key, Some(record), now);
         let (campaign, point) = (self.campaigns.edit(id), self.points.edit(key));
         campaign.most_nodes = campaign.most_nodes.max(record.nodes);
         let may_retry = point.faults < campaign.policy.retries.into();
-        match (record.outcome(), record.blame) {
-            (Some(Outcome::Completed), _) => point.status = PointStatus::Completed,
-            (Some(Outcome::Stopped), _) => point.status = PointStatus::Stopped,
-            (_, Some(Blame::Interruption)) => {}
-            (_, Some(Blame::Infrastructure | Blame::Placement)) if may_retry => point.faults += 1,
+        let step = match (record.outcome(), record.blame) {
+            (Some(Outcome::Completed), _) => PointStep::Complete,
+            (Some(Outcome::Stopped), _) => PointStep::Stop,
+            (_, Some(Blame::Interruption)) => PointStep::PutBack,
+            (_, Some(Blame::Infrastructure | Blame::Placement)) if may_retry => {
+                point.faults += 1;
+                PointStep::PutBack
+            }
             // Every other run would wait for the same nodes.
             (_, Some(Blame::Placement)) => {
                 point.faults = 0;
-                let reason = point.reason.clone();
-                self.suspend(id, &reason, cx, now);
+                self.put_back(key, Some(record), now);
+                let reason = self.points[&key].reason.clone();
+                return self.suspend(id, &reason, cx, now);
             }
             _ => {
-                point.status = PointStatus::Failed;
                 campaign.failures += 1;
+                PointStep::Fail
             }
-        }
+        };
+        self.end_attempt(key, step, Some(record), now);
     }
 
     /// Shows a late warning of a completed run in its campaign's results.

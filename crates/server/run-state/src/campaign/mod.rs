@@ -56,6 +56,35 @@ impl CampaignStatus {
     }
 }
 
+/// What can happen to one of a campaign's runs.
+#[derive(Clone, Copy)]
+enum PointStep {
+    BeginAttempt,
+    /// Its attempt has ended without deciding it, so there will be another.
+    PutBack,
+    Complete,
+    Fail,
+    Stop,
+    /// An operator asks for it again, or it is redone with a changed app.
+    Requeue,
+}
+
+impl PointStatus {
+    /// The legal moves of a campaign's run. Only the end of its attempt takes it out of `Running`, so
+    /// it never has two attempts at once. Returns `None` if the step does not apply.
+    fn after(self, step: PointStep) -> Option<Self> {
+        let is_running = self == Self::Running;
+        match step {
+            PointStep::BeginAttempt => (self == Self::Queued).then_some(Self::Running),
+            PointStep::PutBack => is_running.then_some(Self::Queued),
+            PointStep::Complete => is_running.then_some(Self::Completed),
+            PointStep::Fail => is_running.then_some(Self::Failed),
+            PointStep::Stop => is_running.then_some(Self::Stopped),
+            PointStep::Requeue => (!is_running).then_some(Self::Queued),
+        }
+    }
+}
+
 pub(crate) type PointKey = (CampaignId, u32);
 
 #[derive(Default)]
@@ -99,10 +128,23 @@ impl Campaigns {
         self.points(id).filter(|point| wanted(point)).map(|point| point.number).collect()
     }
 
-    fn edit_point(&mut self, key: (CampaignId, u32), now: Time) -> &mut PointRecord {
+    fn edit_point(&mut self, key: PointKey, now: Time) -> &mut PointRecord {
         let point = self.points.edit(key);
         point.changed_at = now;
         point
+    }
+
+    /// Makes the move if it is legal, and then returns the point.
+    fn advance_point(
+        &mut self,
+        key: PointKey,
+        step: PointStep,
+        now: Time,
+    ) -> Option<&mut PointRecord> {
+        let status = self.points[&key].status.after(step)?;
+        let point = self.edit_point(key, now);
+        point.status = status;
+        Some(point)
     }
 
     /// For a campaign that is known to exist.
@@ -180,8 +222,9 @@ impl Campaigns {
         now: Time,
     ) {
         for number in self.numbers(id, wanted) {
-            let point = self.edit_point((id, number), now);
-            (point.status, point.faults) = (PointStatus::Queued, 0);
+            if let Some(point) = self.advance_point((id, number), PointStep::Requeue, now) {
+                point.faults = 0;
+            }
         }
     }
 

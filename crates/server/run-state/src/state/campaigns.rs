@@ -153,7 +153,9 @@ impl State {
             self.check_attempt(point, run, now);
         }
         for point in self.campaigns.next_points(id, &mut self.cx, now) {
-            let (mut new, line) = self.campaigns.attempt(point, &self.nodes, now);
+            let Some((mut new, line)) = self.campaigns.attempt(point, &self.nodes, now) else {
+                continue;
+            };
             new.options.placement.labels.extend(self.free_job_set().map(IdRange::label));
             let run = new.id;
             self.runs.add(new, self.campaigns.record(id).owner.clone(), &mut self.cx, now);

@@ -146,9 +146,17 @@ impl State {
 
     /// `known` are the runs that the group works for.
     pub fn group_orders(&self, group: NodeId, known: &[RunId]) -> GroupOrders {
+        // A call that the group's last process left behind may have taken all of a run's messages.
+        // Only a lane of this process can hand them back.
+        let is_held = |run| {
+            self.nodes
+                .holders(group)
+                .any(|node| node.holding.as_ref().is_some_and(|hold| hold.run == run))
+        };
         let is_new = |run: &&RunRecord| {
             !known.contains(&run.id)
-                && self.messages.queue(run.id).any(|(id, _)| self.is_in(group, id))
+                && (self.messages.queue(run.id).any(|(id, _)| self.is_in(group, id))
+                    || is_held(run.id))
         };
         let stalled = self.nodes.holders(group).filter(|node| node.presence == Presence::Stalled);
         GroupOrders {

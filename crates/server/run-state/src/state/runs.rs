@@ -5,7 +5,8 @@ use std::{ops::Range, time::Duration};
 use super::State;
 use crate::{
     Actor, AppProof, Blame, Claimant, Environment, HumanDuration, NewRun, NodeId, Outcome, Phase,
-    Refusal, RunId, RunRecord, Runs, Time, TokenHash, Topic, node::NodeStep, run::RunStep,
+    Refusal, RunId, RunRecord, Runs, Supervision, Time, TokenHash, Topic, node::NodeStep,
+    run::RunStep,
 };
 
 /// How long a placed run waits for its nodes, unless its placement says otherwise.
@@ -167,6 +168,12 @@ impl State {
             }
             self.refresh_node(node, cause, now);
             self.cx.wake(Topic::Orders(group.unwrap_or(node)));
+        }
+        // One of Umbel's own nodes may have left the run earlier, and still has workers for it.
+        for node in
+            self.nodes.listed().filter(|node| node.record.supervision == Supervision::Native)
+        {
+            self.cx.wake(Topic::Orders(node.record.id));
         }
         if let Some(group) = self.nodes.of_simulation(run) {
             self.unregister(group, cause.text, Actor::Server, now);

@@ -8,26 +8,6 @@ use crate::fixture::*;
 
 const ID: CampaignId = CampaignId(5);
 
-fn config(pairs: &[(&str, i64)]) -> RunConfig {
-    pairs.iter().map(|&(key, value)| (key.to_owned(), ConfigValue::Integer(value))).collect()
-}
-
-fn plan(seeds: &[i64], policy: Policy) -> Plan {
-    Plan {
-        confined: false,
-        fingerprint: Fingerprint::of_app(new_run(RunId(2)).app.fab),
-        changed_files: Vec::new(),
-        source: Default::default(),
-        name: "mia".into(),
-        app: new_run(RunId(2)).app,
-        defaults: config(&[("seed", 0), ("epochs", 1)]),
-        configs: seeds.iter().map(|&seed| config(&[("seed", seed)])).collect(),
-        placement: Placement::default(),
-        policy,
-        execution: Execution::default(),
-    }
-}
-
 impl Story {
     fn plan(&mut self, plan: Plan) {
         self.act(|state, now| state.plan_campaign(ID, plan, ChangedApp::Refuse, now)).unwrap();

@@ -171,3 +171,25 @@ fn a_clock_that_is_set_moves_no_deadline() {
         assert_says(s.failure(run), "has not called for 2 min");
     }
 }
+
+#[test]
+fn a_groups_new_process_learns_of_a_run_whose_messages_went_to_the_old_one() {
+    let mut s = Story::new();
+    let with = Attachment {
+        name: "gpu-01".into(),
+        labels: Default::default(),
+        supervision: Supervision::Native,
+        members: Some(Members { partitions: 0..1, range: None }),
+    };
+    let group = s.act(|state, now| state.attach(&new_node(1000, "10.0.0.9"), with, now)).unwrap();
+    let run = s.running_run();
+    let node = s.shown(run)[0];
+    s.send_to(run, node);
+    let lane = Lane { run, number: 0, of: 1 };
+    let lost = s.act(|state, now| state.offer_to_lane(group, lane, 1, now, now)).unwrap();
+
+    assert_eq!(s.group_orders(group, &[]).new_runs.len(), 1);
+    s.pass(1);
+    s.act(|state, now| state.settle_lane(group, lane, &Default::default(), now, now)).unwrap();
+    assert_eq!(s.act(|state, now| state.offer_to_lane(group, lane, 1, now, now)), Ok(lost));
+}

@@ -72,3 +72,23 @@ pub fn upload(envelope: &Envelope, id: ObjectId, addressing: Addressing) -> Uplo
         addressing: is_root.then_some(addressing),
     }
 }
+
+pub fn config(pairs: &[(&str, i64)]) -> RunConfig {
+    pairs.iter().map(|&(key, value)| (key.to_owned(), ConfigValue::Integer(value))).collect()
+}
+
+pub fn plan(seeds: &[i64], policy: Policy) -> Plan {
+    Plan {
+        confined: false,
+        fingerprint: Fingerprint::of_app(new_run(RunId(2)).app.fab),
+        changed_files: Vec::new(),
+        source: Default::default(),
+        name: "mia".into(),
+        app: new_run(RunId(2)).app,
+        defaults: config(&[("seed", 0), ("epochs", 1)]),
+        configs: seeds.iter().map(|&seed| config(&[("seed", seed)])).collect(),
+        placement: Placement::default(),
+        policy,
+        execution: Execution::default(),
+    }
+}

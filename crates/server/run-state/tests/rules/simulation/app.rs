@@ -1,10 +1,13 @@
-//! A run from its submission on: the claim, then a stock ServerApp that checks each answer.
+//! A run from its submission on: the claim, then a ServerApp that checks each answer.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use umbel_run_state::*;
 
-use super::{network::*, store::Store};
+use super::{
+    network::*,
+    store::{Store, lineage_of},
+};
 use crate::samples::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +22,7 @@ pub enum Life {
 
 pub struct Habits {
     pub claimant: Claimant,
-    pub rounds: usize,
+    pub rounds: u32,
     pub least_nodes: usize,
     pub outcome: Outcome,
     /// It asks for replies without the usual sleep.
@@ -27,6 +30,17 @@ pub struct Habits {
     /// The seconds after which it gives up on a round.
     pub patience: Option<u64>,
     pub ttl: u64,
+    /// Umbel's runner calls it, so it takes checkpoints.
+    pub has_runner: bool,
+}
+
+#[derive(Clone)]
+pub struct Checkpoint {
+    run: RunId,
+    round: u32,
+    nodes: BTreeSet<NodeId>,
+    losses: Losses,
+    has_lost_reply: bool,
 }
 
 pub struct ServerApp {
@@ -39,22 +53,31 @@ pub struct ServerApp {
     todo: VecDeque<AppRequest>,
     awaited: BTreeMap<MessageId, NodeId>,
     round_began: Time,
+    /// How many rounds it has done, with those of the checkpoint that it went on from.
+    round: u32,
+    nodes: BTreeSet<NodeId>,
+    /// Whether one of those rounds lacked a reply.
+    pub has_lost_reply: bool,
 }
 
 impl ServerApp {
-    pub fn new(habits: Habits, submit_at: Time, net: &mut Network) -> Self {
+    pub fn new(run: RunId, habits: Habits, submit_at: Time, net: &mut Network) -> Self {
         let mut main = Line::default();
         main.asleep_until = submit_at;
+        let first = habits.has_runner.then_some(AppRequest::ExpectCheckpoints);
         Self {
-            run: RunId(net.fresh()),
+            run,
             life: Life::Submitting,
             habits,
             token: TokenHash(bytes(net.fresh())),
             main,
             heartbeats: Line::default(),
-            todo: VecDeque::from([AppRequest::Start, AppRequest::ListNodes]),
+            todo: first.into_iter().chain([AppRequest::Start]).collect(),
             awaited: BTreeMap::new(),
             round_began: submit_at,
+            round: 0,
+            nodes: BTreeSet::new(),
+            has_lost_reply: false,
         }
     }
 
@@ -104,6 +127,28 @@ impl ServerApp {
                 assert!(store.runs[&run].outcome().is_some(), "run {run} has not ended");
                 self.life = Life::Gone;
             }
+            (AppRequest::Start, Ok(_)) => self.begin(net, store),
+            (AppRequest::Gather(_), Ok(Response::Gathered(Gathering::Lacking(cause)))) => {
+                self.todo = [AppRequest::Refuse(cause)].into();
+            }
+            (AppRequest::Gather(_), Ok(_))
+            | (AppRequest::AskLosses, Ok(Response::Losses(None))) => {}
+            (AppRequest::Refuse(_), Ok(_)) => self.life = Life::Gone,
+            (AppRequest::AskLosses, Ok(Response::Losses(Some(losses)))) => {
+                let Self { round, has_lost_reply, .. } = *self;
+                let record = &store.runs[&run];
+                assert!(
+                    !(has_lost_reply && record.options.needs_all_nodes),
+                    "a checkpoint has a loss"
+                );
+                let checkpoint =
+                    Checkpoint { run, round, nodes: self.nodes.clone(), losses, has_lost_reply };
+                if record.outcome().is_none() {
+                    net.checkpoints.insert(lineage_of(record), checkpoint);
+                }
+                let news = RecoveryNews::Checkpoint { training: 1, round, progress: round };
+                self.todo.push_front(AppRequest::News(news));
+            }
             (AppRequest::ListNodes, Ok(Response::Nodes(nodes))) => self.begin_round(nodes, net),
             (AppRequest::Send(batch), Ok(Response::Missing(missing))) => {
                 for Instruction { node, envelope, .. } in batch {
@@ -147,11 +192,41 @@ impl ServerApp {
         }
     }
 
+    /// Goes on from the lineage's checkpoint, unless it is to start over.
+    fn begin(&mut self, net: &mut Network, store: &Store) {
+        let record = &store.runs[&self.run];
+        let attempt = record.options.attempt.as_ref().unwrap();
+        if record.recovery.started_over.is_some() {
+            net.checkpoints.remove(&attempt.lineage);
+        } else if let Some(from) = net.checkpoints.get(&attempt.lineage).cloned() {
+            let taker = &store.runs[&from.run];
+            assert_eq!(
+                (&taker.app, &taker.config),
+                (&record.app, &record.config),
+                "a foreign checkpoint"
+            );
+            (self.round, self.has_lost_reply) = (from.round, from.has_lost_reply);
+            let resumed = Resumed {
+                run: from.run,
+                training: 1,
+                round: from.round,
+                messages_matched: None,
+                replies_matched: None,
+            };
+            self.todo.push_back(AppRequest::Gather(from.nodes));
+            self.todo.push_back(AppRequest::News(RecoveryNews::Resumed(resumed, from.losses)));
+        } else {
+            assert_eq!(attempt.earlier_checkpoint, None, "a checkpoint was freed early");
+        }
+        self.todo.push_back(AppRequest::ListNodes);
+    }
+
     fn begin_round(&mut self, nodes: Vec<NodeId>, net: &mut Network) {
         if nodes.len() < self.habits.least_nodes {
             self.main.asleep_until = net.now + secs(1);
             return self.todo.push_back(AppRequest::ListNodes);
         }
+        self.nodes = nodes.iter().copied().collect();
         let batch = nodes.into_iter().map(|node| Instruction {
             ttl: secs(self.habits.ttl),
             ..instruction(node, net.envelope(to_node(self.run, node)))
@@ -169,11 +244,12 @@ impl ServerApp {
                 .todo
                 .push_back(AppRequest::Collect(self.awaited.keys().copied().collect()));
         }
-        self.habits.rounds = self.habits.rounds.saturating_sub(1);
-        self.todo.push_back(AppRequest::Log(format!("{} rounds left\n", self.habits.rounds)));
-        self.todo.push_back(match self.habits.rounds {
-            0 => AppRequest::Report(self.habits.outcome),
-            _ => AppRequest::ListNodes,
+        self.round += 1;
+        self.todo.push_back(AppRequest::Log(format!("round {} is done\n", self.round)));
+        self.todo.extend(self.habits.has_runner.then_some(AppRequest::AskLosses));
+        self.todo.push_back(match self.round < self.habits.rounds {
+            true => AppRequest::ListNodes,
+            false => AppRequest::Report(self.habits.outcome),
         });
     }
 
@@ -184,10 +260,13 @@ impl ServerApp {
                 assert_eq!(net.addressing[&reply.tree.root()], to_app(self.run, node, message));
             }
             Answer::Error(ErrorReply { reason, .. }) => {
-                let named = [store.nodes[&node].to_string(), format!("node {node}")];
+                let caller = &store.nodes[&store.nodes[&node].group().unwrap_or(node)];
+                let named =
+                    [store.nodes[&node].to_string(), format!("node {node}"), caller.to_string()];
                 assert!(named.iter().any(|name| reason.contains(name)), "unnamed: {reason}");
                 assert!(store.has_logged(self.run, reason), "not in the run's log: {reason}");
                 assert!(store.runs[&self.run].short.is_some());
+                self.has_lost_reply = true;
             }
             Answer::Unknown => panic!("acknowledged message {message} is unknown"),
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use umbel_run_state::*;
 
-use super::server::Server;
+use super::{server::Server, store::lineage_of};
 
 pub fn check(server: &Server, now: Time) {
     let (state, live) = (&server.state, server.state.snapshot());
@@ -18,10 +18,29 @@ pub fn check(server: &Server, now: Time) {
 
     let mut restored = State::restore(live.clone(), state.settings().clone(), now);
     assert_eq!(restored.indexes(), state.indexes(), "restored indexes differ from live ones");
+    check_groups(state, &live);
+    check_lineages(&live);
     check_messages(state, &live);
-    check_objects(state, &live);
+    check_objects(state, &live, now);
     check_reach(&mut restored, &live);
     check_reasons(state, &live, now);
+}
+
+/// A virtual node is there exactly when its group is.
+fn check_groups(state: &State, live: &Snapshot) {
+    for (node, group) in live.nodes.iter().filter_map(|node| Some((node, node.group()?))) {
+        let group = &state.nodes().get(group).expect("a node has outlived its group").record;
+        let is_gone = |node: &NodeRecord| node.presence == Presence::Offline;
+        assert_eq!((is_gone(node), &node.drained), (is_gone(group), &group.drained), "{node}");
+    }
+}
+
+/// Two attempts at once would write to the same checkpoints.
+fn check_lineages(live: &Snapshot) {
+    let mut at_work = BTreeSet::new();
+    for run in live.runs.iter().filter(|run| run.outcome().is_none()) {
+        assert!(at_work.insert(lineage_of(run)), "a second attempt at once: {run:?}");
+    }
 }
 
 fn hold_on<'a>(state: &'a State, message: &MessageRecord) -> Option<&'a Hold> {
@@ -70,13 +89,19 @@ fn check_messages(state: &State, live: &Snapshot) {
 }
 
 /// Exactly the objects that someone may still download are stored.
-fn check_objects(state: &State, live: &Snapshot) {
+fn check_objects(state: &State, live: &Snapshot, now: Time) {
     let mut must_be_stored = BTreeMap::new();
     let mut envelopes = 0;
     for message in &live.messages {
         let (sent, reply) =
             (tree(live, message, Role::Instruction), tree(live, message, Role::Reply));
         envelopes += 1 + usize::from(reply.is_some());
+        // With checkpoints, a node that restarts is offered its message again.
+        let may_come_again = matches!(message.stage, Stage::Confirmed | Stage::Replying { .. })
+            && state.runs().get(message.run).unwrap().recovery.names_states;
+        for &id in sent.filter(|_| may_come_again).into_iter().flat_map(Tree::objects) {
+            must_be_stored.insert((message.run, id), true);
+        }
         let is_downloading =
             hold_on(state, message).is_some_and(|hold| hold.phase == HoldPhase::Downloading);
         let (tree, is_complete) = match message.stage {
@@ -84,10 +109,12 @@ fn check_objects(state: &State, live: &Snapshot) {
             Stage::Queued | Stage::Offered => (sent, true),
             Stage::Failed { .. } if is_downloading => (sent, true),
             Stage::Replying { .. } => (reply, false),
+            // Nobody has collected it within its TTL.
+            Stage::Answered { .. } if reply.is_none() && now > message.expires_at => continue,
             Stage::Answered { .. } => (reply, true),
             Stage::Confirmed | Stage::Failed { .. } | Stage::Abandoned => continue,
         };
-        for &id in tree.expect("a message has lost its envelope").objects() {
+        for &id in tree.unwrap_or_else(|| panic!("without its envelope: {message:?}")).objects() {
             *must_be_stored.entry((message.run, id)).or_default() |= is_complete;
         }
     }
@@ -104,7 +131,9 @@ fn check_reach(copy: &mut State, live: &Snapshot) {
     for (node, run) in live.nodes.iter().flat_map(|n| live.runs.iter().map(|run| (n.id, run.id))) {
         for &id in &ids {
             if let Ok(ObjectSource::Stored { .. }) = copy.locate(Party::Node(node), run, id) {
-                let mut own = live.messages.iter().filter(|m| (m.run, m.node) == (run, node));
+                let members: Vec<_> = copy.nodes().virtual_nodes(node).map(|own| own.id).collect();
+                let is_own = |id| id == node || members.contains(&id);
+                let mut own = live.messages.iter().filter(|m| m.run == run && is_own(m.node));
                 let has = |m| tree(live, m, Role::Instruction).is_some_and(|t| t.contains(&id));
                 assert!(own.any(has), "node {node} reaches object {id} in run {run}");
             }
@@ -116,11 +145,16 @@ fn check_reasons(state: &State, live: &Snapshot, now: Time) {
     for run in live.runs.iter().filter(|run| run.outcome().is_none()) {
         let wait = state.explain().wait(run.id, now).expect("a run waits without a reason");
         assert!(!wait.text.ends_with("for "), "waiting for nobody: {run:?}");
-        let oldest = live.messages.iter().find(|m| m.run == run.id && m.stage.is_open());
-        if let Some(node) = oldest.and_then(|message| state.nodes().get(message.node))
+        let open = live.messages.iter().filter(|m| m.run == run.id && m.stage.is_open());
+        let mut nodes = open.filter_map(|message| state.nodes().get(message.node));
+        // A virtual node's message may give way to one that a worker has.
+        if let Some(Node { record: oldest, .. }) = nodes.next()
             && run.phase == Phase::Running
         {
-            assert!(wait.text.contains(&node.record.to_string()), "unnamed in: {}", wait.text);
+            let is_named = |node: &NodeRecord| wait.text.contains(&node.to_string());
+            let is_told = is_named(oldest)
+                || oldest.group().is_some() && nodes.any(|node| is_named(&node.record));
+            assert!(is_told, "unnamed in: {}", wait.text);
         }
     }
     for node in live.nodes.iter().filter(|node| node.state == NodeState::Lingering) {

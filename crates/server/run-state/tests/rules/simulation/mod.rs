@@ -2,7 +2,9 @@
 //! crashes. `UMBEL_SIM_SEEDS=N` runs N seeds, and `UMBEL_SIM_SEED=S` replays one and prints its events.
 
 mod app;
+mod campaign;
 mod checks;
+mod group;
 mod network;
 mod node;
 mod server;
@@ -16,7 +18,7 @@ use world::World;
 const QUICK_SEEDS: u64 = 48;
 
 /// A simulation that no longer gets this far has stopped testing much.
-const MUST_HAPPEN: [&str; 12] = [
+const MUST_HAPPEN: [&str; 17] = [
     "completed",
     "failed",
     "stopped",
@@ -27,9 +29,23 @@ const MUST_HAPPEN: [&str; 12] = [
     "drained",
     "restarted",
     "unregistered",
+    "campaign-completed",
+    "campaign-failed",
+    "campaign-paused",
+    "campaign-cancelled",
+    "campaign-suspended",
     // A crash, and a reload after a failed commit.
     "stopping",
     "started",
+];
+
+/// The same, for what only a run's log tells.
+const MUST_BE_LOGGED: [&str; 5] = [
+    "resuming after round",
+    "starting over from round 1",
+    "cannot go on from its checkpoint",
+    "resumed with other nodes",
+    "has restarted, and goes on",
 ];
 
 fn number(variable: &str) -> Option<u64> {
@@ -50,8 +66,8 @@ fn every_history_keeps_the_invariants() {
             Err(_) => panic!("replay with: UMBEL_SIM_SEED={seed} cargo test -p umbel-run-state"),
         }
     }
-    for kind in MUST_HAPPEN {
-        assert!(happened.contains(kind), "no seed led to a `{kind}` event");
+    for kind in MUST_HAPPEN.into_iter().chain(MUST_BE_LOGGED) {
+        assert!(happened.contains(kind), "no seed led to `{kind}`");
     }
 }
 

@@ -9,7 +9,8 @@ use std::{
 use rand::{Rng, SeedableRng, rngs::StdRng};
 use umbel_run_state::*;
 
-use crate::samples::{EPOCH, object};
+use super::app::Checkpoint;
+use crate::samples::{EPOCH, object, to_app};
 
 #[derive(Clone, Debug)]
 pub enum NodeRequest {
@@ -23,6 +24,20 @@ pub enum NodeRequest {
     Unregister,
     AwaitOrder,
     ReportFault,
+    Detach,
+    /// Only a group makes the following calls. `process` is a number that each has drawn.
+    Watch {
+        process: u64,
+        known: Vec<RunId>,
+    },
+    Take {
+        process: u64,
+        lane: Lane,
+        begun: BTreeSet<MessageId>,
+        most: usize,
+        sent_at: Time,
+    },
+    ReplyFor(NodeId, Reply),
 }
 
 #[derive(Clone, Debug)]
@@ -37,6 +52,12 @@ pub enum AppRequest {
     Confirm(ObjectId),
     Log(String),
     Report(Outcome),
+    /// Only the runner makes the following calls.
+    ExpectCheckpoints,
+    AskLosses,
+    Gather(BTreeSet<NodeId>),
+    Refuse(String),
+    News(RecoveryNews),
 }
 
 #[derive(Clone, Debug)]
@@ -59,6 +80,11 @@ pub enum Response {
     Stored(Need),
     /// For each answered message, its answer and the objects to download.
     Answers(Vec<(MessageId, Answer, Tree)>),
+    Orders(GroupOrders),
+    /// Each message after the partition of its node.
+    Batch(Vec<(u32, Arc<Envelope>)>),
+    Losses(Option<Losses>),
+    Gathered(Gathering),
 }
 
 pub type Verdict = Result<Response, Refusal>;
@@ -80,6 +106,8 @@ pub struct Network {
     pub now: Time,
     pub loss: f64,
     pub strays: f64,
+    /// How often a ClientApp raises.
+    pub app_errors: f64,
     pub in_flight: Vec<Call>,
     /// What each sender wrote into the root object of a message.
     pub addressing: BTreeMap<ObjectId, Addressing>,
@@ -87,6 +115,8 @@ pub struct Network {
     pub impersonated: BTreeSet<KeyId>,
     /// Keys whose connection broke in this step.
     pub broken: Vec<KeyId>,
+    /// The latest of each lineage, on a disk that all ServerApps share.
+    pub checkpoints: BTreeMap<RunId, Checkpoint>,
     /// `None` stands for any error that clients retry.
     answers: BTreeMap<CallId, Option<Verdict>>,
     counter: u64,
@@ -99,10 +129,12 @@ impl Network {
             now: EPOCH,
             loss: 0.0,
             strays: 0.0,
+            app_errors: 0.0,
             in_flight: Vec::new(),
             addressing: BTreeMap::new(),
             impersonated: BTreeSet::new(),
             broken: Vec::new(),
+            checkpoints: BTreeMap::new(),
             answers: BTreeMap::new(),
             counter: 100,
         }
@@ -131,6 +163,12 @@ impl Network {
         self.addressing.insert(root, addressing);
         let content: Vec<_> = (0..self.below(4)).map(|_| object(self.below(5) as u64)).collect();
         crate::samples::envelope(root, &content)
+    }
+
+    pub fn reply(&mut self, run: RunId, node: NodeId, answers: MessageId) -> Reply {
+        let envelope = self.envelope(to_app(run, node, answers));
+        let app_error = self.chance(self.app_errors).then(|| "it raised".to_owned());
+        Reply { run, answers, app_error, traceback: String::new(), crashed: false, envelope }
     }
 
     pub fn answer(&mut self, id: CallId, verdict: Option<Verdict>) {
@@ -199,12 +237,12 @@ impl Call {
 
     /// Whether the server must take it to mean that the node has let go of its message, or lacks it.
     pub fn misleads(&self) -> bool {
-        use NodeRequest::{Download, Pull, ReportFault};
+        use NodeRequest::{Detach, Download, Pull, ReportFault};
         let request = &self.request;
         self.is_stray
             && matches!(
                 request,
-                Request::Connect(..) | Request::Node(_, Pull | ReportFault | Download(..))
+                Request::Connect(..) | Request::Node(_, Pull | ReportFault | Detach | Download(..))
             )
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use umbel_run_state::*;
 
-use super::{network::*, store::Store};
+use super::{group::Group, network::*, store::Store};
 use crate::samples::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +23,8 @@ pub struct SuperNode {
     pub supervisor: Option<Attachment>,
     pub id: Option<NodeId>,
     pub health: Health,
+    /// Takes the place of the main loop in a group of virtual nodes.
+    group: Option<Group>,
     is_connected: bool,
     main: Line,
     heartbeats: Line,
@@ -39,6 +41,7 @@ impl SuperNode {
             supervisor,
             id: None,
             health: Health::Working,
+            group: None,
             is_connected: false,
             main: Line::default(),
             heartbeats: Line::default(),
@@ -84,6 +87,16 @@ impl SuperNode {
             assert!(verdict.is_ok() || self.health == Health::Leaving, "{verdict:?}");
             self.heartbeats.asleep_until = net.within(5) + secs(17);
         }
+        if let Some(group) = &mut self.group {
+            let has_ended = match self.health {
+                Health::Working => group.step(net, store, self.main.cut_off_until).is_break(),
+                Health::Broken => self.main.call(net, || ask(&NodeRequest::Detach)).is_some(),
+                _ => false,
+            };
+            return if has_ended {
+                self.restart(net)
+            };
+        }
         if self.supervisor.is_some()
             && self.orders.call(net, || ask(&NodeRequest::AwaitOrder)) == Some(Ok(Response::Done))
         {
@@ -123,6 +136,8 @@ impl SuperNode {
         let Ok(Response::Node(id)) = verdict else { panic!("connecting gave {verdict:?}") };
         assert_eq!(*self.id.get_or_insert(id), id, "a key was given a second id");
         assert_eq!(store.nodes[&id].key, self.identity.key);
+        let members = self.supervisor.as_ref().and_then(|with| with.members.as_ref());
+        self.group = members.map(|_| Group::new(self.identity.key, net));
         self.is_connected = true;
     }
 
@@ -199,15 +214,6 @@ impl SuperNode {
         assert!(*times <= store.sendings(run, id).count(), "it trained twice on one message");
         let longest = if net.chance(0.1) { 150 } else { 4 };
         self.main.asleep_until = net.within(longest);
-        let envelope = net.envelope(to_app(run, self.id.unwrap(), id));
-        let app_error = net.chance(0.1).then(|| "it raised".to_owned());
-        self.todo.push_back(NodeRequest::Reply(Reply {
-            run,
-            answers: id,
-            app_error,
-            traceback: String::new(),
-            crashed: false,
-            envelope,
-        }));
+        self.todo.push_back(NodeRequest::Reply(net.reply(run, self.id.unwrap(), id)));
     }
 }

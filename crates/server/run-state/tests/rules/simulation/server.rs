@@ -25,6 +25,8 @@ enum Held {
     Pull(NodeId, PullId),
     Collect { run: RunId, ids: Vec<MessageId>, asked_at: Time },
     Order(NodeId),
+    Watch(NodeId, Vec<RunId>),
+    Take { group: NodeId, lane: Lane, most: usize, sent_at: Time },
 }
 
 struct Waiter {
@@ -111,7 +113,9 @@ impl Server {
             }
             Request::Submit(run) => {
                 if state.runs().get(run).is_none() && !self.store.runs.contains_key(&run) {
-                    state.submit(new_run(run), now).unwrap();
+                    let mut new = new_run(run);
+                    new.options.attempt = Some(Attempt::first(run));
+                    state.submit(new, now).unwrap();
                 }
                 Response::Done
             }
@@ -157,6 +161,23 @@ impl Server {
             NodeRequest::Upload(upload) => return self.upload(Party::Node(node), upload, net),
             NodeRequest::Unregister => state.unregister(node, "it said goodbye", Actor::Node, now),
             NodeRequest::ReportFault => state.report_fault(node, "its ClientApp died", now),
+            NodeRequest::Detach => state.detach(node, "it got SIGTERM", now),
+            NodeRequest::Watch { process, known } => {
+                state.require_sole_process(node, process, now)?;
+                return self.hold(call, Held::Watch(node, known), Topic::Orders(node), now);
+            }
+            NodeRequest::Take { process, lane, begun, most, sent_at } => {
+                state.require_sole_process(node, process, now)?;
+                state.settle_lane(node, lane, &begun, sent_at, now)?;
+                if most > 0 {
+                    let held = Held::Take { group: node, lane, most, sent_at };
+                    return self.hold(call, held, Topic::Inbox(node), now);
+                }
+            }
+            NodeRequest::ReplyFor(member, reply) => {
+                let missing = state.reply_for_group(node, vec![(member, reply)], now)?;
+                return Ok(Some(Response::Missing(missing)));
+            }
         }
         Ok(Some(Response::Done))
     }
@@ -188,6 +209,13 @@ impl Server {
                 None => state.append_log(run, text, now),
             },
             AppRequest::Report(outcome) => state.report(run, outcome, "it said so".into(), now),
+            AppRequest::ExpectCheckpoints => state.expect_checkpoints(run)?,
+            AppRequest::AskLosses => return Ok(Some(Response::Losses(state.losses_to_keep(run)?))),
+            AppRequest::Gather(nodes) => {
+                return Ok(Some(Response::Gathered(state.gather_nodes(run, &nodes, now)?)));
+            }
+            AppRequest::Refuse(cause) => state.refuse_to_go_on(run, &cause, now)?,
+            AppRequest::News(news) => state.take_news(run, news, now)?,
         }
         Ok(Some(Response::Done))
     }
@@ -254,6 +282,14 @@ impl Server {
                 Some(_) => Some(Response::Done),
                 None => is_over.then_some(Response::Nothing),
             },
+            Held::Watch(group, ref known) => {
+                let orders = self.state.group_orders(group, known);
+                (is_over || orders != GroupOrders::default()).then_some(Response::Orders(orders))
+            }
+            Held::Take { group, lane, most, sent_at } => {
+                let batch = self.state.offer_to_lane(group, lane, most, sent_at, now)?;
+                (is_over || !batch.is_empty()).then_some(Response::Batch(batch))
+            }
             Held::Collect { run, ref ids, asked_at } => {
                 let asked: Vec<_> = ids.iter().copied().map(Some).collect();
                 match self.state.replies(run, &asked, Patience::Unknown, asked_at, now)? {
@@ -301,7 +337,9 @@ impl Server {
             let has_news = match waiter.held {
                 // How long it is held also depends on the ServerApp's other calls, which wake nobody.
                 Held::Collect { run, .. } => self.state.runs().running(run).is_err(),
-                Held::Pull(..) | Held::Order(_) => self.look(waiter, now) != Ok(None),
+                // A group hears of a run's end through its orders, and then drops the lane's call.
+                Held::Take { .. } => matches!(self.look(waiter, now), Ok(Some(_))),
+                _ => self.look(waiter, now) != Ok(None),
             };
             assert!(!has_news, "nothing woke {:?}", waiter.held);
         }
@@ -366,6 +404,7 @@ impl Server {
 
     pub fn restart(&mut self, now: Time) {
         self.state = State::restore(self.store.load(), self.state.settings().clone(), now);
+        self.state.begin_serving(now);
         self.state.record(Incident::Stopping, Actor::Server, "it was killed", now);
         self.down_until = None;
         self.sweep();

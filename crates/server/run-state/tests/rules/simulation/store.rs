@@ -13,6 +13,8 @@ pub struct Store {
     envelopes: BTreeMap<(RunId, u64, Role), EnvelopeRecord>,
     objects: BTreeMap<(RunId, ObjectId), ObjectRecord>,
     error_replies: BTreeMap<(RunId, ObjectId), ErrorReplyRecord>,
+    campaigns: BTreeMap<CampaignId, CampaignRecord>,
+    points: BTreeMap<(CampaignId, u32), PointRecord>,
     pub events: Vec<Event>,
     pub logs: BTreeMap<RunId, Vec<LogEntry>>,
 }
@@ -26,6 +28,10 @@ fn write<K: Ord + Copy, V: Clone>(
     assert_eq!(keys.len(), rows.len() + removed.len(), "a key appears twice in one commit");
     table.extend(rows.iter().map(|row| (key(row), row.clone())));
     removed.iter().for_each(|key| _ = table.remove(key));
+}
+
+pub fn lineage_of(run: &RunRecord) -> RunId {
+    run.options.attempt.as_ref().unwrap().lineage
 }
 
 impl Store {
@@ -44,6 +50,10 @@ impl Store {
         write(&mut self.error_replies, (&new.error_replies, &new.removed_error_replies), |row| {
             (row.run, row.id)
         });
+        write(&mut self.campaigns, (&new.campaigns, &new.removed_campaigns), |row| row.id);
+        write(&mut self.points, (&new.points, &new.removed_points), |row| {
+            (row.campaign, row.number)
+        });
         self.events.extend_from_slice(&new.events);
         for entry in &new.logs {
             let log = self.logs.entry(entry.run).or_default();
@@ -58,7 +68,11 @@ impl Store {
                 |e: &Event| e.node == Some(node.id) && e.kind == EventKind::Node(node.state);
             let old = self.nodes.get(&node.id).map(|old| old.state);
             assert_ne!(old, Some(NodeState::Unregistered), "{node} came back");
-            assert!(old == Some(node.state) || new.events.iter().any(is_told), "no event: {node}");
+            // A group's events stand for its virtual nodes.
+            assert!(
+                old == Some(node.state) || node.group().is_some() || new.events.iter().any(is_told),
+                "no event: {node}"
+            );
         }
         for run in &new.runs {
             let Some(old) = self.runs.get(&run.id) else { continue };
@@ -66,14 +80,21 @@ impl Store {
                 |e: &Event| e.run == Some(run.id) && e.kind == EventKind::Run(run.status());
             assert!(old.status() == run.status() || new.events.iter().any(is_told), "{run:?}");
             assert!(old.outcome().is_none() || old.phase == run.phase, "a verdict changed");
-            assert!(old.short.is_none() || old.short == run.short, "a loss was forgotten");
+            // A checkpoint may bring an earlier loss.
+            let is_replaced = run.short.is_some()
+                && old.recovery.resumed.is_none()
+                && run.recovery.resumed.is_some();
+            assert!(
+                old.short.is_none() || old.short == run.short || is_replaced,
+                "a loss was forgotten"
+            );
         }
         for message in &new.messages {
             let Some(old) = self.messages.get(&(message.run, message.seq)) else { continue };
-            let is_damaged = matches!(&message.stage, Stage::Failed { reason, .. } if reason.contains("damaged"));
+            let is_gone = matches!(&message.stage, Stage::Failed { reason, .. } if reason.contains("damaged") || reason.contains("not collected"));
             assert!(!old.closed, "a closed message was written again: {message:?}");
             assert!(
-                old.stage.is_open() || old.stage == message.stage || is_damaged,
+                old.stage.is_open() || old.stage == message.stage || is_gone,
                 "a second answer: {old:?} became {message:?}"
             );
         }
@@ -81,12 +102,16 @@ impl Store {
             new.removed_participants.iter().filter(|key| self.participants.contains_key(key))
         {
             let is_told = |event: &Event| match event.kind {
-                EventKind::Incident(Incident::Short) => event.node == Some(node),
+                EventKind::Incident(Incident::Short) => {
+                    [Some(node), self.nodes[&node].group()].contains(&event.node)
+                }
                 EventKind::Run(status) => status.is_final() || status == RunStatus::Pending,
                 _ => false,
             };
             let mut events = new.events.iter().filter(|event| event.run == Some(run));
-            assert!(events.any(is_told), "run {run} lost node {node} in silence");
+            let is_left_out =
+                new.runs.iter().any(|own| own.id == run && own.recovery.left_out.contains(&node));
+            assert!(is_left_out || events.any(is_told), "run {run} lost node {node} in silence");
         }
     }
 
@@ -100,6 +125,8 @@ impl Store {
             envelopes: self.envelopes.values().cloned().collect(),
             objects: self.objects.values().cloned().collect(),
             error_replies: self.error_replies.values().cloned().collect(),
+            campaigns: self.campaigns.values().cloned().collect(),
+            points: self.points.values().cloned().collect(),
             ..Snapshot::default()
         }
     }
@@ -110,6 +137,11 @@ impl Store {
             ObjectLocation::Row => None,
         };
         self.objects.values().filter_map(name).collect()
+    }
+
+    pub fn last_of(&self, lineage: RunId) -> Option<&RunRecord> {
+        let attempts = self.runs.values().filter(|run| lineage_of(run) == lineage);
+        attempts.max_by_key(|run| run.options.attempt.as_ref().map(|own| own.number))
     }
 
     /// Every message that was ever sent under this id.

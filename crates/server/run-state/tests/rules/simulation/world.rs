@@ -5,11 +5,14 @@ use std::{collections::BTreeSet, mem};
 use umbel_run_state::*;
 
 use super::{
+    MUST_BE_LOGGED,
     app::{Habits, Life, ServerApp},
+    campaign::Owner,
     checks::check,
     network::Network,
     node::{Health, SuperNode},
     server::{Commit, Server},
+    store::lineage_of,
 };
 use crate::samples::*;
 
@@ -22,6 +25,7 @@ pub struct World {
     net: Network,
     nodes: Vec<SuperNode>,
     apps: Vec<ServerApp>,
+    owner: Option<Owner>,
     /// Only the network and the server misbehave, so no run may lose anything.
     is_gentle: bool,
     is_stormy: bool,
@@ -35,6 +39,7 @@ impl World {
         let (mut net, is_gentle) = (Network::new(seed), seed.is_multiple_of(3));
         net.loss = [0.0, 0.01, 0.02][net.below(3)];
         net.strays = if seed % 3 == 2 { 0.02 } else { 0.0 };
+        net.app_errors = if is_gentle { 0.0 } else { 0.05 };
         let answer_timeout = (!is_gentle && net.chance(0.4)).then_some(secs(100));
         let settings = Settings {
             answer_timeout,
@@ -45,54 +50,124 @@ impl World {
 
         let nodes: Vec<_> = (0..1 + net.below(4))
             .map(|index| {
-                let supervisor = net.chance(0.5).then(|| Attachment {
-                    members: None,
+                let partitions = net.chance(0.4).then(|| 0..1 + net.below(3) as u32);
+                let supervisor = net.chance(0.6).then(|| Attachment {
                     name: format!("gpu-{index}"),
                     labels: Default::default(),
                     supervision: match !is_gentle && net.chance(0.4) {
+                        _ if partitions.is_some() => Supervision::Native,
                         true => Supervision::Recycling,
                         false => Supervision::Supervised,
                     },
+                    members: partitions.map(|partitions| Members { partitions, range: None }),
                 });
-                SuperNode::new(new_node(net.fresh(), &format!("10.0.0.{}", index / 2)), supervisor)
+                SuperNode::new(
+                    new_node(net.fresh() << 32, &format!("10.0.0.{}", index / 2)),
+                    supervisor,
+                )
             })
             .collect();
-        let apps = (0..2 + net.below(4))
-            .map(|_| {
-                let mut rough = |probability| !is_gentle && net.chance(probability);
-                let habits = Habits {
-                    claimant: if rough(0.5) { Claimant::Executor } else { Claimant::Launcher },
-                    outcome: if rough(0.2) { Outcome::Failed } else { Outcome::Completed },
-                    patience: rough(0.3).then_some(40),
-                    ttl: if rough(0.2) { 45 } else { TTL.as_secs() },
-                    rounds: 1 + net.below(4),
-                    least_nodes: 1 + net.below(nodes.len()),
-                    polls: net.chance(0.2),
-                };
-                ServerApp::new(habits, net.within(300), &mut net)
-            })
-            .collect();
-        let (disk_full_until, printed) = (net.now, is_replay.then_some(0));
-        Self { server, net, nodes, apps, is_gentle, is_stormy: true, disk_full_until, printed }
+        let limit = (!is_gentle).then_some(Timeout(Some(secs(200))));
+        let owner = net.chance(0.6).then(|| Owner::new(limit, &mut net));
+        let plain_runs = if owner.is_some() { 1 } else { 2 } + net.below(3);
+        let (apps, disk_full_until, printed) = (Vec::new(), net.now, is_replay.then_some(0));
+        let mut world = Self {
+            server,
+            net,
+            nodes,
+            apps,
+            owner,
+            is_gentle,
+            is_stormy: true,
+            disk_full_until,
+            printed,
+        };
+        for _ in 0..plain_runs {
+            let (run, submit_at) = (RunId(world.net.fresh()), world.net.within(300));
+            world.add_app(run, submit_at);
+        }
+        world
     }
 
-    /// Returns the kinds of event that happened.
+    fn add_app(&mut self, run: RunId, submit_at: Time) {
+        let Self { net, is_gentle, .. } = self;
+        let mut rough = |probability| !*is_gentle && net.chance(probability);
+        let habits = Habits {
+            claimant: if rough(0.5) { Claimant::Executor } else { Claimant::Launcher },
+            outcome: if rough(0.2) { Outcome::Failed } else { Outcome::Completed },
+            patience: rough(0.3).then_some(40),
+            ttl: if rough(0.2) { 45 } else { TTL.as_secs() },
+            rounds: 1 + net.below(4) as u32,
+            least_nodes: 1 + net.below(self.nodes.len()),
+            polls: net.chance(0.2),
+            has_runner: net.chance(0.8),
+        };
+        self.apps.push(ServerApp::new(run, habits, submit_at, net));
+    }
+
+    /// Returns the kinds of event that happened, and the notable lines that were logged.
     pub fn play(&mut self) -> BTreeSet<String> {
         for _ in 0..STORMY_STEPS {
             self.strike_server();
             if !self.is_gentle {
                 self.strike_clients();
             }
+            self.submit_campaign();
             self.step();
         }
         (self.is_stormy, self.net.loss, self.net.strays) = (false, 0.0, 0.0);
         let end = self.net.now + secs(CALM_SECONDS);
-        while self.net.now < end && !self.all_runs_are(|run| run.outcome().is_some()) {
+        while self.net.now < end && !self.is_done() {
+            self.submit_campaign();
             self.step();
         }
+        let status = Owner::status(&self.server.state);
+        assert_ne!(status, Some(CampaignStatus::Running), "the campaign does not end");
+        assert!(!self.is_gentle || status.is_none_or(|end| end == CampaignStatus::Completed));
         self.apps.iter().for_each(|app| self.account_for(app));
         self.end_everything();
-        self.server.store.events.iter().map(|event| event.kind.to_string()).collect()
+        let store = &self.server.store;
+        let is_logged = |text: &&str| store.runs.keys().any(|&run| store.has_logged(run, text));
+        let lines = MUST_BE_LOGGED.into_iter().filter(is_logged).map(String::from);
+        store.events.iter().map(|event| event.kind.to_string()).chain(lines).collect()
+    }
+
+    fn is_done(&self) -> bool {
+        self.all_runs_are(|run| run.outcome().is_some())
+            && self.server.down_until.is_none()
+            && self.server.is_settled()
+            && self.server.state.runs().iter().all(|run| run.outcome().is_some())
+            && Owner::status(&self.server.state) != Some(CampaignStatus::Running)
+            && !self.needs_submission()
+    }
+
+    /// The campaign has not been stored yet, or its job has ended.
+    fn needs_submission(&self) -> bool {
+        let campaign = self.server.state.campaigns().iter().next();
+        self.owner.is_some() && campaign.is_none_or(|own| own.reason.contains("job"))
+    }
+
+    fn submit_campaign(&mut self) {
+        if self.server.down_until.is_none() && self.needs_submission() {
+            self.owner.as_mut().unwrap().submit(&mut self.server.state, self.net.now);
+        }
+    }
+
+    /// Starts the ServerApps of the attempts that the server has made, and frees spent checkpoints.
+    fn launch(&mut self) {
+        let Server { state, store, .. } = &self.server;
+        let is_needed =
+            |last: &RunRecord| last.outcome().is_none() || state.needs_checkpoints(last);
+        if self.server.is_settled() {
+            self.net
+                .checkpoints
+                .retain(|&lineage, _| store.last_of(lineage).is_some_and(is_needed));
+        }
+        if let Some(&run) =
+            store.runs.keys().find(|&&run| self.apps.iter().all(|app| app.run != run))
+        {
+            self.add_app(run, self.net.now);
+        }
     }
 
     fn all_runs_are(&self, so: impl Fn(&RunRecord) -> bool) -> bool {
@@ -144,6 +219,8 @@ impl World {
             *printed = server.store.events.len();
         }
         check(server, now);
+        self.owner.iter().for_each(|owner| owner.check(server));
+        self.launch();
     }
 
     fn strike_server(&mut self) {
@@ -183,6 +260,18 @@ impl World {
                 let victim = net.below(server.blobs.len());
                 *server.blobs.values_mut().nth(victim).unwrap() = false;
             }
+            (22..28, _) if is_up && let Some(owner) = &mut self.owner => {
+                owner.meddle(&mut server.state, net)
+            }
+            (28..45, _) if is_up && let Some(named) = server.store.runs.get(&app.run) => {
+                let last = server.store.last_of(lineage_of(named)).unwrap();
+                let course = match net.below(4) {
+                    0 => Course::StartOver("it was asked to".into()),
+                    1 => Course::GoOnWithOtherNodes,
+                    _ => Course::GoOn,
+                };
+                _ = server.state.resume_run(RunId(net.fresh()), last, course, net.now);
+            }
             _ => {}
         }
     }
@@ -190,7 +279,10 @@ impl World {
     /// The run has ended, or its log names the lasting fault that it waits for.
     fn account_for(&self, app: &ServerApp) {
         let run = &self.server.store.runs[&app.run];
-        if self.is_gentle {
+        if run.outcome() == Some(Outcome::Completed) && app.has_lost_reply {
+            assert!(run.short.is_some() && !run.options.needs_all_nodes, "a hidden loss: {run:?}");
+        }
+        if self.is_gentle && run.blame != Some(Blame::Interruption) {
             return assert_eq!((run.outcome(), &run.short), (Some(Outcome::Completed), &None));
         }
         let Some(Wait { text, .. }) = self.server.state.explain().wait(app.run, self.net.now)
@@ -198,8 +290,10 @@ impl World {
             return;
         };
         let zombies = self.nodes.iter().filter(|node| node.health == Health::Zombie);
-        let mut culprits: Vec<_> =
-            zombies.map(|node| self.server.store.nodes[&node.id.unwrap()].to_string()).collect();
+        let mut culprits: Vec<_> = zombies
+            .map(|node| &self.server.store.nodes[&node.id.unwrap()])
+            .map(|node| node.name.clone().unwrap_or(node.to_string()))
+            .collect();
         culprits.extend(app.lacks_nodes().then(|| "keeps asking for nodes".to_owned()));
         culprits.extend((app.life == Life::Stuck).then(|| "ServerApp".to_owned()));
         let is_told = |culprit: &String| {
@@ -210,6 +304,9 @@ impl World {
 
     fn end_everything(&mut self) {
         let end = self.net.now + secs(600);
+        self.owner = None;
+        Owner::steer(&mut self.server.state, CampaignCommand::Cancel, self.net.now);
+        Owner::steer(&mut self.server.state, CampaignCommand::Forget, self.net.now);
         while !(self.all_runs_are(|run| run.retired) && self.server.is_settled()) {
             assert!(self.net.now < end, "a finished run stays in memory");
             for app in self.apps.iter().filter(|_| self.server.down_until.is_none()) {
@@ -220,5 +317,12 @@ impl World {
         let left = Snapshot { nodes: Vec::new(), ..self.server.store.load() };
         assert_eq!(left, Snapshot::default());
         assert!(self.server.blobs.is_empty());
+        for lineage in self.net.checkpoints.keys() {
+            let last = self.server.store.last_of(*lineage).unwrap();
+            assert!(
+                last.next_attempt().is_some() && last.options.campaign.is_none(),
+                "a leak: {last:?}"
+            );
+        }
     }
 }
