@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -80,6 +81,34 @@ def test_the_log_and_outputs_are_there_when_the_run_has_ended(sandbox, release, 
         True,
     )
     assert [row["values"] for row in umbel.json("metrics", run)] == [{"accuracy": 0.9}]
+
+
+def test_each_attempt_of_a_campaign_works_in_a_mirror_at_the_same_path(sandbox):
+    server = Server(sandbox, None, "--isolation", "process").start()
+    start_executor(sandbox, RELEASES[0], server.address)
+    (notes := sandbox.dir("executor-cwd") / "notes").write_text("real")
+    app = """
+        @server.main()
+        def main(grid, context):
+            with open("notes", "a") as file:
+                file.write(" and mine")
+            paths = Path(os.environ["UMBEL_CHECKPOINT_DIR"], "paths")
+            with paths.open("a") as file:
+                print(os.getcwd(), os.environ["UMBEL_RUN_DIR"], file=file)
+            if os.environ["UMBEL_ATTEMPT"] == "1":
+                os.kill(os.getpid(), 9)
+            report(paths=paths.read_text().splitlines())
+    """
+    file = sandbox.path / "mirrored.toml"
+    file.write_text(f'name = "mirrored"\napp = "{write_app(sandbox, server=app)}"')
+    umbel = Umbel(sandbox, server.dir)
+    (row,) = umbel.json("campaign", "run", file)
+
+    first, second = report_in(umbel.logs(row["run"]))["paths"]
+    assert first == second
+    assert pulled(sandbox, umbel, row["run"]) == {"notes": b"real and mine"}
+    assert notes.read_text() == "real"
+    wait_until(lambda: not Path(first.split()[1]).parents[2].exists(), "its folder to be removed")
 
 
 def test_each_bad_end_is_explained(cluster):

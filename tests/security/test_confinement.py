@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from harness import RELEASES, SNIPPET, Exit, Flwr, Server, Umbel, report_in, write_app
+from harness import RELEASES, SNIPPET, UMBEL, Exit, Flwr, Server, Umbel, report_in, write_app
 from harness.apps import run_config_flags
 from harness.wire import fab_bytes
 from storage.props import pulled
@@ -123,6 +123,48 @@ def test_a_submitters_app_reaches_only_its_own_files(sandbox, release, runner):
     assert b"another user or program" in outputs["answer"]
     done.touch()
     lab.admin.wait(other)
+
+
+@pytest.mark.parametrize("runner", ["fresh", "stock"])
+def test_an_executor_confines_a_submitters_app_too(sandbox, runner):
+    state, token, shown = sandbox.path / "state", sandbox.path / "token", sandbox.path / "shown"
+    sandbox.run("init", [UMBEL, "init", "--dir", state]).expect(0)
+    sandbox.start("server", [UMBEL, "serve", "--dir", state, "--port", 0, "--isolation", "process"])
+    command = [UMBEL, "executor", "--dir", state, "--runner", runner]
+    command += ["--app-readable", sandbox.path]
+    executor = sandbox.start("executor", command, release=OLDEST, env={"UMBEL_TOKEN": "secret"})
+    executor.wait_for_output("claiming runs")
+    admin, secret = Umbel(sandbox, state), (state / "admin.token").read_text()
+    token.write_text(admin.call("token", "create", "student").expect(0).stdout)
+    shown.touch()
+    allowed = {
+        "readable": f"open('{shown}').read()",
+        "own folder": "Path('model.txt').write_text('mine')",
+        # The shim, which is not confined, writes to this file when the app has ended.
+        "link": f"(alive.parent.mkdir(parents=True), alive.symlink_to('{state}/admin.token'))",
+    }
+    refused = {
+        "admin token": f"open('{state}/admin.token').read()",
+        "secret": f"open('{state}/superexec.secret').read()",
+        "variable": "os.stat('/' if 'UMBEL_TOKEN' in os.environ else '')",
+        "write": f"open('{shown}', 'a')",
+        "signal": f"os.kill({executor.pid}, signal.SIGCONT)",
+    }
+    server = dedent(f"""
+        @server.main()
+        def main(grid, context):
+            global alive
+            lineage = Path(os.environ["UMBEL_CHECKPOINT_DIR"]).parent
+            alive, attempts = lineage / f"writes/alive/{{context.run_id}}", {allowed | refused!r}
+            exec({TRY_EACH!r}, globals(), locals())
+    """)
+    submitted = admin.call("run", write_app(sandbox, server=server), "--token-file", token)
+    run = submitted.expect(0).stdout.strip()
+    admin.wait(run)
+
+    assert report_in(admin.logs(run))["worked"] == list(allowed)
+    assert pulled(sandbox, admin, run) == {"model.txt": b"mine"}
+    assert (state / "admin.token").read_text() == secret
 
 
 def test_a_submitters_virtual_nodes_are_confined_too(sandbox):

@@ -2,28 +2,25 @@
 
 use std::{
     collections::HashMap,
-    ffi::OsStr,
     fs::{self, File, Metadata},
-    io::{Read, Write},
-    os::unix::ffi::OsStrExt,
-    path::{Component, Path},
+    io::Write,
+    path::Component,
 };
 
 use anyhow::{anyhow, bail, ensure};
 use bytes::Bytes;
 use tokio::sync::Mutex;
-use tonic::Status;
 use umbel_host::FileVersion;
 use umbel_wire::{
     flower::Empty,
     state_files::checkpoints::{is_draft, may_change, upload_stage},
     umbel::runner::*,
 };
-use walkdir::WalkDir;
 
 use crate::{
     attend::attempt::AttemptFolders,
-    link::{Link, Rpc},
+    link::{Link, Rpc, refused},
+    pieces::{self, path},
 };
 
 pub const BEGIN: Rpc<Empty, Empty> = Rpc::new("/umbel.v1.runner.Checkpointing/Begin");
@@ -38,14 +35,6 @@ const PUT: Rpc<Piece, Empty> = Rpc::large("/umbel.v1.runner.Checkpointing/PutPie
 
 /// A file has to be sent again if another replica takes over meanwhile.
 const MOST_TRIES: u32 = 4;
-
-fn path(name: &[u8]) -> &Path {
-    Path::new(OsStr::from_bytes(name))
-}
-
-fn refused(status: Status) -> anyhow::Error {
-    anyhow!("the server refused: {}", status.message())
-}
 
 pub struct Keeper {
     pub folders: AttemptFolders,
@@ -104,23 +93,12 @@ impl Keeper {
     }
 
     fn list(&self) -> Vec<(Bytes, Metadata)> {
-        let entries = WalkDir::new(self.folders.folder()).min_depth(1).into_iter().flatten();
-        let files = entries.filter(|entry| entry.file_type().is_file()).filter_map(|entry| {
-            let name = entry.path().strip_prefix(self.folders.folder()).ok()?;
-            let meta = entry.metadata().ok().filter(|_| !is_draft(name))?;
-            Some((Bytes::copy_from_slice(name.as_os_str().as_bytes()), meta))
-        });
-        files.collect()
+        pieces::list(self.folders.folder()).filter(|(name, _)| !is_draft(path(name))).collect()
     }
 
     async fn send(&self, link: &Link, name: &Bytes) -> anyhow::Result<()> {
-        let file = File::open(self.folders.folder().join(path(name)))?;
-        let size = file.metadata()?.len();
-        for offset in (0..size.max(1)).step_by(PIECE_BYTES as usize) {
-            let mut content = Vec::new();
-            (&file).take(PIECE_BYTES.min(size - offset)).read_to_end(&mut content)?;
-            let piece = Piece { name: name.clone(), size, offset, content: content.into() };
-            link.call(&PUT, piece).await.map_err(refused)?;
+        for piece in pieces::read(self.folders.folder(), name.clone())? {
+            link.call(&PUT, piece?).await.map_err(refused)?;
         }
         Ok(())
     }

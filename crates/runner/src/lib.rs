@@ -11,6 +11,7 @@ pub mod frames;
 pub mod link;
 pub mod pack;
 pub mod payload;
+mod pieces;
 mod receive;
 pub mod server_app;
 pub mod simulation;

@@ -14,6 +14,7 @@ use std::{
 };
 
 use anyhow::Context;
+use backon::Retryable;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use http::{
@@ -31,7 +32,7 @@ use tokio::{
 use tonic::{Code, Status, client::Grpc, metadata::MetadataMap};
 use tonic_prost::ProstCodec;
 use umbel_net::{Client, ClientTls, Connector, Ping, chunks};
-use umbel_wire::Fault;
+use umbel_wire::{Fault, retry::pauses};
 
 pub const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 /// A dead path shows as silence long before a ping times out.
@@ -265,17 +266,13 @@ pub struct CallStart {
 pub async fn until_answered<T, F: Future<Output = Result<T, Status>>>(
     attempt: impl Fn() -> F,
 ) -> Result<T, Status> {
-    let mut pause = FIRST_PAUSE;
-    loop {
-        match attempt().await {
-            Err(status) if !is_refusal(&status) => {
-                tracing::debug!("a call failed: {}", status.message())
-            }
-            answer => return answer,
-        }
-        sleep(pause).await;
-        pause = LONGEST_PAUSE.min(pause * 2);
-    }
+    let tries =
+        attempt.retry(pauses(FIRST_PAUSE, LONGEST_PAUSE)).when(|status| !is_refusal(status));
+    tries.notify(|status, _| tracing::debug!("a call failed: {}", status.message())).await
+}
+
+pub fn refused(status: Status) -> anyhow::Error {
+    anyhow::anyhow!("the server refused: {}", status.message())
 }
 
 /// Whether the server heard the call and said no, so that repeating it is of no use.

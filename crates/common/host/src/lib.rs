@@ -1,7 +1,9 @@
 //! What Umbel does with the host that it runs on. All that is particular to Linux is here.
 
+pub mod below;
 pub mod channel;
 pub mod confine;
+pub mod disk;
 mod file_version;
 pub mod inputs;
 pub mod locks;
@@ -26,6 +28,17 @@ pub const THIS_PROGRAM: &str = "/proc/self/exe";
 /// Differs after each boot of the host.
 pub fn this_boot() -> String {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
+pub fn user_id() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+/// Raises the soft limit on open files to the hard one, if that is allowed.
+pub fn allow_most_open_files() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }
 
 pub fn hostname() -> String {

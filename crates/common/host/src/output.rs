@@ -57,3 +57,20 @@ pub fn output_tail(path: &Path) -> String {
 pub fn quote_tail(output: &[u8]) -> String {
     quoted(&last_lines(output))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn half_a_character_waits_for_its_other_half_and_a_stray_byte_does_not() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let read = |bytes: &[u8]| {
+            std::fs::write(&file, bytes).unwrap();
+            read_chunk(file.path(), 1).unwrap()
+        };
+        assert_eq!(read(&"ab€".as_bytes()[..4]), b"b");
+        assert_eq!(read("ab€".as_bytes()), "b€".as_bytes());
+        assert_eq!(read(b"ab\xff"), b"b\xff");
+    }
+}

@@ -5,6 +5,7 @@ pub mod flower;
 pub mod lineage_paths;
 mod names;
 pub mod nesting;
+pub mod retry;
 pub mod state_files;
 mod status;
 pub mod umbel;

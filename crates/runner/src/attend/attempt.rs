@@ -11,6 +11,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use umbel_host::below;
 use umbel_wire::{
     state_files::checkpoints::{APP, NODES, PARTS, SAVED_WORK, WRITES},
     umbel::runner::Attempt,
@@ -77,8 +78,10 @@ impl AttemptFolders {
     /// does only for a run that may write to the user's real files.
     pub(crate) fn note_life(&self, run: u64, lease: Duration) -> io::Result<()> {
         const DIGITS: usize = 20;
-        let path = self.folder().join(format!("{WRITES}/alive/{run}"));
-        let file = File::options().write(true).open(path)?;
+        // A confined ServerApp could have put a link there, to a file that it may not write.
+        let name = format!("{WRITES}/alive/{run}");
+        let file = below::open_to_write(self.folder(), name.as_ref())?;
+        let file = file.ok_or(io::ErrorKind::NotFound)?;
         file.write_all_at(b"\n", DIGITS as u64)?;
         let meta = file.metadata()?;
         let end = Duration::new(meta.ctime().unsigned_abs(), meta.ctime_nsec() as u32) + lease;

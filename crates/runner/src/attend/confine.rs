@@ -1,6 +1,6 @@
-//! Keeps the ServerApp of an account that is not an admin away from all that is the server's.
+//! Keeps the ServerApp of an account that is not an admin away from all that is Umbel's.
 //!
-//! The ServerApp runs as the server's own user. So `umbel confine` first gives up, for itself and
+//! The ServerApp runs as the user of its server or executor. So `umbel confine` first gives up, for itself and
 //! all that it starts, whatever the app has no need of, and then becomes the ServerApp.
 
 use std::{
@@ -35,10 +35,9 @@ impl AppFile for Confinement {
 
 /// Makes the app's own folders, and returns the variables that lead it to them.
 pub async fn prepare(
-    boundary: &Boundary,
+    mut boundary: Boundary,
     program: &Path,
     files: &AppFiles,
-    (outputs, checkpoints): (&Path, &Path),
 ) -> io::Result<Vec<(&'static str, PathBuf)>> {
     let mut python = Command::new(python_of(program));
     let answer = python.args(["-c", PRINT_PYTHON_PATHS]).stdin(Stdio::null()).output().await?;
@@ -53,12 +52,15 @@ pub async fn prepare(
     fs::create_dir_all(&home)?;
     let private = fs::Permissions::from_mode(0o700);
     let temporary = tempfile::Builder::new().prefix("umbel-").permissions(private).tempdir()?;
-    let mut boundary = boundary.clone();
     boundary.readable.extend(paths.chain([program.to_owned(), files.token(), files.runner()]));
     // A simulation's virtual nodes are a process of this program.
     boundary.readable.push(THIS_PROGRAM.into());
-    boundary.writable.extend([files.reports(), files.signals()]);
-    boundary.writable.extend([outputs, checkpoints, &home, temporary.path()].map(Path::to_owned));
+    boundary.writable.extend([
+        files.reports(),
+        files.signals(),
+        home.clone(),
+        temporary.path().into(),
+    ]);
     files.write(&Confinement { boundary, temporary: temporary.path().to_owned() })?;
     Ok(vec![
         ("FLWR_HOME", home.join(".flwr")),

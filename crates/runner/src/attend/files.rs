@@ -22,10 +22,11 @@ use super::own_copy::AppTree;
 /// Names the file in which a server tells the processes of a campaign's run which files count.
 pub const SCOPE: &str = "scope";
 
-/// Written by the server before it starts the shim.
+/// Written before the shim starts.
 #[derive(Serialize, Deserialize)]
 pub struct Launch {
-    pub address: SocketAddr,
+    /// Where a launched ServerApp calls its server.
+    pub address: Option<SocketAddr>,
     /// Process ids mean something only during the boot of the host that gave them out.
     pub boot: String,
 }
@@ -111,7 +112,7 @@ pub struct AppFiles {
     pub dir: PathBuf,
     /// Stays after the run.
     pub output: PathBuf,
-    /// The home of a confined ServerApp, or an executor's copy of the app. Goes when the ServerApp has.
+    /// The home of a confined ServerApp. Goes when the ServerApp has.
     pub work: PathBuf,
     /// The compiled runner and apps, which all runs share. A confined one cannot reach it.
     pub bytecode: PathBuf,

@@ -1,14 +1,18 @@
-//! The process of a launched ServerApp: the shim that it runs under, the files through which the
-//! shim and the server talk, and its confinement.
+//! One life of a ServerApp, whether the server's launcher or `umbel executor` attends to it.
+//!
+//! [`start`] makes its folders, confines it, and starts it under a [`shim`]. [`life`] follows it from
+//! there, and hands its log, reports, outputs and [`verdict`] to a [`life::Recipient`].
 
 pub mod attempt;
 pub mod confine;
 pub mod files;
+pub mod life;
 pub mod mirror;
 pub mod own_copy;
 pub mod program;
-pub mod reports;
+mod reports;
 pub mod shim;
 pub mod shim_handle;
+pub mod start;
 mod stock_flags;
 pub mod verdict;

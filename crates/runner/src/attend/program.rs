@@ -8,7 +8,7 @@ use std::{
 };
 
 use umbel_host::python::{
-    environments::AppEnv,
+    environments::{AppEnv, SERVER_APP},
     flwr::{self, Installation, python_of},
     runner::{self, Runner},
 };
@@ -58,7 +58,7 @@ impl Program {
                 Ok(_) => {
                     let remark = format!("runner: {asked}, so Umbel calls the ServerApp itself");
                     let kind = simulation.map_or(Kind::Native, |_| Kind::Simulation);
-                    return Ok(Self { stock: flwr::program(&env, false)?, env, kind, remark });
+                    return Ok(Self { stock: env.bin.join(SERVER_APP), env, kind, remark });
                 }
                 Err(obstacle) => Some(obstacle),
             },
@@ -70,7 +70,10 @@ impl Program {
                 "there can be no virtual nodes, because {cause}; try --engine ray"
             ));
         }
-        let stock = flwr::program(&env, simulation.is_some())?;
+        let stock = match simulation {
+            Some(_) => flwr::simulation_program(&env)?,
+            None => env.bin.join(SERVER_APP),
+        };
         if env.release().is_some_and(|release| release < Release::oldest()) {
             let other = format!(
                 "the runner takes {} too, without --runner stock",

@@ -11,8 +11,6 @@ use umbel_wire::umbel::reports::{CHUNK_BYTES, Report, parse};
 use super::files::AppFiles;
 
 const ENDING_SIGNALS: [Signal; 4] = [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT];
-/// The warning for a completed run whose reports did not all arrive, as when the disk was full.
-pub const INCOMPLETE: &str = "its last figures may be missing";
 
 /// The whole lines at `offset`.
 pub fn read(files: &AppFiles, offset: u64) -> io::Result<Vec<u8>> {

@@ -1,21 +1,19 @@
 //! A shim as the server or the executor that watches it sees it.
 
-use std::{fs::File, io, path::Path, process::Stdio, time::Duration};
+use std::{fs::File, io, net::SocketAddr, time::Duration};
 
 use tokio::{
     process::{Child, Command},
+    task::spawn_blocking,
     time::{sleep, timeout},
 };
-use umbel_host::{Process, Signal, THIS_PROGRAM, python::environments::AppEnv};
+use umbel_host::{Process, Signal, process, this_boot};
 
 use super::{
-    attempt::AttemptFolders,
-    files::{AppFiles, Watcher},
+    files::{AppFiles, Launch, Processes, Watcher},
     shim::GRACE,
 };
 
-/// How long the ServerApp of a completed run may take over its own exit handlers.
-pub const WIND_DOWN: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(200);
 
 pub struct Shim {
@@ -25,34 +23,14 @@ pub struct Shim {
     _watch_lock: File,
 }
 
-/// What a shim is told.
-pub struct ShimOptions<'a> {
-    pub state_dir: &'a Path,
-    pub run: u64,
-    /// How long the ServerApp goes on while nobody watches the shim.
-    pub orphan_timeout: Duration,
-    pub log_limit: u64,
-    pub env: &'a AppEnv,
-    pub outputs: &'a Path,
-    pub attempt: &'a AttemptFolders,
-}
-
-impl ShimOptions<'_> {
-    /// The ServerApp's own command line is still to be added. It inherits the command's working
-    /// directory and variables.
-    pub fn command(&self) -> io::Result<Command> {
-        let mut shim = Command::new(THIS_PROGRAM);
-        shim.arg0("umbel").arg("shim").arg(self.state_dir).arg(self.run.to_string());
-        shim.args([self.orphan_timeout.as_millis().to_string(), self.log_limit.to_string()]);
-        shim.arg("--").env("UMBEL_RUN_DIR", self.outputs).env("PATH", self.env.path()?);
-        shim.envs(self.attempt.variables());
-        shim.process_group(0).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        Ok(shim)
-    }
-}
-
 impl Shim {
-    pub fn start(mut command: Command, files: &AppFiles) -> io::Result<Self> {
+    /// `address` is that of the ServerApp's own listener, if it has one.
+    pub fn start(
+        mut command: Command,
+        files: &AppFiles,
+        address: Option<SocketAddr>,
+    ) -> io::Result<Self> {
+        files.write(&Launch { address, boot: this_boot() })?;
         let watch_lock = files.watch_lock()?;
         begin_watching(&watch_lock, files)?;
         let child = command.spawn()?;
@@ -60,8 +38,9 @@ impl Shim {
         Ok(Self { child: Some(child), process, _watch_lock: watch_lock })
     }
 
-    /// For one that an earlier server started. `process` is `None` if it has ended.
-    pub fn adopt(process: Option<Process>, files: &AppFiles) -> io::Result<Self> {
+    /// For one that an earlier server or executor started, and that may have ended.
+    pub fn adopt(files: &AppFiles) -> io::Result<Self> {
+        let process = local_processes(files).map(|all| all.shim).filter(|shim| shim.is_running());
         let watch_lock = files.watch_lock()?;
         // The shim takes the lock only to see whether it is free.
         process.map(|_| begin_watching(&watch_lock, files)).transpose()?;
@@ -82,6 +61,19 @@ impl Shim {
         if timeout(GRACE + Duration::from_secs(1), self.gone()).await.is_err() {
             self.process.iter().for_each(|process| process.signal(Signal::KILL));
         }
+    }
+}
+
+/// The shim and its ServerApp, if they were started on this host since it last booted.
+fn local_processes(files: &AppFiles) -> Option<Processes> {
+    files.read::<Launch>().filter(|launch| launch.boot == this_boot())?;
+    files.read()
+}
+
+/// A shim that was killed has left its ServerApp behind.
+pub(super) async fn end_leftovers(files: &AppFiles) {
+    if let Some(Processes { app, .. }) = local_processes(files) {
+        let _ = spawn_blocking(move || process::end(|| app.tree(), Duration::ZERO)).await;
     }
 }
 

@@ -1,46 +1,45 @@
-//! Follows one claimed run from the start of its ServerApp to the run's end.
+//! Attends to one claimed run, and sends its log, reports, outputs and verdict to the server.
 
-use std::{fs, io, path::Path, sync::Arc, time::Duration};
+use std::{
+    fs,
+    path::Path,
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
 
 use anyhow::Context;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
-use tonic::Status;
-use umbel_host::{
-    python::{flwr, install},
-    read_chunk,
-};
+use umbel_run_state::Blame;
 use umbel_wire::{
     flower::{Empty, Task},
-    umbel::runner::{await_end_response::Progress, conclude_request::Verdict, *},
+    umbel::{
+        self as proto,
+        runner::{await_end_response::Progress, workplace::Folder, *},
+    },
 };
 
-use super::{ExecutorOptions, SIMULATION_TASK, outputs};
-use crate::frames::Project;
-use crate::simulation;
+use super::{ExecutorOptions, SIMULATION_TASK, folder::LineageFolder, outputs};
 use crate::{
     attend::{
         attempt::AttemptFolders,
-        files::{AppFiles, Processes},
-        own_copy::{self, APP_FOLDER},
+        files::AppFiles,
+        life::{Life, Recipient, Shutdown, WorkEnd},
         program::Program,
-        reports,
-        shim_handle::{Shim, ShimOptions, WIND_DOWN},
-        verdict::{Culprit, verdict},
+        shim_handle::Shim,
+        start::Start,
+        verdict::Verdict,
     },
     checkpoints::Keeper,
-    link::{Link, Rpc},
+    link::{Link, Rpc, refused},
     server_app::link_with_token,
-    transfer::blocking,
+    simulation,
 };
 
 const ADOPT: Rpc<AdoptRequest, AdoptResponse> = Rpc::large("/umbel.v1.runner.Executor/Adopt");
 const APPEND: Rpc<AppendRequest, Offsets> = Rpc::large("/umbel.v1.runner.Executor/Append");
 const AWAIT_END: Rpc<Empty, AwaitEndResponse> = Rpc::new("/umbel.v1.runner.Executor/AwaitEnd");
 
-const POLL: Duration = Duration::from_millis(200);
-/// No other executor will come to adopt a ServerApp.
-const ORPHAN_TIMEOUT: Duration = Duration::from_secs(2);
 /// The server's default. A server that takes less says so, and is sent no more.
 const LOG_LIMIT: u64 = 256 << 20;
 /// How long a stopping executor still tries to tell the server. Containers are often given 10 s.
@@ -55,20 +54,12 @@ pub(super) async fn attend(
     let id = task.run_id;
     tracing::info!("run {id} claimed");
     let work = async {
-        let dir = tempfile::TempDir::with_prefix("umbel-executor-")?;
         let link = link_with_token(options.locate(), &token)?;
-        let files = AppFiles::new(dir.path(), id);
-        let offsets = Offsets { output: Some(0), reports: None };
-        let outputs = dir.path().join("outputs");
-        let mut run = Run { link, files, outputs: &outputs, offsets };
-        let (verdict, details) = match run.start(&options, &task, &token, dir.path()).await {
-            Ok(shim) => run.watch(shim, &stop).await,
-            Err(error) => {
-                let details = format!("its ServerApp could not be started: {error:#}");
-                (Verdict::InfrastructureFailed, details)
-            }
-        };
-        run.conclude(verdict, details).await
+        // This stands for a run that ends without a verdict, and so keeps the outcome that it has.
+        let blame = proto::Blame::Interruption.into();
+        let conclusion = Mutex::new(ConcludeRequest { blame, ..Default::default() });
+        let run = Executed { options: &options, token: &token, link, stop: &stop, conclusion };
+        run.execute(&task).await
     };
     let parting = async {
         stop.cancelled().await;
@@ -83,173 +74,135 @@ pub(super) async fn attend(
     }
 }
 
-struct Run<'a> {
+struct Executed<'a> {
+    options: &'a ExecutorOptions,
+    token: &'a str,
     link: Link,
-    files: AppFiles,
-    outputs: &'a Path,
-    /// How far the server has got with the ServerApp's output and reports.
-    offsets: Offsets,
+    stop: &'a CancellationToken,
+    /// The server takes no outputs after this, so it is held back until the ServerApp has gone.
+    conclusion: Mutex<ConcludeRequest>,
 }
 
-impl Run<'_> {
-    async fn start(
-        &mut self,
-        options: &ExecutorOptions,
-        task: &Task,
-        token: &str,
-        dir: &Path,
-    ) -> anyhow::Result<Shim> {
-        let env = options.env.clone();
+impl Recipient for Executed<'_> {
+    /// A refusal means that the server has forgotten the run, and wants no more.
+    async fn append(&self, pieces: AppendRequest) -> Option<Offsets> {
+        Some(self.link.call(&APPEND, pieces).await.unwrap_or_default())
+    }
+
+    async fn annotate(&self, remarks: &[String], warning: Option<&str>) {
+        let mut conclusion = self.conclusion();
+        conclusion.remarks.extend_from_slice(remarks);
+        conclusion.warnings.extend(warning.map(Into::into));
+    }
+
+    async fn work_ended(&self) -> WorkEnd {
+        loop {
+            match self.link.call(&AWAIT_END, Empty {}).await.map(|answer| answer.progress()) {
+                Ok(Progress::Working) => {}
+                Ok(Progress::Completing) => return WorkEnd::Completing,
+                Ok(Progress::Ended) | Err(_) => return WorkEnd::Ended,
+            }
+        }
+    }
+
+    async fn shutdown(&self) -> Shutdown {
+        self.stop.cancelled().await;
+        Shutdown::Final("its executor was shut down".to_owned())
+    }
+
+    async fn conclude(&self, Verdict { blame, details }: Verdict) {
+        let mut conclusion = self.conclusion();
+        conclusion.details = details;
+        conclusion.set_blame(match blame {
+            None => proto::Blame::Unspecified,
+            Some(Blame::App) => proto::Blame::App,
+            Some(Blame::Infrastructure) => proto::Blame::Infrastructure,
+            Some(Blame::Interruption) => proto::Blame::Interruption,
+            Some(Blame::Placement) => proto::Blame::Placement,
+        });
+    }
+}
+
+impl Executed<'_> {
+    fn conclusion(&self) -> MutexGuard<'_, ConcludeRequest> {
+        self.conclusion.lock().expect("nothing panics under the lock")
+    }
+
+    async fn execute(&self, task: &Task) -> anyhow::Result<()> {
+        let (link, options, id) = (&self.link, self.options, task.run_id);
         let plan = match task.r#type == SIMULATION_TASK {
-            true => Some(self.link.call(&simulation::DESCRIBE, Empty {}).await.map_err(refused)?),
+            true => Some(link.call(&simulation::DESCRIBE, Empty {}).await.map_err(refused)?),
             false => None,
         };
-        let program = Program::choose(env, options.runner, plan).await;
+        let program = Program::choose(options.env.clone(), options.start.runner, plan).await;
         let request = AdoptRequest {
             flwr_release: options.env.version(),
             has_reports: program.as_ref().is_ok_and(Program::has_reports),
             remarks: program.iter().map(|program| program.remark.clone()).collect(),
         };
-        self.offsets.reports = request.has_reports.then_some(0);
-        let AdoptResponse { run, fab, attempt } =
-            self.link.call(&ADOPT, request).await.map_err(refused)?;
-        let program = program.map_err(anyhow::Error::msg)?;
+        let adopted = link.call(&ADOPT, request).await.map_err(refused)?;
 
-        let run = run.context("the server sent no run")?;
-        let home = flwr::home(options.env.release())?;
-        let folder = install::folder(&home, &run)?;
-        blocking(move || Ok(install::install(&fab, &folder)?))
-            .await
-            .context("cannot install the app")?;
-        self.files.create()?;
-        fs::create_dir(self.outputs)?;
-        let lineage = attempt.map(|attempt| (attempt, dir.join("checkpoints")));
-        let installed = Project::new(&home, &run, false)?.folder;
-        let app = own_copy::make(&installed, &self.files.work.join(APP_FOLDER))?;
-        let mirror = Some((self.files.work.clone().into(), Vec::new()));
-        let attempt =
-            AttemptFolders { is_copy: true, mirror, ..AttemptFolders::new(&self.files, lineage)? };
+        let lineage = adopted.attempt.as_ref().map_or(id, |attempt| attempt.lineage);
+        let mut folder = LineageFolder::of(lineage);
+        let (files, outputs) = (AppFiles::new(&folder.path, id), folder.path.join("outputs"));
+        let start = async {
+            folder.take().await?;
+            self.start(&program.map_err(anyhow::Error::msg)?, adopted, &folder.path, &outputs).await
+        };
+        Life::new(self, files.clone(), outputs.clone()).start(start).await;
+
+        let conclusion = self.conclusion().clone();
+        if !folder.is_taken() {
+            return outputs::conclude(link, conclusion, None).await.map_err(refused);
+        }
+        let attempt = files.read::<AttemptFolders>().filter(|own| own.attempt.is_some());
+        if let Some(attempt) = attempt.filter(|_| conclusion.blame() != proto::Blame::Unspecified)
+            && let Err(error) = Keeper::new(attempt).keep(link).await
+        {
+            tracing::debug!("the server has only what its last checkpoint held: {error:#}");
+        }
+        // The shared files that a resumed run has set back would go with the folder.
+        let _ = fs::rename(files.output.with_file_name("replaced"), outputs.join("_replaced"));
+        outputs::conclude(link, conclusion, Some(&outputs)).await.map_err(refused)
+    }
+
+    async fn start(
+        &self,
+        program: &Program,
+        AdoptResponse { run, fab, attempt, workplace }: AdoptResponse,
+        state_dir: &Path,
+        outputs: &Path,
+    ) -> anyhow::Result<Shim> {
+        let (run, mut workplace) =
+            run.zip(workplace).context("the server is older than this executor")?;
+        if workplace.folder() == Folder::Confined && !self.options.confines {
+            workplace = Workplace { folder: Folder::Outputs.into(), campaign: None };
+        } else if workplace.folder() == Folder::Confined
+            && let Some(missing) = self.options.start.boundary.missing_support()
+        {
+            anyhow::bail!("confining it needs {missing}; see the executor's --no-confinement");
+        }
+        let files = AppFiles::new(state_dir, run.run_id);
+        fs::create_dir(outputs)?;
+        let lineage = attempt.map(|attempt| (attempt, state_dir.join("checkpoints")));
+        let attempt = AttemptFolders { is_copy: true, ..AttemptFolders::new(&files, lineage)? };
         if attempt.attempt.as_ref().is_some_and(|attempt| attempt.number > 1) {
             let copy = Keeper::new(attempt.clone());
             copy.fetch(&self.link).await.context("cannot fetch its checkpoints")?;
         }
-        self.files.write(&attempt)?;
-        let server = (options.contact)()?;
-        let variables = program.variables(&server);
-        let words = program.prepare(&self.files, server, token, options.installation, &attempt)?;
-        let shim = ShimOptions {
-            state_dir: dir,
-            run: task.run_id,
-            orphan_timeout: ORPHAN_TIMEOUT,
+        let start = Start {
+            state_dir,
+            run,
+            fab,
+            program,
+            server: (self.options.contact)()?,
+            token: self.token,
+            workplace,
+            attempt,
+            outputs,
             log_limit: LOG_LIMIT,
-            env: &options.env,
-            outputs: self.outputs,
-            attempt: &attempt,
+            restored: Vec::new(),
         };
-        let mut command = shim.command()?;
-        command.args(words).envs(variables).envs(app.variables()).env_remove("UMBEL_TOKEN");
-        Ok(Shim::start(command, &self.files)?)
-    }
-
-    /// Returns when no process of the run is left.
-    async fn watch(&mut self, mut shim: Shim, stop: &CancellationToken) -> (Verdict, String) {
-        let (link, files, offsets) = (&self.link, &self.files, &mut self.offsets);
-        let follow = async {
-            while append(link, files, offsets).await.is_ok() {
-                sleep(POLL).await;
-            }
-            std::future::pending().await
-        };
-        let end = async {
-            let progress = tokio::select! {
-                () = shim.gone() => return None,
-                progress = await_end(link) => progress,
-                () = stop.cancelled() => Progress::Working,
-            };
-            if progress == Progress::Completing {
-                stop.run_until_cancelled(timeout(WIND_DOWN, shim.gone())).await;
-            }
-            shim.end().await;
-            Some(progress)
-        };
-        let progress = tokio::select! {
-            progress = end => progress,
-            never = follow => never,
-        };
-        // A shim that was killed has left its ServerApp behind.
-        if let Some(Processes { app, .. }) = files.read() {
-            let end = move || umbel_host::process::end(|| app.tree(), Duration::ZERO);
-            let _ = tokio::task::spawn_blocking(end).await;
-        }
-        match (progress, verdict(files)) {
-            (Some(Progress::Completing), _) => (Verdict::Completed, String::new()),
-            // A run that has ended keeps its outcome.
-            (Some(Progress::Working | Progress::Ended), _) => {
-                (Verdict::Interrupted, "interrupted: its executor was shut down".to_owned())
-            }
-            (None, Ok(details)) => (Verdict::Completed, details),
-            (None, Err((Culprit::App, details))) => (Verdict::AppFailed, details),
-            (None, Err((Culprit::Infrastructure, details))) => {
-                (Verdict::InfrastructureFailed, details)
-            }
-        }
-    }
-
-    /// Whoever hears of the run's end finds its log, figures and outputs stored.
-    async fn conclude(&mut self, verdict: Verdict, details: String) -> anyhow::Result<()> {
-        append(&self.link, &self.files, &mut self.offsets).await.map_err(refused)?;
-        let folders = self.files.read::<AttemptFolders>().filter(|own| own.attempt.is_some());
-        if let Some(folders) = folders.filter(|_| verdict != Verdict::Completed)
-            && let Err(error) = Keeper::new(folders).keep(&self.link).await
-        {
-            tracing::debug!("the server has only what its last checkpoint held: {error:#}");
-        }
-        for name in own_copy::written(&self.files.work) {
-            let (from, to) = (self.files.work.join(&name), self.outputs.join(&name));
-            let moved =
-                fs::create_dir_all(to.with_file_name("")).and_then(|()| fs::rename(from, to));
-            if let Err(error) = moved {
-                tracing::warn!("cannot keep {} among the outputs: {error}", name.display());
-            }
-        }
-        let is_incomplete = |offset| !reports::are_complete(&self.files, offset);
-        let lacks_figures =
-            verdict == Verdict::Completed && self.offsets.reports.is_some_and(is_incomplete);
-        let warnings = Vec::from_iter(lacks_figures.then(|| reports::INCOMPLETE.to_owned()));
-        let request =
-            ConcludeRequest { verdict: verdict.into(), details, warnings, outputs: Vec::new() };
-        outputs::conclude_with(&self.link, self.outputs, request).await.map_err(refused)
-    }
-}
-
-fn refused(status: Status) -> anyhow::Error {
-    anyhow::anyhow!("the server refused: {}", status.message())
-}
-
-/// A refusal means that the server has forgotten the run.
-async fn await_end(link: &Link) -> Progress {
-    loop {
-        match link.call(&AWAIT_END, Empty {}).await.map(|answer| answer.progress()) {
-            Ok(Progress::Working) => {}
-            other => return other.unwrap_or(Progress::Ended),
-        }
-    }
-}
-
-/// Sends what the two files hold now.
-async fn append(link: &Link, files: &AppFiles, offsets: &mut Offsets) -> Result<(), Status> {
-    let read = |offset: Option<u64>, read: &dyn Fn(u64) -> io::Result<Vec<u8>>| {
-        offset.and_then(|offset| read(offset).ok()).unwrap_or_default().into()
-    };
-    loop {
-        let request = AppendRequest {
-            from: Some(*offsets),
-            output: read(offsets.output, &|offset| read_chunk(&files.output, offset)),
-            reports: read(offsets.reports, &|offset| reports::read(files, offset)),
-        };
-        if request.output.is_empty() && request.reports.is_empty() {
-            return Ok(());
-        }
-        *offsets = link.call(&APPEND, request).await?;
+        Ok(Shim::start(start.prepare(&self.options.start).await?, &files, None)?)
     }
 }

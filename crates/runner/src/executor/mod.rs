@@ -2,6 +2,7 @@
 //! that server's launcher otherwise would.
 
 mod attend;
+mod folder;
 mod outputs;
 
 use std::{io, sync::Arc, time::Duration};
@@ -11,14 +12,14 @@ use http::{HeaderMap, HeaderName};
 use prost::Message;
 use tokio::{sync::watch, task::JoinSet, time::sleep};
 use tokio_util::sync::CancellationToken;
-use umbel_host::python::{environments::AppEnv, flwr::Installation, runner::Runner};
+use umbel_host::python::environments::AppEnv;
 use umbel_wire::flower::{
     AcquireTaskRequest, AcquireTaskResponse,
     claim::{ClaimKey, NONCE_HEADER, SIGNATURE_HEADER, SignedClaim, TIMESTAMP_HEADER},
 };
 
 use crate::{
-    attend::files::Contact,
+    attend::{files::Contact, start::StartOptions},
     link::{Link, Locate, Rpc, first_address},
     server_app::location,
 };
@@ -36,8 +37,9 @@ pub struct ExecutorOptions {
     /// The bytes of the secret that claims are signed with.
     pub secret: Option<Vec<u8>>,
     pub env: AppEnv,
-    pub runner: Runner,
-    pub installation: Installation,
+    pub start: StartOptions,
+    /// False if the ServerApps of accounts that are not admins are to run like any other.
+    pub confines: bool,
 }
 
 impl ExecutorOptions {
@@ -49,7 +51,8 @@ impl ExecutorOptions {
 
 /// Works until `stop` is cancelled, which interrupts its runs. Fails if the server refuses its
 /// first claim.
-pub async fn execute(options: ExecutorOptions, stop: CancellationToken) -> anyhow::Result<()> {
+pub async fn execute(mut options: ExecutorOptions, stop: CancellationToken) -> anyhow::Result<()> {
+    options.start.boundary.protected.push(folder::parent());
     let (options, mut runs) = (Arc::new(options), JoinSet::new());
     let claiming = async {
         let address = first_address(&options.locate()).await?;

@@ -103,18 +103,23 @@ impl Coordinator {
         .await
     }
 
-    /// Ends the run, unless it has ended. What its ServerApp has reported stands.
-    pub async fn conclude(&self, run: RunId, outcome: Outcome, details: &str) -> Result<(), Fault> {
-        self.change(|state, now| {
-            state.conclude(run, outcome, details.to_owned(), now);
-            // Waiting for the next tick would add a third to a campaign of short runs.
-            state.advance_campaigns(now);
+    /// Ends the run, unless it has ended. It completes if nothing is to blame. What its ServerApp has
+    /// reported stands.
+    pub async fn conclude(
+        &self,
+        run: RunId,
+        blame: Option<Blame>,
+        details: &str,
+    ) -> Result<(), Fault> {
+        self.change(|state, now| match blame {
+            Some(blame) => state.blame(run, blame, details.to_owned(), now),
+            None => {
+                state.conclude(run, Outcome::Completed, details.to_owned(), now);
+                // Waiting for the next tick would add a third to a campaign of short runs.
+                state.advance_campaigns(now);
+            }
         })
         .await
-    }
-
-    pub async fn fail(&self, run: RunId, blame: Blame, details: &str) -> Result<(), Fault> {
-        self.change(|state, now| state.blame(run, blame, details.to_owned(), now)).await
     }
 
     /// The run was claimed, and there is no trace of its ServerApp. If that never called in, the run

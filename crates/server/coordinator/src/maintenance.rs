@@ -2,17 +2,19 @@
 
 use std::time::Duration;
 
+use backon::Retryable;
 use futures_util::{Stream, TryStreamExt};
 use tokio::{sync::OwnedMutexGuard, time::sleep};
 use umbel_run_state::{Actor, Incident, RunId, Time};
 use umbel_store::{Expired, Original, Removal};
+use umbel_wire::retry::pauses;
 use umbel_wire::{Fault, FaultKind};
 
 use crate::{Coordinator, files_fault, objects::blobs_of, store_fault};
 
 const RETRY: Duration = Duration::from_secs(30);
 /// A prune frees room for its own commits, which the server takes again only after a pause.
-const COMMIT_TRIES: u32 = 20;
+const COMMIT_TRIES: usize = 20;
 const COMMIT_PAUSE: Duration = Duration::from_millis(250);
 const RAREST_PRUNING: Duration = Duration::from_hours(1);
 /// About as many rows are removed in one commit, since every caller waits for it.
@@ -131,16 +133,13 @@ impl Coordinator {
         what: &str,
         removals: Vec<Removal>,
     ) -> Result<(), Fault> {
-        let mut tries = 1..COMMIT_TRIES;
-        while let Err(fault) = self.audit(account, Incident::Pruned, what, removals.clone()).await {
-            if tries.next().is_none() {
-                return Err(Fault::unavailable(format!(
-                    "the old runs' outputs are removed, but their records remain, because {fault}; prune again when that is fixed"
-                )));
-            }
-            sleep(COMMIT_PAUSE).await;
-        }
-        Ok(())
+        let remove = || self.audit(account, Incident::Pruned, what, removals.clone());
+        let tries = pauses(COMMIT_PAUSE, COMMIT_PAUSE).with_max_times(COMMIT_TRIES);
+        remove.retry(tries).await.map_err(|fault| {
+            Fault::unavailable(format!(
+                "the old runs' outputs are removed, but their records remain, because {fault}; prune again when that is fixed"
+            ))
+        })
     }
 
     /// Deletes the blobs that earlier servers left in the bucket, and that nothing refers to.
@@ -168,10 +167,10 @@ impl Coordinator {
     /// Sweeps the bucket once, and prunes and frees checkpoints from time to time. Never returns.
     pub(crate) async fn maintain<T>(&self) -> T {
         let sweeping = async {
-            while let Err(fault) = self.sweep_bucket().await {
+            let tries = (|| self.sweep_bucket()).retry(pauses(RETRY, RETRY)).notify(|fault, _| {
                 tracing::warn!("cannot sweep the bucket, and will try again: {fault}");
-                sleep(RETRY).await;
-            }
+            });
+            _ = tries.await;
         };
         let pruning = async {
             while let Some(retention) = self.files().ok().and_then(|files| files.retention) {

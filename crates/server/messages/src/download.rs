@@ -3,10 +3,7 @@
 
 use std::{
     fs::File,
-    io::{
-        IoSliceMut, {self},
-    },
-    mem,
+    io, mem,
     os::unix::fs::FileExt,
     sync::{
         Arc,
@@ -22,7 +19,6 @@ use prost::{
         WireType, {self},
     },
 };
-use rustix::io::{ReadWriteFlags, preadv2};
 use tokio::sync::oneshot;
 use umbel_coordinator::{Content, Coordinator, ObjectCaller};
 use umbel_net::Reply;
@@ -72,8 +68,7 @@ impl Buffer {
 
     /// Leaves the async thread only for bytes that must come from the disk.
     async fn fill(mut self, file: &Arc<File>, offset: u64) -> io::Result<Self> {
-        let slices = &mut [IoSliceMut::new(&mut self.0)];
-        let cached = preadv2(file, slices, offset, ReadWriteFlags::NOWAIT).unwrap_or(0);
+        let cached = umbel_host::disk::read_cached(file, &mut self.0, offset);
         if cached == self.0.len() {
             return Ok(self);
         }

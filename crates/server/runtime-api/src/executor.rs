@@ -2,20 +2,25 @@
 
 use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path, sync::Arc, time::Duration};
 
-use umbel_coordinator::{fault, files_fault};
+use umbel_coordinator::{Coordinator, fault, files_fault};
+use umbel_messages::FromProto;
 use umbel_net::{Routes, Rpc};
-use umbel_run_state::{AppProof, Blame, Claimant, Environment, Outcome, Phase, Refusal, RunId};
+use umbel_run_state::{
+    AppProof, Blame, Claimant, Environment, Phase, Refusal, RunId, RunRecord, WorkingFolder,
+};
 use umbel_wire::umbel::reports::{CHUNK_BYTES, MOST_REPORT_BYTES};
 use umbel_wire::{
     Fault,
     flower::{Empty, releases::is_version},
-    umbel::runner::{await_end_response::Progress, conclude_request::Verdict, *},
+    umbel as proto,
+    umbel::runner::{await_end_response::Progress, workplace::Folder, *},
 };
 
 use crate::{
-    Runtime, app_reports, describe_attempt,
+    Runtime, describe_attempt,
     dialects::tasks::Tasks,
     operations::{MAX_DETAILS_BYTES, TEXT_BYTES},
+    reports::app_reports,
 };
 
 const END_HOLD: Duration = Duration::from_secs(20);
@@ -25,7 +30,7 @@ const ENVIRONMENT: &str = "executor";
 pub fn routes(runtime: Runtime) -> Routes<Tasks> {
     Routes::new(Arc::new(Tasks(runtime)), "umbel.v1.runner.Executor")
         .unary("Adopt", adopt)
-        .unary(Rpc::limited("Append", 2 * CHUNK_BYTES), append)
+        .unary(Rpc::limited("Append", 2 * CHUNK_BYTES), append_adopted)
         .unary("AwaitEnd", await_end)
         .unary(Rpc::limited("PutOutput", 8 << 20), put_output)
         .unary(Rpc::limited("Conclude", TEXT_BYTES), conclude)
@@ -65,12 +70,51 @@ async fn adopt(
     let run = api.0.coordinator.adopt(app, environment, has_reports, &remarks).await?;
     let fab = api.0.coordinator.fab(run.app.fab).await?;
     let attempt = describe_attempt(&run);
-    Ok(AdoptResponse { run: Some(umbel_messages::run(&run, String::new())), fab, attempt })
+    let workplace = Some(describe_workplace(&api.0.coordinator, &run).await?);
+    Ok(AdoptResponse {
+        run: Some(umbel_messages::run(&run, String::new())),
+        fab,
+        attempt,
+        workplace,
+    })
 }
 
-async fn append(api: Arc<Tasks>, app: AppProof, request: AppendRequest) -> Result<Offsets, Fault> {
-    let (coordinator, run) = (&api.0.coordinator, adopted(&api, app)?);
-    let AppendRequest { from, output, reports } = request;
+pub async fn describe_workplace(
+    coordinator: &Coordinator,
+    run: &RunRecord,
+) -> Result<Workplace, Fault> {
+    let folder = match run.options.working_folder {
+        _ if run.options.confined => Folder::Confined,
+        WorkingFolder::Server => Folder::Inherited,
+        WorkingFolder::Outputs => Folder::Outputs,
+        WorkingFolder::Mirror => Folder::Mirror,
+    };
+    let campaign = coordinator.read(|state, _| {
+        let campaign = state.campaigns().named(run.options.campaign.as_ref()?).ok()?;
+        let shared = campaign.policy.shared.iter();
+        Some(workplace::Campaign {
+            app_folder: campaign.source.app_folder.clone(),
+            shared: shared.map(|path| path.0.as_os_str().as_bytes().to_vec().into()).collect(),
+        })
+    });
+    Ok(Workplace { folder: folder.into(), campaign: campaign.await? })
+}
+
+async fn append_adopted(
+    api: Arc<Tasks>,
+    app: AppProof,
+    pieces: AppendRequest,
+) -> Result<Offsets, Fault> {
+    append(&api.0.coordinator, adopted(&api, app)?, &pieces).await
+}
+
+/// Stores pieces of a ServerApp's output and reports, and returns where the next ones start.
+pub async fn append(
+    coordinator: &Coordinator,
+    run: RunId,
+    pieces: &AppendRequest,
+) -> Result<Offsets, Fault> {
+    let AppendRequest { from, output, reports } = pieces.clone();
     let from = from.unwrap_or_default();
     let range = |start: u64, bytes: &[u8]| start..start.saturating_add(bytes.len() as u64);
     if let Some(start) = from.output.filter(|_| !output.is_empty()) {
@@ -78,12 +122,13 @@ async fn append(api: Arc<Tasks>, app: AppProof, request: AppendRequest) -> Resul
         coordinator.append_output(run, range(start, &output), text).await?;
     }
     if let Some(start) = from.reports.filter(|&at| at < MOST_REPORT_BYTES && !reports.is_empty()) {
-        coordinator.take_reports(run, range(start, &reports), app_reports(&reports)).await?;
+        let bytes = range(start, &reports);
+        let parsed = tokio::task::spawn_blocking(move || app_reports(&reports)).await;
+        coordinator.take_reports(run, bytes, parsed.map_err(Fault::unavailable)?).await?;
     }
     let offsets = coordinator.read(|state, _| Offsets {
         output: state.output_wanted_from(run),
-        reports: (state.runs().get(run).and_then(|run| run.report_offset))
-            .filter(|&at| at < MOST_REPORT_BYTES),
+        reports: state.runs().get(run).and_then(|run| run.report_offset),
     });
     offsets.await
 }
@@ -115,6 +160,9 @@ async fn conclude(
     request: ConcludeRequest,
 ) -> Result<ConcludeResponse, Fault> {
     let (coordinator, run) = (&api.0.coordinator, adopted(&api, app)?);
+    let blame = proto::Blame::try_from(request.blame).map_err(Fault::malformed)?;
+    let blame =
+        (blame != proto::Blame::Unspecified).then(|| Blame::from_proto(blame)).transpose()?;
     let outputs = coordinator.outputs()?;
     let stored = outputs.list(run).await.map_err(files_fault)?.files;
     let missing =
@@ -124,18 +172,13 @@ async fn conclude(
         return Ok(ConcludeResponse { missing });
     }
     outputs.put_away(run).await.map_err(files_fault)?;
+    let remarks = Vec::from_iter(request.remarks.iter().take(10).map(|text| clipped(text).into()));
+    coordinator.annotate(run, &remarks, None).await?;
     for warning in request.warnings.iter().take(10) {
         coordinator.annotate(run, &[], Some(clipped(warning))).await?;
     }
     let details = &request.details[..request.details.floor_char_boundary(2 * MAX_DETAILS_BYTES)];
-    match request.verdict() {
-        Verdict::Completed => coordinator.conclude(run, Outcome::Completed, details).await?,
-        Verdict::AppFailed => coordinator.fail(run, Blame::App, details).await?,
-        Verdict::InfrastructureFailed => {
-            coordinator.fail(run, Blame::Infrastructure, details).await?
-        }
-        Verdict::Interrupted => coordinator.fail(run, Blame::Interruption, details).await?,
-    }
+    coordinator.conclude(run, blame, details).await?;
     if let Some(attempt) = coordinator.run(run).await?.record.options.attempt {
         // After trouble, the server's own round frees them later.
         let _ = coordinator.free_if_spent(attempt.lineage).await;

@@ -14,8 +14,8 @@ mod scope;
 mod simulations;
 
 pub use checkpoints::describe_attempt;
+pub use executor::{append, describe_workplace};
 pub use operations::Runtime;
-pub use reports::app_reports;
 pub use scope::Scope;
 use umbel_net::Router;
 

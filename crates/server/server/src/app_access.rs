@@ -20,7 +20,7 @@ use crate::{
     },
 };
 
-const SECRET_VARIABLES: [&str; 9] = [
+pub const SECRET_VARIABLES: [&str; 9] = [
     "UMBEL_ADMIN_TOKEN_FILE",
     "UMBEL_DATABASE",
     "UMBEL_DATABASE_PASSWORD_FILE",
@@ -39,7 +39,7 @@ const FILE_VARIABLES: [&str; 4] = [
     "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
 ];
 /// Where the service's settings are, which may include a password.
-const SETTINGS: [&str; 2] = ["/etc/default/umbel", "/etc/umbel"];
+pub const SETTINGS: [&str; 2] = ["/etc/default/umbel", "/etc/umbel"];
 /// A cloud's metadata service gives the host's role to whoever asks there.
 const METADATA_PORT: u16 = 80;
 

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use umbel_host::{hostname, signals, usage_error};
@@ -33,8 +32,7 @@ impl<'a> Instance<'a> {
     pub async fn claim(config: &'a Config) -> anyhow::Result<Self> {
         signals::survive_file_size_limit()?;
         // Each node needs a descriptor, and the usual soft limit is 1,024.
-        let limit = getrlimit(Resource::Nofile);
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+        umbel_host::allow_most_open_files();
 
         let dir = &config.dir;
         let security =

@@ -1,7 +1,7 @@
 //! Puts a server together from a [`Config`], and takes it down in order.
 
 mod apis;
-mod app_access;
+pub mod app_access;
 pub mod config;
 mod failover;
 mod health;

@@ -12,6 +12,7 @@ use tokio_util::{
 use umbel_coordinator::{Committer, Coordinator};
 use umbel_host::{hostname, python::environments::AppEnv};
 use umbel_run_state::{Incident, Settings};
+use umbel_runner::attend::start::StartOptions;
 use umbel_store::Writer;
 
 use crate::{
@@ -84,12 +85,14 @@ impl Ownership {
             dir: storage.dir.clone(),
             starts_runs: config.apps.isolation == Isolation::Subprocess,
             app_envs: config.apps.environments.clone(),
-            runner: config.apps.runner,
-            installation: config.apps.installation,
-            orphan_timeout: config.orphan_timeout(),
+            start: StartOptions {
+                runner: config.apps.runner,
+                installation: config.apps.installation,
+                orphan_timeout: config.orphan_timeout(),
+                withheld: instance.withheld_variables(),
+                boundary: instance.boundary(),
+            },
             is_replica,
-            withheld: instance.withheld_variables(),
-            boundary: instance.boundary(),
             has_accounts: instance.security.sign_in.is_some() && config.purpose != Purpose::Job,
         };
         if options.starts_runs && options.app_envs.0.is_empty() && AppEnv::on_path().is_none() {

@@ -4,17 +4,32 @@ use std::{
     fs, io,
     path::{self, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::Context;
 use umbel_client::Status;
-use umbel_host::python::{environments::AppEnv, flwr::Installation, runner::Runner};
-use umbel_runner::attend::files::{Contact, Trust};
-use umbel_runner::executor::{ExecutorOptions, execute};
-use umbel_server::state_dir::{secrets::Secrets, server_file::ServerFile};
+use umbel_host::{
+    confine::Boundary,
+    python::{environments::AppEnv, flwr::Installation, runner::Runner},
+};
+use umbel_runner::{
+    attend::{
+        files::{Contact, Trust},
+        start::StartOptions,
+    },
+    executor::{ExecutorOptions, execute},
+};
+use umbel_server::{
+    app_access::{SECRET_VARIABLES, SETTINGS},
+    state_dir::{secrets::Secrets, server_file::ServerFile},
+};
 
 use super::node::{check_address, stop_signal};
 use crate::{logging::LogFormat, runner_flag};
+
+/// No other executor will come to adopt a ServerApp.
+const ORPHAN_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,6 +54,15 @@ pub struct Args {
     /// Let ServerApps install the dependencies that their apps declare
     #[arg(long)]
     allow_runtime_dependency_installation: bool,
+    /// A file or folder that the ServerApps of accounts other than admins may read; may be repeated
+    #[arg(long, value_name = "PATH", value_parser = |text: &str| fs::canonicalize(text))]
+    app_readable: Vec<PathBuf>,
+    /// One that they may also write to, and so share; may be repeated
+    #[arg(long, value_name = "PATH", value_parser = |text: &str| fs::canonicalize(text))]
+    app_writable: Vec<PathBuf>,
+    /// Let those ServerApps do all that the executor's user can, such as read its secret
+    #[arg(long, conflicts_with_all = ["app_readable", "app_writable"])]
+    no_confinement: bool,
     /// Write the executor's log as text, or as one JSON object on each line
     #[arg(long, env = "UMBEL_LOG_FORMAT", value_enum, default_value_t = LogFormat::Text)]
     pub log_format: LogFormat,
@@ -53,14 +77,28 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     let read =
         |path: PathBuf| fs::read(&path).with_context(|| format!("cannot read {}", path.display()));
     let secret = args.superexec_auth_secret_file.clone().or(usual).map(read).transpose();
-    let options = ExecutorOptions {
-        secret: secret.map_err(usage)?,
-        env,
+    let protected = [args.dir.clone()].into_iter().chain(SETTINGS.map(PathBuf::from));
+    let protected = protected.chain(args.superexec_auth_secret_file.clone());
+    let start = StartOptions {
         runner: args.runner,
         installation: match args.allow_runtime_dependency_installation {
             true => Installation::Always,
             false => Installation::Never,
         },
+        orphan_timeout: ORPHAN_TIMEOUT,
+        withheld: SECRET_VARIABLES.map(Into::into).into(),
+        boundary: Boundary {
+            readable: args.app_readable.clone(),
+            writable: args.app_writable.clone(),
+            protected: protected.flat_map(path::absolute).collect(),
+            closed_ports: Vec::new(),
+        },
+    };
+    let options = ExecutorOptions {
+        secret: secret.map_err(usage)?,
+        env,
+        start,
+        confines: !args.no_confinement,
         contact: Arc::new(move || args.contact()),
     };
     execute(options, stop_signal(None)?).await.map(|()| Status::Completed)

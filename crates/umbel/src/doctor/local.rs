@@ -72,9 +72,7 @@ pub fn check_directory(dir: &Path) -> Finding {
         let mut file = tempfile::tempfile_in(existing)?;
         file.write_all(&[1; 64 << 10])?;
         file.sync_all()?;
-        let space = rustix::fs::fstatvfs(&file)?;
-        // Some file systems report no size at all.
-        Ok((space.f_blocks > 0).then(|| space.f_bavail.saturating_mul(space.f_frsize)))
+        Ok(umbel_host::disk::space(existing)?.map(|space| space.free))
     };
     let finding = judge_directory(dir, free_bytes());
     let lacks_locks = || tempfile::tempfile_in(existing).is_ok_and(|file| !locks::work_on(&file));

@@ -1,4 +1,4 @@
-//! What the launcher has to know about the installed `flwr`.
+//! What Umbel has to know about the installed `flwr`.
 
 use std::{
     env,
@@ -9,7 +9,7 @@ use std::{
 
 use umbel_wire::flower::releases::{self, DependencyInstallation, Release};
 
-use crate::python::environments::{AppEnv, SERVER_APP};
+use crate::python::environments::AppEnv;
 
 /// The interpreter that runs one of flwr's programs.
 pub fn python_of(program: &Path) -> PathBuf {
@@ -45,19 +45,13 @@ impl Installation {
     }
 }
 
-pub fn program(env: &AppEnv, is_simulation: bool) -> Result<PathBuf, String> {
-    match is_simulation {
-        false => Ok(env.bin.join(SERVER_APP)),
-        true if env.release().is_none_or(|release| release.facts().simulates) => {
-            Ok(env.bin.join("flwr-simulation"))
-        }
-        true => Err(format!(
-            "{}, and environment {} has {}",
-            releases::simulations_need(),
-            env.name,
-            env.version().unwrap_or_default()
-        )),
+/// Flower's own program for a simulation.
+pub fn simulation_program(env: &AppEnv) -> Result<PathBuf, String> {
+    if env.release().is_none_or(|release| release.facts().simulates) {
+        return Ok(env.bin.join("flwr-simulation"));
     }
+    let version = env.version().unwrap_or_default();
+    Err(format!("{}, and environment {} has {version}", releases::simulations_need(), env.name))
 }
 
 /// The folder under which flwr installs apps.

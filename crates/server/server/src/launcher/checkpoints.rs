@@ -1,11 +1,13 @@
 //! Readies a lineage's folder for an attempt, and puts it away afterwards.
 
-use std::{io, time::Duration};
+use std::time::Duration;
 
+use backon::Retryable;
 use tokio::time::sleep;
-use umbel_run_state::{RunId, RunRecord};
+use umbel_run_state::{Attempt, RunId, RunRecord};
 use umbel_runner::attend::{attempt::AttemptFolders, files::AppFiles};
 use umbel_runtime_api::describe_attempt;
+use umbel_wire::retry::pauses;
 
 use crate::launcher::{Launcher, RETRY};
 
@@ -13,37 +15,30 @@ const POLL: Duration = Duration::from_millis(20);
 
 impl Launcher {
     /// Returns once the previous attempt's processes are gone, and its checkpoints are here.
-    pub(crate) async fn fetch_checkpoints(&self, run: &RunRecord) -> Result<(), String> {
-        let Some((lineage, previous)) =
-            run.options.attempt.as_ref().and_then(|own| Some((own.lineage, own.previous?)))
-        else {
-            return Ok(());
-        };
-        while AppFiles::new(&self.options.dir, previous.0).dir.exists() {
-            sleep(POLL).await;
-        }
-        let checkpoints = self.coordinator.checkpoints().map_err(|fault| fault.message)?;
-        while let Err(error) = checkpoints.fetch(lineage).await {
-            tracing::warn!(
-                "cannot fetch the checkpoints of run {}, and will try again: {error}",
-                run.id
-            );
-            sleep(RETRY).await;
-        }
-        Ok(())
-    }
-
-    pub(crate) fn make_attempt_folders(
+    pub(crate) async fn fetch_checkpoints(
         &self,
         run: &RunRecord,
         files: &AppFiles,
-    ) -> io::Result<AttemptFolders> {
-        let checkpoints = self.coordinator.checkpoints().map_err(io::Error::other)?;
+    ) -> anyhow::Result<AttemptFolders> {
+        let checkpoints = self.coordinator.checkpoints()?;
+        if let Some(Attempt { lineage, previous: Some(previous), .. }) = run.options.attempt {
+            while AppFiles::new(&self.options.dir, previous.0).dir.exists() {
+                sleep(POLL).await;
+            }
+            let fetch = (|| checkpoints.fetch(lineage)).retry(pauses(RETRY, RETRY));
+            let id = run.id;
+            let fetch = fetch.notify(|error, _| {
+                tracing::warn!(
+                    "cannot fetch the checkpoints of run {id}, and will try again: {error}"
+                );
+            });
+            fetch.await?;
+        }
         let lineage = describe_attempt(run).map(|attempt| {
             let folder = checkpoints.folder(RunId(attempt.lineage));
             (attempt, folder)
         });
-        AttemptFolders::new(files, lineage)
+        Ok(AttemptFolders::new(files, lineage)?)
     }
 
     /// For when the run's processes are gone. Trouble costs only what came after its last checkpoint.

@@ -1,19 +1,16 @@
 //! Starts each run's ServerApp, adopts those that an earlier server started, and ends them.
 //!
-//! A ServerApp runs under a [`shim`] that records its output and exit status in files, so it
+//! A ServerApp runs under a shim that records its output and exit status in files, so it
 //! outlives a killed server. It calls a private listener that is reopened at the same address.
 
 mod checkpoints;
 mod inputs;
-mod output;
-mod reports;
 mod start;
 mod used_files;
 mod watch;
 
 use std::{
     collections::HashMap,
-    ffi::OsString,
     fs,
     path::{Path, PathBuf},
     sync::Arc,
@@ -22,12 +19,10 @@ use std::{
 
 use tokio::{sync::SetOnce, task::JoinSet};
 use umbel_coordinator::{Claimed, Coordinator};
-use umbel_host::{
-    confine,
-    python::{environments::AppEnvs, flwr::Installation, runner::Runner},
-};
+use umbel_host::python::environments::AppEnvs;
 use umbel_run_state::{Claimant, RunId};
-use umbel_runner::attend::files::AppFiles;
+pub use umbel_runner::attend::life::Shutdown;
+use umbel_runner::attend::{files::AppFiles, start::StartOptions};
 
 const CLAIM_HOLD: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(500);
@@ -38,27 +33,11 @@ pub struct LauncherOptions {
     /// False where SuperExecs claim the runs. ServerApps that are running are adopted either way.
     pub starts_runs: bool,
     pub app_envs: AppEnvs,
-    pub runner: Runner,
-    pub installation: Installation,
-    /// How long a ServerApp outlives its server.
-    pub orphan_timeout: Duration,
+    pub start: StartOptions,
     /// Whether the last owner may have been another replica, with a state directory of its own.
     pub is_replica: bool,
-    /// The variables that hold the server's own secrets, which no ServerApp inherits.
-    pub withheld: Vec<OsString>,
-    /// For the ServerApps of accounts that are not admins.
-    pub boundary: confine::Boundary,
-    /// Whether there may be such accounts.
+    /// Whether there may be accounts that are not admins.
     pub has_accounts: bool,
-}
-
-/// Why a server stops.
-#[derive(Clone, Debug)]
-pub enum Shutdown {
-    /// Its ServerApps go on, for the next server to adopt.
-    Restart,
-    /// Its ServerApps are ended, and their runs fail with this cause.
-    Final(String),
 }
 
 /// Makes the shims of a state directory end their ServerApps, whose runs another replica has failed.

@@ -1,39 +1,80 @@
-//! Follows one ServerApp from its start, or its adoption, to its end.
+//! Attends to one launched ServerApp, and takes its log, reports and verdict into the state.
 
 use std::{collections::HashSet, fs, sync::Arc, time::Duration};
 
-use tokio::{
-    net::TcpListener,
-    task::spawn_blocking,
-    time::{sleep, timeout},
-};
+use backon::Retryable;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use umbel_coordinator::Claimed;
 use umbel_run_state::{Blame, Outcome, Phase, RunId};
 use umbel_runner::attend::{
     confine,
     files::{AppEnding, AppFiles, Processes},
-    mirror::{Gathered, Mirror, Pass},
-    shim_handle::{Shim, WIND_DOWN},
-    verdict::{Culprit, verdict},
+    life::{Fate, Life, Recipient, Shutdown, WorkEnd},
+    mirror::Mirror,
+    verdict::Verdict,
 };
-use umbel_runtime_api::{Runtime, Scope};
-use umbel_wire::Fault;
-
-use crate::launcher::{
-    Launcher, RETRY, Shutdown,
-    start::{adopt, local_processes},
+use umbel_wire::retry::pauses;
+use umbel_wire::{
+    Fault,
+    umbel::runner::{AppendRequest, Offsets},
 };
 
-/// In the place of [`WIND_DOWN`], when the server is shutting down.
-const HASTY_WIND_DOWN: Duration = Duration::from_secs(2);
+use crate::launcher::{Launcher, RETRY};
+
+const POLL: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_mins(1);
 
-/// What became of a ServerApp that was watched.
-#[derive(PartialEq)]
-enum Watched {
-    Ended,
-    LeftForNextServer,
+struct Launched<'a> {
+    launcher: &'a Launcher,
+    run: RunId,
+    files: &'a AppFiles,
+}
+
+impl Recipient for Launched<'_> {
+    async fn append(&self, pieces: AppendRequest) -> Option<Offsets> {
+        let Self { launcher, run, .. } = *self;
+        launcher.insist(|| umbel_runtime_api::append(&launcher.coordinator, run, &pieces)).await
+    }
+
+    async fn annotate(&self, remarks: &[String], warning: Option<&str>) {
+        let Self { launcher, run, .. } = *self;
+        launcher.insist(|| launcher.coordinator.annotate(run, remarks, warning)).await;
+    }
+
+    async fn work_ended(&self) -> WorkEnd {
+        let ask = || self.launcher.coordinator.work_ended(self.run);
+        match ask.retry(pauses(RETRY, RETRY)).await.ok().flatten() {
+            Some(Phase::Completing { .. }) => WorkEnd::Completing,
+            Some(Phase::Finished { outcome: Outcome::Completed, .. }) => WorkEnd::Completed,
+            _ => WorkEnd::Ended,
+        }
+    }
+
+    async fn shutdown(&self) -> Shutdown {
+        match self.launcher.shutdown.wait().await {
+            Shutdown::Restart => Shutdown::Restart,
+            Shutdown::Final(cause) => {
+                Shutdown::Final(format!("the server was shut down ({cause})"))
+            }
+        }
+    }
+
+    async fn conclude(&self, Verdict { blame, details }: Verdict) {
+        let Self { launcher, run, files } = *self;
+        // An interruption must be stored before the ServerApp can report that it was ended.
+        if blame != Some(Blame::Interruption) {
+            launcher.copy_used_files(run, files, &mut HashSet::new()).await;
+            if blame.is_none() {
+                launcher.check_fingerprint(run).await;
+            }
+            if let Ok(outputs) = launcher.coordinator.outputs() {
+                // Trouble is reported, and outlasted, when the outputs are put away.
+                let _ = outputs.secure(run).await;
+            }
+        }
+        launcher.insist(|| launcher.coordinator.conclude(run, blame, &details)).await;
+    }
 }
 
 impl Launcher {
@@ -45,54 +86,33 @@ impl Launcher {
             && files.read::<Processes>().is_none()
             && files.read::<AppEnding>().is_none()
         {
-            confine::clean_up(&files);
-            if let Some(root) = files.read::<Mirror>().as_ref().and_then(Mirror::root) {
-                let _ = fs::remove_dir_all(root);
-            }
-            let _ = fs::remove_dir_all(&files.dir);
-            return self.never_started(run).await;
+            return self.never_started(run, &files).await;
         }
-        let found = match claimed {
-            Some(claimed) => tokio::select! {
-                started = self.start(&claimed, &files) => {
-                    started.map_err(|cause| format!("its ServerApp could not be started: {cause}"))
-                }
-                // Only the preparations take time, and they start nothing.
-                _ = self.work_ended(run) => Err(String::new()),
-                shutdown = self.shutdown.wait() => match shutdown {
-                    Shutdown::Restart => return,
-                    Shutdown::Final(cause) => {
-                        self.interrupt(run, cause).await;
-                        Err(String::new())
-                    }
-                },
-            },
-            None => adopt(&files)
-                .await
-                .map_err(|error| format!("its ServerApp could not be adopted: {error}")),
+        let Ok(outputs) = self.coordinator.outputs() else { return };
+        let launched = Launched { launcher: &self, run, files: &files };
+        let life = Life::new(&launched, files.clone(), outputs.folder(run));
+        let live = async {
+            let stop = CancellationToken::new();
+            let _closes_listener = stop.clone().drop_guard();
+            match claimed {
+                Some(claimed) => life.start(self.start(&claimed, &files, stop)).await,
+                None => life.adopt(self.adopt(run, &files, stop).await).await,
+            }
         };
-        match found {
-            Ok((shim, listener)) => {
-                let watched = tokio::select! {
-                    watched = self.watch(run, &files, shim, listener) => watched,
-                    never = self.follow_output(run, &files) => never,
-                };
-                if watched == Watched::LeftForNextServer {
-                    return;
-                }
+        let keep_copying = async {
+            let mut tried = HashSet::new();
+            loop {
+                sleep(POLL).await;
+                self.copy_used_files(run, &files, &mut tried).await;
             }
-            Err(details) => self.conclude(run, Outcome::Failed, details).await,
+        };
+        let fate = tokio::select! {
+            fate = live => fate,
+            never = keep_copying => never,
+        };
+        if fate == Fate::LeftForNextServer {
+            return;
         }
-
-        // A shim that was killed has left its ServerApp behind.
-        if let Some(processes) = local_processes(&files) {
-            let _ = spawn_blocking(move || {
-                umbel_host::process::end(|| processes.app.tree(), Duration::ZERO)
-            })
-            .await;
-        }
-        self.gather(run, &files, Pass::Last).await;
-        confine::clean_up(&files);
         self.put_checkpoints_away(&files).await;
         // These files make the next server take over, until the outputs and the run's end are stored.
         if self.put_outputs_away(run).await
@@ -102,34 +122,20 @@ impl Launcher {
         }
     }
 
-    /// Brings what the ServerApp has printed into the log, and what it has written into the outputs.
-    async fn gather(&self, run: RunId, files: &AppFiles, pass: Pass) {
-        self.copy_output(run, &files.output).await;
-        self.copy_reports(run, files).await;
-        let (Some(mut mirror), Ok(outputs)) = (files.read::<Mirror>(), self.coordinator.outputs())
-        else {
-            return;
+    /// Keeps trying, unless the server shuts down.
+    async fn put_outputs_away(self: &Arc<Self>, run: RunId) -> bool {
+        let (Ok(outputs), launcher) = (self.coordinator.outputs(), self.clone()) else {
+            return false;
         };
-        let folder = outputs.folder(run);
-        let gather = spawn_blocking(move || (mirror.gather(&folder, pass), mirror)).await;
-        let Ok((Gathered { remarks, warning }, mirror)) = gather else { return };
-        self.insist(|| self.coordinator.annotate(run, &remarks, warning.as_deref())).await;
-        // If this fails, the remarks are merely made again.
-        let _ = files.write(&mirror);
-    }
-
-    /// So that whoever hears of the run's end finds its log and its outputs stored.
-    async fn store_results(&self, run: RunId, files: &AppFiles, has_completed: bool) {
-        self.gather(run, files, Pass::First { has_completed }).await;
-        self.copy_used_files(run, files, &mut HashSet::new()).await;
-        if has_completed {
-            self.check_reports(run, files).await;
-            self.check_fingerprint(run).await;
-        }
-        if let Ok(outputs) = self.coordinator.outputs() {
-            // Trouble is reported, and outlasted, when the outputs are put away.
-            let _ = outputs.secure(run).await;
-        }
+        let wait = move |pause| {
+            let launcher = launcher.clone();
+            async move { _ = timeout(pause, launcher.shutdown.wait()).await }
+        };
+        let tries = (|| outputs.put_away(run)).retry(pauses(RETRY, LONGEST_PAUSE)).sleep(wait);
+        let tries = tries.when(|_| !self.shutdown.initialized()).notify(|error, _| {
+            tracing::error!("cannot store the outputs of run {run}, and will try again: {error}");
+        });
+        tries.await.is_ok()
     }
 
     /// Looks for the changes during a run that its own processes cannot report.
@@ -143,21 +149,12 @@ impl Launcher {
         }
     }
 
-    /// Keeps trying, unless the server shuts down.
-    async fn put_outputs_away(&self, run: RunId) -> bool {
-        let Ok(outputs) = self.coordinator.outputs() else { return false };
-        let mut pause = RETRY;
-        while let Err(error) = outputs.put_away(run).await {
-            tracing::error!("cannot store the outputs of run {run}, and will try again: {error}");
-            if timeout(pause, self.shutdown.wait()).await.is_ok() {
-                return false;
-            }
-            pause = LONGEST_PAUSE.min(pause * 2);
+    async fn never_started(&self, run: RunId, files: &AppFiles) {
+        confine::clean_up(files);
+        if let Some(root) = files.read::<Mirror>().as_ref().and_then(Mirror::root) {
+            let _ = fs::remove_dir_all(root);
         }
-        true
-    }
-
-    async fn never_started(&self, run: RunId) {
+        let _ = fs::remove_dir_all(&files.dir);
         let details = match self.options.is_replica {
             true => "its ServerApp was lost with the replica that had launched it",
             false => "its ServerApp is gone, and the state directory has no record of it",
@@ -165,93 +162,11 @@ impl Launcher {
         self.insist(|| self.coordinator.note_lost_app(run, details)).await;
     }
 
-    async fn watch(
-        &self,
-        run: RunId,
-        files: &AppFiles,
-        mut shim: Shim,
-        listener: Option<TcpListener>,
-    ) -> Watched {
-        let stop = CancellationToken::new();
-        let _closes_listener = stop.clone().drop_guard();
-        if let Some(listener) = listener {
-            let scope = Scope::Private {
-                run,
-                port: listener.local_addr().map_or(0, |address| address.port()),
-                shim: shim.process.filter(|_| self.options.has_accounts),
-            };
-            let runtime = Runtime { coordinator: self.coordinator.clone(), scope };
-            tokio::spawn(umbel_net::serve(listener, runtime.router(), stop));
-        }
-
-        let phase = tokio::select! {
-            biased;
-            phase = self.work_ended(run) => phase,
-            () = shim.gone() => {
-                let verdict = verdict(files);
-                self.store_results(run, files, verdict.is_ok()).await;
-                match verdict {
-                    Ok(details) => self.conclude(run, Outcome::Completed, details).await,
-                    Err((Culprit::App, details)) => self.fail(run, Blame::App, details).await,
-                    Err((Culprit::Infrastructure, details)) => {
-                        self.fail(run, Blame::Infrastructure, details).await;
-                    }
-                }
-                return Watched::Ended;
-            }
-            shutdown = self.shutdown.wait() => {
-                let Shutdown::Final(cause) = shutdown else { return Watched::LeftForNextServer };
-                tokio::join!(self.interrupt(run, cause), shim.end());
-                return Watched::Ended;
-            }
-        };
-        if matches!(phase, Some(Phase::Completing { .. })) {
-            self.store_results(run, files, true).await;
-            self.conclude(run, Outcome::Completed, String::new()).await;
-        }
-        if let Some(
-            Phase::Completing { .. } | Phase::Finished { outcome: Outcome::Completed, .. },
-        ) = phase
-        {
-            tokio::select! {
-                _ = timeout(WIND_DOWN, shim.gone()) => {}
-                () = async { self.shutdown.wait().await; sleep(HASTY_WIND_DOWN).await } => {}
-            }
-        }
-        shim.end().await;
-        Watched::Ended
-    }
-
-    /// The run's phase once it has no more work to do, unless it has left memory since.
-    async fn work_ended(&self, run: RunId) -> Option<Phase> {
-        loop {
-            match self.coordinator.work_ended(run).await {
-                Ok(phase) => return phase,
-                Err(_) => sleep(RETRY).await,
-            }
-        }
-    }
-
-    async fn conclude(&self, run: RunId, outcome: Outcome, details: String) {
-        self.insist(|| self.coordinator.conclude(run, outcome, &details)).await;
-    }
-
-    async fn fail(&self, run: RunId, blame: Blame, details: String) {
-        self.insist(|| self.coordinator.fail(run, blame, &details)).await;
-    }
-
-    async fn interrupt(&self, run: RunId, cause: &str) {
-        let details = format!("interrupted: the server was shut down ({cause})");
-        self.fail(run, Blame::Interruption, details).await;
-    }
-
     /// Repeats a change until it is stored, or the server shuts down.
-    pub(crate) async fn insist<F: Future<Output = Result<(), Fault>>>(
+    pub(crate) async fn insist<T, F: Future<Output = Result<T, Fault>>>(
         &self,
         attempt: impl Fn() -> F,
-    ) {
-        while attempt().await.is_err() && !self.shutdown.initialized() {
-            sleep(RETRY).await;
-        }
+    ) -> Option<T> {
+        attempt.retry(pauses(RETRY, RETRY)).when(|_| !self.shutdown.initialized()).await.ok()
     }
 }

@@ -35,7 +35,7 @@ impl StoreConfig {
             Blobs::create_dir(&stores.blob_dir)?;
             let owner = stores.blob_dir.symlink_metadata()?.uid();
             let place = stores.blob_dir.display();
-            ensure!(owner == rustix::process::geteuid().as_raw(), "{place} is another user's");
+            ensure!(owner == umbel_host::user_id(), "{place} is another user's");
         }
         Ok(stores)
     }

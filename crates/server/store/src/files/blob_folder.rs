@@ -45,13 +45,8 @@ impl BlobFolder {
     /// How many more bytes the disk can take before the database might lack room to commit.
     pub fn room(&self) -> u64 {
         // Trouble with the folder shows when the blob is written, and is reported then.
-        let Ok(disk) = rustix::fs::statvfs(&*self.dir) else { return u64::MAX };
-        let bytes = |blocks: u64| blocks.saturating_mul(disk.f_frsize);
-        match bytes(disk.f_blocks) {
-            // Some network file systems give no figures.
-            0 => u64::MAX,
-            size => bytes(disk.f_bavail).saturating_sub(RESERVED_BYTES.min(size / 10)),
-        }
+        let space = umbel_host::disk::space(&self.dir).ok().flatten();
+        space.map_or(u64::MAX, |disk| disk.free.saturating_sub(RESERVED_BYTES.min(disk.total / 10)))
     }
 
     pub fn create(&self, name: BlobName) -> io::Result<File> {

@@ -3,14 +3,16 @@
 use std::{fs::File, io::Write, sync::Arc, time::Duration};
 
 use aws_lc_rs::digest::{Context, SHA256};
+use backon::Retryable;
 use futures_util::TryStreamExt;
 use object_store::path::Path as Key;
 use tempfile::NamedTempFile;
 use tokio::{
     sync::{Mutex, mpsc},
-    time::{sleep, timeout},
+    time::timeout,
 };
 use umbel_run_state::{BlobName, ObjectId};
+use umbel_wire::retry::pauses;
 
 use crate::{
     Bucket, Error,
@@ -53,9 +55,7 @@ impl BucketState {
             let delete = || self.bucket.delete(names.iter().map(|&name| self.key(name)).collect());
             if let Err(error) = delete().await {
                 tracing::warn!("cannot delete blobs, and will keep trying: {error}");
-                while !queue.is_closed() && delete().await.is_err() {
-                    sleep(RETRY).await;
-                }
+                let _ = delete.retry(pauses(RETRY, RETRY)).when(|_| !queue.is_closed()).await;
             }
             // A fetch that was under way has put its file back.
             for name in names.drain(..) {

@@ -22,7 +22,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path as Key;
 use rustix::fs::OFlags;
 use tokio::io::AsyncWriteExt;
-use umbel_host::FileVersion;
+use umbel_host::{FileVersion, below};
 use umbel_run_state::{Outcome, RunId, RunRecord};
 use umbel_wire::state_files::checkpoints::{FOLDER, MODELS, is_draft, may_change, upload_stage};
 
@@ -31,7 +31,7 @@ use crate::{
     error::{at, blocking},
     files::{
         archive::{FileStream, is_plain},
-        outputs::{open_below, walk},
+        outputs::walk,
     },
 };
 
@@ -127,7 +127,7 @@ impl Checkpoints {
 
     async fn open(&self, lineage: RunId, name: &Path) -> Result<Option<File>, Error> {
         let (dir, inside) = (self.dir.clone(), Path::new(&lineage.to_string()).join(name));
-        let open = move || if is_plain(&inside) { open_below(&dir, &inside) } else { Ok(None) };
+        let open = move || if is_plain(&inside) { below::open(&dir, &inside) } else { Ok(None) };
         blocking(open).await.map_err(at(self.folder(lineage).join(name)))
     }
 

@@ -3,7 +3,6 @@
 //! A folder's content is the app's, so only regular files count and no link is followed. With a
 //! bucket, a file moves there once its ServerApp has gone, and readers look in both places.
 
-use std::os::unix::fs::FileExt;
 use std::{
     collections::{BTreeMap, HashMap},
     ffi::{OsStr, OsString},
@@ -23,11 +22,8 @@ use std::{
 };
 
 use object_store::path::Path as Key;
-use rustix::{
-    fs::{Access, Mode, OFlags, access, mkdirat, openat, renameat},
-    io::Errno,
-};
-use umbel_host::FileVersion;
+use rustix::fs::{Access, Mode, OFlags, access, renameat};
+use umbel_host::{FileVersion, below};
 use umbel_run_state::RunId;
 use umbel_wire::lineage_paths::LineagePaths;
 use walkdir::WalkDir;
@@ -103,8 +99,10 @@ impl Outputs {
         offset: u64,
         content: bytes::Bytes,
     ) -> Result<u64, Error> {
-        self.in_folder_of(run, name, move |folder, name| write_at(folder, name, offset, &content))
-            .await
+        self.in_folder_of(run, name, move |folder, name| {
+            below::write_at(folder, name, offset, &content)
+        })
+        .await
     }
 
     /// Like [`Self::write`], for a sender that may break off. Until all `size` bytes have come, the
@@ -119,7 +117,7 @@ impl Outputs {
         self.in_folder_of(run, name, move |folder, name| {
             let mut draft = name.to_owned();
             draft.push(".umbel-partial");
-            let stored = write_at(folder, &draft, offset, &content)?;
+            let stored = below::write_at(folder, &draft, offset, &content)?;
             if stored == size {
                 renameat(folder, &draft, folder, name)?;
             }
@@ -140,7 +138,7 @@ impl Outputs {
             let last = last.ok_or(ErrorKind::InvalidFilename)?;
             outputs.create(run)?;
             let inside = Path::new(&run.to_string()).join(name.with_file_name(""));
-            write(&make_below(&outputs.dir, &inside)?, last)
+            write(&below::make_folder(&outputs.dir, &inside)?, last)
         };
         blocking(work).await.map_err(at(path))
     }
@@ -172,7 +170,7 @@ impl Outputs {
 
     async fn open_here(&self, run: RunId, name: &Path) -> Result<Option<File>, Error> {
         let (dir, inside) = (self.dir.clone(), Path::new(&run.to_string()).join(name));
-        let opened = blocking(move || open_below(&dir, &inside)).await;
+        let opened = blocking(move || below::open(&dir, &inside)).await;
         opened.map_err(at(self.folder(run).join(name)))
     }
 
@@ -306,54 +304,12 @@ pub(super) fn walk(folder: &Path) -> io::Result<Listing> {
     Ok(listing)
 }
 
-/// Step by step, since a link may have taken the place of anything that was listed.
-pub(super) fn open_below(dir: &Path, name: &Path) -> io::Result<Option<File>> {
-    // Opening a pipe would wait for a writer.
-    let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let opened =
-        rustix::fs::open(dir, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).and_then(|dir| {
-            name.iter().try_fold(dir, |dir, part| openat(dir, part, flags, Mode::empty()))
-        });
-    match opened.map(File::from) {
-        Ok(file) => Ok(file.metadata()?.is_file().then_some(file)),
-        Err(Errno::NOENT | Errno::LOOP | Errno::NOTDIR) => Ok(None),
-        Err(errno) => Err(errno.into()),
-    }
-}
-
-/// Makes a folder and opens it. The app may have put links in its way.
-fn make_below(dir: &Path, name: &Path) -> io::Result<OwnedFd> {
-    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let mut folder = rustix::fs::open(dir, flags, Mode::empty())?;
-    for part in name {
-        match mkdirat(&folder, part, Mode::from(0o777)) {
-            Ok(()) | Err(Errno::EXIST) => {}
-            Err(errno) => return Err(errno.into()),
-        }
-        folder = openat(folder, part, flags | OFlags::NOFOLLOW, Mode::empty())?;
-    }
-    Ok(folder)
-}
-
-fn write_at(folder: &OwnedFd, name: &OsStr, offset: u64, content: &[u8]) -> io::Result<u64> {
-    let flags =
-        OFlags::WRONLY | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let file = File::from(openat(folder, name, flags, Mode::from(0o666))?);
-    if offset == 0 {
-        file.set_len(0)?;
-    }
-    if offset <= file.metadata()?.len() {
-        file.write_all_at(content, offset)?;
-    }
-    Ok(file.metadata()?.len())
-}
-
 /// The files, and every folder from theirs up to the state directory.
 fn sync(dir: &Path, run: RunId, names: Vec<PathBuf>) -> io::Result<()> {
     let mut folders = std::collections::BTreeSet::from([dir.join("..")]);
     for name in names {
         let inside = Path::new(&run.to_string()).join(name);
-        if let Some(file) = open_below(dir, &inside)? {
+        if let Some(file) = below::open(dir, &inside)? {
             file.sync_all()?;
             folders.extend(inside.ancestors().skip(1).map(|folder| dir.join(folder)));
         }
