@@ -2,9 +2,9 @@
 
 use std::{
     fmt,
-    fs::{DirBuilder, File, TryLockError},
+    fs::{File, TryLockError},
     io::{Read, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    os::unix::fs::OpenOptionsExt,
     path::Path,
     str::FromStr,
 };
@@ -60,7 +60,7 @@ impl Identity {
 
 fn create(path: &Path) -> std::io::Result<File> {
     if let Some(directory) = path.parent() {
-        DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+        umbel_host::make_private_dir(directory)?;
     }
     File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(path)
 }

@@ -20,7 +20,7 @@ use umbel_wire::{
 use crate::{
     attend::attempt::AttemptFolders,
     link::{Link, Rpc, refused},
-    pieces::{self, path},
+    pieces,
 };
 
 pub const BEGIN: Rpc<Empty, Empty> = Rpc::new("/umbel.v1.runner.Checkpointing/Begin");

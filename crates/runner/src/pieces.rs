@@ -1,7 +1,6 @@
 //! Reads the files of an app's folder, for an executor to send them to the server in pieces.
 
 use std::{
-    ffi::OsStr,
     fs::Metadata,
     io::{self, Read},
     os::unix::ffi::OsStrExt,
@@ -10,12 +9,8 @@ use std::{
 
 use bytes::Bytes;
 use umbel_host::below;
-use umbel_wire::umbel::runner::{PIECE_BYTES, Piece};
+use umbel_wire::umbel::runner::{PIECE_BYTES, Piece, path};
 use walkdir::WalkDir;
-
-pub fn path(name: &[u8]) -> &Path {
-    Path::new(OsStr::from_bytes(name))
-}
 
 /// The regular files, by their names inside the folder.
 pub fn list(folder: &Path) -> impl Iterator<Item = (Bytes, Metadata)> {

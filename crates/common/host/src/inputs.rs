@@ -3,27 +3,15 @@
 use std::{
     collections::BTreeMap,
     fs::{self, File, Metadata},
-    io::{self, BufRead, BufReader},
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
 };
 
 use umbel_wire::{
-    flower::object::{Digest, Hasher, digest},
+    flower::object::{Hasher, digest, digest_of},
     umbel::Files,
 };
 use walkdir::WalkDir;
-
-fn hash_file(path: &Path) -> io::Result<Digest> {
-    let (mut reader, mut hasher) =
-        (BufReader::with_capacity(1 << 20, File::open(path)?), Hasher::default());
-    while let piece @ [_, ..] = reader.fill_buf()? {
-        hasher.update(piece);
-        let len = piece.len();
-        reader.consume(len);
-    }
-    Ok(hasher.finish())
-}
 
 pub struct Input {
     folder: PathBuf,
@@ -72,7 +60,7 @@ impl Input {
                     files.contents.insert(name.to_string_lossy().into(), content.into());
                     hash
                 }),
-                None => hash_file(path),
+                None => File::open(path).and_then(digest_of),
             };
             hasher.update(name.as_os_str().as_bytes());
             hasher.update(&[0]);

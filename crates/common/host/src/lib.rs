@@ -17,6 +17,8 @@ pub mod resources;
 pub mod signals;
 mod sockets;
 
+use std::{fs::DirBuilder, io, os::unix::fs::DirBuilderExt, path::Path};
+
 pub use file_version::FileVersion;
 pub use output::{output_tail, quote_tail, read_chunk};
 pub use process::{Exit, Process, Signal};
@@ -28,6 +30,11 @@ pub const THIS_PROGRAM: &str = "/proc/self/exe";
 /// Differs after each boot of the host.
 pub fn this_boot() -> String {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+}
+
+/// Also makes the folders above it. Those that exist keep their modes.
+pub fn make_private_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 pub fn user_id() -> u32 {

@@ -6,9 +6,7 @@ use axum::response::IntoResponse;
 use bytes::{BufMut, Bytes};
 use futures_util::{
     Stream, StreamExt, TryStreamExt,
-    stream::{
-        BoxStream, {self},
-    },
+    stream::{self, BoxStream},
 };
 use http::{
     HeaderMap, HeaderValue, Response,

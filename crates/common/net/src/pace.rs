@@ -4,9 +4,7 @@
 //! slowly it is used. So a handler can pause its connection, and TCP holds the sender back.
 
 use std::{
-    io::{
-        IoSlice, {self},
-    },
+    io::{self, IoSlice},
     pin::Pin,
     sync::{
         Arc,

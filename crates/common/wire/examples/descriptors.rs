@@ -1,8 +1,6 @@
 //! Writes the descriptors of `proto/flower/` to stdout, for comparison with a `flwr` release.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
 fn main() -> io::Result<()> {
     io::stdout().write_all(umbel_wire::flower::DESCRIPTORS)

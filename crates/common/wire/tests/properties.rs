@@ -16,9 +16,7 @@ use proptest::{
 };
 use umbel_wire::flower::{
     fab::Manifest,
-    object::{
-        Digest, Head, HeadError, Kind, {self},
-    },
+    object::{self, Digest, Head, HeadError, Kind},
     signature::{
         GRPC_HEADERS, HTTP_HEADERS, PublicKey, SignatureError, Signed, Signer, TIMESTAMP_HEADER,
     },

@@ -3,9 +3,7 @@
 use bytes::Bytes;
 use http::{
     HeaderMap, Request, Response, StatusCode,
-    header::{
-        HOST, {self},
-    },
+    header::{self, HOST},
 };
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};

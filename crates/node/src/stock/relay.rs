@@ -21,9 +21,7 @@ use umbel_wire::{
     Audience, Fault, FaultKind,
     flower::{
         CreateNodeResponse, Empty, Node, PullMessagesResponse,
-        releases::{
-            JoinCall, {self},
-        },
+        releases::{self, JoinCall},
     },
 };
 

@@ -18,9 +18,7 @@ use super::{
     command::SuperNodeStart,
     health::{ClientApp, Health},
     lease,
-    relay::{
-        Membership, Rejection, Relay, {self},
-    },
+    relay::{self, Membership, Rejection, Relay},
     tree::ProcessTree,
 };
 use crate::upstream::Upstream;

@@ -3,15 +3,15 @@
 use std::{
     env,
     ffi::OsString,
-    fs::{self, DirBuilder, File},
+    fs::{self, File},
     io,
-    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt},
+    os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
-use umbel_host::below;
+use umbel_host::{below, make_private_dir};
 use umbel_wire::{
     state_files::checkpoints::{APP, NODES, PARTS, SAVED_WORK, WRITES},
     umbel::runner::Attempt,
@@ -38,17 +38,13 @@ impl AppFile for AttemptFolders {
     const NAME: &str = "attempt";
 }
 
-fn make_dir(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
 impl AttemptFolders {
     /// `lineage` has the attempt, and the folder of its lineage.
     pub fn new(files: &AppFiles, lineage: Option<(Attempt, PathBuf)>) -> io::Result<Self> {
         let (attempt, folder) = lineage.unzip();
         let folder = std::path::absolute(folder.unwrap_or_else(|| files.dir.join("checkpoints")))?;
         for part in if attempt.is_some() { &PARTS[..] } else { &[APP] } {
-            make_dir(&folder.join(part))?;
+            make_private_dir(&folder.join(part))?;
         }
         Ok(Self { attempt, checkpoints: folder.into(), is_copy: false, mirror: None })
     }
@@ -67,7 +63,7 @@ impl AttemptFolders {
         if self.attempt.as_ref().is_some_and(|attempt| attempt.starts_over) {
             for part in SAVED_WORK.map(|part| self.folder().join(part)) {
                 fs::remove_dir_all(&part)?;
-                make_dir(&part)?;
+                make_private_dir(&part)?;
             }
         }
         Ok(())

@@ -3,14 +3,11 @@
 //! None is named like something that `flwr build` packs, since the state directory often lies
 //! inside an app.
 
-use std::ffi::OsString;
 use std::{
-    fs::{
-        DirBuilder, File, {self},
-    },
+    ffi::OsString,
+    fs::{self, File},
     io,
     net::SocketAddr,
-    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
@@ -137,7 +134,7 @@ impl AppFiles {
 
     pub fn create(&self) -> io::Result<()> {
         let dirs = self.output.parent().into_iter().chain([&*self.dir]);
-        { dirs }.try_for_each(|dir| DirBuilder::new().recursive(true).mode(0o700).create(dir))
+        { dirs }.try_for_each(umbel_host::make_private_dir)
     }
 
     pub fn token(&self) -> PathBuf {

@@ -4,9 +4,7 @@ use std::{
     collections::HashMap,
     ffi::OsString,
     fs::{File, TryLockError},
-    io::{
-        Write, {self},
-    },
+    io::{self, Write},
     os::unix::{fs::FileExt, process::CommandExt},
     path::Path,
     process::{Command, Stdio},

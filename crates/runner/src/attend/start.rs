@@ -2,9 +2,8 @@
 
 use std::{
     env,
-    ffi::{OsStr, OsString},
+    ffi::OsString,
     io,
-    os::unix::ffi::OsStrExt,
     path::{self, Path, PathBuf},
     process::Stdio,
     time::Duration,
@@ -26,7 +25,7 @@ use umbel_run_state::{Policy, SharedPath};
 use umbel_wire::{
     flower::{Run, fab},
     lineage_paths::LineagePaths,
-    umbel::runner::{Workplace, workplace::Folder},
+    umbel::runner::{Workplace, path, workplace::Folder},
 };
 
 use super::{
@@ -150,7 +149,7 @@ impl Start<'_> {
             };
             let policy = campaign.map(|campaign| {
                 let shared = campaign.shared.iter();
-                let shared = shared.map(|name| SharedPath(OsStr::from_bytes(name).into()));
+                let shared = shared.map(|name| SharedPath(path(name).into()));
                 Policy { shared: shared.collect(), ..Policy::default() }
             });
             let mut mirror = Mirror::of(real, &state_dir, policy.as_ref(), &files)?;

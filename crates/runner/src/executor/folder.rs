@@ -5,8 +5,8 @@
 
 use std::{
     env,
-    fs::{self, DirBuilder, File, TryLockError},
-    os::unix::fs::{DirBuilderExt, MetadataExt},
+    fs::{self, File, TryLockError},
+    os::unix::fs::MetadataExt,
     path::PathBuf,
     time::Duration,
 };
@@ -42,7 +42,7 @@ impl LineageFolder {
     /// Waits until no earlier attempt uses the folder, and empties it. It is removed on drop.
     pub async fn take(&mut self) -> anyhow::Result<()> {
         let make = |path: &PathBuf| {
-            let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
+            let made = umbel_host::make_private_dir(path);
             made.with_context(|| format!("cannot make {}", path.display()))
         };
         make(&parent())?;

@@ -8,7 +8,7 @@ use tonic::Status;
 use umbel_wire::{
     flower::Empty,
     umbel::runner::{
-        ConcludeRequest, ConcludeResponse, Piece, PutOutputRequest, conclude_request::Output,
+        ConcludeRequest, ConcludeResponse, Piece, PutOutputRequest, conclude_request::Output, path,
     },
 };
 
@@ -38,7 +38,7 @@ pub(super) async fn conclude(
             break;
         }
         for name in missing {
-            let path = pieces::path(&name);
+            let path = path(&name);
             let sent = match folder {
                 Some(folder) if tries < MOST_TRIES => send(link, folder, name.clone()).await,
                 _ => Err(anyhow!("it did not arrive whole")),

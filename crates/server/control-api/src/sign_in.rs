@@ -11,9 +11,7 @@ use umbel_messages::{FromProto, ToProto};
 use umbel_run_state::{AccountRole, CredentialRecord, Grant, Labels, Time, TokenHash};
 use umbel_wire::{
     Fault, FaultKind, flower,
-    umbel::{
-        *, {self},
-    },
+    umbel::{self, *},
 };
 
 use crate::{

@@ -23,9 +23,7 @@ use crate::{
     Control,
     access::{Caller, ControlApi},
     flower_views::reword,
-    links::{
-        LinkClaim, {self},
-    },
+    links::{self, LinkClaim},
     runs::run_id,
 };
 

@@ -2,9 +2,7 @@
 
 use umbel_coordinator::{Coordinator, EventFilter, RunView, store_fault};
 use umbel_messages::ToProto;
-use umbel_run_state::{
-    NodeRecord, State, Supervision, Time, {self as state},
-};
+use umbel_run_state::{self as state, NodeRecord, State, Supervision, Time};
 use umbel_wire::{Fault, umbel::*};
 
 /// Less than this cannot be told from the time that a call takes to arrive.

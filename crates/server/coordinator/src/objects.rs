@@ -3,9 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     fs::File,
-    io::{
-        Write, {self},
-    },
+    io::{self, Write},
     sync::Arc,
 };
 

@@ -1,12 +1,10 @@
 //! Loads the state.
 
-use std::io::{
-    BufRead, BufReader, {self},
-};
+use std::io;
 
 use umbel_run_state::{BlobName, ObjectId, ObjectLocation, Settings, State};
 use umbel_store::{Blobs, Database, Error, History, Stores, Writer};
-use umbel_wire::flower::object::Hasher;
+use umbel_wire::flower::object::digest_of;
 
 use crate::{
     Clock, Committer, Coordinator, contact::ContactFile, format_4::complete_campaigns,
@@ -77,14 +75,7 @@ impl Coordinator {
 }
 
 fn verify(blobs: &Blobs, name: BlobName, id: ObjectId) -> io::Result<()> {
-    let mut reader = BufReader::with_capacity(1 << 20, blobs.read(name)?);
-    let mut hasher = Hasher::default();
-    while let piece @ [_, ..] = reader.fill_buf()? {
-        hasher.update(piece);
-        let len = piece.len();
-        reader.consume(len);
-    }
-    if ObjectId(hasher.finish()) != id {
+    if ObjectId(digest_of(blobs.read(name)?)?) != id {
         return Err(io::Error::other("its bytes no longer match its hash"));
     }
     Ok(())

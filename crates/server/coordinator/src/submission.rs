@@ -11,9 +11,7 @@ use umbel_run_state::{
 use umbel_wire::{
     Fault, FaultKind,
     flower::{
-        fab::{
-            Manifest, {self},
-        },
+        fab::{self, Manifest},
         object::digest,
         repack,
     },

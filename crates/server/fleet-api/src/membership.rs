@@ -7,9 +7,7 @@ use umbel_run_state::{Actor, NewNode};
 use umbel_wire::{
     Fault, FaultKind,
     flower::{
-        releases::{
-            JoinCall, {self},
-        },
+        releases::{self, JoinCall},
         signature::PublicKey,
         *,
     },

@@ -9,10 +9,7 @@ use umbel_run_state::{
 };
 use umbel_wire::{
     Fault,
-    umbel::{
-        config_value::Kind,
-        {self as proto},
-    },
+    umbel::{self as proto, config_value::Kind},
 };
 
 pub trait ToProto {

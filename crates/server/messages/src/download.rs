@@ -15,9 +15,7 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use prost::{
     Message as _,
-    encoding::{
-        WireType, {self},
-    },
+    encoding::{self, WireType},
 };
 use tokio::sync::oneshot;
 use umbel_coordinator::{Content, Coordinator, ObjectCaller};

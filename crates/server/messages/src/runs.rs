@@ -6,10 +6,7 @@ use umbel_coordinator::Coordinator;
 use umbel_run_state::{ConfigValue, FabHash, RunConfig, RunRecord, Time};
 use umbel_wire::{
     Fault, FaultKind,
-    flower::{
-        scalar::Value,
-        {self},
-    },
+    flower::{self, scalar::Value},
 };
 
 /// Flower's clients know the one account of a stock server by these names.

@@ -1,6 +1,6 @@
 //! What the runner calls for a run that takes checkpoints.
 
-use std::{collections::BTreeMap, ffi::OsStr, os::unix::ffi::OsStrExt, path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, os::unix::ffi::OsStrExt, sync::Arc};
 
 use bytes::Bytes;
 use umbel_coordinator::files_fault;
@@ -34,10 +34,6 @@ pub fn describe_attempt(run: &RunRecord) -> Option<Attempt> {
         earlier_obstacle: attempt.earlier_obstacle.clone(),
         starts_over: matches!(attempt.course, Course::StartOver(_)),
     })
-}
-
-fn path(name: &[u8]) -> PathBuf {
-    OsStr::from_bytes(name).into()
 }
 
 fn clipped(text: String) -> String {
@@ -116,11 +112,11 @@ async fn keep(api: Arc<Tasks>, app: AppProof, request: KeepRequest) -> Result<Ke
             return checkpoints.secure(lineage, None).await.map(|()| Vec::new());
         };
         let stored = checkpoints.list(lineage).await?;
-        let missing = files.iter().filter(|file| stored.get(&path(&file.name)) != Some(&file.size));
+        let missing = files.iter().filter(|file| stored.get(path(&file.name)) != Some(&file.size));
         let missing: Vec<_> = missing.map(|file| file.name.clone()).collect();
         if missing.is_empty() {
             let wanted: BTreeMap<_, _> =
-                files.iter().map(|file| (path(&file.name), file.size)).collect();
+                files.iter().map(|file| (path(&file.name).to_owned(), file.size)).collect();
             checkpoints.secure(lineage, Some(&wanted)).await?;
         }
         Ok(missing)
@@ -144,14 +140,14 @@ async fn list_files(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<FileList
 async fn get_piece(api: Arc<Tasks>, app: AppProof, piece: Piece) -> Result<Piece, Fault> {
     let (lineage, name) = (api.0.coordinator.lineage_of_app(app, true).await?, path(&piece.name));
     let range = piece.offset..piece.size.min(piece.offset.saturating_add(PIECE_BYTES));
-    let content = api.0.coordinator.checkpoints()?.read(lineage, &name, range).await;
+    let content = api.0.coordinator.checkpoints()?.read(lineage, name, range).await;
     Ok(Piece { content: content.map_err(files_fault)?, ..piece })
 }
 
 async fn put_piece(api: Arc<Tasks>, app: AppProof, piece: Piece) -> Result<Empty, Fault> {
-    let (coordinator, Piece { name, size, offset, content }) = (&api.0.coordinator, piece);
+    let coordinator = &api.0.coordinator;
     let lineage = coordinator.lineage_of_app(app, true).await?;
-    coordinator.require_room(content.len() as u64)?;
-    let written = coordinator.checkpoints()?.write(lineage, (path(&name), size), offset, content);
+    coordinator.require_room(piece.content.len() as u64)?;
+    let written = coordinator.checkpoints()?.write(lineage, piece);
     written.await.map(|()| Empty {}).map_err(|error| Fault::new(FaultKind::Conflict, error))
 }

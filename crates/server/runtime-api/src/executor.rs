@@ -1,6 +1,6 @@
 //! What `umbel executor` calls, to do from another host what the launcher does for a run.
 
-use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path, sync::Arc, time::Duration};
+use std::{os::unix::ffi::OsStrExt, sync::Arc, time::Duration};
 
 use umbel_coordinator::{Coordinator, fault, files_fault};
 use umbel_messages::FromProto;
@@ -53,10 +53,6 @@ fn adopted(api: &Tasks, proof: AppProof) -> Result<RunId, Fault> {
 
 fn clipped(text: &str) -> &str {
     &text[..text.floor_char_boundary(MAX_DETAILS_BYTES)]
-}
-
-fn path(name: &[u8]) -> &Path {
-    Path::new(OsStr::from_bytes(name))
 }
 
 async fn adopt(

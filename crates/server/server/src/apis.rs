@@ -17,9 +17,7 @@ use crate::{
     health,
     instance::Instance,
     listeners::{ApiKind, Listener},
-    probe::{
-        Probed, {self},
-    },
+    probe::{self, Probed},
 };
 
 /// For each API, the port that `server.json` gives.

@@ -3,9 +3,7 @@
 use std::{
     env,
     ffi::OsString,
-    path::{
-        PathBuf, {self},
-    },
+    path::{self, PathBuf},
 };
 
 use umbel_host::confine::Boundary;

@@ -12,24 +12,14 @@ use umbel_wire::flower::object::digest;
 
 use crate::{
     Config,
-    apis::{
-        Ports, {self},
-    },
+    apis::{self, Ports},
     config::ReplicaConfig,
     health,
     instance::Instance,
-    launcher::{
-        Shutdown, {self},
-    },
-    listeners::{
-        ApiKind, {self},
-    },
-    ownership::{
-        Ownership, {self},
-    },
-    replica::{
-        Candidacy, Replica, ReplicaOptions, Term, {self},
-    },
+    launcher::{self, Shutdown},
+    listeners::{self, ApiKind},
+    ownership::{self, Ownership},
+    replica::{self, Candidacy, Replica, ReplicaOptions, Term},
     state_dir::server_file::ServerFile,
 };
 

@@ -12,9 +12,7 @@ use umbel_store::Stores;
 use crate::{
     Config,
     config::Isolation,
-    listeners::{
-        ApiKind, Listener, {self},
-    },
+    listeners::{self, ApiKind, Listener},
     security::Security,
     state_dir::{secrets::with_password, server_file::ServerFile, storage::Storage},
 };

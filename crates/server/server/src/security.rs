@@ -3,9 +3,7 @@
 use std::{
     collections::{BTreeSet, HashSet},
     fs,
-    path::{
-        Path, PathBuf, {self},
-    },
+    path::{self, Path, PathBuf},
     sync::Arc,
 };
 

@@ -10,19 +10,13 @@ use umbel_store::Writer;
 
 use crate::{
     Config,
-    apis::{
-        Ports, {self},
-    },
+    apis::{self, Ports},
     config::{AccountPolicy, Purpose},
     failover,
     instance::Instance,
     launcher::Shutdown,
-    listeners::{
-        ApiKind, {self},
-    },
-    ownership::{
-        Ownership, {self},
-    },
+    listeners::{self, ApiKind},
+    ownership::{self, Ownership},
     state_dir::{secrets::Secrets, server_file::ServerFile, storage::Storage},
 };
 

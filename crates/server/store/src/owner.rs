@@ -4,20 +4,14 @@
 //! some have none, so the file also names its owner, who keeps rewriting it.
 
 use std::{
-    fs::{
-        File, TryLockError, {self},
-    },
+    fs::{self, File, TryLockError},
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::{
         Arc,
-        mpsc::{
-            RecvTimeoutError, {self},
-        },
+        mpsc::{self, RecvTimeoutError},
     },
-    thread::{
-        JoinHandle, {self},
-    },
+    thread::{self, JoinHandle},
     time::{Duration, Instant, SystemTime},
 };
 

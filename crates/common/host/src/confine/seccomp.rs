@@ -145,9 +145,7 @@ pub(super) fn restrict(support: KernelSupport, closes_ports: bool) -> Result<(),
 #[cfg(test)]
 mod tests {
     use std::{
-        fs::{
-            Permissions, {self},
-        },
+        fs::{self, Permissions},
         io::ErrorKind,
         os::unix::{
             fs::PermissionsExt,

@@ -3,9 +3,7 @@
 use std::{
     collections::BTreeSet,
     fs,
-    path::{
-        Path, PathBuf, {self},
-    },
+    path::{self, Path, PathBuf},
     str::FromStr,
 };
 use std::{env, io};

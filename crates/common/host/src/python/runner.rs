@@ -3,9 +3,9 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    fs::{DirBuilder, File},
+    fs::File,
     io::{self, Read},
-    os::unix::fs::{DirBuilderExt, symlink},
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
     process::Stdio,
     time::{Duration, SystemTime},
@@ -71,7 +71,7 @@ pub fn share_bytecode(folder: &Path, shared: &Path) -> io::Result<()> {
         File::open(folder.join(&*name))?.set_modified(time)?;
         if let Some(package) = name.strip_suffix("__init__.py") {
             let compiled = std::path::absolute(shared.join(package))?;
-            DirBuilder::new().recursive(true).mode(0o700).create(&compiled)?;
+            crate::make_private_dir(&compiled)?;
             symlink(compiled, folder.join(package).join("__pycache__"))?;
         }
     }

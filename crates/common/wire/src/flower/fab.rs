@@ -2,21 +2,15 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::{
-        File, {self},
-    },
-    io::{
-        Cursor, Read, {self},
-    },
+    fs::{self, File},
+    io::{self, Cursor, Read},
     path::Path,
 };
 
 use serde::Deserialize;
 
 use super::zip_directory;
-use crate::nesting::{
-    TooDeep, {self},
-};
+use crate::nesting::{self, TooDeep};
 
 /// Flower's own limit, which its CLI applies when it builds.
 pub const MAX_FAB_BYTES: usize = 10 << 20;

@@ -1,6 +1,8 @@
 //! Flower's object format: `<Type> <child ids, comma-separated> <body length>`, a NUL, the body.
 //! An object's id is the SHA-256 of all of it.
 
+use std::io::{self, BufRead, BufReader, Read};
+
 use aws_lc_rs::digest::{Context, SHA256};
 use bytes::{BufMut, Bytes};
 use prost::Message as _;
@@ -105,6 +107,17 @@ impl Hasher {
     pub fn finish(self) -> Digest {
         self.0.finish().as_ref().try_into().expect("a SHA-256 hash has 32 bytes")
     }
+}
+
+/// Reads to the end.
+pub fn digest_of(source: impl Read) -> io::Result<Digest> {
+    let (mut reader, mut hasher) = (BufReader::with_capacity(1 << 20, source), Hasher::default());
+    while let piece @ [_, ..] = reader.fill_buf()? {
+        hasher.update(piece);
+        let len = piece.len();
+        reader.consume(len);
+    }
+    Ok(hasher.finish())
 }
 
 /// The round that Flower's strategies write into a config record's body.

@@ -10,9 +10,7 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter, result::ZipResult, write::Si
 
 use crate::{
     flower::fab::FabError,
-    state_files::{
-        SERVER_FILE, {self},
-    },
+    state_files::{self, SERVER_FILE},
 };
 
 /// Flower's list of the other files, as `path,hash,size` lines. A node checks each that it names.

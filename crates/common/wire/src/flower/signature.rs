@@ -3,9 +3,7 @@
 use aws_lc_rs::{
     digest as aws_digest,
     encoding::AsDer,
-    signature::{
-        EcdsaKeyPair, KeyPair, ParsedPublicKey, {self as aws},
-    },
+    signature::{self as aws, EcdsaKeyPair, KeyPair, ParsedPublicKey},
 };
 use base64::{
     Engine,

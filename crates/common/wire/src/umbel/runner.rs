@@ -1,5 +1,7 @@
 //! What Umbel's own node, ServerApp runner and executor exchange with the server.
 
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path};
+
 tonic::include_proto!("umbel.v1.runner");
 
 /// The most bytes of objects that travel with the envelopes of one call. A call that breaks off
@@ -20,6 +22,11 @@ pub const MOST_LINEAGES: usize = 100;
 
 /// In an error reply of Umbel's own node, this stands between the error and where it was raised.
 pub const TRACEBACK: &str = "\nTraceback (most recent call last):\n";
+
+/// Files' names travel as bytes, since they need not be UTF-8.
+pub fn path(name: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(name))
+}
 
 /// Chooses the objects that travel with their envelopes, from those offered with their sizes.
 pub fn inline<T>(objects: impl IntoIterator<Item = (T, u64)>) -> Vec<T> {

@@ -1,9 +1,7 @@
 //! Checks that an ID token is from the provider, for Umbel and for now.
 
 use jsonwebtoken::{
-    Algorithm::{
-        *, {self},
-    },
+    Algorithm::{self, *},
     DecodingKey, Validation,
     errors::ErrorKind,
     jwk::{Jwk, PublicKeyUse},

@@ -16,9 +16,7 @@ use url::{Url, form_urlencoded};
 use crate::oidc::{
     ConfigError, LoginError, UserIdentity,
     config::{OidcConfig, check_url},
-    id_token::{
-        Expected, KeySet, {self},
-    },
+    id_token::{self, Expected, KeySet},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);

@@ -9,9 +9,7 @@ use umbel_wire::flower::{PullAppMessagesRequest, releases::Release};
 
 use crate::{
     Runtime,
-    dialects::tasks::{
-        Tasks, {self},
-    },
+    dialects::tasks::{self, Tasks},
     operations::BATCH_BYTES,
 };
 

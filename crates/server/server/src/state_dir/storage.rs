@@ -1,14 +1,10 @@
 //! Where a server keeps its state, and how a reader finds it again.
 
 use std::{
-    fs::{
-        DirBuilder, {self},
-    },
+    fs::{self},
     io::ErrorKind,
-    os::unix::fs::{DirBuilderExt, symlink},
-    path::{
-        Path, PathBuf, {self},
-    },
+    os::unix::fs::symlink,
+    path::{self, Path, PathBuf},
 };
 
 use anyhow::Context;
@@ -32,7 +28,7 @@ pub struct Storage {
 /// Makes the directory owner-only, unless it exists.
 pub fn create_dir(dir: &Path) -> anyhow::Result<()> {
     if !dir.is_dir() {
-        let created = DirBuilder::new().recursive(true).mode(0o700).create(dir);
+        let created = umbel_host::make_private_dir(dir);
         created
             .and_then(|()| fs::write(dir.join(".gitignore"), "*\n"))
             .with_context(|| format!("cannot create the state directory {}", dir.display()))?;

@@ -3,9 +3,7 @@
 use std::{
     env, fs,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
-    path::{
-        Path, PathBuf, {self},
-    },
+    path::{self, Path, PathBuf},
 };
 
 use anyhow::{Context, bail, ensure};

@@ -2,13 +2,11 @@
 
 use std::{
     fs::File,
-    io::{
-        BufRead, BufReader, Read, Seek, {self},
-    },
+    io::{self, BufRead, BufReader, Read, Seek},
     path::{Path, PathBuf},
 };
 
-use aws_lc_rs::digest::{Context, SHA256};
+use umbel_wire::flower::object::digest_of;
 
 use super::{LAYOUT, MANIFEST, Manifest, TOTALS, Totals};
 use crate::{Error, error::at, files::archive::BLOCK};
@@ -43,13 +41,7 @@ fn check_seal(file: &File) -> io::Result<()> {
         return Err(io::Error::other("it is not an Umbel backup"));
     }
     let mut reader = reader.take(sealed);
-    let mut hasher = Context::new(&SHA256);
-    while let piece @ [_, ..] = reader.fill_buf()? {
-        hasher.update(piece);
-        let len = piece.len();
-        reader.consume(len);
-    }
-    let mut expected = hex::encode(hasher.finish()).into_bytes();
+    let mut expected = hex::encode(digest_of(&mut reader)?).into_bytes();
     expected.resize(TRAILER, 0);
     let mut trailer = Vec::new();
     reader.into_inner().read_to_end(&mut trailer)?;

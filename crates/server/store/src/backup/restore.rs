@@ -4,12 +4,8 @@
 //! They are committed last, so a database that exists has all its blobs and outputs.
 
 use std::{
-    fs::{
-        File, {self},
-    },
-    io::{
-        BufReader, Read, Seek, {self},
-    },
+    fs::{self, File},
+    io::{self, BufReader, Read, Seek},
     path::Path,
 };
 

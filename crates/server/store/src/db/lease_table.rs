@@ -13,9 +13,7 @@ use crate::{
     db::{
         lease::{LEASE_ROW, LeaseRow},
         migrations::FORMAT,
-        postgres::{
-            LOCK_HOLDERS, REPLICA, WriteConnection, {self},
-        },
+        postgres::{self, LOCK_HOLDERS, REPLICA, WriteConnection},
         postgres_url,
         sql::{Row, Value, int, maybe_int, maybe_text, text},
     },

@@ -18,9 +18,7 @@ use crate::{
         batch::Step,
         commit_count::{CommitCount, LastLoss},
         lease::{LEASE_ROW, LeaseRow},
-        migrations::{
-            FORMAT, {self},
-        },
+        migrations::{self, FORMAT},
         pooling::refuse_shared_sessions,
         postgres_url::options,
         sql::{Pool, Row, Value, fetch, int, maybe_int, text},

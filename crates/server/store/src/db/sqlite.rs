@@ -17,9 +17,7 @@ use sqlx::{
 use crate::{
     Error, Owner,
     db::{
-        migrations::{
-            FORMAT, {self},
-        },
+        migrations::{self, FORMAT},
         sql::Pool,
     },
     error::at,

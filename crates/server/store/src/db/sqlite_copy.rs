@@ -5,12 +5,8 @@
 
 use std::{
     env,
-    fs::{
-        File, {self},
-    },
-    io::{
-        ErrorKind, Read, {self},
-    },
+    fs::{self, File},
+    io::{self, ErrorKind, Read},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };

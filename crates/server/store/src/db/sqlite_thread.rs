@@ -6,9 +6,7 @@
 use std::{
     collections::{HashMap, hash_map::Entry},
     sync::mpsc,
-    thread::{
-        JoinHandle, {self},
-    },
+    thread::{self, JoinHandle},
 };
 
 use rusqlite::{

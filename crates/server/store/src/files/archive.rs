@@ -1,12 +1,8 @@
 //! Tar archives of regular files, made and taken apart piece by piece.
 
 use std::{
-    fs::{
-        File, {self},
-    },
-    io::{
-        ErrorKind, Read, {self},
-    },
+    fs::{self, File},
+    io::{self, ErrorKind, Read},
     os::unix::{ffi::OsStrExt, fs::FileExt},
     path::{Component, Path, PathBuf},
     sync::Arc,
@@ -17,9 +13,7 @@ use aws_lc_rs::digest::Context;
 use bytes::Bytes;
 use futures_util::{
     StreamExt, TryStreamExt,
-    stream::{
-        BoxStream, {self},
-    },
+    stream::{self, BoxStream},
 };
 use tar::{EntryType, Header};
 use tokio::sync::mpsc;

@@ -1,12 +1,8 @@
 //! The folder on this host that holds blobs, one file each. Calls that are not async block.
 
 use std::{
-    fs::{
-        File, {self},
-    },
-    io::{
-        ErrorKind, {self},
-    },
+    fs::{self, File},
+    io::{self, ErrorKind},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,

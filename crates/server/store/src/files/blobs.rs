@@ -5,10 +5,7 @@
 
 use std::{
     collections::HashSet,
-    fs::{
-        DirBuilder, File, {self},
-    },
-    os::unix::fs::DirBuilderExt,
+    fs::{self, File},
     path::Path,
     sync::Arc,
 };
@@ -51,7 +48,7 @@ impl std::ops::Deref for Blobs {
 
 impl Blobs {
     pub fn create_dir(dir: &Path) -> Result<(), Error> {
-        DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(at(dir))
+        umbel_host::make_private_dir(dir).map_err(at(dir))
     }
 
     pub(crate) fn new(dir: &Path, names: BlobNames, bucket: Option<Bucket>) -> Self {

@@ -6,12 +6,12 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     ffi::OsString,
-    fs::{self, DirBuilder, File},
-    io::{self, ErrorKind, Read, Seek, SeekFrom},
+    fs::{self, File},
+    io::{ErrorKind, Read, Seek, SeekFrom},
     ops::Range,
     os::unix::{
         ffi::{OsStrExt, OsStringExt},
-        fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt},
+        fs::MetadataExt,
     },
     path::{Path, PathBuf},
     sync::Arc,
@@ -20,11 +20,12 @@ use std::{
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path as Key;
-use rustix::fs::OFlags;
+use rustix::fs::renameat;
 use tokio::io::AsyncWriteExt;
-use umbel_host::{FileVersion, below};
+use umbel_host::{FileVersion, below, make_private_dir};
 use umbel_run_state::{Outcome, RunId, RunRecord};
 use umbel_wire::state_files::checkpoints::{FOLDER, MODELS, is_draft, may_change, upload_stage};
+use umbel_wire::umbel::runner::Piece;
 
 use crate::{
     Bucket, Error,
@@ -36,6 +37,7 @@ use crate::{
 };
 
 const AT_ONCE: usize = 8;
+const DRAFT: &str = "upload.draft";
 
 /// Sizes by names relative to a lineage's folder.
 type Sizes = BTreeMap<PathBuf, u64>;
@@ -59,10 +61,6 @@ impl Model {
     pub fn name(&self) -> PathBuf {
         format!("umbel_model_round_{}.npz", self.round).into()
     }
-}
-
-fn make_dir(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
 impl Checkpoints {
@@ -159,7 +157,7 @@ impl Checkpoints {
             let Some(mut source) = bucket.get(&Self::key(bucket, lineage, &name)).await? else {
                 return Ok(());
             };
-            make_dir(&path.with_file_name("")).map_err(at(&path))?;
+            make_private_dir(&path.with_file_name("")).map_err(at(&path))?;
             let mut file = tokio::fs::File::create(&path).await.map_err(at(&path))?;
             while let Some(piece) = source.pieces.try_next().await? {
                 file.write_all(&piece).await.map_err(at(&path))?;
@@ -240,44 +238,26 @@ impl Checkpoints {
         blocking(read).await.map_err(at(name))
     }
 
-    /// Writes a piece of a file of `size` bytes for a ServerApp on another host. The file takes its
-    /// name once it is whole. A piece that would leave a gap is dropped.
-    pub async fn write(
-        &self,
-        lineage: RunId,
-        (name, size): (PathBuf, u64),
-        offset: u64,
-        content: Bytes,
-    ) -> Result<(), Error> {
-        let (folder, path) = (self.folder(lineage), self.folder(lineage).join(&name));
+    /// Writes a piece of a file for a ServerApp on another host. The file takes its name once it is
+    /// whole. A piece that would leave a gap is dropped.
+    pub async fn write(&self, lineage: RunId, piece: Piece) -> Result<(), Error> {
+        let (folder, name) =
+            (self.folder(lineage), PathBuf::from(OsString::from_vec(piece.name.into())));
+        let path = folder.join(&name);
         let write = move || {
-            let (path, draft) = (folder.join(&name), folder.join("upload.draft"));
-            if !is_plain(&name) {
-                return Err(ErrorKind::InvalidFilename.into());
-            }
-            if offset == 0 {
+            let last =
+                name.file_name().filter(|_| is_plain(&name)).ok_or(ErrorKind::InvalidFilename)?;
+            let draft = folder.join(DRAFT);
+            if piece.offset == 0 {
                 let _ = fs::remove_file(&draft);
             }
-            make_dir(&path.with_file_name(""))?;
-            // An earlier attempt on this host may have left a link there.
-            let parent = path.with_file_name("");
-            if parent.canonicalize()? != folder.canonicalize()?.join(name.with_file_name("")) {
-                return Err(ErrorKind::InvalidFilename.into());
-            }
-            let no_links = OFlags::NOFOLLOW.bits() as i32;
-            let file = File::options()
-                .create(true)
-                .truncate(false)
-                .write(true)
-                .custom_flags(no_links)
-                .open(&draft)?;
-            if offset > file.metadata()?.len() {
-                return Ok(());
-            }
-            file.write_all_at(&content, offset)?;
-            if offset + content.len() as u64 == size {
-                file.sync_all()?;
-                fs::rename(draft, path)?;
+            make_private_dir(&folder)?;
+            // An earlier attempt on this host may have left a link in the way.
+            let parent = below::make_folder(&folder, &name.with_file_name(""))?;
+            let top = below::make_folder(&folder, "".as_ref())?;
+            if below::write_at(&top, DRAFT.as_ref(), piece.offset, &piece.content)? == piece.size {
+                File::open(draft)?.sync_all()?;
+                renameat(top, DRAFT, parent, last)?;
             }
             Ok(())
         };

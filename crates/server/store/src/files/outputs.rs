@@ -6,16 +6,12 @@
 use std::{
     collections::{BTreeMap, HashMap},
     ffi::{OsStr, OsString},
-    fs::{
-        DirBuilder, File, {self},
-    },
-    io::{
-        ErrorKind, {self},
-    },
+    fs::{self, File},
+    io::{self, ErrorKind},
     os::fd::OwnedFd,
     os::unix::{
         ffi::{OsStrExt, OsStringExt},
-        fs::{DirBuilderExt, MetadataExt},
+        fs::MetadataExt,
     },
     path::{Path, PathBuf},
     sync::Arc,
@@ -86,7 +82,7 @@ impl Outputs {
     /// Returns the folder. Blocks.
     pub fn create(&self, run: RunId) -> io::Result<PathBuf> {
         let folder = self.folder(run);
-        DirBuilder::new().recursive(true).mode(0o700).create(&folder).map(|()| folder)
+        umbel_host::make_private_dir(&folder).map(|()| folder)
     }
 
     /// Writes a piece of a file from another host, and returns the file's size. The piece at 0
