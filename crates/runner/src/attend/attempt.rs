@@ -3,14 +3,15 @@
 use std::{
     env,
     ffi::OsString,
-    fs::{self, DirBuilder, File},
+    fs::{self, File},
     io,
-    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt},
+    os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
+use umbel_host::{below, make_private_dir};
 use umbel_wire::{
     state_files::checkpoints::{APP, NODES, PARTS, SAVED_WORK, WRITES},
     umbel::runner::Attempt,
@@ -37,17 +38,13 @@ impl AppFile for AttemptFolders {
     const NAME: &str = "attempt";
 }
 
-fn make_dir(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
 impl AttemptFolders {
     /// `lineage` has the attempt, and the folder of its lineage.
     pub fn new(files: &AppFiles, lineage: Option<(Attempt, PathBuf)>) -> io::Result<Self> {
         let (attempt, folder) = lineage.unzip();
         let folder = std::path::absolute(folder.unwrap_or_else(|| files.dir.join("checkpoints")))?;
         for part in if attempt.is_some() { &PARTS[..] } else { &[APP] } {
-            make_dir(&folder.join(part))?;
+            make_private_dir(&folder.join(part))?;
         }
         Ok(Self { attempt, checkpoints: folder.into(), is_copy: false, mirror: None })
     }
@@ -66,7 +63,7 @@ impl AttemptFolders {
         if self.attempt.as_ref().is_some_and(|attempt| attempt.starts_over) {
             for part in SAVED_WORK.map(|part| self.folder().join(part)) {
                 fs::remove_dir_all(&part)?;
-                make_dir(&part)?;
+                make_private_dir(&part)?;
             }
         }
         Ok(())
@@ -77,8 +74,10 @@ impl AttemptFolders {
     /// does only for a run that may write to the user's real files.
     pub(crate) fn note_life(&self, run: u64, lease: Duration) -> io::Result<()> {
         const DIGITS: usize = 20;
-        let path = self.folder().join(format!("{WRITES}/alive/{run}"));
-        let file = File::options().write(true).open(path)?;
+        // A confined ServerApp could have put a link there, to a file that it may not write.
+        let name = format!("{WRITES}/alive/{run}");
+        let file = below::open_to_write(self.folder(), name.as_ref())?;
+        let file = file.ok_or(io::ErrorKind::NotFound)?;
         file.write_all_at(b"\n", DIGITS as u64)?;
         let meta = file.metadata()?;
         let end = Duration::new(meta.ctime().unsigned_abs(), meta.ctime_nsec() as u32) + lease;
