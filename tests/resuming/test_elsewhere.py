@@ -15,8 +15,11 @@ OLD, NEW = RELEASES
 
 @pytest.mark.parametrize(
     ("flags", "how"),
-    [(["--local", 4], "killed"), (["--local", 4], "stopped"), (["--simulate", 20], "killed")],
-    ids=["local-killed", "local-stopped", "simulated-killed"],
+    [
+        *((["--local", 4], how) for how in ("killed", "stopped", "warned")),
+        (["--simulate", 20], "killed"),
+    ],
+    ids=["local-killed", "local-stopped", "local-warned", "simulated-killed"],
 )
 def test_a_run_with_a_server_of_its_own_gets_that_again(sandbox, flags, how):
     umbel = Umbel(sandbox, sandbox.path / "state", OLD)
@@ -27,10 +30,15 @@ def test_a_run_with_a_server_of_its_own_gets_that_again(sandbox, flags, how):
     desk.wait_for("client-6")
     if how == "killed":
         command.kill_tree()
-    else:
+    elif how == "stopped":
         command.send(signal.SIGTERM)
         assert f"`umbel resume {run}` goes on after round" in command.expect(Exit.STOPPED).stderr
+    else:
+        command.send(signal.SIGUSR1)
+        wait_until(lambda: list(sandbox.path.glob("state/local/*/apps/*/warned")), "the warning")
     desk.release("client-6")
+    if how == "warned":
+        assert f"`umbel resume {run}` goes on after round 6" in command.expect(Exit.FAILED).stderr
 
     last = umbel.json("resume", run)
     assert (last["status"], last["resumed"]["run"]) == ("completed", run)

@@ -1,4 +1,4 @@
-//! A campaign file, the runs that it stands for.
+//! A campaign file, and the runs that it stands for.
 
 pub mod federations;
 mod file;

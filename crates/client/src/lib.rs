@@ -18,7 +18,8 @@ mod status;
 mod target;
 pub mod text;
 
-pub use status::{Status, usage};
+pub use status::Status;
 pub use target::{
     ApiClient, DatabasePassword, Location, Session, Target, answer, refusal, root_cause,
 };
+pub use umbel_host::usage_error as usage;

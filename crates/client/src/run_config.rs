@@ -18,20 +18,27 @@ use umbel_wire::{
 #[derive(Debug, Default, PartialEq)]
 pub struct Overrides(BTreeMap<String, (ConfigValue, String)>);
 
+/// Is displayed as the first word of the flag's name.
+#[derive(Clone, Copy, PartialEq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+enum Whose {
+    Run,
+    Node,
+}
+
 impl Overrides {
     /// Later values replace earlier ones.
     pub fn parse(arguments: &[String]) -> Result<Self, String> {
-        Self::read("run", arguments)
+        Self::read(Whose::Run, arguments)
     }
 
     /// A node config has no defaults to give its values their types.
     pub fn of_node(arguments: &[String]) -> Result<RunConfig, String> {
-        let entries = Self::read("node", arguments)?.0.into_iter();
+        let entries = Self::read(Whose::Node, arguments)?.0.into_iter();
         Ok(entries.map(|(key, (value, _))| (key, value)).collect())
     }
 
-    /// `whose` is the first word of the flag's name.
-    fn read(whose: &str, arguments: &[String]) -> Result<Self, String> {
+    fn read(whose: Whose, arguments: &[String]) -> Result<Self, String> {
         let pair = Regex::new(r#"^([^\s=]+)\s*=\s*('[^']*'|"(?:[^"\\]|\\.)*"|\S+)\s*"#)
             .expect("the pattern is valid");
         let mut overrides = Self::default();
@@ -54,8 +61,11 @@ impl Overrides {
                 nesting::check(&found[0]).map_err(|deep| format!("--{whose}-config: {deep}"))?;
                 let (key, value) = (&found[1], &found[2]);
                 // Python's spelling is text to TOML, and becomes a boolean where the default is one.
-                let quote =
-                    if ["True", "False"].contains(&value) && whose == "run" { "'" } else { "" };
+                let quote = if ["True", "False"].contains(&value) && whose == Whose::Run {
+                    "'"
+                } else {
+                    ""
+                };
                 overrides.add(&format!("{key} = {quote}{value}{quote}"), |_| {
                     format!("--{whose}-config: `{key}={value}` is not a number, true, false or quoted text, as in {key}=\"text\"")
                 })?;

@@ -31,7 +31,12 @@ impl Target {
             || (prefix.len() >= USUAL_DIGITS && campaigns.is_empty())
             || prefix.len() < LEAST_DIGITS;
         for target in campaigns.iter().chain([&self]).filter(|_| !is_settled) {
-            let ids = target.ask_for_runs(prefix).await.unwrap_or_default();
+            let request = FindRunsRequest { prefix: prefix.to_owned() };
+            let ids = target
+                .read_quietly(async |api| api.find_runs(request).await)
+                .await
+                .unwrap_or_default()
+                .ids;
             found.extend(ids.into_iter().map(|id| (id, target.clone())));
         }
 
@@ -48,10 +53,5 @@ impl Target {
             Some((id, target)) => (target, id),
             None => (self.or_latest_job(), prefix.to_owned()),
         })
-    }
-
-    async fn ask_for_runs(&self, prefix: &str) -> anyhow::Result<Vec<String>> {
-        let request = FindRunsRequest { prefix: prefix.to_owned() };
-        Ok(self.read_quietly(async |api| api.find_runs(request).await).await?.ids)
     }
 }

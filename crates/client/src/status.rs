@@ -40,7 +40,3 @@ impl Status {
         error.downcast_ref::<Failure>().map_or(Self::Failed, |failure| failure.status)
     }
 }
-
-pub fn usage(mistake: impl std::fmt::Display) -> anyhow::Error {
-    Status::Usage.because(mistake)
-}

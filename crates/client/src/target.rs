@@ -134,11 +134,10 @@ impl Target {
                 None,
             ),
             None => {
-                let path = ServerFile::path(&self.dir);
-                let file = ServerFile::read(&self.dir).map_err(|error| {
-                    let text = format!("no server is running here ({}: {error})", path.display());
-                    Status::Unreachable.because(text)
-                })?;
+                let absent = |error| {
+                    Status::Unreachable.because(format!("no server is running here ({error})"))
+                };
+                let file = ServerFile::read(&self.dir).map_err(absent)?;
                 (file.reach(&file.addresses.control), file.client_tls(roots), Some(file.instance))
             }
         };
@@ -178,7 +177,7 @@ impl Target {
 
     pub async fn connect(&self) -> anyhow::Result<Session> {
         let location = self.locate()?;
-        let token = self.token().map_err(|error| usage(format!("{error:#}")))?;
+        let token = self.token().map_err(usage)?;
         self.ask(&location, async |channel| {
             let server = api(channel.clone(), None)
                 .get_server(GetServerRequest { revision: REVISION })

@@ -13,7 +13,7 @@ use tracing_subscriber::{
     },
     prelude::*,
 };
-use umbel_client::Status;
+use umbel_client::usage;
 
 use crate::output::inert;
 
@@ -28,8 +28,7 @@ pub enum LogFormat {
 fn filter() -> anyhow::Result<EnvFilter> {
     if let Some(directives) = env::var(EnvFilter::DEFAULT_ENV).ok().filter(|text| !text.is_empty())
     {
-        return EnvFilter::try_new(directives)
-            .map_err(|error| Status::Usage.because(format!("RUST_LOG: {error}")));
+        return EnvFilter::try_new(directives).map_err(|error| usage(format!("RUST_LOG: {error}")));
     }
     let level = match env::var("FLWR_LOG_LEVEL").unwrap_or_default().to_uppercase().as_str() {
         "DEBUG" => LevelFilter::DEBUG,
@@ -40,12 +39,18 @@ fn filter() -> anyhow::Result<EnvFilter> {
     Ok(EnvFilter::new(format!("{},umbel={level}", level.min(LevelFilter::WARN))))
 }
 
-pub fn start(to_stderr: bool, file: Option<&Path>, format: LogFormat) -> anyhow::Result<()> {
+/// Whether standard error gets the log too. A job's command has its own things to say there.
+#[derive(PartialEq)]
+pub enum Stderr {
+    Logged,
+    Quiet,
+}
+
+pub fn start(stderr: Stderr, file: Option<&Path>, format: LogFormat) -> anyhow::Result<()> {
     let open = |path| {
         let file = File::options().create(true).append(true).open(path);
         file.with_context(|| format!("cannot open the log file {}", Path::display(path)))
     };
-    let file = file.map(open).transpose()?;
     let layer = |writer: BoxMakeWriter| {
         let layer = fmt::layer()
             .with_target(false)
@@ -64,15 +69,10 @@ pub fn start(to_stderr: bool, file: Option<&Path>, format: LogFormat) -> anyhow:
                 .boxed(),
         }
     };
+    let file = file.map(open).transpose()?.map(|file| BoxMakeWriter::new(Arc::new(file)));
+    let stderr = (stderr == Stderr::Logged).then(|| BoxMakeWriter::new(io::stderr));
     tracing_subscriber::registry()
-        .with(Vec::from_iter(
-            [
-                to_stderr.then(|| layer(BoxMakeWriter::new(io::stderr))),
-                file.map(|file| layer(BoxMakeWriter::new(Arc::new(file)))),
-            ]
-            .into_iter()
-            .flatten(),
-        ))
+        .with(Vec::from_iter(stderr.into_iter().chain(file).map(layer)))
         .with(filter()?)
         .init();
     Ok(())

@@ -170,11 +170,11 @@ impl Command {
                 Ok(Status::Completed)
             }
             Self::Node(args) => {
-                logging::start(true, None, args.log_format)?;
+                logging::start(logging::Stderr::Logged, None, args.log_format)?;
                 node::run(*args).await
             }
             Self::Executor(args) => {
-                logging::start(true, None, args.log_format)?;
+                logging::start(logging::Stderr::Logged, None, args.log_format)?;
                 commands::executor::run(args).await
             }
             Self::VirtualNodes { settings } => {

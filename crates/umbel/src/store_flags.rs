@@ -36,25 +36,16 @@ pub struct StoreFlags {
 
 impl StoreFlags {
     pub fn config(&self) -> StoreConfig {
-        let Self {
-            blob_store,
-            s3_endpoint,
-            s3_virtual_hosted,
-            s3_region,
-            s3_access_key_id,
-            s3_secret_key_file,
-            s3_session_token_file,
-            s3_instance_credentials,
-        } = self.clone();
+        let own = self.clone();
         StoreConfig {
-            blob_store,
-            s3_endpoint,
-            s3_virtual_hosted,
-            s3_region,
-            s3_access_key_id,
-            s3_secret_key_file,
-            s3_session_token_file,
-            s3_instance_credentials,
+            blob_store: own.blob_store,
+            s3_endpoint: own.s3_endpoint,
+            s3_virtual_hosted: own.s3_virtual_hosted,
+            s3_region: own.s3_region,
+            s3_access_key_id: own.s3_access_key_id,
+            s3_secret_key_file: own.s3_secret_key_file,
+            s3_session_token_file: own.s3_session_token_file,
+            s3_instance_credentials: own.s3_instance_credentials,
         }
     }
 }

@@ -1,7 +1,5 @@
 //! The calls about campaigns that work whether or not a server is running.
 
-use std::fs;
-
 use umbel_server::config::Isolation;
 use umbel_wire::umbel::{
     Campaign, CampaignAction, CampaignRequest, CampaignStatus, ListCampaignsRequest,
@@ -33,9 +31,7 @@ pub fn outcome(campaign: &Campaign) -> Option<Status> {
 
 /// The campaigns of the server and of its folder's jobs, newest first.
 pub async fn list(target: &Target) -> anyhow::Result<Vec<Campaign>> {
-    let own = fs::read_dir(target.campaign_dirs()).into_iter().flatten().flatten();
-    let own: Vec<_> =
-        own.filter(|_| target.server.is_none()).map(|dir| target.at(dir.path())).collect();
+    let own = target.hosted_campaigns();
     let mut campaigns = Vec::new();
     for each in own.iter().chain([target]) {
         match each.read(async |api| api.list_campaigns(ListCampaignsRequest {}).await).await {

@@ -2,7 +2,7 @@
 
 use umbel_host::{
     python::{environments::AppEnv, runner::Runner},
-    signals,
+    signals::EndSignal,
 };
 use umbel_messages::ToProto;
 use umbel_run_state::Hosting;
@@ -82,7 +82,7 @@ impl CampaignJob<'_> {
     pub async fn run(
         self,
         prepared: Prepared,
-        signalled: impl Future<Output = &'static str>,
+        signalled: impl Future<Output = EndSignal>,
         say: impl Fn(&str),
         follow: impl AsyncFnOnce(&Campaign) -> anyhow::Result<Status>,
     ) -> anyhow::Result<(Campaign, Status)> {
@@ -117,7 +117,7 @@ impl CampaignJob<'_> {
         let status = match (end, outcome(&campaign)) {
             (JobEnd::Done(status), _) => status,
             (_, Some(ended @ (Status::Completed | Status::Failed))) => ended,
-            (JobEnd::Signal(signals::WARNING), _) => Status::TimedOut,
+            (JobEnd::Signal(EndSignal::Warning), _) => Status::TimedOut,
             (JobEnd::Signal(_), _) => Status::Stopped,
         };
         eprintln!("state, logs and outputs are in {}", target.dir.display());

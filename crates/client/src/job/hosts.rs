@@ -9,7 +9,7 @@ use anyhow::Context;
 use tokio::{process::Command, time::sleep};
 use umbel_campaign::CampaignFile;
 use umbel_coordinator::Coordinator;
-use umbel_host::{THIS_PROGRAM, resources::Capacity, usage_error};
+use umbel_host::{THIS_PROGRAM, resources::Capacity};
 use umbel_messages::simulation_plan;
 use umbel_run_state::{Hosting, Placement};
 use umbel_wire::umbel::runner::SimulationPlan;
@@ -18,6 +18,7 @@ use super::{
     layout::{self, Packing, Place, Role},
     slurm::{Allocation, Claim, Host, SlurmOptions},
 };
+use crate::usage;
 
 /// An administrator may give the job more time.
 const ASK_TIME_EVERY: Duration = Duration::from_mins(5);
@@ -126,7 +127,7 @@ impl Job {
         };
         let nodes =
             self.virtual_nodes.map_or(names.join(", "), |count| format!("{count} virtual nodes"));
-        Err(usage_error(format!("the placement asks for {wish}, but this job has only {nodes}")))
+        Err(usage(format!("the placement asks for {wish}, but this job has only {nodes}")))
     }
 
     /// `umbel node` in its place. On this host, it ends when this process does.

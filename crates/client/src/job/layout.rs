@@ -2,13 +2,11 @@
 
 use std::num::NonZeroU16;
 
-use umbel_host::{
-    resources::{Capacity, part_of},
-    usage_error,
-};
+use umbel_host::resources::{Capacity, part_of};
 use umbel_wire::umbel::runner::SimulationPlan;
 
 use super::slurm::Host;
+use crate::usage;
 
 /// How the user wants nodes to share a host. By default, a real node has a host to itself.
 #[derive(Clone, Copy, Default)]
@@ -43,12 +41,12 @@ impl Packing {
     /// How many nodes have GPUs on a host, if they ask for any.
     fn room(self, capacity: &Capacity) -> anyhow::Result<Option<usize>> {
         let seats = self.gpus.filter(|&share| share > 0.0).map(|share| capacity.gpu_seats(share));
-        Ok(seats.transpose().map_err(usage_error)?.map(|seats| seats.len()))
+        Ok(seats.transpose().map_err(usage)?.map(|seats| seats.len()))
     }
 
     fn refusal(self, count: usize, host: &str, capacity: &Capacity) -> anyhow::Error {
         let (asked, found) = (self.gpus.unwrap_or_default(), capacity.gpus.len());
-        usage_error(format!(
+        usage(format!(
             "{count} nodes with {asked} GPUs each do not fit on the {found} GPUs of {host}"
         ))
     }
@@ -92,7 +90,7 @@ impl Packing {
 }
 
 fn lack_of_gpus(share: f32) -> anyhow::Error {
-    usage_error(format!("each node asks for {share} GPUs, and no host for nodes has them"))
+    usage(format!("each node asks for {share} GPUs, and no host for nodes has them"))
 }
 
 /// Deals the hosts' workers out to `sets` of nodes, each for one run at a time. A set has a group on
@@ -108,7 +106,7 @@ pub(super) fn groups(
         workers_per_host.map(|count| u32::from(count.get()).saturating_mul(plan.cpus.max(1)));
     plan.most_cpus = plan.most_cpus.into_iter().chain(limit).min();
     if plan.gpus > 0.0 {
-        Capacity { cpus: 1, gpus: Vec::new() }.gpu_seats(plan.gpus).map_err(usage_error)?;
+        Capacity { cpus: 1, gpus: Vec::new() }.gpu_seats(plan.gpus).map_err(usage)?;
     }
     let unbounded = SimulationPlan { nodes: u32::MAX, ..plan };
     let seats = hosts.iter().enumerate().flat_map(|(place, (_, capacity))| {

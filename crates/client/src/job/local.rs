@@ -29,9 +29,14 @@ pub struct LocalRun {
 }
 
 impl LocalRun {
-    pub fn new(nodes: u16, gpus: Option<f32>, runner: Option<Runner>) -> anyhow::Result<Self> {
+    /// A simulation has no `nodes` of the job's.
+    pub fn new(
+        nodes: Option<u16>,
+        gpus: Option<f32>,
+        runner: Option<Runner>,
+    ) -> anyhow::Result<Self> {
         let (runner, working_dir) = (runner.unwrap_or_default(), env::current_dir()?.into());
-        let local = Self { nodes, gpus, runner, working_dir };
+        let local = Self { nodes: nodes.unwrap_or(0), gpus, runner, working_dir };
         local.job().map(|_| local)
     }
 

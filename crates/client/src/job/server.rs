@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::anyhow;
 use umbel_coordinator::{Coordinator, Token};
-use umbel_host::{python::runner::Runner, signals};
+use umbel_host::{python::runner::Runner, signals::EndSignal};
 use umbel_server::{
     Config, Server,
     state_dir::{
@@ -52,7 +52,7 @@ impl ServerSetup {
 /// Why a job stops working.
 pub(super) enum JobEnd<T> {
     Done(T),
-    Signal(&'static str),
+    Signal(EndSignal),
 }
 
 pub(crate) struct JobServer<'a> {
@@ -62,7 +62,7 @@ pub(crate) struct JobServer<'a> {
     nodes: JobNodes,
     /// The state directory, as an absolute path.
     dir: PathBuf,
-    signal: Option<&'static str>,
+    signal: Option<EndSignal>,
 }
 
 impl<'a> JobServer<'a> {
@@ -123,7 +123,7 @@ impl<'a> JobServer<'a> {
     pub(super) async fn work_with_nodes<T>(
         &mut self,
         settings: NodeSettings,
-        signalled: impl Future<Output = &'static str>,
+        signalled: impl Future<Output = EndSignal>,
         say: impl Fn(&str),
         work: impl Future<Output = anyhow::Result<T>>,
     ) -> anyhow::Result<JobEnd<T>> {
@@ -140,7 +140,7 @@ impl<'a> JobServer<'a> {
             result = working => return result.map(JobEnd::Done),
         };
         self.signal = Some(signal);
-        if signal == signals::WARNING {
+        if signal == EndSignal::Warning {
             await_last_checkpoints(self.job, &self.server.coordinator, &self.dir).await?;
         }
         Ok(JobEnd::Signal(signal))

@@ -11,9 +11,10 @@ use std::{
 use anyhow::{Context, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::process::Command;
-use umbel_host::{Exit, resources::Capacity, usage_error};
+use umbel_host::{Exit, resources::Capacity};
 
 use super::gres::Gpus;
+use crate::usage;
 
 /// A busy controller can keep its clients waiting.
 const ANSWER_LIMIT: Duration = Duration::from_mins(1);
@@ -101,7 +102,7 @@ fn address_of(interface: &str) -> anyhow::Result<IpAddr> {
         let known: Vec<_> =
             all.iter().map(|each| format!("{} ({})", each.name, each.ip())).collect();
         let known = known.join(", ");
-        usage_error(format!("this host has no address on `{interface}`; it has {known}"))
+        usage(format!("this host has no address on `{interface}`; it has {known}"))
     })
 }
 
@@ -116,7 +117,7 @@ impl Allocation {
     pub async fn find(options: SlurmOptions) -> anyhow::Result<Self> {
         let variable = |name: &str| {
             env::var(name).map_err(|_| {
-                usage_error(format!(
+                usage(format!(
                     "--slurm works inside an allocation of sbatch or salloc, and {name} is not set"
                 ))
             })

@@ -58,5 +58,5 @@ pub fn hostname() -> String {
 pub struct UsageError(String);
 
 pub fn usage_error(message: impl std::fmt::Display) -> anyhow::Error {
-    UsageError(message.to_string()).into()
+    UsageError(format!("{message:#}")).into()
 }

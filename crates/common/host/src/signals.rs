@@ -4,29 +4,35 @@ use std::io;
 
 use tokio::signal::unix::{SignalKind, signal};
 
-pub const TERMINATE: &str = "SIGTERM";
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display, strum::IntoStaticStr)]
+pub enum EndSignal {
+    #[strum(serialize = "SIGTERM")]
+    Terminate,
+    #[strum(serialize = "SIGINT")]
+    Interrupt,
+    /// What a batch system is asked to send some time before it ends a job.
+    #[strum(serialize = "SIGUSR1")]
+    Warning,
+}
 
-/// Catches them from now on. The future gives the name of the first.
-pub fn termination() -> io::Result<impl Future<Output = &'static str>> {
+/// Catches them from now on. The future gives the first.
+pub fn termination() -> io::Result<impl Future<Output = EndSignal>> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
         tokio::select! {
-            _ = terminate.recv() => TERMINATE,
-            _ = interrupt.recv() => "SIGINT",
+            _ = terminate.recv() => EndSignal::Terminate,
+            _ = interrupt.recv() => EndSignal::Interrupt,
         }
     })
 }
 
-/// What a batch system is asked to send some time before it ends a job.
-pub const WARNING: &str = "SIGUSR1";
-
-pub fn termination_or_warning() -> io::Result<impl Future<Output = &'static str>> {
+pub fn termination_or_warning() -> io::Result<impl Future<Output = EndSignal>> {
     let (termination, mut warning) = (termination()?, signal(SignalKind::user_defined1())?);
     Ok(async move {
         tokio::select! {
-            name = termination => name,
-            _ = warning.recv() => WARNING,
+            first = termination => first,
+            _ = warning.recv() => EndSignal::Warning,
         }
     })
 }

@@ -5,7 +5,7 @@ use std::{fs, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 use anyhow::Context;
 use tokio::{sync::Semaphore, time::sleep};
 use tokio_util::sync::CancellationToken;
-use umbel_host::{hostname, usage_error};
+use umbel_host::{hostname, signals::EndSignal, usage_error};
 use umbel_net::ListenerConfig;
 use umbel_store::Database;
 use umbel_wire::flower::object::digest;
@@ -54,7 +54,7 @@ fn listener_name(apis: &[ApiKind]) -> String {
 pub async fn run(
     config: &Config,
     own: &ReplicaConfig,
-    termination: impl Future<Output = &'static str>,
+    termination: impl Future<Output = EndSignal>,
 ) -> anyhow::Result<()> {
     let instance = Instance::claim(config).await?;
     let Database::Postgres(url) = &instance.storage.database else {
@@ -104,7 +104,7 @@ pub async fn run(
 
 impl ReplicaServer<'_> {
     /// Returns after `termination`, once another replica is free to own the state.
-    async fn take_turns(&self, termination: impl Future<Output = &'static str>) {
+    async fn take_turns(&self, termination: impl Future<Output = EndSignal>) {
         let mut termination = pin!(termination);
         let mut rest = Duration::ZERO;
         loop {
@@ -134,7 +134,7 @@ impl ReplicaServer<'_> {
                 _ = ownership.deposed() => None,
             };
             // The next owner is another replica, which cannot adopt the ServerApps of this one.
-            let cause = signal.unwrap_or("it is no longer the owner");
+            let cause = signal.map_or("it is no longer the owner", Into::into);
             ownership.stop_launching(cause, Shutdown::Final(cause.to_owned())).await;
             term.stop_serving();
             sleep(LAST_CALLS).await;

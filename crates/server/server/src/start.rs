@@ -37,9 +37,9 @@ pub async fn serve(config: &Config) -> anyhow::Result<()> {
     let apps_can_go_on = server.storage.is_lasting()
         && !reaper::ends_container()
         && config.purpose == Purpose::Standing;
-    match signal == signals::TERMINATE && apps_can_go_on {
-        true => server.stop(signal, Shutdown::Restart).await,
-        false => server.shut_down(signal).await,
+    match signal == signals::EndSignal::Terminate && apps_can_go_on {
+        true => server.stop(signal.into(), Shutdown::Restart).await,
+        false => server.shut_down(signal.into()).await,
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use serde::Serialize;
 use tempfile::NamedTempFile;
-use umbel_client::{DatabasePassword, Status, Target, answer, refusal};
+use umbel_client::{DatabasePassword, Status, Target, answer, refusal, usage};
 use umbel_coordinator::Clock;
 use umbel_server::state_dir::{
     secrets::Secrets,
@@ -39,7 +39,7 @@ pub struct BackupArgs {
 pub async fn backup(args: BackupArgs) -> anyhow::Result<Status> {
     let BackupArgs { file, output, target, stores } = args;
     if file.symlink_metadata().is_ok() {
-        return Err(Status::Usage.because(format!("{} exists already", file.display())));
+        return Err(usage(format!("{} exists already", file.display())));
     }
     if let dirs @ [first, ..] = &target.hosted_dirs()[..] {
         eprintln!(

@@ -12,7 +12,7 @@ use http::uri::Authority;
 use serde::Serialize;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use umbel_client::Status;
+use umbel_client::{Status, usage};
 use umbel_net::ClientTls;
 use umbel_runner::link::{Locate, ServerLocation};
 use umbel_server::{probe::MAX_HOLD, state_dir::server_file::ServerFile};
@@ -163,16 +163,12 @@ impl Diagnosis {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Status> {
-    let usage = |error| Status::Usage.because(format!("{error:#}"));
     let targets = match (&args.address, ServerFile::read(args.dir())) {
         (Some(address), _) => Ok(vec![args.named(address).map_err(usage)?]),
         (None, Ok(file)) => Ok(args.published(&file).map_err(usage)?),
         (None, Err(error)) => Err(Step::Server.problem(
             Verdict::NoServer,
-            format!(
-                "no server is running here ({}: {error})",
-                ServerFile::path(args.dir()).display()
-            ),
+            format!("no server is running here ({error})"),
             "Start `umbel serve`, name its directory with --dir, or give its HOST:PORT.",
         )),
     };

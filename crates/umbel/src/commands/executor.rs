@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::Context;
-use umbel_client::Status;
+use umbel_client::{Status, usage};
 use umbel_host::{
     confine::Boundary,
     python::{environments::AppEnv, flwr::Installation, runner::Runner},
@@ -69,7 +69,6 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Status> {
-    let usage = |error| Status::Usage.because(format!("{error:#}"));
     args.server.as_deref().map(check_address).transpose().map_err(usage)?;
     let env =
         AppEnv::on_path().context("flwr-serverapp is not on PATH; install flwr").map_err(usage)?;
@@ -109,10 +108,7 @@ impl Args {
         let (address, has_tls, authority) = match &self.server {
             Some(address) => (address.clone(), !self.insecure, None),
             None => {
-                let file = ServerFile::read(&self.dir).map_err(|error| {
-                    let path = ServerFile::path(&self.dir);
-                    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
-                })?;
+                let file = ServerFile::read(&self.dir)?;
                 let address = file.addresses.runtime.as_deref();
                 let address = address.ok_or(io::Error::other("the server has no Runtime API"))?;
                 // Whether a listener for that API alone has TLS is up to other flags of the server.

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::Context;
-use umbel_client::Status;
+use umbel_client::{Status, usage};
 
 const SCRIPT: &str = "flower-superlink";
 const SET_ASIDE: &str = "flower-superlink.stock";
@@ -42,7 +42,7 @@ fn holder(script: &Path, umbel: &Path) -> anyhow::Result<NameHolder> {
             Ok(NameHolder::Stock)
         }
         // Such as a shim of pyenv, which would be written anew through the link.
-        Ok(_) => Err(Status::Usage.because(format!(
+        Ok(_) => Err(usage(format!(
             "{} is not the script that flwr installs; name flwr's environment with --env",
             script.display()
         ))),
@@ -53,9 +53,9 @@ fn holder(script: &Path, umbel: &Path) -> anyhow::Result<NameHolder> {
 
 fn bin_dir(environment: Option<PathBuf>) -> anyhow::Result<PathBuf> {
     let named = environment.map(|dir| dir.join("bin"));
-    named.or_else(|| Some(which::which("flwr").ok()?.parent()?.to_owned())).ok_or_else(|| {
-        Status::Usage.because("flwr is not on PATH; activate its environment, or give --env")
-    })
+    named
+        .or_else(|| Some(which::which("flwr").ok()?.parent()?.to_owned()))
+        .ok_or_else(|| usage("flwr is not on PATH; activate its environment, or give --env"))
 }
 
 pub fn run(Args { env: environment, undo }: Args) -> anyhow::Result<Status> {
@@ -67,7 +67,7 @@ pub fn run(Args { env: environment, undo }: Args) -> anyhow::Result<Status> {
 
     let (change, outcome) = match (holder, undo) {
         (NameHolder::Nobody, _) if !has_stock => {
-            return Err(Status::Usage.because(format!("there is no {shown}; install flwr there")));
+            return Err(usage(format!("there is no {shown}; install flwr there")));
         }
         (NameHolder::Stock, false) => (
             fs::rename(&script, &set_aside).and_then(|()| symlink(&umbel, &script)),

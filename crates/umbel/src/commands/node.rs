@@ -252,9 +252,7 @@ pub fn check_address(address: &str) -> anyhow::Result<()> {
 }
 
 fn published(dir: &std::path::Path, roots: Option<&std::path::Path>) -> io::Result<ServerLocation> {
-    let file = ServerFile::read(dir).map_err(|error| {
-        io::Error::new(error.kind(), format!("{}: {error}", dir.join("server.json").display()))
-    })?;
+    let file = ServerFile::read(dir)?;
     Ok(ServerLocation {
         address: file.reach(&file.addresses.fleet),
         tls: file.client_tls(roots).map_err(io::Error::other)?,

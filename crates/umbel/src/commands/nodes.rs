@@ -3,7 +3,7 @@
 use std::{fs, path::PathBuf};
 
 use anyhow::Context;
-use umbel_client::{Status, Target, answer};
+use umbel_client::{Status, Target, answer, usage};
 use umbel_wire::umbel::{AddNodeRequest, LabelNodeRequest, ListNodesRequest, Node, NodeRequest};
 
 use crate::{
@@ -76,7 +76,7 @@ pub async fn run(Args { change, all, output, target }: Args) -> anyhow::Result<S
                 .with_context(|| format!("cannot read {}", file.display()))?;
             // Before it leaves this host: it may be the private key, named by mistake.
             umbel_auth::parse_key_list(&public_key)
-                .map_err(|error| Status::Usage.because(format!("{}: {error}", file.display())))?;
+                .map_err(|error| usage(format!("{}: {error}", file.display())))?;
             api.add_node(AddNodeRequest { public_key, name, labels: labels.into_iter().collect() })
                 .await
         }

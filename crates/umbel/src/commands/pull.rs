@@ -6,6 +6,7 @@ use bytesize::ByteSize;
 use umbel_client::{
     Status, Target,
     pull::{OutputSource, PulledFile, mark, pull_code},
+    usage,
 };
 use umbel_run_state::RunId;
 use umbel_wire::node_folder;
@@ -39,9 +40,8 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<Status> {
     let Args { run, node, code, to, output, target, stores } = args;
     let (target, run) = target.find_run(&run).await?;
-    let run: RunId = (run.parse()).map_err(|_| {
-        Status::Usage.because(format!("there is no run `{run}`: a run id is a number"))
-    })?;
+    let run: RunId = (run.parse())
+        .map_err(|_| usage(format!("there is no run `{run}`: a run id is a number")))?;
     let part = node.as_deref().map(umbel_campaign::folders::inert_name);
     let part = part.or(code.then(|| "code".to_owned()));
     let suffix = part.as_ref().map(|part| format!("-{part}")).unwrap_or_default();

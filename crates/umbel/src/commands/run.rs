@@ -75,11 +75,11 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     // A missing server is told before the build, which takes a while.
     let own_server = |nodes| LocalRun::new(nodes, args.simulation.node_gpus, args.runner);
     let local = match args.local {
-        Some(count) => Some(own_server(count)?),
+        Some(count) => Some(own_server(Some(count))?),
         None => match args.target.connect().await {
             Err(error) if simulation.is_some() && args.target.may_read_instead(&error) => {
                 defaults.iter().try_for_each(Defaults::require_flowers)?;
-                Some(own_server(0)?)
+                Some(own_server(None)?)
             }
             connected => connected.map(|_| None)?,
         },

@@ -1,7 +1,7 @@
 //! `umbel token install`: puts a token where the stock `flwr` command looks for one.
 
 use std::{
-    env, fs,
+    fs,
     io::{self, IsTerminal},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
@@ -10,7 +10,7 @@ use std::{
 use anyhow::Context;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_norway::Mapping;
-use umbel_client::Status;
+use umbel_client::{Status, usage};
 use umbel_server::state_dir::secrets::{read_token, token_in, write_private};
 
 /// The one kind of login whose tokens `flwr` sends.
@@ -35,11 +35,11 @@ pub struct Args {
 
 pub fn run(args: &Args, token_file: Option<&Path>) -> anyhow::Result<Status> {
     let token = token_file.map_or_else(token_from_stdin, read_token);
-    let token = token.map_err(|error| Status::Usage.because(format!("{error:#}")))?;
+    let token = token.map_err(usage)?;
     let path = match (&args.address, &args.app) {
         (Some(address), _) => install_by_address(&token, address)?,
         (None, Some(app)) => install_in_app(&token, app, args.federation.as_deref())?,
-        (None, None) => return Err(Status::Usage.because("give --address or --app")),
+        (None, None) => return Err(usage("give --address or --app")),
     };
     eprintln!("Wrote the token to {}", path.display());
     Ok(Status::Completed)
@@ -53,9 +53,7 @@ fn token_from_stdin() -> anyhow::Result<String> {
 }
 
 fn install_by_address(token: &str, address: &str) -> anyhow::Result<PathBuf> {
-    let home = env::var_os("FLWR_HOME").filter(|home| !home.is_empty()).map(PathBuf::from);
-    let home = home.or_else(|| Some(env::home_dir()?.join(".flwr")));
-    let path = home.context("set FLWR_HOME or HOME")?.join("credentials.yaml");
+    let path = umbel_host::python::flwr::home(None)?.join("credentials.yaml");
 
     let entries: Option<Mapping> = serde_norway::from_str(&read_if_present(&path)?)
         .with_context(|| format!("{} is damaged; repair or remove it", path.display()))?;
@@ -92,7 +90,7 @@ fn choose_federation(pyproject: &Path, wanted: Option<&str>) -> anyhow::Result<S
     let text = fs::read_to_string(pyproject).with_context(|| cannot("read", pyproject))?;
     let project: toml::Value = toml::from_str(&text).with_context(|| cannot("read", pyproject))?;
     let entry = |name: &str| project.get("tool")?.get("flwr")?.get("federations")?.get(name);
-    let mistake = |what: &str| Status::Usage.because(format!("{} {what}", pyproject.display()));
+    let mistake = |what: &str| usage(format!("{} {what}", pyproject.display()));
 
     let name = wanted.or_else(|| entry("default")?.as_str());
     let name = name.ok_or_else(|| mistake("has no default federation; give --federation"))?;

@@ -39,7 +39,9 @@ impl ServerFile {
     }
 
     pub fn read(dir: &Path) -> io::Result<Self> {
-        Ok(serde_json::from_slice(&fs::read(Self::path(dir))?)?)
+        let path = Self::path(dir);
+        let file = fs::read(&path).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?));
+        file.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
     }
 
     /// A reader sees all of it or nothing.

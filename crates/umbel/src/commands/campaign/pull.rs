@@ -9,6 +9,7 @@ use umbel_client::{
     Status, Target,
     campaign::Located,
     pull::{OutputSource, has_files, mark, marked_run},
+    usage,
 };
 use umbel_run_state::RunId;
 
@@ -48,14 +49,14 @@ struct PulledRun {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Status> {
-    let usage = |text: String| Status::Usage.because(one_line(&text));
-    let template = args.to.as_deref().map(Template::parse).transpose().map_err(usage)?;
+    let refuse = |text: String| usage(one_line(&text));
+    let template = args.to.as_deref().map(Template::parse).transpose().map_err(refuse)?;
     let located = Located::by_file_or_name(&args.campaign, &args.target)?;
     let (mut campaign, Located { name, target }) = (located.overview().await?, located);
     campaign.runs.retain(|run| run.listed || !args.listed);
     let usual = || Template::usual(format!("{name}-outputs").as_ref(), &campaign.runs);
     let runs = results::completed(&campaign);
-    let folders = template.unwrap_or_else(usual).folders(&runs).map_err(usage)?;
+    let folders = template.unwrap_or_else(usual).folders(&runs).map_err(refuse)?;
 
     // Nothing is written until every folder is known to be free.
     let mut planned = Vec::new();

@@ -3,7 +3,7 @@
 use std::{fs, path::PathBuf, time::Duration};
 
 use anyhow::Context;
-use umbel_client::{Status, Target, campaign::Located, follow::WaitLimits};
+use umbel_client::{Status, Target, campaign::Located, follow::WaitLimits, usage};
 use umbel_run_state::HumanDuration;
 use umbel_wire::umbel::{Campaign, CampaignRequest};
 
@@ -100,12 +100,9 @@ pub async fn logs(args: CampaignLogsArgs) -> anyhow::Result<Status> {
     let located = Located::by_file_or_name(&campaign, &target)?;
     let campaign = located.overview().await?;
     let run = campaign.runs.into_iter().find(|run| run.number == number);
-    let run =
-        run.ok_or_else(|| Status::Usage.because(format!("the campaign has no run {number}")))?;
+    let run = run.ok_or_else(|| usage(format!("the campaign has no run {number}")))?;
     let count = run.attempts.len();
     let id = attempt.unwrap_or(count).checked_sub(1).and_then(|index| run.attempts.get(index));
-    let run = id
-        .cloned()
-        .ok_or_else(|| Status::Usage.because(format!("run {number} has had {count} attempts")))?;
+    let run = id.cloned().ok_or_else(|| usage(format!("run {number} has had {count} attempts")))?;
     runs::logs(runs::LogsArgs { run, node, follow, limits, target: located.target }).await
 }

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
     time::Duration,
 };
-use umbel_client::{DatabasePassword, Status, job::ServerSetup};
+use umbel_client::{DatabasePassword, job::ServerSetup, usage};
 use umbel_host::python::runner::Runner;
 use umbel_run_state::Engine;
 
@@ -251,14 +251,14 @@ impl Flags {
             matches.and_then(|matches| Self::from_arg_matches(&matches)).map_err(|error| {
                 let text = error.to_string();
                 let first = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
-                Status::Usage.because(format!("a flag for the server: {first}"))
+                usage(format!("a flag for the server: {first}"))
             })?;
         if flags.security.no_auth {
-            return Err(Status::Usage
-                .because("a flag for the server: a job's server cannot do without accounts"));
+            return Err(usage("a flag for the server: a job's server cannot do without accounts"));
         }
         let format = flags.log_format;
-        let start_log = Box::new(move |file: &Path| logging::start(false, Some(file), format));
+        let start_log =
+            Box::new(move |file: &Path| logging::start(logging::Stderr::Quiet, Some(file), format));
         Ok(ServerSetup { config: flags.into(), start_log })
     }
 

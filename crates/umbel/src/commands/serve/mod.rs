@@ -14,7 +14,7 @@ use self::flags::Flags;
 use crate::logging::{self, LogFormat};
 
 pub async fn run(flags: Flags) -> anyhow::Result<Status> {
-    logging::start(true, flags.log_file.as_deref(), flags.log_format)?;
+    logging::start(logging::Stderr::Logged, flags.log_file.as_deref(), flags.log_format)?;
     // Whoever asked for a file or for JSON may read nothing else.
     let is_log_read = flags.log_file.is_some() || flags.log_format == LogFormat::Json;
     match serve(flags).await {

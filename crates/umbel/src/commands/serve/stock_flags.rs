@@ -4,7 +4,7 @@
 use std::env;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, parser::ValueSource};
-use umbel_client::Status;
+use umbel_client::usage;
 
 #[derive(Clone, Copy)]
 enum Treatment {
@@ -65,7 +65,7 @@ impl StockFlags {
             let text = format!(
                 "{name} asks for {protection}, which Umbel does not have; it will not start without"
             );
-            Err(Status::Usage.because(text + " the protection that you asked for"))
+            Err(usage(text + " the protection that you asked for"))
         };
         let is_on = |name: &&str| {
             env::var(name).is_ok_and(|v| !["", "0", "false"].contains(&&*v.to_lowercase()))

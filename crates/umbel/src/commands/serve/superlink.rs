@@ -1,13 +1,9 @@
 //! Defaults for when the binary is started under the name `flower-superlink`.
 
-use std::{
-    env,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{env, path::Path, process::Command};
 
 use anyhow::Context;
-use umbel_host::python::environments::AppEnv;
+use umbel_host::python::{environments::AppEnv, flwr};
 use umbel_wire::flower::releases::Release;
 
 use super::flags::Flags;
@@ -58,18 +54,14 @@ pub fn apply_defaults(flags: &mut Flags) -> anyhow::Result<()> {
         *database = Path::new(database).with_file_name("umbel.db").display().to_string();
     }
     if flags.dir.is_none() {
-        let home = env::var_os("FLWR_HOME")
-            .map(PathBuf::from)
-            .or_else(|| Some(env::home_dir()?.join(".flwr")));
+        let home = flwr::home(None).context("give --dir")?;
         let control_port =
             addresses.control_api_address.as_deref().and_then(|a| a.rsplit(':').next());
         let port = addresses
             .port
             .map_or_else(|| control_port.unwrap_or_default().to_owned(), |port| port.to_string());
         let name = format!("umbel/{}-{port}", umbel_host::hostname());
-        flags.dir = Some(
-            home.context("set FLWR_HOME or --dir, for there is no home directory")?.join(name),
-        );
+        flags.dir = Some(home.join(name));
     }
     Ok(())
 }

@@ -32,6 +32,8 @@ pub struct Habits {
     pub ttl: u64,
     /// Umbel's runner calls it, so it takes checkpoints.
     pub has_runner: bool,
+    /// It ends its run after its first checkpoint, as after a batch system's warning.
+    pub halts: bool,
 }
 
 #[derive(Clone)]
@@ -127,13 +129,19 @@ impl ServerApp {
                 assert!(store.runs[&run].outcome().is_some(), "run {run} has not ended");
                 self.life = Life::Gone;
             }
+            (AppRequest::News(RecoveryNews::Resumed(..)), Ok(_)) => {
+                assert!(
+                    !self.has_lost_reply || store.runs[&run].short.is_some(),
+                    "resuming hid a loss"
+                );
+            }
             (AppRequest::Start, Ok(_)) => self.begin(net, store),
             (AppRequest::Gather(_), Ok(Response::Gathered(Gathering::Lacking(cause)))) => {
                 self.todo = [AppRequest::Refuse(cause)].into();
             }
             (AppRequest::Gather(_), Ok(_))
             | (AppRequest::AskLosses, Ok(Response::Losses(None))) => {}
-            (AppRequest::Refuse(_), Ok(_)) => self.life = Life::Gone,
+            (AppRequest::Refuse(_) | AppRequest::Halt, Ok(_)) => self.life = Life::Gone,
             (AppRequest::AskLosses, Ok(Response::Losses(Some(losses)))) => {
                 let Self { round, has_lost_reply, .. } = *self;
                 let record = &store.runs[&run];
@@ -147,6 +155,9 @@ impl ServerApp {
                     net.checkpoints.insert(lineage_of(record), checkpoint);
                 }
                 let news = RecoveryNews::Checkpoint { training: 1, round, progress: round };
+                if self.habits.halts {
+                    self.todo.push_front(AppRequest::Halt);
+                }
                 self.todo.push_front(AppRequest::News(news));
             }
             (AppRequest::ListNodes, Ok(Response::Nodes(nodes))) => self.begin_round(nodes, net),

@@ -47,7 +47,7 @@ impl Owner {
     }
 
     pub fn meddle(&mut self, state: &mut State, net: &mut Network) {
-        let command = match net.below(8) {
+        let command = match net.below(10) {
             0 => CampaignCommand::Pause,
             1 => CampaignCommand::Resume,
             2 => CampaignCommand::Cancel,
@@ -57,7 +57,7 @@ impl Owner {
                 self.plan.configs[net.below(2)] = config(&[("seed", 1 + net.below(3) as i64)]);
                 return self.submit(state, net.now);
             }
-            6 => {
+            6..9 => {
                 self.plan.app.fab = FabHash(bytes(net.below(3) as u64));
                 self.plan.fingerprint = Fingerprint::of_app(self.plan.app.fab);
                 return self.submit(state, net.now);

@@ -57,6 +57,7 @@ pub enum AppRequest {
     AskLosses,
     Gather(BTreeSet<NodeId>),
     Refuse(String),
+    Halt,
     News(RecoveryNews),
 }
 

@@ -215,6 +215,7 @@ impl Server {
                 return Ok(Some(Response::Gathered(state.gather_nodes(run, &nodes, now)?)));
             }
             AppRequest::Refuse(cause) => state.refuse_to_go_on(run, &cause, now)?,
+            AppRequest::Halt => state.blame(run, Blame::Interruption, "it was warned".into(), now),
             AppRequest::News(news) => state.take_news(run, news, now)?,
         }
         Ok(Some(Response::Done))

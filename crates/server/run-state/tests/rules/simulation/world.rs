@@ -95,6 +95,7 @@ impl World {
         let habits = Habits {
             claimant: if rough(0.5) { Claimant::Executor } else { Claimant::Launcher },
             outcome: if rough(0.2) { Outcome::Failed } else { Outcome::Completed },
+            halts: rough(0.4),
             patience: rough(0.3).then_some(40),
             ttl: if rough(0.2) { 45 } else { TTL.as_secs() },
             rounds: 1 + net.below(4) as u32,
@@ -260,10 +261,10 @@ impl World {
                 let victim = net.below(server.blobs.len());
                 *server.blobs.values_mut().nth(victim).unwrap() = false;
             }
-            (22..28, _) if is_up && let Some(owner) = &mut self.owner => {
+            (22..34, _) if is_up && let Some(owner) = &mut self.owner => {
                 owner.meddle(&mut server.state, net)
             }
-            (28..45, _) if is_up && let Some(named) = server.store.runs.get(&app.run) => {
+            (34..70, _) if is_up && let Some(named) = server.store.runs.get(&app.run) => {
                 let last = server.store.last_of(lineage_of(named)).unwrap();
                 let course = match net.below(4) {
                     0 => Course::StartOver("it was asked to".into()),
