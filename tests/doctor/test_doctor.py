@@ -146,8 +146,10 @@ def test_a_node_explains_each_outage_once(sandbox):
     server.start()
     Umbel(sandbox, server.dir).wait_for_ready_nodes(1)
     assert node.stderr.count(advice) == 1
+    said = node.stderr.count("doctor:")
     server.kill()
-    node.wait_for(lambda: node.stderr.count(advice) == 2, "the second outage to be explained")
+    # The dying server may still accept a connection, which gets other advice.
+    node.wait_for(lambda: node.stderr.count("doctor:") > said, "the second outage to be explained")
 
 
 def test_a_node_in_plaintext_is_told_that_the_server_speaks_tls(sandbox):

@@ -327,6 +327,8 @@ impl State {
         for each in self.with_members(id) {
             if let Some(key) = self.messages.held_by(each, &self.nodes)
                 && runs.contains(&key.0)
+                // A drained node would never be offered it again.
+                && self.nodes.record(each).drained.is_none()
                 // The message itself may be what ends the node's process.
                 && self.messages.record(key).offers < most_offers
             {

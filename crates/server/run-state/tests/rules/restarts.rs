@@ -193,3 +193,15 @@ fn a_groups_new_process_learns_of_a_run_whose_messages_went_to_the_old_one() {
     s.act(|state, now| state.settle_lane(group, lane, &Default::default(), now, now)).unwrap();
     assert_eq!(s.act(|state, now| state.offer_to_lane(group, lane, 1, now, now)), Ok(lost));
 }
+
+#[test]
+fn the_message_of_a_drained_node_that_restarts_fails_and_is_not_queued_for_nobody() {
+    let mut s = Story::new();
+    let node = s.attach_with(NodeId(3), "gpu-03", Supervision::Native).unwrap();
+    let run = s.running_run();
+    s.expect_checkpoints(run).unwrap();
+    let message = s.give(run, node);
+    s.act(|state, now| state.drain(node, "repairs", now));
+    s.attach_with(node, "gpu-03", Supervision::Native).unwrap();
+    assert_says(&s.error(run, message), "gpu-03 restarted");
+}
