@@ -10,3 +10,8 @@ ALTER TABLE trainings ADD COLUMN continues BIGINT NOT NULL DEFAULT 0;
 -- What a point's latest lineage has used, and where a campaign's inputs are.
 ALTER TABLE points ADD COLUMN usage TEXT NOT NULL DEFAULT '{}'; -- JSON
 ALTER TABLE campaigns ADD COLUMN inputs TEXT NOT NULL DEFAULT '{}'; -- JSON
+
+-- A simulation's nodes have no records any more. Those of one that was running become history.
+DELETE FROM participants WHERE node IN (SELECT id FROM nodes WHERE only_run IS NOT NULL);
+UPDATE nodes SET state = 'unregistered', presence = 'unregistered' WHERE only_run IS NOT NULL;
+ALTER TABLE nodes DROP COLUMN only_run;

@@ -113,15 +113,14 @@ def test_the_same_replies_get_the_same_noise(cluster, tmp_path):
     assert (first.tolist(), last["details"]) == (second.tolist(), "")
 
 
-def test_a_warm_worker_that_is_seeded_at_import_does_not_repeat_its_noise(cluster, tmp_path):
-    train = f"print(np.random.normal(), file=open(f'{tmp_path}/{{place}}', 'a'))"
+def test_a_simulation_seeded_at_import_repeats_noise_only_in_a_repeated_round(
+    cluster, tmp_path
+):
+    train = f"print(number, np.random.normal(), file=open(f'{tmp_path}/{{place}}', 'a'))"
     run = killed(cluster, "--simulate", 2, client="np.random.seed(0)", train=train)
-    before = {line for path in tmp_path.iterdir() for line in path.read_text().split()}
-    for path in tmp_path.iterdir():
-        path.unlink()
-    resumed(cluster.umbel, run)
-    after = {line for path in tmp_path.iterdir() for line in path.read_text().split()}
-    assert (len(after), after & before) == (6, set())
+    assert resumed(cluster.umbel, run)["details"] == ""
+    draws = [line.split() for path in tmp_path.iterdir() for line in path.read_text().splitlines()]
+    assert len(draws) > len({noise for _, noise in draws}) == 2 * len({n for n, _ in draws})
 
 
 def test_an_attempt_fails_if_the_same_replies_lead_to_other_arrays(cluster):

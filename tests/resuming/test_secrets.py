@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import RELEASES, Cluster, Exit, report_in, write_app
+from harness import RELEASES, Cluster, Exit, report_in, wait_until, write_app
 from resuming.props import resumed
 
 CLIENT = """
@@ -49,6 +49,7 @@ def test_a_killed_run_leaves_no_key_and_goes_on_with_the_rest_of_the_state(sandb
     cluster = Cluster(sandbox, RELEASES[0], nodes=0 if is_simulated else 3)
     app, flags = write_app(sandbox, CLIENT, SERVER), ["--simulate", 3] * is_simulated
     run = cluster.umbel.wait(cluster.umbel.json("run", app, *flags)["id"], Exit.FAILED)
+    wait_until(lambda: not any(cluster.server.dir.glob("apps/*")), "its folder to be removed")
     contents = [path.read_bytes() for path in sandbox.path.rglob("*") if path.is_file()]
     assert any(b'"own", {"metrics"' in each for each in contents)
     assert not any(b"rd_seed" in each or b"sk1_share" in each for each in contents)

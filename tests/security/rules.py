@@ -23,7 +23,7 @@ VIEWERS = SUBMITTERS | {Caller.VIEWER}
 # The holder of a join token signs with a key that is not yet registered.
 SIGNERS = {Caller.NODE, Caller.UNKNOWN_KEY, Caller.JOIN_TOKEN}
 OBJECTS = "PullMessages PushMessages PullObject PushObject ConfirmMessageReceived"
-GROUPS = "Watch Take Reply GetFab PushObject PullObject Share ShareFile"
+GROUPS = "Watch Take Reply GetFab PushObject PullObject"
 
 _TABLE = [
     ("Control", ANYONE, "GetLoginDetails GetAuthTokens"),
@@ -56,8 +56,7 @@ _TABLE = [
     ("Supervision", {Caller.NODE}, "Watch ReportFault Detach"),
     ("NodeRunner", {Caller.NODE}, "Take Confirm Reply Watch ListSpent Share ShareFile"),
     ("GroupRunner", {Caller.NODE}, GROUPS),
-    ("SimulationRunner", {Caller.TASK_TOKEN}, f"Describe BringNodes {GROUPS}"),
-    ("AppRunner", {Caller.TASK_TOKEN}, "Send Await Collect"),
+    ("AppRunner", {Caller.TASK_TOKEN}, "Send Await Collect Describe"),
     ("Checkpointing", {Caller.TASK_TOKEN}, "Begin Tell Assess Keep Gather"),
     ("Checkpointing", {Caller.TASK_TOKEN}, "ListFiles GetPiece PutPiece"),
     ("Executor", {Caller.TASK_TOKEN}, "Adopt Append AwaitEnd PutOutput Conclude"),

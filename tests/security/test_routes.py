@@ -115,7 +115,7 @@ class Scene:
     def _body(self, rpc, caller, signer):
         if rpc.startswith("NodeRunner/"):
             return node_runner_request(rpc, self._node.id)
-        if rpc.startswith(("GroupRunner/", "SimulationRunner/")):
+        if rpc.startswith("GroupRunner/"):
             # The scene has no virtual nodes, so these calls can only get as far as being read.
             return b"\xff" if caller in RULES[rpc] else b""
         if rpc == "Supervision/Attach":

@@ -1,4 +1,4 @@
-"""Simulations that bring their nodes to a server, and groups that stay."""
+"""Simulations on a standing server, and groups that stay."""
 
 import os
 import shutil
@@ -15,7 +15,6 @@ from harness import (
     Gate,
     model_digest,
     report_in,
-    start_node,
     wait_until,
 )
 from harness.apps import run_config_flags
@@ -42,7 +41,7 @@ def start_group(cluster, name, *flags):
 
 
 @pytest.mark.parametrize("isolation", ["subprocess", "process"])
-def test_a_simulation_sees_only_its_own_nodes_and_they_go_with_it(sandbox, isolation):
+def test_a_simulation_sees_only_its_own_nodes_and_says_which_it_waits_for(sandbox, isolation):
     cluster, gate = Cluster(sandbox, OLD, nodes=1, isolation=isolation), Gate(sandbox)
     umbel, app = cluster.umbel, describing(sandbox, gate)
     gate.hold(2, 7)
@@ -50,10 +49,7 @@ def test_a_simulation_sees_only_its_own_nodes_and_they_go_with_it(sandbox, isola
     gate.wait_for(2, 7)
     held = "virtual:7: took the query message"
     wait_until(lambda: held in umbel.call("why", run).stdout, "`why` to name the node")
-    groups = [sum(node["virtual_nodes"].values()) for node in umbel.nodes().values()]
-    assert sorted(groups) == [0, 20]
-    assert "20 virtual nodes" in umbel.call("nodes").stdout
-    assert f"part of run {run}" in umbel.call("nodes", "remove", f"simulation:{run}").stderr
+    assert held in umbel.call("why", "virtual:7").expect(0).stdout
     gate.release(2, 7)
 
     assert column(outcome(cluster, run)["last"], "partition") == list(range(20))
@@ -72,20 +68,26 @@ def test_two_simulations_at_once_have_the_same_ids_and_their_own_states(sandbox)
     assert (column(first["last"], "count"), column(second["last"], "count")) == ([3] * 6, [2] * 6)
 
 
-def test_no_node_sees_a_message_twice_when_the_server_is_killed(sandbox, database_flags):
+def test_a_simulation_goes_on_without_its_server_and_each_message_is_recorded_once(
+    sandbox, database_flags
+):
     cluster, gate = Cluster(sandbox, OLD, *database_flags, nodes=0), Gate(sandbox)
-    stops = [(2, 31), (3, 0), (4, 58)]
-    for stop in stops:
-        gate.hold(*stop)
+    gate.hold(2, 31)
+    gate.hold(5, 58)
     run = simulate(cluster, describing(sandbox, gate), 60, rounds=5)
-    for stop in stops:
-        gate.wait_for(*stop)
-        cluster.server.kill()
-        gate.release(*stop)
-        cluster.server.start()
+    gate.wait_for(2, 31)
+    cluster.server.kill()
+    gate.release(2, 31)
+    gate.wait_for(5, 58)
+    cluster.server.start()
+    gate.release(5, 58)
     rounds = outcome(cluster, run)["rounds"]
     assert [column(answers, "count") for answers in rounds] == [[n] * 60 for n in range(1, 6)]
     assert cluster.umbel.runs()[run]["short"] is None
+    recorded = cluster.umbel.json("why", run)["rounds"]
+    assert [column(each["participants"], "name") for each in recorded] == [
+        [f"virtual:{partition}" for partition in range(60)]
+    ] * 5
 
 
 def test_a_killed_worker_costs_one_reply_and_no_state(sandbox):
@@ -101,31 +103,23 @@ def test_a_killed_worker_costs_one_reply_and_no_state(sandbox):
 
 
 def test_a_node_that_misses_its_deadline_holds_up_no_other(sandbox):
-    cluster, gate = Cluster(sandbox, OLD, nodes=0), Gate(sandbox)
+    cluster, gate = Cluster(sandbox, OLD, "--answer-timeout=3s", nodes=0), Gate(sandbox)
     gate.hold(3, 2)
     run = simulate(cluster, describing(sandbox, gate), 10)
-    gate.wait_for(3, 2)
-    wait_until(
-        lambda: "virtual:2: took" in cluster.umbel.call("why", run).stdout, "its confirmation"
-    )
-    # The deadline comes only now, so that it cannot strike a node that is merely slow.
-    cluster.server.kill()
-    cluster.server.flags += ["--answer-timeout=5s"]
-    cluster.server.start()
     last = outcome(cluster, run)["last"]
     assert "virtual:2" in last.pop(2)["reason"]
     assert column(last, "count") == [3] * 9
 
 
-def test_the_loss_of_all_its_nodes_fails_a_simulation(sandbox):
+def test_the_loss_of_its_workers_fails_a_simulation(sandbox):
     cluster, gate = Cluster(sandbox, OLD, nodes=0), Gate(sandbox)
     gate.hold(1, 0)
     run = simulate(cluster, describing(sandbox, gate), 4)
     gate.wait_for(1, 0)
-    (nodes,) = cluster.server.process.descendants("virtual-nodes")
+    (nodes,) = cluster.server.process.descendants('"door"')
     nodes.kill()
     run = cluster.umbel.wait(run, Exit.FAILED)
-    assert "the process of its virtual nodes was killed" in run["details"]
+    assert "its workers on host local were killed" in run["details"]
     assert run["blame"] == "infrastructure"
 
 
@@ -175,16 +169,6 @@ def test_a_second_process_with_a_groups_key_is_refused(sandbox):
     second = start_group(cluster, "many", "--virtual=6", "--key-file", key)
     wait_until(lambda: "another live process" in first.output + second.output, "a refusal")
     assert "duplicate-key" in cluster.umbel.call("events").stdout
-
-
-def test_a_simulation_takes_no_room_from_real_nodes(sandbox):
-    cluster, gate = Cluster(sandbox, OLD, "--max-nodes=5", nodes=0), Gate(sandbox)
-    gate.hold(1, 0)
-    simulate(cluster, describing(sandbox, gate), 5)
-    gate.wait_for(1, 0)
-    start_node(sandbox, OLD, cluster.server.address, 0, 1).wait_for_output("has joined")
-    refused = cluster.umbel.wait(simulate(cluster, describing(sandbox), 5), Exit.FAILED)
-    assert "--max-nodes" in refused["details"]
 
 
 def test_with_node_authentication_a_group_needs_an_allowance(sandbox):

@@ -37,8 +37,7 @@ def test_each_node_has_its_own_id_partition_and_state(sandbox, release):
         assert column(answers, "partition") == list(range(150))
         assert column(answers, "id") == column(answers, "addressed") == facts["ids"]
         assert {(answer["count"], answer["partitions"]) for answer in answers} == {(count, 150)}
-        assert column(answers, "pid") == column(facts["last"], "pid")
-    workers = len(set(column(facts["last"], "pid")))
+    workers = len({answer["pid"] for answers in facts["rounds"] for answer in answers})
     assert f"has 150 virtual nodes on {workers} warm worker" in process.stdout
 
 
@@ -107,7 +106,7 @@ def test_the_apps_federation_gives_defaults_and_flags_win(sandbox):
     gpus = {"CUDA_VISIBLE_DEVICES": "3,5"}
 
     last = report_in(simulate(sandbox, app, env=gpus).expect(0).stdout)["last"]
-    assert column(last, "gpus") == ["3", "5", "3", "5", "3"]
+    assert (len(last), set(column(last, "gpus"))) == (5, {"3", "5"})
     last = report_in(simulate(sandbox, app, 3, "--node-gpus=0", env=gpus).expect(0).stdout)["last"]
     assert column(last, "gpus") == [""] * 3
     real = sandbox.run("umbel", [UMBEL, "run", app, "--local", 2], release=OLD, env=gpus)

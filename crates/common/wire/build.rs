@@ -16,15 +16,18 @@ const FLOWER: &[&str] = &[
 const UMBEL: &[&str] =
     &["umbel/v1/operator.proto", "umbel/v1/probe.proto", "umbel/v1/supervision.proto"];
 
-/// The runner's Python reads or writes these as JSON.
+/// The runner's processes exchange these as JSON.
 const IN_FRAMES: &[&str] = &[
     "Assessment",
     "Attempt",
     "Comparison",
     "Gathered",
     "News",
+    "Printed",
     "Reached",
     "Resumption",
+    "ShareRequest",
+    "SimulationPlan",
     "StateNote",
 ];
 

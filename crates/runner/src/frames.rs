@@ -44,6 +44,18 @@ pub enum Value {
     BytesList(Vec<Span>),
 }
 
+impl From<umbel_run_state::ConfigValue> for Value {
+    fn from(value: umbel_run_state::ConfigValue) -> Self {
+        use umbel_run_state::ConfigValue;
+        match value {
+            ConfigValue::Bool(flag) => Self::Bool(flag),
+            ConfigValue::Integer(number) => Self::Int(number.into()),
+            ConfigValue::Float(number) => Self::Float(number.into()),
+            ConfigValue::Text(text) => Self::Str(text),
+        }
+    }
+}
+
 pub type Values = Vec<(String, Value)>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -97,11 +109,14 @@ pub struct Message {
     /// Of one that was received: equal for messages with equal arrays.
     #[serde(default)]
     pub arrays_id: String,
+    /// Of one to a simulated node: what its generators follow from. Only Python reads it.
+    #[serde(default)]
+    pub seed: Option<(String, u64)>,
 }
 
 impl Message {
     pub fn new(metadata: Metadata, body: Body) -> Self {
-        Self { metadata, body, note: None, arrays_id: String::new() }
+        Self { metadata, body, note: None, arrays_id: String::new(), seed: None }
     }
 }
 
@@ -128,6 +143,16 @@ impl Batch {
         let contents = Vec::from_iter(error.is_none().then(Content::new));
         let body = error.map_or(Body::Content(0), |(code, reason)| Body::Error(code, reason));
         Self { contents, messages: vec![Message::new(metadata, body)] }
+    }
+
+    /// A batch of that message alone.
+    pub fn only(&self, place: usize) -> Self {
+        let mut message = self.messages[place].clone();
+        let content = match &mut message.body {
+            Body::Content(place) => self.contents.get(std::mem::take(place)).cloned(),
+            Body::Error(..) => None,
+        };
+        Self { contents: Vec::from_iter(content), messages: vec![message] }
     }
 
     pub fn with_note(mut self, note: Option<StateNote>) -> Self {
@@ -175,6 +200,12 @@ impl Project {
         let folder = umbel_host::python::install::folder(&home.join("umbel-runner"), run)?;
         let environments = std::path::absolute(home.join("umbel-envs"))?;
         Ok(Self { folder, environments: installs.then_some(environments) })
+    }
+
+    /// Does nothing if the app is there. Blocks.
+    pub fn install(self, fab: &[u8]) -> anyhow::Result<Self> {
+        umbel_host::python::install::install(fab, &self.folder)?;
+        Ok(self)
     }
 }
 

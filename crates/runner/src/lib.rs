@@ -1,11 +1,12 @@
 //! The Rust side of Umbel's runner. Python calls the app, and Rust makes every call to the server.
 //!
 //! Python hands over messages in the form of [`frames`]. [`pack`] turns them into Flower's objects,
-//! [`transfer`] moves those over a [`link`], and [`unpack`] is the way back. [`server_app`] does that
-//! for a ServerApp, and the `umbel-node` crate for ClientApps.
+//! [`transfer`] moves those over a [`link`], and [`unpack`] is the way back. A ServerApp's messages go to
+//! its [`exchange`], and [`workers`] answer them. [`attend`] is the life of a ServerApp.
 
 pub mod attend;
 mod checkpoints;
+pub mod exchange;
 pub mod executor;
 pub mod frames;
 pub mod link;
@@ -13,8 +14,8 @@ pub mod pack;
 pub mod payload;
 mod pieces;
 mod receive;
-pub mod server_app;
-pub mod simulation;
+pub mod relay;
 pub mod transfer;
 pub mod unpack;
 mod values;
+pub mod workers;

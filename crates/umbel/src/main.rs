@@ -27,6 +27,7 @@ use umbel_runner::attend::{files::AppFiles, shim};
 
 use clap::{CommandFactory, Parser};
 use umbel_host::reaper;
+use umbel_runner::workers::host::HostSettings;
 
 use crate::commands::*;
 
@@ -104,7 +105,11 @@ enum Command {
         command: Vec<OsString>,
     },
     #[command(hide = true)]
-    VirtualNodes { settings: String },
+    Workers {
+        settings: String,
+        #[arg(long)]
+        parent: Option<u32>,
+    },
     #[command(hide = true)]
     Capacity,
     #[command(hide = true)]
@@ -177,9 +182,9 @@ impl Command {
                 logging::start(logging::Stderr::Logged, None, args.log_format)?;
                 commands::executor::run(args).await
             }
-            Self::VirtualNodes { settings } => {
-                let (settings, stop) = (serde_json::from_str(&settings)?, node::stop_signal(None)?);
-                umbel_node::native::serve_simulation(settings, stop).await?;
+            Self::Workers { settings, parent } => {
+                let settings: HostSettings = serde_json::from_str(&settings)?;
+                settings.serve(node::stop_signal(parent)?).await?;
                 Ok(Status::Completed)
             }
             Self::Capacity => {
@@ -194,7 +199,7 @@ impl Command {
                 Err(umbel_runner::attend::confine::exec(&dir, run, &command).into())
             }
             Self::Shim { dir, run, orphan_millis, log_limit, command } => {
-                let input = umbel_runner::server_app::serve(&AppFiles::new(&dir, run))?;
+                let input = umbel_runner::exchange::serve(&AppFiles::new(&dir, run))?;
                 let orphan_timeout = Duration::from_millis(orphan_millis);
                 shim::run(&dir, run, orphan_timeout, log_limit, &command, input).await?;
                 Ok(Status::Completed)

@@ -41,7 +41,15 @@ impl JobOptions {
             request.placement = Some(job.fit(placement.clone())?.to_proto());
             request.nodes = Some(job.node_count());
         }
-        Overrides::of_node(&self.node_config).map_err(usage)?;
+        let config = Overrides::of_node(&self.node_config).map_err(usage)?;
+        let is_own = |key: &&String| ["partition-id", "num-partitions"].contains(&key.as_str());
+        if let Some(key) =
+            config.keys().find(is_own).filter(|_| job.is_some_and(|job| job.simulation.is_some()))
+        {
+            return Err(usage(format!(
+                "--node-config cannot set {key}, which each virtual node has for itself"
+            )));
+        }
         request.node_config = Some(self.node_config.join(" "));
         request.warm = Some(self.runner == Some(Runner::Warm));
         Ok(())
@@ -53,18 +61,11 @@ impl JobOptions {
     }
 
     fn node_settings(&self, job: &Job, prepared: &Prepared) -> anyhow::Result<NodeSettings> {
-        let simulation =
-            prepared.request.execution.as_ref().and_then(|all| all.simulation.as_ref());
-        let runner = match simulation.map(|settings| settings.warm) {
-            None => self.runner.unwrap_or_default(),
-            Some(Some(false)) => Runner::Fresh,
-            Some(_) => Runner::Warm,
-        };
-        let mut flags = vec![format!("--runner={runner}").into()];
-        flags.extend(self.recycle.then(|| "--recycle".into()));
         // A simulation's ClientApps have the environment of its ServerApp.
-        let path = job.has_groups().then(|| anyhow::Ok(self.app_env(prepared)?.path()?));
-        Ok(NodeSettings { flags, config: self.node_config.clone(), path: path.transpose()? })
+        let path =
+            job.simulation.map(|_| anyhow::Ok(self.app_env(prepared)?.path()?)).transpose()?;
+        let (runner, config) = (self.runner.unwrap_or_default(), self.node_config.clone());
+        Ok(NodeSettings { runner, recycle: self.recycle, config, path })
     }
 }
 

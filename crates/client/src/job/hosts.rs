@@ -34,10 +34,8 @@ pub struct Job {
     /// `None` under `--local`.
     pub(super) allocation: Option<Allocation>,
     pub(super) places: Vec<Place>,
-    /// How many nodes there are, if they are virtual.
-    virtual_nodes: Option<u32>,
-    /// How often it has those, so that as many runs can go on at once.
-    pub sets: u32,
+    /// Set if its places have the workers of simulations.
+    pub(super) simulation: Option<SimulationPlan>,
 }
 
 impl Job {
@@ -51,8 +49,8 @@ impl Job {
             (Some(plan), allocation) if plan.is_for_ray => Self::without_nodes(allocation),
             (Some(plan), allocation) => {
                 let runs = file.sweep.configs().map_or(1, |all| all.len().max(1) as u32);
-                let sets = file.policy.concurrency.get().min(runs);
-                Self::simulation(allocation, plan, packing.nodes_per_host, sets).await?
+                let teams = file.policy.concurrency.get().min(runs) as usize;
+                Self::simulation(allocation, plan, packing.nodes_per_host, teams).await?
             }
             (None, Some(allocation)) => Self::slurm(allocation, packing).await?,
             (None, None) => Self::local(count, packing)?,
@@ -60,9 +58,9 @@ impl Job {
         require_flwr().map(|()| job)
     }
 
-    /// For simulations that bring their own nodes.
+    /// For simulations that start their own workers.
     pub(crate) fn without_nodes(allocation: Option<Allocation>) -> Self {
-        Self { allocation, places: Vec::new(), virtual_nodes: None, sets: 0 }
+        Self { allocation, places: Vec::new(), simulation: None }
     }
 
     pub fn local(count: u16, packing: Packing) -> anyhow::Result<Self> {
@@ -87,7 +85,7 @@ impl Job {
         allocation: Option<Allocation>,
         plan: SimulationPlan,
         workers_per_host: Option<NonZeroU16>,
-        sets: u32,
+        teams: usize,
     ) -> anyhow::Result<Self> {
         let hosts = match &allocation {
             Some(allocation) => {
@@ -96,23 +94,20 @@ impl Job {
             }
             None => vec![(None, Capacity::of_this_process())],
         };
-        let places = layout::groups(hosts, plan, workers_per_host, sets)?;
-        Ok(Self { allocation, places, virtual_nodes: Some(plan.nodes), sets })
-    }
-
-    pub fn has_groups(&self) -> bool {
-        self.virtual_nodes.is_some()
+        let places = layout::workers(hosts, plan, workers_per_host, teams)?;
+        Ok(Self { allocation, places, simulation: Some(plan) })
     }
 
     pub fn node_count(&self) -> u32 {
-        self.virtual_nodes.unwrap_or(self.places.len() as u32)
+        self.simulation.map_or(self.places.len() as u32, |plan| plan.nodes)
     }
 
     /// Asks for all the job's nodes unless the placement says otherwise, and refuses one that they
     /// cannot meet: nobody else will come. A simulation always has all its nodes.
     pub fn fit(&self, mut placement: Placement) -> anyhow::Result<Placement> {
         let names: Vec<_> = self.places.iter().map(|place| &*place.name).collect();
-        let is_stranger = |name: &&String| self.has_groups() || !names.contains(&name.as_str());
+        let is_stranger =
+            |name: &&String| self.simulation.is_some() || !names.contains(&name.as_str());
         let stranger = placement.nodes.iter().flatten().find(is_stranger);
         let wish = match (stranger, placement.min_nodes) {
             (Some(name), _) => format!("node {name}"),
@@ -121,16 +116,18 @@ impl Job {
             _ if !placement.labels.is_empty() => "labels".to_owned(),
             _ => {
                 let all = NonZeroU32::new(self.node_count()).filter(|_| placement.nodes.is_none());
-                placement.min_nodes = placement.min_nodes.filter(|_| !self.has_groups()).or(all);
+                placement.min_nodes =
+                    placement.min_nodes.filter(|_| self.simulation.is_none()).or(all);
                 return Ok(placement);
             }
         };
-        let nodes =
-            self.virtual_nodes.map_or(names.join(", "), |count| format!("{count} virtual nodes"));
+        let nodes = self
+            .simulation
+            .map_or(names.join(", "), |plan| format!("{} virtual nodes", plan.nodes));
         Err(usage(format!("the placement asks for {wish}, but this job has only {nodes}")))
     }
 
-    /// `umbel node` in its place. On this host, it ends when this process does.
+    /// The command for a place, without its settings. On this host, it ends when this process does.
     pub(super) fn node_command(
         &self,
         Place { host, role, name }: &Place,
@@ -150,7 +147,7 @@ impl Job {
         match role {
             Role::Real(None) => command.arg("node"),
             Role::Real(Some(pin)) => command.arg("pin").args(pin).args(["--", "node"]),
-            Role::Group(flags) => command.arg("node").args(flags),
+            Role::Workers { .. } => command.arg("workers"),
         };
         command.args(step.is_none().then(|| format!("--parent={}", std::process::id())));
         Ok(command)

@@ -1,6 +1,6 @@
-//! Which `umbel node` processes a job has, where they run, and what each gets of its host.
+//! Which processes a job has for its nodes, where they run, and what each gets of its host.
 
-use std::num::NonZeroU16;
+use std::{num::NonZeroU16, ops::Range};
 
 use umbel_host::resources::{Capacity, part_of};
 use umbel_wire::umbel::runner::SimulationPlan;
@@ -16,7 +16,7 @@ pub struct Packing {
     pub gpus: Option<f32>,
 }
 
-/// One `umbel node` process.
+/// One `umbel node` or `umbel workers`.
 #[derive(Debug)]
 pub(super) struct Place {
     pub name: String,
@@ -29,8 +29,8 @@ pub(super) struct Place {
 pub(super) enum Role {
     /// With the arguments for `umbel pin`, if it gets only a part of its host.
     Real(Option<Vec<String>>),
-    /// With the flags that make it a group.
-    Group(Vec<String>),
+    /// With these of its host's seats, for one of the simulations that go on at once.
+    Workers { team: usize, seats: Range<usize> },
 }
 
 impl Packing {
@@ -93,14 +93,12 @@ fn lack_of_gpus(share: f32) -> anyhow::Error {
     usage(format!("each node asks for {share} GPUs, and no host for nodes has them"))
 }
 
-/// Deals the hosts' workers out to `sets` of nodes, each for one run at a time. A set has a group on
-/// each host where it has workers. That gets as large a share of the partitions as it has of the
-/// set's workers, so that all hosts end a round at about the same time.
-pub(super) fn groups(
+/// Deals the hosts' workers out to `teams`, each of which serves one simulation at a time.
+pub(super) fn workers(
     hosts: Vec<(Option<Host>, Capacity)>,
     mut plan: SimulationPlan,
     workers_per_host: Option<NonZeroU16>,
-    sets: u32,
+    teams: usize,
 ) -> anyhow::Result<Vec<Place>> {
     let limit =
         workers_per_host.map(|count| u32::from(count.get()).saturating_mul(plan.cpus.max(1)));
@@ -118,26 +116,18 @@ pub(super) fn groups(
         return Err(lack_of_gpus(plan.gpus));
     }
     let (mut places, nodes) = (Vec::new(), plan.nodes as usize);
-    for set in 0..sets as usize {
-        let own = part_of(&seats, set, sets as usize);
-        let (own, mut passed) = (&own[..own.len().min(nodes)], 0);
-        for on_host in own.chunk_by(|a, b| a.0 == b.0) {
-            let ((place, seat), count) = (on_host[0], on_host.len());
-            let [first, end] = [passed, passed + count].map(|at| at * nodes / own.len());
-            passed += count;
-            let flags = vec![
-                format!("--virtual={nodes}"),
-                format!("--partitions={first}..{end}"),
-                format!("--node-cpus={}", plan.cpus.max(1)),
-                format!("--node-gpus={}", plan.gpus),
-                format!("--first-worker={seat}"),
-                format!("--workers={count}"),
-                format!("--set={set}"),
-            ];
+    for team in 0..teams {
+        let own = part_of(&seats, team, teams);
+        for on_host in own[..own.len().min(nodes)].chunk_by(|a, b| a.0 == b.0) {
+            let (place, first) = on_host[0];
             let host = hosts[place].0.clone();
             let name = host.as_ref().map_or("local", |host| &host.name);
-            let name = if sets == 1 { name.to_owned() } else { format!("{name}-{set}") };
-            places.push(Place { name, host, role: Role::Group(flags) });
+            let name = if teams == 1 { name.to_owned() } else { format!("{name}-{team}") };
+            places.push(Place {
+                name,
+                host,
+                role: Role::Workers { team, seats: first..first + on_host.len() },
+            });
         }
     }
     Ok(places)
@@ -155,29 +145,29 @@ mod tests {
         sizes.iter().zip(1..).map(host).collect()
     }
 
-    fn partitions(sizes: &[(usize, usize)], nodes: u32, gpus: f32, sets: u32) -> Vec<String> {
+    fn seats(sizes: &[(usize, usize)], nodes: u32, gpus: f32, teams: usize) -> Vec<String> {
         let hosts = hosts(sizes).into_iter().map(|(host, capacity)| (Some(host), capacity));
         let plan = SimulationPlan { nodes, cpus: 1, gpus, ..Default::default() };
-        let places = groups(hosts.collect(), plan, None, sets).unwrap();
+        let places = workers(hosts.collect(), plan, None, teams).unwrap();
         let show = |Place { name, role, .. }| match role {
-            Role::Group(flags) => format!("{name} {}", &flags[1]["--partitions=".len()..]),
+            Role::Workers { seats, .. } => format!("{name} {seats:?}"),
             Role::Real(_) => name,
         };
         places.into_iter().map(show).collect()
     }
 
     #[test]
-    fn partitions_follow_the_workers_and_none_is_left_out() {
-        assert_eq!(partitions(&[(2, 0), (6, 0)], 100, 0.0, 1), ["h1 0..25", "h2 25..100"]);
-        assert_eq!(partitions(&[(8, 0), (8, 1), (8, 2)], 10, 0.5, 1), ["h2 0..3", "h3 3..10"]);
-        assert_eq!(partitions(&[(4, 0), (4, 0), (4, 0)], 2, 0.0, 1), ["h1 0..2"]);
+    fn a_simulation_gets_every_seat_that_fits_and_no_more_than_it_has_nodes() {
+        assert_eq!(seats(&[(2, 0), (6, 0)], 100, 0.0, 1), ["h1 0..2", "h2 0..6"]);
+        assert_eq!(seats(&[(8, 0), (8, 1), (8, 2)], 10, 0.5, 1), ["h2 0..2", "h3 0..4"]);
+        assert_eq!(seats(&[(4, 0), (4, 0), (4, 0)], 2, 0.0, 1), ["h1 0..2"]);
     }
 
     #[test]
-    fn each_run_that_goes_on_at_once_has_all_partitions() {
+    fn each_run_that_goes_on_at_once_has_seats_of_its_own_if_there_are_enough() {
         let sizes = [(4, 4), (4, 2)];
-        assert_eq!(partitions(&sizes, 9, 1.0, 2), ["h1-0 0..9", "h1-1 0..3", "h2-1 3..9"]);
-        assert_eq!(partitions(&[(1, 0)], 5, 0.0, 2), ["h1-0 0..5", "h1-1 0..5"]);
+        assert_eq!(seats(&sizes, 9, 1.0, 2), ["h1-0 0..3", "h1-1 3..4", "h2-1 0..2"]);
+        assert_eq!(seats(&[(1, 0)], 5, 0.0, 2), ["h1-0 0..1", "h1-1 0..1"]);
     }
 
     #[test]

@@ -70,8 +70,7 @@ impl LocalRun {
         let (signalled, job, dir) = (signals::termination_or_warning()?, self.job()?, &target.dir);
         require_flwr()?;
         setup.follow_nodes(self.runner);
-        let flags = vec![format!("--runner={}", self.runner).into()];
-        let nodes = NodeSettings { flags, ..NodeSettings::default() };
+        let nodes = NodeSettings { runner: self.runner, ..NodeSettings::default() };
 
         JobServer::live(&job, target, setup, async |server| {
             if self.nodes == 0 {

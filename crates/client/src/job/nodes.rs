@@ -1,6 +1,13 @@
 //! The nodes that one command starts beside its server.
 
-use std::{ffi::OsString, fs::File, path::PathBuf, process::Stdio, time::Duration};
+use std::{
+    collections::BTreeMap,
+    ffi::OsString,
+    fs::File,
+    path::{Path, PathBuf},
+    process::Stdio,
+    time::Duration,
+};
 
 use anyhow::{Context, bail};
 use tokio::{
@@ -8,10 +15,17 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 use umbel_coordinator::Coordinator;
-use umbel_host::{Exit, Process, Signal, output_tail};
-use umbel_run_state::{NodeState, State};
+use umbel_host::{Exit, Process, Signal, output_tail, python::runner::Runner};
+use umbel_run_state::State;
+use umbel_runner::{
+    attend::files::{Contact, Trust},
+    exchange::JobHosts,
+    relay::{Dialler, socket_of},
+    workers::host::{Door, HostSettings},
+};
 
 use super::{hosts::Job, layout::Role};
+use crate::run_config::Overrides;
 
 const START_TIMEOUT: Duration = Duration::from_mins(5);
 const END_TIMEOUT: Duration = Duration::from_secs(10);
@@ -23,17 +37,44 @@ struct Member {
     command: Command,
     process: Child,
     log: PathBuf,
+    /// Of one that has workers: it is ready once this is there.
+    socket: Option<PathBuf>,
 }
 
 /// What every node of a job is started with.
 #[derive(Default)]
 pub struct NodeSettings {
-    /// The flags with which `umbel node` finds the server and is let in.
-    pub flags: Vec<OsString>,
+    pub runner: Runner,
+    /// Whether each starts its Python anew between runs.
+    pub recycle: bool,
     /// Node config beside `partition-id` and `num-partitions`.
     pub config: Vec<String>,
     /// Their `PATH`, if it is not this process's.
     pub path: Option<OsString>,
+}
+
+/// How a job's processes reach its server, and are let in.
+pub(super) struct Access {
+    /// `None` on the server's own host.
+    pub server: Option<Contact>,
+    pub token_file: PathBuf,
+    /// Takes the sockets at which simulations reach their workers.
+    pub sockets: PathBuf,
+}
+
+impl Access {
+    /// For `umbel node`.
+    fn flags(&self) -> Vec<OsString> {
+        let mut words = vec!["--join-token-file".into(), self.token_file.clone().into()];
+        if let Some(Contact { address, trust }) = self.server.clone() {
+            words.extend(["--server".into(), address.into()]);
+            match trust {
+                Trust::Authority(ca) => words.extend(["--root-certificates".into(), ca]),
+                Trust::Plaintext | Trust::System => words.push("--insecure".into()),
+            }
+        }
+        words
+    }
 }
 
 pub struct JobNodes {
@@ -50,50 +91,90 @@ impl JobNodes {
         Self { coordinator, dir, withheld, members: Vec::new() }
     }
 
-    /// Starts a node for each partition of the data, and waits until all are ready.
-    pub async fn start(&mut self, job: &Job, settings: &NodeSettings) -> anyhow::Result<()> {
-        for (partition, place) in job.places.iter().enumerate() {
-            let own = format!("partition-id={partition} num-partitions={}", job.places.len());
-            let own = Vec::from_iter(matches!(place.role, Role::Real(_)).then_some(own));
-            let config = [own, settings.config.clone()].concat().join(" ");
-            let mut command = job.node_command(place)?;
-            command.args(["--name", &place.name, "--dir"]).arg(&self.dir).args(&settings.flags);
-            command
-                .arg(format!("--in-job={partition}"))
-                .args((!config.is_empty()).then(|| format!("--node-config={config}")));
+    /// Starts a process for each of the job's places, and waits until all are ready.
+    pub(super) async fn start(
+        &mut self,
+        job: &Job,
+        settings: &NodeSettings,
+        access: &Access,
+    ) -> anyhow::Result<()> {
+        let here = std::env::var("SLURMD_NODENAME").unwrap_or_default();
+        let mut teams = BTreeMap::<_, Vec<_>>::new();
+        for (place, number) in job.places.iter().zip(0..) {
+            let (mut command, mut socket) = (job.node_command(place)?, None);
+            match (&place.role, job.simulation) {
+                (Role::Workers { team, seats }, Some(plan)) => {
+                    let path = socket.insert(socket_of(&access.sockets, number));
+                    let door = match access
+                        .server
+                        .clone()
+                        .filter(|_| place.host.as_ref().is_some_and(|host| host.name != here))
+                    {
+                        Some(server) => Door::Relay(Dialler {
+                            server,
+                            token_file: access.token_file.clone().into(),
+                            host: number,
+                        }),
+                        None => Door::Socket(path.clone()),
+                    };
+                    let config = Overrides::of_node(&settings.config).map_err(crate::usage)?;
+                    let node_config =
+                        config.into_iter().map(|(key, it)| (key, it.into())).collect();
+                    let (seats, recycle) = (Some(seats.clone()), settings.recycle);
+                    let own = HostSettings { door, plan, seats, node_config, recycle };
+                    command.arg(serde_json::to_string(&own)?);
+                    teams.entry(team).or_default().push((number, place.name.clone()));
+                }
+                _ => {
+                    let own = format!("partition-id={number} num-partitions={}", job.places.len());
+                    let config = [vec![own], settings.config.clone()].concat().join(" ");
+                    command
+                        .args(["--name", &place.name, "--dir"])
+                        .arg(&self.dir)
+                        .args(access.flags());
+                    command.arg(format!("--runner={}", settings.runner));
+                    command.args(settings.recycle.then_some("--recycle"));
+                    command.args([format!("--in-job={number}"), format!("--node-config={config}")]);
+                }
+            }
             command.envs(settings.path.iter().map(|path| ("PATH", path)));
-            self.add(place.name.clone(), command)?;
+            self.add(place.name.clone(), command, socket)?;
+        }
+        if let Some(plan) = job.simulation {
+            let (job, folder) = (Process::find(std::process::id()), access.sockets.clone());
+            JobHosts { job, plan, folder, teams: teams.into_values().collect() }
+                .publish(&self.dir)?;
         }
         self.ready().await
     }
 
-    fn add(&mut self, name: String, mut command: Command) -> anyhow::Result<()> {
+    fn add(
+        &mut self,
+        name: String,
+        mut command: Command,
+        socket: Option<PathBuf>,
+    ) -> anyhow::Result<()> {
         let log = self.dir.join(format!("{name}.log"));
         let output = File::options().create(true).append(true).open(&log)?;
         command.process_group(0).stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
         self.withheld.iter().for_each(|name| _ = command.env_remove(name));
         let program = command.as_std().get_program().to_string_lossy().into_owned();
         let process = command.spawn().with_context(|| format!("cannot start {program}"))?;
-        self.members.push(Member { name, command, process, log });
+        self.members.push(Member { name, command, process, log, socket });
         Ok(())
     }
 
     /// Waits until every node has pulled, so that a run starts with all of them.
     async fn ready(&mut self) -> anyhow::Result<()> {
         let deadline = Instant::now() + START_TIMEOUT;
-        for Member { name, process, log, .. } in &mut self.members {
+        for Member { name, process, log, socket, .. } in &mut self.members {
             let has_pulled = |state: &State, _| {
                 let node = state.nodes().find(name).ok().and_then(|id| state.nodes().get(id));
-                node.is_some_and(|node| match node.record.is_group() {
-                    // It pulls only for a run.
-                    true => {
-                        node.liveness.last_heartbeat.is_some()
-                            && node.record.state == NodeState::Ready
-                    }
-                    false => node.liveness.last_pull.is_some(),
-                })
+                node.is_some_and(|node| node.liveness.last_pull.is_some())
             };
-            while !self.coordinator.read(has_pulled).await? {
+            while !socket.as_deref().is_some_and(Path::exists)
+                && !self.coordinator.read(has_pulled).await?
+            {
                 if let Some(status) = process.try_wait()? {
                     bail!("node {name} {}{}", Exit::from(status), output_tail(log));
                 }
@@ -110,7 +191,7 @@ impl JobNodes {
     pub async fn keep_running<T>(&mut self, say: impl Fn(&str)) -> anyhow::Result<T> {
         loop {
             sleep(REVIVE_AFTER).await;
-            for Member { name, command, process, log } in &mut self.members {
+            for Member { name, command, process, log, .. } in &mut self.members {
                 if let Some(status) = process.try_wait()? {
                     let (exit, log) = (Exit::from(status), log.display());
                     say(&format!("node {name} {exit} (see {log}); starting it again"));

@@ -1,14 +1,20 @@
 //! The life of a server in this process, with a job's nodes beside it.
 
 use std::{
-    ffi::OsString,
+    fs::{self, Permissions},
     net::SocketAddr,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::anyhow;
+use tempfile::TempDir;
 use umbel_coordinator::{Coordinator, Token};
 use umbel_host::{python::runner::Runner, signals::EndSignal};
+use umbel_runner::{
+    attend::files::{Contact, Trust},
+    relay::Relay,
+};
 use umbel_server::{
     Config, Server,
     state_dir::{
@@ -23,7 +29,7 @@ use umbel_store::Owner;
 use super::{
     hosts::Job,
     last_checkpoints::await_last_checkpoints,
-    nodes::{JobNodes, NodeSettings},
+    nodes::{Access, JobNodes, NodeSettings},
     slurm::Allocation,
 };
 use crate::Target;
@@ -62,6 +68,8 @@ pub(crate) struct JobServer<'a> {
     nodes: JobNodes,
     /// The state directory, as an absolute path.
     dir: PathBuf,
+    /// The state directory may be on a file system that has no sockets.
+    sockets: TempDir,
     signal: Option<EndSignal>,
 }
 
@@ -98,16 +106,19 @@ impl<'a> JobServer<'a> {
         if let Some(allocation) = allocation {
             config.addresses.host.get_or_insert(allocation.listening_host().into());
         }
-        config.settings.job_sets = job.sets;
+        let (token, sockets) = (umbel_auth::new_token(), TempDir::with_prefix("umbel-")?);
+        fs::set_permissions(&sockets, Permissions::from_mode(0o700))?;
+        if job.simulation.is_some() && allocation.is_some() {
+            config.relay = Relay::router(sockets.path().to_owned(), &token.0);
+        }
         config.settings.job_nodes = Some(job.node_count());
         (setup.start_log)(&dir.join("server.log"))?;
         let (server, dir) = (Server::start(&config).await?, std::path::absolute(dir)?);
 
-        let token = umbel_auth::new_token();
         write_private(&dir.join(JOIN_TOKEN), &token.0)?;
         server.coordinator.admit_job_nodes(Token::hash(token.0.as_bytes())).await?;
         let nodes = JobNodes::new(server.coordinator.clone(), dir.clone(), server.withheld.clone());
-        Ok(Self { job, target, server, nodes, dir, signal: None })
+        Ok(Self { job, target, server, nodes, dir, sockets, signal: None })
     }
 
     pub(super) fn coordinator(&self) -> Coordinator {
@@ -146,17 +157,16 @@ impl<'a> JobServer<'a> {
         Ok(JobEnd::Signal(signal))
     }
 
-    async fn start_nodes(&mut self, mut settings: NodeSettings) -> anyhow::Result<()> {
+    async fn start_nodes(&mut self, settings: NodeSettings) -> anyhow::Result<()> {
         let (count, dir) = (self.job.node_count(), self.target.dir.display());
         if count > 0 {
-            let kind = if self.job.has_groups() { "virtual nodes" } else { "nodes" };
+            let kind = if self.job.simulation.is_some() { "virtual nodes" } else { "nodes" };
             eprintln!("starting {count} {kind}; their logs and the server's are in {dir}");
         }
-        if let Some(allocation) = &self.job.allocation {
-            settings.flags.extend(directions(&self.dir, allocation)?);
-        }
-        settings.flags.extend(["--join-token-file".into(), self.dir.join(JOIN_TOKEN).into()]);
-        self.nodes.start(self.job, &settings).await
+        let server = self.job.allocation.as_ref().map(|allocation| contact(&self.dir, allocation));
+        let (token_file, sockets) = (self.dir.join(JOIN_TOKEN), self.sockets.path().to_owned());
+        let access = Access { server: server.transpose()?, token_file, sockets };
+        self.nodes.start(self.job, &settings, &access).await
     }
 }
 
@@ -171,16 +181,12 @@ fn advise_array(error: anyhow::Error) -> anyhow::Error {
     }
 }
 
-/// The flags with which `umbel node` on another host finds the server.
-fn directions(dir: &Path, allocation: &Allocation) -> anyhow::Result<Vec<OsString>> {
+/// How a process on another host finds the server.
+fn contact(dir: &Path, allocation: &Allocation) -> anyhow::Result<Contact> {
     // Not through server.json, of which an NFS client may still have the last job's.
     let file = ServerFile::read(dir)?;
     let port = file.addresses.fleet.parse::<SocketAddr>()?.port();
     let address = allocation.server_address(&file.host, port);
-    let mut words: Vec<OsString> = vec!["--server".into(), address.into()];
-    match file.root_certificates {
-        Some(ca) => words.extend(["--root-certificates".into(), ca.into()]),
-        None => words.push("--insecure".into()),
-    }
-    Ok(words)
+    let trust = file.root_certificates.map_or(Trust::Plaintext, |ca| Trust::Authority(ca.into()));
+    Ok(Contact { address, trust })
 }

@@ -22,6 +22,18 @@ pub struct Process {
     started: u64,
 }
 
+/// What a process is doing, and has used so far.
+#[derive(Clone, Copy)]
+pub struct Load {
+    /// Its main thread waits for something other than a core or a disk.
+    pub is_waiting: bool,
+    /// Hundredths of a second, of all its threads.
+    pub cpu_ticks: u64,
+    /// How long its main thread has been ready to run while others had the cores.
+    pub core_wait: Duration,
+    pub memory: u64,
+}
+
 struct Stat {
     process: Process,
     parent: u32,
@@ -75,6 +87,18 @@ impl Process {
     /// Whether a signal has frozen it.
     pub fn is_stopped(self) -> bool {
         stat(self.pid).is_some_and(|stat| stat.process == self && stat.is_stopped)
+    }
+
+    /// `None` once it has ended.
+    pub fn load(self) -> Option<Load> {
+        let process = procfs::process::Process::new(self.pid.try_into().ok()?).ok()?;
+        let stat = process.stat().ok().filter(|stat| stat.starttime == self.started)?;
+        Some(Load {
+            is_waiting: matches!(stat.state(), Ok(ProcState::Sleeping | ProcState::Stopped)),
+            cpu_ticks: stat.utime + stat.stime,
+            core_wait: Duration::from_nanos(process.schedstat().map_or(0, |it| it.run_delay)),
+            memory: stat.rss * procfs::page_size(),
+        })
     }
 
     /// How the process ended. Known only until its parent reaps it.
@@ -142,6 +166,15 @@ fn family(is_root: impl Fn(&Stat) -> bool) -> Vec<Process> {
 /// Makes orphans below the caller its own children, so that [`descendants`] still finds them.
 pub fn adopt_orphans() -> io::Result<()> {
     Ok(rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?)
+}
+
+/// Lets the caller have as many open files as the system allows it.
+pub fn allow_many_files() {
+    use rustix::process::{Resource::Nofile, Rlimit, getrlimit, setrlimit};
+    let Rlimit { current, maximum } = getrlimit(Nofile);
+    // Some programs close every possible descriptor when they start another.
+    let most = maximum.map(|most| most.min(1 << 16)).max(current);
+    let _ = setrlimit(Nofile, Rlimit { current: most, maximum });
 }
 
 /// Collects one child of the caller that has ended, adopted or not, without waiting for any.

@@ -1,8 +1,8 @@
 //! The cores and GPUs that this process may use, and how workers share them.
 
 use std::{
-    env, ffi::OsString, fs, io, num::NonZeroUsize, os::unix::process::CommandExt, process::Command,
-    thread,
+    env, ffi::OsString, fs, io, num::NonZeroUsize, os::unix::process::CommandExt, path::Path,
+    process::Command, thread,
 };
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -95,6 +95,24 @@ impl Capacity {
         let seat = |gpus| Seat { threads: Some(threads), gpus: Some(gpus) };
         Ok(gpus.into_iter().take(count).map(seat).collect())
     }
+}
+
+/// The bytes of memory that this process and its children may use: the least of the host's, its
+/// cgroups' limits, and `ulimit -m`, which SLURM sets.
+pub fn memory() -> u64 {
+    use procfs::{Current, Meminfo};
+    let own = procfs::process::Process::myself().and_then(|process| process.cgroups());
+    let limits = own.into_iter().flat_map(|groups| groups.0).flat_map(|group| {
+        let folders = Vec::from_iter(Path::new(&group.pathname).ancestors().map(Path::to_owned));
+        folders.into_iter().flat_map(|folder| {
+            let folder = folder.display();
+            [format!("{folder}/memory.max"), format!("/memory{folder}/memory.limit_in_bytes")]
+        })
+    });
+    let read = |name| fs::read_to_string(format!("/sys/fs/cgroup{name}")).ok()?.trim().parse().ok();
+    let resident = rustix::process::getrlimit(rustix::process::Resource::Rss).current;
+    let host = Meminfo::current().ok().map(|info| info.mem_total);
+    limits.filter_map(read).chain(resident).chain(host).min().unwrap_or(u64::MAX)
 }
 
 /// CUDA stops at the first entry that names no device, such as `-1` or SLURM's `NoDevFiles`.

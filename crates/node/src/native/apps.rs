@@ -6,10 +6,11 @@ use umbel_runner::{
     frames::Project,
     link::{Link, Rpc},
     transfer::blocking,
+    workers::Unanswered,
 };
 use umbel_wire::flower::{self, GetFabRequest, GetFabResponse, object::digest};
 
-use super::{NativeOptions, unanswered::Unanswered};
+use super::NativeOptions;
 
 /// The FAB is fetched only if the app is not there yet.
 pub(super) async fn install_app(
@@ -17,7 +18,7 @@ pub(super) async fn install_app(
     run: &flower::Run,
     (link, get_fab, node): (&Link, &Rpc<GetFabRequest, GetFabResponse>, Option<flower::Node>),
 ) -> Result<Project, Unanswered> {
-    let project = flwr::home(options.env.release())
+    let project = flwr::home(options.workers.env.release())
         .and_then(|home| Project::new(&home, run, options.installs_dependencies))
         .context("cannot install the app")?;
     if !project.folder.exists() {

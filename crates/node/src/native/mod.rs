@@ -1,24 +1,13 @@
 //! A node that calls ClientApps itself.
 //!
-//! `node` talks to the server, or `group` does for many virtual nodes. Neither knows anything of
-//! Python. Each gives each message to the `workers`
-//! of its run, which know nothing of the server and can work for any node. What a node has of a run
-//! between two messages is in `contexts`, and never in a worker. `versions` stores those in an
-//! `archive`, for a restart and for checkpoints.
+//! `node` talks to the server, or `group` does for many virtual nodes. Each gives its messages to the
+//! runner's workers, which know nothing of the server.
 
 mod apps;
-mod archive;
-mod capture;
-mod contexts;
-mod fork_server;
 mod group;
 mod node;
 mod runs;
 mod sharing;
-mod unanswered;
-mod versions;
-mod worker;
-mod workers;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -26,15 +15,14 @@ use anyhow::bail;
 use futures_util::future::join_all;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
-use umbel_host::{
-    python::{environments::AppEnv, runner::Runner},
-    resources::Seat,
+use umbel_host::resources::Seat;
+use umbel_runner::{
+    frames::Values,
+    link::is_refusal,
+    workers::{Archive, WorkerOptions},
 };
-use umbel_runner::attend::files::{AppFiles, SCOPE};
-use umbel_runner::{frames::Values, link::is_refusal};
 
-pub use self::archive::Archive;
-pub use self::group::{GroupOptions, STATE_MEMORY, serve_simulation};
+pub use self::group::GroupOptions;
 use self::{group::Group, node::Node, runs::Runs};
 use crate::{
     NodeOptions,
@@ -48,30 +36,23 @@ const PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct NativeOptions {
-    pub env: AppEnv,
-    /// That environment's interpreter.
-    pub python: PathBuf,
-    /// Whether one worker takes all messages of a run. Otherwise each message has its own.
-    pub is_warm: bool,
+    pub workers: WorkerOptions,
     /// Whether imported libraries are given up after each run.
     pub recycle: bool,
     pub installs_dependencies: bool,
-    /// Whether the server gets what ClientApps print, their files and tracebacks, and their platform.
-    pub shares_output: bool,
     pub node_config: Values,
     pub workplace: Workplace,
-    pub seat: Seat,
 }
 
 impl NativeOptions {
-    fn runner(&self) -> Runner {
-        if self.is_warm { Runner::Warm } else { Runner::Fresh }
-    }
-
     /// Starts Python for each seat.
-    fn pool(&self, seats: &[Seat]) -> Vec<Runs> {
-        let on = |seat: &Seat| Runs::new(Arc::new(Self { seat: seat.clone(), ..self.clone() }));
-        seats.iter().map(on).collect()
+    fn pool(&self, seats: &[Seat], state_memory: u64) -> Vec<Runs> {
+        let on = |(seat, number): (&Seat, _)| {
+            let mut options = self.clone();
+            options.workers.seat = seat.clone();
+            Runs::new(options, number, state_memory / seats.len() as u64)
+        };
+        seats.iter().zip(0..).map(on).collect()
     }
 }
 
@@ -86,20 +67,6 @@ pub enum Workplace {
     Own(PathBuf, Arc<Archive>),
     /// Where their ServerApp does, which the server with this state directory has written down.
     WithServerApp(PathBuf),
-    /// This process has the working directory of one run's ServerApp, and these are its folders.
-    InRun { outputs: PathBuf, states: PathBuf, scope: PathBuf },
-}
-
-impl Workplace {
-    /// The file that tells workers which files count for the run's fingerprint, if it has one.
-    fn scope(&self, run: u64) -> Option<PathBuf> {
-        let path = match self {
-            Self::Own(..) => return None,
-            Self::WithServerApp(state_dir) => AppFiles::new(state_dir, run).dir.join(SCOPE),
-            Self::InRun { scope, .. } => scope.clone(),
-        };
-        path.canonicalize().ok()
-    }
 }
 
 /// Works as one node, or as a `group` of virtual ones, until `stop` is cancelled. Fails only if the
@@ -111,8 +78,10 @@ pub async fn serve(
     stop: CancellationToken,
 ) -> anyhow::Result<()> {
     // Python starts while the node joins.
-    let pool = native
-        .pool(group.as_ref().map_or(std::slice::from_ref(&native.seat), |group| &group.seats));
+    let pool = match &group {
+        Some(group) => native.pool(&group.seats, group.state_memory),
+        None => native.pool(&[Seat::default()], u64::MAX),
+    };
     let partitions = group.as_ref().map(GroupOptions::announced);
     let Some(upstream) = stop.run_until_cancelled(Upstream::new(options)).await else {
         return Ok(());
@@ -121,7 +90,7 @@ pub async fn serve(
     let work = async {
         loop {
             let refusal = match upstream
-                .attach(native.env.version(), Joiner::Native(partitions))
+                .attach(native.workers.env.version(), Joiner::Native(partitions))
                 .await
             {
                 Ok(id) => {
@@ -129,7 +98,7 @@ pub async fn serve(
                     let serve = async {
                         match &group {
                             Some(group) => {
-                                Group::standing(&upstream.link, &native, group, &pool).serve().await
+                                Group::new(&upstream.link, &native, group, &pool).serve().await
                             }
                             None => Node::new(id, &upstream, &native, &pool[0]).serve().await,
                         }

@@ -14,6 +14,7 @@ use umbel_runner::{
     link::Rpc,
     payload::Payload,
     transfer::{self, Announced, Transfer},
+    workers::{Addressee, Unanswered},
 };
 use umbel_wire::{
     flower::{self, Empty, GetFabRequest, GetFabResponse},
@@ -24,10 +25,6 @@ use super::{
     NativeOptions, PAUSE,
     apps::install_app,
     runs::{LiveRun, Runs},
-    sharing::{Destination, ShareCalls},
-    unanswered::{Unanswered, bare_reply},
-    versions::Turn,
-    worker::Task,
 };
 use crate::upstream::Upstream;
 
@@ -36,10 +33,6 @@ const CONFIRM: Rpc<ConfirmRequest, Empty> = Rpc::new("/umbel.v1.runner.NodeRunne
 const REPLY: Rpc<ReplyRequest, MissingObjects> = Rpc::large("/umbel.v1.runner.NodeRunner/Reply");
 const WATCH: Rpc<WatchRequest, WatchResponse> = Rpc::new("/umbel.v1.runner.NodeRunner/Watch");
 const GET_FAB: Rpc<GetFabRequest, GetFabResponse> = Rpc::large("/flwr.proto.Fleet/GetFab");
-static SHARING: ShareCalls = ShareCalls {
-    share: Rpc::new("/umbel.v1.runner.NodeRunner/Share"),
-    share_file: Rpc::large("/umbel.v1.runner.NodeRunner/ShareFile"),
-};
 
 pub(super) struct Node<'a> {
     id: u64,
@@ -130,16 +123,14 @@ impl<'a> Node<'a> {
             }
             Err(unanswered) => Err(unanswered),
         };
-        let node = format!("node {}", self.upstream.identity.name);
-        let Some(batch) = outcome.err().and_then(|why| why.error_reply(&message.metadata, &node))
-        else {
-            return;
+        let Err(why) = outcome else { return };
+        let name = format!("node {}", self.upstream.identity.name);
+        let batch = match self.runs.get(*run_id) {
+            Some(live) => live.error_reply(self.addressee(), message, why, &name),
+            None => why.error_reply(&message.metadata, &name),
         };
-        let live = self.runs.get(*run_id).zip(message.note.as_ref());
-        let batch =
-            batch.with_note(live.and_then(|(live, note)| live.versions.note(self.id, note)));
         // If this fails too, the node's next call makes the server answer in its place.
-        if let Ok(payload) = Payload::new() {
+        if let Some((batch, payload)) = batch.zip(Payload::new().ok()) {
             let _ = self.reply(*run_id, batch, payload).await;
         }
     }
@@ -147,60 +138,32 @@ impl<'a> Node<'a> {
     async fn begin(&self, run: &flower::Run) -> Result<Arc<LiveRun>, Unanswered> {
         let fetch = (&*self.upstream.link, &GET_FAB, self.named());
         let project = install_app(self.options, run, fetch).await?;
-        let to = Destination { link: self.upstream.link.clone(), calls: &SHARING, worker: 0 };
-        Ok(self.runs.begin(run.clone().into(), project, Some(&self.upstream.identity.name), to)?)
+        let Upstream { identity, link, .. } = self.upstream;
+        Ok(self.runs.begin(run.clone().into(), project, Some(&identity.name), link)?)
+    }
+
+    fn addressee(&self) -> Addressee {
+        Addressee { id: self.id, partition: None }
     }
 
     async fn work(&self, live: &LiveRun, message: &Announced) -> Result<(), Unanswered> {
-        let run_id = live.run.run_id;
-        let (node_id, node_config) = (self.id, &self.options.node_config);
-        let turn = message.note.as_ref().map(|note| Turn { node_id, node_config, note });
-        if let Some(turn) = turn.filter(|turn| turn.note.is_probe) {
-            let note = live.versions.probe(turn).await;
-            let batch = bare_reply(&message.metadata, None).with_note(Some(note));
-            return self.reply(run_id, batch, Payload::new().map_err(anyhow::Error::from)?).await;
-        }
+        let run_id = message.metadata.run_id;
         let (batch, payload) = self.transfer(run_id).download(message).await?;
-        if let Some(turn) = turn {
-            let replace = |context| {
-                live.contexts.lock().put(node_id, context);
-                Ok(())
-            };
-            live.versions.recall(turn, replace).await?;
-        }
-        let task = Task {
-            run: &live.run,
-            node_id,
-            partition: None,
-            node_config,
-            working_dir: live.working_dir.as_deref(),
-            scope: live.scope.as_deref(),
-            run_dir: &live.run_dir,
-            app_variables: &live.app_variables,
-            batch,
-            is_successor: turn.is_some_and(Turn::is_continued),
-            needs_new_noise: turn.is_some_and(|turn| turn.note.needs_new_noise),
-            undoing: live.undoing(turn),
-        };
-        let context = live.contexts.lock().get(self.id).map_err(anyhow::Error::from)?;
         let confirm = |remarks| {
             let message_id = message.metadata.message_id.clone();
             let request = ConfirmRequest { node: self.named(), run_id, message_id, remarks };
             self.upstream.link.call(&CONFIRM, request)
         };
         let is_first = !live.has_named_runner.swap(true, Ordering::Relaxed);
-        let runner = is_first.then(|| format!("has runner {}", self.options.runner()));
-        let remarks = runner.into_iter().chain(live.take_slowdown()).collect();
+        let runner =
+            is_first.then(|| format!("has runner {}", self.options.workers.lifetime.name()));
+        let remarks = runner.into_iter().chain(live.forker.take_slowdown()).collect();
         // A refusal leaves the ClientApp to finish, since its context must not be half a step ahead.
-        let (_, reply) = tokio::join!(confirm(remarks), live.call(&task, payload, &context));
+        let answer = live.answer(self.addressee(), (message.annotate(batch), payload));
+        let (_, reply) = tokio::join!(confirm(remarks), answer);
         live.share_output().await;
-        let mut reply = reply?;
-        if let Some(turn) = turn {
-            live.versions.record(turn, &reply.context).await?;
-            reply.batch = reply.batch.with_note(live.versions.note(node_id, turn.note));
-        }
-        live.contexts.lock().put(node_id, reply.context.whole);
-        self.reply(run_id, reply.batch, reply.payload).await
+        let (batch, payload) = reply?;
+        self.reply(run_id, batch, payload).await
     }
 
     async fn reply(&self, run_id: u64, batch: Batch, payload: Payload) -> Result<(), Unanswered> {

@@ -53,7 +53,7 @@ pub async fn prepare(
     let private = fs::Permissions::from_mode(0o700);
     let temporary = tempfile::Builder::new().prefix("umbel-").permissions(private).tempdir()?;
     boundary.readable.extend(paths.chain([program.to_owned(), files.token(), files.runner()]));
-    // A simulation's virtual nodes are a process of this program.
+    // A simulation's workers are started by a process of this program.
     boundary.readable.push(THIS_PROGRAM.into());
     boundary.writable.extend([
         files.reports(),
@@ -75,15 +75,15 @@ pub async fn prepare(
 }
 
 /// The words to put before another command of the run, so that it is confined like the ServerApp.
-pub fn prefix(state_dir: &Path, run: u64) -> Vec<OsString> {
+pub fn prefix(files: &AppFiles) -> Vec<OsString> {
     let words = [
         THIS_PROGRAM.into(),
         "confine".into(),
-        state_dir.into(),
-        run.to_string().into(),
+        files.state_dir.clone().into(),
+        files.run.to_string().into(),
         "--".into(),
     ];
-    AppFiles::new(state_dir, run).read::<Confinement>().map_or(Vec::new(), |_| words.into())
+    files.read::<Confinement>().map_or(Vec::new(), |_| words.into())
 }
 
 /// Removes the folders that a confined ServerApp had to itself.

@@ -53,19 +53,9 @@ pub struct Native {
     pub server: Contact,
     pub flwr_release: Option<String>,
     pub installs_dependencies: bool,
-    /// Set for a simulation that brings its own nodes.
+    /// Its messages go to a pool of workers.
     #[serde(default)]
-    pub simulation: Option<VirtualNodes>,
-}
-
-/// What `umbel virtual-nodes` is told. It may be confined, and so cannot read the run's files.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct VirtualNodes {
-    pub server: Contact,
-    pub token_file: OsString,
-    /// Where its nodes store their `context.state` for checkpoints.
-    pub states: OsString,
-    pub installs_dependencies: bool,
+    pub is_simulation: bool,
 }
 
 /// Written by the server before it starts the shim, for nodes that share its files.
@@ -95,8 +85,6 @@ pub struct Watcher(pub Option<Process>);
 pub enum AppEnding {
     Exited(Exit),
     NotStarted(String),
-    /// The process of a simulation's virtual nodes ended first.
-    LostNodes(Exit),
     /// No server came back in time.
     Orphaned {
         seconds: u64,
@@ -105,6 +93,8 @@ pub enum AppEnding {
 
 #[derive(Clone)]
 pub struct AppFiles {
+    pub state_dir: PathBuf,
+    pub run: u64,
     /// Exists while the ServerApp may be running.
     pub dir: PathBuf,
     /// Stays after the run.
@@ -120,6 +110,8 @@ impl AppFiles {
         let output = state_dir.join(format!("runs/{run}/output.log"));
         let work = output.with_file_name("work");
         Self {
+            state_dir: state_dir.to_owned(),
+            run,
             dir: state_dir.join(format!("apps/{run}")),
             output,
             work,

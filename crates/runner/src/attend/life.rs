@@ -9,10 +9,7 @@ use tokio::{
 };
 use umbel_host::read_chunk;
 use umbel_run_state::Blame;
-use umbel_wire::umbel::{
-    reports::MOST_REPORT_BYTES,
-    runner::{AppendRequest, Offsets},
-};
+use umbel_wire::umbel::runner::{AppendRequest, Offsets};
 
 use super::{
     confine,
@@ -206,7 +203,7 @@ impl<'a, R: Recipient> Life<'a, R> {
     async fn forward(&self) -> Option<()> {
         let size = |path: PathBuf| path.metadata().map_or(0, |meta| meta.len());
         let output_end = size(self.files.output.clone());
-        let reports_end = size(self.files.reports()).min(MOST_REPORT_BYTES);
+        let reports_end = size(self.files.reports());
         let mut known = self.offsets.lock().await;
         loop {
             let mut pieces = AppendRequest::default();

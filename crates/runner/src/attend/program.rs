@@ -19,7 +19,7 @@ use umbel_wire::{
 
 use super::{
     attempt::AttemptFolders,
-    files::{AppFiles, Contact, Native, VirtualNodes},
+    files::{AppFiles, Contact, Native},
     stock_flags::ServerAppFlags,
 };
 
@@ -34,7 +34,7 @@ pub struct Program {
 
 enum Kind {
     Native,
-    /// The same, with virtual nodes beside it.
+    /// The same, with a pool of workers.
     Simulation,
     /// Flower's program, behind the runner's hooks.
     Hooked(ServerAppFlags),
@@ -139,16 +139,13 @@ impl Program {
                 let stock = self.env.release().unwrap_or(Release::newest_known()).facts();
                 let installs_dependencies = installation.applies(stock.installs_dependencies);
                 let flwr_release = self.env.version();
-                let token_file = std::path::absolute(files.token())?.into();
-                let states = attempt.node_states().into();
-                let nodes = VirtualNodes {
-                    server: server.clone(),
-                    token_file,
-                    states,
+                let is_simulation = matches!(self.kind, Kind::Simulation);
+                files.write(&Native {
+                    server,
+                    flwr_release,
                     installs_dependencies,
-                };
-                let simulation = matches!(self.kind, Kind::Simulation).then_some(nodes);
-                files.write(&Native { server, flwr_release, installs_dependencies, simulation })?;
+                    is_simulation,
+                })?;
                 words.push("server.server_app".into());
             }
             Kind::Hooked(flags) | Kind::Wrapper(flags) => {

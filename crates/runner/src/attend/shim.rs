@@ -12,17 +12,15 @@ use std::{
 };
 
 use tokio::signal::unix::{SignalKind, signal};
-use umbel_host::{Exit, Process, Signal, THIS_PROGRAM};
+use umbel_host::{Exit, Process, THIS_PROGRAM};
 
 use super::{
     attempt::AttemptFolders,
-    confine,
-    files::{AppEnding, AppFiles, Native, Processes, Watcher},
+    files::{AppEnding, AppFiles, Processes, Watcher},
 };
 
 /// From SIGTERM to SIGKILL.
 pub const GRACE: Duration = Duration::from_secs(4);
-const NODES_WIND_DOWN: Duration = Duration::from_secs(10);
 /// How far the output file may grow past what the log takes, before it is cut back.
 const SLACK_BYTES: u64 = 16 << 20;
 /// How much of the file's end outlasts a cut, since the end is what explains a failure.
@@ -31,23 +29,16 @@ const LOOK: Duration = Duration::from_millis(500);
 
 /// Runs the command until it exits, the shim gets SIGTERM, or no server has watched it for
 /// `orphan_timeout`. Nothing that the command started is left running. `input` becomes its standard
-/// input. A simulation's virtual nodes run beside it.
+/// input. `wind_down` lets a simulation's workers end in good order.
 pub async fn run(
     state_dir: &Path,
     run: u64,
     orphan_timeout: Duration,
     log_limit: u64,
     command: &[OsString],
-    input: Stdio,
+    (input, wind_down): (Stdio, impl Future<Output = ()>),
 ) -> io::Result<()> {
     let files = AppFiles::new(state_dir, run);
-    let simulation = files.read::<Native>().and_then(|native| native.simulation);
-    let nodes = simulation.map(|settings| serde_json::to_string(&settings)).transpose()?;
-    let nodes = nodes.map(|settings| {
-        let own = [THIS_PROGRAM, "virtual-nodes", &settings].map(Into::into);
-        [confine::prefix(state_dir, run), own.into()].concat()
-    });
-    let commands = (command, nodes.as_deref());
     let attempt = files.read::<AttemptFolders>();
     let note_life = |lease| attempt.iter().for_each(|own| _ = own.note_life(run, lease));
     let keep_noting = async {
@@ -56,8 +47,13 @@ pub async fn run(
             note_life(4 * LOOK);
         }
     };
+    let life = async {
+        let ending = supervise(&files, orphan_timeout, log_limit, command, input).await;
+        wind_down.await;
+        ending
+    };
     let ending = tokio::select! {
-        ending = supervise(&files, orphan_timeout, log_limit, commands, input) => ending,
+        ending = life => ending,
         never = keep_noting => never,
     };
     let ending = match ending {
@@ -74,7 +70,7 @@ async fn supervise(
     files: &AppFiles,
     orphan_timeout: Duration,
     log_limit: u64,
-    (app, nodes): (&[OsString], Option<&[OsString]>),
+    app: &[OsString],
     input: Stdio,
 ) -> io::Result<AppEnding> {
     let mut terminate = signal(SignalKind::terminate())?;
@@ -85,23 +81,14 @@ async fn supervise(
     let watch_lock = files.watch_lock()?;
     let output = File::options().create(true).read(true).append(true).open(&files.output)?;
     let pid = start(app, input, &output)?;
-    let nodes = nodes.map(|command| start(command, Stdio::null(), &output)).transpose()?;
-    let nodes_process = nodes.and_then(Process::find);
     if let (Some(shim), Some(app)) = (Process::find(std::process::id()), Process::find(pid)) {
         files.write(&Processes { shim, app })?;
     }
 
     let mut last_watched = Instant::now();
     loop {
-        let ended = reap();
-        if let Some(&exit) = ended.get(&pid) {
-            if let Some(nodes) = nodes_process {
-                let_wind_down(nodes).await;
-            }
+        if let Some(&exit) = reap().get(&pid) {
             return Ok(AppEnding::Exited(exit));
-        }
-        if let Some(&exit) = nodes.and_then(|pid| ended.get(&pid)) {
-            return Ok(AppEnding::LostNodes(exit));
         }
         // Trouble with this file is no reason to end the app.
         let _ = keep_short(&output, log_limit);
@@ -130,7 +117,7 @@ fn is_watched(watch_lock: &File, files: &AppFiles) -> io::Result<bool> {
     }
 }
 
-fn start(command: &[OsString], input: Stdio, output: &File) -> io::Result<u32> {
+pub(crate) fn start(command: &[OsString], input: Stdio, output: &File) -> io::Result<u32> {
     let (program, arguments) = command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let mut command = Command::new(program);
     if program == THIS_PROGRAM {
@@ -141,15 +128,6 @@ fn start(command: &[OsString], input: Stdio, output: &File) -> io::Result<u32> {
     }
     command.args(arguments).process_group(0).stdin(input);
     Ok(command.stdout(output.try_clone()?).stderr(output.try_clone()?).spawn()?.id())
-}
-
-/// Warm workers run their exit handlers and close their files, which are among the run's outputs.
-async fn let_wind_down(nodes: Process) {
-    nodes.signal(Signal::TERM);
-    let deadline = Instant::now() + NODES_WIND_DOWN;
-    while nodes.is_running() && Instant::now() < deadline {
-        tokio::time::sleep(Duration::from_millis(5)).await;
-    }
 }
 
 /// Drops the middle of a file that is too long. Its start stays, since the server reads that by offset.

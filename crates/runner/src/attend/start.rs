@@ -96,7 +96,7 @@ impl Start<'_> {
                 boundary.readable.push(file.into());
             }
             shim.envs(confine::prepare(boundary, &program.stock, &files).await?);
-            shim.args(confine::prefix(state_dir, run));
+            shim.args(confine::prefix(&files));
             None
         } else {
             self.install().await;

@@ -27,8 +27,6 @@ impl Verdict {
         let ending = files.read();
         let blame = match &ending {
             Some(AppEnding::Exited(exit)) if exit.is_from_outside() => Blame::Infrastructure,
-            // Another attempt would ask for the same resources.
-            Some(AppEnding::LostNodes(exit)) if *exit == Exit::Status(1) => Blame::App,
             Some(AppEnding::Exited(_)) if !reports::was_signalled(files) => Blame::App,
             _ => Blame::Infrastructure,
         };
@@ -45,9 +43,6 @@ impl Verdict {
             Some(AppEnding::Exited(exit)) => format!("the ServerApp {exit}{tail}"),
             Some(AppEnding::NotStarted(cause)) => {
                 format!("its ServerApp could not be started: {cause}")
-            }
-            Some(AppEnding::LostNodes(exit)) => {
-                format!("the process of its virtual nodes {exit}{tail}")
             }
             Some(AppEnding::Orphaned { seconds }) => {
                 format!(

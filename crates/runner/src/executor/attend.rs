@@ -31,9 +31,8 @@ use crate::{
         verdict::Verdict,
     },
     checkpoints::Keeper,
+    exchange::link_with_token,
     link::{Link, Rpc, refused},
-    server_app::link_with_token,
-    simulation,
 };
 
 const ADOPT: Rpc<AdoptRequest, AdoptResponse> = Rpc::large("/umbel.v1.runner.Executor/Adopt");
@@ -131,7 +130,7 @@ impl Executed<'_> {
     async fn execute(&self, task: &Task) -> anyhow::Result<()> {
         let (link, options, id) = (&self.link, self.options, task.run_id);
         let plan = match task.r#type == SIMULATION_TASK {
-            true => Some(link.call(&simulation::DESCRIBE, Empty {}).await.map_err(refused)?),
+            true => link.call(&crate::exchange::DESCRIBE, Empty {}).await.map_err(refused)?.plan,
             false => None,
         };
         let program = Program::choose(options.env.clone(), options.start.runner, plan).await;

@@ -20,8 +20,8 @@ use umbel_wire::flower::{
 
 use crate::{
     attend::{files::Contact, start::StartOptions},
+    exchange::location,
     link::{Link, Locate, Rpc, first_address},
-    server_app::location,
 };
 
 const CLAIM: Rpc<AcquireTaskRequest, AcquireTaskResponse> =

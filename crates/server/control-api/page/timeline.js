@@ -9,7 +9,7 @@ function phasesOf(bar) {
   return begun.map((phase, at) => ({ ...phase, end: begun[at + 1]?.start ?? bar.end }));
 }
 
-function timeline({ rows, nodes, median, earlier }, whenNone) {
+function timeline({ rows, nodes, median, earlier, simulated }, whenNone) {
   const { before } = route().query;
   if (!rows.length) return empty('No rounds yet', whenNone);
   const bars = rows.flatMap((row) => row.bars);
@@ -36,7 +36,7 @@ function timeline({ rows, nodes, median, earlier }, whenNone) {
     const factor = row.took / Math.max(1, median);
     const isSlow = factor >= STRAGGLER_FACTOR && row.took - median > 1000;
     return h(isSlow ? 'div.lane.straggler' : 'div.lane', null,
-      h('a.clip', { href: `#/nodes/${row.id}`, title: row.name ?? row.id }, nodeName(row)),
+      simulated ? h('span.clip', null, nodeName(row)) : h('a.clip', { href: `#/nodes/${row.id}`, title: row.name ?? row.id }, nodeName(row)),
       h('div.track', null, row.bars.map(drawBar)),
       h('span.took', null, span(row.took), isSlow && h('b', null, ` ${factor.toFixed(1)}× median`)));
   };

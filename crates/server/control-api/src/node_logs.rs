@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::{Stream, stream};
 use umbel_coordinator::{Coordinator, store_fault};
-use umbel_run_state::{NodeRecord, RunId, RunRecord};
+use umbel_run_state::{NodeId, NodeRecord, RunId, RunRecord};
 use umbel_wire::{
     Fault, FaultKind,
     umbel::{LogChunk, Traceback},
@@ -18,7 +18,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 const MOST_NAMED: usize = 10;
 const MOST_TRACEBACKS: u64 = 3;
 
-/// A virtual node is named `GROUP:PARTITION`, with a further part if simulations ran at once.
+/// A virtual node is named `GROUP:PARTITION`, with a further part in some simulations of format 5.
 fn is_called(name: &str, asked: &str) -> bool {
     let parts: Vec<_> = name.split(':').collect();
     name == asked || (parts.len() > 1 && (parts[1] == asked || parts[..2].join(":") == asked))
@@ -42,6 +42,15 @@ async fn find(coordinator: &Coordinator, run: RunId, asked: &str) -> Result<Stri
         [] => {}
         [name] => return Ok(name.clone()),
         _ => return Err(unknown(format!("`{asked}` could be {}", abridged(found)))),
+    }
+    if let Some(settings) = coordinator.run(run).await?.record.options.execution.simulation {
+        let count = settings.num_supernodes.map_or(0, |count| count.get());
+        let mut names = (0..count).map(NodeId::simulated).map(NodeId::simulated_name);
+        let found = names.find(|name| is_called(name, asked));
+        let unknown = || {
+            unknown(format!("run {run} has no node `{asked}`; it has {count} partitions, from 0"))
+        };
+        return found.ok_or_else(unknown);
     }
     let nodes = coordinator.history().recipients(run).await.map_err(store_fault)?;
     let name = |node: &NodeRecord| node.name.clone().unwrap_or(node.id.to_string());

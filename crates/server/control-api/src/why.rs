@@ -30,6 +30,11 @@ pub async fn explain(
             run => return explain_run(coordinator, &caller, run?).await,
         }
     }
+    let doings =
+        coordinator.read(|state, now| state.explain().simulated_node(subject, now)).await?;
+    if !doings.is_empty() {
+        return Ok(Explanation { summary: doings.join("; "), ..Explanation::default() });
+    }
     let node = find_node(coordinator, subject).await.map_err(|fault| match fault.kind {
         FaultKind::UnknownNode => {
             Fault::new(fault.kind, format!("there is no run or node `{subject}`"))
@@ -80,7 +85,7 @@ async fn explain_run(
     view: RunView,
 ) -> Result<Explanation, Fault> {
     let messages = coordinator.history().messages(view.record.id).await.map_err(store_fault)?;
-    let rounds = rounds(messages, &node_names(coordinator).await?);
+    let rounds = rounds(messages, node_names(coordinator, &view.record).await?);
     let tracebacks = node_logs::tracebacks(coordinator, caller, &view.record).await?;
     Ok(Explanation { rounds, tracebacks, ..outline_run(coordinator, view).await? })
 }
@@ -146,14 +151,22 @@ pub async fn outline_run(coordinator: &Coordinator, view: RunView) -> Result<Exp
     })
 }
 
-/// The names of all nodes, unregistered ones too.
-pub async fn node_names(coordinator: &Coordinator) -> Result<HashMap<NodeId, String>, Fault> {
+/// Names the nodes of a run, unregistered ones too.
+pub async fn node_names(
+    coordinator: &Coordinator,
+    run: &state::RunRecord,
+) -> Result<impl Fn(NodeId) -> Option<String> + use<>, Fault> {
+    let is_simulation = run.is_simulation();
     let live = coordinator
         .read(|state, _| state.nodes().iter().filter_map(|n| named(&n.record)).collect());
     let mut names: HashMap<_, _> = live.await?;
     let gone = coordinator.history().unregistered_nodes().await.map_err(store_fault)?;
     names.extend(gone.iter().filter_map(named));
-    Ok(names)
+    Ok(
+        move |id: NodeId| {
+            if is_simulation { Some(id.simulated_name()) } else { names.get(&id).cloned() }
+        },
+    )
 }
 
 fn named(node: &NodeRecord) -> Option<(NodeId, String)> {
@@ -173,7 +186,7 @@ pub fn outcome(stage: Stage) -> (MessageOutcome, String) {
 }
 
 /// In the order in which each round's first message of a type was sent.
-fn rounds(messages: Vec<MessageRecord>, names: &HashMap<NodeId, String>) -> Vec<Round> {
+fn rounds(messages: Vec<MessageRecord>, name_of: impl Fn(NodeId) -> Option<String>) -> Vec<Round> {
     let mut rounds: Vec<Round> = Vec::new();
     let mut places = HashMap::new();
     for message in messages {
@@ -188,7 +201,7 @@ fn rounds(messages: Vec<MessageRecord>, names: &HashMap<NodeId, String>) -> Vec<
         });
         rounds[place].participants.push(Participant {
             node: message.node.to_string(),
-            name: names.get(&message.node).cloned(),
+            name: name_of(message.node),
             outcome: outcome.into(),
             cause,
         });

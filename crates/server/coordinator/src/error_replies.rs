@@ -15,8 +15,7 @@ use umbel_wire::{
 pub(crate) fn unknown_message(now: Time) -> ErrorReply {
     ErrorReply {
         code: ErrorCode::MessageUnavailable,
-        reason: "this run has no such message: it was never sent, or its reply was already pulled"
-            .to_owned(),
+        reason: ErrorCode::UNKNOWN.to_owned(),
         kind: "system".to_owned(),
         group: String::new(),
         at: now,
@@ -30,11 +29,7 @@ pub(crate) fn encode(
     answers: Option<MessageId>,
     error: ErrorReply,
 ) -> (Envelope, ErrorReplyRecord) {
-    let code = match error.code {
-        ErrorCode::MessageUnavailable => 3,
-        ErrorCode::ReplyUnavailable => 4,
-        ErrorCode::NodeUnavailable => 5,
-    };
+    let code = error.code.number();
     let mut metadata = flower::Metadata {
         run_id: run.0,
         message_id: String::new(),

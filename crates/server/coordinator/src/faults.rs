@@ -34,7 +34,6 @@ pub fn fault(refusal: Refusal) -> Fault {
         | Refusal::NoAllowance { .. }
         | Refusal::ReservedName(_)
         | Refusal::PartOfGroup(_)
-        | Refusal::PartOfRun(_)
         | Refusal::SharedKey
         | Refusal::NotResumable(..)
         | Refusal::ResumedByCampaign(..)

@@ -3,31 +3,13 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use umbel_run_state::{
-    AppProof, Envelope, GroupOrders, IdRange, KeyId, Lane, MessageId, NodeId, ObjectId, Refusal,
-    Reply, RunId, Topic,
+    Envelope, GroupOrders, Lane, MessageId, NodeId, ObjectId, Reply, RunId, Topic,
 };
 use umbel_wire::Fault;
 
-use crate::{Coordinator, NodeCaller, fault};
+use crate::{Coordinator, NodeCaller};
 
 impl Coordinator {
-    /// Gives a simulation virtual nodes of its own.
-    pub async fn bring_nodes(&self, proof: AppProof) -> Result<IdRange, Fault> {
-        self.as_app(proof, |state, run, now| state.bring_nodes(run, now)).await
-    }
-
-    /// The group that a simulation has brought proves itself with the run's token. Its calls do not
-    /// renew the ServerApp's lease.
-    pub fn group_of_simulation(&self, proof: AppProof) -> Result<NodeCaller, Fault> {
-        let run = self.peek(|state, _| match proof {
-            AppProof::Token(token) => state.runs().of_token(token),
-            _ => None,
-        })?;
-        let key = KeyId::of_simulation(run.ok_or_else(|| fault(Refusal::UnknownToken))?);
-        self.touch(key);
-        Ok(NodeCaller { key, named: None, skew: 0.0, signed_at: self.now() })
-    }
-
     /// If there are none, they are waited for up to `hold`.
     pub async fn group_orders(
         &self,

@@ -235,11 +235,6 @@ impl Coordinator {
             let id = state.nodes().find(id_or_name)?;
             let record = state.nodes().get(id).map(|node| &node.record);
             let is_virtual = record.is_some_and(|record| record.group().is_some());
-            if let (NodeCommand::Remove, Some(run)) =
-                (&command, record.and_then(|record| record.only_run()))
-            {
-                return Err(Refusal::PartOfRun(run));
-            }
             match command {
                 NodeCommand::Label(_) | NodeCommand::Remove if is_virtual => {
                     return Err(Refusal::PartOfGroup(state.nodes().name(id)));

@@ -1,11 +1,10 @@
-//! What a group calls for its virtual nodes. One that a simulation has brought makes the same calls
-//! on the Runtime API.
+//! What a group calls for its virtual nodes.
 
 use std::sync::Arc;
 
-use umbel_coordinator::{Coordinator, NodeCaller, ObjectCaller};
+use umbel_coordinator::{NodeCaller, ObjectCaller};
 use umbel_messages::{ObjectPush, announce_with_objects, object_id, outgoing_with_objects};
-use umbel_net::{Api, Incoming, Reply, Routes, Rpc};
+use umbel_net::{Incoming, Reply, Routes, Rpc};
 use umbel_run_state::{Lane, RunId, Time};
 use umbel_wire::{
     Fault,
@@ -20,39 +19,22 @@ use crate::{
 /// Room for the ids of a lane's messages, and for its remarks.
 const LANE_BYTES: usize = 256 << 10;
 
-/// An API whose callers are groups.
-pub trait GroupApi: Api {
-    fn coordinator(&self) -> &Coordinator;
-
-    fn group(&self, caller: &Self::Caller) -> Result<NodeCaller, Fault>;
+pub fn routes(service: Routes<Fleet>) -> Routes<Fleet> {
+    service
+        .unary("Watch", watch)
+        .unary(Rpc::limited("Take", LANE_BYTES), take)
+        .unary(Rpc::limited("Reply", REPLY_BYTES), reply)
+        .unary("GetFab", get_fab)
+        .raw("PushObject", push_object)
+        .replying("PullObject", pull_object)
 }
 
-impl GroupApi for Fleet {
-    fn coordinator(&self) -> &Coordinator {
-        &self.coordinator
-    }
-
-    fn group(&self, caller: &SignedCaller) -> Result<NodeCaller, Fault> {
-        Ok(caller.by_key())
-    }
-}
-
-pub fn group_routes<A: GroupApi>(service: Routes<A>) -> Routes<A> {
-    crate::sharing::with_sharing(service)
-        .unary("Watch", watch::<A>)
-        .unary(Rpc::limited("Take", LANE_BYTES), take::<A>)
-        .unary(Rpc::limited("Reply", REPLY_BYTES), reply::<A>)
-        .unary("GetFab", get_fab::<A>)
-        .raw("PushObject", push_object::<A>)
-        .replying("PullObject", pull_object::<A>)
-}
-
-async fn watch<A: GroupApi>(
-    api: Arc<A>,
-    caller: A::Caller,
+async fn watch(
+    api: Arc<Fleet>,
+    caller: SignedCaller,
     request: GroupWatchRequest,
 ) -> Result<GroupWatchResponse, Fault> {
-    let (coordinator, group) = (api.coordinator(), api.group(&caller)?);
+    let (coordinator, group) = (&api.coordinator, caller.by_key());
     coordinator.heartbeat(group).await?;
     let known: Vec<_> = request.known_runs.into_iter().map(RunId).collect();
     let orders = coordinator.group_orders((group, request.process), &known, WATCH_HOLD).await?;
@@ -67,12 +49,12 @@ async fn watch<A: GroupApi>(
     })
 }
 
-async fn take<A: GroupApi>(
-    api: Arc<A>,
-    caller: A::Caller,
+async fn take(
+    api: Arc<Fleet>,
+    caller: SignedCaller,
     request: LaneRequest,
 ) -> Result<LaneResponse, Fault> {
-    let (coordinator, group) = (api.coordinator(), api.group(&caller)?);
+    let (coordinator, group) = (&api.coordinator, caller.by_key());
     let group = NodeCaller { signed_at: Time(request.sent_micros), ..group };
     let lane = Lane { run: RunId(request.run_id), number: request.lane, of: request.lanes };
     let begun = request.begun_message_ids.iter().map(|id| object_id(id));
@@ -87,12 +69,12 @@ async fn take<A: GroupApi>(
     Ok(LaneResponse { messages, partitions })
 }
 
-async fn reply<A: GroupApi>(
-    api: Arc<A>,
-    caller: A::Caller,
+async fn reply(
+    api: Arc<Fleet>,
+    caller: SignedCaller,
     Messages { envelopes, trees, objects }: Messages,
 ) -> Result<MissingObjects, Fault> {
-    let (coordinator, group) = (api.coordinator(), api.group(&caller)?);
+    let (coordinator, group) = (&api.coordinator, caller.by_key());
     let replies = umbel_messages::replies(&envelopes, &trees)?;
     let run = replies.first().map(|(_, first)| first.run);
     let run = run.filter(|&run| replies.iter().all(|(_, reply)| reply.run == run));
@@ -101,33 +83,33 @@ async fn reply<A: GroupApi>(
     announce_with_objects(coordinator, ObjectCaller::Node(group, run), objects, announce).await
 }
 
-async fn get_fab<A: GroupApi>(
-    api: Arc<A>,
-    caller: A::Caller,
+async fn get_fab(
+    api: Arc<Fleet>,
+    caller: SignedCaller,
     request: GetFabRequest,
 ) -> Result<GetFabResponse, Fault> {
-    let (coordinator, group, run) = (api.coordinator(), api.group(&caller)?, RunId(request.run_id));
+    let (coordinator, group, run) = (&api.coordinator, caller.by_key(), RunId(request.run_id));
     let hash = coordinator.find(|state, _| Ok(state.run_for_group(group.id(state)?, run)?.app.fab));
     Ok(GetFabResponse { fab: Some(umbel_messages::fab(coordinator, hash.await?).await?) })
 }
 
-async fn push_object<A: GroupApi>(
-    api: Arc<A>,
-    caller: A::Caller,
+async fn push_object(
+    api: Arc<Fleet>,
+    caller: SignedCaller,
     incoming: Incoming,
 ) -> Result<Reply, Fault> {
-    let (coordinator, group) = (api.coordinator(), api.group(&caller)?);
+    let (coordinator, group) = (&api.coordinator, caller.by_key());
     let push = ObjectPush::begin(incoming).await?;
     let uploader = ObjectCaller::Node(group, RunId(push.request.run_id));
     // On a slow link, heartbeats queue behind the upload.
     push.finish(coordinator, uploader, || coordinator.touch(group.key)).await
 }
 
-async fn pull_object<A: GroupApi>(
-    api: Arc<A>,
-    caller: A::Caller,
+async fn pull_object(
+    api: Arc<Fleet>,
+    caller: SignedCaller,
     request: PullObjectRequest,
 ) -> Result<Reply, Fault> {
-    let downloader = ObjectCaller::Node(api.group(&caller)?, RunId(request.run_id));
-    umbel_messages::pull_object(api.coordinator(), downloader, &request.object_id).await
+    let downloader = ObjectCaller::Node(caller.by_key(), RunId(request.run_id));
+    umbel_messages::pull_object(&api.coordinator, downloader, &request.object_id).await
 }

@@ -12,7 +12,6 @@ mod supervision;
 use std::sync::Arc;
 
 pub use admission::{Fleet, SignatureChecks};
-pub use groups::{GroupApi, group_routes};
 use umbel_net::{Router, Routes, Rpc};
 use umbel_wire::umbel::supervision_server::{SERVICE_NAME, SupervisionServer};
 
@@ -54,7 +53,7 @@ impl Fleet {
             .unary(Rpc::limited("Reply", REPLY_BYTES), runner::reply)
             .unary("Watch", runner::watch)
             .unary("ListSpent", runner::list_spent);
-        let groups = group_routes(Routes::new(fleet.clone(), "umbel.v1.runner.GroupRunner"));
+        let groups = groups::routes(Routes::new(fleet.clone(), "umbel.v1.runner.GroupRunner"));
         let supervision = Routes::new(fleet, SERVICE_NAME)
             .generated(supervisors, ["Watch", "ReportFault", "Detach"]);
         Router::default()

@@ -6,17 +6,17 @@ use umbel_net::{Routes, Rpc};
 use umbel_run_state::{self as state, RunId};
 use umbel_wire::{Fault, umbel::runner::*};
 
-use crate::GroupApi;
+use crate::{Fleet, admission::SignedCaller};
 
-pub fn with_sharing<A: GroupApi>(service: Routes<A>) -> Routes<A> {
+pub fn with_sharing(service: Routes<Fleet>) -> Routes<Fleet> {
     service
-        .unary(Rpc::limited("Share", 2 * INLINE_BYTES as usize), share::<A>)
-        .unary(Rpc::limited("ShareFile", 2 * PIECE_BYTES as usize), share_file::<A>)
+        .unary(Rpc::limited("Share", 2 * INLINE_BYTES as usize), share)
+        .unary(Rpc::limited("ShareFile", 2 * PIECE_BYTES as usize), share_file)
 }
 
-async fn share<A: GroupApi>(
-    api: Arc<A>,
-    caller: A::Caller,
+async fn share(
+    api: Arc<Fleet>,
+    caller: SignedCaller,
     ShareRequest { run_id, pieces, platform, worker, uses }: ShareRequest,
 ) -> Result<ShareResponse, Fault> {
     if pieces.iter().any(|piece| piece.text.len() > PRINTED_BYTES) {
@@ -26,18 +26,18 @@ async fn share<A: GroupApi>(
     let pieces = pieces.into_iter().map(|Printed { partition, position, text, is_traceback }| {
         state::Printed { partition, position, text, is_traceback }
     });
-    let (node, platform) = (api.group(&caller)?, platform.map(|platform| (worker, platform)));
+    let (node, platform) = (caller.by_key(), platform.map(|platform| (worker, platform)));
     let (pieces, uses) = (pieces.collect(), umbel_messages::uses(&uses));
-    let has_room = api.coordinator().share(node, RunId(run_id), pieces, platform, uses).await?;
+    let has_room = api.coordinator.share(node, RunId(run_id), pieces, platform, uses).await?;
     Ok(ShareResponse { is_full: !has_room })
 }
 
-async fn share_file<A: GroupApi>(
-    api: Arc<A>,
-    caller: A::Caller,
+async fn share_file(
+    api: Arc<Fleet>,
+    caller: SignedCaller,
     ShareFileRequest { run_id, partition, name, offset, content, size }: ShareFileRequest,
 ) -> Result<ShareFileResponse, Fault> {
-    let (node, place) = (api.group(&caller)?, (Path::new(OsStr::from_bytes(&name)), offset, size));
-    let size = api.coordinator().share_file((node, partition), RunId(run_id), place, content);
+    let (node, place) = (caller.by_key(), (Path::new(OsStr::from_bytes(&name)), offset, size));
+    let size = api.coordinator.share_file((node, partition), RunId(run_id), place, content);
     Ok(ShareFileResponse { size: size.await? })
 }

@@ -7,7 +7,7 @@ use umbel_wire::flower::object::digest;
 use tonic::{Request, Response, Status};
 use umbel_coordinator::Token;
 use umbel_net::admitted;
-use umbel_run_state::{Attachment, IdRange, Members, NewNode};
+use umbel_run_state::{Attachment, NewNode};
 use umbel_wire::{
     Fault, check_name,
     flower::releases::is_version,
@@ -56,19 +56,18 @@ impl Supervision for Fleet {
                 id_of(&place_in_job.map_or(name.clone(), |place| format!("local-{place}")));
         }
         let join_token = join_token.map(|token| Token::hash(token.as_bytes()));
-        let range = partitions.filter(|_| self.ids_follow_names).map(|own| IdRange(own.set));
-        let partitions = partitions.map(|Partitions { first, count, .. }| {
+        let partitions = partitions.map(|Partitions { first, count }| {
             let end = first.checked_add(count).filter(|&end| count > 0 && end <= i32::MAX as u32);
             end.map(|end| first..end)
                 .ok_or_else(|| Fault::malformed("the group has no valid partitions"))
         });
-        let members = partitions.transpose()?.map(|partitions| Members { partitions, range });
+        let partitions = partitions.transpose()?;
         let supervision = match (is_native, recycle) {
             (true, _) => umbel_run_state::Supervision::Native,
             (false, true) => umbel_run_state::Supervision::Recycling,
             (false, false) => umbel_run_state::Supervision::Supervised,
         };
-        let attachment = Attachment { name, labels, supervision, members };
+        let attachment = Attachment { name, labels, supervision, partitions };
         let id =
             self.coordinator.attach_node(&new, attachment, join_token, self.lists(new.key)).await?;
         Ok(Response::new(AttachResponse { node_id: id.0 }))

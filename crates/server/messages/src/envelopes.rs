@@ -145,15 +145,16 @@ pub fn replies(envelopes: &[Bytes], trees: &[ObjectTree]) -> Result<Vec<(NodeId,
 fn open_reply(envelope: &Bytes, tree: &ObjectTree) -> Result<(NodeId, Reply), Fault> {
     let (metadata, error, envelope) = open(envelope, tree)?;
     let crashed = error.as_ref().is_some_and(|error| error.code == CLIENT_APP_CRASHED);
-    let reason = error.map(|error| error.reason);
-    let parts =
-        reason.as_ref().map(|text| text.split_at(text.find(TRACEBACK).unwrap_or(text.len())));
-    let kept = |text: &str| text[..text.floor_char_boundary(KEPT_ERROR_BYTES)].to_owned();
-    let (app_error, traceback) = parts.map(|(error, rest)| (kept(error), kept(rest))).unzip();
+    let app_error = error.map(|error| kept_error(&error.reason));
     require(metadata.dst_node_id == SERVER_NODE_ID, "a reply must go to node 1")?;
     require(!metadata.reply_to_message_id.is_empty(), "a node's message must be a reply")?;
     let answers = object_id(&metadata.reply_to_message_id)?;
-    let traceback = traceback.unwrap_or_default();
     let (sender, run) = (NodeId(metadata.src_node_id), RunId(metadata.run_id));
-    Ok((sender, Reply { run, answers, app_error, traceback, crashed, envelope }))
+    Ok((sender, Reply { run, answers, app_error, crashed, envelope }))
+}
+
+/// The start of a ClientApp's error, and that of its traceback.
+pub fn kept_error(reason: &str) -> String {
+    let (error, traceback) = reason.split_at(reason.find(TRACEBACK).unwrap_or(reason.len()));
+    [error, traceback].map(|text| &text[..text.floor_char_boundary(KEPT_ERROR_BYTES)]).concat()
 }

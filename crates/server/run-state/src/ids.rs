@@ -25,6 +25,26 @@ macro_rules! number_id {
     };
 }
 
+/// The nodes of a simulation have no records. Their ids and names follow from their partitions.
+impl NodeId {
+    /// Flower reserves the ids 0 and 1.
+    pub fn simulated(partition: u32) -> Self {
+        Self(u64::from(partition) + 2)
+    }
+
+    pub fn simulated_partition(self) -> Option<u32> {
+        self.0.checked_sub(2)?.try_into().ok()
+    }
+
+    /// In format 5, simulations that ran at the same time differ in the upper half of their ids.
+    pub fn simulated_name(self) -> String {
+        format!("{SIMULATED}:{}", (self.0 as u32).wrapping_sub(2))
+    }
+}
+
+/// Starts the name of a simulated node.
+pub const SIMULATED: &str = "virtual";
+
 macro_rules! hex_id {
     ($(#[$doc:meta])* $name:ident, $len:literal) => {
         $(#[$doc])*

@@ -50,6 +50,7 @@ pub use state::{
     State,
     campaigns::CampaignCommand,
     groups::{GroupOrders, Lane},
+    ledger::{PoolReport, PoolWaits, Work},
     messages::Pulled,
     recovery::Gathering,
     reports::AppReport,

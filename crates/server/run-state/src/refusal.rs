@@ -44,8 +44,6 @@ pub enum Refusal {
     ReservedName(&'static str),
     #[error("{0} is virtual, and has its labels and its place from its group")]
     PartOfGroup(String),
-    #[error("that group is part of run {0}, and goes when the run ends")]
-    PartOfRun(RunId),
     #[error("another live process has this key; stop one, or give it a key of its own")]
     SharedKey,
     #[error("the server's limit of {0} bytes for objects (--max-object-bytes) is reached")]

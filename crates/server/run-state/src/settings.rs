@@ -38,9 +38,6 @@ pub struct Settings {
     pub simulation: bool,
     /// For a simulation that names none.
     pub engine: Engine,
-    /// The server's job has started so many sets of virtual nodes. With none, a simulation brings
-    /// its own.
-    pub job_sets: u32,
     /// How many nodes the server's job has started, if those are all that will come.
     pub job_nodes: Option<u32>,
     /// The batch job that the server runs in, as a sentence names it.
@@ -77,7 +74,6 @@ impl Default for Settings {
             record_metrics: true,
             simulation: false,
             engine: Engine::default(),
-            job_sets: 0,
             job_nodes: None,
             job: None,
             limits: Limits { nodes: 100_000, log_bytes: 256 << 20, object_bytes: 1 << 40 },

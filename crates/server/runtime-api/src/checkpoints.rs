@@ -98,9 +98,10 @@ async fn gather(
 }
 
 async fn assess(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<Assessment, Fault> {
+    let report_offset = api.0.coordinator.run_of_app(app).await?.report_offset.unwrap_or(u64::MAX);
     let losses = api.0.coordinator.losses_to_keep(app).await?;
     let losses = losses.map(|losses| serde_json::to_string(&losses)).transpose();
-    Ok(Assessment { losses: losses.map_err(Fault::unavailable)? })
+    Ok(Assessment { losses: losses.map_err(Fault::unavailable)?, report_offset })
 }
 
 /// Trouble with the disk or the bucket is an answer. As a fault, it would hold up the run.

@@ -8,7 +8,7 @@ use umbel_net::{Routes, Rpc};
 use umbel_run_state::{
     AppProof, Blame, Claimant, Environment, Phase, Refusal, RunId, RunRecord, WorkingFolder,
 };
-use umbel_wire::umbel::reports::{CHUNK_BYTES, MOST_REPORT_BYTES};
+use umbel_wire::umbel::reports::CHUNK_BYTES;
 use umbel_wire::{
     Fault,
     flower::{Empty, releases::is_version},
@@ -117,9 +117,9 @@ pub async fn append(
         let text = String::from_utf8_lossy(&output).into_owned();
         coordinator.append_output(run, range(start, &output), text).await?;
     }
-    if let Some(start) = from.reports.filter(|&at| at < MOST_REPORT_BYTES && !reports.is_empty()) {
+    if let Some(start) = from.reports.filter(|_| !reports.is_empty()) {
         let bytes = range(start, &reports);
-        let parsed = tokio::task::spawn_blocking(move || app_reports(&reports)).await;
+        let parsed = tokio::task::spawn_blocking(move || app_reports(run, &reports)).await;
         coordinator.take_reports(run, bytes, parsed.map_err(Fault::unavailable)?).await?;
     }
     let offsets = coordinator.read(|state, _| Offsets {

@@ -11,7 +11,6 @@ mod operations;
 mod reports;
 mod runner;
 mod scope;
-mod simulations;
 
 pub use checkpoints::describe_attempt;
 pub use executor::{append, describe_workplace};
@@ -31,7 +30,6 @@ impl Runtime {
             .with_if(tasks::has_token, tasks::routes(tasks::under_old_name(self.clone())))
             .with(tasks::routes(tasks::under_own_name(self.clone())))
             .with(runner::routes(self.clone()))
-            .with(simulations::routes(self.clone()))
             .with(checkpoints::routes(self.clone()))
             .with(executor::routes(self.clone()))
             .with_if(tasks_1_43::is_spoken, tasks_1_43::routes(self))

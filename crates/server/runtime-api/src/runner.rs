@@ -18,6 +18,25 @@ pub fn routes(runtime: Runtime) -> Routes<Tasks> {
         .unary(Rpc::limited("Send", BATCH_BYTES), send)
         .unary(Rpc::limited("Await", BATCH_BYTES), await_replies)
         .unary(Rpc::limited("Collect", BATCH_BYTES), collect)
+        .unary("Describe", describe)
+}
+
+async fn describe(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<SimulationSetup, Fault> {
+    let options = api.0.coordinator.run_of_app(app).await?.options;
+    api.0
+        .coordinator
+        .peek(|state, _| {
+            Some(SimulationSetup {
+                plan: options.execution.simulation.as_ref().map(umbel_messages::simulation_plan),
+                needs_all_nodes: options.needs_all_nodes,
+                answer_micros: state
+                    .settings()
+                    .answer_timeout
+                    .map(|limit| limit.as_micros() as u64),
+                log_bytes: state.settings().limits.log_bytes,
+            })
+        })
+        .map(Option::unwrap_or_default)
 }
 
 async fn send(api: Arc<Tasks>, app: AppProof, messages: Messages) -> Result<MissingObjects, Fault> {

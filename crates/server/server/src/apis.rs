@@ -62,7 +62,9 @@ impl Instance<'_> {
             let coordinator = coordinator.clone();
             match api {
                 ApiKind::Health => _ = metrics.get_or_insert(metrics_page(coordinator, None)),
-                ApiKind::Fleet => router = router.merge(fleet.clone().router()),
+                ApiKind::Fleet => {
+                    router = router.merge(fleet.clone().router()).merge(config.relay.clone())
+                }
                 ApiKind::Control => {
                     let control = Arc::new(self.control(coordinator.clone()));
                     metrics.get_or_insert(metrics_page(coordinator, Some(&control)));

@@ -31,6 +31,8 @@ pub struct Config {
     pub security: SecurityConfig,
     pub stores: StoreConfig,
     pub replica: Option<ReplicaConfig>,
+    /// What a job serves beside the Fleet API.
+    pub relay: umbel_net::Router,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -128,7 +128,7 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
                     name: format!("n{n}"),
                     labels,
                     supervision: if n == 9 { Supervision::Recycling } else { Supervision::Native },
-                    members: (n == 8).then_some(Members { partitions: 3..5, range: None }),
+                    partitions: (n == 8).then_some(3..5),
                 },
                 NOW,
             )
@@ -173,7 +173,6 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
         run: RUN,
         answers: ObjectId([2; 32]),
         app_error: Some("oops".into()),
-        traceback: String::new(),
         crashed: false,
         envelope: envelope(0xa0),
     };

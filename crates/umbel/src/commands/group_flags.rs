@@ -8,7 +8,8 @@ use std::{
 use anyhow::{anyhow, ensure};
 use bytesize::ByteSize;
 use umbel_host::resources::{Capacity, gpu_share};
-use umbel_node::native::{GroupOptions, STATE_MEMORY};
+use umbel_node::native::GroupOptions;
+use umbel_runner::workers::STATE_MEMORY;
 use umbel_wire::umbel::runner::SimulationPlan;
 
 #[derive(clap::Args)]
@@ -32,12 +33,6 @@ pub struct GroupFlags {
     /// Have at most so many workers [default: as many as fit]
     #[arg(long, requires = "virtual", value_name = "N")]
     workers: Option<NonZeroUsize>,
-    /// Leave the cores and GPUs of so many workers to other groups of the job
-    #[arg(long, hide = true, default_value_t = 0)]
-    first_worker: usize,
-    /// Which of the job's sets of nodes these are
-    #[arg(long, hide = true, default_value_t = 0)]
-    set: u32,
     /// Keep so much of a run's `context.state` in memory, and the rest in TMPDIR
     #[arg(long, requires = "virtual", value_name = "SIZE", default_value_t = ByteSize(STATE_MEMORY))]
     state_memory: ByteSize,
@@ -68,21 +63,18 @@ impl GroupFlags {
         );
         ensure!(partitions.end <= count, "--partitions reaches past the {count} virtual nodes");
         let plan = SimulationPlan {
-            nodes: (partitions.len() + self.first_worker) as u32,
+            nodes: partitions.len() as u32,
             cpus: self.node_cpus.get(),
             gpus: self.node_gpus,
             ..SimulationPlan::default()
         };
         let mut seats =
             Capacity::of_this_process().seats_for(&plan).map_err(|text| anyhow!(text))?;
-        ensure!(self.first_worker < seats.len(), "this host has less room than the job found");
-        seats.drain(..self.first_worker);
         seats.truncate(self.workers.map_or(usize::MAX, NonZeroUsize::get));
         Ok(Some(GroupOptions {
             partitions,
             all_partitions: count,
             seats,
-            set: self.set,
             state_memory: self.state_memory.0,
         }))
     }

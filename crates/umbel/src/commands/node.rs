@@ -18,13 +18,12 @@ use umbel_host::{
 use umbel_net::ClientTls;
 use umbel_node::{
     Identity, Name, NodeOptions,
-    native::{self, Archive, GroupOptions, NativeOptions, Workplace},
+    native::{self, GroupOptions, NativeOptions, Workplace},
     stock::{SuperNodeCommand, supervise},
 };
-use umbel_run_state::ConfigValue;
 use umbel_runner::{
-    frames::{Value, Values},
     link::{Locate, ServerLocation},
+    workers::{Archive, Lifetime, WorkerOptions},
 };
 use umbel_server::state_dir::{secrets::read_token, server_file::ServerFile};
 
@@ -177,21 +176,19 @@ impl Args {
             ensure!(!self.share_output, "--share-output needs --runner fresh or warm");
             return SuperNodeCommand::parse(self.stock_command()).map(Work::Stock);
         };
-        let values = node_config.into_iter().map(|(key, value)| match value {
-            ConfigValue::Bool(flag) => (key, Value::Bool(flag)),
-            ConfigValue::Integer(number) => (key, Value::Int(number.into())),
-            ConfigValue::Float(number) => (key, Value::Float(number.into())),
-            ConfigValue::Text(text) => (key, Value::Str(text)),
-        });
-        let native = NativeOptions {
+        let workers = WorkerOptions {
             env,
             python,
-            is_warm: runner == Runner::Warm,
-            recycle: self.recycle,
-            installs_dependencies: self.allow_runtime_dependency_installation,
+            lifetime: if runner == Runner::Warm { Lifetime::Warm } else { Lifetime::Fresh },
             shares_output: !self.no_share_output
                 && (self.share_output || self.in_job.is_some() || group.is_some()),
-            node_config: values.collect::<Values>(),
+            seat: Seat::default(),
+        };
+        let native = NativeOptions {
+            workers,
+            recycle: self.recycle,
+            installs_dependencies: self.allow_runtime_dependency_installation,
+            node_config: node_config.into_iter().map(|(key, value)| (key, value.into())).collect(),
             workplace: match self.in_job {
                 Some(_) => Workplace::WithServerApp(std::path::absolute(&self.dir)?),
                 None => Workplace::Own(
@@ -202,7 +199,6 @@ impl Args {
                     },
                 ),
             },
-            seat: Seat::default(),
         };
         Ok(Work::Native(native.into(), group))
     }

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import json
-import mmap
 import os
 import socket
 from collections.abc import Sequence
@@ -17,6 +15,11 @@ Span = Sequence[int]
 LIBC = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
 _MOST_FILES = 8
+_PACKET_BYTES = 32 << 10
+# Stands in the packet for JSON that is in the first file.
+_IN_FILE = b"."
+# Linux reads less than 2 GiB in one call.
+_MOST_READ_BYTES = 1 << 30
 
 
 def memory_file() -> BinaryIO:
@@ -54,24 +57,22 @@ class PayloadReader:
     """Closes its file when it is left."""
 
     def __init__(self, descriptor: int) -> None:
-        self._resources = contextlib.ExitStack()
-        self._resources.callback(os.close, descriptor)
+        self._descriptor = descriptor
         self.size = os.fstat(descriptor).st_size
-        self._view = memoryview(b"")
-        if self.size:
-            flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-            mapped = mmap.mmap(descriptor, self.size, flags, mmap.PROT_READ)
-            self._resources.enter_context(mapped)
-            self._view = self._resources.enter_context(memoryview(mapped))
 
     def read(self, *spans: Span) -> bytes:
-        return b"".join([self._view[offset : offset + size] for offset, size in spans])
+        pieces = [
+            os.pread(self._descriptor, min(_MOST_READ_BYTES, size - done), offset + done)
+            for offset, size in spans
+            for done in range(0, size, _MOST_READ_BYTES)
+        ]
+        return b"".join(pieces)
 
     def __enter__(self) -> PayloadReader:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._resources.close()
+        os.close(self._descriptor)
 
 
 class Channel:
@@ -91,26 +92,34 @@ class Channel:
     def send(self, kind: str, fields: object, *files: BinaryIO | socket.socket) -> None:
         # Text that UTF-8 cannot hold raises here, in the app's own call.
         text = json.dumps({kind: fields}, ensure_ascii=False, allow_nan=False).encode()
-        with memory_file() as head:
-            head.write(text)
-            for file in (head, *files):
-                if not isinstance(file, socket.socket):
-                    file.flush()
-            socket.send_fds(self.socket, [b"."], [file.fileno() for file in (head, *files)])
+        if len(text) > _PACKET_BYTES:
+            with memory_file() as overflow:
+                overflow.write(text)
+                self._send(_IN_FILE, overflow, *files)
+        else:
+            self._send(text, *files)
+
+    def _send(self, packet: bytes, *files: BinaryIO | socket.socket) -> None:
+        for file in files:
+            if not isinstance(file, socket.socket):
+                file.flush()
+        socket.send_fds(self.socket, [packet], [file.fileno() for file in files])
 
     def receive(self) -> tuple[str, Any, list[int]]:
         """Return a frame's kind, fields and files. Raise `EOFError` if Umbel has closed its end."""
         try:
-            _, descriptors, _, _ = socket.recv_fds(self.socket, 1, _MOST_FILES)
+            packet, descriptors, _, _ = socket.recv_fds(self.socket, _PACKET_BYTES, _MOST_FILES)
         except ConnectionResetError:
-            descriptors = []
-        if not descriptors:
+            packet = b""
+        if not packet:
             raise EOFError("the connection to Umbel has closed")
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-        with PayloadReader(descriptors[0]) as head:
-            ((kind, fields),) = json.loads(head.read((0, head.size))).items()
-        return kind, fields, descriptors[1:]
+        if packet == _IN_FILE:
+            with PayloadReader(descriptors.pop(0)) as overflow:
+                packet = overflow.read((0, overflow.size))
+        ((kind, fields),) = json.loads(packet).items()
+        return kind, fields, descriptors
 
     def close(self) -> None:
         self.socket.close()

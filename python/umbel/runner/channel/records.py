@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import pickle
 from array import array
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -85,6 +86,8 @@ def _dump_record(record: Any, payload: PayloadWriter) -> Any:
 
 def _load_record(tagged: Any, payload: PayloadReader) -> Any:
     ((tag, pairs),) = tagged.items()
+    if tag == "pickled":
+        return pickle.loads(payload.read(pairs))
     if tag != "arrays":
         kind = flower.MetricRecord if tag == "metrics" else flower.ConfigRecord
         return kind(load_values(pairs, payload))
@@ -140,17 +143,38 @@ def load_batch(batch: Any, payload: PayloadReader) -> list[Any]:
     return messages
 
 
-def dump_context(context: Any, state: Mapping[str, Any], payload: PayloadWriter) -> None:
-    """Make a file that stands alone: the payload, then JSON, then the length of the JSON."""
+def _dump_any_record(record: Any, payload: PayloadWriter) -> Any:
+    try:
+        return _dump_record(record, payload)
+    except (TypeError, ValueError):
+        return {"pickled": payload.add(pickle.dumps(record))}
+
+
+def dump_context(
+    context: Any, state: Mapping[str, Any], payload: PayloadWriter, *, is_simulated: bool
+) -> None:
+    """Make a file that stands alone: the payload, then JSON, then the length of the JSON.
+
+    Flower's Ray engine pickles a context, so a simulated node's may hold what a real one's cannot.
+    """
     configs = (context.node_config, context.run_config)
     fields = [_dump_values(config, _CONFIG_TYPES, payload) for config in configs]
-    text = json.dumps([*fields, _dump_content(state, payload)]).encode()
+    dump = _dump_any_record if is_simulated else _dump_record
+    fields.append([(name, dump(record, payload)) for name, record in state.items()])
+    if is_simulated and (added := flower.added_attributes(context)):
+        fields.append(payload.add(pickle.dumps(added)))
+    text = json.dumps(fields).encode()
     payload.file.write(text + len(text).to_bytes(_LENGTH_BYTES, "little"))
 
 
 def load_context(run_id: int, node_id: int, payload: PayloadReader) -> Any:
     end = payload.size - _LENGTH_BYTES
     length = int.from_bytes(payload.read((end, _LENGTH_BYTES)), "little")
-    *configs, state = json.loads(payload.read((end - length, length)))
-    node_config, run_config = (load_values(config, payload) for config in configs)
-    return flower.context(run_id, node_id, node_config, _load_content(state, payload), run_config)
+    of_node, of_run, state, *added = json.loads(payload.read((end - length, length)))
+    node_config, run_config = load_values(of_node, payload), load_values(of_run, payload)
+    context = flower.context(
+        run_id, node_id, node_config, _load_content(state, payload), run_config
+    )
+    for span in added:
+        vars(context).update(pickle.loads(payload.read(span)))
+    return context

@@ -113,6 +113,8 @@ class Attempt:
         """Comes right before the app is loaded."""
         self.tracking.begin(self.first_run)
         self.entropy.install(self.plan[0].seed if self.plan else "")
+        if self.plan and self.grid.seeds:
+            self.grid.seeds.seed = self.plan[0].node_seed
         self.around.scratch.watch()
         self.repeats.warn_again()
         if self.app_files and not self.plan:
@@ -158,6 +160,11 @@ class Attempt:
         self.tell(halt=cause)
         raise RunOver(cause)
 
+    def restore_seeds(self, checkpoint: Checkpoint | None) -> None:
+        if seeds := self.grid.seeds:
+            seed = checkpoint and checkpoint.node_seed
+            seeds.restore(seed or seeds.seed, checkpoint.message_counts if checkpoint else {})
+
     def resume_repeats(self, checkpoint: Checkpoint) -> None:
         place = checkpoint.training, checkpoint.round
         with self.lock:
@@ -185,6 +192,10 @@ class Attempt:
         self.recorder.read_own_file()
         run, files = self.grid.run.run_id, self.files.save()
         seed, fields["files_at_start"] = self.entropy.seed, self.files.at_start
+        if seeds := self.grid.seeds:
+            drafts = [draft for _, draft in self.grid.unanswered_pushes().values()]
+            resent = [(node, kind) for _, kind, node, *_ in drafts] if "training" in fields else []
+            fields.update(node_seed=seeds.seed, message_counts=seeds.counts(resent))
         return Checkpoint(run, self.first_run, self.software, files=files, seed=seed, **fields)
 
     def keep_draft(self) -> None:

@@ -73,6 +73,9 @@ class Checkpoint:
     # Of the entropy that the code before its training has drawn. Format 5 has none.
     seed: str = ""
     has_model: bool = False
+    # Of a simulation: what its nodes' generators follow from. Format 5 has neither.
+    node_seed: str = ""
+    message_counts: dict[str, int] = field(default_factory=dict)
     # The names of the files when the training began, with a slash after each folder.
     files_at_start: list[str] = field(default_factory=list)
 

@@ -178,6 +178,7 @@ class Journal:
         attempt.recorder.skip_own_file()
         attempt.recorder.restore(told)
         attempt.nodes.restore(checkpoint.versions)
+        attempt.restore_seeds(checkpoint)
         self.resumed_after, self.is_over = checkpoint.round, checkpoint.is_final
         self._last_round = checkpoint.round
         place = {"training": attempt.recorder.current.number, "round": checkpoint.round}

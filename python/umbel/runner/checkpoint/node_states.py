@@ -1,6 +1,6 @@
 """Knows which version of its `context.state` each node is at.
 
-`crates/node/src/native/versions.rs` is the other side.
+`crates/runner/src/workers/versions.rs` is the other side.
 """
 
 from __future__ import annotations

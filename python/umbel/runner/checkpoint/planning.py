@@ -66,6 +66,7 @@ def _prepare(attempt: Attempt, earlier_obstacle: str | None) -> None:
             attempt.say_once("fallback", f"going back to an earlier checkpoint, because {cause}")
     elif attempt.app_files:
         attempt.tell(resumes_by_itself=True)
+        attempt.restore_seeds(of_app[0] if of_app else None)
         if any(checkpoint.versions for checkpoint in of_app):
             attempt.tell(warning="it resumed by its own code, and its nodes' state began empty")
     elif resumable:

@@ -4,7 +4,6 @@ The real exit would also take apart every preloaded library, which takes longer 
 """
 
 import atexit
-import contextlib
 import gc
 import io
 import os
@@ -13,6 +12,7 @@ import signal
 import sys
 import threading
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +49,44 @@ def die_of_sigterm() -> None:
     signal.raise_signal(signal.SIGTERM)
 
 
-def flush_files() -> None:
+def _open_files() -> list[Any]:
     """This sees only the objects that are newer than the fork."""
-    for thing in gc.get_objects():
-        if issubclass(type(thing), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
-            with contextlib.suppress(OSError, RuntimeError, ValueError):
-                thing.flush()
+    kinds = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
+    return [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
+
+
+def _flush(files: Iterable[Any]) -> bool:
+    """Return whether all were open."""
+    are_open = True
+    for file in files:
+        try:
+            file.flush()
+        except (AttributeError, OSError, RuntimeError, ValueError):
+            are_open = False
+    return are_open
+
+
+def flush_files() -> None:
+    _flush(_open_files())
     LIBC.fflush(None)
+
+
+class KeptFiles:
+    """The files that an app keeps open between messages.
+
+    Looking through all objects takes longer than many a message, so that is done only when the
+    process has other descriptors than before.
+    """
+
+    def __init__(self) -> None:
+        self._descriptors: set[str] = set()
+        self._files: list[weakref.ref[Any]] = []
+
+    def flush(self) -> None:
+        descriptors = set(os.listdir("/proc/self/fd"))  # noqa: PTH208
+        if not _flush(file() for file in self._files) or descriptors != self._descriptors:
+            self._files = [weakref.ref(file) for file in _open_files() if _flush([file])]
+            self._descriptors = descriptors
 
 
 def wind_down(app_folder: Path) -> None:

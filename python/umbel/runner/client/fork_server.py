@@ -1,4 +1,4 @@
-"""The start of a node's fork server. `crates/node/src/native/fork_server.rs` is the other side."""
+"""The start of a fork server. `crates/runner/src/workers/fork_server.rs` is the other side."""
 
 import traceback
 from pathlib import Path

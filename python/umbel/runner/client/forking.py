@@ -90,7 +90,7 @@ class ForkServer:
             return "ready", {"platform": platforms.describe() if fields["wants_platform"] else None}
         assert self._opened is not None
         if kind == "fork":
-            return "forked", {"pid": self._fork(fields["is_warm"], *files)}
+            return "forked", {"pid": self._fork(fields["lifetime"] == "warm", *files)}
         try:
             return "preloaded", {"obstacle": self._opened[1].preload(fields), "is_spoilt": False}
         except Spoilt as spoilt:

@@ -20,7 +20,7 @@ import numpy.random
 from ..checkpoint.objects.kind import names_of
 
 # torch draws 53 bits for its seed. One with at most 32 was almost surely given by hand.
-_HAND_MADE_SEEDS = range(2**32)
+HAND_MADE_SEEDS = range(2**32)
 # Fewer could equal a seed that was given by hand.
 _LEAST_ENTROPY_BYTES = 4
 
@@ -86,7 +86,7 @@ def _is_torch_used() -> bool:
         return False
     seed = torch.initial_seed()
     untouched = torch.Generator().manual_seed(seed).get_state()
-    return seed in _HAND_MADE_SEEDS or not torch.equal(torch.get_rng_state(), untouched)
+    return seed in HAND_MADE_SEEDS or not torch.equal(torch.get_rng_state(), untouched)
 
 
 def shared_state() -> object:

@@ -22,7 +22,7 @@ class NotUndone(Exception):
 
 
 class Tries:
-    """`crates/node/src/native/worker.rs` describes the fields of a task's `undoing`."""
+    """`crates/runner/src/workers/worker.rs` describes the fields of a task's `undoing`."""
 
     def __init__(self) -> None:
         # The lineage's `writes/`, and its order.

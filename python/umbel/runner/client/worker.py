@@ -1,25 +1,28 @@
 """Calls a ClientApp: for one message, or for all of a run's if the worker is warm.
 
-`crates/node/src/native/worker.rs` is the other side.
+`crates/runner/src/workers/worker.rs` is the other side.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import secrets
 import sys
 import traceback
 from typing import Any, BinaryIO
 
 from ..app.project import Project
-from ..app.sources import RUNNER
+from ..app.sources import RUNNER, Sources
 from ..channel import records
 from ..channel.frames import LIBC, Channel, PayloadReader, PayloadWriter
 from ..checkpoint.noise import FreshNoise
 from ..compat import flower
 from ..files import tree, usage
 from . import exiting, generators
+from .globals import Findings, Globals
 from .preloading import ImportWatch
+from .seeding import Seeding
 from .tries import NotUndone, Tries
 
 # The codes of flwr's error replies.
@@ -45,7 +48,9 @@ def _error_reply(message: Any, code: int, error: BaseException) -> Any:
     return flower.Message(flower.Error(code, reason), reply_to=message)
 
 
-def _dump(context: Any, untouched: str | None, stack: contextlib.ExitStack) -> list[BinaryIO]:
+def _dump(
+    context: Any, untouched: str | None, stack: contextlib.ExitStack, *, is_simulated: bool
+) -> list[BinaryIO]:
     """The context as a file. One with secrets is followed by a copy that may go to a disk."""
     states = [context.state]
     if _SECRET_RECORD in context.state:
@@ -53,10 +58,25 @@ def _dump(context: Any, untouched: str | None, stack: contextlib.ExitStack) -> l
     is_touched, files = repr((context.node_config, context.run_config)) != untouched, []
     for state in states:
         saved = stack.enter_context(PayloadWriter())
-        if state or is_touched:
-            records.dump_context(context, state, saved)
+        if state or is_touched or (is_simulated and flower.added_attributes(context)):
+            records.dump_context(context, state, saved, is_simulated=is_simulated)
         files.append(saved.file)
     return files
+
+
+def _seed_of(task: Any) -> Any:
+    """The run's seed and the message's number, for a simulated node."""
+    return task["batch"]["messages"][0]["seed"]
+
+
+def _turn_of(message: Any, task: Any) -> object:
+    """What tells a message's random numbers from those of all others."""
+    if task["needs_new_noise"]:
+        return secrets.token_bytes()
+    kind = message.metadata.message_type
+    # Flower picks a node at random to make the first model. Its choice must not decide the model.
+    partition = None if kind == "get_parameters" else task["partition"]
+    return partition, kind, _seed_of(task)[1]
 
 
 class Worker:
@@ -70,7 +90,12 @@ class Worker:
         self._pid = os.getpid()
         # Of the error that the current message has led to.
         self._traceback = ""
-        self._has_loaded = False
+        self._app: Any = None
+        # These are for the nodes of a simulation.
+        self._seeding: Seeding | None = None
+        self._globals: Globals | None = None
+        self._findings: Findings = {}
+        self._kept_files = exiting.KeptFiles()
         self._noise = FreshNoise()
         self._usage = usage.OfWorker(project.folder)
         self._tries = Tries()
@@ -114,36 +139,35 @@ class Worker:
         self._usage.begin(task["scope"])
         with PayloadReader(message_file) as payload:
             (message,) = records.load_batch(task["batch"], payload)
+        # A simulated node's context may hold objects of the app's classes, so the app comes first.
+        reply, is_simulated = self._prepare(message, task), bool(_seed_of(task))
         with PayloadReader(os.dup(context_file)) as last:
             context = records.load_context(run_id, node_id, last) if last.size else None
         context = context or self._first_context(task)
         # An empty file stands for the first context, which the node then need not store.
         untouched = None if last.size else repr((context.node_config, context.run_config))
+        reply = reply or self._call_app(message, context, task)
 
-        try:
-            self._tries.begin(task, message.metadata.message_id)
-        except (NotUndone, OSError) as error:
-            reason = f"the files from before the node's restart cannot be set back: {error}"
-            reason = reason.encode(errors="replace").decode()
-            reply = flower.Message(flower.Error(_CRASHED, reason), reply_to=message)
-        else:
-            reply = self._call_app(message, context, task)
-        # The ServerApp may read the app's files as soon as it has the reply.
+        # The ServerApp may read the app's files, or take a checkpoint, as soon as it has the reply.
         if not self._is_warm:
             exiting.flush_files()
+        elif self._globals:
+            self._kept_files.flush()
+            self._findings = self._globals.after_message(task["partition"], node_id)
         self._tries.note_life()
         # What C libraries have printed belongs to this node, and not to the worker's next one.
         LIBC.fflush(None)
         with os.fdopen(context_file, "rb") as old, contextlib.ExitStack() as stack:
             kept = None
             try:
-                kept = _dump(context, untouched, stack)
+                kept = _dump(context, untouched, stack, is_simulated=is_simulated)
                 self._send(reply, kept)
             except Exception as error:
                 # A context that cannot be written stays as it was before the message.
                 if not kept and last.size:
                     with PayloadReader(os.dup(context_file)) as again:
-                        kept = _dump(records.load_context(run_id, node_id, again), None, stack)
+                        context = records.load_context(run_id, node_id, again)
+                    kept = _dump(context, None, stack, is_simulated=is_simulated)
                 self._send(self._fail(message, _RAISED, error), kept or [old])
 
     def _first_context(self, task: Any) -> Any:
@@ -152,30 +176,60 @@ class Worker:
         state = flower.RecordDict()
         return flower.context(run["run_id"], task["node_id"], node_config, state, run_config)
 
+    def _prepare(self, message: Any, task: Any) -> Any:
+        """Return an error reply, unless the app can be called."""
+        try:
+            self._tries.begin(task, message.metadata.message_id)
+        except (NotUndone, OSError) as error:
+            reason = f"the files from before the node's restart cannot be set back: {error}"
+            reason = reason.encode(errors="replace").decode()
+            return flower.Message(flower.Error(_CRASHED, reason), reply_to=message)
+        try:
+            self._app = self._app or self._load(message, task)
+        except BaseException as error:
+            return self._fail(message, _NOT_LOADED, error)
+        return None
+
+    def _load(self, message: Any, task: Any) -> Any:
+        seed, watch = _seed_of(task), None
+        if seed and self._is_warm:
+            self._project.enter_run()
+            watch = Globals(Sources(self._project.folder), is_stateless=self._project.is_stateless)
+        if seed:
+            # A fresh worker is seeded only here, so that the app's import has the last word.
+            self._seeding = Seeding(seed[0] if watch else (seed[0], _turn_of(message, task)))
+        with watch.importing() if watch else contextlib.nullcontext():
+            app = self._project.load("clientapp", flower.ClientApp)
+        self._watch.is_loading, self._globals = False, watch
+        if self._seeding and watch:
+            self._seeding.adopt(watch.generators)
+        elif self._is_warm and task["is_successor"]:
+            # A seed that the app gives at import would repeat earlier noise on other data.
+            generators.renew(generators.all_objects())
+        if seed:
+            self._channel.send("loaded", {})
+        return app
+
     def _call_app(self, message: Any, context: Any, task: Any) -> Any:
         """What the app has put into the context before an exception is kept."""
-        code, asked = _NOT_LOADED, message.metadata.message_id
+        asked = message.metadata.message_id
         try:
-            app = self._project.load("clientapp", flower.ClientApp)
-            code, self._watch.is_loading = _RAISED, False
-            # A seed that the app gives at import would repeat earlier noise on other data.
-            if self._is_warm and task["is_successor"] and not self._has_loaded:
-                generators.renew(generators.all_objects())
-            self._has_loaded = True
+            if self._seeding and self._is_warm:
+                self._seeding.begin(_turn_of(message, task))
             self._noise.switch(is_on=task["needs_new_noise"])
-            reply = app(message=message, context=context)
+            reply = self._app(message=message, context=context)
             if not isinstance(reply, flower.Message) or reply.metadata.reply_to_message_id != asked:
                 raise TypeError(
                     f"a ClientApp must return Message(..., reply_to=message): {reply!r:.80}"
                 )
         except BaseException as error:
-            # A process that the app has forked ends as it would anywhere else.
-            if os.getpid() != self._pid or isinstance(error, exiting.Terminated):
-                raise
-            return self._fail(message, code, error)
+            return self._fail(message, _RAISED, error)
         return reply
 
     def _fail(self, message: Any, code: int, error: BaseException) -> Any:
+        # A process that the app has forked ends as it would anywhere else.
+        if os.getpid() != self._pid or isinstance(error, exiting.Terminated):
+            raise error
         lines = traceback.format_exception(type(error), error, error.__traceback__)
         self._traceback = "".join(lines).encode(errors="replace").decode()
         with contextlib.suppress(OSError, ValueError):
@@ -186,7 +240,7 @@ class Worker:
         with PayloadWriter() as payload:
             batch = records.dump_batch([reply], payload)
             fields = {"batch": batch, "imports": self._watch.take(), "traceback": self._traceback}
-            fields["uses"] = self._usage.take()
+            fields.update(uses=self._usage.take(), globals=self._findings)
             self._channel.send("reply", fields, payload.file, *contexts)
         self._traceback = ""
 

@@ -55,6 +55,14 @@ def context(run_id: int, node_id: int, node_config: Any, state: Any, run_config:
     return Context(run_id, node_id, node_config, state, run_config, **series)
 
 
+_CONTEXT_FIELDS = frozenset(vars(context(0, 0, {}, RecordDict(), {})))
+
+
+def added_attributes(context: Any) -> dict[str, Any]:
+    """Those that the app has set on a context."""
+    return {name: it for name, it in vars(context).items() if name not in _CONTEXT_FIELDS}
+
+
 def set_metadata(message: Any, **fields: object) -> None:
     """These fields have no setters."""
     vars(message.metadata).update({f"_{name}": value for name, value in fields.items()})

@@ -1,4 +1,4 @@
-"""Umbel's own `Grid`. `crates/runner/src/server_app` is the other side.
+"""Umbel's own `Grid`. `crates/runner/src/exchange` is the other side.
 
 It has no threads and never sleeps, so it draws nothing from the app's `random`.
 """
@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, Protocol
 from ..channel.frames import Channel, PayloadReader, PayloadWriter
 from ..channel.records import dump_batch, load_batch, load_values
 from ..compat import flower
+from .seeds import NodeSeeds
 
 _PROBES_AT_ONCE = 1000
 # Of the messages that an app has pushed to one node and not fetched, so many can be sent again.
@@ -108,7 +109,9 @@ def _draft_of(message: Any) -> tuple[Any, ...]:
 
 
 class RunnerGrid(flower.Grid):  # type: ignore[misc]
-    def __init__(self, server: Server, run: Any) -> None:
+    def __init__(self, server: Server, run: Any, seeds: NodeSeeds | None = None) -> None:
+        """Only a simulation has `seeds`."""
+        self.seeds = seeds
         self._server = server
         self._run = run
         self._unanswered: dict[str, None] = {}
@@ -150,6 +153,9 @@ class RunnerGrid(flower.Grid):  # type: ignore[misc]
         return [NodeInfo(node_id=id_, status="online", name=name) for id_, name in self._nodes()]
 
     def _nodes(self) -> list[tuple[int, str | None]]:
+        # A simulation's nodes never change.
+        if self.seeds and self.names:
+            return list(self.names.items())
         nodes: list[tuple[int, str | None]] = self._server.call("nodes", {})
         self.places = {node_id: place for place, (node_id, _) in enumerate(nodes)}
         self.names = dict(nodes)
@@ -164,6 +170,10 @@ class RunnerGrid(flower.Grid):  # type: ignore[misc]
         with PayloadWriter() as payload:
             batch, observer = dump_batch(messages, payload), self.observer
             tickets = observer.before_sending(messages, batch["messages"]) if observer else []
+            if self.seeds:
+                for frame in batch["messages"]:
+                    facts = frame["metadata"]
+                    frame["seed"] = self.seeds.next_for(facts["dst_node_id"], facts["message_type"])
             ids, arrays_ids = self._server.call("send", batch, payload.file)
         if observer:
             observer.after_sending(messages, tickets, ids, arrays_ids)

@@ -21,6 +21,7 @@ from ..files import tree
 from ..record import hooks
 from . import ordering
 from .grid import RunnerGrid, RunOver, Server, describe_run
+from .seeds import NodeSeeds
 
 _UNORDERED = "its results may depend on the order of its nodes"
 
@@ -53,7 +54,8 @@ def _call_app(server: Server, folder: Path) -> None:
     recorder = hooks.install(folder, is_simulation=False)
     begun = server.call("begin", {})
     run = describe_run(begun["run"])
-    grid = RunnerGrid(server, run)
+    seeds = NodeSeeds() if begun["is_simulation"] else None
+    grid = RunnerGrid(server, run, seeds)
     with recorder.reports.guard(_UNORDERED):
         ordering.install(grid)
     flower.identify(run.run_id, flower.SERVER_NODE_ID)
@@ -61,8 +63,14 @@ def _call_app(server: Server, folder: Path) -> None:
     project.enter_run()
     config = project.run_config(run.override_config)
     context = flower.context(run.run_id, flower.SERVER_NODE_ID, {}, flower.RecordDict(), config)
-    if not begun["attempt"]:
+
+    def call() -> None:
+        if seeds:
+            seeds.watch()
         project.load("serverapp", flower.ServerApp)(grid=grid, context=context)
+
+    if not begun["attempt"]:
+        call()
         return
     attempt = Attempt(begun["attempt"], folder, (server, grid, recorder), project)
     journals = Journals(attempt, context)
@@ -78,7 +86,7 @@ def _call_app(server: Server, folder: Path) -> None:
     except Exception as error:
         attempt.obstruct(f"the loops of this flwr are not known: {error!r}")
     try:
-        project.load("serverapp", flower.ServerApp)(grid=grid, context=context)
+        call()
     except BaseException:
         # An attempt that fails before its last checkpoint must not leave the run without its files.
         with contextlib.suppress(Exception):

@@ -1,16 +1,16 @@
-//! What the runner's hooks write down about a ServerApp.
+//! What the runner writes down about a run: its hooks in the ServerApp, and a simulation's pool.
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+
+use super::runner::Printed;
 
 /// Longer than any line that the runner writes.
 pub const CHUNK_BYTES: usize = 2 << 20;
-/// No more of one run's reports is read.
-pub const MOST_REPORT_BYTES: u64 = 256 << 20;
 
 /// One line of the file of reports.
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
 pub enum Report {
     /// A training begins, after the app has sent so many messages.
@@ -36,7 +36,7 @@ pub enum Report {
         ids: Vec<String>,
         count: u64,
     },
-    /// A simulated node has replied. Of the replies without an error, only the first of each type is reported.
+    /// A node of Flower's Ray engine has replied. Of the replies without an error, only the first of each type is reported.
     Reply {
         message_type: String,
         error: Option<String>,
@@ -54,10 +54,104 @@ pub enum Report {
     },
     /// The ServerApp's main function has returned.
     Returned,
+
+    /// A message to a simulated node has ended.
+    Message(Entry),
+    /// The ServerApp has gone on without a reply, because its node was late.
+    Missed(Missed),
+    /// So many messages have no reply, and workers have the ones in `working`.
+    Waiting {
+        since: i64,
+        open: u64,
+        working: Vec<Working>,
+    },
+    Printed(Printed),
+    HostPlatform {
+        host: String,
+        worker: u32,
+        description: String,
+    },
+    NodesUsed {
+        uses: Vec<String>,
+    },
+    /// For the run's log.
+    Remark {
+        text: String,
+    },
+    /// The simulation cannot go on.
+    Lost {
+        cause: String,
+        loss: Loss,
+    },
+}
+
+/// A line of a simulation's ledger. Times are in microseconds since 1970.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub seq: u64,
+    pub id: String,
+    pub node: u64,
+    pub message_type: String,
+    pub group: String,
+    pub round: u32,
+    pub names_round: bool,
+    /// The `seq` of the first message of its batch.
+    pub batch: u64,
+    pub sent: i64,
+    /// When a worker began it.
+    pub began: Option<i64>,
+    pub ended: i64,
+    pub outcome: Outcome,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    /// The warning says what is left out of the metrics.
+    Replied {
+        metrics: BTreeMap<String, Figure>,
+        warning: Option<String>,
+    },
+    /// The ClientApp has raised, or its process has died.
+    Error {
+        reason: String,
+        has_crashed: bool,
+    },
+    /// Umbel has answered in the node's place.
+    Failed {
+        code: String,
+        reason: String,
+    },
+    Abandoned,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Missed {
+    pub node: u64,
+    pub message_type: String,
+    pub round: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Working {
+    pub node: u64,
+    pub message_type: String,
+    pub since: i64,
+}
+
+/// Why a simulation has no workers.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Loss {
+    /// It asks for what the host does not have.
+    Unfit,
+    Broken,
+    /// A host has got a signal.
+    Interrupted,
 }
 
 /// Each number is text, which is exact and can be NaN.
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Figure {
     One(String),

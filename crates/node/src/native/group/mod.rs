@@ -3,11 +3,8 @@
 //! For each run, the nodes are dealt out to [`lane`]s, and each lane has one seat's worker. A node
 //! stays in its lane, so what a warm worker has cached for it is there for its next message.
 
-mod calls;
 mod lane;
 mod replies;
-mod simulation;
-mod states;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -23,18 +20,22 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use umbel_host::resources::Seat;
-use umbel_runner::{link::Link, simulation::IdMask, transfer::Shelf};
+use umbel_runner::{
+    link::{Link, Rpc},
+    transfer::Shelf,
+};
 use umbel_wire::{
-    flower,
-    umbel::{Partitions, runner::GroupWatchRequest},
+    flower::{self, GetFabRequest, GetFabResponse},
+    umbel::{Partitions, runner::*},
 };
 
-pub use self::simulation::serve_simulation;
-use self::{calls::Calls, lane::Lane};
-use super::{NativeOptions, PAUSE, apps::install_app, runs::Runs, sharing::Destination};
+use self::lane::Lane;
+use super::{NativeOptions, PAUSE, apps::install_app, runs::Runs};
 
-/// The default for [`GroupOptions::state_memory`].
-pub const STATE_MEMORY: u64 = 1 << 30;
+const WATCH: Rpc<GroupWatchRequest, GroupWatchResponse> =
+    Rpc::new("/umbel.v1.runner.GroupRunner/Watch");
+const GET_FAB: Rpc<GetFabRequest, GetFabResponse> =
+    Rpc::large("/umbel.v1.runner.GroupRunner/GetFab");
 
 pub struct GroupOptions {
     /// One virtual node for each.
@@ -43,26 +44,18 @@ pub struct GroupOptions {
     pub all_partitions: u32,
     /// At least one.
     pub seats: Vec<Seat>,
-    /// Which of its job's sets of nodes these are in.
-    pub set: u32,
     /// The bytes of `context.state` that are kept in memory for each run. The rest goes to disk.
     pub state_memory: u64,
 }
 
 impl GroupOptions {
     pub(super) fn announced(&self) -> Partitions {
-        Partitions {
-            first: self.partitions.start,
-            count: self.partitions.len() as u32,
-            set: self.set,
-        }
+        Partitions { first: self.partitions.start, count: self.partitions.len() as u32 }
     }
 }
 
 pub(super) struct Group<'a> {
     link: &'a Arc<Link>,
-    calls: &'static Calls,
-    mask: IdMask,
     /// By this, the server tells it from another process with its key.
     process: u64,
     native: &'a NativeOptions,
@@ -74,16 +67,14 @@ pub(super) struct Group<'a> {
 }
 
 impl<'a> Group<'a> {
-    /// One that has joined the server as a node does, and serves any run.
-    pub fn standing(
+    pub fn new(
         link: &'a Arc<Link>,
         native: &'a NativeOptions,
         options: &'a GroupOptions,
         pool: &'a [Runs],
     ) -> Self {
-        let (mask, held) = (IdMask::of_set(options.set), Mutex::default());
         let process = uuid::Uuid::new_v4().as_u64_pair().1;
-        Self { link, calls: &calls::STANDING, mask, process, native, options, pool, held }
+        Self { link, process, native, options, pool, held: Mutex::default() }
     }
 
     /// Works until the server refuses the group, and returns that refusal.
@@ -98,7 +89,7 @@ impl<'a> Group<'a> {
             };
             let watch = async {
                 sleep(pause).await;
-                self.link.call(&self.calls.watch, request).await
+                self.link.call(&WATCH, request).await
             };
             let work = async {
                 while serving.next().await.is_some() {}
@@ -128,13 +119,12 @@ impl<'a> Group<'a> {
     }
 
     async fn serve_run(&self, run: flower::Run) {
-        let project = install_app(self.native, &run, (self.link, &self.calls.get_fab, None)).await;
+        let project = install_app(self.native, &run, (self.link, &GET_FAB, None)).await;
         let shelf = Shelf::default();
         let lanes = self.pool.iter().zip(0..).map(|(runs, number)| {
-            let to =
-                Destination { link: self.link.clone(), calls: &self.calls.sharing, worker: number };
-            let live = (project.clone())
-                .and_then(|project| Ok(runs.begin(run.clone().into(), project, None, to)?));
+            let live = (project.clone()).and_then(|project| {
+                Ok(runs.begin(run.clone().into(), project, None, self.link)?)
+            });
             Lane::new(self, run.run_id, (number, self.pool.len() as u32), live, &shelf).serve()
         });
         join_all(lanes).await;

@@ -9,18 +9,20 @@ use tokio::{
 };
 use umbel_runner::{
     frames::Batch,
+    link::Rpc,
     pack::Packed,
     payload::Payload,
     transfer::{self, TransferError},
+    workers::Unanswered,
 };
 use umbel_wire::{
     flower,
-    umbel::runner::{INLINE_BYTES, Messages, StateNote},
+    umbel::runner::{INLINE_BYTES, Messages, MissingObjects},
 };
 
 use super::lane::Lane;
-use crate::native::unanswered::Unanswered;
 
+const REPLY: Rpc<Messages, MissingObjects> = Rpc::large("/umbel.v1.runner.GroupRunner/Reply");
 /// How long a reply waits for others to share its call, unless its batch ends first.
 const LINGER: Duration = Duration::from_millis(50);
 /// The worker waits while so many MiB of replies are on their way.
@@ -28,10 +30,7 @@ const UNSENT_MIB: u32 = 64;
 
 pub(super) struct Answer {
     pub to: flower::Metadata,
-    pub partition: u32,
-    /// For an error reply.
-    pub note: Option<StateNote>,
-    pub outcome: Result<(Batch, Payload), Unanswered>,
+    pub reply: (Batch, Payload),
 }
 
 /// Takes the answers to one batch.
@@ -42,7 +41,7 @@ pub(super) struct Outbox {
 
 /// The replies for one call.
 #[derive(Default)]
-struct Parcel {
+struct ReplyBatch {
     messages: Messages,
     /// Each with the id of the message that it answers.
     replies: Vec<(String, Arc<Packed>, OwnedSemaphorePermit)>,
@@ -53,35 +52,35 @@ impl Outbox {
     pub fn open<'a>(lane: &'a Lane<'a>) -> (Self, impl Future<Output = ()> + 'a) {
         let (queue, mut answers) = mpsc::unbounded_channel::<(Answer, OwnedSemaphorePermit)>();
         let sending = async move {
-            let (mut parcel, mut due) = (Parcel::default(), Instant::now());
+            let (mut batch, mut due) = (ReplyBatch::default(), Instant::now());
             loop {
-                let next = match parcel.replies.is_empty() {
+                let next = match batch.replies.is_empty() {
                     true => Ok(answers.recv().await),
                     false => timeout_at(due, answers.recv()).await,
                 };
                 let (answer, room) = match next {
                     Ok(Some(next)) => next,
-                    Ok(None) => return parcel.send(lane).await,
+                    Ok(None) => return batch.send(lane).await,
                     Err(_) => {
-                        mem::take(&mut parcel).send(lane).await;
+                        mem::take(&mut batch).send(lane).await;
                         continue;
                     }
                 };
                 let answered = answer.to.message_id.clone();
                 let Some((messages, packed)) = answer.pack().await else { continue };
-                if (parcel.messages.encoded_len() + messages.encoded_len()) as u64 > INLINE_BYTES {
-                    mem::take(&mut parcel).send(lane).await;
+                if (batch.messages.encoded_len() + messages.encoded_len()) as u64 > INLINE_BYTES {
+                    mem::take(&mut batch).send(lane).await;
                 }
-                if parcel.replies.is_empty() {
+                if batch.replies.is_empty() {
                     due = Instant::now() + LINGER;
                 }
                 let is_large = room.num_permits() > 0;
-                parcel.messages.envelopes.extend(messages.envelopes);
-                parcel.messages.trees.extend(messages.trees);
-                parcel.messages.objects.extend(messages.objects);
-                parcel.replies.push((answered, packed, room));
+                batch.messages.envelopes.extend(messages.envelopes);
+                batch.messages.trees.extend(messages.trees);
+                batch.messages.objects.extend(messages.objects);
+                batch.replies.push((answered, packed, room));
                 if is_large {
-                    mem::take(&mut parcel).send(lane).await;
+                    mem::take(&mut batch).send(lane).await;
                 }
             }
         };
@@ -89,8 +88,7 @@ impl Outbox {
     }
 
     pub async fn post(&self, answer: Answer) {
-        let bytes = answer.outcome.as_ref().map_or(0, |(_, payload)| payload.len());
-        let mib = (bytes >> 20).min(UNSENT_MIB.into()) as u32;
+        let mib = (answer.reply.1.len() >> 20).min(UNSENT_MIB.into()) as u32;
         if let Ok(room) = self.room.clone().acquire_many_owned(mib).await {
             let _ = self.queue.send((answer, room));
         }
@@ -100,19 +98,18 @@ impl Outbox {
 impl Answer {
     /// `None` if the server wants no reply, or not even an error reply can be made.
     async fn pack(self) -> Option<(Messages, Arc<Packed>)> {
-        let why = match self.outcome {
-            Ok((batch, payload)) => match transfer::pack(batch, payload).await {
-                Ok(packed) => return Some(packed),
-                Err(error) => Unanswered::unsendable(error),
-            },
-            Err(why) => why,
+        let (batch, payload) = self.reply;
+        let note = batch.messages.first().and_then(|message| message.note.clone());
+        let why = match transfer::pack(batch, payload).await {
+            Ok(packed) => return Some(packed),
+            Err(error) => Unanswered::unsendable(error),
         };
-        let batch = why.error_reply(&self.to, &format!("virtual node {}", self.partition))?;
-        transfer::pack(batch.with_note(self.note), Payload::new().ok()?).await.ok()
+        let batch = why.error_reply(&self.to, "a virtual node")?;
+        transfer::pack(batch.with_note(note), Payload::new().ok()?).await.ok()
     }
 }
 
-impl Parcel {
+impl ReplyBatch {
     async fn send(self, lane: &Lane<'_>) {
         let Self { messages, replies } = self;
         if replies.is_empty() {
@@ -120,7 +117,7 @@ impl Parcel {
         }
         lane.share_output().await;
         let delivery = async {
-            let mut missing = lane.group.link.call(&lane.group.calls.reply, messages).await?.ids;
+            let mut missing = lane.group.link.call(&REPLY, messages).await?.ids;
             for (answered, packed, _room) in replies {
                 let own = missing.extract_if(.., |id| packed.has(id)).collect();
                 lane.transfer().upload(&packed, own).await?;

@@ -63,13 +63,16 @@ pub async fn view(coordinator: &Coordinator, query: ViewQuery) -> Result<Value, 
     nodes.sort_by_key(|(_, (took, _))| Reverse(*took));
     let median = nodes.get(nodes.len() / 2).map(|(_, (took, _))| took.as_millis() as u64);
 
-    let names = why::node_names(coordinator).await?;
+    let run = coordinator.run(run_id(&query.id)?).await?.record;
+    let name_of = why::node_names(coordinator, &run).await?;
     let rows = nodes.iter().take(NODES).map(|(id, (took, own))| {
         let bars: Vec<_> = own.iter().map(|message| bar(message, end)).collect();
         let took = took.as_millis() as u64;
-        json!({ "id": id.to_string(), "name": names.get(id), "took": took, "bars": bars })
+        json!({ "id": id.to_string(), "name": name_of(*id), "took": took, "bars": bars })
     });
     let earlier = messages.first().map(|first| first.seq).filter(|&seq| seq > 0);
     let rows: Vec<_> = rows.collect();
-    Ok(json!({ "rows": rows, "nodes": nodes.len(), "median": median, "earlier": earlier }))
+    Ok(
+        json!({ "rows": rows, "nodes": nodes.len(), "median": median, "earlier": earlier, "simulated": run.is_simulation() }),
+    )
 }

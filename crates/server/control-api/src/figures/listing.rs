@@ -33,7 +33,7 @@ pub async fn list(
 ) -> Result<MetricList, Fault> {
     let (coordinator, history) = (&control.coordinator, control.coordinator.history());
     let run = coordinator.run(run_id(&request.run)?).await?.record.id;
-    let names = node_names(coordinator).await?;
+    let name_of = node_names(coordinator, &coordinator.run(run).await?.record).await?;
     let mut rows = Vec::new();
     for stretch in stretches(coordinator, run).await? {
         let trainings = history.trainings(stretch.run).await.map_err(store_fault)?;
@@ -49,7 +49,7 @@ pub async fn list(
                     round,
                     r#type: record.kind,
                     node: Some(record.node.to_string()),
-                    name: names.get(&record.node).cloned(),
+                    name: name_of(record.node),
                     collected: Some(reply.collected),
                     ..RoundMetrics::default()
                 };

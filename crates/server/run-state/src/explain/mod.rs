@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use crate::{
     Claimant, HumanDuration, MessageRecord, Messages, Node, NodeId, NodeState, Nodes, Outcome,
-    Phase, Presence, RunId, RunRecord, Runs, Stage, Supervision, Time,
+    Phase, PoolWaits, Presence, RunId, RunRecord, Runs, SIMULATED, Stage, Supervision, Time,
     context::Context,
     node::{SHARED_KEY, describe_skew},
 };
@@ -67,7 +67,7 @@ impl Explainer<'_> {
         let (since, what, advice): (_, _, &[&str]) = match &run.phase {
             Phase::Finished { .. } => return None,
             Phase::Pending
-                if !run.brings_its_nodes(&self.cx.settings)
+                if !run.is_simulation()
                     && let Some(shortfall) = self.describe_lack(run, now) =>
             {
                 let advice = &[
@@ -135,6 +135,17 @@ impl Explainer<'_> {
         }
 
         let activity = self.runs.activity(id);
+        if let Some(waits) = self.waits_of_pool(id, now) {
+            let named = waits.working.iter().take(MOST_MESSAGES_NAMED);
+            let mut what: Vec<_> = named.map(ToString::to_string).collect();
+            match (waits.open.saturating_sub(what.len() as u64), what.is_empty()) {
+                (_, true) => what.push("its workers to start and import the app".to_owned()),
+                (0, _) => {}
+                (rest, _) => what.push(format!("and {rest} more")),
+            }
+            let advice = ["`umbel logs RUN --node PARTITION` shows what a node last printed."];
+            return waiting(waits.since, &what.join("; "), &advice, now);
+        }
         match activity.last_listing {
             // Strategies that lack nodes ask every 1 to 5 s.
             Some((at, shown)) if now.since(at).as_secs() < 10 => {
@@ -151,9 +162,7 @@ impl Explainer<'_> {
             }
             _ => {
                 let last_call = ago(activity.last_call, now);
-                let is_on_ray = run.brings_its_nodes(&self.cx.settings)
-                    && self.nodes.of_simulation(id).is_none();
-                let what = match is_on_ray {
+                let what = match run.is_on_ray() {
                     true => format!("the simulation to end, last call {last_call}"),
                     false => format!(
                         "the ServerApp's own work: no message is open, last call {last_call}"
@@ -167,6 +176,29 @@ impl Explainer<'_> {
                 )
             }
         }
+    }
+
+    /// What a simulation has lately said that it waits for.
+    fn waits_of_pool(&self, run: RunId, now: Time) -> Option<&PoolWaits> {
+        let (told_at, waits) = self.runs.activity(run).pool_waits.as_ref()?;
+        (now.since(*told_at).as_secs() < 3).then_some(waits)
+    }
+
+    /// What the node with this name is doing in each running simulation that has it.
+    pub fn simulated_node(&self, name: &str, now: Time) -> Vec<String> {
+        let partition =
+            name.strip_prefix(SIMULATED).and_then(|rest| rest.strip_prefix(':')?.parse().ok());
+        let describe = |run: &RunRecord| {
+            let count = run.options.execution.simulation.as_ref()?.num_supernodes?;
+            let id = NodeId::simulated(partition.filter(|&partition| partition < count.get())?);
+            let mut working =
+                self.waits_of_pool(run.id, now).into_iter().flat_map(|it| &it.working);
+            Some(match working.find(|work| work.node == id) {
+                Some(work) => format!("in run {}, {work}", run.id),
+                None => format!("in run {}, node {name} is not known to be on a worker", run.id),
+            })
+        };
+        self.runs.iter().filter(|run| run.is_running()).filter_map(describe).collect()
     }
 
     /// How far an open message has come.

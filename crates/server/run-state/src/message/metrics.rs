@@ -121,3 +121,15 @@ pub(super) fn flatten(records: &[(&String, &Metrics)]) -> Vec<(String, Metric)> 
     });
     named.collect()
 }
+
+/// Whether the numbers in a reply's config record of this name are among its metrics.
+pub fn is_recorded_config(name: &str) -> bool {
+    LEGACY_RECORDS.contains(&name)
+}
+
+/// The metrics of a reply with these records, and a warning if some are left out.
+pub fn reply_metrics(records: &[(&String, &Metrics)]) -> (Metrics, Option<String>) {
+    let values = limited(flatten(records));
+    let is_full = values.len() == MOST_KEYS;
+    (values, is_full.then(|| format!("of each reply's metrics, only {MOST_KEYS} are recorded")))
+}

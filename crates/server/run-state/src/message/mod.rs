@@ -230,6 +230,22 @@ impl Messages {
         self.pin(key, Role::Instruction);
     }
 
+    /// For a simulation's message, which is never in memory.
+    pub(crate) fn keep_entry(&mut self, record: MessageRecord, values: crate::Metrics) {
+        let MessageRecord { run, seq, node, round, ref kind, .. } = record;
+        if !values.is_empty() {
+            self.new_metrics.push(MetricsRecord {
+                run,
+                seq,
+                node,
+                kind: kind.clone(),
+                round,
+                values,
+            });
+        }
+        self.closed.push(record);
+    }
+
     /// Makes the move if it is legal, and returns whether it was. [`Self::tidy`] must follow a move
     /// after which the message needs fewer objects.
     pub(crate) fn advance(

@@ -16,6 +16,21 @@ pub enum ErrorCode {
     NodeUnavailable,
 }
 
+impl ErrorCode {
+    /// The reason that a ServerApp is given when it asks about a message that does not exist.
+    pub const UNKNOWN: &str =
+        "this run has no such message: it was never sent, or its reply was already pulled";
+
+    /// As Flower numbers it.
+    pub fn number(self) -> i64 {
+        match self {
+            Self::MessageUnavailable => 3,
+            Self::ReplyUnavailable => 4,
+            Self::NodeUnavailable => 5,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Stage {
     /// Some of its objects are not stored yet.
@@ -169,9 +184,8 @@ pub struct Instruction {
 pub struct Reply {
     pub run: RunId,
     pub answers: MessageId,
+    /// Umbel's own node ends it with a traceback.
     pub app_error: Option<String>,
-    /// Where the error was raised, as lines that follow it. Only Umbel's own node tells that.
-    pub traceback: String,
     /// The error is the node's word that its ClientApp's process died.
     pub crashed: bool,
     pub envelope: Envelope,

@@ -12,8 +12,8 @@ use self::groups::Groups;
 pub(crate) use self::liveness::{SHARED_KEY, describe_skew};
 use crate::{
     Actor, Changes, EventKind, Federations, Hold, HoldPhase, Incident, KeyId, Labels, Liveness,
-    Members, Node, NodeId, NodeKind, NodeRecord, NodeState, ParticipantRecord, Participation,
-    Presence, Refusal, RunId, Runs, Snapshot, Subject, Supervision, Time, Topic, context::Context,
+    Node, NodeId, NodeKind, NodeRecord, NodeState, ParticipantRecord, Participation, Presence,
+    Refusal, RunId, Runs, Snapshot, Subject, Supervision, Time, Topic, context::Context,
     event::Cause, table::Table,
 };
 
@@ -43,7 +43,7 @@ pub struct Attachment {
     pub labels: BTreeMap<String, String>,
     pub supervision: Supervision,
     /// Makes it a group.
-    pub members: Option<Members>,
+    pub partitions: Option<std::ops::Range<u32>>,
 }
 
 /// What can happen to a node.
@@ -270,7 +270,7 @@ impl Nodes {
     /// Refuses a new key when the server has all the nodes that it may.
     pub(crate) fn require_room_for(&self, key: KeyId, cx: &Context) -> Result<(), Refusal> {
         let most = cx.settings.limits.nodes;
-        let has_room = self.standing_count() < most || self.keys.contains_key(&key);
+        let has_room = self.keys.len() < most || self.keys.contains_key(&key);
         if has_room { Ok(()) } else { Err(Refusal::TooManyNodes(most)) }
     }
 

@@ -8,8 +8,8 @@ use std::{collections::BTreeSet, ops::RangeInclusive, time::Duration};
 
 use super::Nodes;
 use crate::{
-    Course, IdRange, Node, NodeId, NodeRecord, NodeState, Participation, Phase, Placement,
-    Presence, RunId, RunRecord, Supervision, Time, context::Context,
+    Course, Node, NodeId, NodeRecord, NodeState, Participation, Phase, Placement, Presence, RunId,
+    RunRecord, Supervision, Time, context::Context,
 };
 
 /// How long after a server start new runs wait for nodes that were connected before. Clients retry
@@ -43,7 +43,7 @@ impl Placement {
 /// Placement.
 impl Nodes {
     pub(crate) fn suits(&self, placement: &Placement, node: &NodeRecord) -> bool {
-        !node.is_group() && node.only_run().is_none() && self.meets(placement, node)
+        !node.is_group() && self.meets(placement, node)
     }
 
     /// A virtual node has its group's labels, and is named and federated along with it.
@@ -56,18 +56,10 @@ impl Nodes {
             && self.members(placement).is_none_or(has_either)
     }
 
-    /// A simulation gets only the nodes that it has brought, or a set of its job's.
     fn suits_run(&self, run: &RunRecord, node: &NodeRecord) -> bool {
-        match node.only_run() {
-            _ if run.recovery.left_out.contains(&node.id) => false,
-            Some(own) => own == run.id && !node.is_group(),
-            None => {
-                let placement = &run.options.placement;
-                self.suits(placement, node)
-                    && (!run.is_simulation()
-                        || IdRange::asked_by(placement).is_some() && node.group().is_some())
-            }
-        }
+        !run.is_simulation()
+            && !run.recovery.left_out.contains(&node.id)
+            && self.suits(&run.options.placement, node)
     }
 
     /// The nodes that the run would be shown if they were ready.
@@ -194,7 +186,7 @@ impl Nodes {
         let is_patient = cx.uptime_since(run.submitted_at, now) <= cx.settings.linger_timeout;
         let awaits = || self.awaited(placement, cx, now).next().is_some();
         match run.phase {
-            _ if run.brings_its_nodes(&cx.settings) => false,
+            _ if run.is_simulation() => false,
             Phase::Pending
                 if run.options.awaits_known_nodes
                     && self.missed(placement, now, now).next().is_some() =>

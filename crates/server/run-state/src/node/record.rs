@@ -56,18 +56,15 @@ pub enum HoldPhase {
 }
 
 /// A *group* is one process that is many *virtual* nodes. It makes their calls, so their signs of
-/// life are its own. A group that a simulation has brought names that run, and serves no other.
+/// life are its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NodeKind {
     Real,
     /// No run is shown the group itself.
-    Group {
-        run: Option<RunId>,
-    },
+    Group,
     Virtual {
         group: NodeId,
         partition: u32,
-        run: Option<RunId>,
     },
 }
 
@@ -156,27 +153,19 @@ impl NodeRecord {
     pub fn group(&self) -> Option<NodeId> {
         match self.kind {
             NodeKind::Virtual { group, .. } => Some(group),
-            NodeKind::Real | NodeKind::Group { .. } => None,
+            NodeKind::Real | NodeKind::Group => None,
         }
     }
 
     pub fn partition(&self) -> Option<u32> {
         match self.kind {
             NodeKind::Virtual { partition, .. } => Some(partition),
-            NodeKind::Real | NodeKind::Group { .. } => None,
+            NodeKind::Real | NodeKind::Group => None,
         }
     }
 
     pub fn is_group(&self) -> bool {
-        matches!(self.kind, NodeKind::Group { .. })
-    }
-
-    /// The simulation that it belongs to.
-    pub fn only_run(&self) -> Option<RunId> {
-        match self.kind {
-            NodeKind::Real => None,
-            NodeKind::Group { run } | NodeKind::Virtual { run, .. } => run,
-        }
+        matches!(self.kind, NodeKind::Group)
     }
 
     /// Sorts named nodes first, and `gpu-9` before `gpu-10`. Virtual nodes come last, in the order

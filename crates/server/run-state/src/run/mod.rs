@@ -144,6 +144,8 @@ pub(crate) struct AppActivity {
     pub shared: evidence::SharedBytes,
     /// The real nodes and groups that have sent a usable reply.
     pub repliers: BTreeSet<NodeId>,
+    /// Of a simulation, after the time at which it told them.
+    pub pool_waits: Option<(Time, crate::PoolWaits)>,
 }
 
 struct LiveRun {
@@ -433,6 +435,12 @@ impl Runs {
         let record = self.edit(id);
         record.messages += 1;
         record.messages - 1
+    }
+
+    /// For a simulation, which numbers its messages itself.
+    pub(crate) fn note_message(&mut self, id: RunId, seq: u64) {
+        let record = self.edit(id);
+        record.messages = record.messages.max(seq.saturating_add(1));
     }
 
     /// Returns how many batches of this message type the run has sent, with this one.

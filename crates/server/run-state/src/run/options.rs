@@ -209,6 +209,9 @@ impl Simulation {
             Some(share) if !(share.is_finite() && share >= 0.0) => {
                 Err("`client-resources-num-gpus` must be a number from 0")
             }
+            _ if self.num_supernodes.is_some_and(|count| count.get() > 1_000_000) => {
+                Err("a simulation has at most 1,000,000 nodes")
+            }
             _ if self.warm == Some(false) && self.engine == Some(Engine::Ray) => {
                 Err("Flower's Ray engine has only warm workers")
             }

@@ -138,9 +138,13 @@ pub struct RunRecord {
 }
 
 impl RunRecord {
-    /// Whether it is a simulation whose nodes start and end with it.
-    pub fn brings_its_nodes(&self, settings: &crate::Settings) -> bool {
-        self.is_simulation() && settings.job_sets == 0
+    /// Whether Flower's engine plays its nodes, so that the server hears nothing of its messages.
+    pub fn is_on_ray(&self) -> bool {
+        self.options
+            .execution
+            .simulation
+            .as_ref()
+            .is_some_and(|it| it.engine() == crate::Engine::Ray)
     }
 
     pub fn is_simulation(&self) -> bool {

@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::State;
 use crate::{
-    Blame, CampaignId, CampaignStatus, ChangedApp, Forecast, Hosting, IdRange, NodeId, Outcome,
-    Phase, Plan, PointRecord, PointStatus, Refusal, RunId, Simulation, Time,
+    Blame, CampaignId, CampaignStatus, ChangedApp, Forecast, Hosting, NodeId, Outcome, Phase, Plan,
+    PointRecord, PointStatus, Refusal, RunId, Simulation, Time,
     campaign::{CampaignStep, PointKey, plan::CheckedPlan},
     run::RunStep,
 };
@@ -153,10 +153,9 @@ impl State {
             self.check_attempt(point, run, now);
         }
         for point in self.campaigns.next_points(id, &mut self.cx, now) {
-            let Some((mut new, line)) = self.campaigns.attempt(point, &self.nodes, now) else {
+            let Some((new, line)) = self.campaigns.attempt(point, &self.nodes, now) else {
                 continue;
             };
-            new.options.placement.labels.extend(self.free_job_set().map(IdRange::label));
             let run = new.id;
             self.runs.add(new, self.campaigns.record(id).owner.clone(), &mut self.cx, now);
             self.remark(run, &line, now);

@@ -1,12 +1,11 @@
 //! A group joins, and takes and answers the messages of its virtual nodes in batches.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
 use super::State;
 use crate::{
-    Actor, Envelope, ErrorCode, HoldPhase, IdRange, KeyId, Members, MessageId, NewNode, NodeId,
-    NodeKind, NodeRecord, NodeState, ObjectId, ObjectSource, Presence, Refusal, Reply, RunId,
-    RunRecord, Supervision, Time, Topic,
+    Actor, Envelope, ErrorCode, HoldPhase, KeyId, MessageId, NewNode, NodeId, NodeKind, NodeRecord,
+    NodeState, ObjectId, ObjectSource, Presence, Refusal, Reply, RunId, RunRecord, Time, Topic,
 };
 
 /// The virtual nodes that one of a group's workers serves in one run.
@@ -36,81 +35,32 @@ pub struct GroupOrders {
 
 /// Joining.
 impl State {
-    /// Makes the node a group with exactly these virtual nodes, or with `None` a real node.
+    /// Makes the node a group with exactly these partitions, or with `None` a real node.
     pub(super) fn set_members(
         &mut self,
         id: NodeId,
         new: &NewNode,
-        members: Option<Members>,
-        run: Option<RunId>,
+        partitions: Option<Range<u32>>,
         now: Time,
     ) {
-        let wanted = members.as_ref().map_or(0..0, |members| members.partitions.clone());
+        let wanted = partitions.clone().unwrap_or_default();
         let is_left_out = |node: &&NodeRecord| !wanted.contains(&node.partition().unwrap_or(0));
         let left_out = self.nodes.virtual_nodes(id).filter(is_left_out).map(|node| node.id);
         for member in left_out.collect::<Vec<_>>() {
             self.unregister(member, "its group no longer has it", Actor::Supervisor, now);
         }
-        let Some(members) = members else { return self.nodes.set_kind(id, NodeKind::Real) };
-
-        self.nodes.set_kind(id, NodeKind::Group { run });
-        if let Some(range) = members.range.filter(|_| run.is_none()) {
-            self.nodes.set_labels(id, [range.label()].into());
-        }
+        self.nodes.set_kind(id, partitions.map_or(NodeKind::Real, |_| NodeKind::Group));
         let NodeRecord { name, drained, .. } = self.nodes.record(id).clone();
         let cause = Actor::Supervisor.because("its group has joined").routine();
         for partition in wanted {
-            let (key, fresh_id) =
-                (KeyId::of_member(id, partition), members.fresh_id(id, partition));
-            let kind = NodeKind::Virtual { group: id, partition, run };
-            let new = NewNode { key, fresh_id, ..new.clone() };
+            let fresh_id = NodeId(id.0.wrapping_add(u64::from(partition) + 1).max(2));
+            let new = NewNode { key: KeyId::of_member(id, partition), fresh_id, ..new.clone() };
+            let kind = NodeKind::Virtual { group: id, partition };
             let member = self.nodes.register(&new, kind, cause, &mut self.cx, now);
-            self.nodes.rename(member, members.name(name.as_deref().unwrap_or_default(), partition));
+            self.nodes
+                .rename(member, format!("{}:{partition}", name.as_deref().unwrap_or_default()));
             drained.iter().for_each(|reason| self.nodes.set_drained(member, Some(reason)));
         }
-    }
-
-    /// Gives a simulation virtual nodes of its own, which go when it ends, unless its job has them.
-    /// Returns where the ids of the run's nodes lie. A repeat changes nothing.
-    pub fn bring_nodes(&mut self, run: RunId, now: Time) -> Result<IdRange, Refusal> {
-        let record = self.runs.unfinished(run)?;
-        if !record.brings_its_nodes(self.settings()) {
-            return Ok(IdRange::asked_by(&record.options.placement)
-                .filter(|_| record.is_simulation())
-                .unwrap_or_default());
-        }
-        if let Some(group) = self.nodes.of_simulation(run) {
-            return Ok(IdRange::of_group(group));
-        }
-        let settings = record.options.execution.simulation.as_ref();
-        let count = settings.and_then(|settings| settings.num_supernodes);
-        let partitions = 0..count.ok_or(Refusal::NotYourRun(run))?.get();
-        let range = self.nodes.free_id_range();
-        let (key, name) = (KeyId::of_simulation(run), format!("simulation:{run}"));
-        let members = Members { partitions, range: Some(range) };
-        let new = NewNode {
-            release: record.environment.as_ref().and_then(|used| used.release.clone()),
-            ..NewNode::unseen(key, range.group())
-        };
-        self.nodes.require_room_for_simulation(members.partitions.len(), &self.cx)?;
-
-        let cause = Actor::Server.because("its run has started");
-        let group =
-            self.nodes.register(&new, NodeKind::Group { run: Some(run) }, cause, &mut self.cx, now);
-        self.nodes.rename(group, name);
-        self.set_members(group, &new, Some(members), Some(run), now);
-        self.begin_process(group, &new, Supervision::Supervised, now);
-        self.add_participants(run, now);
-        Ok(range)
-    }
-
-    /// The set of the job's virtual nodes that the fewest unfinished runs have.
-    pub(super) fn free_job_set(&self) -> Option<IdRange> {
-        let users = |&set: &IdRange| {
-            let unfinished = self.runs.iter().filter(|run| run.outcome().is_none());
-            unfinished.filter(|run| IdRange::asked_by(&run.options.placement) == Some(set)).count()
-        };
-        (0..self.settings().job_sets).map(IdRange).min_by_key(users)
     }
 }
 

@@ -14,6 +14,7 @@ use crate::{
     node::NodeStep,
 };
 
+const TRACEBACK: &str = "\nTraceback (most recent call last):\n";
 /// A node that cannot download a message pulls again without confirming it.
 pub(super) const MOST_OFFERS: u32 = 5;
 /// `umbel node` may need six tries to learn how slow its line is.
@@ -377,7 +378,7 @@ impl State {
     /// Announces a reply, and returns the objects to upload. One reply is accepted for a message.
     /// A second one, or one that comes too late, is dropped with nothing to upload.
     pub fn reply(&mut self, id: NodeId, reply: Reply, now: Time) -> Result<Vec<ObjectId>, Refusal> {
-        let Reply { run, answers, app_error, traceback, crashed, envelope } = reply;
+        let Reply { run, answers, app_error, crashed, envelope } = reply;
         self.runs.running(run)?;
         let key = (run, answers);
         let Some(record) = self.messages.get(key) else { return Ok(Vec::new()) };
@@ -390,9 +391,9 @@ impl State {
                     return Err(Refusal::IdInUse(envelope.tree.root()));
                 }
                 if let Some(error) = &app_error {
-                    self.note_client_error(key, error, &traceback, crashed, now);
+                    let (record, node) = (record.clone(), self.nodes.name(id));
+                    self.note_client_error(&record, &node, error, crashed, now);
                 }
-                let app_error = app_error.map(|error| error + &traceback);
                 self.messages.advance(
                     key,
                     MessageStep::BeginReply { app_error },
@@ -418,20 +419,21 @@ impl State {
         Ok(self.messages.missing(key, Role::Reply).collect())
     }
 
-    fn note_client_error(
+    /// `error` may end in a traceback.
+    pub(super) fn note_client_error(
         &mut self,
-        key @ (run, _): MessageKey,
+        message: &MessageRecord,
+        node: &str,
         error: &str,
-        traceback: &str,
         crashed: bool,
         now: Time,
     ) {
-        let message = self.messages.record(key);
-        let (node, kind, round) = (self.nodes.name(message.node), &message.kind, message.round);
+        let (run, kind, round) = (message.run, &message.kind, message.round);
+        let (error, traceback) = error.split_at(error.find(TRACEBACK).unwrap_or(error.len()));
         let text =
             format!("{node} answered the {kind} message of round {round} with an error: {error}");
         if crashed {
-            self.runs.mark_short(run, Some(message.node), &text, &mut self.cx, now);
+            self.runs.mark_short(run, self.known_node(message), &text, &mut self.cx, now);
         }
         // This error ends the run before its ServerApp can log it.
         let is_fatal = |run: &RunRecord| run.options.needs_all_nodes && run.client_error.is_none();
@@ -535,14 +537,20 @@ impl State {
     ) {
         if self.messages.advance(key, MessageStep::Fail(code, cause.to_owned()), &mut self.cx, now)
         {
-            let record = self.messages.record(key);
-            let loss = format!(
-                "no reply to the {} message of round {}: {cause}",
-                record.kind, record.round
-            );
-            self.runs.mark_short(key.0, Some(record.node), &loss, &mut self.cx, now);
+            self.note_failure(&self.messages.record(key).clone(), cause, now);
         }
         self.tidy(key);
+    }
+
+    pub(super) fn note_failure(&mut self, message: &MessageRecord, cause: &str, now: Time) {
+        let MessageRecord { run, kind, round, .. } = message;
+        let loss = format!("no reply to the {kind} message of round {round}: {cause}");
+        self.runs.mark_short(*run, self.known_node(message), &loss, &mut self.cx, now);
+    }
+
+    /// A simulated node has no record for an event to name.
+    fn known_node(&self, message: &MessageRecord) -> Option<NodeId> {
+        self.runs.get(message.run).filter(|run| !run.is_simulation()).map(|_| message.node)
     }
 
     pub(super) fn tidy(&mut self, key: MessageKey) {

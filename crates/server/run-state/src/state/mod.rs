@@ -7,6 +7,7 @@ pub(crate) mod campaigns;
 mod clock;
 mod forgetting;
 pub(crate) mod groups;
+pub(crate) mod ledger;
 pub(crate) mod messages;
 mod nodes;
 pub(crate) mod recovery;

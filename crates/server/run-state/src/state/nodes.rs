@@ -23,7 +23,7 @@ impl State {
     /// A SuperNode process has started under a registered key.
     pub fn activate(&mut self, new: &NewNode, now: Time) -> Result<NodeId, Refusal> {
         let id = self.nodes.of_key(new.key, None)?;
-        self.set_members(id, new, None, None, now);
+        self.set_members(id, new, None, now);
         if self.nodes.record(id).presence == Presence::Registered {
             self.nodes.note_predecessor_of(new);
         }
@@ -39,11 +39,11 @@ impl State {
         with: Attachment,
         now: Time,
     ) -> Result<NodeId, Refusal> {
-        let virtual_count = with.members.as_ref().map_or(0, |members| members.partitions.len());
+        let virtual_count = with.partitions.as_ref().map_or(0, |partitions| partitions.len());
         self.make_room_for(new.key, 1 + virtual_count, now);
         self.nodes.require_room_for(new.key, &self.cx)?;
-        if let Some(members) = &with.members {
-            self.nodes.require_room_for_group(new.key, &with.name, members, &self.cx)?;
+        if let Some(partitions) = &with.partitions {
+            self.nodes.require_room_for_group(new.key, &with.name, partitions, &self.cx)?;
         }
         let node_auth = self.settings().node_auth;
         let has_name =
@@ -55,7 +55,7 @@ impl State {
         if !node_auth {
             self.nodes.set_labels(id, with.labels);
         }
-        self.set_members(id, new, with.members, None, now);
+        self.set_members(id, new, with.partitions, now);
         self.begin_process(id, new, with.supervision, now);
         Ok(id)
     }

@@ -96,7 +96,7 @@ impl State {
     pub(super) fn lack_to_refuse(&self, run: &RunRecord, now: Time) -> Option<String> {
         let is_refusable = run.options.campaign.is_none()
             && run.course() == Some(&Course::GoOn)
-            && !run.brings_its_nodes(self.settings())
+            && !run.is_simulation()
             && self.nodes.awaited(&run.options.placement, &self.cx, now).next().is_none();
         let lack = is_refusable.then(|| self.explain().describe_lack(run, now))??;
         Some(format!("not all of its nodes are there: {lack}"))

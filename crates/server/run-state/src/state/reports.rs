@@ -30,7 +30,7 @@ pub enum AppReport {
         messages: Vec<MessageId>,
         count: u64,
     },
-    /// A simulated node has replied.
+    /// A node of Flower's Ray engine has replied.
     Reply {
         message_type: String,
         error: Option<String>,
@@ -38,6 +38,13 @@ pub enum AppReport {
     Warning(String),
     Platform(Platform),
     Used(Vec<Use>),
+    Pool(crate::PoolReport),
+}
+
+pub(super) fn missed(node: &str, kind: &str, round: u32) -> String {
+    format!(
+        "the ServerApp stopped waiting for {node} to answer the {kind} message of round {round}"
+    )
 }
 
 impl State {
@@ -62,7 +69,8 @@ impl State {
             return;
         };
         // A verdict never changes, and the server sees the replies of real nodes for itself.
-        let (is_open, is_simulation) = (record.outcome().is_none(), record.is_simulation());
+        let (is_open, is_on_ray) = (record.outcome().is_none(), record.is_on_ray());
+        let has_pool = record.is_simulation() && !is_on_ray;
         let keeps_metrics = self.settings().record_metrics;
         self.runs.set_report_offset(run, bytes.end);
         let mut all_uses = Vec::new();
@@ -87,11 +95,10 @@ impl State {
                         values,
                     });
                 }
-                AppReport::GaveUp { messages, count } if is_open => {
+                AppReport::GaveUp { messages, count } if is_open && !has_pool => {
                     self.give_up(run, &messages, count, now)
                 }
-                AppReport::Reply { message_type, error } if is_open && is_simulation => match error
-                {
+                AppReport::Reply { message_type, error } if is_open && is_on_ray => match error {
                     Some(error) => {
                         let text = format!(
                             "a simulated node answered a {message_type} message with an error: {error}"
@@ -110,7 +117,9 @@ impl State {
                 }
                 AppReport::Used(uses) => all_uses.extend(uses),
                 AppReport::Warning(text) => self.warn(run, &text, now),
-                AppReport::Figures { .. } | AppReport::GaveUp { .. } | AppReport::Reply { .. } => {}
+                AppReport::Pool(report) if has_pool => self.take_pool_report(run, report, now),
+                AppReport::Figures { .. } | AppReport::GaveUp { .. } => {}
+                AppReport::Reply { .. } | AppReport::Pool(_) => {}
             }
         }
         self.note_usage(run, Witness::ServerApp, all_uses, now);
@@ -139,11 +148,7 @@ impl State {
             unnamed = unnamed.saturating_sub(1);
             // The loss of a failed message has been told already.
             if !matches!(record.stage, Stage::Failed { .. }) {
-                let (node, kind, round) =
-                    (self.nodes.name(record.node), &record.kind, record.round);
-                let loss = format!(
-                    "the ServerApp stopped waiting for {node} to answer the {kind} message of round {round}"
-                );
+                let loss = missed(&self.nodes.name(record.node), &record.kind, record.round);
                 self.runs.mark_short(run, Some(record.node), &loss, &mut self.cx, now);
             }
         }

@@ -51,7 +51,7 @@ impl State {
             (by == Claimant::Executor || run.claim.is_none())
                 && wanted.is_none_or(|id| id == run.id)
         })?;
-        let (id, uses_nodes) = (run.id, !run.brings_its_nodes(self.settings()));
+        let (id, uses_nodes) = (run.id, !run.is_simulation());
         if self.runs.claim(id, by, token, &mut self.cx, now) && uses_nodes {
             self.add_participants(id, now);
             let absentees = self.nodes.absentees(self.runs.get(id)?, now);
@@ -83,6 +83,14 @@ impl State {
     /// The ServerApp fetches its input. `tokenless` says that its later calls will only name the run.
     pub fn start(&mut self, id: RunId, tokenless: bool, now: Time) -> Result<&RunRecord, Refusal> {
         self.runs.start(id, tokenless, &mut self.cx, now);
+        let simulation = self
+            .runs
+            .get(id)
+            .filter(|run| !run.is_on_ray())
+            .and_then(|run| run.options.execution.simulation.as_ref());
+        if let Some(count) = simulation.and_then(|settings| settings.num_supernodes) {
+            self.runs.note_node_count(id, count.get() as usize);
+        }
         self.begin_attempt(id, now)?;
         self.runs.running(id)
     }
@@ -174,9 +182,6 @@ impl State {
             self.nodes.listed().filter(|node| node.record.supervision == Supervision::Native)
         {
             self.cx.wake(Topic::Orders(node.record.id));
-        }
-        if let Some(group) = self.nodes.of_simulation(run) {
-            self.unregister(group, cause.text, Actor::Server, now);
         }
     }
 }
@@ -302,7 +307,7 @@ impl State {
         let placement = &run.options.placement;
         let wait = placement.wait.map_or(Some(USUAL_WAIT), |limit| limit.0)?;
         let grace = wait.min(self.cx.settings.restart_grace);
-        if run.brings_its_nodes(self.settings())
+        if run.is_simulation()
             || now.since(run.submitted_at) <= wait
             || self.cx.uptime_since(run.submitted_at, now) <= grace
         {

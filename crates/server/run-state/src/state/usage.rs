@@ -2,8 +2,7 @@
 
 use super::State;
 use crate::{
-    CampaignId, Engine, NodeId, Outcome, RunId, RunRecord, Simulation, Time, Use, Witness,
-    campaign::PointKey,
+    CampaignId, NodeId, Outcome, RunId, RunRecord, Time, Use, Witness, campaign::PointKey,
 };
 
 impl State {
@@ -50,7 +49,7 @@ impl State {
         let Some(run) = self.runs.get(id).filter(is_completed) else { return };
         let campaign = run.options.campaign.clone();
         // Ray's ClientApps send no replies through the server.
-        if run.options.execution.simulation.as_ref().map(Simulation::engine) == Some(Engine::Ray) {
+        if run.is_on_ray() {
             self.note_usage(id, Witness::Server, vec![Use::Unseen], now);
         }
         self.expect_witness(id, Witness::ServerApp, now);

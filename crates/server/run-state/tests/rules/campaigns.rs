@@ -80,14 +80,7 @@ fn a_client_apps_error_fails_the_run_for_good_and_its_crash_is_retried() {
         let node = s.named_node("gpu-01");
         let run = s.next_attempt();
         let (answers, app_error) = (s.give(run, node), Some("no data".to_owned()));
-        let reply = Reply {
-            run,
-            answers,
-            app_error,
-            traceback: String::new(),
-            crashed,
-            envelope: s.model_envelope(),
-        };
+        let reply = Reply { run, answers, app_error, crashed, envelope: s.model_envelope() };
         s.act(|state, now| state.reply(node, reply, now)).unwrap();
         s.pass(4);
         assert_says(s.failure(run), "node gpu-01 answered the train message of round 1 with an");

@@ -68,14 +68,8 @@ fn a_reply_counts_as_confirmation_and_only_the_first_is_accepted() {
 fn a_node_cannot_answer_for_another() {
     let (mut s, run, node) = one_node();
     let (answers, other) = (s.give(run, node), s.named_node("other"));
-    let reply = Reply {
-        run,
-        answers,
-        app_error: None,
-        traceback: String::new(),
-        crashed: false,
-        envelope: s.model_envelope(),
-    };
+    let reply =
+        Reply { run, answers, app_error: None, crashed: false, envelope: s.model_envelope() };
     assert_eq!(s.act(|state, now| state.reply(other, reply, now)), Err(Refusal::NotYourMessage));
 }
 
@@ -95,14 +89,8 @@ fn a_complete_reply_outlasts_its_node_and_half_a_reply_does_not() {
     let slow = s.named_node("slow");
     let (answered, answers) = (s.give(run, done), s.give(run, slow));
     let reply = s.reply_to(run, done, answered);
-    let half = Reply {
-        run,
-        answers,
-        app_error: None,
-        traceback: String::new(),
-        crashed: false,
-        envelope: s.model_envelope(),
-    };
+    let half =
+        Reply { run, answers, app_error: None, crashed: false, envelope: s.model_envelope() };
     s.act(|state, now| state.reply(slow, half, now)).unwrap();
     s.beating.clear();
     s.pass(61);
@@ -216,7 +204,6 @@ fn uploading() -> (Story, RunId, NodeId, Reply) {
         run,
         answers: s.give(run, node),
         app_error: None,
-        traceback: String::new(),
         crashed: false,
         envelope: s.model_envelope(),
     };

@@ -148,7 +148,7 @@ impl Story {
             name: name.to_owned(),
             labels: Default::default(),
             supervision,
-            members: None,
+            partitions: None,
         };
         let id = self.state.attach(&new_node(id.0, "10.0.0.9"), with, self.now)?;
         Ok(self.come_alive(id))
@@ -275,14 +275,8 @@ impl Story {
 
     pub fn reply_to(&mut self, run: RunId, node: NodeId, answers: MessageId) -> Envelope {
         let envelope = self.model_envelope();
-        let reply = Reply {
-            run,
-            answers,
-            app_error: None,
-            traceback: String::new(),
-            crashed: false,
-            envelope: envelope.clone(),
-        };
+        let reply =
+            Reply { run, answers, app_error: None, crashed: false, envelope: envelope.clone() };
         let missing = self.state.reply(node, reply, self.now).unwrap();
         self.store(&envelope, &missing, to_app(run, node, answers));
         envelope

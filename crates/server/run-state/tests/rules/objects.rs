@@ -74,8 +74,7 @@ fn a_reply_whose_object_names_another_source_ends_in_an_error() {
     let (mut s, run, node) = one_node();
     let (answers, envelope) = (s.give(run, node), s.model_envelope());
     let forged = upload(&envelope, envelope.tree.root(), to_app(run, NodeId(404), answers));
-    let reply =
-        Reply { run, answers, app_error: None, traceback: String::new(), crashed: false, envelope };
+    let reply = Reply { run, answers, app_error: None, crashed: false, envelope };
     s.act(|state, now| state.reply(node, reply, now)).unwrap();
     let stored = s.act(|state, now| state.store_object(Party::Node(node), forged, now));
     assert!(matches!(stored, Err(Refusal::Mismatch { .. })));

@@ -24,8 +24,8 @@ fn begun() -> (Story, RunId) {
 fn it_gets_its_message_again_even_in_mid_reply_and_after_the_servers_restart() {
     let (mut s, run) = begun();
     let answers = s.give(run, NODE);
-    let (envelope, traceback) = (s.model_envelope(), String::new());
-    let half = Reply { run, answers, app_error: None, traceback, crashed: false, envelope };
+    let envelope = s.model_envelope();
+    let half = Reply { run, answers, app_error: None, crashed: false, envelope };
     s.act(|state, now| state.reply(NODE, half, now)).unwrap();
     s.restart_after(Duration::from_secs(1));
     start_node(&mut s);

@@ -179,7 +179,7 @@ fn a_groups_new_process_learns_of_a_run_whose_messages_went_to_the_old_one() {
         name: "gpu-01".into(),
         labels: Default::default(),
         supervision: Supervision::Native,
-        members: Some(Members { partitions: 0..1, range: None }),
+        partitions: Some(0..1),
     };
     let group = s.act(|state, now| state.attach(&new_node(1000, "10.0.0.9"), with, now)).unwrap();
     let run = s.running_run();

@@ -30,10 +30,7 @@ impl Launcher {
             self.options.app_envs.choose(asked, &Manifest::read(fab)?).map_err(Error::msg)?;
         let used = Environment { name: env.name.clone(), release: env.version() };
         self.insist(|| self.coordinator.note_environment(run.id, &used, reason.as_deref())).await;
-        let brings_nodes = self.coordinator.read(|state, _| run.brings_its_nodes(state.settings()));
-        let brings_nodes = brings_nodes.await?;
-        let simulation = run.options.execution.simulation.as_ref().filter(|_| brings_nodes);
-        let plan = simulation.map(umbel_messages::simulation_plan);
+        let plan = run.options.execution.simulation.as_ref().map(umbel_messages::simulation_plan);
         let program = Program::choose(env, self.options.start.runner, plan).await;
         let program = program.map_err(Error::msg)?;
         let remark = [program.remark.clone()];

@@ -47,7 +47,6 @@ pub(crate) fn node(node: &NodeRecord) -> Cells {
         ("is_group", int(node.is_group())),
         ("group_id", maybe_int(node.group())),
         ("partition_id", maybe_int(node.partition())),
-        ("only_run", maybe_int(node.only_run())),
         ("name", maybe_text(node.name.as_ref())),
         ("labels", json(&node.labels)),
         ("supervision", text(node.supervision)),
@@ -82,10 +81,9 @@ impl Record for NodeRecord {
             }),
             None => None,
         };
-        let run = row.maybe_int("only_run")?;
         let kind = match row.maybe_int("group_id")? {
-            Some(group) => NodeKind::Virtual { group, partition: row.int("partition_id")?, run },
-            None if row.int("is_group")? => NodeKind::Group { run },
+            Some(group) => NodeKind::Virtual { group, partition: row.int("partition_id")? },
+            None if row.int("is_group")? => NodeKind::Group,
             None => NodeKind::Real,
         };
         Ok(Self {

@@ -270,7 +270,6 @@ impl Flags {
             record_metrics: !self.no_record_metrics,
             simulation: self.simulation,
             engine: self.engine(),
-            job_sets: 0,
             job_nodes: None,
             job: self
                 .job_id
@@ -339,6 +338,7 @@ impl From<Flags> for Config {
             security: flags.security.into(),
             stores: flags.stores.config(),
             replica: flags.replica.config(),
+            relay: Default::default(),
         }
     }
 }

@@ -169,7 +169,7 @@ impl Network {
     pub fn reply(&mut self, run: RunId, node: NodeId, answers: MessageId) -> Reply {
         let envelope = self.envelope(to_app(run, node, answers));
         let app_error = self.chance(self.app_errors).then(|| "it raised".to_owned());
-        Reply { run, answers, app_error, traceback: String::new(), crashed: false, envelope }
+        Reply { run, answers, app_error, crashed: false, envelope }
     }
 
     pub fn answer(&mut self, id: CallId, verdict: Option<Verdict>) {

@@ -136,7 +136,7 @@ impl SuperNode {
         let Ok(Response::Node(id)) = verdict else { panic!("connecting gave {verdict:?}") };
         assert_eq!(*self.id.get_or_insert(id), id, "a key was given a second id");
         assert_eq!(store.nodes[&id].key, self.identity.key);
-        let members = self.supervisor.as_ref().and_then(|with| with.members.as_ref());
+        let members = self.supervisor.as_ref().and_then(|with| with.partitions.as_ref());
         self.group = members.map(|_| Group::new(self.identity.key, net));
         self.is_connected = true;
     }

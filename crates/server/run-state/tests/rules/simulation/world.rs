@@ -59,7 +59,7 @@ impl World {
                         true => Supervision::Recycling,
                         false => Supervision::Supervised,
                     },
-                    members: partitions.map(|partitions| Members { partitions, range: None }),
+                    partitions,
                 });
                 SuperNode::new(
                     new_node(net.fresh() << 32, &format!("10.0.0.{}", index / 2)),

@@ -5,24 +5,29 @@ use std::{
     fs::File,
     os::fd::AsFd,
     path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
 };
 
+use crate::{
+    frames::{Batch, Run, Values},
+    payload::Payload,
+};
 use anyhow::Context;
 use futures_util::FutureExt;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use umbel_host::{
     Exit, Process,
     channel::{Channel, contents, memory_file},
 };
-use umbel_runner::{
-    frames::{Batch, Run, Values},
-    payload::Payload,
-};
 
 use super::{
+    Lifetime,
     capture::Capture,
     fork_server::{ForkServer, Imports},
     sharing::Sharing,
@@ -37,7 +42,6 @@ pub(super) struct Task<'a> {
     pub run: &'a Run,
     pub node_id: u64,
     /// Of a virtual node.
-    #[serde(skip)]
     pub partition: Option<u32>,
     pub node_config: &'a Values,
     /// `None` leaves the worker in the node's working directory.
@@ -78,7 +82,9 @@ enum Order<'a> {
 #[serde(rename_all = "snake_case")]
 enum Frame {
     /// With a payload and the node's new context. If that has secrets, a copy without them follows.
-    Reply { batch: Batch, imports: Imports, uses: Vec<String>, traceback: String },
+    Reply { batch: Batch, imports: Imports, uses: Vec<String>, traceback: String, globals: Globals },
+    /// A simulated node's worker has imported the app.
+    Loaded {},
     /// The app's exit handlers have run. The kernel needs a while more to end the process.
     Exited {},
 }
@@ -92,6 +98,36 @@ pub(super) struct Reply {
     pub uses: Vec<String>,
     /// Empty unless the ClientApp has raised.
     pub traceback: String,
+    pub globals: Globals,
+}
+
+/// What a simulated node's message has done to the app's global variables. `globals.py` finds that.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Globals {
+    /// The variables that it has set or changed, as a cache is filled, each with a checksum of the
+    /// arrays in it, or with 0.
+    pub filled: BTreeMap<String, u32>,
+    /// A variable with an entry for each node.
+    pub personal: Option<String>,
+    /// Any other variable that messages keep changing.
+    pub shared: Option<String>,
+    /// The app has kept this node's `UMBEL_RUN_DIR`, so the worker can serve no other node.
+    pub binds_worker: bool,
+}
+
+/// Tells which process has the current message, and since when. Importing the app does not count.
+#[derive(Clone, Default)]
+pub struct Meter(Arc<Mutex<Option<(Process, Instant)>>>);
+
+impl Meter {
+    pub fn read(&self) -> Option<(Process, Instant)> {
+        *self.0.lock()
+    }
+
+    pub fn reset(&self) {
+        *self.0.lock() = None;
+    }
 }
 
 pub(super) struct NewContext {
@@ -114,6 +150,7 @@ pub(super) struct Worker {
     exits: Channel,
     traceback: File,
     process: Option<Process>,
+    has_loaded: AtomicBool,
     /// Without this, it prints straight to the node's own output.
     capture: Option<Arc<Capture>>,
 }
@@ -121,7 +158,7 @@ pub(super) struct Worker {
 impl Worker {
     pub async fn fork(
         server: &mut ForkServer,
-        is_warm: bool,
+        lifetime: Lifetime,
         sharing: Option<Arc<Sharing>>,
     ) -> anyhow::Result<Self> {
         let ((channel, theirs), (exits, teller)) = (Channel::pair()?, Channel::pair()?);
@@ -129,23 +166,26 @@ impl Worker {
         let (capture, output) = sharing.map(Capture::start).transpose()?.unzip();
         let mut files = vec![theirs.as_fd(), teller.as_fd(), traceback.as_fd()];
         files.extend(output.as_ref().map(AsFd::as_fd));
-        let pid = server.fork(is_warm, &files).await?;
-        Ok(Self { channel, exits, traceback, process: Process::find(pid), capture })
+        let pid = server.fork(lifetime, &files).await?;
+        let (process, has_loaded) = (Process::find(pid), false.into());
+        Ok(Self { channel, exits, traceback, process, has_loaded, capture })
     }
 
-    pub fn is_running(&self) -> bool {
-        self.process.is_some_and(Process::is_running)
+    /// Whether it runs, and its fork server does too.
+    pub fn is_attached(&self) -> bool {
+        self.exits.is_silent()
     }
 
     /// The payload is let go as soon as the worker has it.
     pub async fn call(
         &self,
         task: &Task<'_>,
-        payload: Payload,
+        payload: Arc<Payload>,
         context: &File,
+        meter: &Meter,
     ) -> Result<Reply, Death> {
         self.capture.iter().for_each(|capture| capture.turn_to(task.partition));
-        let outcome = self.exchange(task, payload, context).await;
+        let outcome = self.exchange(task, payload, context, meter).await;
         self.drain();
         outcome
     }
@@ -157,13 +197,14 @@ impl Worker {
     async fn exchange(
         &self,
         task: &Task<'_>,
-        payload: Payload,
+        payload: Arc<Payload>,
         context: &File,
+        meter: &Meter,
     ) -> Result<Reply, Death> {
         let exchange = async {
             self.channel.send(&Order::Task(task), &[payload.as_fd(), context.as_fd()]).await?;
             drop(payload);
-            self.reply().await
+            self.reply(meter).await
         };
         // The channel alone does not show a death: the app's own children may keep it open.
         let exit = tokio::select! {
@@ -178,23 +219,39 @@ impl Worker {
             exit = self.exit() => exit,
         };
         // A fresh worker exits right after its reply, which may have been noticed second.
-        if let Ok(Ok(reply)) = timeout(Duration::from_millis(10), self.reply()).await {
+        if let Ok(Ok(reply)) = timeout(Duration::from_millis(10), self.reply(meter)).await {
             return Ok(reply);
         }
         let traceback = contents(&self.traceback).unwrap_or_default();
         Err(Death { exit, traceback: String::from_utf8_lossy(&traceback).into_owned() })
     }
 
-    async fn reply(&self) -> anyhow::Result<Reply> {
-        let (Frame::Reply { batch, imports, uses, traceback }, files) =
-            self.channel.receive().await?
-        else {
-            anyhow::bail!("the worker has exited");
-        };
-        let mut files = files.into_iter();
-        let (payload, whole) = files.next().zip(files.next()).context("a reply lacks its files")?;
-        let context = NewContext { whole, without_secrets: files.next() };
-        Ok(Reply { batch, payload: Payload::of(payload)?, context, imports, uses, traceback })
+    async fn reply(&self, meter: &Meter) -> anyhow::Result<Reply> {
+        loop {
+            if self.has_loaded.load(Ordering::Relaxed) && meter.read().is_none() {
+                *meter.0.lock() = self.process.map(|process| (process, Instant::now()));
+            }
+            match self.channel.receive().await? {
+                (Frame::Loaded {}, _) => self.has_loaded.store(true, Ordering::Relaxed),
+                (Frame::Exited {}, _) => anyhow::bail!("the worker has exited"),
+                (Frame::Reply { batch, imports, uses, traceback, globals }, files) => {
+                    let mut files = files.into_iter();
+                    let (payload, whole) =
+                        files.next().zip(files.next()).context("a reply lacks its files")?;
+                    let context = NewContext { whole, without_secrets: files.next() };
+                    let payload = Payload::of(payload)?;
+                    return Ok(Reply {
+                        batch,
+                        payload,
+                        context,
+                        imports,
+                        uses,
+                        traceback,
+                        globals,
+                    });
+                }
+            }
+        }
     }
 
     async fn exit(&self) -> Option<Exit> {

@@ -1,6 +1,7 @@
-//! The `Context` of each of a lane's virtual nodes, between two of its messages.
+//! Each node's `Context` in one run, between two of its messages.
 //!
-//! A real node keeps its context in an open file. Thousands of nodes would run out of descriptors.
+//! A worker never changes the context that it is given, and hands back a new one with its reply. So
+//! a worker's death leaves the last context whole.
 
 use std::{
     collections::HashMap,
@@ -12,7 +13,14 @@ use std::{
 use anyhow::{Context, bail};
 use umbel_host::channel::{contents, memory_file};
 
+/// How much of a run's `context.state` virtual nodes keep in memory, unless they are told otherwise.
+pub const STATE_MEMORY: u64 = 1 << 30;
+/// A context of this size stays in the file that it came in. Thousands of nodes with a file each
+/// would run out of descriptors.
+const LARGE_BYTES: u64 = 8 << 20;
+
 enum Place {
+    Open(File, u64),
     Memory(Vec<u8>),
     /// In memory beside the budget, since it must not go to a disk.
     Secret(Vec<u8>),
@@ -26,24 +34,25 @@ enum Place {
     Lost,
 }
 
-pub struct States {
-    places: HashMap<u32, Place>,
+pub struct Contexts {
+    places: HashMap<u64, Place>,
     free_memory: u64,
     /// It has no name, so nothing is left of it however this process ends.
     disk: Option<File>,
     disk_end: u64,
 }
 
-impl States {
+impl Contexts {
     pub fn new(memory: u64) -> Self {
         Self { places: HashMap::new(), free_memory: memory, disk: None, disk_end: 0 }
     }
 
-    /// A copy for a worker. It is empty before the node's first reply.
-    pub fn get(&mut self, partition: u32) -> anyhow::Result<File> {
+    /// A file for a worker. It is empty before the node's first reply.
+    pub fn get(&mut self, node: u64) -> anyhow::Result<File> {
         let mut copy = memory_file()?;
-        match self.places.get(&partition) {
+        match self.places.get(&node) {
             None => {}
+            Some(Place::Open(file, _)) => return Ok(file.try_clone()?),
             Some(Place::Memory(bytes) | Place::Secret(bytes)) => copy.write_all_at(bytes, 0)?,
             Some(&Place::Disk { offset, len, .. }) => {
                 io::copy(&mut io::Read::take(self.disk_at(offset)?, len), &mut copy)?;
@@ -53,28 +62,34 @@ impl States {
         Ok(copy)
     }
 
-    fn take_out(&mut self, partition: u32) -> Option<Place> {
-        let old = self.places.insert(partition, Place::Lost);
-        if let Some(Place::Memory(bytes)) = &old {
-            self.free_memory += bytes.len() as u64;
-        }
+    fn take_out(&mut self, node: u64) -> Option<Place> {
+        let old = self.places.insert(node, Place::Lost);
+        self.free_memory += match &old {
+            Some(Place::Memory(bytes)) => bytes.len() as u64,
+            Some(Place::Open(_, len)) => *len,
+            _ => 0,
+        };
         old
     }
 
     /// For a context with secrets.
-    pub fn put_in_memory(&mut self, partition: u32, context: &File) -> anyhow::Result<()> {
-        self.take_out(partition);
-        self.places.insert(partition, Place::Secret(contents(context)?));
+    pub fn put_in_memory(&mut self, node: u64, context: &File) -> anyhow::Result<()> {
+        self.take_out(node);
+        self.places.insert(node, Place::Secret(contents(context)?));
         Ok(())
     }
 
-    pub fn put(&mut self, partition: u32, mut context: File) -> anyhow::Result<()> {
-        let old = self.take_out(partition);
+    pub fn put(&mut self, node: u64, mut context: File) -> anyhow::Result<()> {
+        let old = self.take_out(node);
         let len = context.metadata()?.len();
         let (offset, room) = match old {
             Some(Place::Disk { offset, room, .. }) if len <= room => (offset, room),
             _ if len <= self.free_memory => {
-                self.places.insert(partition, Place::Memory(contents(&context)?));
+                let place = match len {
+                    LARGE_BYTES.. => Place::Open(context, len),
+                    _ => Place::Memory(contents(&context)?),
+                };
+                self.places.insert(node, place);
                 self.free_memory -= len;
                 return Ok(());
             }
@@ -86,7 +101,7 @@ impl States {
             .with_context(|| {
                 format!("cannot store its context.state in {}", std::env::temp_dir().display())
             })?;
-        self.places.insert(partition, Place::Disk { offset, len, room });
+        self.places.insert(node, Place::Disk { offset, len, room });
         Ok(())
     }
 
@@ -103,19 +118,19 @@ mod tests {
 
     #[test]
     fn each_node_gets_its_last_context_back_and_memory_stays_in_its_budget() {
-        let (mut states, mut last) = (States::new(1000), HashMap::new());
-        for step in 0..500_u32 {
-            let (partition, len) = (step * step % 13, step * 7919 % 701);
-            let expected = last.get(&partition).cloned().unwrap_or_default();
-            assert_eq!(contents(&states.get(partition).unwrap()).unwrap(), expected, "{step}");
+        let (mut states, mut last) = (Contexts::new(1000), HashMap::new());
+        for step in 0..500_u64 {
+            let (node, len) = (step * step % 13, step * 7919 % 701);
+            let expected = last.get(&node).cloned().unwrap_or_default();
+            assert_eq!(contents(&states.get(node).unwrap()).unwrap(), expected, "{step}");
 
             let (context, bytes) = (memory_file().unwrap(), vec![step as u8; len as usize]);
             context.write_all_at(&bytes, 0).unwrap();
-            states.put(partition, context).unwrap();
-            last.insert(partition, bytes);
+            states.put(node, context).unwrap();
+            last.insert(node, bytes);
             let in_memory = states.places.values().map(|place| match place {
                 Place::Memory(bytes) => bytes.len(),
-                Place::Secret(_) | Place::Disk { .. } | Place::Lost => 0,
+                _ => 0,
             });
             assert!(in_memory.sum::<usize>() <= 1000);
         }
@@ -124,7 +139,7 @@ mod tests {
 
     #[test]
     fn a_context_with_secrets_stays_off_the_disk_beyond_the_budget() {
-        let (mut states, context) = (States::new(0), memory_file().unwrap());
+        let (mut states, context) = (Contexts::new(0), memory_file().unwrap());
         context.write_all_at(b"key", 0).unwrap();
         states.put_in_memory(3, &context).unwrap();
         assert_eq!(contents(&states.get(3).unwrap()).unwrap(), b"key");
@@ -133,7 +148,7 @@ mod tests {
 
     #[test]
     fn a_node_whose_context_could_not_be_stored_does_not_get_an_older_one() {
-        let mut states = States::new(0);
+        let mut states = Contexts::new(0);
         states.disk = File::options().write(true).open("/dev/full").ok();
         let context = memory_file().unwrap();
         context.write_all_at(b"state", 0).unwrap();

@@ -1,9 +1,12 @@
-//! Makes a ServerApp's calls to the server. This runs in the app's shim, so it outlasts the server.
+//! Answers a ServerApp's calls. This runs in the app's shim, so it outlasts the server.
+//!
+//! Its messages go through the [`server`], or to the [`pool`] of a simulation.
 //!
 //! Each call of the app's grid is a frame that carries a channel of its own for the answers. So any
 //! number of the app's threads can wait at once.
 
-mod replies;
+mod pool;
+mod server;
 
 use std::{
     ffi::OsString,
@@ -19,45 +22,43 @@ use anyhow::Context;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 use tokio::{
-    sync::watch,
+    sync::{Mutex, watch},
     time::{sleep, timeout},
 };
 use tonic::Code;
-use umbel_host::{
-    channel::Channel,
-    python::{flwr, install::install},
-};
+use umbel_host::{channel::Channel, python::flwr};
 use umbel_net::ClientTls;
+use umbel_run_state::NodeId;
 use umbel_wire::{
     flower::{
-        Empty, GetNodesResponse, PullTaskInputResponse, PushTaskOutputRequest, SERVER_NODE_ID,
-        SuccessResponse, TASK_TOKEN_HEADER,
+        Empty, PullTaskInputResponse, PushTaskOutputRequest, SERVER_NODE_ID, SuccessResponse,
+        TASK_TOKEN_HEADER,
     },
-    umbel::runner::{
-        Assessment, Attempt, CheckpointNodes, Gathered, Messages, MissingObjects, News,
-    },
+    umbel::runner::{Assessment, Attempt, CheckpointNodes, Gathered, News},
 };
 
+pub(crate) use self::pool::DESCRIBE;
+use self::pool::Pool;
+pub use self::pool::hosts::JobHosts;
 use crate::{
     attend::attempt::AttemptFolders,
     attend::files::{AppFiles, Contact, Native, Processes, Trust},
     checkpoints::{self, Keeper},
     frames::{Batch, Project, Run},
-    link::{Link, Locate, Rpc, ServerLocation},
+    link::{Link, Locate, Rpc, ServerLocation, is_refusal},
     payload::Payload,
-    simulation::{BRING_NODES, IdMask},
     transfer::{self, Transfer, TransferError},
 };
 
 const BEGIN: Rpc<Empty, PullTaskInputResponse> = Rpc::large("/flwr.proto.Runtime/PullTaskInput");
 const HEARTBEAT: Rpc<Empty, SuccessResponse> = Rpc::new("/flwr.proto.Runtime/SendTaskHeartbeat");
-const NODES: Rpc<Empty, GetNodesResponse> = Rpc::new("/flwr.proto.Runtime/GetNodes");
-const SEND: Rpc<Messages, MissingObjects> = Rpc::large("/umbel.v1.runner.AppRunner/Send");
 const FINISH: Rpc<PushTaskOutputRequest, Empty> = Rpc::new("/flwr.proto.Runtime/PushTaskOutput");
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(5);
 /// If the server is away for longer, it learns from the process's exit how the app ended.
 const FINISH_LIMIT: Duration = Duration::from_secs(2);
+/// For the server to read the reports that bear on a checkpoint.
+const CATCH_UP_PAUSE: Duration = Duration::from_millis(10);
 
 /// `grid.py` is the other side.
 #[derive(Deserialize)]
@@ -89,6 +90,7 @@ enum Answer {
         run: Run,
         project: Project,
         attempt: Option<Box<AttemptFields>>,
+        is_simulation: bool,
     },
     /// Ids and names.
     Nodes(Vec<(u64, Option<String>)>),
@@ -146,35 +148,55 @@ pub fn location(Contact { address, trust }: Contact) -> io::Result<ServerLocatio
     Ok(ServerLocation { address, tls: tls.transpose().map_err(io::Error::other)? })
 }
 
-/// Starts to serve the run's ServerApp if the runner is to call it. Returns the app's standard input.
-pub fn serve(files: &AppFiles) -> io::Result<Stdio> {
-    let Some(native) = files.read::<Native>() else { return Ok(Stdio::null()) };
-    let (server, token) = (native.server.clone(), std::fs::read_to_string(files.token())?);
-    let link = link_with_token(Arc::new(move || location(server.clone())), &token)?;
-    let (calls, other_end) = Channel::pair()?;
-    let app = Arc::new(ServerApp {
-        link,
-        native,
-        keeper: files.read().filter(|own: &AttemptFolders| own.attempt.is_some()).map(Keeper::new),
-        files: files.clone(),
-        run_id: OnceLock::new(),
-        mask: OnceLock::new(),
-    });
-    tokio::spawn(app.take_calls(calls));
-    Ok(other_end.into())
+/// Starts to serve the run's ServerApp if the runner is to call it. Returns the app's standard input,
+/// and what is left to do once the app has ended.
+pub fn serve(files: &AppFiles) -> io::Result<(Stdio, impl Future<Output = ()> + use<>)> {
+    let (app, input) =
+        files.read().map(|native| ServerApp::start(files, native)).transpose()?.unzip();
+    let wind_down = async move {
+        if let Some(Exchange::Pool(pool)) = app.as_ref().map(|app| &app.exchange) {
+            pool.close().await;
+        }
+    };
+    Ok((input.unwrap_or_else(Stdio::null), wind_down))
+}
+
+enum Exchange {
+    Server,
+    Pool(Arc<Pool>),
 }
 
 struct ServerApp {
-    link: Link,
+    link: Arc<Link>,
+    exchange: Exchange,
     native: Native,
     /// `None` for a run that takes no checkpoints.
     keeper: Option<Keeper>,
     files: AppFiles,
     run_id: OnceLock<u64>,
-    mask: OnceLock<IdMask>,
+    /// Held while news is on its way.
+    telling: Mutex<()>,
+    /// The news that has not reached the server.
+    untold: parking_lot::Mutex<std::collections::VecDeque<News>>,
 }
 
 impl ServerApp {
+    fn start(files: &AppFiles, native: Native) -> io::Result<(Arc<Self>, Stdio)> {
+        let (server, token) = (native.server.clone(), std::fs::read_to_string(files.token())?);
+        let link = Arc::new(link_with_token(Arc::new(move || location(server.clone())), &token)?);
+        let exchange = match native.is_simulation {
+            true => Exchange::Pool(Pool::start(files, link.clone())?),
+            false => Exchange::Server,
+        };
+        let keeper = files.read().filter(|own: &AttemptFolders| own.attempt.is_some());
+        let (keeper, files) = (keeper.map(Keeper::new), files.clone());
+        let (run_id, telling, untold) = Default::default();
+        let app = Arc::new(Self { link, exchange, native, keeper, files, run_id, telling, untold });
+        let (calls, other_end) = Channel::pair()?;
+        tokio::spawn(app.clone().take_calls(calls));
+        Ok((app, other_end.into()))
+    }
+
     async fn take_calls(self: Arc<Self>, calls: Channel) {
         // A frame that cannot be read closes the channel, and the app's call fails with that.
         while let Ok((request, files)) = calls.receive().await {
@@ -208,65 +230,105 @@ impl ServerApp {
         payload: Option<File>,
         answers: &Channel,
     ) -> Result<Answer, TransferError> {
-        Ok(match request {
-            Request::Begin {} => self.begin().await?,
-            Request::Nodes {} => {
-                let nodes = self.link.call(&NODES, Empty {}).await?.nodes;
-                Answer::Nodes(
-                    nodes
-                        .into_iter()
-                        .map(|node| (self.mask().node(node.node_id), node.name))
-                        .collect(),
-                )
+        Ok(match (request, &self.exchange) {
+            (Request::Begin {}, _) => self.begin().await?,
+            (Request::Nodes {}, Exchange::Server) => server::nodes(&self.link).await?,
+            (Request::Nodes {}, Exchange::Pool(pool)) => {
+                let ids = (0..pool.nodes().await).map(NodeId::simulated);
+                Answer::Nodes(ids.map(|id| (id.0, Some(id.simulated_name()))).collect())
             }
-            Request::Send(batch) => {
+            (Request::Send(batch), exchange) => {
                 let payload = Payload::of(payload.context("the frame has no payload")?);
-                let (messages, packed) =
-                    transfer::pack(self.mask().batch(batch), payload.map_err(anyhow::Error::from)?)
-                        .await?;
-                let missing = self.link.call(&SEND, messages).await?;
-                self.transfer().upload(&packed, missing.ids).await?;
-                Answer::Sent(packed.message_ids(), packed.arrays_ids())
+                let payload = payload.map_err(anyhow::Error::from)?;
+                match exchange {
+                    Exchange::Server => server::send(self.transfer(), batch, payload).await?,
+                    Exchange::Pool(pool) => pool.send(batch, payload).await?,
+                }
             }
-            Request::Collect { ids, seconds } => {
+            (Request::Collect { ids, seconds }, exchange) => {
                 let limit =
                     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
-                replies::collect(self.transfer(), ids, limit, (answers, self.mask())).await?;
+                match exchange {
+                    Exchange::Server => {
+                        server::collect(self.transfer(), ids, limit, answers).await?
+                    }
+                    Exchange::Pool(pool) => pool.collect(ids, limit, answers).await?,
+                }
                 Answer::Done {}
             }
-            Request::Finish { failure } => {
+            (Request::Finish { failure }, _) => {
+                // A warning must not be lost with a server that is away.
+                let _ = self.tell().await;
                 let sub_status = if failure.is_some() { "failed" } else { "completed" }.to_owned();
                 let request =
                     PushTaskOutputRequest { sub_status, details: failure.unwrap_or_default() };
                 let _ = timeout(FINISH_LIMIT, self.link.call(&FINISH, request)).await;
                 Answer::Done {}
             }
-            Request::Tell(news) => {
-                self.link.call(&checkpoints::TELL, news).await?;
+            (Request::Tell(news), exchange) => {
+                let ends_run = news.halt.is_some() || news.refusal.is_some();
+                self.untold.lock().push_back(news);
+                let app = self.clone();
+                match exchange {
+                    Exchange::Pool(_) if !ends_run && !self.is_server_there().await => {
+                        tokio::spawn(async move { app.tell().await });
+                    }
+                    _ => self.tell().await?,
+                }
                 Answer::Done {}
             }
-            Request::Gather(ids) => {
-                let ids = ids.into_iter().map(|id| self.mask().node(id)).collect();
-                Answer::Gathered(
-                    self.link.call(&checkpoints::GATHER, CheckpointNodes { ids }).await?,
-                )
+            (Request::Gather(ids), Exchange::Server) => {
+                let request = CheckpointNodes { ids };
+                Answer::Gathered(self.link.call(&checkpoints::GATHER, request).await?)
             }
-            Request::Assess {} => {
-                Answer::Assessed(self.link.call(&checkpoints::ASSESS, Empty {}).await?)
+            (Request::Gather(ids), Exchange::Pool(pool)) => {
+                let (then, now) = (ids.len(), pool.nodes().await as usize);
+                let lack = (then != now).then(|| format!("it had {then} nodes, and now has {now}"));
+                Answer::Gathered(Gathered { has_other_nodes: false, lack })
             }
-            Request::Keep {} => {
-                self.keeper
-                    .as_ref()
-                    .context("the run takes no checkpoints")?
-                    .keep(&self.link)
-                    .await?;
+            (Request::Assess {} | Request::Keep {}, Exchange::Pool(_))
+                if !self.is_server_there().await =>
+            {
+                Answer::Failed("the server is away".to_owned())
+            }
+            (Request::Assess {}, _) => Answer::Assessed(self.assess().await?),
+            (Request::Keep {}, _) => {
+                let keeper = self.keeper.as_ref().context("the run takes no checkpoints")?;
+                keeper.keep(&self.link).await?;
                 Answer::Done {}
             }
         })
     }
 
-    fn mask(&self) -> IdMask {
-        self.mask.get().copied().unwrap_or_default()
+    /// A simulation does without a checkpoint rather than wait for the server.
+    async fn is_server_there(&self) -> bool {
+        let beat = timeout(FINISH_LIMIT, self.link.call_once(&HEARTBEAT, Empty {})).await;
+        beat.is_ok_and(|answer| answer.err().is_none_or(|status| is_refusal(&status)))
+    }
+
+    /// Returns once the server has all news.
+    async fn tell(&self) -> Result<(), tonic::Status> {
+        let _telling = self.telling.lock().await;
+        while let Some(news) = { self.untold.lock().pop_front() } {
+            self.link.call(&checkpoints::TELL, news).await?;
+        }
+        Ok(())
+    }
+
+    /// The server must have read what the ledger says of lost and of usable replies.
+    async fn assess(&self) -> Result<Assessment, TransferError> {
+        self.tell().await?;
+        let news_end = match &self.exchange {
+            Exchange::Server => 0,
+            Exchange::Pool(pool) => pool.news_end().await?,
+        };
+        loop {
+            let assessment = self.link.call(&checkpoints::ASSESS, Empty {}).await?;
+            if assessment.report_offset >= news_end {
+                return Ok(assessment);
+            }
+            sleep(CATCH_UP_PAUSE).await;
+        }
     }
 
     fn transfer(&self) -> Transfer<'_> {
@@ -281,17 +343,19 @@ impl ServerApp {
             self.link.call(&checkpoints::BEGIN, Empty {}).await?;
         }
         let input = self.link.call(&BEGIN, Empty {}).await?;
+        if let Exchange::Pool(pool) = &self.exchange {
+            pool.begin(&self.files, &input, self.native.installs_dependencies)?;
+        }
         let (run, fab) = input.run.zip(input.fab).context("the server sent no run")?;
         if self.run_id.set(run.run_id).is_ok() {
             tokio::spawn(self.clone().beat());
         }
-        let _ = self.mask.set(self.link.call(&BRING_NODES, Empty {}).await?.into());
         let release = self.native.flwr_release.as_ref().and_then(|version| version.parse().ok());
-        let installs = self.native.installs_dependencies;
+        let Native { installs_dependencies: installs, is_simulation, .. } = self.native;
         let install = move || {
-            let project = Project::new(&flwr::home(release)?, &run, installs)?;
-            install(&fab.content, &project.folder)?;
-            Ok(Answer::Begun { run: run.into(), project, attempt })
+            let project =
+                Project::new(&flwr::home(release)?, &run, installs)?.install(&fab.content)?;
+            Ok(Answer::Begun { run: run.into(), project, attempt, is_simulation })
         };
         Ok(transfer::blocking(install).await.context("cannot install the app")?)
     }

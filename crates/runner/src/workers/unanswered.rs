@@ -1,20 +1,20 @@
 //! What a node answers in the place of a ClientApp that gave no reply.
 
+use crate::{frames::Batch, transfer::TransferError};
 use tonic::{Code, Status};
-use umbel_runner::{frames::Batch, transfer::TransferError};
 use umbel_wire::{
     flower::{self, CLIENT_APP_CRASHED},
     umbel::runner::TRACEBACK,
 };
 
-use super::{worker::Death, workers::Failure};
+use super::{line::Failure, worker::Death};
 
 /// The error code for a failure that is the ClientApp's own.
 const CLIENT_APP_RAISED: i64 = 2;
 
 /// Why a message gets no reply from its ClientApp.
 #[derive(Clone)]
-pub(super) enum Unanswered {
+pub enum Unanswered {
     /// The server wants none.
     Refused(Status),
     /// The node answers with this code and reason.
@@ -97,6 +97,6 @@ impl Unanswered {
     }
 }
 
-pub(super) fn bare_reply(to: &flower::Metadata, error: Option<(i64, String)>) -> Batch {
+pub fn bare_reply(to: &flower::Metadata, error: Option<(i64, String)>) -> Batch {
     Batch::bare_reply(to, error, chrono::Utc::now().timestamp_micros() as f64 / 1e6)
 }

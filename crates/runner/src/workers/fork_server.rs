@@ -2,14 +2,14 @@
 
 use std::{os::fd::BorrowedFd, process::Stdio};
 
+use crate::frames::Project;
 use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 use umbel_host::{Exit, channel::Channel, preload, python::runner};
-use umbel_runner::frames::Project;
 
-use super::NativeOptions;
+use super::{Lifetime, WorkerOptions};
 
 /// What a worker has imported. Only Python reads it.
 pub(super) type Imports = Vec<serde_json::Value>;
@@ -26,7 +26,7 @@ enum Request<'a> {
     /// With the worker's channel, a channel for its exit, a file for its last traceback, and
     /// perhaps a pipe for all that it prints.
     Fork {
-        is_warm: bool,
+        lifetime: Lifetime,
     },
     Preload(&'a Imports),
 }
@@ -55,7 +55,7 @@ pub(super) struct Preloaded {
 }
 
 /// It ends its workers and itself when this is dropped, or this process dies.
-pub(super) struct ForkServer {
+pub struct ForkServer {
     channel: Channel,
     process: Child,
     /// The runner's code, until Python has read it.
@@ -65,8 +65,8 @@ pub(super) struct ForkServer {
     wants_platform: bool,
     /// Where it runs, as it said when it was last opened.
     pub platform: Option<String>,
-    /// What its workers have imported, and it has not yet.
-    pub imports: Imports,
+    /// What the workers of its last run have imported, and it has not yet.
+    pub(super) imports: Imports,
     /// Set if preloading spoilt an earlier one for this app.
     pub obstacle: Option<String>,
     /// If so, it has to end them before it goes.
@@ -84,7 +84,7 @@ impl Drop for ForkServer {
 
 impl ForkServer {
     /// Returns at once, while Python goes on to import flwr.
-    pub fn start(options: &NativeOptions) -> anyhow::Result<Self> {
+    pub fn start(options: &WorkerOptions) -> anyhow::Result<Self> {
         let sources = TempDir::with_prefix("umbel-").context("cannot make a temporary folder")?;
         runner::write_sources(sources.path()).context("cannot write to a temporary folder")?;
         let (channel, other_end) = Channel::pair()?;
@@ -139,15 +139,19 @@ impl ForkServer {
     }
 
     /// Returns the worker's process id.
-    pub async fn fork(&mut self, is_warm: bool, files: &[BorrowedFd<'_>]) -> anyhow::Result<u32> {
+    pub(super) async fn fork(
+        &mut self,
+        lifetime: Lifetime,
+        files: &[BorrowedFd<'_>],
+    ) -> anyhow::Result<u32> {
         self.may_have_workers = true;
-        match self.ask(&Request::Fork { is_warm }, files).await? {
+        match self.ask(&Request::Fork { lifetime }, files).await? {
             Answer::Forked { pid } => Ok(pid),
             _ => bail!("Python did not fork"),
         }
     }
 
-    pub async fn preload(&mut self, imports: &Imports) -> anyhow::Result<Preloaded> {
+    pub(super) async fn preload(&mut self, imports: &Imports) -> anyhow::Result<Preloaded> {
         match self.ask(&Request::Preload(imports), &[]).await? {
             Answer::Preloaded(preloaded) => Ok(preloaded),
             _ => bail!("Python did not preload"),

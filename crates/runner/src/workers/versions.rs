@@ -9,25 +9,21 @@
 
 use std::{collections::HashMap, fs::File, sync::Arc};
 
+use crate::{frames::Values, transfer::blocking};
 use anyhow::{Context, anyhow, ensure};
 use parking_lot::Mutex;
 use umbel_host::channel::memory_file;
-use umbel_runner::{frames::Values, transfer::blocking};
 use umbel_wire::{flower::object::digest, umbel::runner::StateNote};
 
 use super::{
-    NativeOptions, Workplace,
     archive::{Archive, hash},
     worker::NewContext,
 };
 
 pub(super) struct Versions {
-    archive: Arc<Archive>,
+    pub archive: Arc<Archive>,
     /// Drawn anew by a node that restarts.
     pub process: u64,
-    is_warm: bool,
-    /// A simulation's own nodes do not.
-    can_restart: bool,
     /// By the id that the app knows.
     nodes: Mutex<HashMap<u64, Current>>,
 }
@@ -65,10 +61,8 @@ fn stored_name(version: &str) -> Option<&str> {
 }
 
 impl Versions {
-    pub fn new(archive: Arc<Archive>, options: &NativeOptions) -> Self {
-        let process = uuid::Uuid::new_v4().as_u64_pair().1;
-        let can_restart = !matches!(options.workplace, Workplace::InRun { .. });
-        Self { archive, process, is_warm: options.is_warm, can_restart, nodes: Mutex::default() }
+    pub fn new(archive: Arc<Archive>) -> Self {
+        Self { archive, process: uuid::Uuid::new_v4().as_u64_pair().1, nodes: Mutex::default() }
     }
 
     async fn load(&self, turn: Turn<'_>) -> anyhow::Result<File> {
@@ -87,7 +81,7 @@ impl Versions {
     pub async fn probe(&self, turn: Turn<'_>) -> StateNote {
         let trouble = self.load(turn).await.err();
         let trouble = trouble.map(|cause| format!("cannot restore its context.state: {cause:#}"));
-        StateNote { is_warm: self.is_warm, trouble, ..StateNote::default() }
+        StateNote { trouble, ..StateNote::default() }
     }
 
     /// Hands `replace` the context to start from, unless that is the one in memory. A node that has
@@ -114,13 +108,15 @@ impl Versions {
 
     /// Stores the context that a ClientApp has left, without its secrets. Trouble with storing it
     /// costs only the run's checkpoints.
-    pub async fn record(&self, turn: Turn<'_>, context: &NewContext) -> anyhow::Result<()> {
-        let context = context.without_secrets.as_ref().unwrap_or(&context.whole);
+    pub async fn record(&self, turn: Turn<'_>, context: Option<&NewContext>) -> anyhow::Result<()> {
+        let context = context.map(|new| new.without_secrets.as_ref().unwrap_or(&new.whole));
         let before = self.nodes.lock().get(&turn.node_id).cloned().unwrap_or_default();
         let (mut version, mut trouble) = (turn.setup(), None);
-        if turn.note.has_no_checkpoints && !self.can_restart {
+        if context.is_none() {
             trouble = Some("has not stored its context.state".to_owned());
-        } else if context.metadata()?.len() > 0 {
+        } else if let Some(context) = context
+            && context.metadata()?.len() > 0
+        {
             let (archive, note, node) = (self.archive.clone(), turn.note.clone(), turn.node_id);
             let context = context.try_clone()?;
             let store = move || {
@@ -148,7 +144,6 @@ impl Versions {
         let nodes = self.nodes.lock();
         let Current { version, count, trouble, .. } =
             nodes.get(&node_id).filter(|own| own.epoch == asked.epoch)?.clone();
-        let (process, is_warm) = (self.process, self.is_warm);
-        Some(StateNote { version, process, count, is_warm, trouble, ..StateNote::default() })
+        Some(StateNote { version, process: self.process, count, trouble, ..StateNote::default() })
     }
 }

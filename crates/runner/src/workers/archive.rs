@@ -12,10 +12,10 @@ use std::{
     time::Duration,
 };
 
+use crate::link::{Link, Rpc};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::timeout};
 use umbel_host::channel::memory_file;
-use umbel_runner::link::{Link, Rpc};
 use umbel_wire::{
     flower::object::Hasher,
     umbel::runner::{Lineages, MOST_LINEAGES},
@@ -36,7 +36,7 @@ type ByHash = HashMap<String, Arc<[u8]>>;
 pub struct Archive {
     place: Place,
     /// A run has ended, so its lineage may be spent.
-    pub(super) is_due: Notify,
+    pub is_due: Notify,
 }
 
 enum Place {
@@ -59,10 +59,8 @@ fn each_piece(file: &File, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io:
 
 /// A full disk would hold up the run itself, and a server that shares it.
 fn require_room(folder: &Path, bytes: u64) -> io::Result<()> {
-    let disk = rustix::fs::statvfs(folder)?;
-    let reserve = RESERVE_BYTES.min(disk.f_blocks.saturating_mul(disk.f_frsize) / 10);
-    let has_room =
-        disk.f_bavail.saturating_mul(disk.f_frsize) >= bytes + reserve || disk.f_blocks == 0;
+    let has_room = umbel_host::disk::space(folder)?
+        .is_none_or(|disk| disk.free >= bytes + RESERVE_BYTES.min(disk.total / 10));
     if has_room { Ok(()) } else { Err(io::Error::other("the disk is nearly full")) }
 }
 
@@ -88,7 +86,7 @@ impl Archive {
         Self::at(Place::Memory(Mutex::default()))
     }
 
-    pub(super) fn with_checkpoints(folder: PathBuf) -> Arc<Self> {
+    pub fn with_checkpoints(folder: PathBuf) -> Arc<Self> {
         Self::at(Place::WithCheckpoints(folder))
     }
 
@@ -166,7 +164,7 @@ impl Archive {
     }
 
     /// Frees what no attempt will need. Never returns.
-    pub(super) async fn sweep<T>(&self, link: &Link) -> T {
+    pub async fn sweep<T>(&self, link: &Link) -> T {
         let mut pause = FIRST_PAUSE;
         loop {
             for ids in self.lineages().chunks(MOST_LINEAGES) {

@@ -1,7 +1,7 @@
-//! Waits for a ServerApp's replies.
+//! Where the messages of a run on real nodes go: through the server.
 
 use super::Answer;
-use crate::{frames::Batch, payload::Payload, simulation::IdMask};
+use crate::{frames::Batch, payload::Payload};
 use std::{
     os::fd::AsFd,
     time::{Duration, Instant},
@@ -12,15 +12,17 @@ use anyhow::Context;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use indexmap::IndexSet;
 use umbel_wire::{
-    flower::{self, Empty},
-    umbel::runner::{AwaitRequest, CollectRequest, Messages},
+    flower::{self, Empty, GetNodesResponse},
+    umbel::runner::{AwaitRequest, CollectRequest, Messages, MissingObjects},
 };
 
 use crate::{
     link::{Link, Rpc, is_refusal},
-    transfer::{Announced, Transfer, TransferError},
+    transfer::{self, Announced, Transfer, TransferError},
 };
 
+const NODES: Rpc<Empty, GetNodesResponse> = Rpc::new("/flwr.proto.Runtime/GetNodes");
+const SEND: Rpc<Messages, MissingObjects> = Rpc::large("/umbel.v1.runner.AppRunner/Send");
 const AWAIT: Rpc<AwaitRequest, Messages> = Rpc::new("/umbel.v1.runner.AppRunner/Await");
 const COLLECT: Rpc<CollectRequest, Empty> = Rpc::new("/umbel.v1.runner.AppRunner/Collect");
 
@@ -28,12 +30,28 @@ const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// Each reply takes its size in memory until the app has read it.
 const REPLIES_AT_ONCE: usize = 4;
 
+pub(super) async fn nodes(link: &Link) -> Result<Answer, TransferError> {
+    let nodes = link.call(&NODES, Empty {}).await?.nodes.into_iter();
+    Ok(Answer::Nodes(nodes.map(|node| (node.node_id, node.name)).collect()))
+}
+
+pub(super) async fn send(
+    transfer: Transfer<'_>,
+    batch: Batch,
+    payload: Payload,
+) -> Result<Answer, TransferError> {
+    let (messages, packed) = transfer::pack(batch, payload).await?;
+    let missing = transfer.link.call(&SEND, messages).await?;
+    transfer.upload(&packed, missing.ids).await?;
+    Ok(Answer::Sent(packed.message_ids(), packed.arrays_ids()))
+}
+
 /// Hands over each reply that reaches the server within `limit`, even if its download ends later.
 pub(super) async fn collect(
     transfer: Transfer<'_>,
     ids: Vec<String>,
     limit: Option<Duration>,
-    app: (&Channel, IdMask),
+    app: &Channel,
 ) -> Result<(), TransferError> {
     let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
     let waiting: IndexSet<_> = ids.into_iter().collect();
@@ -79,11 +97,11 @@ async fn next_replies(
 async fn deliver(
     transfer: Transfer<'_>,
     replies: Vec<Announced>,
-    (app, mask): (&Channel, IdMask),
+    app: &Channel,
 ) -> Result<(), TransferError> {
     let deliver = |reply| async move {
         let (id, batch, payload) = download(transfer, reply).await?;
-        let handed = app.send(&Answer::Reply(mask.batch(batch)), &[payload.as_fd()]).await;
+        let handed = app.send(&Answer::Reply(batch), &[payload.as_fd()]).await;
         Ok::<_, TransferError>(handed.context("the app stopped waiting").map(|()| id)?)
     };
     let delivered = stream::iter(replies).map(deliver).buffer_unordered(REPLIES_AT_ONCE);

@@ -1,0 +1,208 @@
+//! The workers that one host has for simulations: `umbel workers`.
+//!
+//! A run's [pool](crate::exchange) connects, sends [`Order`]s and gets [`Event`]s. A host that a run has
+//! started for itself ends with that run. A job's host serves one run after another, and keeps the
+//! libraries that it has imported.
+
+mod dealer;
+mod globals;
+mod stopwatch;
+mod work;
+
+use std::{fs::File, os::fd::AsFd, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow, ensure};
+use futures_util::future::join_all;
+use prost::Message as _;
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+use umbel_host::{
+    channel::{Channel, Listener, contents},
+    python::{environments::AppEnv, flwr, runner},
+    resources::Capacity,
+};
+use umbel_wire::{
+    flower::PullTaskInputResponse,
+    umbel::runner::{ShareRequest, SimulationPlan},
+};
+
+use self::work::Work;
+use super::{
+    Answerer, Archive, ForkServer, Forker, Lifetime, RunFolders, STATE_MEMORY, WorkerOptions,
+};
+use crate::{
+    frames::{Batch, Project, Values},
+    relay::Dialler,
+    transfer::blocking,
+};
+
+/// The `seq` of a message: its place among those of its run.
+pub type Seq = u64;
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    /// With a file that holds the run and its FAB, as `PullTaskInputResponse`.
+    Begin {
+        folders: RunFolders,
+        states: PathBuf,
+        installs_dependencies: bool,
+    },
+    /// With a payload. Each message has its `seq` and its node's partition.
+    Answer(Batch, Vec<(Seq, u32)>),
+    /// Nobody waits for this reply any more.
+    GiveUp(Seq),
+    /// The same, and its ClientApp is ended, or never called.
+    Withdraw(Seq),
+    End,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Event {
+    Ready {
+        workers: usize,
+    },
+    /// Of the messages whose time is running.
+    Progress(Vec<(Seq, Timing)>),
+    /// With a payload.
+    Reply(Seq, Timing, Batch),
+    Shared(ShareRequest),
+    /// For the run's log.
+    Remark(String),
+    /// To be shown beside the run's result.
+    Warning(String),
+    Failed(String),
+    /// It has got a signal, as in a preemption.
+    Leaving,
+    /// The workers have run their exit handlers.
+    Ended,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Timing {
+    /// How long the node would have had the message by now on a machine of its own.
+    pub own: Duration,
+    /// How long a worker has had it.
+    pub held: Option<Duration>,
+    pub has_slept: bool,
+}
+
+/// How runs reach a host.
+#[derive(Serialize, Deserialize)]
+pub enum Door {
+    /// One run does, through its standard input.
+    Input,
+    Socket(PathBuf),
+    /// Through the relay of the job's server.
+    Relay(Dialler),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct HostSettings {
+    pub door: Door,
+    pub plan: SimulationPlan,
+    /// Which of the host's seats it has. By default all.
+    pub seats: Option<std::ops::Range<usize>>,
+    /// Beside `partition-id` and `num-partitions`.
+    pub node_config: Values,
+    /// Whether imported libraries are given up after each run.
+    pub recycle: bool,
+}
+
+/// A seat, with its fork server while no run has that.
+type Seat = (Arc<WorkerOptions>, Option<ForkServer>);
+
+impl HostSettings {
+    /// Starts Python for each seat.
+    async fn seats(&self) -> anyhow::Result<Vec<Seat>> {
+        let env = AppEnv::on_path().context("flwr is not on PATH")?;
+        let python = runner::interpreter(&env).await.map_err(|obstacle| anyhow!(obstacle))?;
+        let nodes = self.seats.as_ref().map_or(self.plan.nodes, |own| own.end as u32);
+        let seats = Capacity::of_this_process().seats_for(&SimulationPlan { nodes, ..self.plan });
+        let mut seats = seats.map_err(|text| anyhow!(text))?;
+        let first = self.seats.as_ref().map_or(0, |own| own.start);
+        ensure!(first < seats.len(), "this host has less room than the job found");
+        let lifetime = if self.plan.is_warm { Lifetime::Warm } else { Lifetime::Fresh };
+        let start = |seat| {
+            let (env, python) = (env.clone(), python.clone());
+            let options = WorkerOptions { env, python, lifetime, shares_output: true, seat };
+            // If Python cannot start, the first message tries again, and its reply says why.
+            let server = ForkServer::start(&options).ok();
+            (Arc::new(options), server)
+        };
+        Ok(seats.drain(first..).map(start).collect())
+    }
+
+    /// Returns when `stop` is cancelled, or when its only run has ended.
+    pub async fn serve(self, stop: CancellationToken) -> anyhow::Result<()> {
+        umbel_host::process::allow_many_files();
+        let mut seats = self.seats().await;
+        match &self.door {
+            Door::Input => {
+                let pool = Channel::new(std::io::stdin().as_fd().try_clone_to_owned()?)?;
+                self.serve_run(pool, &mut seats, &stop).await;
+            }
+            Door::Socket(path) => {
+                seats = Ok(seats?);
+                let listener = Listener::bind(path)?;
+                while let Some(pool) = stop.run_until_cancelled(listener.accept()).await {
+                    self.serve_run(pool?, &mut seats, &stop).await;
+                }
+            }
+            Door::Relay(dialler) => {
+                seats = Ok(seats?);
+                let link = dialler.link()?;
+                while let Some(joined) = stop.run_until_cancelled(dialler.join(&link)).await {
+                    let (pool, carrying) = joined?;
+                    tokio::join!(self.serve_run(pool, &mut seats, &stop), carrying);
+                }
+            }
+        }
+        let servers = seats.into_iter().flatten().filter_map(|(_, server)| server);
+        join_all(servers.map(ForkServer::kill)).await;
+        Ok(())
+    }
+
+    async fn serve_run(
+        &self,
+        pool: Channel,
+        seats: &mut anyhow::Result<Vec<Seat>>,
+        stop: &CancellationToken,
+    ) {
+        let serve = async {
+            let seats = seats.as_mut().map_err(|error| anyhow!("{error:#}"))?;
+            pool.send(&Event::Ready { workers: seats.len() }, &[]).await?;
+            let Some(order) = stop.run_until_cancelled(pool.receive()).await else {
+                return Ok(pool.send(&Event::Leaving, &[]).await?);
+            };
+            let (Order::Begin { folders, states, installs_dependencies }, files) = order? else {
+                return Ok(());
+            };
+            let release = seats[0].0.env.release();
+            let install = move || {
+                let (run, fab) = read_input(files.first())?;
+                let project = Project::new(&flwr::home(release)?, &run, installs_dependencies)?;
+                Ok((run, project.install(&fab)?))
+            };
+            let (run, project) = blocking(install).await.context("cannot install the app")?;
+            let (config, archive) = (self.node_config.clone(), Archive::with_checkpoints(states));
+            let answerer = Answerer::new(run.into(), folders, config, archive, STATE_MEMORY)?;
+            let forkers = seats.iter_mut().zip(0..).map(|((options, server), number)| {
+                Forker::new(options.clone(), project.clone(), server.take(), number)
+            });
+            let forkers: Vec<_> = forkers.collect();
+            Work::serve(&pool, answerer, &forkers, self.plan, stop).await;
+            for ((_, server), forker) in seats.iter_mut().zip(forkers) {
+                *server = forker.end().await.filter(|_| !self.recycle);
+            }
+            anyhow::Ok(())
+        };
+        let last =
+            serve.await.map_or_else(|why| Event::Failed(format!("{why:#}")), |()| Event::Ended);
+        let _ = pool.send(&last, &[]).await;
+    }
+}
+
+fn read_input(file: Option<&File>) -> anyhow::Result<(umbel_wire::flower::Run, bytes::Bytes)> {
+    let input = PullTaskInputResponse::decode(&contents(file.context("no run came")?)?[..])?;
+    input.run.zip(input.fab.map(|fab| fab.content)).context("the run lacks its app")
+}

@@ -1,0 +1,335 @@
+//! A host's work for one run.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    os::fd::AsFd,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use tokio::{
+    sync::mpsc,
+    task::JoinSet,
+    time::{MissedTickBehavior, interval},
+};
+use tokio_util::sync::CancellationToken;
+use umbel_host::{channel::Channel, resources};
+use umbel_wire::{flower, umbel::runner::*};
+
+use super::{
+    Event, Order, Seq, Timing,
+    dealer::{Dealer, Node, Workers},
+    globals::Findings,
+    stopwatch::Stopwatch,
+};
+use crate::{
+    frames::{Batch, Message},
+    pack,
+    payload::Payload,
+    workers::{Addressee, Answer, Answerer, Forker, Line, Partition, Unanswered},
+};
+
+const TICK: Duration = Duration::from_millis(25);
+/// Of one seat. Workers that share a GPU also share its memory, so only one may sleep there.
+const MOST_ASLEEP: usize = 32;
+/// Beyond so many lines for each seat, a worker that is bound to a node ends after its message.
+const MOST_KEPT: usize = 32;
+/// Nodes whose state is in a worker that hangs wait so long for it. Then their time runs too.
+const HANG_WAIT: Duration = Duration::from_mins(1);
+/// How often a worker's memory is looked at.
+const WEIGH_EVERY: Duration = Duration::from_millis(100);
+
+struct Job {
+    seq: Seq,
+    batch: Arc<Batch>,
+    place: usize,
+    payload: Arc<Payload>,
+    waited: Duration,
+}
+
+/// What the pool has said of a message that has no reply yet.
+#[derive(Default)]
+struct Wish {
+    withdrawn: CancellationToken,
+    given_up_at: Option<Instant>,
+}
+
+struct Busy {
+    seq: Seq,
+    node: Node,
+    message: Message,
+    stopwatch: Stopwatch,
+    is_stalled: bool,
+}
+
+/// A line of workers while it has no message.
+struct Idle {
+    line: Line,
+    /// Its worker's memory after its first message, and when that was last looked at.
+    weight: Option<(u64, Instant)>,
+    needs_new_worker: bool,
+}
+
+/// `None` is the outcome of a message that was withdrawn.
+type Done = (usize, Idle, Option<Result<Answer, Unanswered>>);
+
+pub(super) struct Work<'a> {
+    answerer: Arc<Answerer>,
+    forkers: &'a [Arc<Forker>],
+    plan: SimulationPlan,
+    dealer: Dealer<Job>,
+    findings: Findings,
+    wishes: HashMap<Seq, Wish>,
+    /// By the dealer's number for each line.
+    idle: HashMap<usize, Idle>,
+    busy: BTreeMap<usize, Busy>,
+    calls: JoinSet<Done>,
+    memory: u64,
+    /// The most memory that a worker has had after a message.
+    heaviest: Option<u64>,
+    outbox: mpsc::UnboundedSender<(Event, Option<Payload>)>,
+}
+
+impl<'a> Work<'a> {
+    /// Returns when the run has ended for this host, and its workers have.
+    pub async fn serve(
+        pool: &Channel,
+        answerer: Answerer,
+        forkers: &'a [Arc<Forker>],
+        plan: SimulationPlan,
+        stop: &CancellationToken,
+    ) {
+        let (outbox, mut outgoing) = mpsc::unbounded_channel();
+        let work = Self {
+            answerer: answerer.into(),
+            dealer: Dealer::new(forkers.len()),
+            findings: Findings::default(),
+            wishes: HashMap::new(),
+            idle: HashMap::new(),
+            busy: BTreeMap::new(),
+            calls: JoinSet::new(),
+            memory: resources::memory(),
+            heaviest: None,
+            forkers,
+            plan,
+            outbox,
+        };
+        let sending = async {
+            while let Some((event, payload)) = outgoing.recv().await {
+                // The worker that has just replied gets its next message first.
+                tokio::task::yield_now().await;
+                let (event, payload) = with_ids(event, payload).await;
+                let _ = pool.send(&event, &Vec::from_iter(payload.as_ref().map(AsFd::as_fd))).await;
+            }
+        };
+        tokio::join!(work.run(pool, stop), sending);
+    }
+
+    async fn run(mut self, pool: &Channel, stop: &CancellationToken) {
+        let mut ticks = interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                biased;
+                () = stop.cancelled() => break self.tell(Event::Leaving),
+                _ = ticks.tick(), if !self.busy.is_empty() => self.tick(Instant::now()),
+                Some(done) = self.calls.join_next() => match done {
+                    Ok(done) => self.finish(done, Instant::now()),
+                    Err(error) => break self.tell(Event::Failed(error.to_string())),
+                },
+                order = pool.receive() => match order {
+                    Ok((Order::Answer(batch, places), mut files)) => {
+                        let Some(Ok(payload)) = files.pop().map(Payload::of) else { break };
+                        self.add(batch, places, payload);
+                    }
+                    Ok((Order::GiveUp(seq), _)) => self.give_up(seq, false),
+                    Ok((Order::Withdraw(seq), _)) => self.give_up(seq, true),
+                    Ok((Order::Begin { .. } | Order::End, _)) | Err(_) => break,
+                },
+            }
+            while let Some((line, node, job)) = self.dealer.deal() {
+                self.begin(line, node, job);
+            }
+        }
+        self.wishes.values().for_each(|wish| wish.withdrawn.cancel());
+        while let Some(done) = self.calls.join_next().await {
+            self.idle.extend(done.map(|(line, idle, _)| (line, idle)));
+        }
+        join_all(self.idle.drain().map(|(_, idle)| idle.line.end())).await;
+        self.answerer.tidy();
+        self.share();
+    }
+
+    fn tell(&self, event: Event) {
+        let _ = self.outbox.send((event, None));
+    }
+
+    fn share(&self) {
+        for forker in self.forkers {
+            let slowdown = forker.take_slowdown().map(|text| format!("the simulation {text}"));
+            slowdown.into_iter().for_each(|text| self.tell(Event::Remark(text)));
+            let Some(sharing) = &forker.sharing else { continue };
+            while let Some(request) = sharing.unsent(self.answerer.run.run_id, i64::MAX) {
+                sharing.delivered(&request, ShareResponse::default());
+                self.tell(Event::Shared(request));
+            }
+        }
+    }
+
+    fn add(&mut self, batch: Batch, places: Vec<(Seq, Node)>, payload: Payload) {
+        let (batch, payload) = (Arc::new(batch), Arc::new(payload));
+        for ((place, message), (seq, node)) in batch.messages.iter().enumerate().zip(places) {
+            self.findings.expect(&message.metadata.message_type);
+            self.dealer.learn(self.findings.workers(&message.metadata.message_type));
+            self.wishes.insert(seq, Wish::default());
+            let (batch, payload) = (batch.clone(), payload.clone());
+            self.dealer.add(node, Job { seq, batch, place, payload, waited: Duration::ZERO });
+        }
+    }
+
+    fn give_up(&mut self, seq: Seq, is_withdrawn: bool) {
+        if let Some(wish) = self.wishes.get_mut(&seq) {
+            wish.given_up_at.get_or_insert_with(Instant::now);
+            if is_withdrawn {
+                wish.withdrawn.cancel();
+            }
+        }
+    }
+
+    fn addressee(&self, node: Node, message: &Message) -> Addressee {
+        let partition = Some(Partition { id: node, count: self.plan.nodes });
+        Addressee { id: message.metadata.dst_node_id, partition }
+    }
+
+    fn begin(&mut self, place: usize, node: Node, job: Job) {
+        let mut idle = self.idle.remove(&place).unwrap_or_else(|| Idle {
+            line: Line::new(self.forkers[self.dealer.seat_of(place)].clone()),
+            weight: None,
+            needs_new_worker: false,
+        });
+        let (batch, seq) = (job.batch.only(job.place), job.seq);
+        let (message, stopwatch) =
+            (batch.messages[0].clone(), Stopwatch::new(idle.line.meter.clone(), job.waited));
+        let (answerer, to) = (self.answerer.clone(), self.addressee(node, &message));
+        self.busy.insert(place, Busy { seq, node, message, stopwatch, is_stalled: false });
+        let withdrawn = self.wishes[&seq].withdrawn.clone();
+        self.calls.spawn(async move {
+            if std::mem::take(&mut idle.needs_new_worker) {
+                idle.line.renew().await;
+            }
+            let answer = answerer.answer(to, (batch, job.payload), &mut idle.line);
+            let outcome = withdrawn.run_until_cancelled(answer).await;
+            idle.line.end_busy().await;
+            (place, idle, outcome)
+        });
+    }
+
+    fn finish(&mut self, (place, mut idle, outcome): Done, now: Instant) {
+        let Some(Busy { seq, node, message, mut stopwatch, .. }) = self.busy.remove(&place) else {
+            return;
+        };
+        let growth = stopwatch.advance(now, true);
+        self.dealer.jobs_of(node).for_each(|job| job.waited += growth);
+        self.wishes.remove(&seq);
+        let (mut binds, message_type) = (false, &message.metadata.message_type);
+        let reply = outcome.and_then(|outcome| match outcome {
+            Ok(Answer { batch, payload, globals }) => {
+                binds = globals.binds_worker;
+                if stopwatch.timing.held.is_some() {
+                    self.findings
+                        .take(message_type, globals)
+                        .into_iter()
+                        .for_each(|it| self.tell(it));
+                    self.dealer.learn(self.findings.workers(message_type));
+                }
+                Some((batch, payload))
+            }
+            Err(why) => {
+                let metadata = flower::Metadata::from(message.metadata.clone());
+                let (to, name) = (self.addressee(node, &message), format!("virtual node {node}"));
+                let asked = (&metadata, message.note.as_ref());
+                self.answerer.error_reply(to, asked, why, &name).zip(Payload::new().ok())
+            }
+        });
+        // A new worker gives the same results, unless the app's variables hold state.
+        let is_one_of_many = binds && place >= MOST_KEPT * self.forkers.len();
+        let is_alike = self.findings.workers(message_type) == Workers::Alike;
+        if self.has_outgrown(&mut idle, now) && is_alike
+            || is_one_of_many && !self.findings.is_changing
+        {
+            (idle.needs_new_worker, idle.weight, binds) = (true, None, false);
+        }
+        self.idle.insert(place, idle);
+        self.dealer.finish(place, binds);
+        self.share();
+        if let Some((mut batch, payload)) = reply {
+            let notes = batch.messages.iter_mut().filter_map(|reply| reply.note.as_mut());
+            notes.for_each(|note| note.is_warm = self.findings.is_changing);
+            let _ = self.outbox.send((Event::Reply(seq, stopwatch.timing, batch), Some(payload)));
+        }
+    }
+
+    /// Whether the worker has more than its share of memory, and far more than a new one would have.
+    fn has_outgrown(&mut self, idle: &mut Idle, now: Instant) -> bool {
+        let is_due = idle.weight.is_none_or(|(_, at)| now >= at + WEIGH_EVERY);
+        let worker = idle.line.meter.read().filter(|_| is_due);
+        let Some(load) = worker.and_then(|(process, _)| process.load()) else { return false };
+        let first = idle.weight.map_or(load.memory, |(first, _)| first);
+        (idle.weight, self.heaviest) = (Some((first, now)), self.heaviest.max(Some(load.memory)));
+        // The ServerApp has a share too.
+        load.memory > self.memory / (self.forkers.len() as u64 + 1) && load.memory > first / 4 * 5
+    }
+
+    /// How many workers may sleep on each seat. Until a worker's size is known, those that wait for
+    /// a data set might all load it in the end.
+    fn room_for_sleepers(&self) -> usize {
+        match self.heaviest {
+            Some(bytes) if self.plan.gpus == 0.0 => {
+                let workers = self.memory / 2 / bytes.max(1) / self.forkers.len() as u64;
+                (workers.saturating_sub(1) as usize).clamp(1, MOST_ASLEEP)
+            }
+            _ => 1,
+        }
+    }
+
+    fn tick(&mut self, now: Instant) {
+        let (mut progress, room) = (Vec::new(), self.room_for_sleepers());
+        for (&place, busy) in &mut self.busy {
+            let growth = busy.stopwatch.advance(now, false);
+            progress.push((busy.seq, busy.stopwatch.timing));
+            let given_up_at = self.wishes[&busy.seq].given_up_at;
+            let hangs = given_up_at.is_some_and(|at| now > at + HANG_WAIT);
+            let bound = if hangs { self.dealer.bound_to(place) } else { Vec::new() };
+            for node in bound.into_iter().chain([busy.node]) {
+                for job in self.dealer.jobs_of(node) {
+                    job.waited += growth;
+                    progress.push((job.seq, Timing { own: job.waited, ..Timing::default() }));
+                }
+            }
+            if !busy.is_stalled
+                && (given_up_at.is_some()
+                    || self.dealer.holds_up_others(place)
+                        && self.dealer.stalled_beside(place) < room
+                        && busy.stopwatch.is_asleep(now))
+            {
+                busy.is_stalled = true;
+                self.dealer.stall(place);
+            }
+        }
+        self.share();
+        self.tell(Event::Progress(progress));
+    }
+}
+
+/// Gives a reply the ids that it would have on a real node. Checkpoints compare replies by those.
+async fn with_ids(event: Event, payload: Option<Payload>) -> (Event, Option<Payload>) {
+    let (seq, timing, batch, payload) = match (event, payload) {
+        (Event::Reply(seq, timing, batch), Some(payload)) => (seq, timing, batch, payload),
+        other => return other,
+    };
+    match pack::identify(batch, payload).await {
+        Ok((batch, payload)) => (Event::Reply(seq, timing, batch), Some(payload)),
+        Err(error) => (Event::Failed(format!("a reply cannot be read: {error:#}")), None),
+    }
+}

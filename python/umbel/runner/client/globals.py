@@ -1,0 +1,275 @@
+"""Notices what messages do to the app's global variables, which the nodes of a worker share.
+
+`crates/runner/src/workers/host/globals.rs` draws the consequences.
+"""
+
+from __future__ import annotations
+
+import array
+import collections
+import collections.abc
+import contextlib
+import gc
+import io
+import itertools
+import operator
+import os
+import sys
+import types
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import PurePath
+from typing import Any, TypedDict
+
+import numpy as np
+
+from ..app.sources import CONNECTION_PACKAGES, Sources
+from . import seeding
+
+# A cache may be filled in several steps. A variable that changes so often is none.
+_MOST_FILLS = 3
+# The part of a variable that is looked at after each message.
+_MOST_REFERENCES, _MOST_PROBES, _MOST_SAMPLES = 5000, 400, 4096
+# A variable with more has one for each node, and each keeps its place between messages.
+_MOST_GENERATORS = 8
+_PLAIN = frozenset([bool, bytes, complex, float, int, str, type(None)])
+_CODE = (types.ModuleType, types.CodeType, types.FrameType, types.BuiltinFunctionType)
+_IDLE_PACKAGES = CONNECTION_PACKAGES | {
+    "_abc",
+    "enum",
+    "os",
+    "re",
+    "threading",
+    "typing",
+    "weakref",
+}
+_RUN_DIR = "UMBEL_RUN_DIR"
+
+
+class Findings(TypedDict, total=False):
+    filled: dict[str, int]
+    personal: str
+    shared: str
+    binds_worker: bool
+
+
+def _checksum(numbers: Any) -> int:
+    if numbers.dtype.hasobject:
+        return int(numbers.size)
+    if numbers.size > _MOST_SAMPLES:
+        numbers = numbers.flat[:: numbers.size // (_MOST_SAMPLES // 16) | 1]
+    return zlib.crc32(numbers.tobytes())
+
+
+def _is_tensor(thing: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and issubclass(type(thing), torch.Tensor))
+
+
+def _version(tensor: Any) -> object:
+    with contextlib.suppress(RuntimeError):
+        return tensor._version, tensor.data_ptr()
+    return None
+
+
+def _probe_for(thing: Any) -> Callable[[Any], object] | None:
+    """Reads what the object holds beside references to others."""
+    if issubclass(cls := type(thing), np.ndarray):
+        return lambda numbers: _checksum(np.asarray(numbers))
+    if cls in (array.array, bytearray):
+        return zlib.crc32
+    if cls is itertools.count:
+        return repr
+    if cls.__module__ == "builtins" and issubclass(cls, collections.abc.Iterator):
+        return operator.length_hint
+    if seeding.is_generator(thing):
+        return seeding.state_of
+    return _version if _is_tensor(thing) else None
+
+
+def _are_same(things: list[Any], others: list[Any]) -> bool:
+    def is_same(one: Any, other: Any) -> bool:
+        return one is other or (type(one) is type(other) in _PLAIN and one == other)
+
+    return len(things) == len(others) and all(map(is_same, things, others))
+
+
+class _Variable:
+    """What a variable leads to, as it was when this was made."""
+
+    def __init__(self, root: Any, sources: Sources, seeded: set[int]) -> None:
+        self.root = root
+        self.holders: list[Any] = []
+        self.probes: list[tuple[Callable[[Any], object], Any]] = []
+        self.texts: list[str] = []
+        self.is_whole = True
+        waiting, seen = collections.deque([root]), set(seeded)
+        while waiting and self.is_whole:
+            thing = waiting.popleft()
+            if id(thing) not in seen:
+                seen.add(id(thing))
+                waiting.extend(self._look_at(thing, sources))
+            self.is_whole = len(seen) + len(waiting) < _MOST_REFERENCES + len(seeded)
+            self.is_whole &= len(self.probes) < _MOST_PROBES
+        self.references = gc.get_referents(*self.holders)
+        self._readings = self._read()
+
+    def _look_at(self, thing: Any, sources: Sources) -> list[Any]:
+        cls = type(thing)
+        if issubclass(cls, (str, PurePath, io.FileIO)):
+            self.texts.append(str(thing.name if issubclass(cls, io.FileIO) else thing))
+        elif cls in _PLAIN or issubclass(cls, _CODE):
+            pass
+        elif issubclass(cls, type):
+            return gc.get_referents(vars(thing)) if sources.has_defined(thing) else []
+        elif probe := _probe_for(thing):
+            self.probes.append((probe, thing))
+        elif cls is types.FunctionType:
+            # A library's decorator holds the app's function in a closure.
+            if sources.has_defined(thing) or "<locals>" in thing.__qualname__:
+                return [thing.__defaults__, thing.__kwdefaults__, thing.__closure__, vars(thing)]
+        elif str(cls.__module__).partition(".")[0] not in _IDLE_PACKAGES:
+            is_namespace = cls is dict and ("__builtins__" in thing or "__spec__" in thing)
+            held = [] if is_namespace else gc.get_referents(thing)
+            if len(held) >= _MOST_REFERENCES:
+                self.probes += [(len, thing)] if issubclass(cls, collections.abc.Sized) else []
+            elif not is_namespace:
+                self.holders.append(thing)
+            return held
+        return []
+
+    def _read(self) -> list[object]:
+        return [probe(thing) for probe, thing in self.probes]
+
+    def has_other_readings(self) -> bool:
+        return self._read() != self._readings
+
+    def has_changed(self, root: Any) -> bool:
+        now = [root, *gc.get_referents(*self.holders)]
+        return not _are_same(now, [self.root, *self.references]) or self.has_other_readings()
+
+    def checksum(self) -> int:
+        """Of its arrays and tensors, in any order."""
+        total = 0
+        for _, thing in self.probes:
+            with contextlib.suppress(Exception):
+                numbers = (
+                    thing.detach().reshape(-1)[:256].cpu().numpy() if _is_tensor(thing) else thing
+                )
+                total += _checksum(numbers) if isinstance(numbers, np.ndarray) else 0
+        return total % 2**32
+
+    def has_entries_for(self, served: set[object]) -> bool:
+        """Whether it has a dict whose keys all name nodes that this worker has served."""
+
+        def names_a_node(key: Any) -> bool:
+            parts = key if isinstance(key, (tuple, list)) else [key]
+            return any(type(part) in (int, str) and part in served for part in parts)
+
+        dicts = (each for each in self.holders[:20] if isinstance(each, dict) and each)
+        return any(all(map(names_a_node, each)) for each in dicts)
+
+
+class Globals:
+    def __init__(self, sources: Sources, *, is_stateless: bool) -> None:
+        self._sources, self._is_stateless = sources, is_stateless
+        self._variables: dict[str, _Variable] = {}
+        self._modules: dict[str, Any] = {}
+        self._module_count = 0
+        # The generators that each message seeds anew. What it draws from them is no change.
+        self.generators: list[Any] = []
+        self._seeded = set(map(id, seeding.SHARED))
+        self._fills: collections.Counter[str] = collections.Counter()
+        self._served: set[object] = set()
+        # The variables that are no longer looked at, since messages keep changing them.
+        self._changing: set[str] = set()
+        self._lasting: Findings = {}
+        # Of all variables together, which are compared in one step.
+        self._holders: list[Any] = []
+        self._references: list[Any] = []
+        self._probed: list[_Variable] = []
+        self._too_large: dict[str, int] = {}
+
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[None]:
+        """The app is imported within this."""
+        cls: Any = type(os.environ)
+        read = cls.__getitem__
+
+        def note(environ: Any, key: str) -> Any:
+            frame: Any = sys._getframe(1)
+            while key == _RUN_DIR and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+                frame = frame.f_back
+            if key == _RUN_DIR and self._sources.is_own_file(frame.f_code.co_filename):
+                self._lasting["binds_worker"] = True
+            return read(environ, key)
+
+        cls.__getitem__ = note
+        try:
+            yield
+        finally:
+            cls.__getitem__ = read
+        for _, root in self._roots():
+            probes = _Variable(root, self._sources, self._seeded).probes
+            generators = [thing for _, thing in probes if seeding.is_generator(thing)]
+            if len(generators) <= _MOST_GENERATORS:
+                self.generators += generators
+                self._seeded.update(map(id, generators))
+        self._look_again()
+
+    def _roots(self) -> Iterator[tuple[str, Any]]:
+        if len(sys.modules) != self._module_count:
+            self._modules, self._module_count = self._sources.own_modules(), len(sys.modules)
+        for module_name, module in self._modules.items():
+            for name, root in list(vars(module).items()):
+                if not name.startswith("__"):
+                    yield f"{module_name}.{name}", root
+
+    def _look_again(self) -> list[str]:
+        """Return the names of the variables that are new or have changed."""
+        changed, variables = [], {}
+        for name, root in self._roots():
+            if name in self._changing:
+                continue
+            variable = self._variables.get(name)
+            if not variable or variable.has_changed(root):
+                variable = _Variable(root, self._sources, self._seeded)
+                changed.append(name)
+            variables[name] = variable
+        self._variables = variables
+        self._holders = [vars(module) for module in self._modules.values()]
+        self._holders += [holder for each in variables.values() for holder in each.holders]
+        self._references = gc.get_referents(*self._holders)
+        self._probed = [each for each in variables.values() if each.probes]
+        self._too_large = {name: 0 for name, each in variables.items() if not each.is_whole}
+        return changed
+
+    def _may_have_changed(self) -> bool:
+        references = gc.get_referents(*self._holders)
+        return (
+            len(sys.modules) != self._module_count
+            or len(references) != len(self._references)
+            or not all(map(operator.is_, references, self._references))
+            or any(each.has_other_readings() for each in self._probed)
+        )
+
+    def after_message(self, partition: int, node_id: int) -> Findings:
+        self._served.update([partition, node_id, str(partition), str(node_id)])
+        is_due = "shared" not in self._lasting and self._may_have_changed()
+        filled = {}
+        for name in self._look_again() if is_due else []:
+            variable = self._variables[name]
+            self._fills[name] += 1
+            if variable.has_entries_for(self._served):
+                self._lasting.setdefault("personal", name)
+                self._changing.add(name)
+                continue
+            if any(os.environ[_RUN_DIR] in text for text in variable.texts):
+                self._lasting["binds_worker"] = True
+            if self._fills[name] >= _MOST_FILLS:
+                self._lasting.setdefault("shared", name)
+            filled[name] = variable.checksum() if self._fills[name] == 1 else 0
+        if self._is_stateless:
+            return {"binds_worker": self._lasting.get("binds_worker", False)}
+        # What is too large to be looked through may have changed, for all that is known.
+        return {**self._lasting, "filled": {**self._too_large, **filled}}

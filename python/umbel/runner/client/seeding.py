@@ -1,0 +1,136 @@
+"""Gives each message to a simulated node its own random numbers, on whichever worker it runs.
+
+Before the app's import, the shared generators are seeded from the run's seed. Before each message,
+they and those in the app's globals are seeded from their state after that import, and from the
+message's turn. So a seed that the app gives at import counts, and so does one that it gives later.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import pickle
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.random
+
+from ..app.imports import ImportHook
+
+# `manual_seed` keeps only 32 bits, which two of a run's messages may well share. So the words of
+# torch's Mersenne Twister are written too. They lie here, if its state has this size.
+_TORCH_STATE_BYTES, _TORCH_WORDS = 5056, slice(3, 3 + 624)
+
+
+def _digest(*parts: object) -> bytes:
+    return hashlib.sha256(repr(parts).encode()).digest()
+
+
+def _number(seed: bytes) -> int:
+    return int.from_bytes(seed, "little")
+
+
+def _short(seed: bytes) -> int:
+    """Too large to be taken for one that was given by hand."""
+    return _number(seed[:6]) | 1 << 52
+
+
+def _seed_torch(generator: Any, seed: bytes) -> None:
+    generator.manual_seed(_short(seed))
+    if generator.device.type == "cpu" and len(state := generator.get_state()) == _TORCH_STATE_BYTES:
+        words = np.frombuffer(hashlib.shake_128(seed).digest(4 * 624), np.uint32)
+        state.numpy().view(np.uint64)[_TORCH_WORDS] = words
+        generator.set_state(state)
+
+
+def is_generator(thing: Any) -> bool:
+    torch, cls = sys.modules.get("torch"), type(thing)
+    is_common = issubclass(cls, (random.Random, np.random.RandomState, np.random.BitGenerator))
+    return (is_common and cls is not random.SystemRandom) or bool(torch and cls is torch.Generator)
+
+
+def state_of(generator: Any) -> bytes:
+    if isinstance(generator, random.Random):
+        return repr(generator.getstate()).encode()
+    if isinstance(generator, np.random.RandomState):
+        return pickle.dumps(generator.get_state(legacy=False))
+    if isinstance(generator, np.random.BitGenerator):
+        return pickle.dumps(generator.state)
+    return bytes(generator.get_state().numpy())
+
+
+def _seed(generator: Any, seed: bytes) -> None:
+    if isinstance(generator, random.Random):
+        generator.seed(_number(seed))
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = type(generator)(_number(seed)).state
+    elif not isinstance(generator, np.random.RandomState):
+        _seed_torch(generator, seed)
+    elif isinstance(bits := generator._bit_generator, np.random.MT19937):
+        generator.seed(np.frombuffer(seed, np.uint32))
+    else:
+        generator.set_state({**type(bits)(_number(seed)).state, "has_gauss": 0, "gauss": 0.0})
+
+
+SHARED: list[Any] = [random._inst, np.random.mtrand._rand]
+
+
+def _seed_all_of_torch(seed: bytes) -> None:
+    torch = sys.modules["torch"]
+    _seed_torch(torch.default_generator, seed)
+    if os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        torch.cuda.manual_seed_all(_short(seed))
+
+
+def _seed_tensorflow(seed: bytes) -> None:
+    sys.modules["tensorflow"].random.set_seed(_number(seed[:4]) >> 1)
+
+
+def _given_to_torch(own: bytes) -> object:
+    torch = sys.modules["torch"]
+    return None if torch.initial_seed() == _short(own) else state_of(torch.default_generator)
+
+
+def _given_to_tensorflow(own: bytes) -> object:
+    seed = sys.modules["tensorflow.python.eager.context"].global_seed()
+    return None if seed == _number(own[:4]) >> 1 else seed
+
+
+# How to seed each, and what the app has seeded it with since. The app may import them at any time.
+_LIBRARIES: dict[str, tuple[Callable[[bytes], None], Callable[[bytes], object]]] = {
+    "torch": (_seed_all_of_torch, _given_to_torch),
+    "tensorflow": (_seed_tensorflow, _given_to_tensorflow),
+}
+
+
+class Seeding:
+    def __init__(self, seed: object) -> None:
+        """Comes right before the app's import."""
+        self._generators = [(each, _digest(seed, place)) for place, each in enumerate(SHARED)]
+        self._libraries = {name: _digest(seed, name) for name in _LIBRARIES}
+        self._turn: object = None
+        for name in _LIBRARIES:
+            # Each has a hook of its own, since one library may import the other.
+            ImportHook(lambda other, _, name=name: other == name, self._seed_library)  # type: ignore[misc]
+        self.begin(None)
+
+    def _seed_library(self, name: str) -> None:
+        _LIBRARIES[name][0](_digest(self._libraries[name], self._turn))
+
+    def adopt(self, own_generators: list[Any]) -> None:
+        """Comes right after the app's import."""
+        self._generators = [(each, _digest(state_of(each))) for each in (*SHARED, *own_generators)]
+        for name in _LIBRARIES.keys() & sys.modules.keys():
+            given = _LIBRARIES[name][1](_digest(self._libraries[name], self._turn))
+            self._libraries[name] = self._libraries[name] if given is None else _digest(given)
+
+    def begin(self, turn: object) -> None:
+        self._turn = turn
+        for generator, base in self._generators:
+            _seed(generator, _digest(base, turn))
+        for name in _LIBRARIES:
+            if name in sys.modules:
+                self._seed_library(name)
