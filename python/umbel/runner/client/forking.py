@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 from ..app.project import Project
 from ..channel.frames import Channel
+from ..compat import array_headers
 from ..files import usage
 from ..record import platforms
 from . import exiting
@@ -35,6 +36,7 @@ def _environment_stamp() -> list[int]:
 
 class ForkServer:
     def __init__(self, channel: Channel, generators: Generators) -> None:
+        array_headers.install()
         self._generators = generators
         self._channel = channel
         self._opened: tuple[Project, Preloader] | None = None

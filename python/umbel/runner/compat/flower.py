@@ -30,6 +30,7 @@ Context, Error, Message, Metadata = (
 )
 ClientApp = _find("ClientApp", "clientapp", "client")
 ServerApp, Grid = (_find(name, "serverapp", "server") for name in ("ServerApp", "Grid"))
+ndarray_to_bytes = _find("ndarray_to_bytes", "common")
 Run = _find("Run", "supercore.run", "common.typing")
 
 # A list in 1.18, and later a tuple.

@@ -16,7 +16,7 @@ from ..checkpoint import loops, planning
 from ..checkpoint.attempt import Attempt
 from ..checkpoint.journal import Journals
 from ..checkpoint.observer import Exchanges
-from ..compat import flower
+from ..compat import array_headers, flower
 from ..files import tree
 from ..record import hooks
 from . import ordering
@@ -51,6 +51,7 @@ def _end_in_order_on_signals(server: Server) -> None:
 
 
 def _call_app(server: Server, folder: Path) -> None:
+    array_headers.install()
     recorder = hooks.install(folder, is_simulation=False)
     begun = server.call("begin", {})
     run = describe_run(begun["run"])
