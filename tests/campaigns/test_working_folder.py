@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 from textwrap import dedent
 
 import pytest
@@ -166,6 +167,50 @@ def test_no_way_of_writing_reaches_the_real_folder(sandbox):
         "busy/a/b/log": b"old" + b"+" * 8,
     }
     assert folder.outputs() == [expected] * 2
+
+
+WAYS_OUT = """
+    import subprocess, tempfile
+    def add(path):
+        with open(path, "a") as file:
+            file.write("+")
+    add("data/../a"), add("data/deep/../../a"), add(Path("data").resolve().parent / "b")
+    os.chdir("data/deep"), add("../../c"), add(Path.cwd().parents[1] / "c")
+    os.close(tempfile.mkstemp(dir="../..")[0]), os.chdir(".."), add("own"), os.chdir(".."), add("c")
+    subprocess.run("cd -P data; echo >> ../d; cd -P ..; echo >> d", shell=True, env={})
+    with open("mode") as file:
+        os.fchmod(file.fileno(), 0o600), os.utime(file.fileno(), (1, 1))
+    assert os.stat("mode").st_mtime == 1 and open("data/../a").read() == "old++"
+    assert open("pyproject.toml").read().endswith("# A comment\\n")
+    subprocess.run(["./static"], check=True)
+"""
+STATIC = '#include <stdio.h>\nint main(void) { return fputs("+", fopen("e", "a")) < 0; }'
+
+
+def test_no_write_leaves_the_mirror_by_a_shared_folder_a_descriptor_or_a_static_program(sandbox):
+    folder = Folder(sandbox, dict.fromkeys([*"abcde", "mode", "data/deep/x"], b"old"))
+    with (folder.path / "pyproject.toml").open("a") as project:
+        project.write("# A comment\n")
+    compiler = ["cc", "-static", "-o", folder.path / "static", "-xc", "-"]
+    subprocess.run(compiler, input=STATIC.encode(), check=True)
+
+    def facts():
+        return {it.name: it.stat().st_ctime_ns for it in folder.own_files() if it.stem != "mia"}
+
+    before = facts()
+    folder.start(WAYS_OUT, [1]).expect(0)
+    after = facts()
+    assert after.pop("own")
+    assert after == before
+    (outputs,) = folder.outputs()
+    written = [outputs[name] for name in "abcde"]
+    assert written == [b"old++", b"old+", b"old+++", b"old\n\n", b"old+"]
+
+    with (folder.path / "huge").open("wb") as sparse:
+        sparse.truncate(1 << 30)
+    folder.start(WAYS_OUT, [2]).expect(Exit.FAILED)
+    assert "refusing to start ./static" in folder.umbel.logs(folder.rows()[-1]["run"])
+    assert (folder.path / "e").read_text() == "old"
 
 
 def test_a_failed_run_keeps_its_files_too_and_chdir_keeps_its_meaning(sandbox):

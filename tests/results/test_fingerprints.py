@@ -218,6 +218,77 @@ def test_a_hidden_file_is_not_stored_under_any_name(sandbox):
     assert stored & {".env", "twin", "link", ".token"} == {"twin"}
 
 
+def test_a_file_that_earlier_runs_looked_for_in_vain_is_a_change(sandbox):
+    server = """
+        try:
+            import local_settings
+        except ImportError:
+            pass
+        return Path("local.yaml").exists()
+    """
+    client = "import configparser; return configparser.ConfigParser().read('site.ini')"
+    lab = Project(sandbox, server, client)
+    lab.hold(1)
+    driver = lab.begin("1,2")
+    driver.wait_for(lambda: lab.reached(1), "the first run")
+    lab.put("local.yaml", "")
+    lab.let_go(1)
+    driver.expect(0)
+    assert lab.pooled()[0] == [1, 1]
+    assert "local.yaml has come or gone" in lab.results()[1]["details"]
+    for name in ("local_settings.py", "site.ini", "plot.py"):
+        lab.put(name, "")
+    refusal = lab.begin("1,2,3").expect(Exit.USAGE).stderr
+    assert "in local.yaml, local_settings.py, site.ini. " in refusal
+
+
+def test_a_new_file_in_a_listed_folder_parts_runs_unless_it_is_unused_or_for_a_new_run(sandbox):
+    server = """
+        import subprocess
+        os.listdir()
+        # A cache that another program makes is the runs' own work.
+        if not os.path.exists("data/cache"):
+            subprocess.run("echo > data/cache", shell=True)
+        return {it.stem: it.read_text() for it in Path("conf").glob("*.yaml")}[config["note"]]
+    """
+    lab = Project(sandbox, server, "import glob; return len(glob.glob('data/*.bin'))")
+    for name in ("conf/a.yaml", "data/1.bin"):
+        lab.put(name, "1")
+    lab.begin("1", "note=a").expect(0)
+    for name in ("conf/b.yaml", "plot.py", "data/notes.txt"):
+        lab.put(name, "2")
+    lab.begin("1", "note=a,b").expect(0)
+    assert len({(row["fingerprint"], row["details"]) for row in lab.results()}) == 1
+
+    lab.put("extra.csv", "")
+    lab.begin("1,2", "note=a").expect(0)
+    assert lab.results()[-1]["details"].endswith("in a folder that they listed: extra.csv")
+    lab.put("data/2.bin", "")
+    lab.begin("1,2,3", "note=a").expect(0)
+    assert lab.pooled()[0] == [2, 1, 1]
+    assert "in data/2.bin. " in lab.begin("1,2,3", "note=a").expect(Exit.USAGE).stderr
+
+
+def test_a_file_counts_if_it_is_touched_outside_the_mirror_or_copied_for_another_process(sandbox):
+    server = """
+        import shutil
+        Path("data/touched").touch()
+        os.system("touch data/shell")
+        shutil.copy("for-client", "first"), shutil.copy("for-cat", "second")
+        return [open(it).read() for it in ("data/touched", "data/shell")], os.system("cat second")
+    """
+    lab = Project(sandbox, server, "return open('first').read()")
+    names = ["data/shell", "data/touched", "for-cat", "for-client"]
+    for seeds, text, status in (("1", "1", 0), ("1,2", "2", Exit.USAGE)):
+        for name in names:
+            lab.put(name, text)
+        done = lab.begin(seeds).expect(status)
+        # The shared files are identical to stored ones.
+        assert status or not (lab.code(1) / "app/data").exists()
+    assert f"in {', '.join(names)}. " in done.stderr
+    assert not (lab.path / "swept/__pycache__").exists()
+
+
 def test_a_snapshot_counts_only_as_far_as_it_is_read(sandbox):
     server = """
         import shutil
@@ -337,7 +408,18 @@ def test_a_simulation_on_a_standing_server_is_watched_too(sandbox):
 
 @pytest.mark.full
 def test_the_whole_app_counts_where_a_client_app_cannot_be_watched(sandbox):
-    lab = Project(sandbox)
+    write = "open(Path(__file__).with_name('{}'), 'a').write('x')"
+    lab = Project(sandbox, write.format("own"), write.format("kept"))
+    lab.put("conf/a.yaml", "1")
     lab.begin("1", "--runner=stock").expect(0)
+    (row,) = lab.results()
+    beside = (lab.state / "campaigns/mia/outputs" / row["run"] / "swept").iterdir()
+    assert ({it.name: it.read_text() for it in beside}, row["details"]) == (
+        {"own": "x", "kept": "xx"},
+        "",
+    )
     lab.put("plot.py", "")
-    assert "in plot.py. " in lab.begin("1,2", "--runner=stock").expect(Exit.USAGE).stderr
+    lab.put("conf/a.yaml", "2")
+    assert (
+        "in conf/a.yaml, plot.py. " in lab.begin("1,2", "--runner=stock").expect(Exit.USAGE).stderr
+    )

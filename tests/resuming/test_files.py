@@ -195,6 +195,49 @@ def test_the_code_before_the_training_destroys_no_file_that_has_come_since(clust
     assert tree(folder / "out") == {"log": ROUNDS}
 
 
+def test_a_numbered_folder_stays_the_runs_own_though_another_run_has_added_one(cluster, folder):
+    before = f"own = Path('{folder}', 'exp%d' % len(os.listdir('{folder}'))); own.mkdir()"
+    during = "with open(own / 'log', 'a') as file: print(number, file=file)"
+    after = f"facts['all'] = sorted(os.listdir('{folder}'))"
+    first = killed(cluster, before=before, during=during, after=after)
+    (folder / "exp1").mkdir()
+    (folder / "exp1/log").write_text("other")
+    last = resumed(cluster.umbel, first)
+    assert last["resumed"]
+    assert tree(folder) == {"exp0": None, "exp0/log": ROUNDS, "exp1": None, "exp1/log": "other"}
+    assert report_in(cluster.umbel.logs(last["id"]))["all"] == ["exp0", "exp1"]
+
+
+def test_a_plain_run_without_checkpoints_starts_over_without_its_files(cluster, folder):
+    before = "unsavable = (it for it in range(9))"
+    first = killed(cluster, before=before, during=f"next(unsavable)\n{appending_to(folder / 'a')}")
+    assert resumed(cluster.umbel, first)["started_over"]
+    assert tree(folder) == {"a": ROUNDS}
+
+
+def test_links_of_both_kinds_and_a_dated_folder_end_as_in_an_unbroken_run(cluster, folder):
+    far = cluster.sandbox.dir("far")
+    (folder / "logs").symlink_to(far)
+    (folder / "mine").touch()
+    (folder / "twin").hardlink_to(folder / "mine")
+    (folder / "day-1").mkdir()
+    before = f"""
+        here = Path({folder.name!r})
+        (here / f"day-{{attempt}}" / f"at-{{attempt}}").mkdir(parents=True)
+    """
+    during = """
+        for name in ("logs/log", "mine", "made"):
+            with open(here / name, "a") as file:
+                print(number, file=file)
+        if number == 1:
+            os.link(here / "made", here / "best")
+    """
+    assert resumed(cluster.umbel, killed(cluster, before=before, during=during))["resumed"]
+    assert tree(far) == {"log": ROUNDS}
+    logs = dict.fromkeys(["mine", "twin", "made", "best"], ROUNDS)
+    assert tree(folder) == logs | {"logs": f"-> {far}", "day-1": None, "day-1/at-1": None}
+
+
 def test_starting_over_leaves_only_what_someone_else_has_changed(cluster, folder):
     first = killed(cluster, during=f"{appending_to(folder / 'a')}\n{appending_to(folder / 'b')}")
     (folder / "a").write_text("edited\n")

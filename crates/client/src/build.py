@@ -11,6 +11,8 @@ def main(app: str, fab: str) -> None:
     sys.path = [entry for entry in sys.path if entry]
     build: Any = importlib.import_module("flwr.cli.build")
     utils: Any = importlib.import_module("flwr.cli.utils")
+    # flwr imports the app's package to check it, which must leave nothing in the user's folder.
+    sys.dont_write_bytecode = True
     build.get_fab_filename = lambda *_: fab
     # Umbel's own files must not count against these. It checks the size once they are out.
     build.FAB_MAX_SIZE = utils.MAX_DIR_DEPTH = sys.maxsize

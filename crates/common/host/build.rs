@@ -2,7 +2,8 @@
 
 use std::{env, error::Error, path::PathBuf};
 
-const SOURCES: [&str; 6] = ["borrowed", "looks", "paths", "programs", "undo", "writes"];
+const SOURCES: [&str; 8] =
+    ["borrowed", "looks", "paths", "places", "programs", "undo", "unwatched", "writes"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=preload");

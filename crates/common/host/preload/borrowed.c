@@ -8,16 +8,24 @@
 
 #define EXCHANGE 2
 
-bool is_borrowed(int folder, const char *path) {
-    char start[sizeof BORROWED] = {0};
+static bool has_mark(int folder, const char *path, bool may_be_shared) {
+    char start[sizeof SHARED] = {0};
     int error = errno;
     syscall(SYS_readlinkat, folder, path, start, sizeof start - 1);
     errno = error;
-    return strcmp(start, BORROWED) == 0;
+    return starts_with(start, BORROWED) || (may_be_shared && starts_with(start, SHARED));
 }
 
+bool is_borrowed(int folder, const char *path) { return has_mark(folder, path, false); }
+
+// Whether it is a link that the app takes for the file or folder behind it.
+bool is_disguised(int folder, const char *path) { return has_mark(folder, path, true); }
+
 // For the runner, which must tell a run's own files from those that only look so.
-EXPORT int umbel_is_borrowed(const char *path) { return is_borrowed(AT_FDCWD, path); }
+EXPORT int umbel_is_disguised(const char *path) { return is_disguised(AT_FDCWD, path); }
+
+// The same. `target` has PATH_MAX bytes.
+EXPORT int umbel_read_link(const char *path, char *target) { return read_link(AT_FDCWD, path, target); }
 
 // Calls `visit` with each name in the open folder, until one call fails.
 int each_entry(int folder, int (*visit)(int, const char *, void *), void *context) {

@@ -1,4 +1,4 @@
-// Makes a borrowed link look like the file or folder that it leads to.
+// Makes a borrowed or shared link look like the file or folder that it leads to.
 //
 // Otherwise `Path.resolve` would give an app the real path to write to, `os.walk` would pass over a
 // borrowed folder, and `shutil.rmtree` would refuse it.
@@ -33,11 +33,12 @@ static int with_identity(int result, struct stat *facts) {
 }
 
 static int stat_at(int folder, const char *path, struct stat *facts, int flags) {
+    REROUTE(folder, path);
     if (goes_up(path)) prepare(folder, path, PASS, false);
     int result = raw_stat(folder, path, facts, flags);
     if (result == 0 && S_ISLNK(facts->st_mode)) {
         // Any other link is looked at again too, since it may have been taken over just now.
-        if (is_borrowed(folder, path)) flags &= ~AT_SYMLINK_NOFOLLOW;
+        if (is_disguised(folder, path)) flags &= ~AT_SYMLINK_NOFOLLOW;
         result = raw_stat(folder, path, facts, flags);
     }
     return with_identity(result, facts);
@@ -64,21 +65,24 @@ STAT(fstat, __fxstat, with_identity(syscall(SYS_fstat, file, facts), facts), int
 struct statx;
 
 EXPORT int statx(int at, const char *path, int flags, unsigned mask, struct statx *facts) {
+    REROUTE(at, path);
     if (goes_up(path)) prepare(at, path, PASS, false);
-    if ((flags & AT_SYMLINK_NOFOLLOW) && is_borrowed(at, path)) flags &= ~AT_SYMLINK_NOFOLLOW;
+    if ((flags & AT_SYMLINK_NOFOLLOW) && is_disguised(at, path)) flags &= ~AT_SYMLINK_NOFOLLOW;
     if (NEXT(statx)) return NEXT(statx)(at, path, flags, mask, facts);
     errno = ENOSYS;
     return -1;
 }
 
 EXPORT int access(const char *path, int mode) {
+    REROUTE(AT_FDCWD, path);
     if (goes_up(path)) prepare(AT_FDCWD, path, PASS, false);
     return syscall(SYS_faccessat, AT_FDCWD, path, mode);
 }
 
 // An allocator may call this while it starts, when `dlsym` cannot be used.
 EXPORT ssize_t readlinkat(int at, const char *path, char *target, size_t size) {
-    if (!is_borrowed(at, path)) return syscall(SYS_readlinkat, at, path, target, size);
+    REROUTE(at, path);
+    if (!is_disguised(at, path)) return syscall(SYS_readlinkat, at, path, target, size);
     errno = EINVAL;
     return -1;
 }
@@ -90,6 +94,7 @@ EXPORT ssize_t readlink(const char *path, char *target, size_t size) {
 EXPORT char *realpath(const char *path, char *given) {
     char own[PATH_MAX], *resolved = given ? given : own;
     struct stat facts;
+    REROUTE(AT_FDCWD, path);
     if (resolve_in_mirror(path, resolved)) {
         if (raw_stat(AT_FDCWD, resolved, &facts, 0)) return NULL;
     } else if (!NEXT(realpath)(path, resolved)) {
@@ -105,14 +110,48 @@ EXPORT char *__realpath_chk(const char *path, char *given, size_t size) {
 
 EXPORT char *canonicalize_file_name(const char *path) { return realpath(path, NULL); }
 
+// `dirname` of the real path of a shared folder would leave the mirror.
+EXPORT char *getcwd(char *given, size_t size) {
+    char place[PATH_MAX];
+    if (!find_shared_working_dir(place)) return NEXT(getcwd)(given, size);
+    if ((given || size) && strlen(place) >= size) {
+        errno = ERANGE;
+        return NULL;
+    }
+    char *buffer = given ? given : malloc(size ? size : strlen(place) + 1);
+    return buffer ? strcpy(buffer, place) : NULL;
+}
+
+EXPORT char *__getcwd_chk(char *given, size_t size, size_t room) {
+    if (room < size) abort();
+    return getcwd(given, size);
+}
+
+EXPORT char *get_current_dir_name(void) {
+    char place[PATH_MAX];
+    return find_shared_working_dir(place) ? strdup(place) : NEXT(get_current_dir_name)();
+}
+
 EXPORT DIR *opendir(const char *path) {
+    REROUTE(AT_FDCWD, path);
     if (goes_up(path)) prepare(AT_FDCWD, path, PASS, false);
     return NEXT(opendir)(path);
 }
 
+// `later_names.py` sets UMBEL_UNLISTED. Between slashes, it has a folder's inode and a name in it.
+static bool is_unlisted(DIR *folder, const char *name) {
+    const char *unlisted = getenv("UMBEL_UNLISTED");
+    struct stat facts;
+    char key[NAME_MAX + 32];
+    if (starts_with(name, DRAFT)) return true;
+    if (!unlisted || syscall(SYS_fstat, dirfd(folder), &facts)) return false;
+    snprintf(key, sizeof key, "/%llu %s/", (unsigned long long)facts.st_ino, name);
+    return strstr(unlisted, key);
+}
+
 EXPORT struct dirent64 *readdir64(DIR *folder) {
     struct dirent64 *entry;
-    while ((entry = NEXT(readdir64)(folder)) && starts_with(entry->d_name, DRAFT)) {}
+    while ((entry = NEXT(readdir64)(folder)) && is_unlisted(folder, entry->d_name)) {}
     if (entry && entry->d_type == DT_LNK) {
         struct stat facts;
         int error = errno;

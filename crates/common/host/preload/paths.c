@@ -19,11 +19,17 @@ static bool find_start(int folder, const char *path, char *resolved) {
     return true;
 }
 
-static enum outcome walk(int folder, const char *path, enum use use, bool follows, char *resolved) {
+// Sets `is_behind_link` if the path leads through a link that is watched with all that is behind it.
+static enum outcome walk(int folder, const char *path, enum use use, bool follows, char *resolved,
+                         bool *is_behind_link) {
     char rest[PATH_MAX], target[PATH_MAX];
     if (is_null(path) || !path[0] || strlen(path) >= PATH_MAX) return UNRESOLVED;
     if (!find_start(folder, path, resolved)) return UNRESOLVED;
     enum outcome outcome = RESOLVED;
+    if (use == SHOW && path[0] != '/' && find_shared_working_dir(target)) {
+        strcpy(resolved, target);
+        outcome = RESOLVED_IN_MIRROR;
+    }
     int links = 0;
     for (char *part = strcpy(rest, path); *(part += strspn(part, "/"));) {
         size_t length = strcspn(part, "/"), above = strlen(resolved);
@@ -41,14 +47,15 @@ static enum outcome walk(int folder, const char *path, enum use use, bool follow
         if (!read_link(AT_FDCWD, resolved, target)) continue;
 
         bool is_last = !part[strspn(part, "/")];
-        if (starts_with(target, BORROWED)) {
+        if (starts_with(target, BORROWED) || (use == SHOW && starts_with(target, SHARED))) {
             outcome = RESOLVED_IN_MIRROR;
-            bool is_left = use == LOOK || (is_last && use == PASS);
+            bool is_left = use == LOOK || use == SHOW || (is_last && use == PASS);
             bool is_changed = is_last && !is_left && use != HOLD && use != CREATE;
-            if (is_changed) keep_earlier(resolved, use);
+            if (is_changed) keep_earlier(resolved, use, false);
             if (!is_left && take_over(resolved, is_last ? use : PASS)) return FAILED;
         } else if (follows || *part) {
             if (++links > MOST_LINKS || strlen(target) + strlen(part) >= PATH_MAX) return UNRESOLVED;
+            *is_behind_link = *is_behind_link || is_watched_link(resolved);
             part = strcpy(rest, strcat(target, part));
             resolved[rest[0] == '/' ? 0 : above] = 0;
         }
@@ -56,18 +63,19 @@ static enum outcome walk(int folder, const char *path, enum use use, bool follow
     return outcome;
 }
 
-// False for a path that meets no borrowed link.
+// False for a path that meets no borrowed or shared link.
 bool resolve_in_mirror(const char *path, char *resolved) {
-    return walk(AT_FDCWD, path, LOOK, true, resolved) == RESOLVED_IN_MIRROR;
+    return walk(AT_FDCWD, path, SHOW, true, resolved, &(bool){true}) == RESOLVED_IN_MIRROR;
 }
 
 // Comes after `prepare` for both ends.
 void prepare_renaming(int from_at, const char *from, int to_at, const char *to) {
     char source[PATH_MAX], target[PATH_MAX];
     int error = errno;
-    bool is_known = walk(from_at, from, LOOK, false, source) >= RESOLVED &&
-                    walk(to_at, to, LOOK, false, target) >= RESOLVED;
-    if (is_known) keep_renamed(source, target);
+    bool is_behind_link = false;
+    bool is_known = walk(from_at, from, LOOK, false, source, &is_behind_link) >= RESOLVED &&
+                    walk(to_at, to, LOOK, false, target, &is_behind_link) >= RESOLVED;
+    if (is_known) keep_renamed(source, target, is_behind_link);
     errno = error;
 }
 
@@ -77,12 +85,13 @@ int prepare(int folder, const char *path, enum use use, bool follows) {
     char resolved[PATH_MAX];
     struct stat facts;
     int error = errno;
-    enum outcome outcome = walk(folder, path, use, follows, resolved);
+    bool is_behind_link = false;
+    enum outcome outcome = walk(folder, path, use, follows, resolved, &is_behind_link);
     if (outcome == FAILED) return -1;
     if (outcome != UNRESOLVED && use != PASS && use != HOLD) {
         if (use == MOVE && take_over_tree(resolved)) return -1;
         bool will_fail = use == CREATE && !raw_stat(AT_FDCWD, resolved, &facts, AT_SYMLINK_NOFOLLOW);
-        if (!will_fail) keep_earlier(resolved, use);
+        if (!will_fail) keep_earlier(resolved, use, is_behind_link);
     }
     errno = error;
     return outcome == RESOLVED_IN_MIRROR;

@@ -9,6 +9,7 @@
 #undef _FILE_OFFSET_BITS
 #undef _FORTIFY_SOURCE
 
+#include <alloca.h>
 #include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
@@ -34,13 +35,35 @@
 
 // A link whose target starts like this is borrowed. `BORROWED` in `src/preload.rs` is the same.
 #define BORROWED "/.//."
+// The same for a link to a path that all runs share, through which a write reaches the real file.
+#define SHARED "/././."
 // The start of the name of a copy that is not whole yet. `DRAFT` in `src/preload.rs` is the same.
 #define DRAFT ".umbel-draft-"
+
+// These part the entries of a variable, and an entry's fields.
+#define ENTRY_END "\x1e"
+#define FIELD_END "\x1f"
+#define PLACES "UMBEL_PLACES"
+
+enum place_kind {
+    SHARED_PATH = 's',
+    // A mirrored folder.
+    TREE = 't',
+    // The app's mirrored folder, for a run that may also work in the real one.
+    CODE = 'c',
+};
+
+struct place {
+    enum place_kind kind;
+    char real[PATH_MAX], mirrored[PATH_MAX];
+};
 
 // What a call does with the last part of its path.
 enum use {
     // Resolves the path, and changes nothing.
     LOOK,
+    // The same, but as the app is to see it, with shared paths in the mirror.
+    SHOW,
     // Only passes through the folders on the way.
     PASS,
     // Makes a new entry, and fails if there is one.
@@ -63,6 +86,7 @@ enum use {
 
 // borrowed.c
 bool is_borrowed(int folder, const char *path);
+bool is_disguised(int folder, const char *path);
 int take_over(const char *path, enum use use);
 int take_over_tree(char *path);
 int each_entry(int folder, int (*visit)(int, const char *, void *), void *context);
@@ -73,9 +97,19 @@ int prepare(int folder, const char *path, enum use use, bool follows);
 void prepare_renaming(int from_at, const char *from, int to_at, const char *to);
 bool resolve_in_mirror(const char *path, char *resolved);
 
+// places.c
+bool next_place(const char **rest, struct place *place);
+const char *reroute(int at, const char *path, char *buffer);
+bool find_shared_working_dir(char *path);
+int take_over_descriptor(int file);
+
 // undo.c
-bool keep_earlier(const char *path, enum use use);
-void keep_renamed(char *from, char *to);
+bool is_watched_link(const char *path);
+bool keep_earlier(const char *path, enum use use, bool is_behind_link);
+void keep_renamed(char *from, char *to, bool is_behind_link);
+
+// unwatched.c
+int prepare_program(const char *name, bool is_searched, char *const *words);
 
 // looks.c
 void keep_identity(const struct stat *real, const struct stat *own);
@@ -99,8 +133,16 @@ static inline bool starts_with(const char *text, const char *start) {
     return strncmp(text, start, strlen(start)) == 0;
 }
 
+static inline bool is_same_file(const struct stat *one, const struct stat *other) {
+    return one->st_dev == other->st_dev && one->st_ino == other->st_ino;
+}
+
 // The headers promise that paths are not null, and the compiler would drop a plain check.
 static inline bool is_null(const void *volatile pointer) { return !pointer; }
 
 // Such a path leaves a borrowed folder for the real parent, unless the folder is taken over first.
 static inline bool goes_up(const char *path) { return !is_null(path) && strstr(path, "/.."); }
+
+// Every replacement begins with this. The new path lasts until the function returns.
+#define REROUTE(at, path)                                                                          \
+    (path = !is_null(path) && strstr(path, "..") ? reroute(at, path, alloca(PATH_MAX)) : path)

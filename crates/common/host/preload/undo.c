@@ -1,28 +1,30 @@
 // Records what a path was before its first change. `undo.py` gives the orders and reads the records.
 //
 // UMBEL_UNDO has orders, and an order has fields: a letter, the folder for its records, the start
-// of the paths to watch, and the starts of those to pass over. With the letter `a`, a file that is
-// only appended to is not copied.
+// of the paths to watch, and the starts of those to pass over. `Watch` there explains the letters.
 
 #include "preload.h"
 
 #include <time.h>
 
-#define ORDER_END "\x1e"
-#define FIELD_END "\x1f"
 #define MOST_BYTES (1LL << 30)
+#define MOST_SMALL_BYTES (1LL << 20)
 #define MOST_NEW_FOLDERS 5
-#define MOST_HEADER_BYTES (PATH_MAX + 80)
+#define MOST_HEADER_BYTES (PATH_MAX + 100)
+
+enum watch { SPARING_LOGS = 'a', THROUGH_LINKS = 'l', SMALL_FILES = 's' };
 
 // Returns whether the order covers the path, and fills a buffer of PATH_MAX bytes with its folder.
-static bool covers(const char *order, const char *path, char *folder) {
+static bool covers(const char *order, const char *path, bool is_behind_link, char *folder) {
     int at = 0;
-    for (const char *field = order + strcspn(order, FIELD_END ORDER_END); *field == *FIELD_END; at++) {
-        size_t length = strcspn(++field, FIELD_END ORDER_END);
+    for (const char *field = order + strcspn(order, FIELD_END ENTRY_END); *field == *FIELD_END; at++) {
+        size_t length = strcspn(++field, FIELD_END ENTRY_END);
         if (at == 0) {
             if (length >= PATH_MAX) return false;
             memcpy(folder, field, length);
             folder[length] = 0;
+        } else if (at == 1 && is_behind_link && *order == THROUGH_LINKS) {
+            // It may lie anywhere.
         } else if ((strncmp(path, field, length) == 0) != (at == 1)) {
             return false;
         }
@@ -49,7 +51,7 @@ static void name_record(const char *path, char name[33]) {
 }
 
 // Returns the header's length with its NUL, or 0 for a path that needs no record.
-static int describe(const char *path, enum use use, bool spares_logs, char *header) {
+static int describe(const char *path, enum use use, enum watch watch, char *header) {
     struct stat facts = {0};
     char kind = '-';
     if (use != MADE && raw_stat(AT_FDCWD, path, &facts, AT_SYMLINK_NOFOLLOW) == 0) {
@@ -57,7 +59,8 @@ static int describe(const char *path, enum use use, bool spares_logs, char *head
         bool leads_on = S_ISLNK(facts.st_mode) && !raw_stat(AT_FDCWD, path, &behind, 0);
         if (leads_on && S_ISDIR(behind.st_mode) && is_borrowed(AT_FDCWD, path)) facts = behind;
         if (S_ISREG(facts.st_mode)) {
-            kind = use == APPEND && spares_logs ? 'a' : 'f';
+            kind = use == APPEND && watch == SPARING_LOGS ? 'a' : 'f';
+            if (watch == SMALL_FILES && facts.st_size > MOST_SMALL_BYTES) kind = '?';
         } else if (S_ISDIR(facts.st_mode) || S_ISLNK(facts.st_mode)) {
             kind = S_ISDIR(facts.st_mode) ? 'd' : 'l';
         } else {
@@ -67,8 +70,9 @@ static int describe(const char *path, enum use use, bool spares_logs, char *head
         return 0;
     }
     long long modified = facts.st_mtim.tv_sec * 1000000000LL + facts.st_mtim.tv_nsec;
-    return 1 + snprintf(header, MOST_HEADER_BYTES, "%c %u %lld %lld %s", kind, facts.st_mode & 0777,
-                        modified, (long long)facts.st_size, path);
+    return 1 + snprintf(header, MOST_HEADER_BYTES, "%c %u %lld %lld %llu %s", kind,
+                        facts.st_mode & 0777, modified, (long long)facts.st_size,
+                        (unsigned long long)facts.st_ino, path);
 }
 
 static bool write_record(int file, const char *path, const char *header, int length) {
@@ -86,7 +90,7 @@ static bool write_record(int file, const char *path, const char *header, int len
     return is_kept || pwrite(file, "?", 1, 0) == 1;
 }
 
-static void keep_in(int folder, const char *path, enum use use, bool spares_logs) {
+static void keep_in(int folder, const char *path, enum use use, enum watch watch) {
     char name[33], draft[64], header[MOST_HEADER_BYTES] = {0};
     name_record(path, name);
     int earlier = raw_open(folder, name, O_RDONLY, 0), length;
@@ -97,7 +101,7 @@ static void keep_in(int folder, const char *path, enum use use, bool spares_logs
         // The earlier content is still the start of the file, but not for much longer.
         header[0] = 'f';
         length = strlen(header) + 1;
-    } else if (!(length = describe(path, use, spares_logs, header))) {
+    } else if (!(length = describe(path, use, watch, header))) {
         return;
     }
     struct timespec now;
@@ -116,20 +120,30 @@ static void keep_in(int folder, const char *path, enum use use, bool spares_logs
     syscall(SYS_unlinkat, folder, draft, 0);
 }
 
+bool is_watched_link(const char *path) {
+    char records[PATH_MAX], inside[strlen(path) + 2];
+    strcat(strcpy(inside, path), "/");
+    for (const char *order = getenv("UMBEL_UNDO"); order; order = strchr(order, *ENTRY_END)) {
+        order += *order == *ENTRY_END;
+        if (*order == THROUGH_LINKS && covers(order, inside, false, records)) return true;
+    }
+    return false;
+}
+
 // Returns whether any order covers the path, which has no link but perhaps its last part.
-bool keep_earlier(const char *path, enum use use) {
+bool keep_earlier(const char *path, enum use use, bool is_behind_link) {
     char records[PATH_MAX];
     bool is_covered = false;
-    for (const char *order = getenv("UMBEL_UNDO"); order; order = strchr(order, *ORDER_END)) {
-        order += *order == *ORDER_END;
-        if (!covers(order, path, records)) continue;
+    for (const char *order = getenv("UMBEL_UNDO"); order; order = strchr(order, *ENTRY_END)) {
+        order += *order == *ENTRY_END;
+        if (!covers(order, path, is_behind_link, records)) continue;
         is_covered = true;
         int folder = raw_open(AT_FDCWD, records, O_RDONLY | O_DIRECTORY, 0);
         if (folder < 0 && make_folder(records, MOST_NEW_FOLDERS) == 0) {
             folder = raw_open(AT_FDCWD, records, O_RDONLY | O_DIRECTORY, 0);
         }
         if (folder < 0) continue;
-        keep_in(folder, path, use, *order == 'a');
+        keep_in(folder, path, use, *order);
         syscall(SYS_close, folder);
     }
     return is_covered;
@@ -137,6 +151,7 @@ bool keep_earlier(const char *path, enum use use) {
 
 struct renaming {
     char *from, *to;
+    bool is_behind_link;
 };
 
 static int keep_renamed_entry(int folder, const char *name, void *context) {
@@ -146,18 +161,19 @@ static int keep_renamed_entry(int folder, const char *name, void *context) {
     if ((from > to ? from : to) + 1 + strlen(name) >= PATH_MAX) return 0;
     strcat(strcat(ends->from, "/"), name);
     strcat(strcat(ends->to, "/"), name);
-    keep_renamed(ends->from, ends->to);
+    keep_renamed(ends->from, ends->to, ends->is_behind_link);
     ends->from[from] = ends->to[to] = 0;
     return 0;
 }
 
 // All that a folder holds changes its path with it. Both paths are in buffers of PATH_MAX bytes.
-void keep_renamed(char *from, char *to) {
+void keep_renamed(char *from, char *to, bool is_behind_link) {
     struct stat facts;
     if (raw_stat(AT_FDCWD, from, &facts, AT_SYMLINK_NOFOLLOW)) return;
-    bool is_covered = keep_earlier(from, MOVE) | keep_earlier(to, OVERWRITE);
+    bool is_covered =
+        keep_earlier(from, MOVE, is_behind_link) | keep_earlier(to, OVERWRITE, is_behind_link);
     int folder = is_covered && S_ISDIR(facts.st_mode) ? raw_open(AT_FDCWD, from, O_RDONLY, 0) : -1;
     if (folder < 0) return;
-    each_entry(folder, keep_renamed_entry, &(struct renaming){from, to});
+    each_entry(folder, keep_renamed_entry, &(struct renaming){from, to, is_behind_link});
     syscall(SYS_close, folder);
 }

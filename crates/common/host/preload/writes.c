@@ -12,8 +12,14 @@
 #define FOLLOWS(flags) (!((flags) & AT_SYMLINK_NOFOLLOW))
 
 // Defines `name`, which prepares one path and then calls the C library's function.
-#define GUARD(name, parameters, arguments, ...)                                                    \
-    EXPORT int name parameters { return prepare(__VA_ARGS__) < 0 ? -1 : NEXT(name) arguments; }
+#define GUARD(name, parameters, arguments, at, path, ...)                                          \
+    EXPORT int name parameters {                                                                   \
+        REROUTE(at, path);                                                                         \
+        return prepare(at, path, __VA_ARGS__) < 0 ? -1 : NEXT(name) arguments;                     \
+    }
+// The same for a call on an open file.
+#define GUARD_OPEN(name, parameters, arguments)                                                    \
+    EXPORT int name parameters { return take_over_descriptor(file) ? -1 : NEXT(name) arguments; }
 
 static enum use use_of(int flags) {
     if ((flags & O_TMPFILE) == O_TMPFILE) return HOLD;
@@ -24,10 +30,11 @@ static enum use use_of(int flags) {
 }
 
 static int open_file(int folder, const char *path, int flags, mode_t mode) {
+    REROUTE(folder, path);
     enum use use = use_of(flags);
     bool follows = !(flags & O_NOFOLLOW) && use != CREATE;
     if ((use != PASS || goes_up(path)) && prepare(folder, path, use, follows) < 0) return -1;
-    if (use == PASS && !follows && is_borrowed(folder, path)) flags &= ~O_NOFOLLOW;
+    if (use == PASS && !follows && is_disguised(folder, path)) flags &= ~O_NOFOLLOW;
     int file = NEXT(openat)(folder, path, flags, mode);
     struct stat facts;
     if (file < 0 || use != PASS || syscall(SYS_fstat, file, &facts) || !S_ISDIR(facts.st_mode)) {
@@ -64,11 +71,18 @@ static int prepare_stream(const char *path, const char *mode) {
     return use != PASS || goes_up(path) ? prepare(HERE, path, use, use != CREATE) : 0;
 }
 
+// Copies the name that the C library has chosen to the template that the caller gave.
+static void hand_back(char *given, const char *path) {
+    if (given != path) strcpy(strrchr(given, '/') + 1, strrchr(path, '/') + 1);
+}
+
 // The name of a temporary file is known only once the file is there.
 #define TEMPORARY(name, parameters, arguments)                                                     \
     EXPORT int name parameters {                                                                   \
+        char *given = path, routed[PATH_MAX];                                                      \
+        path = (char *)reroute(HERE, path, routed);                                                \
         int file = prepare(HERE, path, PASS, false) < 0 ? -1 : NEXT(name) arguments;               \
-        if (file >= 0) prepare(HERE, path, MADE, false);                                           \
+        if (file >= 0) prepare(HERE, path, MADE, false), hand_back(given, path);                   \
         return file;                                                                               \
     }
 
@@ -90,9 +104,11 @@ static int prepare_stream(const char *path, const char *mode) {
         return open_file(HERE, path, O_WRONLY | O_CREAT | O_TRUNC, mode);                          \
     }                                                                                              \
     EXPORT FILE *fopen##size(const char *path, const char *mode) {                                 \
+        REROUTE(HERE, path);                                                                       \
         return prepare_stream(path, mode) < 0 ? NULL : NEXT(fopen##size)(path, mode);              \
     }                                                                                              \
     EXPORT FILE *freopen##size(const char *path, const char *mode, FILE *stream) {                 \
+        REROUTE(HERE, path);                                                                       \
         return prepare_stream(path, mode) < 0 ? NULL : NEXT(freopen##size)(path, mode, stream);    \
     }                                                                                              \
     GUARD(truncate##size, (const char *path, off_t length), (path, length), HERE, path, WRITE,     \
@@ -105,14 +121,17 @@ static int prepare_stream(const char *path, const char *mode) {
 OPENERS()
 OPENERS(64)
 
-EXPORT char *mkdtemp(char *path) {
-    char *made = prepare(HERE, path, PASS, false) < 0 ? NULL : NEXT(mkdtemp)(path);
-    if (made) prepare(HERE, path, MADE, false);
-    return made;
+EXPORT char *mkdtemp(char *given) {
+    char routed[PATH_MAX], *path = (char *)reroute(HERE, given, routed);
+    if (prepare(HERE, path, PASS, false) < 0 || !NEXT(mkdtemp)(path)) return NULL;
+    prepare(HERE, path, MADE, false);
+    hand_back(given, path);
+    return given;
 }
 
 EXPORT int posix_spawn_file_actions_addopen(posix_spawn_file_actions_t *actions, int file,
                                             const char *path, int flags, mode_t mode) {
+    REROUTE(HERE, path);
     if (prepare(HERE, path, use_of(flags), true) < 0) return errno;
     return NEXT(posix_spawn_file_actions_addopen)(actions, file, path, flags, mode);
 }
@@ -156,8 +175,17 @@ GUARD(lsetxattr, (const char *path, const char *key, const void *value, size_t s
 GUARD(removexattr, (const char *path, const char *key), (path, key), HERE, path, HOLD, true)
 GUARD(lremovexattr, (const char *path, const char *key), (path, key), HERE, path, HOLD, false)
 
+GUARD_OPEN(fchmod, (int file, mode_t mode), (file, mode))
+GUARD_OPEN(fchown, (int file, uid_t user, gid_t group), (file, user, group))
+GUARD_OPEN(futimens, (int file, const struct timespec times[2]), (file, times))
+GUARD_OPEN(futimes, (int file, const struct timeval times[2]), (file, times))
+GUARD_OPEN(fsetxattr, (int file, const char *key, const void *value, size_t size, int flags),
+           (file, key, value, size, flags))
+GUARD_OPEN(fremovexattr, (int file, const char *key), (file, key))
+
 // Older C libraries do not have this function.
 EXPORT int renameat2(int from_at, const char *from, int to_at, const char *to, unsigned flags) {
+    REROUTE(from_at, from), REROUTE(to_at, to);
     if (prepare(from_at, from, MOVE, false) < 0) return -1;
     if (prepare(to_at, to, flags ? MOVE : REMOVE, false) < 0) return -1;
     prepare_renaming(from_at, from, to_at, to);
@@ -174,6 +202,7 @@ EXPORT int rename(const char *from, const char *to) { return renameat2(HERE, fro
 
 // A hard link to the real file could be written through.
 EXPORT int linkat(int from_at, const char *from, int to_at, const char *to, int flags) {
+    REROUTE(from_at, from), REROUTE(to_at, to);
     if (prepare(from_at, from, HOLD, flags & AT_SYMLINK_FOLLOW) < 0) return -1;
     if (prepare(to_at, to, CREATE, false) < 0) return -1;
     return NEXT(linkat)(from_at, from, to_at, to, flags);

@@ -5,7 +5,9 @@
 //! - A mirror is made of *borrowed* links. To the app, each looks like the file or folder that it
 //!   leads to. Before a call changes one, the library replaces the link: with a copy of the file, or
 //!   with a new folder of borrowed links. A borrowed link is known by the start of its target, so the
-//!   library needs no settings.
+//!   library needs no settings for that. A *shared* link is disguised too, but is written through.
+//!   `places.c` keeps `..` from leaving the mirror there, and `unwatched.c` deals with programs that
+//!   do not load the library.
 //! - Before a call first changes a path that `UMBEL_UNDO` covers, the library records what the path
 //!   was, so that the runner can undo the change. `undo.c` describes the variable.
 
@@ -28,6 +30,7 @@ const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
 const VARIABLE: &str = "LD_PRELOAD";
 /// Stands before the absolute path that a borrowed link leads to, and does not change its meaning.
 const BORROWED: &str = "/.//.";
+const SHARED: &str = "/././.";
 /// The start of the name of a copy that the library has not finished.
 pub const DRAFT: &str = ".umbel-draft-";
 
@@ -57,7 +60,16 @@ pub fn variable() -> io::Result<(&'static str, OsString)> {
 
 /// Makes a borrowed link to `real`, which is absolute.
 pub fn borrow(real: &Path, link: &Path) -> io::Result<()> {
-    let mut target = OsString::from(BORROWED);
+    link_with_mark(BORROWED, real, link)
+}
+
+/// Makes a shared link to `real`, which is absolute.
+pub fn share(real: &Path, link: &Path) -> io::Result<()> {
+    link_with_mark(SHARED, real, link)
+}
+
+fn link_with_mark(mark: &str, real: &Path, link: &Path) -> io::Result<()> {
+    let mut target = OsString::from(mark);
     target.push(real);
     symlink(target, link)
 }

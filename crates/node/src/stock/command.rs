@@ -5,7 +5,7 @@ use std::{
     ffi::OsString,
     iter,
     net::{Ipv4Addr, SocketAddr, TcpListener},
-    path::Path,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
     time::Duration,
 };
@@ -29,13 +29,21 @@ pub struct SuperNodeCommand {
     /// The server that the command named.
     pub superlink: Option<String>,
     pub insecure: bool,
+    /// A folder to put first on its `PATH`.
+    pub stand_ins: Option<PathBuf>,
 }
 
 impl SuperNodeCommand {
     pub fn parse(words: Vec<String>) -> anyhow::Result<Self> {
         let mut words = words.into_iter();
         let program = words.next().context("give the flower-supernode command after --")?;
-        let mut command = Self { program, arguments: Vec::new(), superlink: None, insecure: false };
+        let mut command = Self {
+            program,
+            arguments: Vec::new(),
+            superlink: None,
+            insecure: false,
+            stand_ins: None,
+        };
         while let Some(word) = words.next() {
             let (flag, value) = word.split_once('=').map_or((&*word, None), |(f, v)| (f, Some(v)));
             match flag {
@@ -70,8 +78,9 @@ impl SuperNodeCommand {
     fn base(&self) -> Command {
         let mut command = Command::new(&self.program);
         command.args(&self.arguments).stdin(Stdio::null());
-        if let Some(path) = self.path_with_own_environment() {
-            command.env("PATH", path);
+        if let Some(path) = self.path_with_own_environment().or_else(|| env::var_os("PATH")) {
+            let folders = self.stand_ins.clone().into_iter().chain(env::split_paths(&path));
+            command.env("PATH", env::join_paths(folders).unwrap_or(path));
         }
         // It calls the relay, and its ClientApps call it at the address where it serves them.
         let own = ["--host", &Release::oldest().facts().supernode_api_flag];

@@ -13,10 +13,12 @@ mod command;
 mod forward;
 mod health;
 mod lease;
+mod own_tree;
 mod relay;
 mod supervise;
 mod tree;
 mod upload;
 
 pub use command::SuperNodeCommand;
+pub use own_tree::write_stand_in;
 pub use supervise::supervise;

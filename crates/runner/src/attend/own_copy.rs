@@ -4,6 +4,7 @@
 //! writes beside its code never reaches another run.
 
 use std::{
+    collections::BTreeMap,
     ffi::OsString,
     fs, io,
     path::{Path, PathBuf},
@@ -12,6 +13,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 use umbel_host::preload;
 use walkdir::WalkDir;
+
+use super::files::AppFile;
 
 /// Holds the app among a run's files and outputs, unless it lies in or near the working directory.
 pub const APP_FOLDER: &str = "_app";
@@ -25,10 +28,27 @@ pub struct AppTree {
     /// The mirror that the run works in, and the real folder that it shows.
     #[serde(default)]
     pub workplace: Option<(OsString, OsString)>,
+    /// For `places.c` in the preloaded library.
+    #[serde(default)]
+    pub places: OsString,
+}
+
+/// The bytes of [`AppTree::variables`], for `client/stock.py`.
+#[derive(Serialize, Deserialize)]
+pub struct TreeVariables(BTreeMap<String, Vec<u8>>);
+
+impl AppFile for TreeVariables {
+    const NAME: &str = "tree";
+}
+
+impl From<&AppTree> for TreeVariables {
+    fn from(tree: &AppTree) -> Self {
+        Self(tree.variables().map(|(name, value)| (name.into(), value.into_encoded_bytes())).into())
+    }
 }
 
 impl AppTree {
-    pub fn variables(&self) -> [(&'static str, OsString); 4] {
+    pub fn variables(&self) -> [(&'static str, OsString); 5] {
         let source = self.source.clone().unwrap_or_default();
         let (mirrored, real) = self.workplace.clone().unwrap_or_default();
         [
@@ -36,6 +56,7 @@ impl AppTree {
             ("UMBEL_APP_SOURCE", source),
             ("UMBEL_MIRROR_DIR", mirrored),
             ("UMBEL_MIRROR_SOURCE", real),
+            ("UMBEL_PLACES", self.places.clone()),
         ]
     }
 }
@@ -45,7 +66,12 @@ pub fn make(installed: &Path, copy: &Path) -> io::Result<AppTree> {
     copy.parent().map_or(Ok(()), fs::create_dir_all)?;
     match preload::borrow(installed, copy) {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
-        _ => Ok(AppTree { folder: copy.into(), source: None, workplace: None }),
+        _ => Ok(AppTree {
+            folder: copy.into(),
+            source: None,
+            workplace: None,
+            places: OsString::new(),
+        }),
     }
 }
 

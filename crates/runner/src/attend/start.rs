@@ -33,7 +33,7 @@ use super::{
     confine,
     files::{AppFiles, Contact, Folders, Trust},
     mirror::{Code, Mirror},
-    own_copy::AppTree,
+    own_copy::{AppTree, TreeVariables},
     program::Program,
 };
 use crate::transfer::blocking;
@@ -118,6 +118,7 @@ impl Start<'_> {
         }
         let app = mirror.as_ref().and_then(|mirror| mirror.app.clone());
         shim.args(words).envs(app.iter().flat_map(AppTree::variables));
+        app.as_ref().map(|app| files.write(&TreeVariables::from(app))).transpose()?;
         let mirror = mirror.and_then(|mirror| mirror.root_and_shared());
         files.write(&AttemptFolders { mirror, ..self.attempt })?;
         files.write(&Folders { working: working.map(Into::into), outputs: run_dir.into(), app })?;
@@ -139,6 +140,7 @@ impl Start<'_> {
         let (files, state_dir) = (files.clone(), self.state_dir.to_owned());
         let (fab, restored) = (self.fab.clone(), self.restored.clone());
         let is_workplace = self.workplace.folder() == Folder::Mirror;
+        let works_in_real_folder = self.workplace.folder() == Folder::Inherited;
         let campaign = self.workplace.campaign.clone();
         blocking(move || {
             let real = env::current_dir()?;
@@ -154,7 +156,7 @@ impl Start<'_> {
             });
             let mut mirror = Mirror::of(real, &state_dir, policy.as_ref(), &files)?;
             let bytecode = path::absolute(&files.bytecode)?;
-            let code = Code { fab: &fab, source, bytecode: &bytecode };
+            let code = Code { fab: &fab, source, bytecode: &bytecode, works_in_real_folder };
             mirror.build(&paths.mirror()?, is_workplace, &code)?;
             for (path, content) in &restored {
                 mirror.restore(path, content)?;

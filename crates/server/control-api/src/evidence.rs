@@ -84,14 +84,14 @@ pub async fn code(
         return Ok(Code { is_forgotten: run.options.campaign.is_some(), ..code });
     };
     let packed = file_names(&code.fab).map_err(|error| Fault::new(FaultKind::BadApp, error))?;
-    for (name, hash) in fingerprint.files {
+    for (name, hash) in fingerprint.files.clone() {
         let files = match name.in_app() {
             Some(name) if packed.iter().any(|each| each == name) => continue,
             Some(_) => &mut code.config_files,
             None => &mut code.used_files,
         };
         let copy = history.config_file(campaign, &hash).await.map_err(store_fault)?;
-        match copy.filter(|_| !name.is_hidden()) {
+        match copy.filter(|_| fingerprint.may_have_copy(&name)) {
             Some(copy) => _ = files.get_or_insert_default().contents.insert(name.to_string(), copy),
             None => _ = code.hashed_files.insert(name.to_string(), hash),
         }

@@ -132,7 +132,7 @@ impl Coordinator {
         }
         let stored = old.as_ref().and_then(|old| old.fingerprints.last());
         let (mut fab, mut files) = (without_state(new.fab).await?, BTreeMap::new());
-        let mut changed_files = Vec::new();
+        let (mut changed_files, mut sightings) = Default::default();
         if let Some((old, stored)) = old.as_ref().zip(stored) {
             let stored_fab = self.fab(stored.fab).await?;
             // Where the whole app counts, a result that flwr has packed must not look like a change.
@@ -147,13 +147,15 @@ impl Coordinator {
                     fab::changed_files(&stored_fab, &fab, is_result).map_err(bad_app)?;
             }
             // One that is only packed differently is not a changed app.
-            if changed_files.is_empty() {
+            if Vec::is_empty(&changed_files) {
                 fab = stored_fab;
             }
             let (app, may_read) = ((fab.clone(), source.app_folder.clone()), !new.confined);
-            files = self.hash_used_files(old, app, may_read && !old.confined).await?;
+            files = self.hash_used_files(old, app.clone(), may_read && !old.confined).await?;
             if on_change == ChangedApp::Keep {
                 self.prefer_copies(old, &mut files).await?;
+            } else if may_read && !old.confined {
+                sightings = self.look_for_used_files(old, app).await?;
             }
         }
         let contents: Vec<_> = (new.input_files.into_iter())
@@ -166,6 +168,7 @@ impl Coordinator {
         let fingerprint = Fingerprint {
             manifest: packed.get(PYPROJECT).map(|content| hash_of(content)),
             files,
+            sightings,
             written: stored.map(|stored| stored.written.clone()).unwrap_or_default(),
             inputs: new.inputs,
             flwr: release_for(&execution, &manifest),

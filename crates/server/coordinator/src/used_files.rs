@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use umbel_run_state::{CampaignRecord, FileName, MISSING, RunId, Use, Witness};
+use umbel_run_state::{CampaignRecord, FileName, MISSING, RunId, Sightings, Use, Witness};
 use umbel_wire::{
     Fault, FaultKind,
     flower::{fab, object::digest},
@@ -57,7 +57,40 @@ fn hash_all(
     Ok(names.iter().filter_map(|name| Some((name.clone(), hash(name)?))).collect())
 }
 
+/// Which of the files that runs have looked for are there now. Blocks.
+fn look_again(seen: Sightings, fab: &[u8], app_folder: Option<&Path>) -> Result<Sightings, Fault> {
+    let packed = fab::file_names(fab).map_err(|error| Fault::new(FaultKind::BadApp, error))?;
+    let working_dir = env::current_dir().map_err(Fault::unavailable)?;
+    let mut now = Sightings::default();
+    for name in seen.present.union(&seen.absent).filter(|it| Path::new(&it.0).is_relative()) {
+        match name.path(app_folder.filter(|folder| folder.is_dir()), &working_dir) {
+            _ if packed.contains(&name.0) => now.present.insert(name.clone()),
+            // Apps make the folders that they write to, so only a run can tell if a new one matters.
+            Some(path) if path.is_dir() && !seen.present.contains(name) => continue,
+            Some(path) if path.exists() => now.present.insert(name.clone()),
+            Some(_) => now.absent.insert(name.clone()),
+            None => continue,
+        };
+    }
+    Ok(now)
+}
+
 impl Coordinator {
+    /// For a campaign whose runs can see the files of this host.
+    pub(crate) async fn look_for_used_files(
+        &self,
+        old: &CampaignRecord,
+        (fab, app_folder): (Bytes, Option<String>),
+    ) -> Result<Sightings, Fault> {
+        let mut seen = Sightings::default();
+        for each in &old.fingerprints {
+            seen.present.extend(each.sightings.present.iter().cloned());
+            seen.absent.extend(each.sightings.absent.iter().cloned());
+        }
+        let look = move || look_again(seen, &fab, app_folder.as_deref().map(Path::new));
+        tokio::task::spawn_blocking(look).await.map_err(Fault::unavailable)?
+    }
+
     /// The hashes that the campaign's used files have now, with `fab` as its app. `may_read` says
     /// whether its runs can see the files of this host.
     pub(crate) async fn hash_used_files(
@@ -80,9 +113,10 @@ impl Coordinator {
         old: &CampaignRecord,
         hashes: &mut BTreeMap<FileName, String>,
     ) -> Result<(), Fault> {
-        for (name, hash) in old.fingerprints.last().iter().flat_map(|current| &current.files) {
+        let Some(current) = old.fingerprints.last() else { return Ok(()) };
+        for (name, hash) in &current.files {
             if hashes.get(name) != Some(hash)
-                && !name.is_hidden()
+                && current.may_have_copy(name)
                 && self.history.config_file(old.id, hash).await.map_err(store_fault)?.is_some()
             {
                 hashes.insert(name.clone(), hash.clone());

@@ -34,6 +34,7 @@ pub use campaign::{
     fingerprint::*,
     plan::{ChangedApp, Forecast, Plan, abridge},
     record::*,
+    sightings::{Sighting, Sightings},
     usage::{Usage, Use, Witness},
 };
 pub use changes::{Changes, Snapshot};

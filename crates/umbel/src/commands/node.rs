@@ -19,7 +19,7 @@ use umbel_net::ClientTls;
 use umbel_node::{
     Identity, Name, NodeOptions,
     native::{self, Archive, GroupOptions, NativeOptions, Workplace},
-    stock::{SuperNodeCommand, supervise},
+    stock::{SuperNodeCommand, supervise, write_stand_in},
 };
 use umbel_run_state::ConfigValue;
 use umbel_runner::{
@@ -175,7 +175,12 @@ impl Args {
         };
         let Some(python) = python else {
             ensure!(!self.share_output, "--share-output needs --runner fresh or warm");
-            return SuperNodeCommand::parse(self.stock_command()).map(Work::Stock);
+            let mut command = SuperNodeCommand::parse(self.stock_command())?;
+            if self.in_job.is_some() {
+                let folder = key_file.with_extension("bin");
+                command.stand_ins = write_stand_in(&env, &self.dir, &folder)?;
+            }
+            return Ok(Work::Stock(command));
         };
         let values = node_config.into_iter().map(|(key, value)| match value {
             ConfigValue::Bool(flag) => (key, Value::Bool(flag)),

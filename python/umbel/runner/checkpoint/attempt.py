@@ -185,6 +185,7 @@ class Attempt:
         self.recorder.read_own_file()
         run, files = self.grid.run.run_id, self.files.save()
         seed, fields["files_at_start"] = self.entropy.seed, self.files.at_start
+        fields["hard_links"] = self.files.hard_links
         return Checkpoint(run, self.first_run, self.software, files=files, seed=seed, **fields)
 
     def keep_draft(self) -> None:

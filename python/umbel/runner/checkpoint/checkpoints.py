@@ -75,6 +75,8 @@ class Checkpoint:
     has_model: bool = False
     # The names of the files when the training began, with a slash after each folder.
     files_at_start: list[str] = field(default_factory=list)
+    # For each further name of a file, its first one.
+    hard_links: dict[str, str] = field(default_factory=dict)
 
     @property
     def name(self) -> str:

@@ -21,6 +21,7 @@ from typing import IO, Any, cast
 from ..record.model import is_numpy
 from .attempt import Attempt
 from .checkpoints import Checkpoint, Content
+from .files import later_names
 from .objects.kind import UnsavableError
 from .objects.pickling import Sink
 from .objects.snapshot import Loaded, Snapshots
@@ -145,6 +146,7 @@ class Journal:
 
     def begin(self) -> None:
         attempt = self._attempt
+        later_names.show()
         checkpoint = attempt.plan.pop(0) if attempt.plan else None
         if attempt.is_obstructed and not checkpoint:
             return

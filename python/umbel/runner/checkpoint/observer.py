@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from . import digests
+from .files import later_names
 from .journal import Journals
 
 _OWN_LOOP = (
@@ -34,6 +35,7 @@ class Exchanges:
         attempt = self._attempt
         is_training = messages[0].metadata.message_type.startswith("train")
         with attempt.lock:
+            later_names.show()
             attempt.tracking.watch()
             attempt.keep_app_files(_round_named_by(messages[0]))
             if not (journal := self._journals.current):

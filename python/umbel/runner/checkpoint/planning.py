@@ -13,6 +13,7 @@ from typing import Any
 from ..files import undo
 from .attempt import Attempt
 from .checkpoints import Checkpoint, File
+from .files import later_names
 from .objects.kind import UnsavableError
 
 
@@ -51,8 +52,8 @@ def _prepare(attempt: Attempt, earlier_obstacle: str | None) -> None:
     last = attempt.plan[-1:]
     usable = [each for each in folder.kept if each.training and last and each.name <= last[0].name]
     folder.kept = of_app + usable
-    # An app that has no checkpoints of Umbel's may go on from files of its own.
-    if last or not (attempt.app_files or earlier_obstacle):
+    # An app that saves its own state goes on with the files that it has left.
+    if last or not attempt.app_files:
         _take_back_writes(attempt, last[0].files if last else {})
     attempt.watch_writes()
     for checkpoint in of_app + last:
@@ -92,6 +93,7 @@ def _take_back_writes(attempt: Attempt, files: dict[str, File] | None) -> None:
             undo.set_aside(path, attempt.replaced / path.relative_to(base))
 
     attempt.files.spared = set(changed)
+    later_names.hide(writes.records(writes.users).values())
     writes.take_back(attempt.grid.run.run_id, wanted, attempt.files.spared, keep)
     if attempt.replaced.exists():
         text = "some of the run's files are set back, and their later contents are kept in"

@@ -55,7 +55,7 @@ class Tries:
         records, left_out = f"{own}/{name}.{fields['process']}", [tries.rsplit("/", 3)[0]]
         others = task["working_dir"] or ".", *filter(None, [os.environ.get(tree.FOLDER)])
         for root in (run_dir, *map(self._resolved, others)):
-            orders.append(undo.order(records, root, left_out, spares_logs=True))
+            orders.append(undo.order(records, root, left_out, watch=undo.Watch.SPARING_LOGS))
         undo.watch(self._order, *orders)
 
     def _resolved(self, path: str) -> str:

@@ -16,6 +16,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from ..app.sources import RUNNER
@@ -69,6 +70,7 @@ class Scope:
     def __init__(self, file: str, installed: str | None = None) -> None:
         with open(file, encoding="utf-8") as text:
             told = json.load(text)
+        self.run_folder = Path(file).parent
         self.began: int = told["began"]
         self.modules: dict[str, tuple[str, str]] = told["modules"]
         self._working_dir = told["working_dir"]
@@ -80,9 +82,9 @@ class Scope:
             told[key] and _real_folder(told[key])
             for key in ("mirror", "mirrored_working_dir", "mirrored_app")
         )
-        self._shared = [os.path.normpath(path) for path in told["shared"]]
+        self.shared = [os.path.normpath(path) for path in told["shared"]]
         self._inputs = [os.path.normpath(pattern).split("/") for pattern in told["inputs"]]
-        self._foreign = told["foreign"]
+        self.foreign = told["foreign"]
         self._command_files = set(told.get("command_files", ()))
         # The folders whose small files count. Those of the user's libraries join them.
         self.roots: set[str] = {self._working_dir, self._app, told["campaign_folder"]} - {None}
@@ -107,9 +109,9 @@ class Scope:
             real, place = os.path.normpath(os.path.join(self._working_dir, inner)), Place.MIRRORED
         elif name := next(filter(None, (_inside(path, it) for it in self._installed)), None):
             return Located(name, Place.INSTALLED, path) if name in self._packed else None
-        elif _is_in_any(path, self._foreign):
+        elif _is_in_any(path, self.foreign):
             return None
-        if _is_in_any(real, self._shared):
+        if _is_in_any(real, self.shared):
             place = Place.SHARED
         if name := _inside(real, self._app):
             return Located(name, place, real)
@@ -119,13 +121,21 @@ class Scope:
     def is_packed(self, found: Located) -> bool:
         return found.name in self._packed
 
+    def is_commands(self, found: Located) -> bool:
+        return found.real in self._command_files
+
+    def is_unshared(self, found: Located) -> bool:
+        """Whether it is in a shared folder that the run is the first to make."""
+        roots = (each for each in self.shared if _is_in_any(found.real, [each]))
+        return found.place is Place.SHARED and not any(map(os.path.exists, roots))
+
     def covers(self, found: Located) -> bool:
         """Whether a file that is not a module counts, if it is small."""
         # The server compares the app's `pyproject.toml` itself, and hashes the inputs.
         if found.name == "pyproject.toml":
             return False
         # Adding a seed is no change to the experiment, and neither is a line in its log.
-        if found.real in self._command_files:
+        if self.is_commands(found):
             return False
         if self.is_packed(found):
             return True

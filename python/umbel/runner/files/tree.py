@@ -6,6 +6,7 @@ The tree is a mirror of the submitter's folder, or else a copy of the FAB. `own_
 
 from __future__ import annotations
 
+import ctypes
 import importlib.machinery
 import importlib.util
 import os
@@ -17,14 +18,23 @@ from ..channel.frames import LIBC
 
 FOLDER, SOURCE = "UMBEL_APP_DIR", "UMBEL_APP_SOURCE"
 _WORKPLACE, _WORKPLACE_SOURCE = "UMBEL_MIRROR_DIR", "UMBEL_MIRROR_SOURCE"
-VARIABLES = FOLDER, SOURCE, _WORKPLACE, _WORKPLACE_SOURCE
+VARIABLES = FOLDER, SOURCE, _WORKPLACE, _WORKPLACE_SOURCE, "UMBEL_PLACES"
 
-_is_borrowed = getattr(LIBC, "umbel_is_borrowed", None)
+_MOST_PATH_BYTES = 4096
+
+_is_disguised = getattr(LIBC, "umbel_is_disguised", None)
 
 
-def is_borrowed(path: str | os.PathLike[str]) -> bool:
+def is_disguised(path: str | os.PathLike[str]) -> bool:
     """Whether it is a link to a real file or folder, which only looks like the run's own."""
-    return bool(_is_borrowed and _is_borrowed(os.fsencode(path)))
+    return bool(_is_disguised and _is_disguised(os.fsencode(path)))
+
+
+def target_of(path: Path) -> Path | None:
+    """The real path behind a link, also behind one that is disguised."""
+    target = ctypes.create_string_buffer(_MOST_PATH_BYTES)
+    is_link = _is_disguised and LIBC.umbel_read_link(os.fsencode(path), target)
+    return (path.parent / os.fsdecode(target.value)).resolve() if is_link else None
 
 
 class _Mirror:
@@ -70,7 +80,7 @@ def enter() -> Path | None:
     """Return the app's folder, unless the run uses the installed app itself."""
     if not (folder := os.environ.get(FOLDER)):
         return None
-    if not _is_borrowed:
+    if not _is_disguised:
         raise RuntimeError(
             "Python has not loaded the library in LD_PRELOAD, without which the run could write "
             "to files that are not its own. It must be linked dynamically, and see /proc"

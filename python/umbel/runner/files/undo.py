@@ -1,13 +1,14 @@
 """What paths were before a process first changed them, and the way back to that.
 
 The preloaded library writes these records, in `crates/common/host/preload/undo.c`, so they cover
-the writes of C libraries too. Each record is a file: `KIND MODE MTIME SIZE PATH`, a NUL, and the
-earlier content or the link's target.
+the writes of C libraries too. Each record is a file: `KIND MODE MTIME SIZE INODE PATH`, a NUL, and
+the earlier content or the link's target.
 """
 
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import hashlib
 import os
@@ -19,7 +20,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from .tree import is_borrowed
+from .tree import is_disguised
 
 VARIABLE = "UMBEL_UNDO"
 PIECE_BYTES = 1 << 20
@@ -37,12 +38,27 @@ _OF_TRACKER = re.compile(
 )
 
 
+# The orders that every call of `watch` keeps.
+_standing: list[str] = []
+
+
+class Watch(enum.Enum):
+    ALL = "f"
+    # A file that is only appended to is not copied.
+    SPARING_LOGS = "a"
+    # Also what lies behind the links below the folder.
+    THROUGH_LINKS = "l"
+    # A file of over 1 MiB is not copied.
+    SMALL_FILES = "s"
+
+
 class Record(NamedTuple):
     path: Path
     kind: str
     mode: int
     modified_ns: int
     size: int
+    inode: int
     file: Path
     # Of the content in `file`.
     offset: int
@@ -61,7 +77,7 @@ class Record(NamedTuple):
             return self.kind == ABSENT
         if stat.S_ISDIR(facts.st_mode):
             return self.kind == FOLDER
-        if is_borrowed(self.path):
+        if is_disguised(self.path):
             return self.kind == LINK
         if stat.S_ISLNK(facts.st_mode):
             return self.kind == LINK and str(self.path.readlink()) == str(Path(self.target()))
@@ -115,16 +131,14 @@ def order(
     left_out: Iterable[str],
     *,
     is_folder: bool = True,
-    spares_logs: bool = False,
+    watch: Watch = Watch.ALL,
 ) -> str:
-    """Asks for records of a file, or of what is below a folder. `root` has no link in it.
-
-    With `spares_logs`, a file that is only appended to is not copied.
-    """
+    """Asks for records of a file, or of what is below a folder. `root` has no link in it."""
     root = root.rstrip("/") + "/" * is_folder
     skipped = [f"{root}.umbel/", *(f"{each}/" for each in left_out), *_of_tools()]
-    inside = [each for each in skipped if each.startswith(root) and each != root]
-    return "\x1f".join([APPENDED if spares_logs else FILE, records, root, *inside])
+    is_near = (lambda _: True) if watch is Watch.THROUGH_LINKS else lambda it: it.startswith(root)
+    passed = [each for each in skipped if is_near(each) and not root.startswith(each)]
+    return "\x1f".join([watch.value, records, root, *passed])
 
 
 def joined(orders: Iterable[str]) -> str:
@@ -132,14 +146,28 @@ def joined(orders: Iterable[str]) -> str:
 
 
 def watch(*orders: str) -> None:
-    os.environ[VARIABLE] = joined(orders)
+    os.environ[VARIABLE] = joined([*_standing, *orders])
+
+
+def watch_always(orders: Iterable[str]) -> None:
+    _standing.append(joined(orders))
+    os.environ[VARIABLE] = joined([_standing[-1], os.environ.get(VARIABLE, "")])
+
+
+def record_name(path: str) -> str:
+    """FNV-1a with 128 bits, as in `undo.c`."""
+    value = 0x6C62272E07BB014262B821756295C58D
+    for byte in os.fsencode(path):
+        value = (value ^ byte) * (1 << 88 | 0x13B) % (1 << 128)
+    return f"{value:032x}"
 
 
 def read(file: Path) -> Record:
     with file.open("rb") as opened:
         header = opened.read(_MOST_HEADER_BYTES).partition(b"\0")[0]
-    kind, mode, modified_ns, size, path = os.fsdecode(header).split(" ", 4)
-    return Record(Path(path), kind, int(mode), int(modified_ns), int(size), file, len(header) + 1)
+    kind, *numbers, path = os.fsdecode(header).split(" ", 5)
+    mode, modified_ns, size, inode = map(int, numbers)
+    return Record(Path(path), kind, mode, modified_ns, size, inode, file, len(header) + 1)
 
 
 def files_in(records: Path) -> list[Path]:
@@ -168,7 +196,9 @@ def roll_back(records: list[Record], before_losing: Callable[[Path], object]) ->
                 record.path.rmdir()
         elif stat.S_ISREG(facts.st_mode) or stat.S_ISLNK(facts.st_mode):
             before_losing(record.path)
-            is_in_place = record.kind == APPENDED or (record.kind == FILE and facts.st_nlink == 1)
+            # Its other names must follow only if they had this file before.
+            is_same = facts.st_nlink == 1 or facts.st_ino == record.inode
+            is_in_place = record.kind == APPENDED or (record.kind == FILE and is_same)
             if not (is_in_place and stat.S_ISREG(facts.st_mode)):
                 record.path.unlink()
     for record in due:

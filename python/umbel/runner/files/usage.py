@@ -19,16 +19,31 @@ import threading
 import types
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..app.sources import RUNNER, file_of, is_standard
 from ..channel.reports import Reports
 from ..record import platforms
+from .origins import Origin, Origins
+from .real_writes import RealWrites
 from .scope import Located, Place, Scope, is_installed
+from .sightings import Sightings, watch_looks
 from .stored_modules import StoredModules
 
 _SMALL_BYTES = 1 << 20
-_EVENTS = frozenset(["open", "import", "os.remove", "os.rename", "shutil.copyfile"])
+_LISTINGS, _PROGRAMS = {"os.listdir", "os.scandir"}, {"os.system", "subprocess.Popen"}
+_EVENTS = frozenset(
+    [
+        "open",
+        "import",
+        "os.remove",
+        "os.rename",
+        "os.utime",
+        "shutil.copyfile",
+        *_LISTINGS,
+        *_PROGRAMS,
+    ]
+)
 _COPYFILE = shutil.copyfile.__code__
 # The server takes a use that it does not know for code that could not be watched.
 _UNSEEN = '"unseen"'
@@ -43,12 +58,6 @@ class _Budget:
     def spend(self, size: int) -> bool:
         self._files, self._bytes = self._files - 1, self._bytes - size
         return self._files >= 0 and self._bytes >= 0
-
-
-class _Read(NamedTuple):
-    found: Located
-    meta: os.stat_result
-    digest: str
 
 
 def _stamp(meta: os.stat_result) -> tuple[int, int, int]:
@@ -85,15 +94,18 @@ class Usage:
         # By their paths.
         self._modules: set[str] = set()
         self._written: set[str] = set()
-        # For each file that the app has copied or moved to: the user's file that it came from.
-        self._origins: dict[str, _Read] = {}
+        self._origins = Origins(scope.run_folder)
+        self._real_writes = RealWrites(scope, self._add)
+        self._sightings = sightings = Sightings(scope, self._real_writes, self._add)
         self._stamps: dict[str, tuple[int, int, int]] = {}
         self._budget, self._shared_budget = _Budget(1000, 32 << 20), _Budget(100, 4 << 20)
         self._module_count = 0
         for path, digest in _early_modules().items():
             if found := scope.locate(path):
                 self._add({"read": {"name": found.name, "hash": digest}})
-        StoredModules(scope, functools.partial(self._guarded, self._load))
+        miss = functools.partial(self._guarded, sightings.note_missing_module)
+        StoredModules(scope, functools.partial(self._guarded, self._load), miss)
+        watch_looks(functools.partial(self._guarded, sightings.note_look))
         audit = self._audit
 
         # Python calls this for every `id()` too, and a function is quicker than a method.
@@ -104,7 +116,8 @@ class Usage:
         sys.addaudithook(hook)
 
     def _add(self, use: object) -> None:
-        if (line := json.dumps(use)) not in self._told:
+        # A forked process has no way to tell.
+        if (line := json.dumps(use)) not in self._told and os.getpid() == self._pid:
             self._told.add(line)
             self._tell(line)
 
@@ -165,12 +178,20 @@ class Usage:
                 self._load(args[0], os.fsdecode(args[1]))
             return
         caller = sys._getframe(3)
+        if event in _LISTINGS:
+            self._sightings.note_listing(args[0], caller)
+            return
+        if event in _PROGRAMS:
+            for path in self._origins.named_in(str(args[:2])):
+                self._read_origin(path)
+            return
         if event == "shutil.copyfile":
             if not _is_runners_own(caller):
                 self._note_origin(args[0], args[1])
             return
         file = args[1] if event == "os.rename" else args[0]
-        flags = args[2] if event == "open" else os.O_WRONLY
+        # After a `touch`, a real file would pass for the run's own work. So it counts before that.
+        flags = {"open": args[2:], "os.utime": [os.O_RDONLY]}.get(event, [os.O_WRONLY])[0]
         # A name that is relative to an open folder says nothing of where the file is.
         if event != "open" and args[-1] not in (None, -1):
             return
@@ -180,33 +201,38 @@ class Usage:
         if is_installed(path) or "/__pycache__/" in path or _is_runners_own(caller):
             return
         found = self._scope.locate(path)
+        is_copying = caller.f_code is _COPYFILE
+        if event == "os.utime" and (
+            not found or found.place is Place.MIRRORED or path in self._written
+        ):
+            return
         # A real file that a run moves away is the runs' own state.
         if event == "os.rename" and found and found.place is Place.MIRRORED:
             self._note_origin(args[0], path)
         # An app that saves a snapshot of its folder does not depend on all that is in it.
-        is_copying = caller.f_code is _COPYFILE
         is_read = flags & os.O_ACCMODE != os.O_WRONLY and not (flags & os.O_TRUNC or is_copying)
         if is_read:
             self._read_origin(path)
         if found:
             if is_read:
+                if not flags & os.O_CREAT:
+                    self._sightings.note(path)
                 self._read(found, path)
             if flags & os.O_ACCMODE != os.O_RDONLY:
                 self._write(found, path)
 
     def _note_origin(self, source: Any, target: Any) -> None:
         source, target = (os.path.abspath(os.fsdecode(each)) for each in (source, target))
-        self._origins.pop(target, None)
         # `_audit` must go on to note the write.
         with contextlib.suppress(OSError):
             found = None if is_installed(source) else self._scope.locate(source)
-            if source in self._origins:
-                self._origins[target] = self._origins[source]
+            if origin := self._origins.get(source):
+                self._origins.put(target, origin)
             elif found and (meta := self._unread(found, source)):
-                self._origins[target] = _Read(found, meta, _hash(source))
+                self._origins.put(target, self._origin(found, source, meta))
 
     def _read_origin(self, path: str) -> None:
-        if (origin := self._origins.pop(path, None)) and self._admit(origin.found, origin.meta):
+        if (origin := self._origins.take(path)) and self._admit(origin):
             self._count(origin)
 
     def _unread(self, found: Located, path: str) -> os.stat_result | None:
@@ -219,29 +245,33 @@ class Usage:
             return None
         return None if self._scope.is_own_work(found, path, meta) else meta
 
-    def _is_shared(self, found: Located) -> bool:
-        return found.place is Place.SHARED and not self._scope.is_packed(found)
+    def _origin(self, found: Located, path: str | None, meta: os.stat_result) -> Origin:
+        """It is hashed only with a `path`."""
+        is_packed, is_real = self._scope.is_packed(found), found.place in (Place.REAL, Place.SHARED)
+        is_recent = is_real and meta.st_mtime_ns > self._scope.began
+        is_recent = is_recent and not self._real_writes.is_only_touched(found)
+        is_shared = found.place is Place.SHARED and not is_packed
+        digest = _hash(path) if path else ""
+        return Origin(found.name, digest, meta.st_size, is_shared, is_recent, is_packed)
 
-    def _admit(self, found: Located, meta: os.stat_result) -> bool:
-        if self._is_shared(found):
-            return self._shared_budget.spend(meta.st_size)
-        fits = self._scope.is_packed(found) or self._budget.spend(meta.st_size)
+    def _admit(self, origin: Origin) -> bool:
+        if origin.is_shared:
+            return self._shared_budget.spend(origin.size)
+        fits = origin.is_packed or self._budget.spend(origin.size)
         if not fits:
             self._add("too-many")
         return fits
 
     def _read(self, found: Located, path: str) -> None:
-        if (meta := self._unread(found, path)) and self._admit(found, meta):
+        if (meta := self._unread(found, path)) and self._admit(
+            it := self._origin(found, None, meta)
+        ):
             self._stamps[path] = _stamp(meta)
-            self._count(_Read(found, meta, _hash(path)))
+            self._count(it._replace(digest=_hash(path)))
 
-    def _count(self, read: _Read) -> None:
-        found, meta, digest = read
-        is_recent = (
-            found.place in (Place.REAL, Place.SHARED) and meta.st_mtime_ns > self._scope.began
-        )
-        fields = {"name": found.name, "is_shared": self._is_shared(found), "is_recent": is_recent}
-        self._add({"read": {**fields, "hash": digest}})
+    def _count(self, origin: Origin) -> None:
+        fields = {"name": origin.name, "is_shared": origin.is_shared, "is_recent": origin.is_recent}
+        self._add({"read": {**fields, "hash": origin.digest}})
 
     def _write(self, found: Located, path: str) -> None:
         is_first = path not in self._written
@@ -256,6 +286,8 @@ class Usage:
             self._add({"wrote": [found.name, "replaced" if is_old else "created"]})
 
     def note_packages(self) -> None:
+        """And all else that no event announces."""
+        self._guarded(self._real_writes.tell)
         if len(sys.modules) == self._module_count:
             return
         self._module_count = len(sys.modules)

@@ -1,16 +1,16 @@
-"""Runs one of flwr's own programs behind the hooks."""
+"""Runs one of flwr's own programs behind the hooks, with the app in the run's own tree."""
 
-import runpy
-import sys
 from pathlib import Path
 
+from ..compat import stock_programs
+from ..files import tree
 from ..record import hooks
 
 
 def main(folder: Path) -> None:
-    # The app sees the path and the arguments that it would have without the runner.
-    del sys.argv[0]
-    program = sys.argv[0]
-    sys.path.insert(0, str(Path(program).resolve().parent))
-    hooks.install(folder, is_simulation=program.endswith("flwr-simulation"))
-    runpy.run_path(program, run_name="__main__")
+    program = stock_programs.prepare()
+    recorder = hooks.install(folder, is_simulation=program.endswith("flwr-simulation"))
+    with recorder.reports.guard("it ran the copy of the app that all runs share"):
+        own = tree.enter()
+        stock_programs.load_apps_from(lambda: own)
+    stock_programs.run(program)

@@ -264,6 +264,26 @@ pub fn changed_files(
     Ok(names)
 }
 
+fn table_of(file: &[u8]) -> Option<toml::Table> {
+    std::str::from_utf8(file).ok()?.parse().ok()
+}
+
+/// flwr writes a FAB's `pyproject.toml` anew, without comments and federations.
+pub fn is_packed_form_of(packed: &[u8], live: &[u8]) -> bool {
+    let without_federations = |file| {
+        let mut table = table_of(file)?;
+        table.get_mut("tool")?.get_mut("flwr")?.as_table_mut()?.remove("federations");
+        Some(table)
+    };
+    without_federations(packed).is_some_and(|table| Some(table) == without_federations(live))
+}
+
+/// Such a file may lie in an app's folder, and is no part of the app.
+pub fn is_campaign_file(file: &[u8]) -> bool {
+    let has_text = |table: &toml::Table, key| table.get(key).is_some_and(toml::Value::is_str);
+    table_of(file).is_some_and(|table| has_text(&table, "name") && has_text(&table, "app"))
+}
+
 /// Joins the keys of nested tables with dots, as Flower does for run configs.
 pub fn flatten(table: toml::Table) -> toml::Table {
     let mut flat = toml::Table::new();

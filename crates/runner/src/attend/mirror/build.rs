@@ -2,6 +2,7 @@
 //! not depend on what the others hold.
 
 use std::{
+    ffi::OsString,
     fs::{self, File},
     io,
     os::unix::{ffi::OsStrExt, fs::symlink},
@@ -25,6 +26,8 @@ pub struct Code<'a> {
     pub source: Option<PathBuf>,
     /// Below this folder, the runs of one FAB share its compiled modules.
     pub bytecode: &'a Path,
+    /// The run works in the server's own working directory, and writes to that as it likes.
+    pub works_in_real_folder: bool,
 }
 
 /// `base` with a relative path that may start with `..`.
@@ -81,16 +84,37 @@ impl Mirror {
         let folder = near.unwrap_or_else(|| root.join(APP_FOLDER));
         let source = code.source.clone().map(Into::into);
         let workplace = self.working_dir().map(|here| (here.into(), self.real.clone()));
-        self.app = Some(AppTree { folder: folder.clone().into(), source, workplace });
+        self.app = Some(AppTree {
+            folder: folder.clone().into(),
+            source,
+            workplace,
+            places: OsString::new(),
+        });
         self.own_folder(&folder)?;
         if let Some(source) = &code.source {
             self.fill_tree(source, &folder)?;
         }
+        let mut places = Vec::new();
         for (real, link) in self.shared_places() {
             if real.exists() && !link.parent().is_some_and(|parent| self.is_shared(parent)) {
                 link.parent().map_or(Ok(()), |parent| self.own_folder(parent))?;
                 clear(&link)?;
-                symlink(real, link)?;
+                let target = real.canonicalize()?;
+                // Behind a link that leaves the user's folder, `..` means what it always does.
+                if target == real || self.place_of(&target).is_some() {
+                    preload::share(&target, &link)?;
+                    places.extend((!code.works_in_real_folder).then_some(("s", target, link)));
+                } else {
+                    symlink(real, link)?;
+                }
+            }
+        }
+        let kind = if code.works_in_real_folder { "c" } else { "t" };
+        places.extend(self.trees().map(|(real, place)| (kind, real, place)));
+        if let Some(app) = &mut self.app {
+            for (kind, real, place) in places.iter().filter(|it| it.1.parent().is_some()) {
+                let (real, place) = (real.as_os_str(), place.as_os_str());
+                app.places.extend([kind.as_ref(), real, "\x1f".as_ref(), place, "\x1e".as_ref()]);
             }
         }
         self.put_code(&folder, code)
@@ -167,6 +191,13 @@ impl Mirror {
             let (path, inside) = (join(folder, name), name.with_file_name(""));
             if self.is_shared(&path) {
                 return Ok(());
+            }
+            if name == Path::new("pyproject.toml") {
+                // The packed one would look like an edit to `git diff`.
+                let (mut packed, live) = (Vec::new(), fs::read(&path).unwrap_or_default());
+                content.read_to_end(&mut packed)?;
+                let shown = if fab::is_packed_form_of(&packed, &live) { live } else { packed };
+                return self.put(&path, &mut &shown[..], Some(time));
             }
             self.put(&path, content, Some(time))?;
             let (link, compiled) = (path.with_file_name(BYTECODE), bytecode.join(inside));

@@ -11,7 +11,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Engine, FabHash, RunRecord, Time};
+use crate::{Engine, FabHash, RunRecord, Sightings, Time};
 
 /// Names a file that a run has used: `conf/a.yaml` is in the app, `./splits/a.csv` is elsewhere in
 /// the server's working directory, and any other file has its absolute path.
@@ -32,8 +32,7 @@ impl FileName {
         }
     }
 
-    /// Such files as `.env` hold secrets, so only their hashes are kept. Copies go by content, and
-    /// one of another file must not pass for this one's.
+    /// Such files as `.env` hold secrets, so only their hashes are kept.
     pub fn is_hidden(&self) -> bool {
         self.0.rsplit('/').next().is_some_and(|last| last.starts_with('.'))
     }
@@ -99,6 +98,12 @@ pub struct Fingerprint {
     pub manifest: Option<String>,
     /// The SHA-256 of each file that its runs have used. In a plan: of those files as they are now.
     pub files: BTreeMap<FileName, String>,
+    /// Those of `files` that lie under a `shared` path.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub shared: BTreeSet<FileName>,
+    /// Those of its completed runs. In a plan: which of those files are there now.
+    #[serde(default, skip_serializing_if = "Sightings::is_empty")]
+    pub sightings: Sightings,
     /// The real files that its runs have written.
     #[serde(default)]
     pub written: BTreeMap<FileName, Writing>,
@@ -136,6 +141,8 @@ impl Fingerprint {
             coverage: Coverage::WholeApp,
             manifest: None,
             files: BTreeMap::new(),
+            shared: BTreeSet::new(),
+            sightings: Sightings::default(),
             written: BTreeMap::new(),
             copied_bytes: 0,
             inputs: BTreeMap::new(),
@@ -152,6 +159,19 @@ impl Fingerprint {
 
     pub(super) fn is_replaced_by_runs(&self, name: &FileName) -> bool {
         self.written.get(name) == Some(&Writing::Replaced)
+    }
+
+    /// Copies go by content, and one of another file must not pass for a hidden or a shared one's.
+    pub fn may_have_copy(&self, name: &FileName) -> bool {
+        !name.is_hidden() && !self.shared.contains(name)
+    }
+
+    /// Whether its runs have written the file, a folder above it, or anything in that large folder.
+    pub(super) fn is_runs_work(&self, name: &FileName) -> bool {
+        let is_written =
+            |(folder, entry)| self.written.contains_key(&FileName(format!("{folder}{entry}")));
+        let holds_written = || self.written.keys().any(|each| each.0.starts_with(&name.0));
+        name.steps().any(is_written) || (name.0.ends_with('/') && holds_written())
     }
 
     pub fn has_id(&self, id: &str) -> bool {
@@ -178,6 +198,7 @@ impl Fingerprint {
             former_id: None,
             coverage: Coverage::Unknown,
             files: BTreeMap::new(),
+            sightings: Sightings::default(),
             copied_bytes: 0,
             added_at: BTreeMap::new(),
             package_sets: Vec::new(),
@@ -190,6 +211,8 @@ impl Fingerprint {
     pub fn differences(&self, new: &Self, in_fab: &[String]) -> Vec<String> {
         let mut files: BTreeSet<_> =
             disagreements(&self.files, &new.files).map(FileName::to_string).collect();
+        let come_or_gone = self.sightings.disagreements(&new.sightings);
+        files.extend(come_or_gone.filter(|it| !self.is_runs_work(it)).map(FileName::to_string));
         if self.manifest.as_ref().zip(new.manifest.as_ref()).is_some_and(|(old, new)| old != new) {
             files.insert("pyproject.toml".to_owned());
         }

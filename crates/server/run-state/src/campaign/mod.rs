@@ -4,6 +4,7 @@ mod attempts;
 pub(crate) mod fingerprint;
 pub(crate) mod plan;
 pub(crate) mod record;
+pub(crate) mod sightings;
 pub(crate) mod usage;
 
 use std::{mem, time::Duration};

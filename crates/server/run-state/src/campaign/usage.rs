@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Campaigns, PointKey, fingerprint::disagreements, plan::abridge};
 use crate::{
-    CampaignId, Coverage, FileName, Fingerprint, NodeId, PointStatus, RunId, RunRecord, Time,
-    Versions, Writing,
+    CampaignId, Coverage, FileName, Fingerprint, NodeId, PointStatus, RunId, RunRecord, Sighting,
+    Sightings, Time, Versions, Writing,
 };
 
 const MOST_FILES: usize = 5000;
@@ -39,6 +39,7 @@ pub enum Use {
     },
     /// The real file, and not a copy in the run's mirror.
     Wrote(FileName, Writing),
+    Saw(Sighting),
     Imported {
         package: String,
         version: String,
@@ -54,6 +55,9 @@ pub enum Use {
     /// Some of the run's code runs where Umbel cannot see what it uses.
     #[serde(skip)]
     Unseen,
+    /// The run has completed. Runs beside it may have done so since its last report.
+    #[serde(skip)]
+    Completed,
 }
 
 /// Who tells what a run has used.
@@ -71,6 +75,8 @@ pub enum Witness {
 pub struct Usage {
     files: BTreeMap<FileName, String>,
     inputs: BTreeMap<String, String>,
+    /// A run may fail for lack of a file, so its fingerprint gets these only once it has completed.
+    sightings: Sightings,
     packages: Versions,
     /// Those that have seen the app's own code being loaded, and so see what it uses.
     witnesses: BTreeSet<Witness>,
@@ -117,11 +123,15 @@ impl Usage {
                     return Some(TOO_MANY.to_owned());
                 }
                 self.witnesses.extend(name.in_app().map(|_| witness));
+                self.sightings.add(Sighting::Present(name.clone()));
+                own.shared.extend(is_shared.then(|| name.clone()));
                 note_hash(&mut self.files, name.clone(), hash, run)
                     .then(|| changed(name.to_string()))
             }
             Use::Wrote(name, writing) => {
-                if self.files.remove(&name).or(own.files.remove(&name)).is_some() {
+                // The news that a file was made may come after another run has read it.
+                let is_repeat = writing == Writing::Created && own.written.contains_key(&name);
+                if !is_repeat && self.files.remove(&name).or(own.files.remove(&name)).is_some() {
                     own.written.insert(name, Writing::Replaced);
                 } else if name.is_plain() && own.written.len() < MOST_WRITTEN {
                     let known = own.written.entry(name).or_insert(writing);
@@ -129,6 +139,12 @@ impl Usage {
                 }
                 None
             }
+            Use::Saw(_) if self.sightings.is_full() => Some(TOO_MANY.to_owned()),
+            Use::Saw(sighting) => {
+                self.sightings.add(sighting);
+                None
+            }
+            Use::Completed => None,
             Use::Imported { package, version } => {
                 let fits = package.len() + version.len() <= MOST_TEXT_BYTES;
                 if fits && self.packages.len() < MOST_PACKAGES {
@@ -199,6 +215,31 @@ impl Campaigns {
         self.record(id).fingerprints.iter().position(|each| each.id == *own)
     }
 
+    /// Drops the files that are the runs' own work, and those that were added for new runs.
+    fn unexplained<'a>(
+        &self,
+        id: CampaignId,
+        own: &Fingerprint,
+        names: impl Iterator<Item = &'a FileName>,
+    ) -> Vec<String> {
+        let mut names: BTreeSet<_> = names.filter(|name| !own.is_runs_work(name)).collect();
+        if !names.is_empty() {
+            let (mut old, mut new) = (Vec::new(), Vec::new());
+            for point in self.points(id) {
+                let has_seen = point.status == PointStatus::Completed
+                    && point.fingerprint.as_ref() == Some(&own.id);
+                if has_seen { &mut old } else { &mut new }.push(&point.config);
+            }
+            names.retain(|name| own.sightings.absent.contains(name) || !name.is_for(&new, &old));
+        }
+        names.into_iter().map(FileName::to_string).collect()
+    }
+
+    /// The files that the run has found and the fingerprint's runs have not, and the reverse.
+    fn come_or_gone(&self, id: CampaignId, usage: &Usage, own: &Fingerprint) -> Vec<String> {
+        self.unexplained(id, own, own.sightings.disagreements(&usage.sightings))
+    }
+
     /// Returns the id of the fingerprint that the run has now, and warnings for the run.
     pub(crate) fn note_usage(
         &mut self,
@@ -210,23 +251,38 @@ impl Campaigns {
         let mut place = self.place_of_fingerprint(key)?;
         let (mut usage, mut own) =
             (self.usage(key).clone(), self.record(id).fingerprints[place].clone());
+        let has_completed = uses.contains(&Use::Completed);
         let mut warnings: Vec<_> = uses
             .into_iter()
             .filter_map(|each| usage.add(each, witness, run.id, &mut own))
             .collect();
 
         let conflicts = usage.conflicts(run, &own);
-        if !conflicts.is_empty() {
-            warnings.push(format!(
-                "it has another fingerprint than it began with, since it used another version of {}",
-                abridge(conflicts)
-            ));
+        let cause = match self.come_or_gone(id, &usage, &own) {
+            _ if !conflicts.is_empty() => {
+                Some(format!("it used another version of {}", abridge(conflicts)))
+            }
+            names if names.is_empty() => None,
+            names => Some(format!("{} has come or gone since earlier runs looked", abridge(names))),
+        };
+        if let Some(cause) = cause {
+            warnings.push(format!("it has another fingerprint than it began with, since {cause}"));
             usage.strayed_from.get_or_insert_with(|| own.id.clone());
             self.campaigns.edit(id).fingerprints[place] = own;
             place = self.stray(key, place, &usage, run, now);
             own = self.record(id).fingerprints[place].clone();
         }
         usage.add_to(&mut own, run);
+        if has_completed {
+            let doubts = self.unexplained(id, &own, own.sightings.doubts(&usage.sightings).iter());
+            warnings.extend((!doubts.is_empty()).then(|| {
+                format!(
+                    "it is pooled with runs that saw other names in a folder that they listed: {}",
+                    abridge(doubts)
+                )
+            }));
+            own.sightings.extend(mem::take(&mut usage.sightings));
+        }
         let own_id = own.id.clone();
         // Most reports repeat what is known, and then nothing is written.
         if own != self.record(id).fingerprints[place] {
@@ -255,13 +311,18 @@ impl Campaigns {
         if !is_needed && from + 1 < known.len() {
             known.remove(from);
         }
+        let known = &self.record(id).fingerprints;
         let mut wanted = Fingerprint { fab: run.app.fab, ..left.unused(String::new()) };
         wanted.inputs.extend(usage.inputs.clone());
         usage.add_to(&mut wanted, run);
         let fits = |each: &Fingerprint| {
-            each.differences(&wanted, &[]).is_empty() && wanted.differences(each, &[]).is_empty()
+            each.differences(&wanted, &[]).is_empty()
+                && wanted.differences(each, &[]).is_empty()
+                && self.come_or_gone(id, usage, each).is_empty()
         };
-        let place = known.iter().position(fits).unwrap_or_else(|| {
+        let fitting = known.iter().position(fits);
+        let known = &mut self.campaigns.edit(id).fingerprints;
+        let place = fitting.unwrap_or_else(|| {
             let before_last = known.len() - 1;
             known.insert(before_last, Fingerprint { id: wanted.digest(known), ..wanted.clone() });
             before_last

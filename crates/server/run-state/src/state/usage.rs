@@ -54,6 +54,7 @@ impl State {
             self.note_usage(id, Witness::Server, vec![Use::Unseen], now);
         }
         self.expect_witness(id, Witness::ServerApp, now);
+        self.note_usage(id, Witness::Server, vec![Use::Completed], now);
         let Some((old, new)) = self.campaigns.close_usage(point, now) else { return };
         let renamed = self.runs.iter().filter(|run| {
             run.options.campaign == campaign && run.options.fingerprint.as_ref() == Some(&old)

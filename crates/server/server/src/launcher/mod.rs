@@ -4,6 +4,7 @@
 //! outlives a killed server. It calls a private listener that is reopened at the same address.
 
 mod checkpoints;
+mod config_files;
 mod inputs;
 mod start;
 mod used_files;

@@ -15,7 +15,11 @@ use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 use umbel_coordinator::{hash_of, read_used_file};
 use umbel_host::python::{environments::AppEnv, flwr, install};
-use umbel_run_state::{CampaignRecord, Coverage, FileName, RunId, RunRecord, abridge};
+use umbel_run_state::{
+    CampaignRecord, Coverage, Engine, FileName, Fingerprint, RunId, RunRecord, Simulation, Use,
+    abridge,
+};
+use umbel_runner::attend::own_copy;
 use umbel_runner::attend::{
     files::{AppFile, AppFiles, SCOPE},
     mirror::Mirror,
@@ -25,6 +29,7 @@ use umbel_wire::{
     state_files::{LINEAGES, checkpoints},
 };
 
+use super::config_files;
 use crate::launcher::Launcher;
 
 const LARGEST_COPY: usize = 1 << 20;
@@ -33,10 +38,10 @@ const LARGEST_COPY: usize = 1 << 20;
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Scope {
     /// In nanoseconds, by the clock of the file system.
-    began: i64,
+    pub began: i64,
     /// The server's own.
     working_dir: PathBuf,
-    app_folder: Option<PathBuf>,
+    pub app_folder: Option<PathBuf>,
     campaign_folder: Option<PathBuf>,
     /// Where the FAB is unpacked.
     installed: PathBuf,
@@ -45,14 +50,14 @@ pub(crate) struct Scope {
     mirror: Option<PathBuf>,
     mirrored_working_dir: Option<PathBuf>,
     mirrored_app: Option<PathBuf>,
-    shared: Vec<PathBuf>,
+    pub shared: Vec<PathBuf>,
     /// Patterns of files that the server hashes.
     inputs: Vec<PathBuf>,
     /// The campaign file, and where its command prints to.
     #[serde(default)]
     command_files: Vec<String>,
     /// Umbel's own folders.
-    foreign: Vec<PathBuf>,
+    pub foreign: Vec<PathBuf>,
     /// For each stored module: its hash, and a file that has its source.
     modules: BTreeMap<FileName, (String, PathBuf)>,
 }
@@ -61,14 +66,21 @@ impl AppFile for Scope {
     const NAME: &str = SCOPE;
 }
 
-fn change_time(path: &Path) -> io::Result<i64> {
+pub(super) fn change_time(path: &Path) -> io::Result<i64> {
     let meta = path.metadata()?;
     Ok(meta.ctime().saturating_mul(1_000_000_000).saturating_add(meta.ctime_nsec()))
 }
 
 impl Scope {
-    fn is_packed(&self, name: &FileName) -> bool {
+    pub fn is_packed(&self, name: &FileName) -> bool {
         name.in_app().is_some_and(|name| self.packed.contains(name))
+    }
+
+    /// The files beside the installed code that are not the FAB's. Blocks.
+    fn written_beside_shared_code(&self) -> Vec<String> {
+        let written = own_copy::written(&self.installed).into_iter();
+        let names = written.map(|name| name.to_string_lossy().into_owned());
+        names.filter(|name| !self.packed.contains(name)).collect()
     }
 
     /// What the real file holds, if that may be stored and has this hash. Blocks.
@@ -123,7 +135,12 @@ impl Launcher {
         let own = run.options.fingerprint.as_deref().unwrap_or_default();
         let own = campaign.fingerprints.iter().find(|each| each.has_id(own));
         let both = campaign.fingerprints.last().into_iter().chain(own);
-        let hashes: BTreeMap<_, _> = both.flat_map(|each| each.files.clone()).collect();
+        let copied = |each: &Fingerprint| {
+            let mut files = each.files.clone();
+            files.retain(|name, _| each.may_have_copy(name));
+            files
+        };
+        let hashes: BTreeMap<_, _> = both.flat_map(copied).collect();
 
         let fab = self.coordinator.fab(run.app.fab).await.map_err(io::Error::other)?;
         let packed = fab::file_names(&fab).map_err(io::Error::other)?;
@@ -131,7 +148,7 @@ impl Launcher {
         let (working_dir, mut files) = (env::current_dir()?, Vec::new());
         for (name, hash) in hashes {
             let Some(path) = name.path(app_folder.as_deref(), &working_dir) else { continue };
-            if packed.contains(&name.0) || name.is_hidden() {
+            if packed.contains(&name.0) {
                 continue;
             }
             let stored = self.coordinator.history().config_file(campaign.id, &hash).await;
@@ -231,14 +248,54 @@ impl Launcher {
         Some(())
     }
 
+    async fn count_config_files(&self, run: &RunRecord, is_on_ray: bool) -> Option<()> {
+        let files = AppFiles::new(&self.options.dir, run.id.0);
+        let scope = files.read::<Scope>()?;
+        let known = self.coordinator.peek(|state, _| {
+            Some(state.campaigns().fingerprint_of(run)?.files.keys().cloned().collect())
+        });
+        let (known, is_in_mirror) =
+            (known.ok()??, is_on_ray && scope.mirrored_working_dir.is_some());
+        let look = move || (config_files::find(&scope, known), scope.written_beside_shared_code());
+        let (mut found, mut beside) = spawn_blocking(look).await.ok()?;
+        beside.retain(|_| !is_on_ray);
+        // Ray's workers run in the mirror, which has the stored copies.
+        if is_in_mirror {
+            let stored = self.stored_files(run).await.ok()?;
+            let is_stored = |name| stored.iter().any(|file| file.name == name);
+            found
+                .uses
+                .retain(|used| !matches!(used, Use::Read { name, .. } if is_stored(name.clone())));
+        }
+        self.insist(|| self.coordinator.note_usage(run.id, found.uses.clone())).await;
+        self.copy_used_files(run.id, &files, &mut HashSet::new()).await;
+        let doubts = [
+            (
+                found.recent,
+                "changed while a ClientApp that Umbel does not call itself may have been reading it",
+            ),
+            (
+                beside,
+                "was written to the copy of the app that flwr installs, which all runs on stock SuperNodes share",
+            ),
+        ];
+        for (names, what) in doubts.into_iter().filter(|(names, _)| !names.is_empty()) {
+            let text = format!("{} {what}", abridge(names));
+            self.insist(|| self.coordinator.annotate(run.id, &[], Some(&text))).await;
+        }
+        Some(())
+    }
+
     /// A ClientApp that Umbel cannot see into gets no stored copies, and tells of no edit.
     pub(crate) async fn check_unseen_edits(&self, run: &RunRecord) {
         let coverage = self.coordinator.peek(|state, _| {
             state.campaigns().fingerprint_of(run).map(|fingerprint| fingerprint.coverage)
         });
-        if coverage != Ok(Some(Coverage::WholeApp)) {
+        let engine = run.options.execution.simulation.as_ref().map(Simulation::engine);
+        if coverage != Ok(Some(Coverage::WholeApp)) && engine != Some(Engine::Ray) {
             return;
         }
+        self.count_config_files(run, engine == Some(Engine::Ray)).await;
         let text = match self.stored_files(run).await.as_deref().map(edited_names) {
             Ok(None) => return,
             Ok(Some(names)) => format!(

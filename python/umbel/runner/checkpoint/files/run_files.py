@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import itertools
 import os
 import shutil
 import stat
@@ -27,6 +28,8 @@ from .shared_paths import SharedPaths
 from .writes import Writes
 
 _OUTPUTS, _MIRROR, _USERS = "outputs", "work", "user"
+# What lies behind a link that leaves the user's folder, by its absolute path.
+_LINKED = "user-linked"
 # The nodes make this folder, and each node's own in it.
 _NODES = f"{_OUTPUTS}/nodes"
 
@@ -70,6 +73,8 @@ class RunFiles:
         self.at_start: list[str] = []
         self._opaque_at_start: dict[str, _Stamp] = {}
         self._restored: dict[str, File] = {}
+        # As of the last `save`: for each further name of a file, its first one.
+        self.hard_links: dict[str, str] = {}
         # The links from this attempt's dated names to the interrupted attempt's.
         self._aliases: set[str] = set()
         # As the app sees them.
@@ -78,6 +83,8 @@ class RunFiles:
 
     def _path(self, name: str) -> Path:
         label, _, inside = name.partition("/")
+        if label == _LINKED:
+            return Path("/", inside)
         return self._shared.real_path_of(self._roots.get(label, self._roots[_OUTPUTS]) / inside)
 
     def _is_real(self, name: str) -> bool:
@@ -89,7 +96,7 @@ class RunFiles:
     def _walk(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
         with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
             for entry in entries:
-                if entry.name != "__pycache__" and not tree.is_borrowed(entry.path):
+                if entry.name != "__pycache__" and not tree.is_disguised(entry.path):
                     with contextlib.suppress(FileNotFoundError):
                         yield entry.path, entry.stat(follow_symlinks=False)
                     if entry.is_dir(follow_symlinks=False):
@@ -125,7 +132,9 @@ class RunFiles:
                 kind = stat.S_IFMT(facts.st_mode) if facts else stat.S_IFREG
                 is_plain = kind in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
                 if is_plain and path not in left_out and not f"{path}/".startswith(inside):
-                    found[f"{label}/{path[len(str(root)) :].lstrip('/')}"] = facts
+                    is_inside = f"{path}/".startswith(f"{str(root).rstrip('/')}/")
+                    name = f"{label}/{path[len(str(root)) :].lstrip('/')}"
+                    found[name if is_inside else _LINKED + path] = facts
         return found
 
     def _stored(self, name: str, facts: os.stat_result) -> str | None:
@@ -176,7 +185,8 @@ class RunFiles:
 
     def save(self) -> dict[str, File]:
         """Oldest first."""
-        files, known = {}, {}
+        files, known, self.hard_links = {}, {}, {}
+        firsts: dict[tuple[int, int], str] = {}
         found = sorted(self._survey().items(), key=lambda it: it[1].st_mtime_ns if it[1] else 0)
         for name, facts in found:
             with contextlib.suppress(FileNotFoundError):
@@ -186,6 +196,8 @@ class RunFiles:
                     digest = self._stored(name, facts) or self._copy(self._path(name))
                     known[name] = _stamp(facts), digest
                     files[name] = digest, facts.st_mtime_ns, facts.st_mode & 0o777
+                    if (first := firsts.setdefault((facts.st_dev, facts.st_ino), name)) != name:
+                        self.hard_links[name] = first
                 else:
                     is_link = stat.S_ISLNK(facts.st_mode)
                     target = str(self._path(name).readlink()) if is_link else ""
@@ -240,10 +252,15 @@ class RunFiles:
         gone.update(name for name, file in files.items() if tuple(file) == DELETED)
         for name in sorted(gone, reverse=True):
             self._remove(self._path(name))
+        links = {
+            name: it for name, it in checkpoint.hard_links.items() if {name, it} <= files.keys()
+        }
         for name, file in sorted(files.items(), key=_order_of_restoring):
             is_trackers = undo.is_of_tracker(name) and os.path.lexists(self._path(name))
-            if tuple(file) != DELETED and not is_trackers:
-                self._put(name, file)
+            if tuple(file) == DELETED or is_trackers:
+                continue
+            if name not in links or not self._link(self._path(name), self._path(links[name])):
+                self._put(name, file, [self._path(it) for it in links if links[it] == name])
         self._open.seek_to_ends()
         self._restored, self.at_start = files, checkpoint.files_at_start
         if harmed:
@@ -262,13 +279,32 @@ class RunFiles:
         if not os.path.lexists(old):
             old.parent.mkdir(parents=True, exist_ok=True)
             new.rename(old)
-            new.symlink_to(os.path.relpath(old, new.parent))
-            self._aliases.add(str(new))
+        elif old.is_dir() and new.is_dir() and not new.samefile(old):
+            # The old folder has stayed, since someone else's file is in it.
+            entries = list(new.iterdir())
+            if any(os.path.lexists(old / each.name) for each in entries):
+                return
+            if Path.cwd() == new:
+                os.chdir(old)
+            for each in entries:
+                each.rename(old / each.name)
+            new.rmdir()
+        else:
+            return
+        new.symlink_to(os.path.relpath(old, new.parent))
+        self._aliases.add(str(new))
 
     def _remove_aliases(self, owner: int) -> None:
-        for alias in map(Path, self._aliases) if os.getpid() == owner else []:
-            if alias.is_symlink():
-                alias.unlink()
+        """A new day's folder that holds only such a link goes with it."""
+        aliases = sorted(self._aliases, reverse=True) if os.getpid() == owner else []
+        records = self.writes.records(self.writes.users, self.writes.mirror) if aliases else {}
+        made = {Path(path) for path, record in records.items() if record.kind == undo.ABSENT}
+        made -= set(map(self._path, self._restored))
+        for alias in filter(Path.is_symlink, map(Path, aliases)):
+            alias.unlink()
+            with contextlib.suppress(OSError):
+                for folder in itertools.takewhile(made.__contains__, alias.parents):
+                    folder.rmdir()
 
     def _remove(self, path: Path) -> None:
         """A folder stays if anything is in it that is not the run's."""
@@ -279,7 +315,26 @@ class RunFiles:
         elif facts:
             path.unlink()
 
-    def _put(self, name: str, file: File) -> None:
+    def _link(self, path: Path, first: Path) -> bool:
+        """Not every file system has hard links."""
+        with contextlib.suppress(OSError):
+            if {path, first}.isdisjoint(self.spared) and path.parent.resolve() == path.parent:
+                if not (path.exists() and path.samefile(first)):
+                    path.unlink(missing_ok=True)
+                    os.link(first, path)
+                return True
+        return False
+
+    def _has_no_stray_name(self, path: Path, facts: os.stat_result, others: list[Path]) -> bool:
+        """Whether its other names are those of the checkpoint, or the user's own."""
+        if facts.st_nlink <= 1 + sum(it.exists() and it.samefile(path) for it in others):
+            return True
+        records = self.writes.real_records()
+        is_real = self.writes.is_shared(path) or bool(self.writes.users)
+        is_real = is_real and not any(map(path.is_relative_to, self.folders))
+        return is_real and (str(path) not in records or records[str(path)].inode == facts.st_ino)
+
+    def _put(self, name: str, file: File, other_names: list[Path]) -> None:
         path, (content, modified_ns, mode) = self._path(name), file
         if path in self.spared:
             return
@@ -294,7 +349,8 @@ class RunFiles:
             path.open("ab").close()
             return
         # A file that the app has open must stay the same file.
-        stays = facts and is_file(file) and stat.S_ISREG(facts.st_mode) and facts.st_nlink == 1
+        stays = facts and is_file(file) and stat.S_ISREG(facts.st_mode)
+        stays = facts and stays and self._has_no_stray_name(path, facts, other_names)
         if facts and not (stays or (stat.S_ISDIR(mode) and stat.S_ISDIR(facts.st_mode))):
             path.rmdir() if stat.S_ISDIR(facts.st_mode) else path.unlink()
         if stat.S_ISDIR(mode):

@@ -6,6 +6,8 @@ import os
 import stat
 from pathlib import Path
 
+from ...files import tree
+
 # Beyond this, the shared files that a run has written only once are left out of its checkpoints.
 _MOST_FILES, _MOST_BYTES = 1000, 16 << 20
 
@@ -15,7 +17,7 @@ class SharedPaths:
 
     def __init__(self, places: list[Path]) -> None:
         self._places = tuple(f"{place}/" for place in places)
-        self._real = {place: place.resolve() for place in places if place.is_symlink()}
+        self._real = {place: real for place in places if (real := tree.target_of(place))}
         # Each file's time of change when it was first seen, or `None` once that has moved.
         self._first_seen: dict[str, int | None] = {}
 

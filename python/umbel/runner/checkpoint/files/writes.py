@@ -67,12 +67,14 @@ class Writes:
         self._records: dict[Path, dict[str, undo.Record]] = {root: {} for root in roots}
 
     def records(self, *roots: Path | None) -> dict[str, undo.Record]:
-        """By their paths."""
+        """By their paths. Those behind the links in the user's folder count as that folder's."""
         for file in set(undo.files_in(self._folder / "records")) - self._read:
             self._read.add(file)
             record = undo.read(file)
-            root = next(filter(record.path.is_relative_to, self._records), None)
-            if root and not undo.is_of_tracker(record.path, root):
+            root = next(filter(record.path.is_relative_to, self._records), self.users)
+            if root and not undo.is_of_tracker(
+                record.path, os.path.commonpath([root, record.path])
+            ):
                 self._records[root][str(record.path)] = record
         return {path: it for root in roots if root for path, it in self._records[root].items()}
 
@@ -97,8 +99,15 @@ class Writes:
         self._read, self._records = set(), {root: {} for root in self._records}
         records = os.path.realpath(self._folder / "records")
         skipped = list(map(os.path.realpath, left_out))
+        ways = {self.users: undo.Watch.THROUGH_LINKS}
         order = undo.joined(
-            undo.order(records, str(root), skipped, is_folder=root.is_dir())
+            undo.order(
+                records,
+                str(root),
+                skipped,
+                is_folder=root.is_dir(),
+                watch=ways.get(root, undo.Watch.ALL),
+            )
             for root in self._records
         )
         _write_private(self._folder / "order", os.fsencode(order))

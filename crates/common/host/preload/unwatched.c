@@ -1,0 +1,124 @@
+// A program that does not call the C library would write through borrowed links. So the whole mirror
+// is copied before such a program starts, and where that is too much, the program is refused.
+
+#include "preload.h"
+
+#include <elf.h>
+
+#define MOST_BYTES (256LL << 20)
+#define MOST_ENTRIES 10000
+#define MOST_DEPTH 40
+
+// Python and well-known libraries start these by themselves, and none changes a file that was there.
+static const char *const HARMLESS[] = {"ldconfig", "ldconfig.real", "uv", "wandb-core", "gpu_stats"};
+
+static bool is_go_note(int file, const Elf64_Phdr *segment) {
+    char note[sizeof(Elf64_Nhdr) + 3];
+    return pread(file, note, sizeof note, segment->p_offset) == sizeof note &&
+           memcmp(note + sizeof(Elf64_Nhdr), "Go", 3) == 0;
+}
+
+// Go calls the kernel itself, however a program is linked.
+static bool is_unwatched_binary(int file, const Elf64_Ehdr *header) {
+    if (header->e_ident[EI_CLASS] != ELFCLASS64) return true;
+    bool has_loader = false;
+    Elf64_Phdr segment;
+    for (int at = 0; at < header->e_phnum; at++) {
+        off_t offset = header->e_phoff + at * header->e_phentsize;
+        if (pread(file, &segment, sizeof segment, offset) != sizeof segment) return true;
+        if (segment.p_type == PT_NOTE && is_go_note(file, &segment)) return true;
+        has_loader |= segment.p_type == PT_INTERP;
+    }
+    return !has_loader;
+}
+
+static bool is_unwatched(const char *path, bool may_be_script) {
+    union {
+        Elf64_Ehdr header;
+        char text[256];
+    } start = {.text = {0}};
+    int file = raw_open(AT_FDCWD, path, O_RDONLY | O_NONBLOCK, 0);
+    if (file < 0) return false;
+    bool is_binary = pread(file, start.text, sizeof start - 1, 0) > 0 && starts_with(start.text, ELFMAG);
+    bool found = is_binary && is_unwatched_binary(file, &start.header);
+    syscall(SYS_close, file);
+    if (!may_be_script || !starts_with(start.text, "#!")) return found;
+    char *interpreter = start.text + strspn(start.text, "#! \t");
+    interpreter[strcspn(interpreter, " \t\n")] = 0;
+    return is_unwatched(interpreter, false);
+}
+
+// Fills a buffer of PATH_MAX bytes with the file that `execvp` would start.
+static bool search(const char *name, char *path) {
+    const char *folders = getenv("PATH");
+    for (const char *folder = folders ? folders : "/bin:/usr/bin";; folder++) {
+        int length = strcspn(folder, ":");
+        snprintf(path, PATH_MAX, "%.*s%s%s", length, folder, length ? "/" : "", name);
+        if (!syscall(SYS_faccessat, AT_FDCWD, path, X_OK)) return true;
+        if (!*(folder += length)) return false;
+    }
+}
+
+struct cost {
+    long long bytes, entries;
+    int depth;
+    // The walk is in a real folder.
+    bool is_outside;
+};
+
+// Fails once the cost is too high.
+static int add_cost(int folder, const char *name, void *context) {
+    struct cost *cost = context;
+    struct stat facts;
+    bool was_outside = cost->is_outside, is_outside = was_outside || is_borrowed(folder, name);
+    if (raw_stat(folder, name, &facts, is_outside ? 0 : AT_SYMLINK_NOFOLLOW)) return 0;
+    cost->entries += is_outside;
+    cost->bytes += is_outside && S_ISREG(facts.st_mode) ? facts.st_size : 0;
+    if (cost->bytes > MOST_BYTES || cost->entries > MOST_ENTRIES || cost->depth > MOST_DEPTH) return -1;
+    int inner = S_ISDIR(facts.st_mode) ? raw_open(folder, name, O_RDONLY | O_DIRECTORY, 0) : -1;
+    if (inner < 0) return 0;
+    cost->is_outside = is_outside, cost->depth++;
+    int result = each_entry(inner, add_cost, cost);
+    cost->is_outside = was_outside, cost->depth--;
+    syscall(SYS_close, inner);
+    return result;
+}
+
+static bool leads_to(const char *folder, char *const *words) {
+    char here[PATH_MAX];
+    for (; !is_null(words) && *words; words++) {
+        if (strstr(*words, folder)) return true;
+    }
+    return syscall(SYS_getcwd, here, PATH_MAX) > 0 && starts_with(here, folder);
+}
+
+static int refuse(const char *name) {
+    char text[512];
+    snprintf(text, sizeof text,
+             "umbel: refusing to start %.200s, which is statically linked or written in Go and would "
+             "write to your real files. The run's mirror is too large to copy for it; list the large "
+             "folders under `shared`\n",
+             name);
+    syscall(SYS_write, STDERR_FILENO, text, strlen(text));
+    errno = EPERM;
+    return -1;
+}
+
+// If this fails, the program must not be started.
+int prepare_program(const char *name, bool is_searched, char *const *words) {
+    const char *rest = getenv(PLACES);
+    if (!rest || !*rest || is_null(name)) return 0;
+    const char *slash = strrchr(name, '/');
+    for (size_t at = 0; at < sizeof HARMLESS / sizeof *HARMLESS; at++) {
+        if (strcmp(slash ? slash + 1 : name, HARMLESS[at]) == 0) return 0;
+    }
+    struct place place;
+    if (is_searched && !slash && !search(name, place.real)) return 0;
+    if (!is_unwatched(is_searched && !slash ? place.real : name, true)) return 0;
+    while (next_place(&rest, &place)) {
+        if (place.kind != TREE && !(place.kind == CODE && leads_to(place.mirrored, words))) continue;
+        if (add_cost(AT_FDCWD, place.mirrored, &(struct cost){0})) return refuse(name);
+        if (take_over_tree(place.mirrored)) return -1;
+    }
+    return 0;
+}
