@@ -192,6 +192,7 @@ class Attempt:
         self.recorder.read_own_file()
         run, files = self.grid.run.run_id, self.files.save()
         seed, fields["files_at_start"] = self.entropy.seed, self.files.at_start
+        fields["hard_links"] = self.files.hard_links
         if seeds := self.grid.seeds:
             drafts = [draft for _, draft in self.grid.unanswered_pushes().values()]
             resent = [(node, kind) for _, kind, node, *_ in drafts] if "training" in fields else []
