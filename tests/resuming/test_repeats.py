@@ -113,9 +113,7 @@ def test_the_same_replies_get_the_same_noise(cluster, tmp_path):
     assert (first.tolist(), last["details"]) == (second.tolist(), "")
 
 
-def test_a_simulation_seeded_at_import_repeats_noise_only_in_a_repeated_round(
-    cluster, tmp_path
-):
+def test_a_simulation_seeded_at_import_repeats_noise_only_in_a_repeated_round(cluster, tmp_path):
     train = f"print(number, np.random.normal(), file=open(f'{tmp_path}/{{place}}', 'a'))"
     run = killed(cluster, "--simulate", 2, client="np.random.seed(0)", train=train)
     assert resumed(cluster.umbel, run)["details"] == ""

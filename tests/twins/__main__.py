@@ -11,11 +11,14 @@ from pathlib import Path
 from harness import RELEASES, UMBEL, Release
 from twins.catalogue import EVERY_HABIT
 from twins.compose import compose, covering
+from twins.fifth import Fifth
 from twins.judge import report
 from twins.lab import TwinSandbox, write_standalone
-from twins.pairs import PAIRS
+from twins.pairs import Repeated, Resumed
 from twins.play import play
+from twins.simulated import Virtual, Workers
 
+PAIRS = {each.__name__.lower(): each for each in (Resumed, Repeated, Fifth, Workers, Virtual)}
 CACHE = UMBEL.parents[1] / "twins"
 
 
@@ -55,7 +58,8 @@ def parse():
 
 def choose_apps(options):
     def allows(habit):
-        return habit.name not in options.without and (habit.released or not options.first_binary)
+        without = [*options.without, *getattr(PAIRS[options.pair], "without", [])]
+        return habit.name not in without and (habit.released or not options.first_binary)
 
     if options.cover:
         return covering(1)

@@ -6,7 +6,6 @@ import random
 import re
 
 from twins.compose import libraries, modules
-from twins.fifth import Fifth
 from twins.judge import Kind, Verdict, compare, differences
 
 
@@ -144,6 +143,3 @@ def kill_places(app):
     weights = [1 if "-" in place else 3 for place in places]
     chosen = chance.choices(places, weights, k=2 if chance.random() < 0.15 else 1)
     return sorted(chosen, key=places.index)
-
-
-PAIRS = {"resumed": Resumed, "repeated": Repeated, "fifth": Fifth}

@@ -59,7 +59,11 @@ class _NumPy:
             file.seek(len(data))
             return np.frombuffer(data, dtype, size, len(header)).reshape(shape).copy()
         array = np.load(file, **options)
-        if _is_plain(array) and b"'fortran_order': False" in header and len(self._forms) < _MOST_HEADERS:
+        if (
+            _is_plain(array)
+            and b"'fortran_order': False" in header
+            and len(self._forms) < _MOST_HEADERS
+        ):
             self._forms[header] = array.dtype, array.shape, array.size
         return array
 
