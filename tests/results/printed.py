@@ -45,7 +45,7 @@ def assert_exact(umbel, name, row):
 
     last_training = max(training for training, _, _ in figures)
     last = {k: (r, v) for (t, r, k), v in sorted(figures.items()) if t == last_training}
-    own = row["metrics"].keys() - set(row["umbel_means"])
+    own = row["metrics"].keys() - {*row["umbel_means"], *row["umbel_sums"]}
     assert {key: (row["rounds"][key], row["metrics"][key]) for key in own} == last
     text = umbel.call("campaign", "results", name, "--format", "csv").expect(0).stdout
     (cells,) = csv.DictReader(io.StringIO(text))

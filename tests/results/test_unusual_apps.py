@@ -113,6 +113,62 @@ def main(grid, context):
     assert "5.000 ± 0.000 (round 1)" in last.expect(0).stdout
 
 
+STEPPED = {
+    "own file": f"""{STRATEGY}
+@server.main()
+def main(grid, context):
+    arrays = START
+    for step in range(1, 5):
+        arrays = FedAvg(fraction_evaluate=0.0).start(grid, arrays, 1).arrays
+        with open(Path(os.environ["UMBEL_RUN_DIR"]) / "metrics.jsonl", "a") as file:
+            line = {{"round": step, "loss": abs(weight(arrays) - 2), "weight": weight(arrays)}}
+            print(json.dumps(line), file=file)
+""",
+    "fit": f"""{CLASSIC}
+from flwr.common import ndarrays_to_parameters
+
+def judge(number, arrays, config):
+    return abs(arrays[0][0] - 2), {{"weight": arrays[0][0]}}
+
+class Stepping(Server):
+    def fit(self, num_rounds, timeout):
+        self.parameters = ndarrays_to_parameters([np.zeros(1)])
+        for _ in range(4):
+            self.strategy = FedAvg(
+                fraction_evaluate=0.0, initial_parameters=self.parameters, evaluate_fn=judge
+            )
+            answer = super().fit(1, timeout)
+        return answer
+
+def parts(context):
+    return ServerAppComponents(Stepping(client_manager=SimpleClientManager()))
+
+server = ServerApp(server_fn=parts)
+""",
+}
+CLASSIC_CLIENT = """
+from flwr.client import NumPyClient
+
+class Adding(NumPyClient):
+    def fit(self, parameters, config):
+        return [parameters[0] + 1], 1, {}
+
+client = ClientApp(lambda context: Adding().to_client())
+"""
+
+
+@pytest.mark.parametrize(
+    ("loop", "client"), [("own file", CLIENT), ("fit", CLASSIC_CLIENT)], ids=STEPPED
+)
+def test_the_best_of_four_trainings_of_one_round_is_round_2(sandbox, loop, client):
+    study = Study(sandbox, "import json\n" + STEPPED[loop], client)
+    study.run().expect(0)
+    best = study.campaign("results", "--best=min:server.loss", "--format=json").expect(0)
+    (row,) = best.json()
+    assert (row["round"], row["metrics"]["server.weight"]) == (2, 2)
+    assert "the best round has no" not in best.stderr
+
+
 @pytest.mark.parametrize(
     "adding",
     ["history.add_loss_centralized(now, loss)", "history.losses_centralized.append((now, loss))"],
@@ -182,3 +238,19 @@ def test_such_a_wait_in_a_job_is_not_retried(sandbox):
     (row,) = Study(sandbox, WAITING["classic"], body="").run().expect(Exit.FAILED).json()
     assert "waits for 5 nodes, but the run has only 2" in row["details"]
     assert len(row["attempts"]) == 1
+
+
+def test_a_loop_that_waits_for_more_nodes_than_there_are_fails(sandbox):
+    server = """
+import logging, time
+from flwr.common import log
+
+@server.main()
+def main(grid, context):
+    while len(nodes := list(grid.get_node_ids())) < 5:
+        log(logging.INFO, "%d nodes", len(nodes))
+        time.sleep(0.5)
+"""
+    study = Study(sandbox, server)
+    run = study.umbel("run", study.app, "--simulate=2", "--format=json").expect(Exit.FAILED).json()
+    assert "waits in a loop for more nodes, but the simulation has only 2" in run["details"]

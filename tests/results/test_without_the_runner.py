@@ -43,6 +43,8 @@ def test_nodes_that_are_asked_one_after_another_make_one_round(site):
         site.exchange(app, node, metrics(loss=loss))
     row = result(site, app)
     assert (row["metrics"], row["round"]) == ({"train.loss": 1.5}, 2)
+    rounds = site.umbel.json("why", app.run)["rounds"]
+    assert [(it["round"], len(it["participants"])) for it in rounds] == [(1, 2), (2, 2)]
 
 
 def test_results_come_from_the_last_training(site):
@@ -52,6 +54,7 @@ def test_results_come_from_the_last_training(site):
         site.exchange(app, site.nodes[0], metrics(loss=loss), group_id=group)
     assert result(site, app)["metrics"] == {"train.loss": 2.0}
     assert [reply["training"] for reply in site.umbel.json("metrics", app.run)] == [1, 1, 2, 2]
+    assert [it["training"] for it in site.umbel.json("why", app.run)["rounds"]] == [1, 1, 2, 2]
 
 
 def test_a_figure_from_an_earlier_round_says_so(site):
@@ -127,7 +130,8 @@ def test_a_sum_of_examples_is_not_called_a_mean(site):
     app = site.app(1)
     for node in site.nodes:
         site.exchange(app, node, metrics(**{"num-examples": 20.0}), group_id="1")
-    result(site, app)
+    row = result(site, app)
+    assert (row["umbel_means"], row["umbel_sums"]) == ([], ["train.num-examples"])
     table = site.lab.campaign("results").expect(0)
     assert re.search(r" 40(\.0+)? \(sum\)", table.stdout)
     assert "mean" not in table.stderr
@@ -140,4 +144,16 @@ def test_a_reply_with_a_key_for_each_class_keeps_its_accuracy(site):
     site.exchange(app, site.nodes[0], metrics(**by_class, top_accuracy=0.9))
     row = result(site, app)
     assert row["metrics"]["train.top_accuracy"] == 0.9
-    assert "only 1000 are recorded" in row["details"]
+    assert "a reply's metric c999 was left out" in row["details"]
+
+
+@pytest.mark.parametrize("lost", [{"scores": [0.5] * 6000}, {"k" * 201: 0.5}], ids=["list", "key"])
+def test_a_metric_that_a_reply_has_no_room_for_is_named(site, lost):
+    site.submit("")
+    app = site.app(1)
+    record = {
+        key: {"double_list": {"vals": it}} if isinstance(it, list) else {"double": it}
+        for key, it in lost.items()
+    }
+    site.exchange(app, site.nodes[0], {"metrics": ("MetricRecord", record)})
+    assert f"a reply's metric {next(iter(lost))[:6]}" in result(site, app)["details"]

@@ -34,6 +34,8 @@ def assert_results(umbel, facts):
     """Format 4 showed no defaults in a row's config."""
     defaults = {"desk": "", "lr": 1.0, "note": ""}
     rows = umbel.json("campaign", "results", "mia")
+    # Format 5 listed the sums of examples among the means.
+    rows = [row | {"umbel_means": sorted(row["umbel_means"] + row["umbel_sums"])} for row in rows]
     assert_has(rows, [row | {"config": defaults | row["config"]} for row in facts["results"]])
     assert rows[0]["metrics"]["train.loss"] == 0.125
     assert "train.loss" in rows[0]["umbel_means"]

@@ -37,8 +37,9 @@ class Run:
             "commit": checkout.get("commit"),
             "dirty": checkout.get("dirty"),
             "caveat": sent["caveat"],
-            "umbel_means": " ".join(c["name"] for c in sent["curves"] if c["is_umbel_mean"]),
         }
+        for fact in ("umbel_means", "umbel_sums"):
+            facts[fact] = " ".join(c["name"] for c in sent["curves"] if c["listed_in"] == fact)
         return cls(
             id=run["id"],
             name=sent["label"][:200] or f"run {sent['number']}",

@@ -3,6 +3,7 @@
 const RUNS_ON_PAGE = 50;
 const GROUPS_ON_PAGE = 24;
 const CURVES_AT_ONCE = 100;
+const NUMBERS_AT_ONCE = 500;
 /** A key with more values is filtered by the search alone. */
 const MOST_CHIPS = 16;
 const GREY = COLOURS - 1;
@@ -21,6 +22,21 @@ async function loadCurves(rows, known = new Map()) {
     }
   }
   return known;
+}
+
+/** Gives each group the server's `mean`. Those that are known stay true for the same attempts. */
+async function loadMeans(id, groups, known = []) {
+  const attemptsOf = (group) => group.rows.map(attemptOf).join();
+  const numbersOf = (group) => group.rows.map((row) => row.number).join();
+  const means = new Map(known.map((group) => [attemptsOf(group), group.mean]));
+  for (const group of groups) group.mean = means.get(attemptsOf(group));
+  const wanted = groups.filter((group) => !group.mean);
+  const atOnce = Math.ceil(NUMBERS_AT_ONCE / Math.max(1, ...wanted.map((group) => group.rows.length)));
+  while (wanted.length) {
+    const some = wanted.splice(0, atOnce);
+    const loaded = await server.get('means', { id, groups: some.map(numbersOf).join(' ') });
+    for (const group of some) group.mean = loaded[numbersOf(group)];
+  }
 }
 
 /** What the address asks for of all the rows. */
@@ -111,7 +127,8 @@ const campaignPage = {
     // Until a run has completed there is no mean, and a run in progress is in none.
     const alone = view.runs.shown.filter((row) => !view.over.length || row.status === 'running');
     const unsound = query.failed ? view.unsound.shown : [];
-    const curves = await loadCurves([...view.groups.shown.flatMap((group) => group.rows), ...alone, ...unsound], known?.curves);
+    await loadMeans(id, view.groups.shown, known?.view.groups.shown);
+    const curves = await loadCurves([...alone, ...unsound], known?.curves);
     return { campaign, rows, curves, view, alone, unsound };
   },
 
@@ -121,9 +138,9 @@ const campaignPage = {
     const ofRun = (row) => ({ curves: curvesOf(row), label: `#${row.number} ${labelOf(row, [...swept.keys()])}`, isFaint: isFaint(row.number) });
     return [
       unsound.filter(curvesOf).map((row) => ({ ...ofRun(row), label: `${ofRun(row).label} (${row.status})`, colour: GREY, dash: 2, isThin: true })),
-      groups.shown.filter((group) => group.rows.every(curvesOf)).map((group) => ({
+      groups.shown.filter((group) => group.mean).map((group) => ({
         ...styleOf(group),
-        curves: meanCurves(group.rows.map(curvesOf)),
+        curves: mapValues(group.mean.curves, pointsOf),
         label: [labelOf(group, apart), campaign.mixed.length > 0 && group.fingerprint?.slice(0, 8), `(n=${group.rows.length})`].filter(Boolean).join(' '),
         isFaint: isFaint(group.id, ...group.rows.map((row) => row.number)),
       })),
@@ -155,7 +172,7 @@ const campaignPage = {
         charts(lines, 'The app\'s figures appear here, round by round.', (all) => (chosen.length ? all.filter((each) => chosen.includes(each)) : usualMetrics(all))),
         over.length > 0 && h('p.quiet', null, `A line is the mean of completed runs over ${over.join(' and ')}, in the rounds that they all have, and its band is one sample standard deviation.`,
           lines.some((line) => line.isThin) && ' A thin line is a single run that has not completed.'),
-        isCut && h('p.quiet', null, prose('The report has no room for some of these curves. `umbel dashboard` shows all.'))),
+        isCut && h('p.quiet', null, prose('The report has no room for some of these curves and means. `umbel dashboard` shows all.'))),
       groups.total > 0 && section('Means',
         table(withSwatch(meanColumns(groups.shown, apart, chosen.length ? chosen : usualMetrics(view.metrics))), groups.shown, pointing((group) => group.id), '.wide'),
         groups.pager(), poolingNotes(groups.shown)),

@@ -4,7 +4,7 @@ const UMBEL_MEAN = 'Umbel\'s own mean over the collected replies, weighted by nu
 const isWeight = (key) => /\.num[-_]examples( \(training \d+\))?$/.test(key);
 
 /** The server's points, as `plot` takes them. */
-const pointsOf = (curve) => curve.map(([round, value, isUmbelMean]) => ({ round, value, isUmbelMean }));
+const pointsOf = (curve) => curve.map(([round, value, isUmbelMean, spread]) => ({ round, value, isUmbelMean, ...(!isMissing(spread) && { spread }) }));
 
 function save(name, type, content) {
   h('a', { href: URL.createObjectURL(new Blob([content], { type })), download: name }).click();

@@ -2,13 +2,8 @@
 
 const umbelMark = (key) => (isWeight(key) ? ' (sum)' : ' *');
 
-/** Names the rounds that a figure is from, unless that is the last in all of these runs. */
-function earlierRounds(rows, key) {
-  if (rows.every((row) => row.rounds[key] === Math.max(...Object.values(row.rounds)))) return false;
-  const rounds = rows.map((row) => row.rounds[key]);
-  const [first, last] = [Math.min(...rounds), Math.max(...rounds)];
-  return first === last ? ` (round ${first})` : ` (rounds ${first}-${last})`;
-}
+/** Names the round that a figure is from, unless that is the run's last. */
+const earlierRound = ({ rounds }, key) => rounds[key] < Math.max(...Object.values(rounds)) && ` (round ${rounds[key]})`;
 
 /** Beside what a table needs, each has an `id` and a `value` to sort by. */
 function resultColumns(rows, swept, metrics) {
@@ -18,7 +13,7 @@ function resultColumns(rows, swept, metrics) {
     ...[...swept.keys()].map((key) => column(`config:${key}`, key, 'name', (row) => setting(row, key))),
     column('status', 'Status', null, (row) => row.status, (status, row) => [badge(status), !row.listed && h('span.quiet', { title: 'The campaign\'s file no longer lists this run' }, ' unlisted')]),
     column('round', 'Round', 'number', (row) => (Object.keys(row.rounds).length ? Math.max(...Object.values(row.rounds)) : null)),
-    ...metrics.map((key) => column(`metric:${key}`, key, 'number', (row) => row.metrics[key], (value, row) => h('span', { title: key in row.rounds ? `Round ${row.rounds[key]}` : null }, figure(value), row.umbel_means.includes(key) && umbelMark(key), key in row.rounds && earlierRounds([row], key)))),
+    ...metrics.map((key) => column(`metric:${key}`, key, 'number', (row) => row.metrics[key], (value, row) => h('span', { title: key in row.rounds ? `Round ${row.rounds[key]}` : null }, figure(value), row.umbel_means.includes(key) && umbelMark(key), earlierRound(row, key)))),
     ...(new Set(rows.map((row) => row.fingerprint).filter(Boolean)).size > 1 ? [column('fingerprint', 'Fingerprint', 'name', (row) => row.fingerprint?.slice(0, 8))] : []),
     column('time', 'Time', 'number', (row) => row.seconds, (seconds) => (isMissing(seconds) ? '–' : span(seconds * 1000))),
     column('attempts', 'Attempts', 'number', (row) => row.attempts.length),
@@ -45,13 +40,9 @@ function sortBy(columns, rows, query) {
 
 function meanColumns(groups, keys, metrics) {
   const mean = (key) => (group) => {
-    const having = group.rows.filter((row) => key in row.metrics);
-    if (!having.length) return '–';
-    const { value, spread } = statistics(having.map((row) => row.metrics[key]));
-    return [
-      figure(value), spread !== undefined && h('span.quiet', null, ` ± ${figure(spread)}`),
-      having.some((row) => row.umbel_means.includes(key)) && umbelMark(key), earlierRounds(having, key), having.length < group.rows.length && ` (n=${having.length})`,
-    ];
+    if (!group.mean || !Object.hasOwn(group.mean.metrics, key)) return '–';
+    const [value, spread, remark] = group.mean.metrics[key];
+    return [figure(value), spread !== null && h('span.quiet', null, ` ± ${figure(spread)}`), remark.replace(/^\*/, ' *')];
   };
   const isMixed = new Set(groups.map((group) => group.fingerprint)).size > 1;
   return [

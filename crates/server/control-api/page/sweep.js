@@ -1,4 +1,4 @@
-// A campaign's runs: which keys are swept, which runs are shown, and their means over seeds.
+// A campaign's runs: which keys are swept, which runs are shown, and which of them share a mean.
 
 /** The config keys that differ between runs, each with its values. Seeds say least about a run, and come last. */
 function sweptKeys(rows) {
@@ -44,22 +44,4 @@ function groupsOf(rows, keys) {
     groups.get(id).rows.push(row);
   }
   return [...groups.values()];
-}
-
-/** The mean as `value`, and the sample standard deviation as `spread`. One value that is not finite spoils both. */
-function statistics(values) {
-  if (values.includes(null)) return { value: null };
-  const sum = (term) => values.reduce((total, value) => total + term(value), 0);
-  const mean = values[0] + sum((value) => value - values[0]) / values.length;
-  return { value: mean, ...(values.length > 1 && { spread: Math.sqrt(sum((value) => (value - mean) ** 2) / (values.length - 1)) }) };
-}
-
-/** Only the rounds that all the runs have, or a mean would jump where one of them ends. */
-function meanCurves([first, ...others]) {
-  const common = Object.entries(first).filter(([key]) => others.every((curves) => key in curves));
-  return Object.fromEntries(common.map(([key, points]) => {
-    const byRound = others.map((curves) => new Map(curves[key].map((point) => [point.round, point])));
-    const alike = points.map((point) => [point, ...byRound.map((own) => own.get(point.round))]).filter((all) => all.every(Boolean));
-    return [key, alike.map((all) => ({ round: all[0].round, isUmbelMean: all.some((point) => point.isUmbelMean), ...statistics(all.map(({ value }) => value)) }))];
-  }));
 }

@@ -17,10 +17,12 @@ function timeline({ rows, nodes, median, earlier }, whenNone) {
   const length = bars.reduce((most, bar) => Math.max(most, bar.end), start + 1) - start;
   const between = (from, to) => ({ left: percent((from - start) / length), width: percent(Math.max(0, to - from) / length) });
 
-  const roundStarts = new Map();
-  for (const bar of bars) roundStarts.set(bar.round, Math.min(bar.starts[0], roundStarts.get(bar.round) ?? Infinity));
-  const rounds = [...roundStarts].sort((a, b) => a[1] - b[1]);
-  const marks = rounds.map(([round, from], at) => h('span.mark', { style: between(from, rounds[at + 1]?.[1] ?? start + length), title: `round ${round}` }, round));
+  const firstBars = new Map();
+  for (const bar of [...bars].sort((a, b) => a.starts[0] - b.starts[0])) {
+    const key = `${bar.training} ${bar.round}`;
+    if (!firstBars.has(key)) firstBars.set(key, bar);
+  }
+  const marks = [...firstBars.values()].map(({ round, starts: [from] }, at, all) => h('span.mark', { style: between(from, all[at + 1]?.starts[0] ?? start + length), title: `round ${round}` }, round));
 
   const drawBar = (bar) => {
     const phases = phasesOf(bar);

@@ -137,14 +137,7 @@ pub async fn get(
         else {
             continue;
         };
-        let figures = figures::read(coordinator, run_id(id)?, figures::Extent::Bounded).await?;
-        run.resumed_after = figures.resumed_after;
-        for (name, series) in figures.last {
-            let Some((&round, &value)) = series.values.last_key_value() else { continue };
-            run.umbel_means.extend(series.is_umbel_mean.then(|| name.clone()));
-            run.rounds.insert(name.clone(), round);
-            run.metrics.insert(name, value);
-        }
+        figures::read(coordinator, run_id(id)?, figures::Extent::Bounded).await?.fill(run);
     }
     Ok(campaign)
 }

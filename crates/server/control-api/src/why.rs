@@ -3,6 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use umbel_coordinator::{Coordinator, EventFilter, RunView, fault, store_fault};
+use umbel_results::rounds::Rounds;
 use umbel_run_state::{
     HumanDuration, Liveness, MessageRecord, NodeId, NodeRecord, Outcome, Stage, Subject,
     {self as state},
@@ -11,7 +12,7 @@ use umbel_wire::{Fault, FaultKind, umbel::*};
 
 use crate::{
     access::{Caller, ControlApi},
-    node_logs,
+    figures, node_logs,
     runs::{limit, run_id},
     views,
 };
@@ -80,7 +81,8 @@ async fn explain_run(
     view: RunView,
 ) -> Result<Explanation, Fault> {
     let messages = coordinator.history().messages(view.record.id).await.map_err(store_fault)?;
-    let rounds = rounds(messages, &node_names(coordinator).await?);
+    let all = figures::rounds(coordinator, &view.record).await?;
+    let rounds = rounds(messages, &all, &node_names(coordinator).await?);
     let tracebacks = node_logs::tracebacks(coordinator, caller, &view.record).await?;
     Ok(Explanation { rounds, tracebacks, ..outline_run(coordinator, view).await? })
 }
@@ -173,17 +175,18 @@ pub fn outcome(stage: Stage) -> (MessageOutcome, String) {
 }
 
 /// In the order in which each round's first message of a type was sent.
-fn rounds(messages: Vec<MessageRecord>, names: &HashMap<NodeId, String>) -> Vec<Round> {
+fn rounds(
+    messages: Vec<MessageRecord>,
+    all: &Rounds,
+    names: &HashMap<NodeId, String>,
+) -> Vec<Round> {
     let mut rounds: Vec<Round> = Vec::new();
     let mut places = HashMap::new();
     for message in messages {
         let (outcome, cause) = outcome(message.stage);
-        let place = *places.entry((message.round, message.kind.clone())).or_insert_with(|| {
-            rounds.push(Round {
-                round: message.round,
-                r#type: message.kind,
-                participants: Vec::new(),
-            });
+        let (training, round) = all.of(message.seq);
+        let place = *places.entry((training, round, message.kind.clone())).or_insert_with(|| {
+            rounds.push(Round { training, round, r#type: message.kind, participants: Vec::new() });
             rounds.len() - 1
         });
         rounds[place].participants.push(Participant {

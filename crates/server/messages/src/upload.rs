@@ -155,9 +155,9 @@ pub(crate) fn checked(
         addressing: body.filter(|_| head.kind == Kind::Message).and_then(addressing),
         round: body.filter(|_| head.kind == Kind::ConfigRecord).and_then(object::server_round),
         // The config of a message to a node is no result.
-        summary: body
-            .filter(|_| head.kind != Kind::ConfigRecord || matches!(caller, ObjectCaller::Node(..)))
-            .and_then(|body| summary::of(head.kind, body)),
+        summary: (head.kind != Kind::ConfigRecord || matches!(caller, ObjectCaller::Node(..)))
+            .then(|| summary::of(head.kind, body))
+            .flatten(),
     })
 }
 

@@ -1,10 +1,10 @@
 //! Finds a run's best round.
 
-use std::{collections::BTreeMap, str::FromStr};
+use std::str::FromStr;
 
 use umbel_wire::umbel::{CampaignRun, CurveList};
 
-use crate::curves::points;
+use crate::{curves::points, steps::join};
 
 /// Which round is a run's best. Nothing is guessed from a figure's name.
 #[derive(Clone, Debug)]
@@ -47,35 +47,6 @@ pub enum Caveat {
     BetterEarlier,
 }
 
-/// One figure over a training and those that continue it.
-#[derive(Default)]
-struct Joined {
-    is_umbel_mean: bool,
-    values: BTreeMap<u32, f64>,
-}
-
-/// The curves from the `first` training on. Each training's rounds follow those of the one before.
-fn join(all: &CurveList, first: u32) -> BTreeMap<&String, Joined> {
-    let mut trainings = BTreeMap::<_, Vec<_>>::new();
-    for curve in all.curves.iter().filter(|c| (first..=all.last_training).contains(&c.training)) {
-        trainings.entry(curve.training).or_default().push(curve);
-    }
-    let (mut joined, mut before) = (BTreeMap::<_, Joined>::new(), 0_u32);
-    for curves in trainings.values() {
-        for curve in curves {
-            let own = joined.entry(&curve.name).or_default();
-            own.is_umbel_mean |= curve.is_umbel_mean;
-            // Round 0 evaluates the model of the round before once more.
-            for (round, value) in points(curve) {
-                own.values.entry(before.saturating_add(round)).or_insert(value);
-            }
-        }
-        let last = curves.iter().filter_map(|curve| curve.rounds.last()).max();
-        before = before.saturating_add(last.copied().unwrap_or(0));
-    }
-    joined
-}
-
 impl Best {
     fn is_better(&self, new: f64, old: f64) -> bool {
         match self.direction {
@@ -107,11 +78,12 @@ impl Best {
         };
         let (round, value) = self.among(candidates.filter(is_whole)).unwrap_or(of_all);
 
+        let shown = curves[&self.figure].app_rounds.get(&round).copied().unwrap_or(round);
         let mut lacking = Vec::new();
         for (&name, curve) in &curves {
             if let Some(&value) = curve.values.get(&round) {
                 run.metrics.insert(name.clone(), value);
-                run.rounds.insert(name.clone(), round);
+                run.rounds.insert(name.clone(), shown);
                 run.umbel_means.extend(curve.is_umbel_mean.then(|| name.clone()));
             } else if asked.is_empty() || asked.contains(name) {
                 lacking.push(name.clone());
@@ -177,5 +149,37 @@ mod tests {
         ];
         let all = CurveList { curves, last_training: 4, continuations: 2 };
         assert_eq!(chosen("max:a", &all, &[]), r#"{"a": 0.9, "b": 7.0} Some(2) [Joined]"#);
+    }
+
+    #[test]
+    fn a_figure_that_the_app_numbers_through_keeps_its_round_and_its_model() {
+        // Each of three trainings has `length` rounds, and `train.at` counts all of those.
+        let best = |length: u32, own: &[(u32, u32, &[f64])]| {
+            let counted = |training| {
+                let all = (1..=length).map(|round| f64::from((training - 1) * length + round));
+                curve(training, "train.at", 1, &all.collect::<Vec<_>>())
+            };
+            let own =
+                own.iter().map(|&(training, first, all)| curve(training, "server.a", first, all));
+            let curves = (1..=3).map(counted).chain(own).collect();
+            chosen("max:server.a", &CurveList { curves, last_training: 3, continuations: 2 }, &[])
+        };
+        let row = |at: u32, round: u32| {
+            format!(r#"{{"server.a": 9.0, "train.at": {at}.0}} Some({round}) [Joined]"#)
+        };
+        // A line after each training, counted from 1, counted from 0, and never counted.
+        assert_eq!(best(1, &[(1, 1, &[0.]), (2, 2, &[9.]), (3, 3, &[0.])]), row(2, 2));
+        assert_eq!(best(1, &[(1, 0, &[0.]), (2, 1, &[9.]), (3, 2, &[0.])]), row(2, 1));
+        assert_eq!(best(1, &[(1, 1, &[0.]), (2, 1, &[9.]), (3, 1, &[0.])]), row(2, 2));
+        // The app counts its trainings, or counts rounds and tests in some of them.
+        assert_eq!(best(5, &[(1, 1, &[0.]), (2, 2, &[9.]), (3, 3, &[0.])]), row(10, 2));
+        assert_eq!(best(5, &[(2, 7, &[9.]), (3, 14, &[0.])]), row(7, 7));
+        // All lines are written at the end.
+        assert_eq!(best(1, &[(3, 1, &[0., 9., 0.])]), row(2, 2));
+        // `evaluate_fn` gives the same figure, from round 0 in each training.
+        assert_eq!(
+            best(1, &[(1, 0, &[0., 1.]), (2, 0, &[1., 2., 2.]), (3, 0, &[2., 9.]), (3, 3, &[9.])]),
+            row(3, 3)
+        );
     }
 }

@@ -6,6 +6,7 @@ use umbel_wire::umbel::{Campaign, CampaignRun, Curve};
 
 use crate::{
     Cell,
+    means::Computed,
     rows::{cells, config, config_header, keys, varying},
 };
 
@@ -19,13 +20,14 @@ pub struct LongForm {
 }
 
 impl LongForm {
-    const OWN: [&str; 9] = [
+    const OWN: [&str; 10] = [
         "status",
         "training",
         "round",
         "metric",
         "value",
         "umbel_mean",
+        "umbel_sum",
         "run",
         "fingerprint",
         "listed",
@@ -46,6 +48,7 @@ impl LongForm {
     pub fn rows(&self, run: &CampaignRun, curve: &Curve) -> Vec<Vec<Cell>> {
         let front: Vec<_> =
             [Cell::count(run.number)].into_iter().chain(cells(&config(run), &self.keys)).collect();
+        let computed = curve.is_umbel_mean.then(|| Computed::of(&curve.name));
         let row = |(round, value)| {
             let own = [
                 Cell::word(run.status()),
@@ -53,7 +56,8 @@ impl LongForm {
                 Cell::count(round),
                 Cell::Text(curve.name.clone()),
                 Cell::Measured(value),
-                Cell::Flag(curve.is_umbel_mean),
+                Cell::Flag(computed == Some(Computed::Mean)),
+                Cell::Flag(computed == Some(Computed::Sum)),
                 run.attempts.last().map_or(Cell::Empty, Cell::word),
                 run.fingerprint.as_ref().map_or(Cell::Empty, Cell::word),
                 Cell::Flag(run.listed),

@@ -5,11 +5,12 @@
 pub mod best;
 pub mod curves;
 mod markup;
-mod means;
+pub mod means;
 pub mod rounds;
 pub mod rows;
 pub mod series;
 mod sheet;
+mod steps;
 pub mod summary;
 
 pub use sheet::{Cell, NamedRow, Sheet, csv_lines};

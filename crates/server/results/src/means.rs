@@ -5,6 +5,39 @@ use umbel_run_state::{Metric, MetricsRecord};
 /// The second is that of the strategy API before messages.
 const WEIGHTS: [&str; 2] = ["num-examples", "num_examples"];
 
+/// Whether the figure counts examples. Umbel sums those, where it averages all others.
+pub fn is_count(figure: &str) -> bool {
+    figure.rsplit_once('.').is_some_and(|(_, key)| WEIGHTS.contains(&key))
+}
+
+/// How Umbel has computed a figure from the replies.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Computed {
+    Mean,
+    Sum,
+}
+
+impl Computed {
+    pub(crate) const ALL: [Self; 2] = [Self::Mean, Self::Sum];
+
+    pub fn of(figure: &str) -> Self {
+        if is_count(figure) { Self::Sum } else { Self::Mean }
+    }
+
+    /// The figures of this kind, among those that Umbel has computed.
+    pub fn among<'a>(self, computed: impl IntoIterator<Item = &'a String>) -> Vec<&'a str> {
+        computed.into_iter().map(String::as_str).filter(|name| Self::of(name) == self).collect()
+    }
+
+    /// The column that lists the figures of this kind.
+    pub fn column(self) -> &'static str {
+        match self {
+            Self::Mean => "umbel_means",
+            Self::Sum => "umbel_sums",
+        }
+    }
+}
+
 fn weight(reply: &MetricsRecord) -> Option<f64> {
     WEIGHTS.iter().find_map(|&key| match reply.values.get(key)? {
         Metric::One(weight) => Some(*weight),
@@ -51,7 +84,8 @@ pub fn sums(reply: &MetricsRecord) -> impl Iterator<Item = (String, MetricSum)> 
     let (weights, lacks_weight) = weight(reply).map_or((0.0, true), |weight| (weight, false));
     reply.values.iter().filter_map(move |(key, metric)| {
         let &Metric::One(sum) = metric else { return None };
-        let is_weight = WEIGHTS.contains(&key.as_str());
+        let name = format!("{}.{key}", reply.kind);
+        let is_weight = is_count(&name);
         let part = MetricSum {
             count: 1,
             sum,
@@ -60,7 +94,7 @@ pub fn sums(reply: &MetricsRecord) -> impl Iterator<Item = (String, MetricSum)> 
             lacks_weight,
             is_weight,
         };
-        Some((format!("{}.{key}", reply.kind), part))
+        Some((name, part))
     })
 }
 

@@ -1,8 +1,11 @@
-//! Works out which training and round each reply belongs to.
+//! Works out which training and round each message belongs to. Every view of rounds asks here.
+//!
+//! A message's row cannot hold the answer, because the runner may notice a training only after
+//! its first messages have been stored.
 
 use std::collections::HashMap;
 
-use umbel_run_state::{NodeId, RunId, StoredReply, TrainingRecord};
+use umbel_run_state::{NodeId, RunId, StoredMessage, TrainingRecord};
 
 /// A training and a round in it.
 pub type Position = (u32, u32);
@@ -36,7 +39,14 @@ struct Cursor {
     last_ordinal: u32,
 }
 
-/// It is shown the replies in the order in which their messages were sent.
+impl Cursor {
+    /// Whether an earlier batch of this round has asked the message's node.
+    fn repeats(&self, message: &StoredMessage) -> bool {
+        self.asked.get(&message.metrics.node).is_some_and(|&batch| batch != message.batch)
+    }
+}
+
+/// A run's rounds. It is given the messages in the order in which they were sent.
 #[derive(Clone, Default)]
 pub struct Rounds {
     /// Where the runner says that trainings began, latest first.
@@ -45,22 +55,32 @@ pub struct Rounds {
     is_reported: bool,
     /// 0 before the first.
     training: u32,
-    cursors: HashMap<String, Cursor>,
-    /// The training and round after which the run was resumed.
-    resumed: Option<(u32, u32)>,
+    /// By message type, and by whether the replies had numbers.
+    cursors: HashMap<(String, bool), Cursor>,
+    /// The checkpoint from which the run was resumed.
+    resumed: Option<Position>,
+    /// The `seq` of each message whose position differs from that of the message before it.
+    changes: Vec<(u64, Position)>,
 }
 
 impl Rounds {
-    pub fn new(trainings: &[TrainingRecord]) -> Self {
+    pub fn new(trainings: &[TrainingRecord], resumed: Option<Position>) -> Self {
         Self {
             ahead: trainings.iter().rev().copied().collect(),
             is_reported: !trainings.is_empty(),
+            resumed,
             ..Self::default()
         }
     }
 
-    pub fn after(self, resumed: Option<(u32, u32)>) -> Self {
-        Self { resumed, ..self }
+    /// The position of a message that has been added.
+    pub fn of(&self, seq: u64) -> Position {
+        let earlier = &self.changes[..self.changes.partition_point(|change| change.0 <= seq)];
+        earlier.last().map_or((0, 0), |change| change.1)
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.changes.len()
     }
 
     fn begin(&mut self, training: u32) {
@@ -68,83 +88,100 @@ impl Rounds {
         self.cursors.clear();
     }
 
-    /// The reply's training and round. Where the runner does not say so, a training begins when a
-    /// type's round falls, or when a later batch asks a node for the same round again.
-    pub fn place(&mut self, reply: &StoredReply) -> (u32, u32) {
-        let (metrics, batch) = (&reply.metrics, reply.batch);
+    /// Where the runner does not report trainings, one begins when a type's round falls, or when a
+    /// later batch asks a node for the same round again. Only replies with numbers count for that,
+    /// since secure aggregation asks each node several times in every round.
+    pub fn add(&mut self, message: &StoredMessage) -> Position {
+        let metrics = &message.metrics;
         while let Some(begun) = self.ahead.pop_if(|next| next.first_message <= metrics.seq) {
             self.begin(begun.number.max(self.training));
         }
-        let cursor = self.cursors.get(&metrics.kind);
-        let is_asked_again = cursor.is_some_and(|cursor| {
-            cursor.asked.get(&metrics.node).is_some_and(|&first| first != batch)
+        let has_numbers = !metrics.values.is_empty();
+        let key = |has_numbers| (metrics.kind.clone(), has_numbers);
+        let leading = self.cursors.get(&key(true));
+        let round = self.round(message, leading.or(self.cursors.get(&key(has_numbers))));
+        let starts_over = leading.filter(|_| message.names_round).is_some_and(|cursor| {
+            round < cursor.round
+                || (round == cursor.round && has_numbers && cursor.repeats(message))
         });
-        let (round, starts_over) = match cursor {
-            // The server has counted the batches of this attempt alone.
-            None => match self.resumed.filter(|from| from.0 == self.training && !reply.names_round)
-            {
-                Some((_, round)) => (round.saturating_add(1), false),
-                None => (metrics.round, false),
-            },
-            Some(cursor) if reply.names_round => (
-                metrics.round,
-                metrics.round < cursor.round || (metrics.round == cursor.round && is_asked_again),
-            ),
-            // Nodes that are asked one after another make one round, until one is asked again.
-            Some(cursor) => {
-                let is_one_by_one = cursor.is_one_by_one && reply.is_alone;
-                let goes_on = cursor.last_batch == batch || (is_one_by_one && !is_asked_again);
-                let batches_since = metrics.round.saturating_sub(cursor.last_ordinal);
-                (
-                    if goes_on { cursor.round } else { cursor.round.saturating_add(batches_since) },
-                    false,
-                )
-            }
-        };
-        if !self.is_reported && (starts_over || self.training == 0) {
-            self.begin(self.training.saturating_add(1));
+        let begins = !self.is_reported && (starts_over || self.training == 0);
+        let position = (self.training.saturating_add(begins.into()), round);
+        if begins && has_numbers {
+            self.begin(position.0);
         }
         let fresh = || Cursor {
             round,
             asked: HashMap::new(),
-            is_one_by_one: reply.is_alone,
-            last_batch: batch,
+            is_one_by_one: message.is_alone,
+            last_batch: message.batch,
             last_ordinal: metrics.round,
         };
-        let cursor = self.cursors.entry(metrics.kind.clone()).or_insert_with(fresh);
+        let cursor = self.cursors.entry(key(has_numbers)).or_insert_with(fresh);
         if cursor.round != round {
             *cursor = fresh();
         }
-        cursor.asked.insert(metrics.node, batch);
-        (cursor.last_batch, cursor.last_ordinal) = (batch, metrics.round);
-        (self.training, round)
+        cursor.asked.insert(metrics.node, message.batch);
+        (cursor.last_batch, cursor.last_ordinal) = (message.batch, metrics.round);
+        if self.changes.last().is_none_or(|change| change.1 != position) {
+            self.changes.push((metrics.seq, position));
+        }
+        position
+    }
+
+    fn round(&self, message: &StoredMessage, cursor: Option<&Cursor>) -> u32 {
+        let stored = message.metrics.round;
+        match (cursor, self.resumed) {
+            _ if message.names_round => stored,
+            // Nodes that are asked one after another make one round, until one is asked again.
+            (Some(cursor), _) => {
+                let is_one_by_one = cursor.is_one_by_one && message.is_alone;
+                let goes_on = cursor.last_batch == message.batch
+                    || (is_one_by_one && !cursor.repeats(message));
+                let batches_since = stored.saturating_sub(cursor.last_ordinal);
+                cursor.round.saturating_add(if goes_on { 0 } else { batches_since })
+            }
+            // The server has counted the batches of this attempt alone.
+            (None, Some((training, round))) if training == self.training => round.saturating_add(1),
+            (None, _) => stored,
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use umbel_run_state::{Metrics, MetricsRecord};
+    use umbel_run_state::{Metric, MetricsRecord};
 
     use super::*;
 
-    #[test]
-    fn replies_take_the_training_numbers_that_the_runner_reports() {
-        let run = RunId(2);
-        let mut rounds =
-            Rounds::new(&[TrainingRecord { run, number: 1, first_message: 1, continues: false }]);
-        // A query comes before the training, whose first round asks one node twice.
-        let sent = [("query", 1), ("train", 1), ("train", 1), ("train", 2)];
-        let places = (0..).zip(sent).map(|(seq, (kind, round))| {
-            let (node, kind, values) = (NodeId(2), kind.to_owned(), Metrics::new());
-            let metrics = MetricsRecord { run, seq, node, kind, round, values };
-            rounds.place(&StoredReply {
-                metrics,
+    /// Each message goes to one node, names its round, and may get numbers in reply.
+    fn positions(trainings: &[TrainingRecord], sent: &[(&str, u32, bool)]) -> Vec<Position> {
+        let mut rounds = Rounds::new(trainings, None);
+        for (seq, &(kind, round, has_numbers)) in (0..).zip(sent) {
+            let values = has_numbers.then(|| ("x".into(), Metric::One(1.0))).into_iter().collect();
+            let (run, node, kind) = (RunId(2), NodeId(2), kind.to_owned());
+            rounds.add(&StoredMessage {
+                metrics: MetricsRecord { run, seq, node, kind, round, values },
                 batch: seq,
                 names_round: true,
                 is_alone: true,
                 collected: true,
-            })
-        });
-        assert_eq!(places.collect::<Vec<_>>(), [(0, 1), (1, 1), (1, 1), (1, 2)]);
+            });
+        }
+        (0..sent.len() as u64).map(|seq| rounds.of(seq)).collect()
+    }
+
+    #[test]
+    fn messages_take_the_training_numbers_that_the_runner_reports() {
+        let begun = TrainingRecord { run: RunId(2), number: 1, first_message: 1, continues: false };
+        // A query comes before the training, whose first round asks one node twice.
+        let sent = [("query", 1, true), ("train", 1, true), ("train", 1, true), ("train", 2, true)];
+        assert_eq!(positions(&[begun], &sent), [(0, 1), (1, 1), (1, 1), (1, 2)]);
+    }
+
+    #[test]
+    fn the_stages_of_secure_aggregation_are_one_round() {
+        let sent = [1, 2, 1].map(|round| [false, true, false].map(|has| ("train", round, has)));
+        let expected = [(1, 1), (1, 2), (2, 1)].map(|position| [position; 3]);
+        assert_eq!(positions(&[], &sent.concat()), expected.concat());
     }
 }

@@ -6,10 +6,13 @@ use umbel_messages::FromProto;
 use umbel_run_state::{HumanDuration, RunConfig};
 use umbel_wire::umbel::{Campaign, CampaignRun};
 
-use crate::{Cell, Sheet};
+use crate::{
+    Cell, Sheet,
+    means::{Computed, is_count},
+};
 
 /// The columns that are not the app's.
-const OWN: [&str; 13] = [
+const OWN: [&str; 14] = [
     "number",
     "status",
     "attempts",
@@ -22,6 +25,7 @@ const OWN: [&str; 13] = [
     "fingerprint",
     "listed",
     "umbel_means",
+    "umbel_sums",
     "details",
 ];
 
@@ -80,11 +84,6 @@ pub fn figure_names<'a>(
 /// The last round that any of the run's figures is from.
 pub fn round(run: &CampaignRun) -> Option<u32> {
     run.rounds.values().copied().max()
-}
-
-/// Whether the figure counts examples. Umbel sums those, where it averages all others.
-pub fn is_count(figure: &str) -> bool {
-    figure.ends_with(".num-examples") || figure.ends_with(".num_examples")
 }
 
 /// Follows a figure that Umbel has computed from the replies.
@@ -155,7 +154,12 @@ pub fn sheet(campaign: &Campaign, is_for_people: bool, chosen: &[String]) -> She
         add("fab_hash", Box::new(|run| maybe(run.fab_hash.as_ref())));
         add("fingerprint", Box::new(|run| maybe(run.fingerprint.as_ref())));
         add("listed", Box::new(|run| Cell::Flag(run.listed)));
-        add("umbel_means", Box::new(|run| Cell::Text(run.umbel_means.join(" "))));
+        for kind in Computed::ALL {
+            add(
+                kind.column(),
+                Box::new(move |run| Cell::Text(kind.among(&run.umbel_means).join(" "))),
+            );
+        }
     } else if !campaign.mixed.is_empty() {
         add(
             "fingerprint",

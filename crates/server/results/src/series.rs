@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use umbel_run_state::{FiguresRecord, Metric, StoredReply, TrainingRecord};
+use umbel_run_state::{FiguresRecord, Metric, StoredMessage, TrainingRecord};
+use umbel_wire::umbel::CampaignRun;
 
 use crate::{
     means::{MetricSum, sums},
@@ -51,26 +52,41 @@ pub struct Figures {
     pub resumed_after: Option<u32>,
 }
 
+/// The rounds of one attempt, and the sums of its replies in them.
 #[derive(Clone, Default)]
 pub struct Means {
-    pub extent: Extent,
-    /// The replies to all messages before this one are in.
+    extent: Extent,
+    /// All messages before this one are in.
     pub next_seq: u64,
-    /// As they were known when the first reply was placed.
-    pub trainings: Vec<TrainingRecord>,
+    /// As they were known when the first message was added.
+    trainings: Vec<TrainingRecord>,
     pub rounds: Rounds,
-    /// As it was known when the first reply was placed.
-    pub resumed: Option<Position>,
+    /// As it was known when the first message was added.
+    resumed: Option<Position>,
     /// By training, name and round.
-    pub sums: BTreeMap<u32, BTreeMap<String, BTreeMap<u32, MetricSum>>>,
+    sums: BTreeMap<u32, BTreeMap<String, BTreeMap<u32, MetricSum>>>,
     /// The names of which only the last round is kept.
-    pub without_curve: HashSet<String>,
+    without_curve: HashSet<String>,
 }
 
 impl Means {
-    pub fn add(&mut self, reply: &StoredReply) {
-        let (training, round) = self.rounds.place(reply);
+    pub fn new(trainings: Vec<TrainingRecord>, resumed: Option<Position>, extent: Extent) -> Self {
+        let rounds = Rounds::new(&trainings, resumed);
+        Self { rounds, extent, resumed, trainings, ..Self::default() }
+    }
+
+    /// Whether both put a message in the same round, and keep as much of its reply.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        (&self.trainings, self.resumed, self.extent)
+            == (&other.trainings, other.resumed, other.extent)
+    }
+
+    pub fn add(&mut self, reply: &StoredMessage) {
+        let (training, round) = self.rounds.add(reply);
         self.next_seq = reply.metrics.seq + 1;
+        if reply.metrics.values.is_empty() {
+            return;
+        }
         let most_trainings = self.extent.limit(MOST_TRAININGS, u32::MAX);
         let (most_keys, most_curves) =
             self.extent.limit((MOST_KEYS, MOST_CURVES), (usize::MAX, usize::MAX));
@@ -106,11 +122,13 @@ impl Means {
     }
 
     pub fn size(&self) -> usize {
-        1 + self.sums.values().flat_map(BTreeMap::values).map(BTreeMap::len).sum::<usize>()
+        let sums = self.sums.values().flat_map(BTreeMap::values).map(BTreeMap::len);
+        1 + self.rounds.size() + sums.sum::<usize>()
     }
 
-    /// `last_training` is 0 if the runner has reported none.
-    pub fn into_figures(self, last_training: u32) -> Figures {
+    /// `own` are the figures that the ServerApp has computed.
+    pub fn into_figures(self, own: Vec<FiguresRecord>) -> Figures {
+        let last_training = self.trainings.last().map_or(0, |training| training.number);
         let series = |by_round: BTreeMap<u32, MetricSum>| Series {
             is_umbel_mean: true,
             values: by_round.into_iter().map(|(round, sum)| (round, sum.figure())).collect(),
@@ -126,13 +144,28 @@ impl Means {
         };
         let resumed_after = self.resumed.map(|(_, round)| round);
         let continuations = self.trainings.iter().rev().take_while(|each| each.continues).count();
-        Figures { last, last_number, continuations: continuations as u32, earlier, resumed_after }
+        let continuations = continuations as u32;
+        let mut figures = Figures { last, last_number, continuations, earlier, resumed_after };
+        figures.prefer(own, last_training, self.extent);
+        figures
     }
 }
 
 impl Figures {
+    /// Gives the run's row the last value of each figure of the last training.
+    pub fn fill(&self, run: &mut CampaignRun) {
+        run.resumed_after = self.resumed_after;
+        run.umbel_means.clear();
+        for (name, series) in &self.last {
+            let Some((&round, &value)) = series.values.last_key_value() else { continue };
+            run.umbel_means.extend(series.is_umbel_mean.then(|| name.clone()));
+            run.rounds.insert(name.clone(), round);
+            run.metrics.insert(name.clone(), value);
+        }
+    }
+
     /// The app's own figures take the place of Umbel's means of the same name.
-    pub fn prefer(&mut self, own: Vec<FiguresRecord>, last_training: u32, extent: Extent) {
+    fn prefer(&mut self, own: Vec<FiguresRecord>, last_training: u32, extent: Extent) {
         for FiguresRecord { training, source, round, values, .. } in own {
             let target = match last_training.saturating_sub(training) {
                 0 => &mut self.last,

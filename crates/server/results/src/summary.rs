@@ -7,16 +7,18 @@ use umbel_wire::umbel::{Campaign, CampaignRun, PointStatus};
 
 use crate::{
     Cell, Sheet,
+    means::Computed,
     rows::{cells, config, config_header, figure_names, keys, round, umbel_mark, varying},
+    series::Series,
 };
 
 /// What is to be said of one figure in one group.
 #[derive(Debug, PartialEq)]
-struct Statistics {
+pub struct Statistics {
     count: usize,
-    mean: f64,
+    pub mean: f64,
     /// That of a sample, so one value has none.
-    std: Option<f64>,
+    pub std: Option<f64>,
 }
 
 impl Statistics {
@@ -42,15 +44,45 @@ impl Statistics {
     }
 }
 
-/// The completed runs of one experiment.
-struct Group<'a> {
-    config: RunConfig,
-    fingerprint: Option<&'a String>,
-    runs: Vec<&'a CampaignRun>,
+/// Only the rounds that all the curves have, or the mean would jump where one of them ends.
+pub fn mean_curve(curves: &[&Series]) -> Vec<(u32, Statistics)> {
+    let in_round = |round: &u32| {
+        let values: Option<Vec<_>> =
+            curves.iter().map(|it| it.values.get(round).copied()).collect();
+        Some((*round, Statistics::of(&values?)?))
+    };
+    curves.iter().take(1).flat_map(|first| first.values.keys()).filter_map(in_round).collect()
 }
 
-impl Group<'_> {
-    fn statistics(&self, figure: &str) -> Option<Statistics> {
+/// The completed runs of one experiment.
+pub struct Group<'a> {
+    config: RunConfig,
+    fingerprint: Option<&'a String>,
+    pub runs: Vec<&'a CampaignRun>,
+}
+
+impl<'a> Group<'a> {
+    /// Of runs that a reader has picked.
+    pub fn of(runs: Vec<&'a CampaignRun>) -> Self {
+        Self { config: RunConfig::new(), fingerprint: None, runs }
+    }
+
+    /// What follows a mean: whose figure it is, and which rounds and runs it is from.
+    pub fn remark(&self, name: &String) -> String {
+        let mut remark = if self.is_umbel_mean(name) { umbel_mark(name) } else { "" }.to_owned();
+        match self.rounds(name).filter(|_| self.is_from_earlier(name)) {
+            Some((first, last)) if first == last => remark += &format!(" (round {first})"),
+            Some((first, last)) => remark += &format!(" (rounds {first}-{last})"),
+            None => {}
+        }
+        let count = self.runs.iter().filter(|run| run.metrics.contains_key(name)).count();
+        if count != self.runs.len() {
+            remark += &format!(" (n={count})");
+        }
+        remark
+    }
+
+    pub fn statistics(&self, figure: &str) -> Option<Statistics> {
         let values = self.runs.iter().filter_map(|run| run.metrics.get(figure).copied());
         Statistics::of(&values.collect::<Vec<_>>())
     }
@@ -74,7 +106,7 @@ impl Group<'_> {
 }
 
 pub struct Summary<'a> {
-    groups: Vec<Group<'a>>,
+    pub groups: Vec<Group<'a>>,
     /// The keys that tell the groups apart.
     keys: BTreeSet<String>,
     figures: Vec<String>,
@@ -152,12 +184,14 @@ impl<'a> Summary<'a> {
             }
         }
         let fingerprints = self.column(|group| group.fingerprint.map_or(Cell::Empty, Cell::word));
-        let means = self.column(|group| {
-            let names = self.figures.iter().filter(|name| group.is_umbel_mean(name));
-            Cell::Text(names.map(String::as_str).collect::<Vec<_>>().join(" "))
-        });
-        columns
-            .extend([("fingerprint".to_owned(), fingerprints), ("umbel_means".to_owned(), means)]);
+        columns.push(("fingerprint".to_owned(), fingerprints));
+        for kind in Computed::ALL {
+            let column = self.column(|group| {
+                let computed = self.figures.iter().filter(|name| group.is_umbel_mean(name));
+                Cell::Text(kind.among(computed).join(" "))
+            });
+            columns.push((kind.column().to_owned(), column));
+        }
         self.sheet(columns)
     }
 
@@ -174,17 +208,7 @@ impl<'a> Summary<'a> {
         for name in &self.figures {
             let cell = |group: &Group| {
                 let Some(statistics) = group.statistics(name) else { return Cell::Empty };
-                let mut remark =
-                    if group.is_umbel_mean(name) { umbel_mark(name) } else { "" }.to_owned();
-                match group.rounds(name).filter(|_| group.is_from_earlier(name)) {
-                    Some((first, last)) if first == last => remark += &format!(" (round {first})"),
-                    Some((first, last)) => remark += &format!(" (rounds {first}-{last})"),
-                    None => {}
-                }
-                if statistics.count != group.runs.len() {
-                    remark += &format!(" (n={})", statistics.count);
-                }
-                statistics.rounded(digits, remark)
+                statistics.rounded(digits, group.remark(name))
             };
             columns.push((name.clone(), self.column(cell)));
         }
@@ -246,8 +270,8 @@ mod tests {
         ];
         let campaign = Campaign { runs, ..Campaign::default() };
         let summary = Summary::new(&campaign, &["seed".into()], &[]).unwrap();
-        let expected = "config.n,n,server.x.mean,server.x.std,server.x.n,fingerprint,umbel_means\n\
-                        1,4,3.0,2.0,3,a,\n1,1,7.0,,1,b,\n2,0,,,0,,\n";
+        let expected = "config.n,n,server.x.mean,server.x.std,server.x.n,fingerprint,umbel_means,umbel_sums\n\
+                        1,4,3.0,2.0,3,a,,\n1,1,7.0,,1,b,,\n2,0,,,0,,,\n";
         assert_eq!(String::from_utf8(summary.for_programs().csv()).unwrap(), expected);
         let shown: Vec<_> =
             summary.for_people(None).rows.iter().map(|row| row[3].for_people()).collect();

@@ -23,8 +23,10 @@ fn checked(report: Report) -> Option<AppReport> {
             AppReport::Training { number, first_message, continues }
         }
         Report::Waits { nodes } => AppReport::Waits { nodes },
+        Report::Polls { nodes } => AppReport::Polls { nodes },
         Report::Figures { training, source, round, values } => {
-            let values = limited(
+            // The runner keeps within these limits, and warns of what it leaves out.
+            let (values, _) = limited(
                 values.into_iter().filter_map(|(key, figure)| Some((key, metric(figure)?))),
             );
             AppReport::Figures { training, source: clipped(source), round, values }

@@ -47,7 +47,9 @@ fn render(explanation: &Explanation) -> String {
     }
     if !explanation.rounds.is_empty() {
         let first_latest = explanation.rounds.len().saturating_sub(LATEST_ROUNDS);
-        let rows = explanation.rounds.iter().map(round_row).enumerate();
+        let last_training = explanation.rounds.iter().map(|round| round.training).max();
+        let rows =
+            explanation.rounds.iter().map(|round| round_row(round, last_training)).enumerate();
         let rows = rows.filter(|(place, row)| *place >= first_latest || !row[4].is_empty());
         sections.push(table(
             ["ROUND", "TYPE", "REPLIES", "FROM", "NOT FROM"],
@@ -58,7 +60,7 @@ fn render(explanation: &Explanation) -> String {
     inert(&sections.join("\n\n"))
 }
 
-fn round_row(round: &Round) -> [String; 5] {
+fn round_row(round: &Round, last_training: Option<u32>) -> [String; 5] {
     let (replied, others): (Vec<_>, Vec<_>) =
         round.participants.iter().partition(|p| p.outcome() == MessageOutcome::Replied);
     let list = |mut names: Vec<String>| {
@@ -70,7 +72,10 @@ fn round_row(round: &Round) -> [String; 5] {
     };
     let name = |p: &umbel_wire::umbel::Participant| p.name.clone().unwrap_or(p.node.clone());
     [
-        round.round.to_string(),
+        match round.training > 0 && last_training > Some(1) {
+            true => format!("{} (training {})", round.round, round.training),
+            false => round.round.to_string(),
+        },
         round.r#type.clone(),
         format!("{} of {}", replied.len(), round.participants.len()),
         list(replied.iter().map(|p| name(p)).collect()),

@@ -1,5 +1,6 @@
 """Records what goes into the `History` of a `server_fn` app or a workflow such as SecAgg+."""
 
+import contextlib
 import functools
 import threading
 from typing import Any
@@ -65,6 +66,7 @@ def _record_all(recorder: Recorder, history: Any) -> None:
 
 def install(recorder: Recorder) -> None:
     from flwr.server import History, Server
+    from flwr.server.strategy import Strategy
     from flwr.server.workflow import DefaultWorkflow
 
     # By training. An asynchronous server adds points from many threads.
@@ -102,15 +104,23 @@ def install(recorder: Recorder) -> None:
                 with recorder.reports.guard(LOST):
                     recorder.current.model = tensors_of(server.parameters)
                 raise
-            if call:
-                with recorder.reports.guard(LOST):
+            with recorder.reports.guard(LOST):
+                if call:
                     history = answer[0] if isinstance(answer, tuple) else answer
                     # It may be the history of any of its trainings, or be made up of several.
-                    if call.count > 1 and history is not call.training.history:
+                    is_other = call.count > 1 and history is not call.training.history
+                    if is_other and any(any(_series(history, it).values()) for it in _METRICS):
                         recorder.begin()
                     _record_all(recorder, history)
-                    call.training.model = tensors_of(server.parameters)
+                recorder.current.model = tensors_of(server.parameters)
         return answer
+
+    def configure_fit(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if recorder.current.predecessor:
+            # A subclass may give the model another name or type, and is then not known to continue.
+            with contextlib.suppress(AttributeError, LookupError):
+                recorder.note_model(tensors_of(kwargs.get("parameters") or args[2]))
+        return method(*args, **kwargs)
 
     def workflow(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         with recorder.training():
@@ -124,4 +134,5 @@ def install(recorder: Recorder) -> None:
     for name in _METHODS:
         wrap(History, name, functools.partial(add, name))
     wrap_family(Server, {"fit": fit})
+    wrap_family(Strategy, {"configure_fit": configure_fit})
     wrap_family(DefaultWorkflow, {"__call__": workflow})

@@ -48,6 +48,7 @@ def _watch_server_app(
         with reports.guard("stragglers cannot be noticed"):
             grid = kwargs["grid"] if "grid" in kwargs else args[1]
             replies.install(recorder, grid, is_simulation=is_simulation)
+            waiting.watch_polls(reports, grid)
         if wait_for_nodes:
             with reports.guard(_EARLY):
                 wait_for_nodes()

@@ -16,10 +16,11 @@ from .figures import Figures
 
 Source = Literal["train", "evaluate", "server"]
 # All that a resumed attempt must report again: the figures by source and round, and under
-# `_CAVEATS` the warnings about them by topic.
-Told = dict[tuple[Union[Source, Literal["caveats"]], int], Figures]
+# `_CAVEATS` the warnings about them by topic. `_CONTINUES` marks a training that continues another.
+Told = dict[tuple[Union[Source, Literal["caveats", "continues"]], int], Figures]
 
 _CAVEATS: tuple[Literal["caveats"], int] = ("caveats", 0)
+_CONTINUES: tuple[Literal["continues"], int] = ("continues", 0)
 LOST = "not all of the app's figures were recorded"
 _SIDE_BY_SIDE = "it had several trainings at once, and its results are of the one that began last"
 _TRAINED_ON = (
@@ -38,6 +39,9 @@ class Training:
     """
 
     number: int
+    first_message: int = 0
+    # The arrays of the training before it, until its own first model is known.
+    predecessor: list[bytes] = field(default_factory=list)
     # Its arrays by key, each in NumPy's file format.
     model: dict[str, bytes] = field(default_factory=dict)
     # The first `History` that it writes to. An app may keep others for its own purposes.
@@ -100,14 +104,33 @@ class Recorder:
         """
         with self._lock:
             first_message = self._messages_at_last_figure if is_noticed_late else self._messages
-            continues = bool(model and [*model.values()] == [*self.latest.model.values()])
-            self.latest = Training(self.latest.number + 1)
-            fields = {"number": self.latest.number, "first_message": first_message}
-            self.reports.tell("training", **fields, continues=continues)
+            predecessor = [*self.latest.model.values()]
+            continues = bool(model and [*model.values()] == predecessor)
+            is_open = model is None and not is_noticed_late
+            self.latest = Training(
+                self.latest.number + 1, first_message, predecessor if is_open else []
+            )
+            self._tell_training(self.latest, continues=continues)
             if self.call:
                 self.call.training = self.latest
                 self.call.count += 1
             return self.latest
+
+    def _tell_training(self, training: Training, *, continues: bool) -> None:
+        fields = {"number": training.number, "first_message": training.first_message}
+        self.reports.tell("training", **fields, continues=continues)
+
+    def note_model(self, model: dict[str, bytes]) -> None:
+        """In the older API, a training's first model is known only when its first round begins."""
+        with self._lock:
+            training = self.current
+            predecessor, training.predecessor = training.predecessor, []
+            if predecessor and predecessor == [*model.values()]:
+                self._mark_continuation()
+
+    def _mark_continuation(self) -> None:
+        self.current.told[_CONTINUES] = {}
+        self._tell_training(self.current, continues=True)
 
     @contextlib.contextmanager
     def training(self, model: dict[str, bytes] | None = None) -> Iterator[Call | None]:
@@ -234,11 +257,13 @@ class Recorder:
         """Report again what a checkpoint has of the current training."""
         with self._lock:
             training = self.current
-            rounds = dict(training.last_rounds)
+            rounds, training.predecessor = dict(training.last_rounds), []
             for (source, number), figures in told.items():
                 if source == "caveats":
                     for topic, text in figures.items():
                         self.caveat(topic, str(text))
+                elif source == "continues":
+                    self._mark_continuation()
                 else:
                     self._tell(source, number, figures)
                     training.restored.add((source, number))

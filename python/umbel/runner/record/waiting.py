@@ -1,4 +1,4 @@
-"""Reports how many nodes a strategy waits for. The server knows whether so many can ever come."""
+"""Reports that a ServerApp waits for nodes. The server knows whether more can ever come."""
 
 from __future__ import annotations
 
@@ -6,15 +6,35 @@ import contextlib
 import functools
 import importlib
 import sys
+import time
 from typing import Any
 
 from ..channel.reports import Reports
 from ..compat.wrapping import wrap
+from .polling import PollWatch
 
 UNWATCHED = "a wait for more nodes than there are would go unnoticed"
 _STRATEGIES = "flwr.serverapp.strategy"
 # flwr's default, in seconds. An app that names a shorter time means to go on without the nodes.
 _FOR_EVER = 86400
+
+
+def watch_polls(reports: Reports, grid: Any) -> None:
+    """For a wait that the app has written by hand. Call it in the ServerApp's thread."""
+    watch = PollWatch(time.monotonic)
+    told: set[int] = set()
+
+    def note(count: int) -> None:
+        if count not in told:
+            told.add(count)
+            reports.tell("polls", nodes=count)
+
+    def poll(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return watch.poll(lambda: method(*args, **kwargs), note)
+
+    # The second came with flwr 1.39.
+    for name in ("get_node_ids", "get_nodes"):
+        wrap(type(grid), name, poll)
 
 
 def install(reports: Reports) -> None:

@@ -25,6 +25,10 @@ pub enum Report {
     Waits {
         nodes: u32,
     },
+    /// The ServerApp does nothing but ask for its nodes, and gets so many each time.
+    Polls {
+        nodes: u32,
+    },
     Figures {
         training: u32,
         source: String,

@@ -10,7 +10,7 @@ use umbel_wire::{
 };
 
 use super::{
-    curves,
+    curves, means,
     query::{ViewQuery, millis},
 };
 use crate::{
@@ -61,6 +61,17 @@ pub async fn view(
     fetch(control, caller, query.id, query.after).await.map(page)
 }
 
+pub async fn means(
+    control: Arc<ControlApi>,
+    caller: Caller,
+    query: ViewQuery,
+) -> Result<Value, Fault> {
+    let request = CampaignRequest { name: query.id, ..CampaignRequest::default() };
+    let campaign = campaigns::get(control.clone(), caller, request).await?;
+    let groups = query.groups.split_whitespace().map(String::from).collect();
+    means::view(&control.coordinator, &campaign, groups).await
+}
+
 fn csv_of(campaign: &Campaign) -> Value {
     let bytes = rows::sheet(campaign, false, &[]).csv();
     String::from_utf8_lossy(&bytes).into()
@@ -82,10 +93,12 @@ pub async fn report(
     begun.sort_by_key(|run| run.status() != PointStatus::Completed);
     let runs = begun.into_iter().filter_map(|run| Some(run.attempts.last()?.as_str())).collect();
     let curves = curves::view(&control.coordinator, runs).await?;
+    let means = means::view(&control.coordinator, &campaign, means::of_report(&campaign)).await?;
     let views = json!({
         "now": millis(control.coordinator.now()),
         "csv": csv_of(&campaign),
         "curves": curves,
+        "means": means,
         "campaign": page(campaign),
     });
     Ok(CampaignReport { html: crate::dashboard::page::report(&views) })

@@ -1,7 +1,10 @@
 //! A run's figures as curves.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Map, Value, json};
 use umbel_coordinator::Coordinator;
+use umbel_results::series::Series;
 use umbel_wire::Fault;
 
 use crate::{
@@ -15,9 +18,8 @@ const MOST_RUNS: usize = 1000;
 const MOST_KEYS: usize = 64;
 const MOST_POINTS: usize = 400;
 
-/// A point is a round, a value, and whether that is Umbel's mean. A long curve is thinned, and
-/// keeps its last point. Earlier trainings get names of their own.
-fn curves(Figures { last, earlier, .. }: Figures) -> Value {
+/// The curves that the page shows. Earlier trainings get names of their own.
+pub fn named(Figures { last, earlier, .. }: Figures) -> BTreeMap<String, Series> {
     let earlier = earlier.into_iter().rev().flat_map(|(number, training)| {
         training
             .into_iter()
@@ -25,18 +27,24 @@ fn curves(Figures { last, earlier, .. }: Figures) -> Value {
     });
     let mut all: Vec<_> = last.into_iter().collect();
     all.sort_by_key(|(_, series)| series.is_umbel_mean);
-    let curves = all.into_iter().chain(earlier).take(MOST_KEYS).map(|(name, series)| {
-        // With powers of two, curves of different lengths keep rounds in common to be averaged.
-        let count = series.values.len();
-        let step = count.div_ceil(MOST_POINTS).next_power_of_two();
-        let points = series.values.iter().enumerate();
-        let points = points.filter(|(at, _)| at % step == 0 || at + 1 == count);
-        (
-            name,
-            points.map(|(_, (round, value))| json!([round, value, series.is_umbel_mean])).collect(),
-        )
-    });
-    Value::Object(curves.collect())
+    all.into_iter().chain(earlier).take(MOST_KEYS).collect()
+}
+
+/// A long curve loses points, but never its last.
+pub fn thinned<T>(points: impl ExactSizeIterator<Item = T>) -> impl Iterator<Item = T> {
+    let count = points.len();
+    let is_kept =
+        move |at: usize| at.is_multiple_of(count.div_ceil(MOST_POINTS)) || at + 1 == count;
+    points.enumerate().filter_map(move |(at, point)| is_kept(at).then_some(point))
+}
+
+/// A point is a round, a value, and whether Umbel has computed that.
+fn curves(figures: Figures) -> Value {
+    let points = |series: Series| -> Value {
+        let point = |(round, value)| json!([round, value, series.is_umbel_mean]);
+        thinned(series.values.iter()).map(point).collect()
+    };
+    named(figures).into_iter().map(|(name, series)| (name, points(series))).collect()
 }
 
 /// By run, and then by figure.

@@ -2,6 +2,7 @@
 
 mod campaign;
 mod curves;
+mod means;
 mod nodes;
 mod overview;
 mod page;
@@ -119,6 +120,7 @@ async fn view(
             Ok(json!(crate::campaigns::list(control, caller, Default::default()).await?))
         }
         "campaign" => campaign::view(control, caller, query).await,
+        "means" => campaign::means(control, caller, query).await,
         "csv" => campaign::csv(control, caller, query.id).await,
         _ => Err(Fault::new(FaultKind::Unsupported, format!("the dashboard has no view `{name}`"))),
     }

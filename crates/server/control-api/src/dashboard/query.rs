@@ -10,6 +10,8 @@ pub struct ViewQuery {
     pub id: String,
     pub state: Option<String>,
     pub search: String,
+    /// Groups of a campaign's runs, such as `1,2 3,4`.
+    pub groups: String,
     pub skip: usize,
     pub before: Option<i64>,
     pub after: i64,

@@ -1,47 +1,57 @@
 //! Where the time of a run's latest rounds went, node by node.
 
-use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashSet},
+    time::Duration,
+};
 
 use serde_json::{Value, json};
 use umbel_coordinator::{Coordinator, store_fault};
+use umbel_results::rounds::{Position, Rounds};
 use umbel_run_state::{MessageRecord, NodeId, Time};
 use umbel_wire::Fault;
 
 use super::query::{ViewQuery, millis};
-use crate::{runs::run_id, why};
+use crate::{figures, runs::run_id, why};
 
 /// A window has so many messages, and then the rest of those that were sent with its first.
 const MESSAGES: u64 = 600;
 const MOST_MESSAGES: u64 = 20_000;
-const ROUNDS: u32 = 8;
+const ROUNDS: usize = 8;
 const NODES: usize = 40;
 
 async fn window(
     coordinator: &Coordinator,
     query: &ViewQuery,
-) -> Result<(Vec<MessageRecord>, Time), Fault> {
+) -> Result<(Vec<MessageRecord>, Rounds, Time), Fault> {
     let run = coordinator.run(run_id(&query.id)?).await?.record;
     let read =
         async |seqs| coordinator.history().messages_in(run.id, seqs).await.map_err(store_fault);
     let end = query.before.map_or(run.messages, |before| run.messages.min(before.max(0) as u64));
     let mut messages = read(end.saturating_sub(MESSAGES)..end).await?;
-    let latest = messages.last().map_or(0, |message| message.round);
-    let first = messages.iter().position(|message| message.round.saturating_add(ROUNDS) > latest);
-    messages.drain(..first.unwrap_or(0));
+    let rounds = figures::rounds(coordinator, &run).await?;
+    let mut latest = HashSet::new();
+    let too_early = messages.iter().rposition(|message| {
+        latest.insert(rounds.of(message.seq));
+        latest.len() > ROUNDS
+    });
+    messages.drain(..too_early.map_or(0, |last| last + 1));
     if let Some(first) = messages.first().filter(|first| first.batch < first.seq) {
         let rest = read(first.batch.max(end.saturating_sub(MOST_MESSAGES))..first.seq).await?;
         messages.splice(..0, rest);
     }
-    Ok((messages, run.finished_at().unwrap_or(coordinator.now())))
+    Ok((messages, rounds, run.finished_at().unwrap_or(coordinator.now())))
 }
 
-fn bar(message: &MessageRecord, end: Time) -> Value {
+fn bar(message: &MessageRecord, (training, round): Position, end: Time) -> Value {
     let (outcome, cause) = why::outcome(message.stage.clone());
     // The starts of waiting, download, compute and upload, as far as it got.
     let starts =
         [Some(message.sent_at), message.offered_at, message.confirmed_at, message.replied_at];
     json!({
-        "round": message.round,
+        "training": training,
+        "round": round,
         "type": message.kind,
         "outcome": outcome.to_string(),
         "cause": cause,
@@ -52,7 +62,7 @@ fn bar(message: &MessageRecord, end: Time) -> Value {
 
 /// Of many nodes, it shows those that took longest.
 pub async fn view(coordinator: &Coordinator, query: ViewQuery) -> Result<Value, Fault> {
-    let (messages, end) = window(coordinator, &query).await?;
+    let (messages, rounds, end) = window(coordinator, &query).await?;
     let mut by_node = BTreeMap::<NodeId, (Duration, Vec<_>)>::new();
     for message in &messages {
         let (took, own) = by_node.entry(message.node).or_default();
@@ -65,7 +75,8 @@ pub async fn view(coordinator: &Coordinator, query: ViewQuery) -> Result<Value, 
 
     let names = why::node_names(coordinator).await?;
     let rows = nodes.iter().take(NODES).map(|(id, (took, own))| {
-        let bars: Vec<_> = own.iter().map(|message| bar(message, end)).collect();
+        let bars: Vec<_> =
+            own.iter().map(|message| bar(message, rounds.of(message.seq), end)).collect();
         let took = took.as_millis() as u64;
         json!({ "id": id.to_string(), "name": names.get(id), "took": took, "bars": bars })
     });

@@ -37,13 +37,17 @@ pub async fn list(
     let mut rows = Vec::new();
     for stretch in stretches(coordinator, run).await? {
         let trainings = history.trainings(stretch.run).await.map_err(store_fault)?;
-        let (mut rounds, mut from) = (Rounds::new(&trainings).after(stretch.after), 0);
+        let (mut rounds, mut from) = (Rounds::new(&trainings, stretch.after), 0);
         while let replies =
-            history.replies_from(stretch.run, from, ROWS_AT_ONCE).await.map_err(store_fault)?
+            history.messages_from(stretch.run, from, ROWS_AT_ONCE).await.map_err(store_fault)?
             && !replies.is_empty()
         {
             for reply in replies {
-                let ((training, round), record) = (rounds.place(&reply), reply.metrics);
+                let ((training, round), record) = (rounds.add(&reply), reply.metrics);
+                from = record.seq + 1;
+                if record.values.is_empty() {
+                    continue;
+                }
                 let mut row = RoundMetrics {
                     training,
                     round,
@@ -55,7 +59,6 @@ pub async fn list(
                 };
                 fill(&mut row, record.values);
                 rows.extend(stretch.has((training, round)).then_some(row));
-                from = record.seq + 1;
             }
         }
     }

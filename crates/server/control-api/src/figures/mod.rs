@@ -4,5 +4,5 @@ mod attempts;
 pub mod listing;
 mod reading;
 
-pub use reading::read;
+pub use reading::{read, rounds};
 pub use umbel_results::series::{Extent, Figures};

@@ -8,7 +8,7 @@ use umbel_results::{
     rounds::{Rounds, Stretch},
     series::{Extent, Figures, Means},
 };
-use umbel_run_state::RunId;
+use umbel_run_state::{RunId, RunRecord};
 use umbel_wire::Fault;
 
 use super::attempts::stretches;
@@ -30,10 +30,14 @@ pub async fn read(coordinator: &Coordinator, run: RunId, extent: Extent) -> Resu
     for stretch in &stretches {
         means.splice(means_of(coordinator, stretch, extent).await?, stretch);
     }
-    let last_training = means.trainings.last().map_or(0, |training| training.number);
-    let mut figures = means.into_figures(last_training);
-    figures.prefer(own, last_training, extent);
-    Ok(figures)
+    Ok(means.into_figures(own))
+}
+
+/// The rounds of all messages that the run has sent so far.
+pub async fn rounds(coordinator: &Coordinator, run: &RunRecord) -> Result<Rounds, Fault> {
+    let after = run.recovery.resumed.map(|from| (from.training, from.round));
+    let stretch = Stretch { run: run.id, after, until: None };
+    Ok(means_of(coordinator, &stretch, Extent::Bounded).await?.rounds)
 }
 
 async fn means_of(
@@ -49,20 +53,12 @@ async fn means_of(
     let unsettled = unsettled.await?;
     let trainings = history.trainings(run).await.map_err(store_fault)?;
 
-    let is_current = |kept: &&Means| {
-        kept.trainings == trainings && kept.resumed == resumed && kept.extent == extent
-    };
-    let kept = KEPT.lock().get(&run).filter(is_current).cloned();
-    let mut means = kept.unwrap_or_else(|| Means {
-        rounds: Rounds::new(&trainings).after(resumed),
-        extent,
-        resumed,
-        trainings,
-        ..Means::default()
-    });
+    let fresh = Means::new(trainings, resumed, extent);
+    let kept = KEPT.lock().get(&run).filter(|kept| kept.agrees_with(&fresh)).cloned();
+    let mut means = kept.unwrap_or(fresh);
     let (known, mut from, mut pending) = (means.next_seq, means.next_seq, Vec::new());
     loop {
-        let replies = history.replies_from(run, from, ROWS_AT_ONCE).await.map_err(store_fault)?;
+        let replies = history.messages_from(run, from, ROWS_AT_ONCE).await.map_err(store_fault)?;
         let is_last = (replies.len() as u64) < ROWS_AT_ONCE;
         for reply in replies {
             from = reply.metrics.seq + 1;

@@ -9,7 +9,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     MessageKey, Messages,
-    metrics::{LEGACY_RECORDS, MOST_KEYS, flatten, limited},
+    metrics::{LEGACY_RECORDS, flatten, limited, loss_warning},
 };
 use crate::{
     Envelope, ErrorCode, ErrorReplyRecord, FiguresRecord, MessageId, MessageRecord, MetricsRecord,
@@ -213,32 +213,40 @@ impl Messages {
         self.new_trainings.push(record);
     }
 
-    /// For a reply whose objects are all stored. Returns a warning if its metrics fill the limit.
+    /// For a reply whose objects are all stored. Returns a warning if a metric is left out.
     pub(crate) fn keep_metrics(&mut self, key @ (run, _): MessageKey) -> Option<String> {
         let reply = self.envelope(key, Role::Reply)?;
         let summary = |id: ObjectId| self.object(run, id)?.summary.as_deref();
         // A message's one child is its record dict.
         let dict = reply.tree.preorder().get(1).and_then(|&(id, _)| summary(id));
-        let Some(ObjectSummary::Names(names)) = dict else { return None };
-        let records: Vec<_> = (names.iter())
-            .filter_map(|(name, id)| {
-                match summary(id.parse().ok().filter(|id| reply.tree.contains(id))?)? {
-                    ObjectSummary::Metrics(values) => Some((name, values)),
-                    ObjectSummary::Config(values) if LEGACY_RECORDS.contains(&&**name) => {
-                        Some((name, values))
-                    }
-                    ObjectSummary::Config(_) | ObjectSummary::Names(_) => None,
+        let names = match dict? {
+            ObjectSummary::Names(names) => names,
+            ObjectSummary::Partial { lost, .. } => return Some(loss_warning(lost)),
+            ObjectSummary::Metrics(_) | ObjectSummary::Config(_) => return None,
+        };
+        let (mut records, mut lost_earlier) = (Vec::new(), None);
+        for (name, id) in names {
+            let own = id.parse().ok().filter(|id| reply.tree.contains(id)).and_then(summary);
+            let (own, lost) = match own {
+                Some(ObjectSummary::Partial { kept, lost }) => (Some(&**kept), Some(lost.clone())),
+                whole => (whole, None),
+            };
+            match own {
+                Some(ObjectSummary::Metrics(values)) => records.push((name, values)),
+                Some(ObjectSummary::Config(values)) if LEGACY_RECORDS.contains(&&**name) => {
+                    records.push((name, values))
                 }
-            })
-            .collect();
-        let values = limited(flatten(&records));
-        let is_full = values.len() == MOST_KEYS;
+                _ => continue,
+            }
+            lost_earlier = lost_earlier.or(lost);
+        }
+        let (values, lost) = limited(flatten(&records));
         if !values.is_empty() {
             let message = &self.messages[&key].record;
             let (seq, node, kind, round) =
                 (message.seq, message.node, message.kind.clone(), message.round);
             self.new_metrics.push(MetricsRecord { run, seq, node, kind, round, values });
         }
-        is_full.then(|| format!("of each reply's metrics, only {MOST_KEYS} are recorded"))
+        lost_earlier.or(lost).as_deref().map(loss_warning)
     }
 }

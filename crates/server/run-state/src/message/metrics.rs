@@ -7,9 +7,11 @@ use serde::{Deserialize, Serialize};
 use crate::{NodeId, RunId};
 
 /// For one reply or one report.
-pub(super) const MOST_KEYS: usize = 1000;
+const MOST_KEYS: usize = 1000;
 const MOST_NUMBERS: usize = 5000;
 const LONGEST_KEY: usize = 200;
+/// How the warning of a lost metric begins. A run gets only one such warning.
+pub(crate) const LOSS_TOPIC: &str = "a reply's metric ";
 /// The strategy API before messages keeps a client's metrics in config records of these names.
 pub(super) const LEGACY_RECORDS: [&str; 2] = ["fitres.metrics", "evaluateres.metrics"];
 
@@ -32,6 +34,18 @@ pub enum ObjectSummary {
     Metrics(Metrics),
     /// The numbers in a config record.
     Config(Metrics),
+    /// A record of which not everything was kept. `lost` is one of the keys that were left out.
+    Partial {
+        kept: Box<ObjectSummary>,
+        lost: String,
+    },
+}
+
+/// The warning for a run in which a reply has lost this metric.
+pub(super) fn loss_warning(key: &str) -> String {
+    format!(
+        "{LOSS_TOPIC}{key} was left out, as are others like it: Umbel keeps {MOST_KEYS} names of up to {LONGEST_KEY} bytes, and {MOST_NUMBERS} numbers"
+    )
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -45,9 +59,10 @@ pub struct MetricsRecord {
     pub values: Metrics,
 }
 
-/// The numbers in a reply, with what is known about its message.
+/// What rounds and figures are made from: a message, and the numbers in its reply.
 #[derive(Clone, Debug, PartialEq)]
-pub struct StoredReply {
+pub struct StoredMessage {
+    /// Its values are empty if there is no reply, or if the reply has no numbers.
     pub metrics: MetricsRecord,
     pub batch: u64,
     /// Its batch had no other message.
@@ -82,24 +97,29 @@ pub struct TrainingRecord {
 }
 
 /// As many as the limits allow. Long lists are left out first, and then the keys of the largest
-/// numbered family, so that a key for each class does not push `accuracy` out.
-pub fn limited(entries: impl IntoIterator<Item = (String, Metric)>) -> Metrics {
+/// numbered family, so that a key for each class does not push `accuracy` out. It also returns one
+/// of the keys that were left out, if any was.
+pub fn limited(entries: impl IntoIterator<Item = (String, Metric)>) -> (Metrics, Option<String>) {
     let size = |metric: &Metric| match metric {
         Metric::One(_) => 1,
         Metric::Many(list) => list.len(),
     };
-    let mut entries: Vec<_> =
-        entries.into_iter().filter(|(key, _)| key.len() <= LONGEST_KEY).collect();
+    let mut entries = Vec::from_iter(entries);
     let family = |key: &str| key.replace(|letter: char| letter.is_ascii_digit(), "");
     let mut members = BTreeMap::<_, usize>::new();
     entries.iter().for_each(|(key, _)| *members.entry(family(key)).or_default() += 1);
     entries.sort_by_cached_key(|(key, metric)| (size(metric), members[&family(key)], key.len()));
-    let mut numbers = 0;
-    let fits = |(_, metric): &(String, Metric)| {
-        numbers += size(metric);
-        numbers <= MOST_NUMBERS
-    };
-    entries.into_iter().take(MOST_KEYS).take_while(fits).collect()
+    let (mut kept, mut numbers, mut lost) = (Metrics::new(), 0, None);
+    for (key, metric) in entries {
+        let has_room = kept.len() < MOST_KEYS && numbers + size(&metric) <= MOST_NUMBERS;
+        if has_room && key.len() <= LONGEST_KEY && !kept.contains_key(&key) {
+            numbers += size(&metric);
+            kept.insert(key, metric);
+        } else {
+            lost = Some(key[..key.floor_char_boundary(LONGEST_KEY)].to_owned());
+        }
+    }
+    (kept, lost)
 }
 
 /// A key that two records have gets its record's name in front. In the older API, the loss and the

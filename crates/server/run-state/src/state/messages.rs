@@ -449,7 +449,9 @@ impl State {
                 self.runs.note_usable_reply(key.0, kind);
                 self.note_replier(key.0, node, now);
             }
-            if let Some(warning) = self.messages.keep_metrics(key) {
+            let known = self.runs.get(key.0).and_then(|run| run.warning.as_ref());
+            let is_warned = known.is_some_and(|text| text.contains(crate::LOSS_TOPIC));
+            if let Some(warning) = self.messages.keep_metrics(key).filter(|_| !is_warned) {
                 self.warn(key.0, &warning, now);
             }
             self.tidy(key);

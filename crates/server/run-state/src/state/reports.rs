@@ -19,6 +19,10 @@ pub enum AppReport {
     Waits {
         nodes: u32,
     },
+    /// The ServerApp does nothing but ask for its nodes, and gets so many each time.
+    Polls {
+        nodes: u32,
+    },
     Figures {
         training: u32,
         source: String,
@@ -76,7 +80,14 @@ impl State {
                         continues,
                     });
                 }
-                AppReport::Waits { nodes } => self.end_hopeless_wait(run, nodes, now),
+                AppReport::Waits { nodes } => {
+                    let wait = format!("its strategy waits for {nodes} nodes");
+                    self.end_hopeless_wait(run, nodes, &wait, now)
+                }
+                AppReport::Polls { nodes } => {
+                    let wait = "its ServerApp waits in a loop for more nodes";
+                    self.end_hopeless_wait(run, nodes.saturating_add(1), wait, now)
+                }
                 AppReport::Figures { training, source, round, values } if keeps_metrics => {
                     self.messages.keep_figures(FiguresRecord {
                         run,
@@ -117,7 +128,7 @@ impl State {
     }
 
     /// Where Umbel has started all of a run's nodes, no others will come.
-    fn end_hopeless_wait(&mut self, run: RunId, wanted: u32, now: Time) {
+    fn end_hopeless_wait(&mut self, run: RunId, wanted: u32, wait: &str, now: Time) {
         let Ok(record) = self.runs.unfinished(run) else { return };
         let named = record.options.placement.nodes.as_ref().map(|nodes| nodes.len() as u32);
         let (whole, count) = match &record.options.execution.simulation {
@@ -126,7 +137,7 @@ impl State {
         };
         if let Some(count) = count.filter(|&count| count < wanted) {
             let details = format!(
-                "its strategy waits for {wanted} nodes, but the {whole} has only {count}; start more nodes, or lower the strategy's minimum"
+                "{wait}, but the {whole} has only {count}; start more nodes, or lower the app's minimum"
             );
             self.blame(run, Blame::App, details, now);
         }

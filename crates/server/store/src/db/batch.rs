@@ -114,7 +114,11 @@ impl Batch {
             ("points", Replace(2), changes.points.iter().map(campaign_rows::point).collect()),
             ("metrics", KeepOld, changes.metrics.iter().map(metric_rows::metrics).collect()),
             ("figures", KeepOld, changes.figures.iter().map(metric_rows::figures).collect()),
-            ("trainings", KeepOld, changes.trainings.iter().map(metric_rows::training).collect()),
+            (
+                "trainings",
+                Replace(2),
+                changes.trainings.iter().map(metric_rows::training).collect(),
+            ),
             ("platforms", Replace(3), changes.platforms.iter().map(evidence::platform).collect()),
             (
                 "package_lists",

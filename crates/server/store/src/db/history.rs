@@ -5,7 +5,7 @@ use std::{ops::Range, os::unix::fs::MetadataExt};
 use bytes::Bytes;
 use umbel_run_state::{
     CampaignId, Event, FabHash, FiguresRecord, LogEntry, MessageRecord, NodeId, NodeRecord,
-    ObjectId, RunId, RunRecord, RunStatus, Snapshot, StoredReply, Subject, Time, TrainingRecord,
+    ObjectId, RunId, RunRecord, RunStatus, Snapshot, StoredMessage, Subject, Time, TrainingRecord,
 };
 
 use crate::{
@@ -198,18 +198,19 @@ impl History {
         self.all(sql, &[int(run), int(seqs.start), int(seqs.end)]).await
     }
 
-    /// The replies that had numbers, in the order in which their messages were sent.
-    pub async fn replies_from(
+    /// Messages with the numbers in their replies, in the order in which they were sent.
+    pub async fn messages_from(
         &self,
         run: RunId,
         seq: u64,
         count: u64,
-    ) -> Result<Vec<StoredReply>, Error> {
-        let sql = "SELECT m.*, own.batch, own.names_round, own.collected, \
+    ) -> Result<Vec<StoredMessage>, Error> {
+        let sql = "SELECT own.run, own.seq, own.node, own.type, own.round, own.batch, \
+                   own.names_round, own.collected, COALESCE(m.numbers, '') AS numbers, \
                    CAST(CASE WHEN sibling.batch = own.batch THEN 0 ELSE 1 END AS BIGINT) AS is_alone \
-                   FROM metrics m JOIN messages own ON own.run = m.run AND own.seq = m.seq \
-                   LEFT JOIN messages sibling ON sibling.run = m.run AND sibling.seq = own.batch + 1 \
-                   WHERE m.run = $1 AND m.seq >= $2 ORDER BY m.seq LIMIT $3";
+                   FROM messages own LEFT JOIN metrics m ON m.run = own.run AND m.seq = own.seq \
+                   LEFT JOIN messages sibling ON sibling.run = own.run AND sibling.seq = own.batch + 1 \
+                   WHERE own.run = $1 AND own.seq >= $2 ORDER BY own.seq LIMIT $3";
         self.all(sql, &[int(run), int(seq), int(count)]).await
     }
 

@@ -1,6 +1,6 @@
 //! The rows of a run's metrics: the numbers in its replies, and its ServerApp's own figures.
 
-use umbel_run_state::{FiguresRecord, MetricsRecord, StoredReply, TrainingRecord};
+use umbel_run_state::{FiguresRecord, MetricsRecord, StoredMessage, TrainingRecord};
 
 use crate::{
     Error,
@@ -34,7 +34,7 @@ impl Record for MetricsRecord {
     }
 }
 
-impl Record for StoredReply {
+impl Record for StoredMessage {
     fn read(row: &Row) -> Result<Self, Error> {
         Ok(Self {
             metrics: Record::read(row)?,

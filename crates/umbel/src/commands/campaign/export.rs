@@ -15,7 +15,10 @@ use tokio::{
 };
 use umbel_client::{ApiClient, Status, Target, answer, campaign::Located, pull::OutputSource};
 use umbel_host::Exit;
-use umbel_results::rows::{config, label, varying};
+use umbel_results::{
+    means::Computed,
+    rows::{config, label, varying},
+};
 use umbel_wire::{
     NODES_FOLDER,
     umbel::{CampaignRequest, CampaignRun, Curve},
@@ -129,12 +132,13 @@ async fn describe(api: &mut ApiClient, run: &CampaignRun) -> anyhow::Result<Valu
     let evidence = answer(api.get_evidence(results::attempt_of(run)).await)?;
     let curves = answer(api.list_curves(results::attempt_of(run)).await)?;
     let curve = |Curve { training, name, is_umbel_mean, rounds, values }: &Curve| {
+        let computed = is_umbel_mean.then(|| Computed::of(name).column());
         let name = match *training == curves.last_training {
             true => name.clone(),
             false => format!("training-{training}/{name}"),
         };
         let values: Vec<_> = values.iter().map(|value| format!("{value:?}")).collect();
-        json!({ "name": name, "is_umbel_mean": is_umbel_mean, "rounds": rounds, "values": values })
+        json!({ "name": name, "listed_in": computed, "rounds": rounds, "values": values })
     };
     let config = config(run).into_iter().map(|(key, value)| {
         let typed = serde_json::to_value(&value).ok().filter(|typed| !typed.is_null());

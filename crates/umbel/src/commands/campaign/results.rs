@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use umbel_results::rows::{config, is_count, round, sheet};
+use umbel_results::{
+    means::{Computed, is_count},
+    rows::{config, round, sheet},
+};
 use umbel_run_state::RunConfig;
 use umbel_wire::umbel::{Campaign, CampaignRun, PointStatus, RunRequest};
 
@@ -29,7 +32,8 @@ struct ResultRow<'a> {
     round: Option<u32>,
     metrics: &'a BTreeMap<String, f64>,
     rounds: &'a BTreeMap<String, u32>,
-    umbel_means: &'a [String],
+    umbel_means: Vec<&'a str>,
+    umbel_sums: Vec<&'a str>,
 }
 
 pub fn verdict(campaign: &Campaign) -> String {
@@ -68,7 +72,8 @@ pub fn print(campaign: &Campaign, chosen: &[String], output: SheetOutput) -> any
             round: round(run),
             metrics: &run.metrics,
             rounds: &run.rounds,
-            umbel_means: &run.umbel_means,
+            umbel_means: Computed::Mean.among(&run.umbel_means),
+            umbel_sums: Computed::Sum.among(&run.umbel_means),
         })
         .collect();
     output.print(&rows, || sheet(campaign, output.is_for_people(), chosen))?;

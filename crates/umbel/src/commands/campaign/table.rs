@@ -5,7 +5,8 @@ use std::{collections::BTreeMap, path::PathBuf};
 use umbel_client::{ApiClient, Status, Target, answer, campaign::Located};
 use umbel_results::{
     best::{Best, Caveat},
-    rows::{figure_names, is_count},
+    means::is_count,
+    rows::figure_names,
     summary::Summary,
 };
 use umbel_wire::umbel::{Campaign, CampaignRequest, CampaignRun};
