@@ -15,6 +15,8 @@ class Kind(enum.Enum):
     RESUMED = "equal and resumed"
     STARTED_OVER = "equal after starting over, with a cause"
     SILENT = "FAULT: a silent difference"
+    LOST = "FAULT: a figure was lost without a word"
+    MISLABELLED = "FAULT: a wrong fingerprint"
     WARNED = "FAULT: a difference with only a warning"
     NEEDLESS_WARNING = "FAULT: a needless warning on an equal result"
     UNEXPLAINED = "FAULT: started over without a cause"
@@ -64,8 +66,21 @@ def differences(first, second):
     return found
 
 
+def _missing(app, result, warning):
+    names = {name for *_, name in result.figures}
+    lost = sorted(name for each in app.habits for name in each.keeps - names)
+    unsaid = [f"the warning `{it.warns}`" for it in app.habits if it.warns not in warning]
+    return ", ".join(lost + unsaid)
+
+
 def compare(app, first, second, warning, if_equal):
     """Return the kind of verdict and its reason. `if_equal` is that pair for flawless twins."""
+    if missing := _missing(app, second, warning):
+        return Kind.LOST, missing
+    # What is left of the warning is about the twins, and not about a habit.
+    expected = [each.warns for each in app.habits if each.warns]
+    parts = warning.split("; ")
+    warning = "; ".join(part for part in parts if not any(words in part for words in expected))
     if found := differences(first, second):
         # Later rounds only repeat the first.
         reason = "; ".join(dict.fromkeys([found[0], found[-1]]))

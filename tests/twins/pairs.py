@@ -79,7 +79,10 @@ class Resumed(Pair):
         last = self.attempts[-1]
         outcome = self._outcome(refusal)
         # A warning that only tells of starting over is not needless.
-        warning = last["details"] if outcome[0] is Kind.RESUMED else ""
+        own = [
+            each.warns for each in self.app.habits if each.warns and each.warns in last["details"]
+        ]
+        warning = last["details"] if outcome[0] is Kind.RESUMED else "; ".join(own)
         kind, reason = self.compare(last["id"], warning, outcome)
         story = f"killed at {' and '.join(self.places)}; last attempt {last['id']}"
         if last["resumed"]:

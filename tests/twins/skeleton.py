@@ -22,6 +22,7 @@ def main(grid, context):
     <body>
     kills.pass_by(context, 'after')
     <finish>
+    <end>
 """
 
 SERVER_FN = """

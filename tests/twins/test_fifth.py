@@ -3,6 +3,7 @@
 import dataclasses
 
 from harness import RELEASES
+from twins.catalogue.edits import EDITS
 from twins.catalogue.folders import FOLDERS
 from twins.catalogue.habit import habit
 from twins.compose import compose
@@ -22,7 +23,7 @@ def test_the_fifth_run_equals_the_first_unless_the_app_counts_its_runs_elsewhere
     planted = f"summary['runs'] = open('{counter}', 'ab', 0).tell(); os.system('echo >> {counter}')"
     on_any_node = [each for each in FOLDERS if not each.gives]
     apps = [
-        app_with(1, FOLDERS),
+        app_with(1, [*FOLDERS, EDITS[0]]),
         app_with(2, on_any_node),
         app_with(4, [FOLDERS[0], habit("planted", after=planted)]),
     ]

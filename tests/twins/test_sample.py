@@ -66,3 +66,13 @@ def test_the_judge_accepts_another_timing_but_no_needless_warning():
 def test_nine_in_ten_must_resume(started_over, holds):
     kinds = [Kind.STARTED_OVER] * started_over + [Kind.RESUMED] * (10 - started_over)
     assert report([Verdict(SEEDED_APP, kind, "a cause") for kind in kinds])[1] is holds
+
+
+def test_the_judge_misses_a_figure_or_warning_that_a_habit_names():
+    def verdict(warning="", **promises):
+        app = dataclasses.replace(SEEDED_APP, plain=(habit("planted", **promises),))
+        return compare(app, RESULT, RESULT, warning, (Kind.EQUAL, ""))
+
+    assert verdict(keeps="loss f1") == (Kind.LOST, "f1")
+    assert verdict(warns="left out") == (Kind.LOST, "the warning `left out`")
+    assert verdict("x was left out", warns="left out") == (Kind.EQUAL, "")

@@ -2,6 +2,7 @@
 
 from twins.catalogue.apis import APIS, SAMPLING, STRATEGIES
 from twins.catalogue.clients import CLIENTS, CONFIGS
+from twins.catalogue.figures import FIGURES
 from twins.catalogue.files import FILES
 from twins.catalogue.holders import HOLDERS
 from twins.catalogue.seeds import DRAWN_SEEDS, SEEDING
@@ -19,6 +20,7 @@ CHOICES = [
     (CLIENTS, [1]),
     (CONFIGS, [0, 0, 1]),
     (FILES, [0, 1, 2]),
+    (FIGURES, [0, 1, 2]),
 ]
 # An app also has this many states, each in a holder.
 STATE_COUNTS = [3, 4, 5, 6]

@@ -20,11 +20,25 @@ class Habit:
     seeded: bool
     # The last release restores it, so a run that the release interrupted can be resumed.
     released: bool
+    # Figures that every run with this habit must have.
+    keeps: frozenset[str]
+    # Words of the warning that every run with this habit must have.
+    warns: str
 
 
 def habit(
-    name, weight=1, *, needs="", gives="", refusable=False, seeded=True, released=False, **code
+    name,
+    weight=1,
+    *,
+    needs="",
+    gives="",
+    refusable=False,
+    seeded=True,
+    released=False,
+    keeps="",
+    warns="",
+    **code,
 ):
     code = {slot: dedent(text).strip("\n").rstrip() for slot, text in code.items()}
-    needs, gives = frozenset(needs.split()), frozenset(gives.split())
-    return Habit(name, code, weight, needs, gives, refusable, seeded, released)
+    needs, gives, keeps = (frozenset(each.split()) for each in (needs, gives, keeps))
+    return Habit(name, code, weight, needs, gives, refusable, seeded, released, keeps, warns)
