@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from harness import RELEASES, UMBEL, Exit, write_app
+from harness import RELEASES, UMBEL, Exit, wait_until, write_app
 
 OLD, NEW = RELEASES
 CLIENT = """
@@ -254,3 +254,33 @@ def main(grid, context):
     study = Study(sandbox, server)
     run = study.umbel("run", study.app, "--simulate=2", "--format=json").expect(Exit.FAILED).json()
     assert "waits in a loop for more nodes, but the simulation has only 2" in run["details"]
+
+
+def test_a_mean_that_is_read_in_the_middle_of_a_simulated_round_gets_the_late_reply(sandbox):
+    client = f"""
+@client.train()
+def train(message, context):
+    while message.content["config"]["is_held"] and not Path("{sandbox.path}/go").exists():
+        time.sleep(0.02)
+    return Message(RecordDict({{"m": MetricRecord({{"num-examples": 1}})}}), reply_to=message)
+"""
+    server = """
+@server.main()
+def main(grid, context):
+    contents = [RecordDict({"config": ConfigRecord({"is_held": it})}) for it in (True, False)]
+    nodes = grid.get_node_ids()
+    ids = grid.push_messages([Message(*pair, "train") for pair in zip(contents, nodes)])
+    for each in reversed(ids):
+        while not grid.pull_messages([each]):
+            time.sleep(0.02)
+"""
+    head = "import time\nfrom flwr.app import ConfigRecord\n"
+    study = Study(sandbox, head + server, head + client)
+    command = [UMBEL, "campaign", "run", study.file, "--local=2", "--format=json"]
+    running = sandbox.start("umbel", command, release=OLD)
+    wait_until(
+        lambda: "train.num-examples" in study.campaign("results").stdout, "the second node's reply"
+    )
+    (sandbox.path / "go").touch()
+    (row,) = running.expect(0).json()
+    assert row["metrics"] == {"train.num-examples": 2}

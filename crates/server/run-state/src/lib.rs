@@ -34,6 +34,7 @@ pub use campaign::{
     fingerprint::*,
     plan::{ChangedApp, Forecast, Plan, abridge},
     record::*,
+    sightings::{Sighting, Sightings},
     usage::{Usage, Use, Witness},
 };
 pub use changes::{Changes, Snapshot};
@@ -50,6 +51,7 @@ pub use state::{
     State,
     campaigns::CampaignCommand,
     groups::{GroupOrders, Lane},
+    ledger::{PoolReport, PoolWaits, Work},
     messages::Pulled,
     recovery::Gathering,
     reports::AppReport,

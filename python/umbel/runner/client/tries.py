@@ -22,7 +22,7 @@ class NotUndone(Exception):
 
 
 class Tries:
-    """`crates/node/src/native/worker.rs` describes the fields of a task's `undoing`."""
+    """`crates/runner/src/workers/worker.rs` describes the fields of a task's `undoing`."""
 
     def __init__(self) -> None:
         # The lineage's `writes/`, and its order.
@@ -55,7 +55,7 @@ class Tries:
         records, left_out = f"{own}/{name}.{fields['process']}", [tries.rsplit("/", 3)[0]]
         others = task["working_dir"] or ".", *filter(None, [os.environ.get(tree.FOLDER)])
         for root in (run_dir, *map(self._resolved, others)):
-            orders.append(undo.order(records, root, left_out, spares_logs=True))
+            orders.append(undo.order(records, root, left_out, watch=undo.Watch.SPARING_LOGS))
         undo.watch(self._order, *orders)
 
     def _resolved(self, path: str) -> str:

@@ -60,9 +60,18 @@ async fn means_of(
     loop {
         let replies = history.messages_from(run, from, ROWS_AT_ONCE).await.map_err(store_fault)?;
         let is_last = (replies.len() as u64) < ROWS_AT_ONCE;
-        for reply in replies {
-            from = reply.metrics.seq + 1;
-            if reply.metrics.seq < unsettled { means.add(&reply) } else { pending.push(reply) }
+        let mut messages = replies.into_iter().peekable();
+        while let Some(message) = messages.next() {
+            let seq = message.metrics.seq;
+            from = seq + 1;
+            // A simulation stores each message when it ends, so those around this one may yet come.
+            let is_batch_known = !message.is_alone
+                || unsettled == u64::MAX
+                || messages.peek().is_some_and(|next| next.metrics.seq == from);
+            match seq < unsettled && seq == means.next_seq && is_batch_known {
+                true => means.add(&message),
+                false => pending.push(message),
+            }
         }
         if is_last {
             break;

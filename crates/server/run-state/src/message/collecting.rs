@@ -9,7 +9,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     MessageKey, Messages,
-    metrics::{LEGACY_RECORDS, flatten, limited, loss_warning},
+    metrics::{LEGACY_RECORDS, loss_warning, reply_metrics},
 };
 use crate::{
     Envelope, ErrorCode, ErrorReplyRecord, FiguresRecord, MessageId, MessageRecord, MetricsRecord,
@@ -240,13 +240,13 @@ impl Messages {
             }
             lost_earlier = lost_earlier.or(lost);
         }
-        let (values, lost) = limited(flatten(&records));
+        let (values, warning) = reply_metrics(&records);
         if !values.is_empty() {
             let message = &self.messages[&key].record;
             let (seq, node, kind, round) =
                 (message.seq, message.node, message.kind.clone(), message.round);
             self.new_metrics.push(MetricsRecord { run, seq, node, kind, round, values });
         }
-        lost_earlier.or(lost).as_deref().map(loss_warning)
+        lost_earlier.as_deref().map(loss_warning).or(warning)
     }
 }

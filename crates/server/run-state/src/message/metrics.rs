@@ -141,3 +141,14 @@ pub(super) fn flatten(records: &[(&String, &Metrics)]) -> Vec<(String, Metric)> 
     });
     named.collect()
 }
+
+/// Whether the numbers in a reply's config record of this name are among its metrics.
+pub fn is_recorded_config(name: &str) -> bool {
+    LEGACY_RECORDS.contains(&name)
+}
+
+/// The metrics of a reply with these records, and a warning if some are left out.
+pub fn reply_metrics(records: &[(&String, &Metrics)]) -> (Metrics, Option<String>) {
+    let (values, lost) = limited(flatten(records));
+    (values, lost.as_deref().map(loss_warning))
+}
