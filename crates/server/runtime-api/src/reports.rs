@@ -23,7 +23,8 @@ fn metrics(values: impl IntoIterator<Item = (String, Figure)>) -> Metrics {
             texts.iter().map(|text| text.parse().ok()).collect::<Option<_>>().map(Metric::Many)
         }
     };
-    limited(values.into_iter().filter_map(|(key, figure)| Some((key, metric(figure)?))))
+    // The runner keeps within these limits, and warns of what it leaves out.
+    limited(values.into_iter().filter_map(|(key, figure)| Some((key, metric(figure)?)))).0
 }
 
 fn message(run: RunId, entry: Entry) -> Option<PoolReport> {
@@ -75,6 +76,7 @@ fn checked(run: RunId, report: Report) -> Option<AppReport> {
             AppReport::Training { number, first_message, continues }
         }
         Report::Waits { nodes } => AppReport::Waits { nodes },
+        Report::Polls { nodes } => AppReport::Polls { nodes },
         Report::Figures { training, source, round, values } => {
             let values = metrics(values);
             AppReport::Figures { training, source: clipped(source), round, values }

@@ -79,7 +79,9 @@ impl State {
                 let is_recorded = self.settings().record_metrics;
                 self.messages
                     .keep_entry(record, if is_recorded { metrics } else { Metrics::new() });
-                warning.iter().filter(|_| is_recorded).for_each(|text| self.warn(run, text, now));
+                if let Some(text) = warning.filter(|_| is_recorded) {
+                    self.warn_of_lost_metric(run, &text, now);
+                }
             }
             PoolReport::Missed { node, kind, round } if is_open => {
                 let loss = super::reports::missed(&name(node), &kind, round);

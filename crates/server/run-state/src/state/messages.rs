@@ -443,6 +443,14 @@ impl State {
         self.runs.note_client_error(run, text);
     }
 
+    /// Each reply may lose another metric, so only the first is named.
+    pub(super) fn warn_of_lost_metric(&mut self, run: RunId, warning: &str, now: Time) {
+        let known = self.runs.get(run).and_then(|run| run.warning.as_ref());
+        if !known.is_some_and(|text| text.contains(crate::LOSS_TOPIC)) {
+            self.warn(run, warning, now);
+        }
+    }
+
     /// All objects of the reply are stored.
     fn accept_reply(&mut self, key: MessageKey, now: Time) {
         if self.messages.advance(key, MessageStep::CompleteReply, &mut self.cx, now) {
@@ -452,7 +460,7 @@ impl State {
                 self.note_replier(key.0, node, now);
             }
             if let Some(warning) = self.messages.keep_metrics(key) {
-                self.warn(key.0, &warning, now);
+                self.warn_of_lost_metric(key.0, &warning, now);
             }
             self.tidy(key);
             self.drop_hold(node, now);
