@@ -89,8 +89,9 @@ def test_a_node_whose_state_is_in_a_global_stays_with_its_worker(sandbox):
             "box.data = np.random.rand(3) if box.data is None else box.data",
             "filled written.client.box",
         ),
+        ("box.total = box.total or np.random.seed(1) or 1", "first message of each worker"),
     ],
-    ids=["attribute", "array", "random-cache"],
+    ids=["attribute", "array", "random-cache", "seeding-cache"],
 )
 def test_a_result_that_depends_on_the_workers_says_so(sandbox, change, cause):
     client = f"""

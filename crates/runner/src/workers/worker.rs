@@ -114,6 +114,8 @@ pub struct Globals {
     pub shared: Option<String>,
     /// The app has kept this node's `UMBEL_RUN_DIR`, so the worker can serve no other node.
     pub binds_worker: bool,
+    /// The message that has filled a variable has seeded the generators too, and a later one has not.
+    pub seeds_once: bool,
 }
 
 /// Tells which process has the current message, and since when. Importing the app does not count.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.machinery
 import itertools
 import sys
@@ -13,11 +14,16 @@ from typing import Any
 class ImportHook:
     """Calls `then` with the name of each wanted module, once that and all that it imports have run.
 
-    `is_wanted` is given a module's name and its file.
+    `is_wanted` is given a module's name and its file. All that runs within `around`.
     """
 
-    def __init__(self, is_wanted: Callable[[str, str], bool], then: Callable[[str], None]) -> None:
-        self._is_wanted, self._then = is_wanted, then
+    def __init__(
+        self,
+        is_wanted: Callable[[str, str], bool],
+        then: Callable[[str], None] = lambda _: None,
+        around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> None:
+        self._is_wanted, self._then, self._around = is_wanted, then, around
         self._thread = threading.local()
         sys.meta_path.insert(0, self)
 
@@ -43,7 +49,8 @@ class ImportHook:
             vars(loader).pop("exec_module", None)
             is_nested, self._thread.is_busy = getattr(self._thread, "is_busy", False), True
             try:
-                execute(module)
+                with contextlib.nullcontext() if is_nested else self._around():
+                    execute(module)
             finally:
                 self._thread.is_busy = is_nested
             if not is_nested:

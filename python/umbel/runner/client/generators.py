@@ -7,11 +7,12 @@ that adds noise for privacy would add the same noise in every round.
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,22 @@ def _is_torch_used() -> bool:
     seed = torch.initial_seed()
     untouched = torch.Generator().manual_seed(seed).get_state()
     return seed in HAND_MADE_SEEDS or not torch.equal(torch.get_rng_state(), untouched)
+
+
+def watch_seeds(note: Callable[[Any], object]) -> None:
+    """From now on, call `note` with each seed that is given to `random` or to NumPy."""
+
+    def noting(seed: Any) -> Any:
+        @functools.wraps(seed)
+        def hooked(*args: Any, **kwargs: Any) -> None:
+            seed(*args, **kwargs)
+            if (given := next(iter([*args, *kwargs.values()]), None)) is not None:
+                note(given)
+
+        return hooked
+
+    for module in (random, np.random):
+        module.seed = noting(module.seed)  # type: ignore[attr-defined]
 
 
 def shared_state() -> object:

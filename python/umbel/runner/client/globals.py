@@ -51,6 +51,7 @@ class Findings(TypedDict, total=False):
     personal: str
     shared: str
     binds_worker: bool
+    seeds_once: bool
 
 
 def _checksum(numbers: Any) -> int:
@@ -176,15 +177,18 @@ class Globals:
         self._variables: dict[str, _Variable] = {}
         self._modules: dict[str, Any] = {}
         self._module_count = 0
+        self._imported: set[str] = set()
         # The generators that each message seeds anew. What it draws from them is no change.
-        self.generators: list[Any] = []
         self._seeded = set(map(id, seeding.SHARED))
         self._fills: collections.Counter[str] = collections.Counter()
+        # The types of the messages that have both filled a variable and given a seed.
+        self._seeded_in_a_fill: set[str] = set()
         self._served: set[object] = set()
         # The variables that are no longer looked at, since messages keep changing them.
         self._changing: set[str] = set()
         self._lasting: Findings = {}
         # Of all variables together, which are compared in one step.
+        self._is_indexed = False
         self._holders: list[Any] = []
         self._references: list[Any] = []
         self._probed: list[_Variable] = []
@@ -209,13 +213,20 @@ class Globals:
             yield
         finally:
             cls.__getitem__ = read
-        for _, root in self._roots():
-            probes = _Variable(root, self._sources, self._seeded).probes
-            generators = [thing for _, thing in probes if seeding.is_generator(thing)]
-            if len(generators) <= _MOST_GENERATORS:
-                self.generators += generators
-                self._seeded.update(map(id, generators))
-        self._look_again()
+
+    def new_generators(self) -> list[Any]:
+        """Those that an import has just made. Each message seeds them anew."""
+        found = []
+        for name, root in self._roots():
+            if name.rpartition(".")[0] not in self._imported:
+                probes = _Variable(root, self._sources, self._seeded).probes
+                generators = [thing for _, thing in probes if seeding.is_generator(thing)]
+                if len(generators) <= _MOST_GENERATORS:
+                    found += generators
+                    self._seeded.update(map(id, generators))
+                self._variables[name] = _Variable(root, self._sources, self._seeded)
+        self._imported, self._is_indexed = set(self._modules), False
+        return found
 
     def _roots(self) -> Iterator[tuple[str, Any]]:
         if len(sys.modules) != self._module_count:
@@ -236,7 +247,7 @@ class Globals:
                 variable = _Variable(root, self._sources, self._seeded)
                 changed.append(name)
             variables[name] = variable
-        self._variables = variables
+        self._variables, self._is_indexed = variables, True
         self._holders = [vars(module) for module in self._modules.values()]
         self._holders += [holder for each in variables.values() for holder in each.holders]
         self._references = gc.get_referents(*self._holders)
@@ -247,13 +258,15 @@ class Globals:
     def _may_have_changed(self) -> bool:
         references = gc.get_referents(*self._holders)
         return (
-            len(sys.modules) != self._module_count
+            not self._is_indexed
+            or len(sys.modules) != self._module_count
             or len(references) != len(self._references)
             or not all(map(operator.is_, references, self._references))
             or any(each.has_other_readings() for each in self._probed)
         )
 
-    def after_message(self, partition: int, node_id: int) -> Findings:
+    def after_message(self, partition: int, node_id: int, kind: str, is_seeded: bool) -> Findings:
+        """`is_seeded` says whether the app has seeded a shared generator in that message."""
         self._served.update([partition, node_id, str(partition), str(node_id)])
         is_due = "shared" not in self._lasting and self._may_have_changed()
         filled = {}
@@ -269,6 +282,10 @@ class Globals:
             if self._fills[name] >= _MOST_FILLS:
                 self._lasting.setdefault("shared", name)
             filled[name] = variable.checksum() if self._fills[name] == 1 else 0
+        if is_seeded and filled:
+            self._seeded_in_a_fill.add(kind)
+        elif not is_seeded and kind in self._seeded_in_a_fill:
+            self._lasting["seeds_once"] = True
         if self._is_stateless:
             return {"binds_worker": self._lasting.get("binds_worker", False)}
         # What is too large to be looked through may have changed, for all that is known.

@@ -7,18 +7,21 @@ message's turn. So a seed that the app gives at import counts, and so does one t
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import hashlib
 import os
 import pickle
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import numpy.random
 
 from ..app.imports import ImportHook
+from .generators import watch_seeds
 
 # `manual_seed` keeps only 32 bits, which two of a run's messages may well share. So the words of
 # torch's Mersenne Twister are written too. They lie here, if its state has this size.
@@ -60,6 +63,20 @@ def state_of(generator: Any) -> bytes:
     if isinstance(generator, np.random.BitGenerator):
         return pickle.dumps(generator.state)
     return bytes(generator.get_state().numpy())
+
+
+def _set_state(generator: Any, model: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(model.getstate())
+    else:
+        generator.set_state(model.get_state())
+
+
+def _copy(generator: Any) -> Any:
+    """Older releases of torch cannot copy their generators."""
+    if isinstance(generator, (random.Random, np.random.RandomState, np.random.BitGenerator)):
+        return copy.deepcopy(generator)
+    return type(generator)(generator.device).set_state(generator.get_state())
 
 
 def _seed(generator: Any, seed: bytes) -> None:
@@ -109,28 +126,85 @@ _LIBRARIES: dict[str, tuple[Callable[[bytes], None], Callable[[bytes], object]]]
 class Seeding:
     def __init__(self, seed: object) -> None:
         """Comes right before the app's import."""
-        self._generators = [(each, _digest(seed, place)) for place, each in enumerate(SHARED)]
+        # What the seeds of each generator and library follow from.
+        self._generators = {each: _digest(seed, place) for place, each in enumerate(SHARED)}
         self._libraries = {name: _digest(seed, name) for name in _LIBRARIES}
         self._turn: object = None
+        self._given: list[object] = []
+        watch_seeds(self._given.append)
         for name in _LIBRARIES:
             # Each has a hook of its own, since one library may import the other.
             ImportHook(lambda other, _, name=name: other == name, self._seed_library)  # type: ignore[misc]
         self.begin(None)
 
+    def _seed_of(self, name: str) -> bytes:
+        return _digest(self._libraries[name], self._turn)
+
     def _seed_library(self, name: str) -> None:
-        _LIBRARIES[name][0](_digest(self._libraries[name], self._turn))
+        _LIBRARIES[name][0](self._seed_of(name))
+
+    def _given_to_libraries(self) -> dict[str, object]:
+        given = {
+            name: _LIBRARIES[name][1](self._seed_of(name))
+            for name in _LIBRARIES
+            if name in sys.modules
+        }
+        return {name: it for name, it in given.items() if it is not None}
 
     def adopt(self, own_generators: list[Any]) -> None:
-        """Comes right after the app's import."""
-        self._generators = [(each, _digest(state_of(each))) for each in (*SHARED, *own_generators)]
-        for name in _LIBRARIES.keys() & sys.modules.keys():
-            given = _LIBRARIES[name][1](_digest(self._libraries[name], self._turn))
-            self._libraries[name] = self._libraries[name] if given is None else _digest(given)
+        """Comes right after an import, with the generators in the app's globals."""
+        for each in SHARED:
+            if not self._is_untouched(each, self._generators[each]):
+                self._generators[each] = _digest(state_of(each))
+        for each in own_generators:
+            self._generators.setdefault(each, _digest(state_of(each)))
+        self._libraries.update(
+            {name: _digest(it) for name, it in self._given_to_libraries().items()}
+        )
+
+    def _is_untouched(self, generator: Any, base: bytes) -> bool:
+        _seed(fresh := _copy(generator), _digest(base, self._turn))
+        return state_of(fresh) == state_of(generator)
 
     def begin(self, turn: object) -> None:
         self._turn = turn
-        for generator, base in self._generators:
+        self._given.clear()
+        for generator, base in self._generators.items():
             _seed(generator, _digest(base, turn))
         for name in _LIBRARIES:
             if name in sys.modules:
                 self._seed_library(name)
+
+    def is_seeded_by_app(self) -> bool:
+        """In the current message."""
+        return bool(self._given or self._given_to_libraries())
+
+    @contextlib.contextmanager
+    def importing_late(self, own_generators: Callable[[], list[Any]]) -> Iterator[None]:
+        """For a module of the app's that a message imports, which only a worker's first one does.
+
+        If the message has drawn nothing yet, that counts as a part of the app's import. Otherwise
+        the message goes on as it would where the module is there already.
+        """
+        turn, bases, given = self._turn, dict(self._generators), list(self._given)
+        torch = sys.modules.get("torch")
+        bases.update({torch.default_generator: self._libraries["torch"]} if torch else {})
+        shared = [*SHARED, torch.default_generator] if torch else SHARED
+        saved = {each: _copy(each) for each in shared}
+        is_untouched = all(self._is_untouched(each, base) for each, base in bases.items())
+        if is_early := is_untouched and not self.is_seeded_by_app():
+            self.begin(None)
+        try:
+            yield
+        finally:
+            if is_early:
+                self.adopt(own_generators())
+                self.begin(turn)
+            else:
+                self._given[:] = given
+                for each, before in saved.items():
+                    _set_state(each, before)
+                for each in own_generators():
+                    if each not in self._generators:
+                        self._generators[each] = _digest(state_of(each))
+                        _seed(each, _digest(self._generators[each], turn))

@@ -6,12 +6,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import secrets
 import sys
 import traceback
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from ..app.imports import ImportHook
 from ..app.project import Project
 from ..app.sources import RUNNER, Sources
 from ..channel import records
@@ -77,6 +80,12 @@ def _turn_of(message: Any, task: Any) -> object:
     # Flower picks a node at random to make the first model. Its choice must not decide the model.
     partition = None if kind == "get_parameters" else task["partition"]
     return partition, kind, _seed_of(task)[1]
+
+
+@contextlib.contextmanager
+def _importing_late(seeding: Seeding, watch: Globals) -> Iterator[None]:
+    with seeding.importing_late(watch.new_generators), watch.importing():
+        yield
 
 
 class Worker:
@@ -151,9 +160,12 @@ class Worker:
         # The ServerApp may read the app's files, or take a checkpoint, as soon as it has the reply.
         if not self._is_warm:
             exiting.flush_files()
-        elif self._globals:
+        elif self._globals and self._seeding:
             self._kept_files.flush()
-            self._findings = self._globals.after_message(task["partition"], node_id)
+            kind = message.metadata.message_type
+            self._findings = self._globals.after_message(
+                task["partition"], node_id, kind, self._seeding.is_seeded_by_app()
+            )
         self._tries.note_life()
         # What C libraries have printed belongs to this node, and not to the worker's next one.
         LIBC.fflush(None)
@@ -194,7 +206,8 @@ class Worker:
         seed, watch = _seed_of(task), None
         if seed and self._is_warm:
             self._project.enter_run()
-            watch = Globals(Sources(self._project.folder), is_stateless=self._project.is_stateless)
+            sources = Sources(self._project.folder)
+            watch = Globals(sources, is_stateless=self._project.is_stateless)
         if seed:
             # A fresh worker is seeded only here, so that the app's import has the last word.
             self._seeding = Seeding(seed[0] if watch else (seed[0], _turn_of(message, task)))
@@ -202,7 +215,9 @@ class Worker:
             app = self._project.load("clientapp", flower.ClientApp)
         self._watch.is_loading, self._globals = False, watch
         if self._seeding and watch:
-            self._seeding.adopt(watch.generators)
+            self._seeding.adopt(watch.new_generators())
+            around = functools.partial(_importing_late, self._seeding, watch)
+            ImportHook(lambda _, file: sources.is_own_file(file), around=around)
         elif self._is_warm and task["is_successor"]:
             # A seed that the app gives at import would repeat earlier noise on other data.
             generators.renew(generators.all_objects())

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import collections
-import functools
 import hashlib
-import random
 import secrets
 import sys
 import threading
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import numpy.random
 
-from ..client.generators import HAND_MADE_SEEDS
+from ..client.generators import HAND_MADE_SEEDS, watch_seeds
 
 # Among the counts: where all of them start.
 _FIRST = ""
@@ -33,18 +30,7 @@ class NodeSeeds:
 
     def watch(self) -> None:
         """Comes right before the app is loaded."""
-        for module in (random, np.random):
-            module.seed = self._noting(module.seed)  # type: ignore[attr-defined]
-
-    def _noting(self, seed: Any) -> Any:
-        @functools.wraps(seed)
-        def note(*args: Any, **kwargs: Any) -> None:
-            seed(*args, **kwargs)
-            given = next(iter([*args, *kwargs.values()]), None)
-            if given is not None and not self.seed:
-                self._given.append(np.asarray(given).tolist())
-
-        return note
+        watch_seeds(lambda given: self.seed or self._given.append(np.asarray(given).tolist()))
 
     def next_for(self, node_id: int, message_type: str) -> tuple[str, int]:
         """The run's seed, and a number that no other such message to the node has."""

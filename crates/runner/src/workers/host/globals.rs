@@ -37,7 +37,7 @@ impl Findings {
 
     /// Returns what the run is to be told.
     pub fn take(&mut self, message_type: &str, globals: Globals) -> Vec<Event> {
-        let Globals { filled, personal, shared, binds_worker } = globals;
+        let Globals { filled, personal, shared, binds_worker, seeds_once } = globals;
         let mut events = Vec::new();
         if let Some(quiet) = self.quiet.get_mut(message_type) {
             *quiet = if filled.is_empty() { quiet.saturating_add(1) } else { 0 };
@@ -61,11 +61,13 @@ impl Findings {
         let cause = (shared
             .map(|name| format!("the nodes of a worker share {name}, and keep changing it")))
         .or(differing.map(|(name, _)| format!("workers have filled {name} with different arrays")));
-        if let Some(cause) = cause.filter(|_| !binds_worker)
+        let once =
+            seeds_once.then(|| "only the first message of each worker gives a seed".to_owned());
+        if let Some(cause) = cause.or(once).filter(|_| !binds_worker)
             && !std::mem::replace(&mut self.has_warned, true)
         {
             events.push(Event::Warning(format!(
-                "its result may depend on the number of workers, because {cause}. Keep a node's state in context.state, or set `stateless = true` in [tool.umbel] if no message depends on an earlier one's"
+                "its result may depend on the number of workers, because {cause}. Seed at import or in each message, and keep a node's state in context.state. Or set `stateless = true` in [tool.umbel] if no message depends on an earlier one's"
             )));
         }
         events
