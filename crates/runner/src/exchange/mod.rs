@@ -60,7 +60,7 @@ const FINISH_LIMIT: Duration = Duration::from_secs(2);
 /// For the server to read the reports that bear on a checkpoint.
 const CATCH_UP_PAUSE: Duration = Duration::from_millis(10);
 
-/// `grid.py` is the other side.
+/// `calls.py` is the other side.
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Request {

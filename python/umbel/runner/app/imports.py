@@ -7,8 +7,19 @@ import importlib.machinery
 import itertools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
+
+
+def ask_later_finders(
+    finder: object, name: str, path: Sequence[str] | None, target: ModuleType | None
+) -> ModuleSpec | None:
+    """What the finders that come after this one in `sys.meta_path` make of an import."""
+    later = list(itertools.dropwhile(lambda each: each is not finder, sys.meta_path))[1:]
+    finders = (each for each in later if hasattr(each, "find_spec"))
+    return next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
 
 
 class ImportHook:
@@ -31,10 +42,10 @@ class ImportHook:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        later = list(itertools.dropwhile(lambda each: each is not self, sys.meta_path))[1:]
-        finders = (each for each in later if hasattr(each, "find_spec"))
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = ask_later_finders(self, name, path, target)
         loader: Any = spec and spec.loader
         # Such a loader serves this one module.
         is_plain = isinstance(loader, importlib.machinery.SourceFileLoader)
@@ -45,7 +56,7 @@ class ImportHook:
     def _hook(self, loader: Any, name: str) -> None:
         execute = loader.exec_module
 
-        def exec_module(module: Any) -> None:
+        def exec_module(module: ModuleType) -> None:
             vars(loader).pop("exec_module", None)
             is_nested, self._thread.is_busy = getattr(self._thread, "is_busy", False), True
             try:

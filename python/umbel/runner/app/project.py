@@ -7,15 +7,16 @@ import importlib
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-from ..files import tree
-from . import dependencies
+from . import dependencies, tree
+
+_App = TypeVar("_App")
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -48,7 +49,7 @@ class Project:
     def run_config(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         return {**dict(_flatten(self._app.get("config", {}))), **overrides}
 
-    def load(self, component: str, kind: type) -> Any:
+    def load(self, component: str, kind: type[_App]) -> _App:
         """Import the app's `serverapp` or `clientapp`. This runs the app's own modules."""
         self.enter_run()
         reference = self._app["components"][component]

@@ -34,7 +34,7 @@ _IMPORTS = re.compile(rb"^\s*(?:from +(\w+)|import +([\w., ]+))", re.MULTILINE)
 _ASSIGNMENTS = re.compile(rb"(?<!\bself)\.([A-Za-z]\w*) *[-+*/|]?=(?!=)")
 
 
-def file_of(module: Any) -> str:
+def file_of(module: object) -> str:
     file = vars(module).get("__file__") if issubclass(type(module), types.ModuleType) else None
     return file if isinstance(file, str) else ""
 
@@ -62,13 +62,13 @@ class Sources:
         is_foreign = "-packages/" in file or file.startswith(RUNNER) or is_standard(file)
         return file.endswith(".py") and (file.startswith(self._app) or not is_foreign)
 
-    def is_own(self, module: Any) -> bool:
+    def is_own(self, module: object) -> bool:
         if not self.is_own_file(file := file_of(module)):
             return False
         is_flwr = str(vars(module).get("__name__")).partition(".")[0] in ("flwr", "sitecustomize")
         return file.startswith(self._app) or not is_flwr
 
-    def has_defined(self, class_or_function: Any) -> bool:
+    def has_defined(self, class_or_function: object) -> bool:
         return self.is_own(sys.modules.get(class_or_function.__module__))
 
     def is_watched(self, name: object) -> bool:

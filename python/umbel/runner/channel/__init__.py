@@ -1,1 +1,1 @@
-"""How the runner talks to Umbel: frames on a socket, and the file of reports."""
+"""How the runner talks to Umbel: frames on a socket, the grid that sends them, and reports."""

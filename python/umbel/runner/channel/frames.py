@@ -6,11 +6,9 @@ import ctypes
 import json
 import os
 import socket
-from collections.abc import Sequence
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
-# An offset and a length in a payload.
-Span = Sequence[int]
+from .fields import Received, Span
 
 LIBC = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
@@ -105,7 +103,7 @@ class Channel:
                 file.flush()
         socket.send_fds(self.socket, [packet], [file.fileno() for file in files])
 
-    def receive(self) -> tuple[str, Any, list[int]]:
+    def receive(self) -> Received:
         """Return a frame's kind, fields and files. Raise `EOFError` if Umbel has closed its end."""
         try:
             packet, descriptors, _, _ = socket.recv_fds(self.socket, _PACKET_BYTES, _MOST_FILES)

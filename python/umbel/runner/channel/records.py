@@ -6,25 +6,17 @@ import json
 import pickle
 from array import array
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Union
 
 from ..compat import flower
+from . import fields
 from .frames import PayloadReader, PayloadWriter
 
 # In the order in which flwr tries them. A bool is an int too, and an empty list takes the first.
 _CONFIG_TYPES = (bool, int, float, str, bytes)
 _METRIC_TYPES = (float, int)
-_PLAIN_METADATA = (
-    "run_id",
-    "message_id",
-    "src_node_id",
-    "dst_node_id",
-    "reply_to_message_id",
-    "group_id",
-    "message_type",
-)
-_FLOAT_METADATA = ("created_at", "ttl")
 _LENGTH_BYTES = 8
+Record = Union[flower.ArrayRecord, flower.ConfigRecord, flower.MetricRecord]
 
 
 def _bits(numbers: Iterable[float]) -> list[int]:
@@ -35,8 +27,10 @@ def _floats(bits: Iterable[int]) -> list[float]:
     return array("d", array("Q", bits).tobytes()).tolist()
 
 
-def _dump_value(key: str, value: Any, types: tuple[type, ...], payload: PayloadWriter) -> Any:
-    items = value if isinstance(value, list) else [value]
+def _dump_value(
+    key: str, value: object, types: tuple[type, ...], payload: PayloadWriter
+) -> fields.Value:
+    items: list[Any] = value if isinstance(value, list) else [value]
     kind = next((kind for kind in types if all(isinstance(item, kind) for item in items)), None)
     if kind is None:
         raise TypeError(f"a record cannot hold {value!r:.100} under the key {key!r}")
@@ -52,17 +46,19 @@ def _dump_value(key: str, value: Any, types: tuple[type, ...], payload: PayloadW
     return {f"{name}_list": items} if isinstance(value, list) else {name: items[0]}
 
 
-def _dump_values(values: Mapping[str, Any], types: tuple[type, ...], payload: PayloadWriter) -> Any:
+def _dump_values(
+    values: Mapping[str, object], types: tuple[type, ...], payload: PayloadWriter
+) -> fields.Values:
     return [(key, _dump_value(key, value, types, payload)) for key, value in values.items()]
 
 
-def load_values(pairs: Any, payload: PayloadReader | None = None) -> dict[str, Any]:
+def load_values(pairs: fields.Values, payload: PayloadReader | None = None) -> dict[str, Any]:
     """Only bytes need a payload."""
     values = {}
     for key, tagged in pairs:
         ((tag, value),) = tagged.items()
         kind, is_list, _ = tag.partition("_list")
-        items = value if is_list else [value]
+        items: Any = value if is_list else [value]
         if kind == "float":
             items = _floats(items)
         elif kind == "bytes":
@@ -72,46 +68,75 @@ def load_values(pairs: Any, payload: PayloadReader | None = None) -> dict[str, A
     return values
 
 
-def _dump_record(record: Any, payload: PayloadWriter) -> Any:
+def _dump_array(each: flower.Array, payload: PayloadWriter) -> fields.Array:
+    return {
+        "dtype": str(each.dtype),
+        "shape": [int(n) for n in each.shape],
+        "stype": str(each.stype),
+        "data": [payload.add(each.data)],
+    }
+
+
+def _dump_record(record: Record, payload: PayloadWriter) -> fields.Record:
     if isinstance(record, flower.MetricRecord):
         return {"metrics": _dump_values(record, _METRIC_TYPES, payload)}
     if isinstance(record, flower.ConfigRecord):
         return {"config": _dump_values(record, _CONFIG_TYPES, payload)}
-    arrays = []
-    for key, each in record.items():
-        form = {"dtype": str(each.dtype), "shape": [int(n) for n in each.shape]}
-        arrays.append((key, {**form, "stype": str(each.stype), "data": [payload.add(each.data)]}))
-    return {"arrays": arrays}
+    return {"arrays": [(key, _dump_array(each, payload)) for key, each in record.items()]}
 
 
-def _load_record(tagged: Any, payload: PayloadReader) -> Any:
-    ((tag, pairs),) = tagged.items()
-    if tag == "pickled":
-        return pickle.loads(payload.read(pairs))
-    if tag != "arrays":
-        kind = flower.MetricRecord if tag == "metrics" else flower.ConfigRecord
-        return kind(load_values(pairs, payload))
+def _load_record(tagged: fields.Record, payload: PayloadReader) -> Record:
+    if "pickled" in tagged:
+        unpickled: Record = pickle.loads(payload.read(tagged["pickled"]))
+        return unpickled
+    if "metrics" in tagged:
+        return flower.MetricRecord(load_values(tagged["metrics"], payload))
+    if "config" in tagged:
+        return flower.ConfigRecord(load_values(tagged["config"], payload))
     record = flower.ArrayRecord()
-    for key, each in pairs:
+    for key, each in tagged["arrays"]:
         data = payload.read(*each["data"])
         record[key] = flower.Array(each["dtype"], flower.Shape(each["shape"]), each["stype"], data)
     return record
 
 
-def _dump_content(content: Any, payload: PayloadWriter) -> Any:
+def _dump_content(content: flower.RecordDict, payload: PayloadWriter) -> fields.Content:
     return [(name, _dump_record(record, payload)) for name, record in content.items()]
 
 
-def _load_content(pairs: Any, payload: PayloadReader) -> Any:
+def _load_content(pairs: fields.Content, payload: PayloadReader) -> flower.RecordDict:
     return flower.RecordDict({name: _load_record(tagged, payload) for name, tagged in pairs})
 
 
-def dump_batch(messages: list[Any], payload: PayloadWriter) -> Any:
-    contents: list[Any] = []
+def _dump_metadata(metadata: flower.Metadata) -> fields.Metadata:
+    if not 0 <= metadata.dst_node_id < 2**64:
+        raise ValueError(f"{metadata.dst_node_id} is not a node id")
+    created_at, ttl = _bits((metadata.created_at, metadata.ttl))
+    return {
+        "run_id": metadata.run_id,
+        "message_id": metadata.message_id,
+        "src_node_id": metadata.src_node_id,
+        "dst_node_id": metadata.dst_node_id,
+        "reply_to_message_id": metadata.reply_to_message_id,
+        "group_id": metadata.group_id,
+        "message_type": metadata.message_type,
+        "created_at": created_at,
+        "ttl": ttl,
+    }
+
+
+def _load_metadata(given: fields.Metadata) -> flower.Metadata:
+    created_at, ttl = _floats((given["created_at"], given["ttl"]))
+    arguments: dict[str, Any] = {**given, "created_at": created_at, "ttl": ttl}
+    return flower.Metadata(**arguments)
+
+
+def dump_batch(messages: list[flower.Message], payload: PayloadWriter) -> fields.Batch:
+    contents: list[fields.Content] = []
     places: dict[int, int] = {}
-    dumped = []
+    dumped: list[fields.Message] = []
     for message in messages:
-        body: dict[str, Any]
+        body: fields.Body
         if message.has_error():
             body = {"error": (int(message.error.code), str(message.error.reason or ""))}
         else:
@@ -119,31 +144,27 @@ def dump_batch(messages: list[Any], payload: PayloadWriter) -> Any:
                 places[id(message.content)] = len(contents)
                 contents.append(_dump_content(message.content, payload))
             body = {"content": places[id(message.content)]}
-        metadata = {name: getattr(message.metadata, name) for name in _PLAIN_METADATA}
-        if not 0 <= metadata["dst_node_id"] < 2**64:
-            raise ValueError(f"{metadata['dst_node_id']} is not a node id")
-        times = _bits(getattr(message.metadata, name) for name in _FLOAT_METADATA)
-        dumped.append({"metadata": {**metadata, **dict(zip(_FLOAT_METADATA, times))}, "body": body})
+        dumped.append({"metadata": _dump_metadata(message.metadata), "body": body})
     return {"contents": contents, "messages": dumped}
 
 
-def load_batch(batch: Any, payload: PayloadReader) -> list[Any]:
+def load_batch(batch: fields.Batch, payload: PayloadReader) -> list[flower.Message]:
     """Each message gets content of its own, since an app may change what it is given."""
     messages = []
     for each in batch["messages"]:
-        fields, body = each["metadata"], each["body"]
-        times = dict(zip(_FLOAT_METADATA, _floats(fields[name] for name in _FLOAT_METADATA)))
-        metadata = flower.Metadata(**{**fields, **times})
+        metadata, body = _load_metadata(each["metadata"]), each["body"]
+        # flwr's signatures hide that a message can be made of its metadata.
+        given: dict[str, Any] = {"metadata": metadata}
         if "error" in body:
             code, reason = body["error"]
-            given = {"error": flower.Error(code, reason or None)}
+            given["error"] = flower.Error(code, reason or None)
         else:
-            given = {"content": _load_content(batch["contents"][body["content"]], payload)}
-        messages.append(flower.Message(**given, metadata=metadata))
+            given["content"] = _load_content(batch["contents"][body["content"]], payload)
+        messages.append(flower.Message(**given))
     return messages
 
 
-def _dump_any_record(record: Any, payload: PayloadWriter) -> Any:
+def _dump_any_record(record: Record, payload: PayloadWriter) -> fields.Record:
     try:
         return _dump_record(record, payload)
     except (TypeError, ValueError):
@@ -151,23 +172,27 @@ def _dump_any_record(record: Any, payload: PayloadWriter) -> Any:
 
 
 def dump_context(
-    context: Any, state: Mapping[str, Any], payload: PayloadWriter, *, is_simulated: bool
+    context: flower.Context,
+    state: Mapping[str, Record],
+    payload: PayloadWriter,
+    *,
+    is_simulated: bool,
 ) -> None:
     """Make a file that stands alone: the payload, then JSON, then the length of the JSON.
 
     Flower's Ray engine pickles a context, so a simulated node's may hold what a real one's cannot.
     """
     configs = (context.node_config, context.run_config)
-    fields = [_dump_values(config, _CONFIG_TYPES, payload) for config in configs]
+    parts: list[object] = [_dump_values(config, _CONFIG_TYPES, payload) for config in configs]
     dump = _dump_any_record if is_simulated else _dump_record
-    fields.append([(name, dump(record, payload)) for name, record in state.items()])
+    parts.append([(name, dump(record, payload)) for name, record in state.items()])
     if is_simulated and (added := flower.added_attributes(context)):
-        fields.append(payload.add(pickle.dumps(added)))
-    text = json.dumps(fields).encode()
+        parts.append(payload.add(pickle.dumps(added)))
+    text = json.dumps(parts).encode()
     payload.file.write(text + len(text).to_bytes(_LENGTH_BYTES, "little"))
 
 
-def load_context(run_id: int, node_id: int, payload: PayloadReader) -> Any:
+def load_context(run_id: int, node_id: int, payload: PayloadReader) -> flower.Context:
     end = payload.size - _LENGTH_BYTES
     length = int.from_bytes(payload.read((end, _LENGTH_BYTES)), "little")
     of_node, of_run, state, *added = json.loads(payload.read((end - length, length)))

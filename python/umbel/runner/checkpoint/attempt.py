@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 import platform
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..app.project import Project
 from ..app.sources import Sources
+from ..channel import fields as frames
+from ..channel.calls import RunOver, Server
+from ..channel.grid import RunnerGrid
+from ..compat import on_demand
 from ..record.recorder import Recorder
-from ..server.grid import RunnerGrid, RunOver, Server
 from .checkpoints import Checkpoint, Folder
 from .circumstances import Circumstances
 from .entropy import Entropy
@@ -30,6 +32,9 @@ from .repeats import Repeats
 from .traces import Traces
 from .tracking import Tracking
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 # The share of a run's time that its checkpoints may take.
 _MOST_SHARE = 0.05
 # Raise it when older checkpoints can no longer be read.
@@ -38,22 +43,24 @@ _FORMAT = 1
 
 def _software() -> str:
     python = ".".join(platform.python_version_tuple()[:2])
-    return f"flwr {importlib.import_module('flwr').__version__}, Python {python}, format {_FORMAT}"
+    return f"flwr {on_demand.version}, Python {python}, format {_FORMAT}"
 
 
-def _path(name: list[int]) -> Path:
+def _path(name: frames.PathBytes) -> Path:
     return Path(os.fsdecode(bytes(name)))
 
 
 class Attempt:
     def __init__(
         self,
-        fields: dict[str, Any],
+        fields: frames.Attempt,
         own_folder: Path,
-        link: tuple[Server, RunnerGrid, Recorder],
         project: Project,
+        server: Server,
+        grid: RunnerGrid,
+        recorder: Recorder,
     ) -> None:
-        self.server, self.grid, self.recorder = link
+        self.server, self.grid, self.recorder = server, grid, recorder
         sources, run_id = Sources(project.folder), self.grid.run.run_id
         scratch = Scratch(sources)
         self.folder = Folder(_path(fields["checkpoints"]))
@@ -106,7 +113,7 @@ class Attempt:
         self._said: set[str] = set()
         self._passing_obstacle: str | None = None
 
-    def tell(self, **news: object) -> None:
+    def tell(self, **news: Unpack[frames.News]) -> None:
         self.server.call("tell", news)
 
     def begin(self) -> None:
@@ -195,7 +202,9 @@ class Attempt:
         fields["hard_links"] = self.files.hard_links
         if seeds := self.grid.seeds:
             drafts = [draft for _, draft in self.grid.unanswered_pushes().values()]
-            resent = [(node, kind) for _, kind, node, *_ in drafts] if "training" in fields else []
+            resent = (
+                [(it.dst_node_id, it.message_type) for it in drafts] if "training" in fields else []
+            )
             fields.update(node_seed=seeds.seed, message_counts=seeds.counts(resent))
         return Checkpoint(run, self.first_run, self.software, files=files, seed=seed, **fields)
 
@@ -210,8 +219,8 @@ class Attempt:
         self.folder.finish(checkpoint)
         self.server.call("keep", {})
         if checkpoint.progress:
-            place = {"training": checkpoint.training, "round": checkpoint.round}
-            self.tell(checkpoint={**place, "progress": checkpoint.progress})
+            training, number, progress = checkpoint.training, checkpoint.round, checkpoint.progress
+            self.tell(checkpoint={"training": training, "round": number, "progress": progress})
             self._passing_obstacle = None
         self.folder.add(checkpoint)
 

@@ -30,7 +30,7 @@ def names_a_measurement(name: str) -> bool:
     return bool(_MEASUREMENT.search(name.replace("update", "")))
 
 
-def is_clock_reading(value: Any) -> bool:
+def is_clock_reading(value: object) -> bool:
     """Of the clock behind `time.monotonic` and `perf_counter`, which each host starts anew."""
     return type(value) is float and _CLOCK_AT_START <= value <= time.perf_counter()
 
@@ -41,11 +41,11 @@ class Circumstances:
         self._words = [str(run_id), *filter(lambda name: len(name) > 3, [platform.node()])]
         self._attempt = os.environ.get("UMBEL_ATTEMPT")
 
-    def cover_number(self, value: Any) -> bool:
+    def cover_number(self, value: object) -> bool:
         is_int = type(value) is int and 0 < value < 2**64
         return is_int and (value in self._ids or str(value) == self._attempt)
 
-    def cover_text(self, value: Any) -> bool:
+    def cover_text(self, value: object) -> bool:
         if not isinstance(value, str) or len(value) > _MOST_TEXT:
             return isinstance(value, PurePath)
         return bool(_TEXT.search(value)) or any(word in value for word in self._words)

@@ -24,7 +24,7 @@ def _checksum(value: Any) -> int:
         return zlib.crc32(repr(value).encode(errors="replace"))
 
 
-def _values(content: Any) -> Iterator[tuple[str, str, Any]]:
+def _values(content: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
     for record_name, record in content.items():
         if not isinstance(record, flower.ArrayRecord) and record_name != _MASKED_RECORD:
             yield from ((record_name, name, value) for name, value in record.items())
@@ -34,7 +34,7 @@ def of_model(model: Mapping[str, bytes]) -> int:
     return _checksum([(key, zlib.crc32(data)) for key, data in model.items()])
 
 
-def of_configs(content: Any, circumstances: Circumstances) -> dict[str, int]:
+def of_configs(content: Mapping[str, Any], circumstances: Circumstances) -> dict[str, int]:
     return {
         f"{record}.{name}": _checksum(value)
         for record, name, value in _values(content)
@@ -42,10 +42,10 @@ def of_configs(content: Any, circumstances: Circumstances) -> dict[str, int]:
     }
 
 
-def of_reply(arrays_id: str, content: Any) -> list[Any]:
+def of_reply(arrays_id: str, content: Mapping[str, Any]) -> list[Any]:
     """Its arrays, its other data, and what it has only measured or mentioned."""
-    data: list[Any] = []
-    rest: list[Any] = []
+    data: list[object] = []
+    rest: list[object] = []
     for _, name, value in _values(content):
         sample = value[0] if isinstance(value, list) and value else value
         (rest if isinstance(sample, str) or names_a_measurement(name) else data).append(value)

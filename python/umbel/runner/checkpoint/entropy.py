@@ -14,6 +14,7 @@ import random
 import secrets
 import sys
 import threading
+import types
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ def _is_for_app() -> bool:
     return False
 
 
-def _may_ask(frame: Any) -> bool:
+def _may_ask(frame: types.FrameType) -> bool:
     file = frame.f_code.co_filename
     is_other = is_standard(file) or file.startswith(RUNNER)
     return not (is_other or ("-packages/" in file and is_known(frame.f_globals.get("__name__"))))

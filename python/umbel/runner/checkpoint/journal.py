@@ -18,6 +18,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any, cast
 
+from ..channel.fields import Resumption
+from ..compat import flower
 from ..record.model import is_numpy
 from .attempt import Attempt
 from .checkpoints import Checkpoint, Content
@@ -58,7 +60,7 @@ def _cause_of(error: Exception) -> str:
 class Journals:
     """Makes a journal for each training of an attempt."""
 
-    def __init__(self, attempt: Attempt, context: Any) -> None:
+    def __init__(self, attempt: Attempt, context: flower.Context) -> None:
         self.attempt = attempt
         self.context = context
         self.current: Journal | None = None
@@ -183,8 +185,13 @@ class Journal:
         attempt.restore_seeds(checkpoint)
         self.resumed_after, self.is_over = checkpoint.round, checkpoint.is_final
         self._last_round = checkpoint.round
-        place = {"training": attempt.recorder.current.number, "round": checkpoint.round}
-        attempt.tell(resumed={"run": checkpoint.run, "losses": checkpoint.losses, **place})
+        resumption: Resumption = {
+            "run": checkpoint.run,
+            "losses": checkpoint.losses,
+            "training": attempt.recorder.current.number,
+            "round": checkpoint.round,
+        }
+        attempt.tell(resumed=resumption)
         self._tell_of_gaps(checkpoint, loaded)
         if not attempt.plan:
             attempt.grid.send_again(*unanswered or [{}])

@@ -12,9 +12,11 @@ import functools
 import inspect
 import threading
 import types
+from collections.abc import Iterable
 from typing import Any
 
-from ..compat.wrapping import wrap
+from ..compat import flower, on_demand
+from ..compat.wrapping import Hook, Method, wrap
 from ..record.model import arrays_of, tensors_of, workflow_model
 from . import digests, own_loops
 from .journal import Journal, Journals, Loop
@@ -23,13 +25,13 @@ from .journal import Journal, Journals, Loop
 class _Proxy:
     """Passes for an object, but for the given attributes."""
 
-    def __init__(self, original: Any, **own: Any) -> None:
+    def __init__(self, original: Any, **own: object) -> None:
         vars(self).update(own, _original=original)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._original, name, value)
 
     @property  # type: ignore[misc]
@@ -37,15 +39,13 @@ class _Proxy:
         return self._original.__class__
 
 
-def _start(journals: Journals, start: Any, *args: Any, **kwargs: Any) -> Any:
-    from flwr.app import ConfigRecord
-
+def _start(journals: Journals, start: Method, *args: object, **kwargs: object) -> Any:
     call = inspect.signature(start).bind(*args, **kwargs)
     call.apply_defaults()
     given = call.arguments
     # Strategies change these in place.
     for name in ("train_config", "evaluate_config"):
-        given[name] = ConfigRecord() if given[name] is None else given[name]
+        given[name] = flower.ConfigRecord() if given[name] is None else given[name]
     strategy = given["self"]
     roots = {"strategy": strategy} | {k: v for k, v in given.items() if k != "initial_arrays"}
     name = f"Strategy.start for {given['num_rounds']} rounds"
@@ -56,25 +56,25 @@ def _start(journals: Journals, start: Any, *args: Any, **kwargs: Any) -> Any:
         answers = journal.answers
         given["initial_arrays"] = answers.setdefault("arrays", given["initial_arrays"])
 
-        def configure(name: str, number: int, /, *rest: Any) -> Any:
+        def configure(name: str, number: int, /, *rest: object) -> object:
             if name == "configure_train":
                 journal.before_round(number)
             return [] if journal.skips(number) else getattr(strategy, name)(number, *rest)
 
-        def train(number: int, replies: Any) -> Any:
+        def train(number: int, replies: Iterable[flower.Message]) -> Any:
             arrays, metrics = strategy.aggregate_train(number, replies)
             if arrays is not None:
                 answers["arrays"] = arrays
             journal.aggregated()
             return arrays is not None, metrics
 
-        def aggregate_train(number: int, replies: Any) -> Any:
+        def aggregate_train(number: int, replies: Iterable[flower.Message]) -> Any:
             has_arrays, metrics = journal.remembered(
                 "train", number, lambda: train(number, replies)
             )
             return answers["arrays"] if has_arrays else None, metrics
 
-        def remembered(source: str, function: Any) -> Any:
+        def remembered(source: str, function: Method) -> Any:
             return lambda number, *rest: journal.remembered(
                 source, number, lambda: function(number, *rest)
             )
@@ -94,7 +94,13 @@ def _start(journals: Journals, start: Any, *args: Any, **kwargs: Any) -> Any:
         return start(*call.args, **call.kwargs)
 
 
-def _fit(journals: Journals, fit: Any, server: Any, num_rounds: int, timeout: Any) -> Any:
+def _fit(
+    journals: Journals,
+    fit: Method,
+    server: on_demand.Server,
+    num_rounds: int,
+    timeout: float | None,
+) -> Any:
     roots = {"strategy": server.strategy, "server": server}
     # Asking also registers the nodes, which must not happen after their manager is restored.
     clients = server.client_manager().all()
@@ -115,20 +121,20 @@ def _fit(journals: Journals, fit: Any, server: Any, num_rounds: int, timeout: An
             kept = journal.remembered(source, number, figures)
             return (whole[0] if whole else None), kept
 
-        def fit_round(server_round: int, timeout: Any) -> Any:
+        def fit_round(server_round: int, timeout: float | None) -> Any:
             journal.before_round(server_round)
             call = functools.partial(server.fit_round, server_round=server_round, timeout=timeout)
             whole, kept = remembered("fit", server_round, call, slice(1, 2))
             return whole or (kept and (None, *kept, ([], [])))
 
-        def evaluate_round(server_round: int, timeout: Any) -> Any:
+        def evaluate_round(server_round: int, timeout: float | None) -> Any:
             call = functools.partial(
                 server.evaluate_round, server_round=server_round, timeout=timeout
             )
             whole, kept = remembered("evaluate", server_round, call, slice(2))
             return whole or (kept and (*kept, ([], [])))
 
-        def evaluate(number: int, parameters: Any) -> Any:
+        def evaluate(number: int, parameters: on_demand.Parameters) -> Any:
             journal.aggregated()
             call = functools.partial(server.strategy.evaluate, number, parameters=parameters)
             whole, kept = remembered("server", number, call, slice(2))
@@ -151,13 +157,15 @@ def _fit(journals: Journals, fit: Any, server: Any, num_rounds: int, timeout: An
 
 def _install_workflow(journals: Journals) -> None:
     """All that this loop computes is in its context, so a round that is skipped needs no answer."""
-    from flwr.server.workflow import default_workflows as module
+    from ..compat.on_demand import default_workflows as module
 
     current = threading.local()
     initialize = module.default_init_params_workflow
     evaluate = module.default_centralized_evaluation_workflow
 
-    def call(method: Any, workflow: Any, grid: Any, context: Any) -> Any:
+    def call(
+        method: Method, workflow: Any, grid: flower.Grid, context: on_demand.LegacyContext
+    ) -> Any:
         outer = getattr(current, "rounds", None)
         with contextlib.ExitStack() as stack:
             rounds = current.rounds = _WorkflowRounds(journals, workflow, stack)
@@ -165,28 +173,30 @@ def _install_workflow(journals: Journals) -> None:
             proxy = _Proxy(workflow, fit_workflow=rounds.fit, evaluate_workflow=rounds.evaluate)
             return method(proxy, grid, context)
 
-    def initialize_unless_resumed(grid: Any, context: Any) -> None:
+    def initialize_unless_resumed(grid: flower.Grid, context: on_demand.LegacyContext) -> None:
         rounds = getattr(current, "rounds", None)
         if not (rounds and rounds.begin(grid, context)):
             initialize(grid, context)
 
-    def evaluate_unless_skipped(grid: Any, context: Any) -> None:
+    def evaluate_unless_skipped(grid: flower.Grid, context: on_demand.LegacyContext) -> None:
         rounds = getattr(current, "rounds", None)
         if not (rounds and rounds.is_skipped):
             evaluate(grid, context)
 
     _replace(module.DefaultWorkflow, "__call__", call)
-    module.default_init_params_workflow = initialize_unless_resumed
+    module.default_init_params_workflow = initialize_unless_resumed  # type: ignore[assignment]
     module.default_centralized_evaluation_workflow = evaluate_unless_skipped  # type: ignore[assignment]
 
 
 def _install_unmasking(journals: Journals) -> None:
     """Masked replies always differ. Their sum is the data that the strategy may add noise to."""
-    from flwr.server.workflow import SecAggPlusWorkflow
+    from ..compat.on_demand import SecAggPlusWorkflow
 
     attempt = journals.attempt
 
-    def unmask(method: Any, workflow: Any, grid: Any, context: Any, state: Any) -> Any:
+    def unmask(
+        method: Method, workflow: Any, grid: flower.Grid, context: Any, state: object
+    ) -> Any:
         strategy = context.strategy
 
         def aggregate_fit(number: int, results: Any, failures: Any) -> Any:
@@ -206,7 +216,9 @@ def _install_unmasking(journals: Journals) -> None:
 
 
 class _WorkflowRounds:
-    def __init__(self, journals: Journals, workflow: Any, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, journals: Journals, workflow: on_demand.DefaultWorkflow, stack: contextlib.ExitStack
+    ) -> None:
         self._journals, self._workflow, self._stack = journals, workflow, stack
         self._journal: Journal | None = None
         self._number = 0
@@ -215,7 +227,7 @@ class _WorkflowRounds:
     def is_skipped(self) -> bool:
         return bool(self._journal and self._journal.skips(self._number))
 
-    def begin(self, grid: Any, context: Any) -> bool:
+    def begin(self, grid: flower.Grid, context: on_demand.LegacyContext) -> bool:
         """Return whether the training is resumed."""
         if self._journal:
             return False
@@ -225,7 +237,7 @@ class _WorkflowRounds:
         self._journal = self._stack.enter_context(self._journals.open(loop))
         return self.is_skipped
 
-    def fit(self, grid: Any, context: Any) -> None:
+    def fit(self, grid: flower.Grid, context: on_demand.LegacyContext) -> None:
         self._number += 1
         if self._journal:
             self._journal.before_round(self._number)
@@ -234,18 +246,18 @@ class _WorkflowRounds:
         if self._journal:
             self._journal.aggregated()
 
-    def evaluate(self, grid: Any, context: Any) -> None:
+    def evaluate(self, grid: flower.Grid, context: on_demand.LegacyContext) -> None:
         if not self.is_skipped:
             self._workflow.evaluate_workflow(grid, context)
 
 
-def _replace(cls: type, name: str, hook: Any) -> None:
+def _replace(cls: type, name: str, hook: Hook) -> None:
     """Put the hook inside those that record figures, so that it has the stock method itself."""
     outer = vars(cls)[name]
     stock = outer.__wrapped__
 
     @functools.wraps(stock)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
+    def hooked(*args: object, **kwargs: object) -> object:
         return hook(stock, *args, **kwargs)
 
     outer.__wrapped__ = hooked
@@ -254,7 +266,7 @@ def _replace(cls: type, name: str, hook: Any) -> None:
 def _watch_overrides(journals: Journals, base: Any, name: str) -> None:
     subclassed = vars(base)["__init_subclass__"].__func__
 
-    def look_at(cls: type, /, **kwargs: Any) -> None:
+    def look_at(cls: type, /, **kwargs: object) -> None:
         subclassed(cls, **kwargs)
         try:
             own_loops.prepare(journals, cls, name)
@@ -267,11 +279,11 @@ def _watch_overrides(journals: Journals, base: Any, name: str) -> None:
 
 
 def install(journals: Journals) -> None:
-    from flwr.server import Server
+    from ..compat.on_demand import Server
 
     # These came with flwr 1.21.
     with contextlib.suppress(ImportError):
-        from flwr.serverapp.strategy import Strategy
+        from ..compat.on_demand import Strategy
 
         _replace(Strategy, "start", functools.partial(_start, journals))
         _watch_overrides(journals, Strategy, "start")

@@ -8,8 +8,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
+from ..channel.fields import News, StateNote
 from .checkpoints import Checkpoint
 
 
@@ -43,17 +43,18 @@ class NodeStates:
         # Each open message's node and tick, by its id.
         self._open: dict[str, tuple[int, int]] = {}
 
-    def note_for(self, node_id: int, kept: Iterable[Checkpoint]) -> tuple[dict[str, Any], int]:
+    def note_for(self, node_id: int, kept: Iterable[Checkpoint]) -> tuple[StateNote, int]:
         """For a message that is about to be sent. Also return its tick."""
         node, tick = self._nodes.setdefault(node_id, _Node()), next(self._ticks)
         node.has_overlaps |= bool(node.open)
         node.open.add(tick)
         versions = {each.versions.get(str(node_id), "") for each in kept}
         stored = [version for version in versions if "-" in version]
-        note = {"lineage": self._lineage, "epoch": self._epoch, "version": node.version}
-        return note | {"kept": stored}, tick
+        note: StateNote = {"lineage": self._lineage, "epoch": self._epoch, "version": node.version}
+        note["kept"] = stored
+        return note, tick
 
-    def probe_for(self, version: str) -> dict[str, Any]:
+    def probe_for(self, version: str) -> StateNote:
         return {"lineage": self._lineage, "version": version, "is_probe": True}
 
     def sent(self, message_id: str, node_id: int, tick: int) -> None:
@@ -73,7 +74,7 @@ class NodeStates:
         self._nodes[node_id].open.discard(tick)
         return self._nodes[node_id], tick
 
-    def replied(self, message_id: str, note: Any, *, is_error: bool) -> dict[str, str]:
+    def replied(self, message_id: str, note: StateNote | None, *, is_error: bool) -> News:
         """Return news for the server, if the node has restarted and that matters."""
         if not (closed := self._close(message_id)):
             return {}

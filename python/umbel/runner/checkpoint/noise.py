@@ -19,7 +19,7 @@ import numpy.random
 _NOISE_MAKERS = re.compile(r"^flwr\.|^opacus\.|nois|privac|perturb|(\b|_)l?dp(\b|_)", re.IGNORECASE)
 
 
-def _from_numpy(name: str, *args: Any, **kwargs: Any) -> Any:
+def _from_numpy(name: str, *args: object, **kwargs: object) -> Any:
     return getattr(np.random.RandomState(), name)(*args, **kwargs)
 
 
@@ -52,7 +52,7 @@ class FreshNoise:
 
 def _hooked(original: Any, draw: Any) -> Any:
     @functools.wraps(original)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
+    def hooked(*args: object, **kwargs: object) -> object:
         caller: Any = sys._getframe(1)
         # A comprehension has a frame of its own.
         while caller.f_code.co_name in ("<listcomp>", "<dictcomp>", "<genexpr>") and caller.f_back:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from ..channel import fields
+from ..compat import flower
 from . import digests
 from .files import later_names
 from .journal import Journals
@@ -14,7 +14,7 @@ _OWN_LOOP = (
 )
 
 
-def _round_named_by(message: Any) -> int:
+def _round_named_by(message: flower.Message) -> int:
     """0 if it names none."""
     configs = message.content.config_records.values() if message.has_content() else []
     names = [message.metadata.group_id, *(config.get("server-round") for config in configs)]
@@ -30,7 +30,9 @@ class Exchanges:
         # What each open message is called in the trace, by its id.
         self._keys: dict[str, str] = {}
 
-    def before_sending(self, messages: list[Any], frames: list[Any]) -> list[int]:
+    def before_sending(
+        self, messages: list[flower.Message], frames: list[fields.Message]
+    ) -> list[int]:
         """Give each frame its note, and return tickets for `after_sending`."""
         attempt = self._attempt
         is_training = messages[0].metadata.message_type.startswith("train")
@@ -44,9 +46,10 @@ class Exchanges:
                 journal.aggregated()
             tickets, kept = [], attempt.folder.needed()
             for frame in frames:
-                frame["note"], tick = attempt.nodes.note_for(frame["metadata"]["dst_node_id"], kept)
-                frame["note"]["has_no_checkpoints"] = attempt.is_obstructed
-                frame["note"]["needs_new_noise"] = attempt.repeats.needs_new_noise
+                note, tick = attempt.nodes.note_for(frame["metadata"]["dst_node_id"], kept)
+                note["has_no_checkpoints"] = attempt.is_obstructed
+                note["needs_new_noise"] = attempt.repeats.needs_new_noise
+                frame["note"] = note
                 tickets.append(tick)
             return tickets
 
@@ -63,7 +66,11 @@ class Exchanges:
             attempt.obstruct_for_now(cause)
 
     def after_sending(
-        self, messages: list[Any], tickets: list[int], ids: list[str], arrays_ids: list[str]
+        self,
+        messages: list[flower.Message],
+        tickets: list[int],
+        ids: list[str],
+        arrays_ids: list[str],
     ) -> None:
         attempt = self._attempt
         with attempt.lock:
@@ -80,7 +87,7 @@ class Exchanges:
             if self._journals.current:
                 self._journals.current.sent()
 
-    def received(self, reply: Any, frame: Any) -> None:
+    def received(self, reply: flower.Message, frame: fields.Message) -> None:
         attempt, asked = self._attempt, frame["metadata"]["reply_to_message_id"]
         with attempt.lock:
             news = attempt.nodes.replied(asked, frame["note"], is_error=reply.has_error())

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
 
+from ..channel import fields
 from ..files import undo
 from .attempt import Attempt
 from .checkpoints import Checkpoint, File
@@ -17,16 +17,16 @@ from .files import later_names
 from .objects.kind import UnsavableError
 
 
-def prepare(attempt: Attempt, fields: dict[str, Any]) -> None:
-    """For every attempt but the first. `fields` are those of `Attempt` in `runner.proto`."""
+def prepare(attempt: Attempt, given: fields.Attempt) -> None:
+    """For every attempt but the first."""
     try:
-        if fields["starts_over"]:
+        if given["starts_over"]:
             # The folder has been emptied. A bucket or an executor's server must learn of that.
             attempt.server.call("keep", {})
             _take_back_writes(attempt, None)
             attempt.watch_writes()
         else:
-            _prepare(attempt, fields["earlier_obstacle"])
+            _prepare(attempt, given["earlier_obstacle"])
     except Exception as error:
         # The app is not to blame, so the checkpoints stay for another attempt.
         attempt.tell(loss=f"cannot resume: {error}".encode(errors="replace").decode())
@@ -147,7 +147,7 @@ def _fault_of(attempt: Attempt, checkpoint: Checkpoint) -> str | None:
     attempt.recorder.count_messages(len(notes))
     for node, note, error in attempt.grid.probe(notes, checkpoint.round):
         # That says nothing against the checkpoint.
-        if error:
+        if error or not note:
             raise ConnectionError(error)
         if note["trouble"]:
             return f"{attempt.name_of(node)} {note['trouble']}"

@@ -10,14 +10,17 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
 
-from ..client import generators
-from . import digests
+from ..channel.fields import Comparison, News
+from . import digests, renewal
 from .circumstances import names_a_measurement
 from .entropy import Entropy
 from .noise import FreshNoise
 from .traces import START, Place, Round, Traces
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _LOST = "so the app has state that no checkpoint holds"
 _UNCHECKED = (
@@ -27,7 +30,7 @@ _UNCHECKED = (
 
 
 class Outlet(Protocol):
-    def tell(self, **news: object) -> None: ...
+    def tell(self, **news: Unpack[News]) -> None: ...
 
     def refuse(self, cause: str) -> NoReturn: ...
 
@@ -56,7 +59,7 @@ class Repeats:
         self._has_other_timings = False
         # The first round after the checkpoint, until the server has heard how it compared.
         self._first: Place | None = None
-        self._matched: dict[str, bool | None] = {}
+        self._matched: Comparison = {"messages": None, "replies": None}
         self.has_warm_nodes = False
         # This attempt's data is no longer what an earlier one has released.
         self._has_other_data = False
@@ -120,7 +123,7 @@ class Repeats:
     def awaits_aggregation(self) -> bool:
         return not self._own.is_aggregated and any(map(_is_training, self._own.replies))
 
-    def _note(self, **facts: Any) -> None:
+    def _note(self, **facts: object) -> None:
         self._own.take(facts)
         self._traces.note(self._place, **facts)
 
@@ -219,7 +222,7 @@ class Repeats:
             self._warn_of(f"round {number} gave another {names[0]}")
         self._report()
 
-    def _record(self, side: str, is_same: bool) -> None:
+    def _record(self, side: Literal["messages", "replies"], is_same: bool) -> None:
         if self._first == self._place:
             self._matched[side] = is_same and self._matched[side] is not False
 
@@ -247,7 +250,7 @@ class Repeats:
         self._outlet.refuse(f"{difference} than in the interrupted attempt, {_LOST}")
 
     def _renew_generators(self) -> None:
-        generators.renew(generators.all_objects())
+        renewal.renew(renewal.all_objects())
         self._has_other_data = self._is_renewed = True
         self._noise.switch(is_on=self.needs_new_noise)
 

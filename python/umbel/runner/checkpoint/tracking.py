@@ -31,7 +31,7 @@ class Tracking:
         init, numbers = wandb.init, itertools.count(2)
 
         @functools.wraps(init)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
+        def hooked(*args: object, **kwargs: object) -> object:
             if not kwargs.get("id") and os.environ.get("WANDB_RUN_ID") == self._id:
                 kwargs["id"] = f"{self._id}-{next(numbers)}"
             return init(*args, **kwargs)

@@ -15,13 +15,14 @@ import signal
 import sys
 import traceback
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 
+from ..app import platforms
 from ..app.project import Project
+from ..channel import fields
 from ..channel.frames import Channel
 from ..compat import array_headers
 from ..files import usage
-from ..record import platforms
 from . import exiting
 from .generators import Generators
 from .preloading import Preloader, Spoilt
@@ -34,12 +35,17 @@ def _environment_stamp() -> list[int]:
     return [folder.stat().st_mtime_ns for folder in folders if folder.exists()]
 
 
+class _Opened(NamedTuple):
+    project: Project
+    preloader: Preloader
+
+
 class ForkServer:
     def __init__(self, channel: Channel, generators: Generators) -> None:
         array_headers.install()
         self._generators = generators
         self._channel = channel
-        self._opened: tuple[Project, Preloader] | None = None
+        self._opened: _Opened | None = None
         self._stamp = _environment_stamp()
         # For each worker, the channel on which its exit is told.
         self._workers: dict[int, Channel] = {}
@@ -68,38 +74,42 @@ class ForkServer:
             os.read(self._woken, 1 << 16)
             self._reap()
         if self._channel.socket.fileno() in ready:
-            kind, fields, files = self._channel.receive()
+            frame = self._channel.receive()
             try:
-                answer = self._answer(kind, fields, files)
+                answer = self._answer(frame)
             except Exception as error:
                 traceback.print_exc()
                 answer = "failed", f"{type(error).__name__}: {error}"
             self._channel.send(*answer)
 
-    def _answer(self, kind: str, fields: Any, files: list[int]) -> tuple[str, object]:
-        if kind == "open":
-            if _environment_stamp() != self._stamp:
-                return "stale", {}
-            if not self._opened:
-                project = Project(**fields["project"])
-                self._opened = (
-                    project,
-                    Preloader(project.folder, self._generators, is_on=fields["preloads"]),
-                )
-                self._stamp = _environment_stamp()
-                if fields["wants_platform"]:
-                    usage.prepare_workers()
-            return "ready", {"platform": platforms.describe() if fields["wants_platform"] else None}
+    def _answer(self, frame: fields.Received) -> fields.ForkServerAnswer:
+        if frame[0] == "open":
+            return self._open(frame[1])
+        if frame[0] == "fork":
+            return "forked", fields.Forked(pid=self._fork(frame[1]["lifetime"], *frame[2]))
+        assert frame[0] == "preload"
         assert self._opened is not None
-        if kind == "fork":
-            return "forked", {"pid": self._fork(fields["lifetime"] == "warm", *files)}
         try:
-            return "preloaded", {"obstacle": self._opened[1].preload(fields), "is_spoilt": False}
+            obstacle = self._opened.preloader.preload(frame[1])
         except Spoilt as spoilt:
-            return "preloaded", {"obstacle": str(spoilt), "is_spoilt": True}
+            return "preloaded", fields.Preloaded(obstacle=str(spoilt), is_spoilt=True)
+        return "preloaded", fields.Preloaded(obstacle=obstacle, is_spoilt=False)
+
+    def _open(self, request: fields.Open) -> fields.ForkServerAnswer:
+        if _environment_stamp() != self._stamp:
+            return "stale", fields.Nothing()
+        if not self._opened:
+            project = Project(**request["project"])
+            preloader = Preloader(project.folder, self._generators, is_on=request["preloads"])
+            self._opened = _Opened(project, preloader)
+            self._stamp = _environment_stamp()
+            if request["wants_platform"]:
+                usage.prepare_workers()
+        platform = platforms.describe() if request["wants_platform"] else None
+        return "ready", fields.Ready(platform=platform)
 
     def _fork(
-        self, is_warm: bool, channel: int, exits: int, last_traceback: int, *output: int
+        self, lifetime: fields.Lifetime, channel: int, exits: int, last_traceback: int, *output: int
     ) -> int:
         # Each worker's collector would otherwise write to every object, and so copy every page.
         gc.freeze()
@@ -110,7 +120,7 @@ class ForkServer:
                 os.dup2(pipe, 1)
                 os.dup2(pipe, 2)
                 os.close(pipe)
-            self._become_worker(is_warm, channel, last_traceback)
+            self._become_worker(lifetime, channel, last_traceback)
         # Both sides set the group, so that it exists whichever runs first.
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)
@@ -119,7 +129,9 @@ class ForkServer:
             os.close(given_away)
         return pid
 
-    def _become_worker(self, is_warm: bool, channel: int, last_traceback: int) -> NoReturn:
+    def _become_worker(
+        self, lifetime: fields.Lifetime, channel: int, last_traceback: int
+    ) -> NoReturn:
         status = 1
         try:
             os.setpgid(0, 0)
@@ -134,7 +146,7 @@ class ForkServer:
             project, preloader = self._opened
             self._generators.reseed()
             exiting.disown_finalizers()
-            Worker(Channel(channel), project, preloader.watch(), is_warm).serve()
+            Worker(Channel(channel), project, preloader.watch(), lifetime).serve()
             status = 0
         except SystemExit as ending:
             status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)

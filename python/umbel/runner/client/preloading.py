@@ -13,16 +13,14 @@ import os
 import site
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from ..files import tree, undo
+from ..app import tree
+from ..channel.fields import Import
+from ..files import undo
 from .generators import Generators, shared_state
 from .variables import set_in_functions
-
-# A module's name, the variables that were new when it was imported, and whether the app was still
-# being loaded then.
-Import = tuple[str, dict[str, str], bool]
 
 # These start threads or open devices once used, and forking them has not been shown to be safe.
 _UNSAFE = {"jax", "jaxlib", "tensorflow"}
@@ -104,7 +102,7 @@ class ImportWatch:
         return libraries
 
 
-def _listed(folder: str, read: Any) -> dict[str, str]:
+def _listed(folder: str, read: Callable[[Path], object]) -> dict[str, str]:
     found = {}
     for entry in Path(folder).iterdir():
         with contextlib.suppress(OSError):

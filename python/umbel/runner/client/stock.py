@@ -11,8 +11,8 @@ import os
 import sys
 from pathlib import Path
 
+from ..app import tree
 from ..compat import stock_programs
-from ..files import tree
 
 
 @functools.cache

@@ -11,10 +11,11 @@ import os
 import shutil
 import sys
 from pathlib import Path
-from typing import Any
 
+from ..app import tree
+from ..channel.fields import Task
 from ..checkpoint.files import writes
-from ..files import tree, undo
+from ..files import undo
 
 
 class NotUndone(Exception):
@@ -30,13 +31,14 @@ class Tries:
         self._order = ""
         self._real: dict[str, str] = {}
 
-    def begin(self, task: Any, message_id: str) -> None:
+    def begin(self, task: Task, message_id: str) -> None:
         """In the ClientApp's working directory."""
         fields, orders = task["undoing"], []
         if fields["writes"] != self._writes:
             self._writes, self._order = fields["writes"], ""
-            with contextlib.suppress(OSError, TypeError):
-                self._order = os.fsdecode(Path(fields["writes"], "order").read_bytes())
+            if self._writes is not None:
+                with contextlib.suppress(OSError):
+                    self._order = os.fsdecode(Path(self._writes, "order").read_bytes())
             undo.watch(self._order)
         if not fields["tries"]:
             return

@@ -11,19 +11,21 @@ import os
 import secrets
 import sys
 import traceback
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Iterator, Mapping
+from typing import BinaryIO
 
+from ..app import tree
 from ..app.imports import ImportHook
 from ..app.project import Project
 from ..app.sources import RUNNER, Sources
-from ..channel import records
+from ..channel import fields, records
 from ..channel.frames import LIBC, Channel, PayloadReader, PayloadWriter
+from ..checkpoint import renewal
 from ..checkpoint.noise import FreshNoise
 from ..compat import flower
-from ..files import tree, usage
-from . import exiting, generators
-from .globals import Findings, Globals
+from ..files import usage
+from . import exiting
+from .globals import Globals
 from .preloading import ImportWatch
 from .seeding import Seeding
 from .tries import NotUndone, Tries
@@ -37,7 +39,7 @@ _MOST_FRAMES = 5
 _SECRET_RECORD = "secaggplus_state"
 
 
-def _error_reply(message: Any, code: int, error: BaseException) -> Any:
+def _error_reply(message: flower.Message, code: int, error: BaseException) -> flower.Message:
     """The reason starts as flwr's own does. It leaves out the errors that led to this one."""
     reason = f"{type(error)}:<'{error}'>{tree.explain_missing(error)}"
     if code == _NOT_LOADED:
@@ -52,10 +54,14 @@ def _error_reply(message: Any, code: int, error: BaseException) -> Any:
 
 
 def _dump(
-    context: Any, untouched: str | None, stack: contextlib.ExitStack, *, is_simulated: bool
+    context: flower.Context,
+    untouched: str | None,
+    stack: contextlib.ExitStack,
+    *,
+    is_simulated: bool,
 ) -> list[BinaryIO]:
     """The context as a file. One with secrets is followed by a copy that may go to a disk."""
-    states = [context.state]
+    states: list[Mapping[str, records.Record]] = [context.state]
     if _SECRET_RECORD in context.state:
         states.append({name: it for name, it in context.state.items() if name != _SECRET_RECORD})
     is_touched, files = repr((context.node_config, context.run_config)) != untouched, []
@@ -67,19 +73,21 @@ def _dump(
     return files
 
 
-def _seed_of(task: Any) -> Any:
+def _seed_of(task: fields.Task) -> fields.Seed | None:
     """The run's seed and the message's number, for a simulated node."""
     return task["batch"]["messages"][0]["seed"]
 
 
-def _turn_of(message: Any, task: Any) -> object:
+def _turn_of(message: flower.Message, task: fields.Task) -> object:
     """What tells a message's random numbers from those of all others."""
     if task["needs_new_noise"]:
         return secrets.token_bytes()
     kind = message.metadata.message_type
     # Flower picks a node at random to make the first model. Its choice must not decide the model.
     partition = None if kind == "get_parameters" else task["partition"]
-    return partition, kind, _seed_of(task)[1]
+    seed = _seed_of(task)
+    assert seed, "only a simulated node is seeded"
+    return partition, kind, seed[1]
 
 
 @contextlib.contextmanager
@@ -90,20 +98,20 @@ def _importing_late(seeding: Seeding, watch: Globals) -> Iterator[None]:
 
 class Worker:
     def __init__(
-        self, channel: Channel, project: Project, watch: ImportWatch, is_warm: bool
+        self, channel: Channel, project: Project, watch: ImportWatch, lifetime: fields.Lifetime
     ) -> None:
         self._channel = channel
         self._project = project
         self._watch = watch
-        self._is_warm = is_warm
+        self._is_warm = lifetime == "warm"
         self._pid = os.getpid()
         # Of the error that the current message has led to.
         self._traceback = ""
-        self._app: Any = None
+        self._app: flower.ClientApp | None = None
         # These are for the nodes of a simulation.
         self._seeding: Seeding | None = None
         self._globals: Globals | None = None
-        self._findings: Findings = {}
+        self._findings: fields.Globals = {}
         self._kept_files = exiting.KeptFiles()
         self._noise = FreshNoise()
         self._usage = usage.OfWorker(project.folder)
@@ -125,9 +133,10 @@ class Worker:
         has_worked = False
         with contextlib.suppress(EOFError):
             while self._is_warm or not has_worked:
-                kind, task, files = self._channel.receive()
-                if kind != "task":
+                frame = self._channel.receive()
+                if frame[0] != "task":
                     break
+                _, task, files = frame
                 self._answer(task, *files)
                 has_worked = True
                 self._free_gpu_memory()
@@ -137,7 +146,7 @@ class Worker:
         with contextlib.suppress(OSError):
             self._channel.send("exited", {})
 
-    def _answer(self, task: Any, message_file: int, context_file: int) -> None:
+    def _answer(self, task: fields.Task, message_file: int, context_file: int) -> None:
         run_id, node_id = task["run"]["run_id"], task["node_id"]
         flower.identify(run_id, node_id)
         os.environ["UMBEL_RUN_DIR"] = task["run_dir"]
@@ -162,9 +171,10 @@ class Worker:
             exiting.flush_files()
         elif self._globals and self._seeding:
             self._kept_files.flush()
-            kind = message.metadata.message_type
+            kind, partition = message.metadata.message_type, task["partition"]
+            assert partition is not None, "only a simulated node's globals are watched"
             self._findings = self._globals.after_message(
-                task["partition"], node_id, kind, self._seeding.is_seeded_by_app()
+                partition, node_id, kind, self._seeding.is_seeded_by_app()
             )
         self._tries.note_life()
         # What C libraries have printed belongs to this node, and not to the worker's next one.
@@ -182,13 +192,13 @@ class Worker:
                     kept = _dump(context, None, stack, is_simulated=is_simulated)
                 self._send(self._fail(message, _RAISED, error), kept or [old])
 
-    def _first_context(self, task: Any) -> Any:
+    def _first_context(self, task: fields.Task) -> flower.Context:
         run, node_config = task["run"], records.load_values(task["node_config"])
         run_config = self._project.run_config(records.load_values(run["overrides"]))
         state = flower.RecordDict()
         return flower.context(run["run_id"], task["node_id"], node_config, state, run_config)
 
-    def _prepare(self, message: Any, task: Any) -> Any:
+    def _prepare(self, message: flower.Message, task: fields.Task) -> flower.Message | None:
         """Return an error reply, unless the app can be called."""
         try:
             self._tries.begin(task, message.metadata.message_id)
@@ -202,7 +212,7 @@ class Worker:
             return self._fail(message, _NOT_LOADED, error)
         return None
 
-    def _load(self, message: Any, task: Any) -> Any:
+    def _load(self, message: flower.Message, task: fields.Task) -> flower.ClientApp:
         seed, watch = _seed_of(task), None
         if seed and self._is_warm:
             self._project.enter_run()
@@ -220,14 +230,17 @@ class Worker:
             ImportHook(lambda _, file: sources.is_own_file(file), around=around)
         elif self._is_warm and task["is_successor"]:
             # A seed that the app gives at import would repeat earlier noise on other data.
-            generators.renew(generators.all_objects())
+            renewal.renew(renewal.all_objects())
         if seed:
             self._channel.send("loaded", {})
         return app
 
-    def _call_app(self, message: Any, context: Any, task: Any) -> Any:
+    def _call_app(
+        self, message: flower.Message, context: flower.Context, task: fields.Task
+    ) -> flower.Message:
         """What the app has put into the context before an exception is kept."""
         asked = message.metadata.message_id
+        assert self._app is not None
         try:
             if self._seeding and self._is_warm:
                 self._seeding.begin(_turn_of(message, task))
@@ -241,7 +254,7 @@ class Worker:
             return self._fail(message, _RAISED, error)
         return reply
 
-    def _fail(self, message: Any, code: int, error: BaseException) -> Any:
+    def _fail(self, message: flower.Message, code: int, error: BaseException) -> flower.Message:
         # A process that the app has forked ends as it would anywhere else.
         if os.getpid() != self._pid or isinstance(error, exiting.Terminated):
             raise error
@@ -251,12 +264,16 @@ class Worker:
             print(self._traceback, end="", file=sys.stderr)
         return _error_reply(message, code, error)
 
-    def _send(self, reply: Any, contexts: list[BinaryIO]) -> None:
+    def _send(self, reply: flower.Message, contexts: list[BinaryIO]) -> None:
         with PayloadWriter() as payload:
-            batch = records.dump_batch([reply], payload)
-            fields = {"batch": batch, "imports": self._watch.take(), "traceback": self._traceback}
-            fields.update(uses=self._usage.take(), globals=self._findings)
-            self._channel.send("reply", fields, payload.file, *contexts)
+            frame: fields.Reply = {
+                "batch": records.dump_batch([reply], payload),
+                "imports": self._watch.take(),
+                "traceback": self._traceback,
+                "uses": self._usage.take(),
+                "globals": self._findings,
+            }
+            self._channel.send("reply", frame, payload.file, *contexts)
         self._traceback = ""
 
     def _free_gpu_memory(self) -> None:

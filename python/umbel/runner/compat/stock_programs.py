@@ -8,7 +8,6 @@ import runpy
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 
 def prepare() -> str:
@@ -23,7 +22,7 @@ def load_apps_from(own_folder: Callable[[], Path | None]) -> None:
     with contextlib.suppress(ImportError, AttributeError):
         usual = importlib.import_module("flwr.common.config").get_project_dir
 
-        def get_project_dir(*args: Any, **kwargs: Any) -> Any:
+        def get_project_dir(*args: object, **kwargs: object) -> object:
             return own_folder() or usual(*args, **kwargs)
 
         for name, module in list(sys.modules.items()):

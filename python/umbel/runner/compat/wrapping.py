@@ -5,6 +5,8 @@ import inspect
 import operator
 from typing import Any, Callable
 
+# A function of flwr or of the app, which a hook calls with the arguments that it was given.
+Method = Callable[..., Any]
 # It is given the method, and then the arguments of the call, with the object first.
 Hook = Callable[..., Any]
 
@@ -15,13 +17,13 @@ class StandIn:
     def __init__(self, original: Any, hooked: Hook) -> None:
         vars(self).update(_original=original, _hooked=hooked)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         return self._hooked(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._original, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -40,7 +42,7 @@ def wrap(cls: type, name: str, hook: Hook) -> None:
         return
 
     @functools.wraps(method)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
+    def hooked(*args: object, **kwargs: object) -> object:
         # `loops.py` puts a hook of its own there.
         return hook(hooked.__wrapped__, *args, **kwargs)
 
@@ -58,7 +60,7 @@ def wrap_family(base: Any, hooks: dict[str, Hook]) -> None:
         for subclass in cls.__subclasses__():
             watch(subclass)
 
-    def subclassed(cls: Any, /, **kwargs: Any) -> None:
+    def subclassed(cls: Any, /, **kwargs: object) -> None:
         super(base, cls).__init_subclass__(**kwargs)
         watch(cls)
 

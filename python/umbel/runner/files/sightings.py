@@ -66,7 +66,7 @@ def watch_looks(note: Callable[[Any, types.FrameType], None]) -> None:
     """`os.path.exists` and its like raise no audit event, and all end in one of these functions."""
 
     def watched(usual: Any) -> Any:
-        def look(path: Any, *args: Any, **kwargs: Any) -> Any:
+        def look(path: Any, *args: object, **kwargs: object) -> object:
             if kwargs.get("dir_fd") is None:
                 note(path, sys._getframe(1))
             return usual(path, *args, **kwargs)
@@ -127,7 +127,7 @@ class Sightings:
             return real.st_ctime_ns <= began or os.path.samestat(real, os.stat(path)) or None
         return None if is_recent and self._writes.is_own(found) else True
 
-    def note_look(self, given: Any, caller: types.FrameType) -> None:
+    def note_look(self, given: object, caller: types.FrameType) -> None:
         if isinstance(given, (str, bytes, os.PathLike)):
             path = os.path.abspath(os.fsdecode(given))
             # The listing has told what matters.

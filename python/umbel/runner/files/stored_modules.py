@@ -6,7 +6,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -40,7 +40,9 @@ class StoredModules:
         loader_class.get_code = get_code  # type: ignore[method-assign, assignment]
         sys.meta_path.append(self)
 
-    def find_spec(self, name: str, path: Any = None, _target: Any = None) -> Any:
+    def find_spec(
+        self, name: str, path: Sequence[object] | None = None, _target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
         """The last finder to be asked. It finds a stored module whose file has been removed."""
         last, tried = name.rpartition(".")[2], []
         for folder in sys.path if path is None else path:

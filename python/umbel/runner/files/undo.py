@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from .tree import is_disguised
+from ..app.tree import is_disguised
 
 VARIABLE = "UMBEL_UNDO"
 PIECE_BYTES = 1 << 20

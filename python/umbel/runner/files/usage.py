@@ -21,9 +21,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..app import platforms
 from ..app.sources import RUNNER, file_of, is_standard
 from ..channel.reports import Reports
-from ..record import platforms
 from .origins import Origin, Origins
 from .real_writes import RealWrites
 from .scope import Located, Place, Scope, is_installed
@@ -109,7 +109,7 @@ class Usage:
         audit = self._audit
 
         # Python calls this for every `id()` too, and a function is quicker than a method.
-        def hook(event: str, args: Any) -> None:
+        def hook(event: str, args: object) -> None:
             if event in _EVENTS:
                 self._guarded(audit, event, args)
 
@@ -121,7 +121,7 @@ class Usage:
             self._told.add(line)
             self._tell(line)
 
-    def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
+    def _guarded(self, action: Callable[..., Any], *args: object) -> Any:
         """Never raises into the app, and does not watch its own reads."""
         if getattr(self._thread, "is_busy", False):
             return None

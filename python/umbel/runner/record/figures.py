@@ -38,7 +38,7 @@ def _from_text(text: str) -> Any:
     return text
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     if isinstance(value, str):
         return _from_text(value)
     with contextlib.suppress(Exception):
@@ -56,7 +56,7 @@ def _number(value: Any) -> str | None:
     return None
 
 
-def _leaves(name: str, value: Any, depth: int) -> Iterator[tuple[str, Figure | None]]:
+def _leaves(name: str, value: object, depth: int) -> Iterator[tuple[str, Figure | None]]:
     """`None` stands for a value that cannot be read. Labels and empty values yield nothing."""
     value = _plain(value)
     if isinstance(value, (list, tuple)):

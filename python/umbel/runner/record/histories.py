@@ -1,11 +1,14 @@
 """Records what goes into the `History` of a `server_fn` app or a workflow such as SecAgg+."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import threading
 from typing import Any
 
-from ..compat.wrapping import wrap, wrap_family
+from ..compat import on_demand
+from ..compat.wrapping import Method, wrap, wrap_family
 from .clocks import Numbering, is_round
 from .model import tensors_of, workflow_model
 from .recorder import LOST, Recorder, Source
@@ -30,7 +33,7 @@ def _column(source: Source, key: str) -> str:
     return "metrics.loss" if key == "loss" and source in _LOSSES else key
 
 
-def _series(history: Any, source: Source) -> dict[str, Any]:
+def _series(history: on_demand.History, source: Source) -> dict[str, Any]:
     """The points of each column, as pairs of a round and a value."""
     losses = {"loss": getattr(history, _LOSSES[source])} if source in _LOSSES else {}
     metrics = list(getattr(history, _METRICS[source]).items())
@@ -38,7 +41,7 @@ def _series(history: Any, source: Source) -> dict[str, Any]:
 
 
 def _record_by_clock(
-    recorder: Recorder, history: Any, source: Source, numbering: Numbering
+    recorder: Recorder, history: on_demand.History, source: Source, numbering: Numbering
 ) -> None:
     recorder.caveat(
         "clock",
@@ -49,7 +52,7 @@ def _record_by_clock(
         recorder.correct(source, number, metrics)
 
 
-def _record_all(recorder: Recorder, history: Any) -> None:
+def _record_all(recorder: Recorder, history: on_demand.History) -> None:
     """A subclass may have filled or changed the history without its methods."""
     for source in _METRICS:
         series = _series(history, source)
@@ -65,15 +68,15 @@ def _record_all(recorder: Recorder, history: Any) -> None:
 
 
 def install(recorder: Recorder) -> None:
-    from flwr.server import History, Server
-    from flwr.server.strategy import Strategy
-    from flwr.server.workflow import DefaultWorkflow
+    from ..compat.on_demand import DefaultWorkflow, History, LegacyStrategy, Server
 
     # By training. An asynchronous server adds points from many threads.
     numberings: dict[tuple[int, Source], Numbering] = {}
     lock = threading.Lock()
 
-    def add(name: str, method: Any, history: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def add(
+        name: str, method: Method, history: on_demand.History, /, *args: Any, **kwargs: Any
+    ) -> Any:
         answer = method(history, *args, **kwargs)
         with recorder.reports.guard(LOST):
             known = recorder.current.history
@@ -95,7 +98,7 @@ def install(recorder: Recorder) -> None:
                 recorder.current.history = history
         return answer
 
-    def fit(method: Any, server: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def fit(method: Method, server: on_demand.Server, /, *args: object, **kwargs: object) -> object:
         with recorder.training() as call:
             try:
                 answer = method(server, *args, **kwargs)
@@ -115,14 +118,14 @@ def install(recorder: Recorder) -> None:
                 recorder.current.model = tensors_of(server.parameters)
         return answer
 
-    def configure_fit(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def configure_fit(method: Method, /, *args: Any, **kwargs: Any) -> Any:
         if recorder.current.predecessor:
             # A subclass may give the model another name or type, and is then not known to continue.
             with contextlib.suppress(AttributeError, LookupError):
                 recorder.note_model(tensors_of(kwargs.get("parameters") or args[2]))
         return method(*args, **kwargs)
 
-    def workflow(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def workflow(method: Method, /, *args: Any, **kwargs: Any) -> Any:
         with recorder.training():
             try:
                 return method(*args, **kwargs)
@@ -134,5 +137,5 @@ def install(recorder: Recorder) -> None:
     for name in _METHODS:
         wrap(History, name, functools.partial(add, name))
     wrap_family(Server, {"fit": fit})
-    wrap_family(Strategy, {"configure_fit": configure_fit})
+    wrap_family(LegacyStrategy, {"configure_fit": configure_fit})
     wrap_family(DefaultWorkflow, {"__call__": workflow})

@@ -4,16 +4,16 @@ From flwr 1.30 a ServerApp tries only once to tell the server how it ended, and 
 status 0 on a signal. So the runner notes whether the app's main function returned.
 """
 
-import importlib.util
 import os
 from pathlib import Path
 from typing import Any
 
+from ..app import platforms
 from ..channel.reports import Reports, record_signals, was_signalled
-from ..compat.wrapping import wrap
+from ..compat import on_demand, simulations
+from ..compat.wrapping import Method, wrap
 from ..files import usage
-from ..server import simulations
-from . import histories, model, platforms, replies, strategies, waiting
+from . import histories, model, replies, strategies, waiting
 from .recorder import LOST, Recorder
 
 _EARLY = "the ServerApp may have started before all its simulated nodes"
@@ -27,7 +27,7 @@ def _tell_platform(reports: Reports) -> None:
 def _watch_server_app(
     recorder: Recorder, used: usage.OfServerApp, folder: Path, outputs: Path, *, is_simulation: bool
 ) -> None:
-    from flwr.server import ServerApp
+    from ..compat.on_demand import ServerApp
 
     reports, pid = recorder.reports, os.getpid()
     is_running = False
@@ -36,7 +36,7 @@ def _watch_server_app(
         with reports.guard(_EARLY):
             wait_for_nodes = simulations.watch_registration()
 
-    def call(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(method: Method, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal is_running
         # One ServerApp may call others.
         if is_running:
@@ -80,8 +80,7 @@ def install(folder: Path, *, is_simulation: bool) -> Recorder:
     used = usage.OfServerApp(folder / "scope", recorder.reports)
     _watch_server_app(recorder, used, folder, outputs, is_simulation=is_simulation)
     with recorder.reports.guard(LOST):
-        # These came with flwr 1.21.
-        if all(map(importlib.util.find_spec, ["flwr.serverapp", "flwr.serverapp.strategy"])):
+        if on_demand.has_message_strategies():
             strategies.install(recorder)
     with recorder.reports.guard(LOST):
         histories.install(recorder)

@@ -1,5 +1,7 @@
 """Keeps the final model with the run's outputs."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import time
@@ -7,6 +9,8 @@ import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
+
+from ..compat import on_demand
 
 NAME = "umbel_final_model"
 _STARTED = time.time()
@@ -18,11 +22,11 @@ def arrays_of(record: Mapping[str, Any]) -> dict[str, bytes]:
     return {key: array.data for key, array in record.items()}
 
 
-def tensors_of(parameters: Any) -> dict[str, bytes]:
+def tensors_of(parameters: on_demand.Parameters) -> dict[str, bytes]:
     return {str(index): tensor for index, tensor in enumerate(parameters.tensors)}
 
 
-def workflow_model(context: Any) -> dict[str, bytes]:
+def workflow_model(context: on_demand.LegacyContext) -> dict[str, bytes]:
     return arrays_of(context.state.array_records.get("parameters", {}))
 
 

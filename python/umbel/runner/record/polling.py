@@ -137,7 +137,7 @@ class PollWatch:
                 return True
         return False
 
-    def _see(self, frame: FrameType, event: str, called: Any) -> None:
+    def _see(self, frame: FrameType, event: str, called: object) -> None:
         if self._logging:
             if event == "return" and frame is self._logging:
                 self._logging = None

@@ -154,7 +154,7 @@ class Recorder:
                 if outermost:
                     del self._calls[threading.get_ident()]
 
-    def record(self, source: Source, number: Any, metrics: Any) -> None:
+    def record(self, source: Source, number: Any, metrics: object) -> None:
         """Record figures as the app computes them."""
         with self._lock, self.reports.guard(LOST):
             if metrics is not None:
@@ -165,7 +165,7 @@ class Recorder:
                     self.begin(is_noticed_late=True)
                 self._add(source, int(number), self._read(source, number, metrics))
 
-    def correct(self, source: Source, number: Any, *all_metrics: Any) -> None:
+    def correct(self, source: Source, number: Any, *all_metrics: object) -> None:
         """Record what a training returns for a round, which is what the app goes on with."""
         with self._lock, self.reports.guard(LOST):
             values: dict[str, list[found.Figure]] = {}
@@ -186,7 +186,7 @@ class Recorder:
     def _begun(self) -> Training:
         return self.current if self.current.number else self.begin(is_noticed_late=True)
 
-    def _read(self, source: Source, number: Any, metrics: Any) -> Figures:
+    def _read(self, source: Source, number: object, metrics: Any) -> Figures:
         figures, lost = found.read(metrics)
         if lost:
             self.caveat(

@@ -1,9 +1,11 @@
 """Watches the messages that go through the ServerApp's grid."""
 
-import threading
-from typing import Any
+from __future__ import annotations
 
-from ..compat.wrapping import wrap
+import threading
+
+from ..compat import on_demand
+from ..compat.wrapping import Method, wrap
 from .recorder import Recorder
 
 _UNWATCHED = "not every reply could be checked"
@@ -11,24 +13,24 @@ _MOST_IDS = 100
 _LONGEST_ERROR = 1000
 
 
-def install(recorder: Recorder, grid: Any, *, is_simulation: bool) -> None:
+def install(recorder: Recorder, grid: on_demand.Grid, *, is_simulation: bool) -> None:
     reports = recorder.reports
     # A `server_fn` app calls `send_and_receive` from one thread for each node.
     call = threading.local()
     usable_types: set[str] = set()
 
-    def push(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def push(method: Method, /, *args: object, **kwargs: object) -> object:
         recorder.read_own_file()
         ids = list(method(*args, **kwargs))
         recorder.count_messages(sum(map(bool, ids)))
         call.ids = ids
         return ids
 
-    def note_training(replies: list[Any]) -> None:
+    def note_training(replies: list[on_demand.Message]) -> None:
         if any(reply.metadata.message_type.startswith("train") for reply in replies):
             recorder.note_train_reply()
 
-    def pull(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def pull(method: Method, /, *args: object, **kwargs: object) -> object:
         replies = list(method(*args, **kwargs))
         with reports.guard(_UNWATCHED):
             note_training(replies)
@@ -43,7 +45,7 @@ def install(recorder: Recorder, grid: Any, *, is_simulation: bool) -> None:
                     reports.tell("reply", message_type=kind, error=None)
         return replies
 
-    def send_and_receive(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def send_and_receive(method: Method, /, *args: object, **kwargs: object) -> object:
         call.ids = []
         replies = list(method(*args, **kwargs))
         with reports.guard(_UNWATCHED):

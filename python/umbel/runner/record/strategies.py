@@ -5,7 +5,7 @@ import inspect
 import threading
 from typing import Any
 
-from ..compat.wrapping import Hook, StandIn, wrap_family
+from ..compat.wrapping import Hook, Method, StandIn, wrap_family
 from .model import arrays_of
 from .recorder import LOST, Recorder, Source
 
@@ -17,12 +17,13 @@ _RESULTS: dict[Source, str] = {
 
 
 def install(recorder: Recorder) -> None:
-    from flwr.common import ArrayRecord
-    from flwr.serverapp.strategy import Result, Strategy
+    from ..compat.on_demand import ArrayRecord, Result, Strategy
 
     inside = threading.local()
 
-    def outermost(source: Source, function: Any, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
+    def outermost(
+        source: Source, function: Method, *args: object, **kwargs: object
+    ) -> tuple[Any, bool]:
         """A call of `super()`, or of an inner strategy, gives only part of the answer."""
         is_nested = getattr(inside, source, False)
         setattr(inside, source, True)
@@ -31,7 +32,7 @@ def install(recorder: Recorder) -> None:
         finally:
             setattr(inside, source, is_nested)
 
-    def aggregate(source: Source, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def aggregate(source: Source, method: Method, /, *args: object, **kwargs: object) -> object:
         answer, counts = outermost(source, method, *args, **kwargs)
         if counts:
             with recorder.reports.guard(LOST):
@@ -41,8 +42,8 @@ def install(recorder: Recorder) -> None:
                     recorder.current.model = arrays_of(arrays)
         return answer
 
-    def recording(evaluate_fn: Any) -> Any:
-        def evaluate(*args: Any, **kwargs: Any) -> Any:
+    def recording(evaluate_fn: Method) -> Any:
+        def evaluate(*args: object, **kwargs: object) -> object:
             metrics, counts = outermost("server", evaluate_fn, *args, **kwargs)
             if counts:
                 recorder.record("server", _round_in(args, kwargs), metrics)
@@ -50,7 +51,7 @@ def install(recorder: Recorder) -> None:
 
         return StandIn(evaluate_fn, evaluate)
 
-    def start(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def start(method: Method, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("evaluate_fn"):
             kwargs["evaluate_fn"] = recording(kwargs["evaluate_fn"])
         names = list(inspect.signature(method).parameters)[: len(args)]

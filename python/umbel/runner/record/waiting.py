@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import sys
 import time
 from typing import Any
 
 from ..channel.reports import Reports
-from ..compat.wrapping import wrap
+from ..compat import on_demand
+from ..compat.wrapping import Method, wrap
 from .polling import PollWatch
 
 UNWATCHED = "a wait for more nodes than there are would go unnoticed"
@@ -19,7 +19,7 @@ _STRATEGIES = "flwr.serverapp.strategy"
 _FOR_EVER = 86400
 
 
-def watch_polls(reports: Reports, grid: Any) -> None:
+def watch_polls(reports: Reports, grid: on_demand.Grid) -> None:
     """For a wait that the app has written by hand. Call it in the ServerApp's thread."""
     watch = PollWatch(time.monotonic)
     told: set[int] = set()
@@ -29,7 +29,7 @@ def watch_polls(reports: Reports, grid: Any) -> None:
             told.add(count)
             reports.tell("polls", nodes=count)
 
-    def poll(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def poll(method: Method, /, *args: object, **kwargs: object) -> object:
         return watch.poll(lambda: method(*args, **kwargs), note)
 
     # The second came with flwr 1.39.
@@ -38,18 +38,24 @@ def watch_polls(reports: Reports, grid: Any) -> None:
 
 
 def install(reports: Reports) -> None:
-    from flwr.server import SimpleClientManager
+    from ..compat.on_demand import SimpleClientManager
 
     most = 0
 
-    def note(count: Any) -> None:
+    def note(count: int) -> None:
         nonlocal most
         with reports.guard(UNWATCHED):
             if count > most:
                 most = count
                 reports.tell("waits", nodes=int(min(count, 2**32 - 1)))
 
-    def wait_for(method: Any, manager: Any, num_clients: Any, *args: Any, **kwargs: Any) -> Any:
+    def wait_for(
+        method: Method,
+        manager: on_demand.SimpleClientManager,
+        num_clients: int,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         timeout = args[0] if args else kwargs.get("timeout")
         if (timeout is None or timeout >= _FOR_EVER) and len(manager.clients) < num_clients:
             note(num_clients)
@@ -58,10 +64,10 @@ def install(reports: Reports) -> None:
     wrap(SimpleClientManager, "wait_for", wait_for)
     # These came with flwr 1.21.
     with contextlib.suppress(ImportError):
-        stock = importlib.import_module(f"{_STRATEGIES}.strategy_utils").sample_nodes
+        stock = on_demand.strategy_utils.sample_nodes
 
         @functools.wraps(stock)
-        def sample_nodes(grid: Any, min_available_nodes: int, sample_size: int) -> Any:
+        def sample_nodes(grid: on_demand.Grid, min_available_nodes: int, sample_size: int) -> Any:
             note(max(min_available_nodes, sample_size))
             return stock(grid, min_available_nodes, sample_size)
 

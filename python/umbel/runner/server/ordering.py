@@ -9,8 +9,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from ..compat.wrapping import wrap
-from .grid import RunnerGrid
+from ..channel.grid import RunnerGrid
+from ..compat.wrapping import Method, wrap
 
 
 class _Clients(dict[str, Any]):
@@ -42,9 +42,9 @@ class _Clients(dict[str, Any]):
         return dict, (self.copy(),)
 
 
-def _in_order(ask_clients: Any) -> Any:
+def _in_order(ask_clients: Method) -> Any:
     @functools.wraps(ask_clients)
-    def ask(client_instructions: Any, *args: Any, **kwargs: Any) -> Any:
+    def ask(client_instructions: Any, *args: object, **kwargs: object) -> object:
         instructions = list(client_instructions)
         results, failures = ask_clients(instructions, *args, **kwargs)
         places = {id(client): place for place, (client, _) in enumerate(instructions)}
@@ -55,9 +55,10 @@ def _in_order(ask_clients: Any) -> Any:
 
 
 def install(grid: RunnerGrid) -> None:
-    from flwr.server import SimpleClientManager, server
+    from ..compat.on_demand import SimpleClientManager
+    from ..compat.on_demand import server_module as server
 
-    def make(method: Any, manager: Any, /, *args: Any, **kwargs: Any) -> None:
+    def make(method: Method, manager: Any, /, *args: object, **kwargs: object) -> None:
         method(manager, *args, **kwargs)
         manager.clients = _Clients(grid)
 

@@ -10,17 +10,18 @@ import sys
 import traceback
 from pathlib import Path
 
+from ..app import tree
 from ..app.project import Project
+from ..channel.calls import RunOver, Server
 from ..channel.frames import Channel
+from ..channel.grid import RunnerGrid, describe_run
 from ..checkpoint import loops, planning
 from ..checkpoint.attempt import Attempt
 from ..checkpoint.journal import Journals
 from ..checkpoint.observer import Exchanges
 from ..compat import array_headers, flower
-from ..files import tree
 from ..record import hooks
 from . import ordering
-from .grid import RunnerGrid, RunOver, Server, describe_run
 from .seeds import NodeSeeds
 
 _UNORDERED = "its results may depend on the order of its nodes"
@@ -73,7 +74,7 @@ def _call_app(server: Server, folder: Path) -> None:
     if not begun["attempt"]:
         call()
         return
-    attempt = Attempt(begun["attempt"], folder, (server, grid, recorder), project)
+    attempt = Attempt(begun["attempt"], folder, project, server, grid, recorder)
     journals = Journals(attempt, context)
     grid.observer = Exchanges(journals)
     if begun["attempt"]["number"] > 1:

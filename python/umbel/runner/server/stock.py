@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from ..app import tree
 from ..compat import stock_programs
-from ..files import tree
 from ..record import hooks
 
 

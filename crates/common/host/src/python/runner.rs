@@ -117,7 +117,7 @@ async fn self_check(python: &Path) -> Result<(), String> {
         let mut check = Command::new(python);
         check
             .arg(folder.path())
-            .arg("compat.check")
+            .arg("server.check")
             .stdin(Stdio::null())
             .kill_on_drop(true)
             .output()

@@ -18,7 +18,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from ...files import tree, undo
+from ...app import tree
+from ...files import undo
 from ..checkpoints import DELETED, Checkpoint, File, is_file, write_whole
 from ..objects.kind import UnsavableError
 from ..objects.scratch import Scratch

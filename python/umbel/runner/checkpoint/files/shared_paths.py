@@ -6,7 +6,7 @@ import os
 import stat
 from pathlib import Path
 
-from ...files import tree
+from ...app import tree
 
 # Beyond this, the shared files that a run has written only once are left out of its checkpoints.
 _MOST_FILES, _MOST_BYTES = 1000, 16 << 20

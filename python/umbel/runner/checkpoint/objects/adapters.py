@@ -76,7 +76,7 @@ def _assign(variables: Any, values: list[Any]) -> None:
         variable.assign(value)
 
 
-def _is_data(thing: Any) -> bool:
+def _is_data(thing: object) -> bool:
     if isinstance(thing, (list, tuple, dict)):
         return all(map(_is_data, thing.values() if isinstance(thing, dict) else thing))
     return isinstance(thing, (int, float, np.ndarray, np.generic, np.random.Generator))

@@ -12,8 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .attributes import FUNCTION, NAMESPACE, has_global_name
+from .by_class import TUPLE
 from .kind import COPIED, VALUE, Children, Kind, UnsavableError
-from .kinds import OPAQUE, TUPLE, Kinds
+from .kinds import Kinds
+from .standard import OPAQUE
 
 _MOST_OBJECTS = 300_000
 

@@ -26,7 +26,7 @@ _FUNCTION_FIELDS = ("__defaults__", "__kwdefaults__", "__name__", "__qualname__"
 
 
 @cached
-def slots_of(cls: Any) -> dict[str, Any]:
+def slots_of(cls: type) -> dict[str, Any]:
     return {
         name: member
         for base in reversed(cls.__mro__)
@@ -36,11 +36,11 @@ def slots_of(cls: Any) -> dict[str, Any]:
 
 
 @cached
-def _left_out(cls: Any) -> set[str]:
+def _left_out(cls: type) -> set[str]:
     return set().union(*(_NOT_RESTORED.get(name, ()) for name in names_of(cls)))
 
 
-def read_attributes(thing: Any) -> dict[str, Any]:
+def read_attributes(thing: object) -> dict[str, Any]:
     left_out = _left_out(type(thing))
     own = vars(thing) if type(thing).__dictoffset__ else {}
     state = {key: each for key, each in own.items() if key not in left_out}
@@ -50,7 +50,7 @@ def read_attributes(thing: Any) -> dict[str, Any]:
     return state
 
 
-def write_attributes(thing: Any, state: dict[str, Any]) -> None:
+def write_attributes(thing: object, state: dict[str, Any]) -> None:
     slots = slots_of(type(thing))
     for name in read_attributes(thing).keys() - state.keys():
         slots[name].__delete__(thing) if name in slots else vars(thing).pop(name)
@@ -82,19 +82,19 @@ def dotted(read: Callable[[Any], dict[str, Any]]) -> Callable[[Any], Children]:
     return lambda thing: [(f".{name}", value) for name, value in read(thing).items()]
 
 
-def _read_cell(cell: Any) -> dict[str, Any]:
+def _read_cell(cell: types.CellType) -> dict[str, Any]:
     try:
         return {"cell_contents": cell.cell_contents}
     except ValueError:
         return {}
 
 
-def _write_cell(cell: Any, state: dict[str, Any]) -> None:
+def _write_cell(cell: types.CellType, state: dict[str, Any]) -> None:
     if state:
         cell.cell_contents = state["cell_contents"]
 
 
-def _new_cell() -> Any:
+def _new_cell() -> types.CellType:
     return types.CellType()
 
 
@@ -113,7 +113,7 @@ def _module_of(function: Any) -> Any:
     return module if getattr(module, "__dict__", None) is function.__globals__ else None
 
 
-def has_global_name(thing: Any) -> bool:
+def has_global_name(thing: object) -> bool:
     """Whether pickle finds this class or function again by its name."""
     found = sys.modules.get(getattr(thing, "__module__", None) or "")
     for name in getattr(thing, "__qualname__", "<unnamed>").split("."):

@@ -36,7 +36,7 @@ def _keyword_mark() -> object:
     return _items(probe)[0][0][0]
 
 
-def _arguments(key: Any, *, is_typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _arguments(key: object, *, is_typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
     parts = key if type(key) is tuple else (key,)
     count = next((at for at, part in enumerate(parts) if part is _keyword_mark()), None)
     # A typed key ends with the class of each argument.
@@ -52,7 +52,7 @@ def _read(function: Any) -> list[Entry]:
     return [(*_arguments(key, is_typed=is_typed), result) for key, result in _items(function)]
 
 
-def _hand_out(*_args: Any, _umbel_result: Any, **_kwargs: Any) -> Any:
+def _hand_out(*_args: object, _umbel_result: object, **_kwargs: object) -> Any:
     return _umbel_result
 
 

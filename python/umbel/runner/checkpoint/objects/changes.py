@@ -16,8 +16,9 @@ from . import sets
 from .adapters import TENSOR, read_moved_tensor
 from .anchors import Anchor, Anchors
 from .attributes import NAMESPACE
+from .by_class import kind_of_class
 from .kind import HANDLE, UnsavableError, package_of
-from .kinds import Kinds, kind_of_class
+from .kinds import Kinds
 from .pickling import Pickler, Sink, storage_key
 from .references import is_client
 
@@ -51,7 +52,7 @@ def _place_of(tensor: Any) -> Any:
     return storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _is_machinery(thing: Any) -> bool:
+def _is_machinery(thing: object) -> bool:
     """Whether an opaque object in a library is its link to compiled code, and no data.
 
     One of Python's own library, such as a compressor or a running hash, is data.
@@ -117,7 +118,7 @@ class Changes:
             self._room -= fingerprint[0]
 
     def _fingerprint(self, anchor: Anchor) -> Fingerprint:
-        def reduce(thing: Any) -> Any:
+        def reduce(thing: object) -> object:
             if thing is anchor.thing:
                 return NotImplemented
             if other := self._anchors.by_id.get(id(thing)):
@@ -189,12 +190,12 @@ class Changes:
             if not self._has_same_objects(state, before):
                 yield anchor, state
 
-    def _is(self, thing: Any, other: Any) -> bool:
+    def _is(self, thing: object, other: object) -> bool:
         """A holder of what has been replaced must get the copy."""
         parts = thing if type(thing) is tuple and self._replaced else [thing]
         return thing is other and self._replaced.isdisjoint(map(id, parts))
 
-    def _has_same_objects(self, state: Any, other: Any) -> bool:
+    def _has_same_objects(self, state: object, other: object) -> bool:
         if type(state) is dict and type(other) is dict:
             state, other = [*state, *state.values()], [*other, *other.values()]
         if type(state) is list and type(other) is list:

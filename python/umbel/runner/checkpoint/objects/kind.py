@@ -56,7 +56,7 @@ def package_of(cls: type) -> str:
 
 
 @cached
-def names_of(cls: Any) -> frozenset[str]:
+def names_of(cls: type) -> frozenset[str]:
     """Such as `flwr.Grid`, for the class and its bases. Their packages may not be installed."""
     return frozenset(f"{package_of(base)}.{base.__name__}" for base in cls.__mro__)
 
@@ -66,11 +66,11 @@ def by_key(pairs: Iterable[tuple[Any, Any]]) -> Children:
         yield (f"[{key!r}]" if isinstance(key, (str, int)) else f"[#{place}]"), value
 
 
-def referents(thing: Any) -> Children:
+def referents(thing: object) -> Children:
     """All that it holds, also in fields that only C code can see."""
     held = [each for each in gc.get_referents(thing) if each is not type(thing)]
     return [(f"<{place}>", each) for place, each in enumerate(held)]
 
 
-def attribute_dict(thing: Any) -> Children:
+def attribute_dict(thing: object) -> Children:
     return [(".__dict__", vars(thing))] if type(thing).__dictoffset__ else []

@@ -31,7 +31,7 @@ _DATA_PACKAGES = {
 }
 
 
-def _is_scalar(thing: Any) -> bool:
+def _is_scalar(thing: object) -> bool:
     is_text = type(thing) is str and len(thing) < _MOST_BYTES
     return is_text or type(thing) in (bool, int, float) or issubclass(type(thing), PurePath)
 
@@ -70,11 +70,11 @@ class MainLocals:
         self._references = References(anchors, [], {}, {})
         self._pickles: list[dict[str, bytes]] | None = None
 
-    def _is_restored_in_place(self, thing: Any) -> bool:
+    def _is_restored_in_place(self, thing: object) -> bool:
         anchor = self._anchors.by_id.get(id(thing))
         return bool(anchor and not anchor.is_watched)
 
-    def _refer(self, thing: Any) -> bytes | None:
+    def _refer(self, thing: object) -> bytes | None:
         cls = type(thing)
         if self._is_restored_in_place(thing):
             return self._references.refer(thing)
@@ -84,7 +84,7 @@ class MainLocals:
             raise _NotData
         return None
 
-    def _pickled(self, thing: Any) -> bytes | None:
+    def _pickled(self, thing: object) -> bytes | None:
         """`None` for what is large, is no data, or has a path or a time of this attempt's in it."""
         pickler = Pickler(file := _Bounded(), {}, lambda _: NotImplemented)
         pickler.persistent_id = self._refer  # type: ignore[method-assign]

@@ -45,7 +45,7 @@ def bytes_of(tensor: Any) -> Any:
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
 
 
-def tensor_of(raw: Any, device: Any = "cpu") -> Any:
+def tensor_of(raw: object, device: Any = "cpu") -> Any:
     return importlib.import_module("torch").tensor(raw, device=device)
 
 
@@ -84,14 +84,14 @@ def _tensor_over(array: Any, offset: int, size: int) -> Any:
     return importlib.import_module("torch").from_numpy(memory)
 
 
-def _with_attributes(thing: Any, attributes: dict[str, Any]) -> None:
+def _with_attributes(thing: object, attributes: dict[str, Any]) -> None:
     vars(thing).update(attributes)
 
 
 class _Memory:
     """Stands for a tensor that is made from the given arguments of `__reduce__`."""
 
-    def __init__(self, *reduced: Any) -> None:
+    def __init__(self, *reduced: object) -> None:
         self._reduced = reduced
 
     def __reduce__(self) -> tuple[Any, ...]:

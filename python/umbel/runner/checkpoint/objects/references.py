@@ -13,8 +13,8 @@ import numpy as np
 
 from ...app.sources import RUNNER_PACKAGE
 from .anchors import Anchors
+from .by_class import kind_of_class
 from .kind import HANDLE, UnsavableError, names_of
-from .kinds import kind_of_class
 
 _PLAIN = frozenset([float, bool, type(None)])
 # Where a 64-bit process has its small objects. No ordinary number meets one there by chance.
@@ -27,11 +27,11 @@ _MOVED_SINCE_FORMAT_5 = {
 }
 
 
-def is_client(thing: Any) -> bool:
+def is_client(thing: object) -> bool:
     return "flwr.GridClientProxy" in names_of(type(thing))
 
 
-def _has_name(handle: Any) -> bool:
+def _has_name(handle: object) -> bool:
     """Whether pickle finds it again by its name."""
     is_type = isinstance(handle, (type, types.GenericAlias)) or type(handle).__module__ == "typing"
     return is_type or "logging.Logger" in names_of(type(handle)) or isinstance(handle, np.ufunc)

@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
+import types
 from pathlib import Path
 from typing import Any, NamedTuple, Union
 
@@ -60,7 +61,7 @@ def _fill(root: str, tree: Tree) -> None:
             path.write_bytes(content)
 
 
-def _is_importing(frame: Any) -> bool:
+def _is_importing(frame: types.FrameType | None) -> bool:
     while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
         frame = frame.f_back
     return frame is not None
@@ -82,7 +83,7 @@ class Scratch:
 
     def _noting(self, make: Any) -> Any:
         @functools.wraps(make)
-        def noted(*args: Any, **kwargs: Any) -> Any:
+        def noted(*args: object, **kwargs: object) -> object:
             made, caller = make(*args, **kwargs), sys._getframe(1)
             while caller.f_back and is_standard(caller.f_code.co_filename):
                 caller = caller.f_back

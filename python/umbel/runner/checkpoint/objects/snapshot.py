@@ -155,7 +155,7 @@ class Snapshots:
             except Exception as error:
                 self._trouble = self._trouble or error
 
-    def _is_setting(self, value: Any) -> bool:
+    def _is_setting(self, value: object) -> bool:
         is_number = self._around.circumstances.cover_number(value) or is_clock_reading(value)
         return is_number or isinstance(value, (str, PurePath, bool))
 
@@ -163,7 +163,7 @@ class Snapshots:
         folders = self._around.folders + self._around.scratch.paths
         return References(self._anchors, folders, self._clients, model)
 
-    def dump(self, file: Any, extra: Any, model: Mapping[str, bytes]) -> None:
+    def dump(self, file: Any, extra: object, model: Mapping[str, bytes]) -> None:
         """`extra` is saved along with the app's own state. The caller saves `model`."""
         with self._lock:
             self._require_all_in_view()
@@ -222,7 +222,7 @@ class Snapshots:
         pickler.dump(None)
         return deleted
 
-    def _named_refusal(self, anchor: Anchor, state: Any, error: Exception) -> UnsavableError:
+    def _named_refusal(self, anchor: Anchor, state: object, error: Exception) -> UnsavableError:
         """Names the attribute or the variable at fault, and not only its owner."""
         for step, child in anchor.kind.children(anchor.thing) if type(state) is dict else []:
             pickler = Pickler(Sink(has_checksum=False), {}, self._around.kinds.reduce)
@@ -269,7 +269,7 @@ class Snapshots:
         process_state.set_generators(generators)
         return loaded
 
-    def _write(self, thing: Any, state: Any, loaded: Loaded) -> None:
+    def _write(self, thing: object, state: Any, loaded: Loaded) -> None:
         anchor = self._anchors.by_id.get(id(thing))
         if not (anchor and anchor.kind.write):
             return
@@ -286,7 +286,7 @@ class Snapshots:
         except Exception as error:
             raise UnsavableError(f"{anchor.path:.200} cannot be restored: {error!r}") from None
 
-    def _choose(self, loaded: Loaded, name: str, old: Any, new: Any) -> Any:
+    def _choose(self, loaded: Loaded, name: str, old: object, new: object) -> Any:
         """Between the values that two attempts have given a variable before the training."""
         circumstances = self._around.circumstances
         if type(old) is type(new) and old == new:

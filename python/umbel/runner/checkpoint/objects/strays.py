@@ -18,6 +18,7 @@ from ...app.sources import CONNECTION_PACKAGES, file_of, is_standard
 from .attributes import NAMESPACE
 from .kind import HANDLE, Children, UnsavableError
 from .kinds import Kinds
+from .standard import read_random, write_random
 
 _GENERATORS = (random.Random, np.random.BitGenerator)
 # How far below a library's module a generator is looked for.
@@ -73,13 +74,10 @@ class LibraryGenerators:
         classes = _with_subclasses(*_GENERATORS) - {random.SystemRandom}
         return [it for it in _of_classes(gc.get_objects(), classes) if id(it) not in self._named]
 
-    def _read(self, generator: Any) -> Any:
-        return generator.getstate() if isinstance(generator, random.Random) else generator.state
-
     def _checksum(self, generator: Any) -> int:
-        return hash(pickle.dumps(self._read(generator)))
+        return hash(pickle.dumps(read_random(generator)))
 
-    def _children(self, thing: Any) -> Children:
+    def _children(self, thing: object) -> Children:
         if isinstance(thing, (type, types.ModuleType)):
             return [*NAMESPACE.children(thing), *NAMESPACE.hidden(thing)]
         kind = self._kinds.of(thing)
@@ -150,10 +148,8 @@ class LibraryGenerators:
             own = self._follow(route)
             if type(own) is not type(saved):
                 self._put(route, saved)
-            elif isinstance(own, random.Random):
-                own.setstate(saved.getstate())
             else:
-                own.state = saved.state
+                write_random(own, read_random(saved))
 
     def _put(self, route: Route, saved: Any) -> None:
         """The library makes it when it first needs it, and has not done so yet."""

@@ -11,10 +11,14 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ..channel.frames import LIBC
+from .imports import ask_later_finders
 
 FOLDER, SOURCE = "UMBEL_APP_DIR", "UMBEL_APP_SOURCE"
 _WORKPLACE, _WORKPLACE_SOURCE = "UMBEL_MIRROR_DIR", "UMBEL_MIRROR_SOURCE"
@@ -55,11 +59,11 @@ class _Mirror:
         place = self._folder / real.relative_to(self._source)
         return str(place) if place.exists() else entry
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         """Some editable installs have a finder of their own, which comes after Python's."""
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        finders = (each for each in later if hasattr(each, "find_spec"))
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
+        spec = ask_later_finders(self, name, path, target)
         if spec and spec.origin and (place := self.place_of(spec.origin)) != spec.origin:
             return importlib.util.spec_from_file_location(name, place)
         return spec

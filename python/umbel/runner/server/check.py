@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..channel import records
+from ..channel import fields, records
 from ..channel.frames import PayloadReader, PayloadWriter
-from ..server import ordering
-from ..server.grid import RunnerGrid, describe_run
-from . import flower
+from ..channel.grid import RunnerGrid, describe_run
+from ..compat import flower
+from . import ordering
 
 _RUN, _NODE = 7, 9
 _GRID_METHODS = ("get_node_ids", "push_messages", "pull_messages", "send_and_receive")
@@ -22,7 +22,7 @@ def _require(condition: object, failure: str) -> None:
         raise RuntimeError(failure)
 
 
-def _there_and_back(message: Any) -> Any:
+def _there_and_back(message: flower.Message) -> flower.Message:
     with PayloadWriter() as payload:
         batch = records.dump_batch([message], payload)
         payload.file.flush()
@@ -42,8 +42,16 @@ def _check_objects(content: Any) -> None:
 
 
 def main(_folder: Path) -> None:
-    fields = {"run_id": _RUN, "overrides": [], "federation": ""}
-    grid = RunnerGrid(None, describe_run(fields))  # type: ignore[arg-type]
+    run = fields.Run(
+        run_id=_RUN,
+        fab_id="",
+        fab_version="",
+        fab_hash="",
+        federation="",
+        flwr_aid="",
+        overrides=[],
+    )
+    grid = RunnerGrid(None, describe_run(run))  # type: ignore[arg-type]
     ordering.install(grid)
     for name in _GRID_METHODS:
         own, theirs = (inspect.signature(getattr(cls, name)) for cls in (RunnerGrid, flower.Grid))
@@ -56,11 +64,11 @@ def main(_folder: Path) -> None:
     client, server = flower.ClientApp(), flower.ServerApp()
     seen = []
 
-    def train(message: Any, context: Any) -> Any:
+    def train(message: flower.Message, context: flower.Context) -> flower.Message:
         context.state["kept"] = message.content["config"]
         return flower.Message(message.content, reply_to=message)
 
-    def drive(grid: Any, context: Any) -> None:
+    def drive(grid: flower.Grid, context: flower.Context) -> None:
         arrays = flower.ArrayRecord({"weights": flower.Array(np.arange(3.0))})
         config = flower.ConfigRecord({"rate": 0.1, "key": b"k", "names": ["a"]})
         content = flower.RecordDict({"arrays": arrays, "config": config})
@@ -69,7 +77,7 @@ def main(_folder: Path) -> None:
         flower.set_metadata(message, run_id=grid.run.run_id, message_id="asked")
         on_node = flower.context(_RUN, _NODE, {}, flower.RecordDict(), context.run_config)
         reply = _there_and_back(client(message=_there_and_back(message), context=on_node))
-        weights = reply.content["arrays"]["weights"].numpy().tolist()
+        weights = reply.content.array_records["arrays"]["weights"].numpy().tolist()
         addressing = reply.metadata.reply_to_message_id, reply.metadata.src_node_id
         seen.extend([weights, dict(on_node.state["kept"]), addressing, reply.metadata.run_id])
 

@@ -1,0 +1,80 @@
+"""A ServerApp's calls to Umbel. `crates/runner/src/exchange` is the other side."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from collections.abc import Iterator
+from typing import Any, BinaryIO, Literal, overload
+
+from . import fields
+from .frames import Channel
+
+
+class RunOver(BaseException):
+    """The run has ended on the server. An app's `except Exception` must not keep it going."""
+
+
+class Server:
+    """Makes calls to the server, from any number of threads."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._open: set[Channel] = set()
+        self._is_closed = False
+
+    @overload
+    def call(self, kind: Literal["begin"], request: fields.Nothing) -> fields.Begun: ...
+    @overload
+    def call(self, kind: Literal["nodes"], request: fields.Nothing) -> fields.Nodes: ...
+    @overload
+    def call(
+        self, kind: Literal["send"], request: fields.Batch, *files: BinaryIO
+    ) -> fields.Sent: ...
+    @overload
+    def call(self, kind: Literal["finish"], request: fields.Finish) -> fields.Nothing: ...
+    @overload
+    def call(self, kind: Literal["tell"], request: fields.News) -> fields.Nothing: ...
+    @overload
+    def call(self, kind: Literal["gather"], request: list[int]) -> fields.Gathered: ...
+    @overload
+    def call(self, kind: Literal["assess"], request: fields.Nothing) -> fields.Assessment: ...
+    @overload
+    def call(self, kind: Literal["keep"], request: fields.Nothing) -> fields.Nothing: ...
+    def call(self, kind: str, request: object, *files: BinaryIO) -> object:
+        ((answer, _),) = self._answers(kind, request, *files)
+        return answer
+
+    def collect(self, request: fields.Collect) -> Iterator[tuple[fields.Batch, list[int]]]:
+        """Yield replies with the descriptor of their payload. The last answer has no descriptor,
+        and is no batch."""
+        return self._answers("collect", request)
+
+    def _answers(
+        self, kind: str, request: object, *files: BinaryIO
+    ) -> Iterator[tuple[Any, list[int]]]:
+        """Yield the fields and files of each answer. Only replies are followed by more."""
+        own, other = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with contextlib.closing(Channel(own.detach())) as answers:
+            self._open.add(answers)
+            try:
+                with other:
+                    if self._is_closed:
+                        raise RunOver("the ServerApp was told to end")
+                    self._channel.send(kind, request, other, *files)
+                while True:
+                    kind, answer, received = answers.receive()
+                    if kind in ("over", "failed"):
+                        raise RunOver(answer) if kind == "over" else RuntimeError(answer)
+                    yield answer, received
+                    if kind != "reply":
+                        return
+            finally:
+                self._open.discard(answers)
+
+    def hang_up(self) -> None:
+        """End every call, so that no thread of the app waits on."""
+        self._is_closed = True
+        for answers in list(self._open):
+            with contextlib.suppress(OSError):
+                answers.socket.shutdown(socket.SHUT_RDWR)
