@@ -1,1 +1,1 @@
-"""Faults of nodes, networks and the server, each against stock clients: see docs/faults.md."""
+"""Faults of nodes, networks and the server, each against stock clients: see docs/recovery.md."""

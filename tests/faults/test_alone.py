@@ -1,4 +1,4 @@
-"""Node and network faults with no supervisor. The numbers are those of docs/faults.md."""
+"""Node and network faults with no supervisor. The numbers are those of docs/recovery.md."""
 
 import os
 import signal

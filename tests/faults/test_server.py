@@ -1,4 +1,4 @@
-"""Faults of the server, in their plainest form. The numbers are those of docs/faults.md."""
+"""Faults of the server, in their plainest form. The numbers are those of docs/recovery.md."""
 
 import pytest
 

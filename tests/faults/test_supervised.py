@@ -1,4 +1,4 @@
-"""Node and network faults under `umbel node`. The numbers are those of docs/faults.md."""
+"""Node and network faults under `umbel node`. The numbers are those of docs/recovery.md."""
 
 import os
 import signal
