@@ -1,4 +1,4 @@
-"""Faults of a native node, its workers and its network. The numbers are those of docs/recovery.md."""
+"""Faults of a native node, its workers and its network. The numbers are from docs/recovery.md."""
 
 import os
 import signal
