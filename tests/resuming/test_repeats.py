@@ -121,6 +121,30 @@ def test_a_simulation_seeded_at_import_repeats_noise_only_in_a_repeated_round(cl
     assert len(draws) > len({noise for _, noise in draws}) == 2 * len({n for n, _ in draws})
 
 
+@pytest.mark.parametrize(
+    ("client", "train", "is_cache"),
+    [
+        ("kept = {}", "weights += kept.setdefault(place, np.ones(1))", True),
+        ("kept = {}", "kept[place] = kept.get(place, 0) + 1; weights += kept[place]", False),
+        (
+            "import functools; kept = functools.lru_cache(9)(lambda place: [])",
+            "kept(place).append(1); weights += len(kept(place))",
+            False,
+        ),
+    ],
+    ids=["cache", "counter", "list-in-a-cache"],
+)
+def test_a_simulation_is_not_resumed_without_the_state_in_its_globals(
+    cluster, client, train, is_cache
+):
+    run = killed(cluster, "--simulate", 2, client=client, train=train)
+    last = resumed(cluster.umbel, run, Exit.COMPLETED if is_cache else Exit.FAILED)
+    if is_cache:
+        assert (bool(last["resumed"]), last["details"]) == (True, "")
+    else:
+        assert "its state in the global variable written.client.kept" in last["cannot_resume"]
+
+
 def test_an_attempt_fails_if_the_same_replies_lead_to_other_arrays(cluster):
     before = "strategy = Forgetful(fraction_evaluate=0)"
     run = killed(cluster, server=FORGETFUL, before=before)

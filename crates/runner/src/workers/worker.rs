@@ -110,6 +110,8 @@ pub struct Globals {
     pub filled: BTreeMap<String, u32>,
     /// A variable with an entry for each node.
     pub personal: Option<String>,
+    /// Such a variable in which a node's entry has changed, so that it is no cache.
+    pub node_state: Option<String>,
     /// Any other variable that messages keep changing.
     pub shared: Option<String>,
     /// The app has kept this node's `UMBEL_RUN_DIR`, so the worker can serve no other node.

@@ -38,7 +38,8 @@ class NodeStates:
         self._lineage = lineage
         self._is_stateless = is_stateless
         self._nodes: dict[int, _Node] = {}
-        self._epoch = 0
+        # How often the attempt has restored a checkpoint.
+        self.epoch = 0
         self._ticks = itertools.count()
         # Each open message's node and tick, by its id.
         self._open: dict[str, tuple[int, int]] = {}
@@ -50,7 +51,7 @@ class NodeStates:
         node.open.add(tick)
         versions = {each.versions.get(str(node_id), "") for each in kept}
         stored = [version for version in versions if "-" in version]
-        note = {"lineage": self._lineage, "epoch": self._epoch, "version": node.version}
+        note = {"lineage": self._lineage, "epoch": self.epoch, "version": node.version}
         return note | {"kept": stored}, tick
 
     def probe_for(self, version: str) -> dict[str, Any]:
@@ -142,6 +143,6 @@ class NodeStates:
 
     def restore(self, versions: dict[str, str]) -> None:
         """Each node goes back to its version with its next message."""
-        self._epoch += 1
+        self.epoch += 1
         self._open.clear()
         self._nodes = {int(node_id): _Node(version) for node_id, version in versions.items()}

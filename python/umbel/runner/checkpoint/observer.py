@@ -87,6 +87,8 @@ class Exchanges:
             if news and repr(news) not in self._said:
                 self._said.add(repr(news))
                 attempt.tell(**news)
+            if (note := frame["note"]) and note["has_state_in_globals"] and attempt.nodes.epoch:
+                attempt.refuse(f"each node {note['trouble']}")
             is_training = reply.metadata.message_type.startswith("train")
             self._has_trained_by_hand |= is_training and not self._journals.current
             attempt.repeats.has_warm_nodes |= bool(frame["note"] and frame["note"]["is_warm"])

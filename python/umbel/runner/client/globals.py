@@ -50,6 +50,7 @@ class Findings(TypedDict, total=False):
     filled: dict[str, int]
     personal: str
     shared: str
+    node_state: str
     binds_worker: bool
     seeds_once: bool
 
@@ -160,15 +161,43 @@ class _Variable:
                 total += _checksum(numbers) if isinstance(numbers, np.ndarray) else 0
         return total % 2**32
 
-    def has_entries_for(self, served: set[object]) -> bool:
-        """Whether it has a dict whose keys all name nodes that this worker has served."""
-
-        def names_a_node(key: Any) -> bool:
-            parts = key if isinstance(key, (tuple, list)) else [key]
-            return any(type(part) in (int, str) and part in served for part in parts)
-
+    def dict_of(self, served: set[object]) -> dict[Any, Any] | None:
+        """One of its outer dicts whose keys all name nodes that this worker has served."""
         dicts = (each for each in self.holders[:20] if isinstance(each, dict) and each)
-        return any(all(map(names_a_node, each)) for each in dicts)
+        return next((it for it in dicts if all(_names(key, served) for key in it)), None)
+
+
+def _names(key: Any, nodes: set[object]) -> bool:
+    parts = key if isinstance(key, (tuple, list)) else [key]
+    return any(type(part) in (int, str) and part in nodes for part in parts)
+
+
+class _Entries:
+    """A dict with entries for each node. It is a cache for as long as no entry changes."""
+
+    def __init__(
+        self, entries: dict[Any, Any], holder: Any, look: Callable[[Any], _Variable]
+    ) -> None:
+        self._entries, self._look = entries, look
+        # An `lru_cache` drops entries and makes them again, and only it shows their values.
+        self._cache = holder if hasattr(type(holder), "cache_info") else None
+        self._seen: dict[int, dict[Any, _Variable]] = collections.defaultdict(dict)
+
+    def _value(self, key: Any) -> Any:
+        held = gc.get_referents(self._cache) if self._cache else []
+        pairs = (value for other, value in zip(held, held[1:]) if other is key)
+        return next(pairs, self._entries[key])
+
+    def has_changed(self, partition: int, node: set[object]) -> bool:
+        """After a message to that node."""
+        seen = self._seen[partition]
+        for key, entry in seen.items():
+            if entry.has_changed(entry.root if self._cache else self._entries.get(key)):
+                return True
+        for key in itertools.islice(reversed(self._entries), _MOST_FILLS):
+            if key not in seen and _names(key, node):
+                seen[key] = self._look(self._value(key))
+        return False
 
 
 class Globals:
@@ -184,8 +213,8 @@ class Globals:
         # The types of the messages that have both filled a variable and given a seed.
         self._seeded_in_a_fill: set[str] = set()
         self._served: set[object] = set()
-        # The variables that are no longer looked at, since messages keep changing them.
-        self._changing: set[str] = set()
+        # Of the variables with entries for each node, only the current node's are looked at.
+        self._personal: dict[str, _Entries] = {}
         self._lasting: Findings = {}
         # Of all variables together, which are compared in one step.
         self._is_indexed = False
@@ -219,14 +248,17 @@ class Globals:
         found = []
         for name, root in self._roots():
             if name.rpartition(".")[0] not in self._imported:
-                probes = _Variable(root, self._sources, self._seeded).probes
+                probes = self._look(root).probes
                 generators = [thing for _, thing in probes if seeding.is_generator(thing)]
                 if len(generators) <= _MOST_GENERATORS:
                     found += generators
                     self._seeded.update(map(id, generators))
-                self._variables[name] = _Variable(root, self._sources, self._seeded)
+                self._variables[name] = self._look(root)
         self._imported, self._is_indexed = set(self._modules), False
         return found
+
+    def _look(self, root: Any) -> _Variable:
+        return _Variable(root, self._sources, self._seeded)
 
     def _roots(self) -> Iterator[tuple[str, Any]]:
         if len(sys.modules) != self._module_count:
@@ -240,11 +272,11 @@ class Globals:
         """Return the names of the variables that are new or have changed."""
         changed, variables = [], {}
         for name, root in self._roots():
-            if name in self._changing:
+            if name in self._personal:
                 continue
             variable = self._variables.get(name)
             if not variable or variable.has_changed(root):
-                variable = _Variable(root, self._sources, self._seeded)
+                variable = self._look(root)
                 changed.append(name)
             variables[name] = variable
         self._variables, self._is_indexed = variables, True
@@ -267,21 +299,25 @@ class Globals:
 
     def after_message(self, partition: int, node_id: int, kind: str, is_seeded: bool) -> Findings:
         """`is_seeded` says whether the app has seeded a shared generator in that message."""
-        self._served.update([partition, node_id, str(partition), str(node_id)])
+        node: set[object] = {partition, node_id, str(partition), str(node_id)}
+        self._served |= node
         is_due = "shared" not in self._lasting and self._may_have_changed()
         filled = {}
         for name in self._look_again() if is_due else []:
             variable = self._variables[name]
             self._fills[name] += 1
-            if variable.has_entries_for(self._served):
+            if entries := variable.dict_of(self._served):
                 self._lasting.setdefault("personal", name)
-                self._changing.add(name)
+                self._personal[name] = _Entries(entries, variable.root, self._look)
                 continue
             if any(os.environ[_RUN_DIR] in text for text in variable.texts):
                 self._lasting["binds_worker"] = True
             if self._fills[name] >= _MOST_FILLS:
                 self._lasting.setdefault("shared", name)
             filled[name] = variable.checksum() if self._fills[name] == 1 else 0
+        for name, each in self._personal.items():
+            if "node_state" not in self._lasting and each.has_changed(partition, node):
+                self._lasting["node_state"] = name
         if is_seeded and filled:
             self._seeded_in_a_fill.add(kind)
         elif not is_seeded and kind in self._seeded_in_a_fill:

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use umbel_wire::umbel::runner::StateNote;
+
 use super::{Event, dealer::Workers};
 use crate::workers::Globals;
 
@@ -15,6 +17,8 @@ pub(super) struct Findings {
     /// The checksum of each variable, as the first worker has filled it.
     filled: BTreeMap<String, u32>,
     pub is_changing: bool,
+    /// A variable that holds the nodes' state.
+    node_state: Option<String>,
     has_warned: bool,
     has_bound_workers: bool,
 }
@@ -35,9 +39,21 @@ impl Findings {
         }
     }
 
+    /// Tells the run's checkpoints what they cannot hold.
+    pub fn annotate(&self, note: &mut StateNote) {
+        note.is_warm = self.is_changing;
+        if let Some(name) = &self.node_state {
+            note.has_state_in_globals = true;
+            note.trouble = Some(format!(
+                "keeps its state in the global variable {name}, which no checkpoint holds; keep it in context.state, or set `stateless = true` in [tool.umbel] if no message depends on it"
+            ));
+        }
+    }
+
     /// Returns what the run is to be told.
     pub fn take(&mut self, message_type: &str, globals: Globals) -> Vec<Event> {
-        let Globals { filled, personal, shared, binds_worker, seeds_once } = globals;
+        let Globals { filled, personal, node_state, shared, binds_worker, seeds_once } = globals;
+        self.node_state = self.node_state.take().or(node_state);
         let mut events = Vec::new();
         if let Some(quiet) = self.quiet.get_mut(message_type) {
             *quiet = if filled.is_empty() { quiet.saturating_add(1) } else { 0 };

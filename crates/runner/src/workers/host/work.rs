@@ -265,7 +265,7 @@ impl<'a> Work<'a> {
         self.share();
         if let Some((mut batch, payload)) = reply {
             let notes = batch.messages.iter_mut().filter_map(|reply| reply.note.as_mut());
-            notes.for_each(|note| note.is_warm = self.findings.is_changing);
+            notes.for_each(|note| self.findings.annotate(note));
             let _ = self.outbox.send((Event::Reply(seq, stopwatch.timing, batch), Some(payload)));
         }
     }
