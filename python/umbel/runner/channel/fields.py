@@ -80,6 +80,7 @@ class StateNote(TypedDict, total=False):
     count: int
     is_warm: bool
     trouble: str | None
+    has_state_in_globals: bool
 
 
 # The run's seed, and the message's number.
