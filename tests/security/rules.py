@@ -23,7 +23,6 @@ VIEWERS = SUBMITTERS | {Caller.VIEWER}
 # The holder of a join token signs with a key that is not yet registered.
 SIGNERS = {Caller.NODE, Caller.UNKNOWN_KEY, Caller.JOIN_TOKEN}
 OBJECTS = "PullMessages PushMessages PullObject PushObject ConfirmMessageReceived"
-GROUPS = "Watch Take Reply GetFab PushObject PullObject"
 
 _TABLE = [
     ("Control", ANYONE, "GetLoginDetails GetAuthTokens"),
@@ -55,7 +54,8 @@ _TABLE = [
     ("Supervision", {Caller.NODE, Caller.JOIN_TOKEN}, "Attach"),
     ("Supervision", {Caller.NODE}, "Watch ReportFault Detach"),
     ("NodeRunner", {Caller.NODE}, "Take Confirm Reply Watch ListSpent Share ShareFile"),
-    ("GroupRunner", {Caller.NODE}, GROUPS),
+    # Its only answer is that the caller is too old.
+    ("GroupRunner", {Caller.NODE}, "Watch"),
     ("AppRunner", {Caller.TASK_TOKEN}, "Send Await Collect Describe"),
     ("Checkpointing", {Caller.TASK_TOKEN}, "Begin Tell Assess Keep Gather"),
     ("Checkpointing", {Caller.TASK_TOKEN}, "ListFiles GetPiece PutPiece"),

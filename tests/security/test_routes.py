@@ -115,9 +115,6 @@ class Scene:
     def _body(self, rpc, caller, signer):
         if rpc.startswith("NodeRunner/"):
             return node_runner_request(rpc, self._node.id)
-        if rpc.startswith("GroupRunner/"):
-            # The scene has no virtual nodes, so these calls can only get as far as being read.
-            return b"\xff" if caller in RULES[rpc] else b""
         if rpc == "Supervision/Attach":
             return attach_request(f"node-{uuid.uuid4()}", join_token=self._token(caller))
         # Beside a token in the newer header, the old service reads the newer messages.

@@ -10,7 +10,7 @@ use umbel_net::Protocol;
 use umbel_runner::link::{CONNECT_LIMIT, Link, Locate, Rpc, first_address};
 use umbel_wire::{
     flower::signature::{GRPC_HEADERS, HTTP_HEADERS},
-    umbel::*,
+    umbel::{runner::GROUP_REVISION, *},
 };
 
 use crate::Identity;
@@ -94,9 +94,14 @@ impl Upstream {
             partitions,
             is_native: matches!(joiner, Joiner::Native(_)),
             place_in_job: self.place_in_job,
+            group_revision: GROUP_REVISION,
         };
-        let id =
-            self.noted(within(CALL_LIMIT, self.link.call_once(&ATTACH, request)).await)?.node_id;
+        let AttachResponse { node_id: id, group_revision } =
+            self.noted(within(CALL_LIMIT, self.link.call_once(&ATTACH, request)).await)?;
+        if partitions.is_some() && group_revision != GROUP_REVISION {
+            self.detach("its server is too old").await;
+            return Err(Status::failed_precondition("it is too old for this group: upgrade it"));
+        }
         tracing::info!("node {} has joined the server with id {id}", self.identity.name);
         Ok(id)
     }

@@ -31,7 +31,7 @@ use crate::{
 
 /// Enough to keep a long line busy while the server commits an object.
 const AT_ONCE: usize = 4;
-const SHELF_SLACK_BYTES: u64 = 16 << 20;
+const CACHE_SLACK_BYTES: u64 = 16 << 20;
 /// A field number of `PushObjectRequest`.
 const CONTENT_FIELD: u32 = 4;
 
@@ -122,9 +122,9 @@ pub async fn pack(batch: Batch, payload: Payload) -> anyhow::Result<(Messages, A
 /// The large objects of a run's latest messages. A model that many virtual nodes are sent is
 /// downloaded once, and is in memory once.
 #[derive(Default)]
-pub struct Shelf(tokio::sync::Mutex<Option<Shelved>>);
+pub struct ObjectCache(tokio::sync::Mutex<Option<Cached>>);
 
-struct Shelved {
+struct Cached {
     unpacker: Unpacker,
     /// Past this size it is given up, or models of earlier rounds would pile up beside a layer
     /// that never changes.
@@ -174,33 +174,33 @@ impl Transfer<'_> {
         Ok(unpacker.finish(&message.tree.object_id)?)
     }
 
-    /// Like [`Self::download`], and fetches nothing that is on the shelf.
+    /// Like [`Self::download`], and fetches nothing that is in the cache.
     pub async fn download_once(
         self,
         message: &Announced,
-        shelf: &Shelf,
+        cache: &ObjectCache,
     ) -> Result<(Batch, Payload), TransferError> {
         let mut large = message.object_ids();
         large.retain(|id| !message.inline.contains_key(id));
         if large.is_empty() {
             return self.download(message).await;
         }
-        let mut shelf = shelf.0.lock().await;
-        shelf.take_if(|Shelved { unpacker, most_bytes }| {
+        let mut cache = cache.0.lock().await;
+        cache.take_if(|Cached { unpacker, most_bytes }| {
             unpacker.bytes() > *most_bytes || !large.iter().any(|id| unpacker.has(id))
         });
-        let shelved = match &mut *shelf {
-            Some(shelved) => shelved,
+        let cached = match &mut *cache {
+            Some(cached) => cached,
             None => {
                 let unpacker = Unpacker::new().map_err(anyhow::Error::from)?;
                 self.gather(message, &unpacker).await?;
-                let most_bytes = 2 * unpacker.bytes() + SHELF_SLACK_BYTES;
-                shelf.insert(Shelved { unpacker, most_bytes })
+                let most_bytes = 2 * unpacker.bytes() + CACHE_SLACK_BYTES;
+                cache.insert(Cached { unpacker, most_bytes })
             }
         };
-        self.gather(message, &shelved.unpacker).await?;
-        let batch = shelved.unpacker.message(&message.tree.object_id)?;
-        Ok((batch, shelved.unpacker.payload.share().map_err(anyhow::Error::from)?))
+        self.gather(message, &cached.unpacker).await?;
+        let batch = cached.unpacker.message(&message.tree.object_id)?;
+        Ok((batch, cached.unpacker.payload.share().map_err(anyhow::Error::from)?))
     }
 
     async fn gather(self, message: &Announced, unpacker: &Unpacker) -> Result<(), TransferError> {

@@ -1,18 +1,16 @@
 //! A node that calls ClientApps itself.
 //!
-//! `node` talks to the server, or `group` does for many virtual nodes. Each gives its messages to the
-//! runner's workers, which know nothing of the server.
+//! `node` talks to the server, for one real node or for a group of virtual ones. It gives each message
+//! to the runner's workers, which know nothing of the server.
 
 mod apps;
-mod group;
 mod node;
 mod runs;
 mod sharing;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{ops::Range, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::bail;
-use futures_util::future::join_all;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use umbel_host::resources::Seat;
@@ -21,9 +19,9 @@ use umbel_runner::{
     link::is_refusal,
     workers::{Archive, WorkerOptions},
 };
+use umbel_wire::umbel::Partitions;
 
-pub use self::group::GroupOptions;
-use self::{group::Group, node::Node, runs::Runs};
+use self::{node::Node, runs::Runs};
 use crate::{
     NodeOptions,
     upstream::{Joiner, Upstream},
@@ -31,8 +29,6 @@ use crate::{
 
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 const REFUSED_PAUSE: Duration = Duration::from_secs(5);
-/// After an answer that the same call would get again at once.
-const PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct NativeOptions {
@@ -44,20 +40,15 @@ pub struct NativeOptions {
     pub workplace: Workplace,
 }
 
-impl NativeOptions {
-    /// Starts Python for each seat.
-    fn pool(&self, seats: &[Seat], state_memory: u64) -> Vec<Runs> {
-        let on = |(seat, number): (&Seat, _)| {
-            let mut options = self.clone();
-            options.workers.seat = seat.clone();
-            Runs::new(options, number, state_memory / seats.len() as u64)
-        };
-        seats.iter().zip(0..).map(on).collect()
-    }
-}
-
-async fn end_all(pool: &[Runs]) {
-    join_all(pool.iter().map(Runs::end_all)).await;
+pub struct GroupOptions {
+    /// One virtual node for each.
+    pub partitions: Range<u32>,
+    /// How many there are in all groups together.
+    pub all_partitions: u32,
+    /// At least one.
+    pub seats: Vec<Seat>,
+    /// The bytes of `context.state` that are kept in memory for each run. The rest goes to disk.
+    pub state_memory: u64,
 }
 
 /// Where ClientApps work.
@@ -77,12 +68,12 @@ pub async fn serve(
     group: Option<GroupOptions>,
     stop: CancellationToken,
 ) -> anyhow::Result<()> {
+    let partitions = group.as_ref().map(|GroupOptions { partitions, .. }| Partitions {
+        first: partitions.start,
+        count: partitions.len() as u32,
+    });
     // Python starts while the node joins.
-    let pool = match &group {
-        Some(group) => native.pool(&group.seats, group.state_memory),
-        None => native.pool(&[Seat::default()], u64::MAX),
-    };
-    let partitions = group.as_ref().map(GroupOptions::announced);
+    let runs = Runs::new(native.clone(), group);
     let Some(upstream) = stop.run_until_cancelled(Upstream::new(options)).await else {
         return Ok(());
     };
@@ -95,14 +86,7 @@ pub async fn serve(
             {
                 Ok(id) => {
                     has_joined = true;
-                    let serve = async {
-                        match &group {
-                            Some(group) => {
-                                Group::new(&upstream.link, &native, group, &pool).serve().await
-                            }
-                            None => Node::new(id, &upstream, &native, &pool[0]).serve().await,
-                        }
-                    };
+                    let serve = Node::new(id, &upstream, &runs).serve();
                     match &native.workplace {
                         Workplace::Own(_, archive) => tokio::select! {
                             refusal = serve => refusal,
@@ -125,7 +109,7 @@ pub async fn serve(
                 bail!("the server refused node {name}: {reason}");
             }
             tracing::warn!("the server no longer accepts this node, so it joins again: {reason}");
-            end_all(&pool).await;
+            runs.end_all().await;
             sleep(REFUSED_PAUSE).await;
         }
     };
@@ -135,6 +119,6 @@ pub async fn serve(
             upstream.detach("`umbel node` was told to stop").await;
         }
     };
-    tokio::join!(leave, end_all(&pool));
+    tokio::join!(leave, runs.end_all());
     outcome.unwrap_or(Ok(()))
 }

@@ -1,10 +1,11 @@
-//! One node's exchange with the server: it takes a message, has it answered, and replies.
+//! The exchange with the server. Each *lane* takes a message, has its worker answer it, and replies.
+//!
+//! A real node has one lane, and a group has one for each seat. A virtual node stays in its lane, so
+//! what a warm worker has cached for it is there for its next message.
 
-use std::{
-    convert::Infallible,
-    sync::{Arc, atomic::Ordering},
-};
+use std::{collections::HashMap, convert::Infallible, time::Duration};
 
+use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -14,167 +15,176 @@ use umbel_runner::{
     link::Rpc,
     payload::Payload,
     transfer::{self, Announced, Transfer},
-    workers::{Addressee, Unanswered},
+    workers::{Addressee, Partition, Unanswered},
 };
 use umbel_wire::{
-    flower::{self, Empty, GetFabRequest, GetFabResponse},
+    flower::{self, Empty},
     umbel::runner::*,
 };
 
-use super::{
-    NativeOptions, PAUSE,
-    apps::install_app,
-    runs::{LiveRun, Runs},
-};
+use super::runs::{LiveRun, Runs};
 use crate::upstream::Upstream;
 
 const TAKE: Rpc<TakeRequest, TakeResponse> = Rpc::new("/umbel.v1.runner.NodeRunner/Take");
 const CONFIRM: Rpc<ConfirmRequest, Empty> = Rpc::new("/umbel.v1.runner.NodeRunner/Confirm");
 const REPLY: Rpc<ReplyRequest, MissingObjects> = Rpc::large("/umbel.v1.runner.NodeRunner/Reply");
 const WATCH: Rpc<WatchRequest, WatchResponse> = Rpc::new("/umbel.v1.runner.NodeRunner/Watch");
-const GET_FAB: Rpc<GetFabRequest, GetFabResponse> = Rpc::large("/flwr.proto.Fleet/GetFab");
+/// After an answer that the same call would get again at once.
+const PAUSE: Duration = Duration::from_millis(250);
 
+/// A real node, or a group.
 pub(super) struct Node<'a> {
     id: u64,
+    /// By this, the server tells a group from another process with its key.
+    process: u64,
     upstream: &'a Upstream,
-    options: &'a NativeOptions,
     runs: &'a Runs,
-    /// The id of the message that is being answered, and a way to give it up.
-    held: Mutex<Option<(String, CancellationToken)>>,
+    /// For each lane, the id of its latest message and a way to give that up.
+    held: Mutex<HashMap<usize, (String, CancellationToken)>>,
+}
+
+fn named(node_id: u64) -> Option<flower::Node> {
+    Some(flower::Node { node_id })
 }
 
 impl<'a> Node<'a> {
-    pub fn new(
-        id: u64,
-        upstream: &'a Upstream,
-        options: &'a NativeOptions,
-        runs: &'a Runs,
-    ) -> Self {
-        Self { id, upstream, options, runs, held: Mutex::default() }
+    pub fn new(id: u64, upstream: &'a Upstream, runs: &'a Runs) -> Self {
+        let process = uuid::Uuid::new_v4().as_u64_pair().1;
+        Self { id, process, upstream, runs, held: Mutex::default() }
     }
 
     /// Works until the server refuses the node, and returns that refusal.
-    pub async fn serve(&self) -> Status {
-        let Err(refusal) = tokio::try_join!(self.take_messages(), self.take_orders());
+    pub async fn serve(self) -> Status {
+        let lanes = try_join_all((0..self.runs.lanes()).map(|lane| self.take_messages(lane)));
+        let Err(refusal) = tokio::try_join!(lanes, self.take_orders());
         refusal
-    }
-
-    fn named(&self) -> Option<flower::Node> {
-        Some(flower::Node { node_id: self.id })
     }
 
     async fn take_orders(&self) -> Result<Infallible, Status> {
         loop {
-            let request = WatchRequest { node: self.named(), runs: self.runs.ids() };
-            let orders = tokio::select! {
+            let request = WatchRequest { node: named(self.id), runs: self.runs.ids() };
+            let WatchResponse { ended_runs, overdue_message_ids: overdue } = tokio::select! {
                 orders = self.upstream.link.call(&WATCH, request) => orders?,
                 () = self.runs.has_grown.notified() => continue,
             };
-            orders.ended_runs.into_iter().for_each(|run| self.runs.end(run));
-            if let Some(overdue) = orders.overdue_message_id {
-                let held = self.held.lock().clone().filter(|(id, _)| *id == overdue);
-                held.iter().for_each(|(_, given_up)| given_up.cancel());
+            ended_runs.into_iter().for_each(|run| self.runs.end(run));
+            for (_, given_up) in self.held.lock().values().filter(|(id, _)| overdue.contains(id)) {
+                given_up.cancel();
+            }
+            if !overdue.is_empty() {
                 sleep(PAUSE).await;
             }
         }
     }
 
-    async fn take_messages(&self) -> Result<Infallible, Status> {
+    async fn take_messages(&self, lane: usize) -> Result<Infallible, Status> {
         loop {
-            let request = TakeRequest { node: self.named(), known_runs: self.runs.ids() };
-            let TakeResponse { messages, runs } = self.upstream.link.call(&TAKE, request).await?;
+            let request = TakeRequest {
+                node: named(self.id),
+                known_runs: self.runs.ids(),
+                lane: lane as u32,
+                lanes: self.runs.lanes() as u32,
+                process: self.process,
+            };
+            let TakeResponse { messages, runs, partition } =
+                self.upstream.link.call(&TAKE, request).await?;
             let messages = Announced::all(messages.unwrap_or_default()).unwrap_or_else(|error| {
                 tracing::warn!("cannot read what the server sent: {error:#}");
                 Vec::new()
             });
             // Another process with this node's key ends its calls at once, and the other way round.
-            if messages.is_empty() {
+            let Some(message) = messages.first() else {
                 sleep(PAUSE).await;
-            }
-            for message in messages {
-                let run = runs.iter().find(|run| run.run_id == message.metadata.run_id);
-                self.answer(&message, run).await;
-            }
+                continue;
+            };
+            let partition = (partition.zip(self.runs.group.as_ref()))
+                .map(|(id, group)| Partition { id, count: group.all_partitions });
+            let to = Addressee { id: message.metadata.dst_node_id, partition };
+            Turn { node: self, lane, to, message }.answer(runs.first()).await;
         }
     }
+}
 
+/// One message in its lane.
+struct Turn<'a> {
+    node: &'a Node<'a>,
+    lane: usize,
+    to: Addressee,
+    message: &'a Announced,
+}
+
+impl Turn<'_> {
     /// `new_run` describes the message's run if the node did not know it.
-    async fn answer(&self, message: &Announced, new_run: Option<&flower::Run>) {
+    async fn answer(&self, new_run: Option<&flower::Run>) {
+        let Self { node: Node { upstream, runs, held, .. }, lane, to, message } = *self;
         let flower::Metadata { run_id, message_type, message_id, .. } = &message.metadata;
         tracing::debug!("run {run_id}: took a {message_type} message");
-        let outcome = match (self.runs.get(*run_id), new_run) {
+        let live = match (runs.get(*run_id), new_run) {
             (Some(live), _) => Ok(live),
-            (None, Some(run)) => self.begin(run).await,
+            (None, Some(run)) => runs.begin(run, upstream, named(to.id)).await,
             // The run has ended since the message was offered.
             (None, None) => return,
         };
-        let outcome = match outcome {
+        let outcome = match live {
             Ok(live) => {
                 let given_up = live.ended.child_token();
-                *self.held.lock() = Some((message_id.clone(), given_up.clone()));
-                let outcome = given_up.run_until_cancelled(self.work(&live, message)).await;
+                held.lock().insert(lane, (message_id.clone(), given_up.clone()));
+                let outcome = given_up.run_until_cancelled(self.work(&live)).await;
                 if outcome.is_none() && !live.ended.is_cancelled() {
                     tracing::warn!(
                         "run {run_id}: ending its ClientApp, which has missed a deadline"
                     );
                 }
-                tokio::spawn(live.prepare_next());
+                tokio::spawn(live.prepare_next(lane));
                 outcome.unwrap_or(Ok(()))
             }
             Err(unanswered) => Err(unanswered),
         };
         let Err(why) = outcome else { return };
-        let name = format!("node {}", self.upstream.identity.name);
-        let batch = match self.runs.get(*run_id) {
-            Some(live) => live.error_reply(self.addressee(), message, why, &name),
+        let name = match to.partition {
+            Some(partition) => format!("virtual node {}", partition.id),
+            None => format!("node {}", upstream.identity.name),
+        };
+        let batch = match runs.get(*run_id) {
+            Some(live) => live.error_reply(to, message, why, &name),
             None => why.error_reply(&message.metadata, &name),
         };
-        // If this fails too, the node's next call makes the server answer in its place.
+        // If this fails too, the lane's next call makes the server answer in its place.
         if let Some((batch, payload)) = batch.zip(Payload::new().ok()) {
-            let _ = self.reply(*run_id, batch, payload).await;
+            let _ = self.reply(batch, payload).await;
         }
     }
 
-    async fn begin(&self, run: &flower::Run) -> Result<Arc<LiveRun>, Unanswered> {
-        let fetch = (&*self.upstream.link, &GET_FAB, self.named());
-        let project = install_app(self.options, run, fetch).await?;
-        let Upstream { identity, link, .. } = self.upstream;
-        Ok(self.runs.begin(run.clone().into(), project, Some(&identity.name), link)?)
-    }
-
-    fn addressee(&self) -> Addressee {
-        Addressee { id: self.id, partition: None }
-    }
-
-    async fn work(&self, live: &LiveRun, message: &Announced) -> Result<(), Unanswered> {
-        let run_id = message.metadata.run_id;
-        let (batch, payload) = self.transfer(run_id).download(message).await?;
-        let confirm = |remarks| {
-            let message_id = message.metadata.message_id.clone();
-            let request = ConfirmRequest { node: self.named(), run_id, message_id, remarks };
-            self.upstream.link.call(&CONFIRM, request)
+    async fn work(&self, live: &LiveRun) -> Result<(), Unanswered> {
+        let Self { lane, to, message, .. } = *self;
+        let (batch, payload) = match &live.shared_objects {
+            Some(cache) => self.transfer().download_once(message, cache).await?,
+            None => self.transfer().download(message).await?,
         };
-        let is_first = !live.has_named_runner.swap(true, Ordering::Relaxed);
-        let runner =
-            is_first.then(|| format!("has runner {}", self.options.workers.lifetime.name()));
-        let remarks = runner.into_iter().chain(live.forker.take_slowdown()).collect();
+        let request = ConfirmRequest {
+            node: named(to.id),
+            run_id: message.metadata.run_id,
+            message_id: message.metadata.message_id.clone(),
+            remarks: live.take_remarks(lane),
+        };
         // A refusal leaves the ClientApp to finish, since its context must not be half a step ahead.
-        let answer = live.answer(self.addressee(), (message.annotate(batch), payload));
-        let (_, reply) = tokio::join!(confirm(remarks), answer);
-        live.share_output().await;
+        let answer = live.answer(lane, to, (message.annotate(batch), payload));
+        let (_, reply) = tokio::join!(self.node.upstream.link.call(&CONFIRM, request), answer);
+        live.share_output(lane).await;
         let (batch, payload) = reply?;
-        self.reply(run_id, batch, payload).await
+        self.reply(batch, payload).await
     }
 
-    async fn reply(&self, run_id: u64, batch: Batch, payload: Payload) -> Result<(), Unanswered> {
+    async fn reply(&self, batch: Batch, payload: Payload) -> Result<(), Unanswered> {
         let (messages, packed) =
             transfer::pack(batch, payload).await.map_err(Unanswered::unsendable)?;
-        let request = ReplyRequest { node: self.named(), messages: Some(messages) };
-        let missing = self.upstream.link.call(&REPLY, request).await?;
-        Ok(self.transfer(run_id).upload(&packed, missing.ids).await?)
+        let request = ReplyRequest { node: named(self.to.id), messages: Some(messages) };
+        let missing = self.node.upstream.link.call(&REPLY, request).await?;
+        Ok(self.transfer().upload(&packed, missing.ids).await?)
     }
 
-    fn transfer(&self, run_id: u64) -> Transfer<'_> {
-        Transfer { link: &self.upstream.link, calls: &transfer::FLEET, node_id: self.id, run_id }
+    fn transfer(&self) -> Transfer<'_> {
+        let (link, run_id) = (&self.node.upstream.link, self.message.metadata.run_id);
+        Transfer { link, calls: &transfer::FLEET, node_id: self.to.id, run_id }
     }
 }

@@ -1,10 +1,10 @@
-//! What one seat keeps for the runs that it works for.
+//! What a node or a group keeps for the runs that it works for.
 
 use std::{
     collections::BTreeMap,
     fs, mem,
     path::{Path, PathBuf},
-    sync::{Arc, atomic::AtomicBool},
+    sync::Arc,
     time::Duration,
 };
 
@@ -16,19 +16,21 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use umbel_host::resources::Seat;
 use umbel_runner::{
     attend::{files::AppFiles, own_copy},
-    frames::{Batch, Project, Run},
-    link::Link,
+    frames::{Batch, Project},
     payload::Payload,
-    transfer::Announced,
+    transfer::{Announced, ObjectCache},
     workers::{
         Addressee, Answerer, Archive, ForkServer, Forker, Lifetime, Line, RunFolders, Unanswered,
+        WorkerOptions,
     },
 };
+use umbel_wire::flower;
 
-use super::{NativeOptions, Workplace, sharing::Sender};
-use crate::Name;
+use super::{GroupOptions, NativeOptions, Workplace, apps::install_app, sharing::Sender};
+use crate::upstream::Upstream;
 
 /// How long the end of a run waits for the server to take its ClientApps' last words.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -36,13 +38,20 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 pub(super) struct LiveRun {
     options: Arc<NativeOptions>,
     answerer: Answerer,
-    pub forker: Arc<Forker>,
+    lanes: Vec<LaneWorkers>,
+    /// Only a group has one, since a real node gets a model once.
+    pub shared_objects: Option<ObjectCache>,
+    /// What calls the ClientApp, until the run's log has been told.
+    introduction: Mutex<Option<String>>,
+    pub ended: CancellationToken,
+}
+
+/// What one lane has for one run.
+struct LaneWorkers {
+    forker: Arc<Forker>,
     /// `None` once the run has ended.
     line: tokio::sync::Mutex<Option<Line>>,
     sender: Option<Arc<Sender>>,
-    /// Whether the run's log has been told what calls the ClientApp.
-    pub has_named_runner: AtomicBool,
-    pub ended: CancellationToken,
 }
 
 fn copy_of_app(runs: &Path, run: u64) -> PathBuf {
@@ -52,14 +61,16 @@ fn copy_of_app(runs: &Path, run: u64) -> PathBuf {
 impl LiveRun {
     pub async fn answer(
         &self,
+        lane: usize,
         to: Addressee,
         (batch, payload): (Batch, Payload),
     ) -> Result<(Batch, Payload), Unanswered> {
-        let mut line = self.line.lock().await;
+        let LaneWorkers { line, sender, .. } = &self.lanes[lane];
+        let mut line = line.lock().await;
         let line = line.as_mut().context("its run has ended")?;
         let answer = self.answerer.answer(to, (batch, payload.into()), line).await;
         // The files of a node that works with its ServerApp are among the run's outputs already.
-        if let (Some(sender), Workplace::Own(..)) = (&self.sender, &self.options.workplace) {
+        if let (Some(sender), Workplace::Own(..)) = (sender, &self.options.workplace) {
             let partition = to.partition.map(|partition| partition.id);
             sender.send_files(partition, &self.answerer.run_dir(to)?).await;
         }
@@ -84,18 +95,24 @@ impl LiveRun {
         batch
     }
 
+    /// For the run's log. The first lane speaks for all, since they import the same libraries.
+    pub fn take_remarks(&self, lane: usize) -> Vec<String> {
+        let slowdown = self.lanes[lane].forker.take_slowdown().filter(|_| lane == 0);
+        self.introduction.lock().take().into_iter().chain(slowdown).collect()
+    }
+
     /// To be called before a reply is sent.
-    pub async fn share_output(&self) {
-        if let Some(sender) = &self.sender {
+    pub async fn share_output(&self, lane: usize) {
+        if let Some(sender) = &self.lanes[lane].sender {
             sender.send().await;
         }
     }
 
     /// Forks the next worker while the ServerApp aggregates. Trouble is left for the next message
     /// to meet again, and to report.
-    pub async fn prepare_next(self: Arc<Self>) {
+    pub async fn prepare_next(self: Arc<Self>, lane: usize) {
         let prepare = async {
-            if let Some(line) = &mut *self.line.lock().await {
+            if let Some(line) = &mut *self.lanes[lane].line.lock().await {
                 let _ = line.prepare().await;
             }
         };
@@ -111,25 +128,41 @@ impl LiveRun {
     }
 }
 
+/// What one lane keeps between runs.
+struct Station {
+    workers: Arc<WorkerOptions>,
+    /// Fork servers that no run uses. They are all for the same app, or have not been opened.
+    spare: Mutex<Vec<ForkServer>>,
+}
+
 pub(super) struct Runs {
     options: Arc<NativeOptions>,
-    /// Its place among its group's seats.
-    seat: u32,
-    state_memory: u64,
+    pub group: Option<GroupOptions>,
+    stations: Arc<[Station]>,
     live: Mutex<BTreeMap<u64, Arc<LiveRun>>>,
-    /// Fork servers that no run uses. They are all for the same app, or have not been opened.
-    spare: Arc<Mutex<Vec<ForkServer>>>,
+    /// Held while a run begins, since all lanes may get their first message of it at once.
+    beginning: tokio::sync::Mutex<()>,
     /// The tasks that end runs' workers.
     endings: TaskTracker,
     pub has_grown: Notify,
 }
 
 impl Runs {
-    pub fn new(options: NativeOptions, seat: u32, state_memory: u64) -> Self {
-        // If Python cannot start, the first message tries again, and its reply says why.
-        let spare = Arc::new(Mutex::new(Vec::from_iter(ForkServer::start(&options.workers).ok())));
-        let (live, endings, has_grown) = Default::default();
-        Self { options: options.into(), seat, state_memory, live, spare, endings, has_grown }
+    /// Starts Python for each seat.
+    pub fn new(options: NativeOptions, group: Option<GroupOptions>) -> Self {
+        let seats = group.as_ref().map_or(vec![Seat::default()], |group| group.seats.clone());
+        let stations = seats.into_iter().map(|seat| {
+            let workers = Arc::new(WorkerOptions { seat, ..options.workers.clone() });
+            // If Python cannot start, the first message tries again, and its reply says why.
+            Station { spare: Vec::from_iter(ForkServer::start(&workers).ok()).into(), workers }
+        });
+        let stations = stations.collect();
+        let (live, beginning, endings, has_grown) = Default::default();
+        Self { options: options.into(), group, stations, live, beginning, endings, has_grown }
+    }
+
+    pub fn lanes(&self) -> usize {
+        self.stations.len()
     }
 
     pub fn ids(&self) -> Vec<u64> {
@@ -140,15 +173,31 @@ impl Runs {
         self.live.lock().get(&id).cloned()
     }
 
-    /// `node` is `None` for virtual nodes.
-    pub fn begin(
+    /// `holder` has one of the run's messages, and so may fetch its app.
+    pub async fn begin(
         &self,
-        run: Run,
+        run: &flower::Run,
+        upstream: &Upstream,
+        holder: Option<flower::Node>,
+    ) -> Result<Arc<LiveRun>, Unanswered> {
+        let _beginning = self.beginning.lock().await;
+        if let Some(live) = self.get(run.run_id) {
+            return Ok(live);
+        }
+        let project = install_app(&self.options, run, &upstream.link, holder).await?;
+        let live = Arc::new(self.prepare(run, project, upstream)?);
+        self.live.lock().insert(run.run_id, live.clone());
+        self.has_grown.notify_one();
+        Ok(live)
+    }
+
+    fn prepare(
+        &self,
+        run: &flower::Run,
         project: Project,
-        node: Option<&Name>,
-        link: &Arc<Link>,
-    ) -> anyhow::Result<Arc<LiveRun>> {
-        let (options, id) = (self.options.clone(), run.run_id);
+        Upstream { identity, link, .. }: &Upstream,
+    ) -> anyhow::Result<LiveRun> {
+        let (options, id, group) = (self.options.clone(), run.run_id, self.group.as_ref());
         let (folders, archive) = match &options.workplace {
             Workplace::Own(folder, archive) => {
                 let app = own_copy::make(&project.folder, &copy_of_app(folder, id))
@@ -164,29 +213,39 @@ impl Runs {
             Workplace::WithServerApp(state_dir) => {
                 let (mut folders, states) =
                     RunFolders::with_server_app(&AppFiles::new(state_dir, id))?;
-                folders.run_dir.extend(node.map(Name::to_string));
+                folders.run_dir.extend(group.is_none().then(|| identity.name.to_string()));
                 (folders, Archive::with_checkpoints(states))
             }
         };
         let config = options.node_config.clone();
-        let answerer = Answerer::new(run, folders, config, archive, self.state_memory)?;
-        let (workers, spare) = (options.workers.clone().into(), self.spare.lock().pop());
-        let forker = Forker::new(workers, project, spare, self.seat);
-        let live = Arc::new(LiveRun {
-            line: Some(Line::new(forker.clone())).into(),
-            sender: forker.sharing.clone().map(|sharing| Sender::new(link.clone(), id, sharing)),
-            has_named_runner: false.into(),
-            ended: CancellationToken::new(),
+        let state_memory = group.map_or(u64::MAX, |group| group.state_memory);
+        let answerer = Answerer::new(run.clone().into(), folders, config, archive, state_memory)?;
+        let ended = CancellationToken::new();
+        let lanes = self.stations.iter().zip(0..).map(|(Station { workers, spare }, number)| {
+            let forker = Forker::new(workers.clone(), project.clone(), spare.lock().pop(), number);
+            let sender =
+                forker.sharing.clone().map(|sharing| Sender::new(link.clone(), id, sharing));
+            if let Some(sender) = sender.clone() {
+                tokio::spawn(ended.clone().run_until_cancelled_owned(sender.keep_sending()));
+            }
+            LaneWorkers { line: Some(Line::new(forker.clone())).into(), forker, sender }
+        });
+        Ok(LiveRun {
+            lanes: lanes.collect(),
+            shared_objects: group.map(|_| ObjectCache::default()),
+            introduction: Some(self.introduction()).into(),
             options,
             answerer,
-            forker,
-        });
-        if let Some(sender) = live.sender.clone() {
-            tokio::spawn(live.ended.clone().run_until_cancelled_owned(sender.keep_sending()));
-        }
-        self.live.lock().insert(id, live.clone());
-        self.has_grown.notify_one();
-        Ok(live)
+            ended,
+        })
+    }
+
+    /// Continues a sentence that starts with the name of the node or group.
+    fn introduction(&self) -> String {
+        let (runner, lanes) = (self.options.workers.lifetime.name(), self.lanes());
+        let Some(group) = &self.group else { return format!("has runner {runner}") };
+        let (nodes, plural) = (group.partitions.len(), if lanes == 1 { "" } else { "s" });
+        format!("has {nodes} virtual nodes on {lanes} {runner} worker{plural}")
     }
 
     /// Returns at once. The run's workers end in the background.
@@ -196,10 +255,14 @@ impl Runs {
         if let Workplace::Own(_, archive) = &self.options.workplace {
             archive.is_due.notify_one();
         }
-        let spare = self.spare.clone();
+        let stations = self.stations.clone();
         self.endings.spawn(async move {
-            let Some(line) = live.line.lock().await.take() else { return };
-            line.end().await;
+            let end_line = async |lane: &LaneWorkers| {
+                if let Some(line) = lane.line.lock().await.take() {
+                    line.end().await;
+                }
+            };
+            join_all(live.lanes.iter().map(end_line)).await;
             live.answerer.tidy();
             if let Workplace::Own(folder, _) = &live.options.workplace {
                 let copy = copy_of_app(folder, id);
@@ -207,12 +270,15 @@ impl Runs {
                     let _ = fs::remove_dir_all(copy);
                 }
             }
-            if let Some(server) = live.forker.end().await.filter(|_| !live.options.recycle) {
-                let mut spare = spare.lock();
-                spare.retain(|other| other.project == server.project);
-                spare.push(server);
+            for (LaneWorkers { forker, .. }, station) in live.lanes.iter().zip(&*stations) {
+                if let Some(server) = forker.end().await.filter(|_| !live.options.recycle) {
+                    let mut spare = station.spare.lock();
+                    spare.retain(|other| other.project == server.project);
+                    spare.push(server);
+                }
             }
-            let _ = timeout(LAST_WORDS, live.share_output()).await;
+            let last_words = (0..stations.len()).map(|lane| live.share_output(lane));
+            let _ = timeout(LAST_WORDS, join_all(last_words)).await;
         });
     }
 
@@ -221,7 +287,7 @@ impl Runs {
         self.endings.close();
         self.endings.wait().await;
         self.endings.reopen();
-        let spare = mem::take(&mut *self.spare.lock());
-        join_all(spare.into_iter().map(ForkServer::kill)).await;
+        let spare = self.stations.iter().flat_map(|station| mem::take(&mut *station.spare.lock()));
+        join_all(spare.map(ForkServer::kill)).await;
     }
 }

@@ -4,17 +4,34 @@ use std::{sync::Arc, time::Duration};
 use umbel_run_state::Patience;
 
 use umbel_run_state::{
-    Answer, AppProof, Envelope, Instruction, MessageId, NodeId, ObjectId, PullId, Pulled, Refusal,
-    Replies, Reply, RunId, Topic,
+    Answer, AppProof, Envelope, Instruction, Lane, MessageId, NodeId, ObjectId, PullId, Pulled,
+    Refusal, Replies, Reply, RunId, Topic,
 };
 use umbel_wire::Fault;
 
 use crate::{Coordinator, NodeCaller, error_replies, objects::blobs_in};
 
+/// Which of a node's workers pulls.
+#[derive(Clone, Copy)]
+pub struct Puller {
+    pub lane: u32,
+    pub lanes: u32,
+    /// A number that the node's process has drawn.
+    pub process: u64,
+}
+
+impl Puller {
+    pub const SUPERNODE: Self = Self { lane: 0, lanes: 1, process: 0 };
+
+    pub fn lane_of(self, caller: NodeId) -> Lane {
+        Lane { caller, number: self.lane, of: self.lanes }
+    }
+}
+
 /// Ends the pull when its call ends. A call that is dropped means that the node hung up.
 struct HeldPull<'a> {
     coordinator: &'a Coordinator,
-    node: NodeId,
+    lane: Lane,
     pull: PullId,
     broken: bool,
 }
@@ -22,7 +39,7 @@ struct HeldPull<'a> {
 impl Drop for HeldPull<'_> {
     fn drop(&mut self) {
         self.coordinator
-            .note(|live, now| live.state.end_pull(self.node, self.pull, self.broken, now));
+            .note(|live, now| live.state.end_pull(self.lane, self.pull, self.broken, now));
     }
 }
 
@@ -41,25 +58,27 @@ impl Coordinator {
         .await
     }
 
-    /// The node's next message, waited for up to `hold`.
+    /// The lane's next message, waited for up to `hold`.
     pub async fn pull(
         &self,
         caller: NodeCaller,
+        puller: Puller,
         hold: Duration,
     ) -> Result<Option<Arc<Envelope>>, Fault> {
         let begun = self.apply(|live, now| {
-            let id = caller.id(&live.state)?;
-            live.state.note_skew(id, caller.skew, now);
-            let is_new = !live.state.is_overtaken(id, caller.signed_at);
-            Ok(is_new.then(|| (id, live.state.begin_pull(id, now))))
+            let lane = puller.lane_of(caller.id(&live.state)?);
+            live.state.require_sole_process(lane.caller, puller.process, now)?;
+            live.state.note_skew(lane.caller, caller.skew, now);
+            let is_new = !live.state.is_overtaken(lane, caller.signed_at);
+            Ok(is_new.then(|| (lane, live.state.begin_pull(lane, now))))
         });
-        let Ok(Some((node, pull))) = begun.result else {
+        let Ok(Some((lane, pull))) = begun.result else {
             return begun.committed().await.map(|_| None);
         };
 
-        let mut held = HeldPull { coordinator: self, node, pull, broken: true };
-        let outcome = self.hold(Topic::Inbox(node), self.now() + hold, |state, now| {
-            Ok(match state.poll_pull(node, pull, now) {
+        let mut held = HeldPull { coordinator: self, lane, pull, broken: true };
+        let outcome = self.hold(Topic::Inbox(lane.caller), self.now() + hold, |state, now| {
+            Ok(match state.poll_pull(lane, pull, now) {
                 Pulled::Message(envelope) => Some(Some(envelope)),
                 Pulled::Superseded => Some(None),
                 Pulled::Nothing => None,
@@ -78,7 +97,8 @@ impl Coordinator {
         message: MessageId,
         remarks: &[String],
     ) -> Result<(), Fault> {
-        self.as_node(caller, |state, node, now| {
+        self.transact(|state, now| {
+            let node = caller.answerer(state)?;
             state.take_remarks(node, (run, message), remarks, now);
             state.confirm_delivery(node, run, message, now)
         })
@@ -87,7 +107,7 @@ impl Coordinator {
 
     /// The node announces its reply. Returns the objects to upload.
     pub async fn reply(&self, caller: NodeCaller, reply: Reply) -> Result<Vec<ObjectId>, Fault> {
-        self.as_node(caller, |state, node, now| state.reply(node, reply, now)).await
+        self.transact(|state, now| state.reply(caller.answerer(state)?, reply, now)).await
     }
 
     /// The messages whose answer the ServerApp has not collected yet.

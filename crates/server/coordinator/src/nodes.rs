@@ -1,11 +1,10 @@
 //! Nodes join and leave, and operators arrange them.
 
 use std::time::Duration;
-use umbel_run_state::{MessageId, RunId};
 
 use umbel_run_state::{
-    Actor, Attachment, FederationChange, FederationId, KeyId, Labels, NewNode, NodeId, Refusal,
-    Simulation, State, Time, TokenHash, Topic,
+    Actor, Attachment, FederationChange, FederationId, KeyId, Labels, NewNode, NodeId, Orders,
+    Refusal, RunId, Simulation, State, Time, TokenHash, Topic,
 };
 use umbel_wire::Fault;
 
@@ -26,6 +25,11 @@ pub struct NodeCaller {
 impl NodeCaller {
     pub fn id(&self, state: &State) -> Result<NodeId, Refusal> {
         state.nodes().of_key(self.key, self.named)
+    }
+
+    /// In a call about a message, a group names the virtual node that has it.
+    pub fn answerer(&self, state: &State) -> Result<NodeId, Refusal> {
+        state.nodes().answerer(self.key, self.named)
     }
 
     pub fn introduce(&self, address: String, heartbeat_interval: Duration) -> NewNode {
@@ -183,18 +187,17 @@ impl Coordinator {
         }
     }
 
-    /// Those of the runs that have ended, and the message that the node is too late to answer. If
-    /// there is neither, that is waited for up to `hold`.
+    /// If there are none, they are waited for up to `hold`.
     pub async fn orders(
         &self,
         caller: NodeCaller,
         runs: &[RunId],
         hold: Duration,
-    ) -> Result<(Vec<RunId>, Option<MessageId>), Fault> {
+    ) -> Result<Orders, Fault> {
         let id = self.as_node(caller, |_, id, _| Ok(id)).await?;
         let orders = self.hold(Topic::Orders(id), self.now() + hold, |state, _| {
             let orders = state.orders(id, runs);
-            Ok((orders != Default::default()).then_some(orders))
+            Ok((orders != Orders::default()).then_some(orders))
         });
         Ok(orders.await?.unwrap_or_default())
     }

@@ -29,7 +29,7 @@ pub enum ObjectCaller {
 impl ObjectCaller {
     fn admit(self, state: &mut State, now: Time) -> Result<(Party, RunId), Refusal> {
         match self {
-            Self::Node(node, run) => Ok((Party::Node(node.id(state)?), run)),
+            Self::Node(node, run) => Ok((Party::Node(node.answerer(state)?), run)),
             Self::App(proof) => Ok((Party::App, state.admit_app(proof, now)?)),
         }
     }

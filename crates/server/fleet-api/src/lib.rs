@@ -2,7 +2,6 @@
 //! is the coordinator's.
 
 mod admission;
-mod groups;
 mod membership;
 mod messages;
 mod runner;
@@ -53,7 +52,8 @@ impl Fleet {
             .unary(Rpc::limited("Reply", REPLY_BYTES), runner::reply)
             .unary("Watch", runner::watch)
             .unary("ListSpent", runner::list_spent);
-        let groups = groups::routes(Routes::new(fleet.clone(), "umbel.v1.runner.GroupRunner"));
+        let old_groups = Routes::new(fleet.clone(), "umbel.v1.runner.GroupRunner")
+            .unary("Watch", supervision::turn_away_group);
         let supervision = Routes::new(fleet, SERVICE_NAME)
             .generated(supervisors, ["Watch", "ReportFault", "Detach"]);
         Router::default()
@@ -62,7 +62,7 @@ impl Fleet {
             .with(join)
             .with(flower)
             .with(sharing::with_sharing(runner))
-            .with(groups)
+            .with(old_groups)
             .with(supervision)
     }
 }

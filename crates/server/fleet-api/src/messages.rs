@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use umbel_coordinator::ObjectCaller;
+use umbel_coordinator::{ObjectCaller, Puller};
 use umbel_messages::ObjectPush;
 use umbel_net::{Incoming, Protocol, Reply};
 use umbel_run_state::{NodeId, RunId};
@@ -25,8 +25,8 @@ pub async fn pull(
     caller: SignedCaller,
     request: PullMessagesRequest,
 ) -> Result<PullMessagesResponse, Fault> {
-    let envelope =
-        fleet.coordinator.pull(caller.naming(request.node), hold(caller.protocol)).await?;
+    let (node, hold) = (caller.naming(request.node), hold(caller.protocol));
+    let envelope = fleet.coordinator.pull(node, Puller::SUPERNODE, hold).await?;
     let (messages_list, message_object_trees) = umbel_messages::outgoing(envelope);
     Ok(PullMessagesResponse { messages_list, message_object_trees })
 }
@@ -63,8 +63,9 @@ pub async fn get_fab(
     request: GetFabRequest,
 ) -> Result<GetFabResponse, Fault> {
     let (node, run) = (caller.naming(request.node), RunId(request.run_id));
-    let hash =
-        fleet.coordinator.find(|state, _| Ok(state.run_for_node(node.id(state)?, run)?.app.fab));
+    let hash = fleet
+        .coordinator
+        .find(|state, _| Ok(state.run_for_node(node.answerer(state)?, run)?.app.fab));
     let hash = hash.await?;
     if request.hash_str.parse() != Ok(hash) {
         return Err(Fault::new(FaultKind::Forbidden, format!("that is not the FAB of run {run}")));

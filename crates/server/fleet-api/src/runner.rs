@@ -1,8 +1,8 @@
-//! What Umbel's own node calls, in the place of Flower's calls for messages.
+//! What Umbel's own node or group calls, in the place of Flower's calls for messages.
 
 use std::{sync::Arc, time::Duration};
 
-use umbel_coordinator::ObjectCaller;
+use umbel_coordinator::{NodeCaller, ObjectCaller, Puller};
 use umbel_messages::{announce_with_objects, outgoing_with_objects};
 use umbel_run_state::{NodeId, RunId};
 use umbel_wire::{Fault, flower::Empty, umbel::runner::*};
@@ -15,10 +15,12 @@ use crate::{
 
 /// Common proxies wait 60 s.
 const TAKE_HOLD: Duration = Duration::from_secs(50);
+/// The server keeps a little for each lane.
+const MOST_LANES: u32 = 4096;
 const MOST_REMARKS: usize = 4;
 
 /// A line break would let a node write a line that does not bear its name.
-pub(crate) fn remarks(sent: &[String]) -> Vec<String> {
+fn remarks(sent: &[String]) -> Vec<String> {
     let kept = sent.iter().take(MOST_REMARKS);
     kept.map(|text| clipped(text).replace(char::is_control, " ")).collect()
 }
@@ -29,20 +31,28 @@ pub async fn take(
     request: TakeRequest,
 ) -> Result<TakeResponse, Fault> {
     let (coordinator, node) = (&fleet.coordinator, caller.naming(request.node));
-    let Some(envelope) = coordinator.pull(node, TAKE_HOLD).await? else {
+    let puller =
+        Puller { lane: request.lane, lanes: request.lanes.max(1), process: request.process };
+    if puller.lane >= puller.lanes || puller.lanes > MOST_LANES {
+        return Err(Fault::malformed(format!("a lane must be one of at most {MOST_LANES}")));
+    }
+    let Some(envelope) = coordinator.pull(node, puller, TAKE_HOLD).await? else {
         return Ok(TakeResponse::default());
     };
-    let run = coordinator.peek(|state, _| {
-        let hold = state.nodes().get(node.id(state).ok()?)?.record.holding.as_ref()?;
-        let run = state.runs().get(hold.run).filter(|_| hold.message == envelope.tree.root())?;
-        Some(umbel_messages::run(run, String::new()))
+    let held = coordinator.peek(|state, _| {
+        let holder = state.nodes().holders_in(puller.lane_of(node.id(state).ok()?)).next()?;
+        let hold = holder.holding.as_ref().filter(|hold| hold.message == envelope.tree.root())?;
+        let run = umbel_messages::run(state.runs().get(hold.run)?, String::new());
+        Some((holder.id, holder.partition(), run))
     })?;
     // The message was taken from the node while its offer was being committed.
-    let Some(run) = run else { return Ok(TakeResponse::default()) };
-    let downloader = ObjectCaller::Node(node, RunId(run.run_id));
+    let Some((holder, partition, run)) = held else { return Ok(TakeResponse::default()) };
+    let downloader =
+        ObjectCaller::Node(NodeCaller { named: Some(holder), ..node }, RunId(run.run_id));
     Ok(TakeResponse {
         messages: Some(outgoing_with_objects(coordinator, downloader, vec![envelope]).await),
         runs: Vec::from_iter((!request.known_runs.contains(&run.run_id)).then_some(run)),
+        partition,
     })
 }
 
@@ -78,10 +88,10 @@ pub async fn watch(
     let node = caller.naming(request.node);
     fleet.coordinator.heartbeat(node).await?;
     let runs: Vec<_> = request.runs.into_iter().map(RunId).collect();
-    let (ended, overdue) = fleet.coordinator.orders(node, &runs, WATCH_HOLD).await?;
+    let orders = fleet.coordinator.orders(node, &runs, WATCH_HOLD).await?;
     Ok(WatchResponse {
-        ended_runs: ended.iter().map(|run| run.0).collect(),
-        overdue_message_id: overdue.map(|id| id.to_string()),
+        ended_runs: orders.ended_runs.iter().map(|run| run.0).collect(),
+        overdue_message_ids: orders.overdue.iter().map(ToString::to_string).collect(),
     })
 }
 

@@ -1,17 +1,15 @@
 //! What `umbel node` tells the server, and asks of it.
 
-use std::time::Duration;
-use umbel_run_state::NodeId;
-use umbel_wire::flower::object::digest;
+use std::{sync::Arc, time::Duration};
 
 use tonic::{Request, Response, Status};
 use umbel_coordinator::Token;
 use umbel_net::admitted;
-use umbel_run_state::{Attachment, NewNode};
+use umbel_run_state::{Attachment, NewNode, NodeId};
 use umbel_wire::{
-    Fault, check_name,
-    flower::releases::is_version,
-    umbel::{supervision_server::Supervision, *},
+    Fault, FaultKind, check_name,
+    flower::{Empty, object::digest, releases::is_version},
+    umbel::{runner::GROUP_REVISION, supervision_server::Supervision, *},
 };
 
 use crate::{Fleet, admission::SignedCaller, membership::introduce};
@@ -27,6 +25,17 @@ pub(crate) fn clipped(cause: &str) -> &str {
 fn id_of(name: &str) -> NodeId {
     let hash = digest(name.as_bytes());
     NodeId(u64::from_le_bytes(*hash.first_chunk().expect("a hash has 32 bytes")).max(2))
+}
+
+fn other_revision() -> Fault {
+    let text =
+        "`umbel node --virtual` must be of the same release as its server: upgrade the older one";
+    Fault::new(FaultKind::Conflict, text)
+}
+
+/// A group that had joined before the server's upgrade would otherwise repeat this call in silence.
+pub async fn turn_away_group(_: Arc<Fleet>, _: SignedCaller, _: Empty) -> Result<Empty, Fault> {
+    Err(other_revision())
 }
 
 #[tonic::async_trait]
@@ -46,7 +55,11 @@ impl Supervision for Fleet {
             partitions,
             is_native,
             place_in_job,
+            group_revision,
         } = request;
+        if partitions.is_some() && group_revision != GROUP_REVISION {
+            return Err(other_revision().into());
+        }
         check_name("node", &name)?;
         let release = release.filter(|text| is_version(text));
         let mut new = NewNode { release, ..introduce(&caller, heartbeat_interval)? };
@@ -70,7 +83,7 @@ impl Supervision for Fleet {
         let attachment = Attachment { name, labels, supervision, partitions };
         let id =
             self.coordinator.attach_node(&new, attachment, join_token, self.lists(new.key)).await?;
-        Ok(Response::new(AttachResponse { node_id: id.0 }))
+        Ok(Response::new(AttachResponse { node_id: id.0, group_revision: GROUP_REVISION }))
     }
 
     async fn watch(

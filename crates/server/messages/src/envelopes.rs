@@ -128,21 +128,6 @@ pub fn reply(node: NodeId, envelopes: &[Bytes], trees: &[ObjectTree]) -> Result<
     let ([envelope], [tree]) = (envelopes, trees) else {
         return Err(Fault::malformed("a node pushes exactly one reply, with one object tree"));
     };
-    let (sender, reply) = open_reply(envelope, tree)?;
-    if sender != node {
-        let text = format!("node {node} cannot reply in the name of node {sender}");
-        return Err(Fault::new(FaultKind::Forbidden, text));
-    }
-    Ok(reply)
-}
-
-/// Each comes with the node that it claims to be from.
-pub fn replies(envelopes: &[Bytes], trees: &[ObjectTree]) -> Result<Vec<(NodeId, Reply)>, Fault> {
-    require(envelopes.len() == trees.len(), "each reply must have one object tree")?;
-    envelopes.iter().zip(trees).map(|(envelope, tree)| open_reply(envelope, tree)).collect()
-}
-
-fn open_reply(envelope: &Bytes, tree: &ObjectTree) -> Result<(NodeId, Reply), Fault> {
     let (metadata, error, envelope) = open(envelope, tree)?;
     let crashed = error.as_ref().is_some_and(|error| error.code == CLIENT_APP_CRASHED);
     let app_error = error.map(|error| kept_error(&error.reason));
@@ -150,7 +135,11 @@ fn open_reply(envelope: &Bytes, tree: &ObjectTree) -> Result<(NodeId, Reply), Fa
     require(!metadata.reply_to_message_id.is_empty(), "a node's message must be a reply")?;
     let answers = object_id(&metadata.reply_to_message_id)?;
     let (sender, run) = (NodeId(metadata.src_node_id), RunId(metadata.run_id));
-    Ok((sender, Reply { run, answers, app_error, crashed, envelope }))
+    if sender != node {
+        let text = format!("node {node} cannot reply in the name of node {sender}");
+        return Err(Fault::new(FaultKind::Forbidden, text));
+    }
+    Ok(Reply { run, answers, app_error, crashed, envelope })
 }
 
 /// The start of a ClientApp's error, and that of its traceback.

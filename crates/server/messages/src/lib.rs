@@ -14,7 +14,7 @@ mod upload;
 
 pub use conversions::{FromProto, ToProto};
 pub use download::pull_object;
-pub use envelopes::{instructions, kept_error, object_id, outgoing, replies, reply};
+pub use envelopes::{instructions, kept_error, object_id, outgoing, reply};
 pub use evidence::{platform, uses};
 pub use inline::{announce_with_objects, outgoing_with_objects};
 pub use names::{FEDERATION, federation_id, federation_name};

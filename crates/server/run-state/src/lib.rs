@@ -50,9 +50,9 @@ pub use settings::{Limits, Settings};
 pub use state::{
     State,
     campaigns::CampaignCommand,
-    groups::{GroupOrders, Lane},
     ledger::{PoolReport, PoolWaits, Work},
     messages::Pulled,
+    nodes::Orders,
     recovery::Gathering,
     reports::AppReport,
     sharing::Printed,

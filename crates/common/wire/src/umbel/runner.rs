@@ -11,8 +11,8 @@ pub const INLINE_BYTES: u64 = 1 << 20;
 /// The size into which files are cut between an executor and the server.
 pub const PIECE_BYTES: u64 = 4 << 20;
 
-/// The most messages that a lane of a group is given in one call.
-pub const MOST_AT_ONCE: u32 = 64;
+/// Rises when the calls of a group change, so that older groups and servers cannot make or serve them.
+pub const GROUP_REVISION: u32 = 1;
 
 /// The most text in one piece of what a ClientApp has printed.
 pub const PRINTED_BYTES: usize = 64 << 10;

@@ -85,17 +85,6 @@ impl Messages {
     }
 
     pub(crate) fn need(&self, party: Party, run: RunId, id: ObjectId, nodes: &Nodes) -> Need {
-        if let Party::Node(group) = party
-            && nodes.get(group).is_some_and(|node| node.record.is_group())
-        {
-            let is_its_reply = |key| {
-                let record = self.record(key);
-                matches!(record.stage, Stage::Replying { .. })
-                    && nodes.get(record.node).is_some_and(|node| node.record.group() == Some(group))
-            };
-            let is_wanted = self.waiting_for(run, id).any(is_its_reply);
-            return if is_wanted { Need::Wanted } else { Need::Satisfied };
-        }
         let mut keys = self.of_run(run).map(|record| (run, record.id));
         let is_announced = match party {
             Party::Node(node) => self

@@ -15,6 +15,35 @@ use crate::{
 /// admitted host could outvote all others.
 pub const ALLOWANCE_LABEL: &str = "virtual-nodes";
 
+/// The nodes that one worker serves. They take one message at a time, and pull it together.
+#[derive(Clone, Copy, Debug)]
+pub struct Lane {
+    /// A real node, or a group.
+    pub caller: NodeId,
+    /// In a group, it has the partitions that leave this remainder when divided by `of`.
+    pub number: u32,
+    pub of: u32,
+}
+
+/// A real node is its own lane.
+impl From<NodeId> for Lane {
+    fn from(caller: NodeId) -> Self {
+        Self { caller, number: 0, of: 1 }
+    }
+}
+
+impl Lane {
+    pub(crate) fn serves(self, node: &NodeRecord) -> bool {
+        match node.kind {
+            NodeKind::Real => node.id == self.caller,
+            NodeKind::Group => false,
+            NodeKind::Virtual { group, partition } => {
+                group == self.caller && partition.checked_rem(self.of) == Some(self.number)
+            }
+        }
+    }
+}
+
 /// These are not hashes, so no key that signs a call has such a fingerprint.
 impl KeyId {
     pub(crate) fn of_member(group: NodeId, partition: u32) -> Self {
@@ -82,10 +111,26 @@ impl Nodes {
         self.virtual_nodes(group).map(|record| record.id).collect()
     }
 
-    /// Those of the group's nodes that hold a message.
-    pub(crate) fn holders(&self, group: NodeId) -> impl Iterator<Item = &NodeRecord> {
-        let holders = self.groups.holders.range((group, NodeId(0))..=(group, NodeId(u64::MAX)));
-        holders.map(|&(_, id)| self.record(id))
+    /// Like [`Self::of_key`], and a group may name one of its virtual nodes.
+    pub fn answerer(&self, key: KeyId, named: Option<NodeId>) -> Result<NodeId, Refusal> {
+        let caller = self.of_key(key, None)?;
+        let member = named.and_then(|id| self.get(id)).map(|node| &node.record);
+        match member {
+            Some(member) if member.group() == Some(caller) => Ok(member.id),
+            _ => self.of_key(key, named),
+        }
+    }
+
+    /// The caller if it holds a message, or those of its virtual nodes that do.
+    pub(crate) fn holders(&self, caller: NodeId) -> impl Iterator<Item = &NodeRecord> {
+        let members = self.groups.holders.range((caller, NodeId(0))..=(caller, NodeId(u64::MAX)));
+        let itself = self.hold(caller).map(|_| caller);
+        members.map(|&(_, id)| id).chain(itself).map(|id| self.record(id))
+    }
+
+    /// Those of the lane's nodes that hold a message.
+    pub fn holders_in(&self, lane: Lane) -> impl Iterator<Item = &NodeRecord> {
+        self.holders(lane.caller).filter(move |node| lane.serves(node))
     }
 
     pub(crate) fn require_sole_process(
@@ -95,7 +140,8 @@ impl Nodes {
         cx: &mut Context,
         now: Time,
     ) -> Result<(), Refusal> {
-        if *self.nodes.volatile(group).liveness.process.get_or_insert(process) == process {
+        let Node { record, liveness } = self.nodes.volatile(group);
+        if !record.is_group() || *liveness.process.get_or_insert(process) == process {
             return Ok(());
         }
         self.incident(group, Incident::DuplicateKey, Actor::Server.because(SHARED_KEY), cx, now);

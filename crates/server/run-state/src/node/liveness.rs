@@ -4,8 +4,8 @@ use std::{collections::btree_map::Entry, time::Duration};
 
 use super::{Disconnection, NodeStep, Nodes};
 use crate::{
-    Actor, ClockStep, HumanDuration, Incident, KeyId, NewNode, Node, NodeId, NodeKind, NodeState,
-    Presence, PullId, Time, Topic, context::Context,
+    Actor, ClockStep, HumanDuration, Incident, KeyId, Lane, NewNode, Node, NodeId, NodeKind,
+    NodeState, Presence, PullId, Time, Topic, context::Context,
 };
 
 /// The heartbeat interval that stock nodes declare, for which the node timeout is meant.
@@ -63,27 +63,30 @@ impl Nodes {
 
     /// Whether a pull was held up in the network until after its own retry took a message. Taken
     /// for a new one, it would cost the node that message. `signed_at` is by the node's clock.
-    pub(crate) fn is_overtaken(&mut self, id: NodeId, signed_at: Time) -> bool {
-        let Node { record, liveness } = self.nodes.volatile(id);
-        let lag = liveness.pull_signed_at.since(signed_at);
-        let is_overtaken = record.holding.is_some() && !lag.is_zero() && lag < LONGEST_DELAY;
+    pub(crate) fn is_overtaken(&mut self, lane: Lane, signed_at: Time) -> bool {
+        let holds_one = self.holders_in(lane).next().is_some();
+        let latest =
+            self.nodes.volatile(lane.caller).liveness.pulls.entry(lane.number).or_default();
+        let lag = latest.signed_at.since(signed_at);
+        let is_overtaken = holds_one && !lag.is_zero() && lag < LONGEST_DELAY;
         if !is_overtaken {
-            liveness.pull_signed_at = signed_at;
+            latest.signed_at = signed_at;
         }
         is_overtaken
     }
 
-    pub(crate) fn note_group_pull(&mut self, group: NodeId, now: Time) {
-        self.nodes.volatile(group).liveness.last_pull = Some(now);
-    }
-
     /// The new pull displaces one that is still held.
-    pub(crate) fn begin_pull(&mut self, id: NodeId, cx: &mut Context, now: Time) -> PullId {
+    pub(crate) fn begin_pull(&mut self, lane: Lane, cx: &mut Context, now: Time) -> PullId {
         self.pulls += 1;
-        let pull = PullId(self.pulls);
-        let liveness = &mut self.nodes.volatile(id).liveness;
+        let (id, pull) = (lane.caller, PullId(self.pulls));
+        let Node { record, liveness } = self.nodes.volatile(id);
         (liveness.last_pull, liveness.idle_since) = (Some(now), now);
-        if liveness.held_pull.replace(pull).is_some() {
+        if liveness.pulls.entry(lane.number).or_default().held.replace(pull).is_none() {
+            return pull;
+        }
+        cx.wake(Topic::Inbox(id));
+        // All of a group's lanes pull anew when its connection breaks.
+        if !record.is_group() {
             let displaced = &mut liveness.displaced_pulls;
             let is_in_a_row = now.since(displaced.last) < DISPLACED_GAP;
             displaced.in_a_row = if is_in_a_row { displaced.in_a_row.saturating_add(1) } else { 1 };
@@ -97,22 +100,23 @@ impl Nodes {
                     now,
                 );
             }
-            cx.wake(Topic::Inbox(id));
         }
         pull
     }
 
-    /// Whether this is still the node's latest pull, and unanswered.
-    pub(crate) fn is_pulling(&self, id: NodeId, pull: PullId) -> bool {
-        self.get(id).is_some_and(|node| node.liveness.held_pull == Some(pull))
+    /// Whether this is still the lane's latest pull, and unanswered.
+    pub(crate) fn is_pulling(&self, lane: Lane, pull: PullId) -> bool {
+        let latest = self.get(lane.caller).and_then(|node| node.liveness.pulls.get(&lane.number));
+        latest.is_some_and(|latest| latest.held == Some(pull))
     }
 
-    pub(crate) fn end_pull(&mut self, id: NodeId, pull: PullId, hung_up: bool, now: Time) {
-        if self.is_pulling(id, pull) {
-            let liveness = &mut self.nodes.volatile(id).liveness;
-            (liveness.held_pull, liveness.idle_since) = (None, now);
+    pub(crate) fn end_pull(&mut self, lane: Lane, pull: PullId, hung_up: bool, now: Time) {
+        if self.is_pulling(lane, pull) {
+            let liveness = &mut self.nodes.volatile(lane.caller).liveness;
+            (liveness.pulls.entry(lane.number).or_default().held, liveness.idle_since) =
+                (None, now);
             if hung_up {
-                self.mark_disconnected(id, now);
+                self.mark_disconnected(lane.caller, now);
             }
         }
     }
@@ -237,7 +241,7 @@ impl Nodes {
 
     fn stall_cause(&self, node: &Node, cx: &Context, now: Time) -> Option<String> {
         let Node { record, liveness } = node;
-        // A group pulls only while it has work, and its nodes never do.
+        // A group need not pull while all its workers are busy, and its nodes never do.
         let is_idle_member = record.kind != NodeKind::Real && record.holding.is_none();
         if record.presence != Presence::Connected || is_idle_member {
             return None;
@@ -257,7 +261,7 @@ impl Nodes {
                 ))
             }
             // Only a call after the deadline tells a stuck node from a dead one.
-            None if liveness.held_pull.is_none() => {
+            None if liveness.pulls.values().all(|pull| pull.held.is_none()) => {
                 let limit = cx.settings.pull_timeout?;
                 (cx.uptime_since(liveness.idle_since, liveness.last_call?) > limit).then(|| {
                     format!("it sends heartbeats but has not pulled for {}", HumanDuration(limit))

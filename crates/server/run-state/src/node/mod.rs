@@ -54,8 +54,6 @@ pub(crate) enum NodeStep {
     /// The node has made a call of any kind.
     Call,
     Pull,
-    /// The run whose message a virtual node holds has ended.
-    Release,
     /// The node is alive, and has missed a deadline for pulling or answering.
     Stall,
     /// Its supervisor has found the SuperNode broken.
@@ -76,8 +74,6 @@ impl Presence {
             (Registered | Connected | Stalled | Restarting, Call) => None,
             // The old process of a restarting node may pull once more before it is ended.
             (Connected | Restarting, Pull) => None,
-            (Stalled, Release) => Some(Connected),
-            (Registered | Connected | Restarting | Offline, Release) => None,
             (Connected, Stall) => Some(Stalled),
             (Registered | Stalled | Restarting | Offline, Stall) => None,
             (Registered | Connected | Stalled | Restarting | Offline, Break) => Some(Restarting),
@@ -85,10 +81,7 @@ impl Presence {
             (Registered | Connected | Stalled | Restarting | Offline, Unregister) => {
                 Some(Unregistered)
             }
-            (
-                Unregistered,
-                Connect | Call | Pull | Release | Stall | Break | Leave | Unregister,
-            ) => None,
+            (Unregistered, Connect | Call | Pull | Stall | Break | Leave | Unregister) => None,
         }
     }
 }
@@ -405,7 +398,8 @@ impl Nodes {
 
     pub(crate) fn end_process(&mut self, id: NodeId, cx: &mut Context) {
         let Node { record, liveness } = self.nodes.edit(id);
-        (record.used, liveness.held_pull) = (false, None);
+        record.used = false;
+        liveness.pulls.values_mut().for_each(|pull| pull.held = None);
         cx.wake(Topic::Inbox(id));
     }
 
@@ -427,8 +421,8 @@ impl Nodes {
         if self.participants.get(&(id, hold.run)) != Some(&Participation::Worked) {
             self.participants.insert((id, hold.run), Participation::Worked);
         }
-        let Node { record, liveness } = self.nodes.edit(id);
-        (record.holding, record.used, liveness.held_pull) = (Some(hold), true, None);
+        let record = &mut self.nodes.edit(id).record;
+        (record.holding, record.used) = (Some(hold), true);
         self.groups.note_hold(record);
     }
 

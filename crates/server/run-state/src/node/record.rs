@@ -117,9 +117,8 @@ pub struct Liveness {
     pub(crate) reported_skew: f64,
     /// Why its process has said that it leaves, while a run awaits its return.
     pub(crate) farewell: Option<String>,
-    pub(crate) held_pull: Option<PullId>,
-    /// When its latest pull was signed, by its own clock.
-    pub(crate) pull_signed_at: Time,
+    /// By the number of their lane.
+    pub(crate) pulls: BTreeMap<u32, LatestPull>,
     /// Of a group: the number that its process has drawn.
     pub(crate) process: Option<u64>,
     pub(crate) displaced_pulls: DisplacedPulls,
@@ -127,6 +126,14 @@ pub struct Liveness {
     pub(crate) idle_since: Time,
     /// Since when it has been free to take a message.
     pub(crate) free_since: Time,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct LatestPull {
+    /// `None` once it has been answered.
+    pub held: Option<PullId>,
+    /// By the node's own clock.
+    pub signed_at: Time,
 }
 
 /// Pulls that displaced a held one. Two processes with one key do that to each other every few

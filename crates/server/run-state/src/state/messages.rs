@@ -7,9 +7,9 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::State;
 use crate::{
     Actor, Envelope, ErrorCode, ErrorReplyRecord, Hold, HoldPhase, HumanDuration, Instruction,
-    MessageId, MessageRecord, Need, NodeId, NodeState, ObjectId, ObjectLocation, ObjectRecord,
-    ObjectSource, Party, Presence, PullId, Refusal, Replies, Reply, Role, RunId, RunRecord, Stage,
-    Time, Upload,
+    Lane, MessageId, MessageRecord, Need, NodeId, NodeState, ObjectId, ObjectLocation,
+    ObjectRecord, ObjectSource, Party, Presence, PullId, Refusal, Replies, Reply, Role, RunId,
+    RunRecord, Stage, Time, Topic, Upload,
     message::{MessageKey, MessageStep, collecting::POLLING_MEMORY},
     node::NodeStep,
 };
@@ -80,7 +80,7 @@ impl State {
                 format!("{} is outside the run's placement", node.record)
             }
             Some(node) if node.record.takes_messages() => {
-                node.record.group().into_iter().for_each(|group| self.wake_group(group));
+                node.record.group().into_iter().for_each(|group| self.cx.wake(Topic::Inbox(group)));
                 self.messages.advance(key, MessageStep::Enqueue, &mut self.cx, now);
                 return;
             }
@@ -165,16 +165,12 @@ impl State {
     }
 
     /// A node repeats an upload without end, so one that can never arrive must be given up here.
-    /// `uploader` is the node, or its group.
-    pub fn upload_broke_off(&mut self, uploader: NodeId, run: RunId, id: ObjectId, now: Time) {
+    pub fn upload_broke_off(&mut self, node: NodeId, run: RunId, id: ObjectId, now: Time) {
         for key in self.messages.waiting_for(run, id).collect::<Vec<_>>() {
-            let Some(MessageRecord { node, stage: Stage::Replying { .. }, .. }) =
-                self.messages.get(key)
-            else {
-                continue;
+            let is_its_reply = |record: &MessageRecord| {
+                record.node == node && matches!(record.stage, Stage::Replying { .. })
             };
-            let node = *node;
-            if self.nodes.get(node).map(|n| n.record.group().unwrap_or(node)) != Some(uploader) {
+            if !self.messages.get(key).is_some_and(is_its_reply) {
                 continue;
             }
             let broken = self.messages.note_broken_upload(key, id, now);
@@ -199,9 +195,6 @@ impl State {
         let Party::Node(node) = party else {
             return self.runs.running(run).map(|_| self.messages.source(run, id));
         };
-        if self.nodes.get(node).ok_or(Refusal::WrongNode(node))?.record.is_group() {
-            return self.locate_for_group(node, run, id);
-        }
         let downloading = self
             .nodes
             .hold(node)
@@ -247,24 +240,29 @@ impl State {
 impl State {
     /// Whether a pull was delayed in the network until after its own retry had taken a message.
     /// `signed_at` is by the node's clock.
-    pub fn is_overtaken(&mut self, id: NodeId, signed_at: Time) -> bool {
-        self.nodes.is_overtaken(id, signed_at)
+    pub fn is_overtaken(&mut self, lane: impl Into<Lane>, signed_at: Time) -> bool {
+        self.nodes.is_overtaken(lane.into(), signed_at)
     }
 
-    /// A node pulls only when it is done with its last message, so this settles that one.
-    pub fn begin_pull(&mut self, id: NodeId, now: Time) -> PullId {
-        let pull = self.nodes.begin_pull(id, &mut self.cx, now);
-        self.let_go(id, now);
+    /// A lane pulls only when it is done with its last message, so this settles that one.
+    pub fn begin_pull(&mut self, lane: impl Into<Lane>, now: Time) -> PullId {
+        let lane = lane.into();
+        let pull = self.nodes.begin_pull(lane, &mut self.cx, now);
+        let done: Vec<_> = match self.nodes.record(lane.caller).is_group() {
+            true => self.nodes.holders_in(lane).map(|node| node.id).collect(),
+            // A node that was stalled for not pulling holds nothing.
+            false => vec![lane.caller],
+        };
+        done.into_iter().for_each(|id| self.let_go(id, now));
         pull
     }
 
     /// The node is done with the message that it holds, whether or not it has replied.
-    pub(super) fn let_go(&mut self, id: NodeId, now: Time) {
+    fn let_go(&mut self, id: NodeId, now: Time) {
         if let Some(key) = self.messages.held_by(id, &self.nodes) {
             let (node, message) = (self.nodes.record(id), self.messages.record(key));
             match message.stage {
-                // A group gives back the messages that it has not got to.
-                Stage::Offered if message.offers < MOST_OFFERS || node.group().is_some() => {
+                Stage::Offered if message.offers < MOST_OFFERS => {
                     self.messages.advance(key, MessageStep::Requeue, &mut self.cx, now);
                 }
                 Stage::Offered => {
@@ -282,44 +280,45 @@ impl State {
             }
         }
         self.drop_hold(id, now);
-        let (record, cause) = (self.nodes.record(id), Actor::Node.because("it pulled"));
-        let is_routine = record.group().is_some() && record.presence == Presence::Connected;
-        self.advance_node(
-            id,
-            NodeStep::Pull,
-            if is_routine { cause.routine() } else { cause },
-            now,
-        );
+        self.advance_node(id, NodeStep::Pull, Actor::Node.because("it pulled"), now);
         let record = self.nodes.record(id);
         if !record.takes_messages() {
             self.fail_queued(id, &format!("{record} is {}: {}", record.state, record.reason), now);
         }
     }
 
-    /// Offers the node its oldest message, if it has one.
-    pub fn poll_pull(&mut self, id: NodeId, pull: PullId, now: Time) -> Pulled {
-        if !self.nodes.is_pulling(id, pull) {
+    /// Offers the lane its oldest message, if it has one.
+    pub fn poll_pull(&mut self, lane: impl Into<Lane>, pull: PullId, now: Time) -> Pulled {
+        let lane = lane.into();
+        if !self.nodes.is_pulling(lane, pull) {
             return Pulled::Superseded;
         }
-        let next = self
-            .messages
-            .inbox(id)
-            .next()
-            .filter(|_| self.nodes.record(id).state == NodeState::Ready);
-        next.map_or(Pulled::Nothing, |key| Pulled::Message(self.offer(id, key, now)))
+        let Some(key) = self.oldest_for(lane) else { return Pulled::Nothing };
+        self.nodes.end_pull(lane, pull, false, now);
+        Pulled::Message(self.offer(key, now))
     }
 
-    pub(super) fn offer(
-        &mut self,
-        id: NodeId,
-        key @ (run, message): MessageKey,
-        now: Time,
-    ) -> Arc<Envelope> {
+    fn oldest_for(&self, lane: Lane) -> Option<MessageKey> {
+        let is_free = |id| {
+            let node = self.nodes.get(id).map(|node| &node.record);
+            node.is_some_and(|node| lane.serves(node) && node.state == NodeState::Ready)
+        };
+        if !self.nodes.record(lane.caller).is_group() {
+            return self.messages.inbox(lane.caller).next().filter(|_| is_free(lane.caller));
+        }
+        let first_of = |run: &RunRecord| {
+            let (_, message) = self.messages.queue(run.id).find(|&(id, _)| is_free(id))?;
+            Some((run.id, message))
+        };
+        self.runs.iter().filter_map(first_of).min_by_key(|&key| self.messages.record(key).sent_at)
+    }
+
+    fn offer(&mut self, key @ (run, message): MessageKey, now: Time) -> Arc<Envelope> {
         self.messages.advance(key, MessageStep::Offer, &mut self.cx, now);
 
         let record = self.messages.record(key);
         let cause = format!("it took the {} message of round {}", record.kind, record.round);
-        let kind = record.kind.clone();
+        let (id, kind) = (record.node, record.kind.clone());
         self.nodes
             .take_hold(id, Hold { run, message, kind, since: now, phase: HoldPhase::Downloading });
         self.refresh_node(id, Actor::Node.because(&cause).routine(), now);
@@ -328,8 +327,8 @@ impl State {
     }
 
     /// The pull ends without a message. `hung_up` says that the node's side of it went away.
-    pub fn end_pull(&mut self, id: NodeId, pull: PullId, hung_up: bool, now: Time) {
-        self.nodes.end_pull(id, pull, hung_up, now);
+    pub fn end_pull(&mut self, lane: impl Into<Lane>, pull: PullId, hung_up: bool, now: Time) {
+        self.nodes.end_pull(lane.into(), pull, hung_up, now);
     }
 
     /// A run, for a node that holds one of its messages.
@@ -360,7 +359,7 @@ impl State {
         Ok(())
     }
 
-    /// Writes what a node says about a run into its log, unless the node has confirmed the message
+    /// Writes what a node or its group says about a run into its log, unless the node has confirmed the message
     /// before.
     pub fn take_remarks(
         &mut self,
@@ -370,8 +369,8 @@ impl State {
         now: Time,
     ) {
         if self.nodes.record(id).holds(run, message) == Some(HoldPhase::Downloading) {
-            let node = self.nodes.name(id);
-            remarks.iter().for_each(|text| self.remark(run, &format!("{node} {text}"), now));
+            let caller = self.nodes.name(self.nodes.record(id).group().unwrap_or(id));
+            remarks.iter().for_each(|text| self.remark(run, &format!("{caller} {text}"), now));
         }
     }
 

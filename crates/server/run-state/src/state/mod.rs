@@ -6,10 +6,10 @@
 pub(crate) mod campaigns;
 mod clock;
 mod forgetting;
-pub(crate) mod groups;
+mod groups;
 pub(crate) mod ledger;
 pub(crate) mod messages;
-mod nodes;
+pub(crate) mod nodes;
 pub(crate) mod recovery;
 pub(crate) mod reports;
 mod runs;

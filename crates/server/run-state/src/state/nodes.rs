@@ -10,6 +10,14 @@ use crate::{
 };
 use crate::{MessageId, RunId, message::MessageStep, state::messages::MOST_OFFERS};
 
+/// What Umbel's own node is to end.
+#[derive(Debug, Default, PartialEq)]
+pub struct Orders {
+    pub ended_runs: Vec<RunId>,
+    /// It is too late to answer these.
+    pub overdue: Vec<MessageId>,
+}
+
 /// What nodes and their supervisors do.
 impl State {
     /// Gives a key the same id however often it asks.
@@ -125,11 +133,13 @@ impl State {
         self.nodes.restart_order(id, &self.runs)
     }
 
-    /// Those of the runs that have ended, and the message that the node is too late to answer.
-    pub fn orders(&self, id: NodeId, runs: &[RunId]) -> (Vec<RunId>, Option<MessageId>) {
-        let ended = runs.iter().copied().filter(|&run| !self.runs.is_running(run));
-        let stalled = self.nodes.get(id).filter(|node| node.record.presence == Presence::Stalled);
-        (ended.collect(), stalled.and_then(|node| Some(node.record.holding.as_ref()?.message)))
+    /// `known` are the runs that the node or group works for.
+    pub fn orders(&self, caller: NodeId, known: &[RunId]) -> Orders {
+        let stalled = self.nodes.holders(caller).filter(|node| node.presence == Presence::Stalled);
+        Orders {
+            ended_runs: known.iter().copied().filter(|&run| !self.runs.is_running(run)).collect(),
+            overdue: stalled.filter_map(|node| Some(node.holding.as_ref()?.message)).collect(),
+        }
     }
 
     /// `umbel node` has been told to stop. If a run would lose nothing by its restart, it has as long
@@ -321,8 +331,6 @@ impl State {
     fn hand_over(&mut self, id: NodeId, now: Time) {
         let runs = self.runs.iter().map(|run| run.id).filter(|&run| self.runs.names_states(run));
         let runs: Vec<_> = runs.collect();
-        // A group hands back the rest of a batch after each slow message, and is offered it anew.
-        let most_offers = MOST_OFFERS * if self.nodes.record(id).is_group() { 20 } else { 1 };
         let mut spared = BTreeSet::new();
         for each in self.with_members(id) {
             if let Some(key) = self.messages.held_by(each, &self.nodes)
@@ -330,7 +338,7 @@ impl State {
                 // A drained node would never be offered it again.
                 && self.nodes.record(each).drained.is_none()
                 // The message itself may be what ends the node's process.
-                && self.messages.record(key).offers < most_offers
+                && self.messages.record(key).offers < MOST_OFFERS
             {
                 self.messages.advance(key, MessageStep::Redeliver, &mut self.cx, now);
                 self.drop_hold(each, now);
@@ -394,7 +402,9 @@ impl State {
             self.fail_queued(id, &loss, now);
         }
         match self.nodes.record(id).group() {
-            Some(group) if self.messages.inbox(id).next().is_some() => self.wake_group(group),
+            Some(group) if self.messages.inbox(id).next().is_some() => {
+                self.cx.wake(Topic::Inbox(group))
+            }
             None if self.restart_order(id).is_some() => self.cx.wake(Topic::Orders(id)),
             _ => {}
         }

@@ -5,8 +5,7 @@ use std::{ops::Range, time::Duration};
 use super::State;
 use crate::{
     Actor, AppProof, Blame, Claimant, Environment, HumanDuration, NewRun, NodeId, Outcome, Phase,
-    Refusal, RunId, RunRecord, Runs, Supervision, Time, TokenHash, Topic, node::NodeStep,
-    run::RunStep,
+    Refusal, RunId, RunRecord, Runs, Supervision, Time, TokenHash, Topic, run::RunStep,
 };
 
 /// How long a placed run waits for its nodes, unless its placement says otherwise.
@@ -168,14 +167,8 @@ impl State {
     fn release_nodes(&mut self, run: RunId, now: Time) {
         let cause = Actor::Server.because("its run has ended");
         for node in self.nodes.release_from(run) {
-            let group = self.nodes.record(node).group();
-            // A virtual node does not linger, since its next run has workers of its own.
-            if group.is_some() && self.nodes.hold(node).is_some_and(|hold| hold.run == run) {
-                self.drop_hold(node, now);
-                self.advance_node(node, NodeStep::Release, cause.routine(), now);
-            }
             self.refresh_node(node, cause, now);
-            self.cx.wake(Topic::Orders(group.unwrap_or(node)));
+            self.cx.wake(Topic::Orders(node));
         }
         // One of Umbel's own nodes may have left the run earlier, and still has workers for it.
         for node in

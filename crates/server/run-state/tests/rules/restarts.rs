@@ -173,7 +173,7 @@ fn a_clock_that_is_set_moves_no_deadline() {
 }
 
 #[test]
-fn a_groups_new_process_learns_of_a_run_whose_messages_went_to_the_old_one() {
+fn a_groups_new_process_gets_the_message_that_went_to_a_call_of_the_old_one() {
     let mut s = Story::new();
     let with = Attachment {
         name: "gpu-01".into(),
@@ -185,13 +185,10 @@ fn a_groups_new_process_learns_of_a_run_whose_messages_went_to_the_old_one() {
     let run = s.running_run();
     let node = s.shown(run)[0];
     s.send_to(run, node);
-    let lane = Lane { run, number: 0, of: 1 };
-    let lost = s.act(|state, now| state.offer_to_lane(group, lane, 1, now, now)).unwrap();
-
-    assert_eq!(s.group_orders(group, &[]).new_runs.len(), 1);
+    let lost = s.pull(group);
+    assert!(lost.is_some() && s.nodes().get(node).unwrap().record.holding.is_some());
     s.pass(1);
-    s.act(|state, now| state.settle_lane(group, lane, &Default::default(), now, now)).unwrap();
-    assert_eq!(s.act(|state, now| state.offer_to_lane(group, lane, 1, now, now)), Ok(lost));
+    assert_eq!(s.pull(group), lost);
 }
 
 #[test]

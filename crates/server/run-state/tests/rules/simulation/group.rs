@@ -1,4 +1,5 @@
-//! The work of `umbel node --virtual`: lanes that take batches. It checks each answer that it is given.
+//! The work of `umbel node --virtual`: lanes that answer for many nodes. It checks each answer that it
+//! is given.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -14,32 +15,35 @@ use crate::samples::*;
 pub struct Group {
     key: KeyId,
     process: u64,
-    lanes: u32,
     orders: Line,
-    workers: BTreeMap<RunId, Vec<Worker>>,
-}
-
-enum Job {
-    /// Confirms what has been begun, hands back the rest, and takes at most so many messages.
-    Take(usize),
-    Call(NodeRequest),
-    Train(NodeId, MessageId),
-    /// The server has the whole reply, or will never get it.
-    Forget(MessageId),
+    known: BTreeSet<RunId>,
+    workers: Vec<Worker>,
 }
 
 struct Worker {
     lane: Lane,
     line: Line,
-    todo: VecDeque<Job>,
-    begun: BTreeSet<MessageId>,
-    trained: BTreeMap<MessageId, usize>,
+    held: Option<Held>,
+    trained: BTreeMap<(RunId, MessageId), usize>,
+}
+
+/// A message, and the calls that are still to be made for it.
+struct Held {
+    node: NodeId,
+    run: RunId,
+    message: MessageId,
+    todo: VecDeque<NodeRequest>,
 }
 
 impl Group {
-    pub fn new(key: KeyId, net: &mut Network) -> Self {
-        let (process, lanes) = (net.fresh(), 1 + net.below(2) as u32);
-        Self { key, process, lanes, orders: Line::default(), workers: BTreeMap::new() }
+    pub fn new(key: KeyId, caller: NodeId, net: &mut Network) -> Self {
+        let (process, of) = (net.fresh(), 1 + net.below(2) as u32);
+        let worker = |number| {
+            let (line, held, trained) = Default::default();
+            Worker { lane: Lane { caller, number, of }, line, held, trained }
+        };
+        let (orders, known) = Default::default();
+        Self { key, process, orders, known, workers: (0..of).map(worker).collect() }
     }
 
     /// Breaks when the process ends.
@@ -50,101 +54,103 @@ impl Group {
         cut_off_until: Time,
     ) -> ControlFlow<()> {
         let Self { key, process, .. } = *self;
-        let watch = NodeRequest::Watch { process, known: self.workers.keys().copied().collect() };
+        let watch = NodeRequest::Watch(self.known.iter().copied().collect());
         self.orders.cut_off_until = cut_off_until;
         match self.orders.call(net, || Request::Node(key, watch.clone())) {
             None => {}
-            Some(Ok(Response::Orders(orders))) => self.obey(orders, store),
-            // A late call of the last process came before this one's first.
-            Some(Err(Refusal::SharedKey)) => return ControlFlow::Break(()),
+            Some(Ok(Response::Orders(orders))) => self.obey(&orders, store),
             Some(verdict) => panic!("a group's orders were {verdict:?}"),
         }
-        for worker in self.workers.values_mut().flatten() {
+        for worker in &mut self.workers {
             worker.line.cut_off_until = cut_off_until;
-            worker.step(key, process, net, store);
+            match worker.held.take() {
+                None => worker.take(key, process, net, store)?,
+                Some(held) => worker.held = worker.work(held, key, net, store),
+            }
+            if worker.held.as_ref().is_some_and(|held| self.known.insert(held.run)) {
+                self.orders = Line::default();
+            }
         }
         ControlFlow::Continue(())
     }
 
-    fn obey(&mut self, orders: GroupOrders, store: &Store) {
-        for run in orders.ended_runs {
-            assert!(store.runs[&run].outcome().is_some(), "run {run} has not ended");
-            self.workers.remove(&run);
+    fn obey(&mut self, Orders { ended_runs, overdue }: &Orders, store: &Store) {
+        for run in ended_runs {
+            assert!(store.runs[run].outcome().is_some(), "run {run} has not ended");
+            self.known.remove(run);
         }
-        for RunRecord { id: run, .. } in orders.new_runs {
-            let worker = |number| {
-                let (line, todo, begun, trained) = Default::default();
-                Worker { lane: Lane { run, number, of: self.lanes }, line, todo, begun, trained }
-            };
-            self.workers.insert(run, (0..self.lanes).map(worker).collect());
-        }
-        // A worker that is too late is ended, and its message gets no reply.
-        let is_overdue = |job: &Job| matches!(job, Job::Call(NodeRequest::ReplyFor(_, reply)) if orders.overdue.contains(&reply.answers));
-        let is_late = |worker: &&mut Worker| worker.todo.iter().any(is_overdue);
-        for worker in self.workers.values_mut().flatten().filter(is_late) {
-            worker.line = Line::default();
-            worker.todo = [Job::Take(0)].into();
-            worker.todo.extend(worker.begun.iter().copied().map(Job::Forget));
+        let is_over =
+            |held: &mut Held| ended_runs.contains(&held.run) || overdue.contains(&held.message);
+        for worker in &mut self.workers {
+            if worker.held.take_if(is_over).is_some() {
+                worker.line = Line::default();
+            }
         }
     }
 }
 
 impl Worker {
-    fn step(&mut self, key: KeyId, process: u64, net: &mut Network, store: &Store) {
-        let run = self.lane.run;
-        let is_undisturbed = !net.impersonated.contains(&key);
-        if self.todo.is_empty() {
-            self.todo.push_back(Job::Take(1 + net.below(3)));
+    fn take(
+        &mut self,
+        key: KeyId,
+        process: u64,
+        net: &mut Network,
+        store: &Store,
+    ) -> ControlFlow<()> {
+        let take = NodeRequest::Take { process, lane: self.lane, signed_at: net.now };
+        match self.line.call(net, || Request::Node(key, take.clone())) {
+            None | Some(Ok(Response::Nothing)) => {}
+            Some(Ok(Response::Message(envelope))) => {
+                let message = envelope.tree.root();
+                let Addressing { run, to: Party::Node(node), .. } = net.addressing[&message] else {
+                    panic!("a lane was given a reply")
+                };
+                let NodeKind::Virtual { group, partition } = store.nodes[&node].kind else {
+                    panic!("a lane was given a real node's message")
+                };
+                let Lane { caller, number, of } = self.lane;
+                assert_eq!((group, partition % of), (caller, number), "another lane's node");
+                let downloads =
+                    envelope.tree.objects().iter().map(|&id| NodeRequest::Download(run, id));
+                let todo = downloads.chain([NodeRequest::Confirm(run, message)]).collect();
+                self.held = Some(Held { node, run, message, todo });
+            }
+            // A late call of the last process came before this one's first.
+            Some(Err(Refusal::SharedKey)) => return ControlFlow::Break(()),
+            Some(verdict) => panic!("a lane's pull was answered with {verdict:?}"),
         }
-        let request = match self.todo[0] {
-            Job::Take(most) => {
-                let (lane, begun) = (self.lane, self.begun.clone());
-                NodeRequest::Take { process, lane, begun, most, sent_at: net.now }
-            }
-            Job::Call(ref request) => request.clone(),
-            Job::Train(node, message) => {
-                let times = self.trained.entry(message).or_default();
-                *times += usize::from(is_undisturbed);
-                assert!(
-                    *times <= store.sendings(run, message).count(),
-                    "it trained twice on one message"
-                );
-                return self.train(node, message, net);
-            }
-            Job::Forget(message) => {
-                self.begun.remove(&message);
-                return drop(self.todo.pop_front());
-            }
-        };
-        let Some(verdict) = self.line.call(net, || Request::Node(key, request.clone())) else {
-            return;
-        };
-        self.todo.pop_front();
+        ControlFlow::Continue(())
+    }
+
+    /// `None` when the lane is done with the message.
+    fn work(
+        &mut self,
+        mut held: Held,
+        key: KeyId,
+        net: &mut Network,
+        store: &Store,
+    ) -> Option<Held> {
+        let Held { node, run, message, .. } = held;
+        let is_undisturbed = !net.impersonated.contains(&key);
+        let request = held.todo.front()?.clone();
+        let call = || Request::Node(key, NodeRequest::For(node, request.clone().into()));
+        let Some(verdict) = self.line.call(net, call) else { return Some(held) };
+        held.todo.pop_front();
+        let sendings = store.sendings(run, message).count();
         match (request, verdict) {
-            (_, Ok(Response::Batch(batch))) => {
-                for (partition, envelope) in batch {
-                    let (message, objects) = (envelope.tree.root(), envelope.tree.objects());
-                    let Addressing { run: of, to: Party::Node(node), .. } =
-                        net.addressing[&message]
-                    else {
-                        panic!("a lane was given a reply")
-                    };
-                    let record = &store.nodes[&node];
-                    assert_eq!(store.nodes[&record.group().unwrap()].key, key);
-                    assert_eq!((of, record.partition()), (run, Some(partition)));
-                    assert_eq!(partition % self.lane.of, self.lane.number, "another lane's node");
-                    self.todo.extend(
-                        objects.iter().map(|&id| Job::Call(NodeRequest::Download(run, id))),
-                    );
-                    self.todo.push_back(Job::Train(node, message));
-                }
+            (_, Err(Refusal::NotRunning(_) | Refusal::Withdrawn)) => return None,
+            (NodeRequest::Confirm(..), Ok(Response::Done)) => {
+                let times = self.trained.entry((run, message)).or_default();
+                *times += usize::from(is_undisturbed);
+                assert!(*times <= sendings, "it trained twice on one message");
+                let longest = if net.chance(0.1) { 150 } else { 1 };
+                self.line.asleep_until = net.within(longest);
+                held.todo.push_back(NodeRequest::Reply(net.reply(run, node, message)));
             }
-            (NodeRequest::ReplyFor(node, reply), Ok(Response::Missing(missing))) => {
-                let addressing = to_app(run, node, reply.answers);
-                for id in missing.into_iter().rev() {
-                    let upload = upload(&reply.envelope, id, addressing);
-                    self.todo.push_front(Job::Call(NodeRequest::Upload(upload)));
-                }
+            (NodeRequest::Reply(reply), Ok(Response::Missing(missing))) => {
+                let addressing = to_app(run, node, message);
+                let uploads = missing.iter().map(|&id| upload(&reply.envelope, id, addressing));
+                held.todo.extend(uploads.map(NodeRequest::Upload));
             }
             (_, Ok(Response::Done | Response::Stored(_))) => {}
             // The message has failed meanwhile, which the run's verdict shows.
@@ -153,24 +159,12 @@ impl Worker {
                     !is_undisturbed || store.runs[&run].short.is_some(),
                     "an object is missing"
                 );
-                self.todo.clear();
+                return None;
             }
-            (_, Err(Refusal::NotRunning(_) | Refusal::SharedKey)) => self.todo.clear(),
+            // A stray call has cost the node its message, or has sent that anew.
+            (_, Err(Refusal::NotYourMessage)) if !is_undisturbed || sendings > 1 => return None,
             (request, verdict) => panic!("a lane's {request:?} was answered with {verdict:?}"),
         }
-    }
-
-    fn train(&mut self, node: NodeId, message: MessageId, net: &mut Network) {
-        self.todo.pop_front();
-        self.begun.insert(message);
-        let is_slow = net.chance(0.1);
-        self.line.asleep_until = net.within(if is_slow { 150 } else { 1 });
-        let reply = NodeRequest::ReplyFor(node, net.reply(self.lane.run, node, message));
-        self.todo.push_front(Job::Forget(message));
-        self.todo.push_front(Job::Call(reply));
-        if is_slow || net.chance(0.3) {
-            self.todo.truncate(2);
-            self.todo.push_front(Job::Take(0));
-        }
+        Some(held)
     }
 }

@@ -26,18 +26,13 @@ pub enum NodeRequest {
     ReportFault,
     Detach,
     /// Only a group makes the following calls. `process` is a number that each has drawn.
-    Watch {
-        process: u64,
-        known: Vec<RunId>,
-    },
+    Watch(Vec<RunId>),
     Take {
         process: u64,
         lane: Lane,
-        begun: BTreeSet<MessageId>,
-        most: usize,
-        sent_at: Time,
+        signed_at: Time,
     },
-    ReplyFor(NodeId, Reply),
+    For(NodeId, Box<NodeRequest>),
 }
 
 #[derive(Clone, Debug)]
@@ -81,9 +76,7 @@ pub enum Response {
     Stored(Need),
     /// For each answered message, its answer and the objects to download.
     Answers(Vec<(MessageId, Answer, Tree)>),
-    Orders(GroupOrders),
-    /// Each message after the partition of its node.
-    Batch(Vec<(u32, Arc<Envelope>)>),
+    Orders(Orders),
     Losses(Option<Losses>),
     Gathered(Gathering),
 }
@@ -238,12 +231,15 @@ impl Call {
 
     /// Whether the server must take it to mean that the node has let go of its message, or lacks it.
     pub fn misleads(&self) -> bool {
-        use NodeRequest::{Detach, Download, Pull, ReportFault};
-        let request = &self.request;
+        use NodeRequest::{Detach, Download, For, Pull, ReportFault};
         self.is_stray
-            && matches!(
-                request,
-                Request::Connect(..) | Request::Node(_, Pull | ReportFault | Detach | Download(..))
-            )
+            && match &self.request {
+                Request::Connect(..) => true,
+                Request::Node(_, For(_, request)) => matches!(**request, Download(..)),
+                Request::Node(_, request) => {
+                    matches!(request, Pull | ReportFault | Detach | Download(..))
+                }
+                _ => false,
+            }
     }
 }

@@ -137,7 +137,7 @@ impl SuperNode {
         assert_eq!(*self.id.get_or_insert(id), id, "a key was given a second id");
         assert_eq!(store.nodes[&id].key, self.identity.key);
         let members = self.supervisor.as_ref().and_then(|with| with.partitions.as_ref());
-        self.group = members.map(|_| Group::new(self.identity.key, net));
+        self.group = members.map(|_| Group::new(self.identity.key, id, net));
         self.is_connected = true;
     }
 

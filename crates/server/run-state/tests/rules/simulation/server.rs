@@ -22,11 +22,10 @@ pub enum Commit {
 
 #[derive(Clone, Debug)]
 enum Held {
-    Pull(NodeId, PullId),
+    Pull(Lane, PullId),
     Collect { run: RunId, ids: Vec<MessageId>, asked_at: Time },
     Order(NodeId),
     Watch(NodeId, Vec<RunId>),
-    Take { group: NodeId, lane: Lane, most: usize, sent_at: Time },
 }
 
 struct Waiter {
@@ -144,7 +143,7 @@ impl Server {
         match request {
             NodeRequest::Heartbeat => state.heartbeat(node, 0.0, now),
             NodeRequest::Pull => {
-                let held = Held::Pull(node, state.begin_pull(node, now));
+                let held = Held::Pull(node.into(), state.begin_pull(node, now));
                 return self.hold(call, held, Topic::Inbox(node), now);
             }
             NodeRequest::AwaitOrder => {
@@ -162,21 +161,21 @@ impl Server {
             NodeRequest::Unregister => state.unregister(node, "it said goodbye", Actor::Node, now),
             NodeRequest::ReportFault => state.report_fault(node, "its ClientApp died", now),
             NodeRequest::Detach => state.detach(node, "it got SIGTERM", now),
-            NodeRequest::Watch { process, known } => {
-                state.require_sole_process(node, process, now)?;
+            NodeRequest::Watch(known) => {
                 return self.hold(call, Held::Watch(node, known), Topic::Orders(node), now);
             }
-            NodeRequest::Take { process, lane, begun, most, sent_at } => {
+            NodeRequest::Take { process, lane, signed_at } => {
                 state.require_sole_process(node, process, now)?;
-                state.settle_lane(node, lane, &begun, sent_at, now)?;
-                if most > 0 {
-                    let held = Held::Take { group: node, lane, most, sent_at };
-                    return self.hold(call, held, Topic::Inbox(node), now);
+                if state.is_overtaken(lane, signed_at) {
+                    return Ok(Some(Response::Nothing));
                 }
+                let held = Held::Pull(lane, state.begin_pull(lane, now));
+                return self.hold(call, held, Topic::Inbox(node), now);
             }
-            NodeRequest::ReplyFor(member, reply) => {
-                let missing = state.reply_for_group(node, vec![(member, reply)], now)?;
-                return Ok(Some(Response::Missing(missing)));
+            NodeRequest::For(member, request) => {
+                let key = state.nodes().get(node).unwrap().record.key;
+                let member = state.nodes().answerer(key, Some(member))?;
+                return self.handle_node(call, member, *request, net);
             }
         }
         Ok(Some(Response::Done))
@@ -271,11 +270,11 @@ impl Server {
     fn look(&mut self, waiter: &mut Waiter, now: Time) -> Result<Option<Response>, Refusal> {
         let is_over = now >= waiter.until;
         Ok(match waiter.held {
-            Held::Pull(node, pull) => match self.state.poll_pull(node, pull, now) {
+            Held::Pull(lane, pull) => match self.state.poll_pull(lane, pull, now) {
                 Pulled::Message(envelope) => Some(Response::Message(envelope)),
                 Pulled::Nothing if !is_over => None,
                 Pulled::Nothing | Pulled::Superseded => {
-                    self.state.end_pull(node, pull, false, now);
+                    self.state.end_pull(lane, pull, false, now);
                     Some(Response::Nothing)
                 }
             },
@@ -284,12 +283,8 @@ impl Server {
                 None => is_over.then_some(Response::Nothing),
             },
             Held::Watch(group, ref known) => {
-                let orders = self.state.group_orders(group, known);
-                (is_over || orders != GroupOrders::default()).then_some(Response::Orders(orders))
-            }
-            Held::Take { group, lane, most, sent_at } => {
-                let batch = self.state.offer_to_lane(group, lane, most, sent_at, now)?;
-                (is_over || !batch.is_empty()).then_some(Response::Batch(batch))
+                let orders = self.state.orders(group, known);
+                (is_over || orders != Orders::default()).then_some(Response::Orders(orders))
             }
             Held::Collect { run, ref ids, asked_at } => {
                 let asked: Vec<_> = ids.iter().copied().map(Some).collect();
@@ -338,8 +333,6 @@ impl Server {
             let has_news = match waiter.held {
                 // How long it is held also depends on the ServerApp's other calls, which wake nobody.
                 Held::Collect { run, .. } => self.state.runs().running(run).is_err(),
-                // A group hears of a run's end through its orders, and then drops the lane's call.
-                Held::Take { .. } => matches!(self.look(waiter, now), Ok(Some(_))),
                 _ => self.look(waiter, now) != Ok(None),
             };
             assert!(!has_news, "nothing woke {:?}", waiter.held);
