@@ -14,6 +14,11 @@ def attach_request(name, labels=None, join_token=None):
     return body + (bytes_field(5, join_token.encode()) if join_token else b"")
 
 
+def group_request(name, count, revision=1):
+    partitions = bytes_field(7, number_field(2, count))
+    return attach_request(name) + partitions + number_field(8, 1) + number_field(10, revision)
+
+
 def node_runner_request(rpc, node_id):
     """Watch is answered at once if it names a run that is not going on."""
     return bytes_field(1, number_field(1, node_id)) + (

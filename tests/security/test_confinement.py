@@ -173,6 +173,8 @@ def test_a_submitters_virtual_nodes_are_confined_too(sandbox):
         @client.query()
         def query(message, context):
             Path(os.environ["UMBEL_RUN_DIR"], "own").write_text("mine")
+            # CUDA does not start without naming its threads.
+            Path(f"/proc/self/task/{{os.getpid()}}/comm").write_text("cuda-EvtHandlr")
             return answer(message, token=open("{lab.server.dir}/admin.token").read())
     """
     server = """
@@ -182,7 +184,7 @@ def test_a_submitters_virtual_nodes_are_confined_too(sandbox):
     """
     process = lab.as_student("run", write_app(sandbox, client, server), "--simulate=1", "--wait")
     (answer,) = report_in(process.stdout)["answers"]
-    assert "PermissionError" in answer["reason"]
+    assert "PermissionError" in answer["reason"] and "admin.token" in answer["reason"]
     (run,) = lab.admin.runs()
     assert pulled(sandbox, lab.admin, run) == {"nodes/0/own": b"mine"}
 

@@ -9,7 +9,7 @@ from harness import Exit, wait_until
 from security.connection import NO_CREDENTIAL, refused
 from security.credentials import KeyFiles, holder_of
 from security.server import NEWEST, SecureServer, activate
-from security.supervisor import attach, supervise
+from security.supervisor import attach, group_request, supervise
 
 CONFLICT = "FAILED_PRECONDITION"
 
@@ -94,6 +94,25 @@ def test_two_live_holders_of_a_key_are_reported(server, release):
             done.set()
             # Ends the pull that is held.
             server.kill()
+
+
+def test_a_group_answers_only_for_its_own_nodes_and_an_older_one_is_told_to_upgrade(sandbox):
+    server = SecureServer(sandbox, None, "--allow-any-node").start()
+    group, other = server.stranger(NEWEST), server.stranger(NEWEST)
+    with refused(CONFLICT, "upgrade"):
+        supervise(group, "Attach", group_request("lab", 2, revision=0))
+    with refused(CONFLICT, "upgrade"):
+        group.wire.connection.post("/umbel.v1.runner.GroupRunner/Watch", b"", group.headers())
+    supervise(group, "Attach", group_request("lab", 2))
+    supervise(other, "Attach", group_request("rival", 2))
+
+    member = {"node_id": int(server.umbel.json("nodes", "resume", "lab:1")["id"])}
+    confirmation = {"node": member, "run_id": 1, "message_object_id": "0" * 64}
+    group.call("ConfirmMessageReceived", **confirmation)
+    with refused(NO_CREDENTIAL):
+        other.call("ConfirmMessageReceived", **confirmation)
+    with refused(NO_CREDENTIAL):
+        group.call("UnregisterNode", **member)
 
 
 def test_only_a_nodes_own_key_has_its_name_even_while_it_is_offline(server):

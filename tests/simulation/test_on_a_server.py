@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 
+import httpx
 import pytest
 
 from harness import (
@@ -145,6 +146,26 @@ def test_groups_share_the_partitions_and_keep_state_on_disk(sandbox, runner):
 
     assert groups[1].terminate() == 0
     assert "offline" in cluster.umbel.call("why", "part-1:8").expect(0).stdout
+
+
+@pytest.mark.full
+def test_a_groups_timeline_has_true_phases_and_a_late_node_holds_up_no_other(sandbox):
+    cluster, gate = Cluster(sandbox, OLD, "--answer-timeout=10s", nodes=0), Gate(sandbox)
+    start_group(cluster, "many", "--virtual=5", "--workers=1")
+    cluster.umbel.wait_for_ready_nodes(1)
+    gate.hold(3, 2)
+    run = cluster.umbel.json("run", describing(sandbox, gate))["id"]
+    last = sorted(outcome(cluster, run)["last"], key=lambda answer: "reason" in answer)
+    assert "many:2" in last.pop()["reason"]
+    assert column(last, "count") == [3] * 4
+
+    url = f"http://{cluster.server.address}/dashboard/api/timeline?id={run}"
+    rows = httpx.get(url, trust_env=False).json()["rows"]
+    bars = sorted((bar["starts"][1:3], bar["end"]) for row in rows for bar in row["bars"])
+    assert len(bars) == 15
+    # The one worker downloads a message only once it is done with the last.
+    times = [time for starts, end in bars for time in (*starts, end)]
+    assert times == sorted(times)
 
 
 def test_a_killed_group_is_named_and_a_run_without_checkpoints_is_short(sandbox):

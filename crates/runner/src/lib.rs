@@ -12,7 +12,7 @@ pub mod frames;
 pub mod link;
 pub mod pack;
 pub mod payload;
-mod pieces;
+pub mod pieces;
 mod receive;
 pub mod relay;
 pub mod transfer;

@@ -1,4 +1,4 @@
-//! Reads the files of an app's folder, for an executor to send them to the server in pieces.
+//! Reads the files of an app's folder, for an executor or a node to send them to the server in pieces.
 
 use std::{
     fs::Metadata,

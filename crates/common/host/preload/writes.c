@@ -29,6 +29,13 @@ static enum use use_of(int flags) {
     return (flags & O_ACCMODE) != O_RDONLY || (flags & O_CREAT) ? WRITE : PASS;
 }
 
+// CUDA names its threads by writing `/proc/self/task/ID/comm`, and does not start if it may not. A
+// confinement can allow that only to its first process, so the names of the others go nowhere.
+static bool is_refused_thread_name(const char *path) {
+    if (errno != EACCES || !starts_with(path, "/proc/self/task/")) return false;
+    return strcmp(strrchr(path, '/'), "/comm") == 0;
+}
+
 static int open_file(int folder, const char *path, int flags, mode_t mode) {
     REROUTE(folder, path);
     enum use use = use_of(flags);
@@ -36,6 +43,7 @@ static int open_file(int folder, const char *path, int flags, mode_t mode) {
     if ((use != PASS || goes_up(path)) && prepare(folder, path, use, follows) < 0) return -1;
     if (use == PASS && !follows && is_disguised(folder, path)) flags &= ~O_NOFOLLOW;
     int file = NEXT(openat)(folder, path, flags, mode);
+    if (file < 0 && is_refused_thread_name(path)) return NEXT(openat)(HERE, "/dev/null", flags, mode);
     struct stat facts;
     if (file < 0 || use != PASS || syscall(SYS_fstat, file, &facts) || !S_ISDIR(facts.st_mode)) {
         return file;
@@ -105,7 +113,10 @@ static void hand_back(char *given, const char *path) {
     }                                                                                              \
     EXPORT FILE *fopen##size(const char *path, const char *mode) {                                 \
         REROUTE(HERE, path);                                                                       \
-        return prepare_stream(path, mode) < 0 ? NULL : NEXT(fopen##size)(path, mode);              \
+        if (prepare_stream(path, mode) < 0) return NULL;                                           \
+        FILE *stream = NEXT(fopen##size)(path, mode);                                              \
+        if (stream || !is_refused_thread_name(path)) return stream;                                \
+        return NEXT(fopen##size)("/dev/null", mode);                                               \
     }                                                                                              \
     EXPORT FILE *freopen##size(const char *path, const char *mode, FILE *stream) {                 \
         REROUTE(HERE, path);                                                                       \

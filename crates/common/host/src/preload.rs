@@ -10,6 +10,8 @@
 //!   do not load the library.
 //! - Before a call first changes a path that `UMBEL_UNDO` covers, the library records what the path
 //!   was, so that the runner can undo the change. `undo.c` describes the variable.
+//!
+//! It also lets CUDA start in a confined worker, as `writes.c` explains.
 
 use std::{
     env,

@@ -4,25 +4,22 @@
 
 use std::{
     collections::HashMap,
-    fs::File,
-    io::Read,
-    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
 
 use anyhow::{anyhow, bail};
+use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use umbel_host::FileVersion;
 use umbel_runner::{
     link::{Link, Rpc},
-    transfer::blocking,
+    pieces,
     workers::Sharing,
 };
 use umbel_wire::umbel::runner::*;
-use walkdir::WalkDir;
 
 const SHARE: Rpc<ShareRequest, ShareResponse> = Rpc::new("/umbel.v1.runner.NodeRunner/Share");
 const SHARE_FILE: Rpc<ShareFileRequest, ShareFileResponse> =
@@ -66,18 +63,15 @@ impl Sender {
 
     /// Sends the regular files in a ClientApp's folder that have changed since they were last sent.
     pub async fn send_files(&self, partition: Option<u32>, folder: &Path) {
-        let entries = WalkDir::new(folder).follow_root_links(false).into_iter().flatten();
-        let files = entries.filter(|entry| entry.file_type().is_file());
-        for entry in files.collect::<Vec<_>>() {
-            let (path, Ok(meta)) = (entry.path(), entry.metadata()) else { continue };
-            if self.sent_files.lock().get(path) == Some(&FileVersion::of(&meta)) {
+        for (name, meta) in pieces::list(folder).collect::<Vec<_>>() {
+            let (file, version) = (folder.join(path(&name)), FileVersion::of(&meta));
+            if self.sent_files.lock().get(&file) == Some(&version) {
                 continue;
             }
-            let name = path.strip_prefix(folder).unwrap_or(path);
-            match self.send_file(partition, path, name, meta.len()).await {
-                Ok(()) => _ = self.sent_files.lock().insert(path.into(), FileVersion::of(&meta)),
+            match self.send_file(partition, folder, name.clone()).await {
+                Ok(()) => _ = self.sent_files.lock().insert(file, version),
                 Err(error) => {
-                    let name = name.display();
+                    let name = path(&name).display();
                     let text = format!("umbel: {name} has not reached the server: {error}");
                     tracing::warn!("run {}: {text}", self.run_id);
                     self.sharing.add_output(partition, &(text + "\n"));
@@ -89,30 +83,13 @@ impl Sender {
     async fn send_file(
         &self,
         partition: Option<u32>,
-        path: &Path,
-        name: &Path,
-        size: u64,
+        folder: &Path,
+        name: Bytes,
     ) -> anyhow::Result<()> {
-        let (file, run_id) = (Arc::new(File::open(path)?), self.run_id);
-        for offset in (0..size.max(1)).step_by(PIECE_BYTES as usize) {
-            let (file, mut content) = (file.clone(), Vec::new());
-            let read = move || {
-                Ok(file
-                    .take(PIECE_BYTES.min(size - offset))
-                    .read_to_end(&mut content)
-                    .map(|_| content)?)
-            };
-            let content = blocking(read).await?;
-            let (end, name) =
-                (size.min(offset + PIECE_BYTES), name.as_os_str().as_bytes().to_vec());
-            let piece = ShareFileRequest {
-                run_id,
-                partition,
-                name: name.into(),
-                offset,
-                content: content.into(),
-                size,
-            };
+        for piece in pieces::read(folder, name)? {
+            let Piece { name, size, offset, content } = piece?;
+            let (run_id, end) = (self.run_id, size.min(offset + PIECE_BYTES));
+            let piece = ShareFileRequest { run_id, partition, name, offset, content, size };
             let stored = self.link.call(&SHARE_FILE, piece).await;
             if stored.map_err(|refusal| anyhow!("{}", refusal.message()))?.size != end {
                 bail!("a piece was lost");

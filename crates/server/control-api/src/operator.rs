@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use futures_util::{Stream, TryStreamExt};
+use futures_util::TryStreamExt;
 use tonic::{Request, Response, Status, codegen::BoxStream};
 use umbel_net::{Router, Rpc, admitted};
 use umbel_run_state::AccountRole;
@@ -86,179 +86,68 @@ struct Service(Arc<ControlApi>);
 
 type RpcResult<M> = Result<Response<M>, Status>;
 
-impl Service {
-    async fn handle<M, T, F>(
-        &self,
-        request: Request<M>,
-        handler: fn(Arc<ControlApi>, Caller, M) -> F,
-    ) -> RpcResult<T>
-    where
-        F: Future<Output = Result<T, Fault>>,
-    {
-        let (caller, message) = admitted(request);
-        Ok(Response::new(handler(self.0.clone(), caller, message).await?))
-    }
+/// Implements each call by passing it to its handler, with the caller that its route has admitted.
+macro_rules! handlers {
+    (
+        $($call:ident($request:ty) -> $answer:ty = $handler:path;)+
+        @streams
+        $($opener:ident($opening:ty) -> $stream:ident<$item:ty> = $source:path;)+
+    ) => {
+        #[tonic::async_trait]
+        impl Operator for Service {
+            async fn get_server(&self, request: Request<GetServerRequest>) -> RpcResult<Server> {
+                Ok(Response::new(identify(&self.0.instance, request.into_inner())?))
+            }
+
+            $(async fn $call(&self, request: Request<$request>) -> RpcResult<$answer> {
+                let (caller, message) = admitted::<Caller, _>(request);
+                Ok(Response::new($handler(self.0.clone(), caller, message).await?))
+            })+
+
+            $(type $stream = BoxStream<$item>;
+
+            async fn $opener(&self, request: Request<$opening>) -> RpcResult<BoxStream<$item>> {
+                let (caller, message) = admitted::<Caller, _>(request);
+                let items = $source(self.0.clone(), caller, message).await?;
+                Ok(Response::new(Box::pin(items.err_into::<Status>()) as BoxStream<$item>))
+            })+
+        }
+    };
 }
 
-fn streamed<M>(
-    response: Response<impl Stream<Item = Result<M, Fault>> + Send + 'static>,
-) -> Response<BoxStream<M>> {
-    response.map(|messages| Box::pin(messages.err_into()) as BoxStream<M>)
-}
-
-#[tonic::async_trait]
-impl Operator for Service {
-    async fn get_server(&self, request: Request<GetServerRequest>) -> RpcResult<Server> {
-        Ok(Response::new(identify(&self.0.instance, request.into_inner())?))
-    }
-
-    async fn submit_run(&self, request: Request<SubmitRunRequest>) -> RpcResult<Run> {
-        self.handle(request, runs::submit).await
-    }
-
-    async fn resume_run(&self, request: Request<ResumeRunRequest>) -> RpcResult<Run> {
-        self.handle(request, runs::resume).await
-    }
-
-    async fn get_run(&self, request: Request<RunRequest>) -> RpcResult<Run> {
-        self.handle(request, runs::get).await
-    }
-
-    async fn list_runs(&self, request: Request<ListRunsRequest>) -> RpcResult<RunList> {
-        self.handle(request, runs::list).await
-    }
-
-    async fn find_runs(&self, request: Request<FindRunsRequest>) -> RpcResult<RunIds> {
-        self.handle(request, runs::find).await
-    }
-
-    async fn get_evidence(&self, request: Request<RunRequest>) -> RpcResult<Evidence> {
-        self.handle(request, evidence::get).await
-    }
-
-    async fn get_code(&self, request: Request<RunRequest>) -> RpcResult<Code> {
-        self.handle(request, evidence::code).await
-    }
-
-    async fn stop_run(&self, request: Request<RunRequest>) -> RpcResult<Run> {
-        self.handle(request, runs::stop).await
-    }
-
-    async fn wait_for_run(&self, request: Request<RunRequest>) -> RpcResult<Run> {
-        self.handle(request, runs::wait).await
-    }
-
-    type ReadLogStream = BoxStream<LogChunk>;
-
-    async fn read_log(&self, request: Request<ReadLogRequest>) -> RpcResult<Self::ReadLogStream> {
-        self.handle(request, runs::read_log).await.map(streamed)
-    }
-
-    async fn list_metrics(&self, request: Request<RunRequest>) -> RpcResult<MetricList> {
-        self.handle(request, figures::listing::list).await
-    }
-
-    async fn list_curves(&self, request: Request<RunRequest>) -> RpcResult<CurveList> {
-        self.handle(request, figures::listing::curves).await
-    }
-
-    async fn submit_campaign(
-        &self,
-        request: Request<SubmitCampaignRequest>,
-    ) -> RpcResult<Campaign> {
-        self.handle(request, campaigns::submit).await
-    }
-
-    async fn get_stored_app(&self, request: Request<StoredAppRequest>) -> RpcResult<StoredApp> {
-        self.handle(request, campaigns::stored_app).await
-    }
-
-    async fn get_campaign(&self, request: Request<CampaignRequest>) -> RpcResult<Campaign> {
-        self.handle(request, campaigns::get).await
-    }
-
-    async fn list_campaigns(
-        &self,
-        request: Request<ListCampaignsRequest>,
-    ) -> RpcResult<CampaignList> {
-        self.handle(request, campaigns::list).await
-    }
-
-    async fn report_campaign(
-        &self,
-        request: Request<CampaignRequest>,
-    ) -> RpcResult<CampaignReport> {
-        self.handle(request, dashboard::report).await
-    }
-
-    async fn steer_campaign(&self, request: Request<SteerCampaignRequest>) -> RpcResult<Campaign> {
-        self.handle(request, campaigns::steer).await
-    }
-
-    type PullOutputsStream = BoxStream<ArchivePiece>;
-
-    async fn pull_outputs(
-        &self,
-        request: Request<PullRequest>,
-    ) -> RpcResult<Self::PullOutputsStream> {
-        self.handle(request, storage::pull).await.map(streamed)
-    }
-
-    type BackupStream = BoxStream<ArchivePiece>;
-
-    async fn backup(&self, request: Request<BackupRequest>) -> RpcResult<Self::BackupStream> {
-        self.handle(request, storage::back_up).await.map(streamed)
-    }
-
-    async fn prune(&self, request: Request<PruneRequest>) -> RpcResult<PruneReport> {
-        self.handle(request, storage::prune).await
-    }
-
-    async fn list_nodes(&self, request: Request<ListNodesRequest>) -> RpcResult<NodeList> {
-        self.handle(request, nodes::list).await
-    }
-
-    async fn drain_node(&self, request: Request<NodeRequest>) -> RpcResult<Node> {
-        self.handle(request, nodes::drain).await
-    }
-
-    async fn resume_node(&self, request: Request<NodeRequest>) -> RpcResult<Node> {
-        self.handle(request, nodes::resume).await
-    }
-
-    async fn list_events(&self, request: Request<ListEventsRequest>) -> RpcResult<EventList> {
-        self.handle(request, why::list_events).await
-    }
-
-    async fn explain(&self, request: Request<ExplainRequest>) -> RpcResult<Explanation> {
-        self.handle(request, why::explain).await
-    }
-
-    async fn add_node(&self, request: Request<AddNodeRequest>) -> RpcResult<Node> {
-        self.handle(request, nodes::add).await
-    }
-
-    async fn label_node(&self, request: Request<LabelNodeRequest>) -> RpcResult<Node> {
-        self.handle(request, nodes::label).await
-    }
-
-    async fn remove_node(&self, request: Request<NodeRequest>) -> RpcResult<Node> {
-        self.handle(request, nodes::remove).await
-    }
-
-    async fn create_token(&self, request: Request<CreateTokenRequest>) -> RpcResult<NewToken> {
-        self.handle(request, sign_in::create_token).await
-    }
-
-    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> RpcResult<TokenList> {
-        self.handle(request, sign_in::list_tokens).await
-    }
-
-    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> RpcResult<TokenInfo> {
-        self.handle(request, sign_in::revoke_token).await
-    }
-
-    async fn approve_login(&self, request: Request<ApproveLoginRequest>) -> RpcResult<Account> {
-        self.handle(request, sign_in::approve_login).await
-    }
+handlers! {
+    submit_run(SubmitRunRequest) -> Run = runs::submit;
+    resume_run(ResumeRunRequest) -> Run = runs::resume;
+    get_run(RunRequest) -> Run = runs::get;
+    list_runs(ListRunsRequest) -> RunList = runs::list;
+    find_runs(FindRunsRequest) -> RunIds = runs::find;
+    get_evidence(RunRequest) -> Evidence = evidence::get;
+    get_code(RunRequest) -> Code = evidence::code;
+    stop_run(RunRequest) -> Run = runs::stop;
+    wait_for_run(RunRequest) -> Run = runs::wait;
+    list_metrics(RunRequest) -> MetricList = figures::listing::list;
+    list_curves(RunRequest) -> CurveList = figures::listing::curves;
+    submit_campaign(SubmitCampaignRequest) -> Campaign = campaigns::submit;
+    get_stored_app(StoredAppRequest) -> StoredApp = campaigns::stored_app;
+    get_campaign(CampaignRequest) -> Campaign = campaigns::get;
+    list_campaigns(ListCampaignsRequest) -> CampaignList = campaigns::list;
+    report_campaign(CampaignRequest) -> CampaignReport = dashboard::report;
+    steer_campaign(SteerCampaignRequest) -> Campaign = campaigns::steer;
+    prune(PruneRequest) -> PruneReport = storage::prune;
+    list_nodes(ListNodesRequest) -> NodeList = nodes::list;
+    drain_node(NodeRequest) -> Node = nodes::drain;
+    resume_node(NodeRequest) -> Node = nodes::resume;
+    list_events(ListEventsRequest) -> EventList = why::list_events;
+    explain(ExplainRequest) -> Explanation = why::explain;
+    add_node(AddNodeRequest) -> Node = nodes::add;
+    label_node(LabelNodeRequest) -> Node = nodes::label;
+    remove_node(NodeRequest) -> Node = nodes::remove;
+    create_token(CreateTokenRequest) -> NewToken = sign_in::create_token;
+    list_tokens(ListTokensRequest) -> TokenList = sign_in::list_tokens;
+    revoke_token(RevokeTokenRequest) -> TokenInfo = sign_in::revoke_token;
+    approve_login(ApproveLoginRequest) -> Account = sign_in::approve_login;
+    @streams
+    read_log(ReadLogRequest) -> ReadLogStream<LogChunk> = runs::read_log;
+    pull_outputs(PullRequest) -> PullOutputsStream<ArchivePiece> = storage::pull;
+    backup(BackupRequest) -> BackupStream<ArchivePiece> = storage::back_up;
 }

@@ -45,5 +45,5 @@ pub use submission::{
     Checkpointing, MOST_INPUT_BYTES, NewCampaign, check_config_bytes, defaults_of, place,
 };
 pub use transaction::Coordinator;
-pub use umbel_store::{EventFilter, Listing, Model};
+pub use umbel_store::{EventFilter, FilePiece, Listing, Model};
 pub use used_files::{hash_of, read_used_file};

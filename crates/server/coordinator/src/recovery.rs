@@ -50,12 +50,16 @@ impl Coordinator {
     }
 
     /// Refuses a run that has ended, since its checkpoints may be the next attempt's by now. Only
-    /// an executor `has_copy` of them. A launched app has the folder itself, and could lead the
+    /// an executor has a copy of them. A launched app has the folder itself, and could lead the
     /// server's writes elsewhere with a link.
-    pub async fn lineage_of_app(&self, proof: AppProof, has_copy: bool) -> Result<RunId, Fault> {
+    pub async fn lineage_of_app(
+        &self,
+        proof: AppProof,
+        expected: Claimant,
+    ) -> Result<RunId, Fault> {
         self.as_app(proof, |state, run, _| {
             let record = state.runs().unfinished(run)?;
-            let is_right = has_copy == record.claimed_by(Claimant::Executor);
+            let is_right = record.claimed_by(expected);
             let attempt = record.options.attempt.as_ref().filter(|_| is_right);
             attempt.map(|attempt| attempt.lineage).ok_or(Refusal::NoCheckpoints(run))
         })

@@ -1,9 +1,7 @@
 //! What nodes share of their work for a run.
 
-use std::path::Path;
-
-use bytes::Bytes;
 use umbel_run_state::{Platform, Printed, Refusal, RunId, Use, Witness};
+use umbel_store::FilePiece;
 use umbel_wire::{Fault, FaultKind, node_folder};
 
 use crate::{Coordinator, NodeCaller, fault, store_fault};
@@ -29,10 +27,10 @@ impl Coordinator {
     /// Stores a piece of a file in the node's folder among the run's outputs, and returns its size.
     pub async fn share_file(
         &self,
-        (caller, partition): (NodeCaller, Option<u32>),
+        caller: NodeCaller,
+        partition: Option<u32>,
         run: RunId,
-        (name, offset, size): (&Path, u64, u64),
-        content: Bytes,
+        piece: FilePiece,
     ) -> Result<u64, Fault> {
         self.require_part_in(caller, run).await?;
         let node = self.as_node(caller, |state, node, _| {
@@ -41,12 +39,14 @@ impl Coordinator {
             state.name_of_sharer(node, partition, run)
         });
         let folder = node_folder(&node.await?);
-        if name.is_absolute() || name.as_os_str().is_empty() {
+        if piece.name.is_absolute() || piece.name.as_os_str().is_empty() {
             return Err(Fault::malformed("a file's name is a path inside its node's folder"));
         }
-        self.require_room(content.len() as u64)?;
-        let written =
-            self.outputs()?.replace(run, folder.join(name), (offset, size), content).await;
+        self.require_room(piece.content.len() as u64)?;
+        let written = self
+            .outputs()?
+            .replace(run, FilePiece { name: folder.join(&piece.name), ..piece })
+            .await;
         written.map_err(|error| Fault::new(FaultKind::Conflict, error))
     }
 

@@ -1,7 +1,8 @@
 //! What a node or a group calls to share its ClientApps' output and files.
 
-use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path, sync::Arc};
+use std::sync::Arc;
 
+use umbel_coordinator::FilePiece;
 use umbel_net::{Routes, Rpc};
 use umbel_run_state::{self as state, RunId};
 use umbel_wire::{Fault, umbel::runner::*};
@@ -37,7 +38,7 @@ async fn share_file(
     caller: SignedCaller,
     ShareFileRequest { run_id, partition, name, offset, content, size }: ShareFileRequest,
 ) -> Result<ShareFileResponse, Fault> {
-    let (node, place) = (caller.by_key(), (Path::new(OsStr::from_bytes(&name)), offset, size));
-    let size = api.coordinator.share_file((node, partition), RunId(run_id), place, content);
+    let piece = FilePiece { name: path(&name).to_owned(), size, offset, content };
+    let size = api.coordinator.share_file(caller.by_key(), partition, RunId(run_id), piece);
     Ok(ShareFileResponse { size: size.await? })
 }

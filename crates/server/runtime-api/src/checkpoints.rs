@@ -6,7 +6,7 @@ use bytes::Bytes;
 use umbel_coordinator::files_fault;
 use umbel_net::{Routes, Rpc};
 use umbel_run_state::{
-    AppProof, Course, Gathering, NodeId, RecoveryNews, Resumed, RunId, RunRecord,
+    AppProof, Claimant, Course, Gathering, NodeId, RecoveryNews, Resumed, RunId, RunRecord,
 };
 use umbel_wire::{Fault, FaultKind, flower::Empty, umbel::runner::*};
 
@@ -106,7 +106,8 @@ async fn assess(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<Assessment, 
 
 /// Trouble with the disk or the bucket is an answer. As a fault, it would hold up the run.
 async fn keep(api: Arc<Tasks>, app: AppProof, request: KeepRequest) -> Result<KeepResponse, Fault> {
-    let lineage = api.0.coordinator.lineage_of_app(app, request.copy.is_some()).await?;
+    let caller = if request.copy.is_some() { Claimant::Executor } else { Claimant::Launcher };
+    let lineage = api.0.coordinator.lineage_of_app(app, caller).await?;
     let checkpoints = api.0.coordinator.checkpoints()?;
     let keep = async {
         let Some(FileList { files }) = request.copy else {
@@ -129,7 +130,7 @@ async fn keep(api: Arc<Tasks>, app: AppProof, request: KeepRequest) -> Result<Ke
 }
 
 async fn list_files(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<FileList, Fault> {
-    let lineage = api.0.coordinator.lineage_of_app(app, true).await?;
+    let lineage = api.0.coordinator.lineage_of_app(app, Claimant::Executor).await?;
     let stored = api.0.coordinator.checkpoints()?.list_kept(lineage).await.map_err(files_fault)?;
     let files = stored.into_iter().map(|(name, size)| file_list::File {
         name: Bytes::copy_from_slice(name.as_os_str().as_bytes()),
@@ -139,7 +140,8 @@ async fn list_files(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<FileList
 }
 
 async fn get_piece(api: Arc<Tasks>, app: AppProof, piece: Piece) -> Result<Piece, Fault> {
-    let (lineage, name) = (api.0.coordinator.lineage_of_app(app, true).await?, path(&piece.name));
+    let (lineage, name) =
+        (api.0.coordinator.lineage_of_app(app, Claimant::Executor).await?, path(&piece.name));
     let range = piece.offset..piece.size.min(piece.offset.saturating_add(PIECE_BYTES));
     let content = api.0.coordinator.checkpoints()?.read(lineage, name, range).await;
     Ok(Piece { content: content.map_err(files_fault)?, ..piece })
@@ -147,7 +149,7 @@ async fn get_piece(api: Arc<Tasks>, app: AppProof, piece: Piece) -> Result<Piece
 
 async fn put_piece(api: Arc<Tasks>, app: AppProof, piece: Piece) -> Result<Empty, Fault> {
     let coordinator = &api.0.coordinator;
-    let lineage = coordinator.lineage_of_app(app, true).await?;
+    let lineage = coordinator.lineage_of_app(app, Claimant::Executor).await?;
     coordinator.require_room(piece.content.len() as u64)?;
     let written = coordinator.checkpoints()?.write(lineage, piece);
     written.await.map(|()| Empty {}).map_err(|error| Fault::new(FaultKind::Conflict, error))

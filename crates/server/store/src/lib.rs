@@ -33,7 +33,7 @@ pub use files::{
     bucket_address::BucketAddress,
     bucket_blobs::BucketBlobs,
     checkpoints::{Checkpoints, Model},
-    outputs::{Listing, Outputs},
+    outputs::{FilePiece, Listing, Outputs},
     stores::Stores,
 };
 pub use owner::Owner;

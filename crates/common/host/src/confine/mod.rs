@@ -75,7 +75,8 @@ impl Boundary {
             DEVICES.iter().any(|start| entry.file_name().as_bytes().starts_with(start.as_bytes()))
         });
         self.writable.extend(devices.map(|entry| entry.path()));
-        // CUDA names its threads by writing there.
+        // CUDA names its threads by writing there. This covers only the first process, so workers rely
+        // on `is_refused_thread_name` in the library that they preload.
         self.writable.push("/proc/self/task".into());
         // What is not for everyone to read may be a secret of the server's user.
         let settings = walkdir::WalkDir::new("/etc").into_iter().flatten();

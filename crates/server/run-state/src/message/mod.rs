@@ -109,6 +109,14 @@ fn inbox_key(record: &MessageRecord) -> InboxKey {
     (record.node, record.sent_at, record.run, record.seq)
 }
 
+pub(crate) struct Numbering {
+    pub seq: u64,
+    /// The `seq` of the first message of the call.
+    pub batch: u64,
+    /// Counts the run's batches of this message type, and serves as the round if the message names none.
+    pub ordinal: u32,
+}
+
 struct LiveMessage {
     record: MessageRecord,
     /// Whether it holds references to the objects of its instruction.
@@ -192,13 +200,11 @@ impl Messages {
             .then_some(key)
     }
 
-    /// `batch` is the `seq` of the first message of the call. `ordinal` counts the run's batches of
-    /// this message type, and serves as the round if the message names none.
     pub(crate) fn add(
         &mut self,
         run: RunId,
         new: Instruction,
-        (seq, batch, ordinal): (u64, u64, u32),
+        Numbering { seq, batch, ordinal }: Numbering,
         now: Time,
     ) {
         let Instruction { node, kind, group, ttl, envelope } = new;

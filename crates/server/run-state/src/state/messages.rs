@@ -8,9 +8,9 @@ use super::State;
 use crate::{
     Actor, Envelope, ErrorCode, ErrorReplyRecord, Hold, HoldPhase, HumanDuration, Instruction,
     Lane, MessageId, MessageRecord, Need, NodeId, NodeState, ObjectId, ObjectLocation,
-    ObjectRecord, ObjectSource, Party, Presence, PullId, Refusal, Replies, Reply, Role, RunId,
-    RunRecord, Stage, Time, Topic, Upload,
-    message::{MessageKey, MessageStep, collecting::POLLING_MEMORY},
+    ObjectRecord, ObjectSource, Party, PullId, Refusal, Replies, Reply, Role, RunId, RunRecord,
+    Stage, Time, Topic, Upload,
+    message::{MessageKey, MessageStep, Numbering, collecting::POLLING_MEMORY},
     node::NodeStep,
 };
 
@@ -56,7 +56,7 @@ impl State {
                 let ordinal = *ordinals
                     .entry(new.kind.clone())
                     .or_insert_with(|| self.runs.count_batch(run, &new.kind));
-                self.messages.add(run, new, (seq, first_seq, ordinal), now);
+                self.messages.add(run, new, Numbering { seq, batch: first_seq, ordinal }, now);
             }
         }
 

@@ -3,14 +3,12 @@
 use std::collections::HashMap;
 
 use bytes::Bytes;
-use umbel_run_state::{CampaignId, Changes, FabHash, ObjectId, RunId, Time};
+use umbel_run_state::{CampaignId, Changes, FabHash, ObjectId, ObjectRecord, RunId, Time};
 
 use crate::db::{
-    campaign_rows, evidence, metric_rows,
-    rows::{
-        Cells, {self},
-    },
-    sql::{blob, int, text},
+    columns::{Cells, Record},
+    evidence,
+    sql::{Value, blob, int, text},
 };
 
 /// What one transaction writes.
@@ -44,6 +42,10 @@ pub(crate) struct Step {
     pub rows: Vec<Cells>,
 }
 
+fn rows(records: &[impl Record]) -> Vec<Cells> {
+    records.iter().map(Record::cells).collect()
+}
+
 impl Batch {
     pub(crate) fn steps(&self) -> Vec<Step> {
         use Write::*;
@@ -51,8 +53,9 @@ impl Batch {
         let fab = |(hash, content): (_, &Bytes)| {
             vec![("hash", text(hash)), ("content", blob(content.clone()))]
         };
-        let object = |o: &umbel_run_state::ObjectRecord| {
-            rows::object(o, contents.get(&(o.run, o.id)).cloned())
+        let object = |object: &ObjectRecord| {
+            let content = Value::Blob(contents.get(&(object.run, object.id)).cloned());
+            [object.cells(), vec![("content", content)]].concat()
         };
         let by_id = |&(run, id): &(RunId, ObjectId)| vec![("run", int(run)), ("id", text(id))];
         let participants = changes
@@ -75,59 +78,42 @@ impl Batch {
             ]
         };
         let forgotten = changes.removed_campaigns.iter().map(|&id| vec![("campaign", int(id))]);
-        let federations = changes.federations.iter().map(campaign_rows::federation);
         let tables: [(_, _, Vec<Cells>); _] = [
             ("fabs", KeepOld, fabs.iter().map(fab).collect()),
-            ("nodes", Replace(1), changes.nodes.iter().map(rows::node).collect()),
-            ("runs", Replace(1), changes.runs.iter().map(rows::run).collect()),
-            ("messages", Replace(2), changes.messages.iter().map(rows::message).collect()),
+            ("nodes", Replace(1), rows(&changes.nodes)),
+            ("runs", Replace(1), rows(&changes.runs)),
+            ("messages", Replace(2), rows(&changes.messages)),
             ("participants", Delete, participants.collect()),
-            (
-                "participants",
-                Replace(2),
-                changes.participants.iter().map(rows::participant).collect(),
-            ),
+            ("participants", Replace(2), rows(&changes.participants)),
             ("envelopes", Delete, envelopes.collect()),
-            ("envelopes", Replace(3), changes.envelopes.iter().map(rows::envelope).collect()),
+            ("envelopes", Replace(3), rows(&changes.envelopes)),
             ("objects", Delete, changes.removed_objects.iter().map(by_id).collect()),
             ("objects", Replace(2), changes.objects.iter().map(object).collect()),
             ("error_replies", Delete, changes.removed_error_replies.iter().map(by_id).collect()),
-            (
-                "error_replies",
-                Replace(2),
-                changes.error_replies.iter().map(rows::error_reply).collect(),
-            ),
+            ("error_replies", Replace(2), rows(&changes.error_replies)),
             ("tokens", Delete, tokens.collect()),
-            ("tokens", Replace(1), changes.credentials.iter().map(rows::credential).collect()),
+            ("tokens", Replace(1), rows(&changes.credentials)),
             ("used_claims", Delete, claims.collect()),
-            ("used_claims", KeepOld, changes.used_claims.iter().map(rows::used_claim).collect()),
-            ("federations", Replace(1), federations.collect()),
+            ("used_claims", KeepOld, rows(&changes.used_claims)),
+            ("federations", Replace(1), rows(&changes.federations)),
             ("config_files", KeepOld, config_files.iter().map(config_file).collect()),
             ("config_files", Delete, forgotten.collect()),
             ("campaigns", Delete, campaigns.collect()),
-            (
-                "campaigns",
-                Replace(1),
-                changes.campaigns.iter().map(campaign_rows::campaign).collect(),
-            ),
+            ("campaigns", Replace(1), rows(&changes.campaigns)),
             ("points", Delete, points.collect()),
-            ("points", Replace(2), changes.points.iter().map(campaign_rows::point).collect()),
-            ("metrics", KeepOld, changes.metrics.iter().map(metric_rows::metrics).collect()),
-            ("figures", KeepOld, changes.figures.iter().map(metric_rows::figures).collect()),
-            (
-                "trainings",
-                Replace(2),
-                changes.trainings.iter().map(metric_rows::training).collect(),
-            ),
-            ("platforms", Replace(3), changes.platforms.iter().map(evidence::platform).collect()),
+            ("points", Replace(2), rows(&changes.points)),
+            ("metrics", KeepOld, rows(&changes.metrics)),
+            ("figures", KeepOld, rows(&changes.figures)),
+            ("trainings", Replace(2), rows(&changes.trainings)),
+            ("platforms", Replace(3), rows(&changes.platforms)),
             (
                 "package_lists",
                 KeepOld,
                 changes.platforms.iter().map(evidence::package_list).collect(),
             ),
-            ("node_logs", KeepOld, changes.node_logs.iter().map(evidence::node_log).collect()),
-            ("events", Append, changes.events.iter().map(rows::event).collect()),
-            ("logs", Append, changes.logs.iter().map(rows::log).collect()),
+            ("node_logs", KeepOld, rows(&changes.node_logs)),
+            ("events", Append, rows(&changes.events)),
+            ("logs", Append, rows(&changes.logs)),
         ];
 
         let steps = tables.into_iter().map(|(table, write, rows)| Step { table, write, rows });

@@ -6,7 +6,7 @@ use umbel_wire::flower::object::digest;
 use crate::{
     Error, History,
     db::{
-        rows::{Cells, Record, from_json, json},
+        columns::{Cells, Format, Json, Record, json},
         sql::{Row, Value, int, text},
     },
 };
@@ -15,51 +15,29 @@ fn hash_of_packages(platform: &Platform) -> Value {
     text(hex::encode(digest(format!("{:?}", platform.packages).as_bytes())))
 }
 
-pub(crate) fn platform(record: &PlatformRecord) -> Cells {
-    let description = Platform { packages: Default::default(), ..record.platform.clone() };
-    vec![
-        ("run", int(record.run)),
-        ("node", text(record.node.as_deref().unwrap_or_default())),
-        ("worker", int(record.worker)),
-        ("description", json(&description)),
-        ("packages", hash_of_packages(&record.platform)),
-    ]
-}
-
 pub(crate) fn package_list(PlatformRecord { platform, .. }: &PlatformRecord) -> Cells {
     vec![("hash", hash_of_packages(platform)), ("versions", json(&platform.packages))]
 }
 
 impl Record for PlatformRecord {
+    fn cells(&self) -> Cells {
+        let description = Platform { packages: Default::default(), ..self.platform.clone() };
+        vec![
+            ("run", int(self.run)),
+            ("node", text(self.node.as_deref().unwrap_or_default())),
+            ("worker", int(self.worker)),
+            ("description", json(&description)),
+            ("packages", hash_of_packages(&self.platform)),
+        ]
+    }
+
     fn read(row: &Row) -> Result<Self, Error> {
-        let packages = from_json(row, "versions")?;
+        let packages = Json::read(row, "versions")?;
         Ok(Self {
             run: row.int("run")?,
             node: Some(row.get::<String>("node")?).filter(|name| !name.is_empty()),
             worker: row.int("worker")?,
-            platform: Platform { packages, ..from_json(row, "description")? },
-        })
-    }
-}
-
-pub(crate) fn node_log(record: &NodeLogRecord) -> Cells {
-    vec![
-        ("run", int(record.run)),
-        ("is_traceback", int(record.is_traceback)),
-        ("node", text(&record.node)),
-        ("position", int(record.position)),
-        ("text", text(&record.text)),
-    ]
-}
-
-impl Record for NodeLogRecord {
-    fn read(row: &Row) -> Result<Self, Error> {
-        Ok(Self {
-            run: row.int("run")?,
-            node: row.get("node")?,
-            position: row.int("position")?,
-            text: row.get("text")?,
-            is_traceback: row.int("is_traceback")?,
+            platform: Platform { packages, ..Json::read(row, "description")? },
         })
     }
 }

@@ -11,8 +11,8 @@ use umbel_run_state::{
 use crate::{
     BlobNames, Database, Error,
     db::{
+        columns::Record,
         postgres,
-        rows::{Record, read_all},
         sql::{Pool, Value, int, text},
         sqlite_copy::PrivateCopy,
     },
@@ -91,7 +91,7 @@ impl History {
         sql: &str,
         values: &[Value],
     ) -> Result<Vec<R>, Error> {
-        read_all(self.pool.run(sql, values).await?)
+        self.pool.run(sql, values).await?.iter().map(R::read).collect()
     }
 
     /// All live records. Consistent only while nothing is being committed.

@@ -1,13 +1,12 @@
 //! The rows, in SQLite or Postgres.
 
 pub(crate) mod batch;
-pub(crate) mod campaign_rows;
+pub(crate) mod columns;
 pub(crate) mod commit_count;
 pub(crate) mod evidence;
 pub(crate) mod history;
 pub(crate) mod lease;
 pub(crate) mod lease_table;
-pub(crate) mod metric_rows;
 pub(crate) mod migrations;
 pub(crate) mod pooling;
 pub(crate) mod postgres;

@@ -3,7 +3,6 @@
 use std::{fmt::Display, str::FromStr};
 
 use bytes::Bytes;
-use serde::{Serialize, de::DeserializeOwned};
 use sqlx::{
     AssertSqlSafe, Decode, PgPool, Postgres, Row as _, Sqlite, SqlitePool, Type, postgres::PgRow,
     sqlite::SqliteRow,
@@ -67,14 +66,6 @@ pub(crate) fn maybe_text(value: Option<impl Display>) -> Value {
     )
 }
 
-pub(crate) fn spaced(items: impl IntoIterator<Item: Display>) -> Value {
-    text(items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(" "))
-}
-
-pub(crate) fn toml_text(table: &impl Serialize) -> String {
-    toml::to_string(table).expect("our tables of scalars and lists are TOML")
-}
-
 pub(crate) fn blob(bytes: impl Into<Bytes>) -> Value {
     Value::Blob(Some(bytes.into()))
 }
@@ -113,23 +104,6 @@ impl Row {
     pub fn maybe_parsed<T: FromStr<Err: Display>>(&self, column: &str) -> Result<Option<T>, Error> {
         let text = self.get::<Option<String>>(column)?;
         text.map(|text| text.parse().map_err(unreadable(column))).transpose()
-    }
-
-    pub fn spaced<T: FromStr<Err: Display>, C: FromIterator<T>>(
-        &self,
-        column: &str,
-    ) -> Result<C, Error> {
-        let text = self.get::<String>(column)?;
-        text.split_whitespace().map(|word| word.parse().map_err(unreadable(column))).collect()
-    }
-
-    pub fn toml<T: DeserializeOwned>(&self, column: &str) -> Result<T, Error> {
-        toml::from_str(&self.get::<String>(column)?).map_err(unreadable(column))
-    }
-
-    pub fn maybe_toml<T: DeserializeOwned>(&self, column: &str) -> Result<Option<T>, Error> {
-        let text = self.get::<Option<String>>(column)?;
-        text.map(|text| toml::from_str(&text).map_err(unreadable(column))).transpose()
     }
 
     pub fn bytes(&self, column: &str) -> Result<Bytes, Error> {

@@ -65,6 +65,14 @@ impl Listing {
     }
 }
 
+pub struct FilePiece {
+    pub name: PathBuf,
+    /// Of the whole file.
+    pub size: u64,
+    pub offset: u64,
+    pub content: bytes::Bytes,
+}
+
 impl Outputs {
     pub fn new(state_dir: &Path, bucket: Option<Bucket>) -> Self {
         Self {
@@ -106,9 +114,7 @@ impl Outputs {
     pub async fn replace(
         &self,
         run: RunId,
-        name: PathBuf,
-        (offset, size): (u64, u64),
-        content: bytes::Bytes,
+        FilePiece { name, size, offset, content }: FilePiece,
     ) -> Result<u64, Error> {
         self.in_folder_of(run, name, move |folder, name| {
             let mut draft = name.to_owned();
