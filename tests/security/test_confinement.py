@@ -184,7 +184,8 @@ def test_a_submitters_virtual_nodes_are_confined_too(sandbox):
     """
     process = lab.as_student("run", write_app(sandbox, client, server), "--simulate=1", "--wait")
     (answer,) = report_in(process.stdout)["answers"]
-    assert "PermissionError" in answer["reason"] and "admin.token" in answer["reason"]
+    assert "PermissionError" in answer["reason"]
+    assert "admin.token" in answer["reason"]
     (run,) = lab.admin.runs()
     assert pulled(sandbox, lab.admin, run) == {"nodes/0/own": b"mine"}
 

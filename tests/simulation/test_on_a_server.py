@@ -160,7 +160,7 @@ def test_a_groups_timeline_has_true_phases_and_a_late_node_holds_up_no_other(san
     assert column(last, "count") == [3] * 4
 
     url = f"http://{cluster.server.address}/dashboard/api/timeline?id={run}"
-    rows = httpx.get(url, trust_env=False).json()["rows"]
+    rows = httpx.get(url, trust_env=False).json()["data"]["rows"]
     bars = sorted((bar["starts"][1:3], bar["end"]) for row in rows for bar in row["bars"])
     assert len(bars) == 15
     # The one worker downloads a message only once it is done with the last.

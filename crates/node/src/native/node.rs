@@ -167,12 +167,15 @@ impl Turn<'_> {
             message_id: message.metadata.message_id.clone(),
             remarks: live.take_remarks(lane),
         };
+        let answer = async {
+            let reply = live.answer(lane, to, (message.annotate(batch), payload)).await;
+            live.share_output(lane).await;
+            let (batch, payload) = reply?;
+            self.reply(batch, payload).await
+        };
         // A refusal leaves the ClientApp to finish, since its context must not be half a step ahead.
-        let answer = live.answer(lane, to, (message.annotate(batch), payload));
-        let (_, reply) = tokio::join!(self.node.upstream.link.call(&CONFIRM, request), answer);
-        live.share_output(lane).await;
-        let (batch, payload) = reply?;
-        self.reply(batch, payload).await
+        // A quick reply need not wait for the confirmation's commit.
+        tokio::join!(self.node.upstream.link.call(&CONFIRM, request), answer).1
     }
 
     async fn reply(&self, batch: Batch, payload: Payload) -> Result<(), Unanswered> {

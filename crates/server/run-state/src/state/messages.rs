@@ -195,9 +195,10 @@ impl State {
         let Party::Node(node) = party else {
             return self.runs.running(run).map(|_| self.messages.source(run, id));
         };
-        let downloading = self
-            .nodes
-            .hold(node)
+        let record = &self.nodes.get(node).ok_or(Refusal::WrongNode(node))?.record;
+        let downloading = record
+            .holding
+            .as_ref()
             .filter(|hold| hold.run == run && hold.phase != HoldPhase::Working);
         let Some(hold) = downloading else {
             return self.runs.running(run).map(|_| ObjectSource::NotFound);
@@ -359,8 +360,8 @@ impl State {
         Ok(())
     }
 
-    /// Writes what a node or its group says about a run into its log, unless the node has confirmed the message
-    /// before.
+    /// Writes what a node or its group says about a run into its log, unless the message has been
+    /// confirmed before.
     pub fn take_remarks(
         &mut self,
         id: NodeId,
