@@ -82,7 +82,13 @@ enum Order<'a> {
 #[serde(rename_all = "snake_case")]
 enum Frame {
     /// With a payload and the node's new context. If that has secrets, a copy without them follows.
-    Reply { batch: Batch, imports: Imports, uses: Vec<String>, traceback: String, globals: Globals },
+    Reply {
+        batch: Batch,
+        imports: Imports,
+        uses: Vec<String>,
+        traceback: String,
+        globals: Box<Globals>,
+    },
     /// A simulated node's worker has imported the app.
     Loaded {},
     /// The app's exit handlers have run. The kernel needs a while more to end the process.
@@ -110,6 +116,8 @@ pub struct Globals {
     pub filled: BTreeMap<String, u32>,
     /// A variable with an entry for each node.
     pub personal: Option<String>,
+    /// Such a variable in which a node's entry has changed, so that it is no cache.
+    pub node_state: Option<String>,
     /// Any other variable that messages keep changing.
     pub shared: Option<String>,
     /// The app has kept this node's `UMBEL_RUN_DIR`, so the worker can serve no other node.
@@ -249,7 +257,7 @@ impl Worker {
                         imports,
                         uses,
                         traceback,
-                        globals,
+                        globals: *globals,
                     });
                 }
             }
