@@ -82,7 +82,13 @@ enum Order<'a> {
 #[serde(rename_all = "snake_case")]
 enum Frame {
     /// With a payload and the node's new context. If that has secrets, a copy without them follows.
-    Reply { batch: Batch, imports: Imports, uses: Vec<String>, traceback: String, globals: Globals },
+    Reply {
+        batch: Batch,
+        imports: Imports,
+        uses: Vec<String>,
+        traceback: String,
+        globals: Box<Globals>,
+    },
     /// A simulated node's worker has imported the app.
     Loaded {},
     /// The app's exit handlers have run. The kernel needs a while more to end the process.
@@ -251,7 +257,7 @@ impl Worker {
                         imports,
                         uses,
                         traceback,
-                        globals,
+                        globals: *globals,
                     });
                 }
             }

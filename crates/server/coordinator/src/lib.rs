@@ -11,7 +11,6 @@ mod contact;
 mod error_replies;
 mod faults;
 mod format_4;
-mod groups;
 mod launched;
 mod logs;
 mod maintenance;
@@ -38,6 +37,7 @@ pub use committer::Committer;
 pub use faults::{fault, files_fault, store_fault};
 pub use logs::Backlog;
 pub use maintenance::Pruned;
+pub use messages::Puller;
 pub use nodes::{NodeCaller, NodeCommand};
 pub use objects::{BlobDraft, CheckedObject, Content, ObjectCaller, ROW_BYTES};
 pub use runs::RunView;
@@ -45,5 +45,5 @@ pub use submission::{
     Checkpointing, MOST_INPUT_BYTES, NewCampaign, check_config_bytes, defaults_of, place,
 };
 pub use transaction::Coordinator;
-pub use umbel_store::{EventFilter, Listing, Model};
+pub use umbel_store::{EventFilter, FilePiece, Listing, Model};
 pub use used_files::{hash_of, read_used_file};
