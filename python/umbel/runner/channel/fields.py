@@ -271,6 +271,7 @@ class Task(TypedDict):
 class Globals(TypedDict, total=False):
     filled: dict[str, int]
     personal: str
+    node_state: str
     shared: str
     binds_worker: bool
     seeds_once: bool
