@@ -124,10 +124,15 @@ def test_a_simulation_seeded_at_import_repeats_noise_only_in_a_repeated_round(cl
 @pytest.mark.parametrize(
     ("client", "train", "is_cache"),
     [
-        ("kept = {}", "weights += kept.setdefault(place, np.ones(1))", True),
+        (
+            "import functools; np.random.seed(0)\n"
+            "@functools.lru_cache(1)\ndef own(place): return np.random.rand(1)",
+            "weights += own(place) + np.random.rand()",
+            True,
+        ),
         ("kept = {}", "kept[place] = kept.get(place, 0) + 1; weights += kept[place]", False),
         (
-            "import functools; kept = functools.lru_cache(9)(lambda place: [])",
+            "import functools\n@functools.lru_cache(9)\ndef kept(place): return []",
             "kept(place).append(1); weights += len(kept(place))",
             False,
         ),
@@ -138,11 +143,11 @@ def test_a_simulation_is_not_resumed_without_the_state_in_its_globals(
     cluster, client, train, is_cache
 ):
     run = killed(cluster, "--simulate", 2, client=client, train=train)
-    last = resumed(cluster.umbel, run, Exit.COMPLETED if is_cache else Exit.FAILED)
-    if is_cache:
-        assert (bool(last["resumed"]), last["details"]) == (True, "")
-    else:
-        assert "its state in the global variable written.client.kept" in last["cannot_resume"]
+    last = resumed(cluster.umbel, run)
+    assert (bool(last["resumed"]), last["details"]) == (is_cache, "")
+    if not is_cache:
+        assert "its state in the global variable written.client.kept" in last["started_over"]
+        assert report_in(cluster.umbel.logs(last["id"]))["model"] == [21.0]
 
 
 def test_an_attempt_fails_if_the_same_replies_lead_to_other_arrays(cluster):

@@ -57,6 +57,51 @@ def test_one_seed_gives_the_same_draws_on_any_workers_and_no_two_messages_share_
     assert len({draw for draws in several for draw in draws}) == 4 * 6 * 5
 
 
+CACHES = """
+    import functools
+
+    np.random.seed(4)
+    table, splits = None, {}
+
+    class Model:
+        @classmethod
+        def get(cls):
+            if not hasattr(cls, "made"):
+                cls.made = np.random.rand()
+            return cls.made
+
+    @functools.lru_cache
+    def shuffled(count):
+        return np.random.permutation(count).tolist()
+
+    def split(own):
+        if own in splits:
+            return splits[own]
+        splits[own] = np.random.rand()
+        return splits[own]
+
+    @client.query()
+    def query(message, context):
+        global table
+        first = np.random.rand()
+        if table is None:
+            table = np.random.rand(2).tolist()
+        alike = [table, shuffled(9), Model.get()]
+        own = split(context.node_config["partition-id"])
+        return answer(message, alike=alike, own=own, draws=[first, np.random.rand()])
+"""
+
+
+def test_a_cache_that_is_filled_with_random_numbers_is_the_same_on_every_worker(sandbox):
+    (several, log), (one, _) = facts_of(sandbox, CACHES), facts_of(sandbox, CACHES, before=ONE_CORE)
+    assert several == one
+    answers = [answer for answers in several["rounds"] for answer in answers]
+    assert len({repr(each) for each in column(answers, "alike")}) == 1
+    assert len(set(column(answers, "own"))) == 6
+    assert len({draw for draws in column(answers, "draws") for draw in draws}) == 4 * 6 * 2
+    assert "number of workers" not in log
+
+
 def test_without_a_seed_each_run_has_other_draws(sandbox):
     first, second = (draws_of(sandbox, "    SEED = None", "")[0] for _ in range(2))
     assert set(first).isdisjoint(second)

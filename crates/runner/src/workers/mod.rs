@@ -31,7 +31,7 @@ pub use self::{
     line::Line,
     sharing::Sharing,
     unanswered::{Unanswered, bare_reply},
-    worker::{Globals, Meter},
+    worker::{Globals, Meter, Reading},
 };
 
 /// How long a worker lives.

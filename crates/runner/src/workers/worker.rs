@@ -128,10 +128,18 @@ pub struct Globals {
 
 /// Tells which process has the current message, and since when. Importing the app does not count.
 #[derive(Clone, Default)]
-pub struct Meter(Arc<Mutex<Option<(Process, Instant)>>>);
+pub struct Meter(Arc<Mutex<Option<Reading>>>);
+
+#[derive(Clone, Copy)]
+pub struct Reading {
+    pub process: Process,
+    pub began: Instant,
+    /// Set once it has replied. It then waits, and that is no sleep of its node's.
+    pub ended: Option<Instant>,
+}
 
 impl Meter {
-    pub fn read(&self) -> Option<(Process, Instant)> {
+    pub fn read(&self) -> Option<Reading> {
         *self.0.lock()
     }
 
@@ -239,12 +247,21 @@ impl Worker {
     async fn reply(&self, meter: &Meter) -> anyhow::Result<Reply> {
         loop {
             if self.has_loaded.load(Ordering::Relaxed) && meter.read().is_none() {
-                *meter.0.lock() = self.process.map(|process| (process, Instant::now()));
+                *meter.0.lock() = self.process.map(|process| Reading {
+                    process,
+                    began: Instant::now(),
+                    ended: None,
+                });
             }
             match self.channel.receive().await? {
                 (Frame::Loaded {}, _) => self.has_loaded.store(true, Ordering::Relaxed),
                 (Frame::Exited {}, _) => anyhow::bail!("the worker has exited"),
                 (Frame::Reply { batch, imports, uses, traceback, globals }, files) => {
+                    meter
+                        .0
+                        .lock()
+                        .iter_mut()
+                        .for_each(|reading| reading.ended = Some(Instant::now()));
                     let mut files = files.into_iter();
                     let (payload, whole) =
                         files.next().zip(files.next()).context("a reply lacks its files")?;

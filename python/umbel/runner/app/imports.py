@@ -32,7 +32,7 @@ class ImportHook:
         self,
         is_wanted: Callable[[str, str], bool],
         then: Callable[[str], None] = lambda _: None,
-        around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+        around: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         self._is_wanted, self._then, self._around = is_wanted, then, around
         self._thread = threading.local()
@@ -60,7 +60,7 @@ class ImportHook:
             vars(loader).pop("exec_module", None)
             is_nested, self._thread.is_busy = getattr(self._thread, "is_busy", False), True
             try:
-                with contextlib.nullcontext() if is_nested else self._around():
+                with contextlib.nullcontext() if is_nested else self._around(name):
                     execute(module)
             finally:
                 self._thread.is_busy = is_nested

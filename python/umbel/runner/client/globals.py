@@ -19,11 +19,12 @@ import types
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 
 from ..app.sources import CONNECTION_PACKAGES, Sources
+from ..channel import fields
 from . import seeding
 
 # A cache may be filled in several steps. A variable that changes so often is none.
@@ -44,15 +45,6 @@ _IDLE_PACKAGES = CONNECTION_PACKAGES | {
     "weakref",
 }
 _RUN_DIR = "UMBEL_RUN_DIR"
-
-
-class Findings(TypedDict, total=False):
-    filled: dict[str, int]
-    personal: str
-    shared: str
-    node_state: str
-    binds_worker: bool
-    seeds_once: bool
 
 
 def _checksum(numbers: Any) -> int:
@@ -104,6 +96,7 @@ class _Variable:
         self.holders: list[Any] = []
         self.probes: list[tuple[Callable[[Any], object], Any]] = []
         self.texts: list[str] = []
+        self.samples: list[list[Any]] = []
         self.is_whole = True
         waiting, seen = collections.deque([root]), set(seeded)
         while waiting and self.is_whole:
@@ -133,6 +126,7 @@ class _Variable:
         elif str(cls.__module__).partition(".")[0] not in _IDLE_PACKAGES:
             is_namespace = cls is dict and ("__builtins__" in thing or "__spec__" in thing)
             held = [] if is_namespace else gc.get_referents(thing)
+            self.samples += [thing[:64]] if cls is list else []
             if len(held) >= _MOST_REFERENCES:
                 self.probes += [(len, thing)] if issubclass(cls, collections.abc.Sized) else []
             elif not is_namespace:
@@ -151,8 +145,9 @@ class _Variable:
         return not _are_same(now, [self.root, *self.references]) or self.has_other_readings()
 
     def checksum(self) -> int:
-        """Of its arrays and tensors, in any order."""
-        total = 0
+        """Of its arrays, tensors and lists of whole numbers, in any order."""
+        lists = (each for each in self.samples if set(map(type, each)) == {int})
+        total = sum(zlib.crc32(repr(each).encode()) for each in lists)
         for _, thing in self.probes:
             with contextlib.suppress(Exception):
                 numbers = (
@@ -164,40 +159,37 @@ class _Variable:
     def dict_of(self, served: set[object]) -> dict[Any, Any] | None:
         """One of its outer dicts whose keys all name nodes that this worker has served."""
         dicts = (each for each in self.holders[:20] if isinstance(each, dict) and each)
-        return next((it for it in dicts if all(_names(key, served) for key in it)), None)
+        return next((it for it in dicts if all(names_a_node(key, served) for key in it)), None)
 
 
-def _names(key: Any, nodes: set[object]) -> bool:
+def names_a_node(key: Any, nodes: set[object]) -> bool:
     parts = key if isinstance(key, (tuple, list)) else [key]
     return any(type(part) in (int, str) and part in nodes for part in parts)
 
 
 class _Entries:
-    """A dict with entries for each node. It is a cache for as long as no entry changes."""
+    """A dict with entries for each node. In a cache, each stays as a fill has made it."""
 
-    def __init__(
-        self, entries: dict[Any, Any], holder: Any, look: Callable[[Any], _Variable]
-    ) -> None:
-        self._entries, self._look = entries, look
-        # An `lru_cache` drops entries and makes them again, and only it shows their values.
-        self._cache = holder if hasattr(type(holder), "cache_info") else None
+    def __init__(self, entries: dict[Any, Any], holder: Any) -> None:
+        self._entries = entries
+        # An `lru_cache` drops entries and makes them again, and hides their values.
+        self._is_function = hasattr(type(holder), "cache_info")
         self._seen: dict[int, dict[Any, _Variable]] = collections.defaultdict(dict)
 
-    def _value(self, key: Any) -> Any:
-        held = gc.get_referents(self._cache) if self._cache else []
-        pairs = (value for other, value in zip(held, held[1:]) if other is key)
-        return next(pairs, self._entries[key])
-
-    def has_changed(self, partition: int, node: set[object]) -> bool:
-        """After a message to that node."""
+    def holds_state(self, partition: int, node: set[object], made: dict[int, _Variable]) -> bool:
+        """After a message to that node, whose fills have made these values."""
         seen = self._seen[partition]
-        for key, entry in seen.items():
-            if entry.has_changed(entry.root if self._cache else self._entries.get(key)):
-                return True
+        if self._is_function:
+            if made:
+                seen.clear()
+                seen.update(made)
+            return any(each.has_changed(each.root) for each in seen.values())
         for key in itertools.islice(reversed(self._entries), _MOST_FILLS):
-            if key not in seen and _names(key, node):
-                seen[key] = self._look(self._value(key))
-        return False
+            if key not in seen and names_a_node(key, node):
+                if id(self._entries[key]) not in made:
+                    return True
+                seen[key] = made[id(self._entries[key])]
+        return any(each.has_changed(self._entries.get(key)) for key, each in seen.items())
 
 
 class Globals:
@@ -215,7 +207,9 @@ class Globals:
         self._served: set[object] = set()
         # Of the variables with entries for each node, only the current node's are looked at.
         self._personal: dict[str, _Entries] = {}
-        self._lasting: Findings = {}
+        # What the current message's fills have made, by its id.
+        self._made: dict[int, _Variable] = {}
+        self._lasting: fields.Globals = {}
         # Of all variables together, which are compared in one step.
         self._is_indexed = False
         self._holders: list[Any] = []
@@ -257,6 +251,9 @@ class Globals:
         self._imported, self._is_indexed = set(self._modules), False
         return found
 
+    def note_made(self, value: Any) -> None:
+        self._made[id(value)] = self._look(value)
+
     def _look(self, root: Any) -> _Variable:
         return _Variable(root, self._sources, self._seeded)
 
@@ -297,9 +294,10 @@ class Globals:
             or any(each.has_other_readings() for each in self._probed)
         )
 
-    def after_message(self, partition: int, node_id: int, kind: str, is_seeded: bool) -> Findings:
+    def after_message(
+        self, partition: int, node: set[object], kind: str, *, is_seeded: bool
+    ) -> fields.Globals:
         """`is_seeded` says whether the app has seeded a shared generator in that message."""
-        node: set[object] = {partition, node_id, str(partition), str(node_id)}
         self._served |= node
         is_due = "shared" not in self._lasting and self._may_have_changed()
         filled = {}
@@ -308,7 +306,7 @@ class Globals:
             self._fills[name] += 1
             if entries := variable.dict_of(self._served):
                 self._lasting.setdefault("personal", name)
-                self._personal[name] = _Entries(entries, variable.root, self._look)
+                self._personal[name] = _Entries(entries, variable.root)
                 continue
             if any(os.environ[_RUN_DIR] in text for text in variable.texts):
                 self._lasting["binds_worker"] = True
@@ -316,8 +314,9 @@ class Globals:
                 self._lasting.setdefault("shared", name)
             filled[name] = variable.checksum() if self._fills[name] == 1 else 0
         for name, each in self._personal.items():
-            if "node_state" not in self._lasting and each.has_changed(partition, node):
+            if "node_state" not in self._lasting and each.holds_state(partition, node, self._made):
                 self._lasting["node_state"] = name
+        self._made = {}
         if is_seeded and filled:
             self._seeded_in_a_fill.add(kind)
         elif not is_seeded and kind in self._seeded_in_a_fill:

@@ -68,6 +68,10 @@ def state_of(generator: Any) -> bytes:
 def _set_state(generator: Any, model: Any) -> None:
     if isinstance(generator, random.Random):
         generator.setstate(model.getstate())
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = model.state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(model.get_state(legacy=False))
     else:
         generator.set_state(model.get_state())
 
@@ -130,6 +134,7 @@ class Seeding:
         self._generators = {each: _digest(seed, place) for place, each in enumerate(SHARED)}
         self._libraries = {name: _digest(seed, name) for name in _LIBRARIES}
         self._turn: object = None
+        self._site: object = None
         self._given: list[object] = []
         watch_seeds(self._given.append)
         for name in _LIBRARIES:
@@ -138,7 +143,9 @@ class Seeding:
         self.begin(None)
 
     def _seed_of(self, name: str) -> bytes:
-        return _digest(self._libraries[name], self._turn)
+        """Code that runs apart leaves TensorFlow's generators alone."""
+        is_apart = self._site is not None and name == "torch"
+        return _digest(self._libraries[name], self._site if is_apart else self._turn)
 
     def _seed_library(self, name: str) -> None:
         _LIBRARIES[name][0](self._seed_of(name))
@@ -156,18 +163,21 @@ class Seeding:
         for each in SHARED:
             if not self._is_untouched(each, self._generators[each]):
                 self._generators[each] = _digest(state_of(each))
-        for each in own_generators:
-            self._generators.setdefault(each, _digest(state_of(each)))
+        self.add(own_generators)
         self._libraries.update(
             {name: _digest(it) for name, it in self._given_to_libraries().items()}
         )
 
+    def add(self, generators: list[Any]) -> None:
+        for each in generators:
+            self._generators.setdefault(each, _digest(state_of(each)))
+
     def _is_untouched(self, generator: Any, base: bytes) -> bool:
-        _seed(fresh := _copy(generator), _digest(base, self._turn))
+        _seed(fresh := _copy(generator), _digest(base, self._site or self._turn))
         return state_of(fresh) == state_of(generator)
 
     def begin(self, turn: object) -> None:
-        self._turn = turn
+        self._turn, self._site = turn, None
         self._given.clear()
         for generator, base in self._generators.items():
             _seed(generator, _digest(base, turn))
@@ -179,32 +189,36 @@ class Seeding:
         """In the current message."""
         return bool(self._given or self._given_to_libraries())
 
-    @contextlib.contextmanager
-    def importing_late(self, own_generators: Callable[[], list[Any]]) -> Iterator[None]:
-        """For a module of the app's that a message imports, which only a worker's first one does.
-
-        If the message has drawn nothing yet, that counts as a part of the app's import. Otherwise
-        the message goes on as it would where the module is there already.
-        """
-        turn, bases, given = self._turn, dict(self._generators), list(self._given)
+    def _bases(self) -> dict[Any, bytes]:
         torch = sys.modules.get("torch")
-        bases.update({torch.default_generator: self._libraries["torch"]} if torch else {})
-        shared = [*SHARED, torch.default_generator] if torch else SHARED
-        saved = {each: _copy(each) for each in shared}
-        is_untouched = all(self._is_untouched(each, base) for each, base in bases.items())
-        if is_early := is_untouched and not self.is_seeded_by_app():
-            self.begin(None)
+        of_torch = {torch.default_generator: self._libraries["torch"]} if torch else {}
+        return {**self._generators, **of_torch}
+
+    @contextlib.contextmanager
+    def apart(self, site: object, *, may_seed: bool) -> Iterator[None]:
+        """For code that only some of a worker's messages run: a late import, or a cache's filling.
+
+        Its numbers follow from `site` and not from the message, which goes on as if the code had
+        drawn nothing. With `may_seed`, a seed that it gives counts like one at the app's import,
+        unless the message has drawn numbers already.
+        """
+        outer, given, bases = self._site, list(self._given), self._bases()
+        is_seeded, saved = self.is_seeded_by_app(), {each: _copy(each) for each in bases}
+        may_seed &= not (is_seeded or outer) and all(self._is_untouched(*each) for each in bases.items())
+        if not is_seeded:
+            self._site = site
+            for each, base in bases.items():
+                _seed(each, _digest(base, site))
         try:
             yield
         finally:
-            if is_early:
-                self.adopt(own_generators())
-                self.begin(turn)
+            if may_seed and (self._given or "torch" in self._given_to_libraries()):
+                self.adopt([])
+                self.begin(self._turn)
             else:
-                self._given[:] = given
-                for each, before in saved.items():
-                    _set_state(each, before)
-                for each in own_generators():
-                    if each not in self._generators:
-                        self._generators[each] = _digest(state_of(each))
-                        _seed(each, _digest(self._generators[each], turn))
+                self._site, self._given[:] = outer, given
+                for each, base in self._bases().items():
+                    if each in saved:
+                        _set_state(each, saved[each])
+                    else:
+                        _seed(each, _digest(base, outer or self._turn))

@@ -6,18 +6,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import secrets
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import BinaryIO
 
 from ..app import tree
-from ..app.imports import ImportHook
 from ..app.project import Project
-from ..app.sources import RUNNER, Sources
+from ..app.sources import RUNNER
 from ..channel import fields, records
 from ..channel.frames import LIBC, Channel, PayloadReader, PayloadWriter
 from ..checkpoint import renewal
@@ -25,9 +23,9 @@ from ..checkpoint.noise import FreshNoise
 from ..compat import flower
 from ..files import usage
 from . import exiting
-from .globals import Globals
 from .preloading import ImportWatch
 from .seeding import Seeding
+from .simulating import Simulating
 from .tries import NotUndone, Tries
 
 # The codes of flwr's error replies.
@@ -90,12 +88,6 @@ def _turn_of(message: flower.Message, task: fields.Task) -> object:
     return partition, kind, seed[1]
 
 
-@contextlib.contextmanager
-def _importing_late(seeding: Seeding, watch: Globals) -> Iterator[None]:
-    with seeding.importing_late(watch.new_generators), watch.importing():
-        yield
-
-
 class Worker:
     def __init__(
         self, channel: Channel, project: Project, watch: ImportWatch, lifetime: fields.Lifetime
@@ -108,11 +100,8 @@ class Worker:
         # Of the error that the current message has led to.
         self._traceback = ""
         self._app: flower.ClientApp | None = None
-        # These are for the nodes of a simulation.
-        self._seeding: Seeding | None = None
-        self._globals: Globals | None = None
+        self._simulating: Simulating | None = None
         self._findings: fields.Globals = {}
-        self._kept_files = exiting.KeptFiles()
         self._noise = FreshNoise()
         self._usage = usage.OfWorker(project.folder)
         self._tries = Tries()
@@ -169,13 +158,8 @@ class Worker:
         # The ServerApp may read the app's files, or take a checkpoint, as soon as it has the reply.
         if not self._is_warm:
             exiting.flush_files()
-        elif self._globals and self._seeding:
-            self._kept_files.flush()
-            kind, partition = message.metadata.message_type, task["partition"]
-            assert partition is not None, "only a simulated node's globals are watched"
-            self._findings = self._globals.after_message(
-                partition, node_id, kind, self._seeding.is_seeded_by_app()
-            )
+        elif self._app and self._simulating and task["partition"] is not None:
+            self._findings = self._simulating.end(task["partition"], message.metadata.message_type)
         self._tries.note_life()
         # What C libraries have printed belongs to this node, and not to the worker's next one.
         LIBC.fflush(None)
@@ -213,22 +197,16 @@ class Worker:
         return None
 
     def _load(self, message: flower.Message, task: fields.Task) -> flower.ClientApp:
-        seed, watch = _seed_of(task), None
+        seed = _seed_of(task)
         if seed and self._is_warm:
-            self._project.enter_run()
-            sources = Sources(self._project.folder)
-            watch = Globals(sources, is_stateless=self._project.is_stateless)
-        if seed:
+            self._simulating = self._simulating or Simulating(self._project, seed[0])
+        elif seed:
             # A fresh worker is seeded only here, so that the app's import has the last word.
-            self._seeding = Seeding(seed[0] if watch else (seed[0], _turn_of(message, task)))
-        with watch.importing() if watch else contextlib.nullcontext():
+            Seeding((seed[0], _turn_of(message, task)))
+        with self._simulating.importing() if self._simulating else contextlib.nullcontext():
             app = self._project.load("clientapp", flower.ClientApp)
-        self._watch.is_loading, self._globals = False, watch
-        if self._seeding and watch:
-            self._seeding.adopt(watch.new_generators())
-            around = functools.partial(_importing_late, self._seeding, watch)
-            ImportHook(lambda _, file: sources.is_own_file(file), around=around)
-        elif self._is_warm and task["is_successor"]:
+        self._watch.is_loading = False
+        if self._is_warm and task["is_successor"] and not seed:
             # A seed that the app gives at import would repeat earlier noise on other data.
             renewal.renew(renewal.all_objects())
         if seed:
@@ -242,8 +220,8 @@ class Worker:
         asked = message.metadata.message_id
         assert self._app is not None
         try:
-            if self._seeding and self._is_warm:
-                self._seeding.begin(_turn_of(message, task))
+            if self._simulating and task["partition"] is not None:
+                self._simulating.begin(_turn_of(message, task), task["partition"], task["node_id"])
             self._noise.switch(is_on=task["needs_new_noise"])
             reply = self._app(message=message, context=context)
             if not isinstance(reply, flower.Message) or reply.metadata.reply_to_message_id != asked:

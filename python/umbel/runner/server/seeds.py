@@ -8,6 +8,7 @@ import secrets
 import sys
 import threading
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import numpy.random
@@ -30,7 +31,11 @@ class NodeSeeds:
 
     def watch(self) -> None:
         """Comes right before the app is loaded."""
-        watch_seeds(lambda given: self.seed or self._given.append(np.asarray(given).tolist()))
+        watch_seeds(self._note)
+
+    def _note(self, given: Any) -> None:
+        if not self.seed:
+            self._given.append(np.asarray(given).tolist())
 
     def next_for(self, node_id: int, message_type: str) -> tuple[str, int]:
         """The run's seed, and a number that no other such message to the node has."""

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use umbel_host::{Process, process::Load};
 
 use super::Timing;
-use crate::workers::Meter;
+use crate::workers::{Meter, Reading};
 
 /// A worker that has used no core for so long is asleep.
 const DOZE: Duration = Duration::from_millis(40);
@@ -34,13 +34,15 @@ impl Stopwatch {
     /// Returns by how much the node's own time has grown. Time in which other processes had the
     /// cores does not count. With `is_brief`, a message that was never looked at is not either now.
     pub fn advance(&mut self, now: Instant, is_brief: bool) -> Duration {
-        let Some((process, began)) = self.meter.read() else { return Duration::ZERO };
+        let Some(Reading { process, began, ended }) = self.meter.read() else {
+            return Duration::ZERO;
+        };
         let load = (!is_brief || self.first.is_some()).then(|| process.load()).flatten();
         let core_wait = load.map_or(Duration::ZERO, |load| {
-            self.note(load, now);
+            self.note(Load { is_waiting: load.is_waiting && ended.is_none(), ..load }, now);
             load.core_wait.saturating_sub(self.first.get_or_insert(load).core_wait)
         });
-        let held = now.saturating_duration_since(began);
+        let held = ended.unwrap_or(now).saturating_duration_since(began);
         let growth = held.saturating_sub(core_wait).saturating_sub(self.worked);
         self.worked += growth;
         (self.timing.own, self.timing.held) = (self.timing.own + growth, Some(held));
@@ -59,7 +61,9 @@ impl Stopwatch {
 
     /// Whether neither the worker nor any of its children needs the seat now.
     pub fn is_asleep(&mut self, now: Instant) -> bool {
-        let (Some((process, _)), Some((_, due))) = (self.meter.read(), &mut self.waiting) else {
+        let (Some(Reading { process, .. }), Some((_, due))) =
+            (self.meter.read(), &mut self.waiting)
+        else {
             return false;
         };
         if now < *due {

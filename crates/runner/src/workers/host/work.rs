@@ -274,7 +274,7 @@ impl<'a> Work<'a> {
     fn has_outgrown(&mut self, idle: &mut Idle, now: Instant) -> bool {
         let is_due = idle.weight.is_none_or(|(_, at)| now >= at + WEIGH_EVERY);
         let worker = idle.line.meter.read().filter(|_| is_due);
-        let Some(load) = worker.and_then(|(process, _)| process.load()) else { return false };
+        let Some(load) = worker.and_then(|reading| reading.process.load()) else { return false };
         let first = idle.weight.map_or(load.memory, |(first, _)| first);
         (idle.weight, self.heaviest) = (Some((first, now)), self.heaviest.max(Some(load.memory)));
         // The ServerApp has a share too.
