@@ -204,7 +204,8 @@ class Seeding:
         """
         outer, given, bases = self._site, list(self._given), self._bases()
         is_seeded, saved = self.is_seeded_by_app(), {each: _copy(each) for each in bases}
-        may_seed &= not (is_seeded or outer) and all(self._is_untouched(*each) for each in bases.items())
+        untouched = (self._is_untouched(each, base) for each, base in bases.items())
+        may_seed = may_seed and not (is_seeded or outer) and all(untouched)
         if not is_seeded:
             self._site = site
             for each, base in bases.items():

@@ -77,8 +77,10 @@ impl Ledger {
 
     /// One write, so that the lines of the ServerApp's hooks come before or after it.
     pub fn flush(&mut self) -> io::Result<()> {
-        if !self.unwritten.is_empty() {
-            self.file.write_all(&std::mem::take(&mut self.unwritten))?;
+        while !self.unwritten.is_empty() {
+            // What a full disk has not taken stays, so that no line is lost in silence.
+            let written = self.file.write(&self.unwritten)?;
+            self.unwritten.drain(..written);
         }
         if std::mem::take(&mut self.has_news) {
             self.news_end = self.file.stream_position()?;
