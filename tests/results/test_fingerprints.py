@@ -51,8 +51,8 @@ def main(grid, context):
 class Project(Lab):
     """An app on a release that packs no YAML, and a library of the user's beside its folder."""
 
-    def __init__(self, sandbox, server="return 0", client="return 0", campaign=""):
-        super().__init__(sandbox, OLD)
+    def __init__(self, sandbox, server="return 0", client="return 0", campaign="", release=OLD):
+        super().__init__(sandbox, release)
         bodies = {"server": server, "client": client}
         bodies = {side: indent(dedent(body), "    ") for side, body in bodies.items()}
         self.put("swept/apps.py", APP.format(**bodies))
@@ -407,19 +407,45 @@ def test_a_simulation_on_a_standing_server_is_watched_too(sandbox):
 
 
 @pytest.mark.full
-def test_the_whole_app_counts_where_a_client_app_cannot_be_watched(sandbox):
+def test_a_stock_node_works_in_the_mirror_and_is_watched(sandbox):
     write = "open(Path(__file__).with_name('{}'), 'a').write('x')"
-    lab = Project(sandbox, write.format("own"), write.format("kept"))
-    lab.put("conf/a.yaml", "1")
+    client = write.format("kept") + "; open('swept/relative', 'a').write(open('split.csv').read())"
+    lab = Project(sandbox, write.format("own"), client)
+    lab.put("split.csv", "1")
+    lab.put("unused.yaml", "1")
     lab.begin("1", "--runner=stock").expect(0)
     (row,) = lab.results()
     beside = (lab.state / "campaigns/mia/outputs" / row["run"] / "swept").iterdir()
     assert ({it.name: it.read_text() for it in beside}, row["details"]) == (
-        {"own": "x", "kept": "xx"},
+        {"own": "x", "kept": "xx", "relative": "11"},
         "",
     )
-    lab.put("plot.py", "")
-    lab.put("conf/a.yaml", "2")
-    assert (
-        "in conf/a.yaml, plot.py. " in lab.begin("1,2", "--runner=stock").expect(Exit.USAGE).stderr
-    )
+    assert not (lab.path / "swept/relative").exists()
+    for name in ("plot.py", "split.csv", "unused.yaml"):
+        lab.put(name, "2")
+    assert "in plot.py, split.csv. " in lab.begin("1,2", "--runner=stock").expect(Exit.USAGE).stderr
+
+
+def test_every_small_file_counts_where_a_node_cannot_be_watched(sandbox):
+    lab = Project(sandbox)
+    lab.put("split.csv", "1")
+    server = Server(sandbox, OLD)
+    server.cwd, server.dir = lab.path, lab.state
+    server.start()
+    sandbox.start("node", [UMBEL, "node", "--dir", lab.state], release=OLD)
+    lab.write("[placement]\nmin-nodes = 1")
+    lab.campaign("run").expect(0)
+    lab.put("split.csv", "2")
+    assert "in split.csv. " in lab.campaign("run").expect(Exit.USAGE).stderr
+
+
+@pytest.mark.slow
+def test_a_file_that_only_rays_client_apps_read_counts(sandbox, with_ray):
+    lab = Project(sandbox, client="return open('split.csv').read()", release=with_ray)
+    lab.write("[simulation]\nclient-resources-num-cpus = 1")
+    lab.put("split.csv", "1")
+    lab.put("unused.txt", "1")
+    lab.begin("1", "--engine=ray").expect(0)
+    lab.put("split.csv", "2")
+    lab.put("unused.txt", "2")
+    assert "in split.csv. " in lab.begin("1,2", "--engine=ray").expect(Exit.USAGE).stderr

@@ -77,6 +77,32 @@ def test_a_last_line_about_an_earlier_round_costs_nothing(probe):
     assert probe.latest.model
 
 
+def test_a_key_of_the_strategy_that_is_written_again_begins_no_training(probe):
+    probe.train(9, 8)
+    probe.append(round=1, accuracy=90)
+    probe.append(round=2, accuracy=80)
+    kept = {(2, "loss"): 8, (2, "accuracy"): 80, (2, "accuracy#1"): 0.8}
+    assert probe.last().items() >= kept.items()
+    assert "several values of server.accuracy" in probe.warnings()
+
+
+def test_a_phase_by_hand_may_begin_with_an_evaluation(probe):
+    probe.train(9, 8)
+    probe.append(round=0, accuracy=0.8)
+    probe.read_own_file()
+    probe.count_messages(2)
+    probe.note_train_reply()
+    probe.append(round=1, accuracy=0.99)
+    assert probe.last() == {(1, "accuracy"): 0.99}
+
+
+def test_a_loop_whose_rounds_fall_after_its_last_message_is_warned_of(probe):
+    probe.count_messages(2)
+    for number in (1, 2, 1):
+        probe.append(round=number, accuracy=number)
+    assert "went back to an earlier round" in probe.warnings()
+
+
 def test_a_file_that_is_written_anew_is_read_anew(probe):
     for number, accuracy in [(1, 0.25), (2, 0.75)]:
         probe.file.write_text(json.dumps({"round": number, "accuracy": accuracy}) + "\n")

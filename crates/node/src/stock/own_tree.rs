@@ -1,5 +1,6 @@
 //! Flower's program imports an app from the copy that flwr installs, which all runs share. On the
-//! nodes of a job, a stand-in for that program makes it import from the run's own tree.
+//! nodes of a job, a stand-in for that program makes it import from the run's own tree, work
+//! where the ServerApp does, and tell which files it uses.
 
 use std::{
     ffi::OsStr,

@@ -27,6 +27,10 @@ _TRAINED_ON = (
     "it went on training by hand after its last strategy had returned, and its final model and"
     " the strategy's figures are from before that"
 )
+_NO_MESSAGES = (
+    "its metrics.jsonl went back to an earlier round after the last message, so its results are"
+    " only those lines; `umbel metrics` has the figures from before"
+)
 # So much of what has been read of the app's file is compared, to notice a rewrite.
 _TAIL_BYTES = 4096
 
@@ -53,6 +57,8 @@ class Training:
     restored: set[tuple[Source, int]] = field(default_factory=set)
     has_returned: bool = False
     is_followed_by_more: bool = False
+    # Only a round number that fell in `metrics.jsonl` has begun it.
+    is_from_own_file: bool = False
 
 
 @dataclass
@@ -281,6 +287,8 @@ class Recorder:
         self.read_own_file(to_the_end=True)
         if self.latest.is_followed_by_more:
             self.reports.warn_once("more", _TRAINED_ON)
+        if self.latest.is_from_own_file and 0 < self.latest.first_message == self._messages:
+            self.reports.warn_once("no messages", _NO_MESSAGES)
 
     def read_own_file(self, *, to_the_end: bool = False) -> None:
         """Record the lines that the app has added to its `metrics.jsonl`."""
@@ -301,14 +309,21 @@ class Recorder:
 
     def _record_own(self, number: int, figures: Figures) -> None:
         before, rounds = self.current, self.current.last_rounds_of_server_keys
-        if not self._calls and any(0 <= number < rounds.get(key, 0) for key in figures):
+        later = {key: rounds[key] for key in figures if 0 <= number < rounds.get(key, 0)}
+        # Until a node has trained again, a line is about the strategy that has returned.
+        is_about_strategy = before.has_returned and not before.is_followed_by_more
+        if later and not self._calls and not is_about_strategy:
             # A line about the best round, written after the end, leaves the model as it is.
             has_trained = self._messages > self._messages_at_last_figure
             self.begin(is_noticed_late=True).model = {} if has_trained else before.model
+            self.latest.is_from_own_file = True
         if self._own_lines <= self._own_rewritten_lines:
             self._tell("server", number, figures)
         else:
             self._add("server", number, figures)
+        # A training by hand may still follow, and is known by a round before the strategy's last.
+        if is_about_strategy:
+            rounds.update(later)
 
     def _read_own_line(self, line: bytes) -> None:
         if not line.strip():

@@ -3,13 +3,17 @@
 from pathlib import Path
 
 from ..app import tree
-from ..compat import stock_programs
+from ..compat import ray_actors, stock_programs
 from ..record import hooks
 
 
 def main(folder: Path) -> None:
     program = stock_programs.prepare()
-    recorder = hooks.install(folder, is_simulation=program.endswith("flwr-simulation"))
+    is_simulation = program.endswith("flwr-simulation")
+    recorder = hooks.install(folder, is_simulation=is_simulation)
+    if is_simulation and (folder / "scope").exists():
+        with recorder.reports.guard("the files that its ClientApps use were not seen"):
+            ray_actors.watch(folder.resolve())
     with recorder.reports.guard("it ran the copy of the app that all runs share"):
         own = tree.enter()
         stock_programs.load_apps_from(lambda: own)

@@ -206,6 +206,11 @@ impl Campaigns {
         (point.status != PointStatus::Completed).then_some((campaign.id, point.number))
     }
 
+    /// Whether a part of a run that is still open has not told what it uses.
+    pub fn has_unseen_code(&self, run: &RunRecord) -> bool {
+        self.open_point_of(run).is_some_and(|point| self.usage(point).has_unseen_code)
+    }
+
     pub(crate) fn usage(&self, key: PointKey) -> &Usage {
         &self.points[&key].usage
     }

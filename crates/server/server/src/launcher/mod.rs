@@ -4,8 +4,9 @@
 //! outlives a killed server. It calls a private listener that is reopened at the same address.
 
 mod checkpoints;
-mod config_files;
 mod inputs;
+mod node_uses;
+mod small_files;
 mod start;
 mod used_files;
 mod watch;

@@ -15,10 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 use umbel_coordinator::{hash_of, read_used_file};
 use umbel_host::python::{environments::AppEnv, flwr, install};
-use umbel_run_state::{
-    CampaignRecord, Coverage, Engine, FileName, Fingerprint, RunId, RunRecord, Simulation, Use,
-    abridge,
-};
+use umbel_run_state::{CampaignRecord, FileName, Fingerprint, RunId, RunRecord, abridge};
 use umbel_runner::attend::own_copy;
 use umbel_runner::attend::{
     files::{AppFile, AppFiles, SCOPE},
@@ -29,10 +26,10 @@ use umbel_wire::{
     state_files::{LINEAGES, checkpoints},
 };
 
-use super::config_files;
+use super::{node_uses::NodeUses, small_files};
 use crate::launcher::Launcher;
 
-const LARGEST_COPY: usize = 1 << 20;
+pub(super) const LARGEST_COPY: usize = 1 << 20;
 
 /// Tells a run's processes which files count, and what to call them. `scope.py` reads it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -55,7 +52,7 @@ pub(crate) struct Scope {
     inputs: Vec<PathBuf>,
     /// The campaign file, and where its command prints to.
     #[serde(default)]
-    command_files: Vec<String>,
+    pub command_files: Vec<String>,
     /// Umbel's own folders.
     pub foreign: Vec<PathBuf>,
     /// For each stored module: its hash, and a file that has its source.
@@ -248,25 +245,29 @@ impl Launcher {
         Some(())
     }
 
-    async fn count_config_files(&self, run: &RunRecord, is_on_ray: bool) -> Option<()> {
+    /// Takes in what the ClientApps that flwr calls have told since the last call.
+    pub(crate) async fn note_node_uses(
+        &self,
+        run: RunId,
+        files: &AppFiles,
+        told: &mut NodeUses,
+    ) -> io::Result<()> {
+        let uses = told.read(files)?;
+        if !uses.is_empty() && files.read::<Scope>().is_some() {
+            self.insist(|| self.coordinator.note_usage(run, uses.clone())).await;
+        }
+        Ok(())
+    }
+
+    async fn count_small_files(&self, run: &RunRecord) -> Option<()> {
         let files = AppFiles::new(&self.options.dir, run.id.0);
         let scope = files.read::<Scope>()?;
         let known = self.coordinator.peek(|state, _| {
             Some(state.campaigns().fingerprint_of(run)?.files.keys().cloned().collect())
         });
-        let (known, is_in_mirror) =
-            (known.ok()??, is_on_ray && scope.mirrored_working_dir.is_some());
-        let look = move || (config_files::find(&scope, known), scope.written_beside_shared_code());
-        let (mut found, mut beside) = spawn_blocking(look).await.ok()?;
-        beside.retain(|_| !is_on_ray);
-        // Ray's workers run in the mirror, which has the stored copies.
-        if is_in_mirror {
-            let stored = self.stored_files(run).await.ok()?;
-            let is_stored = |name| stored.iter().any(|file| file.name == name);
-            found
-                .uses
-                .retain(|used| !matches!(used, Use::Read { name, .. } if is_stored(name.clone())));
-        }
+        let known = known.ok()??;
+        let look = move || (small_files::find(&scope, known), scope.written_beside_shared_code());
+        let (found, beside) = spawn_blocking(look).await.ok()?;
         self.insist(|| self.coordinator.note_usage(run.id, found.uses.clone())).await;
         self.copy_used_files(run.id, &files, &mut HashSet::new()).await;
         let doubts = [
@@ -288,14 +289,12 @@ impl Launcher {
 
     /// A ClientApp that Umbel cannot see into gets no stored copies, and tells of no edit.
     pub(crate) async fn check_unseen_edits(&self, run: &RunRecord) {
-        let coverage = self.coordinator.peek(|state, _| {
-            state.campaigns().fingerprint_of(run).map(|fingerprint| fingerprint.coverage)
-        });
-        let engine = run.options.execution.simulation.as_ref().map(Simulation::engine);
-        if coverage != Ok(Some(Coverage::WholeApp)) && engine != Some(Engine::Ray) {
+        let is_unseen =
+            self.coordinator.peek(|state, _| Some(state.campaigns().has_unseen_code(run)));
+        if is_unseen != Ok(Some(true)) && !run.is_on_ray() {
             return;
         }
-        self.count_config_files(run, engine == Some(Engine::Ray)).await;
+        self.count_small_files(run).await;
         let text = match self.stored_files(run).await.as_deref().map(edited_names) {
             Ok(None) => return,
             Ok(Some(names)) => format!(

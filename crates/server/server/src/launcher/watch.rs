@@ -20,7 +20,7 @@ use umbel_wire::{
     umbel::runner::{AppendRequest, Offsets},
 };
 
-use crate::launcher::{Launcher, RETRY};
+use crate::launcher::{Launcher, RETRY, node_uses::NodeUses};
 
 const POLL: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_mins(1);
@@ -64,9 +64,14 @@ impl Recipient for Launched<'_> {
         let Self { launcher, run, files } = *self;
         // An interruption must be stored before the ServerApp can report that it was ended.
         if blame != Some(Blame::Interruption) {
+            let mut told = NodeUses::default();
+            if let Err(error) = launcher.note_node_uses(run, files, &mut told).await {
+                let text = format!("the files that its ClientApps used were not seen: {error}");
+                self.annotate(&[], Some(&text)).await;
+            }
             launcher.copy_used_files(run, files, &mut HashSet::new()).await;
             if blame.is_none() {
-                launcher.check_fingerprint(run).await;
+                launcher.check_fingerprint(run, &told).await;
             }
             if let Ok(outputs) = launcher.coordinator.outputs() {
                 // Trouble is reported, and outlasted, when the outputs are put away.
@@ -100,9 +105,11 @@ impl Launcher {
             }
         };
         let keep_copying = async {
-            let mut tried = HashSet::new();
+            let (mut tried, mut told) = (HashSet::new(), NodeUses::default());
             loop {
                 sleep(POLL).await;
+                // Trouble that lasts is reported when the run concludes.
+                let _ = self.note_node_uses(run, &files, &mut told).await;
                 self.copy_used_files(run, &files, &mut tried).await;
             }
         };
@@ -139,10 +146,12 @@ impl Launcher {
     }
 
     /// Looks for the changes during a run that its own processes cannot report.
-    async fn check_fingerprint(&self, run: RunId) {
+    async fn check_fingerprint(&self, run: RunId, told: &NodeUses) {
         let record = self.coordinator.peek(|state, _| state.runs().get(run).cloned());
         let Ok(Some(record)) = record else { return };
-        self.check_unseen_edits(&record).await;
+        if !told.are_watched() {
+            self.check_unseen_edits(&record).await;
+        }
         if let Err(error) = self.check_inputs(&record).await {
             let text = format!("its inputs could not be checked: {error}");
             self.insist(|| self.coordinator.annotate(run, &[], Some(&text))).await;

@@ -1,5 +1,5 @@
-//! Nothing shows which files a ClientApp on Ray or on a stock SuperNode reads. So for a run with such
-//! a part, the config files in the app's folder count, whether or not flwr packs them.
+//! Nothing shows which files a ClientApp reads on a node that Umbel has not started. So for a run
+//! with such a node, every small file in the app's folder counts, whether or not flwr packs it.
 
 use std::{
     collections::{BTreeSet, VecDeque},
@@ -11,10 +11,8 @@ use umbel_coordinator::{hash_of, read_used_file};
 use umbel_run_state::{FileName, Sighting, Use, Writing};
 use umbel_wire::{flower::fab, state_files};
 
-use super::used_files::{Scope, change_time};
+use super::used_files::{LARGEST_COPY, Scope, change_time};
 
-const EXTENSIONS: [&str; 8] = ["cfg", "conf", "gin", "ini", "json", "toml", "yaml", "yml"];
-const LARGEST_FILE: u64 = 256 << 10;
 /// A folder with more entries than this is taken for a data set.
 const MOST_IN_FOLDER: usize = 300;
 const MOST_USES: usize = 2000;
@@ -23,7 +21,7 @@ const TOOL_FOLDERS: [&str; 6] =
     ["__pycache__", "mlruns", "multirun", "node_modules", "outputs", "wandb"];
 
 #[derive(Default)]
-pub(super) struct ConfigFiles {
+pub(super) struct SmallFiles {
     known: BTreeSet<FileName>,
     pub uses: Vec<Use>,
     /// Those that have changed during the run, which may be its own work or a person's.
@@ -38,11 +36,15 @@ fn is_foreign(folder: &Path, scope: &Scope) -> bool {
 }
 
 /// Blocks. `known` are in the fingerprint already. Those near the top come first.
-pub(super) fn find(scope: &Scope, known: BTreeSet<FileName>) -> ConfigFiles {
-    let mut found = ConfigFiles { known, ..ConfigFiles::default() };
+pub(super) fn find(scope: &Scope, known: BTreeSet<FileName>) -> SmallFiles {
+    let mut found = SmallFiles { known, ..SmallFiles::default() };
     let Some(app) = &scope.app_folder else { return found };
     let (mut folders, mut seen) = (VecDeque::from([String::new()]), Vec::new());
-    while let Some(folder) = folders.pop_front().filter(|_| found.uses.len() < MOST_USES) {
+    while let Some(folder) = folders.pop_front() {
+        if found.uses.len() >= MOST_USES {
+            found.uses.push(Use::TooMany);
+            break;
+        }
         // A link may lead back to a folder that has been seen.
         let Ok(real) = app.join(&folder).canonicalize() else { continue };
         let entries = fs::read_dir(&real).into_iter().flatten().flatten();
@@ -56,7 +58,7 @@ pub(super) fn find(scope: &Scope, known: BTreeSet<FileName>) -> ConfigFiles {
             let path = app.join(&name);
             if path.is_dir() && !is_foreign(&path, scope) {
                 folders.push_back(name + "/");
-            } else if entry.rsplit_once('.').is_some_and(|(_, end)| EXTENSIONS.contains(&end)) {
+            } else if !scope.command_files.iter().any(|own| path == Path::new(own)) {
                 found.add(FileName(name), &path, scope);
             }
         }
@@ -65,9 +67,9 @@ pub(super) fn find(scope: &Scope, known: BTreeSet<FileName>) -> ConfigFiles {
     found
 }
 
-impl ConfigFiles {
+impl SmallFiles {
     fn add(&mut self, name: FileName, path: &Path, scope: &Scope) {
-        let is_small = path.metadata().is_ok_and(|meta| meta.len() <= LARGEST_FILE);
+        let is_small = path.metadata().is_ok_and(|meta| meta.len() <= LARGEST_COPY as u64);
         let content = (is_small && !scope.is_packed(&name)).then(|| read_used_file(path));
         let Some(content) = content.flatten().filter(|it| !fab::is_campaign_file(it)) else {
             return;
