@@ -196,7 +196,7 @@ def test_an_input_that_is_replaced_in_mid_campaign_parts_the_runs(sandbox):
 def test_what_runs_write_and_read_back_does_not_count(sandbox, policy):
     server = """
         for name in ("results.json", "data/cache.json"):
-            Path(name).write_text(Path(name).read_text() + "1")
+            Path(name).write_text(str(config["seed"]))
         os.system(f"echo {config['seed']} > state.txt")
     """
     client = "return [Path(it).read_text() for it in ('state.txt', 'data/cache.json')]"
@@ -206,6 +206,77 @@ def test_what_runs_write_and_read_back_does_not_count(sandbox, policy):
     lab.begin("1,2").expect(0)
     lab.begin("1,2,3").expect(0)
     assert lab.pooled() == ([3], "")
+
+
+def test_files_above_the_project_are_seen_copied_on_write_and_counted(sandbox):
+    server = """
+        import sys
+        sys.path.append(str(Path(__file__).resolve().parents[2] / "common"))
+        import util
+        open("../prior", "a").write("+")
+        return util.X + open("../prior").read()
+    """
+    client = "import glob; return [open(it).read() for it in glob.glob('../sets/*.csv')]"
+    lab = Project(sandbox, server, client)
+    for name, text in {"common/util.py": "X = 'a'", "prior": "b", "sets/1.csv": "c"}.items():
+        lab.put(f"../{name}", text)
+    lab.begin("1,2").expect(0)
+    assert lab.found(1) == lab.found(2) == "ab+ ['c'] ['c']"
+    assert ((sandbox.path / "prior").read_text(), lab.pooled()) == ("b", ([2], ""))
+    lab.put("../common/util.py", "X = 'edited'")
+    lab.put("../sets/1.csv", "edited")
+    refusal = lab.begin("1,2,3").expect(Exit.USAGE).stderr
+    assert f"in {sandbox.path}/common/util.py, {sandbox.path}/sets/1.csv. " in refusal
+
+
+def test_state_that_runs_hand_on_in_real_files_is_named_and_a_cache_is_not(sandbox):
+    # No audit event tells of the large file's write, as with `torch.save`.
+    client = """
+        os.makedirs("data", exist_ok=True)
+        if not os.path.exists("data/cache"):
+            Path("data/cache").write_text("1")
+        Path("data/cache").read_text()
+        old = Path("data/large").read_bytes() if os.path.exists("data/large") else b""
+        os.system(f"head -c {len(old) + 2000000} /dev/zero > data/large")
+    """
+    lab = Project(sandbox, "import ours; return ours.step()", client)
+    library = """
+        from pathlib import Path
+        def step():
+            state = Path(__file__).with_name("state")
+            state.write_text((state.read_text() if state.exists() else "") + "1")
+    """
+    lab.put(lab.library / "ours/__init__.py", dedent(library))
+    lab.begin("1,2").expect(0)
+    named = f"read {lab.library}/ours/state, data/large as another run left it, and changed it"
+    first, second = (row["details"] for row in lab.results())
+    counts, warning = lab.pooled()
+    assert (first, counts) == ("", [2])
+    assert named in second
+    assert named in warning
+
+
+def test_an_edit_to_what_a_run_left_or_to_a_config_beside_a_library_is_a_change(sandbox):
+    server = """
+        import ours
+        if not os.path.exists("data/cache"):
+            Path("data/cache").write_text("1")
+        Path("data/same").write_text(Path("data/same").read_text())
+        return open("data/cache").read(), open(ours.__path__[0] + "/../conf/a.yaml").read()
+    """
+    lab = Project(sandbox, server)
+    for name in ("data/same", lab.library / "ours/__init__.py", lab.library / "conf/a.yaml"):
+        lab.put(name, "1")
+    lab.begin("1").expect(0)
+    lab.put("data/cache", "2")
+    lab.put("data/same", "2")
+    lab.begin("1,2,3").expect(0)
+    counts, warning = lab.pooled()
+    assert counts == [1, 2]
+    assert "They differ in data/cache, data/same;" in warning
+    assert "independent" not in warning
+    lab.put(lab.library / "conf/a.yaml", "2")
+    assert f"in {lab.library}/conf/a.yaml" in lab.begin("1,2,3,4").expect(Exit.USAGE).stderr
 
 
 def test_a_hidden_file_is_not_stored_under_any_name(sandbox):

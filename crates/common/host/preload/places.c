@@ -87,7 +87,8 @@ int take_over_descriptor(int file) {
     int error = errno, flags = fcntl(file, F_GETFL);
     snprintf(link, sizeof link, "/proc/self/fd/%d", file);
     bool is_mirrored = flags >= 0 && (flags & O_ACCMODE) == O_RDONLY && read_link(AT_FDCWD, link, path) &&
-                       turn_into_place(path, TREE) && !raw_stat(AT_FDCWD, path, &own, 0);
+                       (turn_into_place(path, TREE) || turn_into_place(path, ABOVE)) &&
+                       !raw_stat(AT_FDCWD, path, &own, 0);
     if (is_mirrored && prepare(AT_FDCWD, path, HOLD, true) < 0) return -1;
     if (is_mirrored && !raw_stat(AT_FDCWD, path, &own, 0) && !syscall(SYS_fstat, file, &real) &&
         !is_same_file(&real, &own)) {

@@ -51,6 +51,8 @@ enum place_kind {
     TREE = 't',
     // The app's mirrored folder, for a run that may also work in the real one.
     CODE = 'c',
+    // The highest mirrored folder above the working directory.
+    ABOVE = 'a',
 };
 
 struct place {

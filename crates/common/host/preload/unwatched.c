@@ -92,6 +92,13 @@ static bool leads_to(const char *folder, char *const *words) {
     return syscall(SYS_getcwd, here, PATH_MAX) > 0 && starts_with(here, folder);
 }
 
+static bool names_parent(char *const *words) {
+    for (; !is_null(words) && *words; words++) {
+        if (strstr(*words, "../") || strcmp(*words, "..") == 0) return true;
+    }
+    return false;
+}
+
 static int refuse(const char *name) {
     char text[512];
     snprintf(text, sizeof text,
@@ -116,7 +123,10 @@ int prepare_program(const char *name, bool is_searched, char *const *words) {
     if (is_searched && !slash && !search(name, place.real)) return 0;
     if (!is_unwatched(is_searched && !slash ? place.real : name, true)) return 0;
     while (next_place(&rest, &place)) {
-        if (place.kind != TREE && !(place.kind == CODE && leads_to(place.mirrored, words))) continue;
+        // What lies above the working directory is nearly always too much to copy.
+        bool is_reached = place.kind == TREE || (place.kind == ABOVE && names_parent(words)) ||
+                          (place.kind == CODE && leads_to(place.mirrored, words));
+        if (!is_reached) continue;
         if (add_cost(AT_FDCWD, place.mirrored, &(struct cost){0})) return refuse(name);
         if (take_over_tree(place.mirrored)) return -1;
     }

@@ -107,6 +107,7 @@ function overview(campaign) {
       h('p', null, h('b', null, `${count(campaign.completed)} of ${plural(campaign.total, 'run')} completed`), [...counts, timeLeft(campaign)].filter(Boolean).map((text) => ` · ${text}`)),
       campaign.mixed.length > 0 && h('p', null, `Not all runs are of the same experiment. They differ in ${campaign.mixed.join(', ')}.`),
       campaign.mixed_packages.length > 0 && h('p', null, `Runs of one fingerprint imported different versions of ${campaign.mixed_packages.join(', ')}.`),
+      campaign.carried_files && h('p', null, `The runs may not be independent: some read ${campaign.carried_files} as another run left it, and changed it.`),
       campaign.reason && h('p.quiet', null, prose(sentence(campaign.reason)))),
     facts([['App', campaign.app], ['Owner', campaign.owner], ['Began', clock(campaign.created_at)], ['FAB', h('span.id', null, campaign.fab_hash.slice(0, 8))]]),
   ];

@@ -122,6 +122,7 @@ pub async fn get(
             runs,
             fingerprints,
             mixed: mixed(state, record),
+            carried_files: state.campaigns().carried_files(record.id),
             mixed_packages: (state.campaigns().mixed_packages(record.id).into_iter())
                 .map(|(name, versions)| format!("{name} ({})", Vec::from_iter(versions).join(", ")))
                 .collect(),

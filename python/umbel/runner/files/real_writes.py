@@ -5,29 +5,76 @@ The preloaded library keeps the records, so they cover C libraries and child pro
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import itertools
 import os
+import stat
 from collections.abc import Callable
 from pathlib import Path
 
 from . import undo
-from .scope import Located, Scope
+from .scope import Located, Scope, is_installed
 
 _FOLDER = "written"
 _MOST_TOLD = 1000
+# Of the new files, and again of the old ones. Each is looked at after every message.
+_MOST_FOLLOWED = 200
+SMALL_BYTES = 1 << 20
+_SAMPLES, _SAMPLE_BYTES = 16, 1 << 14
+
+
+def sample_of(path: str) -> str:
+    """A file's hash. That of a large one covers only its size and pieces from all over it."""
+    with Path(path).open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if size <= SMALL_BYTES:
+            return hashlib.sha256(file.read()).hexdigest()
+        digest = hashlib.sha256(str(size).encode())
+        for number in range(_SAMPLES):
+            file.seek((size - _SAMPLE_BYTES) * number // (_SAMPLES - 1))
+            digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()
 
 
 class RealWrites:
-    def __init__(self, scope: Scope, add: Callable[[object], None]) -> None:
+    def __init__(self, scope: Scope, add: Callable[..., None]) -> None:
         self._scope, self._add = scope, add
+        # For each file that the run has written: its name, and its stamp when it was last hashed.
+        self._followed: dict[str, tuple[str, object]] = {}
+        self._room = {True: _MOST_FOLLOWED, False: _MOST_FOLLOWED}
         self._folder = Path(os.path.realpath(scope.run_folder / _FOLDER))
         # A shared path may be a link.
         self._shared = {Path(os.path.realpath(each)): Path(each) for each in scope.shared}
         self._told_until_ns = self._last_record_ns()
-        roots = {*map(os.path.realpath, scope.roots), *map(str, self._shared)}
+        self.watch({*map(os.path.realpath, scope.roots), *map(str, self._shared)})
+
+    def watch(self, roots: set[str]) -> None:
         undo.watch_always(
-            undo.order(str(self._folder), root, scope.foreign, watch=undo.Watch.SMALL_FILES)
+            undo.order(str(self._folder), root, self._scope.foreign, watch=undo.Watch.SMALL_FILES)
             for root in sorted(roots - {"/"})
         )
+
+    def follow(self, found: Located, path: str, *, is_new: bool) -> None:
+        """The run writes this file, and the server is to know what it leaves there."""
+        if path not in self._followed:
+            self._room[is_new] -= 1
+            if self._room[is_new] >= 0 or not is_new:
+                self._add({"left": [found.name, None]})
+            if self._room[is_new] < 0:
+                return
+        self._followed[path] = found.name, None
+
+    def is_changed_by_run(self, found: Located) -> bool:
+        """Whether any process of this run has written it. The server is told so."""
+        file = self._folder / undo.record_name(real := os.path.realpath(found.real))
+        if not file.exists() or (record := undo.read(file)).is_current():
+            return False
+        self.follow(found, real, is_new=record.kind == undo.ABSENT)
+        return True
+
+    def is_changed_by_runs(self, found: Located) -> bool:
+        return not all(it.is_current() for it in self._records_of(found))
 
     def _last_record_ns(self) -> int:
         return self._folder.stat().st_mtime_ns if self._folder.exists() else 0
@@ -49,18 +96,44 @@ class RealWrites:
             self._add({"wrote": [found.name, "created"]})
         return is_own
 
+    def _locate(self, path: Path) -> Located | None:
+        real = next(filter(path.is_relative_to, self._shared), None)
+        found = self._scope.locate(
+            str(self._shared[real] / path.relative_to(real) if real else path)
+        )
+        return found if found and self._scope.covers(found) else None
+
+    def _follow_unannounced(self, path: Path, *, is_new: bool) -> None:
+        is_due = str(path) not in self._followed and self._room[is_new] > 0
+        is_own = not (undo.is_of_tracker(path) or is_installed(str(path)))
+        if is_due and is_own and path.is_file() and (found := self._locate(path)):
+            self.follow(found, str(path), is_new=is_new)
+
     def tell(self) -> None:
-        """Of what has been made or removed since the last call. A folder stands for its files."""
+        """Of what has been written since the last call."""
+        self._tell_records()
+        for place in self._scope.unshared_places():
+            for path in itertools.islice(Path(place).rglob("*"), _MOST_FOLLOWED):
+                self._follow_unannounced(path, is_new=True)
+        for path, (name, told) in list(self._followed.items()):
+            with contextlib.suppress(OSError):
+                meta = Path(path).stat()
+                stamp = meta.st_ino, meta.st_size, meta.st_ctime_ns
+                if stamp != told and stat.S_ISREG(meta.st_mode):
+                    self._followed[path] = name, stamp
+                    self._add({"left": [name, sample_of(path)]}, may_repeat=True)
+
+    def _tell_records(self) -> None:
         since_ns, self._told_until_ns = self._told_until_ns, self._last_record_ns()
         if since_ns == self._told_until_ns:
             return
         files = [it for it in undo.files_in(self._folder) if it.stat().st_mtime_ns >= since_ns]
-        records = map(undo.read, files)
+        records = sorted(map(undo.read, files))
+        for record in records:
+            if record.kind != undo.FOLDER and not record.is_current():
+                self._follow_unannounced(record.path, is_new=record.kind == undo.ABSENT)
+        # A folder that has been made or removed stands for its files.
         paths = {it.path for it in records if (it.kind == undo.ABSENT) == os.path.lexists(it.path)}
         for path in sorted(it for it in paths if it.parent not in paths)[:_MOST_TOLD]:
-            real = next(filter(path.is_relative_to, self._shared), None)
-            found = self._scope.locate(
-                str(self._shared[real] / path.relative_to(real) if real else path)
-            )
-            if found and self._scope.covers(found):
+            if found := self._locate(path):
                 self._add({"wrote": [found.name, "created"]})

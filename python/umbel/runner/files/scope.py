@@ -88,6 +88,11 @@ class Scope:
         self._command_files = set(told.get("command_files", ()))
         # The folders whose small files count. Those of the user's libraries join them.
         self.roots: set[str] = {self._working_dir, self._app, told["campaign_folder"]} - {None}
+        # The folders above the working directory that the mirror shows, from the nearest.
+        self.above: list[str] = []
+        if self._mirrored_working_dir:
+            levels = len(Path(self._mirrored_working_dir).relative_to(self._mirror).parts)
+            self.above = list(map(str, Path(self._working_dir).parents))[:levels]
 
     def locate(self, path: str) -> Located | None:
         """`path` is absolute. Returns `None` for a file in Umbel's own folders."""
@@ -118,6 +123,20 @@ class Scope:
         name = _inside(real, self._working_dir)
         return Located(f"./{name}" if name else real, place, real)
 
+    def beyond_mirror(self, path: str) -> str | None:
+        """The real file that was meant, if the path has left the mirror at its top."""
+        if not self.above or _inside(path, self._mirror) or not _is_in_any(path, self.foreign):
+            return None
+        inner = os.path.relpath(path, self._mirrored_working_dir)
+        real = os.path.normpath(os.path.join(self._working_dir, inner))
+        return real if "/." not in real and os.path.lexists(real) > os.path.lexists(path) else None
+
+    def unshared_places(self) -> list[str]:
+        """Where the mirror has the shared folders that the run is the first to make."""
+        missing = (it for it in self.shared if self.above and not os.path.lexists(it))
+        names = (os.path.relpath(it, self._working_dir) for it in missing)
+        return [os.path.normpath(os.path.join(self._mirrored_working_dir, it)) for it in names]
+
     def is_packed(self, found: Located) -> bool:
         return found.name in self._packed
 
@@ -139,7 +158,11 @@ class Scope:
             return False
         if self.is_packed(found):
             return True
-        paths = filter(None, (_inside(found.real, root) for root in self.roots))
+        # An absolute path to what lies above may as well lead to a tool's files.
+        above = self.above if found.place is not Place.REAL else []
+        roots = (*self.roots, *above, *self.shared)
+        paths = [*filter(None, (_inside(found.real, root) for root in roots))]
+        paths += [found.real[1:]] * ("/" in above)
         # Tools keep their state in hidden folders. A tracker reads `.git`, for one.
         is_visible = any("/." not in f"/{os.path.dirname(path)}" for path in paths)
         return is_visible and not self._is_input(found.real.split("/"))

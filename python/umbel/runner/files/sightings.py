@@ -102,6 +102,8 @@ class Sightings:
 
     def _locate(self, path: str) -> Located | None:
         found = None if is_installed(path) or "/__pycache__" in path else self._scope.locate(path)
+        if not found and (meant := self._scope.beyond_mirror(path.removesuffix("/_"))):
+            self._add({"missed": meant})
         is_watched = found and self._scope.covers(found) and not self._scope.is_unshared(found)
         return (
             found if is_watched and found and self._room[found.place is Place.SHARED] >= 0 else None
@@ -170,7 +172,7 @@ class Sightings:
         # People keep everything at the top of a project.
         is_below_skimmed = os.path.dirname(path) in self._skimmed
         is_walked = is_below_skimmed and caller.f_code.co_name.endswith("walk")
-        is_skimmed = not matches and (real in self._scope.roots or is_walked)
+        is_skimmed = not matches and (real in (*self._scope.roots, *self._scope.above) or is_walked)
         self._listed.add(path)
         self._skimmed.update([path] * is_skimmed)
 

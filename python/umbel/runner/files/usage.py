@@ -25,12 +25,12 @@ from ..app import platforms
 from ..app.sources import RUNNER, file_of, is_standard
 from ..channel.reports import Reports
 from .origins import Origin, Origins
-from .real_writes import RealWrites
+from .real_writes import SMALL_BYTES, RealWrites, sample_of
 from .scope import Located, Place, Scope, is_installed
 from .sightings import Sightings, watch_looks
 from .stored_modules import StoredModules
+from .undo import is_of_tracker
 
-_SMALL_BYTES = 1 << 20
 _LISTINGS, _PROGRAMS = {"os.listdir", "os.scandir"}, {"os.system", "subprocess.Popen"}
 _EVENTS = frozenset(
     [
@@ -44,6 +44,7 @@ _EVENTS = frozenset(
         *_PROGRAMS,
     ]
 )
+_MOST_FOUND = 200
 _COPYFILE = shutil.copyfile.__code__
 # The server takes a use that it does not know for code that could not be watched.
 _UNSEEN = '"unseen"'
@@ -76,6 +77,21 @@ def _early_modules() -> dict[str, str]:
     return {path: _hash(path) for path in paths if not is_installed(path) and os.path.isfile(path)}
 
 
+def _library_folders(module: str, file: str) -> set[str]:
+    """A library keeps its configs in its package or beside it, and beside a `src` that holds it."""
+    path = Path(file)
+    is_package = path.name == "__init__.py"
+    top, *inner = module.split(".")
+    folders = list(path.parents)[max(len(inner) + is_package - 1, 0) :]
+    if not folders or ((inner or is_package) and folders[0].name != top):
+        return {str(path.parent)} if is_package else set()
+    count = 2 if inner or is_package else 1
+    count += folders[count - 1].name == "src"
+    # These hold the files of everything else too.
+    common = {"/", "/tmp", os.environ.get("HOME"), os.environ.get("TMPDIR")}
+    return {it for it in map(str, folders[:count]) if it not in common}
+
+
 def _is_runners_own(frame: types.FrameType | None) -> bool:
     """Whether the runner opens the file, for a checkpoint or to load a module, and not the app."""
     while frame and is_standard(frame.f_code.co_filename):
@@ -100,6 +116,8 @@ class Usage:
         self._stamps: dict[str, tuple[int, int, int]] = {}
         self._budget, self._shared_budget = _Budget(1000, 32 << 20), _Budget(100, 4 << 20)
         self._module_count = 0
+        # The real files whose first read has been dealt with.
+        self._found: set[str] = set()
         for path, digest in _early_modules().items():
             if found := scope.locate(path):
                 self._add({"read": {"name": found.name, "hash": digest}})
@@ -115,9 +133,10 @@ class Usage:
 
         sys.addaudithook(hook)
 
-    def _add(self, use: object) -> None:
+    def _add(self, use: object, *, may_repeat: bool = False) -> None:
+        line = json.dumps(use)
         # A forked process has no way to tell.
-        if (line := json.dumps(use)) not in self._told and os.getpid() == self._pid:
+        if (may_repeat or line not in self._told) and os.getpid() == self._pid:
             self._told.add(line)
             self._tell(line)
 
@@ -157,16 +176,18 @@ class Usage:
         source = None if wanted == digest else Path(copy).read_bytes()
         self._modules.add(path)
         self._add({"read": {"name": found.name, "hash": wanted}})
-        if "." not in module and found.name.startswith(("/", "./")):
+        if found.name.startswith(("/", "./")):
             self._note_library(module, found)
         return source
 
     def _note_library(self, module: str, found: Located) -> None:
-        # Another checkout has other paths, so its files would never be compared with these.
-        folder = os.path.dirname(found.name)
-        self._add({"imported": {"package": module, "version": folder}})
-        if found.real.endswith("/__init__.py"):
-            self._scope.roots = self._scope.roots | {os.path.dirname(found.real)}
+        if "." not in module:
+            # Another checkout has other paths, so its files would never be compared with these.
+            self._add({"imported": {"package": module, "version": os.path.dirname(found.name)}})
+        if new := _library_folders(module, found.real) - self._scope.roots:
+            self._scope.roots = self._scope.roots | new
+            if found.place is Place.REAL:
+                self._real_writes.watch(set(map(os.path.realpath, new)))
 
     def _audit(self, event: str, args: Any) -> None:
         # A forked process has no way to tell.
@@ -213,10 +234,13 @@ class Usage:
         is_read = flags & os.O_ACCMODE != os.O_WRONLY and not (flags & os.O_TRUNC or is_copying)
         if is_read:
             self._read_origin(path)
-        if found:
+        is_real = found and found.place in (Place.REAL, Place.SHARED)
+        if found and not (is_real and is_of_tracker(found.name)):
             if is_read:
                 if not flags & os.O_CREAT:
                     self._sightings.note(path)
+                if is_real:
+                    self._find(found, path)
                 self._read(found, path)
             if flags & os.O_ACCMODE != os.O_RDONLY:
                 self._write(found, path)
@@ -240,7 +264,7 @@ class Usage:
         if path in self._modules or path in self._written or not self._scope.covers(found):
             return None
         meta, is_packed = os.stat(path), self._scope.is_packed(found)
-        is_small = stat.S_ISREG(meta.st_mode) and (is_packed or meta.st_size <= _SMALL_BYTES)
+        is_small = stat.S_ISREG(meta.st_mode) and (is_packed or meta.st_size <= SMALL_BYTES)
         if not is_small or self._stamps.get(path) == _stamp(meta):
             return None
         return None if self._scope.is_own_work(found, path, meta) else meta
@@ -262,6 +286,21 @@ class Usage:
             self._add("too-many")
         return fits
 
+    def _find(self, found: Located, path: str) -> None:
+        """Tell what a real file of any size holds, unless that is the run's own work."""
+        if path in self._written or not self._scope.covers(found) or not os.path.isfile(path):
+            return
+        if self._real_writes.is_changed_by_run(found):
+            self._written.add(path)
+        elif path not in self._found and len(self._found) < _MOST_FOUND:
+            self._found.add(path)
+            is_recent = os.stat(path).st_mtime_ns > self._scope.began
+            if self._scope.is_unshared(found):
+                return
+            if not is_recent or self._real_writes.is_changed_by_runs(found):
+                fields = {"name": found.name, "hash": sample_of(path), "is_recent": is_recent}
+                self._add({"found": fields})
+
     def _read(self, found: Located, path: str) -> None:
         if (meta := self._unread(found, path)) and self._admit(
             it := self._origin(found, None, meta)
@@ -277,13 +316,11 @@ class Usage:
         is_first = path not in self._written
         self._written.add(path)
         is_real = found.place in (Place.REAL, Place.SHARED)
-        if (
-            is_first
-            and is_real
-            and (self._scope.covers(found) or found.name in self._scope.modules)
-        ):
+        if is_real and (self._scope.covers(found) or found.name in self._scope.modules):
             is_old = os.path.isfile(path) and os.stat(path).st_mtime_ns <= self._scope.began
-            self._add({"wrote": [found.name, "replaced" if is_old else "created"]})
+            self._real_writes.follow(found, path, is_new=not is_old)
+            if is_first:
+                self._add({"wrote": [found.name, "replaced" if is_old else "created"]})
 
     def note_packages(self) -> None:
         """And all else that no event announces."""

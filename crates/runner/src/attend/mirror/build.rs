@@ -67,7 +67,7 @@ impl Mirror {
         // An earlier attempt's is still there if its files could not all be kept.
         clear(root)?;
         fs::create_dir_all(root)?;
-        // The levels above give `../results` a place too.
+        // The levels above give `../datasets` and `../results` a place too.
         let mut names: Vec<_> = self.real().iter().skip(1).collect();
         names.splice(..0, ["_".as_ref(); MIRRORED_PARENTS]);
         let here = root.join(names[names.len() - MIRRORED_PARENTS..].iter().collect::<PathBuf>());
@@ -76,7 +76,10 @@ impl Mirror {
             fs::create_dir_all(&here)?;
             // A service without a working directory has the root, which holds no files of an app.
             if self.real().parent().is_some() {
-                self.fill_tree(self.real(), &here)?;
+                let levels = self.real().ancestors().zip(here.ancestors());
+                for (real, place) in levels.take(MIRRORED_PARENTS + 1) {
+                    self.fill_tree(real, place)?;
+                }
             }
         }
 
@@ -111,6 +114,7 @@ impl Mirror {
         }
         let kind = if code.works_in_real_folder { "c" } else { "t" };
         places.extend(self.trees().map(|(real, place)| (kind, real, place)));
+        places.extend(self.top().map(|(real, place)| ("a", real, place)));
         if let Some(app) = &mut self.app {
             for (kind, real, place) in places.iter().filter(|it| it.1.parent().is_some()) {
                 let (real, place) = (real.as_os_str(), place.as_os_str());
@@ -215,7 +219,13 @@ impl Mirror {
     /// Gives the mirror this content in the place of a real file's. Does nothing for a file that the
     /// mirror does not show, or that all runs share.
     pub fn restore(&mut self, real: &Path, content: &[u8]) -> io::Result<()> {
-        match self.place_of(real).filter(|path| !self.is_shared(path)) {
+        let above =
+            |(top, place): (PathBuf, PathBuf)| Some(place.join(real.strip_prefix(top).ok()?));
+        match self
+            .place_of(real)
+            .or_else(|| self.top().and_then(above))
+            .filter(|path| !self.is_shared(path))
+        {
             Some(path) => self.put(&path, &mut { content }, None),
             None => Ok(()),
         }

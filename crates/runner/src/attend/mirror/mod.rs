@@ -19,7 +19,7 @@ pub use build::Code;
 use build::join;
 pub use gather::{Gathered, Pass};
 use serde::{Deserialize, Serialize};
-use umbel_run_state::Policy;
+use umbel_run_state::{MIRRORED_PARENTS, Policy};
 use umbel_wire::state_files;
 
 use super::{
@@ -114,12 +114,20 @@ impl Mirror {
         app.into_iter().chain(self.working_dir().map(|here| (self.real().to_owned(), here)))
     }
 
+    /// The highest folder above the working directory that the mirror shows, and its place.
+    fn top(&self) -> Option<(PathBuf, PathBuf)> {
+        let here = self.working_dir()?;
+        let levels = self.real().ancestors().zip(here.ancestors()).skip(1).take(MIRRORED_PARENTS);
+        levels.last().map(|(real, place)| (real.into(), place.into()))
+    }
+
     fn place_of(&self, real: &Path) -> Option<PathBuf> {
         self.trees().find_map(|(base, place)| Some(join(&place, real.strip_prefix(base).ok()?)))
     }
 
     fn real_path_of(&self, path: &Path) -> Option<PathBuf> {
-        self.trees().find_map(|(base, place)| Some(join(&base, path.strip_prefix(place).ok()?)))
+        let mut trees = self.trees().chain(self.top());
+        trees.find_map(|(base, place)| Some(join(&base, path.strip_prefix(place).ok()?)))
     }
 
     /// Each real path that all runs share, and its place.

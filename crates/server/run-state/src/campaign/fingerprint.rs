@@ -11,6 +11,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+use super::real_files::RealFile;
 use crate::{Engine, FabHash, RunRecord, Sightings, Time};
 
 /// Names a file that a run has used: `conf/a.yaml` is in the app, `./splits/a.csv` is elsewhere in
@@ -72,9 +73,8 @@ pub enum Coverage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Writing {
-    /// As a download is. It counts once a later run reads it.
+    /// As a download is.
     Created,
-    /// It is the runs' own state, and does not count.
     Replaced,
 }
 
@@ -107,6 +107,9 @@ pub struct Fingerprint {
     /// The real files that its runs have written.
     #[serde(default)]
     pub written: BTreeMap<FileName, Writing>,
+    /// What its completed runs have found and left in the real files that are written or large.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub real_files: BTreeMap<FileName, RealFile>,
     /// The size of the copies of its files that the server has stored.
     #[serde(default)]
     pub copied_bytes: u64,
@@ -144,6 +147,7 @@ impl Fingerprint {
             shared: BTreeSet::new(),
             sightings: Sightings::default(),
             written: BTreeMap::new(),
+            real_files: BTreeMap::new(),
             copied_bytes: 0,
             inputs: BTreeMap::new(),
             added_at: BTreeMap::new(),
@@ -155,10 +159,6 @@ impl Fingerprint {
             node_config: None,
             is_warm: None,
         }
-    }
-
-    pub(super) fn is_replaced_by_runs(&self, name: &FileName) -> bool {
-        self.written.get(name) == Some(&Writing::Replaced)
     }
 
     /// Copies go by content, and one of another file must not pass for a hidden or a shared one's.
@@ -197,6 +197,7 @@ impl Fingerprint {
             is_provisional: true,
             former_id: None,
             coverage: Coverage::Unknown,
+            real_files: BTreeMap::new(),
             files: BTreeMap::new(),
             sightings: Sightings::default(),
             copied_bytes: 0,
@@ -211,6 +212,10 @@ impl Fingerprint {
     pub fn differences(&self, new: &Self, in_fab: &[String]) -> Vec<String> {
         let mut files: BTreeSet<_> =
             disagreements(&self.files, &new.files).map(FileName::to_string).collect();
+        for (name, own) in &self.real_files {
+            let differs = new.real_files.get(name).is_some_and(|other| own.differs_from(other));
+            files.extend(differs.then(|| name.to_string()));
+        }
         let come_or_gone = self.sightings.disagreements(&new.sightings);
         files.extend(come_or_gone.filter(|it| !self.is_runs_work(it)).map(FileName::to_string));
         if self.manifest.as_ref().zip(new.manifest.as_ref()).is_some_and(|(old, new)| old != new) {

@@ -3,6 +3,7 @@
 mod attempts;
 pub(crate) mod fingerprint;
 pub(crate) mod plan;
+mod real_files;
 pub(crate) mod record;
 pub(crate) mod sightings;
 pub(crate) mod usage;

@@ -8,7 +8,12 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Campaigns, PointKey, fingerprint::disagreements, plan::abridge};
+use super::{
+    Campaigns, PointKey,
+    fingerprint::disagreements,
+    plan::abridge,
+    real_files::{Handling, Source},
+};
 use crate::{
     CampaignId, Coverage, FileName, Fingerprint, NodeId, PointStatus, RunId, RunRecord, Sighting,
     Sightings, Time, Versions, Writing,
@@ -39,6 +44,17 @@ pub enum Use {
     },
     /// The real file, and not a copy in the run's mirror.
     Wrote(FileName, Writing),
+    /// A real file that the run has not written, as it was read.
+    Found {
+        name: FileName,
+        hash: String,
+        /// Another run has written it since this one began.
+        is_recent: bool,
+    },
+    /// What a real file holds since the run wrote it. There is no hash while the write goes on.
+    Left(FileName, Option<String>),
+    /// The run has looked for a file that is there, but too far up for its mirror to show.
+    Missed(FileName),
     Saw(Sighting),
     Imported {
         package: String,
@@ -75,6 +91,9 @@ pub enum Witness {
 pub struct Usage {
     files: BTreeMap<FileName, String>,
     inputs: BTreeMap<String, String>,
+    real_files: BTreeMap<FileName, Handling>,
+    /// The real files that it has read as another run left them, and changed. Known once it completes.
+    carried: BTreeSet<FileName>,
     /// A run may fail for lack of a file, so its fingerprint gets these only once it has completed.
     sightings: Sightings,
     packages: Versions,
@@ -115,7 +134,8 @@ impl Usage {
                 let count = own.files.len().max(self.files.len());
                 let is_sound = name.is_plain() && hash.len() == 64;
                 let is_left_out = is_recent || (is_shared && count >= MOST_FILES_WITH_SHARED);
-                if !is_sound || own.is_replaced_by_runs(&name) || (is_new && is_left_out) {
+                let is_own_work = self.real_files.get(&name).is_some_and(|it| it.is_written);
+                if !is_sound || is_own_work || (is_new && is_left_out) {
                     return None;
                 }
                 if is_new && count >= MOST_FILES {
@@ -129,16 +149,41 @@ impl Usage {
                     .then(|| changed(name.to_string()))
             }
             Use::Wrote(name, writing) => {
-                // The news that a file was made may come after another run has read it.
-                let is_repeat = writing == Writing::Created && own.written.contains_key(&name);
-                if !is_repeat && self.files.remove(&name).or(own.files.remove(&name)).is_some() {
-                    own.written.insert(name, Writing::Replaced);
-                } else if name.is_plain() && own.written.len() < MOST_WRITTEN {
+                if name.is_plain() && own.written.len() < MOST_WRITTEN {
                     let known = own.written.entry(name).or_insert(writing);
                     *known = writing.max(*known);
                 }
                 None
             }
+            Use::Found { name, hash, is_recent } => {
+                let known = own.real_files.get(&name);
+                let source = match known.and_then(|known| known.found.as_ref()) {
+                    _ if is_recent => Source::RunBeside,
+                    Some(first) if *first == hash => Source::User,
+                    _ if known.is_some_and(|known| known.rules_out(&hash)) => Source::User,
+                    _ if own.is_runs_work(&name) => Source::EarlierRun,
+                    _ => Source::User,
+                };
+                let handling = self.handling(name, Some(&hash))?;
+                if handling.file.found.is_none() && !handling.is_written {
+                    (handling.file.found, handling.source) = (Some(hash), source);
+                }
+                None
+            }
+            Use::Left(name, hash) => {
+                let handling = self.handling(name.clone(), hash.as_ref())?;
+                handling.is_written = true;
+                hash.into_iter().for_each(|hash| handling.file.leave(hash));
+                // From here on it is compared with all that runs have read or left in it.
+                let (read, earlier) = (self.files.remove(&name), own.files.remove(&name));
+                if earlier.is_some() && earlier != read {
+                    own.real_files.entry(name.clone()).or_default().found = earlier;
+                }
+                self.add(Use::Wrote(name, Writing::Created), witness, run, own)
+            }
+            Use::Missed(name) => name.is_plain().then(|| {
+                format!("it looked for {name} in vain, which is too far above the working directory for its mirror; use an absolute path")
+            }),
             Use::Saw(_) if self.sightings.is_full() => Some(TOO_MANY.to_owned()),
             Use::Saw(sighting) => {
                 self.sightings.add(sighting);
@@ -171,15 +216,44 @@ impl Usage {
         let files = disagreements(&self.files, &with.files).map(FileName::to_string);
         let inputs = disagreements(&self.inputs, &with.inputs);
         let app = (self.has_unseen_code && run.app.fab != with.fab).then(|| "the app".to_owned());
-        files.chain(inputs.map(|pattern| format!("the input {pattern}"))).chain(app).collect()
+        let files: BTreeSet<_> = files.chain(self.edited(with).map(FileName::to_string)).collect();
+        let inputs = inputs.map(|pattern| format!("the input {pattern}"));
+        files.into_iter().chain(inputs).chain(app).collect()
+    }
+
+    /// The real files in which it has found what no run of the fingerprint had read or left.
+    fn edited<'a>(&'a self, with: &'a Fingerprint) -> impl Iterator<Item = &'a FileName> {
+        self.real_files.iter().filter_map(|(name, own)| {
+            own.conflicts_with(with.real_files.get(name)?).then_some(name)
+        })
+    }
+
+    fn handling(&mut self, name: FileName, hash: Option<&String>) -> Option<&mut Handling> {
+        let has_room = self.real_files.len() < MOST_FILES || self.real_files.contains_key(&name);
+        let is_sound = name.is_plain() && hash.is_none_or(|hash| hash.len() <= 64);
+        (has_room && is_sound).then(|| self.real_files.entry(name).or_default())
+    }
+
+    /// The run has completed. Returns a warning for it, if it has carried on from another run.
+    fn settle_real_files(&mut self, own: &mut Fingerprint) -> Option<String> {
+        for (name, handling) in &self.real_files {
+            self.carried.extend(handling.carries_on().then(|| name.clone()));
+            // A file that is hashed whole and only read is compared as any other.
+            let is_wanted = !self.files.contains_key(name) && own.real_files.len() < MOST_WRITTEN;
+            if is_wanted || own.real_files.contains_key(name) {
+                handling.add_to(own.real_files.entry(name.clone()).or_default());
+            }
+        }
+        let names = abridge(self.carried.iter().map(FileName::to_string).collect());
+        (!self.carried.is_empty()).then(|| {
+            format!("it may not be independent of other runs: it read {names} as another run left it, and changed it")
+        })
     }
 
     /// For a fingerprint with which it has no conflict.
     fn add_to(&self, own: &mut Fingerprint, run: &RunRecord) {
         for (name, hash) in &self.files {
-            if !own.is_replaced_by_runs(name)
-                && own.files.insert(name.clone(), hash.clone()).is_none()
-            {
+            if own.files.insert(name.clone(), hash.clone()).is_none() {
                 own.added_at.insert(name.0.clone(), run.submitted_at.0);
             }
         }
@@ -281,6 +355,7 @@ impl Campaigns {
                     abridge(doubts)
                 )
             }));
+            warnings.extend(usage.settle_real_files(&mut own));
             own.sightings.extend(mem::take(&mut usage.sightings));
         }
         let own_id = own.id.clone();
@@ -318,6 +393,7 @@ impl Campaigns {
         let fits = |each: &Fingerprint| {
             each.differences(&wanted, &[]).is_empty()
                 && wanted.differences(each, &[]).is_empty()
+                && usage.edited(each).next().is_none()
                 && self.come_or_gone(id, usage, each).is_empty()
         };
         let fitting = known.iter().position(fits);
@@ -341,12 +417,13 @@ impl Campaigns {
         let place = self.place_of_fingerprint(key)?;
         let (known, usage) =
             (&mut self.campaigns.edit(id).fingerprints, &mut self.points.edit(key).usage);
-        let (packages, sets) = (mem::take(usage).packages, &mut known[place].package_sets);
+        let Usage { packages, carried, .. } = mem::take(usage);
+        let sets = &mut known[place].package_sets;
         let fitting = sets.iter().position(|set| disagreements(set, &packages).next().is_none());
         let set = fitting.unwrap_or(sets.len());
         sets.resize_with(sets.len().max(set + 1), Versions::new);
         sets[set].extend(packages);
-        usage.package_set = Some(set);
+        (usage.package_set, usage.carried) = (Some(set), carried);
 
         // Otherwise two campaigns that differ only in a library would show the same id.
         if !mem::take(&mut known[place].is_provisional) || known[place].files.is_empty() {
@@ -369,6 +446,13 @@ impl Campaigns {
         let mut known = self.campaigns.edit(id).fingerprints.iter_mut();
         known.find(|each| each.id == own)?.copied_bytes += bytes;
         Some(id)
+    }
+
+    /// The real files through which completed runs have gone on from other runs.
+    pub fn carried_files(&self, id: CampaignId) -> String {
+        let completed = self.points(id).filter(|point| point.status == PointStatus::Completed);
+        let names: BTreeSet<_> = completed.flat_map(|point| &point.usage.carried).collect();
+        abridge(names.into_iter().map(FileName::to_string).collect())
     }
 
     /// The packages that completed runs of one fingerprint have imported in different versions.

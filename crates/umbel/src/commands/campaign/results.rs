@@ -96,6 +96,12 @@ pub fn warn_if_mixed(campaign: &Campaign) {
             "warning: not all runs used the same app and setup. They differ in {differences}; `fingerprint` tells them apart"
         );
     }
+    if !campaign.carried_files.is_empty() {
+        let files = inert(&campaign.carried_files);
+        eprintln!(
+            "warning: the runs may not be independent: some read {files} as another run left it, and changed it"
+        );
+    }
     if !campaign.mixed_packages.is_empty() {
         let packages = inert(&campaign.mixed_packages.join(", "));
         eprintln!(
