@@ -113,8 +113,8 @@ class RealWrites:
         """Of what has been written since the last call."""
         self._tell_records()
         for place in self._scope.unshared_places():
-            for path in itertools.islice(Path(place).rglob("*"), _MOST_FOLLOWED):
-                self._follow_unannounced(path, is_new=True)
+            for made in itertools.islice(Path(place).rglob("*"), _MOST_FOLLOWED):
+                self._follow_unannounced(made, is_new=True)
         for path, (name, told) in list(self._followed.items()):
             with contextlib.suppress(OSError):
                 meta = Path(path).stat()

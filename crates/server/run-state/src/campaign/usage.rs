@@ -239,7 +239,8 @@ impl Usage {
         for (name, handling) in &self.real_files {
             self.carried.extend(handling.carries_on().then(|| name.clone()));
             // A file that is hashed whole and only read is compared as any other.
-            let is_wanted = !self.files.contains_key(name) && own.real_files.len() < MOST_WRITTEN;
+            let is_plain_input = self.files.contains_key(name) && !own.written.contains_key(name);
+            let is_wanted = !is_plain_input && own.real_files.len() < MOST_WRITTEN;
             if is_wanted || own.real_files.contains_key(name) {
                 handling.add_to(own.real_files.entry(name.clone()).or_default());
             }
