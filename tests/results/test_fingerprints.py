@@ -51,8 +51,8 @@ def main(grid, context):
 class Project(Lab):
     """An app on a release that packs no YAML, and a library of the user's beside its folder."""
 
-    def __init__(self, sandbox, server="return 0", client="return 0", campaign=""):
-        super().__init__(sandbox, OLD)
+    def __init__(self, sandbox, server="return 0", client="return 0", campaign="", release=OLD):
+        super().__init__(sandbox, release)
         bodies = {"server": server, "client": client}
         bodies = {side: indent(dedent(body), "    ") for side, body in bodies.items()}
         self.put("swept/apps.py", APP.format(**bodies))
@@ -196,7 +196,7 @@ def test_an_input_that_is_replaced_in_mid_campaign_parts_the_runs(sandbox):
 def test_what_runs_write_and_read_back_does_not_count(sandbox, policy):
     server = """
         for name in ("results.json", "data/cache.json"):
-            Path(name).write_text(Path(name).read_text() + "1")
+            Path(name).write_text(str(config["seed"]))
         os.system(f"echo {config['seed']} > state.txt")
     """
     client = "return [Path(it).read_text() for it in ('state.txt', 'data/cache.json')]"
@@ -206,6 +206,77 @@ def test_what_runs_write_and_read_back_does_not_count(sandbox, policy):
     lab.begin("1,2").expect(0)
     lab.begin("1,2,3").expect(0)
     assert lab.pooled() == ([3], "")
+
+
+def test_files_above_the_project_are_seen_copied_on_write_and_counted(sandbox):
+    server = """
+        import sys
+        sys.path.append(str(Path(__file__).resolve().parents[2] / "common"))
+        import util
+        open("../prior", "a").write("+")
+        return util.X + open("../prior").read()
+    """
+    client = "import glob; return [open(it).read() for it in glob.glob('../sets/*.csv')]"
+    lab = Project(sandbox, server, client)
+    for name, text in {"common/util.py": "X = 'a'", "prior": "b", "sets/1.csv": "c"}.items():
+        lab.put(f"../{name}", text)
+    lab.begin("1,2").expect(0)
+    assert lab.found(1) == lab.found(2) == "ab+ ['c'] ['c']"
+    assert ((sandbox.path / "prior").read_text(), lab.pooled()) == ("b", ([2], ""))
+    lab.put("../common/util.py", "X = 'edited'")
+    lab.put("../sets/1.csv", "edited")
+    refusal = lab.begin("1,2,3").expect(Exit.USAGE).stderr
+    assert f"in {sandbox.path}/common/util.py, {sandbox.path}/sets/1.csv. " in refusal
+
+
+def test_state_that_runs_hand_on_in_real_files_is_named_and_a_cache_is_not(sandbox):
+    # No audit event tells of the large file's write, as with `torch.save`.
+    client = """
+        os.makedirs("data", exist_ok=True)
+        if not os.path.exists("data/cache"):
+            Path("data/cache").write_text("1")
+        Path("data/cache").read_text()
+        old = Path("data/large").read_bytes() if os.path.exists("data/large") else b""
+        os.system(f"head -c {len(old) + 2000000} /dev/zero > data/large")
+    """
+    lab = Project(sandbox, "import ours; return ours.step()", client)
+    library = """
+        from pathlib import Path
+        def step():
+            state = Path(__file__).with_name("state")
+            state.write_text((state.read_text() if state.exists() else "") + "1")
+    """
+    lab.put(lab.library / "ours/__init__.py", dedent(library))
+    lab.begin("1,2").expect(0)
+    named = f"read {lab.library}/ours/state, data/large as another run left it, and changed it"
+    first, second = (row["details"] for row in lab.results())
+    counts, warning = lab.pooled()
+    assert (first, counts) == ("", [2])
+    assert named in second
+    assert named in warning
+
+
+def test_an_edit_to_what_a_run_left_or_to_a_config_beside_a_library_is_a_change(sandbox):
+    server = """
+        import ours
+        if not os.path.exists("data/cache"):
+            Path("data/cache").write_text("1")
+        Path("data/same").write_text(Path("data/same").read_text())
+        return open("data/cache").read(), open(ours.__path__[0] + "/../conf/a.yaml").read()
+    """
+    lab = Project(sandbox, server)
+    for name in ("data/same", lab.library / "ours/__init__.py", lab.library / "conf/a.yaml"):
+        lab.put(name, "1")
+    lab.begin("1").expect(0)
+    lab.put("data/cache", "2")
+    lab.put("data/same", "2")
+    lab.begin("1,2,3").expect(0)
+    counts, warning = lab.pooled()
+    assert counts == [1, 2]
+    assert "They differ in data/cache, data/same;" in warning
+    assert "independent" not in warning
+    lab.put(lab.library / "conf/a.yaml", "2")
+    assert f"in {lab.library}/conf/a.yaml" in lab.begin("1,2,3,4").expect(Exit.USAGE).stderr
 
 
 def test_a_hidden_file_is_not_stored_under_any_name(sandbox):
@@ -407,19 +478,45 @@ def test_a_simulation_on_a_standing_server_is_watched_too(sandbox):
 
 
 @pytest.mark.full
-def test_the_whole_app_counts_where_a_client_app_cannot_be_watched(sandbox):
+def test_a_stock_node_works_in_the_mirror_and_is_watched(sandbox):
     write = "open(Path(__file__).with_name('{}'), 'a').write('x')"
-    lab = Project(sandbox, write.format("own"), write.format("kept"))
-    lab.put("conf/a.yaml", "1")
+    client = write.format("kept") + "; open('swept/relative', 'a').write(open('split.csv').read())"
+    lab = Project(sandbox, write.format("own"), client)
+    lab.put("split.csv", "1")
+    lab.put("unused.yaml", "1")
     lab.begin("1", "--runner=stock").expect(0)
     (row,) = lab.results()
     beside = (lab.state / "campaigns/mia/outputs" / row["run"] / "swept").iterdir()
     assert ({it.name: it.read_text() for it in beside}, row["details"]) == (
-        {"own": "x", "kept": "xx"},
+        {"own": "x", "kept": "xx", "relative": "11"},
         "",
     )
-    lab.put("plot.py", "")
-    lab.put("conf/a.yaml", "2")
-    assert (
-        "in conf/a.yaml, plot.py. " in lab.begin("1,2", "--runner=stock").expect(Exit.USAGE).stderr
-    )
+    assert not (lab.path / "swept/relative").exists()
+    for name in ("plot.py", "split.csv", "unused.yaml"):
+        lab.put(name, "2")
+    assert "in plot.py, split.csv. " in lab.begin("1,2", "--runner=stock").expect(Exit.USAGE).stderr
+
+
+def test_every_small_file_counts_where_a_node_cannot_be_watched(sandbox):
+    lab = Project(sandbox)
+    lab.put("split.csv", "1")
+    server = Server(sandbox, OLD)
+    server.cwd, server.dir = lab.path, lab.state
+    server.start()
+    sandbox.start("node", [UMBEL, "node", "--dir", lab.state], release=OLD)
+    lab.write("[placement]\nmin-nodes = 1")
+    lab.campaign("run").expect(0)
+    lab.put("split.csv", "2")
+    assert "in split.csv. " in lab.campaign("run").expect(Exit.USAGE).stderr
+
+
+@pytest.mark.slow
+def test_a_file_that_only_rays_client_apps_read_counts(sandbox, with_ray):
+    lab = Project(sandbox, client="return open('split.csv').read()", release=with_ray)
+    lab.write("[simulation]\nclient-resources-num-cpus = 1")
+    lab.put("split.csv", "1")
+    lab.put("unused.txt", "1")
+    lab.begin("1", "--engine=ray").expect(0)
+    lab.put("split.csv", "2")
+    lab.put("unused.txt", "2")
+    assert "in split.csv. " in lab.begin("1,2", "--engine=ray").expect(Exit.USAGE).stderr
