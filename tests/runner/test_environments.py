@@ -29,7 +29,7 @@ ASKING = """
 ANSWERING = """
     @client.query()
     def query(message, context):
-        return answer(message, is_native="_umbel_runner" in sys.modules)
+        return answer(message, is_native="_umbel_runner.client.worker" in sys.modules)
 """
 
 

@@ -125,14 +125,15 @@ def test_a_submitters_app_reaches_only_its_own_files(sandbox, release, runner):
     lab.admin.wait(other)
 
 
-@pytest.mark.parametrize("runner", ["fresh", "stock"])
-def test_an_executor_confines_a_submitters_app_too(sandbox, runner):
+# The oldest `flwr-serverapp` cannot speak TLS, which a server from `umbel init` demands.
+@pytest.mark.parametrize(("runner", "release"), [("fresh", OLDEST), ("stock", NEWEST)], ids=str)
+def test_an_executor_confines_a_submitters_app_too(sandbox, runner, release):
     state, token, shown = sandbox.path / "state", sandbox.path / "token", sandbox.path / "shown"
     sandbox.run("init", [UMBEL, "init", "--dir", state]).expect(0)
     sandbox.start("server", [UMBEL, "serve", "--dir", state, "--port", 0, "--isolation", "process"])
     command = [UMBEL, "executor", "--dir", state, "--runner", runner]
     command += ["--app-readable", sandbox.path]
-    executor = sandbox.start("executor", command, release=OLDEST, env={"UMBEL_TOKEN": "secret"})
+    executor = sandbox.start("executor", command, release=release, env={"UMBEL_TOKEN": "secret"})
     executor.wait_for_output("claiming runs")
     admin, secret = Umbel(sandbox, state), (state / "admin.token").read_text()
     token.write_text(admin.call("token", "create", "student").expect(0).stdout)

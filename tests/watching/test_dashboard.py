@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from campaigns.played import Site, metrics
-from harness import RELEASES, SEEDED, Cluster, Gate, Server, wait_until
+from harness import RELEASES, SEEDED, UMBEL, Cluster, Gate, Server, wait_until
 from security.server import SecureServer
 from simulation.apps import describing
 
@@ -76,15 +76,22 @@ def test_a_real_campaigns_stalled_node_is_found_with_its_reason_and_the_curves(s
     expect(region(page, "Log")).to_contain_text("[ROUND 2/2]")
 
 
-def test_a_simulations_nodes_are_one_row_and_have_a_timeline(sandbox, page):
+def test_a_group_is_one_row(sandbox, page):
+    cluster = Cluster(sandbox, RELEASES[0], nodes=0)
+    command = [UMBEL, "node", "--name", "group", "--dir", cluster.server.dir, "--virtual", 6]
+    sandbox.start("group", command, release=RELEASES[0])
+    cluster.umbel.wait_for_ready_nodes(1)
+    page.goto(cluster.umbel.call("dashboard").expect(0).stdout)
+    page.get_by_role("link", name="Nodes", exact=True).click()
+    expect(page.locator("tbody tr")).to_have_count(1)
+    expect(page.locator("tbody tr")).to_contain_text("6 virtual nodes: 6 ready")
+
+
+def test_a_simulations_nodes_have_a_timeline(sandbox, page):
     cluster, gate = Cluster(sandbox, RELEASES[0], nodes=0), Gate(sandbox)
     gate.hold(2, 5)
     run = cluster.umbel.json("run", describing(sandbox, gate), "--simulate", 6)["id"]
     gate.wait_for(2, 5)
-    page.goto(cluster.umbel.call("dashboard").expect(0).stdout)
-    page.get_by_role("link", name="Nodes", exact=True).click()
-    expect(page.locator("tbody tr")).to_have_count(1)
-    expect(page.locator("tbody tr")).to_contain_text("6 virtual nodes: 1 busy, 5 ready")
     page.goto(f"http://{cluster.server.address}/#/runs/{run}")
     expect(region(page, "Rounds")).to_contain_text("virtual:5")
 

@@ -41,7 +41,8 @@ class NodeSeeds:
         """The run's seed, and a number that no other such message to the node has."""
         with self._lock:
             self.seed = self.seed or self._settle()
-            self._counts[key := f"{node_id} {message_type}"] += 1
+            key = f"{node_id} {message_type}"
+            self._counts[key] += 1
             return self.seed, self._counts[_FIRST] + self._counts[key]
 
     def _settle(self) -> str:
