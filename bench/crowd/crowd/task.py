@@ -53,4 +53,5 @@ class Stopwatch:
     def report(self, **more: float) -> None:
         seconds = float(np.median(np.diff(self._ends[WARM_UP_ROUNDS - 1 :])))
         measured = {"seconds_per_round": seconds, "first_round_end": self._ends[0], **more}
-        print("measured", json.dumps(measured), flush=True)
+        # In one write, since the two processes of pfl share their output.
+        print(f"measured {json.dumps(measured)}\n", end="", flush=True)
