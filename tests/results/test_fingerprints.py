@@ -229,7 +229,7 @@ def test_files_above_the_project_are_seen_copied_on_write_and_counted(sandbox):
     assert f"in {sandbox.path}/common/util.py, {sandbox.path}/sets/1.csv. " in refusal
 
 
-def test_state_that_runs_hand_on_in_real_files_is_named_and_a_cache_is_not(sandbox):
+def test_state_that_runs_hand_on_in_real_files_fails_a_run_and_a_cache_does_not(sandbox):
     # No audit event tells of the large file's write, as with `torch.save`.
     client = """
         os.makedirs("data", exist_ok=True)
@@ -247,13 +247,24 @@ def test_state_that_runs_hand_on_in_real_files_is_named_and_a_cache_is_not(sandb
             state.write_text((state.read_text() if state.exists() else "") + "1")
     """
     lab.put(lab.library / "ours/__init__.py", dedent(library))
-    lab.begin("1,2").expect(0)
+    lab.begin("1,2").expect(Exit.FAILED)
     named = f"read {lab.library}/ours/state, data/large as another run left it, and changed it"
-    first, second = (row["details"] for row in lab.results())
+    first, second = lab.results()
+    assert (first["status"], first["details"]) == ("completed", "")
+    assert (second["status"], second["metrics"]) == ("failed", {})
+    assert named in second["details"]
+    assert lab.pooled()[0] == [1]
+
+
+@pytest.mark.parametrize("policy", ['shared = ["data", "data/index"]', "chdir = false"])
+def test_a_file_that_runs_are_meant_to_hand_on_is_named_beside_the_table(sandbox, policy):
+    server = 'Path("data/index").write_text(Path("data/index").read_text() + "1")'
+    lab = Project(sandbox, server, campaign=f"[policy]\n{policy}")
+    lab.put("data/index", "")
+    lab.begin("1,2").expect(0)
     counts, warning = lab.pooled()
-    assert (first, counts) == ("", [2])
-    assert named in second
-    assert named in warning
+    assert (counts, (lab.path / "data/index").read_text()) == ([2], "11")
+    assert "read data/index as another run left it, and changed it" in warning
 
 
 def test_an_edit_to_what_a_run_left_or_to_a_config_beside_a_library_is_a_change(sandbox):

@@ -195,8 +195,14 @@ impl Campaigns {
         let (campaign, point) = (self.campaigns.edit(id), self.points.edit(key));
         campaign.most_nodes = campaign.most_nodes.max(record.nodes);
         let may_retry = point.faults < campaign.policy.retries.into();
+        let is_completed = record.outcome() == Some(Outcome::Completed);
+        let dependence = point.usage.dependence(&campaign.policy).filter(|_| is_completed);
         let step = match (record.outcome(), record.blame) {
-            (Some(Outcome::Completed), _) => PointStep::Complete,
+            _ if is_completed && dependence.is_none() => PointStep::Complete,
+            _ if is_completed => {
+                campaign.failures += 1;
+                PointStep::Fail
+            }
             (Some(Outcome::Stopped), _) => PointStep::Stop,
             (_, Some(Blame::Interruption)) => PointStep::PutBack,
             (_, Some(Blame::Infrastructure | Blame::Placement)) if may_retry => {
@@ -216,6 +222,9 @@ impl Campaigns {
             }
         };
         self.end_attempt(key, step, Some(record), now);
+        if let Some(reason) = dependence {
+            self.edit_point(key, now).reason = reason;
+        }
     }
 
     /// Shows a late warning of a completed run in its campaign's results.

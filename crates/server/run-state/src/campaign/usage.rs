@@ -4,6 +4,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
+    path::Path,
 };
 
 use serde::{Deserialize, Serialize};
@@ -15,8 +16,8 @@ use super::{
     real_files::{Handling, Source},
 };
 use crate::{
-    CampaignId, Coverage, FileName, Fingerprint, NodeId, PointStatus, RunId, RunRecord, Sighting,
-    Sightings, Time, Versions, Writing,
+    CampaignId, Coverage, FileName, Fingerprint, NodeId, PointStatus, Policy, RunId, RunRecord,
+    Sighting, Sightings, Time, Versions, Writing,
 };
 
 const MOST_FILES: usize = 5000;
@@ -248,6 +249,22 @@ impl Usage {
         let names = abridge(self.carried.iter().map(FileName::to_string).collect());
         (!self.carried.is_empty()).then(|| {
             format!("it may not be independent of other runs: it read {names} as another run left it, and changed it")
+        })
+    }
+
+    /// Why a completed run is no result: it has gone on from another run's state, and the policy does
+    /// not ask for that. Sharing a folder does not ask for it, since folders are shared for data sets.
+    pub(super) fn dependence(&self, policy: &Policy) -> Option<String> {
+        let is_meant = |name: &String| {
+            policy.chdir == Some(false) || policy.shared.iter().any(|it| it.0 == Path::new(name))
+        };
+        let names = self.carried.iter().map(FileName::to_string);
+        let names: Vec<_> = names.filter(|name| !is_meant(name)).collect();
+        (!names.is_empty()).then(|| {
+            format!(
+                "it is not independent of other runs: it read {} as another run left it, and changed it. Keep such state in a folder that runs do not share. If it is a cache, name the file itself under `shared`",
+                abridge(names)
+            )
         })
     }
 
