@@ -360,6 +360,23 @@ def test_a_message_that_comes_again_does_not_find_its_first_trys_files(sandbox, 
     assert report_in(cluster.umbel.logs(run["id"]))["last"] == {"steps": 6, "lines": 6}
 
 
+def test_a_jobs_node_that_restarts_undoes_its_first_try_too(sandbox):
+    mark = sandbox.path / "killed"
+    client = f"""{PERSONAL.replace("FOLDER", "os.environ['UMBEL_RUN_DIR']")}
+    if (number, partition) == (3, 0) and not os.path.exists("{mark}"):
+        import subprocess
+        # Without Umbel's variables, this write is not undone.
+        subprocess.run(["/bin/touch", "{mark}"], env={{}})
+        fork_server = Path(f"/proc/{{os.getppid()}}/stat").read_text()
+        os.kill(int(fork_server.rpartition(")")[2].split()[1]), 9)
+        time.sleep(3600)
+    """
+    command = [UMBEL, "run", app(sandbox, client=client), "--local", 2]
+    log = sandbox.run("umbel", command, release=OLD).expect(0).stdout
+    assert mark.exists()
+    assert report_in(log)["last"] == {"steps": 6}
+
+
 def test_a_first_try_that_cannot_be_undone_makes_the_run_short(sandbox):
     with (sandbox.path / "huge").open("wb") as sparse:
         sparse.truncate(2 << 30)

@@ -152,7 +152,10 @@ impl Answerer {
             self.versions.recall(turn, |context| self.contexts.lock().put(to.id, context)).await?;
         }
         let RunFolders { working, scope, writes, replaced, .. } = &self.folders;
-        let tries = self.versions.archive.lineages_folder().zip(turn);
+        // A job's node restarts too, and keeps its tries beside the lineage's record of writes.
+        let jobs_holder = writes.as_deref().and_then(|writes| writes.parent()?.parent());
+        let holder = self.versions.archive.lineages_folder().or(jobs_holder);
+        let tries = holder.filter(|_| !is_simulated).zip(turn);
         let tries =
             tries.map(|(holder, turn)| holder.join(turn.note.lineage.to_string()).join(TRIES));
         let task = Task {
