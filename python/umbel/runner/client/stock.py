@@ -7,7 +7,6 @@ On a node of a job, `crates/node/src/stock/own_tree.rs` starts `main` in the pla
 from __future__ import annotations
 
 import functools
-import importlib
 import json
 import os
 import platform
@@ -37,7 +36,6 @@ def watch(run_folder: Path) -> None:
             with log.open("ab", buffering=0) as file:
                 file.write(f"{line}\n".encode())
 
-    client_app = importlib.import_module("flwr.client").ClientApp
     usage = Usage(Scope(str(run_folder / "scope")), tell)
 
     def call(method: Method, /, *args: object, **kwargs: object) -> object:
@@ -46,7 +44,7 @@ def watch(run_folder: Path) -> None:
         finally:
             usage.note_packages()
 
-    wrap(client_app, "__call__", call)
+    wrap(stock_programs.client_app_class(), "__call__", call)
 
 
 @functools.cache

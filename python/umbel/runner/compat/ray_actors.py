@@ -6,17 +6,17 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..app.sources import RUNNER, RUNNER_PACKAGE
 from .wrapping import Method, wrap
 
 
-def watch(run_folder: Path) -> None:
+def watch(run_folder: Path, runner: Path, package: str) -> None:
+    """`runner` is the folder of the runner's code, and `package` the name that it is loaded by."""
     try:
         from flwr.server.superlink.fleet.vce.backend.raybackend import RayBackend
     except ImportError:
         # flwr says itself that Ray is missing.
         return
-    package_file = Path(RUNNER, "__init__.py").resolve()
+    package_file = Path(runner, "__init__.py").resolve()
 
     def build(method: Method, backend: Any, /, *args: object, **kwargs: object) -> object:
         usual = backend.actor_kwargs.get("on_actor_init_fn")
@@ -25,10 +25,10 @@ def watch(run_folder: Path) -> None:
         def start_actor() -> None:
             # The hosts of a cluster that was running already may not see the state directory.
             if package_file.exists():
-                spec = importlib.util.spec_from_file_location(RUNNER_PACKAGE, package_file)
+                spec = importlib.util.spec_from_file_location(package, package_file)
                 assert spec is not None
-                sys.modules[RUNNER_PACKAGE] = importlib.util.module_from_spec(spec)
-                importlib.import_module(f"{RUNNER_PACKAGE}.client.stock").watch(run_folder)
+                sys.modules[package] = importlib.util.module_from_spec(spec)
+                importlib.import_module(f"{package}.client.stock").watch(run_folder)
             if usual:
                 usual()
 

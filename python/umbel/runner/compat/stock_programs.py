@@ -40,3 +40,9 @@ def run_being_served() -> int | None:
 
 def run(program: str) -> None:
     runpy.run_path(program, run_name="__main__")
+
+
+def client_app_class() -> type:
+    from flwr.client import ClientApp
+
+    return ClientApp

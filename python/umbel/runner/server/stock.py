@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..app import tree
+from ..app.sources import RUNNER, RUNNER_PACKAGE
 from ..compat import ray_actors, stock_programs
 from ..record import hooks
 
@@ -13,7 +14,7 @@ def main(folder: Path) -> None:
     recorder = hooks.install(folder, is_simulation=is_simulation)
     if is_simulation and (folder / "scope").exists():
         with recorder.reports.guard("the files that its ClientApps use were not seen"):
-            ray_actors.watch(folder.resolve())
+            ray_actors.watch(folder.resolve(), Path(RUNNER), RUNNER_PACKAGE)
     with recorder.reports.guard("it ran the copy of the app that all runs share"):
         own = tree.enter()
         stock_programs.load_apps_from(lambda: own)
