@@ -8,9 +8,11 @@ app = ClientApp()
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    config = message.content.config_records["config"]
-    (weights,) = message.content.array_records["arrays"].to_numpy_ndarrays()
-    partition = int(context.node_config["partition-id"])
-    trained = task.train(str(config["library"]), weights, partition, int(str(config["steps"])))
-    arrays, metrics = ArrayRecord([trained]), MetricRecord({"num-examples": 1})
-    return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
+    work = task.config_work(context.run_config.get("work"))
+    model = work.model()
+    model.load_state_dict(message.content["arrays"].to_torch_state_dict())  # type: ignore[union-attr]
+    images, labels = task.load_data(work, int(context.node_config["partition-id"]))
+    loss = task.train(model, work, images, labels)
+    metrics = MetricRecord({"loss": loss, "num-examples": len(labels)})
+    content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
+    return Message(content, reply_to=message)

@@ -1,68 +1,34 @@
-"""`python -m crowd.elsewhere WAY LIBRARY STEPS ROUNDS` does the same work without Umbel."""
+"""`CROWD_WORK=NAME python -m crowd.elsewhere ray` or `pfl` does the same work without Umbel."""
 
-import multiprocessing
 import sys
 from typing import Any
+
+import torch
 
 from . import task
 
 WORKERS = 2
 
 
-def ray(library: str, steps: int, rounds: int) -> None:
-    from flwr.app import Context
-    from flwr.serverapp import Grid, ServerApp
+def ray(work: task.Work) -> None:
     from flwr.simulation import run_simulation
 
     from . import client_app, server_app
 
-    server = ServerApp()
-
-    @server.main()
-    def main(grid: Grid, context: Context) -> None:
-        """This way of starting the engine takes no run config."""
-        context.run_config = {"library": library, "steps": steps, "rounds": rounds}
-        server_app.app(grid, context)
-
     start = {"include_dashboard": False, "_node_ip_address": "127.0.0.1", "num_cpus": WORKERS}
     resources = {"num_cpus": 1, "num_gpus": 0}
     settings: Any = {"client_resources": resources, "init_args": start}
-    run_simulation(server, client_app.app, task.SAMPLED, backend_config=settings)
+    run_simulation(server_app.app, client_app.app, work.nodes, backend_config=settings)
 
 
-def _sum_of_share(library: str, weights: task.Weights, worker: int, steps: int) -> Any:
-    share = range(worker, task.SAMPLED, WORKERS)
-    return sum(task.train(library, weights, partition, steps) for partition in share)
-
-
-def loop(library: str, steps: int, rounds: int) -> None:
-    """Each process gets the model once a round, and returns only a sum."""
-    weights, stopwatch = task.initial(), task.Stopwatch()
-    with multiprocessing.Pool(WORKERS) as pool:
-        for _ in range(task.WARM_UP_ROUNDS + rounds):
-            shares = [(library, weights, worker, steps) for worker in range(WORKERS)]
-            first, *others = pool.starmap(_sum_of_share, shares)
-            weights = sum(others, first) / task.SAMPLED
-            stopwatch.end_round()
-    stopwatch.report()
-
-
-def calibrate(library: str, steps: int, rounds: int) -> None:
-    """Reports how long one node trains."""
-    stopwatch = task.Stopwatch()
-    for partition in range(task.WARM_UP_ROUNDS + rounds):
-        task.train(library, task.initial(), partition, steps)
-        stopwatch.end_round()
-    stopwatch.report()
-
-
-def pfl(_library: str, steps: int, rounds: int) -> None:
+def pfl(work: task.Work) -> None:
     """Under torchrun, which starts it once for each worker."""
-    import torch
     from pfl.aggregate.simulate import SimulatedBackend
+    from pfl.aggregate.weighting import WeightByDatapoints
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
     from pfl.callback.base import TrainingProcessCallback
     from pfl.data import FederatedDataset
+    from pfl.data.dataset import Dataset
     from pfl.data.sampling import get_user_sampler
     from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
     from pfl.metrics import Metrics
@@ -75,17 +41,21 @@ def pfl(_library: str, steps: int, rounds: int) -> None:
             stopwatch.end_round()
             return False, Metrics()
 
-    layer = torch.nn.Linear(task.INPUTS, task.OUTPUTS, bias=False)
-    layer.loss, layer.metrics = lambda batch: layer(batch).square().mean(), lambda _: {}
-    data = {user: [task.data(user)] for user in range(task.SAMPLED)}
-    users = FederatedDataset.from_slices(data, get_user_sampler("minimize_reuse", list(data)))
-    total = task.WARM_UP_ROUNDS + rounds
+    model = work.model()
+    model.loss = lambda images, labels: torch.nn.functional.cross_entropy(model(images), labels)
+    model.metrics = lambda *_: {}
+    data = {user: task.load_data(work, user) for user in range(work.nodes)}
+    # With the sizes, pfl gives each worker the same number of examples.
+    sizes = {user: len(labels) for user, (_, labels) in data.items()} if work.spread else None
+    sampler = get_user_sampler("minimize_reuse", list(data))
+    users = FederatedDataset(lambda user: Dataset(data[user], user), sampler, sizes)
+    rounds = task.WARM_UP_ROUNDS + work.rounds
     FederatedAveraging().run(
-        NNAlgorithmParams(total, total, task.SAMPLED, 0),
-        SimulatedBackend(users, None),
-        PyTorchModel(layer, torch.optim.SGD, torch.optim.SGD(layer.parameters(), lr=1.0)),
+        NNAlgorithmParams(rounds, rounds, work.sampled, 0),
+        SimulatedBackend(users, None, postprocessors=[WeightByDatapoints()]),
+        PyTorchModel(model, torch.optim.SGD, torch.optim.SGD(model.parameters(), lr=1.0)),
         NNTrainHyperParams(
-            local_num_epochs=steps, local_learning_rate=task.RATE, local_batch_size=None
+            local_num_epochs=1, local_learning_rate=task.RATE, local_batch_size=work.batch
         ),
         NNEvalHyperParams(None),
         [Timing()],
@@ -95,6 +65,4 @@ def pfl(_library: str, steps: int, rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    way, library, steps, rounds = sys.argv[1:]
-    WAYS = {each.__name__: each for each in (ray, loop, calibrate, pfl)}
-    WAYS[way](library, int(steps), int(rounds))
+    {"ray": ray, "pfl": pfl}[sys.argv[1]](task.config_work(None))

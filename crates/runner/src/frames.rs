@@ -161,6 +161,9 @@ impl Batch {
     }
 }
 
+/// So many replies go in one frame, each with its payload.
+pub(crate) const MOST_REPLIES: usize = 24;
+
 /// Either form of the metadata from the other. Their fields have the same names.
 macro_rules! convert_metadata {
     ($from:ty => $to:ty) => {

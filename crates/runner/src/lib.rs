@@ -6,6 +6,7 @@
 
 pub mod attend;
 mod checkpoints;
+mod checksums;
 pub mod exchange;
 pub mod executor;
 pub mod frames;

@@ -25,8 +25,6 @@ use crate::{
 const CHUNK_BYTES: u64 = 5 << 20;
 /// Small enough to stay in the processor's cache, and for the allocator to use the same memory again.
 const PIECE_BYTES: u64 = 64 << 10;
-/// Less is hashed in about the time that it takes to hand it to another thread.
-const SMALL_BYTES: u64 = 256 << 10;
 
 /// The body of an array's object.
 #[derive(Serialize, Deserialize)]
@@ -53,22 +51,6 @@ pub(crate) fn arrays_id(message: &ObjectTree) -> String {
     let records = message.children.iter().flat_map(|content| &content.children);
     let arrays = records.filter(|record| !record.children.is_empty());
     arrays.map(|record| &*record.object_id).collect()
-}
-
-/// Gives each message the id that it has in Flower's protocol, and the id of its arrays.
-pub(crate) async fn identify(
-    mut batch: Batch,
-    payload: Payload,
-) -> anyhow::Result<(Batch, Payload)> {
-    let is_small = payload.len() <= SMALL_BYTES;
-    let hash = move || {
-        let Packed { trees, payload, .. } = Packed::new(batch.clone(), payload)?;
-        for (message, tree) in batch.messages.iter_mut().zip(trees) {
-            (message.arrays_id, message.metadata.message_id) = (arrays_id(&tree), tree.object_id);
-        }
-        Ok((batch, payload))
-    };
-    if is_small { hash() } else { crate::transfer::blocking(hash).await }
 }
 
 pub struct Packed {

@@ -26,7 +26,7 @@ use rustix::{
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{io::Interest, net::UnixDatagram};
 
-const MOST_FILES: usize = 8;
+const MOST_FILES: usize = 32;
 const PACKET_BYTES: usize = 32 << 10;
 /// Stands in the packet for JSON that is in the first file.
 const IN_FILE: &[u8] = b".";

@@ -26,9 +26,9 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tonic::Code;
-use umbel_host::{channel::Channel, python::flwr};
+use umbel_host::{channel::Channel, python::flwr, resources};
 use umbel_net::ClientTls;
-use umbel_run_state::NodeId;
+use umbel_run_state::{NodeId, SIMULATED};
 use umbel_wire::{
     flower::{
         Empty, PullTaskInputResponse, PushTaskOutputRequest, SERVER_NODE_ID, SuccessResponse,
@@ -65,6 +65,7 @@ const CATCH_UP_PAUSE: Duration = Duration::from_millis(10);
 #[serde(rename_all = "snake_case")]
 enum Request {
     Begin {},
+    /// Of a run on real nodes.
     Nodes {},
     /// With a payload.
     Send(Batch),
@@ -90,7 +91,7 @@ enum Answer {
         run: Run,
         project: Project,
         attempt: Option<Box<AttemptFields>>,
-        is_simulation: bool,
+        simulation: Option<Simulation>,
     },
     /// Ids and names.
     Nodes(Vec<(u64, Option<String>)>),
@@ -98,12 +99,22 @@ enum Answer {
     Sent(Vec<String>, Vec<String>),
     Gathered(Gathered),
     Assessed(Assessment),
-    /// With a payload. Any number of these come before `Done`.
-    Reply(Batch),
+    /// Each with a payload. Any number of these come before `Done`.
+    Replies(Vec<Batch>),
     Done {},
     /// The run has ended.
     Over(String),
     Failed(String),
+}
+
+/// Its nodes have consecutive ids, and are named by their partitions.
+#[derive(Serialize)]
+struct Simulation {
+    nodes: u32,
+    first_id: u64,
+    name_prefix: &'static str,
+    /// The bytes that this host has for it.
+    memory: u64,
 }
 
 /// Paths are bytes, since JSON cannot hold one that is not UTF-8.
@@ -232,11 +243,7 @@ impl ServerApp {
     ) -> Result<Answer, TransferError> {
         Ok(match (request, &self.exchange) {
             (Request::Begin {}, _) => self.begin().await?,
-            (Request::Nodes {}, Exchange::Server) => server::nodes(&self.link).await?,
-            (Request::Nodes {}, Exchange::Pool(pool)) => {
-                let ids = (0..pool.nodes().await).map(NodeId::simulated);
-                Answer::Nodes(ids.map(|id| (id.0, Some(id.simulated_name()))).collect())
-            }
+            (Request::Nodes {}, _) => server::nodes(&self.link).await?,
             (Request::Send(batch), exchange) => {
                 let payload = Payload::of(payload.context("the frame has no payload")?);
                 let payload = payload.map_err(anyhow::Error::from)?;
@@ -343,19 +350,26 @@ impl ServerApp {
             self.link.call(&checkpoints::BEGIN, Empty {}).await?;
         }
         let input = self.link.call(&BEGIN, Empty {}).await?;
+        let mut simulation = None;
         if let Exchange::Pool(pool) = &self.exchange {
             pool.begin(&self.files, &input, self.native.installs_dependencies)?;
+            simulation = Some(Simulation {
+                nodes: pool.nodes().await,
+                first_id: NodeId::simulated(0).0,
+                name_prefix: SIMULATED,
+                memory: resources::memory(),
+            });
         }
         let (run, fab) = input.run.zip(input.fab).context("the server sent no run")?;
         if self.run_id.set(run.run_id).is_ok() {
             tokio::spawn(self.clone().beat());
         }
         let release = self.native.flwr_release.as_ref().and_then(|version| version.parse().ok());
-        let Native { installs_dependencies: installs, is_simulation, .. } = self.native;
+        let installs = self.native.installs_dependencies;
         let install = move || {
             let project =
                 Project::new(&flwr::home(release)?, &run, installs)?.install(&fab.content)?;
-            Ok(Answer::Begun { run: run.into(), project, attempt, is_simulation })
+            Ok(Answer::Begun { run: run.into(), project, attempt, simulation })
         };
         Ok(transfer::blocking(install).await.context("cannot install the app")?)
     }

@@ -101,7 +101,7 @@ async fn deliver(
 ) -> Result<(), TransferError> {
     let deliver = |reply| async move {
         let (id, batch, payload) = download(transfer, reply).await?;
-        let handed = app.send(&Answer::Reply(batch), &[payload.as_fd()]).await;
+        let handed = app.send(&Answer::Replies(vec![batch]), &[payload.as_fd()]).await;
         Ok::<_, TransferError>(handed.context("the app stopped waiting").map(|()| id)?)
     };
     let delivered = stream::iter(replies).map(deliver).buffer_unordered(REPLIES_AT_ONCE);

@@ -5,7 +5,7 @@ use std::{
     fs::{self, DirBuilder},
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 
 use anyhow::Context;
@@ -32,6 +32,8 @@ use crate::{
     frames::{Batch, Run, Value, Values},
     payload::Payload,
 };
+
+pub(super) static MEMORY: LazyLock<u64> = LazyLock::new(umbel_host::resources::memory);
 
 /// Where a run's ClientApps work.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -162,6 +164,7 @@ impl Answerer {
             run: &self.run,
             node_id: to.id,
             partition: to.partition.map(|partition| partition.id),
+            simulation_memory: is_simulated.then(|| *MEMORY),
             node_config,
             working_dir: working.as_deref(),
             run_dir: &self.run_dir(to)?,

@@ -43,6 +43,8 @@ pub(super) struct Task<'a> {
     pub node_id: u64,
     /// Of a virtual node.
     pub partition: Option<u32>,
+    /// The bytes that this host has, for a simulated node.
+    pub simulation_memory: Option<u64>,
     pub node_config: &'a Values,
     /// `None` leaves the worker in the node's working directory.
     pub working_dir: Option<&'a Path>,

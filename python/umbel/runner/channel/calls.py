@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import socket
 from collections.abc import Iterator
-from typing import Any, BinaryIO, Literal, overload
+from typing import Any, Literal, overload
 
 from . import fields
 from .frames import Channel
@@ -28,9 +28,7 @@ class Server:
     @overload
     def call(self, kind: Literal["nodes"], request: fields.Nothing) -> fields.Nodes: ...
     @overload
-    def call(
-        self, kind: Literal["send"], request: fields.Batch, *files: BinaryIO
-    ) -> fields.Sent: ...
+    def call(self, kind: Literal["send"], request: fields.Batch, *files: int) -> fields.Sent: ...
     @overload
     def call(self, kind: Literal["finish"], request: fields.Finish) -> fields.Nothing: ...
     @overload
@@ -41,18 +39,18 @@ class Server:
     def call(self, kind: Literal["assess"], request: fields.Nothing) -> fields.Assessment: ...
     @overload
     def call(self, kind: Literal["keep"], request: fields.Nothing) -> fields.Nothing: ...
-    def call(self, kind: str, request: object, *files: BinaryIO) -> object:
+    def call(self, kind: str, request: object, *files: int) -> object:
         ((answer, _),) = self._answers(kind, request, *files)
         return answer
 
-    def collect(self, request: fields.Collect) -> Iterator[tuple[fields.Batch, list[int]]]:
-        """Yield replies with the descriptor of their payload. The last answer has no descriptor,
-        and is no batch."""
-        return self._answers("collect", request)
+    def collect(self, request: fields.Collect) -> Iterator[list[tuple[fields.Batch, int]]]:
+        """Yield the replies that have come together, each with the descriptor of its payload."""
+        for batches, files in self._answers("collect", request):
+            if len(batches) != len(files):
+                raise RuntimeError("the ServerApp has too many files open to take its replies")
+            yield list(zip(batches, files))
 
-    def _answers(
-        self, kind: str, request: object, *files: BinaryIO
-    ) -> Iterator[tuple[Any, list[int]]]:
+    def _answers(self, kind: str, request: object, *files: int) -> Iterator[tuple[Any, list[int]]]:
         """Yield the fields and files of each answer. Only replies are followed by more."""
         own, other = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with contextlib.closing(Channel(own.detach())) as answers:
@@ -61,13 +59,13 @@ class Server:
                 with other:
                     if self._is_closed:
                         raise RunOver("the ServerApp was told to end")
-                    self._channel.send(kind, request, other, *files)
+                    self._channel.send(kind, request, other.fileno(), *files)
                 while True:
                     kind, answer, received = answers.receive()
                     if kind in ("over", "failed"):
                         raise RunOver(answer) if kind == "over" else RuntimeError(answer)
                     yield answer, received
-                    if kind != "reply":
+                    if kind != "replies":
                         return
             finally:
                 self._open.discard(answers)

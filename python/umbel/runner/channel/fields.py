@@ -76,6 +76,7 @@ class StateNote(TypedDict, total=False):
     is_probe: bool
     has_no_checkpoints: bool
     needs_new_noise: bool
+    wants_object_ids: bool
     process: int
     count: int
     is_warm: bool
@@ -137,11 +138,18 @@ class Attempt(TypedDict):
     shared: list[PathBytes]
 
 
+class Simulation(TypedDict):
+    nodes: int
+    first_id: int
+    name_prefix: str
+    memory: int
+
+
 class Begun(TypedDict):
     run: Run
     project: Project
     attempt: Attempt | None
-    is_simulation: bool
+    simulation: Simulation | None
 
 
 # Ids and names.
@@ -257,6 +265,7 @@ class Task(TypedDict):
     run: Run
     node_id: int
     partition: int | None
+    simulation_memory: int | None
     node_config: Values
     working_dir: str | None
     run_dir: str
@@ -292,7 +301,7 @@ Received = Union[
     tuple[Literal["sent"], Sent, list[int]],
     tuple[Literal["gathered"], Gathered, list[int]],
     tuple[Literal["assessed"], Assessment, list[int]],
-    tuple[Literal["reply"], Batch, list[int]],
+    tuple[Literal["replies"], list[Batch], list[int]],
     tuple[Literal["done", "exit"], Nothing, list[int]],
     tuple[Literal["over", "failed"], str, list[int]],
     tuple[Literal["open"], Open, list[int]],

@@ -16,11 +16,17 @@ from ..compat import flower, on_demand
 from . import fields
 from .calls import Server
 from .frames import PayloadReader, PayloadWriter
-from .records import dump_batch, load_batch, load_values
+from .inbox import Inbox
+from .outbox import Outbox
+from .records import dump_batch, load_values
+from .roster import Roster
 
 _PROBES_AT_ONCE = 1000
 # Of the messages that an app has pushed to one node and not fetched, so many can be sent again.
 _MOST_KEPT_FOR_NODE = 4
+# Further replies of real nodes lie on the disk. A simulation's may take an eighth of the memory,
+# since it would spend most of its time on writing them.
+_REPLY_BYTES = 128 << 20
 
 
 class Seeds(Protocol):
@@ -67,7 +73,7 @@ class Observer(Protocol):
         arrays_ids: list[str],
     ) -> None: ...
 
-    def received(self, reply: flower.Message, frame: fields.Message) -> None: ...
+    def received(self, replies: list[flower.Message], frames: list[fields.Message]) -> None: ...
 
     def collected(self, missing: list[str], *, is_given_up: bool) -> None: ...
 
@@ -98,15 +104,22 @@ def _draft_of(message: flower.Message) -> Draft:
 
 
 class RunnerGrid(flower.Grid):
-    def __init__(self, server: Server, run: flower.Run, seeds: Seeds | None = None) -> None:
+    def __init__(
+        self,
+        server: Server,
+        run: flower.Run,
+        simulation: fields.Simulation | None = None,
+        seeds: Seeds | None = None,
+    ) -> None:
         """Only a simulation has `seeds`."""
         self.seeds = seeds
+        memory = simulation["memory"] if simulation else None
+        self._outbox, self._inbox = Outbox(memory), Inbox(memory // 8 if memory else _REPLY_BYTES)
         self._server = server
         self._run = run
         self._unanswered: dict[str, None] = {}
-        # The place of each node in the server's latest list.
-        self.places: dict[int, int] = {}
-        self.names: dict[int, str | None] = {}
+        # As of the app's last question.
+        self.roster = Roster.of_simulation(simulation) if simulation else Roster.of_server([])
         self.observer: Observer | None = None
         # The messages that the app has pushed to fetch their replies later, by node and by id.
         self._pushed: dict[int, dict[str, Draft]] = {}
@@ -133,22 +146,20 @@ class RunnerGrid(flower.Grid):
         return flower.Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
-        return [node_id for node_id, _ in self._nodes()]
+        return self._nodes().ids.copy()
 
     def get_nodes(self) -> list[on_demand.NodeInfo]:
         """Only releases from 1.39 call this, and only they have this form of `NodeInfo`."""
         from ..compat.on_demand import NodeInfo
 
-        return [NodeInfo(node_id=id_, status="online", name=name) for id_, name in self._nodes()]
+        nodes = self._nodes()
+        return [NodeInfo(node_id=it, status="online", name=nodes.name_of(it)) for it in nodes.ids]
 
-    def _nodes(self) -> fields.Nodes:
+    def _nodes(self) -> Roster:
         # A simulation's nodes never change.
-        if self.seeds and self.names:
-            return list(self.names.items())
-        nodes = self._server.call("nodes", {})
-        self.places = {node_id: place for place, (node_id, _) in enumerate(nodes)}
-        self.names = dict(nodes)
-        return nodes
+        if not self.seeds:
+            self.roster = Roster.of_server(self._server.call("nodes", {}))
+        return self.roster
 
     def push_messages(self, messages: Iterable[flower.Message]) -> list[str]:
         messages = list(messages)
@@ -156,14 +167,14 @@ class RunnerGrid(flower.Grid):
             return []
         for message in messages:
             flower.set_metadata(message, run_id=self._run.run_id, src_node_id=flower.SERVER_NODE_ID)
-        with PayloadWriter() as payload:
-            batch, observer = dump_batch(messages, payload), self.observer
-            tickets = observer.before_sending(messages, batch["messages"]) if observer else []
-            if self.seeds:
-                for frame in batch["messages"]:
-                    facts = frame["metadata"]
-                    frame["seed"] = self.seeds.next_for(facts["dst_node_id"], facts["message_type"])
-            ids, arrays_ids = self._server.call("send", batch, payload.file)
+        self._inbox.tidy()
+        batch, observer = dump_batch(messages, payload := PayloadWriter()), self.observer
+        tickets = observer.before_sending(messages, batch["messages"]) if observer else []
+        if self.seeds:
+            for frame in batch["messages"]:
+                facts = frame["metadata"]
+                frame["seed"] = self.seeds.next_for(facts["dst_node_id"], facts["message_type"])
+        ids, arrays_ids = self._send(batch, payload)
         if observer:
             observer.after_sending(messages, tickets, ids, arrays_ids)
             if not getattr(self._waiting, "is_set", False):
@@ -172,6 +183,10 @@ class RunnerGrid(flower.Grid):
             flower.set_metadata(message, message_id=message_id)
         self._unanswered.update(dict.fromkeys(ids))
         return list(ids)
+
+    def _send(self, batch: fields.Batch, payload: PayloadWriter) -> fields.Sent:
+        with PayloadReader(self._outbox.put(payload)) as file:
+            return self._server.call("send", batch, file.descriptor)
 
     def _keep_pushed(self, messages: dict[str, flower.Message]) -> None:
         for message_id, message in messages.items():
@@ -227,14 +242,13 @@ class RunnerGrid(flower.Grid):
             for message in messages:
                 sender = {"run_id": self._run.run_id, "src_node_id": flower.SERVER_NODE_ID}
                 flower.set_metadata(message, **sender, message_type="resume", group_id=str(number))
-            with PayloadWriter() as payload:
-                batch = dump_batch(messages, payload)
-                for frame, node in zip(batch["messages"], part):
-                    frame["note"] = notes[node]
-                ids, _ = self._server.call("send", batch, payload.file)
+            batch = dump_batch(messages, payload := PayloadWriter())
+            for frame, node in zip(batch["messages"], part):
+                frame["note"] = notes[node]
+            ids, _ = self._send(batch, payload)
             asked = dict(zip(ids, part))
-            for replies, files in self._server.collect({"ids": ids, "seconds": None}):
-                for file in files:
+            for group in self._server.collect({"ids": ids, "seconds": None}):
+                for replies, file in group:
                     os.close(file)
                     (frame,) = replies["messages"]
                     node = asked[frame["metadata"]["reply_to_message_id"]]
@@ -251,14 +265,11 @@ class RunnerGrid(flower.Grid):
             "ids": [str(each) for each in ids],
             "seconds": seconds and float(seconds),
         }
-        for batch, files in self._server.collect(request):
-            for file in files:
-                with PayloadReader(file) as payload:
-                    loaded = load_batch(batch, payload)
-                for reply, frame in zip(loaded, batch["messages"]):
-                    replies[reply.metadata.reply_to_message_id] = reply
-                    if self.observer:
-                        self.observer.received(reply, frame)
+        for group in self._server.collect(request):
+            loaded = [self._inbox.load(batch, file) for batch, file in group]
+            replies.update({reply.metadata.reply_to_message_id: reply for reply in loaded})
+            if self.observer:
+                self.observer.received(loaded, [batch["messages"][0] for batch, _ in group])
         for answered in replies:
             self._unanswered.pop(answered, None)
         for kept in self._pushed.values():

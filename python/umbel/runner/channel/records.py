@@ -5,18 +5,22 @@ from __future__ import annotations
 import json
 import pickle
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Union
 
 from ..compat import flower
+from ..compat.shortcuts import arrays
+from ..compat.shortcuts.npy import Buffer
 from . import fields
-from .frames import PayloadReader, PayloadWriter
+from .frames import PayloadReader, PayloadWriter, memory_file
 
 # In the order in which flwr tries them. A bool is an int too, and an empty list takes the first.
 _CONFIG_TYPES = (bool, int, float, str, bytes)
 _METRIC_TYPES = (float, int)
 _LENGTH_BYTES = 8
 Record = Union[flower.ArrayRecord, flower.ConfigRecord, flower.MetricRecord]
+# The data of each array in turn, unless that is to be read from the payload.
+Buffers = Union[Iterator[Buffer], None]
 
 
 def _bits(numbers: Iterable[float]) -> list[int]:
@@ -73,7 +77,7 @@ def _dump_array(each: flower.Array, payload: PayloadWriter) -> fields.Array:
         "dtype": str(each.dtype),
         "shape": [int(n) for n in each.shape],
         "stype": str(each.stype),
-        "data": [payload.add(each.data)],
+        "data": [payload.add_array(arrays.data_of(each))],
     }
 
 
@@ -85,7 +89,7 @@ def _dump_record(record: Record, payload: PayloadWriter) -> fields.Record:
     return {"arrays": [(key, _dump_array(each, payload)) for key, each in record.items()]}
 
 
-def _load_record(tagged: fields.Record, payload: PayloadReader) -> Record:
+def _load_record(tagged: fields.Record, payload: PayloadReader, buffers: Buffers) -> Record:
     if "pickled" in tagged:
         unpickled: Record = pickle.loads(payload.read(tagged["pickled"]))
         return unpickled
@@ -95,8 +99,8 @@ def _load_record(tagged: fields.Record, payload: PayloadReader) -> Record:
         return flower.ConfigRecord(load_values(tagged["config"], payload))
     record = flower.ArrayRecord()
     for key, each in tagged["arrays"]:
-        data = payload.read(*each["data"])
-        record[key] = flower.Array(each["dtype"], flower.Shape(each["shape"]), each["stype"], data)
+        data = next(buffers) if buffers else payload.read(*each["data"])
+        record[key] = arrays.make(each["dtype"], each["shape"], each["stype"], data)
     return record
 
 
@@ -104,8 +108,10 @@ def _dump_content(content: flower.RecordDict, payload: PayloadWriter) -> fields.
     return [(name, _dump_record(record, payload)) for name, record in content.items()]
 
 
-def _load_content(pairs: fields.Content, payload: PayloadReader) -> flower.RecordDict:
-    return flower.RecordDict({name: _load_record(tagged, payload) for name, tagged in pairs})
+def _load_content(
+    pairs: fields.Content, payload: PayloadReader, buffers: Buffers = None
+) -> flower.RecordDict:
+    return flower.RecordDict({name: _load_record(it, payload, buffers) for name, it in pairs})
 
 
 def _dump_metadata(metadata: flower.Metadata) -> fields.Metadata:
@@ -148,20 +154,19 @@ def dump_batch(messages: list[flower.Message], payload: PayloadWriter) -> fields
     return {"contents": contents, "messages": dumped}
 
 
-def load_batch(batch: fields.Batch, payload: PayloadReader) -> list[flower.Message]:
-    """Each message gets content of its own, since an app may change what it is given."""
-    messages = []
-    for each in batch["messages"]:
-        metadata, body = _load_metadata(each["metadata"]), each["body"]
-        # flwr's signatures hide that a message can be made of its metadata.
-        given: dict[str, Any] = {"metadata": metadata}
-        if "error" in body:
-            code, reason = body["error"]
-            given["error"] = flower.Error(code, reason or None)
-        else:
-            given["content"] = _load_content(batch["contents"][body["content"]], payload)
-        messages.append(flower.Message(**given))
-    return messages
+def load_message(
+    batch: fields.Batch, payload: PayloadReader, buffers: Buffers = None
+) -> flower.Message:
+    """Umbel sends a batch of one."""
+    (message,) = batch["messages"]
+    # flwr's signatures hide that a message can be made of its metadata.
+    given: dict[str, Any] = {"metadata": _load_metadata(message["metadata"])}
+    if "error" in (body := message["body"]):
+        code, reason = body["error"]
+        given["error"] = flower.Error(code, reason or None)
+    else:
+        given["content"] = _load_content(batch["contents"][body["content"]], payload, buffers)
+    return flower.Message(**given)
 
 
 def _dump_any_record(record: Record, payload: PayloadWriter) -> fields.Record:
@@ -172,24 +177,21 @@ def _dump_any_record(record: Record, payload: PayloadWriter) -> fields.Record:
 
 
 def dump_context(
-    context: flower.Context,
-    state: Mapping[str, Record],
-    payload: PayloadWriter,
-    *,
-    is_simulated: bool,
-) -> None:
+    context: flower.Context, state: Mapping[str, Record], *, is_simulated: bool
+) -> int:
     """Make a file that stands alone: the payload, then JSON, then the length of the JSON.
 
     Flower's Ray engine pickles a context, so a simulated node's may hold what a real one's cannot.
     """
-    configs = (context.node_config, context.run_config)
+    payload, configs = PayloadWriter(alignment=1), (context.node_config, context.run_config)
     parts: list[object] = [_dump_values(config, _CONFIG_TYPES, payload) for config in configs]
     dump = _dump_any_record if is_simulated else _dump_record
     parts.append([(name, dump(record, payload)) for name, record in state.items()])
     if is_simulated and (added := flower.added_attributes(context)):
         parts.append(payload.add(pickle.dumps(added)))
     text = json.dumps(parts).encode()
-    payload.file.write(text + len(text).to_bytes(_LENGTH_BYTES, "little"))
+    payload.add(text + len(text).to_bytes(_LENGTH_BYTES, "little"))
+    return payload.to_file(memory_file())
 
 
 def load_context(run_id: int, node_id: int, payload: PayloadReader) -> flower.Context:

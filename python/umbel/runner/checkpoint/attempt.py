@@ -155,7 +155,7 @@ class Attempt:
             self.tell(obstacle=cause.encode(errors="replace").decode())
 
     def name_of(self, node_id: int) -> str:
-        return f"node {self.grid.names.get(node_id) or node_id}"
+        return f"node {self.grid.roster.name_of(node_id) or node_id}"
 
     def refuse(self, cause: str) -> NoReturn:
         """Fail this attempt, which cannot go on from its checkpoint. The checkpoints are kept."""
@@ -240,7 +240,7 @@ class Attempt:
         self.app_files, done = found, 0 if self.is_in_loop else max(next_round - 1, 0)
         versions = {"any": "state"} if self.nodes.any_has_state() else {}
         try:
-            nodes = list(self.grid.places)
+            nodes = self.grid.roster.ids
             checkpoint = self.describe(round=done, progress=done, nodes=nodes, versions=versions)
             self.folder.write(checkpoint, None)
             self._keep(checkpoint)

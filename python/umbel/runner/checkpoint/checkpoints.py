@@ -15,7 +15,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import os
 import shutil
@@ -162,7 +161,7 @@ class Folder:
 
         def dump(file: IO[bytes]) -> None:
             with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(_HEADER, json.dumps(dataclasses.asdict(checkpoint)))
+                archive.writestr(_HEADER, json.dumps(vars(checkpoint)))
                 if content:
                     with archive.open(_STATE, "w", force_zip64=True) as state:
                         content.dump(state)

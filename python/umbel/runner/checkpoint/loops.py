@@ -12,10 +12,10 @@ import functools
 import inspect
 import threading
 import types
-from collections.abc import Iterable
 from typing import Any
 
 from ..compat import flower, on_demand
+from ..compat.shortcuts.known import are_known
 from ..compat.wrapping import Hook, Method, wrap
 from ..record.model import arrays_of, tensors_of, workflow_model
 from . import digests, own_loops
@@ -39,6 +39,14 @@ class _Proxy:
         return self._original.__class__
 
 
+class _Box(list[Any]):
+    """Takes replies through Flower's loop, which would keep them until it has the next round's."""
+
+
+def _unboxed(replies: object) -> Any:
+    return replies.pop() if type(replies) is _Box else replies
+
+
 def _start(journals: Journals, start: Method, *args: object, **kwargs: object) -> Any:
     call = inspect.signature(start).bind(*args, **kwargs)
     call.apply_defaults()
@@ -46,7 +54,7 @@ def _start(journals: Journals, start: Method, *args: object, **kwargs: object) -
     # Strategies change these in place.
     for name in ("train_config", "evaluate_config"):
         given[name] = flower.ConfigRecord() if given[name] is None else given[name]
-    strategy = given["self"]
+    strategy, grid = given["self"], given["grid"]
     roots = {"strategy": strategy} | {k: v for k, v in given.items() if k != "initial_arrays"}
     name = f"Strategy.start for {given['num_rounds']} rounds"
     loop = Loop(name, roots, lambda: arrays_of(journal.answers["arrays"]))
@@ -57,18 +65,19 @@ def _start(journals: Journals, start: Method, *args: object, **kwargs: object) -
         given["initial_arrays"] = answers.setdefault("arrays", given["initial_arrays"])
 
         def configure(name: str, number: int, /, *rest: object) -> object:
+            rest = tuple(grid if it is given["grid"] else it for it in rest)
             if name == "configure_train":
                 journal.before_round(number)
             return [] if journal.skips(number) else getattr(strategy, name)(number, *rest)
 
-        def train(number: int, replies: Iterable[flower.Message]) -> Any:
-            arrays, metrics = strategy.aggregate_train(number, replies)
+        def train(number: int, replies: object) -> Any:
+            arrays, metrics = strategy.aggregate_train(number, _unboxed(replies))
             if arrays is not None:
                 answers["arrays"] = arrays
             journal.aggregated()
             return arrays is not None, metrics
 
-        def aggregate_train(number: int, replies: Iterable[flower.Message]) -> Any:
+        def aggregate_train(number: int, replies: object) -> Any:
             has_arrays, metrics = journal.remembered(
                 "train", number, lambda: train(number, replies)
             )
@@ -82,13 +91,17 @@ def _start(journals: Journals, start: Method, *args: object, **kwargs: object) -
         for name in ("evaluate_fn", "should_stop"):
             if given.get(name):
                 given[name] = remembered(name, given[name])
+        if are_known(start):
+            given["grid"] = _Proxy(
+                grid, send_and_receive=lambda **kwargs: _Box([grid.send_and_receive(**kwargs)])
+            )
         given["self"] = _Proxy(
             strategy,
             configure_train=functools.partial(configure, "configure_train"),
             configure_evaluate=functools.partial(configure, "configure_evaluate"),
             aggregate_train=aggregate_train,
             aggregate_evaluate=remembered(
-                "evaluate", lambda *rest: strategy.aggregate_evaluate(*rest)
+                "evaluate", lambda number, it: strategy.aggregate_evaluate(number, _unboxed(it))
             ),
         )
         return start(*call.args, **call.kwargs)
@@ -125,7 +138,8 @@ def _fit(
             journal.before_round(server_round)
             call = functools.partial(server.fit_round, server_round=server_round, timeout=timeout)
             whole, kept = remembered("fit", server_round, call, slice(1, 2))
-            return whole or (kept and (None, *kept, ([], [])))
+            # The loop has no use for the results, and would keep them through the next round.
+            return kept and (*(whole[:2] if whole else (None, *kept)), ([], []))
 
         def evaluate_round(server_round: int, timeout: float | None) -> Any:
             call = functools.partial(
@@ -203,7 +217,7 @@ def _install_unmasking(journals: Journals) -> None:
             context.strategy = strategy
             total = [digests.of_model(tensors_of(each.parameters)) for _, each in results[:1]]
             with attempt.lock:
-                attempt.repeats.replied(attempt.repeats.key_for(0, "train"), total)
+                attempt.repeats.replied({attempt.repeats.key_for(0, "train"): total})
             return strategy.aggregate_fit(number, results, failures)
 
         context.strategy = _Proxy(strategy, aggregate_fit=aggregate_fit)

@@ -49,6 +49,8 @@ class Exchanges:
                 note, tick = attempt.nodes.note_for(frame["metadata"]["dst_node_id"], kept)
                 note["has_no_checkpoints"] = attempt.is_obstructed
                 note["needs_new_noise"] = attempt.repeats.needs_new_noise
+                if attempt.repeats.compares_object_ids:
+                    note["wants_object_ids"] = True
                 frame["note"] = note
                 tickets.append(tick)
             return tickets
@@ -83,26 +85,35 @@ class Exchanges:
                     configs[id(content)] = digests.of_configs(content, attempt.around.circumstances)
                 key = attempt.repeats.key_for(node, message.metadata.message_type)
                 self._keys[message_id], entries[key] = key, [arrays, configs[id(content)]]
-            attempt.repeats.sent(entries, len(attempt.grid.places))
+            attempt.repeats.sent(entries, len(attempt.grid.roster.ids))
             if self._journals.current:
                 self._journals.current.sent()
 
-    def received(self, reply: flower.Message, frame: fields.Message) -> None:
-        attempt, asked = self._attempt, frame["metadata"]["reply_to_message_id"]
+    def received(self, replies: list[flower.Message], frames: list[fields.Message]) -> None:
+        attempt, usable = self._attempt, {}
         with attempt.lock:
-            news = attempt.nodes.replied(asked, frame["note"], is_error=reply.has_error())
-            if news and repr(news) not in self._said:
-                self._said.add(repr(news))
-                attempt.tell(**news)
-            if (note := frame["note"]) and note["has_state_in_globals"] and attempt.nodes.epoch:
-                attempt.refuse(f"each node {note['trouble']}")
-            is_training = reply.metadata.message_type.startswith("train")
-            self._has_trained_by_hand |= is_training and not self._journals.current
-            attempt.repeats.has_warm_nodes |= bool(frame["note"] and frame["note"]["is_warm"])
-            if (key := self._keys.pop(asked, None)) and reply.has_error():
-                attempt.repeats.failed(key)
-            elif key:
-                attempt.repeats.replied(key, digests.of_reply(frame["arrays_id"], reply.content))
+            for reply, frame in zip(replies, frames):
+                self._note_state(frame)
+                key = self._keys.pop(frame["metadata"]["reply_to_message_id"], None)
+                if key and reply.has_error():
+                    attempt.repeats.failed(key)
+                elif key:
+                    usable[key] = digests.of_reply(frame["arrays_id"], reply.content)
+            if usable:
+                attempt.repeats.replied(usable)
+
+    def _note_state(self, frame: fields.Message) -> None:
+        attempt, facts, note = self._attempt, frame["metadata"], frame["note"]
+        is_error = "error" in frame["body"]
+        news = attempt.nodes.replied(facts["reply_to_message_id"], note, is_error=is_error)
+        if news and repr(news) not in self._said:
+            self._said.add(repr(news))
+            attempt.tell(**news)
+        if note and note["has_state_in_globals"] and attempt.nodes.epoch:
+            attempt.refuse(f"each node {note['trouble']}")
+        is_training = facts["message_type"].startswith("train")
+        self._has_trained_by_hand |= is_training and not self._journals.current
+        attempt.repeats.has_warm_nodes |= bool(note and note["is_warm"])
 
     def collected(self, missing: list[str], *, is_given_up: bool) -> None:
         """The app is about to get the replies. It has none to the messages in `missing`."""

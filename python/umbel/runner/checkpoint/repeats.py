@@ -113,6 +113,12 @@ class Repeats:
         return self._has_other_data and self._place <= self._furthest
 
     @property
+    def compares_object_ids(self) -> bool:
+        """Format 5 knows a simulated reply's arrays by the ids that they have on real nodes."""
+        then = self._earlier.get(self._place)
+        return bool(then and len(next(iter(then.replies.values()), ())) == 1)
+
+    @property
     def has_only_failed(self) -> bool:
         """Whether the round has trained nothing, since every client failed."""
         usable = self._own.replies
@@ -154,8 +160,12 @@ class Repeats:
             if difference:
                 self._find_loss(f"the messages of round {self._place[1]} {difference}")
 
-    def replied(self, key: str, digest: list[Any]) -> None:
-        self._note(replies={key: digest})
+    def replied(self, replies: dict[str, list[Any]]) -> None:
+        self._note(replies=replies)
+        for key, digest in replies.items() if self._place in self._earlier else []:
+            self._compare_reply(key, digest)
+
+    def _compare_reply(self, key: str, digest: list[Any]) -> None:
         then = self._then
         if (old := then.replies.get(key)) is None:
             if then.is_irregular or self._is_complete(key):

@@ -18,6 +18,10 @@ from typing import Any
 
 from ..channel.frames import LIBC
 
+_DESCRIPTORS = "/proc/self/fd"
+# A campaign puts a hook around `os.stat`.
+_stat = os.stat
+
 
 def disown_finalizers() -> None:
     """What libraries made in the fork server, such as temporary folders, outlasts this worker."""
@@ -75,18 +79,20 @@ class KeptFiles:
     """The files that an app keeps open between messages.
 
     Looking through all objects takes longer than many a message, so that is done only when the
-    process has other descriptors than before.
+    process has another number of descriptors than before.
     """
 
     def __init__(self) -> None:
-        self._descriptors: set[str] = set()
+        self._count = 0
         self._files: list[weakref.ref[Any]] = []
 
-    def flush(self) -> None:
-        descriptors = set(os.listdir("/proc/self/fd"))  # noqa: PTH208
-        if not _flush(file() for file in self._files) or descriptors != self._descriptors:
+    def flush(self, own_descriptors: int) -> None:
+        """So many of the process's descriptors are the runner's, and come and go."""
+        # From Linux 6.2 the folder's size is the number of its entries, and far quicker to get.
+        count = _stat(_DESCRIPTORS).st_size or len(os.listdir(_DESCRIPTORS))  # noqa: PTH208
+        if not _flush(file() for file in self._files) or count - own_descriptors != self._count:
             self._files = [weakref.ref(file) for file in _open_files() if _flush([file])]
-            self._descriptors = descriptors
+            self._count = count - own_descriptors
 
 
 def wind_down(app_folder: Path) -> None:

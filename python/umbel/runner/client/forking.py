@@ -21,7 +21,7 @@ from ..app import platforms
 from ..app.project import Project
 from ..channel import fields
 from ..channel.frames import Channel
-from ..compat import array_headers
+from ..compat.shortcuts import arrays, records
 from ..files import usage
 from . import exiting
 from .generators import Generators
@@ -42,7 +42,8 @@ class _Opened(NamedTuple):
 
 class ForkServer:
     def __init__(self, channel: Channel, generators: Generators) -> None:
-        array_headers.install()
+        arrays.install()
+        records.install()
         self._generators = generators
         self._channel = channel
         self._opened: _Opened | None = None

@@ -73,8 +73,8 @@ class Simulating:
         self._node = {partition, node_id, str(partition), str(node_id)}
         self._seeding.begin(turn)
 
-    def end(self, partition: int, kind: str) -> fields.Globals:
+    def end(self, partition: int, kind: str, own_descriptors: int) -> fields.Globals:
         """The ServerApp may take a checkpoint of the app's files as soon as it has the reply."""
-        self._files.flush()
+        self._files.flush(own_descriptors)
         is_seeded = self._seeding.is_seeded_by_app()
         return self._globals.after_message(partition, self._node, kind, is_seeded=is_seeded)

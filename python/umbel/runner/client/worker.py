@@ -11,13 +11,14 @@ import secrets
 import sys
 import traceback
 from collections.abc import Mapping
-from typing import BinaryIO
 
 from ..app import tree
 from ..app.project import Project
 from ..app.sources import RUNNER
-from ..channel import fields, records
-from ..channel.frames import LIBC, Channel, PayloadReader, PayloadWriter
+from ..channel import fields, records, regions
+from ..channel.frames import LIBC, Channel, PayloadReader, PayloadWriter, memory_file
+from ..channel.inbox import Inbox
+from ..channel.outbox import Outbox
 from ..checkpoint import renewal
 from ..checkpoint.noise import FreshNoise
 from ..compat import flower
@@ -49,26 +50,6 @@ def _error_reply(message: flower.Message, code: int, error: BaseException) -> fl
         reason += f"\nTraceback (most recent call last):\n{''.join(lines).rstrip()}"
     reason = reason.encode(errors="replace").decode()
     return flower.Message(flower.Error(code, reason), reply_to=message)
-
-
-def _dump(
-    context: flower.Context,
-    untouched: str | None,
-    stack: contextlib.ExitStack,
-    *,
-    is_simulated: bool,
-) -> list[BinaryIO]:
-    """The context as a file. One with secrets is followed by a copy that may go to a disk."""
-    states: list[Mapping[str, records.Record]] = [context.state]
-    if _SECRET_RECORD in context.state:
-        states.append({name: it for name, it in context.state.items() if name != _SECRET_RECORD})
-    is_touched, files = repr((context.node_config, context.run_config)) != untouched, []
-    for state in states:
-        saved = stack.enter_context(PayloadWriter())
-        if state or is_touched or (is_simulated and flower.added_attributes(context)):
-            records.dump_context(context, state, saved, is_simulated=is_simulated)
-        files.append(saved.file)
-    return files
 
 
 def _seed_of(task: fields.Task) -> fields.Seed | None:
@@ -105,6 +86,11 @@ class Worker:
         self._noise = FreshNoise()
         self._usage = usage.OfWorker(project.folder)
         self._tries = Tries()
+        self._inbox = Inbox(sys.maxsize)
+        self._outbox: Outbox | None = None
+        self._empty_file = memory_file()
+        if self._is_warm:
+            regions.keep_heap()
 
     def serve(self) -> None:
         try:
@@ -139,17 +125,19 @@ class Worker:
         run_id, node_id = task["run"]["run_id"], task["node_id"]
         flower.identify(run_id, node_id)
         os.environ["UMBEL_RUN_DIR"] = task["run_dir"]
-        os.environ.update(task["app_variables"])
+        for name, value in task["app_variables"].items():
+            os.environ[name] = value
         if task["working_dir"] and os.environ.get("PWD") != task["working_dir"]:
             os.chdir(task["working_dir"])
             os.environ["PWD"] = task["working_dir"]
         self._usage.begin(task["scope"])
-        with PayloadReader(message_file) as payload:
-            (message,) = records.load_batch(task["batch"], payload)
+        self._outbox = self._outbox or Outbox(task["simulation_memory"], keeps_files=self._is_warm)
+        self._inbox.tidy()
+        message = self._inbox.load(task["batch"], message_file)
         # A simulated node's context may hold objects of the app's classes, so the app comes first.
         reply, is_simulated = self._prepare(message, task), bool(_seed_of(task))
-        with PayloadReader(os.dup(context_file)) as last:
-            context = records.load_context(run_id, node_id, last) if last.size else None
+        last = PayloadReader(context_file)
+        context = records.load_context(run_id, node_id, last) if last.size else None
         context = context or self._first_context(task)
         # An empty file stands for the first context, which the node then need not store.
         untouched = None if last.size else repr((context.node_config, context.run_config))
@@ -159,22 +147,44 @@ class Worker:
         if not self._is_warm:
             exiting.flush_files()
         elif self._app and self._simulating and task["partition"] is not None:
-            self._findings = self._simulating.end(task["partition"], message.metadata.message_type)
+            self._findings = self._simulating.end(
+                task["partition"], message.metadata.message_type, self._outbox.descriptors
+            )
         self._tries.note_life()
         # What C libraries have printed belongs to this node, and not to the worker's next one.
         LIBC.fflush(None)
-        with os.fdopen(context_file, "rb") as old, contextlib.ExitStack() as stack:
+        with last, contextlib.ExitStack() as stack:
             kept = None
             try:
-                kept = _dump(context, untouched, stack, is_simulated=is_simulated)
+                kept = self._dump(context, untouched, stack, is_simulated=is_simulated)
                 self._send(reply, kept)
             except Exception as error:
                 # A context that cannot be written stays as it was before the message.
                 if not kept and last.size:
-                    with PayloadReader(os.dup(context_file)) as again:
-                        context = records.load_context(run_id, node_id, again)
-                    kept = _dump(context, None, stack, is_simulated=is_simulated)
-                self._send(self._fail(message, _RAISED, error), kept or [old])
+                    context = records.load_context(run_id, node_id, last)
+                    kept = self._dump(context, None, stack, is_simulated=is_simulated)
+                self._send(self._fail(message, _RAISED, error), kept or [context_file])
+
+    def _dump(
+        self,
+        context: flower.Context,
+        untouched: str | None,
+        stack: contextlib.ExitStack,
+        *,
+        is_simulated: bool,
+    ) -> list[int]:
+        """The context as a file. One with secrets is followed by a copy that may go to a disk."""
+        states: list[Mapping[str, records.Record]] = [context.state]
+        if _SECRET_RECORD in context.state:
+            states.append({key: it for key, it in context.state.items() if key != _SECRET_RECORD})
+        is_touched, files = repr((context.node_config, context.run_config)) != untouched, []
+        for state in states:
+            if state or is_touched or (is_simulated and flower.added_attributes(context)):
+                files.append(records.dump_context(context, state, is_simulated=is_simulated))
+                stack.callback(os.close, files[-1])
+            else:
+                files.append(self._empty_file)
+        return files
 
     def _first_context(self, task: fields.Task) -> flower.Context:
         run, node_config = task["run"], records.load_values(task["node_config"])
@@ -242,16 +252,21 @@ class Worker:
             print(self._traceback, end="", file=sys.stderr)
         return _error_reply(message, code, error)
 
-    def _send(self, reply: flower.Message, contexts: list[BinaryIO]) -> None:
-        with PayloadWriter() as payload:
+    def _send(self, reply: flower.Message, contexts: list[int]) -> None:
+        assert self._outbox is not None
+        batch = records.dump_batch([reply], payload := PayloadWriter())
+        file = self._outbox.put(payload)
+        try:
             frame: fields.Reply = {
-                "batch": records.dump_batch([reply], payload),
+                "batch": batch,
                 "imports": self._watch.take(),
                 "traceback": self._traceback,
                 "uses": self._usage.take(),
                 "globals": self._findings,
             }
-            self._channel.send("reply", frame, payload.file, *contexts)
+            self._channel.send("reply", frame, file, *contexts)
+        finally:
+            os.close(file)
         self._traceback = ""
 
     def _free_gpu_memory(self) -> None:

@@ -1,14 +1,13 @@
 """Tries what the runner needs of an flwr that is newer than any it knows. Any failure is a no."""
 
 import inspect
-import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..channel import fields, records
-from ..channel.frames import PayloadReader, PayloadWriter
+from ..channel.frames import PayloadReader, PayloadWriter, memory_file
 from ..channel.grid import RunnerGrid, describe_run
 from ..compat import flower
 from . import ordering
@@ -23,11 +22,9 @@ def _require(condition: object, failure: str) -> None:
 
 
 def _there_and_back(message: flower.Message) -> flower.Message:
-    with PayloadWriter() as payload:
-        batch = records.dump_batch([message], payload)
-        payload.file.flush()
-        with PayloadReader(os.dup(payload.file.fileno())) as written:
-            return records.load_batch(batch, written)[0]
+    batch = records.dump_batch([message], payload := PayloadWriter())
+    with PayloadReader(payload.to_file(memory_file())) as written:
+        return records.load_message(batch, written)
 
 
 def _check_objects(content: Any) -> None:

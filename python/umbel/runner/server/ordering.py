@@ -21,7 +21,7 @@ class _Clients(dict[str, Any]):
         self._grid = grid
 
     def __iter__(self) -> Iterator[str]:
-        places = self._grid.places
+        places = self._grid.roster.places
         clients = list(super().items())
         clients.sort(key=lambda each: places.get(getattr(each[1], "node_id", 0), len(places)))
         return (cid for cid, _ in clients)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..app import tree
 from ..app.project import Project
+from ..channel import regions
 from ..channel.calls import RunOver, Server
 from ..channel.frames import Channel
 from ..channel.grid import RunnerGrid, describe_run
@@ -19,7 +20,8 @@ from ..checkpoint import loops, planning
 from ..checkpoint.attempt import Attempt
 from ..checkpoint.journal import Journals
 from ..checkpoint.observer import Exchanges
-from ..compat import array_headers, flower
+from ..compat import flower
+from ..compat.shortcuts import arrays, batches, means, records
 from ..record import hooks
 from . import ordering
 from .seeds import NodeSeeds
@@ -52,12 +54,16 @@ def _end_in_order_on_signals(server: Server) -> None:
 
 
 def _call_app(server: Server, folder: Path) -> None:
-    array_headers.install()
+    for shortcuts in (arrays, records, means):
+        shortcuts.install()
     recorder = hooks.install(folder, is_simulation=False)
     begun = server.call("begin", {})
     run = describe_run(begun["run"])
-    seeds = NodeSeeds() if begun["is_simulation"] else None
-    grid = RunnerGrid(server, run, seeds)
+    seeds = NodeSeeds() if begun["simulation"] else None
+    grid = RunnerGrid(server, run, begun["simulation"], seeds)
+    if seeds:
+        regions.keep_heap()
+        batches.install(grid)
     with recorder.reports.guard(_UNORDERED):
         ordering.install(grid)
     flower.identify(run.run_id, flower.SERVER_NODE_ID)

@@ -26,7 +26,7 @@ use crate::{
     payload::Payload,
     workers::{
         bare_reply,
-        host::{Order, Seq, Timing},
+        host::{Order, Reply, Seq, Timing},
     },
 };
 
@@ -41,6 +41,8 @@ struct Sent {
     /// By the clock that lags.
     sent_at: Instant,
     timing: Timing,
+    /// How long its host has kept the reply back.
+    delay: Duration,
     is_given_up: bool,
     reply: Option<(Batch, Payload)>,
     news: watch::Sender<()>,
@@ -147,8 +149,8 @@ impl Book {
                 outcome: Outcome::Abandoned,
             };
             let (node, sent_at) = (NodeId(entry.node), now - self.lag);
-            let (timing, is_given_up, reply, news) = Default::default();
-            let sent = Sent { entry, metadata, sent_at, timing, is_given_up, reply, news };
+            let (timing, delay, is_given_up, reply, news) = Default::default();
+            let sent = Sent { entry, metadata, sent_at, timing, delay, is_given_up, reply, news };
             self.messages.insert(id.clone(), sent);
             self.open.insert(seq, id);
             self.count += 1;
@@ -168,7 +170,8 @@ impl Book {
         let Some(sent) = self.open.remove(&seq).and_then(|id| self.messages.get_mut(&id)) else {
             return;
         };
-        let (ended, is_usable) = (micros(), matches!(outcome, Outcome::Replied { .. }));
+        let ended = sent.entry.sent.max(micros() - sent.delay.as_micros() as i64);
+        let is_usable = matches!(outcome, Outcome::Replied { .. });
         let began =
             sent.timing.held.map(|held| sent.entry.sent.max(ended - held.as_micros() as i64));
         self.ledger.add(&Report::Message(Entry { began, ended, outcome, ..sent.entry.clone() }));
@@ -222,8 +225,11 @@ impl Book {
         );
     }
 
-    pub fn reply(&mut self, seq: Seq, timing: Timing, batch: Batch, payload: Payload) {
+    pub fn reply(&mut self, Reply { seq, timing, delay, batch }: Reply, payload: Payload) {
         self.advance(seq, timing);
+        if let Some(sent) = self.open.get(&seq).and_then(|id| self.messages.get_mut(id)) {
+            sent.delay = delay;
+        }
         let outcome = match batch.messages.first().map(|reply| &reply.body) {
             Some(Body::Error(code, reason)) => Outcome::Error {
                 reason: reason[..reason.floor_char_boundary(LONGEST_ERROR)].to_owned(),

@@ -47,9 +47,9 @@ use self::{
 use super::Answer;
 use crate::{
     attend::files::AppFiles,
-    frames::Batch,
+    checksums,
+    frames::{Batch, MOST_REPLIES},
     link::{Link, Rpc},
-    pack,
     payload::Payload,
     workers::{
         RunFolders,
@@ -121,7 +121,7 @@ impl Pool {
     async fn listen_to(&self, host: &Host) {
         let name = &host.name;
         loop {
-            let Ok((event, mut files)) = host.channel.receive().await else {
+            let Ok((event, files)) = host.channel.receive().await else {
                 return self.lose(
                     format!("its workers on host {name} were killed or cut off"),
                     Loss::Broken,
@@ -133,13 +133,15 @@ impl Pool {
                     let mut book = self.book.lock();
                     all.into_iter().for_each(|(seq, timing)| book.advance(seq, timing));
                 }
-                Event::Reply(seq, timing, batch) => match files.pop().map(Payload::of) {
-                    Some(Ok(payload)) => self.book.lock().reply(seq, timing, batch, payload),
-                    _ => {
-                        return self
-                            .lose("it has too many replies open at once".to_owned(), Loss::Broken);
+                Event::Replies(replies) => {
+                    let payloads = Vec::from_iter(files.into_iter().flat_map(Payload::of));
+                    if payloads.len() != replies.len() {
+                        let cause = "it has too many replies open at once".to_owned();
+                        return self.lose(cause, Loss::Broken);
                     }
-                },
+                    let mut book = self.book.lock();
+                    replies.into_iter().zip(payloads).for_each(|(it, file)| book.reply(it, file));
+                }
                 Event::Shared(shared) => self.book.lock().ledger.add_shared(name, shared),
                 Event::Remark(text) => self.book.lock().ledger.add(&Report::Remark { text }),
                 Event::Warning(text) => self.book.lock().ledger.add(&Report::Warning { text }),
@@ -217,7 +219,7 @@ impl Pool {
     }
 
     pub async fn send(&self, batch: Batch, payload: Payload) -> anyhow::Result<Answer> {
-        let (batch, payload) = pack::identify(batch, payload).await?;
+        let (batch, payload) = checksums::identify(batch, payload).await?;
         self.has_begun.wait().await;
         let due = self.book.lock().send(&batch, Instant::now());
         for host in self.hosts.wait().await {
@@ -252,7 +254,7 @@ impl Pool {
         // An app that waits for several replies at once cannot tell which came first.
         let is_ordered = patience == Patience::None || ids.len() == 1;
         let ids = indexmap::IndexSet::<_>::from_iter(ids);
-        let mut replies = FuturesUnordered::from_iter(ids.iter().map(async |id| {
+        let replies = FuturesUnordered::from_iter(ids.iter().map(async |id| {
             loop {
                 let collected = {
                     let mut book = self.book.lock();
@@ -268,14 +270,17 @@ impl Pool {
                 }
             }
         }));
-        while let Some(reply) = replies.next().await {
-            match reply {
-                Some((batch, payload)) => {
-                    (app.send(&Answer::Reply(batch), &[payload.as_fd()]).await)
-                        .context("the app stopped waiting")?
-                }
-                None if patience == Patience::None => {}
-                None => self.flush().await?,
+        let mut groups = replies.ready_chunks(MOST_REPLIES);
+        while let Some(group) = groups.next().await {
+            let lacks_one = group.iter().any(Option::is_none);
+            let (batches, payloads): (Vec<_>, Vec<_>) = group.into_iter().flatten().unzip();
+            if !batches.is_empty() {
+                let files = Vec::from_iter(payloads.iter().map(AsFd::as_fd));
+                let sent = app.send(&Answer::Replies(batches), &files).await;
+                sent.context("the app stopped waiting")?;
+            }
+            if lacks_one && patience != Patience::None {
+                self.flush().await?;
             }
         }
         self.flush().await?;

@@ -6,6 +6,7 @@
 
 mod dealer;
 mod globals;
+mod outbox;
 mod stopwatch;
 mod work;
 
@@ -63,8 +64,8 @@ pub enum Event {
     },
     /// Of the messages whose time is running.
     Progress(Vec<(Seq, Timing)>),
-    /// With a payload.
-    Reply(Seq, Timing, Batch),
+    /// Each with a payload.
+    Replies(Vec<Reply>),
     Shared(ShareRequest),
     /// For the run's log.
     Remark(String),
@@ -75,6 +76,15 @@ pub enum Event {
     Leaving,
     /// The workers have run their exit handlers.
     Ended,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Reply {
+    pub seq: Seq,
+    pub timing: Timing,
+    /// How long the host has kept it back.
+    pub delay: Duration,
+    pub batch: Batch,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    os::fd::AsFd,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -14,20 +13,20 @@ use tokio::{
     time::{MissedTickBehavior, interval},
 };
 use tokio_util::sync::CancellationToken;
-use umbel_host::{channel::Channel, resources};
+use umbel_host::channel::Channel;
 use umbel_wire::{flower, umbel::runner::*};
 
 use super::{
-    Event, Order, Seq, Timing,
+    Event, Order, Reply, Seq, Timing,
     dealer::{Dealer, Node, Workers},
     globals::Findings,
+    outbox::{self, Outgoing},
     stopwatch::Stopwatch,
 };
 use crate::{
     frames::{Batch, Message},
-    pack,
     payload::Payload,
-    workers::{Addressee, Answer, Answerer, Forker, Line, Partition, Unanswered},
+    workers::{Addressee, Answer, Answerer, Forker, Line, Partition, Unanswered, answerer::MEMORY},
 };
 
 const TICK: Duration = Duration::from_millis(25);
@@ -85,10 +84,9 @@ pub(super) struct Work<'a> {
     idle: HashMap<usize, Idle>,
     busy: BTreeMap<usize, Busy>,
     calls: JoinSet<Done>,
-    memory: u64,
     /// The most memory that a worker has had after a message.
     heaviest: Option<u64>,
-    outbox: mpsc::UnboundedSender<(Event, Option<Payload>)>,
+    outbox: mpsc::UnboundedSender<Outgoing>,
 }
 
 impl<'a> Work<'a> {
@@ -100,7 +98,7 @@ impl<'a> Work<'a> {
         plan: SimulationPlan,
         stop: &CancellationToken,
     ) {
-        let (outbox, mut outgoing) = mpsc::unbounded_channel();
+        let (outbox, outgoing) = mpsc::unbounded_channel();
         let work = Self {
             answerer: answerer.into(),
             dealer: Dealer::new(forkers.len()),
@@ -109,21 +107,12 @@ impl<'a> Work<'a> {
             idle: HashMap::new(),
             busy: BTreeMap::new(),
             calls: JoinSet::new(),
-            memory: resources::memory(),
             heaviest: None,
             forkers,
             plan,
             outbox,
         };
-        let sending = async {
-            while let Some((event, payload)) = outgoing.recv().await {
-                // The worker that has just replied gets its next message first.
-                tokio::task::yield_now().await;
-                let (event, payload) = with_ids(event, payload).await;
-                let _ = pool.send(&event, &Vec::from_iter(payload.as_ref().map(AsFd::as_fd))).await;
-            }
-        };
-        tokio::join!(work.run(pool, stop), sending);
+        tokio::join!(work.run(pool, stop), outbox::send_all(pool, outgoing));
     }
 
     async fn run(mut self, pool: &Channel, stop: &CancellationToken) {
@@ -162,7 +151,7 @@ impl<'a> Work<'a> {
     }
 
     fn tell(&self, event: Event) {
-        let _ = self.outbox.send((event, None));
+        let _ = self.outbox.send(Outgoing::Event(event));
     }
 
     fn share(&self) {
@@ -265,8 +254,15 @@ impl<'a> Work<'a> {
         self.share();
         if let Some((mut batch, payload)) = reply {
             let notes = batch.messages.iter_mut().filter_map(|reply| reply.note.as_mut());
-            notes.for_each(|note| self.findings.annotate(note));
-            let _ = self.outbox.send((Event::Reply(seq, stopwatch.timing, batch), Some(payload)));
+            for note in notes {
+                self.findings.annotate(note);
+                note.wants_object_ids = message.note.as_ref().is_some_and(|it| it.wants_object_ids);
+            }
+            let reply = Reply { seq, timing: stopwatch.timing, delay: Duration::ZERO, batch };
+            let _ = self.outbox.send(Outgoing::Reply(reply, payload, now));
+        }
+        if self.wishes.len() <= self.busy.len() + 1 {
+            let _ = self.outbox.send(Outgoing::Flush);
         }
     }
 
@@ -278,7 +274,7 @@ impl<'a> Work<'a> {
         let first = idle.weight.map_or(load.memory, |(first, _)| first);
         (idle.weight, self.heaviest) = (Some((first, now)), self.heaviest.max(Some(load.memory)));
         // The ServerApp has a share too.
-        load.memory > self.memory / (self.forkers.len() as u64 + 1) && load.memory > first / 4 * 5
+        load.memory > *MEMORY / (self.forkers.len() as u64 + 1) && load.memory > first / 4 * 5
     }
 
     /// How many workers may sleep on each seat. Until a worker's size is known, those that wait for
@@ -286,7 +282,7 @@ impl<'a> Work<'a> {
     fn room_for_sleepers(&self) -> usize {
         match self.heaviest {
             Some(bytes) if self.plan.gpus == 0.0 => {
-                let workers = self.memory / 2 / bytes.max(1) / self.forkers.len() as u64;
+                let workers = *MEMORY / 2 / bytes.max(1) / self.forkers.len() as u64;
                 (workers.saturating_sub(1) as usize).clamp(1, MOST_ASLEEP)
             }
             _ => 1,
@@ -319,17 +315,5 @@ impl<'a> Work<'a> {
         }
         self.share();
         self.tell(Event::Progress(progress));
-    }
-}
-
-/// Gives a reply the ids that it would have on a real node. Checkpoints compare replies by those.
-async fn with_ids(event: Event, payload: Option<Payload>) -> (Event, Option<Payload>) {
-    let (seq, timing, batch, payload) = match (event, payload) {
-        (Event::Reply(seq, timing, batch), Some(payload)) => (seq, timing, batch, payload),
-        other => return other,
-    };
-    match pack::identify(batch, payload).await {
-        Ok((batch, payload)) => (Event::Reply(seq, timing, batch), Some(payload)),
-        Err(error) => (Event::Failed(format!("a reply cannot be read: {error:#}")), None),
     }
 }
