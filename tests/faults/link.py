@@ -38,6 +38,8 @@ class Link:
         self._is_down = False
         self._released = threading.Event()
         self.refusals = 0
+        # The bytes that have been passed on.
+        self.moved = {UP: 0, DOWN: 0}
         # In each direction of each connection. The kernel's buffers lie in front of this.
         self.bytes_per_second = None
         threading.Thread(target=self._accept, daemon=True).start()
@@ -83,23 +85,24 @@ class Link:
 
     def break_after(self, direction, count):
         """Close the connection that carries the `count`th byte from now."""
-
-        def reached(data):
-            nonlocal count
-            count -= len(data)
-            return count <= 0
-
-        return self._set(Trap(direction, reached, _break))
+        return self._set(Trap(direction, _byte(count), _break))
 
     def delay(self, direction, marker):
         """Keep back the next data with `marker` in it until `release`."""
+        return self._keep_back(direction, lambda data: marker in data)
+
+    def delay_after(self, direction, count):
+        """Keep back the `count`th byte from now until `release`."""
+        return self._keep_back(direction, _byte(count))
+
+    def _keep_back(self, direction, matches):
         self._released.clear()
 
         def keep_back(data):
             self._released.wait()
             return data
 
-        return self._set(Trap(direction, lambda data: marker in data, keep_back))
+        return self._set(Trap(direction, matches, keep_back))
 
     def garble(self, direction, marker):
         """Reverse the next `marker`."""
@@ -145,6 +148,8 @@ class Link:
                 if trap := self._spring(direction, data):
                     data = trap.action(data)
                 sink.sendall(data)
+                with self._lock:
+                    self.moved[direction] += len(data)
                 if self.bytes_per_second:
                     time.sleep(len(data) / self.bytes_per_second)
         # A black hole hides the end of a connection too.
@@ -159,6 +164,15 @@ class Link:
                     trap.sprung = True
                     return trap
         return None
+
+
+def _byte(count):
+    def is_reached(data):
+        nonlocal count
+        count -= len(data)
+        return count <= 0
+
+    return is_reached
 
 
 def _break(_data):

@@ -1,10 +1,11 @@
 //! Turns a batch of messages into Flower's envelopes and objects.
 
-use std::{collections::HashMap, io, sync::Arc};
+use std::{collections::HashMap, io, iter, sync::Arc, thread};
 
 use anyhow::Context;
 use bytes::Bytes;
 use indexmap::{IndexMap, IndexSet};
+use parking_lot::Mutex;
 use prost::Message as _;
 use serde::{Deserialize, Serialize};
 use umbel_wire::{
@@ -17,14 +18,14 @@ use umbel_wire::{
 
 use crate::{
     frames::{Array, Batch, Body, Content, Message, Record},
-    payload::{Payload, Span},
+    payload::{PIECE_BYTES, Payload, Span},
     values,
 };
 
 /// The size into which Flower cuts arrays.
 const CHUNK_BYTES: u64 = 5 << 20;
-/// Small enough to stay in the processor's cache, and for the allocator to use the same memory again.
-const PIECE_BYTES: u64 = 64 << 10;
+/// More would wait for memory.
+const MOST_HASHERS: u64 = 8;
 /// Less is hashed in about the time that it takes to hand it to another thread.
 const SMALL_BYTES: u64 = 256 << 10;
 
@@ -44,8 +45,49 @@ enum Object {
     Chunk(Span),
 }
 
-fn chunk_head(span: Span) -> String {
-    format!("ArrayChunk  {}\0", span.1)
+pub(crate) fn chunk_head(len: u64) -> String {
+    format!("ArrayChunk  {len}\0")
+}
+
+/// Blocks.
+pub(crate) fn chunk_id(payload: &Payload, span: Span) -> io::Result<Digest> {
+    let mut hasher = Hasher::default();
+    hasher.update(chunk_head(span.1).as_bytes());
+    payload.each_piece(span, |piece| {
+        hasher.update(piece);
+        Ok(())
+    })?;
+    Ok(hasher.finish())
+}
+
+/// Hashes on several cores. Many messages may have the same array, which is hashed once.
+fn chunk_ids(contents: &[Content], payload: &Payload) -> io::Result<HashMap<Span, Digest>> {
+    let mut chunks = IndexSet::new();
+    for (_, record) in contents.iter().flatten() {
+        let Record::Arrays(arrays) = record else { continue };
+        for &span in arrays.iter().flat_map(|(_, array)| &array.data) {
+            payload.check(span)?;
+            chunks.extend(span.pieces(CHUNK_BYTES));
+        }
+    }
+    let hashers = match chunks.iter().map(|span| span.1).sum::<u64>().div_ceil(CHUNK_BYTES) {
+        ..2 => 1,
+        enough => enough.min(thread::available_parallelism().map_or(1, |n| n.get() as u64)),
+    };
+    let (left, ids) = (Mutex::new(chunks.into_iter()), Mutex::new(Vec::new()));
+    let hash = || {
+        for span in iter::from_fn(|| left.lock().next()) {
+            let id = chunk_id(payload, span).map(|id| (span, id));
+            ids.lock().push(id);
+        }
+    };
+    thread::scope(|scope| {
+        // A thread that cannot start leaves its share to the others.
+        (1..hashers.min(MOST_HASHERS))
+            .for_each(|_| drop(thread::Builder::new().spawn_scoped(scope, hash)));
+        hash();
+    });
+    ids.into_inner().into_iter().collect()
 }
 
 /// Equal for messages with equal arrays, and empty for one that has none.
@@ -75,15 +117,15 @@ pub struct Packed {
     envelopes: Vec<Bytes>,
     trees: Vec<ObjectTree>,
     objects: HashMap<Digest, Object>,
-    /// Many messages may have the same array, which is hashed once.
     hashed: HashMap<Span, Digest>,
-    payload: Payload,
+    pub(crate) payload: Payload,
 }
 
 impl Packed {
     /// Blocks.
     pub fn new(batch: Batch, payload: Payload) -> anyhow::Result<Self> {
-        let (envelopes, trees, objects, hashed) = Default::default();
+        let (envelopes, trees, objects) = Default::default();
+        let hashed = chunk_ids(&batch.contents, &payload)?;
         let mut packed = Self { envelopes, trees, objects, hashed, payload };
         let contents = batch.contents.into_iter().map(|content| packed.add_content(content));
         let contents = contents.collect::<anyhow::Result<Vec<_>>>()?;
@@ -103,15 +145,19 @@ impl Packed {
         self.trees.iter().map(arrays_id).collect()
     }
 
-    pub fn has(&self, id: &str) -> bool {
-        <Digest as hex::FromHex>::from_hex(id).is_ok_and(|id| self.objects.contains_key(&id))
+    fn get(&self, id: &str) -> Option<&Object> {
+        self.objects.get(&<Digest as hex::FromHex>::from_hex(id).ok()?)
+    }
+
+    pub(crate) fn chunk(&self, id: &str) -> Option<Span> {
+        if let Object::Chunk(span) = self.get(id)? { Some(*span) } else { None }
     }
 
     /// The envelopes, with the objects that travel with them.
     pub fn messages(&self) -> io::Result<Messages> {
         let sizes = self.objects.values().map(|object| match object {
             Object::Whole(bytes) => (object, bytes.len() as u64),
-            Object::Chunk(span) => (object, chunk_head(*span).len() as u64 + span.1),
+            Object::Chunk(span) => (object, chunk_head(span.1).len() as u64 + span.1),
         });
         let objects = inline(sizes).into_iter().map(|object| self.read(object));
         let objects = objects.collect::<io::Result<_>>()?;
@@ -123,11 +169,10 @@ impl Packed {
         self: &Arc<Self>,
         id: &str,
     ) -> Option<(u64, impl Iterator<Item = io::Result<Bytes>> + use<>)> {
-        let (start, rest) =
-            match *self.objects.get(&<Digest as hex::FromHex>::from_hex(id).ok()?)? {
-                Object::Whole(ref bytes) => (bytes.clone(), Span(0, 0)),
-                Object::Chunk(span) => (chunk_head(span).into(), span),
-            };
+        let (start, rest) = match *self.get(id)? {
+            Object::Whole(ref bytes) => (bytes.clone(), Span(0, 0)),
+            Object::Chunk(span) => (chunk_head(span.1).into(), span),
+        };
         let (size, packed) = (start.len() as u64 + rest.1, self.clone());
         let read = move |span| packed.payload.read_after(&[], span).map(Bytes::from);
         Some((size, [Ok(start)].into_iter().chain(rest.pieces(PIECE_BYTES).map(read))))
@@ -137,7 +182,7 @@ impl Packed {
         match *object {
             Object::Whole(ref bytes) => Ok(bytes.clone()),
             Object::Chunk(span) => {
-                self.payload.read_after(chunk_head(span).as_bytes(), span).map(Bytes::from)
+                self.payload.read_after(chunk_head(span.1).as_bytes(), span).map(Bytes::from)
             }
         }
     }
@@ -197,31 +242,14 @@ impl Packed {
         &mut self,
         Array { dtype, shape, stype, data }: Array,
     ) -> anyhow::Result<ObjectTree> {
-        data.iter().try_for_each(|&span| self.payload.check(span))?;
         let (mut chunks, mut arraychunk_ids) = (IndexSet::new(), Vec::new());
         for span in data.into_iter().flat_map(|span| span.pieces(CHUNK_BYTES)) {
-            arraychunk_ids.push(chunks.insert_full(self.add_chunk(span)?).0);
+            self.objects.insert(self.hashed[&span], Object::Chunk(span));
+            arraychunk_ids.push(chunks.insert_full(self.hashed[&span]).0);
         }
         let leaf = |id| ObjectTree { object_id: hex::encode(id), children: Vec::new() };
         let body = serde_json::to_vec(&ArrayBody { dtype, shape, stype, arraychunk_ids })?;
         self.add("Array", chunks.into_iter().map(leaf).collect(), &body)
-    }
-
-    fn add_chunk(&mut self, span: Span) -> io::Result<Digest> {
-        if let Some(&id) = self.hashed.get(&span) {
-            return Ok(id);
-        }
-        let (mut hasher, mut buffer) =
-            (Hasher::default(), vec![0; PIECE_BYTES.min(span.1) as usize]);
-        hasher.update(chunk_head(span).as_bytes());
-        for Span(offset, len) in span.pieces(PIECE_BYTES) {
-            self.payload.read_into(&mut buffer[..len as usize], offset)?;
-            hasher.update(&buffer[..len as usize]);
-        }
-        let id = hasher.finish();
-        self.hashed.insert(span, id);
-        self.objects.insert(id, Object::Chunk(span));
-        Ok(id)
     }
 
     fn add(

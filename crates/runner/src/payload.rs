@@ -11,7 +11,10 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use umbel_host::channel::memory_file;
+use umbel_host::channel::{memory_file, read_only};
+
+/// Small enough to stay in the processor's cache, and for the allocator to use the same memory again.
+pub(crate) const PIECE_BYTES: u64 = 64 << 10;
 
 /// An offset and a length in a payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -38,9 +41,18 @@ impl Payload {
         Ok(Self { len: file.metadata()?.len().into(), file })
     }
 
-    /// Another handle to what it holds now.
-    pub(crate) fn share(&self) -> io::Result<Self> {
-        Self::of(self.file.try_clone()?)
+    /// A handle to what it holds now, through which an app cannot change that. Its lock lasts until
+    /// the last copy and the last mapping of its descriptor are gone, in whichever process.
+    pub(crate) fn lend(&self) -> io::Result<Self> {
+        self.file.set_len(self.len())?;
+        let file = read_only(&self.file)?;
+        file.lock_shared().and_then(|()| Self::of(file))
+    }
+
+    /// The same file as an empty payload, unless it is still lent. Its pages cost a third of new ones.
+    pub(crate) fn reclaim(self) -> Option<Self> {
+        self.file.try_lock().ok().and_then(|()| self.file.unlock().ok())?;
+        Some(Self { file: self.file, len: 0.into() })
     }
 
     #[expect(clippy::len_without_is_empty, reason = "an empty payload is no special case")]
@@ -75,11 +87,28 @@ impl Payload {
         self.check(span)?;
         let mut bytes = vec![0; start.len() + span.1 as usize];
         bytes[..start.len()].copy_from_slice(start);
-        self.read_into(&mut bytes[start.len()..], span.0).map(|()| bytes)
+        self.file.read_exact_at(&mut bytes[start.len()..], span.0).map(|()| bytes)
     }
 
-    pub(crate) fn read_into(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        self.file.read_exact_at(buffer, offset)
+    pub(crate) fn each_piece(
+        &self,
+        span: Span,
+        mut take: impl FnMut(&[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut buffer = vec![0; PIECE_BYTES.min(span.1) as usize];
+        span.pieces(PIECE_BYTES).try_for_each(|Span(offset, len)| {
+            let piece = &mut buffer[..len as usize];
+            self.file.read_exact_at(piece, offset).and_then(|()| take(piece))
+        })
+    }
+
+    /// Appends a span of another payload.
+    pub(crate) fn copy(&self, other: &Self, span: Span) -> io::Result<Span> {
+        let copy @ Span(mut offset, _) = self.reserve(span.1);
+        other.each_piece(span, |piece| {
+            self.write(piece, offset).map(|()| offset += piece.len() as u64)
+        })?;
+        Ok(copy)
     }
 }
 

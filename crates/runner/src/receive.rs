@@ -6,10 +6,10 @@ use bytes::{Bytes, BytesMut};
 use prost::{Message, encoding::decode_varint};
 use umbel_wire::flower::{
     PullObjectResponse,
-    object::{Hasher, Head, digest},
+    object::{Head, digest},
 };
 
-use crate::{payload::Span, unpack::Unpacker};
+use crate::{pack::chunk_head, payload::Span, unpack::Unpacker};
 
 const GRPC_PREFIX_BYTES: usize = 5;
 /// How the server encodes that the object is found and available, and that its content follows.
@@ -26,7 +26,6 @@ enum Stage {
     /// Any other object is gathered whole.
     Gathering(BytesMut),
     Chunk {
-        hasher: Box<Hasher>,
         body: Span,
         written: u64,
     },
@@ -51,18 +50,15 @@ impl<'a> Receiver<'a> {
                 gathered.extend_from_slice(piece);
                 if was_short
                     && gathered.len() >= START_BYTES
-                    && let Some((head, size, rest)) = split_chunk(gathered)
+                    && let Some((size, rest)) = split_chunk(gathered)
                 {
-                    let (mut hasher, rest) = (Box::<Hasher>::default(), rest.to_vec());
-                    hasher.update(head);
-                    let body = self.unpacker.payload.reserve(size);
-                    self.stage = Stage::Chunk { hasher, body, written: 0 };
+                    let (body, rest) = (self.unpacker.payload.reserve(size), rest.to_vec());
+                    self.stage = Stage::Chunk { body, written: 0 };
                     return self.try_take(&rest);
                 }
             }
-            Stage::Chunk { hasher, body, written } => {
+            Stage::Chunk { body, written } => {
                 ensure!(*written + piece.len() as u64 <= body.1, "a chunk is longer than it says");
-                hasher.update(piece);
                 self.unpacker.payload.write(piece, body.0 + *written)?;
                 *written += piece.len() as u64;
             }
@@ -71,12 +67,9 @@ impl<'a> Receiver<'a> {
         Ok(())
     }
 
-    /// Checks the object against its id, and adds it to the message.
-    pub fn finish(self, id: String) -> anyhow::Result<()> {
-        let check = |hash| {
-            ensure!(hex::encode(hash) == id, "its object {id} came with another hash");
-            Ok(())
-        };
+    /// Returns the body of a chunk, for another thread to hash. Any other object is checked against
+    /// its id here, and added to the message.
+    pub fn finish(self, id: &str) -> anyhow::Result<Option<Span>> {
         match self.stage {
             Stage::Gathering(gathered) => {
                 ensure!(gathered.len() >= GRPC_PREFIX_BYTES, "the server's answer is empty");
@@ -85,25 +78,23 @@ impl<'a> Receiver<'a> {
                 let content = Some(answer.object_content).filter(|_| answer.object_available);
                 let content =
                     content.with_context(|| format!("the server no longer has its object {id}"))?;
-                check(digest(&content))?;
-                self.unpacker.add(id, content)
+                let hash = hex::encode(digest(&content));
+                ensure!(hash == id, "its object {id} came with another hash");
+                self.unpacker.add(hash, content).map(|()| None)
             }
-            Stage::Chunk { hasher, body, .. } => {
-                check(hasher.finish())?;
-                self.unpacker.add_chunk(id, body);
-                Ok(())
-            }
+            Stage::Chunk { body, .. } => Ok(Some(body)),
             Stage::Failed(error) => Err(error),
         }
     }
 }
 
-/// If the answer holds a chunk: its header, the size of its body, and what has come of that.
-fn split_chunk(answer: &[u8]) -> Option<(&[u8], u64, &[u8])> {
+/// If the answer holds a chunk: the size of its body, and what has come of that.
+fn split_chunk(answer: &[u8]) -> Option<(u64, &[u8])> {
     let mut object = answer[GRPC_PREFIX_BYTES..].strip_prefix(FOUND)?;
     let size = decode_varint(&mut object).ok().filter(|&size| size <= u32::MAX.into())?;
     let head = object.starts_with(b"ArrayChunk ").then(|| Head::parse(object, size).ok())??;
-    Some((&object[..head.len], size.checked_sub(head.len as u64)?, &object[head.len..]))
+    let size = size.checked_sub(head.len as u64)?;
+    Some((size, object.strip_prefix(chunk_head(size).as_bytes())?))
 }
 
 #[cfg(test)]
@@ -122,7 +113,8 @@ mod tests {
         let unpacker = Unpacker::new()?;
         let mut receiver = Receiver::new(&unpacker);
         answer.chunks(piece_bytes).for_each(|piece| receiver.take(piece));
-        receiver.finish(id).map(|()| unpacker)
+        receiver.finish(&id)?.map(|body| unpacker.add_chunk(&id, body)).transpose()?;
+        Ok(unpacker)
     }
 
     #[test]

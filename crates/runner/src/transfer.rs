@@ -24,14 +24,14 @@ use crate::{
     frames::Batch,
     link::{Link, until_answered},
     pack::{self, Packed},
-    payload::Payload,
+    payload::{Payload, Span},
     receive::Receiver,
+    spool::Spool,
     unpack::Unpacker,
 };
 
 /// Enough to keep a long line busy while the server commits an object.
 const AT_ONCE: usize = 4;
-const CACHE_SLACK_BYTES: u64 = 16 << 20;
 /// A field number of `PushObjectRequest`.
 const CONTENT_FIELD: u32 = 4;
 
@@ -69,9 +69,9 @@ impl From<anyhow::Error> for TransferError {
 pub struct Announced {
     pub metadata: flower::Metadata,
     pub note: Option<StateNote>,
-    tree: ObjectTree,
+    pub(crate) tree: ObjectTree,
     /// The objects that came with its envelope and others, by id.
-    inline: Arc<HashMap<String, Bytes>>,
+    pub(crate) inline: Arc<HashMap<String, Bytes>>,
 }
 
 impl Announced {
@@ -94,7 +94,7 @@ impl Announced {
         batch.with_note(self.note.clone())
     }
 
-    fn object_ids(&self) -> BTreeSet<String> {
+    pub(crate) fn object_ids(&self) -> BTreeSet<String> {
         let (mut ids, mut unseen) = (BTreeSet::new(), vec![&self.tree]);
         while let Some(tree) = unseen.pop() {
             ids.insert(tree.object_id.clone());
@@ -119,18 +119,6 @@ pub async fn pack(batch: Batch, payload: Payload) -> anyhow::Result<(Messages, A
     .await
 }
 
-/// The large objects of a run's latest messages. A model that many virtual nodes are sent is
-/// downloaded once, and is in memory once.
-#[derive(Default)]
-pub struct ObjectCache(tokio::sync::Mutex<Option<Cached>>);
-
-struct Cached {
-    unpacker: Unpacker,
-    /// Past this size it is given up, or models of earlier rounds would pile up beside a layer
-    /// that never changes.
-    most_bytes: u64,
-}
-
 /// The transfers of one node or ServerApp, for one run.
 #[derive(Clone, Copy)]
 pub struct Transfer<'a> {
@@ -141,7 +129,7 @@ pub struct Transfer<'a> {
 }
 
 impl Transfer<'_> {
-    fn node(self) -> Option<Node> {
+    pub fn node(self) -> Option<Node> {
         Some(Node { node_id: self.node_id })
     }
 
@@ -169,41 +157,20 @@ impl Transfer<'_> {
     }
 
     pub async fn download(self, message: &Announced) -> Result<(Batch, Payload), TransferError> {
-        let unpacker = Unpacker::new().map_err(anyhow::Error::from)?;
-        self.gather(message, &unpacker).await?;
+        let unpacker = Arc::new(Unpacker::new().map_err(anyhow::Error::from)?);
+        self.gather(message, &unpacker, None).await?;
+        let unpacker = Arc::into_inner(unpacker).expect("each chunk has been checked");
         Ok(unpacker.finish(&message.tree.object_id)?)
     }
 
-    /// Like [`Self::download`], and fetches nothing that is in the cache.
-    pub async fn download_once(
+    /// Adds what `unpacker` lacks of the message. A chunk is hashed and spooled on another thread,
+    /// while the next ones arrive.
+    pub(crate) async fn gather(
         self,
         message: &Announced,
-        cache: &ObjectCache,
-    ) -> Result<(Batch, Payload), TransferError> {
-        let mut large = message.object_ids();
-        large.retain(|id| !message.inline.contains_key(id));
-        if large.is_empty() {
-            return self.download(message).await;
-        }
-        let mut cache = cache.0.lock().await;
-        cache.take_if(|Cached { unpacker, most_bytes }| {
-            unpacker.bytes() > *most_bytes || !large.iter().any(|id| unpacker.has(id))
-        });
-        let cached = match &mut *cache {
-            Some(cached) => cached,
-            None => {
-                let unpacker = Unpacker::new().map_err(anyhow::Error::from)?;
-                self.gather(message, &unpacker).await?;
-                let most_bytes = 2 * unpacker.bytes() + CACHE_SLACK_BYTES;
-                cache.insert(Cached { unpacker, most_bytes })
-            }
-        };
-        self.gather(message, &cached.unpacker).await?;
-        let batch = cached.unpacker.message(&message.tree.object_id)?;
-        Ok((batch, cached.unpacker.payload.share().map_err(anyhow::Error::from)?))
-    }
-
-    async fn gather(self, message: &Announced, unpacker: &Unpacker) -> Result<(), TransferError> {
+        unpacker: &Arc<Unpacker>,
+        spool: Option<&Arc<Spool>>,
+    ) -> Result<(), TransferError> {
         let mut missing = Vec::new();
         for id in message.object_ids().into_iter().filter(|id| !unpacker.has(id)) {
             match message.inline.get(&id) {
@@ -211,11 +178,25 @@ impl Transfer<'_> {
                 None => missing.push(id),
             }
         }
-        let download = |id| self.download_object(id, unpacker);
-        stream::iter(missing).map(Ok).try_for_each_concurrent(AT_ONCE, download).await
+        let check = |(id, body): (String, Option<Span>)| async move {
+            let Some(body) = body else { return Ok(()) };
+            let (unpacker, spool) = (unpacker.clone(), spool.cloned());
+            let check = move || {
+                unpacker.add_chunk(&id, body)?;
+                spool.inspect(|spool| spool.keep_chunk(&id, &unpacker.payload, body));
+                Ok(())
+            };
+            Ok(blocking(check).await?)
+        };
+        let downloads = stream::iter(missing).map(|id| self.download_object(id, unpacker));
+        downloads.buffer_unordered(AT_ONCE).try_for_each_concurrent(2 * AT_ONCE, check).await
     }
 
-    async fn download_object(self, id: String, unpacker: &Unpacker) -> Result<(), TransferError> {
+    async fn download_object(
+        self,
+        id: String,
+        unpacker: &Unpacker,
+    ) -> Result<(String, Option<Span>), TransferError> {
         let request =
             PullObjectRequest { node: self.node(), run_id: self.run_id, object_id: id.clone() };
         let request = Bytes::from(request.encode_to_vec());
@@ -226,6 +207,7 @@ impl Transfer<'_> {
             self.link.stream_once(self.calls.pull, request.len() as u32, message, take).await?;
             Ok(receiver)
         };
-        Ok(until_answered(attempt).await?.finish(id)?)
+        let body = until_answered(attempt).await?.finish(&id)?;
+        Ok((id, body))
     }
 }

@@ -1,19 +1,23 @@
 //! Turns objects back into their message, or into several messages that share a payload.
 
-use std::{collections::HashMap, io, sync::Mutex};
+use std::{collections::HashMap, io};
 
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 use indexmap::IndexMap;
+use parking_lot::Mutex;
 use prost::Message as _;
 use umbel_wire::flower::{self, object::Head};
 
 use crate::{
     frames::{Array, Batch, Body, Content, Message, Record},
-    pack::ArrayBody,
+    pack::{ArrayBody, chunk_id},
     payload::{Payload, Span},
     values,
 };
+
+/// About what it takes to know of an object.
+const ENTRY_BYTES: u64 = 1024;
 
 #[derive(Clone)]
 enum Object {
@@ -33,7 +37,11 @@ pub struct Unpacker {
 
 impl Unpacker {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { objects: Mutex::default(), payload: Payload::new()? })
+        Payload::new().map(Self::with)
+    }
+
+    pub(crate) fn with(payload: Payload) -> Self {
+        Self { objects: Mutex::default(), payload }
     }
 
     /// Takes an object whose hash has been checked.
@@ -48,27 +56,48 @@ impl Unpacker {
                 body: bytes.slice(head.len..),
             },
         };
-        self.insert(id, object);
+        self.objects.lock().insert(id, object);
         Ok(())
     }
 
-    /// Takes a chunk whose body is in the payload already.
-    pub(crate) fn add_chunk(&self, id: String, body: Span) {
-        self.insert(id, Object::Chunk(body));
+    /// Takes a chunk whose body is in the payload already, if it has that hash there. Blocks.
+    pub(crate) fn add_chunk(&self, id: &str, body: Span) -> anyhow::Result<()> {
+        let hash = hex::encode(chunk_id(&self.payload, body)?);
+        ensure!(hash == id, "its object {id} came with another hash");
+        self.objects.lock().insert(hash, Object::Chunk(body));
+        Ok(())
     }
 
-    fn insert(&self, id: String, object: Object) {
-        self.objects.lock().expect("nothing panics under the lock").insert(id, object);
+    /// Blocks.
+    pub(crate) fn copy_chunk(&self, id: &str, from: &Payload, body: Span) -> anyhow::Result<()> {
+        self.add_chunk(id, self.payload.copy(from, body)?)
+    }
+
+    /// Blocks.
+    pub(crate) fn copy(&self, id: &str, from: &Self) -> anyhow::Result<()> {
+        match from.get(id)? {
+            Object::Chunk(body) => return self.copy_chunk(id, &from.payload, body),
+            other => self.objects.lock().insert(id.to_owned(), other),
+        };
+        Ok(())
     }
 
     pub(crate) fn has(&self, id: &str) -> bool {
-        self.objects.lock().expect("nothing panics under the lock").contains_key(id)
+        self.objects.lock().contains_key(id)
     }
 
-    /// About how much memory it takes.
-    pub(crate) fn bytes(&self) -> u64 {
-        let objects = self.objects.lock().expect("nothing panics under the lock").len();
-        self.payload.len() + 1024 * objects as u64
+    /// About how much of its memory the objects that are `wanted` take, from 0 to 1.
+    pub(crate) fn share_of(&self, wanted: impl Fn(&str) -> bool) -> f64 {
+        let (mut part, mut all) = (0, self.payload.len());
+        for (id, object) in &*self.objects.lock() {
+            let (in_payload, beside) = match object {
+                Object::Chunk(span) => (span.1, ENTRY_BYTES),
+                Object::Other { body, .. } => (0, ENTRY_BYTES + body.len() as u64),
+            };
+            part += if wanted(id) { in_payload + beside } else { 0 };
+            all += beside;
+        }
+        part as f64 / all.max(1) as f64
     }
 
     pub fn finish(self, root: &str) -> anyhow::Result<(Batch, Payload)> {
@@ -90,8 +119,11 @@ impl Unpacker {
     }
 
     fn get(&self, id: &str) -> anyhow::Result<Object> {
-        let objects = self.objects.lock().expect("nothing panics under the lock");
-        objects.get(id).cloned().with_context(|| format!("object {id:.64} is not in its tree"))
+        self.objects
+            .lock()
+            .get(id)
+            .cloned()
+            .with_context(|| format!("object {id:.64} is not in its tree"))
     }
 
     /// The children and the body of an object of this type.

@@ -10,7 +10,7 @@ use std::{
     mem::MaybeUninit,
     os::{
         fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
-        unix::fs::FileExt,
+        unix::fs::{FileExt, PermissionsExt},
     },
     path::Path,
 };
@@ -39,6 +39,12 @@ pub fn memory_file() -> io::Result<File> {
 pub fn file_with(bytes: &[u8]) -> io::Result<File> {
     let mut file = memory_file()?;
     file.write_all(bytes).map(|()| file)
+}
+
+/// Opens the file anew, so that the descriptor has its own locks and cannot write.
+pub fn read_only(file: &File) -> io::Result<File> {
+    file.set_permissions(PermissionsExt::from_mode(0o400))?;
+    File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
 /// Reads all of a file without moving its offset, which another process shares.

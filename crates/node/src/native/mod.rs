@@ -5,6 +5,7 @@
 
 mod apps;
 mod node;
+mod replies;
 mod runs;
 mod sharing;
 
@@ -38,6 +39,9 @@ pub struct NativeOptions {
     pub installs_dependencies: bool,
     pub node_config: Values,
     pub workplace: Workplace,
+    /// Where transfers outlast a restart. A job's node has no such folder: it would be on the server's
+    /// file system, where a copy costs as much as the transfer.
+    pub spools: Option<PathBuf>,
 }
 
 pub struct GroupOptions {
@@ -80,6 +84,7 @@ pub async fn serve(
     let (upstream, mut has_joined) = (upstream?, false);
     let work = async {
         loop {
+            replies::deliver_left(&upstream.link, runs.spools()).await;
             let refusal = match upstream
                 .attach(native.workers.env.version(), Joiner::Native(partitions))
                 .await

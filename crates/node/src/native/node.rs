@@ -3,7 +3,12 @@
 //! A real node has one lane, and a group has one for each seat. A virtual node stays in its lane, so
 //! what a warm worker has cached for it is there for its next message.
 
-use std::{collections::HashMap, convert::Infallible, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    convert::Infallible,
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
+};
 
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
@@ -11,26 +16,30 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use umbel_runner::{
-    frames::Batch,
     link::Rpc,
     payload::Payload,
+    spool::Spool,
     transfer::{self, Announced, Transfer},
-    workers::{Addressee, Partition, Unanswered},
+    workers::{Addressee, Answer, Partition, Unanswered},
 };
 use umbel_wire::{
     flower::{self, Empty},
     umbel::runner::*,
 };
 
-use super::runs::{LiveRun, Runs};
+use super::{
+    replies::deliver,
+    runs::{LiveRun, Runs},
+};
 use crate::upstream::Upstream;
 
 const TAKE: Rpc<TakeRequest, TakeResponse> = Rpc::new("/umbel.v1.runner.NodeRunner/Take");
 const CONFIRM: Rpc<ConfirmRequest, Empty> = Rpc::new("/umbel.v1.runner.NodeRunner/Confirm");
-const REPLY: Rpc<ReplyRequest, MissingObjects> = Rpc::large("/umbel.v1.runner.NodeRunner/Reply");
 const WATCH: Rpc<WatchRequest, WatchResponse> = Rpc::new("/umbel.v1.runner.NodeRunner/Watch");
 /// After an answer that the same call would get again at once.
 const PAUSE: Duration = Duration::from_millis(250);
+/// A small reply is spooled only if it took this long, so that the disk costs it next to nothing.
+const SLOW: Duration = Duration::from_secs(1);
 
 /// A real node, or a group.
 pub(super) struct Node<'a> {
@@ -62,12 +71,17 @@ impl<'a> Node<'a> {
 
     async fn take_orders(&self) -> Result<Infallible, Status> {
         loop {
-            let request = WatchRequest { node: named(self.id), runs: self.runs.ids() };
+            let runs = self.runs.spools().into_keys().chain(self.runs.ids());
+            let runs = BTreeSet::from_iter(runs).into_iter().collect();
+            let request = WatchRequest { node: named(self.id), runs };
             let WatchResponse { ended_runs, overdue_message_ids: overdue } = tokio::select! {
                 orders = self.upstream.link.call(&WATCH, request) => orders?,
                 () = self.runs.has_grown.notified() => continue,
             };
-            ended_runs.into_iter().for_each(|run| self.runs.end(run));
+            for run in ended_runs {
+                self.runs.discard_spool(run);
+                self.runs.end(run);
+            }
             for (_, given_up) in self.held.lock().values().filter(|(id, _)| overdue.contains(id)) {
                 given_up.cancel();
             }
@@ -100,7 +114,9 @@ impl<'a> Node<'a> {
             let partition = (partition.zip(self.runs.group.as_ref()))
                 .map(|(id, group)| Partition { id, count: group.all_partitions });
             let to = Addressee { id: message.metadata.dst_node_id, partition };
-            Turn { node: self, lane, to, message }.answer(runs.first()).await;
+            Turn { node: self, lane, to, message, spooled: OnceLock::new() }
+                .answer(runs.first())
+                .await;
         }
     }
 }
@@ -111,12 +127,14 @@ struct Turn<'a> {
     lane: usize,
     to: Addressee,
     message: &'a Announced,
+    /// Set once the reply may be in this spool.
+    spooled: OnceLock<Arc<Spool>>,
 }
 
 impl Turn<'_> {
     /// `new_run` describes the message's run if the node did not know it.
     async fn answer(&self, new_run: Option<&flower::Run>) {
-        let Self { node: Node { upstream, runs, held, .. }, lane, to, message } = *self;
+        let Self { node: Node { upstream, runs, held, .. }, lane, to, message, .. } = *self;
         let flower::Metadata { run_id, message_type, message_id, .. } = &message.metadata;
         tracing::debug!("run {run_id}: took a {message_type} message");
         let live = match (runs.get(*run_id), new_run) {
@@ -136,6 +154,10 @@ impl Turn<'_> {
                     );
                 }
                 tokio::spawn(live.prepare_next(lane));
+                // The next message may have the same id, and must not get this reply.
+                if let Some(spool) = self.spooled.get() {
+                    spool.forget_reply(to.id).await;
+                }
                 outcome.unwrap_or(Ok(()))
             }
             Err(unanswered) => Err(unanswered),
@@ -150,17 +172,16 @@ impl Turn<'_> {
             None => why.error_reply(&message.metadata, &name),
         };
         // If this fails too, the lane's next call makes the server answer in its place.
-        if let Some((batch, payload)) = batch.zip(Payload::new().ok()) {
-            let _ = self.reply(batch, payload).await;
+        if let Some((batch, payload)) = batch.zip(Payload::new().ok())
+            && let Ok(reply) = transfer::pack(batch, payload).await
+        {
+            let _ = deliver(self.transfer(), reply).await;
         }
     }
 
     async fn work(&self, live: &LiveRun) -> Result<(), Unanswered> {
         let Self { lane, to, message, .. } = *self;
-        let (batch, payload) = match &live.shared_objects {
-            Some(cache) => self.transfer().download_once(message, cache).await?,
-            None => self.transfer().download(message).await?,
-        };
+        let (batch, payload) = live.cache.download(self.transfer(), message).await?;
         let request = ConfirmRequest {
             node: named(to.id),
             run_id: message.metadata.run_id,
@@ -168,22 +189,38 @@ impl Turn<'_> {
             remarks: live.take_remarks(lane),
         };
         let answer = async {
-            let reply = live.answer(lane, to, (message.annotate(batch), payload)).await;
+            let began = Instant::now();
+            let answer = live.answer(lane, to, (message.annotate(batch), payload)).await;
             live.share_output(lane).await;
-            let (batch, payload) = reply?;
-            self.reply(batch, payload).await
+            self.reply(live, answer?, began.elapsed()).await
         };
         // A refusal leaves the ClientApp to finish, since its context must not be half a step ahead.
         // A quick reply need not wait for the confirmation's commit.
         tokio::join!(self.node.upstream.link.call(&CONFIRM, request), answer).1
     }
 
-    async fn reply(&self, batch: Batch, payload: Payload) -> Result<(), Unanswered> {
-        let (messages, packed) =
-            transfer::pack(batch, payload).await.map_err(Unanswered::unsendable)?;
-        let request = ReplyRequest { node: named(self.to.id), messages: Some(messages) };
-        let missing = self.node.upstream.link.call(&REPLY, request).await?;
-        Ok(self.transfer().upload(&packed, missing.ids).await?)
+    async fn reply(
+        &self,
+        live: &LiveRun,
+        answer: Answer,
+        took: Duration,
+    ) -> Result<(), Unanswered> {
+        let Answer { batch, payload, has_secrets, .. } = answer;
+        // A reply is of use after a restart only if the state that it leaves behind is stored too.
+        let note = batch.messages.first().and_then(|message| message.note.as_ref());
+        let may_outlast = !has_secrets && note.is_some_and(|note| note.trouble.is_none());
+        let spool = live.cache.spool.as_ref().filter(|_| may_outlast);
+        let spool = spool.filter(|_| payload.len() > INLINE_BYTES || took >= SLOW);
+        let copy = spool.map(|spool| (spool, batch.clone()));
+        let reply = transfer::pack(batch, payload).await.map_err(Unanswered::unsendable)?;
+        live.cache.note_reply(&reply.1);
+        if let Some((spool, batch)) = copy {
+            let spool = self.spooled.get_or_init(|| spool.clone());
+            if let Err(error) = spool.keep_reply(self.to.id, &batch, &reply).await {
+                tracing::warn!("a restart would lose this reply: {error:#}");
+            }
+        }
+        Ok(deliver(self.transfer(), reply).await?)
     }
 
     fn transfer(&self) -> Transfer<'_> {

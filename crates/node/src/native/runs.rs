@@ -19,12 +19,14 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use umbel_host::resources::Seat;
 use umbel_runner::{
     attend::{files::AppFiles, own_copy},
+    cache::ObjectCache,
     frames::{Batch, Project},
     payload::Payload,
-    transfer::{Announced, ObjectCache},
+    spool::Spool,
+    transfer::Announced,
     workers::{
-        Addressee, Answerer, Archive, ForkServer, Forker, Lifetime, Line, RunFolders, Unanswered,
-        WorkerOptions,
+        Addressee, Answer, Answerer, Archive, ForkServer, Forker, Lifetime, Line, RunFolders,
+        Unanswered, WorkerOptions,
     },
 };
 use umbel_wire::flower;
@@ -39,8 +41,7 @@ pub(super) struct LiveRun {
     options: Arc<NativeOptions>,
     answerer: Answerer,
     lanes: Vec<LaneWorkers>,
-    /// Only a group has one, since a real node gets a model once.
-    pub shared_objects: Option<ObjectCache>,
+    pub cache: ObjectCache,
     /// What calls the ClientApp, until the run's log has been told.
     introduction: Mutex<Option<String>>,
     pub ended: CancellationToken,
@@ -64,7 +65,7 @@ impl LiveRun {
         lane: usize,
         to: Addressee,
         (batch, payload): (Batch, Payload),
-    ) -> Result<(Batch, Payload), Unanswered> {
+    ) -> Result<Answer, Unanswered> {
         let LaneWorkers { line, sender, .. } = &self.lanes[lane];
         let mut line = line.lock().await;
         let line = line.as_mut().context("its run has ended")?;
@@ -74,7 +75,7 @@ impl LiveRun {
             let partition = to.partition.map(|partition| partition.id);
             sender.send_files(partition, &self.answerer.run_dir(to)?).await;
         }
-        answer.map(|answer| (self.with_warmth(answer.batch), answer.payload))
+        answer.map(|answer| Answer { batch: self.with_warmth(answer.batch), ..answer })
     }
 
     /// `None` if the server would refuse it.
@@ -140,6 +141,8 @@ pub(super) struct Runs {
     pub group: Option<GroupOptions>,
     stations: Arc<[Station]>,
     live: Mutex<BTreeMap<u64, Arc<LiveRun>>>,
+    /// Each stays until the server says that its run has ended, even beyond this process.
+    spools: Mutex<BTreeMap<u64, Arc<Spool>>>,
     /// Held while a run begins, since all lanes may get their first message of it at once.
     beginning: tokio::sync::Mutex<()>,
     /// The tasks that end runs' workers.
@@ -158,7 +161,9 @@ impl Runs {
         });
         let stations = stations.collect();
         let (live, beginning, endings, has_grown) = Default::default();
-        Self { options: options.into(), group, stations, live, beginning, endings, has_grown }
+        let spools = options.spools.as_deref().map(Spool::left_in).unwrap_or_default().into();
+        let options = options.into();
+        Self { options, group, stations, live, spools, beginning, endings, has_grown }
     }
 
     pub fn lanes(&self) -> usize {
@@ -167,6 +172,14 @@ impl Runs {
 
     pub fn ids(&self) -> Vec<u64> {
         self.live.lock().keys().copied().collect()
+    }
+
+    pub fn spools(&self) -> BTreeMap<u64, Arc<Spool>> {
+        self.spools.lock().clone()
+    }
+
+    pub fn discard_spool(&self, id: u64) {
+        self.spools.lock().remove(&id).inspect(|spool| spool.discard());
     }
 
     pub fn get(&self, id: u64) -> Option<Arc<LiveRun>> {
@@ -230,9 +243,11 @@ impl Runs {
             }
             LaneWorkers { line: Some(Line::new(forker.clone())).into(), forker, sender }
         });
+        let spool = options.spools.as_ref().map(|parent| Spool::new(parent, id));
+        self.spools.lock().extend(spool.clone().map(|spool| (id, spool)));
         Ok(LiveRun {
             lanes: lanes.collect(),
-            shared_objects: group.map(|_| ObjectCache::default()),
+            cache: ObjectCache::new(spool),
             introduction: Some(self.introduction()).into(),
             options,
             answerer,

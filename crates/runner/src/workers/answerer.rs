@@ -86,6 +86,8 @@ pub struct Answer {
     pub batch: Batch,
     pub payload: Payload,
     pub globals: Globals,
+    /// The context has keys of secure aggregation, so the reply may have shares of them.
+    pub has_secrets: bool,
 }
 
 pub struct Answerer {
@@ -147,7 +149,12 @@ impl Answerer {
                 let reply = bare_reply(&message.metadata.clone().into(), None);
                 let batch = reply.with_note(Some(self.versions.probe(turn).await));
                 let payload = Payload::new().map_err(anyhow::Error::from)?;
-                return Ok(Answer { batch, payload, globals: Globals::default() });
+                return Ok(Answer {
+                    batch,
+                    payload,
+                    globals: Globals::default(),
+                    has_secrets: false,
+                });
             }
             self.versions.recall(turn, |context| self.contexts.lock().put(to.id, context)).await?;
         }
@@ -184,12 +191,13 @@ impl Answerer {
             let is_needed = !(is_simulated && turn.note.has_no_checkpoints);
             self.versions.record(turn, is_needed.then_some(&reply.context)).await?;
         }
+        let has_secrets = reply.context.without_secrets.is_some();
         match reply.context.without_secrets {
             Some(_) => self.contexts.lock().put_in_memory(to.id, &reply.context.whole)?,
             None => self.contexts.lock().put(to.id, reply.context.whole)?,
         }
         let batch = reply.batch.with_note(self.note(to, note.as_ref()));
-        Ok(Answer { batch, payload: reply.payload, globals: reply.globals })
+        Ok(Answer { batch, payload: reply.payload, globals: reply.globals, has_secrets })
     }
 
     /// What the node answers in the place of a ClientApp that gave no reply.

@@ -21,7 +21,7 @@ use umbel_wire::{
     umbel::runner::{Lineages, MOST_LINEAGES},
 };
 
-const LIST_SPENT: Rpc<Lineages, Lineages> = Rpc::new("/umbel.v1.runner.NodeRunner/ListSpent");
+pub const LIST_SPENT: Rpc<Lineages, Lineages> = Rpc::new("/umbel.v1.runner.NodeRunner/ListSpent");
 /// A node does not always hear that a lineage is spent. It may have restarted near the run's end, or
 /// the run may be pruned. So it asks again, ever more rarely.
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
@@ -58,7 +58,7 @@ fn each_piece(file: &File, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io:
 }
 
 /// A full disk would hold up the run itself, and a server that shares it.
-fn require_room(folder: &Path, bytes: u64) -> io::Result<()> {
+pub(crate) fn require_room(folder: &Path, bytes: u64) -> io::Result<()> {
     let has_room = umbel_host::disk::space(folder)?
         .is_none_or(|disk| disk.free >= bytes + RESERVE_BYTES.min(disk.total / 10));
     if has_room { Ok(()) } else { Err(io::Error::other("the disk is nearly full")) }

@@ -22,9 +22,10 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use umbel_host::{python::environments::AppEnv, resources::Seat};
 
+pub(crate) use self::archive::require_room;
 pub use self::{
     answerer::{Addressee, Answer, Answerer, Partition, RunFolders},
-    archive::Archive,
+    archive::{Archive, LIST_SPENT},
     contexts::STATE_MEMORY,
     fork_server::ForkServer,
     forker::Forker,

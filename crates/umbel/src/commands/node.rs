@@ -52,7 +52,7 @@ pub struct Args {
     /// Let ClientApps install the dependencies that their apps declare
     #[arg(long, conflicts_with = "command")]
     allow_runtime_dependency_installation: bool,
-    /// Never write `context.state` to this node's disk for checkpoints; a restart then loses it
+    /// Never write `context.state`, messages or replies to this node's disk; a restart then loses them
     #[arg(long, conflicts_with = "command")]
     state_in_memory: bool,
     /// Send the server what ClientApps print and write to UMBEL_RUN_DIR, their whole tracebacks,
@@ -194,6 +194,8 @@ impl Args {
             recycle: self.recycle,
             installs_dependencies: self.allow_runtime_dependency_installation,
             node_config: node_config.into_iter().map(|(key, value)| (key, value.into())).collect(),
+            spools: (self.in_job.is_none() && !self.state_in_memory)
+                .then(|| key_file.with_extension("transfers")),
             workplace: match self.in_job {
                 Some(_) => Workplace::WithServerApp(std::path::absolute(&self.dir)?),
                 None => Workplace::Own(

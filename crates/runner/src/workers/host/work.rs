@@ -234,7 +234,7 @@ impl<'a> Work<'a> {
         self.wishes.remove(&seq);
         let (mut binds, message_type) = (false, &message.metadata.message_type);
         let reply = outcome.and_then(|outcome| match outcome {
-            Ok(Answer { batch, payload, globals }) => {
+            Ok(Answer { batch, payload, globals, .. }) => {
                 binds = globals.binds_worker;
                 if stopwatch.timing.held.is_some() {
                     self.findings
