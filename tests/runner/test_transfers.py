@@ -73,6 +73,35 @@ SERVER = """
         is_right = np.array_equal(reply.content["arrays"].to_numpy_ndarrays(), np.add(model(0), 1))
         report(is_right=is_right, **facts(reply), **ask(grid)[0])
 """
+REUSING_SERVER = """
+    import contextlib, gc
+
+    def spare_files():
+        paths = Path(f"/proc/{os.getppid()}/fd").iterdir()
+        found = set()
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):
+                if (stat := path.stat()).st_size > 10_000_000:
+                    found.add(stat.st_ino)
+        return found
+
+    @server.main()
+    def main(grid, context):
+        def train(seed):
+            (node,) = grid.get_node_ids()
+            message = Message(RecordDict({"arrays": ArrayRecord(model(seed))}), node, "train")
+            return list(grid.send_and_receive([message]))[0].content["arrays"]
+
+        def is_right(arrays, seed):
+            return np.array_equal(arrays.to_numpy_ndarrays(), np.add(model(seed), 1))
+
+        held, checks, files = train(0), [], []
+        for seed in (1, 2, 3):
+            checks.append(is_right(train(seed), seed))
+            gc.collect()
+            files.append(sorted(spare_files()))
+        report(checks=[*checks, is_right(held, 0)], files=files)
+"""
 
 
 class Site:
@@ -141,6 +170,13 @@ def test_frozen_layers_and_the_own_reply_are_not_downloaded_again(sandbox, flags
     assert MODEL < site.link.moved[DOWN] < MODEL + 2 * LAYER
     site.expect_no_files()
     wait_until(lambda: site.largest_open_file() < LAYER, "the cache to be freed")
+
+
+def test_a_reply_takes_the_file_of_an_earlier_one_that_the_app_has_let_go_of(sandbox):
+    app = write_app(sandbox, CLIENT, MODELS + REUSING_SERVER, config={"record": "plain"})
+    facts = Cluster(sandbox, NEW, nodes=1).report(app)
+    assert facts["checks"] == [True] * 4
+    assert facts["files"][0] == facts["files"][1] == facts["files"][2] != []
 
 
 def test_a_download_goes_on_and_a_damaged_piece_comes_again(sandbox):

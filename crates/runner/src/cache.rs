@@ -46,11 +46,11 @@ impl ObjectCache {
         transfer: Transfer<'_>,
         message: &Announced,
     ) -> Result<(Batch, Payload), TransferError> {
-        let ids = message.object_ids().into_iter();
-        let (small, large): (BTreeSet<_>, _) = ids.partition(|id| message.inline.contains_key(id));
-        if large.is_empty() {
-            return transfer.download(message).await;
+        if !message.is_large() {
+            return transfer.download(message, None).await;
         }
+        let ids = message.object_ids().into_iter();
+        let (small, large) = ids.partition(|id| message.inline.contains_key(id));
         let mut latest = self.latest.lock().await;
         let (old, reply, spool) = (latest.take(), self.reply.lock().take(), self.spool.clone());
         let begin = move || begin(&small, &large, old, reply.as_deref(), spool.as_deref());
@@ -74,8 +74,8 @@ fn begin(
         Some(old) => old,
         None => {
             let useless = old.take_if(|old| !large.iter().any(|id| old.has(id)));
-            let spare = useless.and_then(|old| Arc::into_inner(old)?.payload.reclaim());
-            Unpacker::with(spare.map_or_else(Payload::new, Ok)?).into()
+            let spare = useless.and_then(Arc::into_inner).map(|old| old.payload);
+            Unpacker::with(Payload::reusing(spare)?).into()
         }
     };
     let spooled = spool.map(|spool| spool.chunks_among(large)).unwrap_or_default();

@@ -49,10 +49,16 @@ impl Payload {
         file.lock_shared().and_then(|()| Self::of(file))
     }
 
-    /// The same file as an empty payload, unless it is still lent. Its pages cost a third of new ones.
-    pub(crate) fn reclaim(self) -> Option<Self> {
-        self.file.try_lock().ok().and_then(|()| self.file.unlock().ok())?;
-        Some(Self { file: self.file, len: 0.into() })
+    pub(crate) fn is_lent(&self) -> bool {
+        self.file.try_lock().is_err() || self.file.unlock().is_err()
+    }
+
+    /// An empty payload, in the file of `spare` unless that is lent. Its pages cost a third of new ones.
+    pub(crate) fn reusing(spare: Option<Self>) -> io::Result<Self> {
+        match spare.filter(|spare| !spare.is_lent()) {
+            Some(Self { file, .. }) => Ok(Self { file, len: 0.into() }),
+            None => Self::new(),
+        }
     }
 
     #[expect(clippy::len_without_is_empty, reason = "an empty payload is no special case")]

@@ -94,6 +94,11 @@ impl Announced {
         batch.with_note(self.note.clone())
     }
 
+    /// Whether some of its objects did not come with its envelope.
+    pub(crate) fn is_large(&self) -> bool {
+        self.object_ids().iter().any(|id| !self.inline.contains_key(id))
+    }
+
     pub(crate) fn object_ids(&self) -> BTreeSet<String> {
         let (mut ids, mut unseen) = (BTreeSet::new(), vec![&self.tree]);
         while let Some(tree) = unseen.pop() {
@@ -156,8 +161,13 @@ impl Transfer<'_> {
         self.link.stream_once(self.calls.push, size, message, drop).await
     }
 
-    pub async fn download(self, message: &Announced) -> Result<(Batch, Payload), TransferError> {
-        let unpacker = Arc::new(Unpacker::new().map_err(anyhow::Error::from)?);
+    pub async fn download(
+        self,
+        message: &Announced,
+        spare: Option<Payload>,
+    ) -> Result<(Batch, Payload), TransferError> {
+        let payload = Payload::reusing(spare).map_err(anyhow::Error::from)?;
+        let unpacker = Arc::new(Unpacker::with(payload));
         self.gather(message, &unpacker, None).await?;
         let unpacker = Arc::into_inner(unpacker).expect("each chunk has been checked");
         Ok(unpacker.finish(&message.tree.object_id)?)

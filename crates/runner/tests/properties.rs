@@ -87,6 +87,20 @@ fn spelt_out(content: &Content, payload: &Payload) -> String {
     format!("{:?}", Vec::from_iter(records))
 }
 
+#[test]
+fn chunks_that_several_threads_hash_keep_their_order() {
+    let bytes = Vec::from_iter((0..5).flat_map(|chunk| vec![chunk; 5 << 20]));
+    let (dtype, shape, stype) = Default::default();
+    let array = Array { dtype, shape, stype, data: vec![Span(0, bytes.len() as u64)] };
+    let content = vec![("name".into(), Record::Arrays(vec![("key".into(), array)]))];
+    let payload = Payload::of(umbel_host::channel::file_with(&bytes).unwrap()).unwrap();
+    let trees = Packed::new(batch(content), payload).unwrap().messages().unwrap().trees;
+    let chunks = &trees[0].children[0].children[0].children[0].children;
+    let id = |chunk| hex::encode(digest(&flower::object::encode("ArrayChunk", &[], chunk)));
+    let expected = Vec::from_iter(bytes.chunks(5 << 20).map(id));
+    assert_eq!(Vec::from_iter(chunks.iter().map(|chunk| chunk.object_id.clone())), expected);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: RngSeed::Fixed(1),

@@ -11,6 +11,7 @@ use umbel_host::channel::Channel;
 use anyhow::Context;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use indexmap::IndexSet;
+use parking_lot::Mutex;
 use umbel_wire::{
     flower::{self, Empty, GetNodesResponse},
     umbel::runner::{AwaitRequest, CollectRequest, Messages, MissingObjects},
@@ -29,6 +30,11 @@ const COLLECT: Rpc<CollectRequest, Empty> = Rpc::new("/umbel.v1.runner.AppRunner
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// Each reply takes its size in memory until the app has read it.
 const REPLIES_AT_ONCE: usize = 4;
+const MOST_SPARE_BYTES: u64 = 128 << 20;
+
+/// The payloads of earlier replies, for later ones to take once the app has let go of them. A shim
+/// serves one run.
+static SPARE: Mutex<Vec<Payload>> = Mutex::new(Vec::new());
 
 pub(super) async fn nodes(link: &Link) -> Result<Answer, TransferError> {
     let nodes = link.call(&NODES, Empty {}).await?.nodes.into_iter();
@@ -119,7 +125,7 @@ async fn download(
     reply: Announced,
 ) -> Result<(String, Batch, Payload), TransferError> {
     let flower::Metadata { message_id, reply_to_message_id, src_node_id, .. } = &reply.metadata;
-    let error = match transfer.download(&reply).await {
+    let error = match download_into_spare(transfer, &reply).await {
         Ok((batch, payload)) => return Ok((message_id.clone(), reply.annotate(batch), payload)),
         Err(TransferError::Unusable(error)) => error,
         Err(refused) => return Err(refused),
@@ -129,6 +135,23 @@ async fn download(
     let Some(other) = again.iter().find(|other| other.metadata.message_id != *message_id) else {
         return Err(error.context(format!("the reply of node {src_node_id} is unusable")).into());
     };
-    let (batch, payload) = transfer.download(other).await?;
+    let (batch, payload) = download_into_spare(transfer, other).await?;
     Ok((other.metadata.message_id.clone(), batch, payload))
+}
+
+async fn download_into_spare(
+    transfer: Transfer<'_>,
+    reply: &Announced,
+) -> Result<(Batch, Payload), TransferError> {
+    if !reply.is_large() {
+        return transfer.download(reply, None).await;
+    }
+    let spare = SPARE.lock().extract_if(.., |spare| !spare.is_lent()).next();
+    let (batch, payload) = transfer.download(reply, spare).await?;
+    let (lent, mut spare) = (payload.lend().map_err(anyhow::Error::from)?, SPARE.lock());
+    let bytes: u64 = spare.iter().chain([&payload]).map(Payload::len).sum();
+    if spare.len() < REPLIES_AT_ONCE && bytes <= MOST_SPARE_BYTES {
+        spare.push(payload);
+    }
+    Ok((batch, lent))
 }
