@@ -14,14 +14,11 @@ use crate::{
     transfer::blocking,
 };
 
-/// Small enough to stay in the processor's cache.
-const PIECE_BYTES: u64 = 128 << 10;
 /// Less is read in about the time that it takes to hand it to another thread.
 const SMALL_BYTES: u64 = 4 << 20;
 
 struct Checksums<'a> {
     payload: &'a Payload,
-    buffer: Vec<u8>,
     /// Many contents may have the same array.
     known: HashMap<Span, u64>,
 }
@@ -35,10 +32,10 @@ impl Checksums<'_> {
         if !self.known.contains_key(&span) {
             self.payload.check(span)?;
             let mut own = crc();
-            for Span(offset, len) in span.pieces(PIECE_BYTES) {
-                self.payload.read_into(&mut self.buffer[..len as usize], offset)?;
-                own.update(&self.buffer[..len as usize]);
-            }
+            self.payload.each_piece(span, |piece| {
+                own.update(piece);
+                Ok(())
+            })?;
             self.known.insert(span, own.finalize());
         }
         to.update(&self.known[&span].to_le_bytes());
@@ -82,8 +79,7 @@ pub(crate) async fn identify(
 ) -> anyhow::Result<(Batch, Payload)> {
     let is_small = payload.len() <= SMALL_BYTES;
     let work = move || {
-        let buffer = vec![0; PIECE_BYTES.min(payload.len()) as usize];
-        let mut sums = Checksums { payload: &payload, buffer, known: HashMap::new() };
+        let mut sums = Checksums { payload: &payload, known: HashMap::new() };
         let contents = batch.contents.iter().map(|content| sums.of_content(content));
         let contents = contents.collect::<io::Result<Vec<_>>>()?;
         for message in &mut batch.messages {

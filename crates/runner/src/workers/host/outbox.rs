@@ -5,9 +5,11 @@
 
 use std::{
     os::fd::AsFd,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+use anyhow::Context;
 use tokio::{sync::mpsc, task::yield_now, time::timeout_at};
 use umbel_host::channel::Channel;
 
@@ -69,10 +71,11 @@ async fn flush(pool: &Channel, kept: &mut Vec<(Reply, Payload, Instant)>) {
 
 /// Gives a reply the ids by which checkpoints compare it.
 async fn with_ids(reply: Reply, payload: Payload) -> anyhow::Result<(Reply, Payload)> {
-    let (mut batch, payload) = checksums::identify(reply.batch, payload).await?;
+    let (mut batch, mut payload) = checksums::identify(reply.batch, payload).await?;
     if batch.messages.iter().flat_map(|it| &it.note).any(|note| note.wants_object_ids) {
-        let (_, packed) = transfer::pack(batch.clone(), payload.share()?).await?;
+        let (_, packed) = transfer::pack(batch.clone(), payload).await?;
         batch.messages[0].arrays_id = packed.arrays_ids().concat();
+        payload = Arc::into_inner(packed).context("its payload is in use")?.payload;
     }
     Ok((Reply { batch, ..reply }, payload))
 }

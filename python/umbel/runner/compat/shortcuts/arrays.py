@@ -65,8 +65,7 @@ def data_of(array: flower.Array) -> npy.Buffer:
 
 def tensors_of(parameters: on_demand.Parameters) -> list[npy.Buffer]:
     is_exact = type(parameters) is on_demand.Parameters
-    tensors: list[npy.Buffer] = _stored(parameters, "tensors") if is_exact else parameters.tensors
-    return tensors
+    return list(_stored(parameters, "tensors") if is_exact else parameters.tensors)
 
 
 def make(dtype: str, shape: Any, stype: str, data: npy.Buffer) -> flower.Array:

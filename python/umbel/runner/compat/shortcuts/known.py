@@ -65,8 +65,8 @@ def in_place_of(stock: Any) -> Callable[[_Function], _Function]:
     def replace(shortcut: _Function) -> _Function:
         functools.update_wrapper(shortcut, stock)
         for name, module in list(sys.modules.items()):
-            if name.startswith("flwr.") and vars(module).get(stock.__name__) is stock:
-                setattr(module, stock.__name__, shortcut)
+            if name.startswith("flwr.") and vars(module).get(shortcut.__name__) is stock:
+                setattr(module, shortcut.__name__, shortcut)
         return shortcut
 
     return replace

@@ -81,7 +81,7 @@ def _mean_of_records(records: Any, weighted_by: str) -> flower.ArrayRecord | Non
     metrics = [
         [it for it in each.values() if isinstance(it, flower.MetricRecord)] for each in records
     ]
-    weights = [own[0].get(weighted_by) if own else None for own in metrics]
+    weights: list[Any] = [own[0].get(weighted_by) if own else None for own in metrics]
     if not all(type(weight) in (int, float) and weight >= 0 for weight in weights):
         return None
     if not 0 < (all_weight := sum(weights)) < float("inf"):
