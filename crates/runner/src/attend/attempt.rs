@@ -1,7 +1,6 @@
 //! Where an attempt keeps what the next one goes on from.
 
 use std::{
-    env,
     ffi::OsString,
     fs::{self, File},
     io,
@@ -11,15 +10,13 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use umbel_host::{below, make_private_dir};
+use umbel_host::{below, make_private_dir, python::runner};
 use umbel_wire::{
     state_files::checkpoints::{APP, NODES, PARTS, SAVED_WORK, WRITES},
     umbel::runner::Attempt,
 };
 
 use super::files::{AppFile, AppFiles};
-
-const HASH_SEED: &str = "PYTHONHASHSEED";
 
 /// Written before the shim starts. `attempt.py` reads its fields.
 #[derive(Clone, Serialize, Deserialize)]
@@ -90,11 +87,7 @@ impl AttemptFolders {
             ("UMBEL_CHECKPOINT_DIR", self.folder().join(APP).into()),
             ("UMBEL_ATTEMPT", number.to_string().into()),
         ];
-        // A set of strings then has the same order in all attempts of a lineage.
-        let has_own_seed = env::var(HASH_SEED).is_ok_and(|seed| seed.parse::<u32>().is_ok());
-        if let Some(attempt) = self.attempt.as_ref().filter(|_| !has_own_seed) {
-            variables.push((HASH_SEED, (attempt.lineage as u32).to_string().into()));
-        }
+        variables.extend(runner::hash_seed());
         variables
     }
 }

@@ -6,6 +6,7 @@
 pub mod attempt;
 pub mod confine;
 pub mod files;
+pub mod forked;
 pub mod life;
 pub mod mirror;
 pub mod own_copy;

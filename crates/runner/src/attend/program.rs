@@ -13,15 +13,20 @@ use umbel_host::python::{
     runner::{self, Runner},
 };
 use umbel_wire::{
-    flower::releases::{self, Release},
+    flower::{
+        Run,
+        releases::{self, Release},
+    },
     umbel::runner::SimulationPlan,
 };
 
 use super::{
     attempt::AttemptFolders,
     files::{AppFiles, Contact, Native},
+    forked::Forkable,
     stock_flags::ServerAppFlags,
 };
+use crate::frames::Project;
 
 pub struct Program {
     env: AppEnv,
@@ -98,6 +103,20 @@ impl Program {
         &self.env
     }
 
+    /// `None` unless the runner calls the app.
+    pub fn forkable(&self, run: &Run, installation: Installation) -> Option<Forkable> {
+        let (python, env) = (python_of(&self.stock), self.env.clone());
+        let home = flwr::home(env.release()).ok()?;
+        let project = Project::new(&home, run, self.installs_dependencies(installation)).ok()?;
+        let is_native = matches!(self.kind, Kind::Native | Kind::Simulation);
+        is_native.then_some(Forkable { python, env, project })
+    }
+
+    fn installs_dependencies(&self, installation: Installation) -> bool {
+        let stock = self.env.release().unwrap_or(Release::newest_known()).facts();
+        installation.applies(stock.installs_dependencies)
+    }
+
     /// Whether the app's own figures will be recorded.
     pub fn has_reports(&self) -> bool {
         !matches!(self.kind, Kind::Wrapper(_))
@@ -136,8 +155,7 @@ impl Program {
         }
         match &self.kind {
             Kind::Native | Kind::Simulation => {
-                let stock = self.env.release().unwrap_or(Release::newest_known()).facts();
-                let installs_dependencies = installation.applies(stock.installs_dependencies);
+                let installs_dependencies = self.installs_dependencies(installation);
                 let flwr_release = self.env.version();
                 let is_simulation = matches!(self.kind, Kind::Simulation);
                 files.write(&Native {

@@ -5,7 +5,10 @@ use std::{
     ffi::OsString,
     fs::{File, TryLockError},
     io::{self, Write},
-    os::unix::{fs::FileExt, process::CommandExt},
+    os::{
+        fd::OwnedFd,
+        unix::{fs::FileExt, process::CommandExt},
+    },
     path::Path,
     process::{Command, Stdio},
     time::{Duration, Instant},
@@ -17,6 +20,7 @@ use umbel_host::{Exit, Process, THIS_PROGRAM};
 use super::{
     attempt::AttemptFolders,
     files::{AppEnding, AppFiles, Processes, Watcher},
+    forked,
 };
 
 /// From SIGTERM to SIGKILL.
@@ -36,7 +40,7 @@ pub async fn run(
     orphan_timeout: Duration,
     log_limit: u64,
     command: &[OsString],
-    (input, wind_down): (Stdio, impl Future<Output = ()>),
+    (input, wind_down): (OwnedFd, impl Future<Output = ()>),
 ) -> io::Result<()> {
     let files = AppFiles::new(state_dir, run);
     let attempt = files.read::<AttemptFolders>();
@@ -71,7 +75,7 @@ async fn supervise(
     orphan_timeout: Duration,
     log_limit: u64,
     app: &[OsString],
-    input: Stdio,
+    input: OwnedFd,
 ) -> io::Result<AppEnding> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut children = signal(SignalKind::child())?;
@@ -80,7 +84,13 @@ async fn supervise(
 
     let watch_lock = files.watch_lock()?;
     let output = File::options().create(true).read(true).append(true).open(&files.output)?;
-    let pid = start(app, input, &output)?;
+    let pid = match forked::release(&input, &output).await? {
+        Some(pid) => {
+            drop(input);
+            pid
+        }
+        None => start(app, input.into(), &output)?,
+    };
     if let (Some(shim), Some(app)) = (Process::find(std::process::id()), Process::find(pid)) {
         files.write(&Processes { shim, app })?;
     }

@@ -7,7 +7,7 @@ use tokio::{
     task::spawn_blocking,
     time::{sleep, timeout},
 };
-use umbel_host::{Process, Signal, process, this_boot};
+use umbel_host::{Process, Signal, channel::Channel, process, this_boot};
 
 use super::{
     files::{AppFiles, Launch, Processes, Watcher},
@@ -16,26 +16,36 @@ use super::{
 
 const POLL: Duration = Duration::from_millis(200);
 
+enum Parent {
+    ThisProcess(Child),
+    /// It tells of the exit on this channel, unless it ends first.
+    ForkServer(Channel),
+    Unknown,
+}
+
 pub struct Shim {
-    /// Only if this process started it.
-    child: Option<Child>,
+    parent: Parent,
     pub process: Option<Process>,
     _watch_lock: File,
 }
 
 impl Shim {
-    /// `address` is that of the ServerApp's own listener, if it has one.
-    pub fn start(
+    /// `address` is that of the ServerApp's own listener, if it has one. `fork` may start the shim in
+    /// the place of this process.
+    pub async fn start(
         mut command: Command,
         files: &AppFiles,
         address: Option<SocketAddr>,
+        fork: impl AsyncFnOnce(&Command) -> Option<(u32, Channel)>,
     ) -> io::Result<Self> {
         files.write(&Launch { address, boot: this_boot() })?;
         let watch_lock = files.watch_lock()?;
         begin_watching(&watch_lock, files)?;
-        let child = command.spawn()?;
-        let process = child.id().and_then(Process::find);
-        Ok(Self { child: Some(child), process, _watch_lock: watch_lock })
+        let (pid, parent) = match fork(&command).await {
+            Some((pid, exits)) => (Some(pid), Parent::ForkServer(exits)),
+            None => command.spawn().map(|child| (child.id(), Parent::ThisProcess(child)))?,
+        };
+        Ok(Self { parent, process: pid.and_then(Process::find), _watch_lock: watch_lock })
     }
 
     /// For one that an earlier server or executor started, and that may have ended.
@@ -44,12 +54,14 @@ impl Shim {
         let watch_lock = files.watch_lock()?;
         // The shim takes the lock only to see whether it is free.
         process.map(|_| begin_watching(&watch_lock, files)).transpose()?;
-        Ok(Self { child: None, process, _watch_lock: watch_lock })
+        Ok(Self { parent: Parent::Unknown, process, _watch_lock: watch_lock })
     }
 
     pub async fn gone(&mut self) {
-        if let Some(child) = &mut self.child {
-            let _ = child.wait().await;
+        match &mut self.parent {
+            Parent::ThisProcess(child) => _ = child.wait().await,
+            Parent::ForkServer(exits) => _ = exits.receive_json().await,
+            Parent::Unknown => {}
         }
         while self.process.is_some_and(Process::is_running) {
             sleep(POLL).await;

@@ -12,8 +12,7 @@ use std::{
     ffi::OsString,
     fs::File,
     io,
-    os::unix::ffi::OsStringExt,
-    process::Stdio,
+    os::{fd::OwnedFd, unix::ffi::OsStringExt},
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -161,7 +160,7 @@ pub fn location(Contact { address, trust }: Contact) -> io::Result<ServerLocatio
 
 /// Starts to serve the run's ServerApp if the runner is to call it. Returns the app's standard input,
 /// and what is left to do once the app has ended.
-pub fn serve(files: &AppFiles) -> io::Result<(Stdio, impl Future<Output = ()> + use<>)> {
+pub fn serve(files: &AppFiles) -> io::Result<(OwnedFd, impl Future<Output = ()> + use<>)> {
     let (app, input) =
         files.read().map(|native| ServerApp::start(files, native)).transpose()?.unzip();
     let wind_down = async move {
@@ -169,7 +168,7 @@ pub fn serve(files: &AppFiles) -> io::Result<(Stdio, impl Future<Output = ()> + 
             pool.close().await;
         }
     };
-    Ok((input.unwrap_or_else(Stdio::null), wind_down))
+    Ok((input.map_or_else(|| File::open("/dev/null").map(Into::into), Ok)?, wind_down))
 }
 
 enum Exchange {
@@ -192,7 +191,7 @@ struct ServerApp {
 }
 
 impl ServerApp {
-    fn start(files: &AppFiles, native: Native) -> io::Result<(Arc<Self>, Stdio)> {
+    fn start(files: &AppFiles, native: Native) -> io::Result<(Arc<Self>, OwnedFd)> {
         let (server, token) = (native.server.clone(), std::fs::read_to_string(files.token())?);
         let link = Arc::new(link_with_token(Arc::new(move || location(server.clone())), &token)?);
         let exchange = match native.is_simulation {
@@ -205,7 +204,7 @@ impl ServerApp {
         let app = Arc::new(Self { link, exchange, native, keeper, files, run_id, telling, untold });
         let (calls, other_end) = Channel::pair()?;
         tokio::spawn(app.clone().take_calls(calls));
-        Ok((app, other_end.into()))
+        Ok((app, other_end))
     }
 
     async fn take_calls(self: Arc<Self>, calls: Channel) {

@@ -202,6 +202,7 @@ impl Executed<'_> {
             log_limit: LOG_LIMIT,
             restored: Vec::new(),
         };
-        Ok(Shim::start(start.prepare(&self.options.start).await?, &files, None)?)
+        let command = start.prepare(&self.options.start).await?;
+        Ok(Shim::start(command, &files, None, async |_| None).await?)
     }
 }

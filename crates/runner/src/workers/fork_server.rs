@@ -1,34 +1,44 @@
 //! The Python process that workers are forked from. `fork_server.py` is the other side.
 
-use std::{os::fd::BorrowedFd, process::Stdio};
+use std::{os::fd::BorrowedFd, path::Path, process::Stdio};
 
 use crate::frames::Project;
 use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
-use umbel_host::{Exit, channel::Channel, preload, python::runner};
+use umbel_host::{
+    Exit,
+    channel::Channel,
+    preload,
+    python::{environments::AppEnv, runner},
+};
 
 use super::{Lifetime, WorkerOptions};
 
 /// What a worker has imported. Only Python reads it.
-pub(super) type Imports = Vec<serde_json::Value>;
+pub(crate) type Imports = Vec<serde_json::Value>;
 
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Request<'a> {
     /// Before each run.
-    Open {
-        project: &'a Project,
-        preloads: bool,
-        wants_platform: bool,
-    },
+    Open { project: &'a Project, preloads: bool, wants_platform: bool },
     /// With the worker's channel, a channel for its exit, a file for its last traceback, and
     /// perhaps a pipe for all that it prints.
-    Fork {
-        lifetime: Lifetime,
-    },
-    Preload(&'a Imports),
+    Fork { lifetime: Lifetime },
+    /// A ServerApp's shim, with a channel for its exit, and files with its command and its variables.
+    Start {},
+    /// After the libraries that this part of the app is sure to import first.
+    Preload { imports: &'a Imports, first_of: Option<Component> },
+}
+
+/// As `pyproject.toml` names it.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Component {
+    ClientApp,
+    ServerApp,
 }
 
 #[derive(Deserialize)]
@@ -47,7 +57,7 @@ enum Answer {
 }
 
 #[derive(Deserialize)]
-pub(super) struct Preloaded {
+pub(crate) struct Preloaded {
     /// Why some libraries will be imported anew for each worker.
     pub obstacle: Option<String>,
     /// Workers that are forked from here on would differ from new processes.
@@ -83,30 +93,39 @@ impl Drop for ForkServer {
 }
 
 impl ForkServer {
-    /// Returns at once, while Python goes on to import flwr.
+    /// For workers. Returns at once, while Python goes on to import flwr.
     pub fn start(options: &WorkerOptions) -> anyhow::Result<Self> {
+        let adjust = |command: &mut Command| _ = command.envs(options.seat.variables());
+        let mut server = Self::spawn(&options.python, &options.env, "client", adjust)?;
+        server.wants_platform = options.shares_output;
+        Ok(server)
+    }
+
+    /// `side` is the folder of the runner's Python that has its `fork_server.py`.
+    pub(crate) fn spawn(
+        python: &Path,
+        env: &AppEnv,
+        side: &str,
+        adjust: impl FnOnce(&mut Command),
+    ) -> anyhow::Result<Self> {
         let sources = TempDir::with_prefix("umbel-").context("cannot make a temporary folder")?;
         runner::write_sources(sources.path()).context("cannot write to a temporary folder")?;
         let (channel, other_end) = Channel::pair()?;
-        let mut command = Command::new(&options.python);
-        command
-            .arg("-u")
-            .arg(sources.path())
-            .arg("client.fork_server")
-            .env("PATH", options.env.path()?);
-        command.envs(options.seat.variables());
+        let mut command = Command::new(python);
+        command.arg("-u").arg(sources.path()).arg(format!("{side}.fork_server"));
+        command.env("PATH", env.path()?).envs(runner::hash_seed());
         command.envs([preload::variable().context("cannot copy the library that apps preload")?]);
         // In a group of its own, it gets no Ctrl-C, and is there to end its workers.
         command.env_remove("UMBEL_TOKEN").process_group(0).stdin(Stdio::from(other_end));
-        let process = command
-            .spawn()
-            .with_context(|| format!("cannot start {}", options.python.display()))?;
+        adjust(&mut command);
+        let process =
+            command.spawn().with_context(|| format!("cannot start {}", python.display()))?;
         Ok(Self {
             channel,
             process,
             sources: Some(sources),
             project: None,
-            wants_platform: options.shares_output,
+            wants_platform: false,
             platform: None,
             imports: Vec::new(),
             obstacle: None,
@@ -145,14 +164,31 @@ impl ForkServer {
         files: &[BorrowedFd<'_>],
     ) -> anyhow::Result<u32> {
         self.may_have_workers = true;
-        match self.ask(&Request::Fork { lifetime }, files).await? {
+        self.ask_for_process(&Request::Fork { lifetime }, files).await
+    }
+
+    /// Returns the shim's process id. It outlasts this fork server.
+    pub(crate) async fn start_shim(&mut self, files: &[BorrowedFd<'_>]) -> anyhow::Result<u32> {
+        self.ask_for_process(&Request::Start {}, files).await
+    }
+
+    async fn ask_for_process(
+        &mut self,
+        request: &Request<'_>,
+        files: &[BorrowedFd<'_>],
+    ) -> anyhow::Result<u32> {
+        match self.ask(request, files).await? {
             Answer::Forked { pid } => Ok(pid),
             _ => bail!("Python did not fork"),
         }
     }
 
-    pub(super) async fn preload(&mut self, imports: &Imports) -> anyhow::Result<Preloaded> {
-        match self.ask(&Request::Preload(imports), &[]).await? {
+    pub(crate) async fn preload(
+        &mut self,
+        imports: &Imports,
+        first_of: Option<Component>,
+    ) -> anyhow::Result<Preloaded> {
+        match self.ask(&Request::Preload { imports, first_of }, &[]).await? {
             Answer::Preloaded(preloaded) => Ok(preloaded),
             _ => bail!("Python did not preload"),
         }

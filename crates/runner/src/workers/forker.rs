@@ -1,8 +1,8 @@
-//! Forks the workers of one seat, for one run.
+//! Forks the workers of seats that are alike, for one run.
 
 use std::{mem, sync::Arc};
 
-use super::{ForkServer, Sharing, WorkerOptions, fork_server::Imports, worker::Worker};
+use super::{Component, ForkServer, Sharing, WorkerOptions, fork_server::Imports, worker::Worker};
 use crate::frames::Project;
 
 pub struct Forker {
@@ -58,10 +58,19 @@ impl Forker {
         self.imports.lock().append(&mut imports);
     }
 
+    /// Imports the ClientApp's libraries before a message needs them. If that fails, the first
+    /// message tries again, and its reply says why. This may be cancelled at any point.
+    pub(super) async fn warm_up(&self) {
+        let servers = &mut *self.servers.lock().await;
+        if let Ok(server) = self.open(servers, Some(Component::ClientApp)).await {
+            (servers.current, servers.is_open) = (Some(server), true);
+        }
+    }
+
     /// This may be cancelled at any point.
     pub(super) async fn fork(&self) -> anyhow::Result<Worker> {
         let servers = &mut *self.servers.lock().await;
-        let mut server = self.open(servers).await?;
+        let mut server = self.open(servers, None).await?;
         if let Some((sharing, platform)) = self.sharing.as_ref().zip(server.platform.take()) {
             sharing.set_platform(platform);
         }
@@ -71,7 +80,11 @@ impl Forker {
     }
 
     /// Takes the fork server out, so that one which is left in the middle of a request is dropped.
-    async fn open(&self, servers: &mut Servers) -> anyhow::Result<ForkServer> {
+    async fn open(
+        &self,
+        servers: &mut Servers,
+        first_of: Option<Component>,
+    ) -> anyhow::Result<ForkServer> {
         let mut obstacle = servers.current.as_ref().and_then(|server| server.obstacle.clone());
         let was_open = mem::take(&mut servers.is_open);
         servers.current.take_if(|server| server.has_ended());
@@ -79,10 +92,10 @@ impl Forker {
             && (was_open || server.open(&self.project).await?)
         {
             let imports = mem::take(&mut *self.imports.lock());
-            if imports.is_empty() || obstacle.is_some() {
+            if imports.is_empty() && first_of.is_none() || obstacle.is_some() {
                 return Ok(server);
             }
-            let (cause, is_unsafe_to_fork) = match server.preload(&imports).await {
+            let (cause, is_unsafe_to_fork) = match server.preload(&imports, first_of).await {
                 Ok(preloaded) => (preloaded.obstacle, preloaded.is_spoilt),
                 Err(error) => (Some(format!("{error:#}")), true),
             };

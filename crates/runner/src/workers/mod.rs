@@ -23,6 +23,7 @@ use serde::{Deserialize, Serialize};
 use umbel_host::{python::environments::AppEnv, resources::Seat};
 
 pub(crate) use self::archive::require_room;
+pub(crate) use self::fork_server::Component;
 pub use self::{
     answerer::{Addressee, Answer, Answerer, Partition, RunFolders},
     archive::{Archive, LIST_SPENT},

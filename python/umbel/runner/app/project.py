@@ -14,7 +14,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-from . import dependencies, tree
+from . import dependencies, first_imports, tree
 
 _App = TypeVar("_App")
 
@@ -48,6 +48,10 @@ class Project:
 
     def run_config(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         return {**dict(_flatten(self._app.get("config", {}))), **overrides}
+
+    def first_imports(self, component: str) -> list[str]:
+        module = str(self._app.get("components", {}).get(component)).partition(":")[0]
+        return first_imports.find(self.folder, module)
 
     def load(self, component: str, kind: type[_App]) -> _App:
         """Import the app's `serverapp` or `clientapp`. This runs the app's own modules."""

@@ -52,14 +52,14 @@ class Server:
 
     def _answers(self, kind: str, request: object, *files: int) -> Iterator[tuple[Any, list[int]]]:
         """Yield the fields and files of each answer. Only replies are followed by more."""
-        own, other = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with contextlib.closing(Channel(own.detach())) as answers:
+        own, other = Channel.pair()
+        with contextlib.closing(own) as answers:
             self._open.add(answers)
             try:
-                with other:
+                with other.socket:
                     if self._is_closed:
                         raise RunOver("the ServerApp was told to end")
-                    self._channel.send(kind, request, other.fileno(), *files)
+                    self._channel.send(kind, request, other.socket.fileno(), *files)
                 while True:
                     kind, answer, received = answers.receive()
                     if kind in ("over", "failed"):

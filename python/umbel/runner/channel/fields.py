@@ -214,8 +214,8 @@ class Assessment(TypedDict):
 # Requests to a fork server and their answers: `crates/runner/src/workers/fork_server.rs`.
 
 Lifetime = Literal["fresh", "warm"]
-# A module's name, the variables that were new when it was imported, and whether the app was still
-# being loaded then.
+# A module's name with any that are imported from it, the variables that were new when it was
+# imported, and whether the app was still being loaded then.
 Import = tuple[str, dict[str, str], bool]
 
 
@@ -227,6 +227,11 @@ class Open(TypedDict):
 
 class Fork(TypedDict):
     lifetime: Lifetime
+
+
+class Preload(TypedDict):
+    imports: list[Import]
+    first_of: Literal["clientapp", "serverapp"] | None
 
 
 class Ready(TypedDict):
@@ -302,10 +307,10 @@ Received = Union[
     tuple[Literal["gathered"], Gathered, list[int]],
     tuple[Literal["assessed"], Assessment, list[int]],
     tuple[Literal["replies"], list[Batch], list[int]],
-    tuple[Literal["done", "exit"], Nothing, list[int]],
+    tuple[Literal["done", "exit", "release", "start"], Nothing, list[int]],
     tuple[Literal["over", "failed"], str, list[int]],
     tuple[Literal["open"], Open, list[int]],
     tuple[Literal["fork"], Fork, list[int]],
-    tuple[Literal["preload"], list[Import], list[int]],
+    tuple[Literal["preload"], Preload, list[int]],
     tuple[Literal["task"], Task, list[int]],
 ]

@@ -129,6 +129,11 @@ class Channel:
         self.socket.settimeout(None)
 
     @classmethod
+    def pair(cls) -> tuple[Channel, Channel]:
+        one, other = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        return cls(one.detach()), cls(other.detach())
+
+    @classmethod
     def from_input(cls) -> Channel:
         """Umbel passes the first channel as standard input, which the app must not see."""
         channel = cls(os.dup(0))

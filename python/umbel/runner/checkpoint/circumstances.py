@@ -21,7 +21,7 @@ _MEASUREMENT = re.compile(
 )
 _MOST_TEXT = 4096
 _EPOCH_SECONDS = 1.6e9, 2.2e9
-_CLOCK_AT_START = time.perf_counter()
+_clock_at_start = time.perf_counter()
 
 
 @functools.lru_cache(4096)
@@ -32,11 +32,14 @@ def names_a_measurement(name: str) -> bool:
 
 def is_clock_reading(value: object) -> bool:
     """Of the clock behind `time.monotonic` and `perf_counter`, which each host starts anew."""
-    return type(value) is float and _CLOCK_AT_START <= value <= time.perf_counter()
+    return type(value) is float and _clock_at_start <= value <= time.perf_counter()
 
 
 class Circumstances:
     def __init__(self, run_id: int) -> None:
+        """Comes before the app is loaded, which may be long after this module was."""
+        global _clock_at_start
+        _clock_at_start = time.perf_counter()
         self._ids = {run_id, os.getpid()}
         self._words = [str(run_id), *filter(lambda name: len(name) > 3, [platform.node()])]
         self._attempt = os.environ.get("UMBEL_ATTEMPT")

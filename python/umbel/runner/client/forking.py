@@ -35,6 +35,10 @@ def _environment_stamp() -> list[int]:
     return [folder.stat().st_mtime_ns for folder in folders if folder.exists()]
 
 
+class Leaving(BaseException):
+    """Takes a child out of the fork server's loop. It has the function to go on with."""
+
+
 class _Opened(NamedTuple):
     project: Project
     preloader: Preloader
@@ -48,26 +52,31 @@ class ForkServer:
         self._channel = channel
         self._opened: _Opened | None = None
         self._stamp = _environment_stamp()
-        # For each worker, the channel on which its exit is told.
-        self._workers: dict[int, Channel] = {}
+        # For each child, the channel on which its exit is told.
+        self._exits: dict[int, Channel] = {}
+        self._workers: set[int] = set()
         self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         # A worker that gets this has been killed from outside, and has not raised an exception.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    def serve(self) -> NoReturn:
+    def serve(self) -> None:
         """Ends when Umbel has, however that happened, and takes the workers along."""
         try:
-            with contextlib.suppress(EOFError, BrokenPipeError):
-                while True:
-                    self._serve_once()
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            for pid in self._workers:
-                _kill_group(pid)
-            os._exit(0)
+            while True:
+                self._serve_once()
+        except Leaving as leaving:
+            (go_on,) = leaving.args
+        except BaseException as error:
+            try:
+                if not isinstance(error, (EOFError, BrokenPipeError)):
+                    traceback.print_exc()
+            finally:
+                for pid in self._workers:
+                    _kill_group(pid)
+                os._exit(0)
+        go_on()
 
     def _serve_once(self) -> None:
         ready, _, _ = select.select([self._channel.socket.fileno(), self._woken], [], [])
@@ -77,21 +86,23 @@ class ForkServer:
         if self._channel.socket.fileno() in ready:
             frame = self._channel.receive()
             try:
-                answer = self._answer(frame)
+                answer = self.answer(frame)
             except Exception as error:
                 traceback.print_exc()
                 answer = "failed", f"{type(error).__name__}: {error}"
             self._channel.send(*answer)
 
-    def _answer(self, frame: fields.Received) -> fields.ForkServerAnswer:
+    def answer(self, frame: fields.Received) -> fields.ForkServerAnswer:
         if frame[0] == "open":
             return self._open(frame[1])
         if frame[0] == "fork":
             return "forked", fields.Forked(pid=self._fork(frame[1]["lifetime"], *frame[2]))
         assert frame[0] == "preload"
         assert self._opened is not None
+        (project, preloader), component = self._opened, frame[1]["first_of"]
+        first = project.first_imports(component) if component else []
         try:
-            obstacle = self._opened.preloader.preload(frame[1])
+            obstacle = preloader.preload([*((it, {}, True) for it in first), *frame[1]["imports"]])
         except Spoilt as spoilt:
             return "preloaded", fields.Preloaded(obstacle=str(spoilt), is_spoilt=True)
         return "preloaded", fields.Preloaded(obstacle=obstacle, is_spoilt=False)
@@ -125,7 +136,7 @@ class ForkServer:
         # Both sides set the group, so that it exists whichever runs first.
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)
-        self._workers[pid] = Channel(exits)
+        self.watch(pid, exits, is_own=True)
         for given_away in (channel, last_traceback, *output):
             os.close(given_away)
         return pid
@@ -135,18 +146,10 @@ class ForkServer:
     ) -> NoReturn:
         status = 1
         try:
-            os.setpgid(0, 0)
-            signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            for inherited in (self._channel, *self._workers.values()):
-                inherited.close()
-            os.close(self._woken)
-            os.close(self._wake)
+            self.part_from_server()
             faulthandler.enable(last_traceback, all_threads=False)
             assert self._opened is not None
             project, preloader = self._opened
-            self._generators.reseed()
-            exiting.disown_finalizers()
             Worker(Channel(channel), project, preloader.watch(), lifetime).serve()
             status = 0
         except SystemExit as ending:
@@ -156,14 +159,34 @@ class ForkServer:
         finally:
             os._exit(status)
 
+    def watch(self, pid: int, exits: int, *, is_own: bool) -> None:
+        """A child that is this process's own ends with it, and takes its group along."""
+        self._exits[pid] = Channel(exits)
+        if is_own:
+            self._workers.add(pid)
+
+    def part_from_server(self) -> None:
+        """In a child."""
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for inherited in (self._channel, *self._exits.values()):
+            inherited.close()
+        os.close(self._woken)
+        os.close(self._wake)
+        self._generators.reseed()
+        exiting.disown_finalizers()
+
     def _reap(self) -> None:
-        for pid in list(self._workers):
+        for pid in list(self._exits):
             # Until the worker is reaped, no other process can have the id of its group.
             if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                _kill_group(pid)
+                if pid in self._workers:
+                    self._workers.remove(pid)
+                    _kill_group(pid)
                 code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
                 with (
-                    contextlib.closing(self._workers.pop(pid)) as exits,
+                    contextlib.closing(self._exits.pop(pid)) as exits,
                     contextlib.suppress(OSError),
                 ):
                     exits.send("Status" if code >= 0 else "Signal", abs(code))

@@ -7,7 +7,6 @@ that is installed as editable, run anew in each worker.
 from __future__ import annotations
 
 import contextlib
-import importlib
 import logging
 import os
 import site
@@ -148,6 +147,8 @@ class Preloader:
         with self._generators.watching():
             obstacle = self._import(imports)
 
+        if unsafe := _UNSAFE.intersection(sys.modules):
+            raise Spoilt(f"{min(unsafe)} is not known to be safe to fork")
         if shared_state() != state:
             raise Spoilt("a library seeds or draws from the global random generators at import")
         # The app's own `logging.basicConfig` would then come second, and do nothing.
@@ -195,7 +196,8 @@ class Preloader:
                     replaced.setdefault(key, os.environ.get(key))
                     os.environ[key] = value
                 try:
-                    importlib.import_module(name)
+                    module, *names = name.split()
+                    __import__(module, fromlist=names)
                 except BaseException as error:
                     raise Spoilt(f"{name} cannot be imported without the app: {error!r}") from error
         finally:

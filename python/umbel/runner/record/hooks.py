@@ -5,6 +5,7 @@ status 0 on a signal. So the runner notes whether the app's main function return
 """
 
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ def _watch_server_app(
 ) -> None:
     from ..compat.on_demand import ServerApp
 
-    reports, pid = recorder.reports, os.getpid()
+    reports, pid, started = recorder.reports, os.getpid(), time.time()
     is_running = False
     wait_for_nodes = None
     if is_simulation:
@@ -64,7 +65,7 @@ def _watch_server_app(
             recorder.finish()
         if (arrays := recorder.latest.model) and model.is_numpy(arrays):
             with reports.guard("the final model was not kept"):
-                model.save(arrays, outputs)
+                model.save(arrays, outputs, started)
         reports.tell("returned")
         return answer
 

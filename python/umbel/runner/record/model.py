@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import time
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +12,6 @@ from typing import IO, Any
 from ..compat import on_demand
 
 NAME = "umbel_final_model"
-_STARTED = time.time()
 _NUMPY_MAGIC = b"\x93NUMPY"
 
 
@@ -46,10 +44,13 @@ def read(path: Path) -> dict[str, bytes]:
         return {name.removesuffix(".npy"): archive.read(name) for name in archive.namelist()}
 
 
-def save(model: dict[str, bytes], folder: Path) -> None:
+def save(model: dict[str, bytes], folder: Path, started: float) -> None:
+    """`started` is the time at which the app was loaded."""
     names = (f"{NAME}{f'_{count}' if count > 1 else ''}.npz" for count in itertools.count(1))
     # What the app wrote to its working directory may become an output as well.
-    name = next(name for name in names if not (folder / name).exists() and not _is_new(Path(name)))
+    name = next(
+        name for name in names if not (folder / name).exists() and not _is_new(Path(name), started)
+    )
     try:
         with (folder / name).open("xb") as file:
             write(model, file)
@@ -60,5 +61,5 @@ def save(model: dict[str, bytes], folder: Path) -> None:
         raise
 
 
-def _is_new(path: Path) -> bool:
-    return path.is_file() and path.stat().st_mtime >= _STARTED
+def _is_new(path: Path, started: float) -> bool:
+    return path.is_file() and path.stat().st_mtime >= started

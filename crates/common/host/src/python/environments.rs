@@ -16,7 +16,7 @@ pub const SERVER_APP: &str = "flwr-serverapp";
 /// The name of the environment on the server's `PATH`.
 const DEFAULT: &str = "default";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct AppEnv {
     pub name: String,
     /// Absolute, since a ServerApp may be started in its output folder.

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    ffi::OsString,
     fmt,
     fs::File,
     io::{self, Read},
@@ -54,6 +55,14 @@ impl fmt::Display for Runner {
             Self::Stock => "stock",
         })
     }
+}
+
+/// The variable that gives a set of strings one order in every attempt and on every worker, unless
+/// the user has chosen another.
+pub fn hash_seed() -> Option<(&'static str, OsString)> {
+    const NAME: &str = "PYTHONHASHSEED";
+    let is_chosen = std::env::var(NAME).is_ok_and(|seed| seed.parse::<u32>().is_ok());
+    (!is_chosen).then(|| (NAME, "1".into()))
 }
 
 /// Python runs the folder as a program, whose first argument names one of its modules.

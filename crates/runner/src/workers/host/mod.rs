@@ -10,10 +10,10 @@ mod outbox;
 mod stopwatch;
 mod work;
 
-use std::{fs::File, os::fd::AsFd, path::PathBuf, sync::Arc, time::Duration};
+use std::{fs::File, future::pending, os::fd::AsFd, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use prost::Message as _;
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
@@ -118,12 +118,18 @@ pub struct HostSettings {
     pub recycle: bool,
 }
 
-/// A seat, with its fork server while no run has that.
-type Seat = (Arc<WorkerOptions>, Option<ForkServer>);
+/// Seats that are alike. They share a fork server, and so import each library once.
+struct Row {
+    options: Arc<WorkerOptions>,
+    /// Their places among the host's.
+    seats: Vec<usize>,
+    /// While no run has it.
+    server: Option<ForkServer>,
+}
 
 impl HostSettings {
-    /// Starts Python for each seat.
-    async fn seats(&self) -> anyhow::Result<Vec<Seat>> {
+    /// Starts Python for them.
+    async fn seats(&self) -> anyhow::Result<Vec<Row>> {
         let env = AppEnv::on_path().context("flwr is not on PATH")?;
         let python = runner::interpreter(&env).await.map_err(|obstacle| anyhow!(obstacle))?;
         let nodes = self.seats.as_ref().map_or(self.plan.nodes, |own| own.end as u32);
@@ -132,14 +138,19 @@ impl HostSettings {
         let first = self.seats.as_ref().map_or(0, |own| own.start);
         ensure!(first < seats.len(), "this host has less room than the job found");
         let lifetime = if self.plan.is_warm { Lifetime::Warm } else { Lifetime::Fresh };
-        let start = |seat| {
+        let mut rows: Vec<Row> = Vec::new();
+        for (place, seat) in seats.drain(first..).enumerate() {
+            if let Some(row) = rows.iter_mut().find(|row| row.options.seat == seat) {
+                row.seats.push(place);
+                continue;
+            }
             let (env, python) = (env.clone(), python.clone());
             let options = WorkerOptions { env, python, lifetime, shares_output: true, seat };
             // If Python cannot start, the first message tries again, and its reply says why.
             let server = ForkServer::start(&options).ok();
-            (Arc::new(options), server)
-        };
-        Ok(seats.drain(first..).map(start).collect())
+            rows.push(Row { options: options.into(), seats: vec![place], server });
+        }
+        Ok(rows)
     }
 
     /// Returns when `stop` is cancelled, or when its only run has ended.
@@ -167,7 +178,7 @@ impl HostSettings {
                 }
             }
         }
-        let servers = seats.into_iter().flatten().filter_map(|(_, server)| server);
+        let servers = seats.into_iter().flatten().filter_map(|row| row.server);
         join_all(servers.map(ForkServer::kill)).await;
         Ok(())
     }
@@ -175,19 +186,20 @@ impl HostSettings {
     async fn serve_run(
         &self,
         pool: Channel,
-        seats: &mut anyhow::Result<Vec<Seat>>,
+        seats: &mut anyhow::Result<Vec<Row>>,
         stop: &CancellationToken,
     ) {
         let serve = async {
             let seats = seats.as_mut().map_err(|error| anyhow!("{error:#}"))?;
-            pool.send(&Event::Ready { workers: seats.len() }, &[]).await?;
+            let workers = seats.iter().map(|row| row.seats.len()).sum();
+            pool.send(&Event::Ready { workers }, &[]).await?;
             let Some(order) = stop.run_until_cancelled(pool.receive()).await else {
                 return Ok(pool.send(&Event::Leaving, &[]).await?);
             };
             let (Order::Begin { folders, states, installs_dependencies }, files) = order? else {
                 return Ok(());
             };
-            let release = seats[0].0.env.release();
+            let release = seats[0].options.env.release();
             let install = move || {
                 let (run, fab) = read_input(files.first())?;
                 let project = Project::new(&flwr::home(release)?, &run, installs_dependencies)?;
@@ -196,13 +208,20 @@ impl HostSettings {
             let (run, project) = blocking(install).await.context("cannot install the app")?;
             let (config, archive) = (self.node_config.clone(), Archive::with_checkpoints(states));
             let answerer = Answerer::new(run.into(), folders, config, archive, STATE_MEMORY)?;
-            let forkers = seats.iter_mut().zip(0..).map(|((options, server), number)| {
-                Forker::new(options.clone(), project.clone(), server.take(), number)
-            });
-            let forkers: Vec<_> = forkers.collect();
-            Work::serve(&pool, answerer, &forkers, self.plan, stop).await;
-            for ((_, server), forker) in seats.iter_mut().zip(forkers) {
-                *server = forker.end().await.filter(|_| !self.recycle);
+            let forkers = Vec::from_iter(seats.iter_mut().map(|Row { options, seats, server }| {
+                Forker::new(options.clone(), project.clone(), server.take(), seats[0] as u32)
+            }));
+            let of_seat = |seat| seats.iter().position(|row| row.seats.contains(&seat));
+            let of_seats =
+                Vec::from_iter((0..workers).filter_map(of_seat).map(|at| forkers[at].clone()));
+            let warm_up = join_all(forkers.iter().map(|forker| forker.warm_up()));
+            tokio::select! {
+                biased;
+                _ = warm_up.then(|_| pending::<()>()) => {}
+                () = Work::serve(&pool, answerer, &of_seats, self.plan, stop) => {}
+            }
+            for (row, forker) in seats.iter_mut().zip(forkers) {
+                row.server = forker.end().await.filter(|_| !self.recycle);
             }
             anyhow::Ok(())
         };

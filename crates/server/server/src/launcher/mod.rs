@@ -24,7 +24,7 @@ use umbel_coordinator::{Claimed, Coordinator};
 use umbel_host::python::environments::AppEnvs;
 use umbel_run_state::{Claimant, RunId};
 pub use umbel_runner::attend::life::Shutdown;
-use umbel_runner::attend::{files::AppFiles, start::StartOptions};
+use umbel_runner::attend::{files::AppFiles, forked::AppForks, start::StartOptions};
 
 const CLAIM_HOLD: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(500);
@@ -55,6 +55,7 @@ pub struct Launcher {
     /// Why the server is shutting down, once it is.
     shutdown: SetOnce<Shutdown>,
     input_hashes: inputs::InputHashes,
+    forks: AppForks,
 }
 
 impl Launcher {
@@ -64,6 +65,7 @@ impl Launcher {
             options,
             shutdown: SetOnce::new(),
             input_hashes: Default::default(),
+            forks: AppForks::default(),
         })
     }
 

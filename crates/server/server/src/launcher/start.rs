@@ -13,11 +13,12 @@ use umbel_runner::attend::{
     mirror::Mirror,
     program::Program,
     shim_handle::Shim,
-    start::Start,
+    start::{Start, StartOptions},
 };
 use umbel_runtime_api::{Runtime, Scope, describe_workplace};
 use umbel_wire::flower::fab::Manifest;
 use umbel_wire::retry::pauses;
+use umbel_wire::umbel::runner::workplace::Folder;
 
 use crate::launcher::{Launcher, used_files::edited_names};
 
@@ -74,10 +75,16 @@ impl Launcher {
             log_limit: self.coordinator.read(|state, _| state.settings().limits.log_bytes).await?,
             restored: edited.map(|file| (file.path.clone(), file.stored.clone())).collect(),
         };
+        // A process is confined when it starts, so such a ServerApp cannot be forked.
+        let is_one_of_many =
+            start.workplace.campaign.is_some() && start.workplace.folder() != Folder::Confined;
+        let StartOptions { installation, withheld, .. } = &self.options.start;
+        let app = program.forkable(&start.run, *installation).filter(|_| is_one_of_many);
         let command = start.prepare(&self.options.start).await?;
         let mirror = files.read::<Mirror>();
         self.write_scope(run, files, &stored, (program.env(), mirror.as_ref())).await?;
-        let shim = Shim::start(command, files, Some(address))?;
+        let fork = async |shim: &_| self.forks.start(app?, shim, files, withheld).await;
+        let shim = Shim::start(command, files, Some(address), fork).await?;
         self.serve(run.id, &shim, listener, stop);
         Ok(shim)
     }
