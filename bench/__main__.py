@@ -16,6 +16,7 @@ from bench.rows import (
     models,
     runner,
     simulation,
+    studies,
 )
 from bench.workspace import MeasurementError
 
@@ -25,7 +26,11 @@ ROWS: dict[str, Row] = {
     "runner": runner.rounds,
     "campaign": runner.campaign,
     "node": runner.node,
+    "replies": runner.replies,
     "simulation": simulation.rounds,
+    "million": simulation.million,
+    "thesis": studies.thesis,
+    "gigabyte": studies.gigabyte,
     "start": footprint.start,
     "round": clients.round_time,
     "message": messages.cost,

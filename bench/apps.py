@@ -77,7 +77,8 @@ def on_runner(runner: str, release: Release, config: str, client: str = NUMPY) -
 
 def on_ray(rounds: int, numbers: int, client: str = NUMPY) -> Measured:
     with Workspace() as workspace:
-        variables = ("env", "RAY_USAGE_STATS_ENABLED=0", f"PYTHONPATH={copy_app(workspace)}")
-        script = ("python", "-P", ROOT / "bench" / "on_ray.py", client, rounds, numbers)
+        app, config = copy_app(workspace, client), {"rounds": rounds, "numbers": numbers}
+        variables = ("env", "RAY_USAGE_STATS_ENABLED=0", f"PYTHONPATH={app}")
+        script = ("python", "-P", ROOT / "bench" / "on_ray.py", app, 2, json.dumps(config))
         command = [*LIMIT, *CUT_OFF, *variables, *script]
         return measurements(workspace.start("ray", command, WITH_RAY_AND_TORCH))

@@ -27,5 +27,5 @@ class Release:
 
 OLD = Release("1.22", "grpc")
 NEW = Release("1.42", "http")
-WITH_RAY_AND_TORCH = Release("1.42", "http", "+simulation+torch")
+WITH_RAY_AND_TORCH = Release("1.42", "http", "+simulation+torch+scikit-learn")
 WITH_PFL = Release("1.42", "http", "+torch+pfl")

@@ -1,17 +1,18 @@
 """Umbel's runner against Flower's own processes and its Ray engine, on two nodes."""
 
+import itertools
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.apps import NUMPY, TORCH, copy_app, measurements, on_ray, on_runner, on_supernodes
-from bench.figure import Figure, Target, less, under
+from bench.apps import LIMIT, NUMPY, TORCH, copy_app, measurements, on_ray, on_runner, on_supernodes
+from bench.figure import Figure, at_most, less, relative, under
 from bench.generator import Measured
 from bench.layout import NEW, OLD, UMBEL, WITH_RAY_AND_TORCH, Release
 from bench.servers import Stock, Umbel
 from bench.workspace import Process, Workspace
 
-_SMALL, _LARGE, _HUGE = 25_000, 12_500_000, 500_000_000
+_SMALL, _LARGE, _HEAVY, _HUGE = 25_000, 12_500_000, 50_000_000, 500_000_000
 _TIMES_FASTER = {OLD: 60, NEW: 100}
 _RUNS = 30
 _IDLE_SECONDS = 30
@@ -61,8 +62,33 @@ def rounds(releases: list[Release]) -> Iterator[Figure]:
         _native("fresh", NEW, 20, _LARGE),
     )
     yield less("Round, NumPy, 50 MB, fresh", NEW.name, " ms", fresh, stock, 5)
-    target = Target("≤ 1.3x Ray's time", fresh <= 1.3 * ray)
-    yield Figure("The same against Ray", NEW.name, " ms", fresh, ray, ray / fresh, target)
+    yield less("The same against Ray", NEW.name, " ms", fresh, ray, 1)
+
+
+def _server_app_models(strategy: str, nodes: int, *, is_legacy: bool) -> float:
+    with Workspace() as workspace:
+        Umbel(workspace, NEW, isolation="subprocess")
+        state, app = ("--dir", workspace.path / "state"), copy_app(workspace)
+        project = app / "pyproject.toml"
+        text = project.read_text().replace("timed.server_app", "timed.heavy")
+        client = "timed.heavy:legacy_client" if is_legacy else f"{NUMPY}:app"
+        project.write_text(text.replace(f"{NUMPY}:app", client))
+        workspace.start("group", [UMBEL, "node", *state, "--virtual", nodes, "--node-cpus=1"], NEW)
+        config = f"strategy='{strategy}' numbers={_HEAVY} is-legacy={str(is_legacy).lower()}"
+        run = [*LIMIT, UMBEL, "run", app, *state, "--min-nodes", nodes, "--wait", "-c", config]
+        return float(measurements(workspace.start("umbel", run, NEW))["peak_mb"]) / (4e-6 * _HEAVY)
+
+
+def replies(_releases: list[Release]) -> Iterator[Figure]:
+    """the ServerApp's memory with a model of 200 MB on 2 and on 20 nodes of a server; flwr 1.42"""
+    for strategy, is_legacy in itertools.product(("FedAvg", "FedAdam"), (False, True)):
+        few, many = (_server_app_models(strategy, it, is_legacy=is_legacy) for it in (2, 20))
+        name = f"{strategy}{' with `server_fn`' * is_legacy}"
+        target = at_most(few, 4, " models") if strategy == "FedAvg" else None
+        yield Figure(
+            f"ServerApp's memory, {name}, 2 nodes", NEW.name, " models", few, target=target
+        )
+        yield relative("The same on 20 nodes", NEW.name, " models", many, few, 1.1)
 
 
 def _campaign_seconds(runner: str, release: Release) -> float:

@@ -1,57 +1,65 @@
-"""Virtual nodes against Flower's Ray engine, a plain loop and pfl, each with two workers."""
+"""Virtual nodes against Flower's Ray engine and pfl, each with two workers."""
 
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 from bench.apps import CUT_OFF, LIMIT, measurements
 from bench.figure import Figure, at_most, less, relative, under
 from bench.generator import Measured
 from bench.layout import NEW, ROOT, UMBEL, WITH_PFL, WITH_RAY_AND_TORCH, Release
+from bench.memory import Peak
 from bench.workspace import Workspace
 
-_APP = ROOT / "bench" / "crowd"
-_TWO_CORES = ("taskset", "--cpu-list", "0,1")
-_LIBRARIES = {"numpy": "NumPy", "torch": "PyTorch"}
-_ROUNDS = 12
-_TRAINING_SECONDS = 0.01
+CROWD = ROOT / "bench" / "crowd"
+TWO_CORES = ("taskset", "--cpu-list", "0,1")
 
 
-def _measure(command: list[object], release: Release) -> Measured:
-    with Workspace() as workspace:
-        shutil.copytree(_APP, workspace.path, dirs_exist_ok=True)
+class _Work(NamedTuple):
+    # As `crowd/task.py` has it.
+    name: str
+    nodes: int
+    title: str
+    times_faster_than_ray: float
+    times_pfl: float
+
+
+_WORKS = (
+    _Work("mlp", 100, "100 clients, MLP, one step", 10, 2.2),
+    _Work("unequal", 1000, "100 of 1,000, unequal sizes", 9, 1.25),
+    _Work("cnn", 1000, "50 of 1,000, CNN", 3, 1.1),
+    _Work("resnet", 20, "20 clients, ResNet-18", 2.7, 1.25),
+)
+
+
+def _measure(command: list[object], release: Release, *, is_legacy: bool = False) -> Measured:
+    with Workspace() as workspace, Peak() as peak:
+        shutil.copytree(CROWD, workspace.path, dirs_exist_ok=True)
+        if is_legacy:
+            project = workspace.path / "pyproject.toml"
+            project.write_text(re.sub(r"\.(\w+_app):app", r".legacy:\1", project.read_text()))
         began = time.monotonic()
-        measured = measurements(workspace.start("crowd", [*LIMIT, *_TWO_CORES, *command], release))
-        return measured | {"first_round_seconds": measured["first_round_end"] - began}
+        measured = measurements(workspace.start("crowd", [*LIMIT, *TWO_CORES, *command], release))
+    first_round = measured["first_round_end"] - began
+    return {"ms": 1000 * measured["seconds_per_round"], "first": first_round, "mb": peak.mb}
 
 
-def _on_umbel(library: str, steps: int = 1, nodes: int = 100) -> Measured:
-    config = f"library='{library}' steps={steps} rounds={_ROUNDS}"
-    command = [UMBEL, "run", ".", "--simulate", nodes, "--node-cpus=1", "-c", config]
-    return _measure(command, WITH_RAY_AND_TORCH)
+def _on_umbel(work: _Work, *, is_legacy: bool = False) -> Measured:
+    command = [UMBEL, "run", ".", "--simulate", work.nodes, "--node-cpus=1"]
+    return _measure(
+        [*command, "-c", f"work='{work.name}'"], WITH_RAY_AND_TORCH, is_legacy=is_legacy
+    )
 
 
-def _elsewhere(way: str, library: str, steps: int = 1) -> Measured:
-    start: list[object] = ["env", "RAY_USAGE_STATS_ENABLED=0", "PYTHONPATH=.", "python"]
+def _elsewhere(work: _Work, way: str) -> Measured:
+    start: list[object] = ["RAY_USAGE_STATS_ENABLED=0", "PYTHONPATH=.", "python"]
     if way == "pfl":
-        start = ["env", "GLOO_SOCKET_IFNAME=lo", "torchrun", "--nproc-per-node=2"]
-    command = [*CUT_OFF, *start, "-m", "crowd.elsewhere", way, library, steps, _ROUNDS]
+        start = ["GLOO_SOCKET_IFNAME=lo", "torchrun", "--nproc-per-node=2"]
+    command = [*CUT_OFF, "env", f"CROWD_WORK={work.name}", *start, "-m", "crowd.elsewhere", way]
     return _measure(command, WITH_PFL if way == "pfl" else WITH_RAY_AND_TORCH)
-
-
-def _ms(measured: Measured) -> float:
-    return 1000 * float(measured["seconds_per_round"])
-
-
-def _steps_for_ten_ms(library: str) -> int:
-    (measured,) = _best(partial(_elsewhere, "calibrate", library, 100))
-    return max(1, round(100 * _TRAINING_SECONDS / float(measured["seconds_per_round"])))
-
-
-def _against(measure: str, own: float, other: float, bound: float | None = None) -> Figure:
-    target = at_most(own / other, bound, "x its time") if bound else None
-    return Figure(measure, NEW.name, " ms", own, other, own / other, target)
 
 
 def _best(*ways: Callable[[], Measured]) -> list[Measured]:
@@ -60,29 +68,32 @@ def _best(*ways: Callable[[], Measured]) -> list[Measured]:
     return [{key: min(a[key], b[key]) for key in a} for a, b in zip(first, second, strict=True)]
 
 
-def _of_library(library: str, name: str) -> Iterator[Figure]:
-    here, elsewhere = partial(_on_umbel, library), partial(_elsewhere, library=library)
-    third = partial(elsewhere, "pfl") if library == "torch" else partial(here, nodes=10_000)
-    own, ray, other = _best(here, partial(elsewhere, "ray"), third)
-    yield less(f"Round of 100, {name}, against Ray", NEW.name, " ms", _ms(own), _ms(ray), 2)
-    first = [each["first_round_seconds"] for each in (own, ray)]
-    yield less("From the command to the end of round 1", NEW.name, " s", first[0], first[1], 3)
-    if library == "torch":
-        yield _against("The round against pfl", _ms(own), _ms(other))
-    else:
-        yield relative("Round of 100 of 10,000", NEW.name, " ms", _ms(other), _ms(own), 1.3)
-        more = other["memory_mb"] - own["memory_mb"]
-        yield under("Its further memory, in all processes", NEW.name, " MB", more, 150)
-
-    steps = _steps_for_ten_ms(library)
-    ways = ["loop", "pfl"] if library == "torch" else ["loop"]
-    others = [partial(elsewhere, way, steps=steps) for way in ways]
-    busy, loop, *pfl = map(_ms, _best(partial(here, steps), *others))
-    yield _against(f"With 10 ms of training ({steps} steps), against a loop", busy, loop, 2)
-    yield from (_against("The same against pfl", busy, each) for each in pfl)
+def _of_work(work: _Work) -> Iterator[Figure]:
+    here, elsewhere = partial(_on_umbel, work), partial(_elsewhere, work)
+    own, legacy, ray, pfl = _best(
+        here, partial(here, is_legacy=True), partial(elsewhere, "ray"), partial(elsewhere, "pfl")
+    )
+    name, against_pfl = NEW.name, own["ms"] / pfl["ms"]
+    yield less(
+        f"{work.title}, against Ray", name, " ms", own["ms"], ray["ms"], work.times_faster_than_ray
+    )
+    target = at_most(against_pfl, work.times_pfl, "x its time")
+    yield Figure("The same against pfl", name, " ms", own["ms"], pfl["ms"], against_pfl, target)
+    yield relative("The same as a `server_fn` app", name, " ms", legacy["ms"], own["ms"], 1.3)
+    yield less("To the end of round 1, against Ray", name, " s", own["first"], ray["first"])
+    yield less("Memory of all processes, against Ray", name, " MB", own["mb"], ray["mb"])
+    yield less("The same against pfl", name, " MB", own["mb"], pfl["mb"])
 
 
 def rounds(_releases: list[Release]) -> Iterator[Figure]:
-    """100 virtual nodes against Ray, a plain loop and pfl, and 100 sampled of 10,000; flwr 1.42"""
-    for library, name in _LIBRARIES.items():
-        yield from _of_library(library, name)
+    """four works with PyTorch against Ray and pfl, in both of Flower's APIs; flwr 1.42"""
+    for work in _WORKS:
+        yield from _of_work(work)
+
+
+def million(_releases: list[Release]) -> Iterator[Figure]:
+    """100 sampled of 1,000,000 virtual nodes; flwr 1.42"""
+    work = _WORKS[0]
+    few, many = _best(partial(_on_umbel, work), partial(_on_umbel, work._replace(nodes=1_000_000)))
+    yield relative("Round of 100 of 1,000,000", NEW.name, " ms", many["ms"], few["ms"], 1.5)
+    yield under("Its further memory", NEW.name, " MB", many["mb"] - few["mb"], 300)

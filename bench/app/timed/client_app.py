@@ -10,12 +10,13 @@ app = ClientApp()
 def train(message: Message, context: Context) -> Message:
     """Each node's update differs, so that no upload can be skipped."""
     partition = int(context.node_config["partition-id"])
-    (weights,) = message.content.array_records["arrays"].to_numpy_ndarrays()
-    weights += 1 + partition
+    layers = message.content.array_records["arrays"].to_numpy_ndarrays()
+    for weights in layers:
+        weights += 1 + partition
     # The mean of this is 0.5 only if both nodes have answered.
     metrics = MetricRecord({"num-examples": 1, "nodes": partition})
     return Message(
-        RecordDict({"arrays": ArrayRecord([weights]), "metrics": metrics}), reply_to=message
+        RecordDict({"arrays": ArrayRecord(layers), "metrics": metrics}), reply_to=message
     )
 
 

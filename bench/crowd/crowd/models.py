@@ -19,6 +19,11 @@ def cnn() -> Any:
     return nn.Sequential(*first, *second, *head)
 
 
+def gigabyte() -> Any:
+    hidden = (nn.Linear(4096, 4096) for _ in range(15))
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 4096), *hidden, nn.Linear(4096, CLASSES))
+
+
 def _normed(inputs: int, outputs: int, size: int, stride: int) -> Any:
     convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs))

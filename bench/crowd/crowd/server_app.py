@@ -1,3 +1,5 @@
+import os
+
 from flwr.app import ArrayRecord, Context, MetricRecord, RecordDict
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
@@ -11,6 +13,7 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     work, stopwatch = task.config_work(context.run_config.get("work")), task.Stopwatch()
+    print(f"The ServerApp is process {os.getpid()}")
 
     def mean_of_all(replies: list[RecordDict], weight: str) -> MetricRecord:
         if len(replies) != work.sampled:

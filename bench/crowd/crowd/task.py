@@ -37,6 +37,7 @@ WORKS = {
     "unequal": Work(models.mlp, (1, 28, 28), 1000, 100, 32, 32, 1.5, 30),
     "cnn": Work(models.cnn, (1, 28, 28), 1000, 50, 20, 100, 0, 10),
     "resnet": Work(models.resnet18, (3, 32, 32), 20, 20, 8, 8, 0, 6),
+    "gigabyte": Work(models.gigabyte, (1, 28, 28), 10, 10, 8, 8, 0, 8),
 }
 
 
