@@ -30,11 +30,24 @@ pub trait Api: Send + Sync + 'static {
     type Caller: Send + Sync + 'static;
     const AUDIENCE: Audience;
 
-    fn admit(&self, call: &Call) -> Result<Self::Caller, Fault>;
+    /// A handler gets only the caller and the request, so the caller holds what the handler needs.
+    fn admit(self: &Arc<Self>, call: &Call) -> Result<Self::Caller, Fault>;
 
     /// For a caller whose credential can end while its call is open.
     fn revocation(&self, _: &Self::Caller) -> Option<Revocation> {
         None
+    }
+}
+
+/// Calls that anyone may make. Their handlers get a copy of the value.
+pub struct Public<T>(pub T);
+
+impl<T: Clone + Send + Sync + 'static> Api for Public<T> {
+    type Caller = T;
+    const AUDIENCE: Audience = Audience::Operator;
+
+    fn admit(self: &Arc<Self>, _: &Call) -> Result<T, Fault> {
+        Ok(self.0.clone())
     }
 }
 

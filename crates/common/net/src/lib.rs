@@ -21,7 +21,7 @@ mod tls;
 pub use call::{Call, Connection, Protocol, add_delay, delay};
 pub use client::{Client, Connector, Ping};
 pub use incoming::Incoming;
-pub use layers::{Api, Revocation, until_revoked};
+pub use layers::{Api, Public, Revocation, until_revoked};
 pub use listener::{Handler, ListenerConfig, bind, serve};
 pub use outgoing::{Body, PageError, Reply, chunks, full, refusal};
 pub use pace::Pause;

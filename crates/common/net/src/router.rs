@@ -67,15 +67,15 @@ impl<A: Api> Routes<A> {
     pub fn unary<Req, Res, F>(
         self,
         rpc: impl Into<Rpc>,
-        handler: impl Fn(Arc<A>, A::Caller, Req) -> F + Copy + Send + Sync + 'static,
+        handler: impl Fn(A::Caller, Req) -> F + Copy + Send + Sync + 'static,
     ) -> Self
     where
         Req: Message + Default + 'static,
         Res: Message + 'static,
         F: Future<Output = Result<Res, Fault>> + Send + 'static,
     {
-        self.replying(rpc, move |api, caller, request| {
-            handler(api, caller, request).map(|result| result.map(|res| Reply::message(&res)))
+        self.replying(rpc, move |caller, request| {
+            handler(caller, request).map(|result| result.map(|res| Reply::message(&res)))
         })
     }
 
@@ -83,16 +83,16 @@ impl<A: Api> Routes<A> {
     pub fn replying<Req, F>(
         self,
         rpc: impl Into<Rpc>,
-        handler: impl Fn(Arc<A>, A::Caller, Req) -> F + Copy + Send + Sync + 'static,
+        handler: impl Fn(A::Caller, Req) -> F + Copy + Send + Sync + 'static,
     ) -> Self
     where
         Req: Message + Default + 'static,
         F: Future<Output = Result<Reply, Fault>> + Send + 'static,
     {
         let Rpc { name, limit } = rpc.into();
-        self.raw(name, move |api, caller, incoming: Incoming| async move {
+        self.raw(name, move |caller, incoming: Incoming| async move {
             let request = incoming.decode(limit).await?;
-            handler(api, caller, request).await
+            handler(caller, request).await
         })
     }
 
@@ -100,16 +100,15 @@ impl<A: Api> Routes<A> {
     pub fn raw<F>(
         self,
         name: &'static str,
-        handler: impl Fn(Arc<A>, A::Caller, Incoming) -> F + Copy + Send + Sync + 'static,
+        handler: impl Fn(A::Caller, Incoming) -> F + Copy + Send + Sync + 'static,
     ) -> Self
     where
         F: Future<Output = Result<Reply, Fault>> + Send + 'static,
     {
-        let api = self.api.clone();
         self.add(
             name,
             Operation::new(service_fn(move |(caller, protocol, incoming)| {
-                handler(api.clone(), caller, incoming)
+                handler(caller, incoming)
                     .map(move |reply| Ok(reply?.into_response(protocol, A::AUDIENCE)))
             })),
         )

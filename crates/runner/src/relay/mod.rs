@@ -51,12 +51,12 @@ struct Joined {
 }
 
 impl Api for Relay {
-    type Caller = ();
+    type Caller = Arc<Self>;
     const AUDIENCE: Audience = Audience::Node;
 
-    fn admit(&self, call: &Call) -> Result<(), Fault> {
+    fn admit(self: &Arc<Self>, call: &Call) -> Result<Arc<Self>, Fault> {
         match call.headers.get(TASK_TOKEN_HEADER).map(|token| digest(token.as_bytes())) {
-            Some(hash) if hash == self.token => Ok(()),
+            Some(hash) if hash == self.token => Ok(self.clone()),
             _ => Err(Fault::new(FaultKind::Unauthenticated, "the caller is not of this job")),
         }
     }
@@ -73,7 +73,7 @@ impl Relay {
         Router::default().with(routes)
     }
 
-    async fn join(self: Arc<Self>, (): (), place: RelayPlace) -> Result<RelayPlace, Fault> {
+    async fn join(self: Arc<Self>, place: RelayPlace) -> Result<RelayPlace, Fault> {
         // The host has restarted, if it still has a run.
         self.joined.lock().remove(&place.host).inspect(|old| old.tunnel.close());
         let listener = Listener::bind(&socket_of(&self.folder, place.host));
@@ -104,11 +104,11 @@ impl Relay {
         Ok(own.tunnel.clone())
     }
 
-    async fn pull(self: Arc<Self>, (): (), place: RelayPlace) -> Result<Chunk, Fault> {
+    async fn pull(self: Arc<Self>, place: RelayPlace) -> Result<Chunk, Fault> {
         Ok(timeout(HOLD, self.tunnel(place)?.read(place)).await.unwrap_or_default())
     }
 
-    async fn push(self: Arc<Self>, (): (), chunk: Chunk) -> Result<Empty, Fault> {
+    async fn push(self: Arc<Self>, chunk: Chunk) -> Result<Empty, Fault> {
         let tunnel = self.tunnel(chunk.place.unwrap_or_default())?;
         // A call that breaks off must not leave a chunk half written.
         let written = tokio::spawn(async move { tunnel.write(chunk).await });

@@ -1,6 +1,6 @@
 //! Who may call. Each group of calls needs a role. Without accounts, everyone is an admin with no name.
 
-use std::{fmt::Display, net::IpAddr, ops::Deref, sync::Arc, time::Duration};
+use std::{fmt::Display, net::IpAddr, sync::Arc, time::Duration};
 
 use http::uri::Authority;
 use umbel_auth::{Account, Accounts, Logins, ProviderLogins};
@@ -75,20 +75,16 @@ pub struct ControlApi {
 }
 
 impl ControlApi {
-    pub fn new(control: &Arc<Control>, needs: Option<AccountRole>) -> Self {
-        Self { control: control.clone(), needs }
+    pub fn new(control: &Arc<Control>, needs: Option<AccountRole>) -> Arc<Self> {
+        Arc::new(Self { control: control.clone(), needs })
     }
 }
 
-impl Deref for ControlApi {
-    type Target = Control;
-
-    fn deref(&self) -> &Control {
-        &self.control
-    }
-}
-
+/// Who calls, and the API that they call.
+#[derive(Clone, derive_more::Deref)]
 pub struct Caller {
+    #[deref]
+    control: Arc<Control>,
     pub protocol: Protocol,
     pub host: IpAddr,
     pub authority: Option<Authority>,
@@ -143,22 +139,24 @@ pub fn routes(
     service: &'static str,
     needs: Option<AccountRole>,
 ) -> Routes<ControlApi> {
-    Routes::new(Arc::new(ControlApi::new(control, needs)), service)
+    Routes::new(ControlApi::new(control, needs), service)
 }
 
 impl Api for ControlApi {
     type Caller = Caller;
     const AUDIENCE: Audience = Audience::Operator;
 
-    fn admit(&self, call: &Call) -> Result<Caller, Fault> {
+    fn admit(self: &Arc<Self>, call: &Call) -> Result<Caller, Fault> {
         let mut caller = Caller {
+            control: self.control.clone(),
             protocol: call.protocol,
             host: call.connection.peer.ip(),
             authority: call.authority.clone(),
             account: None,
         };
-        if let (Some(sign_in), Some(needs)) = (&self.sign_in, self.needs) {
-            let account = sign_in.accounts.authenticate(&self.coordinator, &call.headers)?;
+        if let (Some(sign_in), Some(needs)) = (&self.control.sign_in, self.needs) {
+            let account =
+                sign_in.accounts.authenticate(&self.control.coordinator, &call.headers)?;
             if account.role < needs {
                 let text = format!(
                     "this needs the role {needs}, and account {} has {}",
@@ -172,6 +170,6 @@ impl Api for ControlApi {
     }
 
     fn revocation(&self, caller: &Caller) -> Option<Revocation> {
-        Some(Box::pin(self.coordinator.clone().credential_ended(caller.token()?)))
+        Some(Box::pin(caller.coordinator.clone().credential_ended(caller.token()?)))
     }
 }

@@ -1,6 +1,6 @@
 //! What `umbel campaign` and `umbel metrics` call.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::HashSet, time::Duration};
 
 use prost::Message;
 use umbel_coordinator::NewCampaign;
@@ -15,29 +15,21 @@ use umbel_wire::{
     umbel::*,
 };
 
-use crate::{
-    access::{Caller, ControlApi},
-    figures,
-    runs::run_id,
-};
+use crate::{access::Caller, figures, runs::run_id};
 
 /// Room for a FAB, and the inputs and run configs of a whole campaign.
 pub const SUBMIT_BYTES: usize = MAX_FAB_BYTES + (56 << 20);
 
-pub async fn submit(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: SubmitCampaignRequest,
-) -> Result<Campaign, Fault> {
+pub async fn submit(caller: Caller, request: SubmitCampaignRequest) -> Result<Campaign, Fault> {
     let on_change = FromProto::from_proto(request.changed_app())?;
     let execution = FromProto::from_proto(request.execution.unwrap_or_default())?;
     let name = request.name;
-    control.check_environment(&execution)?;
+    caller.check_environment(&execution)?;
     umbel_wire::check_name("campaign", &name)?;
     if !(1..=MOST_POINTS).contains(&request.configs.len()) {
         return Err(Fault::malformed(format!("a campaign has 1 to {MOST_POINTS} runs")));
     }
-    let known = control
+    let known = caller
         .coordinator
         .read(|state, _| Some(state.campaigns().named(&name).ok()?.owner.clone()));
     if let Some(owner) = known.await? {
@@ -55,7 +47,7 @@ pub async fn submit(
         execution,
         policy: FromProto::from_proto(request.policy.unwrap_or_default())?,
         on_change,
-        confined: control.must_confine(&caller)?,
+        confined: caller.must_confine()?,
         source: PlanSource {
             app_folder: request.app_folder,
             job: request.job,
@@ -75,36 +67,31 @@ pub async fn submit(
         node_config: request.node_config,
         is_warm: request.warm,
     };
-    let release_for = |execution: &state::Execution, manifest: &Manifest| match &control.app_envs {
+    let release_for = |execution: &state::Execution, manifest: &Manifest| match &caller.app_envs {
         Some(known) => known.choose(execution.app_env.as_deref(), manifest).ok()?.0.version(),
         None => request.flwr.clone(),
     };
-    let forecast = control.coordinator.submit_campaign(new, release_for, caller.name()).await?;
+    let forecast = caller.coordinator.submit_campaign(new, release_for, caller.name()).await?;
     if let Some(state::Forecast { runs: total, to_do: queued, time }) = forecast {
         let seconds_left = time.map(|time| time.as_secs_f64());
         return Ok(Campaign { total, queued, seconds_left, ..Campaign::default() });
     }
-    get(control, caller, CampaignRequest { name, ..CampaignRequest::default() }).await
+    get(caller, CampaignRequest { name, ..CampaignRequest::default() }).await
 }
 
 pub async fn stored_app(
-    control: Arc<ControlApi>,
     caller: Caller,
     StoredAppRequest { campaign: name }: StoredAppRequest,
 ) -> Result<StoredApp, Fault> {
-    let known = control.coordinator.read(|state, _| state.campaigns().named(&name).ok().cloned());
+    let known = caller.coordinator.read(|state, _| state.campaigns().named(&name).ok().cloned());
     let Some(record) = known.await? else { return Ok(StoredApp::default()) };
     caller.require_own(record.owner.as_deref(), format!("campaign {name}"), "change")?;
-    let fab = control.coordinator.fab(record.app.fab).await?;
+    let fab = caller.coordinator.fab(record.app.fab).await?;
     Ok(StoredApp { fab: Some(fab), job: record.source.job })
 }
 
-pub async fn get(
-    control: Arc<ControlApi>,
-    _: Caller,
-    request: CampaignRequest,
-) -> Result<Campaign, Fault> {
-    let coordinator = &control.coordinator;
+pub async fn get(caller: Caller, request: CampaignRequest) -> Result<Campaign, Fault> {
+    let coordinator = &caller.coordinator;
     let is_serving = coordinator.is_serving();
     let viewed = coordinator.find(|state, now| {
         let record = state.campaigns().named(&request.name)?;
@@ -143,13 +130,9 @@ pub async fn get(
     Ok(campaign)
 }
 
-pub async fn list(
-    control: Arc<ControlApi>,
-    _: Caller,
-    _: ListCampaignsRequest,
-) -> Result<CampaignList, Fault> {
-    let is_serving = control.coordinator.is_serving();
-    let listed = control.coordinator.read(|state, now| {
+pub async fn list(caller: Caller, _: ListCampaignsRequest) -> Result<CampaignList, Fault> {
+    let is_serving = caller.coordinator.is_serving();
+    let listed = caller.coordinator.read(|state, now| {
         let mut records: Vec<_> = state.campaigns().iter().collect();
         records.sort_by_key(|record| std::cmp::Reverse(record.created_at));
         records.into_iter().map(|record| summary(state, record, is_serving, now)).collect()
@@ -157,12 +140,8 @@ pub async fn list(
     Ok(CampaignList { campaigns: listed.await? })
 }
 
-pub async fn steer(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: SteerCampaignRequest,
-) -> Result<Campaign, Fault> {
-    let (coordinator, name) = (&control.coordinator, &request.name);
+pub async fn steer(caller: Caller, request: SteerCampaignRequest) -> Result<Campaign, Fault> {
+    let (coordinator, name) = (&caller.coordinator, &request.name);
     let command = match request.action() {
         CampaignAction::Pause => CampaignCommand::Pause,
         CampaignAction::Resume => CampaignCommand::Resume,

@@ -15,7 +15,7 @@ use umbel_wire::{
 
 use crate::{
     Control,
-    access::{Caller, ControlApi, routes},
+    access::{Caller, routes},
     federations, flower,
 };
 
@@ -33,13 +33,8 @@ pub fn amend(router: Router, control: &Arc<Control>) -> Router {
     router.with_if(|headers: &HeaderMap| Release::of_caller(headers).is_none(), amended)
 }
 
-async fn list_nodes(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: Empty,
-) -> Result<EarlierListNodesResponse, Fault> {
-    let ListNodesResponse { nodes_info, now } =
-        flower::list_nodes(control, caller, request).await?;
+async fn list_nodes(caller: Caller, request: Empty) -> Result<EarlierListNodesResponse, Fault> {
+    let ListNodesResponse { nodes_info, now } = flower::list_nodes(caller, request).await?;
     let nodes = nodes_info.into_iter().map(|node| EarlierNodeInfo {
         node_id: node.node_id,
         owner_aid: node.owner_aid,
@@ -57,20 +52,17 @@ fn earlier(Federation { name, nodes, runs, description, .. }: Federation) -> Ear
 }
 
 async fn list_federations(
-    control: Arc<ControlApi>,
     caller: Caller,
     request: Empty,
 ) -> Result<EarlierListFederationsResponse, Fault> {
-    let listed = federations::list(control, caller, request).await?.federations;
+    let listed = federations::list(caller, request).await?.federations;
     Ok(EarlierListFederationsResponse { federations: listed.into_iter().map(earlier).collect() })
 }
 
 async fn show_federation(
-    control: Arc<ControlApi>,
     caller: Caller,
     request: FederationRequest,
 ) -> Result<EarlierShowFederationResponse, Fault> {
-    let ShowFederationResponse { federation, now } =
-        federations::show(control, caller, request).await?;
+    let ShowFederationResponse { federation, now } = federations::show(caller, request).await?;
     Ok(EarlierShowFederationResponse { federation: federation.map(earlier), now })
 }

@@ -1,7 +1,5 @@
 //! What a run ran with, for `umbel show` and `umbel pull --code`.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use prost::Message;
 use umbel_coordinator::{defaults_of, store_fault};
@@ -13,13 +11,7 @@ use umbel_wire::{
     umbel::*,
 };
 
-use crate::{
-    Control,
-    access::{Caller, ControlApi},
-    campaigns,
-    runs::run_id,
-    views,
-};
+use crate::{Control, access::Caller, campaigns, runs::run_id, views};
 
 impl Control {
     /// The run's FAB, and its config with that app's defaults.
@@ -48,20 +40,16 @@ impl Control {
     }
 }
 
-pub async fn get(
-    control: Arc<ControlApi>,
-    _: Caller,
-    request: RunRequest,
-) -> Result<Evidence, Fault> {
-    let view = control.coordinator.run(run_id(&request.run)?).await?;
-    let (record, history) = (&view.record, control.coordinator.history());
+pub async fn get(caller: Caller, request: RunRequest) -> Result<Evidence, Fault> {
+    let view = caller.coordinator.run(run_id(&request.run)?).await?;
+    let (record, history) = (&view.record, caller.coordinator.history());
     let platforms = history.platforms(record.id).await.map_err(store_fault)?;
     Ok(Evidence {
-        config: Some(control.app_of(record).await?.1),
+        config: Some(caller.app_of(record).await?.1),
         checkout: record.options.checkout.as_ref().map(ToProto::to_proto),
         job: record.job.clone(),
         nodes: record.nodes,
-        fingerprint: control
+        fingerprint: caller
             .fingerprint_of(record)
             .await?
             .map(|(_, own)| campaigns::fingerprint(&own)),
@@ -70,17 +58,13 @@ pub async fn get(
     })
 }
 
-pub async fn code(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: RunRequest,
-) -> Result<Code, Fault> {
-    let (coordinator, history) = (&control.coordinator, control.coordinator.history());
+pub async fn code(caller: Caller, request: RunRequest) -> Result<Code, Fault> {
+    let (coordinator, history) = (&caller.coordinator, caller.coordinator.history());
     let run = coordinator.run(run_id(&request.run)?).await?.record;
     caller.require_may_pull(&run, "code")?;
-    let (fab, config) = control.app_of(&run).await?;
+    let (fab, config) = caller.app_of(&run).await?;
     let mut code = Code { fab, config: Some(config), ..Code::default() };
-    let Some((campaign, fingerprint)) = control.fingerprint_of(&run).await? else {
+    let Some((campaign, fingerprint)) = caller.fingerprint_of(&run).await? else {
         return Ok(Code { is_forgotten: run.options.campaign.is_some(), ..code });
     };
     let packed = file_names(&code.fab).map_err(|error| Fault::new(FaultKind::BadApp, error))?;

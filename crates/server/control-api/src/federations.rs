@@ -1,16 +1,10 @@
 //! What `flwr federation` calls.
 
-use std::sync::Arc;
-
 use umbel_messages::{FEDERATION, federation_id, federation_name};
 use umbel_run_state::{FederationChange, FederationRecord, NodeId, Simulation, State};
 use umbel_wire::{Fault, FaultKind, flower::*};
 
-use crate::{
-    Control,
-    access::{Caller, ControlApi},
-    flower_views::node_info,
-};
+use crate::{access::Caller, flower_views::node_info};
 
 /// Of the newest so many runs, a federation shows its own.
 const RECENT_RUNS: u64 = 1000;
@@ -30,12 +24,8 @@ fn outline(state: &State, record: Option<&FederationRecord>) -> Federation {
     }
 }
 
-pub async fn list(
-    control: Arc<ControlApi>,
-    _: Caller,
-    _: Empty,
-) -> Result<ListFederationsResponse, Fault> {
-    let listed = control.coordinator.read(|state, _| {
+pub async fn list(caller: Caller, _: Empty) -> Result<ListFederationsResponse, Fault> {
+    let listed = caller.coordinator.read(|state, _| {
         let mut named: Vec<_> =
             state.nodes().federations().iter().map(|record| outline(state, Some(record))).collect();
         named.sort_by(|a, b| a.name.cmp(&b.name));
@@ -45,11 +35,10 @@ pub async fn list(
 }
 
 pub async fn show(
-    control: Arc<ControlApi>,
-    _: Caller,
+    caller: Caller,
     request: FederationRequest,
 ) -> Result<ShowFederationResponse, Fault> {
-    let (coordinator, name) = (&control.coordinator, federation_name(&request.federation_name));
+    let (coordinator, name) = (&caller.coordinator, federation_name(&request.federation_name));
     let shown = coordinator.find(|state, _| {
         let record = name.map(|name| state.nodes().federations().named(name)).transpose()?;
         let members = state.nodes().listed().map(|node| &node.record);
@@ -65,7 +54,6 @@ pub async fn show(
 }
 
 pub async fn create(
-    control: Arc<ControlApi>,
     caller: Caller,
     request: CreateFederationRequest,
 ) -> Result<CreateFederationResponse, Fault> {
@@ -81,47 +69,40 @@ pub async fn create(
             "a description is one line of at most {LONGEST_DESCRIPTION} bytes, without square brackets"
         )));
     }
-    let (coordinator, simulation) = (&control.coordinator, simulation.then(Simulation::usual));
+    let (coordinator, simulation) = (&caller.coordinator, simulation.then(Simulation::usual));
     coordinator.create_federation(name, description, simulation, caller.name()).await?;
     let created = coordinator
         .find(|state, _| Ok(outline(state, Some(state.nodes().federations().named(name)?))));
     Ok(CreateFederationResponse { federation: Some(created.await?) })
 }
 
-pub async fn archive(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: FederationRequest,
-) -> Result<Empty, Fault> {
-    change(&control, &caller, &request.federation_name, FederationChange::Archive).await
+pub async fn archive(caller: Caller, request: FederationRequest) -> Result<Empty, Fault> {
+    change(&caller, &request.federation_name, FederationChange::Archive).await
 }
 
 pub async fn configure_simulation(
-    control: Arc<ControlApi>,
     caller: Caller,
     request: ConfigureSimulationRequest,
 ) -> Result<FederationRequest, Fault> {
     let name = federation_name(&request.federation_name);
     let changes = umbel_messages::simulation(request.config.unwrap_or_default())?;
-    require_own(&control, &caller, name).await?;
-    control.coordinator.configure_simulation(name, changes, caller.name()).await?;
+    require_own(&caller, name).await?;
+    caller.coordinator.configure_simulation(name, changes, caller.name()).await?;
     Ok(FederationRequest { federation_name: federation_id(name) })
 }
 
 pub async fn add_node(
-    control: Arc<ControlApi>,
     caller: Caller,
     FederationNodeRequest { federation_name, node_id }: FederationNodeRequest,
 ) -> Result<Empty, Fault> {
-    change(&control, &caller, &federation_name, FederationChange::Add(NodeId(node_id))).await
+    change(&caller, &federation_name, FederationChange::Add(NodeId(node_id))).await
 }
 
 pub async fn remove_node(
-    control: Arc<ControlApi>,
     caller: Caller,
     FederationNodeRequest { federation_name, node_id }: FederationNodeRequest,
 ) -> Result<Empty, Fault> {
-    change(&control, &caller, &federation_name, FederationChange::Remove(NodeId(node_id))).await
+    change(&caller, &federation_name, FederationChange::Remove(NodeId(node_id))).await
 }
 
 fn own_name(id: &str) -> Result<&str, Fault> {
@@ -130,8 +111,8 @@ fn own_name(id: &str) -> Result<&str, Fault> {
 }
 
 /// The default federation is nobody's.
-async fn require_own(control: &Control, caller: &Caller, name: Option<&str>) -> Result<(), Fault> {
-    let owner = control.coordinator.find(|state, _| {
+async fn require_own(caller: &Caller, name: Option<&str>) -> Result<(), Fault> {
+    let owner = caller.coordinator.find(|state, _| {
         Ok(name
             .map(|name| state.nodes().federations().named(name))
             .transpose()?
@@ -144,13 +125,8 @@ async fn require_own(control: &Control, caller: &Caller, name: Option<&str>) -> 
     )
 }
 
-async fn change(
-    control: &Control,
-    caller: &Caller,
-    id: &str,
-    change: FederationChange,
-) -> Result<Empty, Fault> {
+async fn change(caller: &Caller, id: &str, change: FederationChange) -> Result<Empty, Fault> {
     let name = own_name(id)?;
-    require_own(control, caller, Some(name)).await?;
-    control.coordinator.change_federation(name, change, caller.name()).await.map(|()| Empty {})
+    require_own(caller, Some(name)).await?;
+    caller.coordinator.change_federation(name, change, caller.name()).await.map(|()| Empty {})
 }

@@ -14,7 +14,7 @@ use umbel_wire::{
 
 use crate::{
     Control,
-    access::{Caller, ControlApi, routes},
+    access::{Caller, routes},
     federations, flower_logs,
     flower_views::{node_info, reword},
     runs::SUBMIT_BYTES,
@@ -50,11 +50,7 @@ pub fn router(control: &Arc<Control>) -> Router {
     Router::default().with(anyone).with(viewers).with(submitters).with(admins)
 }
 
-async fn start_run(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: StartRunRequest,
-) -> Result<StartRunResponse, Fault> {
+async fn start_run(caller: Caller, request: StartRunRequest) -> Result<StartRunResponse, Fault> {
     let unsupported = |text: &str| Err(Fault::new(FaultKind::Unsupported, text));
     if !request.app_spec.is_empty() {
         return unsupported(
@@ -68,7 +64,7 @@ async fn start_run(
     let placement = Placement { federation: federation.map(Into::into), ..Placement::default() };
     let config = umbel_messages::config(request.override_config)?;
     // Other runs have no use for these bytes, which mean something else to earlier releases.
-    let simulates = control.coordinator.read(|state, _| {
+    let simulates = caller.coordinator.read(|state, _| {
         state.nodes().federations().simulation(federation, state.settings()).is_some()
     });
     let overrides =
@@ -76,7 +72,7 @@ async fn start_run(
     let execution = Execution { simulation: overrides.transpose()?, app_env: None };
     let options = RunOptions { placement, execution, ..RunOptions::default() };
     let fab = request.fab.unwrap_or_default().content;
-    let RunId(id) = control.submit(&caller, fab, config, options, Checkpointing::On).await?;
+    let RunId(id) = caller.submit(fab, config, options, Checkpointing::On).await?;
     Ok(StartRunResponse {
         run_id: Some(id),
         series_id: Some(id),
@@ -91,21 +87,13 @@ fn simulation_overrides(bytes: &[u8]) -> Result<umbel_run_state::Simulation, Fau
     )
 }
 
-async fn stop_run(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: StopRunRequest,
-) -> Result<SuccessResponse, Fault> {
-    control.stop(&caller, RunId(request.run_id)).await.map_err(reword(caller.protocol))?;
+async fn stop_run(caller: Caller, request: StopRunRequest) -> Result<SuccessResponse, Fault> {
+    caller.stop(RunId(request.run_id)).await.map_err(reword(caller.protocol))?;
     Ok(SuccessResponse { success: true })
 }
 
-async fn list_runs(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: ListRunsRequest,
-) -> Result<ListRunsResponse, Fault> {
-    let coordinator = &control.coordinator;
+async fn list_runs(caller: Caller, request: ListRunsRequest) -> Result<ListRunsResponse, Fault> {
+    let coordinator = &caller.coordinator;
     let limit = request.limit.or((caller.protocol == Protocol::Http).then_some(USUAL_LIMIT));
     let runs = match request.run_id {
         Some(id) => vec![coordinator.run(RunId(id)).await.map_err(reword(caller.protocol))?],
@@ -122,12 +110,8 @@ async fn list_runs(
     Ok(ListRunsResponse { run_dict: entries.collect(), now: coordinator.now().iso() })
 }
 
-pub async fn list_nodes(
-    control: Arc<ControlApi>,
-    _: Caller,
-    _: Empty,
-) -> Result<ListNodesResponse, Fault> {
-    let response = control.coordinator.read(|state, now| ListNodesResponse {
+pub async fn list_nodes(caller: Caller, _: Empty) -> Result<ListNodesResponse, Fault> {
+    let response = caller.coordinator.read(|state, now| ListNodesResponse {
         nodes_info: state.nodes().listed().map(|node| node_info(&node.record)).collect(),
         now: now.iso(),
     });
@@ -135,7 +119,6 @@ pub async fn list_nodes(
 }
 
 async fn register_node(
-    control: Arc<ControlApi>,
     caller: Caller,
     request: RegisterNodeRequest,
 ) -> Result<RegisterNodeResponse, Fault> {
@@ -143,17 +126,13 @@ async fn register_node(
     request.name.as_deref().map(|name| umbel_wire::check_name("node", name)).transpose()?;
     let labels = request.location.into_iter().map(|place| ("location".to_owned(), place)).collect();
     let key = KeyId(key.fingerprint());
-    let id = control.coordinator.enrol_node(key, request.name, labels, caller.name()).await?;
+    let id = caller.coordinator.enrol_node(key, request.name, labels, caller.name()).await?;
     Ok(RegisterNodeResponse { node_id: Some(id.0) })
 }
 
-async fn unregister_node(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    node: Node,
-) -> Result<Empty, Fault> {
+async fn unregister_node(caller: Caller, node: Node) -> Result<Empty, Fault> {
     let node = node.node_id.to_string();
-    control
+    caller
         .coordinator
         .command_node(&node, NodeCommand::Remove, caller.name())
         .await

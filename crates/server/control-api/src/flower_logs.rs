@@ -3,8 +3,6 @@
 //! `flwr log --show` prints only the first message of the stream, so that message holds the whole
 //! backlog. It is encoded as it is sent, and is never in memory at once.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use prost::{
@@ -19,10 +17,7 @@ use umbel_wire::{
     flower::{StreamLogsRequest, StreamLogsResponse},
 };
 
-use crate::{
-    access::{Caller, ControlApi},
-    flower_views::reword,
-};
+use crate::{access::Caller, flower_views::reword};
 
 /// The number of the field `log_output`.
 const LOG_OUTPUT: u32 = 1;
@@ -31,15 +26,11 @@ fn response(log_output: String, at: Time) -> StreamLogsResponse {
     StreamLogsResponse { log_output, latest_timestamp: at.seconds() }
 }
 
-pub async fn stream(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: StreamLogsRequest,
-) -> Result<Reply, Fault> {
+pub async fn stream(caller: Caller, request: StreamLogsRequest) -> Result<Reply, Fault> {
     let (run, after) = (RunId(request.run_id), Time::from_seconds(request.after_timestamp));
     let Backlog { bytes, until, text } =
-        control.coordinator.log_backlog(run, after).await.map_err(reword(caller.protocol))?;
-    let later = control.coordinator.log(run, until, true).await.map_err(reword(caller.protocol))?;
+        caller.coordinator.log_backlog(run, after).await.map_err(reword(caller.protocol))?;
+    let later = caller.coordinator.log(run, until, true).await.map_err(reword(caller.protocol))?;
     let later = later.map_ok(|chunk| response(chunk.text, chunk.at));
     if bytes == 0 {
         return Ok(Reply::stream(later));

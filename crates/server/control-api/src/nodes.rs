@@ -1,7 +1,5 @@
 //! What `umbel nodes` calls.
 
-use std::sync::Arc;
-
 use umbel_auth::parse_key_list;
 use umbel_coordinator::{NodeCommand, store_fault};
 use umbel_run_state::{KeyId, NodeId};
@@ -10,19 +8,10 @@ use umbel_wire::{
     umbel::{AddNodeRequest, LabelNodeRequest, ListNodesRequest, Node, NodeList, NodeRequest},
 };
 
-use crate::{
-    Control,
-    access::{Caller, ControlApi},
-    views,
-    why::find_node,
-};
+use crate::{access::Caller, views, why::find_node};
 
-pub async fn list(
-    control: Arc<ControlApi>,
-    _: Caller,
-    request: ListNodesRequest,
-) -> Result<NodeList, Fault> {
-    let coordinator = &control.coordinator;
+pub async fn list(caller: Caller, request: ListNodesRequest) -> Result<NodeList, Fault> {
+    let coordinator = &caller.coordinator;
     let live = coordinator
         .read(|state, _| state.nodes().listed().map(|node| views::node(state, node)).collect());
     let mut nodes: Vec<Node> = live.await?;
@@ -36,11 +25,7 @@ pub async fn list(
     Ok(NodeList { nodes })
 }
 
-pub async fn add(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: AddNodeRequest,
-) -> Result<Node, Fault> {
+pub async fn add(caller: Caller, request: AddNodeRequest) -> Result<Node, Fault> {
     let keys = parse_key_list(&request.public_key).map_err(Fault::malformed)?;
     let [key] = &keys[..] else {
         return Err(Fault::malformed(format!(
@@ -51,53 +36,35 @@ pub async fn add(
     request.name.as_deref().map(|name| umbel_wire::check_name("node", name)).transpose()?;
     let key = KeyId(key.fingerprint());
     let id =
-        control.coordinator.enrol_node(key, request.name, request.labels, caller.name()).await?;
-    describe(&control, id).await
+        caller.coordinator.enrol_node(key, request.name, request.labels, caller.name()).await?;
+    describe(&caller, id).await
 }
 
 pub async fn drain(
-    control: Arc<ControlApi>,
     caller: Caller,
     NodeRequest { node, reason }: NodeRequest,
 ) -> Result<Node, Fault> {
     let reason = if reason.is_empty() { "an operator drained it".to_owned() } else { reason };
-    command(&control, &caller, &node, NodeCommand::Drain(reason)).await
+    command(&caller, &node, NodeCommand::Drain(reason)).await
 }
 
-pub async fn resume(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: NodeRequest,
-) -> Result<Node, Fault> {
-    command(&control, &caller, &request.node, NodeCommand::Resume).await
+pub async fn resume(caller: Caller, request: NodeRequest) -> Result<Node, Fault> {
+    command(&caller, &request.node, NodeCommand::Resume).await
 }
 
-pub async fn label(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: LabelNodeRequest,
-) -> Result<Node, Fault> {
-    command(&control, &caller, &request.node, NodeCommand::Label(request.labels)).await
+pub async fn label(caller: Caller, request: LabelNodeRequest) -> Result<Node, Fault> {
+    command(&caller, &request.node, NodeCommand::Label(request.labels)).await
 }
 
-pub async fn remove(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: NodeRequest,
-) -> Result<Node, Fault> {
-    command(&control, &caller, &request.node, NodeCommand::Remove).await
+pub async fn remove(caller: Caller, request: NodeRequest) -> Result<Node, Fault> {
+    command(&caller, &request.node, NodeCommand::Remove).await
 }
 
-async fn command(
-    control: &Control,
-    caller: &Caller,
-    node: &str,
-    command: NodeCommand,
-) -> Result<Node, Fault> {
-    describe(control, control.coordinator.command_node(node, command, caller.name()).await?).await
+async fn command(caller: &Caller, node: &str, command: NodeCommand) -> Result<Node, Fault> {
+    describe(caller, caller.coordinator.command_node(node, command, caller.name()).await?).await
 }
 
-async fn describe(control: &Control, id: NodeId) -> Result<Node, Fault> {
-    let node = find_node(&control.coordinator, &id.to_string()).await?;
-    control.coordinator.read(|state, _| views::node(state, &node)).await
+async fn describe(caller: &Caller, id: NodeId) -> Result<Node, Fault> {
+    let node = find_node(&caller.coordinator, &id.to_string()).await?;
+    caller.coordinator.read(|state, _| views::node(state, &node)).await
 }

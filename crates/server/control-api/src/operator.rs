@@ -16,13 +16,12 @@ use umbel_wire::{
 
 use crate::{
     Control,
-    access::{Caller, ControlApi, routes},
+    access::{Caller, routes},
     campaigns, dashboard, evidence, figures, nodes, runs, sign_in, storage, why,
 };
 
 pub fn router(control: &Arc<Control>) -> Router {
-    let service = Service(Arc::new(ControlApi::new(control, None)));
-    let server = OperatorServer::new(service).max_decoding_message_size(campaigns::SUBMIT_BYTES);
+    let server = OperatorServer::new(Service).max_decoding_message_size(campaigns::SUBMIT_BYTES);
     let needing = |role| routes(control, SERVICE_NAME, role);
     let viewers = [
         "GetRun",
@@ -82,7 +81,7 @@ pub fn identify(instance: &str, request: GetServerRequest) -> Result<Server, Fau
     Ok(Server { instance: instance.to_owned(), version: version.to_owned(), revision: REVISION })
 }
 
-struct Service(Arc<ControlApi>);
+struct Service;
 
 type RpcResult<M> = Result<Response<M>, Status>;
 
@@ -96,19 +95,20 @@ macro_rules! handlers {
         #[tonic::async_trait]
         impl Operator for Service {
             async fn get_server(&self, request: Request<GetServerRequest>) -> RpcResult<Server> {
-                Ok(Response::new(identify(&self.0.instance, request.into_inner())?))
+                let (caller, message) = admitted::<Caller, _>(request);
+                Ok(Response::new(identify(&caller.instance, message)?))
             }
 
             $(async fn $call(&self, request: Request<$request>) -> RpcResult<$answer> {
                 let (caller, message) = admitted::<Caller, _>(request);
-                Ok(Response::new($handler(self.0.clone(), caller, message).await?))
+                Ok(Response::new($handler(caller, message).await?))
             })+
 
             $(type $stream = BoxStream<$item>;
 
             async fn $opener(&self, request: Request<$opening>) -> RpcResult<BoxStream<$item>> {
                 let (caller, message) = admitted::<Caller, _>(request);
-                let items = $source(self.0.clone(), caller, message).await?;
+                let items = $source(caller, message).await?;
                 Ok(Response::new(Box::pin(items.err_into::<Status>()) as BoxStream<$item>))
             })+
         }

@@ -1,6 +1,6 @@
 //! Submitting, following and stopping runs.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use umbel_coordinator::{Checkpointing, store_fault};
@@ -15,11 +15,7 @@ use umbel_wire::{
     },
 };
 
-use crate::{
-    Control,
-    access::{Caller, ControlApi},
-    node_logs, views,
-};
+use crate::{access::Caller, node_logs, views};
 
 /// Room for a FAB and its run config.
 pub const SUBMIT_BYTES: usize = MAX_FAB_BYTES + (1 << 20);
@@ -37,24 +33,23 @@ pub fn limit(count: u32) -> Option<u64> {
     (count > 0).then_some(count.into())
 }
 
-impl Control {
+impl Caller {
     pub(crate) async fn submit(
         &self,
-        caller: &Caller,
         fab: bytes::Bytes,
         config: RunConfig,
         options: RunOptions,
         checkpointing: Checkpointing,
     ) -> Result<RunId, Fault> {
         self.check_environment(&options.execution)?;
-        let options = RunOptions { confined: self.must_confine(caller)?, ..options };
-        self.coordinator.submit_run(fab, config, options, checkpointing, caller.name()).await
+        let options = RunOptions { confined: self.must_confine()?, ..options };
+        self.coordinator.submit_run(fab, config, options, checkpointing, self.name()).await
     }
 
     /// Whether the caller's code is to be confined. It is refused if the server cannot do that.
-    pub(crate) fn must_confine(&self, caller: &Caller) -> Result<bool, Fault> {
+    pub(crate) fn must_confine(&self) -> Result<bool, Fault> {
         match &self.cannot_confine {
-            _ if caller.is_admin() => Ok(false),
+            _ if self.is_admin() => Ok(false),
             Some(reason) => Err(Fault::new(FaultKind::Forbidden, reason)),
             None => Ok(true),
         }
@@ -74,20 +69,16 @@ impl Control {
         Err(Fault::new(FaultKind::BadApp, text))
     }
 
-    pub(crate) async fn stop(&self, caller: &Caller, run: RunId) -> Result<(), Fault> {
-        if !caller.is_admin() {
+    pub(crate) async fn stop(&self, run: RunId) -> Result<(), Fault> {
+        if !self.is_admin() {
             let owner = self.coordinator.run(run).await?.record.owner;
-            caller.require_own(owner.as_deref(), format!("run {run}"), "stop")?;
+            self.require_own(owner.as_deref(), format!("run {run}"), "stop")?;
         }
-        self.coordinator.stop(run, caller.name()).await
+        self.coordinator.stop(run, self.name()).await
     }
 }
 
-pub async fn submit(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: SubmitRunRequest,
-) -> Result<Run, Fault> {
+pub async fn submit(caller: Caller, request: SubmitRunRequest) -> Result<Run, Fault> {
     let config = RunConfig::from_proto(request.config.unwrap_or_default())?;
     let options = RunOptions {
         placement: FromProto::from_proto(request.placement.unwrap_or_default())?,
@@ -96,84 +87,67 @@ pub async fn submit(
         ..RunOptions::default()
     };
     let checkpointing = if request.no_resume { Checkpointing::Off } else { Checkpointing::On };
-    let submitted = control.submit(&caller, request.fab, config, options, checkpointing);
-    describe(&control, submitted.await?).await
+    let submitted = caller.submit(request.fab, config, options, checkpointing);
+    describe(&caller, submitted.await?).await
 }
 
-pub async fn resume(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: ResumeRunRequest,
-) -> Result<Run, Fault> {
+pub async fn resume(caller: Caller, request: ResumeRunRequest) -> Result<Run, Fault> {
     let course = match (request.with_other_nodes, request.start_over) {
         (false, false) => Course::GoOn,
         (true, false) => Course::GoOnWithOtherNodes,
         (false, true) => Course::StartOver("--start-over was given".to_owned()),
         (true, true) => return Err(Fault::malformed("a run cannot both go on and start over")),
     };
-    let run = control.coordinator.run(run_id(&request.run)?).await?.record;
+    let run = caller.coordinator.run(run_id(&request.run)?).await?.record;
     caller.require_own(run.owner.as_deref(), format!("run {}", run.id), "resume")?;
     // The code of an admin who has since become a submitter would run unconfined.
-    if control.must_confine(&caller)? && !run.options.confined {
+    if caller.must_confine()? && !run.options.confined {
         let text = format!("run {} was an admin's, so only an admin can resume it", run.id);
         return Err(Fault::new(FaultKind::Forbidden, text));
     }
-    control.check_environment(&run.options.execution)?;
-    describe(&control, control.coordinator.resume_run(run.id, course, caller.name()).await?).await
+    caller.check_environment(&run.options.execution)?;
+    describe(&caller, caller.coordinator.resume_run(run.id, course, caller.name()).await?).await
 }
 
-async fn describe(control: &Control, run: RunId) -> Result<Run, Fault> {
-    control.coordinator.run(run).await.map(views::run)
+async fn describe(caller: &Caller, run: RunId) -> Result<Run, Fault> {
+    caller.coordinator.run(run).await.map(views::run)
 }
 
-pub async fn get(control: Arc<ControlApi>, _: Caller, request: RunRequest) -> Result<Run, Fault> {
-    describe(&control, run_id(&request.run)?).await
+pub async fn get(caller: Caller, request: RunRequest) -> Result<Run, Fault> {
+    describe(&caller, run_id(&request.run)?).await
 }
 
-pub async fn list(
-    control: Arc<ControlApi>,
-    _: Caller,
-    request: ListRunsRequest,
-) -> Result<RunList, Fault> {
-    let runs = control.coordinator.runs(limit(request.limit), 0).await?;
+pub async fn list(caller: Caller, request: ListRunsRequest) -> Result<RunList, Fault> {
+    let runs = caller.coordinator.runs(limit(request.limit), 0).await?;
     Ok(RunList { runs: runs.into_iter().map(views::run).collect() })
 }
 
-pub async fn find(
-    control: Arc<ControlApi>,
-    _: Caller,
-    request: FindRunsRequest,
-) -> Result<RunIds, Fault> {
-    let ids = control.coordinator.history().run_ids(run_id(&request.prefix)?.0, MOST_FOUND).await;
+pub async fn find(caller: Caller, request: FindRunsRequest) -> Result<RunIds, Fault> {
+    let ids = caller.coordinator.history().run_ids(run_id(&request.prefix)?.0, MOST_FOUND).await;
     let ids = ids.map_err(store_fault)?.into_iter().map(|id| id.to_string());
     // A number with a zero in front begins no id.
     Ok(RunIds { ids: ids.filter(|id| id.starts_with(&request.prefix)).collect() })
 }
 
-pub async fn stop(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: RunRequest,
-) -> Result<Run, Fault> {
+pub async fn stop(caller: Caller, request: RunRequest) -> Result<Run, Fault> {
     let id = run_id(&request.run)?;
-    match control.stop(&caller, id).await {
+    match caller.stop(id).await {
         Err(fault) if fault.kind != FaultKind::AlreadyFinished => Err(fault),
-        _ => describe(&control, id).await,
+        _ => describe(&caller, id).await,
     }
 }
 
-pub async fn wait(control: Arc<ControlApi>, _: Caller, request: RunRequest) -> Result<Run, Fault> {
+pub async fn wait(caller: Caller, request: RunRequest) -> Result<Run, Fault> {
     let id = run_id(&request.run)?;
-    control.coordinator.has_ended(id, WAIT_HOLD).await?;
-    describe(&control, id).await
+    caller.coordinator.has_ended(id, WAIT_HOLD).await?;
+    describe(&caller, id).await
 }
 
 pub async fn read_log(
-    control: Arc<ControlApi>,
     caller: Caller,
     ReadLogRequest { run, after, follow, node }: ReadLogRequest,
 ) -> Result<impl Stream<Item = Result<LogChunk, Fault>>, Fault> {
-    let (coordinator, run) = (&control.coordinator, run_id(&run)?);
+    let (coordinator, run) = (&caller.coordinator, run_id(&run)?);
     if let Some(node) = node {
         caller.require_may_pull(&coordinator.run(run).await?.record, "nodes' output")?;
         return Ok(node_logs::read(coordinator.clone(), run, (&node, after), follow)

@@ -1,9 +1,6 @@
 //! Tokens and logins.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use umbel_auth::{Account, Invitation, check_account_name, new_token};
 use umbel_coordinator::Token;
@@ -16,7 +13,7 @@ use umbel_wire::{
 
 use crate::{
     Control,
-    access::{Caller, ControlApi, SignIn},
+    access::{Caller, SignIn},
 };
 
 const LOGIN_PATH: &str = "/login/";
@@ -69,28 +66,20 @@ pub fn login_page() -> axum::Router {
     axum::Router::new().route(&format!("{LOGIN_PATH}{{code}}"), axum::routing::get(LOGIN_PAGE))
 }
 
-pub async fn create_token(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: CreateTokenRequest,
-) -> Result<NewToken, Fault> {
+pub async fn create_token(caller: Caller, request: CreateTokenRequest) -> Result<NewToken, Fault> {
     check_account_name(&request.name)?;
     let grant = match request.role() {
         Role::Join => Grant::Join { labels: request.labels, uses_left: request.uses },
         // One made while anybody could would still work once accounts are turned on.
-        role => control.sign_in().and(AccountRole::from_proto(role)).map(Grant::Account)?,
+        role => caller.sign_in().and(AccountRole::from_proto(role)).map(Grant::Account)?,
     };
     let lifetime = request.lifetime_millis.map(Duration::from_millis);
-    let expires_at = lifetime.map(|lifetime| control.coordinator.now() + lifetime);
-    control.issue(caller.name(), &request.name, grant, expires_at, None).await
+    let expires_at = lifetime.map(|lifetime| caller.coordinator.now() + lifetime);
+    caller.issue(caller.name(), &request.name, grant, expires_at, None).await
 }
 
-pub async fn list_tokens(
-    control: Arc<ControlApi>,
-    _: Caller,
-    _: ListTokensRequest,
-) -> Result<TokenList, Fault> {
-    let mut tokens: Vec<_> = control
+pub async fn list_tokens(caller: Caller, _: ListTokensRequest) -> Result<TokenList, Fault> {
+    let mut tokens: Vec<_> = caller
         .coordinator
         .read(|state, now| state.credentials().valid(now).map(info).collect())
         .await?;
@@ -98,20 +87,15 @@ pub async fn list_tokens(
     Ok(TokenList { tokens })
 }
 
-pub async fn revoke_token(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: RevokeTokenRequest,
-) -> Result<TokenInfo, Fault> {
-    Ok(info(&control.coordinator.revoke_credential(&request.id, caller.name()).await?))
+pub async fn revoke_token(caller: Caller, request: RevokeTokenRequest) -> Result<TokenInfo, Fault> {
+    Ok(info(&caller.coordinator.revoke_credential(&request.id, caller.name()).await?))
 }
 
 pub async fn begin_login(
-    control: Arc<ControlApi>,
     caller: Caller,
     _: flower::Empty,
 ) -> Result<flower::GetLoginDetailsResponse, Fault> {
-    let (sign_in, now) = (control.sign_in()?, control.coordinator.now());
+    let (sign_in, now) = (caller.sign_in()?, caller.coordinator.now());
     if !sign_in.login_rate.allows(caller.host, Instant::now()) {
         // Told "unavailable", flwr 1.22 would drop the cause.
         let text = format!("too many logins have begun from {}; try again shortly", caller.host);
@@ -141,11 +125,10 @@ pub async fn begin_login(
 }
 
 pub async fn approve_login(
-    control: Arc<ControlApi>,
     caller: Caller,
     request: ApproveLoginRequest,
 ) -> Result<umbel::Account, Fault> {
-    let sign_in = control.sign_in()?;
+    let sign_in = caller.sign_in()?;
     if sign_in.provider.is_some() {
         let text = "logins to this server are approved at its identity provider";
         return Err(Fault::new(FaultKind::Conflict, text));
@@ -168,18 +151,17 @@ pub async fn approve_login(
         let text = "only an admin approves a login for another account, or for a higher role";
         return Err(Fault::new(FaultKind::Forbidden, text));
     }
-    sign_in.logins.approve(&request.code, account.clone(), control.coordinator.now())?;
+    sign_in.logins.approve(&request.code, account.clone(), caller.coordinator.now())?;
     let what = format!("a login as {} with the role {}", account.name, account.role);
-    control.coordinator.record_login_approval(&what, caller.name()).await?;
+    caller.coordinator.record_login_approval(&what, caller.name()).await?;
     Ok(umbel::Account { name: account.name, role: account.role.to_proto() })
 }
 
 pub async fn finish_login(
-    control: Arc<ControlApi>,
-    _: Caller,
+    caller: Caller,
     request: flower::GetAuthTokensRequest,
 ) -> Result<flower::GetAuthTokensResponse, Fault> {
-    let (sign_in, now) = (control.sign_in()?, control.coordinator.now());
+    let (sign_in, now) = (caller.sign_in()?, caller.coordinator.now());
     let account = match &sign_in.provider {
         Some(provider) => provider.redeem(&request.device_code, now).await?,
         None => sign_in.logins.redeem(&request.device_code, now)?,
@@ -187,9 +169,9 @@ pub async fn finish_login(
     let Some(Account { name, role, until, token }) = account else {
         return Ok(flower::GetAuthTokensResponse::default());
     };
-    let usual_end = control.coordinator.now() + sign_in.login_lifetime;
+    let usual_end = caller.coordinator.now() + sign_in.login_lifetime;
     let end = until.map_or(usual_end, |until| until.min(usual_end));
-    let issued = control.issue(Some(&name), &name, Grant::Account(role), Some(end), token).await?;
+    let issued = caller.issue(Some(&name), &name, Grant::Account(role), Some(end), token).await?;
     // The command insists on a refresh token. Logging in again is the only way to a new one.
     Ok(flower::GetAuthTokensResponse {
         access_token: issued.token,

@@ -21,7 +21,7 @@ use umbel_wire::{
 
 use crate::{
     Control,
-    access::{Caller, ControlApi},
+    access::Caller,
     flower_views::reword,
     links::{self, LinkClaim},
     runs::run_id,
@@ -32,12 +32,14 @@ pub fn downloads(control: &Arc<Control>) -> axum::Router {
     axum::Router::new().route(&path, axum::routing::get(download)).with_state(control.clone())
 }
 
-impl Control {
-    async fn pullable(&self, caller: &Caller, run: RunId) -> Result<RunRecord, Fault> {
+impl Caller {
+    async fn pullable(&self, run: RunId) -> Result<RunRecord, Fault> {
         let record = self.coordinator.run(run).await?.record;
-        caller.require_may_pull(&record, "outputs").map(|()| record)
+        self.require_may_pull(&record, "outputs").map(|()| record)
     }
+}
 
+impl Control {
     /// What the run has in that folder of its outputs. Beside the top ones is the model of a run
     /// that was cut short.
     async fn outputs_of(
@@ -57,21 +59,20 @@ impl Control {
 }
 
 pub async fn link(
-    control: Arc<ControlApi>,
     caller: Caller,
     request: PullArtifactsRequest,
 ) -> Result<PullArtifactsResponse, Fault> {
     let run = RunId(request.run_id);
-    let record = control.pullable(&caller, run).await.map_err(reword(caller.protocol))?;
-    let (listing, model) = control.outputs_of(&record, Path::new("")).await?;
+    let record = caller.pullable(run).await.map_err(reword(caller.protocol))?;
+    let (listing, model) = caller.outputs_of(&record, Path::new("")).await?;
     if listing.files.is_empty() && model.is_none() {
         let text = format!("run {run} has no outputs; a ServerApp writes them to $UMBEL_RUN_DIR");
         return Err(Fault::new(FaultKind::Conflict, text));
     }
-    let url = control.link_base.link(
+    let url = caller.link_base.link(
         caller.authority.as_ref(),
         LinkClaim { run, token: caller.token() },
-        control.coordinator.now(),
+        caller.coordinator.now(),
     )?;
     Ok(PullArtifactsResponse { url: Some(url) })
 }
@@ -110,37 +111,31 @@ fn piece(data: Bytes) -> ArchivePiece {
 }
 
 pub async fn pull(
-    control: Arc<ControlApi>,
     caller: Caller,
     request: PullRequest,
 ) -> Result<impl Stream<Item = Result<ArchivePiece, Fault>>, Fault> {
     let run = run_id(&request.run)?;
-    let record = control.pullable(&caller, run).await?;
-    let (listing, model) = control.outputs_of(&record, request.folder().as_ref()).await?;
+    let record = caller.pullable(run).await?;
+    let (listing, model) = caller.outputs_of(&record, request.folder().as_ref()).await?;
     let model_round = model.as_ref().map(|model| model.round);
     let left_out = listing.left_out.iter().map(|name| name.display().to_string()).collect();
-    let archive = control.coordinator.outputs()?.archive(run, listing, model, PathBuf::new());
+    let archive = caller.coordinator.outputs()?.archive(run, listing, model, PathBuf::new());
     let first = stream::iter([Ok(ArchivePiece { data: Bytes::new(), left_out, model_round })]);
     Ok(first.chain(archive.map_ok(piece).map_err(files_fault)))
 }
 
 pub async fn back_up(
-    control: Arc<ControlApi>,
     caller: Caller,
     _: BackupRequest,
 ) -> Result<impl Stream<Item = Result<ArchivePiece, Fault>>, Fault> {
-    Ok(control.coordinator.back_up(caller.name()).await?.map_ok(piece))
+    Ok(caller.coordinator.back_up(caller.name()).await?.map_ok(piece))
 }
 
-pub async fn prune(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: PruneRequest,
-) -> Result<PruneReport, Fault> {
+pub async fn prune(caller: Caller, request: PruneRequest) -> Result<PruneReport, Fault> {
     let age = request.older_than_millis.map(Duration::from_millis);
     let Pruned { before, expired, output_bytes } = match request.dry_run {
-        true => control.coordinator.prunable(age).await?,
-        false => control.coordinator.prune(age, caller.name()).await?,
+        true => caller.coordinator.prunable(age).await?,
+        false => caller.coordinator.prune(age, caller.name()).await?,
     };
     Ok(PruneReport {
         dry_run: request.dry_run,

@@ -1,6 +1,6 @@
 //! Puts together the story of a run or a node.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
 
 use umbel_coordinator::{Coordinator, EventFilter, RunView, fault, store_fault};
 use umbel_results::rounds::Rounds;
@@ -11,7 +11,7 @@ use umbel_run_state::{
 use umbel_wire::{Fault, FaultKind, umbel::*};
 
 use crate::{
-    access::{Caller, ControlApi},
+    access::Caller,
     figures, node_logs,
     runs::{limit, run_id},
     views,
@@ -19,12 +19,8 @@ use crate::{
 
 const LATEST_EVENTS: u64 = 10;
 
-pub async fn explain(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: ExplainRequest,
-) -> Result<Explanation, Fault> {
-    let (coordinator, subject) = (&control.coordinator, &request.subject);
+pub async fn explain(caller: Caller, request: ExplainRequest) -> Result<Explanation, Fault> {
+    let (coordinator, subject) = (&caller.coordinator, &request.subject);
     if let Ok(id) = subject.parse() {
         match coordinator.run(id).await {
             Err(fault) if fault.kind == FaultKind::UnknownRun => {}
@@ -212,12 +208,8 @@ fn rounds(
     rounds
 }
 
-pub async fn list_events(
-    control: Arc<ControlApi>,
-    _: Caller,
-    request: ListEventsRequest,
-) -> Result<EventList, Fault> {
-    let coordinator = &control.coordinator;
+pub async fn list_events(caller: Caller, request: ListEventsRequest) -> Result<EventList, Fault> {
+    let coordinator = &caller.coordinator;
     let mut filter = EventFilter { limit: limit(request.limit), ..EventFilter::default() };
     if let Some(run) = &request.run {
         filter.run = Some(coordinator.run(run_id(run)?).await?.record.id);

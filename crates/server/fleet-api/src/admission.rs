@@ -31,7 +31,6 @@ pub enum SignatureChecks {
     EveryCall,
 }
 
-#[derive(Clone)]
 pub struct Fleet {
     pub coordinator: Coordinator,
     pub signature_checks: SignatureChecks,
@@ -68,7 +67,11 @@ impl Drop for KeyedConnection {
     }
 }
 
+/// A node whose signature has been checked, and the API that it calls.
+#[derive(derive_more::Deref)]
 pub struct SignedCaller {
+    #[deref]
+    fleet: Arc<Fleet>,
     keyed: Arc<KeyedConnection>,
     skew: f64,
     signed_at: Time,
@@ -115,13 +118,13 @@ impl Fleet {
 }
 
 /// The calls of a node that may be new: any key that signs will do, and the handler decides.
-pub struct Newcomers(pub Fleet);
+pub struct Newcomers(pub Arc<Fleet>);
 
 impl Api for Newcomers {
     type Caller = SignedCaller;
     const AUDIENCE: Audience = Audience::Node;
 
-    fn admit(&self, call: &Call) -> Result<SignedCaller, Fault> {
+    fn admit(self: &Arc<Self>, call: &Call) -> Result<SignedCaller, Fault> {
         self.0.identify(call)
     }
 }
@@ -130,7 +133,7 @@ impl Api for Fleet {
     type Caller = SignedCaller;
     const AUDIENCE: Audience = Audience::Node;
 
-    fn admit(&self, call: &Call) -> Result<SignedCaller, Fault> {
+    fn admit(self: &Arc<Self>, call: &Call) -> Result<SignedCaller, Fault> {
         let caller = self.identify(call)?;
         let key = caller.keyed.key_id();
         if self.listed_keys.is_some() {
@@ -144,19 +147,24 @@ impl Api for Fleet {
 }
 
 /// The calls with which an admitted node joins. Their headers may name its release.
-pub struct Joining(pub Fleet);
+pub struct Joining(pub Arc<Fleet>);
+
+pub struct Joiner {
+    pub caller: SignedCaller,
+    pub headers: HeaderMap,
+}
 
 impl Api for Joining {
-    type Caller = (SignedCaller, HeaderMap);
+    type Caller = Joiner;
     const AUDIENCE: Audience = Audience::Node;
 
-    fn admit(&self, call: &Call) -> Result<Self::Caller, Fault> {
-        Ok((self.0.admit(call)?, call.headers.clone()))
+    fn admit(self: &Arc<Self>, call: &Call) -> Result<Joiner, Fault> {
+        Ok(Joiner { caller: self.0.admit(call)?, headers: call.headers.clone() })
     }
 }
 
 impl Fleet {
-    fn identify(&self, call: &Call) -> Result<SignedCaller, Fault> {
+    fn identify(self: &Arc<Self>, call: &Call) -> Result<SignedCaller, Fault> {
         let signed = Signed::from_headers(&call.headers).map_err(refuse)?;
         let signed_at = Time(signed.time().map_err(refuse)?.timestamp_micros());
         let skew = signed_at.seconds() - Clock::wall().seconds();
@@ -198,6 +206,7 @@ impl Fleet {
         };
 
         Ok(SignedCaller {
+            fleet: self.clone(),
             keyed,
             // The time that the call waited for a takeover is no fault of the node's clock.
             skew: skew + delay(&call.headers).as_secs_f64(),

@@ -1,8 +1,7 @@
 //! Nodes register, connect, send heartbeats and leave.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use http::HeaderMap;
 use umbel_run_state::{Actor, NewNode};
 use umbel_wire::{
     Fault, FaultKind,
@@ -13,10 +12,7 @@ use umbel_wire::{
     },
 };
 
-use crate::{
-    Fleet,
-    admission::{Joining, Newcomers, SignedCaller},
-};
+use crate::admission::{Joiner, SignedCaller};
 
 /// What stock nodes declare.
 const USUAL_INTERVAL: f64 = 30.0;
@@ -40,97 +36,80 @@ fn check_key(caller: &SignedCaller, pem: &[u8]) -> Result<(), Fault> {
 }
 
 pub async fn register(
-    api: Arc<Newcomers>,
     caller: SignedCaller,
     request: RegisterNodeFleetRequest,
 ) -> Result<Node, Fault> {
     check_key(&caller, &request.public_key)?;
     let new = introduce(&caller, USUAL_INTERVAL)?;
-    if api.0.listed_keys.is_some() {
+    if caller.listed_keys.is_some() {
         let text = "this server has node authentication: start the SuperNode with a registered key (--auth-supernode-private-key)";
         return Err(Fault::new(FaultKind::Conflict, text));
     }
-    let id = api.0.coordinator.register_node(&new).await?;
+    let id = caller.coordinator.register_node(&new).await?;
     Ok(Node { node_id: id.0 })
 }
 
 pub async fn activate(
-    api: Arc<Joining>,
-    (caller, headers): (SignedCaller, HeaderMap),
+    Joiner { caller, headers }: Joiner,
     request: ActivateNodeRequest,
 ) -> Result<Node, Fault> {
     check_key(&caller, &request.public_key)?;
-    let (fleet, release) =
-        (&api.0, Some(releases::of_node(JoinCall::Activate, &headers).to_owned()));
+    let release = Some(releases::of_node(JoinCall::Activate, &headers).to_owned());
     let new = NewNode { release, ..introduce(&caller, request.heartbeat_interval)? };
-    let id = match fleet.listed_keys {
+    let id = match caller.listed_keys {
         // A listed key was admitted, and becomes a node on its first call.
-        Some(_) => fleet.coordinator.create_node(&new).await?,
-        None => fleet.coordinator.activate_node(&new).await?,
+        Some(_) => caller.coordinator.create_node(&new).await?,
+        None => caller.coordinator.activate_node(&new).await?,
     };
     Ok(Node { node_id: id.0 })
 }
 
 /// Registers and activates in one call.
 pub async fn create(
-    api: Arc<Joining>,
-    (caller, headers): (SignedCaller, HeaderMap),
+    Joiner { caller, headers }: Joiner,
     request: CreateNodeRequest,
 ) -> Result<CreateNodeResponse, Fault> {
-    let (fleet, release) = (&api.0, Some(releases::of_node(JoinCall::Create, &headers).to_owned()));
+    let release = Some(releases::of_node(JoinCall::Create, &headers).to_owned());
     let new = NewNode { release, ..introduce(&caller, request.heartbeat_interval)? };
-    let id = fleet.coordinator.create_node(&new);
+    let id = caller.coordinator.create_node(&new);
     Ok(CreateNodeResponse { node: Some(Node { node_id: id.await?.0 }) })
 }
 
 /// A SuperNode that pings has joined like any other, and could read no message that it was given.
-pub async fn turn_away(fleet: Arc<Fleet>, caller: SignedCaller, _: Empty) -> Result<Empty, Fault> {
+pub async fn turn_away(caller: SignedCaller, _: Empty) -> Result<Empty, Fault> {
     let cause = releases::too_old("SuperNode");
-    fleet.coordinator.turn_away_node(caller.by_key(), &cause).await?;
+    caller.coordinator.turn_away_node(caller.by_key(), &cause).await?;
     Err(Fault::new(FaultKind::Conflict, cause))
 }
 
-pub async fn deactivate(
-    fleet: Arc<Fleet>,
-    caller: SignedCaller,
-    node: Node,
-) -> Result<Empty, Fault> {
-    fleet.coordinator.deactivate_node(caller.naming(Some(node)), GOODBYE, Actor::Node).await?;
+pub async fn deactivate(caller: SignedCaller, node: Node) -> Result<Empty, Fault> {
+    caller.coordinator.deactivate_node(caller.naming(Some(node)), GOODBYE, Actor::Node).await?;
     Ok(Empty {})
 }
 
-pub async fn unregister(
-    fleet: Arc<Fleet>,
-    caller: SignedCaller,
-    node: Node,
-) -> Result<Empty, Fault> {
-    fleet.coordinator.unregister_node(caller.naming(Some(node)), GOODBYE).await?;
+pub async fn unregister(caller: SignedCaller, node: Node) -> Result<Empty, Fault> {
+    caller.coordinator.unregister_node(caller.naming(Some(node)), GOODBYE).await?;
     Ok(Empty {})
 }
 
-pub async fn delete(
-    fleet: Arc<Fleet>,
-    caller: SignedCaller,
-    request: DeleteNodeRequest,
-) -> Result<Empty, Fault> {
-    let caller = caller.naming(request.node);
-    let held_for = fleet.coordinator.peek(|state, now| {
-        let node = state.nodes().get(caller.id(state).ok()?)?;
+pub async fn delete(caller: SignedCaller, request: DeleteNodeRequest) -> Result<Empty, Fault> {
+    let named = caller.naming(request.node);
+    let held_for = caller.coordinator.peek(|state, now| {
+        let node = state.nodes().get(named.id(state).ok()?)?;
         Some(now.since(node.record.holding.as_ref()?.since))
     })?;
     let cause = match held_for.is_some_and(|time| time < AT_ONCE) {
         true => format!("{GOODBYE} {}", releases::leaving_at_once()),
         false => GOODBYE.to_owned(),
     };
-    fleet.coordinator.unregister_node(caller, &cause).await?;
+    caller.coordinator.unregister_node(named, &cause).await?;
     Ok(Empty {})
 }
 
 pub async fn heartbeat(
-    fleet: Arc<Fleet>,
     caller: SignedCaller,
     request: SendNodeHeartbeatRequest,
 ) -> Result<SuccessResponse, Fault> {
-    fleet.coordinator.heartbeat(caller.naming(request.node)).await?;
+    caller.coordinator.heartbeat(caller.naming(request.node)).await?;
     Ok(SuccessResponse { success: true })
 }

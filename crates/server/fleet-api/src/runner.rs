@@ -1,6 +1,6 @@
 //! What Umbel's own node or group calls, in the place of Flower's calls for messages.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use umbel_coordinator::{NodeCaller, ObjectCaller, Puller};
 use umbel_messages::{announce_with_objects, outgoing_with_objects};
@@ -8,7 +8,6 @@ use umbel_run_state::{NodeId, RunId};
 use umbel_wire::{Fault, flower::Empty, umbel::runner::*};
 
 use crate::{
-    Fleet,
     admission::SignedCaller,
     supervision::{WATCH_HOLD, clipped},
 };
@@ -25,12 +24,8 @@ fn remarks(sent: &[String]) -> Vec<String> {
     kept.map(|text| clipped(text).replace(char::is_control, " ")).collect()
 }
 
-pub async fn take(
-    fleet: Arc<Fleet>,
-    caller: SignedCaller,
-    request: TakeRequest,
-) -> Result<TakeResponse, Fault> {
-    let (coordinator, node) = (&fleet.coordinator, caller.naming(request.node));
+pub async fn take(caller: SignedCaller, request: TakeRequest) -> Result<TakeResponse, Fault> {
+    let (coordinator, node) = (&caller.coordinator, caller.naming(request.node));
     let puller =
         Puller { lane: request.lane, lanes: request.lanes.max(1), process: request.process };
     if puller.lane >= puller.lanes || puller.lanes > MOST_LANES {
@@ -56,54 +51,41 @@ pub async fn take(
     })
 }
 
-pub async fn confirm(
-    fleet: Arc<Fleet>,
-    caller: SignedCaller,
-    request: ConfirmRequest,
-) -> Result<Empty, Fault> {
+pub async fn confirm(caller: SignedCaller, request: ConfirmRequest) -> Result<Empty, Fault> {
     let (run, message) = (RunId(request.run_id), umbel_messages::object_id(&request.message_id)?);
     let remarks = remarks(&request.remarks);
-    fleet.coordinator.confirm_delivery(caller.naming(request.node), run, message, &remarks).await?;
+    caller
+        .coordinator
+        .confirm_delivery(caller.naming(request.node), run, message, &remarks)
+        .await?;
     Ok(Empty {})
 }
 
-pub async fn reply(
-    fleet: Arc<Fleet>,
-    caller: SignedCaller,
-    request: ReplyRequest,
-) -> Result<MissingObjects, Fault> {
+pub async fn reply(caller: SignedCaller, request: ReplyRequest) -> Result<MissingObjects, Fault> {
     let Messages { envelopes, trees, objects } = request.messages.unwrap_or_default();
-    let (coordinator, node) = (&fleet.coordinator, caller.naming(request.node));
+    let (coordinator, node) = (&caller.coordinator, caller.naming(request.node));
     let named = NodeId(request.node.unwrap_or_default().node_id);
     let reply = umbel_messages::reply(named, &envelopes, &trees)?;
     let uploader = ObjectCaller::Node(node, reply.run);
     announce_with_objects(coordinator, uploader, objects, coordinator.reply(node, reply)).await
 }
 
-pub async fn watch(
-    fleet: Arc<Fleet>,
-    caller: SignedCaller,
-    request: WatchRequest,
-) -> Result<WatchResponse, Fault> {
+pub async fn watch(caller: SignedCaller, request: WatchRequest) -> Result<WatchResponse, Fault> {
     let node = caller.naming(request.node);
-    fleet.coordinator.heartbeat(node).await?;
+    caller.coordinator.heartbeat(node).await?;
     let runs: Vec<_> = request.runs.into_iter().map(RunId).collect();
-    let orders = fleet.coordinator.orders(node, &runs, WATCH_HOLD).await?;
+    let orders = caller.coordinator.orders(node, &runs, WATCH_HOLD).await?;
     Ok(WatchResponse {
         ended_runs: orders.ended_runs.iter().map(|run| run.0).collect(),
         overdue_message_ids: orders.overdue.iter().map(ToString::to_string).collect(),
     })
 }
 
-pub async fn list_spent(
-    fleet: Arc<Fleet>,
-    caller: SignedCaller,
-    request: Lineages,
-) -> Result<Lineages, Fault> {
-    fleet.coordinator.heartbeat(caller.by_key()).await?;
+pub async fn list_spent(caller: SignedCaller, request: Lineages) -> Result<Lineages, Fault> {
+    caller.coordinator.heartbeat(caller.by_key()).await?;
     let mut ids = Vec::new();
     for id in request.ids.into_iter().take(MOST_LINEAGES) {
-        ids.extend(fleet.coordinator.is_spent(RunId(id)).await?.then_some(id));
+        ids.extend(caller.coordinator.is_spent(RunId(id)).await?.then_some(id));
     }
     Ok(Lineages { ids })
 }

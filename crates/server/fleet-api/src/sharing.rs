@@ -1,22 +1,13 @@
 //! What a node or a group calls to share its ClientApps' output and files.
 
-use std::sync::Arc;
-
 use umbel_coordinator::FilePiece;
-use umbel_net::{Routes, Rpc};
+
 use umbel_run_state::{self as state, RunId};
 use umbel_wire::{Fault, umbel::runner::*};
 
-use crate::{Fleet, admission::SignedCaller};
+use crate::admission::SignedCaller;
 
-pub fn with_sharing(service: Routes<Fleet>) -> Routes<Fleet> {
-    service
-        .unary(Rpc::limited("Share", 2 * INLINE_BYTES as usize), share)
-        .unary(Rpc::limited("ShareFile", 2 * PIECE_BYTES as usize), share_file)
-}
-
-async fn share(
-    api: Arc<Fleet>,
+pub async fn share(
     caller: SignedCaller,
     ShareRequest { run_id, pieces, platform, worker, uses }: ShareRequest,
 ) -> Result<ShareResponse, Fault> {
@@ -29,16 +20,15 @@ async fn share(
     });
     let (node, platform) = (caller.by_key(), platform.map(|platform| (worker, platform)));
     let (pieces, uses) = (pieces.collect(), umbel_messages::uses(&uses));
-    let has_room = api.coordinator.share(node, RunId(run_id), pieces, platform, uses).await?;
+    let has_room = caller.coordinator.share(node, RunId(run_id), pieces, platform, uses).await?;
     Ok(ShareResponse { is_full: !has_room })
 }
 
-async fn share_file(
-    api: Arc<Fleet>,
+pub async fn share_file(
     caller: SignedCaller,
     ShareFileRequest { run_id, partition, name, offset, content, size }: ShareFileRequest,
 ) -> Result<ShareFileResponse, Fault> {
     let piece = FilePiece { name: path(&name).to_owned(), size, offset, content };
-    let size = api.coordinator.share_file(caller.by_key(), partition, RunId(run_id), piece);
+    let size = caller.coordinator.share_file(caller.by_key(), partition, RunId(run_id), piece);
     Ok(ShareFileResponse { size: size.await? })
 }

@@ -1,6 +1,6 @@
 //! What `umbel node` tells the server, and asks of it.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use tonic::{Request, Response, Status};
 use umbel_coordinator::Token;
@@ -12,7 +12,7 @@ use umbel_wire::{
     umbel::{runner::GROUP_REVISION, supervision_server::Supervision, *},
 };
 
-use crate::{Fleet, admission::SignedCaller, membership::introduce};
+use crate::{admission::SignedCaller, membership::introduce};
 
 pub(crate) const WATCH_HOLD: Duration = Duration::from_secs(20);
 const MAX_CAUSE_BYTES: usize = 1000;
@@ -34,12 +34,14 @@ fn other_revision() -> Fault {
 }
 
 /// A group that had joined before the server's upgrade would otherwise repeat this call in silence.
-pub async fn turn_away_group(_: Arc<Fleet>, _: SignedCaller, _: Empty) -> Result<Empty, Fault> {
+pub async fn turn_away_group(_: SignedCaller, _: Empty) -> Result<Empty, Fault> {
     Err(other_revision())
 }
 
+pub struct Service;
+
 #[tonic::async_trait]
-impl Supervision for Fleet {
+impl Supervision for Service {
     async fn attach(
         &self,
         request: Request<AttachRequest>,
@@ -63,7 +65,7 @@ impl Supervision for Fleet {
         check_name("node", &name)?;
         let release = release.filter(|text| is_version(text));
         let mut new = NewNode { release, ..introduce(&caller, heartbeat_interval)? };
-        if self.ids_follow_names {
+        if caller.ids_follow_names {
             // A run that is resumed on other hosts must find the same ids there.
             new.fresh_id =
                 id_of(&place_in_job.map_or(name.clone(), |place| format!("local-{place}")));
@@ -81,8 +83,10 @@ impl Supervision for Fleet {
             (false, false) => umbel_run_state::Supervision::Supervised,
         };
         let attachment = Attachment { name, labels, supervision, partitions };
-        let id =
-            self.coordinator.attach_node(&new, attachment, join_token, self.lists(new.key)).await?;
+        let id = caller
+            .coordinator
+            .attach_node(&new, attachment, join_token, caller.lists(new.key))
+            .await?;
         Ok(Response::new(AttachResponse { node_id: id.0, group_revision: GROUP_REVISION }))
     }
 
@@ -91,7 +95,7 @@ impl Supervision for Fleet {
         request: Request<WatchRequest>,
     ) -> Result<Response<WatchResponse>, Status> {
         let (caller, _): (SignedCaller, _) = admitted(request);
-        let restart = self.coordinator.restart_order(caller.by_key(), WATCH_HOLD).await?;
+        let restart = caller.coordinator.restart_order(caller.by_key(), WATCH_HOLD).await?;
         Ok(Response::new(WatchResponse { restart }))
     }
 
@@ -100,7 +104,7 @@ impl Supervision for Fleet {
         request: Request<ReportFaultRequest>,
     ) -> Result<Response<ReportFaultResponse>, Status> {
         let (caller, request): (SignedCaller, _) = admitted(request);
-        self.coordinator.report_node_fault(caller.by_key(), clipped(&request.cause)).await?;
+        caller.coordinator.report_node_fault(caller.by_key(), clipped(&request.cause)).await?;
         Ok(Response::new(ReportFaultResponse {}))
     }
 
@@ -110,7 +114,7 @@ impl Supervision for Fleet {
     ) -> Result<Response<DetachResponse>, Status> {
         let (caller, request): (SignedCaller, _) = admitted(request);
         let cause = clipped(&request.cause);
-        self.coordinator.detach_node(caller.by_key(), cause).await?;
+        caller.coordinator.detach_node(caller.by_key(), cause).await?;
         Ok(Response::new(DetachResponse {}))
     }
 }

@@ -6,11 +6,15 @@ use bytes::Bytes;
 use umbel_coordinator::files_fault;
 use umbel_net::{Routes, Rpc};
 use umbel_run_state::{
-    AppProof, Claimant, Course, Gathering, NodeId, RecoveryNews, Resumed, RunId, RunRecord,
+    Claimant, Course, Gathering, NodeId, RecoveryNews, Resumed, RunId, RunRecord,
 };
 use umbel_wire::{Fault, FaultKind, flower::Empty, umbel::runner::*};
 
-use crate::{Runtime, dialects::tasks::Tasks, operations::BATCH_BYTES};
+use crate::{
+    Runtime,
+    dialects::tasks::Tasks,
+    operations::{App, BATCH_BYTES},
+};
 
 const MOST_TEXT_BYTES: usize = 1000;
 const NEWS_BYTES: usize = 64 << 10;
@@ -40,12 +44,12 @@ fn clipped(text: String) -> String {
     text[..text.floor_char_boundary(MOST_TEXT_BYTES)].to_owned()
 }
 
-async fn begin(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<Empty, Fault> {
-    api.0.coordinator.expect_checkpoints(app).await.map(|()| Empty {})
+async fn begin(app: App, _: Empty) -> Result<Empty, Fault> {
+    app.coordinator.expect_checkpoints(app.proof).await.map(|()| Empty {})
 }
 
-async fn tell(api: Arc<Tasks>, app: AppProof, news: News) -> Result<Empty, Fault> {
-    let coordinator = &api.0.coordinator;
+async fn tell(app: App, news: News) -> Result<Empty, Fault> {
+    let coordinator = &app.coordinator;
     let resumed = news.resumed.map(|Resumption { run, training, round, losses }| {
         let (run, messages_matched, replies_matched) = (RunId(run), None, None);
         let resumed = Resumed { run, training, round, messages_matched, replies_matched };
@@ -66,49 +70,46 @@ async fn tell(api: Arc<Tasks>, app: AppProof, news: News) -> Result<Empty, Fault
         }),
     ];
     for each in all.into_iter().flatten() {
-        coordinator.take_news(app, each).await?;
+        coordinator.take_news(app.proof, each).await?;
     }
     if let Some(loss) = news.loss {
-        coordinator.take_loss(app, &clipped(loss)).await?;
+        coordinator.take_loss(app.proof, &clipped(loss)).await?;
     }
     if let Some(warning) = news.warning {
-        let run = coordinator.run_of_app(app).await?.id;
+        let run = coordinator.run_of_app(app.proof).await?.id;
         coordinator.annotate(run, &[], Some(&clipped(warning))).await?;
     }
     if let Some(cause) = news.refusal {
-        coordinator.refuse_to_go_on(app, &clipped(cause)).await?;
+        coordinator.refuse_to_go_on(app.proof, &clipped(cause)).await?;
     }
     if let Some(cause) = news.halt {
-        coordinator.halt(app, &clipped(cause)).await?;
+        coordinator.halt(app.proof, &clipped(cause)).await?;
     }
     Ok(Empty {})
 }
 
-async fn gather(
-    api: Arc<Tasks>,
-    app: AppProof,
-    wanted: CheckpointNodes,
-) -> Result<Gathered, Fault> {
+async fn gather(app: App, wanted: CheckpointNodes) -> Result<Gathered, Fault> {
     let wanted = wanted.ids.into_iter().map(NodeId).collect();
-    Ok(match api.0.coordinator.gather_nodes(app, &wanted).await? {
+    Ok(match app.coordinator.gather_nodes(app.proof, &wanted).await? {
         Gathering::Same => Gathered::default(),
         Gathering::Other => Gathered { has_other_nodes: true, lack: None },
         Gathering::Lacking(lack) => Gathered { has_other_nodes: false, lack: Some(lack) },
     })
 }
 
-async fn assess(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<Assessment, Fault> {
-    let report_offset = api.0.coordinator.run_of_app(app).await?.report_offset.unwrap_or(u64::MAX);
-    let losses = api.0.coordinator.losses_to_keep(app).await?;
+async fn assess(app: App, _: Empty) -> Result<Assessment, Fault> {
+    let report_offset =
+        app.coordinator.run_of_app(app.proof).await?.report_offset.unwrap_or(u64::MAX);
+    let losses = app.coordinator.losses_to_keep(app.proof).await?;
     let losses = losses.map(|losses| serde_json::to_string(&losses)).transpose();
     Ok(Assessment { losses: losses.map_err(Fault::unavailable)?, report_offset })
 }
 
 /// Trouble with the disk or the bucket is an answer. As a fault, it would hold up the run.
-async fn keep(api: Arc<Tasks>, app: AppProof, request: KeepRequest) -> Result<KeepResponse, Fault> {
+async fn keep(app: App, request: KeepRequest) -> Result<KeepResponse, Fault> {
     let caller = if request.copy.is_some() { Claimant::Executor } else { Claimant::Launcher };
-    let lineage = api.0.coordinator.lineage_of_app(app, caller).await?;
-    let checkpoints = api.0.coordinator.checkpoints()?;
+    let lineage = app.coordinator.lineage_of_app(app.proof, caller).await?;
+    let checkpoints = app.coordinator.checkpoints()?;
     let keep = async {
         let Some(FileList { files }) = request.copy else {
             return checkpoints.secure(lineage, None).await.map(|()| Vec::new());
@@ -129,9 +130,9 @@ async fn keep(api: Arc<Tasks>, app: AppProof, request: KeepRequest) -> Result<Ke
     })
 }
 
-async fn list_files(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<FileList, Fault> {
-    let lineage = api.0.coordinator.lineage_of_app(app, Claimant::Executor).await?;
-    let stored = api.0.coordinator.checkpoints()?.list_kept(lineage).await.map_err(files_fault)?;
+async fn list_files(app: App, _: Empty) -> Result<FileList, Fault> {
+    let lineage = app.coordinator.lineage_of_app(app.proof, Claimant::Executor).await?;
+    let stored = app.coordinator.checkpoints()?.list_kept(lineage).await.map_err(files_fault)?;
     let files = stored.into_iter().map(|(name, size)| file_list::File {
         name: Bytes::copy_from_slice(name.as_os_str().as_bytes()),
         size,
@@ -139,17 +140,17 @@ async fn list_files(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<FileList
     Ok(FileList { files: files.collect() })
 }
 
-async fn get_piece(api: Arc<Tasks>, app: AppProof, piece: Piece) -> Result<Piece, Fault> {
+async fn get_piece(app: App, piece: Piece) -> Result<Piece, Fault> {
     let (lineage, name) =
-        (api.0.coordinator.lineage_of_app(app, Claimant::Executor).await?, path(&piece.name));
+        (app.coordinator.lineage_of_app(app.proof, Claimant::Executor).await?, path(&piece.name));
     let range = piece.offset..piece.size.min(piece.offset.saturating_add(PIECE_BYTES));
-    let content = api.0.coordinator.checkpoints()?.read(lineage, name, range).await;
+    let content = app.coordinator.checkpoints()?.read(lineage, name, range).await;
     Ok(Piece { content: content.map_err(files_fault)?, ..piece })
 }
 
-async fn put_piece(api: Arc<Tasks>, app: AppProof, piece: Piece) -> Result<Empty, Fault> {
-    let coordinator = &api.0.coordinator;
-    let lineage = coordinator.lineage_of_app(app, Claimant::Executor).await?;
+async fn put_piece(app: App, piece: Piece) -> Result<Empty, Fault> {
+    let coordinator = &app.coordinator;
+    let lineage = coordinator.lineage_of_app(app.proof, Claimant::Executor).await?;
     coordinator.require_room(piece.content.len() as u64)?;
     let written = coordinator.checkpoints()?.write(lineage, piece);
     written.await.map(|()| Empty {}).map_err(|error| Fault::new(FaultKind::Conflict, error))

@@ -19,14 +19,20 @@ struct Claims<const BY_TASK: bool> {
     service: &'static str,
 }
 
+struct Claimer<const BY_TASK: bool> {
+    api: Arc<Claims<BY_TASK>>,
+    headers: HeaderMap,
+}
+
 impl<const BY_TASK: bool> Api for Claims<BY_TASK> {
     /// A claim's signature covers its body, so the handler checks it.
-    type Caller = HeaderMap;
+    type Caller = Claimer<BY_TASK>;
     const AUDIENCE: Audience =
         if BY_TASK { Audience::AppWithToken } else { Audience::AppWithoutToken };
 
-    fn admit(&self, call: &Call) -> Result<HeaderMap, Fault> {
-        self.runtime.scope.check_user(call).map(|()| call.headers.clone())
+    fn admit(self: &Arc<Self>, call: &Call) -> Result<Self::Caller, Fault> {
+        self.runtime.scope.check_user(call)?;
+        Ok(Claimer { api: self.clone(), headers: call.headers.clone() })
     }
 }
 
@@ -48,7 +54,7 @@ where
     Res: Message + 'static,
     F: Future<Output = Result<Res, Fault>> + Send + 'static,
 {
-    routes.raw(name, move |api: Arc<Claims<BY_TASK>>, headers, incoming: Incoming| async move {
+    routes.raw(name, move |Claimer { api, headers }, incoming: Incoming| async move {
         let body = incoming.rest(CLAIM_BYTES).await?;
         match &api.runtime.scope {
             Scope::Shared { is_trusted: false, secret: Some(secret), .. } => {
@@ -94,7 +100,7 @@ async fn claim_run(runtime: Runtime, request: RunRef) -> Result<AppToken, Fault>
 async fn get_run(runtime: Runtime, request: GetRunRequest) -> Result<GetRunResponse, Fault> {
     let run = match runtime.scope {
         Scope::Shared { .. } => runtime.claimed_run(RunId(request.run_id)).await?,
-        Scope::Private { .. } => runtime.run(runtime.scope.named(request.run_id)).await?,
+        Scope::Private { .. } => runtime.app(runtime.scope.named(request.run_id)).run().await?,
     };
     Ok(GetRunResponse { run: Some(server_app_io::retyped(run)) })
 }

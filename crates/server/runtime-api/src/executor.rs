@@ -19,7 +19,7 @@ use umbel_wire::{
 use crate::{
     Runtime, describe_attempt,
     dialects::tasks::Tasks,
-    operations::{MAX_DETAILS_BYTES, TEXT_BYTES},
+    operations::{App, MAX_DETAILS_BYTES, TEXT_BYTES},
     reports::app_reports,
 };
 
@@ -38,9 +38,9 @@ pub fn routes(runtime: Runtime) -> Routes<Tasks> {
 
 /// The caller's run, which it must have adopted. This does not renew the lease, which is for the
 /// ServerApp to do.
-fn adopted(api: &Tasks, proof: AppProof) -> Result<RunId, Fault> {
-    let run = api.0.coordinator.peek(|state, _| {
-        let AppProof::Token(token) = proof else { return None };
+fn adopted(app: &App) -> Result<RunId, Fault> {
+    let run = app.coordinator.peek(|state, _| {
+        let AppProof::Token(token) = app.proof else { return None };
         let run = state.runs().get(state.runs().of_token(token)?)?;
         Some((run.id, run.claimed_by(Claimant::Executor) && run.output_offset.is_some()))
     })?;
@@ -55,18 +55,14 @@ fn clipped(text: &str) -> &str {
     &text[..text.floor_char_boundary(MAX_DETAILS_BYTES)]
 }
 
-async fn adopt(
-    api: Arc<Tasks>,
-    app: AppProof,
-    request: AdoptRequest,
-) -> Result<AdoptResponse, Fault> {
+async fn adopt(app: App, request: AdoptRequest) -> Result<AdoptResponse, Fault> {
     let AdoptRequest { flwr_release, has_reports, remarks } = request;
     let release = flwr_release.filter(|text| is_version(text));
     let environment = Environment { name: ENVIRONMENT.to_owned(), release };
-    let run = api.0.coordinator.adopt(app, environment, has_reports, &remarks).await?;
-    let fab = api.0.coordinator.fab(run.app.fab).await?;
+    let run = app.coordinator.adopt(app.proof, environment, has_reports, &remarks).await?;
+    let fab = app.coordinator.fab(run.app.fab).await?;
     let attempt = describe_attempt(&run);
-    let workplace = Some(describe_workplace(&api.0.coordinator, &run).await?);
+    let workplace = Some(describe_workplace(&app.coordinator, &run).await?);
     Ok(AdoptResponse {
         run: Some(umbel_messages::run(&run, String::new())),
         fab,
@@ -96,12 +92,8 @@ pub async fn describe_workplace(
     Ok(Workplace { folder: folder.into(), campaign: campaign.await? })
 }
 
-async fn append_adopted(
-    api: Arc<Tasks>,
-    app: AppProof,
-    pieces: AppendRequest,
-) -> Result<Offsets, Fault> {
-    append(&api.0.coordinator, adopted(&api, app)?, &pieces).await
+async fn append_adopted(app: App, pieces: AppendRequest) -> Result<Offsets, Fault> {
+    append(&app.coordinator, adopted(&app)?, &pieces).await
 }
 
 /// Stores pieces of a ServerApp's output and reports, and returns where the next ones start.
@@ -129,8 +121,8 @@ pub async fn append(
     offsets.await
 }
 
-async fn await_end(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<AwaitEndResponse, Fault> {
-    let ended = api.0.coordinator.work_ended(adopted(&api, app)?);
+async fn await_end(app: App, _: Empty) -> Result<AwaitEndResponse, Fault> {
+    let ended = app.coordinator.work_ended(adopted(&app)?);
     let progress = match tokio::time::timeout(END_HOLD, ended).await.ok().transpose()? {
         None => Progress::Working,
         Some(Some(Phase::Completing { .. })) => Progress::Completing,
@@ -139,23 +131,15 @@ async fn await_end(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<AwaitEndR
     Ok(AwaitEndResponse { progress: progress.into() })
 }
 
-async fn put_output(
-    api: Arc<Tasks>,
-    app: AppProof,
-    piece: PutOutputRequest,
-) -> Result<Empty, Fault> {
-    adopted(&api, app)?;
+async fn put_output(app: App, piece: PutOutputRequest) -> Result<Empty, Fault> {
+    adopted(&app)?;
     let name = path(&piece.name).to_owned();
-    api.0.coordinator.put_output(app, name, piece.offset, piece.content).await?;
+    app.coordinator.put_output(app.proof, name, piece.offset, piece.content).await?;
     Ok(Empty {})
 }
 
-async fn conclude(
-    api: Arc<Tasks>,
-    app: AppProof,
-    request: ConcludeRequest,
-) -> Result<ConcludeResponse, Fault> {
-    let (coordinator, run) = (&api.0.coordinator, adopted(&api, app)?);
+async fn conclude(app: App, request: ConcludeRequest) -> Result<ConcludeResponse, Fault> {
+    let (coordinator, run) = (&app.coordinator, adopted(&app)?);
     let blame = proto::Blame::try_from(request.blame).map_err(Fault::malformed)?;
     let blame =
         (blame != proto::Blame::Unspecified).then(|| Blame::from_proto(blame)).transpose()?;

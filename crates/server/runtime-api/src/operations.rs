@@ -1,13 +1,13 @@
 //! What ServerApps and SuperExecs do, whatever their release.
 
 use std::time::Duration;
-use umbel_run_state::Patience;
 
 use bytes::Bytes;
 use prost::Message as _;
-use umbel_coordinator::{Claimed, Coordinator, fault};
+use umbel_coordinator::{Claimed, Coordinator, ObjectCaller, fault};
+use umbel_messages::ObjectPush;
 use umbel_net::{Call, Incoming, Reply};
-use umbel_run_state::{AppProof, Claimant, Outcome, Refusal, RunId, RunRecord};
+use umbel_run_state::{AppProof, Claimant, Outcome, Patience, Refusal, RunId, RunRecord};
 use umbel_wire::{
     Fault,
     flower::{SERVER_NODE_ID, *},
@@ -30,7 +30,17 @@ pub struct Runtime {
     pub scope: Scope,
 }
 
+/// A ServerApp that calls.
+pub struct App {
+    pub coordinator: Coordinator,
+    pub proof: AppProof,
+}
+
 impl Runtime {
+    pub(crate) fn app(&self, proof: AppProof) -> App {
+        App { coordinator: self.coordinator.clone(), proof }
+    }
+
     /// Admits a ServerApp that sends its token in this header.
     pub(crate) fn admit_token(&self, call: &Call, header: &str) -> Result<AppProof, Fault> {
         self.scope.check_user(call)?;
@@ -61,13 +71,11 @@ impl Runtime {
         });
         run.await
     }
+}
 
-    pub(crate) async fn input(
-        &self,
-        proof: AppProof,
-        tokenless: bool,
-    ) -> Result<PullTaskInputResponse, Fault> {
-        let run = self.coordinator.start_run(proof, tokenless).await?;
+impl App {
+    pub async fn input(self, tokenless: bool) -> Result<PullTaskInputResponse, Fault> {
+        let run = self.coordinator.start_run(self.proof, tokenless).await?;
         let id = run.id.0;
         Ok(PullTaskInputResponse {
             context: Some(Context { run_id: id, node_id: SERVER_NODE_ID, series_id: id }),
@@ -83,29 +91,23 @@ impl Runtime {
     }
 
     /// The run, unless it has ended. Any call renews the ServerApp's lease.
-    pub(crate) async fn run(&self, proof: AppProof) -> Result<Run, Fault> {
-        Ok(umbel_messages::run(&self.coordinator.run_of_app(proof).await?, String::new()))
+    pub async fn run(self) -> Result<Run, Fault> {
+        Ok(umbel_messages::run(&self.coordinator.run_of_app(self.proof).await?, String::new()))
     }
 
-    pub(crate) async fn report(
-        &self,
-        proof: AppProof,
-        outcome: &str,
-        mut details: String,
-    ) -> Result<Empty, Fault> {
+    pub async fn report(self, outcome: String, mut details: String) -> Result<Empty, Fault> {
         let outcome: Outcome = outcome
             .parse()
             .map_err(|_| Fault::malformed(format!("`{outcome:.80}` is not how a run can end")))?;
         details.truncate(details.floor_char_boundary(MAX_DETAILS_BYTES));
-        self.coordinator.report(proof, outcome, details).await.map(|()| Empty {})
+        self.coordinator.report(self.proof, outcome, details).await.map(|()| Empty {})
     }
 
     /// A refusal would end the ServerApp's log for good, so a push that is too large is cut short.
-    /// `prove` is given the run that the request names.
-    pub(crate) async fn log(
-        &self,
+    /// `app_of` is given the run that the request names.
+    pub async fn log(
         mut incoming: Incoming,
-        prove: impl FnOnce(u64) -> AppProof,
+        app_of: impl FnOnce(u64) -> Self,
     ) -> Result<Reply, Fault> {
         let start = incoming.up_to(TEXT_BYTES).await?;
         let mut is_whole = true;
@@ -122,19 +124,19 @@ impl Runtime {
                 "the request is truncated or not the expected protobuf: {error}"
             )));
         }
-        let proof = prove(request.run_id);
-        self.coordinator.append_log(proof, request.logs.concat()).await?;
+        let Self { coordinator, proof } = app_of(request.run_id);
+        coordinator.append_log(proof, request.logs.concat()).await?;
         if !is_whole {
             let line = format!(
                 "umbel: the app sent over {TEXT_BYTES} bytes of output at once, which were dropped\n"
             );
-            self.coordinator.append_log(proof, line).await?;
+            coordinator.append_log(proof, line).await?;
         }
         Ok(Reply::message(&Empty {}))
     }
 
-    pub(crate) async fn nodes(&self, proof: AppProof) -> Result<GetNodesResponse, Fault> {
-        let nodes = self.coordinator.list_nodes(proof, |node| NodeInfo {
+    pub async fn nodes(self) -> Result<GetNodesResponse, Fault> {
+        let nodes = self.coordinator.list_nodes(self.proof, |node| NodeInfo {
             node_id: node.id.0,
             status: "online".to_owned(),
             name: node.name.clone(),
@@ -143,39 +145,43 @@ impl Runtime {
         Ok(GetNodesResponse { nodes: nodes.await? })
     }
 
-    pub(crate) async fn send(
-        &self,
-        proof: AppProof,
-        envelopes: &[Bytes],
+    pub async fn send(
+        self,
+        envelopes: Vec<Bytes>,
         trees: Vec<ObjectTree>,
     ) -> Result<PushAppMessagesResponse, Fault> {
-        let (named, batch) = umbel_messages::instructions(envelopes, &trees)?;
+        let (named, batch) = umbel_messages::instructions(&envelopes, &trees)?;
         let message_ids = trees.into_iter().map(|tree| tree.object_id).collect();
-        let missing = self.coordinator.send(proof, named, batch);
+        let missing = self.coordinator.send(self.proof, named, batch);
         let objects_to_push = missing.await?.iter().map(ToString::to_string).collect();
         Ok(PushAppMessagesResponse { message_ids, objects_to_push })
     }
 
-    pub(crate) async fn replies(
-        &self,
-        proof: AppProof,
-        ids: &[String],
-    ) -> Result<PullAppMessagesResponse, Fault> {
+    pub async fn replies(self, ids: Vec<String>) -> Result<PullAppMessagesResponse, Fault> {
         let (messages_list, message_object_trees) = umbel_messages::outgoing(
-            self.coordinator.replies(proof, ids, Patience::Unknown).await?,
+            self.coordinator.replies(self.proof, &ids, Patience::Unknown).await?,
         );
         Ok(PullAppMessagesResponse { messages_list, message_object_trees })
     }
 
     /// The ids of the messages whose answer has not been collected.
-    pub(crate) async fn answered(&self, proof: AppProof) -> Result<Vec<String>, Fault> {
-        let ids = self.coordinator.answered(proof).await?;
+    pub async fn answered(&self) -> Result<Vec<String>, Fault> {
+        let ids = self.coordinator.answered(self.proof).await?;
         Ok(ids.iter().map(ToString::to_string).collect())
     }
 
-    pub(crate) async fn confirm(&self, proof: AppProof, reply: &str) -> Result<Empty, Fault> {
-        let reply = umbel_messages::object_id(reply)?;
-        self.coordinator.confirm_replies(proof, &[reply]).await?;
+    pub async fn pull_object(self, request: PullObjectRequest) -> Result<Reply, Fault> {
+        let caller = ObjectCaller::App(self.proof);
+        umbel_messages::pull_object(&self.coordinator, caller, &request.object_id).await
+    }
+
+    pub async fn push_object(self, push: ObjectPush) -> Result<Reply, Fault> {
+        push.finish(&self.coordinator, ObjectCaller::App(self.proof), || ()).await
+    }
+
+    pub async fn confirm(self, request: ConfirmMessageReceivedRequest) -> Result<Empty, Fault> {
+        let reply = umbel_messages::object_id(&request.message_object_id)?;
+        self.coordinator.confirm_replies(self.proof, &[reply]).await?;
         Ok(Empty {})
     }
 }

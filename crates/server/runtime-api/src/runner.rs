@@ -5,10 +5,14 @@ use std::{sync::Arc, time::Duration};
 use umbel_coordinator::ObjectCaller;
 use umbel_messages::{announce_with_objects, outgoing_with_objects};
 use umbel_net::{Routes, Rpc};
-use umbel_run_state::{AppProof, Patience};
+use umbel_run_state::Patience;
 use umbel_wire::{Fault, flower::Empty, umbel::runner::*};
 
-use crate::{Runtime, dialects::tasks::Tasks, operations::BATCH_BYTES};
+use crate::{
+    Runtime,
+    dialects::tasks::Tasks,
+    operations::{App, BATCH_BYTES},
+};
 
 /// Well within what proxies wait.
 const LONGEST_HOLD: Duration = Duration::from_secs(25);
@@ -21,10 +25,9 @@ pub fn routes(runtime: Runtime) -> Routes<Tasks> {
         .unary("Describe", describe)
 }
 
-async fn describe(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<SimulationSetup, Fault> {
-    let options = api.0.coordinator.run_of_app(app).await?.options;
-    api.0
-        .coordinator
+async fn describe(app: App, _: Empty) -> Result<SimulationSetup, Fault> {
+    let options = app.coordinator.run_of_app(app.proof).await?.options;
+    app.coordinator
         .peek(|state, _| {
             Some(SimulationSetup {
                 plan: options.execution.simulation.as_ref().map(umbel_messages::simulation_plan),
@@ -39,26 +42,23 @@ async fn describe(api: Arc<Tasks>, app: AppProof, _: Empty) -> Result<Simulation
         .map(Option::unwrap_or_default)
 }
 
-async fn send(api: Arc<Tasks>, app: AppProof, messages: Messages) -> Result<MissingObjects, Fault> {
-    let coordinator = &api.0.coordinator;
+async fn send(app: App, messages: Messages) -> Result<MissingObjects, Fault> {
+    let coordinator = &app.coordinator;
     let (named, batch) = umbel_messages::instructions(&messages.envelopes, &messages.trees)?;
-    let announce = coordinator.send(app, named, batch);
-    announce_with_objects(coordinator, ObjectCaller::App(app), messages.objects, announce).await
+    let announce = coordinator.send(app.proof, named, batch);
+    announce_with_objects(coordinator, ObjectCaller::App(app.proof), messages.objects, announce)
+        .await
 }
 
-async fn await_replies(
-    api: Arc<Tasks>,
-    app: AppProof,
-    request: AwaitRequest,
-) -> Result<Messages, Fault> {
-    let coordinator = &api.0.coordinator;
+async fn await_replies(app: App, request: AwaitRequest) -> Result<Messages, Fault> {
+    let coordinator = &app.coordinator;
     let patience = Patience::UpTo(Duration::from_micros(request.hold_micros).min(LONGEST_HOLD));
-    let replies = coordinator.replies(app, &request.message_ids, patience).await?;
-    Ok(outgoing_with_objects(coordinator, ObjectCaller::App(app), replies).await)
+    let replies = coordinator.replies(app.proof, &request.message_ids, patience).await?;
+    Ok(outgoing_with_objects(coordinator, ObjectCaller::App(app.proof), replies).await)
 }
 
-async fn collect(api: Arc<Tasks>, app: AppProof, request: CollectRequest) -> Result<Empty, Fault> {
+async fn collect(app: App, request: CollectRequest) -> Result<Empty, Fault> {
     let ids = request.reply_ids.iter().map(|id| umbel_messages::object_id(id));
-    api.0.coordinator.confirm_replies(app, &ids.collect::<Result<Vec<_>, _>>()?).await?;
+    app.coordinator.confirm_replies(app.proof, &ids.collect::<Result<Vec<_>, _>>()?).await?;
     Ok(Empty {})
 }

@@ -38,13 +38,13 @@ impl Instance<'_> {
     /// All that a listener with these APIs serves.
     pub fn router(&self, coordinator: &Coordinator, apis: &[ApiKind], ports: Ports) -> Router {
         let Self { config, security, .. } = self;
-        let fleet = Fleet {
+        let fleet = Arc::new(Fleet {
             coordinator: coordinator.clone(),
             signature_checks: security.signature_checks,
             max_clock_skew: config.security.max_clock_skew,
             listed_keys: security.listed_keys.clone(),
             ids_follow_names: config.purpose == Purpose::Job && security.listed_keys.is_some(),
-        };
+        });
         let description = Description {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             apis: names(apis).collect(),
@@ -62,9 +62,7 @@ impl Instance<'_> {
             let coordinator = coordinator.clone();
             match api {
                 ApiKind::Health => _ = metrics.get_or_insert(metrics_page(coordinator, None)),
-                ApiKind::Fleet => {
-                    router = router.merge(fleet.clone().router()).merge(config.relay.clone())
-                }
+                ApiKind::Fleet => router = router.merge(fleet.router()).merge(config.relay.clone()),
                 ApiKind::Control => {
                     let control = Arc::new(self.control(coordinator.clone()));
                     metrics.get_or_insert(metrics_page(coordinator, Some(&control)));
@@ -103,7 +101,7 @@ impl Instance<'_> {
 
 /// What one listener tells `umbel doctor` about the server.
 struct Described {
-    fleet: Fleet,
+    fleet: Arc<Fleet>,
     description: Description,
 }
 

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use chrono::Utc;
 use tokio::{sync::Semaphore, time::timeout};
-use umbel_net::{Api, Call, Incoming, Reply, Router, Routes};
+use umbel_net::{Api, Call, Incoming, Public, Reply, Router, Routes};
 use umbel_wire::{
     Audience, Fault, FaultKind,
     flower::{
@@ -35,22 +35,18 @@ struct Open {
     holds: Semaphore,
 }
 
-impl Api for Open {
-    type Caller = ();
-    const AUDIENCE: Audience = Audience::Operator;
-
-    fn admit(&self, _: &Call) -> Result<(), Fault> {
-        Ok(())
-    }
-}
-
 struct KeyHolders(Arc<dyn Probed>);
 
+struct KeyHolder {
+    server: Arc<dyn Probed>,
+    key: Digest,
+}
+
 impl Api for KeyHolders {
-    type Caller = Digest;
+    type Caller = KeyHolder;
     const AUDIENCE: Audience = Audience::Node;
 
-    fn admit(&self, call: &Call) -> Result<Digest, Fault> {
+    fn admit(self: &Arc<Self>, call: &Call) -> Result<KeyHolder, Fault> {
         let refuse = |error: SignatureError| Fault::new(FaultKind::Unauthenticated, error);
         let signed = Signed::from_headers(&call.headers).map_err(refuse)?;
         let skew = (signed.time().map_err(refuse)? - Utc::now()).num_seconds();
@@ -60,14 +56,14 @@ impl Api for KeyHolders {
         }
         let key = signed.public_key().map_err(refuse)?;
         signed.verify(&key).map_err(refuse)?;
-        Ok(key.fingerprint())
+        Ok(KeyHolder { server: self.0.clone(), key: key.fingerprint() })
     }
 }
 
 pub fn router(server: impl Probed) -> Router {
     let server: Arc<dyn Probed> = Arc::new(server);
     let open = Open { server: server.clone(), holds: Semaphore::new(MAX_HELD_CALLS) };
-    let open = Routes::new(Arc::new(open), SERVICE)
+    let open = Routes::new(Arc::new(Public(Arc::new(open))), SERVICE)
         .over_http(HTTP_PREFIX)
         .unary("Describe", describe)
         .unary("Hold", hold)
@@ -78,11 +74,11 @@ pub fn router(server: impl Probed) -> Router {
     Router::default().with(open).with(signed)
 }
 
-async fn describe(open: Arc<Open>, (): (), _: DescribeRequest) -> Result<Description, Fault> {
+async fn describe(open: Arc<Open>, _: DescribeRequest) -> Result<Description, Fault> {
     Ok(Description { time: iso(Utc::now()), ..open.server.describe() })
 }
 
-async fn hold(open: Arc<Open>, (): (), request: HoldRequest) -> Result<HoldResponse, Fault> {
+async fn hold(open: Arc<Open>, request: HoldRequest) -> Result<HoldResponse, Fault> {
     let time = Duration::from_millis(request.milliseconds.into());
     if time > MAX_HOLD {
         return Err(Fault::malformed(format!("a call is held for at most {MAX_HOLD:?}")));
@@ -93,7 +89,7 @@ async fn hold(open: Arc<Open>, (): (), request: HoldRequest) -> Result<HoldRespo
     Ok(HoldResponse {})
 }
 
-async fn discard(_: Arc<Open>, (): (), mut incoming: Incoming) -> Result<Reply, Fault> {
+async fn discard(_: Arc<Open>, mut incoming: Incoming) -> Result<Reply, Fault> {
     let count = async {
         let mut received = 0;
         while let Some(piece) = incoming.piece(usize::MAX).await? {
@@ -110,10 +106,6 @@ async fn discard(_: Arc<Open>, (): (), mut incoming: Incoming) -> Result<Reply, 
     counted.map_err(|_| Fault::unavailable("the probe took too long to arrive"))?
 }
 
-async fn check_key(
-    holders: Arc<KeyHolders>,
-    key: Digest,
-    _: CheckKeyRequest,
-) -> Result<CheckKeyResponse, Fault> {
-    Ok(CheckKeyResponse { admitted: holders.0.admits(key)? })
+async fn check_key(holder: KeyHolder, _: CheckKeyRequest) -> Result<CheckKeyResponse, Fault> {
+    Ok(CheckKeyResponse { admitted: holder.server.admits(holder.key)? })
 }

@@ -1,7 +1,5 @@
 //! A campaign's page, live or as a report.
 
-use std::sync::Arc;
-
 use serde_json::{Value, json};
 use umbel_results::rows;
 use umbel_wire::{
@@ -13,18 +11,10 @@ use super::{
     curves, means,
     query::{ViewQuery, millis},
 };
-use crate::{
-    access::{Caller, ControlApi},
-    campaigns,
-};
+use crate::{access::Caller, campaigns};
 
-async fn fetch(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    name: String,
-    after: i64,
-) -> Result<Campaign, Fault> {
-    campaigns::get(control, caller, CampaignRequest { name, after, metrics: true }).await
+async fn fetch(caller: Caller, name: String, after: i64) -> Result<Campaign, Fault> {
+    campaigns::get(caller, CampaignRequest { name, after, metrics: true }).await
 }
 
 fn row(run: CampaignRun) -> Value {
@@ -53,23 +43,15 @@ fn page(mut campaign: Campaign) -> Value {
 }
 
 /// With the runs that changed after a cursor.
-pub async fn view(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    query: ViewQuery,
-) -> Result<Value, Fault> {
-    fetch(control, caller, query.id, query.after).await.map(page)
+pub async fn view(caller: Caller, query: ViewQuery) -> Result<Value, Fault> {
+    fetch(caller, query.id, query.after).await.map(page)
 }
 
-pub async fn means(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    query: ViewQuery,
-) -> Result<Value, Fault> {
+pub async fn means(caller: Caller, query: ViewQuery) -> Result<Value, Fault> {
     let request = CampaignRequest { name: query.id, ..CampaignRequest::default() };
-    let campaign = campaigns::get(control.clone(), caller, request).await?;
+    let campaign = campaigns::get(caller.clone(), request).await?;
     let groups = query.groups.split_whitespace().map(String::from).collect();
-    means::view(&control.coordinator, &campaign, groups).await
+    means::view(&caller.coordinator, &campaign, groups).await
 }
 
 fn csv_of(campaign: &Campaign) -> Value {
@@ -77,25 +59,21 @@ fn csv_of(campaign: &Campaign) -> Value {
     String::from_utf8_lossy(&bytes).into()
 }
 
-pub async fn csv(control: Arc<ControlApi>, caller: Caller, name: String) -> Result<Value, Fault> {
-    Ok(csv_of(&fetch(control, caller, name, 0).await?))
+pub async fn csv(caller: Caller, name: String) -> Result<Value, Fault> {
+    Ok(csv_of(&fetch(caller, name, 0).await?))
 }
 
-pub async fn report(
-    control: Arc<ControlApi>,
-    caller: Caller,
-    request: CampaignRequest,
-) -> Result<CampaignReport, Fault> {
-    let campaign = fetch(control.clone(), caller, request.name, 0).await?;
+pub async fn report(caller: Caller, request: CampaignRequest) -> Result<CampaignReport, Fault> {
+    let campaign = fetch(caller.clone(), request.name, 0).await?;
     let mut begun: Vec<_> =
         campaign.runs.iter().filter(|run| run.status() != PointStatus::Queued).collect();
     // There may not be room for all.
     begun.sort_by_key(|run| run.status() != PointStatus::Completed);
     let runs = begun.into_iter().filter_map(|run| Some(run.attempts.last()?.as_str())).collect();
-    let curves = curves::view(&control.coordinator, runs).await?;
-    let means = means::view(&control.coordinator, &campaign, means::of_report(&campaign)).await?;
+    let curves = curves::view(&caller.coordinator, runs).await?;
+    let means = means::view(&caller.coordinator, &campaign, means::of_report(&campaign)).await?;
     let views = json!({
-        "now": millis(control.coordinator.now()),
+        "now": millis(caller.coordinator.now()),
         "csv": csv_of(&campaign),
         "curves": curves,
         "means": means,

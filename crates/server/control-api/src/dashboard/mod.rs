@@ -55,7 +55,7 @@ pub fn metrics_page(coordinator: Coordinator, control: Option<&Arc<Control>>) ->
 }
 
 fn for_viewers(control: &Arc<Control>) -> Arc<ControlApi> {
-    Arc::new(ControlApi::new(control, Some(AccountRole::Viewer)))
+    ControlApi::new(control, Some(AccountRole::Viewer))
 }
 
 /// The page holds no data, and asks for a token where one is needed.
@@ -85,27 +85,22 @@ pub fn pages_for(control: &Arc<Control>, token: &Token) -> Router {
 }
 
 async fn data(
-    State(control): State<Arc<ControlApi>>,
+    State(viewers): State<Arc<ControlApi>>,
     call: Call,
     Path(name): Path<String>,
     query: Result<Query<ViewQuery>, QueryRejection>,
 ) -> Result<impl IntoResponse, PageError> {
-    let (caller, now) = (control.admit(&call)?, control.coordinator.now());
-    let is_live = control.coordinator.is_serving();
-    let data = view(&name, control, caller, query.map_err(Fault::malformed)?.0).await?;
+    let caller = viewers.admit(&call)?;
+    let (now, is_live) = (caller.coordinator.now(), caller.coordinator.is_serving());
+    let data = view(&name, caller, query.map_err(Fault::malformed)?.0).await?;
     Ok(respond(
         "application/json",
         json!({ "now": millis(now), "is_live": is_live, "data": data }).to_string(),
     ))
 }
 
-async fn view(
-    name: &str,
-    control: Arc<ControlApi>,
-    caller: Caller,
-    query: ViewQuery,
-) -> Result<Value, Fault> {
-    let coordinator = &control.coordinator;
+async fn view(name: &str, caller: Caller, query: ViewQuery) -> Result<Value, Fault> {
+    let coordinator = &caller.coordinator.clone();
     match name {
         "overview" => overview::view(coordinator).await,
         "nodes" => nodes::list(coordinator, query).await,
@@ -116,12 +111,10 @@ async fn view(
         "outputs" => runs::outputs(coordinator, &caller, &query.id).await,
         "timeline" => timeline::view(coordinator, query).await,
         "curves" => curves::view(coordinator, query.id.split_terminator(',').collect()).await,
-        "campaigns" => {
-            Ok(json!(crate::campaigns::list(control, caller, Default::default()).await?))
-        }
-        "campaign" => campaign::view(control, caller, query).await,
-        "means" => campaign::means(control, caller, query).await,
-        "csv" => campaign::csv(control, caller, query.id).await,
+        "campaigns" => Ok(json!(crate::campaigns::list(caller, Default::default()).await?)),
+        "campaign" => campaign::view(caller, query).await,
+        "means" => campaign::means(caller, query).await,
+        "csv" => campaign::csv(caller, query.id).await,
         _ => Err(Fault::new(FaultKind::Unsupported, format!("the dashboard has no view `{name}`"))),
     }
 }

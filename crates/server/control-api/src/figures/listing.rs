@@ -1,6 +1,6 @@
 //! What `umbel metrics` lists, each reply's numbers and the ServerApp's own, and a run's curves.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use umbel_coordinator::store_fault;
 use umbel_results::rounds::Rounds;
@@ -11,11 +11,7 @@ use umbel_wire::{
 };
 
 use super::{Extent, Figures, attempts::stretches, reading::ROWS_AT_ONCE};
-use crate::{
-    access::{Caller, ControlApi},
-    runs::run_id,
-    why::node_names,
-};
+use crate::{access::Caller, runs::run_id, why::node_names};
 
 fn fill(row: &mut RoundMetrics, values: Metrics) {
     for (key, metric) in values {
@@ -26,12 +22,8 @@ fn fill(row: &mut RoundMetrics, values: Metrics) {
     }
 }
 
-pub async fn list(
-    control: Arc<ControlApi>,
-    _: Caller,
-    request: RunRequest,
-) -> Result<MetricList, Fault> {
-    let (coordinator, history) = (&control.coordinator, control.coordinator.history());
+pub async fn list(caller: Caller, request: RunRequest) -> Result<MetricList, Fault> {
+    let (coordinator, history) = (&caller.coordinator, caller.coordinator.history());
     let run = coordinator.run(run_id(&request.run)?).await?.record.id;
     let name_of = node_names(coordinator, &coordinator.run(run).await?.record).await?;
     let mut rows = Vec::new();
@@ -81,14 +73,10 @@ pub async fn list(
     Ok(MetricList { rows })
 }
 
-pub async fn curves(
-    control: Arc<ControlApi>,
-    _: Caller,
-    request: RunRequest,
-) -> Result<CurveList, Fault> {
-    let run = control.coordinator.run(run_id(&request.run)?).await?.record.id;
+pub async fn curves(caller: Caller, request: RunRequest) -> Result<CurveList, Fault> {
+    let run = caller.coordinator.run(run_id(&request.run)?).await?.record.id;
     let Figures { last, last_number, continuations, earlier, .. } =
-        super::read(&control.coordinator, run, Extent::Whole).await?;
+        super::read(&caller.coordinator, run, Extent::Whole).await?;
     let curves = earlier.into_iter().chain([(last_number, last)]).flat_map(|(training, all)| {
         all.into_iter().map(move |(name, series)| {
             let (rounds, values) = series.values.into_iter().unzip();

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 use prost::Message as _;
-use umbel_coordinator::ObjectCaller;
 use umbel_messages::ObjectPush;
 use umbel_net::{Api, Call, Incoming, Reply, Routes, Rpc};
 use umbel_run_state::AppProof;
@@ -16,7 +15,7 @@ use umbel_wire::{
 
 use crate::{
     Runtime,
-    operations::{BATCH_BYTES, TEXT_BYTES},
+    operations::{App, BATCH_BYTES, TEXT_BYTES},
 };
 
 pub const SERVICE: &str = "flwr.proto.ServerAppIo";
@@ -25,20 +24,24 @@ const HEARTBEAT_BYTES: usize = 1024;
 
 pub struct ServerAppIo<const HAS_TOKEN: bool>(Runtime);
 
-/// The proof in a call's header, if it has one.
-type Shown = Option<AppProof>;
+pub struct Caller {
+    runtime: Runtime,
+    /// The proof in the call's header, if it has one.
+    shown: Option<AppProof>,
+}
 
 impl<const HAS_TOKEN: bool> Api for ServerAppIo<HAS_TOKEN> {
-    type Caller = Shown;
+    type Caller = Caller;
     const AUDIENCE: Audience =
         if HAS_TOKEN { Audience::AppWithToken } else { Audience::AppWithoutToken };
 
-    fn admit(&self, call: &Call) -> Result<Shown, Fault> {
-        if HAS_TOKEN {
-            return self.0.admit_token(call, TOKEN_HEADER).map(Some);
+    fn admit(self: &Arc<Self>, call: &Call) -> Result<Caller, Fault> {
+        let shown = HAS_TOKEN.then(|| self.0.admit_token(call, TOKEN_HEADER)).transpose()?;
+        if shown.is_none() {
+            self.0.scope.require_trust()?;
+            self.0.scope.check_user(call)?;
         }
-        self.0.scope.require_trust()?;
-        self.0.scope.check_user(call).map(|()| None)
+        Ok(Caller { runtime: self.0.clone(), shown })
     }
 }
 
@@ -46,13 +49,13 @@ pub fn has_token(headers: &HeaderMap) -> bool {
     headers.contains_key(TOKEN_HEADER)
 }
 
-impl<const HAS_TOKEN: bool> ServerAppIo<HAS_TOKEN> {
-    fn proof(&self, shown: Shown, run: u64) -> AppProof {
-        shown.unwrap_or_else(|| self.0.scope.named(run))
+impl Caller {
+    fn of_run(&self, run: u64) -> App {
+        self.runtime.app(self.shown.unwrap_or_else(|| self.runtime.scope.named(run)))
     }
 
-    fn by_token(&self, request: &AppToken) -> AppProof {
-        AppProof::Token(self.0.scope.hash(request.token.as_bytes()))
+    fn by_token(&self, request: &AppToken) -> App {
+        self.runtime.app(AppProof::Token(self.runtime.scope.hash(request.token.as_bytes())))
     }
 }
 
@@ -61,94 +64,72 @@ pub fn retyped(run: Run) -> Run {
     Run { primary_task_type: run.primary_task_type.replace("flwr-", ""), ..run }
 }
 
-type This<const HAS_TOKEN: bool> = Arc<ServerAppIo<HAS_TOKEN>>;
-
 /// Without a token, this call is one of a SuperExec's.
 pub fn get_run(runtime: Runtime) -> Routes<ServerAppIo<true>> {
     Routes::new(Arc::new(ServerAppIo(runtime)), SERVICE).unary(
         "GetRun",
-        |api: This<true>, shown, r: GetRunRequest| async move {
-            Ok(GetRunResponse { run: Some(retyped(api.0.run(api.proof(shown, r.run_id)).await?)) })
+        async |caller: Caller, r: GetRunRequest| {
+            Ok(GetRunResponse { run: Some(retyped(caller.of_run(r.run_id).run().await?)) })
         },
     )
 }
 
-pub fn routes<const T: bool>(runtime: Runtime) -> Routes<ServerAppIo<T>> {
+pub fn routes<const HAS_TOKEN: bool>(runtime: Runtime) -> Routes<ServerAppIo<HAS_TOKEN>> {
     Routes::new(Arc::new(ServerAppIo(runtime)), SERVICE)
         .unary("PullAppInputs", input)
-        .unary(
-            Rpc::limited("PushAppOutputs", TEXT_BYTES),
-            |api: This<T>, _, r: AppToken| async move {
-                api.0.run(api.by_token(&r)).await.map(|_| Empty {})
-            },
-        )
+        .unary(Rpc::limited("PushAppOutputs", TEXT_BYTES), async |caller: Caller, r: AppToken| {
+            caller.by_token(&r).run().await.map(|_| Empty {})
+        })
         .unary(Rpc::limited("UpdateRunStatus", TEXT_BYTES), update_status)
         .raw("SendAppHeartbeat", heartbeat)
-        .raw("PushLogs", |api: This<T>, shown, incoming| async move {
-            api.0.log(incoming, |run| api.proof(shown, run)).await
+        .raw("PushLogs", |caller: Caller, incoming| {
+            App::log(incoming, move |run| caller.of_run(run))
         })
-        .unary("GetNodes", |api: This<T>, shown, r: RunRef| async move {
-            api.0.nodes(api.proof(shown, r.run_id)).await
-        })
+        .unary("GetNodes", |caller: Caller, r: RunRef| caller.of_run(r.run_id).nodes())
         .unary(
             Rpc::limited("PushMessages", BATCH_BYTES),
-            |api: This<T>, shown, r: PushRunMessagesRequest| async move {
-                api.0
-                    .send(api.proof(shown, r.run_id), &r.messages_list, r.message_object_trees)
-                    .await
+            |caller: Caller, r: PushRunMessagesRequest| {
+                caller.of_run(r.run_id).send(r.messages_list, r.message_object_trees)
             },
         )
         .unary(
             Rpc::limited("PullMessages", BATCH_BYTES),
-            |api: This<T>, shown, r: PullRunMessagesRequest| async move {
-                api.0.replies(api.proof(shown, r.run_id), &r.message_ids).await
+            |caller: Caller, r: PullRunMessagesRequest| {
+                caller.of_run(r.run_id).replies(r.message_ids)
             },
         )
-        .raw("PushObject", |api: This<T>, shown, incoming| async move {
+        .raw("PushObject", async |caller: Caller, incoming| {
             let push = ObjectPush::begin(incoming).await?;
-            let app = ObjectCaller::App(api.proof(shown, push.request.run_id));
-            push.finish(&api.0.coordinator, app, || ()).await
+            caller.of_run(push.request.run_id).push_object(push).await
         })
-        .replying("PullObject", |api: This<T>, shown, r: PullObjectRequest| async move {
-            let app = ObjectCaller::App(api.proof(shown, r.run_id));
-            umbel_messages::pull_object(&api.0.coordinator, app, &r.object_id).await
+        .replying("PullObject", |caller: Caller, r: PullObjectRequest| {
+            caller.of_run(r.run_id).pull_object(r)
         })
-        .unary(
-            "ConfirmMessageReceived",
-            |api: This<T>, shown, r: ConfirmMessageReceivedRequest| async move {
-                api.0.confirm(api.proof(shown, r.run_id), &r.message_object_id).await
-            },
-        )
+        .unary("ConfirmMessageReceived", |caller: Caller, r: ConfirmMessageReceivedRequest| {
+            caller.of_run(r.run_id).confirm(r)
+        })
 }
 
-async fn input<const T: bool>(
-    api: This<T>,
-    shown: Shown,
-    request: AppToken,
-) -> Result<PullTaskInputResponse, Fault> {
+async fn input(caller: Caller, request: AppToken) -> Result<PullTaskInputResponse, Fault> {
     // Before there were SuperExecs, a ServerApp asked for any run.
     if request.token.is_empty() {
         return Err(Fault::new(FaultKind::Unauthenticated, releases::too_old("ServerApp")));
     }
-    let mut input = api.0.input(api.by_token(&request), shown.is_none()).await?;
+    let mut input = caller.by_token(&request).input(caller.shown.is_none()).await?;
     // These releases give a ServerApp's context the node id 0.
     input.context.iter_mut().for_each(|context| context.node_id = 0);
     Ok(PullTaskInputResponse { run: input.run.take().map(retyped), ..input })
 }
 
 /// Field 1 is the run's id up to 1.23, and the token after that.
-async fn heartbeat<const T: bool>(
-    api: This<T>,
-    shown: Shown,
-    incoming: Incoming,
-) -> Result<Reply, Fault> {
+async fn heartbeat(caller: Caller, incoming: Incoming) -> Result<Reply, Fault> {
     let body = incoming.rest(HEARTBEAT_BYTES).await?;
     let success = match RunRef::decode(body.clone()) {
         // Any other answer kills the heartbeat thread, and the app then hangs on its way out.
-        Ok(named) => unless_over(api.0.run(api.proof(shown, named.run_id)).await).map(|_| true)?,
+        Ok(named) => unless_over(caller.of_run(named.run_id).run().await).map(|_| true)?,
         Err(_) => {
             let token = AppToken::decode(body).map_err(Fault::malformed)?;
-            match api.0.run(api.by_token(&token)).await {
+            match caller.by_token(&token).run().await {
                 Err(fault) if fault.kind == FaultKind::Unavailable => return Err(fault),
                 run => run.is_ok(),
             }
@@ -157,17 +138,13 @@ async fn heartbeat<const T: bool>(
     Ok(Reply::message(&SuccessResponse { success }))
 }
 
-async fn update_status<const T: bool>(
-    api: This<T>,
-    shown: Shown,
-    request: UpdateRunStatusRequest,
-) -> Result<Empty, Fault> {
-    let app = api.proof(shown, request.run_id);
+async fn update_status(caller: Caller, request: UpdateRunStatusRequest) -> Result<Empty, Fault> {
+    let app = caller.of_run(request.run_id);
     let RunStatus { status, sub_status, details } = request.run_status.unwrap_or_default();
     match status.as_str() {
-        "finished" => unless_over(api.0.report(app, &sub_status, details).await),
+        "finished" => unless_over(app.report(sub_status, details).await),
         // Fetching the input made the run running.
-        _ => api.0.run(app).await.map(|_| Empty {}),
+        _ => app.run().await.map(|_| Empty {}),
     }
 }
 

@@ -1,8 +1,6 @@
 //! What 1.43 changes, as far as its nightly builds show: a pull's ids move to another field, and
 //! without them it asks for every reply.
 
-use std::sync::Arc;
-
 use http::HeaderMap;
 use umbel_net::{Routes, Rpc};
 use umbel_wire::flower::{PullAppMessagesRequest, releases::Release};
@@ -10,7 +8,7 @@ use umbel_wire::flower::{PullAppMessagesRequest, releases::Release};
 use crate::{
     Runtime,
     dialects::tasks::{self, Tasks},
-    operations::BATCH_BYTES,
+    operations::{App, BATCH_BYTES},
 };
 
 pub fn is_spoken(headers: &HeaderMap) -> bool {
@@ -20,13 +18,13 @@ pub fn is_spoken(headers: &HeaderMap) -> bool {
 pub fn routes(runtime: Runtime) -> Routes<Tasks> {
     tasks::under_own_name(runtime).unary(
         Rpc::limited("PullMessages", BATCH_BYTES),
-        |api: Arc<Tasks>, app, request: PullAppMessagesRequest| async move {
+        async |app: App, request: PullAppMessagesRequest| {
             let ids = match request.wanted {
                 Some(list) => list.vals,
-                None if request.message_ids.is_empty() => api.0.answered(app).await?,
+                None if request.message_ids.is_empty() => app.answered().await?,
                 None => request.message_ids,
             };
-            api.0.replies(app, &ids).await
+            app.replies(ids).await
         },
     )
 }

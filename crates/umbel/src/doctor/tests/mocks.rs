@@ -57,7 +57,7 @@ impl Api for Gate {
     type Caller = ();
     const AUDIENCE: Audience = Audience::Operator;
 
-    fn admit(&self, call: &Call) -> Result<(), Fault> {
+    fn admit(self: &Arc<Self>, call: &Call) -> Result<(), Fault> {
         self.0(call).map_or(Ok(()), |text| Err(Fault::new(FaultKind::Unauthenticated, text)))
     }
 }
@@ -72,8 +72,7 @@ impl Umbel {
             (accounts && !good).then(|| "unknown token".to_owned())
         }));
         let routes = |gate, service, prefix, name: &'static str| {
-            let no_run =
-                |_, (), ()| async { Err::<(), _>(Fault::new(FaultKind::UnknownRun, "no")) };
+            let no_run = |(), ()| async { Err::<(), _>(Fault::new(FaultKind::UnknownRun, "no")) };
             Routes::new(Arc::new(gate), service).over_http(prefix).unary(name, no_run)
         };
         service::router(self)
