@@ -3,21 +3,13 @@
 use std::fmt;
 
 /// Where something was written.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
 pub enum Origin {
     File(String),
+    #[display("{_0}, line {_1}")]
     Line(String, usize),
+    #[display("override `{_0:.200}`")]
     Override(String),
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::File(file) => f.write_str(file),
-            Self::Line(file, line) => write!(f, "{file}, line {line}"),
-            Self::Override(text) => write!(f, "override `{text:.200}`"),
-        }
-    }
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,7 +1,6 @@
 //! The name and key by which the server knows a node across restarts.
 
 use std::{
-    fmt,
     fs::{File, TryLockError},
     io::{Read, Write},
     os::unix::fs::OpenOptionsExt,
@@ -13,7 +12,7 @@ use anyhow::{Context, bail};
 use umbel_wire::flower::signature::Signer;
 
 /// Safe as a file name, and never mistaken for an id.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_more::Display)]
 pub struct Name(String);
 
 impl FromStr for Name {
@@ -22,12 +21,6 @@ impl FromStr for Name {
     fn from_str(text: &str) -> anyhow::Result<Self> {
         umbel_wire::check_name("node", text)?;
         Ok(Self(text.to_owned()))
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }
 

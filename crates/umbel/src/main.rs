@@ -10,7 +10,6 @@ mod placement;
 mod runner_flag;
 mod sheet;
 mod simulation_flags;
-mod store_flags;
 
 use std::{
     env,

@@ -14,7 +14,7 @@ use tokio::process::Command;
 use umbel_host::{Exit, resources::Capacity};
 
 use super::gres::Gpus;
-use crate::usage;
+use crate::{follow::duration, usage};
 
 /// A busy controller can keep its clients waiting.
 const ANSWER_LIMIT: Duration = Duration::from_mins(1);
@@ -52,15 +52,23 @@ pub(super) struct Host {
     pub component: Option<u32>,
 }
 
+#[derive(Clone, clap::Args)]
 pub struct SlurmOptions {
-    /// Words for each node's `srun`.
-    pub srun_words: Vec<OsString>,
-    /// The network interface by which nodes reach the server. By default they use its host's name.
+    /// Start nodes on the server's host too
+    #[arg(long, requires = "slurm")]
+    pub use_server_host: bool,
+    /// A word for each node's srun, as in --srun-arg=--gpus=1; may be repeated
+    #[arg(long, requires = "slurm", value_name = "WORD", allow_hyphen_values = true)]
+    pub srun_arg: Vec<OsString>,
+    /// The network interface, such as ib0, by which nodes reach the server [default: by host name]
+    #[arg(long, requires = "slurm", value_name = "NAME")]
     pub interface: Option<String>,
+    /// Put the job back in SLURM's queue when its time is up and runs are left
+    #[arg(long, requires = "slurm")]
     pub requeue: bool,
-    /// Whether nodes run on the server's host too. They do anyway if the job has no other.
-    pub uses_server_host: bool,
-    /// No run is planned into the job's last so long.
+    /// Plan no run into the job's last so long, in which the warning signal may come
+    /// [default: 3m, or a tenth of the time left if that is less]
+    #[arg(long, requires = "slurm", value_name = "TIME", value_parser = duration)]
     pub time_margin: Option<Duration>,
 }
 
@@ -136,7 +144,8 @@ impl Allocation {
         }
         // Not set under salloc on a login host, where every host of the job is another.
         let own = env::var("SLURMD_NODENAME").unwrap_or_default();
-        if hosts.len() > 1 && !options.uses_server_host {
+        // A job with one host has its nodes there in any case.
+        if hosts.len() > 1 && !options.use_server_host {
             hosts.retain(|host| host.name != own);
         }
         let address = options.interface.as_deref().map(address_of).transpose()?;
@@ -183,7 +192,7 @@ impl Allocation {
                     .any(|flag| word.as_encoded_bytes().starts_with(flag.as_bytes()))
             };
             match self.gpus.by_host.get(&host.name) {
-                _ if self.options.srun_words.iter().any(names_gpus) => {}
+                _ if self.options.srun_arg.iter().any(names_gpus) => {}
                 Some(count) => _ = command.arg(format!("--gres=gpu:{count}")),
                 None => _ = command.args(self.gpus.are_for_the_job.then_some("--gres=none")),
             }
@@ -195,7 +204,7 @@ impl Allocation {
                 command.env_remove(&variable);
             }
         }
-        command.args(&self.options.srun_words).arg(env::current_exe()?);
+        command.args(&self.options.srun_arg).arg(env::current_exe()?);
         Ok(command)
     }
 

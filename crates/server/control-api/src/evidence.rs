@@ -29,7 +29,7 @@ impl Control {
         run: &RunRecord,
     ) -> Result<Option<(state::CampaignId, state::Fingerprint)>, Fault> {
         let known = self.coordinator.read(|state, _| {
-            let campaign = state.campaigns().named(run.options.campaign.as_ref()?).ok()?;
+            let campaign = state.campaigns().of_run(run)?;
             // The name may have been forgotten, and taken by another campaign.
             let mut points = state.campaigns().points(campaign.id);
             points.find(|point| point.attempts.contains(&run.id))?;

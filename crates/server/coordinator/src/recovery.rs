@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use umbel_run_state::{
-    AppProof, Blame, Claimant, Course, Gathering, Losses, NodeId, RecoveryNews, Refusal, RunId,
+    AppProof, Claimant, Course, Gathering, Losses, NodeId, RecoveryNews, Refusal, RunId,
 };
 use umbel_wire::Fault;
 
@@ -26,7 +26,7 @@ impl Coordinator {
     /// The runner ends the run, so that another attempt takes it up.
     pub async fn halt(&self, proof: AppProof, cause: &str) -> Result<(), Fault> {
         self.as_app(proof, |state, run, now| {
-            state.blame(run, Blame::Interruption, format!("interrupted: {cause}"), now);
+            state.interrupt(run, cause, now);
             Ok(())
         })
         .await
@@ -91,7 +91,7 @@ impl Coordinator {
     pub async fn interrupt_all(&self, cause: &str) -> Result<(), Fault> {
         self.change(|state, now| {
             for run in state.runs().iter().map(|run| run.id).collect::<Vec<_>>() {
-                state.blame(run, Blame::Interruption, format!("interrupted: {cause}"), now);
+                state.interrupt(run, cause, now);
             }
         })
         .await

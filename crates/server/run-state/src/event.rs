@@ -1,6 +1,6 @@
 //! Events: the history that `umbel events` shows.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
 use strum::{Display, EnumString};
 
@@ -27,10 +27,11 @@ pub enum Subject {
 }
 
 /// What happened: something entered a state, or there was an incident.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::Display)]
 pub enum EventKind {
     Node(NodeState),
     Run(RunStatus),
+    #[display("{CAMPAIGN_PREFIX}{_0}")]
     Campaign(CampaignStatus),
     Incident(Incident),
 }
@@ -68,17 +69,6 @@ pub enum Incident {
 }
 
 const CAMPAIGN_PREFIX: &str = "campaign-";
-
-impl fmt::Display for EventKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Node(state) => state.fmt(f),
-            Self::Run(status) => status.fmt(f),
-            Self::Campaign(status) => write!(f, "{CAMPAIGN_PREFIX}{status}"),
-            Self::Incident(incident) => incident.fmt(f),
-        }
-    }
-}
 
 impl FromStr for EventKind {
     type Err = strum::ParseError;

@@ -32,7 +32,7 @@ pub use access::{AccountRole, CredentialRecord, Credentials, Grant, Labels, clai
 pub use campaign::{
     Campaigns, Hosting,
     fingerprint::*,
-    plan::{ChangedApp, Forecast, Plan, abridge},
+    plan::{ChangedApp, Forecast, Plan},
     record::*,
     sightings::{Sighting, Sightings},
     usage::{Usage, Use, Witness},
@@ -40,7 +40,7 @@ pub use campaign::{
 pub use changes::{Changes, Snapshot};
 pub use context::Topic;
 pub use event::{Actor, Event, EventKind, Incident, Subject};
-pub use explain::{Explainer, NodeReport, Wait};
+pub use explain::{Explainer, NodeReport, Wait, abridge, abridge_to};
 pub use ids::*;
 pub use message::{Messages, collecting::*, metrics::*, objects::*, record::*};
 pub use node::{Attachment, NewNode, Nodes, federation::*, groups::*, record::*};

@@ -3,10 +3,11 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
-    ops::Deref,
 };
 
+#[derive(derive_more::Deref)]
 pub(crate) struct Table<K, V> {
+    #[deref]
     rows: BTreeMap<K, V>,
     dirty: BTreeSet<K>,
 }
@@ -14,14 +15,6 @@ pub(crate) struct Table<K, V> {
 impl<K, V> Default for Table<K, V> {
     fn default() -> Self {
         Self { rows: BTreeMap::new(), dirty: BTreeSet::new() }
-    }
-}
-
-impl<K, V> Deref for Table<K, V> {
-    type Target = BTreeMap<K, V>;
-
-    fn deref(&self) -> &Self::Target {
-        &self.rows
     }
 }
 

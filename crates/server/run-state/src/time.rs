@@ -8,8 +8,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 /// Far beyond any use, and far from overflowing a clock.
 const LONGEST: Duration = Duration::from_hours(24 * 3650);
 
-/// Microseconds since the Unix epoch.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+/// Microseconds since the Unix epoch. It is displayed as the time of day.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("{}", self.utc().format("%H:%M:%S UTC"))]
 pub struct Time(pub i64);
 
 impl Time {
@@ -51,13 +52,6 @@ pub struct ClockStep(pub i64);
 impl ClockStep {
     pub(crate) fn apply<'a>(self, times: impl IntoIterator<Item = &'a mut Time>) {
         times.into_iter().for_each(|time| time.0 = time.0.saturating_add(self.0));
-    }
-}
-
-/// The time of day.
-impl fmt::Display for Time {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.utc().format("%H:%M:%S UTC").fmt(f)
     }
 }
 

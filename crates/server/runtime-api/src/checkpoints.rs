@@ -14,9 +14,9 @@ use crate::{
     Runtime,
     dialects::tasks::Tasks,
     operations::{App, BATCH_BYTES},
+    reports::clipped,
 };
 
-const MOST_TEXT_BYTES: usize = 1000;
 const NEWS_BYTES: usize = 64 << 10;
 
 pub fn routes(runtime: Runtime) -> Routes<Tasks> {
@@ -38,10 +38,6 @@ pub fn describe_attempt(run: &RunRecord) -> Option<Attempt> {
         earlier_obstacle: attempt.earlier_obstacle.clone(),
         starts_over: matches!(attempt.course, Course::StartOver(_)),
     })
-}
-
-fn clipped(text: String) -> String {
-    text[..text.floor_char_boundary(MOST_TEXT_BYTES)].to_owned()
 }
 
 async fn begin(app: App, _: Empty) -> Result<Empty, Fault> {

@@ -82,7 +82,7 @@ pub async fn describe_workplace(
         WorkingFolder::Mirror => Folder::Mirror,
     };
     let campaign = coordinator.read(|state, _| {
-        let campaign = state.campaigns().named(run.options.campaign.as_ref()?).ok()?;
+        let campaign = state.campaigns().of_run(run)?;
         let shared = campaign.policy.shared.iter();
         Some(workplace::Campaign {
             app_folder: campaign.source.app_folder.clone(),

@@ -2,7 +2,7 @@
 
 use umbel_run_state::{
     AppReport, Blame, MessageRecord, Metric, Metrics, NodeId, NodeLogRecord, PoolReport, PoolWaits,
-    RunId, Stage, Time, Work, limited,
+    RunId, Stage, Time, TrainingRecord, Work, limited,
 };
 use umbel_wire::umbel::reports::{self, Entry, Figure, Loss, Missed, Outcome, Report, Working};
 
@@ -12,7 +12,7 @@ pub fn app_reports(run: RunId, lines: &[u8]) -> Vec<AppReport> {
     reports::parse(lines).filter_map(|report| checked(run, report)).collect()
 }
 
-fn clipped(text: String) -> String {
+pub(crate) fn clipped(text: String) -> String {
     text[..text.floor_char_boundary(MOST_TEXT_BYTES)].to_owned()
 }
 
@@ -73,7 +73,7 @@ fn message(run: RunId, entry: Entry) -> Option<PoolReport> {
 fn checked(run: RunId, report: Report) -> Option<AppReport> {
     Some(match report {
         Report::Training { number, first_message, continues } => {
-            AppReport::Training { number, first_message, continues }
+            AppReport::Training(TrainingRecord { run, number, first_message, continues })
         }
         Report::Waits { nodes } => AppReport::Waits { nodes },
         Report::Polls { nodes } => AppReport::Polls { nodes },

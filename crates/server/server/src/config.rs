@@ -1,5 +1,8 @@
 //! All that a server is told at its start. `umbel serve --help` explains each setting to users.
+//!
+//! Where flags map one to one to settings, one type is both, and its comments are the help.
 
+use clap::builder::BoolishValueParser;
 use std::{path::PathBuf, time::Duration};
 use umbel_host::python::runner::Runner;
 
@@ -45,24 +48,37 @@ pub enum Purpose {
     Job,
 }
 
-#[derive(Default)]
+#[derive(Default, clap::Args)]
 pub struct AddressConfig {
+    /// The host of --port and of the default ports [default: 127.0.0.1]
+    #[arg(long)]
     pub host: Option<String>,
-    /// One port for all APIs.
+    /// One port for all APIs
+    #[arg(long)]
     pub port: Option<u16>,
-    /// Each of these is the `HOST:PORT` of a listener for one API alone.
+    /// A listener for SuperNodes alone
+    #[arg(long = "fleet-api-address", value_name = "HOST:PORT")]
     pub fleet: Option<String>,
+    /// A listener for the flwr and umbel commands alone
+    #[arg(long = "control-api-address", alias = "exec-api-address", value_name = "HOST:PORT")]
     pub control: Option<String>,
+    /// A listener for SuperExecs and their ServerApps alone
+    #[arg(long = "serverappio-api-address", value_name = "HOST:PORT")]
     pub runtime: Option<String>,
+    /// A listener for health checks and /metrics alone, without accounts
+    #[arg(
+        long = "health-server-address",
+        env = "UMBEL_HEALTH_SERVER_ADDRESS",
+        value_name = "HOST:PORT"
+    )]
     pub health: Option<String>,
 }
 
-/// Who starts ServerApps. The names are those of `flower-superlink`.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// Who starts ServerApps: Umbel, or with `Process` an `umbel executor` or a SuperExec. The names are
+/// those of `flower-superlink`.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Isolation {
-    /// Umbel does.
     Subprocess,
-    /// `umbel executor` or a SuperExec does.
     Process,
 }
 
@@ -126,16 +142,32 @@ pub struct SecurityConfig {
     pub max_clock_skew: Duration,
 }
 
-#[derive(Clone)]
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Blobs and outputs")]
 pub struct StoreConfig {
-    /// An `s3://` URL for blobs and outputs, or a scratch folder for blobs alone.
+    /// s3://BUCKET/PREFIX for message blobs and run outputs, or a scratch folder for blobs alone
+    #[arg(long, env = "UMBEL_BLOB_STORE", value_name = "PLACE")]
     pub blob_store: Option<String>,
+    /// Such as https://s3.eu-west-1.amazonaws.com
+    #[arg(long, env = "UMBEL_S3_ENDPOINT", value_name = "URL")]
     pub s3_endpoint: Option<String>,
+    /// Put the bucket's name in front of the endpoint's host, and not into the path
+    #[arg(long, env = "UMBEL_S3_VIRTUAL_HOSTED", value_parser = BoolishValueParser::new())]
     pub s3_virtual_hosted: bool,
+    /// The region that requests are signed for [default: that of an AWS endpoint, AWS_REGION, or us-east-1]
+    #[arg(long, env = "UMBEL_S3_REGION", value_name = "NAME")]
     pub s3_region: Option<String>,
+    /// The access key's id
+    #[arg(long, env = "UMBEL_S3_ACCESS_KEY_ID", value_name = "ID")]
     pub s3_access_key_id: Option<String>,
+    /// A file with its secret [default: the variable UMBEL_S3_SECRET_ACCESS_KEY]
+    #[arg(long, env = "UMBEL_S3_SECRET_KEY_FILE", value_name = "FILE")]
     pub s3_secret_key_file: Option<PathBuf>,
+    /// A file with the session token of temporary keys [default: the variable UMBEL_S3_SESSION_TOKEN]
+    #[arg(long, env = "UMBEL_S3_SESSION_TOKEN_FILE", value_name = "FILE")]
     pub s3_session_token_file: Option<PathBuf>,
+    /// In place of keys, use the AWS_* variables or ask the cloud's metadata service for a role
+    #[arg(long, conflicts_with_all = ["s3_access_key_id", "s3_secret_key_file", "s3_session_token_file"])]
     pub s3_instance_credentials: bool,
 }
 

@@ -12,17 +12,17 @@ use serde::Serialize;
 use tempfile::NamedTempFile;
 use umbel_client::{DatabasePassword, Status, Target, answer, refusal, usage};
 use umbel_coordinator::Clock;
-use umbel_server::state_dir::{
-    secrets::Secrets,
-    storage::{Storage, blob_dir},
+use umbel_server::{
+    config::StoreConfig,
+    state_dir::{
+        secrets::Secrets,
+        storage::{Storage, blob_dir},
+    },
 };
 use umbel_store::{Backup, Original, Totals};
 use umbel_wire::umbel::BackupRequest;
 
-use crate::{
-    output::{Output, local_time},
-    store_flags::StoreFlags,
-};
+use crate::output::{Output, local_time};
 
 #[derive(clap::Args)]
 pub struct BackupArgs {
@@ -33,7 +33,7 @@ pub struct BackupArgs {
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
-    stores: StoreFlags,
+    stores: StoreConfig,
 }
 
 pub async fn backup(args: BackupArgs) -> anyhow::Result<Status> {
@@ -55,7 +55,7 @@ pub async fn backup(args: BackupArgs) -> anyhow::Result<Status> {
     match target.connect().await {
         Err(absent) if target.may_read_instead(&absent) => {
             let Some(database) = target.stored_database()? else { return Err(absent) };
-            let stores = stores.config().visit(&target.dir, &blob_dir(&target.dir, &database))?;
+            let stores = stores.visit(&target.dir, &blob_dir(&target.dir, &database))?;
             let original = (Original::visit(
                 &database,
                 &stores,
@@ -111,7 +111,7 @@ pub struct RestoreArgs {
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
-    stores: StoreFlags,
+    stores: StoreConfig,
 }
 
 pub async fn restore(args: RestoreArgs) -> anyhow::Result<Status> {
@@ -122,13 +122,13 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<Status> {
     let mut storage = Storage::claim(&args.dir, args.database.as_deref()).await?;
     storage.database = args.password.apply(storage.database)?;
     ensure!(storage.is_lasting(), "a database in memory would forget the backup at once");
-    let stores = args.stores.config().open(&storage.dir, &storage.blob_dir).await?;
+    let stores = args.stores.open(&storage.dir, &storage.blob_dir).await?;
     let has_accounts = backup.restore(&storage.database, &stores).await?;
     if has_accounts {
         Secrets(&storage.dir).require_accounts()?;
     }
     storage.leave_trail()?;
-    args.stores.config().leave_trail(&storage.dir)?;
+    args.stores.leave_trail(&storage.dir)?;
     if has_accounts {
         eprintln!("the restored server requires accounts, as the original did");
     }

@@ -15,9 +15,10 @@ use umbel_client::{Location, Session, Status, Target, answer, campaign::Located}
 use umbel_control_api::Control;
 use umbel_coordinator::Coordinator;
 use umbel_host::signals;
+use umbel_server::config::StoreConfig;
 use umbel_wire::umbel::CreateTokenRequest;
 
-use crate::{durations::duration, store_flags::StoreFlags};
+use crate::durations::duration;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,7 +36,7 @@ pub struct Args {
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
-    stores: StoreFlags,
+    stores: StoreConfig,
 }
 
 pub async fn run(Args { campaign, expires, port, target, stores }: Args) -> anyhow::Result<Status> {
@@ -47,8 +48,7 @@ pub async fn run(Args { campaign, expires, port, target, stores }: Args) -> anyh
     let mut api = match target.connect_or_read().await? {
         Session { api, stored: None } => api,
         Session { stored: Some(coordinator), .. } => {
-            coordinator
-                .read_outputs_from(stores.config().visit(&target.dir, &target.dir)?.outputs());
+            coordinator.read_outputs_from(stores.visit(&target.dir, &target.dir)?.outputs());
             return serve_stored(coordinator, port, &page).await;
         }
     };

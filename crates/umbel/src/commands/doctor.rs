@@ -64,9 +64,7 @@ fn address(text: &str) -> Result<String, &'static str> {
 }
 
 fn api() -> impl TypedValueParser<Value = WantedApi> {
-    PossibleValuesParser::new(WantedApi::ALL.map(WantedApi::name)).try_map(|name| {
-        WantedApi::ALL.into_iter().find(|api| api.name() == name).ok_or("no such API")
-    })
+    PossibleValuesParser::new(WantedApi::ALL.map(WantedApi::name)).try_map(|name| name.parse())
 }
 
 fn hold(text: &str) -> Result<Duration, String> {

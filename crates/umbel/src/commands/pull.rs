@@ -9,12 +9,10 @@ use umbel_client::{
     usage,
 };
 use umbel_run_state::RunId;
+use umbel_server::config::StoreConfig;
 use umbel_wire::node_folder;
 
-use crate::{
-    output::{Output, table},
-    store_flags::StoreFlags,
-};
+use crate::output::{Output, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,7 +32,7 @@ pub struct Args {
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
-    stores: StoreFlags,
+    stores: StoreConfig,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Status> {
@@ -51,7 +49,7 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         true => pull_code(&target, run, &folder).await?,
         false => {
             let within = node.as_deref().map(node_folder).unwrap_or_default();
-            let mut source = OutputSource::open(&target, &stores.config()).await?;
+            let mut source = OutputSource::open(&target, &stores).await?;
             source.look_up(&target, run, &within).await?;
             source.pull(run, &within, &folder).await?
         }

@@ -1,6 +1,7 @@
 //! `umbel why` and `umbel events`.
 
 use umbel_client::{Status, Target};
+use umbel_run_state::abridge_to;
 use umbel_wire::umbel::{
     Event, ExplainRequest, Explanation, ListEventsRequest, MessageOutcome, Round, Subject,
 };
@@ -63,13 +64,6 @@ fn render(explanation: &Explanation) -> String {
 fn round_row(round: &Round, last_training: Option<u32>) -> [String; 5] {
     let (replied, others): (Vec<_>, Vec<_>) =
         round.participants.iter().partition(|p| p.outcome() == MessageOutcome::Replied);
-    let list = |mut names: Vec<String>| {
-        if names.len() > MOST_NAMED {
-            let more = format!("and {} more", names.len() - MOST_NAMED);
-            names.splice(MOST_NAMED.., [more]);
-        }
-        names.join(", ")
-    };
     let name = |p: &umbel_wire::umbel::Participant| p.name.clone().unwrap_or(p.node.clone());
     [
         match round.training > 0 && last_training > Some(1) {
@@ -78,8 +72,8 @@ fn round_row(round: &Round, last_training: Option<u32>) -> [String; 5] {
         },
         round.r#type.clone(),
         format!("{} of {}", replied.len(), round.participants.len()),
-        list(replied.iter().map(|p| name(p)).collect()),
-        list(others.iter().map(|p| format!("{} ({})", name(p), p.outcome())).collect()),
+        abridge_to(MOST_NAMED, replied.iter().map(|p| name(p))),
+        abridge_to(MOST_NAMED, others.iter().map(|p| format!("{} ({})", name(p), p.outcome()))),
     ]
 }
 

@@ -1,13 +1,12 @@
 //! What a check found.
 
-use std::fmt;
-
 use serde::Serialize;
 
 const QUOTE_LETTERS: usize = 300;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Step {
     Flwr,
     Directory,
@@ -97,12 +96,6 @@ impl Step {
         advice: impl Into<String>,
     ) -> Finding {
         Finding { level: Level::Problem, verdict: Some(verdict), ..self.note(text, advice) }
-    }
-}
-
-impl fmt::Display for Step {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
     }
 }
 

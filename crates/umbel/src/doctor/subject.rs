@@ -1,16 +1,22 @@
 //! What is examined: an address, and the client to play there.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use http::HeaderValue;
 use umbel_net::ClientTls;
 
 use crate::doctor::NodeKey;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, derive_more::Display, strum::EnumString, strum::IntoStaticStr,
+)]
+#[strum(serialize_all = "lowercase")]
 pub enum WantedApi {
+    #[display("the Fleet API (for SuperNodes)")]
     Fleet,
+    #[display("the Control API (for the CLI)")]
     Control,
+    #[display("the Runtime API (for SuperExecs)")]
     Runtime,
 }
 
@@ -19,21 +25,7 @@ impl WantedApi {
 
     /// As in `probe.proto`.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Fleet => "fleet",
-            Self::Control => "control",
-            Self::Runtime => "runtime",
-        }
-    }
-}
-
-impl fmt::Display for WantedApi {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Fleet => "the Fleet API (for SuperNodes)",
-            Self::Control => "the Control API (for the CLI)",
-            Self::Runtime => "the Runtime API (for SuperExecs)",
-        })
+        self.into()
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    fmt,
     fs::File,
     io::{self, Read},
     os::unix::fs::symlink,
@@ -35,7 +34,19 @@ type Checks = BTreeMap<(PathBuf, String), Result<(), String>>;
 static CHECKS: Mutex<Checks> = Mutex::const_new(BTreeMap::new());
 
 /// What calls an app.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    serde::Serialize,
+    serde::Deserialize,
+    strum::Display,
+    strum::EnumString,
+)]
+#[strum(serialize_all = "lowercase")]
 pub enum Runner {
     /// Umbel does, and each message to a ClientApp has a process of its own.
     #[default]
@@ -44,16 +55,6 @@ pub enum Runner {
     Warm,
     /// Flower's own programs do.
     Stock,
-}
-
-impl fmt::Display for Runner {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Fresh => "fresh",
-            Self::Warm => "warm",
-            Self::Stock => "stock",
-        })
-    }
 }
 
 /// Python runs the folder as a program, whose first argument names one of its modules.

@@ -1,6 +1,6 @@
 //! What Umbel knows about Flower's releases. The facts are in `releases.csv`, one row for each.
 
-use std::{fmt, str::FromStr, sync::LazyLock};
+use std::{str::FromStr, sync::LazyLock};
 
 use http::HeaderMap;
 use serde::Deserialize;
@@ -15,15 +15,10 @@ static TABLE: LazyLock<Vec<Facts>> = LazyLock::new(|| {
 const VERSION_HEADER: &str = "flwr-package-version";
 
 /// The N of flwr 1.N. Patch releases do not change the protocol.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, derive_more::Display)]
 #[serde(try_from = "String")]
+#[display("1.{_0}")]
 pub struct Release(pub u32);
-
-impl fmt::Display for Release {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "1.{}", self.0)
-    }
-}
 
 impl TryFrom<String> for Release {
     type Error = &'static str;

@@ -9,7 +9,7 @@ use std::{
 use serde_json::{Value, json};
 use umbel_coordinator::{Coordinator, store_fault};
 use umbel_results::rounds::{Position, Rounds};
-use umbel_run_state::{MessageRecord, NodeId, Time};
+use umbel_run_state::{MessageRecord, NodeId, RunRecord, Time};
 use umbel_wire::Fault;
 
 use super::query::{ViewQuery, millis};
@@ -23,14 +23,14 @@ const NODES: usize = 40;
 
 async fn window(
     coordinator: &Coordinator,
+    run: &RunRecord,
     query: &ViewQuery,
-) -> Result<(Vec<MessageRecord>, Rounds, Time), Fault> {
-    let run = coordinator.run(run_id(&query.id)?).await?.record;
+) -> Result<(Vec<MessageRecord>, Rounds), Fault> {
     let read =
         async |seqs| coordinator.history().messages_in(run.id, seqs).await.map_err(store_fault);
     let end = query.before.map_or(run.messages, |before| run.messages.min(before.max(0) as u64));
     let mut messages = read(end.saturating_sub(MESSAGES)..end).await?;
-    let rounds = figures::rounds(coordinator, &run).await?;
+    let rounds = figures::rounds(coordinator, run).await?;
     let mut latest = HashSet::new();
     let too_early = messages.iter().rposition(|message| {
         latest.insert(rounds.of(message.seq));
@@ -41,7 +41,7 @@ async fn window(
         let rest = read(first.batch.max(end.saturating_sub(MOST_MESSAGES))..first.seq).await?;
         messages.splice(..0, rest);
     }
-    Ok((messages, rounds, run.finished_at().unwrap_or(coordinator.now())))
+    Ok((messages, rounds))
 }
 
 fn bar(message: &MessageRecord, (training, round): Position, end: Time) -> Value {
@@ -62,7 +62,9 @@ fn bar(message: &MessageRecord, (training, round): Position, end: Time) -> Value
 
 /// Of many nodes, it shows those that took longest.
 pub async fn view(coordinator: &Coordinator, query: ViewQuery) -> Result<Value, Fault> {
-    let (messages, rounds, end) = window(coordinator, &query).await?;
+    let run = coordinator.run(run_id(&query.id)?).await?.record;
+    let (messages, rounds) = window(coordinator, &run, &query).await?;
+    let end = run.finished_at().unwrap_or(coordinator.now());
     let mut by_node = BTreeMap::<NodeId, (Duration, Vec<_>)>::new();
     for message in &messages {
         let (took, own) = by_node.entry(message.node).or_default();
@@ -73,7 +75,6 @@ pub async fn view(coordinator: &Coordinator, query: ViewQuery) -> Result<Value, 
     nodes.sort_by_key(|(_, (took, _))| Reverse(*took));
     let median = nodes.get(nodes.len() / 2).map(|(_, (took, _))| took.as_millis() as u64);
 
-    let run = coordinator.run(run_id(&query.id)?).await?.record;
     let name_of = why::node_names(coordinator, &run).await?;
     let rows = nodes.iter().take(NODES).map(|(id, (took, own))| {
         let bars: Vec<_> =

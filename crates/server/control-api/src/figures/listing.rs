@@ -24,8 +24,8 @@ fn fill(row: &mut RoundMetrics, values: Metrics) {
 
 pub async fn list(caller: Caller, request: RunRequest) -> Result<MetricList, Fault> {
     let (coordinator, history) = (&caller.coordinator, caller.coordinator.history());
-    let run = coordinator.run(run_id(&request.run)?).await?.record.id;
-    let name_of = node_names(coordinator, &coordinator.run(run).await?.record).await?;
+    let record = coordinator.run(run_id(&request.run)?).await?.record;
+    let (run, name_of) = (record.id, node_names(coordinator, &record).await?);
     let mut rows = Vec::new();
     for stretch in stretches(coordinator, run).await? {
         let trainings = history.trainings(stretch.run).await.map_err(store_fault)?;

@@ -229,8 +229,7 @@ impl Campaigns {
 
     /// Shows a late warning of a completed run in its campaign's results.
     pub(crate) fn update_caveats(&mut self, run: &RunRecord, now: Time) {
-        let Some(campaign) = run.options.campaign.as_ref().and_then(|name| self.named(name).ok())
-        else {
+        let Some(campaign) = self.of_run(run) else {
             return;
         };
         let point = self.points(campaign.id).find(|point| point.attempts.last() == Some(&run.id));

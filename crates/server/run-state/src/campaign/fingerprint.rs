@@ -16,7 +16,10 @@ use crate::{Engine, FabHash, RunRecord, Sightings, Time};
 
 /// Names a file that a run has used: `conf/a.yaml` is in the app, `./splits/a.csv` is elsewhere in
 /// the server's working directory, and any other file has its absolute path.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, derive_more::Display,
+)]
+#[display("{}", _0.strip_prefix("./").unwrap_or(_0))]
 pub struct FileName(pub String);
 
 impl FileName {
@@ -41,12 +44,6 @@ impl FileName {
     pub(super) fn is_plain(&self) -> bool {
         let mut parts = Path::new(&self.0).components();
         (1..4096).contains(&self.0.len()) && parts.all(|part| part != Component::ParentDir)
-    }
-}
-
-impl fmt::Display for FileName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0.strip_prefix("./").unwrap_or(&self.0))
     }
 }
 
@@ -79,7 +76,7 @@ pub enum Writing {
 }
 
 /// A part that is `None` or missing is not known, and differs from nothing.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprint {
     /// Settled when its first run completes. It stays when more becomes known after that.
     pub id: String,
@@ -136,29 +133,7 @@ pub struct Fingerprint {
 impl Fingerprint {
     /// One of which only the app is known.
     pub fn of_app(fab: FabHash) -> Self {
-        Self {
-            id: hex::encode(&fab.0[..8]),
-            is_provisional: false,
-            former_id: None,
-            fab,
-            coverage: Coverage::WholeApp,
-            manifest: None,
-            files: BTreeMap::new(),
-            shared: BTreeSet::new(),
-            sightings: Sightings::default(),
-            written: BTreeMap::new(),
-            real_files: BTreeMap::new(),
-            copied_bytes: 0,
-            inputs: BTreeMap::new(),
-            added_at: BTreeMap::new(),
-            package_sets: Vec::new(),
-            flwr: None,
-            nodes: None,
-            is_simulation: None,
-            engine: None,
-            node_config: None,
-            is_warm: None,
-        }
+        Self { id: hex::encode(&fab.0[..8]), fab, coverage: Coverage::WholeApp, ..Self::default() }
     }
 
     /// Copies go by content, and one of another file must not pass for a hidden or a shared one's.

@@ -106,12 +106,16 @@ impl Campaigns {
             .ok_or_else(|| Refusal::UnknownCampaign(name.to_owned()))
     }
 
+    pub fn of_run(&self, run: &RunRecord) -> Option<&CampaignRecord> {
+        self.named(run.options.campaign.as_ref()?).ok()
+    }
+
     pub fn points(&self, id: CampaignId) -> impl Iterator<Item = &PointRecord> {
         self.points.range((id, 0)..=(id, u32::MAX)).map(|(_, point)| point)
     }
 
     pub fn fingerprint_of(&self, run: &RunRecord) -> Option<&Fingerprint> {
-        let known = &self.named(run.options.campaign.as_ref()?).ok()?.fingerprints;
+        let known = &self.of_run(run)?.fingerprints;
         let own = run.options.fingerprint.as_ref()?;
         known.iter().find(|each| each.has_id(own))
     }

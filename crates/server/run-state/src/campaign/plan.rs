@@ -10,12 +10,11 @@ use strum::{Display, EnumString};
 use super::Campaigns;
 use crate::{
     App, CampaignId, CampaignRecord, CampaignStatus, Execution, Fingerprint, MOST_POINTS,
-    Placement, PlanSource, PointRecord, PointStatus, Policy, Refusal, RunConfig, Time, Usage,
+    Placement, PlanSource, PointRecord, PointStatus, Policy, Refusal, RunConfig, Time, abridge,
     context::Context,
 };
 
 const MOST_CAMPAIGNS: usize = 10_000;
-const MOST_NAMED: usize = 5;
 
 /// A campaign as its file describes it.
 #[derive(Clone, Debug)]
@@ -63,15 +62,6 @@ pub struct Forecast {
     pub to_do: u32,
     /// By the mean time of the campaign's completed runs, if it has any.
     pub time: Option<Duration>,
-}
-
-/// The first few, with the number of the others.
-pub fn abridge(mut names: Vec<String>) -> String {
-    if names.len() > MOST_NAMED {
-        let more = format!("and {} more", names.len() - MOST_NAMED);
-        names.splice(MOST_NAMED.., [more]);
-    }
-    names.join(", ")
 }
 
 /// Equal for configs that the app cannot tell apart.
@@ -241,20 +231,9 @@ impl Campaigns {
                         campaign: id,
                         number,
                         config,
-                        ran_with: None,
-                        fingerprint: None,
-                        usage: Usage::default(),
                         listed: true,
-                        status: PointStatus::Queued,
-                        attempts: Vec::new(),
-                        faults: 0,
-                        next_attempt: None,
-                        progress: 0,
-                        fab: None,
-                        reason: String::new(),
-                        took: None,
-                        nodes: 0,
                         changed_at: now,
+                        ..PointRecord::default()
                     };
                     self.points.insert((id, number), point);
                 }

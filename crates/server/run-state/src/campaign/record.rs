@@ -149,9 +149,10 @@ pub struct CampaignRecord {
     pub most_nodes: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Display, EnumString)]
 #[strum(serialize_all = "kebab-case")]
 pub enum PointStatus {
+    #[default]
     Queued,
     Running,
     Completed,
@@ -161,7 +162,7 @@ pub enum PointStatus {
 }
 
 /// One configuration of a campaign. Each attempt at it is a run.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct PointRecord {
     pub campaign: CampaignId,
     /// From 1, in the order in which the campaign first had them.

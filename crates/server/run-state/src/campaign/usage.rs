@@ -12,12 +12,11 @@ use serde::{Deserialize, Serialize};
 use super::{
     Campaigns, PointKey,
     fingerprint::disagreements,
-    plan::abridge,
     real_files::{Handling, Source},
 };
 use crate::{
     CampaignId, Coverage, FileName, Fingerprint, NodeId, PointStatus, Policy, RunId, RunRecord,
-    Sighting, Sightings, Time, Versions, Writing,
+    Sighting, Sightings, Time, Versions, Writing, abridge,
 };
 
 const MOST_FILES: usize = 5000;
@@ -292,7 +291,7 @@ impl Usage {
 impl Campaigns {
     /// The point whose latest attempt this is, unless that has completed.
     pub(crate) fn open_point_of(&self, run: &RunRecord) -> Option<PointKey> {
-        let campaign = self.named(run.options.campaign.as_ref()?).ok()?;
+        let campaign = self.of_run(run)?;
         let point =
             self.points(campaign.id).find(|point| point.attempts.last() == Some(&run.id))?;
         (point.status != PointStatus::Completed).then_some((campaign.id, point.number))
@@ -465,7 +464,7 @@ impl Campaigns {
     pub(crate) fn admit_copies(&mut self, run: &RunRecord, bytes: u64) -> Option<CampaignId> {
         let own = self.fingerprint_of(run)?;
         let (own, has_room) = (own.id.clone(), own.copied_bytes + bytes <= MOST_COPIED_BYTES);
-        let id = self.named(run.options.campaign.as_ref()?).ok().filter(|_| has_room)?.id;
+        let id = self.of_run(run).filter(|_| has_room)?.id;
         let mut known = self.campaigns.edit(id).fingerprints.iter_mut();
         known.find(|each| each.id == own)?.copied_bytes += bytes;
         Some(id)

@@ -11,6 +11,7 @@ use crate::{
     node::{SHARED_KEY, describe_skew},
 };
 
+const MOST_NAMED: usize = 5;
 const MOST_MESSAGES_NAMED: usize = 3;
 const SUPERVISE: &str =
     "Start nodes with `umbel node`, which recovers from a stuck ClientApp by itself.";
@@ -301,4 +302,18 @@ fn ago(time: Option<Time>, now: Time) -> String {
         || "not seen yet".to_owned(),
         |time| format!("{} ago", HumanDuration(now.since(time))),
     )
+}
+
+/// The first few, with the number of the others.
+pub fn abridge(names: Vec<String>) -> String {
+    abridge_to(MOST_NAMED, names)
+}
+
+pub fn abridge_to(
+    most: usize,
+    names: impl IntoIterator<Item = String, IntoIter: ExactSizeIterator>,
+) -> String {
+    let names = names.into_iter();
+    let rest = (names.len() > most).then(|| format!("and {} more", names.len() - most));
+    names.take(most).chain(rest).collect::<Vec<_>>().join(", ")
 }

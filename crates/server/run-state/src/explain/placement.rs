@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::Explainer;
+use super::{Explainer, abridge_to};
 use crate::{Node, NodeId, NodeState, Placement, RunRecord, Time};
 
 const MOST_NAMED: usize = 10;
@@ -13,7 +13,7 @@ impl Explainer<'_> {
         let named = nodes
             .iter()
             .map(|node| format!("{} ({}: {})", node.record, node.record.state, self.reason(node)));
-        abridge(named, nodes.len())
+        abridge_to(MOST_NAMED, named)
     }
 
     /// Names the nodes, each with its state unless it is ready. The server may have forgotten some.
@@ -27,8 +27,7 @@ impl Explainer<'_> {
         let mut all: Vec<_> =
             known.chain(forgotten.map(|id| format!("node {id} (removed)"))).collect();
         all.sort();
-        let count = all.len();
-        abridge(all.into_iter(), count)
+        abridge_to(MOST_NAMED, all)
     }
 
     /// Which nodes a pending run lacks, if it lacks any.
@@ -72,7 +71,7 @@ impl Explainer<'_> {
         };
         let why = match absent.len() {
             0 => format!("no {}node {}", if ready > 0 { "other " } else { "" }, wish(placement)),
-            count => abridge(absent.into_iter(), count),
+            _ => abridge_to(MOST_NAMED, absent),
         };
         Some(format!("{ready} of {needed} ready; {why}"))
     }
@@ -97,12 +96,6 @@ impl Explainer<'_> {
             };
         Some(format!("{} {what}", record.name.clone().unwrap_or_else(|| record.id.to_string())))
     }
-}
-
-/// Lists the first few of `count` items.
-fn abridge(items: impl Iterator<Item = String>, count: usize) -> String {
-    let rest = (count > MOST_NAMED).then(|| format!("and {} more", count - MOST_NAMED));
-    items.take(MOST_NAMED).chain(rest).collect::<Vec<_>>().join(", ")
 }
 
 /// Follows "no node".

@@ -11,7 +11,7 @@ const MOST_FEDERATIONS: usize = 10_000;
 /// The federation of all nodes has a record only to keep its simulation settings.
 const DEFAULT: FederationId = FederationId(0);
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct FederationRecord {
     pub id: FederationId,
     pub name: String,
@@ -28,16 +28,7 @@ pub struct FederationRecord {
 
 impl FederationRecord {
     fn new(id: FederationId, name: &str) -> Self {
-        let (description, nodes) = Default::default();
-        Self {
-            id,
-            name: name.to_owned(),
-            description,
-            owner: None,
-            nodes,
-            archived: false,
-            simulation: None,
-        }
+        Self { id, name: name.to_owned(), ..Self::default() }
     }
 }
 

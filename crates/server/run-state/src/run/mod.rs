@@ -16,8 +16,8 @@ use std::{
 
 use crate::{
     Actor, App, Blame, Changes, Claim, Claimant, ClockStep, Environment, EventKind, HumanDuration,
-    Incident, LogEntry, NodeId, Outcome, Phase, Placement, Recovery, Refusal, RunConfig, RunId,
-    RunOptions, RunRecord, Subject, Time, TokenHash, Topic, context::Context, table::Table,
+    Incident, LogEntry, NodeId, Outcome, Phase, Placement, Refusal, RunConfig, RunId, RunOptions,
+    RunRecord, Subject, Time, TokenHash, Topic, context::Context, table::Table,
 };
 
 /// A SuperExec's claim is offered again after this long without a call from its ServerApp.
@@ -212,28 +212,9 @@ impl Runs {
             config,
             options,
             job: cx.settings.job.clone(),
-            environment: None,
-            phase: Phase::Pending,
-            claim: None,
             owner,
-            log_bytes: 0,
-            output_offset: None,
-            warning: None,
             submitted_at: now,
-            started_at: None,
-            short: None,
-            client_error: None,
-            error_replies: 0,
-            has_usable_reply: false,
-            absent: Vec::new(),
-            report_offset: None,
-            blame: None,
-            nodes: 0,
-            messages: 0,
-            batches: BTreeMap::new(),
-            logged_at: Time::default(),
-            recovery: Recovery::default(),
-            retired: false,
+            ..RunRecord::default()
         };
         let activity = AppActivity { last_progress: now, report_at: now, ..AppActivity::default() };
         self.runs.insert(id, LiveRun { record, activity });

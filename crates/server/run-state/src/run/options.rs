@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fmt,
     num::NonZeroU32,
 };
 
@@ -14,25 +13,15 @@ use crate::{Attempt, Checkout, Labels, Timeout};
 /// Flower's ids of federations start with an account. Here all federations are the server's.
 pub const FEDERATION_PREFIX: &str = "@none/";
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// Text is displayed bare, and a float always looks like one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, derive_more::Display)]
 #[serde(untagged)]
 pub enum ConfigValue {
     Bool(bool),
     Integer(i64),
+    #[display("{_0:?}")]
     Float(f64),
     Text(String),
-}
-
-/// Text is shown bare, and a float always looks like one.
-impl fmt::Display for ConfigValue {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Bool(flag) => flag.fmt(f),
-            Self::Integer(number) => number.fmt(f),
-            Self::Float(number) => write!(f, "{number:?}"),
-            Self::Text(text) => text.fmt(f),
-        }
-    }
 }
 
 /// Overrides for an app's run config.

@@ -9,7 +9,7 @@ use crate::{FabHash, Recovery, RunConfig, RunId, RunOptions, Time, TokenHash};
 const IF_ON_PURPOSE: &str =
     "If the strategy drops nodes on purpose, set `require-all-nodes = false` under [policy]";
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct App {
     /// `publisher/name`
     pub name: String,
@@ -46,8 +46,9 @@ pub struct Environment {
     pub release: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Phase {
+    #[default]
     Pending,
     /// Claimed; its ServerApp has not fetched its input.
     Starting,
@@ -89,7 +90,7 @@ pub struct Claim {
     pub tokenless: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct RunRecord {
     pub id: RunId,
     pub app: App,

@@ -3,7 +3,7 @@
 //! The attempts that continue one another are a *lineage*, known by the id of the first. The runner
 //! writes and reads its checkpoints. The state has only what the runner has said of them.
 
-use std::{collections::BTreeSet, fmt, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ use crate::{NodeId, Outcome, RunId, RunRecord, Time, context::Context};
 const AFTER_ALL: &str = "checkpoints are taken of this run after all";
 
 /// A run's place in its lineage.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attempt {
     pub lineage: RunId,
     /// From 1.
@@ -50,7 +50,8 @@ pub enum Course {
 }
 
 /// Is displayed as the stem of the checkpoint's files, which `checkpoints.py` writes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
+#[display("{training:03}-{round:09}-{run}")]
 pub struct CheckpointName {
     /// The attempt that took it.
     pub run: RunId,
@@ -59,25 +60,9 @@ pub struct CheckpointName {
     pub round: u32,
 }
 
-impl fmt::Display for CheckpointName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:03}-{:09}-{}", self.training, self.round, self.run)
-    }
-}
-
 impl Attempt {
     pub fn first(run: RunId) -> Self {
-        Self {
-            lineage: run,
-            number: 1,
-            previous: None,
-            earlier_time: Duration::ZERO,
-            earlier_obstacle: None,
-            earlier_checkpoint: None,
-            course: Course::GoOn,
-            awaited: BTreeSet::new(),
-            follows_a_refusal: false,
-        }
+        Self { lineage: run, number: 1, ..Self::default() }
     }
 }
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::State;
 use crate::{
-    Blame, CampaignId, CampaignStatus, ChangedApp, Forecast, Hosting, NodeId, Outcome, Phase, Plan,
+    CampaignId, CampaignStatus, ChangedApp, Forecast, Hosting, NodeId, Outcome, Phase, Plan,
     PointRecord, PointStatus, Refusal, RunId, Simulation, Time,
     campaign::{CampaignStep, PointKey, plan::CheckedPlan},
     run::RunStep,
@@ -216,7 +216,7 @@ impl State {
             .filter_map(|run| Some((run.id, run.job.clone()?)))
             .collect();
         for (run, job) in left {
-            self.blame(run, Blame::Interruption, format!("interrupted: {job} ended"), now);
+            self.interrupt(run, &format!("{job} ended"), now);
         }
     }
 
@@ -230,12 +230,12 @@ impl State {
         if self.campaigns.hosting().is_none() || self.settings().job.is_none() {
             return;
         }
-        let details = format!("interrupted: {} got a signal", self.nodes.name(node));
+        let cause = format!("{} got a signal", self.nodes.name(node));
         let needing =
             self.runs.iter().filter(|run| run.options.needs_all_nodes && run.is_running());
         for run in needing.map(|run| run.id).collect::<Vec<_>>() {
             if self.nodes.has_part_in(node, run) {
-                self.blame(run, Blame::Interruption, details.clone(), now);
+                self.interrupt(run, &cause, now);
             }
         }
     }
@@ -245,9 +245,7 @@ impl State {
         self.campaigns.set_hosting(None);
         let hosted = self.campaigns.iter().filter(|campaign| campaign.hosted);
         for (id, status) in hosted.map(|c| (c.id, c.status)).collect::<Vec<_>>() {
-            self.withdraw_attempts(id, now, |state, run| {
-                state.blame(run, Blame::Interruption, format!("interrupted: {cause}"), now);
-            });
+            self.withdraw_attempts(id, now, |state, run| state.interrupt(run, cause, now));
             if status == CampaignStatus::Running {
                 self.campaigns.suspend(id, cause, &mut self.cx, now);
             }

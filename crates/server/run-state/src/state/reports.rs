@@ -10,11 +10,7 @@ use crate::{
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum AppReport {
-    Training {
-        number: u32,
-        first_message: u64,
-        continues: bool,
-    },
+    Training(TrainingRecord),
     /// A strategy waits, with no limit, until the run has so many nodes.
     Waits {
         nodes: u32,
@@ -80,14 +76,7 @@ impl State {
         let mut all_uses = Vec::new();
         for (position, report) in (bytes.start..).zip(reports) {
             match report {
-                AppReport::Training { number, first_message, continues } => {
-                    self.messages.keep_training(TrainingRecord {
-                        run,
-                        number,
-                        first_message,
-                        continues,
-                    });
-                }
+                AppReport::Training(record) => self.messages.keep_training(record),
                 AppReport::Waits { nodes } => {
                     let wait = format!("its strategy waits for {nodes} nodes");
                     self.end_hopeless_wait(run, nodes, &wait, now)

@@ -148,6 +148,11 @@ impl State {
         }
     }
 
+    /// Fails a run for a cause outside it, which costs a campaign no retry.
+    pub fn interrupt(&mut self, id: RunId, cause: &str, now: Time) {
+        self.blame(id, Blame::Interruption, format!("interrupted: {cause}"), now);
+    }
+
     pub fn stop(&mut self, id: RunId, now: Time) -> Result<(), Refusal> {
         if let Some(outcome) = self.runs.get(id).ok_or(Refusal::NotRunning(id))?.outcome() {
             return Err(Refusal::AlreadyFinished(id, outcome));

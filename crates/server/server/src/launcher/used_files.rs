@@ -227,7 +227,7 @@ impl Launcher {
             let used = campaigns.fingerprint_of(run)?.files.iter();
             let new = used.filter(|&(_, hash)| !tried.contains(hash));
             let new: Vec<_> = new.map(|(name, hash)| (name.clone(), hash.clone())).collect();
-            Some((campaigns.named(run.options.campaign.as_ref()?).ok()?.id, new))
+            Some((campaigns.of_run(run)?.id, new))
         });
         let (campaign, new) = new.ok()?.filter(|(_, new)| !new.is_empty())?;
         let (scope, mut wanted) = (files.read::<Scope>()?, Vec::new());

@@ -19,13 +19,13 @@ use umbel_results::{
     means::Computed,
     rows::{config, label, varying},
 };
+use umbel_server::config::StoreConfig;
 use umbel_wire::{
     NODES_FOLDER,
     umbel::{CampaignRequest, CampaignRun, Curve},
 };
 
 use super::results;
-use crate::store_flags::StoreFlags;
 
 #[derive(rust_embed::Embed)]
 #[folder = "../../python/umbel/export"]
@@ -65,14 +65,14 @@ pub struct Args {
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
-    stores: StoreFlags,
+    stores: StoreConfig,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Status> {
     let Located { name, target, .. } = Located::by_file_or_name(&args.campaign, &args.target)?;
     let outputs = match args.no_outputs {
         true => None,
-        false => Some(OutputSource::open(&target, &args.stores.config()).await?),
+        false => Some(OutputSource::open(&target, &args.stores).await?),
     };
     target.read_with(async |api| args.export(api, name, outputs).await).await?;
     Ok(Status::Completed)

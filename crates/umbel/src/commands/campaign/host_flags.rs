@@ -3,7 +3,6 @@
 use std::{
     ffi::OsString,
     num::{NonZeroU16, NonZeroU32},
-    time::Duration,
 };
 
 use umbel_campaign::CampaignFile;
@@ -15,10 +14,7 @@ use umbel_client::{
 use umbel_host::python::runner::Runner;
 use umbel_run_state::Simulation;
 
-use crate::{
-    commands::serve::flags::Flags, durations::duration, runner_flag,
-    simulation_flags::SimulationFlags,
-};
+use crate::{commands::serve::flags::Flags, runner_flag, simulation_flags::SimulationFlags};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "A server and nodes for this campaign alone")]
@@ -51,44 +47,11 @@ pub struct HostFlags {
     federation: Option<String>,
     #[command(flatten)]
     simulation: SimulationFlags,
-    #[command(flatten)]
-    slurm_flags: SlurmFlags,
-}
-
-#[derive(Clone, clap::Args)]
-struct SlurmFlags {
     /// Start N nodes on each host, each with its share of the cores; of virtual nodes, N work at once
     #[arg(long, requires = "slurm", value_name = "N")]
     nodes_per_host: Option<NonZeroU16>,
-    /// Start nodes on the server's host too
-    #[arg(long, requires = "slurm")]
-    use_server_host: bool,
-    /// A word for each node's srun, as in --srun-arg=--gpus=1; may be repeated
-    #[arg(long, requires = "slurm", value_name = "WORD", allow_hyphen_values = true)]
-    srun_arg: Vec<OsString>,
-    /// The network interface, such as ib0, by which nodes reach the server [default: by host name]
-    #[arg(long, requires = "slurm", value_name = "NAME")]
-    interface: Option<String>,
-    /// Put the job back in SLURM's queue when its time is up and runs are left
-    #[arg(long, requires = "slurm")]
-    requeue: bool,
-    /// Plan no run into the job's last so long, in which the warning signal may come
-    /// [default: 3m, or a tenth of the time left if that is less]
-    #[arg(long, requires = "slurm", value_name = "TIME", value_parser = duration)]
-    time_margin: Option<Duration>,
-}
-
-impl From<SlurmFlags> for SlurmOptions {
-    fn from(flags: SlurmFlags) -> Self {
-        let SlurmFlags { srun_arg, interface, requeue, time_margin, use_server_host, .. } = flags;
-        Self {
-            srun_words: srun_arg,
-            interface,
-            requeue,
-            time_margin,
-            uses_server_host: use_server_host,
-        }
-    }
+    #[command(flatten)]
+    slurm_flags: SlurmOptions,
 }
 
 impl HostFlags {
@@ -132,10 +95,10 @@ impl HostFlags {
     pub async fn job(&self, file: &CampaignFile) -> anyhow::Result<Option<Job>> {
         let hosts = match (self.local, self.slurm) {
             (Some(count), _) => Hosts::Local(count),
-            (None, true) => Hosts::Slurm(self.slurm_flags.clone().into()),
+            (None, true) => Hosts::Slurm(self.slurm_flags.clone()),
             (None, false) => return Ok(None),
         };
-        let nodes_per_host = self.slurm_flags.nodes_per_host;
+        let nodes_per_host = self.nodes_per_host;
         let packing = Packing { nodes_per_host, gpus: self.simulation.node_gpus };
         Job::plan(hosts, packing, file).await.map(Some)
     }

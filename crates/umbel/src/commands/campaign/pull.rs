@@ -12,12 +12,10 @@ use umbel_client::{
     usage,
 };
 use umbel_run_state::RunId;
+use umbel_server::config::StoreConfig;
 
 use super::results;
-use crate::{
-    output::{Output, one_line, table},
-    store_flags::StoreFlags,
-};
+use crate::output::{Output, one_line, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,7 +33,7 @@ pub struct Args {
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
-    stores: StoreFlags,
+    stores: StoreConfig,
 }
 
 #[derive(Serialize)]
@@ -73,8 +71,7 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         }
         planned.push((run.number, id, folder, is_there));
     }
-    let (mut source, mut all) =
-        (OutputSource::open(&target, &args.stores.config()).await?, Vec::new());
+    let (mut source, mut all) = (OutputSource::open(&target, &args.stores).await?, Vec::new());
     for (number, id, folder, is_there) in planned {
         let files = match is_there {
             true => None,

@@ -11,26 +11,24 @@ use umbel_host::python::runner::Runner;
 use umbel_run_state::Engine;
 
 use bytesize::ByteSize;
-use clap::{CommandFactory, FromArgMatches, ValueEnum, builder::FalseyValueParser};
+use clap::{CommandFactory, FromArgMatches, builder::FalseyValueParser};
 use umbel_host::python::{
     environments::{AppEnv, AppEnvs},
     flwr::Installation,
 };
 use umbel_run_state::{Limits, Settings, Timeout};
-use umbel_server::config::{self, AddressConfig, AppConfig, Config, Purpose};
+use umbel_server::config::{AddressConfig, AppConfig, Config, Isolation, Purpose, StoreConfig};
 use umbel_wire::flower::releases::Release;
 
 use super::{replica_flags::ReplicaFlags, security_flags::SecurityFlags, stock_flags::StockFlags};
 use crate::{
     durations::{deadline, duration},
     logging::{self, LogFormat},
-    store_flags::StoreFlags,
 };
 
 /// Where these flags are set through variables, they are meant for a standing server. With its
 /// database, a job's server would take over that one's queue.
-const NOT_FOR_JOBS: [&str; 4] =
-    ["database", "admin_token_file", "health_server_address", "retention"];
+const NOT_FOR_JOBS: [&str; 4] = ["database", "admin_token_file", "health", "retention"];
 
 #[derive(clap::Parser)]
 #[command(args_override_self = true)]
@@ -50,8 +48,8 @@ pub struct Flags {
     #[arg(long, env = "UMBEL_PUBLIC_URL", value_name = "URL", value_parser = web_url)]
     pub public_url: Option<String>,
     /// Who starts ServerApps: this server, or an `umbel executor` or flower-superexec that you run
-    #[arg(long, value_enum, default_value_t = IsolationFlag::Subprocess)]
-    isolation: IsolationFlag,
+    #[arg(long, value_enum, default_value_t = Isolation::Subprocess)]
+    isolation: Isolation,
     /// Make every run a simulation, which needs no nodes
     #[arg(long)]
     pub simulation: bool,
@@ -87,7 +85,7 @@ pub struct Flags {
         flatten,
         next_help_heading = "Addresses (with no port named: 8000 and 9091-9093; port 0 picks one)"
     )]
-    pub addresses: AddressFlags,
+    pub addresses: AddressConfig,
     #[command(
         flatten,
         next_help_heading = "Deadlines and waits (90, 500ms, 5m; a LIMIT may be `off`)"
@@ -103,7 +101,7 @@ pub struct Flags {
     #[command(flatten, next_help_heading = "Failover")]
     pub replica: ReplicaFlags,
     #[command(flatten)]
-    pub stores: StoreFlags,
+    pub stores: StoreConfig,
     #[command(flatten)]
     pub stock: StockFlags,
 }
@@ -115,12 +113,6 @@ fn existing(text: &str) -> std::io::Result<PathBuf> {
 fn web_url(text: &str) -> Result<String, &'static str> {
     let url = url::Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
     url.map(String::from).ok_or("give a URL such as https://umbel.example.org")
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum IsolationFlag {
-    Subprocess,
-    Process,
 }
 
 #[derive(clap::Args)]
@@ -164,28 +156,6 @@ pub struct LimitFlags {
     /// Past this, for the messages of all runs together, an upload is refused and its message fails
     #[arg(long, value_name = "SIZE", default_value = "1TiB")]
     max_object_bytes: ByteSize,
-}
-
-#[derive(clap::Args)]
-pub struct AddressFlags {
-    /// The host of --port and of the default ports [default: 127.0.0.1]
-    #[arg(long)]
-    pub host: Option<String>,
-    /// One port for all APIs
-    #[arg(long)]
-    pub port: Option<u16>,
-    /// A listener for SuperNodes alone
-    #[arg(long, value_name = "HOST:PORT")]
-    pub fleet_api_address: Option<String>,
-    /// A listener for the flwr and umbel commands alone
-    #[arg(long, alias = "exec-api-address", value_name = "HOST:PORT")]
-    pub control_api_address: Option<String>,
-    /// A listener for SuperExecs and their ServerApps alone
-    #[arg(long, value_name = "HOST:PORT")]
-    pub serverappio_api_address: Option<String>,
-    /// A listener for health checks and /metrics alone, without accounts
-    #[arg(long, env = "UMBEL_HEALTH_SERVER_ADDRESS", value_name = "HOST:PORT")]
-    pub health_server_address: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -311,19 +281,9 @@ impl From<Flags> for Config {
             max_connections: flags.limits.max_connections,
             log_file: flags.log_file,
             settings,
-            addresses: AddressConfig {
-                host: addresses.host,
-                port: addresses.port,
-                fleet: addresses.fleet_api_address,
-                control: addresses.control_api_address,
-                runtime: addresses.serverappio_api_address,
-                health: addresses.health_server_address,
-            },
+            addresses,
             apps: AppConfig {
-                isolation: match flags.isolation {
-                    IsolationFlag::Subprocess => config::Isolation::Subprocess,
-                    IsolationFlag::Process => config::Isolation::Process,
-                },
+                isolation: flags.isolation,
                 environments: AppEnvs(apps.app_env),
                 runner: apps.runner,
                 installation: match apps.allow_runtime_dependency_installation {
@@ -336,7 +296,7 @@ impl From<Flags> for Config {
                 orphan_timeout: flags.timing.orphan_timeout,
             },
             security: flags.security.into(),
-            stores: flags.stores.config(),
+            stores: flags.stores,
             replica: flags.replica.config(),
             relay: Default::default(),
         }

@@ -58,7 +58,7 @@ pub struct SecurityFlags {
     #[arg(long, value_name = "FILE")]
     superexec_auth_secret_file: Option<PathBuf>,
     /// Ask no credential on --serverappio-api-address, for a SuperExec before flwr 1.29
-    #[arg(long, requires = "serverappio_api_address")]
+    #[arg(long, requires = "runtime")]
     trust_serverappio_api: bool,
     /// How often a node's signature is verified [default: per-connection under plain --insecure]
     #[arg(long, value_enum)]

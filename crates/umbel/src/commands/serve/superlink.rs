@@ -25,20 +25,20 @@ pub fn apply_defaults(flags: &mut Flags) -> anyhow::Result<()> {
     let addresses = &mut flags.addresses;
     if flags.simulation {
         // Stock opens no Fleet API then, so its port may well be taken.
-        addresses.fleet_api_address.get_or_insert("127.0.0.1:0".to_owned());
+        addresses.fleet.get_or_insert("127.0.0.1:0".to_owned());
     }
     // These variables make later releases open the old ports again.
     let old = Release::oldest().facts();
     let if_on =
         |name, port: Option<u16>| port.filter(|_| env::var(name).is_ok_and(|value| value == "1"));
     let grpc_listeners = [
-        (&mut addresses.serverappio_api_address, stock.runtime_port),
+        (&mut addresses.runtime, stock.runtime_port),
         (
-            &mut addresses.fleet_api_address,
+            &mut addresses.fleet,
             stock.fleet_port.or(if_on("FLWR_INTERNAL_GRPC_FLEET_API", old.fleet_port)),
         ),
         (
-            &mut addresses.control_api_address,
+            &mut addresses.control,
             stock.control_port.or(if_on("FLWR_INTERNAL_GRPC_CONTROL_API", old.control_port)),
         ),
     ];
@@ -55,8 +55,7 @@ pub fn apply_defaults(flags: &mut Flags) -> anyhow::Result<()> {
     }
     if flags.dir.is_none() {
         let home = flwr::home(None).context("give --dir")?;
-        let control_port =
-            addresses.control_api_address.as_deref().and_then(|a| a.rsplit(':').next());
+        let control_port = addresses.control.as_deref().and_then(|a| a.rsplit(':').next());
         let port = addresses
             .port
             .map_or_else(|| control_port.unwrap_or_default().to_owned(), |port| port.to_string());
