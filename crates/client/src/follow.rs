@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use umbel_coordinator::LogExtent;
 use umbel_run_state::HumanDuration;
 use umbel_wire::umbel::{ReadLogRequest, Run, RunRequest, RunStatus};
 
@@ -72,11 +73,6 @@ pub struct Follower<'a> {
     has_met_server: bool,
     /// When the database was last read in the server's absence.
     stored_read_at: Option<Instant>,
-}
-
-enum Extent {
-    SoFar,
-    UntilEnd,
 }
 
 /// `None` for a run that has not ended.
@@ -152,7 +148,7 @@ impl<'a> Follower<'a> {
                 self.latest = Some(run.clone());
                 absence.end();
             }
-            self.copy_log(&mut client.api, Extent::UntilEnd).await?;
+            self.copy_log(&mut client.api, LogExtent::UntilEnd).await?;
             while is_live && outcome(&run).is_none() {
                 run = answer(client.api.wait_for_run(wait.clone()).await)?;
             }
@@ -171,14 +167,14 @@ impl<'a> Follower<'a> {
     pub async fn copy_log_so_far(mut self) -> anyhow::Result<()> {
         let target = self.target;
         target
-            .with_session(async |session| self.copy_log(&mut session.api, Extent::SoFar).await)
+            .with_session(async |session| self.copy_log(&mut session.api, LogExtent::SoFar).await)
             .await
     }
 
-    async fn copy_log(&mut self, api: &mut ApiClient, extent: Extent) -> anyhow::Result<()> {
+    async fn copy_log(&mut self, api: &mut ApiClient, extent: LogExtent) -> anyhow::Result<()> {
         let Some(log) = &mut self.log else { return Ok(()) };
         let (run, node) = (self.id.to_owned(), self.node.clone());
-        let follow = matches!(extent, Extent::UntilEnd);
+        let follow = matches!(extent, LogExtent::UntilEnd);
         let request = ReadLogRequest { run, after: self.cursor, follow, node };
         let mut chunks = answer(api.read_log(request).await)?;
         while let Some(chunk) = chunks.message().await.map_err(refusal)? {

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use serde::Serialize;
-use umbel_results::{Cell, NamedRow, Sheet, csv_lines};
+use umbel_results::{Cell, NamedRow, Readers, Sheet, csv_lines};
 
 use crate::output::table_of;
 
@@ -31,8 +31,11 @@ pub fn table(Sheet { header, rows }: &Sheet) -> String {
 }
 
 impl SheetOutput {
-    pub fn is_for_people(self) -> bool {
-        matches!(self.format, SheetFormat::Table | SheetFormat::Markdown | SheetFormat::Latex)
+    pub fn readers(self) -> Readers {
+        match self.format {
+            SheetFormat::Table | SheetFormat::Markdown | SheetFormat::Latex => Readers::People,
+            SheetFormat::Csv | SheetFormat::Json | SheetFormat::Frame => Readers::Programs,
+        }
     }
 
     /// For a result that has a shape of its own in JSON.

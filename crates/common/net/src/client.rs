@@ -43,8 +43,8 @@ pub struct Connector {
     /// The connection breaks if no byte arrives for this long. That suits a slow link better than a
     /// limit on a ping, whose answer may queue behind an upload.
     pub silence_limit: Option<Duration>,
-    /// The HTTP/2 windows of a stream and of the connection. By default they adapt to the link.
-    pub windows: Option<(u32, u32)>,
+    /// By default they adapt to the link.
+    pub windows: Option<Windows>,
     /// Cancelling it ends the connection, and the calls on it.
     pub stop: CancellationToken,
 }
@@ -53,6 +53,13 @@ pub struct Connector {
 pub struct Ping {
     pub every: Duration,
     pub timeout: Duration,
+}
+
+/// HTTP/2's flow-control windows, in bytes.
+#[derive(Clone, Copy)]
+pub struct Windows {
+    pub stream: u32,
+    pub connection: u32,
 }
 
 /// One connection. Clones share it.
@@ -127,7 +134,7 @@ impl Connector {
             builder.keep_alive_while_idle(self.silence_limit.is_some());
         }
         match self.windows {
-            Some((stream, connection)) => builder
+            Some(Windows { stream, connection }) => builder
                 .initial_stream_window_size(stream)
                 .initial_connection_window_size(connection),
             None => builder.adaptive_window(true),

@@ -19,7 +19,7 @@ mod router;
 mod tls;
 
 pub use call::{Call, Connection, Protocol, add_delay, delay};
-pub use client::{Client, Connector, Ping};
+pub use client::{Client, Connector, Ping, Windows};
 pub use incoming::Incoming;
 pub use layers::{Api, Public, Revocation, until_revoked};
 pub use listener::{Handler, ListenerConfig, bind, serve};

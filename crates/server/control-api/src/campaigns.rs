@@ -3,7 +3,7 @@
 use std::{collections::HashSet, time::Duration};
 
 use prost::Message;
-use umbel_coordinator::NewCampaign;
+use umbel_coordinator::{Coordinator, NewCampaign};
 use umbel_messages::{FromProto, ToProto};
 use umbel_run_state::{
     CampaignCommand, CampaignRecord, CampaignStatus, InputSource, MOST_POINTS, PlanSource,
@@ -113,7 +113,7 @@ pub async fn get(caller: Caller, request: CampaignRequest) -> Result<Campaign, F
             mixed_packages: (state.campaigns().mixed_packages(record.id).into_iter())
                 .map(|(name, versions)| format!("{name} ({})", Vec::from_iter(versions).join(", ")))
                 .collect(),
-            ..summary(state, record, is_serving, now)
+            ..summary(coordinator, state, record, now)
         })
     });
     let mut campaign = viewed.await?;
@@ -131,11 +131,11 @@ pub async fn get(caller: Caller, request: CampaignRequest) -> Result<Campaign, F
 }
 
 pub async fn list(caller: Caller, _: ListCampaignsRequest) -> Result<CampaignList, Fault> {
-    let is_serving = caller.coordinator.is_serving();
-    let listed = caller.coordinator.read(|state, now| {
+    let coordinator = &caller.coordinator;
+    let listed = coordinator.read(|state, now| {
         let mut records: Vec<_> = state.campaigns().iter().collect();
         records.sort_by_key(|record| std::cmp::Reverse(record.created_at));
-        records.into_iter().map(|record| summary(state, record, is_serving, now)).collect()
+        records.into_iter().map(|record| summary(coordinator, state, record, now)).collect()
     });
     Ok(CampaignList { campaigns: listed.await? })
 }
@@ -151,7 +151,7 @@ pub async fn steer(caller: Caller, request: SteerCampaignRequest) -> Result<Camp
         CampaignAction::Unspecified => return Err(Fault::malformed("the request names no action")),
     };
     let describe =
-        |state: &State, now| Ok(summary(state, state.campaigns().named(name)?, true, now));
+        |state: &State, now| Ok(summary(coordinator, state, state.campaigns().named(name)?, now));
     let before = coordinator.find(describe).await?;
     caller.require_own(before.owner.as_deref(), format!("campaign {name}"), "change")?;
     coordinator.steer_campaign(name, command, caller.name()).await?;
@@ -159,11 +159,16 @@ pub async fn steer(caller: Caller, request: SteerCampaignRequest) -> Result<Camp
     Ok(coordinator.read(describe).await?.unwrap_or(before))
 }
 
-pub fn summary(state: &State, record: &CampaignRecord, is_serving: bool, now: Time) -> Campaign {
+pub fn summary(
+    coordinator: &Coordinator,
+    state: &State,
+    record: &CampaignRecord,
+    now: Time,
+) -> Campaign {
     let listed = || state.campaigns().points(record.id).filter(|point| point.listed);
     let count = |status| listed().filter(|point| point.status == status).count() as u32;
     let (status, reason) = match record.status {
-        CampaignStatus::Running if !is_serving => {
+        CampaignStatus::Running if !coordinator.is_serving() => {
             (CampaignStatus::Suspended, "its server went away")
         }
         status => (status, record.reason.as_str()),

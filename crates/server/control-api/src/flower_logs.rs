@@ -9,7 +9,7 @@ use prost::{
     Message,
     encoding::{WireType, encode_key, encode_varint},
 };
-use umbel_coordinator::Backlog;
+use umbel_coordinator::{Backlog, LogExtent};
 use umbel_net::Reply;
 use umbel_run_state::{RunId, Time};
 use umbel_wire::{
@@ -30,7 +30,11 @@ pub async fn stream(caller: Caller, request: StreamLogsRequest) -> Result<Reply,
     let (run, after) = (RunId(request.run_id), Time::from_seconds(request.after_timestamp));
     let Backlog { bytes, until, text } =
         caller.coordinator.log_backlog(run, after).await.map_err(reword(caller.protocol))?;
-    let later = caller.coordinator.log(run, until, true).await.map_err(reword(caller.protocol))?;
+    let later = caller
+        .coordinator
+        .log(run, until, LogExtent::UntilEnd)
+        .await
+        .map_err(reword(caller.protocol))?;
     let later = later.map_ok(|chunk| response(chunk.text, chunk.at));
     if bytes == 0 {
         return Ok(Reply::stream(later));

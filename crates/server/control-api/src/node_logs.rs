@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::{Stream, stream};
-use umbel_coordinator::{Coordinator, store_fault};
+use umbel_coordinator::{Coordinator, LogExtent, store_fault};
 use umbel_run_state::{NodeId, NodeRecord, RunId, RunRecord};
 use umbel_wire::{
     Fault, FaultKind,
@@ -77,14 +77,15 @@ async fn find(coordinator: &Coordinator, run: RunId, asked: &str) -> Result<Stri
     }
 }
 
-/// The output after a cursor, in chunks. With `follow` it ends only when the run has.
+/// The output after a cursor, in chunks.
 pub async fn read(
     coordinator: Coordinator,
     run: RunId,
-    (node, after): (&str, i64),
-    follow: bool,
+    node: &str,
+    after: i64,
+    extent: LogExtent,
 ) -> Result<impl Stream<Item = Result<LogChunk, Fault>> + use<>, Fault> {
-    let follow = follow && coordinator.is_serving();
+    let follow = extent == LogExtent::UntilEnd && coordinator.is_serving();
     let name = loop {
         let is_last = !follow || coordinator.has_ended(run, Duration::ZERO).await?;
         match find(&coordinator, run, node).await {

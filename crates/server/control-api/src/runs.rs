@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, TryStreamExt};
-use umbel_coordinator::{Checkpointing, store_fault};
+use umbel_coordinator::{Checkpointing, LogExtent, store_fault};
 use umbel_messages::FromProto;
 use umbel_run_state::{Course, Execution, RunConfig, RunId, RunOptions, Time};
 use umbel_wire::{
@@ -148,12 +148,11 @@ pub async fn read_log(
     ReadLogRequest { run, after, follow, node }: ReadLogRequest,
 ) -> Result<impl Stream<Item = Result<LogChunk, Fault>>, Fault> {
     let (coordinator, run) = (&caller.coordinator, run_id(&run)?);
+    let extent = if follow { LogExtent::UntilEnd } else { LogExtent::SoFar };
     if let Some(node) = node {
         caller.require_may_pull(&coordinator.run(run).await?.record, "nodes' output")?;
-        return Ok(node_logs::read(coordinator.clone(), run, (&node, after), follow)
-            .await?
-            .boxed());
+        return Ok(node_logs::read(coordinator.clone(), run, &node, after, extent).await?.boxed());
     }
-    let log = coordinator.log(run, Time(after), follow).await?;
+    let log = coordinator.log(run, Time(after), extent).await?;
     Ok(log.map_ok(|chunk| LogChunk { text: chunk.text, cursor: chunk.at.0 }).boxed())
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use umbel_coordinator::{Coordinator, EventFilter, RunView, fault, store_fault};
-use umbel_results::rounds::Rounds;
+use umbel_results::rounds::{Position, Rounds};
 use umbel_run_state::{
     HumanDuration, Liveness, MessageRecord, NodeId, NodeRecord, Outcome, Stage, Subject,
     {self as state},
@@ -193,7 +193,7 @@ fn rounds(
     let mut places = HashMap::new();
     for message in messages {
         let (outcome, cause) = outcome(message.stage);
-        let (training, round) = all.of(message.seq);
+        let Position { training, round } = all.of(message.seq);
         let place = *places.entry((training, round, message.kind.clone())).or_insert_with(|| {
             rounds.push(Round { training, round, r#type: message.kind, participants: Vec::new() });
             rounds.len() - 1

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use umbel_run_state::{
-    AppProof, Claimant, NodeRecord, Outcome, Refusal, RunId, RunRecord, State, Time, Topic,
+    AppProof, Claimant, NodeRecord, Outcome, Refusal, RunId, RunRecord, Showing, State, Time, Topic,
 };
 use umbel_wire::Fault;
 
@@ -55,9 +55,9 @@ impl Coordinator {
         .await
     }
 
-    /// The ServerApp fetches its input. `tokenless` says that its later calls will only name the run.
-    pub async fn start_run(&self, proof: AppProof, tokenless: bool) -> Result<RunRecord, Fault> {
-        self.as_app(proof, |state, run, now| state.start(run, tokenless, now).cloned()).await
+    /// The ServerApp fetches its input.
+    pub async fn start_run(&self, proof: AppProof, showing: Showing) -> Result<RunRecord, Fault> {
+        self.as_app(proof, |state, run, now| state.start(run, showing, now).cloned()).await
     }
 
     /// The ServerApp's run, unless that has ended. Like any call, this renews its lease.

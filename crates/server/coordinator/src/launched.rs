@@ -1,27 +1,30 @@
 //! What the launcher and `umbel executor` find out about the ServerApps that they start. Each of
 //! these may be repeated.
 
-use crate::fault;
+use std::{ops::Range, path::PathBuf};
+
 use bytes::Bytes;
-use std::ops::Range;
-use std::path::PathBuf;
-use umbel_run_state::Refusal;
-use umbel_run_state::{AppProof, RunRecord};
-use umbel_wire::FaultKind;
+use umbel_run_state::{
+    AppProof, AppReport, Blame, Environment, Outcome, Phase, Refusal, RunId, RunRecord,
+};
+use umbel_wire::{Fault, FaultKind};
 
-use umbel_run_state::{AppReport, Blame, Environment, Outcome, Phase, RunId};
-use umbel_wire::Fault;
+use crate::{Coordinator, fault};
 
-use crate::Coordinator;
+/// How `umbel executor` is about to start a ServerApp.
+pub struct Adoption {
+    pub environment: Environment,
+    /// It starts behind the runner.
+    pub has_reports: bool,
+    pub remarks: Vec<String>,
+}
 
 impl Coordinator {
     /// `umbel executor` will supply the run's log and outputs, and say when it has ended.
     pub async fn adopt(
         &self,
         proof: AppProof,
-        environment: Environment,
-        has_reports: bool,
-        remarks: &[String],
+        Adoption { environment, has_reports, remarks }: Adoption,
     ) -> Result<RunRecord, Fault> {
         self.as_app(proof, |state, run, now| {
             if state.adopt(run)? {

@@ -35,10 +35,11 @@ pub use apps::Claimed;
 pub use clock::Clock;
 pub use committer::Committer;
 pub use faults::{fault, files_fault, store_fault};
-pub use logs::Backlog;
+pub use launched::Adoption;
+pub use logs::{Backlog, LogExtent};
 pub use maintenance::Pruned;
 pub use messages::Puller;
-pub use nodes::{NodeCaller, NodeCommand};
+pub use nodes::{Admission, NodeCaller, NodeCommand};
 pub use objects::{BlobDraft, CheckedObject, Content, ObjectCaller, ROW_BYTES};
 pub use runs::RunView;
 pub use submission::{

@@ -15,6 +15,14 @@ const BACKLOG_ENTRIES: usize = 200_000;
 /// A protobuf message must stay below 2 GiB.
 const BACKLOG_BYTES: usize = 1 << 30;
 
+/// How much of a log is read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LogExtent {
+    SoFar,
+    /// Until its run has ended.
+    UntilEnd,
+}
+
 /// What a log holds already, for a caller that must announce its length.
 pub struct Backlog {
     pub bytes: usize,
@@ -30,15 +38,15 @@ fn joined(entries: Vec<LogEntry>) -> Option<LogEntry> {
 }
 
 impl Coordinator {
-    /// The run's log after a cursor, in chunks. With `follow` it ends only when the run has.
+    /// The run's log after a cursor, in chunks.
     pub async fn log(
         &self,
         id: RunId,
         after: Time,
-        follow: bool,
+        extent: LogExtent,
     ) -> Result<impl Stream<Item = Result<LogEntry, Fault>> + use<>, Fault> {
         self.run(id).await?;
-        let follow = follow && self.is_serving();
+        let follow = extent == LogExtent::UntilEnd && self.is_serving();
         Ok(stream::try_unfold((self.clone(), after), move |(coordinator, after)| async move {
             if follow {
                 coordinator.wait_for_log(id, after).await?;

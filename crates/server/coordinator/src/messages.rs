@@ -1,11 +1,10 @@
 //! A message's way, in the order of its steps. Its objects travel through `objects.rs`.
 
 use std::{sync::Arc, time::Duration};
-use umbel_run_state::Patience;
 
 use umbel_run_state::{
-    Answer, AppProof, Envelope, Instruction, Lane, MessageId, NodeId, ObjectId, PullId, Pulled,
-    Refusal, Replies, Reply, RunId, Topic,
+    Answer, AppProof, Envelope, Instruction, Lane, MessageId, NodeId, ObjectId, Parting, Patience,
+    PullId, Pulled, Refusal, Replies, Reply, RunId, Topic,
 };
 use umbel_wire::Fault;
 
@@ -33,13 +32,13 @@ struct HeldPull<'a> {
     coordinator: &'a Coordinator,
     lane: Lane,
     pull: PullId,
-    broken: bool,
+    parting: Parting,
 }
 
 impl Drop for HeldPull<'_> {
     fn drop(&mut self) {
         self.coordinator
-            .note(|live, now| live.state.end_pull(self.lane, self.pull, self.broken, now));
+            .note(|live, now| live.state.end_pull(self.lane, self.pull, self.parting, now));
     }
 }
 
@@ -76,7 +75,7 @@ impl Coordinator {
             return begun.committed().await.map(|_| None);
         };
 
-        let mut held = HeldPull { coordinator: self, lane, pull, broken: true };
+        let mut held = HeldPull { coordinator: self, lane, pull, parting: Parting::HungUp };
         let outcome = self.hold(Topic::Inbox(lane.caller), self.now() + hold, |state, now| {
             Ok(match state.poll_pull(lane, pull, now) {
                 Pulled::Message(envelope) => Some(Some(envelope)),
@@ -85,7 +84,7 @@ impl Coordinator {
             })
         });
         let outcome = outcome.await;
-        held.broken = false;
+        held.parting = Parting::Routine;
         outcome.map(Option::flatten)
     }
 
@@ -99,7 +98,7 @@ impl Coordinator {
     ) -> Result<(), Fault> {
         self.transact(|state, now| {
             let node = caller.answerer(state)?;
-            state.take_remarks(node, (run, message), remarks, now);
+            state.take_remarks(node, run, message, remarks, now);
             state.confirm_delivery(node, run, message, now)
         })
         .await

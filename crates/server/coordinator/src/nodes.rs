@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use umbel_run_state::{
     Actor, Attachment, FederationChange, FederationId, KeyId, Labels, NewNode, NodeId, Orders,
-    Refusal, RunId, Simulation, State, Time, TokenHash, Topic,
+    Parting, Refusal, RunId, Simulation, State, Time, TokenHash, Topic,
 };
 use umbel_wire::Fault;
 
@@ -42,6 +42,13 @@ fn unseen_node(key: KeyId) -> NewNode {
     NewNode::unseen(key, NodeId(random_id()))
 }
 
+/// What may let in a key that is not enrolled.
+pub struct Admission {
+    pub join_token: Option<TokenHash>,
+    /// The server takes any key, or has this one on its list.
+    pub is_listed: bool,
+}
+
 /// What an operator can do to a node.
 pub enum NodeCommand {
     /// It finishes the message that it holds, and is given no other. The text is the reason.
@@ -63,8 +70,8 @@ impl Coordinator {
         self.note(|live, _| live.state.connection_opened(key));
     }
 
-    pub fn connection_closed(&self, key: KeyId, is_sign_of_loss: bool) {
-        self.note(|live, now| live.state.connection_closed(key, is_sign_of_loss, now));
+    pub fn connection_closed(&self, key: KeyId, how: Parting) {
+        self.note(|live, now| live.state.connection_closed(key, how, now));
     }
 
     pub(crate) async fn as_node<T>(
@@ -90,14 +97,12 @@ impl Coordinator {
             .await
     }
 
-    /// A supervisor has started a SuperNode process. Unless `is_listed`, its key must be enrolled
-    /// already or by the join token.
+    /// A supervisor has started a SuperNode process.
     pub async fn attach_node(
         &self,
         new: &NewNode,
         attachment: Attachment,
-        join_token: Option<TokenHash>,
-        is_listed: bool,
+        Admission { join_token, is_listed }: Admission,
     ) -> Result<NodeId, Fault> {
         self.transact(|state, now| {
             if let Some(token) = join_token {

@@ -1,6 +1,6 @@
 //! What nodes share of their work for a run.
 
-use umbel_run_state::{Platform, Printed, Refusal, RunId, Use, Witness};
+use umbel_run_state::{Refusal, RunId, Share};
 use umbel_store::FilePiece;
 use umbel_wire::{Fault, FaultKind, node_folder};
 
@@ -8,20 +8,9 @@ use crate::{Coordinator, NodeCaller, fault, store_fault};
 
 impl Coordinator {
     /// Returns whether there is room for more.
-    pub async fn share(
-        &self,
-        caller: NodeCaller,
-        run: RunId,
-        pieces: Vec<Printed>,
-        platform: Option<(u32, Platform)>,
-        uses: Vec<Use>,
-    ) -> Result<bool, Fault> {
+    pub async fn share(&self, caller: NodeCaller, run: RunId, share: Share) -> Result<bool, Fault> {
         self.require_part_in(caller, run).await?;
-        self.as_node(caller, |state, node, now| {
-            state.note_usage(run, Witness::Node(node), uses, now);
-            state.share(node, run, pieces, platform, now)
-        })
-        .await
+        self.as_node(caller, |state, node, now| state.share(node, run, share, now)).await
     }
 
     /// Stores a piece of a file in the node's folder among the run's outputs, and returns its size.

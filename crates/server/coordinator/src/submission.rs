@@ -17,7 +17,7 @@ use umbel_wire::{
     },
 };
 
-use crate::{Coordinator, hash_of, transaction::random_id};
+use crate::{Coordinator, hash_of, transaction::random_id, used_files::SubmittedApp};
 
 const PYPROJECT: &str = "pyproject.toml";
 /// Of a campaign's `inputs`, so much is kept. The rest is known only by its hash.
@@ -150,11 +150,13 @@ impl Coordinator {
             if Vec::is_empty(&changed_files) {
                 fab = stored_fab;
             }
-            let (app, may_read) = ((fab.clone(), source.app_folder.clone()), !new.confined);
-            files = self.hash_used_files(old, app.clone(), may_read && !old.confined).await?;
+            let folder = source.app_folder.clone().map(Into::into);
+            let app =
+                SubmittedApp { fab: fab.clone(), folder, may_read: !new.confined && !old.confined };
+            files = self.hash_used_files(old, app.clone()).await?;
             if on_change == ChangedApp::Keep {
                 self.prefer_copies(old, &mut files).await?;
-            } else if may_read && !old.confined {
+            } else if app.may_read {
                 sightings = self.look_for_used_files(old, app).await?;
             }
         }

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     env, fs,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use bytes::Bytes;
@@ -28,20 +28,28 @@ pub fn hash_of(content: &[u8]) -> String {
     hex::encode(digest(content))
 }
 
+/// The app of a campaign that is submitted again.
+#[derive(Clone)]
+pub(crate) struct SubmittedApp {
+    pub fab: Bytes,
+    pub folder: Option<PathBuf>,
+    /// Whether its runs can see the files of this host.
+    pub may_read: bool,
+}
+
 /// Blocks. A file that this host cannot know about is left out.
 fn hash_all(
     names: BTreeSet<FileName>,
-    (old_fab, new_fab): (&[u8], &[u8]),
-    app_folder: Option<&Path>,
-    may_read: bool,
+    old_fab: &[u8],
+    app: SubmittedApp,
 ) -> Result<BTreeMap<FileName, String>, Fault> {
     let bad_app = |error| Fault::new(FaultKind::BadApp, error);
     let in_app = || names.iter().filter_map(FileName::in_app);
     let (was_packed, packed) = (
         fab::read_files(old_fab, in_app()).map_err(bad_app)?,
-        fab::read_files(new_fab, in_app()).map_err(bad_app)?,
+        fab::read_files(&app.fab, in_app()).map_err(bad_app)?,
     );
-    let app_folder = app_folder.filter(|folder| folder.is_dir());
+    let app_folder = app.folder.as_deref().filter(|folder| folder.is_dir());
     let working_dir = env::current_dir().map_err(Fault::unavailable)?;
     let hash = |name: &FileName| {
         match name.in_app() {
@@ -49,7 +57,7 @@ fn hash_all(
             Some(name) if was_packed.contains_key(name) => return Some(MISSING.to_owned()),
             _ => {}
         }
-        let path = name.path(app_folder, &working_dir).filter(|_| may_read)?;
+        let path = name.path(app_folder, &working_dir).filter(|_| app.may_read)?;
         // Outside the project, a module may be on a node's own disk, or in a cache that was emptied.
         let missing = || Path::new(&name.0).is_relative().then(|| MISSING.to_owned());
         read_used_file(&path).map(|content| hash_of(&content)).or_else(missing)
@@ -58,12 +66,12 @@ fn hash_all(
 }
 
 /// Which of the files that runs have looked for are there now. Blocks.
-fn look_again(seen: Sightings, fab: &[u8], app_folder: Option<&Path>) -> Result<Sightings, Fault> {
-    let packed = fab::file_names(fab).map_err(|error| Fault::new(FaultKind::BadApp, error))?;
+fn look_again(seen: Sightings, app: SubmittedApp) -> Result<Sightings, Fault> {
+    let packed = fab::file_names(&app.fab).map_err(|error| Fault::new(FaultKind::BadApp, error))?;
     let working_dir = env::current_dir().map_err(Fault::unavailable)?;
     let mut now = Sightings::default();
     for name in seen.present.union(&seen.absent).filter(|it| Path::new(&it.0).is_relative()) {
-        match name.path(app_folder.filter(|folder| folder.is_dir()), &working_dir) {
+        match name.path(app.folder.as_deref().filter(|folder| folder.is_dir()), &working_dir) {
             _ if packed.contains(&name.0) => now.present.insert(name.clone()),
             // Apps make the folders that they write to, so only a run can tell if a new one matters.
             Some(path) if path.is_dir() && !seen.present.contains(name) => continue,
@@ -80,30 +88,26 @@ impl Coordinator {
     pub(crate) async fn look_for_used_files(
         &self,
         old: &CampaignRecord,
-        (fab, app_folder): (Bytes, Option<String>),
+        app: SubmittedApp,
     ) -> Result<Sightings, Fault> {
         let mut seen = Sightings::default();
         for each in &old.fingerprints {
             seen.present.extend(each.sightings.present.iter().cloned());
             seen.absent.extend(each.sightings.absent.iter().cloned());
         }
-        let look = move || look_again(seen, &fab, app_folder.as_deref().map(Path::new));
+        let look = move || look_again(seen, app);
         tokio::task::spawn_blocking(look).await.map_err(Fault::unavailable)?
     }
 
-    /// The hashes that the campaign's used files have now, with `fab` as its app. `may_read` says
-    /// whether its runs can see the files of this host.
+    /// The hashes that the campaign's used files have now.
     pub(crate) async fn hash_used_files(
         &self,
         old: &CampaignRecord,
-        (fab, app_folder): (Bytes, Option<String>),
-        may_read: bool,
+        app: SubmittedApp,
     ) -> Result<BTreeMap<FileName, String>, Fault> {
         let names = old.fingerprints.iter().flat_map(|each| each.files.keys()).cloned().collect();
         let old_fab = self.fab(old.app.fab).await?;
-        let hash = move || {
-            hash_all(names, (&old_fab, &fab), app_folder.as_deref().map(Path::new), may_read)
-        };
+        let hash = move || hash_all(names, &old_fab, app);
         tokio::task::spawn_blocking(hash).await.map_err(Fault::unavailable)?
     }
 

@@ -14,7 +14,7 @@ use http::{HeaderMap, HeaderValue};
 use parking_lot::Mutex;
 use umbel_coordinator::{Clock, Coordinator, NodeCaller, fault};
 use umbel_net::{Api, Call, Protocol, delay};
-use umbel_run_state::{HumanDuration, KeyId, NodeId, Refusal, State, Time};
+use umbel_run_state::{HumanDuration, KeyId, NodeId, Parting, Refusal, State, Time};
 use umbel_wire::{
     Audience, Fault, FaultKind, flower,
     flower::signature::{PublicKey, SignatureError, Signed},
@@ -63,7 +63,8 @@ impl Drop for KeyedConnection {
     fn drop(&mut self) {
         let is_sign_of_loss =
             !*self.is_shared.get_mut() && self.last_used.get_mut().elapsed() > LINGER;
-        self.coordinator.connection_closed(self.key_id(), is_sign_of_loss);
+        let how = if is_sign_of_loss { Parting::HungUp } else { Parting::Routine };
+        self.coordinator.connection_closed(self.key_id(), how);
     }
 }
 

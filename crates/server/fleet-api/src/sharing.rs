@@ -18,9 +18,9 @@ pub async fn share(
     let pieces = pieces.into_iter().map(|Printed { partition, position, text, is_traceback }| {
         state::Printed { partition, position, text, is_traceback }
     });
-    let (node, platform) = (caller.by_key(), platform.map(|platform| (worker, platform)));
     let (pieces, uses) = (pieces.collect(), umbel_messages::uses(&uses));
-    let has_room = caller.coordinator.share(node, RunId(run_id), pieces, platform, uses).await?;
+    let share = state::Share { pieces, platform, worker, uses };
+    let has_room = caller.coordinator.share(caller.by_key(), RunId(run_id), share).await?;
     Ok(ShareResponse { is_full: !has_room })
 }
 

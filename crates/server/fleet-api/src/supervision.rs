@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tonic::{Request, Response, Status};
-use umbel_coordinator::Token;
+use umbel_coordinator::{Admission, Token};
 use umbel_net::admitted;
 use umbel_run_state::{Attachment, NewNode, NodeId};
 use umbel_wire::{
@@ -83,10 +83,8 @@ impl Supervision for Service {
             (false, false) => umbel_run_state::Supervision::Supervised,
         };
         let attachment = Attachment { name, labels, supervision, partitions };
-        let id = caller
-            .coordinator
-            .attach_node(&new, attachment, join_token, caller.lists(new.key))
-            .await?;
+        let admission = Admission { join_token, is_listed: caller.lists(new.key) };
+        let id = caller.coordinator.attach_node(&new, attachment, admission).await?;
         Ok(Response::new(AttachResponse { node_id: id.0, group_revision: GROUP_REVISION }))
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use umbel_wire::umbel::{Campaign, CampaignRun, Curve};
 
 use crate::{
-    Cell,
+    Cell, Readers,
     means::Computed,
     rows::{cells, config, config_header, keys, varying},
 };
@@ -34,9 +34,9 @@ impl LongForm {
     ];
 
     /// For people, it leaves out the config keys that are the same in every row.
-    pub fn new(campaign: &Campaign, is_for_people: bool) -> Self {
+    pub fn new(campaign: &Campaign, readers: Readers) -> Self {
         let configs: Vec<_> = campaign.runs.iter().map(config).collect();
-        Self { keys: if is_for_people { varying(&configs) } else { keys(&configs) } }
+        Self { keys: if readers == Readers::People { varying(&configs) } else { keys(&configs) } }
     }
 
     pub fn header(&self) -> Vec<String> {

@@ -13,4 +13,4 @@ mod sheet;
 mod steps;
 pub mod summary;
 
-pub use sheet::{Cell, NamedRow, Sheet, csv_lines};
+pub use sheet::{Cell, NamedRow, Readers, Sheet, csv_lines};

@@ -5,10 +5,20 @@
 
 use std::collections::HashMap;
 
-use umbel_run_state::{NodeId, RunId, StoredMessage, TrainingRecord};
+use umbel_run_state::{NodeId, Resumed, RunId, StoredMessage, TrainingRecord};
 
 /// A training and a round in it.
-pub type Position = (u32, u32);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Position {
+    pub training: u32,
+    pub round: u32,
+}
+
+impl From<Resumed> for Position {
+    fn from(Resumed { training, round, .. }: Resumed) -> Self {
+        Self { training, round }
+    }
+}
 
 /// The part of a run's rounds that one attempt has done.
 pub struct Stretch {
@@ -76,7 +86,7 @@ impl Rounds {
     /// The position of a message that has been added.
     pub fn of(&self, seq: u64) -> Position {
         let earlier = &self.changes[..self.changes.partition_point(|change| change.0 <= seq)];
-        earlier.last().map_or((0, 0), |change| change.1)
+        earlier.last().map_or(Position::default(), |change| change.1)
     }
 
     pub(crate) fn size(&self) -> usize {
@@ -105,9 +115,9 @@ impl Rounds {
                 || (round == cursor.round && has_numbers && cursor.repeats(message))
         });
         let begins = !self.is_reported && (starts_over || self.training == 0);
-        let position = (self.training.saturating_add(begins.into()), round);
+        let position = Position { training: self.training.saturating_add(begins.into()), round };
         if begins && has_numbers {
-            self.begin(position.0);
+            self.begin(position.training);
         }
         let fresh = || Cursor {
             round,
@@ -141,7 +151,7 @@ impl Rounds {
                 cursor.round.saturating_add(if goes_on { 0 } else { batches_since })
             }
             // The server has counted the batches of this attempt alone.
-            (None, Some((training, round))) if training == self.training => round.saturating_add(1),
+            (None, Some(from)) if from.training == self.training => from.round.saturating_add(1),
             (None, _) => stored,
         }
     }
@@ -154,7 +164,7 @@ mod tests {
     use super::*;
 
     /// Each message goes to one node, names its round, and may get numbers in reply.
-    fn positions(trainings: &[TrainingRecord], sent: &[(&str, u32, bool)]) -> Vec<Position> {
+    fn positions(trainings: &[TrainingRecord], sent: &[(&str, u32, bool)]) -> Vec<(u32, u32)> {
         let mut rounds = Rounds::new(trainings, None);
         for (seq, &(kind, round, has_numbers)) in (0..).zip(sent) {
             let values = has_numbers.then(|| ("x".into(), Metric::One(1.0))).into_iter().collect();
@@ -167,7 +177,7 @@ mod tests {
                 collected: true,
             });
         }
-        (0..sent.len() as u64).map(|seq| rounds.of(seq)).collect()
+        (0..sent.len() as u64).map(|seq| rounds.of(seq)).map(|it| (it.training, it.round)).collect()
     }
 
     #[test]

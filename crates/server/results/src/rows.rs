@@ -7,7 +7,7 @@ use umbel_run_state::{HumanDuration, RunConfig};
 use umbel_wire::umbel::{Campaign, CampaignRun};
 
 use crate::{
-    Cell, Sheet,
+    Cell, Readers, Sheet,
     means::{Computed, is_count},
 };
 
@@ -103,8 +103,8 @@ fn maybe_count(count: Option<u32>) -> Cell {
 
 /// For people, it leaves out what is the same in every row, and puts marks in the place of columns.
 /// It has only the chosen figures, if there are any.
-pub fn sheet(campaign: &Campaign, is_for_people: bool, chosen: &[String]) -> Sheet {
-    let runs = &campaign.runs;
+pub fn sheet(campaign: &Campaign, readers: Readers, chosen: &[String]) -> Sheet {
+    let (runs, is_for_people) = (&campaign.runs, readers == Readers::People);
     let configs: Vec<_> = runs.iter().map(config).collect();
     let keys = if is_for_people { varying(&configs) } else { keys(&configs) };
     let metrics = figure_names(runs.iter(), chosen);
@@ -136,7 +136,7 @@ pub fn sheet(campaign: &Campaign, is_for_people: bool, chosen: &[String]) -> She
         add("round", Box::new(|run| maybe_count(round(run))));
     }
     for name in &metrics {
-        add(name, Box::new(move |run| figure(run, name, is_for_people)));
+        add(name, Box::new(move |run| figure(run, name, readers)));
     }
     let is_from_earlier =
         |run: &CampaignRun, name| run.rounds.get(name).is_some_and(|&own| Some(own) != round(run));
@@ -181,9 +181,9 @@ pub fn sheet(campaign: &Campaign, is_for_people: bool, chosen: &[String]) -> She
     Sheet { header: header.collect(), rows: rows.collect() }
 }
 
-fn figure(run: &CampaignRun, name: &String, is_for_people: bool) -> Cell {
+fn figure(run: &CampaignRun, name: &String, readers: Readers) -> Cell {
     let Some(&value) = run.metrics.get(name) else { return Cell::Empty };
-    if !is_for_people {
+    if readers == Readers::Programs {
         return Cell::Measured(value);
     }
     let mark = if run.umbel_means.contains(name) { umbel_mark(name) } else { "" };

@@ -82,7 +82,7 @@ impl Means {
     }
 
     pub fn add(&mut self, reply: &StoredMessage) {
-        let (training, round) = self.rounds.add(reply);
+        let Position { training, round } = self.rounds.add(reply);
         self.next_seq = reply.metrics.seq + 1;
         if reply.metrics.values.is_empty() {
             return;
@@ -112,7 +112,7 @@ impl Means {
     pub fn splice(&mut self, earlier: Self, stretch: &Stretch) {
         for (training, by_name) in earlier.sums {
             for (name, mut by_round) in by_name {
-                by_round.retain(|&round, _| stretch.has((training, round)));
+                by_round.retain(|&round, _| stretch.has(Position { training, round }));
                 if !by_round.is_empty() {
                     let own = self.sums.entry(training).or_default();
                     own.entry(name).or_default().extend(by_round);
@@ -142,7 +142,7 @@ impl Means {
             0 => earlier.pop_last().unwrap_or_default(),
             number => (number, earlier.remove(&number).unwrap_or_default()),
         };
-        let resumed_after = self.resumed.map(|(_, round)| round);
+        let resumed_after = self.resumed.map(|from| from.round);
         let continuations = self.trainings.iter().rev().take_while(|each| each.continues).count();
         let continuations = continuations as u32;
         let mut figures = Figures { last, last_number, continuations, earlier, resumed_after };

@@ -119,6 +119,13 @@ impl Serialize for NamedRow<'_> {
     }
 }
 
+/// Whom a sheet is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Readers {
+    People,
+    Programs,
+}
+
 pub struct Sheet {
     pub header: Vec<String>,
     pub rows: Vec<Vec<Cell>>,

@@ -27,6 +27,13 @@ pub enum Topic {
     Batch(RunId, u64),
 }
 
+/// Whose history an event is in.
+pub(crate) struct About {
+    pub subject: Subject,
+    pub run: Option<RunId>,
+    pub node: Option<NodeId>,
+}
+
 #[derive(Default)]
 pub(crate) struct Context {
     pub settings: Settings,
@@ -62,30 +69,20 @@ impl Context {
 
     pub fn event(
         &mut self,
-        subject: Subject,
-        (run, node): (Option<RunId>, Option<NodeId>),
+        About { subject, run, node }: About,
         kind: EventKind,
         cause: Cause,
         at: Time,
     ) {
         let Cause { actor, text, is_routine } = cause;
         let account = self.acting.clone().filter(|_| actor == Actor::Operator);
-        self.events.push(Event {
-            at,
-            subject,
-            run,
-            node,
-            kind,
-            cause: text.to_owned(),
-            actor,
-            account,
-            is_routine,
-        });
+        let cause = text.to_owned();
+        self.events.push(Event { at, subject, run, node, kind, cause, actor, account, is_routine });
     }
 
     /// Records something that happened to neither a run nor a node.
     pub fn server_event(&mut self, kind: EventKind, cause: Cause, now: Time) {
-        self.event(Subject::Server, (None, None), kind, cause, now);
+        self.event(About { subject: Subject::Server, run: None, node: None }, kind, cause, now);
     }
 
     /// Records what an operator did.

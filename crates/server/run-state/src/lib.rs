@@ -55,6 +55,6 @@ pub use state::{
     nodes::Orders,
     recovery::Gathering,
     reports::AppReport,
-    sharing::Printed,
+    sharing::{Printed, Share},
 };
 pub use time::{ClockStep, HumanDuration, Time, Timeout};

@@ -2,7 +2,7 @@
 
 use std::{os::unix::ffi::OsStrExt, sync::Arc, time::Duration};
 
-use umbel_coordinator::{Coordinator, fault, files_fault};
+use umbel_coordinator::{Adoption, Coordinator, fault, files_fault};
 use umbel_messages::FromProto;
 use umbel_net::{Routes, Rpc};
 use umbel_run_state::{
@@ -59,7 +59,8 @@ async fn adopt(app: App, request: AdoptRequest) -> Result<AdoptResponse, Fault> 
     let AdoptRequest { flwr_release, has_reports, remarks } = request;
     let release = flwr_release.filter(|text| is_version(text));
     let environment = Environment { name: ENVIRONMENT.to_owned(), release };
-    let run = app.coordinator.adopt(app.proof, environment, has_reports, &remarks).await?;
+    let run =
+        app.coordinator.adopt(app.proof, Adoption { environment, has_reports, remarks }).await?;
     let fab = app.coordinator.fab(run.app.fab).await?;
     let attempt = describe_attempt(&run);
     let workplace = Some(describe_workplace(&app.coordinator, &run).await?);

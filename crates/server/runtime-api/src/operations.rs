@@ -7,7 +7,7 @@ use prost::Message as _;
 use umbel_coordinator::{Claimed, Coordinator, ObjectCaller, fault};
 use umbel_messages::ObjectPush;
 use umbel_net::{Call, Incoming, Reply};
-use umbel_run_state::{AppProof, Claimant, Outcome, Patience, Refusal, RunId, RunRecord};
+use umbel_run_state::{AppProof, Claimant, Outcome, Patience, Refusal, RunId, RunRecord, Showing};
 use umbel_wire::{
     Fault,
     flower::{SERVER_NODE_ID, *},
@@ -74,8 +74,8 @@ impl Runtime {
 }
 
 impl App {
-    pub async fn input(self, tokenless: bool) -> Result<PullTaskInputResponse, Fault> {
-        let run = self.coordinator.start_run(self.proof, tokenless).await?;
+    pub async fn input(self, showing: Showing) -> Result<PullTaskInputResponse, Fault> {
+        let run = self.coordinator.start_run(self.proof, showing).await?;
         let id = run.id.0;
         Ok(PullTaskInputResponse {
             context: Some(Context { run_id: id, node_id: SERVER_NODE_ID, series_id: id }),

@@ -163,8 +163,8 @@ impl ReplicaServer<'_> {
         if let Some(name) = &term.predecessor {
             role += &format!(", since the lease of replica {name} ran out");
         }
-        let loaded = ownership::load(instance, term.writer().await?).await?;
-        let ownership = Ownership::begin(instance, loaded, &role).await?;
+        let (coordinator, committer) = ownership::load(instance, term.writer().await?).await?;
+        let ownership = Ownership::begin(instance, coordinator, committer, &role).await?;
         let routers = self.served.iter().map(|served| {
             (
                 listener_name(served),

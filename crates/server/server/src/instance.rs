@@ -1,6 +1,6 @@
 //! What a server process keeps from start to end, whether or not it owns the state.
 
-use std::sync::Arc;
+use std::{net::SocketAddr, sync::Arc};
 
 use anyhow::Context;
 use tokio::sync::Semaphore;
@@ -79,10 +79,10 @@ impl<'a> Instance<'a> {
                 "serving {apis:?} on {address}{}",
                 if tls.is_some() { " with TLS" } else { "" }
             );
-            if !address.ip().is_loopback() {
-                self.warn_of_exposure(&apis, address, tls.is_some());
-            }
             let listener = ListenerConfig { tls, connections: Some(connections.clone()) };
+            if !address.ip().is_loopback() {
+                self.warn_of_exposure(&apis, address, &listener);
+            }
             tokio::spawn(listener.serve(socket, handler(&apis), stop.clone()));
         }
         let dir = &self.storage.dir;
@@ -91,13 +91,13 @@ impl<'a> Instance<'a> {
             .with_context(|| format!("cannot write to {}", self.config.dir.display()))
     }
 
-    fn warn_of_exposure(&self, apis: &[ApiKind], address: std::net::SocketAddr, has_tls: bool) {
+    fn warn_of_exposure(&self, apis: &[ApiKind], address: SocketAddr, listener: &ListenerConfig) {
         let has_accounts = self.security.sign_in.is_some();
         if apis.contains(&ApiKind::Control) && !has_accounts {
             tracing::warn!(
                 "NO ACCOUNTS: anyone who reaches {address} can run code on this server and on all its nodes; `umbel init` or --auth prevents that"
             );
-        } else if apis.contains(&ApiKind::Control) && !has_tls {
+        } else if apis.contains(&ApiKind::Control) && listener.tls.is_none() {
             tracing::warn!(
                 "tokens reach {address} unencrypted, unless a proxy in front of it has TLS"
             );

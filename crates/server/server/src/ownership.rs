@@ -63,7 +63,8 @@ impl Ownership {
     /// `role` ends the sentence that says who has started.
     pub async fn begin(
         instance @ Instance { config, storage, .. }: &Instance<'_>,
-        (coordinator, committer): (Coordinator, Committer),
+        coordinator: Coordinator,
+        committer: Committer,
         role: &str,
     ) -> anyhow::Result<Self> {
         let stop = CancellationToken::new();

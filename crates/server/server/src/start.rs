@@ -82,10 +82,10 @@ impl Server {
             }
             ownership::load(&instance, writer).await
         };
-        let loaded = loading.await.context("cannot open the database")?;
+        let (coordinator, committer) = loading.await.context("cannot open the database")?;
         let listeners = listeners::bind(&config.addresses, config.apps.isolation)?;
         let role = format!("with its state in {}", config.dir.display());
-        let ownership = Ownership::begin(&instance, loaded, &role).await?;
+        let ownership = Ownership::begin(&instance, coordinator, committer, &role).await?;
 
         let (coordinator, stop_listening) =
             (ownership.coordinator.clone(), CancellationToken::new());

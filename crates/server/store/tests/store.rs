@@ -135,7 +135,7 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
             .unwrap();
     }
     state.claim(None, Claimant::Executor, TokenHash([7; 32]), NOW).unwrap();
-    state.start(RUN, true, NOW).unwrap();
+    state.start(RUN, Showing::RunOnly, NOW).unwrap();
     let batch = (0..NODES).map(|n| Instruction {
         node: node(n),
         kind: "train".into(),

@@ -20,7 +20,7 @@ pub struct GroupFlags {
     pub count: Option<NonZeroU32>,
     /// Be only the Ith of so many equal parts of those nodes, counted from 0
     #[arg(long, requires = "virtual", value_name = "I/PARTS", value_parser = shard)]
-    shard: Option<(u32, u32)>,
+    shard: Option<Shard>,
     /// Be only the nodes with these partition ids, without END
     #[arg(long, requires = "virtual", conflicts_with = "shard", value_name = "FIRST..END", value_parser = range)]
     partitions: Option<Range<u32>>,
@@ -38,13 +38,21 @@ pub struct GroupFlags {
     state_memory: ByteSize,
 }
 
+#[derive(Clone, Copy)]
+struct Shard {
+    part: u32,
+    parts: u32,
+}
+
 fn pair(text: &str, between: &str) -> Option<(u32, u32)> {
     let (first, second) = text.split_once(between)?;
     first.parse().ok().zip(second.parse().ok()).filter(|(first, second)| first < second)
 }
 
-fn shard(text: &str) -> Result<(u32, u32), &'static str> {
-    pair(text, "/").ok_or("give a part and the number of parts, from 0/4 to 3/4 for example")
+fn shard(text: &str) -> Result<Shard, &'static str> {
+    pair(text, "/")
+        .map(|(part, parts)| Shard { part, parts })
+        .ok_or("give a part and the number of parts, from 0/4 to 3/4 for example")
 }
 
 fn range(text: &str) -> Result<Range<u32>, &'static str> {
@@ -54,7 +62,7 @@ fn range(text: &str) -> Result<Range<u32>, &'static str> {
 impl GroupFlags {
     pub fn options(&self) -> anyhow::Result<Option<GroupOptions>> {
         let Some(count) = self.count.map(NonZeroU32::get) else { return Ok(None) };
-        let (part, parts) = self.shard.unwrap_or((0, 1));
+        let Shard { part, parts } = self.shard.unwrap_or(Shard { part: 0, parts: 1 });
         let bound = |part| (u64::from(part) * u64::from(count) / u64::from(parts)) as u32;
         let partitions = self.partitions.clone().unwrap_or(bound(part)..bound(part + 1));
         ensure!(

@@ -47,13 +47,13 @@ pub(crate) fn check_port(target: &Subject, server: &Description) -> (Finding, Ve
     });
     let advice = whereabouts.collect::<Vec<_>>().join(" ");
     let finding = if missing.is_empty() {
-        Step::WantedApi.ok(format!("this port serves {}", list(&served, " and ")))
+        Step::Api.ok(format!("this port serves {}", list(&served, " and ")))
     } else if target.apis.is_empty() && !served.is_empty() {
-        Step::WantedApi.note(format!("this port serves only {}", list(&served, " and ")), advice)
+        Step::Api.note(format!("this port serves only {}", list(&served, " and ")), advice)
     } else {
         let text =
             format!("wrong port: {} does not serve {}", target.address, list(&missing, " or "));
-        Step::WantedApi.problem(Verdict::WrongPort, text, advice)
+        Step::Api.problem(Verdict::WrongPort, text, advice)
     };
     (finding, served)
 }
@@ -89,8 +89,8 @@ pub(crate) async fn check_fleet_path(line: Transport<'_>) -> Result<(), Finding>
     let unsigned = SignatureError::Missing(HTTP_HEADERS[0]).to_string();
     match answer {
         Err(miss) if unauthenticated(&miss) == Some(unsigned) => Ok(()),
-        Err(miss) => Err(intercepted(Step::WantedApi, line, GET_RUN, &miss)),
-        Ok(()) => Err(Step::WantedApi.problem(
+        Err(miss) => Err(intercepted(Step::Api, line, GET_RUN, &miss)),
+        Ok(()) => Err(Step::Api.problem(
             Verdict::Intercepted,
             format!("{} took an unsigned call, which Umbel never does", line.path(GET_RUN)),
             "A proxy sends Flower's paths to another server. Have it pass them on to Umbel.",

@@ -58,7 +58,8 @@ impl<'a> Examination<'a> {
                 Ok(greeting)
             }
             (Err(first), Err(second)) => {
-                Err(greeting::judge_both((http, first), (grpc, second)).await)
+                let unanswered = |line, miss| greeting::Unanswered { line, miss };
+                Err(greeting::judge_both(unanswered(http, first), unanswered(grpc, second)).await)
             }
         }
     }

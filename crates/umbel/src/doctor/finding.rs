@@ -17,7 +17,7 @@ pub enum Step {
     Http,
     Grpc,
     Server,
-    WantedApi,
+    Api,
     Clock,
     Key,
     Account,

@@ -94,12 +94,14 @@ pub(crate) fn judge_one(line: Transport, greeting: &Result<ServerInfo, FailedCal
     }
 }
 
+pub(crate) struct Unanswered<'a> {
+    pub line: Transport<'a>,
+    pub miss: FailedCall,
+}
+
 /// When neither protocol works.
-pub(crate) async fn judge_both(
-    http: (Transport<'_>, FailedCall),
-    grpc: (Transport<'_>, FailedCall),
-) -> Finding {
-    let Transport { target, peer, .. } = http.0;
+pub(crate) async fn judge_both(http: Unanswered<'_>, grpc: Unanswered<'_>) -> Finding {
+    let Transport { target, peer, .. } = http.line;
     if target.tls.is_none() {
         let (is_tls, words) =
             tokio::join!(dial::speaks_tls(target, peer), dial::first_words(target, peer));
@@ -112,18 +114,18 @@ pub(crate) async fn judge_both(
             );
         }
         if let (Some(words), FailedCall::Broken(_), FailedCall::Broken(_)) =
-            (words, &http.1, &grpc.1)
+            (words, &http.miss, &grpc.miss)
             && !words.starts_with("HTTP/")
         {
             return dial::another_protocol(target, &words);
         }
     }
-    if let Some(cause) = http.1.refusal(Code::Unavailable, StatusCode::SERVICE_UNAVAILABLE) {
+    if let Some(cause) = http.miss.refusal(Code::Unavailable, StatusCode::SERVICE_UNAVAILABLE) {
         return unwell(&cause);
     }
-    let grpc_says_more = is_mesh_denial(&grpc.1) && !is_mesh_denial(&http.1)
-        || matches!((&http.1, &grpc.1), (FailedCall::Broken(_), FailedCall::Answered(_)));
-    let (line, miss) = if grpc_says_more { grpc } else { http };
+    let grpc_says_more = is_mesh_denial(&grpc.miss) && !is_mesh_denial(&http.miss)
+        || matches!((&http.miss, &grpc.miss), (FailedCall::Broken(_), FailedCall::Answered(_)));
+    let Unanswered { line, miss } = if grpc_says_more { grpc } else { http };
     intercepted(Step::Server, line, DESCRIBE, &miss)
 }
 

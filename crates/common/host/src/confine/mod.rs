@@ -59,7 +59,7 @@ impl Boundary {
         self.add_system();
         let support = KernelSupport::of_kernel();
         landlock::restrict(&self).map_err(io::Error::other)?;
-        seccomp::restrict(support, !self.closed_ports.is_empty()).map_err(io::Error::other)?;
+        seccomp::restrict(support, &self.closed_ports).map_err(io::Error::other)?;
         // Landlock has made sure that not even root gets these back from running a program.
         let none = CapabilitySet::empty();
         let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };

@@ -53,7 +53,7 @@ fn is_not(argument: u8, value: i32) -> Test {
     (argument, SeccompCmpOp::Ne, value as u64)
 }
 
-fn refused(support: KernelSupport, closes_ports: bool) -> Vec<Match> {
+fn refused(support: KernelSupport, closed_ports: &[u16]) -> Vec<Match> {
     let own = std::process::id() as i32;
     let mut calls = vec![
         // It would make calls where this filter does not see them.
@@ -61,7 +61,7 @@ fn refused(support: KernelSupport, closes_ports: bool) -> Vec<Match> {
         // A lowered limit would stop the server's writes.
         (libc::SYS_prlimit64, vec![is_not(0, 0), is_not(0, own)]),
     ];
-    if closes_ports {
+    if !closed_ports.is_empty() {
         // These reach a TCP port without the call that Landlock checks.
         let fast_open = libc::MSG_FASTOPEN as u64;
         let has_fast_open =
@@ -136,10 +136,10 @@ fn refuse_x32() -> Result<(), Error> {
 }
 
 /// Applies to the calling thread and to all that it starts.
-pub(super) fn restrict(support: KernelSupport, closes_ports: bool) -> Result<(), Error> {
+pub(super) fn restrict(support: KernelSupport, closed_ports: &[u16]) -> Result<(), Error> {
     refuse_x32()?;
     answer_with(0, IGNORED.iter().map(|&call| (call, Vec::new())).collect())?;
-    answer_with(libc::EPERM, refused(support, closes_ports))
+    answer_with(libc::EPERM, refused(support, closed_ports))
 }
 
 #[cfg(test)]
@@ -163,7 +163,7 @@ mod tests {
         let confined = || {
             let old =
                 KernelSupport { files: true, ports: false, signals: false, unix_sockets: false };
-            restrict(old, false).unwrap();
+            restrict(old, &[]).unwrap();
             assert_eq!(other.kill().unwrap_err().kind(), ErrorKind::PermissionDenied);
             assert_eq!(UnixStream::connect(&file).unwrap_err().kind(), ErrorKind::PermissionDenied);
             assert!(UnixDatagram::pair().is_err() && UnixStream::pair().is_ok());

@@ -1,7 +1,7 @@
 //! A campaign's page, live or as a report.
 
 use serde_json::{Value, json};
-use umbel_results::rows;
+use umbel_results::{Readers, rows};
 use umbel_wire::{
     Fault,
     umbel::{Campaign, CampaignReport, CampaignRequest, CampaignRun, PointStatus},
@@ -55,7 +55,7 @@ pub async fn means(caller: Caller, query: ViewQuery) -> Result<Value, Fault> {
 }
 
 fn csv_of(campaign: &Campaign) -> Value {
-    let bytes = rows::sheet(campaign, false, &[]).csv();
+    let bytes = rows::sheet(campaign, Readers::Programs, &[]).csv();
     String::from_utf8_lossy(&bytes).into()
 }
 

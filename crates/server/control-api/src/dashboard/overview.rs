@@ -83,7 +83,7 @@ pub async fn view(coordinator: &Coordinator) -> Result<Value, Fault> {
         let shown = campaigns
             .into_iter()
             .take(MOST_SHOWN)
-            .map(|record| campaigns::summary(state, record, true, now));
+            .map(|record| campaigns::summary(coordinator, state, record, now));
         let count = |status| state.runs().iter().filter(|run| run.status() == status).count();
         let running = count(RunStatus::Starting) + count(RunStatus::Running);
         let active = json!({ "pending": count(RunStatus::Pending), "running": running });

@@ -44,7 +44,7 @@ async fn window(
     Ok((messages, rounds))
 }
 
-fn bar(message: &MessageRecord, (training, round): Position, end: Time) -> Value {
+fn bar(message: &MessageRecord, Position { training, round }: Position, end: Time) -> Value {
     let (outcome, cause) = why::outcome(message.stage.clone());
     // The starts of waiting, download, compute and upload, as far as it got.
     let starts =

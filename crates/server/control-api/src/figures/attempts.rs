@@ -1,8 +1,8 @@
 //! Which rounds of which attempts make up a run that was resumed.
 
 use umbel_coordinator::{Coordinator, store_fault};
-use umbel_results::rounds::Stretch;
-use umbel_run_state::{Resumed, RunId};
+use umbel_results::rounds::{Position, Stretch};
+use umbel_run_state::RunId;
 use umbel_wire::Fault;
 
 /// Oldest first. The last is the run's own.
@@ -11,7 +11,7 @@ pub async fn stretches(coordinator: &Coordinator, run: RunId) -> Result<Vec<Stre
     let (mut all, mut next, mut until) = (Vec::new(), record(run).await?, None);
     while let Some(own) = next {
         let resumed = own.recovery.resumed;
-        let after = resumed.map(|Resumed { training, round, .. }| (training, round));
+        let after = resumed.map(Position::from);
         all.push(Stretch { run: own.id, after, until });
         until = after;
         next = match resumed {

@@ -35,14 +35,14 @@ pub async fn list(caller: Caller, request: RunRequest) -> Result<MetricList, Fau
             && !replies.is_empty()
         {
             for reply in replies {
-                let ((training, round), record) = (rounds.add(&reply), reply.metrics);
+                let (position, record) = (rounds.add(&reply), reply.metrics);
                 from = record.seq + 1;
                 if record.values.is_empty() {
                     continue;
                 }
                 let mut row = RoundMetrics {
-                    training,
-                    round,
+                    training: position.training,
+                    round: position.round,
                     r#type: record.kind,
                     node: Some(record.node.to_string()),
                     name: name_of(record.node),
@@ -50,7 +50,7 @@ pub async fn list(caller: Caller, request: RunRequest) -> Result<MetricList, Fau
                     ..RoundMetrics::default()
                 };
                 fill(&mut row, record.values);
-                rows.extend(stretch.has((training, round)).then_some(row));
+                rows.extend(stretch.has(position).then_some(row));
             }
         }
     }

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::LazyLock};
 use parking_lot::Mutex;
 use umbel_coordinator::{Coordinator, store_fault};
 use umbel_results::{
-    rounds::{Rounds, Stretch},
+    rounds::{Position, Rounds, Stretch},
     series::{Extent, Figures, Means},
 };
 use umbel_run_state::{RunId, RunRecord};
@@ -35,7 +35,7 @@ pub async fn read(coordinator: &Coordinator, run: RunId, extent: Extent) -> Resu
 
 /// The rounds of all messages that the run has sent so far.
 pub async fn rounds(coordinator: &Coordinator, run: &RunRecord) -> Result<Rounds, Fault> {
-    let after = run.recovery.resumed.map(|from| (from.training, from.round));
+    let after = run.recovery.resumed.map(Position::from);
     let stretch = Stretch { run: run.id, after, until: None };
     Ok(means_of(coordinator, &stretch, Extent::Bounded).await?.rounds)
 }

@@ -341,7 +341,8 @@ impl Campaigns {
         &mut self,
         key @ (id, _): PointKey,
         run: &RunRecord,
-        (witness, uses): (Witness, Vec<Use>),
+        witness: Witness,
+        uses: Vec<Use>,
         now: Time,
     ) -> Option<(String, Vec<String>)> {
         let mut place = self.place_of_fingerprint(key)?;

@@ -52,6 +52,14 @@ pub enum Patience {
     UpTo(Duration),
 }
 
+/// How a ServerApp asks for its replies.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Manner {
+    /// For all of them, as `send_and_receive` does.
+    Waiting,
+    Polling,
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub enum Replies {
     /// Each answer with the position of the id that it belongs to.
@@ -141,12 +149,12 @@ impl Messages {
         batches.next().is_some_and(|first| batches.any(|batch| batch != first))
     }
 
-    /// The answers that there are now. `polls` says that the ServerApp is not in `send_and_receive`.
+    /// The answers that there are now.
     pub(crate) fn collect(
         &mut self,
         run: RunId,
         ids: &[Option<MessageId>],
-        polls: bool,
+        manner: Manner,
         now: Time,
     ) -> Replies {
         let mut answers = Vec::new();
@@ -156,7 +164,8 @@ impl Messages {
                 continue;
             };
             answers.extend(self.answer(record).map(|answer| (position, answer)));
-            let (key, awaited) = ((run, record.id), record.stage.is_open() && !polls);
+            let (key, awaited) =
+                ((run, record.id), record.stage.is_open() && manner == Manner::Waiting);
             if record.awaited != awaited {
                 self.messages.edit(key).record.awaited = awaited;
             }

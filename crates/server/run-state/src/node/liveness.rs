@@ -5,7 +5,7 @@ use std::{collections::btree_map::Entry, time::Duration};
 use super::{Disconnection, NodeStep, Nodes};
 use crate::{
     Actor, ClockStep, HumanDuration, Incident, KeyId, Lane, NewNode, Node, NodeId, NodeKind,
-    NodeState, Presence, PullId, Time, Topic, context::Context,
+    NodeState, Parting, Presence, PullId, Time, Topic, context::Context,
 };
 
 /// The heartbeat interval that stock nodes declare, for which the node timeout is meant.
@@ -110,12 +110,12 @@ impl Nodes {
         latest.is_some_and(|latest| latest.held == Some(pull))
     }
 
-    pub(crate) fn end_pull(&mut self, lane: Lane, pull: PullId, hung_up: bool, now: Time) {
+    pub(crate) fn end_pull(&mut self, lane: Lane, pull: PullId, how: Parting, now: Time) {
         if self.is_pulling(lane, pull) {
             let liveness = &mut self.nodes.volatile(lane.caller).liveness;
             (liveness.pulls.entry(lane.number).or_default().held, liveness.idle_since) =
                 (None, now);
-            if hung_up {
+            if how == Parting::HungUp {
                 self.mark_disconnected(lane.caller, now);
             }
         }
@@ -125,12 +125,12 @@ impl Nodes {
         *self.connections.entry(key).or_default() += 1;
     }
 
-    pub(crate) fn connection_closed(&mut self, key: KeyId, is_sign_of_loss: bool, now: Time) {
+    pub(crate) fn connection_closed(&mut self, key: KeyId, how: Parting, now: Time) {
         let Entry::Occupied(mut open) = self.connections.entry(key) else { return };
         *open.get_mut() -= 1;
         if *open.get() == 0 {
             open.remove();
-            if let Some(&id) = self.keys.get(&key).filter(|_| is_sign_of_loss) {
+            if let Some(&id) = self.keys.get(&key).filter(|_| how == Parting::HungUp) {
                 self.mark_disconnected(id, now);
             }
         }

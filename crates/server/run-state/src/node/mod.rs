@@ -13,8 +13,10 @@ pub(crate) use self::liveness::{SHARED_KEY, describe_skew};
 use crate::{
     Actor, Changes, EventKind, Federations, Hold, HoldPhase, Incident, KeyId, Labels, Liveness,
     Node, NodeId, NodeKind, NodeRecord, NodeState, ParticipantRecord, Participation, Presence,
-    Refusal, RunId, Runs, Snapshot, Subject, Supervision, Time, Topic, context::Context,
-    event::Cause, table::Table,
+    Refusal, RunId, Runs, Snapshot, Subject, Supervision, Time, Topic,
+    context::{About, Context},
+    event::Cause,
+    table::Table,
 };
 
 /// What a node says of itself when it registers or connects.
@@ -166,7 +168,8 @@ impl Nodes {
         if cause.is_routine && self.record(id).group().is_some() {
             return;
         }
-        cx.event(Subject::Node, (self.hold(id).map(|hold| hold.run), Some(id)), kind, cause, now);
+        let run = self.hold(id).map(|hold| hold.run);
+        cx.event(About { subject: Subject::Node, run, node: Some(id) }, kind, cause, now);
     }
 
     pub(crate) fn incident(

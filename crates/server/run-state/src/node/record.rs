@@ -106,6 +106,15 @@ pub struct NodeRecord {
     pub reason: String,
 }
 
+/// What the end of a connection, or of a held pull, says about its node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parting {
+    /// Nothing, as when a pull is answered or a proxy closes its connection after each call.
+    Routine,
+    /// The node's side went away.
+    HungUp,
+}
+
 /// Signs of life seen by this server process.
 #[derive(Clone, Debug, Default)]
 pub struct Liveness {

@@ -17,7 +17,9 @@ use std::{
 use crate::{
     Actor, App, Blame, Changes, Claim, Claimant, ClockStep, Environment, EventKind, HumanDuration,
     Incident, LogEntry, NodeId, Outcome, Phase, Placement, Refusal, RunConfig, RunId, RunOptions,
-    RunRecord, Subject, Time, TokenHash, Topic, context::Context, table::Table,
+    RunRecord, Showing, Subject, Time, TokenHash, Topic,
+    context::{About, Context},
+    table::Table,
 };
 
 /// A SuperExec's claim is offered again after this long without a call from its ServerApp.
@@ -296,7 +298,8 @@ impl Runs {
 
     fn record_status(&self, id: RunId, actor: Actor, cause: &str, cx: &mut Context, now: Time) {
         let kind = EventKind::Run(self.runs[&id].record.status());
-        cx.event(Subject::Run, (Some(id), None), kind, actor.because(cause), now);
+        let about = About { subject: Subject::Run, run: Some(id), node: None };
+        cx.event(about, kind, actor.because(cause), now);
     }
 
     /// Whatever the run waits for next counts as a new wait.
@@ -388,11 +391,11 @@ impl Runs {
         Ok(id)
     }
 
-    pub(crate) fn start(&mut self, id: RunId, tokenless: bool, cx: &mut Context, now: Time) {
+    pub(crate) fn start(&mut self, id: RunId, showing: Showing, cx: &mut Context, now: Time) {
         if self.advance(id, RunStep::Start, cx, now) {
             let record = self.edit(id);
             record.started_at = Some(now);
-            record.claim.iter_mut().for_each(|claim| claim.tokenless = tokenless);
+            record.claim.iter_mut().for_each(|claim| claim.tokenless = showing == Showing::RunOnly);
         }
     }
 
@@ -442,7 +445,8 @@ impl Runs {
     ) {
         self.edit(id).short.get_or_insert_with(|| loss.to_owned());
         let kind = EventKind::Incident(Incident::Short);
-        cx.event(Subject::Run, (Some(id), node), kind, Actor::Server.because(loss), now);
+        let about = About { subject: Subject::Run, run: Some(id), node };
+        cx.event(about, kind, Actor::Server.because(loss), now);
         self.tell(id, loss, cx, now);
     }
 

@@ -78,6 +78,13 @@ pub enum Claimant {
     Executor,
 }
 
+/// What a ServerApp's calls show once it has fetched its input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Showing {
+    Token,
+    RunOnly,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Claim {
     pub by: Claimant,

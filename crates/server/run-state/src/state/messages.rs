@@ -1,16 +1,18 @@
 //! A message's way, in the order of its steps: the ServerApp sends it, its node takes it and
 //! replies, and the ServerApp collects the reply.
 
-use crate::Patience;
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::State;
 use crate::{
     Actor, Envelope, ErrorCode, ErrorReplyRecord, Hold, HoldPhase, HumanDuration, Instruction,
     Lane, MessageId, MessageRecord, Need, NodeId, NodeState, ObjectId, ObjectLocation,
-    ObjectRecord, ObjectSource, Party, PullId, Refusal, Replies, Reply, Role, RunId, RunRecord,
-    Stage, Time, Topic, Upload,
-    message::{MessageKey, MessageStep, Numbering, collecting::POLLING_MEMORY},
+    ObjectRecord, ObjectSource, Parting, Party, Patience, PullId, Refusal, Replies, Reply, Role,
+    RunId, RunRecord, Stage, Time, Topic, Upload,
+    message::{
+        MessageKey, MessageStep, Numbering,
+        collecting::{Manner, POLLING_MEMORY},
+    },
     node::NodeStep,
 };
 
@@ -295,7 +297,7 @@ impl State {
             return Pulled::Superseded;
         }
         let Some(key) = self.oldest_for(lane) else { return Pulled::Nothing };
-        self.nodes.end_pull(lane, pull, false, now);
+        self.nodes.end_pull(lane, pull, Parting::Routine, now);
         Pulled::Message(self.offer(key, now))
     }
 
@@ -327,9 +329,9 @@ impl State {
         envelope.expect("a live message has its envelope").clone()
     }
 
-    /// The pull ends without a message. `hung_up` says that the node's side of it went away.
-    pub fn end_pull(&mut self, lane: impl Into<Lane>, pull: PullId, hung_up: bool, now: Time) {
-        self.nodes.end_pull(lane.into(), pull, hung_up, now);
+    /// The pull ends without a message.
+    pub fn end_pull(&mut self, lane: impl Into<Lane>, pull: PullId, how: Parting, now: Time) {
+        self.nodes.end_pull(lane.into(), pull, how, now);
     }
 
     /// A run, for a node that holds one of its messages.
@@ -365,7 +367,8 @@ impl State {
     pub fn take_remarks(
         &mut self,
         id: NodeId,
-        (run, message): MessageKey,
+        run: RunId,
+        message: MessageId,
         remarks: &[String],
         now: Time,
     ) {
@@ -490,7 +493,9 @@ impl State {
         }
         if let Patience::UpTo(limit) = patience {
             let held = self.messages.hold_for_any(run, ids, asked_at + limit, now);
-            return Ok(held.unwrap_or_else(|| self.messages.collect(run, ids, true, now)));
+            return Ok(
+                held.unwrap_or_else(|| self.messages.collect(run, ids, Manner::Polling, now))
+            );
         }
         let activity = self.runs.activity_mut(run);
         if self.messages.is_asked_again(run, ids, asked_at) || self.messages.spans_batches(run, ids)
@@ -498,9 +503,10 @@ impl State {
             activity.last_poll = Some(now);
         }
         let polls = activity.last_poll.is_some_and(|at| now.since(at) < POLLING_MEMORY);
+        let manner = if polls { Manner::Polling } else { Manner::Waiting };
         let held =
             (!polls).then(|| self.messages.hold(run, ids, asked_at, &self.cx, now)).flatten();
-        Ok(held.unwrap_or_else(|| self.messages.collect(run, ids, polls, now)))
+        Ok(held.unwrap_or_else(|| self.messages.collect(run, ids, manner, now)))
     }
 
     /// A reply that was freed at its TTL is a loss only if the ServerApp asks for it after all.

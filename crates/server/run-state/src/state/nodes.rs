@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use super::State;
 use crate::{
     Actor, Attachment, ErrorCode, FederationChange, FederationId, Grant, Incident, KeyId, Labels,
-    NewNode, NodeId, NodeKind, Placement, Presence, Refusal, Simulation, Supervision, Time,
-    TokenHash, Topic, event::Cause, node::NodeStep,
+    NewNode, NodeId, NodeKind, Parting, Placement, Presence, Refusal, Simulation, Supervision,
+    Time, TokenHash, Topic, event::Cause, node::NodeStep,
 };
 use crate::{MessageId, RunId, message::MessageStep, state::messages::MOST_OFFERS};
 
@@ -115,10 +115,8 @@ impl State {
         self.nodes.connection_opened(key);
     }
 
-    /// `is_sign_of_loss` is false where the close says nothing about the node, as when a proxy
-    /// closes its connection after each call.
-    pub fn connection_closed(&mut self, key: KeyId, is_sign_of_loss: bool, now: Time) {
-        self.nodes.connection_closed(key, is_sign_of_loss, now);
+    pub fn connection_closed(&mut self, key: KeyId, how: Parting, now: Time) {
+        self.nodes.connection_closed(key, how, now);
     }
 
     /// The supervisor found its SuperNode broken, and is restarting it.

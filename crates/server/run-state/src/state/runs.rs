@@ -5,7 +5,7 @@ use std::{ops::Range, time::Duration};
 use super::State;
 use crate::{
     Actor, AppProof, Blame, Claimant, Environment, HumanDuration, NewRun, NodeId, Outcome, Phase,
-    Refusal, RunId, RunRecord, Runs, Supervision, Time, TokenHash, Topic, run::RunStep,
+    Refusal, RunId, RunRecord, Runs, Showing, Supervision, Time, TokenHash, Topic, run::RunStep,
 };
 
 /// How long a placed run waits for its nodes, unless its placement says otherwise.
@@ -79,9 +79,9 @@ impl State {
         self.runs.admit_app(proof, now)
     }
 
-    /// The ServerApp fetches its input. `tokenless` says that its later calls will only name the run.
-    pub fn start(&mut self, id: RunId, tokenless: bool, now: Time) -> Result<&RunRecord, Refusal> {
-        self.runs.start(id, tokenless, &mut self.cx, now);
+    /// The ServerApp fetches its input.
+    pub fn start(&mut self, id: RunId, showing: Showing, now: Time) -> Result<&RunRecord, Refusal> {
+        self.runs.start(id, showing, &mut self.cx, now);
         let simulation = self
             .runs
             .get(id)
@@ -296,7 +296,7 @@ impl State {
             if !run.is_running() {
                 self.cx.wake(Topic::Queue);
             }
-            self.report_wait(id, run.phase == Phase::Pending, now);
+            self.report_wait(id, now);
         }
     }
 
@@ -316,11 +316,12 @@ impl State {
     }
 
     /// Writes what the run waits for into its log, each time that the wait has doubled.
-    fn report_wait(&mut self, id: RunId, is_pending: bool, now: Time) {
+    fn report_wait(&mut self, id: RunId, now: Time) {
         if now < self.runs.activity(id).report_at {
             return;
         }
         let usual = self.settings().report_after;
+        let is_pending = self.runs.get(id).is_some_and(|run| run.phase == Phase::Pending);
         let threshold = if is_pending { usual.min(FIRST_REPORT) } else { usual };
         let Some(wait) = self.explain().wait(id, now) else { return };
         let age = now.since(wait.since);

@@ -1,7 +1,7 @@
 //! What nodes share of their work for a run: their ClientApps' output, and their platform.
 
 use super::State;
-use crate::{NodeId, NodeLogRecord, Platform, PlatformRecord, Refusal, RunId, Time};
+use crate::{NodeId, NodeLogRecord, Platform, PlatformRecord, Refusal, RunId, Time, Use, Witness};
 
 /// A piece of what a ClientApp printed, as its node sends it.
 pub struct Printed {
@@ -10,6 +10,15 @@ pub struct Printed {
     pub position: i64,
     pub text: String,
     pub is_traceback: bool,
+}
+
+/// What a node shares in one call.
+pub struct Share {
+    pub pieces: Vec<Printed>,
+    /// Where this one of the node's workers runs.
+    pub platform: Option<Platform>,
+    pub worker: u32,
+    pub uses: Vec<Use>,
 }
 
 impl State {
@@ -31,12 +40,12 @@ impl State {
         &mut self,
         caller: NodeId,
         run: RunId,
-        pieces: Vec<Printed>,
-        platform: Option<(u32, Platform)>,
+        Share { pieces, platform, worker, uses }: Share,
         now: Time,
     ) -> Result<bool, Refusal> {
+        self.note_usage(run, Witness::Node(caller), uses, now);
         self.runs.get(run).ok_or(Refusal::NotRunning(run))?;
-        if let Some((worker, platform)) = platform {
+        if let Some(platform) = platform {
             let node = Some(self.name_of_sharer(caller, None, run)?);
             self.runs.keep_platform(PlatformRecord { run, node, worker, platform });
         }

@@ -15,7 +15,7 @@ impl State {
         }
         let Some(point) = self.campaigns.open_point_of(run) else { return };
         let Some((fingerprint, warnings)) =
-            self.campaigns.note_usage(point, run, (witness, uses), now)
+            self.campaigns.note_usage(point, run, witness, uses, now)
         else {
             return;
         };

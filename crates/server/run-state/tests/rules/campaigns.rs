@@ -307,7 +307,7 @@ fn flowers_own_program_does_not_start_over_beside_a_checkpoint() {
     s.pass(3);
     let run = s.claimable_ids()[0];
     assert!(s.try_claim(run, Claimant::Executor));
-    assert!(s.act(|state, now| state.start(run, false, now).is_err()));
+    assert!(s.act(|state, now| state.start(run, Showing::Token, now).is_err()));
     assert_says(s.failure(run), "Flower's own program calls its ServerApp");
 }
 

@@ -89,7 +89,7 @@ impl Story {
                     && self.nodes().get(node).unwrap().record.holding.is_none()
                 {
                     let pull = self.state.begin_pull(node, self.now);
-                    self.state.end_pull(node, pull, false, self.now);
+                    self.state.end_pull(node, pull, Parting::Routine, self.now);
                 }
             }
             for &run in &self.running {
@@ -164,7 +164,7 @@ impl Story {
     pub fn kill(&mut self, node: NodeId) {
         self.beating.remove(&node);
         self.state.connection_opened(key(node));
-        self.state.connection_closed(key(node), true, self.now);
+        self.state.connection_closed(key(node), Parting::HungUp, self.now);
     }
 
     pub fn state_of(&self, node: NodeId) -> NodeState {
@@ -188,7 +188,7 @@ impl Story {
     pub fn launch(&mut self, run: RunId, by: Claimant) {
         assert!(self.try_claim(run, by), "run {run} cannot be claimed");
         self.state.admit_app(AppProof::Token(token(run)), self.now).unwrap();
-        self.state.start(run, false, self.now).unwrap();
+        self.state.start(run, Showing::Token, self.now).unwrap();
         self.running.insert(run);
     }
 
@@ -261,7 +261,7 @@ impl Story {
         self.state.touch(key(node), self.now);
         let pull = self.state.begin_pull(node, self.now);
         let pulled = self.state.poll_pull(node, pull, self.now);
-        self.state.end_pull(node, pull, false, self.now);
+        self.state.end_pull(node, pull, Parting::Routine, self.now);
         if let Pulled::Message(envelope) = pulled { Some(envelope.tree.root()) } else { None }
     }
 

@@ -83,8 +83,8 @@ fn a_close_means_nothing_behind_a_proxy_or_while_another_connection_is_open() {
     s.beating.clear();
     s.connection_opened(key(node));
     s.connection_opened(key(node));
-    s.act(|state, now| state.connection_closed(key(node), true, now));
-    s.act(|state, now| state.connection_closed(key(node), false, now));
+    s.act(|state, now| state.connection_closed(key(node), Parting::HungUp, now));
+    s.act(|state, now| state.connection_closed(key(node), Parting::Routine, now));
     s.pass(50);
     assert_eq!(s.state_of(node), Ready);
 }

@@ -65,15 +65,15 @@ fn a_lost_claim_is_offered_again_and_the_first_app_to_call_wins() {
 
 #[test]
 fn naming_a_run_admits_only_an_old_app_and_a_launched_one_only_on_its_own_listener() {
-    for (by, tokenless, admitted) in [
-        (Executor, true, [true, true]),
-        (Launcher, true, [false, true]),
-        (Executor, false, [false, false]),
+    for (by, showing, admitted) in [
+        (Executor, Showing::RunOnly, [true, true]),
+        (Launcher, Showing::RunOnly, [false, true]),
+        (Executor, Showing::Token, [false, false]),
     ] {
         let mut s = Story::new();
         let run = s.pending_run();
         s.try_claim(run, by);
-        s.act(|state, now| state.start(run, tokenless, now).map(drop)).unwrap();
+        s.act(|state, now| state.start(run, showing, now).map(drop)).unwrap();
         let proofs = [AppProof::Named(run), AppProof::Private(run)];
         assert_eq!(proofs.map(|p| s.act(|state, now| state.admit_app(p, now).is_ok())), admitted);
     }

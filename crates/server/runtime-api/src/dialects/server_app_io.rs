@@ -7,7 +7,7 @@ use http::HeaderMap;
 use prost::Message as _;
 use umbel_messages::ObjectPush;
 use umbel_net::{Api, Call, Incoming, Reply, Routes, Rpc};
-use umbel_run_state::AppProof;
+use umbel_run_state::{AppProof, Showing};
 use umbel_wire::{
     Audience, Fault, FaultKind,
     flower::{releases, *},
@@ -115,7 +115,8 @@ async fn input(caller: Caller, request: AppToken) -> Result<PullTaskInputRespons
     if request.token.is_empty() {
         return Err(Fault::new(FaultKind::Unauthenticated, releases::too_old("ServerApp")));
     }
-    let mut input = caller.by_token(&request).input(caller.shown.is_none()).await?;
+    let showing = caller.shown.map_or(Showing::RunOnly, |_| Showing::Token);
+    let mut input = caller.by_token(&request).input(showing).await?;
     // These releases give a ServerApp's context the node id 0.
     input.context.iter_mut().for_each(|context| context.node_id = 0);
     Ok(PullTaskInputResponse { run: input.run.take().map(retyped), ..input })

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use http::HeaderMap;
 use umbel_messages::ObjectPush;
 use umbel_net::{Api, Call, Routes, Rpc};
+use umbel_run_state::Showing;
 use umbel_wire::{Audience, Fault, flower::*};
 
 use crate::{
@@ -40,7 +41,7 @@ pub fn under_own_name(runtime: Runtime) -> Routes<Tasks> {
 
 pub fn routes(service: Routes<Tasks>) -> Routes<Tasks> {
     service
-        .unary("PullTaskInput", |app: App, _: Empty| app.input(false))
+        .unary("PullTaskInput", |app: App, _: Empty| app.input(Showing::Token))
         .unary(Rpc::limited("PushTaskOutput", TEXT_BYTES), |app: App, r: PushTaskOutputRequest| {
             app.report(r.sub_status, r.details)
         })

@@ -76,7 +76,7 @@ impl Launcher {
         };
         let command = start.prepare(&self.options.start).await?;
         let mirror = files.read::<Mirror>();
-        self.write_scope(run, files, &stored, (program.env(), mirror.as_ref())).await?;
+        self.write_scope(run, files, &stored, program.env(), mirror.as_ref()).await?;
         let shim = Shim::start(command, files, Some(address))?;
         self.serve(run.id, &shim, listener, stop);
         Ok(shim)

@@ -168,7 +168,8 @@ impl Launcher {
         run: &RunRecord,
         files: &AppFiles,
         stored: &[StoredFile],
-        (app_env, mirror): (&AppEnv, Option<&Mirror>),
+        app_env: &AppEnv,
+        mirror: Option<&Mirror>,
     ) -> io::Result<()> {
         let Some(campaign) = self.campaign_of(run).await? else { return Ok(()) };
         let (state_dir, working_dir) = (self.options.dir.canonicalize()?, env::current_dir()?);

@@ -9,7 +9,7 @@ use std::{io, sync::Arc, time::Duration};
 use http::{Request, Response};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
-use umbel_net::{Body, Client, Connector, forward};
+use umbel_net::{Body, Client, Connector, Windows, forward};
 use umbel_wire::Fault;
 
 use crate::replica::contact::{CallOrigin, Contact, TLS_NAME};
@@ -38,7 +38,10 @@ impl Remote {
         let connector = Connector {
             address: TLS_NAME.to_owned(),
             tls: Some(contact.tls()?),
-            windows: Some((STREAM_WINDOW_BYTES, CONNECTION_WINDOW_BYTES)),
+            windows: Some(Windows {
+                stream: STREAM_WINDOW_BYTES,
+                connection: CONNECTION_WINDOW_BYTES,
+            }),
             ..Connector::default()
         };
         Some(Self {

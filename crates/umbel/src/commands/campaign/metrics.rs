@@ -32,7 +32,7 @@ impl Args {
         let request = CampaignRequest { name, ..CampaignRequest::default() };
         let campaign = answer(api.get_campaign(request).await)?;
         let mut known = BTreeSet::new();
-        let form = LongForm::new(&campaign, self.output.is_for_people());
+        let form = LongForm::new(&campaign, self.output.readers());
         let (mut printer, mut unfinished) = (self.output.printer(form.header())?, 0);
         // A queued run has the config of its next attempt, which need not be that of its last.
         for run in campaign.runs.iter().filter(|run| run.status() != PointStatus::Queued) {

@@ -4,6 +4,7 @@ use std::{fs, path::PathBuf, time::Duration};
 
 use anyhow::Context;
 use umbel_client::{Status, Target, campaign::Located, follow::WaitLimits, usage};
+use umbel_results::{Readers, rows};
 use umbel_run_state::HumanDuration;
 use umbel_wire::umbel::{Campaign, CampaignRequest};
 
@@ -34,7 +35,7 @@ pub async fn status(StatusArgs { campaign, output, target }: StatusArgs) -> anyh
         format!(
             "{}{left}\n{}",
             results::verdict(campaign),
-            sheet::table(&umbel_results::rows::sheet(campaign, true, &[]))
+            sheet::table(&rows::sheet(campaign, Readers::People, &[]))
         )
     })?;
     Ok(Status::Completed)

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use umbel_results::{
+    Readers,
     means::{Computed, is_count},
     rows::{config, round, sheet},
 };
@@ -76,14 +77,14 @@ pub fn print(campaign: &Campaign, chosen: &[String], output: SheetOutput) -> any
             umbel_sums: Computed::Sum.among(&run.umbel_means),
         })
         .collect();
-    output.print(&rows, || sheet(campaign, output.is_for_people(), chosen))?;
+    output.print(&rows, || sheet(campaign, output.readers(), chosen))?;
     print_footnotes(campaign, output);
     Ok(())
 }
 
 pub fn print_footnotes(campaign: &Campaign, output: SheetOutput) {
     let mut computed = campaign.runs.iter().flat_map(|run| &run.umbel_means);
-    if output.is_for_people() && computed.any(|name| !is_count(name)) {
+    if output.readers() == Readers::People && computed.any(|name| !is_count(name)) {
         eprintln!("{UMBEL_MEANS}");
     }
     warn_if_mixed(campaign);

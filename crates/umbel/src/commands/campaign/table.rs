@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use umbel_client::{ApiClient, Status, Target, answer, campaign::Located};
 use umbel_results::{
+    Readers,
     best::{Best, Caveat},
     means::is_count,
     rows::figure_names,
@@ -51,9 +52,9 @@ pub async fn run(mut args: Args) -> anyhow::Result<Status> {
     }
     let summary = Summary::new(&campaign, &args.over, &args.metrics)
         .map_err(|text| Status::Usage.because(one_line(&text)))?;
-    args.output.print_sheet(match args.output.is_for_people() {
-        true => summary.for_people(args.digits.map(Into::into)),
-        false => summary.for_programs(),
+    args.output.print_sheet(match args.output.readers() {
+        Readers::People => summary.for_people(args.digits.map(Into::into)),
+        Readers::Programs => summary.for_programs(),
     })?;
     results::print_footnotes(&campaign, args.output);
     let uneven = one_line(&summary.of_uneven_rounds().join(", "));
@@ -82,7 +83,11 @@ impl Args {
     fn is_chosen(&self, name: &String) -> bool {
         // Nobody wants the mean number of examples in a paper's table.
         match self.metrics.is_empty() {
-            true => !(is_count(name) && !self.over.is_empty() && self.output.is_for_people()),
+            true => {
+                !(is_count(name)
+                    && !self.over.is_empty()
+                    && self.output.readers() == Readers::People)
+            }
             false => self.metrics.contains(name),
         }
     }

@@ -26,7 +26,7 @@ async fn level_of(step: Step, target: &Subject) -> Level {
 #[tokio::test]
 async fn a_port_for_another_api() {
     let control = umbel(|server| server.apis = vec!["control".to_owned()]).start().await;
-    assert_eq!(level_of(Step::WantedApi, &target(control)).await, Level::Note);
+    assert_eq!(level_of(Step::Api, &target(control)).await, Level::Note);
     let node = Subject { apis: vec![WantedApi::Fleet], ..target(control) };
     assert_says(&diagnose(&node, &[WrongPort]).await, "(for SuperNodes) on port 9092");
 

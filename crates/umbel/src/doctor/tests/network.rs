@@ -20,10 +20,7 @@ async fn a_sound_server_passes_every_step() {
     let findings = examine(&target(Umbel::default().start().await)).await;
     assert!(findings.iter().all(|finding| finding.level == Level::Ok), "{findings:#?}");
     let steps: Vec<_> = findings.iter().map(|finding| finding.step).collect();
-    assert_eq!(
-        steps,
-        [Connect, Http, Grpc, WantedApi, Clock, Key, Account, Hold, Hold, Upload, Upload]
-    );
+    assert_eq!(steps, [Connect, Http, Grpc, Api, Clock, Key, Account, Hold, Hold, Upload, Upload]);
 }
 
 #[tokio::test]

@@ -83,7 +83,7 @@ impl Server {
 
     pub fn disconnect(&mut self, key: KeyId, now: Time) {
         if self.connected.remove(&key) {
-            self.state.connection_closed(key, true, now);
+            self.state.connection_closed(key, Parting::HungUp, now);
         }
     }
 
@@ -190,7 +190,7 @@ impl Server {
     ) -> Result<Option<Response>, Refusal> {
         let (state, now) = (&mut self.state, net.now);
         match request {
-            AppRequest::Start => drop(state.start(run, false, now)?),
+            AppRequest::Start => drop(state.start(run, Showing::Token, now)?),
             AppRequest::Heartbeat => drop(state.runs().unfinished(run)?),
             AppRequest::ListNodes => return Ok(Some(Response::Nodes(state.list_nodes(run, now)?))),
             AppRequest::Send(all) => {
@@ -274,7 +274,7 @@ impl Server {
                 Pulled::Message(envelope) => Some(Response::Message(envelope)),
                 Pulled::Nothing if !is_over => None,
                 Pulled::Nothing | Pulled::Superseded => {
-                    self.state.end_pull(lane, pull, false, now);
+                    self.state.end_pull(lane, pull, Parting::Routine, now);
                     Some(Response::Nothing)
                 }
             },
