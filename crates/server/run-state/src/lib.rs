@@ -43,9 +43,9 @@ pub use event::{Actor, Event, EventKind, Incident, Subject};
 pub use explain::{Explainer, NodeReport, Wait, abridge, abridge_to};
 pub use ids::*;
 pub use message::{Messages, collecting::*, metrics::*, objects::*, record::*};
-pub use node::{Attachment, NewNode, Nodes, federation::*, groups::*, record::*};
+pub use node::{Nodes, federation::*, groups::*, membership::*, record::*};
 pub use refusal::Refusal;
-pub use run::{AppProof, NewRun, Runs, evidence::*, options::*, record::*, recovery::*};
+pub use run::{NewRun, Runs, claims::AppProof, evidence::*, options::*, record::*, recovery::*};
 pub use settings::{Limits, Settings};
 pub use state::{
     State,

@@ -2,97 +2,22 @@
 
 mod broken_uploads;
 pub(crate) mod collecting;
+mod deadlines;
 pub(crate) mod metrics;
 pub(crate) mod objects;
 mod pool;
 pub(crate) mod record;
+mod steps;
 
-use std::{collections::BTreeMap, fmt::Debug, mem, ops::RangeInclusive, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt::Debug, mem, ops::RangeInclusive, sync::Arc};
 
+pub(crate) use self::steps::MessageStep;
 use self::{broken_uploads::BrokenUploads, pool::ObjectPool};
 use crate::{
-    Changes, ClockStep, Envelope, EnvelopeRecord, ErrorCode, ErrorReplyRecord, FiguresRecord,
-    HoldPhase, HumanDuration, Instruction, MessageId, MessageRecord, MetricsRecord, NodeId,
-    NodeState, Nodes, ObjectId, Role, RunId, Runs, Snapshot, Stage, Time, Topic, TrainingRecord,
-    context::Context, table::Table,
+    Changes, Envelope, EnvelopeRecord, ErrorReplyRecord, FiguresRecord, HoldPhase, Instruction,
+    MessageId, MessageRecord, MetricsRecord, NodeId, Nodes, ObjectId, Role, RunId, Runs, Snapshot,
+    Stage, Time, TrainingRecord, context::Context, table::Table,
 };
-
-/// A reply that came in time is kept at least this long. A ServerApp asks every 3 s.
-const COLLECT_WAIT: Duration = Duration::from_secs(10);
-/// How long a reply is kept past its TTL for a ServerApp that may be downloading it.
-const DOWNLOAD_WAIT: Duration = Duration::from_mins(30);
-
-/// What can happen to a message.
-pub(crate) enum MessageStep {
-    /// All its objects are stored, so its node may have it.
-    Enqueue,
-    Offer,
-    /// Its node has pulled again without confirming it.
-    Requeue,
-    /// Its node has restarted, and can answer it from the same state.
-    Redeliver,
-    /// Its node has downloaded it.
-    Confirm,
-    /// Its node has announced a reply, which may be the ClientApp's own error.
-    BeginReply {
-        app_error: Option<String>,
-    },
-    /// All objects of the reply are stored.
-    CompleteReply,
-    /// Umbel answers with an error in the node's place.
-    Fail(ErrorCode, String),
-    /// Its run has ended.
-    Abandon,
-}
-
-impl Stage {
-    /// The legal moves of a message. Returns `None` if the step does not apply at this stage.
-    fn after(&self, step: MessageStep) -> Option<Self> {
-        use MessageStep::*;
-        use Stage::*;
-        Some(match (self, step) {
-            (Uploading, Enqueue) => Queued,
-            (Uploading, Offer | Requeue | Confirm | BeginReply { .. } | CompleteReply) => {
-                return None;
-            }
-
-            (Queued, Offer) => Offered,
-            (Queued, Enqueue | Requeue | Confirm | BeginReply { .. } | CompleteReply) => {
-                return None;
-            }
-
-            (Offered | Confirmed | Replying { .. }, Redeliver) => Queued,
-            (Uploading | Queued | Answered { .. } | Failed { .. } | Abandoned, Redeliver) => {
-                return None;
-            }
-
-            (Offered, Requeue) => Queued,
-            (Offered, Confirm) => Confirmed,
-            // A reply shows that the node has the message, even if its confirmation was lost.
-            (Offered | Confirmed, BeginReply { app_error }) => Replying { app_error },
-            (Offered, Enqueue | Offer | CompleteReply) => return None,
-            (Confirmed, Enqueue | Offer | Requeue | Confirm | CompleteReply) => return None,
-
-            (Replying { app_error }, CompleteReply) => Answered { app_error: app_error.clone() },
-            (Replying { .. }, Enqueue | Offer | Requeue | Confirm | BeginReply { .. }) => {
-                return None;
-            }
-
-            // An accepted reply can still be lost, if it is damaged or expires uncollected.
-            (
-                Uploading | Queued | Offered | Confirmed | Replying { .. } | Answered { .. },
-                Fail(code, reason),
-            ) => Failed { code, reason },
-            (Uploading | Queued | Offered | Confirmed | Replying { .. }, Abandon) => Abandoned,
-
-            (
-                Answered { .. } | Failed { .. } | Abandoned,
-                Enqueue | Offer | Requeue | Confirm | BeginReply { .. } | CompleteReply | Abandon,
-            )
-            | (Failed { .. } | Abandoned, Fail(..)) => return None,
-        })
-    }
-}
 
 pub(crate) type MessageKey = (RunId, MessageId);
 /// A message's run and `seq`, and whether it is the envelope of the message or of its reply.
@@ -252,52 +177,6 @@ impl Messages {
         self.closed.push(record);
     }
 
-    /// Makes the move if it is legal, and returns whether it was. [`Self::tidy`] must follow a move
-    /// after which the message needs fewer objects.
-    pub(crate) fn advance(
-        &mut self,
-        key: MessageKey,
-        step: MessageStep,
-        cx: &mut Context,
-        now: Time,
-    ) -> bool {
-        let Some(stage) = self.get(key).and_then(|record| record.stage.after(step)) else {
-            return false;
-        };
-        let LiveMessage { record, queued_at, missing, broken_uploads, .. } =
-            self.messages.edit(key);
-        broken_uploads.clear();
-        match mem::replace(&mut record.stage, stage) {
-            Stage::Uploading => *queued_at = now,
-            Stage::Queued => {
-                self.inboxes.remove(&inbox_key(record));
-                self.queues.remove(&(record.run, record.seq));
-            }
-            _ => {}
-        }
-        match record.stage {
-            Stage::Uploading => {}
-            Stage::Queued => {
-                // A reply that was on its way is given up.
-                *missing = 0;
-                self.inboxes.insert(inbox_key(record), record.id);
-                self.queues.insert((record.run, record.seq), (record.node, record.id));
-                cx.wake(Topic::Inbox(record.node));
-            }
-            Stage::Offered => (record.offers, record.offered_at) = (record.offers + 1, Some(now)),
-            Stage::Confirmed => record.confirmed_at = Some(now),
-            Stage::Replying { .. } => {
-                record.confirmed_at.get_or_insert(now);
-                record.replied_at = Some(now);
-            }
-            Stage::Answered { .. } | Stage::Failed { .. } | Stage::Abandoned => {
-                record.settled_at = Some(now);
-                cx.wake(Topic::Batch(record.run, record.batch));
-            }
-        }
-        true
-    }
-
     /// Takes the message's round from its config record, unless its group id is a number.
     pub(crate) fn adopt_named_round(&mut self, key: MessageKey) {
         let mut objects =
@@ -391,105 +270,6 @@ impl Messages {
         for key in self.error_replies.range(of_run(run)).map(|(&key, _)| key).collect::<Vec<_>>() {
             self.error_replies.remove(key);
         }
-    }
-}
-
-/// Deadlines.
-impl Messages {
-    /// The messages that have missed a deadline, each with the error to answer it with.
-    pub(crate) fn overdue(
-        &self,
-        nodes: &Nodes,
-        runs: &Runs,
-        cx: &Context,
-        now: Time,
-    ) -> Vec<(MessageKey, (ErrorCode, String))> {
-        let overdue =
-            |(&key, message)| Some((key, Self::missed_deadline(message, nodes, runs, cx, now)?));
-        self.messages.iter().filter_map(overdue).collect()
-    }
-
-    fn missed_deadline(
-        live: &LiveMessage,
-        nodes: &Nodes,
-        runs: &Runs,
-        cx: &Context,
-        now: Time,
-    ) -> Option<(ErrorCode, String)> {
-        let message = &live.record;
-        let node = || nodes.name(message.node);
-        if message.stage.is_open() && now > message.expires_at {
-            let ttl = HumanDuration(message.expires_at.since(message.sent_at));
-            let cause = format!("{} did not answer within the message's TTL of {ttl}", node());
-            return Some((ErrorCode::MessageUnavailable, cause));
-        }
-        match message.stage {
-            Stage::Uploading => {
-                let since = runs.activity(message.run).last_progress;
-                let limit = cx.exceeded(since, cx.settings.take_timeout, now)?;
-                let cause =
-                    format!("the ServerApp's upload for {} stood still for {limit}", node());
-                Some((ErrorCode::MessageUnavailable, cause))
-            }
-            // The clock stands while the node holds another message.
-            Stage::Queued => {
-                let free =
-                    nodes.get(message.node).filter(|n| n.record.state == NodeState::Ready)?;
-                free.liveness.last_call?;
-                let since = free.liveness.free_since.max(live.queued_at);
-                let limit = cx.exceeded(since, cx.settings.take_timeout, now)?;
-                Some((
-                    ErrorCode::NodeUnavailable,
-                    format!("{} did not take it within {limit}", node()),
-                ))
-            }
-            _ => None,
-        }
-    }
-
-    pub(crate) fn follow_clock(&mut self, step: ClockStep) {
-        self.inboxes.clear();
-        for key in self.messages.keys().copied().collect::<Vec<_>>() {
-            let live = self.messages.edit(key);
-            let record = &mut live.record;
-            step.apply([&mut record.sent_at, &mut record.expires_at, &mut live.queued_at]);
-            let reached = [
-                &mut record.offered_at,
-                &mut record.confirmed_at,
-                &mut record.replied_at,
-                &mut record.settled_at,
-                &mut live.last_unanswered,
-                &mut live.last_answered,
-            ];
-            step.apply(reached.into_iter().flatten());
-            step.apply(live.broken_uploads.values_mut().map(|broken| &mut broken.first_at));
-            if record.stage == Stage::Queued {
-                self.inboxes.insert(inbox_key(record), record.id);
-            }
-        }
-    }
-
-    pub(crate) fn free_expired_replies(&mut self, cx: &Context, now: Time) {
-        let stale =
-            self.messages.iter().filter(|&(&key, message)| self.is_stale(key, message, cx, now));
-        for key in stale.map(|(&key, _)| key).collect::<Vec<_>>() {
-            self.release_reply(key);
-        }
-    }
-
-    /// Whether the message has a reply that is past its TTL, and that nobody is about to collect.
-    fn is_stale(&self, key: MessageKey, live: &LiveMessage, cx: &Context, now: Time) -> bool {
-        let Some(settled_at) = live.record.settled_at.filter(|_| now > live.record.expires_at)
-        else {
-            return false;
-        };
-        // A restart forgets who is downloading, and the ServerApp may take a while to be back.
-        let (since, patience) = match live.last_answered {
-            Some(at) => (at, DOWNLOAD_WAIT),
-            None if settled_at < cx.resumed_at => (settled_at, DOWNLOAD_WAIT),
-            None => (settled_at, COLLECT_WAIT),
-        };
-        cx.uptime_since(since, now) > patience && self.envelope(key, Role::Reply).is_some()
     }
 }
 

@@ -1,26 +1,20 @@
-//! A message's way, in the order of its steps: the ServerApp sends it, its node takes it and
-//! replies, and the ServerApp collects the reply.
+//! A message's way, in the order of its steps: the ServerApp sends it, and its node takes it and
+//! replies.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::State;
 use crate::{
-    Actor, Envelope, ErrorCode, ErrorReplyRecord, Hold, HoldPhase, HumanDuration, Instruction,
-    Lane, MessageId, MessageRecord, Need, NodeId, NodeState, ObjectId, ObjectLocation,
-    ObjectRecord, ObjectSource, Parting, Party, Patience, PullId, Refusal, Replies, Reply, Role,
-    RunId, RunRecord, Stage, Time, Topic, Upload,
-    message::{
-        MessageKey, MessageStep, Numbering,
-        collecting::{Manner, POLLING_MEMORY},
-    },
+    Actor, Envelope, ErrorCode, Hold, HoldPhase, Instruction, Lane, MessageId, MessageRecord,
+    NodeId, NodeState, ObjectId, Parting, PullId, Refusal, Reply, Role, RunId, RunRecord, Stage,
+    Time, Topic,
+    message::{MessageKey, MessageStep, Numbering},
     node::NodeStep,
 };
 
 const TRACEBACK: &str = "\nTraceback (most recent call last):\n";
 /// A node that cannot download a message pulls again without confirming it.
 pub(super) const MOST_OFFERS: u32 = 5;
-/// `umbel node` may need six tries to learn how slow its line is.
-const MOST_BROKEN_UPLOADS: u32 = 8;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Pulled {
@@ -72,7 +66,7 @@ impl State {
     }
 
     /// All objects of the message are stored.
-    fn enqueue(&mut self, key: MessageKey, now: Time) {
+    pub(super) fn enqueue(&mut self, key: MessageKey, now: Time) {
         self.messages.adopt_named_round(key);
         let id = self.messages.record(key).node;
         let is_placed =
@@ -92,150 +86,6 @@ impl State {
             None => format!("node {id} is not registered"),
         };
         self.fail_message(key, ErrorCode::NodeUnavailable, &cause, now);
-    }
-}
-
-/// Both sides upload and download objects.
-impl State {
-    pub fn need(&self, party: Party, run: RunId, id: ObjectId) -> Result<Need, Refusal> {
-        self.runs.running(run)?;
-        Ok(self.messages.need(party, run, id, &self.nodes))
-    }
-
-    /// Whether a wanted object fits, when `incoming` bytes are on their way with it. If it does not,
-    /// the messages that wait for it end in an error reply. `disk_room` is what the disk can spare.
-    pub fn require_space(
-        &mut self,
-        run: RunId,
-        id: ObjectId,
-        incoming: u64,
-        disk_room: u64,
-        now: Time,
-    ) -> Result<(), Refusal> {
-        let limit = self.cx.settings.limits.object_bytes;
-        let refusal = if self.messages.object_bytes().saturating_add(incoming) > limit {
-            Refusal::StorageFull(limit)
-        } else if incoming > disk_room {
-            Refusal::DiskFull
-        } else {
-            return Ok(());
-        };
-        for key in self.messages.waiting_for(run, id).collect::<Vec<_>>() {
-            let node = self.nodes.name(self.messages.record(key).node);
-            let cause = format!("an object for or from {node} was refused: {refusal}");
-            self.fail_message(key, ErrorCode::MessageUnavailable, &cause, now);
-        }
-        Err(refusal)
-    }
-
-    /// Keeps the object if the answer is [`Need::Wanted`]; otherwise the caller discards its bytes.
-    pub fn store_object(
-        &mut self,
-        party: Party,
-        upload: Upload,
-        now: Time,
-    ) -> Result<Need, Refusal> {
-        let ObjectRecord { run, id, .. } = upload.record;
-        let need = self.need(party, run, id)?;
-        if need != Need::Wanted {
-            return Ok(need);
-        }
-        let mismatches: Vec<_> = (self.messages.waiting_for(run, id))
-            .filter_map(|key| Some((key, self.messages.mismatch(key, &upload)?)))
-            .collect();
-        for &(key, cause) in &mismatches {
-            let node = self.nodes.name(self.messages.record(key).node);
-            let cause = format!("an object of the exchange with {node} was refused: {cause}");
-            self.fail_message(key, ErrorCode::ReplyUnavailable, &cause, now);
-        }
-        if let Some(&(_, cause)) =
-            mismatches.first().filter(|_| self.need(party, run, id) != Ok(Need::Wanted))
-        {
-            return Err(Refusal::Mismatch { object: id, cause });
-        }
-
-        if party == Party::App {
-            self.runs.note_progress(run, &self.cx, now);
-        }
-        for key in self.messages.store(upload.record) {
-            match self.messages.record(key).stage {
-                Stage::Uploading => self.enqueue(key, now),
-                _ => self.accept_reply(key, now),
-            }
-        }
-        Ok(Need::Wanted)
-    }
-
-    /// A node repeats an upload without end, so one that can never arrive must be given up here.
-    pub fn upload_broke_off(&mut self, node: NodeId, run: RunId, id: ObjectId, now: Time) {
-        for key in self.messages.waiting_for(run, id).collect::<Vec<_>>() {
-            let is_its_reply = |record: &MessageRecord| {
-                record.node == node && matches!(record.stage, Stage::Replying { .. })
-            };
-            if !self.messages.get(key).is_some_and(is_its_reply) {
-                continue;
-            }
-            let broken = self.messages.note_broken_upload(key, id, now);
-            let overdue = self.cx.exceeded(broken.first_at, self.settings().take_timeout, now);
-            if let Some(limit) = overdue.filter(|_| broken.count >= MOST_BROKEN_UPLOADS) {
-                let cause = format!(
-                    "the upload of its reply broke off {} times and got no further in {limit}; \
-                     its line may be too slow, or a proxy may cut long requests",
-                    broken.count
-                );
-                self.advance_node(node, NodeStep::Stall, Actor::Server.because(&cause), now);
-            }
-        }
-    }
-
-    pub fn locate(
-        &mut self,
-        party: Party,
-        run: RunId,
-        id: ObjectId,
-    ) -> Result<ObjectSource, Refusal> {
-        let Party::Node(node) = party else {
-            return self.runs.running(run).map(|_| self.messages.source(run, id));
-        };
-        let record = &self.nodes.get(node).ok_or(Refusal::WrongNode(node))?.record;
-        let downloading = record
-            .holding
-            .as_ref()
-            .filter(|hold| hold.run == run && hold.phase != HoldPhase::Working);
-        let Some(hold) = downloading else {
-            return self.runs.running(run).map(|_| ObjectSource::NotFound);
-        };
-        if let Some(source) = self.messages.source_within((run, hold.message), id) {
-            return Ok(source);
-        }
-        self.nodes.set_hold_phase(node, HoldPhase::Denied);
-        self.runs.running(run)?;
-        Err(Refusal::Withdrawn)
-    }
-
-    /// The stored bytes are gone or wrong. Every message that needs them ends in an error reply.
-    pub fn object_damaged(
-        &mut self,
-        run: RunId,
-        id: ObjectId,
-        place: ObjectLocation,
-        how: &str,
-        now: Time,
-    ) {
-        if self.messages.object(run, id).is_none_or(|object| object.place != place) {
-            return;
-        }
-        for key in self.messages.needing(run, id) {
-            let node = self.messages.record(key).node;
-            let phase = self.nodes.get(node).and_then(|node| node.record.holds(run, key.1));
-            if phase == Some(HoldPhase::Downloading) {
-                self.nodes.set_hold_phase(node, HoldPhase::Withdrawn);
-            }
-            let node = self.nodes.name(node);
-            let cause =
-                format!("the server's copy of an object for or from {node} is damaged: {how}");
-            self.fail_message(key, ErrorCode::MessageUnavailable, &cause, now);
-        }
     }
 }
 
@@ -455,7 +305,7 @@ impl State {
     }
 
     /// All objects of the reply are stored.
-    fn accept_reply(&mut self, key: MessageKey, now: Time) {
+    pub(super) fn accept_reply(&mut self, key: MessageKey, now: Time) {
         if self.messages.advance(key, MessageStep::CompleteReply, &mut self.cx, now) {
             let MessageRecord { node, ref stage, ref kind, .. } = *self.messages.record(key);
             if *stage == (Stage::Answered { app_error: None }) {
@@ -469,73 +319,6 @@ impl State {
             self.drop_hold(node, now);
             self.refresh_node(node, Actor::Node.because("it delivered its reply").routine(), now);
         }
-    }
-}
-
-/// The ServerApp collects.
-impl State {
-    /// `asked_at` is when the call arrived. A held call asks again with the same value. An id is
-    /// `None` where the ServerApp sent something that cannot be one.
-    pub fn replies(
-        &mut self,
-        run: RunId,
-        ids: &[Option<MessageId>],
-        patience: Patience,
-        asked_at: Time,
-        now: Time,
-    ) -> Result<Replies, Refusal> {
-        self.runs.running(run)?;
-        ids.iter().flatten().for_each(|&id| self.fail_if_reply_expired((run, id), now));
-        // Given the replies, the app would train on without a node and save a model of that.
-        if let Some((blame, details)) = self.runs.running(run)?.disqualification() {
-            self.blame(run, blame, details, now);
-            return Err(Refusal::NotRunning(run));
-        }
-        if let Patience::UpTo(limit) = patience {
-            let held = self.messages.hold_for_any(run, ids, asked_at + limit, now);
-            return Ok(
-                held.unwrap_or_else(|| self.messages.collect(run, ids, Manner::Polling, now))
-            );
-        }
-        let activity = self.runs.activity_mut(run);
-        if self.messages.is_asked_again(run, ids, asked_at) || self.messages.spans_batches(run, ids)
-        {
-            activity.last_poll = Some(now);
-        }
-        let polls = activity.last_poll.is_some_and(|at| now.since(at) < POLLING_MEMORY);
-        let manner = if polls { Manner::Polling } else { Manner::Waiting };
-        let held =
-            (!polls).then(|| self.messages.hold(run, ids, asked_at, &self.cx, now)).flatten();
-        Ok(held.unwrap_or_else(|| self.messages.collect(run, ids, manner, now)))
-    }
-
-    /// A reply that was freed at its TTL is a loss only if the ServerApp asks for it after all.
-    fn fail_if_reply_expired(&mut self, key: MessageKey, now: Time) {
-        if self.messages.has_expired_reply(key) {
-            let record = self.messages.record(key);
-            let (node, ttl) =
-                (self.nodes.name(record.node), record.expires_at.since(record.sent_at));
-            let cause = format!(
-                "the reply of {node} was not collected within the TTL of {}",
-                HumanDuration(ttl)
-            );
-            self.fail_message(key, ErrorCode::ReplyUnavailable, &cause, now);
-        }
-    }
-
-    /// Makes an encoded error reply available for download, like any other reply.
-    pub fn keep_error_reply(&mut self, record: ErrorReplyRecord) {
-        if self.runs.is_running(record.run) {
-            self.messages.keep_error_reply(record);
-        }
-    }
-
-    /// The ServerApp has all objects of a reply. Only now is the reply let go.
-    pub fn confirm_reply(&mut self, run: RunId, reply: ObjectId, now: Time) -> Result<(), Refusal> {
-        self.runs.running(run)?;
-        self.runs.note_progress(run, &self.cx, now);
-        self.messages.mark_collected(run, reply).into_iter().for_each(|key| self.tidy(key));
-        Ok(())
     }
 }
 

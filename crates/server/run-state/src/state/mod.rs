@@ -5,11 +5,13 @@
 
 pub(crate) mod campaigns;
 mod clock;
+mod collecting;
 mod forgetting;
 mod groups;
 pub(crate) mod ledger;
 pub(crate) mod messages;
 pub(crate) mod nodes;
+mod objects;
 pub(crate) mod recovery;
 pub(crate) mod reports;
 mod runs;
