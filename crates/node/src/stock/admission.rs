@@ -48,10 +48,7 @@ impl Admission {
 
 /// The timestamp's age is not checked: only root can overhear loopback to replay it.
 fn proven_key(headers: &HeaderMap) -> Result<Digest, SignatureError> {
-    let signed = Signed::from_headers(headers)?;
-    let key = signed.public_key()?;
-    signed.verify(&key)?;
-    Ok(key.fingerprint())
+    Ok(Signed::from_headers(headers)?.proven_key()?.fingerprint())
 }
 
 fn is_descendant(peer: SocketAddr, relay_port: u16) -> bool {

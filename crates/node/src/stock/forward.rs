@@ -14,7 +14,7 @@ use umbel_wire::{
     flower::signature::{GRPC_HEADERS, HTTP_HEADERS},
 };
 
-use super::body::SharedBody;
+use super::{activity::FleetCall, body::SharedBody};
 use crate::upstream::Upstream;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -37,7 +37,7 @@ pub(crate) enum ServerAnswer {
 pub(crate) async fn forward(
     upstream: &Upstream,
     mut request: Request<SharedBody>,
-    is_download: bool,
+    call: FleetCall,
 ) -> anyhow::Result<ServerAnswer> {
     let protocol = Protocol::of(request.headers());
     let headers = request.headers_mut();
@@ -53,7 +53,8 @@ pub(crate) async fn forward(
         umbel_net::forward(upstream.link.client().await?, request.map(BodyExt::boxed_unsync), lost)
             .await?;
     let (head, body) = response.into_parts();
-    if is_download && head.status.is_success() && !head.headers.contains_key(Status::GRPC_STATUS) {
+    let is_accepted = head.status.is_success() && !head.headers.contains_key(Status::GRPC_STATUS);
+    if call == FleetCall::Download && is_accepted {
         return Ok(ServerAnswer::Streaming(Response::from_parts(head, body)));
     }
     let collected = body.collect().await.map_err(anyhow::Error::from_boxed)?;

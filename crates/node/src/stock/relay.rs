@@ -188,7 +188,7 @@ impl Relay {
         let upstream = &self.membership.upstream;
         let answer = match rpc {
             FleetCall::Upload => forward_upload(upstream, connection, request).await,
-            _ => forward(upstream, request, rpc == FleetCall::Download).await,
+            _ => forward(upstream, request, rpc).await,
         };
         let answer = answer.map_err(|error| unreachable(format!("{error:#}")))?;
         match answer.outcome(protocol) {

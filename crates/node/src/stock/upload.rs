@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep};
 use umbel_net::{Connection, Protocol};
 
 use super::{
+    activity::FleetCall,
     body::SharedBody,
     forward::{CallOutcome, ServerAnswer, forward},
 };
@@ -36,7 +37,7 @@ pub(crate) async fn forward_upload(
     let size = request.headers().get(CONTENT_LENGTH).and_then(|n| n.to_str().ok()?.parse().ok());
     let start = upstream.link.call_start();
     let answer = tokio::select! {
-        answer = forward(upstream, request, false) => answer,
+        answer = forward(upstream, request, FleetCall::Upload) => answer,
         never = keep_waiting(&connection, size.unwrap_or(0)), if has_timeout => match never {},
     };
     if !answer.as_ref().is_ok_and(|answer| answer.outcome(protocol) != CallOutcome::Broken) {

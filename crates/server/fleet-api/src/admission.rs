@@ -188,8 +188,7 @@ impl Fleet {
                 keyed
             }
             other => {
-                let key = signed.public_key().map_err(refuse)?;
-                signed.verify(&key).map_err(refuse)?;
+                let key = signed.proven_key().map_err(refuse)?;
                 other.iter().for_each(|keyed| keyed.is_shared.store(true, Ordering::Relaxed));
                 let keyed = Arc::new(KeyedConnection {
                     coordinator: self.coordinator.clone(),

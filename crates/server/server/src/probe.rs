@@ -54,8 +54,7 @@ impl Api for KeyHolders {
             let text = format!("the signed timestamp is {skew:+} s from the server's clock");
             return Err(Fault::new(FaultKind::Unauthenticated, text));
         }
-        let key = signed.public_key().map_err(refuse)?;
-        signed.verify(&key).map_err(refuse)?;
+        let key = signed.proven_key().map_err(refuse)?;
         Ok(KeyHolder { server: self.0.clone(), key: key.fingerprint() })
     }
 }

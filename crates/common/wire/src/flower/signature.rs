@@ -57,6 +57,12 @@ impl<'a> Signed<'a> {
         PublicKey::from_pem(&unbase64(self.key).ok_or(SignatureError::Key)?)
     }
 
+    /// The key that the call names, if that key has signed it.
+    pub fn proven_key(&self) -> Result<PublicKey, SignatureError> {
+        let key = self.public_key()?;
+        self.verify(&key).map(|()| key)
+    }
+
     /// The time on the signer's clock.
     pub fn time(&self) -> Result<DateTime<Utc>, SignatureError> {
         let text = self.timestamp.to_str().map_err(|_| SignatureError::Timestamp)?;

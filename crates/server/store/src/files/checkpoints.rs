@@ -32,7 +32,7 @@ use crate::{
     error::{at, blocking},
     files::{
         archive::{FileStream, is_plain},
-        outputs::walk,
+        outputs::{remove_folder, walk},
     },
 };
 
@@ -266,12 +266,7 @@ impl Checkpoints {
 
     async fn remove_here(&self, lineage: RunId) -> Result<(), Error> {
         self.uploaded.lock().remove(&lineage);
-        match tokio::fs::remove_dir_all(self.folder(lineage)).await {
-            Err(error) if error.kind() != ErrorKind::NotFound => {
-                Err(at(self.folder(lineage))(error))
-            }
-            _ => Ok(()),
-        }
+        remove_folder(self.folder(lineage)).await
     }
 
     pub async fn remove(&self, lineage: RunId) -> Result<(), Error> {

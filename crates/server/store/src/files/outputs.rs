@@ -272,14 +272,18 @@ impl Outputs {
             let listed = bucket.list(&Self::key(bucket, run, Path::new(""))).await?;
             bucket.delete(listed.into_iter().map(|file| file.key).collect()).await?;
         }
-        for folder in [self.folder(run), self.consoles.join(run.to_string())] {
-            match tokio::fs::remove_dir_all(&folder).await {
-                Err(error) if error.kind() != ErrorKind::NotFound => return Err(at(folder)(error)),
-                _ => {}
-            }
-        }
+        remove_folder(self.folder(run)).await?;
+        remove_folder(self.consoles.join(run.to_string())).await?;
         LineagePaths::new(&self.dir.with_file_name(""), run.0).remove_if_unused();
         Ok(())
+    }
+}
+
+/// A folder that is not there counts as removed.
+pub(super) async fn remove_folder(folder: PathBuf) -> Result<(), Error> {
+    match tokio::fs::remove_dir_all(&folder).await {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(at(folder)(error)),
+        _ => Ok(()),
     }
 }
 
