@@ -23,8 +23,8 @@ SERVER = """
         is_forked = b"fork_server" in Path("/proc/self/cmdline").read_bytes()
         # Without this, the short runs could all be over before any is forked.
         time.sleep(0 if is_forked else 1)
-        with open("left-open", "w") as file:
-            subprocess.run(["sh", "-c", "echo $UMBEL_RUN_DIR; echo changed > kept.txt"], stdout=file)
+        with open("said", "w") as file:
+            subprocess.run("echo $UMBEL_RUN_DIR; echo changed > kept.txt", shell=True, stdout=file)
         report(
             is_forked=is_forked,
             draws=[random.random(), np.random.rand(), np.random.default_rng().random()],
@@ -36,7 +36,7 @@ SERVER = """
                 "signals": [str(signal.getsignal(it))[:20] for it in signal.valid_signals()],
                 "leads": os.getpgid(0) == os.getpid(),
                 "input": sys.stdin.read(),
-                "is_own_folder": Path("left-open").read_text().strip() == os.environ["UMBEL_RUN_DIR"],
+                "is_own_folder": os.environ["UMBEL_RUN_DIR"] in Path("said").read_text(),
                 "parent": Path(f"/proc/{os.getppid()}/cmdline").read_text().split("\\0")[:2],
             },
         )

@@ -35,7 +35,7 @@ def test_the_apps_own_modules_are_followed_in_pythons_order(tmp_path):
         "import the_labs_own_library",
         "import keras",
         "if os.name: import numpy",
-        "this is not Python",
+        "no Python at all",
     ],
 )
 def test_nothing_is_imported_past_code_that_could_affect_it(tmp_path, line):

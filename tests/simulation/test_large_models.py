@@ -23,7 +23,7 @@ KEEPING_SERVER = """
         kept = []
         for number in range(4):
             content = RecordDict({"arrays": ArrayRecord([np.full(300_000, 10.0 * number)])})
-            kept += grid.send_and_receive([Message(content, n, "train") for n in grid.get_node_ids()])
+            kept += grid.send_and_receive(Message(content, n, "train") for n in grid.get_node_ids())
         layers = [reply.content["arrays"]["0"].numpy() for reply in kept]
         maps = Path("/proc/self/maps").read_text().splitlines()
         report(
@@ -71,7 +71,11 @@ OLDER_SERVER = """
 
     random.seed(1)
     seen, threads = [], set()
-    sys.addaudithook(lambda event, _: event == "socket.sendmsg" and threads.add(threading.get_ident()))
+
+    @sys.addaudithook
+    def note(event, _):
+        if event == "socket.sendmsg":
+            threads.add(threading.get_ident())
 
     class Noting(FedAvg):
         def aggregate_fit(self, number, results, failures):
@@ -89,7 +93,8 @@ OLDER_SERVER = """
 
     def server_fn(context):
         first = ndarrays_to_parameters([np.ones(100_000, "f4")])
-        own = Server(client_manager=SimpleClientManager(), strategy=Noting(initial_parameters=first))
+        strategy = Noting(initial_parameters=first)
+        own = Server(client_manager=SimpleClientManager(), strategy=strategy)
         own.set_max_workers(context.run_config["threads"] or None)
         return ServerAppComponents(server=own, config=ServerConfig(2))
 

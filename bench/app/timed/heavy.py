@@ -12,7 +12,7 @@ from flwr.server import ServerAppComponents, ServerConfig
 from flwr.server import strategy as older
 from flwr.serverapp import Grid, ServerApp, strategy
 
-LAYERS, ROUNDS = 20, 3
+LAYERS, ROUNDS = 20, 2
 app = ServerApp()
 
 

@@ -20,6 +20,7 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use tokio::{process::Command, sync::Mutex, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
@@ -33,6 +34,7 @@ use umbel_host::{
 use super::files::AppFiles;
 use crate::{
     frames::Project,
+    transfer::blocking,
     workers::{Component, ForkServer},
 };
 
@@ -42,11 +44,19 @@ const FORKED: &str = "UMBEL_FORKED_APP";
 const IDLE_LIMIT: Duration = Duration::from_mins(15);
 
 /// An app in an environment.
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub struct Forkable {
     pub(super) python: PathBuf,
     pub(super) env: AppEnv,
     pub(super) project: Project,
+    pub(super) fab: Bytes,
+}
+
+impl Forkable {
+    /// A project's folder is named by the FAB's hash.
+    fn is(&self, other: &Self) -> bool {
+        (&self.env, &self.project) == (&other.env, &other.project)
+    }
 }
 
 enum Stage {
@@ -76,7 +86,7 @@ impl AppForks {
         withheld: &[OsString],
     ) -> Option<(u32, Channel)> {
         let mut kept = self.0.lock().await;
-        let stage = match kept.take().filter(|kept| kept.app == app).map(|kept| kept.stage) {
+        let stage = match kept.take().filter(|kept| kept.app.is(&app)).map(|kept| kept.stage) {
             Some(Stage::Importing(task)) if task.is_finished() => {
                 let server = task.now_or_never().and_then(|server| server.ok().flatten());
                 server.map_or(Stage::Unfit, |server| Stage::Ready(server.into()))
@@ -105,17 +115,21 @@ impl AppForks {
 }
 
 fn import(app: &Forkable, withheld: &[OsString]) -> Stage {
-    let (app, withheld) = (app.clone(), withheld.to_vec());
-    Stage::Importing(AbortOnDropHandle::new(tokio::spawn(async move {
+    let (Forkable { python, env, project, fab }, withheld) = (app.clone(), withheld.to_vec());
+    let import = async move {
+        let project = blocking(move || project.install(&fab)).await?;
         let adjust = |command: &mut Command| {
             withheld.iter().for_each(|name| _ = command.env_remove(name));
             command.stdout(Stdio::null()).stderr(Stdio::null());
         };
-        let mut server = ForkServer::spawn(&app.python, &app.env, "server", adjust).ok()?;
-        server.open(&app.project).await.ok()?;
-        let preloaded = server.preload(&Vec::new(), Some(Component::ServerApp)).await.ok()?;
-        preloaded.obstacle.is_none().then_some(server)
-    })))
+        let mut server = ForkServer::spawn(&python, &env, "server", adjust)?;
+        server.open(&project).await?;
+        let preloaded = server.preload(&Vec::new(), Some(Component::ServerApp)).await?;
+        preloaded.obstacle.map_or(Ok(server), |cause| Err(anyhow::Error::msg(cause)))
+    };
+    let tell = |why: &_| tracing::info!("each ServerApp imports its libraries anew: {why:#}");
+    let import = import.map(move |server| server.inspect_err(tell).ok());
+    Stage::Importing(AbortOnDropHandle::new(tokio::spawn(import)))
 }
 
 async fn fork(

@@ -7,6 +7,7 @@ use std::{
     path::PathBuf,
 };
 
+use bytes::Bytes;
 use umbel_host::python::{
     environments::{AppEnv, SERVER_APP},
     flwr::{self, Installation, python_of},
@@ -104,12 +105,12 @@ impl Program {
     }
 
     /// `None` unless the runner calls the app.
-    pub fn forkable(&self, run: &Run, installation: Installation) -> Option<Forkable> {
+    pub fn forkable(&self, run: &Run, fab: &Bytes, installation: Installation) -> Option<Forkable> {
         let (python, env) = (python_of(&self.stock), self.env.clone());
         let home = flwr::home(env.release()).ok()?;
         let project = Project::new(&home, run, self.installs_dependencies(installation)).ok()?;
         let is_native = matches!(self.kind, Kind::Native | Kind::Simulation);
-        is_native.then_some(Forkable { python, env, project })
+        is_native.then_some(Forkable { python, env, project, fab: fab.clone() })
     }
 
     fn installs_dependencies(&self, installation: Installation) -> bool {

@@ -32,7 +32,7 @@ pub use access::{AccountRole, CredentialRecord, Credentials, Grant, Labels, clai
 pub use campaign::{
     Campaigns, Hosting,
     fingerprint::*,
-    plan::{ChangedApp, Forecast, Plan, abridge},
+    plan::{ChangedApp, Forecast, Plan},
     record::*,
     sightings::{Sighting, Sightings},
     usage::{Usage, Use, Witness},
@@ -40,12 +40,12 @@ pub use campaign::{
 pub use changes::{Changes, Snapshot};
 pub use context::Topic;
 pub use event::{Actor, Event, EventKind, Incident, Subject};
-pub use explain::{Explainer, NodeReport, Wait};
+pub use explain::{Explainer, NodeReport, Wait, abridge, abridge_to};
 pub use ids::*;
 pub use message::{Messages, collecting::*, metrics::*, objects::*, record::*};
-pub use node::{Attachment, NewNode, Nodes, federation::*, groups::*, record::*};
+pub use node::{Nodes, federation::*, groups::*, membership::*, record::*};
 pub use refusal::Refusal;
-pub use run::{AppProof, NewRun, Runs, evidence::*, options::*, record::*, recovery::*};
+pub use run::{NewRun, Runs, claims::AppProof, evidence::*, options::*, record::*, recovery::*};
 pub use settings::{Limits, Settings};
 pub use state::{
     State,
@@ -55,6 +55,6 @@ pub use state::{
     nodes::Orders,
     recovery::Gathering,
     reports::AppReport,
-    sharing::Printed,
+    sharing::{Printed, Share},
 };
 pub use time::{ClockStep, HumanDuration, Time, Timeout};

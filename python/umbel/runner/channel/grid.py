@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from ..compat import flower, on_demand
 from . import fields
 from .calls import Server
-from .frames import PayloadReader, PayloadWriter
+from .frames import PayloadWriter
 from .inbox import Inbox
 from .outbox import Outbox
 from .records import dump_batch, load_values
@@ -185,8 +185,8 @@ class RunnerGrid(flower.Grid):
         return list(ids)
 
     def _send(self, batch: fields.Batch, payload: PayloadWriter) -> fields.Sent:
-        with PayloadReader(self._outbox.put(payload)) as file:
-            return self._server.call("send", batch, file.descriptor)
+        with self._outbox.sending(payload) as file:
+            return self._server.call("send", batch, file)
 
     def _keep_pushed(self, messages: dict[str, flower.Message]) -> None:
         for message_id, message in messages.items():

@@ -13,6 +13,7 @@ import mmap
 import os
 import stat
 import threading
+from collections.abc import Iterator
 
 from .frames import PayloadWriter, memory_file
 from .regions import Mapping, disk_file, reopen
@@ -97,11 +98,29 @@ class Outbox:
         # The one that was lent first comes first.
         self._files: collections.deque[_File] = collections.deque()
         self._count = 0
-        self._lock = threading.Lock()
+        # By the ids of their parts.
+        self._on_their_way: dict[tuple[int, ...], int] = {}
+        self._lock = threading.RLock()
 
     @property
     def descriptors(self) -> int:
         return len(self._files)
+
+    @contextlib.contextmanager
+    def sending(self, payload: PayloadWriter) -> Iterator[int]:
+        """The threads of a `server_fn` app each send the same model, and share one file of it."""
+        parts = tuple(id(data) for _, data in payload.parts)
+        with self._lock:
+            shared = self._on_their_way.get(parts)
+            descriptor = self.put(payload) if shared is None else os.dup(shared)
+            self._on_their_way[parts] = descriptor
+        try:
+            yield descriptor
+        finally:
+            with self._lock:
+                if self._on_their_way.get(parts) == descriptor:
+                    del self._on_their_way[parts]
+                os.close(descriptor)
 
     def put(self, payload: PayloadWriter) -> int:
         """Return a descriptor of the payload, which the caller closes."""

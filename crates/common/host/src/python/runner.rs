@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     ffi::OsString,
-    fmt,
     fs::File,
     io::{self, Read},
     os::unix::fs::symlink,
@@ -36,7 +35,19 @@ type Checks = BTreeMap<(PathBuf, String), Result<(), String>>;
 static CHECKS: Mutex<Checks> = Mutex::const_new(BTreeMap::new());
 
 /// What calls an app.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    serde::Serialize,
+    serde::Deserialize,
+    strum::Display,
+    strum::EnumString,
+)]
+#[strum(serialize_all = "lowercase")]
 pub enum Runner {
     /// Umbel does, and each message to a ClientApp has a process of its own.
     #[default]

@@ -1,6 +1,6 @@
 //! What `umbel metrics` lists, each reply's numbers and the ServerApp's own, and a run's curves.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use umbel_coordinator::store_fault;
 use umbel_results::rounds::Rounds;
@@ -11,11 +11,7 @@ use umbel_wire::{
 };
 
 use super::{Extent, Figures, attempts::stretches, reading::ROWS_AT_ONCE};
-use crate::{
-    access::{Caller, ControlApi},
-    runs::run_id,
-    why::node_names,
-};
+use crate::{access::Caller, runs::run_id, why::node_names};
 
 fn fill(row: &mut RoundMetrics, values: Metrics) {
     for (key, metric) in values {
@@ -26,14 +22,10 @@ fn fill(row: &mut RoundMetrics, values: Metrics) {
     }
 }
 
-pub async fn list(
-    control: Arc<ControlApi>,
-    _: Caller,
-    request: RunRequest,
-) -> Result<MetricList, Fault> {
-    let (coordinator, history) = (&control.coordinator, control.coordinator.history());
-    let run = coordinator.run(run_id(&request.run)?).await?.record.id;
-    let name_of = node_names(coordinator, &coordinator.run(run).await?.record).await?;
+pub async fn list(caller: Caller, request: RunRequest) -> Result<MetricList, Fault> {
+    let (coordinator, history) = (&caller.coordinator, caller.coordinator.history());
+    let record = coordinator.run(run_id(&request.run)?).await?.record;
+    let (run, name_of) = (record.id, node_names(coordinator, &record).await?);
     let mut rows = Vec::new();
     for stretch in stretches(coordinator, run).await? {
         let trainings = history.trainings(stretch.run).await.map_err(store_fault)?;
@@ -43,14 +35,14 @@ pub async fn list(
             && !replies.is_empty()
         {
             for reply in replies {
-                let ((training, round), record) = (rounds.add(&reply), reply.metrics);
+                let (position, record) = (rounds.add(&reply), reply.metrics);
                 from = record.seq + 1;
                 if record.values.is_empty() {
                     continue;
                 }
                 let mut row = RoundMetrics {
-                    training,
-                    round,
+                    training: position.training,
+                    round: position.round,
                     r#type: record.kind,
                     node: Some(record.node.to_string()),
                     name: name_of(record.node),
@@ -58,7 +50,7 @@ pub async fn list(
                     ..RoundMetrics::default()
                 };
                 fill(&mut row, record.values);
-                rows.extend(stretch.has((training, round)).then_some(row));
+                rows.extend(stretch.has(position).then_some(row));
             }
         }
     }
@@ -81,14 +73,10 @@ pub async fn list(
     Ok(MetricList { rows })
 }
 
-pub async fn curves(
-    control: Arc<ControlApi>,
-    _: Caller,
-    request: RunRequest,
-) -> Result<CurveList, Fault> {
-    let run = control.coordinator.run(run_id(&request.run)?).await?.record.id;
+pub async fn curves(caller: Caller, request: RunRequest) -> Result<CurveList, Fault> {
+    let run = caller.coordinator.run(run_id(&request.run)?).await?.record.id;
     let Figures { last, last_number, continuations, earlier, .. } =
-        super::read(&control.coordinator, run, Extent::Whole).await?;
+        super::read(&caller.coordinator, run, Extent::Whole).await?;
     let curves = earlier.into_iter().chain([(last_number, last)]).flat_map(|(training, all)| {
         all.into_iter().map(move |(name, series)| {
             let (rounds, values) = series.values.into_iter().unzip();

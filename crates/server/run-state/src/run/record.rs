@@ -9,7 +9,7 @@ use crate::{FabHash, Recovery, RunConfig, RunId, RunOptions, Time, TokenHash};
 const IF_ON_PURPOSE: &str =
     "If the strategy drops nodes on purpose, set `require-all-nodes = false` under [policy]";
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct App {
     /// `publisher/name`
     pub name: String,
@@ -46,8 +46,9 @@ pub struct Environment {
     pub release: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Phase {
+    #[default]
     Pending,
     /// Claimed; its ServerApp has not fetched its input.
     Starting,
@@ -77,6 +78,13 @@ pub enum Claimant {
     Executor,
 }
 
+/// What a ServerApp's calls show once it has fetched its input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Showing {
+    Token,
+    RunOnly,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Claim {
     pub by: Claimant,
@@ -89,7 +97,7 @@ pub struct Claim {
     pub tokenless: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct RunRecord {
     pub id: RunId,
     pub app: App,

@@ -79,10 +79,11 @@ impl Launcher {
         let is_one_of_many =
             start.workplace.campaign.is_some() && start.workplace.folder() != Folder::Confined;
         let StartOptions { installation, withheld, .. } = &self.options.start;
-        let app = program.forkable(&start.run, *installation).filter(|_| is_one_of_many);
+        let app =
+            program.forkable(&start.run, &start.fab, *installation).filter(|_| is_one_of_many);
         let command = start.prepare(&self.options.start).await?;
         let mirror = files.read::<Mirror>();
-        self.write_scope(run, files, &stored, (program.env(), mirror.as_ref())).await?;
+        self.write_scope(run, files, &stored, program.env(), mirror.as_ref()).await?;
         let fork = async |shim: &_| self.forks.start(app?, shim, files, withheld).await;
         let shim = Shim::start(command, files, Some(address), fork).await?;
         self.serve(run.id, &shim, listener, stop);

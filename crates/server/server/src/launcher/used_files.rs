@@ -168,7 +168,8 @@ impl Launcher {
         run: &RunRecord,
         files: &AppFiles,
         stored: &[StoredFile],
-        (app_env, mirror): (&AppEnv, Option<&Mirror>),
+        app_env: &AppEnv,
+        mirror: Option<&Mirror>,
     ) -> io::Result<()> {
         let Some(campaign) = self.campaign_of(run).await? else { return Ok(()) };
         let (state_dir, working_dir) = (self.options.dir.canonicalize()?, env::current_dir()?);
@@ -227,7 +228,7 @@ impl Launcher {
             let used = campaigns.fingerprint_of(run)?.files.iter();
             let new = used.filter(|&(_, hash)| !tried.contains(hash));
             let new: Vec<_> = new.map(|(name, hash)| (name.clone(), hash.clone())).collect();
-            Some((campaigns.named(run.options.campaign.as_ref()?).ok()?.id, new))
+            Some((campaigns.of_run(run)?.id, new))
         });
         let (campaign, new) = new.ok()?.filter(|(_, new)| !new.is_empty())?;
         let (scope, mut wanted) = (files.read::<Scope>()?, Vec::new());
