@@ -55,7 +55,8 @@ def test_umbel_packs_what_flwr_build_does_less_its_own_files(sandbox, release):
     app, temporary = copy_of_app(sandbox), sandbox.dir("scratch")
     # Older releases match these against the whole path, in which a copy would have the first.
     (app / ".gitignore").write_text("scratch/\nshards/\n")
-    write_files(app, {"shards/0.json": b"{}", "notes.md": b"kept"})
+    write_files(app, {"shards/0.json": b"{}", "notes.md": b"kept", "images/0.png": b""})
+    write_files(app, {"LICENSE": b"kept", "deep/er/conf.yaml": b"a: 1"})
     (app / "mia.toml").write_text('name = "mia"\napp = "."')
     project = (app / "pyproject.toml").read_text()
     excluding = 'publisher = "umbel"\nfab-exclude = ["mia.toml", ".gitignore"]'
