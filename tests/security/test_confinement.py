@@ -1,7 +1,6 @@
 """Code from an account that is not an admin is kept away from all that is the server's."""
 
 import json
-import sys
 from textwrap import dedent
 from urllib.parse import urlsplit
 
@@ -10,6 +9,7 @@ import pytest
 
 from harness import RELEASES, SNIPPET, UMBEL, Exit, Flwr, Server, Umbel, report_in, write_app
 from harness.apps import run_config_flags
+from harness.old_kernel import ON_OLD_KERNEL
 from harness.wire import fab_bytes
 from storage.props import pulled
 
@@ -26,17 +26,6 @@ for name, attempt in attempts.items():
     except (OSError, subprocess.CalledProcessError):
         pass
 report(worked=worked, env=dict(os.environ))
-"""
-
-# Becomes its arguments, on what looks to them like a kernel without Landlock.
-WITHOUT_LANDLOCK = """
-import ctypes, os, struct, sys
-steps = [(0x20, 0, 0, 0), (0x15, 0, 1, 444), (6, 0, 0, 0x50000 | 38), (6, 0, 0, 0x7FFF0000)]
-code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-prctl = ctypes.CDLL(None).prctl
-assert prctl(38, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
-assert prctl(22, ctypes.c_ulong(2), struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
-os.execv(sys.argv[1], sys.argv[1:])
 """
 
 
@@ -268,7 +257,7 @@ def assert_only_admins_submit(lab, remedy):
 
 
 def test_a_host_that_cannot_confine_takes_code_only_from_admins(sandbox):
-    lab = Lab(sandbox, None, wrapper=[sys.executable, "-c", WITHOUT_LANDLOCK])
+    lab = Lab(sandbox, None, wrapper=ON_OLD_KERNEL)
     assert_only_admins_submit(lab, "with Landlock enabled")
 
 

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from harness import RELEASES, UMBEL, Release
+from harness.old_kernel import ON_OLD_KERNEL
 from twins.catalogue import EVERY_HABIT
 from twins.compose import compose, covering
 from twins.fifth import Fifth
@@ -42,6 +43,7 @@ def parse():
     add(
         "--first-binary", type=binary, metavar="PATH", help="an older umbel, for the first attempts"
     )
+    add("--old-kernel", action="store_true", help="deny Umbel user namespaces and Landlock")
     add("--keep", action="store_true", help="keep logs and state, and write out each app")
     options = parser.parse_args()
     if options.apps is None:
@@ -79,6 +81,7 @@ def main():
     binaries = {"binary": options.binary, "first_binary": options.first_binary}
     CACHE.mkdir(parents=True, exist_ok=True)
     with TwinSandbox(directory) as sandbox:
+        sandbox.wrapper = ON_OLD_KERNEL if options.old_kernel else ()
         for verdict in play(sandbox, release, pair, apps, options.jobs, cache=CACHE, **binaries):
             verdicts.append(verdict)
             if not verdict.is_expected or len(apps) == 1:
