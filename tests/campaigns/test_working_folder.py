@@ -1,6 +1,7 @@
 """What a campaign's ServerApps write by relative paths is kept with each run."""
 
 import json
+import os
 import shutil
 import subprocess
 from textwrap import dedent
@@ -17,9 +18,10 @@ LARGE = bytes(2 << 20)
 class Folder:
     """The app's folder, in which the server works and keeps its state."""
 
-    def __init__(self, sandbox, files, env=None):
+    def __init__(self, sandbox, files, env=None, inside="server-cwd"):
         self.sandbox = sandbox
         self.server = Server(sandbox, NEWEST, env=env)
+        self.server.cwd = sandbox.dir(inside)
         self.path, self.server.dir = self.server.cwd, self.server.cwd / ".umbel"
         self.app = self.path
         ignore = shutil.ignore_patterns("__pycache__")
@@ -45,6 +47,11 @@ class Folder:
 
     def outputs(self):
         return [pulled(self.sandbox, self.umbel, row["run"]) for row in self.rows()]
+
+    def facts(self):
+        """What shows any change to a real file, but for the campaign's own."""
+        files = self.own_files()
+        return {it: (files[it], it.stat().st_ctime_ns) for it in files if it.name != "mia.toml"}
 
     def own_files(self):
         tops = [top for top in self.path.iterdir() if top.name != ".umbel"]
@@ -146,14 +153,9 @@ def test_no_way_of_writing_reaches_the_real_folder(sandbox):
     (outside := sandbox.path / "outside").write_text("old")
     (folder.path / "outside").symlink_to(outside)
     (folder.path / "latest").symlink_to("run-1")
-
-    def facts():
-        files = folder.own_files()
-        return {it: (files[it], it.stat().st_ctime_ns) for it in files if it.name != "mia.toml"}
-
-    before = facts()
+    before = folder.facts()
     folder.start(WRITES, [1, 2]).expect(0)
-    assert facts() == before
+    assert folder.facts() == before
     appended = ["in/deep/fopen", "aliased", "linked", "hard", "run-1/file", "outside"]
     expected = dict.fromkeys(appended, b"old+") | {
         "in/truncated": b"o",
@@ -211,6 +213,149 @@ def test_no_write_leaves_the_mirror_by_a_shared_folder_a_descriptor_or_a_static_
     folder.start(WAYS_OUT, [2]).expect(Exit.FAILED)
     assert "refusing to start ./static" in folder.umbel.logs(folder.rows()[-1]["run"])
     assert (folder.path / "e").read_text() == "old"
+
+
+REOPENS = """
+    import ctypes, socket, subprocess
+    libc = ctypes.CDLL(None)
+    libc.opendir.restype = libc.fopen.restype = libc.freopen.restype = ctypes.c_void_p
+    for name, way in (("proc", "/proc/self/fd"), ("dev", "/dev/fd")):
+        with open(name) as reading, open(f"{way}/{reading.fileno()}", "a") as writing:
+            writing.write("+")
+    subprocess.run("echo >> /dev/stdin", shell=True, stdin=open("stdin"), check=True)
+    stream = ctypes.c_void_p(libc.freopen(None, b"a", ctypes.c_void_p(libc.fopen(b"stream", b"r"))))
+    libc.fputs(b"+", stream), libc.fclose(stream)
+    listed = libc.dirfd(ctypes.c_void_p(libc.opendir(b"listed")))
+    os.write(os.open("file", os.O_WRONLY | os.O_APPEND, dir_fd=listed), b"+")
+    socket.socket(socket.AF_UNIX).bind("bound/socket"), os.mknod("made/file")
+
+    with open("theirs") as file:
+        assert os.system(f"echo >> /proc/{os.getpid()}/fd/{file.fileno()}")
+    with open("removed") as file:
+        os.unlink("removed")
+        assert libc.open(f"/dev/fd/{file.fileno()}".encode(), os.O_WRONLY | os.O_TRUNC) < 0
+    memory = os.memfd_create("memory")
+    Path(f"/proc/self/fd/{memory}").write_text("+")
+    assert os.read(memory, 9) == b"+"
+"""
+
+
+def test_no_write_reaches_a_real_file_or_folder_that_was_opened_for_reading(sandbox):
+    written = ["proc", "dev", "stream", "listed/file"]
+    names = [*written, "stdin", "theirs", "removed", "bound/x", "made/x"]
+    folder = Folder(sandbox, dict.fromkeys(names, b"old"))
+    before = folder.facts()
+    folder.start(REOPENS, [1]).expect(0)
+    assert folder.facts() == before
+    assert not (folder.path / "bound/socket").exists()
+    expected = dict.fromkeys(written, b"old+") | {"stdin": b"old\n", "made/file": b""}
+    assert folder.outputs() == [expected]
+    assert folder.umbel.logs(folder.rows()[0]["run"]).count("which has your real file open") == 2
+
+
+APPENDER = """
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+int main(int count, char **words) {
+    char *path = count > 1 ? words[1] : getenv("OUT");
+    return fputs("+", fopen(strchr(path, '=') ? strchr(path, '=') + 1 : path, "a")) < 0;
+}
+"""
+
+
+def folder_with_appender(sandbox, names):
+    """Its own files are all that lies above it, so that those can be copied."""
+    folder = Folder(sandbox, dict.fromkeys(names, b"old"), inside="top/parent/work")
+    compiler = ["cc", "-static", "-o", folder.path / "add", "-xc", "-"]
+    subprocess.run(compiler, input=APPENDER.encode(), check=True)
+    return folder
+
+
+# The first program that starts gets the whole mirror copied, so each way needs a run of its own.
+STARTS = """
+    import ctypes, subprocess
+    libc = ctypes.CDLL(None)
+
+    def forked(start):
+        if not os.fork():
+            start(), os._exit(1)
+        os.wait()
+
+    def spawn_in(folder, *words):
+        actions, child = ctypes.create_string_buffer(256), ctypes.c_int()
+        libc.posix_spawn_file_actions_init(actions)
+        libc.posix_spawn_file_actions_addchdir_np(actions, folder)
+        words = (ctypes.c_char_p * 3)(*words)
+        libc.posix_spawn(ctypes.byref(child), words[0], actions, None, words, None), os.wait()
+
+    def without_variables(start):
+        kept = dict(os.environ)
+        os.environ.clear(), start(), os.environ.update(kept)
+
+    libc.popen.restype = ctypes.c_void_p
+    WAYS[seed]()
+"""
+WAYS_TO_START = [
+    'forked(lambda: libc.execl(b"./add", b"add", b"in/file", None))',
+    'forked(lambda: libc.execlp(b"./add", b"add", b"in/file", None))',
+    'forked(lambda: libc.execle(b"./add", b"add", None, (ctypes.c_char_p * 2)(b"OUT=in/file")))',
+    'forked(lambda: os.execve(os.open("add", os.O_RDONLY), ["add", "in/file"], {}))',
+    'spawn_in(b"in", b"../add", b"file")',
+    'without_variables(lambda: os.system("./add in/file"))',
+    'without_variables(lambda: libc.pclose(ctypes.c_void_p(libc.popen(b"./add in/file", b"r"))))',
+    'os.system("env -i ./add in/file")',
+]
+WAYS_UP = [
+    'subprocess.run(["./add", Path.cwd().parent / "up"])',
+    'subprocess.run(["./add"], env={"OUT": "../up"})',
+    'os.system("cd ..; work/add up")',
+]
+
+
+def test_a_static_program_writes_to_the_mirror_however_it_is_started(sandbox):
+    folder = folder_with_appender(sandbox, ["in/file", "../up"])
+    ways = [*WAYS_TO_START, *WAYS_UP]
+    code = STARTS.replace("WAYS", f"[{', '.join(f'lambda: {way}' for way in ways)}]")
+    folder.start(code, list(range(len(ways)))).expect(0)
+    expected = [{"in/file": b"old+"}] * len(WAYS_TO_START) + [{"_up/up": b"old+"}] * len(WAYS_UP)
+    assert folder.outputs() == expected
+    assert [(folder.path / name).read_text() for name in ("in/file", "../up")] == ["old"] * 2
+
+
+def test_a_static_program_is_refused_a_path_that_leaves_a_shared_folder(sandbox):
+    folder = folder_with_appender(sandbox, ["file", "data/deep/x"])
+    ways = ["./add data/../file", "./add --out=data/deep/../../file", "OUT=data/../file ./add"]
+    ways += ["cd data; ../add ../file"]
+    code = f"assert all(map(os.system, {ways})) and not os.system('./add data/deep/../new')"
+    folder.start(code, [1]).expect(0)
+    log = folder.umbel.logs(folder.rows()[0]["run"])
+    assert log.count("../file would lead it from a shared folder to your real files") == len(ways)
+    assert [(folder.path / name).read_text() for name in ("file", "data/new")] == ["old", "+"]
+
+
+def test_a_crowded_parent_looks_the_same_and_costs_only_what_is_asked_for(sandbox):
+    there = ["../read", "../in/file", "../gone", "../sets/a", "../libs/kept"]
+    folder = Folder(sandbox, dict.fromkeys(there, b"old"), inside="parent/work")
+    for number in range(10_000):
+        os.link(folder.path / "../read", folder.path / f"../{number}")
+    code = """
+        import ctypes
+        assert Path("../read").read_text() == Path("../libs/kept").read_text() == "old"
+        assert not os.path.exists("../missing") and not os.system("test -r ../7")
+        open(Path.cwd().parent / "in/file", "a").write("+"), Path("../new").write_text("+")
+        # The C library lists a folder here without Umbel's library seeing it.
+        assert 0 < ctypes.CDLL(None).scandir(b"..", (ctypes.c_void_p * 1)(), None, None) < 20
+        if seed == 1:
+            os.unlink("../gone")
+            assert not os.path.exists("../gone")
+        assert len(os.listdir("..")) == 10_005 + seed
+    """
+    (folder.path / "../libs/cache").mkdir()
+    policy = 'shared = ["../sets", "../libs/cache"]'
+    folder.start(code, [1, 2], policy).expect(0)
+    assert folder.outputs() == [{"_up/in/file": b"old+", "_up/new": b"+"}] * 2
+    assert [(folder.path / name).read_text() for name in there] == ["old"] * len(there)
 
 
 def test_a_failed_run_keeps_its_files_too_and_chdir_keeps_its_meaning(sandbox):

@@ -46,13 +46,8 @@ static void close_quietly(int file) {
     errno = error;
 }
 
-struct lending {
-    const char *real;
-    int draft;
-};
-
 // `lend` in the launcher's `mirror/build.rs` follows the same rule.
-static int lend(int real, const char *name, void *context) {
+int lend(int real, const char *name, void *context) {
     struct lending *lending = context;
     char target[PATH_MAX];
     // A link that stays inside its folder means the same in the mirror.

@@ -44,11 +44,6 @@ static int stat_at(int folder, const char *path, struct stat *facts, int flags) 
     return with_identity(result, facts);
 }
 
-// Programs that were built before glibc 2.33 call the functions with an `x`. The headers of those
-// releases define the others inline, so all get their names from the assembler.
-#define REPLACE(name, parameters, result)                                                          \
-    EXPORT int replaced_##name parameters __asm__(#name);                                          \
-    int replaced_##name parameters { return result; }
 #define STAT(name, old_name, result, ...)                                                          \
     REPLACE(name, (__VA_ARGS__), result)                                                           \
     REPLACE(name##64, (__VA_ARGS__), result)                                                       \
@@ -77,6 +72,12 @@ EXPORT int access(const char *path, int mode) {
     REROUTE(AT_FDCWD, path);
     if (goes_up(path)) prepare(AT_FDCWD, path, PASS, false);
     return syscall(SYS_faccessat, AT_FDCWD, path, mode);
+}
+
+EXPORT int faccessat(int at, const char *path, int mode, int flags) {
+    REROUTE(at, path);
+    if (goes_up(path)) prepare(at, path, PASS, false);
+    return NEXT(faccessat)(at, path, mode, flags);
 }
 
 // An allocator may call this while it starts, when `dlsym` cannot be used.
@@ -132,14 +133,23 @@ EXPORT char *get_current_dir_name(void) {
     return find_shared_working_dir(place) ? strdup(place) : NEXT(get_current_dir_name)();
 }
 
+static __thread bool lists_only_own;
+
+// For the runner, which looks for what the run has written, among any number of links.
+EXPORT void umbel_list_only_own(int is_on) { lists_only_own = is_on; }
+
 EXPORT DIR *opendir(const char *path) {
     REROUTE(AT_FDCWD, path);
+    if (!lists_only_own && lend_all_in(AT_FDCWD, path)) return NULL;
     if (goes_up(path)) prepare(AT_FDCWD, path, PASS, false);
-    return NEXT(opendir)(path);
+    DIR *folder = NEXT(opendir)(path);
+    if (folder) mark_if_borrowed(dirfd(folder), path);
+    return folder;
 }
 
 // `later_names.py` sets UMBEL_UNLISTED. Between slashes, it has a folder's inode and a name in it.
 static bool is_unlisted(DIR *folder, const char *name) {
+    if (lists_only_own && is_disguised(dirfd(folder), name)) return true;
     const char *unlisted = getenv("UMBEL_UNLISTED");
     struct stat facts;
     char key[NAME_MAX + 32];

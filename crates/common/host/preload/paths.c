@@ -7,7 +7,7 @@
 enum outcome { FAILED = -1, UNRESOLVED, RESOLVED, RESOLVED_IN_MIRROR };
 
 // The root is the empty string here.
-static bool find_start(int folder, const char *path, char *resolved) {
+bool find_start(int folder, const char *path, char *resolved) {
     resolved[0] = 0;
     if (path[0] == '/') return true;
     char link[32];
@@ -44,7 +44,11 @@ static enum outcome walk(int folder, const char *path, enum use use, bool follow
         resolved[above] = '/';
         memcpy(resolved + above + 1, name, length);
         resolved[above + 1 + length] = 0;
-        if (!read_link(AT_FDCWD, resolved, target)) continue;
+        if (!read_link(AT_FDCWD, resolved, target)) {
+            if (errno != ENOENT || !has_crowded_folder()) continue;
+            if (lend_late(resolved, false)) return FAILED;
+            if (!read_link(AT_FDCWD, resolved, target)) continue;
+        }
 
         bool is_last = !part[strspn(part, "/")];
         if (starts_with(target, BORROWED) || (use == SHOW && starts_with(target, SHARED))) {
@@ -54,6 +58,8 @@ static enum outcome walk(int folder, const char *path, enum use use, bool follow
             if (is_changed) keep_earlier(resolved, use, false);
             if (!is_left && take_over(resolved, is_last ? use : PASS)) return FAILED;
         } else if (follows || *part) {
+            bool may_change = use != LOOK && use != SHOW && use != PASS;
+            if (is_last && may_change && prepare_reopening(resolved, target)) return FAILED;
             if (++links > MOST_LINKS || strlen(target) + strlen(part) >= PATH_MAX) return UNRESOLVED;
             *is_behind_link = *is_behind_link || is_watched_link(resolved);
             part = strcpy(rest, strcat(target, part));
@@ -61,6 +67,11 @@ static enum outcome walk(int folder, const char *path, enum use use, bool follow
         }
     }
     return outcome;
+}
+
+// Fills a buffer of PATH_MAX bytes, and follows no borrowed link.
+bool resolve(int folder, const char *path, char *resolved) {
+    return walk(folder, path, LOOK, true, resolved, &(bool){true}) >= RESOLVED;
 }
 
 // False for a path that meets no borrowed or shared link.
@@ -84,10 +95,16 @@ void prepare_renaming(int from_at, const char *from, int to_at, const char *to) 
 int prepare(int folder, const char *path, enum use use, bool follows) {
     char resolved[PATH_MAX];
     struct stat facts;
+    // Some calls take an empty path for the open file itself.
+    if (use == HOLD && folder != AT_FDCWD && (is_null(path) || !path[0])) {
+        return take_over_descriptor(folder);
+    }
     int error = errno;
     bool is_behind_link = false;
     enum outcome outcome = walk(folder, path, use, follows, resolved, &is_behind_link);
     if (outcome == FAILED) return -1;
+    if (outcome != UNRESOLVED && (use == REMOVE || use == MOVE) && lend_late(resolved, true)) return -1;
+    if (use == HOLD && lend_all_in(folder, path)) return -1;
     if (outcome != UNRESOLVED && use != PASS && use != HOLD) {
         if (use == MOVE && take_over_tree(resolved)) return -1;
         bool will_fail = use == CREATE && !raw_stat(AT_FDCWD, resolved, &facts, AT_SYMLINK_NOFOLLOW);

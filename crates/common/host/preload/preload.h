@@ -33,6 +33,12 @@
         (__typeof__(&name))found;                                                                  \
     })
 
+// Programs that were built before glibc 2.33 call the functions with an `x`. The headers of those
+// releases define the others inline, so all get their names from the assembler.
+#define REPLACE(name, parameters, result)                                                          \
+    EXPORT int replaced_##name parameters __asm__(#name);                                          \
+    int replaced_##name parameters { return result; }
+
 // A link whose target starts like this is borrowed. `BORROWED` in `src/preload.rs` is the same.
 #define BORROWED "/.//."
 // The same for a link to a path that all runs share, through which a write reaches the real file.
@@ -54,6 +60,8 @@ enum place_kind {
     // The highest mirrored folder above the working directory.
     ABOVE = 'a',
 };
+// The letter of an entry for a folder whose entries are lent late. Such an entry is never the first.
+#define CROWDED "l"
 
 struct place {
     enum place_kind kind;
@@ -86,7 +94,14 @@ enum use {
     HOLD,
 };
 
+// The real folder as a borrowed link has it, and the open folder that gets its entries.
+struct lending {
+    const char *real;
+    int draft;
+};
+
 // borrowed.c
+int lend(int real, const char *name, void *lending);
 bool is_borrowed(int folder, const char *path);
 bool is_disguised(int folder, const char *path);
 int take_over(const char *path, enum use use);
@@ -94,16 +109,35 @@ int take_over_tree(char *path);
 int each_entry(int folder, int (*visit)(int, const char *, void *), void *context);
 int copy_content(int from, int to);
 
+// crowded.c
+bool has_crowded_folder(void);
+int lend_late(char *path, bool with_neighbours);
+void lend_on_way(int at, const char *path);
+int lend_all_in(int at, const char *folder);
+
 // paths.c
+bool find_start(int folder, const char *path, char *resolved);
+bool resolve(int folder, const char *path, char *resolved);
 int prepare(int folder, const char *path, enum use use, bool follows);
 void prepare_renaming(int from_at, const char *from, int to_at, const char *to);
 bool resolve_in_mirror(const char *path, char *resolved);
 
 // places.c
+const char *places(void);
 bool next_place(const char **rest, struct place *place);
 const char *reroute(int at, const char *path, char *buffer);
 bool find_shared_working_dir(char *path);
+bool is_above(const char *path);
+void mark_if_borrowed(int folder, const char *path);
+bool is_marked(int folder);
 int take_over_descriptor(int file);
+int prepare_reopening(const char *link, char *target);
+
+// reads.c
+void note_read(int at, const char *given, const char *path, bool is_read);
+
+// writes.c
+enum use use_of(int flags);
 
 // undo.c
 bool is_watched_link(const char *path);
@@ -111,7 +145,8 @@ bool keep_earlier(const char *path, enum use use, bool is_behind_link);
 void keep_renamed(char *from, char *to, bool is_behind_link);
 
 // unwatched.c
-int prepare_program(const char *name, bool is_searched, char *const *words);
+int prepare_program(const char *name, bool is_searched, const char *folder, char *const *words,
+                    char *const *variables);
 
 // looks.c
 void keep_identity(const struct stat *real, const struct stat *own);
@@ -135,6 +170,19 @@ static inline bool starts_with(const char *text, const char *start) {
     return strncmp(text, start, strlen(start)) == 0;
 }
 
+static inline bool is_within(const char *path, const char *folder) {
+    return starts_with(path, folder) && (!path[strlen(folder)] || path[strlen(folder)] == '/');
+}
+
+// Says why a call fails, since the app may not. The text has one `%s`.
+static inline int refuse(const char *text, const char *name) {
+    char line[1024], start[200] = {0};
+    snprintf(line, sizeof line, text, strncpy(start, name, sizeof start - 1));
+    syscall(SYS_write, STDERR_FILENO, line, strlen(line));
+    errno = EPERM;
+    return -1;
+}
+
 static inline bool is_same_file(const struct stat *one, const struct stat *other) {
     return one->st_dev == other->st_dev && one->st_ino == other->st_ino;
 }
@@ -145,6 +193,11 @@ static inline bool is_null(const void *volatile pointer) { return !pointer; }
 // Such a path leaves a borrowed folder for the real parent, unless the folder is taken over first.
 static inline bool goes_up(const char *path) { return !is_null(path) && strstr(path, "/.."); }
 
+static inline bool may_leave_mirror(int at, const char *path) {
+    return !is_null(path) && (strstr(path, "..") || (path[0] != '/' && is_marked(at)));
+}
+
 // Every replacement begins with this. The new path lasts until the function returns.
 #define REROUTE(at, path)                                                                          \
-    (path = !is_null(path) && strstr(path, "..") ? reroute(at, path, alloca(PATH_MAX)) : path)
+    (path = may_leave_mirror(at, path) ? reroute(at, path, alloca(PATH_MAX)) : path,               \
+     lend_on_way(at, path))

@@ -1,5 +1,5 @@
 // A program that does not call the C library would write through borrowed links. So the whole mirror
-// is copied before such a program starts, and where that is too much, the program is refused.
+// is copied before such a program starts. It is refused where that is too much, or would not help.
 
 #include "preload.h"
 
@@ -38,7 +38,8 @@ static bool is_unwatched(const char *path, bool may_be_script) {
         char text[256];
     } start = {.text = {0}};
     int file = raw_open(AT_FDCWD, path, O_RDONLY | O_NONBLOCK, 0);
-    if (file < 0) return false;
+    // A program may be allowed to run and not to be read.
+    if (file < 0) return errno == EACCES && !syscall(SYS_faccessat, AT_FDCWD, path, X_OK);
     bool is_binary = pread(file, start.text, sizeof start - 1, 0) > 0 && starts_with(start.text, ELFMAG);
     bool found = is_binary && is_unwatched_binary(file, &start.header);
     syscall(SYS_close, file);
@@ -84,36 +85,82 @@ static int add_cost(int folder, const char *name, void *context) {
     return result;
 }
 
-static bool leads_to(const char *folder, char *const *words) {
+// Where a program may go, by the paths that it is given.
+struct reach {
+    // Its working directory.
+    int folder;
+    bool goes_above;
+    // A word whose path the kernel would lead from a shared folder into the real one above.
+    const char *way_out;
+};
+
+// Returns whether it is such a way out.
+static bool follow(const char *path, struct reach *reach) {
+    char resolved[PATH_MAX];
+    reach->goes_above |= resolve(reach->folder, path, resolved) && is_above(resolved);
+    return strstr(path, "..") && reroute(reach->folder, path, resolved) != path;
+}
+
+#define PARTING " \t\n\"',:;<=>@[]()|"
+
+// A path may follow an option's letter, or stand between signs that are rare in names.
+static void follow_all_in(const char *word, struct reach *reach) {
+    for (const char *at = word; *at; at++) {
+        if (at == word || (at == word + 2 && *word == '-') || strchr(PARTING, at[-1])) {
+            char path[PATH_MAX];
+            snprintf(path, PATH_MAX, "%.*s", (int)strcspn(at, PARTING), at);
+            if (follow(at, reach) | follow(path, reach)) reach->way_out = word;
+        }
+    }
+}
+
+// These name the mirror's folders for other ends than writing to them.
+static bool is_about_mirror(const char *setting) {
+    return starts_with(setting, "UMBEL_") || starts_with(setting, "PYTHONPATH=") ||
+           starts_with(setting, "OLDPWD=") || starts_with(setting, "PWD=") ||
+           starts_with(setting, "PATH=") || starts_with(setting, "_=");
+}
+
+static int find_reach(const char *folder, char *const *words, char *const *variables,
+                      struct reach *reach) {
+    if ((reach->folder = raw_open(AT_FDCWD, folder, O_PATH, 0)) < 0) return -1;
+    int result = 0;
+    follow(".", reach);
+    // The first word is the program's own name.
+    for (size_t at = 1; !is_null(words) && words[at - 1] && words[at]; at++) {
+        follow_all_in(words[at], reach);
+        // It may open one of its descriptors again, to write.
+        if (starts_with(words[at], "/dev/fd/") || starts_with(words[at], "/proc/self/fd/")) {
+            result |= take_over_descriptor(atoi(strrchr(words[at], '/') + 1));
+        }
+    }
+    for (; !is_null(variables) && *variables; variables++) {
+        const char *value = strchr(*variables, '=');
+        if (value && !is_about_mirror(*variables)) follow_all_in(value + 1, reach);
+    }
+    syscall(SYS_close, reach->folder);
+    return result;
+}
+
+static bool leads_to(const char *place, const char *folder, char *const *words) {
     char here[PATH_MAX];
     for (; !is_null(words) && *words; words++) {
-        if (strstr(*words, folder)) return true;
+        if (strstr(*words, place)) return true;
     }
-    return syscall(SYS_getcwd, here, PATH_MAX) > 0 && starts_with(here, folder);
+    return resolve(AT_FDCWD, folder, here) && is_within(here, place);
 }
 
-static bool names_parent(char *const *words) {
-    for (; !is_null(words) && *words; words++) {
-        if (strstr(*words, "../") || strcmp(*words, "..") == 0) return true;
-    }
-    return false;
-}
+#define REFUSING "umbel: refusing to start %s, which is statically linked or written in Go"
+#define TOO_LARGE                                                                                  \
+    REFUSING " and would write to your real files. The run's mirror is too large to copy for it; " \
+             "list the large folders under `shared`\n"
+#define WAY_OUT                                                                                    \
+    " %s would lead it from a shared folder to your real files; give that path without `..`\n"
 
-static int refuse(const char *name) {
-    char text[512];
-    snprintf(text, sizeof text,
-             "umbel: refusing to start %.200s, which is statically linked or written in Go and would "
-             "write to your real files. The run's mirror is too large to copy for it; list the large "
-             "folders under `shared`\n",
-             name);
-    syscall(SYS_write, STDERR_FILENO, text, strlen(text));
-    errno = EPERM;
-    return -1;
-}
-
-// If this fails, the program must not be started.
-int prepare_program(const char *name, bool is_searched, char *const *words) {
-    const char *rest = getenv(PLACES);
+// The program is to work in `folder`. If this fails, it must not be started.
+int prepare_program(const char *name, bool is_searched, const char *folder, char *const *words,
+                    char *const *variables) {
+    const char *rest = places();
     if (!rest || !*rest || is_null(name)) return 0;
     const char *slash = strrchr(name, '/');
     for (size_t at = 0; at < sizeof HARMLESS / sizeof *HARMLESS; at++) {
@@ -122,12 +169,15 @@ int prepare_program(const char *name, bool is_searched, char *const *words) {
     struct place place;
     if (is_searched && !slash && !search(name, place.real)) return 0;
     if (!is_unwatched(is_searched && !slash ? place.real : name, true)) return 0;
+    struct reach reach = {0};
+    if (find_reach(folder, words, variables, &reach)) return -1;
+    if (reach.way_out) return refuse(REFUSING ".", name), refuse(WAY_OUT, reach.way_out);
     while (next_place(&rest, &place)) {
         // What lies above the working directory is nearly always too much to copy.
-        bool is_reached = place.kind == TREE || (place.kind == ABOVE && names_parent(words)) ||
-                          (place.kind == CODE && leads_to(place.mirrored, words));
+        bool is_reached = place.kind == TREE || (place.kind == ABOVE && reach.goes_above) ||
+                          (place.kind == CODE && leads_to(place.mirrored, folder, words));
         if (!is_reached) continue;
-        if (add_cost(AT_FDCWD, place.mirrored, &(struct cost){0})) return refuse(name);
+        if (add_cost(AT_FDCWD, place.mirrored, &(struct cost){0})) return refuse(TOO_LARGE, name);
         if (take_over_tree(place.mirrored)) return -1;
     }
     return 0;

@@ -2,9 +2,10 @@
 
 #include "preload.h"
 
-#include <spawn.h>
 #include <stdarg.h>
+#include <sys/socket.h>
 #include <sys/time.h>
+#include <sys/un.h>
 #include <sys/xattr.h>
 #include <utime.h>
 
@@ -21,7 +22,7 @@
 #define GUARD_OPEN(name, parameters, arguments)                                                    \
     EXPORT int name parameters { return take_over_descriptor(file) ? -1 : NEXT(name) arguments; }
 
-static enum use use_of(int flags) {
+enum use use_of(int flags) {
     if ((flags & O_TMPFILE) == O_TMPFILE) return HOLD;
     if ((flags & O_CREAT) && (flags & O_EXCL)) return CREATE;
     if (flags & O_TRUNC) return OVERWRITE;
@@ -37,8 +38,10 @@ static bool is_refused_thread_name(const char *path) {
 }
 
 static int open_file(int folder, const char *path, int flags, mode_t mode) {
+    const char *given = path;
     REROUTE(folder, path);
     enum use use = use_of(flags);
+    note_read(folder, given, path, use == PASS || (use == WRITE && !(flags & O_WRONLY)));
     bool follows = !(flags & O_NOFOLLOW) && use != CREATE;
     if ((use != PASS || goes_up(path)) && prepare(folder, path, use, follows) < 0) return -1;
     if (use == PASS && !follows && is_disguised(folder, path)) flags &= ~O_NOFOLLOW;
@@ -69,13 +72,20 @@ static int open_file(int folder, const char *path, int flags, mode_t mode) {
         mode;                                                                                      \
     })
 
-static int prepare_stream(const char *path, const char *mode) {
+static enum use use_of_stream(const char *mode) {
     size_t letters = strcspn(mode, ",");
-    enum use use = memchr(mode, 'x', letters)                    ? CREATE
-                   : mode[0] == 'w'                              ? OVERWRITE
-                   : memchr(mode, '+', letters)                  ? WRITE
-                   : mode[0] == 'a'                              ? APPEND
-                                                                 : PASS;
+    return memchr(mode, 'x', letters)   ? CREATE
+           : mode[0] == 'w'             ? OVERWRITE
+           : memchr(mode, '+', letters) ? WRITE
+           : mode[0] == 'a'             ? APPEND
+                                        : PASS;
+}
+
+// Without a path, `freopen` opens the stream's own file again.
+static int prepare_stream(const char *given, const char *path, const char *mode, FILE *stream) {
+    enum use use = use_of_stream(mode);
+    note_read(HERE, given, path, use == PASS || use == WRITE);
+    if (stream && is_null(path)) return use == PASS ? 0 : take_over_descriptor(fileno(stream));
     return use != PASS || goes_up(path) ? prepare(HERE, path, use, use != CREATE) : 0;
 }
 
@@ -112,15 +122,18 @@ static void hand_back(char *given, const char *path) {
         return open_file(HERE, path, O_WRONLY | O_CREAT | O_TRUNC, mode);                          \
     }                                                                                              \
     EXPORT FILE *fopen##size(const char *path, const char *mode) {                                 \
+        const char *given = path;                                                                  \
         REROUTE(HERE, path);                                                                       \
-        if (prepare_stream(path, mode) < 0) return NULL;                                           \
+        if (prepare_stream(given, path, mode, NULL) < 0) return NULL;                              \
         FILE *stream = NEXT(fopen##size)(path, mode);                                              \
         if (stream || !is_refused_thread_name(path)) return stream;                                \
         return NEXT(fopen##size)("/dev/null", mode);                                               \
     }                                                                                              \
     EXPORT FILE *freopen##size(const char *path, const char *mode, FILE *stream) {                 \
+        const char *given = path;                                                                  \
         REROUTE(HERE, path);                                                                       \
-        return prepare_stream(path, mode) < 0 ? NULL : NEXT(freopen##size)(path, mode, stream);    \
+        if (prepare_stream(given, path, mode, stream) < 0) return NULL;                            \
+        return NEXT(freopen##size)(path, mode, stream);                                            \
     }                                                                                              \
     GUARD(truncate##size, (const char *path, off_t length), (path, length), HERE, path, WRITE,     \
           true)                                                                                    \
@@ -140,11 +153,36 @@ EXPORT char *mkdtemp(char *given) {
     return given;
 }
 
-EXPORT int posix_spawn_file_actions_addopen(posix_spawn_file_actions_t *actions, int file,
-                                            const char *path, int flags, mode_t mode) {
-    REROUTE(HERE, path);
-    if (prepare(HERE, path, use_of(flags), true) < 0) return errno;
-    return NEXT(posix_spawn_file_actions_addopen)(actions, file, path, flags, mode);
+// A socket's address has no room for another path.
+EXPORT int bind(int file, __CONST_SOCKADDR_ARG given, socklen_t length) {
+    struct {
+        struct sockaddr_un address;
+        char end;
+    } copy = {0};
+    const void *address;
+    memcpy(&address, &given, sizeof address);
+    if (!is_null(address) && length <= sizeof copy.address) memcpy(&copy, address, length);
+    const char *path = copy.address.sun_path;
+    if (copy.address.sun_family == AF_UNIX && prepare(HERE, path, CREATE, false) < 0) return -1;
+    return NEXT(bind)(file, given, length);
+}
+
+static int make_node(int at, const char *path, mode_t mode, dev_t device) {
+    REROUTE(at, path);
+    return prepare(at, path, CREATE, false) < 0 ? -1 : syscall(SYS_mknodat, at, path, mode, device);
+}
+
+REPLACE(mknod, (const char *path, mode_t mode, dev_t device), make_node(HERE, path, mode, device))
+REPLACE(mknodat, (int at, const char *path, mode_t mode, dev_t device),
+        make_node(at, path, mode, device))
+REPLACE(__xmknod, (int version __attribute__((unused)), const char *path, mode_t mode, dev_t *device),
+        make_node(HERE, path, mode, *device))
+REPLACE(__xmknodat,
+        (int version __attribute__((unused)), int at, const char *path, mode_t mode, dev_t *device),
+        make_node(at, path, mode, *device))
+
+EXPORT int fchdir(int folder) {
+    return is_marked(folder) && take_over_descriptor(folder) ? -1 : NEXT(fchdir)(folder);
 }
 
 GUARD(mkdir, (const char *path, mode_t mode), (path, mode), HERE, path, CREATE, false)
@@ -194,8 +232,7 @@ GUARD_OPEN(fsetxattr, (int file, const char *key, const void *value, size_t size
            (file, key, value, size, flags))
 GUARD_OPEN(fremovexattr, (int file, const char *key), (file, key))
 
-// Older C libraries do not have this function.
-EXPORT int renameat2(int from_at, const char *from, int to_at, const char *to, unsigned flags) {
+static int move_entry(int from_at, const char *from, int to_at, const char *to, unsigned flags) {
     REROUTE(from_at, from), REROUTE(to_at, to);
     if (prepare(from_at, from, MOVE, false) < 0) return -1;
     if (prepare(to_at, to, flags ? MOVE : REMOVE, false) < 0) return -1;
@@ -205,11 +242,17 @@ EXPORT int renameat2(int from_at, const char *from, int to_at, const char *to, u
     return syscall(SYS_renameat2, from_at, from, to_at, to, flags);
 }
 
-EXPORT int renameat(int from_at, const char *from, int to_at, const char *to) {
-    return renameat2(from_at, from, to_at, to, 0);
+// Older C libraries do not have this function.
+EXPORT int renameat2(int from_at, const char *from, int to_at, const char *to, unsigned flags) {
+    return move_entry(from_at, from, to_at, to, flags);
 }
 
-EXPORT int rename(const char *from, const char *to) { return renameat2(HERE, from, HERE, to, 0); }
+// Calling `renameat2` from here would never end in a process that has two copies of this library.
+EXPORT int renameat(int from_at, const char *from, int to_at, const char *to) {
+    return move_entry(from_at, from, to_at, to, 0);
+}
+
+EXPORT int rename(const char *from, const char *to) { return move_entry(HERE, from, HERE, to, 0); }
 
 // A hard link to the real file could be written through.
 EXPORT int linkat(int from_at, const char *from, int to_at, const char *to, int flags) {

@@ -1,6 +1,6 @@
 //! The library that the processes of an app preload, so that Umbel sees the writes of C code too.
 //!
-//! Its source is in `preload/`, and it has two independent uses.
+//! Its source is in `preload/`, and it has three independent uses.
 //!
 //! - A mirror is made of *borrowed* links. To the app, each looks like the file or folder that it
 //!   leads to. Before a call changes one, the library replaces the link: with a copy of the file, or
@@ -10,6 +10,7 @@
 //!   do not load the library.
 //! - Before a call first changes a path that `UMBEL_UNDO` covers, the library records what the path
 //!   was, so that the runner can undo the change. `undo.c` describes the variable.
+//! - `reads.c` notes the files that C libraries read, for a campaign's fingerprint.
 //!
 //! It also lets CUDA start in a confined worker, as `writes.c` explains.
 
@@ -19,7 +20,7 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     os::{
-        fd::AsRawFd,
+        fd::IntoRawFd,
         unix::{ffi::OsStrExt, fs::symlink},
     },
     path::Path,
@@ -35,28 +36,27 @@ const BORROWED: &str = "/.//.";
 const SHARED: &str = "/././.";
 /// The start of the name of a copy that the library has not finished.
 pub const DRAFT: &str = ".umbel-draft-";
+/// A borrowed link of this name makes the library lend a folder's entries when they are asked for.
+pub const REST: &str = ".umbel-draft-rest";
+
+/// A file in memory that lasts as long as this process. A folder could be mounted `noexec`, or have a
+/// space in its path, which `LD_PRELOAD` cannot hold.
+pub fn in_memory(content: &[u8]) -> io::Result<String> {
+    let mut file = File::from(memfd_create("umbel-preload", MemfdFlags::CLOEXEC)?);
+    file.write_all(content)?;
+    Ok(format!("/proc/{}/fd/{}", fs::read_link("/proc/self")?.display(), file.into_raw_fd()))
+}
 
 /// The variable that makes a child preload the library, for as long as this process lives.
-///
-/// The library is a file in memory. A folder could be mounted `noexec`, or have a space in its path,
-/// which the variable cannot hold.
 pub fn variable() -> io::Result<(&'static str, OsString)> {
-    static COPY: OnceLock<File> = OnceLock::new();
-    let copy = match COPY.get() {
-        Some(copy) => copy,
-        None => {
-            let mut copy = File::from(memfd_create("umbel-preload", MemfdFlags::CLOEXEC)?);
-            copy.write_all(LIBRARY)?;
-            COPY.get_or_init(|| copy)
-        }
-    };
+    static COPY: OnceLock<String> = OnceLock::new();
+    let copy = COPY.get().map_or_else(|| in_memory(LIBRARY), |copy| Ok(copy.clone()))?;
     // The user's own libraries come first, and pass their calls on to this one.
     let mut list = env::var_os(VARIABLE).unwrap_or_default();
     if !list.is_empty() {
         list.push(":");
     }
-    let process = fs::read_link("/proc/self")?;
-    list.push(format!("/proc/{}/fd/{}", process.display(), copy.as_raw_fd()));
+    list.push(COPY.get_or_init(|| copy));
     Ok((VARIABLE, list))
 }
 

@@ -5,7 +5,7 @@
 use std::{
     ffi::OsStr,
     fs, io,
-    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
+    os::unix::{ffi::OsStrExt, fs::PermissionsExt, fs::symlink},
     path::{self, Path, PathBuf},
 };
 
@@ -43,8 +43,9 @@ pub fn write_stand_in(
     let words = [python_of(&program), sources, role, path::absolute(state_dir)?, program];
     script.extend(words.iter().flat_map(quoted));
     script.extend(b" \"$@\"\n");
-    fs::write(&stand_in, script)?;
+    let _ = fs::remove_file(&stand_in);
+    symlink(preload::in_memory(&script)?, &stand_in)?;
+    // `PATH` would lead on to Flower's program, so a host that lets no such file run must fail here.
     fs::set_permissions(&stand_in, fs::Permissions::from_mode(0o700))?;
-    // A state directory may be mounted `noexec`, and then `PATH` leads on to Flower's program.
     Ok(Some(folder))
 }

@@ -20,7 +20,7 @@ use super::files::AppFile;
 pub const APP_FOLDER: &str = "_app";
 
 /// Where a run's code is. `tree.py` reads its variables.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct AppTree {
     pub folder: OsString,
     /// The submitter's folder, if `folder` mirrors it.
@@ -66,12 +66,7 @@ pub fn make(installed: &Path, copy: &Path) -> io::Result<AppTree> {
     copy.parent().map_or(Ok(()), fs::create_dir_all)?;
     match preload::borrow(installed, copy) {
         Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
-        _ => Ok(AppTree {
-            folder: copy.into(),
-            source: None,
-            workplace: None,
-            places: OsString::new(),
-        }),
+        _ => Ok(AppTree { folder: copy.into(), ..AppTree::default() }),
     }
 }
 

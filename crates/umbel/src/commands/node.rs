@@ -177,7 +177,8 @@ impl Args {
             let mut command = SuperNodeCommand::parse(self.stock_command())?;
             if self.in_job.is_some() {
                 let folder = key_file.with_extension("bin");
-                command.stand_ins = write_stand_in(&env, &self.dir, &folder)?;
+                command.stand_ins = write_stand_in(&env, &self.dir, &folder)
+                    .context("cannot stand in for flwr-clientapp")?;
             }
             return Ok(Work::Stock(command));
         };

@@ -29,9 +29,23 @@ _MOST_PATH_BYTES = 4096
 _is_disguised = getattr(LIBC, "umbel_is_disguised", None)
 
 
+def has_library() -> bool:
+    return bool(_is_disguised)
+
+
 def is_disguised(path: str | os.PathLike[str]) -> bool:
     """Whether it is a link to a real file or folder, which only looks like the run's own."""
     return bool(_is_disguised and _is_disguised(os.fsencode(path)))
+
+
+def own_entries(folder: str) -> list[os.DirEntry[str]]:
+    """A folder's entries without the disguised links, of which there may be any number."""
+    list_only_own = getattr(LIBC, "umbel_list_only_own", lambda _: None)
+    list_only_own(1)
+    try:
+        return list(os.scandir(folder))
+    finally:
+        list_only_own(0)
 
 
 def target_of(path: Path) -> Path | None:
@@ -84,11 +98,12 @@ def enter() -> Path | None:
     """Return the app's folder, unless the run uses the installed app itself."""
     if not (folder := os.environ.get(FOLDER)):
         return None
-    if not _is_disguised:
+    if not has_library():
         raise RuntimeError(
             "Python has not loaded the library in LD_PRELOAD, without which the run could write "
             "to files that are not its own. It must be linked dynamically, and see /proc"
         )
+    LIBC.umbel_keep_places()
     if source := os.environ.get(SOURCE):
         _Mirror(Path(folder), Path(source)).install()
     # The user's libraries in the working directory write beside their code too. This comes second,

@@ -18,6 +18,8 @@ use super::{Mirror, stamp};
 use crate::attend::own_copy::{APP_FOLDER, AppTree};
 
 const BYTECODE: &str = "__pycache__";
+/// A folder above the working directory with more entries lends each only when it is asked for.
+const MOST_LENT: usize = 10_000;
 
 /// The code of a run.
 pub struct Code<'a> {
@@ -72,14 +74,16 @@ impl Mirror {
         names.splice(..0, ["_".as_ref(); MIRRORED_PARENTS]);
         let here = root.join(names[names.len() - MIRRORED_PARENTS..].iter().collect::<PathBuf>());
         self.built = Some((root.into(), is_workplace.then(|| here.clone().into())));
-        if is_workplace {
-            fs::create_dir_all(&here)?;
-            // A service without a working directory has the root, which holds no files of an app.
-            if self.real().parent().is_some() {
-                let levels = self.real().ancestors().zip(here.ancestors());
-                for (real, place) in levels.take(MIRRORED_PARENTS + 1) {
-                    self.fill_tree(real, place)?;
-                }
+        self.working_dir().map_or(Ok(()), fs::create_dir_all)?;
+        // A service without a working directory has the root, which holds no files of an app.
+        let is_shown = |_: &_| is_workplace && self.real().parent().is_some();
+        let (levels, mut crowded) = (self.real().ancestors().zip(here.ancestors()), Vec::new());
+        for (real, place) in levels.take(MIRRORED_PARENTS + 1).filter(is_shown) {
+            if self.is_crowded(real) {
+                preload::borrow(real, &place.join(preload::REST))?;
+                crowded.push(("l", real.to_owned(), place.to_owned()));
+            } else {
+                self.fill_tree(real, place)?;
             }
         }
 
@@ -87,12 +91,8 @@ impl Mirror {
         let folder = near.unwrap_or_else(|| root.join(APP_FOLDER));
         let source = code.source.clone().map(Into::into);
         let workplace = self.working_dir().map(|here| (here.into(), self.real.clone()));
-        self.app = Some(AppTree {
-            folder: folder.clone().into(),
-            source,
-            workplace,
-            places: OsString::new(),
-        });
+        let places = OsString::new();
+        self.app = Some(AppTree { folder: folder.clone().into(), source, workplace, places });
         self.own_folder(&folder)?;
         if let Some(source) = &code.source {
             self.fill_tree(source, &folder)?;
@@ -114,7 +114,8 @@ impl Mirror {
         }
         let kind = if code.works_in_real_folder { "c" } else { "t" };
         places.extend(self.trees().map(|(real, place)| (kind, real, place)));
-        places.extend(self.top().map(|(real, place)| ("a", real, place)));
+        places
+            .extend(self.top().map(|(real, place)| ("a", real, place)).into_iter().chain(crowded));
         if let Some(app) = &mut self.app {
             for (kind, real, place) in places.iter().filter(|it| it.1.parent().is_some()) {
                 let (real, place) = (real.as_os_str(), place.as_os_str());
@@ -138,6 +139,13 @@ impl Mirror {
     fn is_shared(&self, path: &Path) -> bool {
         let is_linked = |link: &Path| link.is_symlink() && !preload::is_borrowed(link);
         self.shared_places().iter().any(|(_, link)| path.starts_with(link) && is_linked(link))
+    }
+
+    /// The library would not keep a state directory out of view.
+    fn is_crowded(&self, real: &Path) -> bool {
+        let holds_state = |folder: &Path| Path::new(&self.state_dir).starts_with(folder);
+        let may_wait = real != self.real() && holds_state(real) == holds_state(self.real());
+        may_wait && fs::read_dir(real).is_ok_and(|mut entries| entries.nth(MOST_LENT).is_some())
     }
 
     /// Lends the entries of a real folder that `folder` does not have yet.
@@ -177,7 +185,7 @@ impl Mirror {
         if folder.symlink_metadata().is_ok_and(|meta| meta.is_dir()) {
             return Ok(());
         }
-        let shown = folder.canonicalize();
+        let shown = folder.canonicalize().ok().or_else(|| self.real_path_of(folder));
         clear(folder)?;
         fs::create_dir(folder)?;
         shown.map_or(Ok(()), |real| self.fill(&real, folder))
@@ -238,12 +246,13 @@ impl Mirror {
         time: Option<SystemTime>,
     ) -> io::Result<()> {
         path.parent().map_or(Ok(()), |parent| self.own_folder(parent))?;
-        let live = path.metadata().ok().filter(|meta| meta.is_file());
+        let live = self.real_path_of(path).and_then(|real| real.metadata().ok());
         clear(path)?;
         let mut file = File::create_new(path)?;
         io::copy(content, &mut file)?;
         // A FAB does not say which of its files are programs.
-        live.map_or(Ok(()), |meta| file.set_permissions(meta.permissions()))?;
+        live.filter(|it| it.is_file())
+            .map_or(Ok(()), |it| file.set_permissions(it.permissions()))?;
         time.map_or(Ok(()), |time| file.set_modified(time))?;
         self.copied.push((self.name_of(path).into(), stamp(&file.metadata()?)));
         Ok(())

@@ -2,12 +2,8 @@
 
 use std::{
     collections::HashMap,
-    fs::{
-        File, {self},
-    },
-    io::{
-        BufRead, BufReader, {self},
-    },
+    fs::{self, File},
+    io::{self, BufRead, BufReader},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };

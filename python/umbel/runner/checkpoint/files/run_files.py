@@ -95,9 +95,9 @@ class RunFiles:
         return {self._path(name): it for name, it in files.items() if self._is_real(name)}
 
     def _walk(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
-        with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
-            for entry in entries:
-                if entry.name != "__pycache__" and not tree.is_disguised(entry.path):
+        with contextlib.suppress(FileNotFoundError):
+            for entry in tree.own_entries(folder):
+                if entry.name != "__pycache__":
                     with contextlib.suppress(FileNotFoundError):
                         yield entry.path, entry.stat(follow_symlinks=False)
                     if entry.is_dir(follow_symlinks=False):
