@@ -7,6 +7,7 @@ Each *use* is a line of JSON. `crates/server/run-state/src/campaign/usage.rs` ha
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import hashlib
 import json
@@ -24,6 +25,7 @@ from typing import Any
 from ..app import platforms
 from ..app.sources import RUNNER, file_of, is_standard
 from ..channel.reports import Reports
+from .library_reads import LibraryReads, Read
 from .origins import Origin, Origins
 from .real_writes import SMALL_BYTES, RealWrites, sample_of
 from .scope import Located, Place, Scope, is_installed
@@ -48,6 +50,11 @@ _MOST_FOUND = 200
 _COPYFILE = shutil.copyfile.__code__
 # The server takes a use that it does not know for code that could not be watched.
 _UNSEEN = '"unseen"'
+# With these, the app's own call fails in the same way.
+_BAD_PATHS = {
+    *(errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG),
+    *(errno.EACCES, errno.EPERM),
+}
 
 
 class _Budget:
@@ -99,6 +106,10 @@ def _is_runners_own(frame: types.FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_filename.startswith(RUNNER)
 
 
+def _is_trackers(found: Located) -> bool:
+    return found.place in (Place.REAL, Place.SHARED) and is_of_tracker(found.name)
+
+
 class Usage:
     """Lasts as long as the process, since an audit hook cannot be removed."""
 
@@ -121,15 +132,20 @@ class Usage:
         for path, digest in _early_modules().items():
             if found := scope.locate(path):
                 self._add({"read": {"name": found.name, "hash": digest}})
+        self._library_reads = reads = LibraryReads()
         miss = functools.partial(self._guarded, sightings.note_missing_module)
         StoredModules(scope, functools.partial(self._guarded, self._load), miss)
         watch_looks(functools.partial(self._guarded, sightings.note_look))
         audit = self._audit
 
         # Python calls this for every `id()` too, and a function is quicker than a method.
-        def hook(event: str, args: object) -> None:
+        def hook(event: str, args: Any) -> None:
             if event in _EVENTS:
+                if reads.are_due():
+                    self._note_library_reads()
                 self._guarded(audit, event, args)
+                if event == "open":
+                    reads.announce(args[0])
 
         sys.addaudithook(hook)
 
@@ -147,11 +163,10 @@ class Usage:
         self._thread.is_busy = True
         try:
             return action(*args)
-        except (OSError, ValueError):
-            # The app's own call fails in the same way.
-            return None
-        except Exception:
-            self._tell(_UNSEEN)
+        except Exception as error:
+            is_bad_path = isinstance(error, OSError) and error.errno in _BAD_PATHS
+            if not (is_bad_path or isinstance(error, ValueError)):
+                self._tell(_UNSEEN)
             return None
         finally:
             self._thread.is_busy = False
@@ -234,26 +249,62 @@ class Usage:
         is_read = flags & os.O_ACCMODE != os.O_WRONLY and not (flags & os.O_TRUNC or is_copying)
         if is_read:
             self._read_origin(path)
-        is_real = found and found.place in (Place.REAL, Place.SHARED)
-        if found and not (is_real and is_of_tracker(found.name)):
+        if found and not _is_trackers(found):
             if is_read:
                 if not flags & os.O_CREAT:
                     self._sightings.note(path)
-                if is_real:
-                    self._find(found, path)
+                self._find(found, path)
                 self._read(found, path)
             if flags & os.O_ACCMODE != os.O_RDONLY:
                 self._write(found, path)
 
     def _note_origin(self, source: Any, target: Any) -> None:
         source, target = (os.path.abspath(os.fsdecode(each)) for each in (source, target))
-        # `_audit` must go on to note the write.
-        with contextlib.suppress(OSError):
-            found = None if is_installed(source) else self._scope.locate(source)
-            if origin := self._origins.get(source):
+        # The app's own call fails for a file that it cannot read, or moves one that no run can.
+        if is_installed(source) or not os.access(source, os.R_OK):
+            return
+        found, origin = self._scope.locate(source), self._origins.get(source)
+        if not origin and found and (meta := self._unread(found, source)):
+            origin = self._origin(found, source, meta)
+        if origin:
+            try:
                 self._origins.put(target, origin)
-            elif found and (meta := self._unread(found, source)):
-                self._origins.put(target, self._origin(found, source, meta))
+            except OSError:
+                # No process would know what a read of the copy means, so the file counts now.
+                if self._admit(origin):
+                    self._count(origin)
+
+    def _note_library_reads(self) -> None:
+        """These are hashed at the next chance, which may be long after they were opened."""
+        if os.getpid() == self._pid:
+            for read in self._guarded(self._library_reads.take) or []:
+                self._guarded(self._note_library_read, read)
+            if not self._library_reads.are_complete():
+                self._guarded(self._add, "too-many")
+
+    def _note_library_read(self, read: Read) -> None:
+        path = read.path
+        if is_installed(path) or path in self._written:
+            return
+        self._read_origin(path)
+        found = self._scope.locate(path)
+        if not found or _is_trackers(found) or not self._scope.covers(found):
+            return
+        # A library that opens a file for writing too has made the mirror copy it.
+        for each in (found.real, path):
+            if os.path.isfile(each) and _stamp(os.stat(each)) == read.stamp:
+                self._find(found, each)
+                self._read(found, each)
+                return
+        if read.changed_ns <= self._scope.began and self._is_replaced(found):
+            # Two versions give the run a fingerprint of its own.
+            for digest in ("0" * 64, "1" * 64):
+                self._add({"read": {"name": found.name, "hash": digest}})
+
+    def _is_replaced(self, found: Located) -> bool:
+        """Whether someone other than the runs has changed the real file since this run began."""
+        is_recent = os.stat(found.real).st_ctime_ns > self._scope.began
+        return is_recent and not self._real_writes.is_changed_by_runs(found)
 
     def _read_origin(self, path: str) -> None:
         if (origin := self._origins.take(path)) and self._admit(origin):
@@ -287,10 +338,12 @@ class Usage:
         return fits
 
     def _find(self, found: Located, path: str) -> None:
-        """Tell what a real file of any size holds, unless that is the run's own work."""
+        """Tell what a real or a large file holds, unless that is the run's own work."""
         if path in self._written or not self._scope.covers(found) or not os.path.isfile(path):
             return
-        if self._real_writes.is_changed_by_run(found):
+        if found.place not in (Place.REAL, Place.SHARED):
+            self._find_in_mirror(found, path)
+        elif self._real_writes.is_changed_by_run(found):
             self._written.add(path)
         elif path not in self._found and len(self._found) < _MOST_FOUND:
             self._found.add(path)
@@ -300,6 +353,14 @@ class Usage:
             if not is_recent or self._real_writes.is_changed_by_runs(found):
                 fields = {"name": found.name, "hash": sample_of(path), "is_recent": is_recent}
                 self._add({"found": fields})
+
+    def _find_in_mirror(self, found: Located, path: str) -> None:
+        meta = os.stat(path)
+        is_large = meta.st_size > SMALL_BYTES and not self._scope.is_packed(found)
+        is_due = is_large and path not in self._found and len(self._found) < _MOST_FOUND
+        if is_due and not self._scope.is_own_work(found, path, meta):
+            self._found.add(path)
+            self._add({"found": {"name": found.name, "hash": sample_of(path), "is_recent": False}})
 
     def _read(self, found: Located, path: str) -> None:
         if (meta := self._unread(found, path)) and self._admit(
@@ -324,6 +385,7 @@ class Usage:
 
     def note_packages(self) -> None:
         """And all else that no event announces."""
+        self._note_library_reads()
         self._guarded(self._real_writes.tell)
         if len(sys.modules) == self._module_count:
             return
