@@ -15,6 +15,7 @@ from harness import (
     Umbel,
     model_digest,
 )
+from harness.ray_cluster import start_ray
 from harness.wire import Refused, Wire, WireControl
 from seeded.model import expected_digest, possible_digests
 
@@ -116,15 +117,11 @@ def test_a_campaign_simulates(sandbox, with_ray):
 
 @pytest.mark.slow
 def test_rays_engine_joins_a_cluster_that_is_running(sandbox, with_ray):
-    # The port is free, since this test has a network of its own.
-    port = 6379
-    command = ["ray", "start", "--head", "--block", f"--port={port}", "--num-cpus=2"]
-    command += ["--node-ip-address=127.0.0.1", "--include-dashboard=false", "--disable-usage-stats"]
-    sandbox.start("ray", command, release=with_ray).wait_for_output("Ray runtime started")
+    cluster = start_ray(sandbox, with_ray, cpus=2)
     command = [UMBEL, "run", SEEDED, "--simulate=2", "--engine=ray", "--node-cpus=1"]
     probe = sandbox.dir("probe")
     (probe / "sitecustomize.py").write_text(PRINT_CLUSTER)
-    env = {"RAY_ADDRESS": f"127.0.0.1:{port}", "PYTHONPATH": str(probe)}
+    env = cluster | {"PYTHONPATH": str(probe)}
     log = sandbox.run("umbel", command, release=with_ray, env=env).expect(0).stdout
     assert model_digest(log) == expected_digest()
-    assert f":{port} is the cluster" in log
+    assert ":6379 is the cluster" in log

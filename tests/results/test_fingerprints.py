@@ -1,6 +1,8 @@
 """A fingerprint covers what the runs have used: no more, and no less."""
 
+import contextlib
 import shutil
+import sqlite3
 from textwrap import dedent, indent
 
 import pytest
@@ -171,6 +173,80 @@ def test_a_run_that_meets_two_versions_of_a_file_is_pooled_with_no_other(sandbox
     _, second, third = lab.results()
     assert "rate changed while the run was using it" in second["details"]
     assert third["details"].endswith("it used another version of rate")
+
+
+def put_database(path, value, padding=0):
+    path.parent.mkdir(exist_ok=True)
+    with contextlib.closing(sqlite3.connect(path.with_name("draft"))) as database:
+        database.execute(f"CREATE TABLE t AS SELECT {value} AS x, zeroblob({padding})")
+    path.with_name("draft").replace(path)
+
+
+SELECT = "import sqlite3; return sqlite3.connect({}).execute('SELECT x FROM t').fetchone()[0]"
+
+
+@pytest.mark.parametrize(
+    ("name", "padding"), [("splits.db", 2 << 20), ("data/splits.db", 0), ("data/large.db", 2 << 20)]
+)
+def test_a_file_that_a_c_library_reads_parts_the_runs_when_it_is_replaced(sandbox, name, padding):
+    lab = Project(sandbox, client=SELECT.format(repr(name)))
+    put_database(lab.path / name, 1, padding)
+    lab.begin("1,2").expect(0)
+    put_database(lab.path / name, 2, padding)
+    lab.begin("1,2,3", "--changed-app=mix").expect(0)
+    counts, warning = lab.pooled()
+    assert (counts, lab.found(3)) == ([2, 1], "0 2 2")
+    assert f"They differ in {name};" in warning
+
+
+def test_a_small_database_is_stored_and_one_that_the_run_makes_does_not_count(sandbox):
+    server = """
+        import sqlite3
+        with sqlite3.connect("splits.db") as given, sqlite3.connect("own.db") as own:
+            given.execute(f"INSERT INTO t VALUES ({config['seed']}, 0)")
+            own.execute(f"CREATE TABLE t AS SELECT {config['seed']} AS x")
+        return given.execute("SELECT x FROM t").fetchone()[0]
+    """
+    lab = Project(sandbox, server, SELECT.format("'own.db'"))
+    put_database(lab.path / "splits.db", 7)
+    lab.begin("1,2").expect(0)
+    put_database(lab.path / "splits.db", 8)
+    assert "in splits.db. " in lab.begin("1,2,3").expect(Exit.USAGE).stderr
+    lab.begin("1,2,3", "--changed-app=keep").expect(0)
+    assert (lab.pooled()[0], lab.found(3)) == ([3], "7 3 3")
+
+
+def test_a_file_that_is_replaced_before_a_c_librarys_read_is_hashed_parts_that_run(sandbox):
+    server = """
+        import ctypes
+        ctypes.CDLL(None).open(b"rate", os.O_RDONLY)
+        os.mkdir(Path(config["desk"], f"read-{config['seed']}"))
+        while config["seed"] == 2 and not os.path.exists(Path(config["desk"], "replaced")):
+            time.sleep(0.05)
+    """
+    lab = Project(sandbox, server)
+    lab.put("rate", "1")
+    driver = lab.begin("1,2")
+    driver.wait_for((lab.desk / "read-2").exists, "the second run's read")
+    lab.put("rate", "20")
+    (lab.desk / "replaced").touch()
+    driver.expect(0)
+    assert lab.pooled()[0] == [1, 1]
+    assert "rate changed while the run was using it" in lab.results()[1]["details"]
+
+
+def test_a_copied_file_counts_if_its_origin_cannot_be_noted(sandbox):
+    server = """
+        import shutil
+        (folder,) = Path(config["desk"]).parent.glob("lab/.umbel/campaigns/mia/apps/*/scope")
+        folder.with_name("origins").symlink_to("/dev/full")
+        return open(shutil.copy("rate", "copy")).read()
+    """
+    lab = Project(sandbox, server)
+    lab.put("rate", "1")
+    lab.begin("1").expect(0)
+    lab.put("rate", "2")
+    assert "in rate. " in lab.begin("1,2").expect(Exit.USAGE).stderr
 
 
 def test_an_input_that_is_replaced_in_mid_campaign_parts_the_runs(sandbox):
@@ -528,6 +604,6 @@ def test_a_file_that_only_rays_client_apps_read_counts(sandbox, with_ray):
     lab.put("split.csv", "1")
     lab.put("unused.txt", "1")
     lab.begin("1", "--engine=ray").expect(0)
-    lab.put("split.csv", "2")
-    lab.put("unused.txt", "2")
+    for name in ("split.csv", "unused.txt", "plot.py"):
+        lab.put(name, "2")
     assert "in split.csv. " in lab.begin("1,2", "--engine=ray").expect(Exit.USAGE).stderr

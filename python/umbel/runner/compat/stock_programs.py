@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import runpy
 import sys
@@ -18,16 +17,15 @@ def prepare() -> str:
 
 
 def load_apps_from(own_folder: Callable[[], Path | None]) -> None:
-    """In the place of the installed copy, which all runs share."""
-    with contextlib.suppress(ImportError, AttributeError):
-        usual = importlib.import_module("flwr.common.config").get_project_dir
+    """In the place of the installed copy, which all runs share. Raises if flwr has changed."""
+    usual = importlib.import_module("flwr.common.config").get_project_dir
 
-        def get_project_dir(*args: object, **kwargs: object) -> object:
-            return own_folder() or usual(*args, **kwargs)
+    def get_project_dir(*args: object, **kwargs: object) -> object:
+        return own_folder() or usual(*args, **kwargs)
 
-        for name, module in list(sys.modules.items()):
-            if name.startswith("flwr.") and vars(module).get("get_project_dir") is usual:
-                vars(module)["get_project_dir"] = get_project_dir
+    for name, module in list(sys.modules.items()):
+        if name.startswith("flwr.") and vars(module).get("get_project_dir") is usual:
+            vars(module)["get_project_dir"] = get_project_dir
 
 
 def run_being_served() -> int | None:

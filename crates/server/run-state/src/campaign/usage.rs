@@ -63,6 +63,8 @@ pub enum Use {
     },
     /// The process has stopped hashing the files that it reads.
     TooMany,
+    /// Flower's program has loaded the ClientApp from the copy that it installs.
+    SharedCopy,
     /// The server hashes inputs itself, so no process can report one.
     #[serde(skip)]
     Input {
@@ -205,9 +207,10 @@ impl Usage {
             }
             Use::Input { pattern, hash } => note_hash(&mut self.inputs, pattern.clone(), hash, run)
                 .then(|| changed(format!("the input {pattern}"))),
-            Use::Unseen => {
+            used @ (Use::Unseen | Use::SharedCopy) => {
                 self.has_unseen_code = true;
-                None
+                let text = "a ClientApp ran the copy of the app that all runs share";
+                (used == Use::SharedCopy).then(|| text.to_owned())
             }
         }
     }

@@ -48,9 +48,9 @@ impl State {
         let is_completed = |run: &&RunRecord| run.outcome() == Some(Outcome::Completed);
         let Some(run) = self.runs.get(id).filter(is_completed) else { return };
         let campaign = run.options.campaign.clone();
-        // Ray's ClientApps send no replies through the server.
+        // Ray's ClientApps send no replies. The server passes on what they have told it.
         if run.is_on_ray() {
-            self.note_usage(id, Witness::Server, vec![Use::Unseen], now);
+            self.expect_witness(id, Witness::Server, now);
         }
         self.expect_witness(id, Witness::ServerApp, now);
         self.note_usage(id, Witness::Server, vec![Use::Completed], now);

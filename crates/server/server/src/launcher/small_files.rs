@@ -20,7 +20,6 @@ const MOST_USES: usize = 2000;
 const TOOL_FOLDERS: [&str; 6] =
     ["__pycache__", "mlruns", "multirun", "node_modules", "outputs", "wandb"];
 
-#[derive(Default)]
 pub(super) struct SmallFiles {
     known: BTreeSet<FileName>,
     pub uses: Vec<Use>,
@@ -37,7 +36,7 @@ fn is_foreign(folder: &Path, scope: &Scope) -> bool {
 
 /// Blocks. `known` are in the fingerprint already. Those near the top come first.
 pub(super) fn find(scope: &Scope, known: BTreeSet<FileName>) -> SmallFiles {
-    let mut found = SmallFiles { known, ..SmallFiles::default() };
+    let mut found = SmallFiles { known, uses: vec![Use::Unseen], recent: Vec::new() };
     let Some(app) = &scope.app_folder else { return found };
     let (mut folders, mut seen) = (VecDeque::from([String::new()]), Vec::new());
     while let Some(folder) = folders.pop_front() {
