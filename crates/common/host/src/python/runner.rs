@@ -58,16 +58,6 @@ pub enum Runner {
     Stock,
 }
 
-impl fmt::Display for Runner {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Fresh => "fresh",
-            Self::Warm => "warm",
-            Self::Stock => "stock",
-        })
-    }
-}
-
 /// The variable that gives a set of strings one order in every attempt and on every worker, unless
 /// the user has chosen another.
 pub fn hash_seed() -> Option<(&'static str, OsString)> {
