@@ -106,7 +106,8 @@ static bool follow(const char *path, struct reach *reach) {
 // A path may follow an option's letter, or stand between signs that are rare in names.
 static void follow_all_in(const char *word, struct reach *reach) {
     for (const char *at = word; *at; at++) {
-        if (at == word || (at == word + 2 && *word == '-') || strchr(PARTING, at[-1])) {
+        bool may_start = at == word || (at == word + 2 && *word == '-') || strchr(PARTING, at[-1]);
+        if (may_start || (starts_with(at, "../") && at[-1] != '/')) {
             char path[PATH_MAX];
             snprintf(path, PATH_MAX, "%.*s", (int)strcspn(at, PARTING), at);
             if (follow(at, reach) | follow(path, reach)) reach->way_out = word;
