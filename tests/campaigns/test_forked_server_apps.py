@@ -1,10 +1,10 @@
 """A campaign's later ServerApps are forked, and are as new processes would be."""
 
 import json
-import os
 import signal
 
 from harness import RELEASES, UMBEL, Umbel, report_in, wait_until, write_app
+from harness.process import is_alive
 
 CLIENT = """
     @client.query()
@@ -76,5 +76,5 @@ def test_a_forked_server_app_ends_with_its_command(sandbox):
     note = sandbox.path / "pid"
     _, driver = start(sandbox, note)
     driver.wait_for(lambda: note.exists() and note.read_text(), "a forked ServerApp")
-    os.kill(driver.pid, signal.SIGTERM)
-    wait_until(lambda: not os.path.exists(f"/proc/{note.read_text()}"), "the ServerApp to end")  # noqa: PTH110
+    driver.send(signal.SIGTERM)
+    wait_until(lambda: not is_alive(int(note.read_text())), "the ServerApp to end")

@@ -33,20 +33,19 @@ def _words(descriptor: int) -> list[bytes]:
         return file.read((0, file.size)).split(b"\0")
 
 
-def _variables(descriptor: int) -> dict[bytes, bytes]:
-    return {name: it for name, _, it in (each.partition(b"=") for each in _words(descriptor))}
+def _variables(words: list[bytes]) -> dict[bytes, bytes]:
+    return {name: it for name, _, it in (each.partition(b"=") for each in words if each)}
 
 
 class _Starter(ForkServer):
-    def __init__(self, channel: Channel) -> None:
-        self._first_variables = dict(os.environb)
-        super().__init__(channel, _generators)
-
     def answer(self, frame: fields.Received) -> fields.ForkServerAnswer:
         if frame[0] != "start":
             return super().answer(frame)
         exits, words_file, variables_file = frame[2]
-        (folder, working_dir, *command), variables = _words(words_file), _variables(variables_file)
+        (folder, working_dir, *command), variables = (
+            _words(words_file),
+            _variables(_words(variables_file)),
+        )
         gc.freeze()
         if (pid := os.fork()) == 0:
             os.close(exits)
@@ -84,12 +83,13 @@ class _Starter(ForkServer):
         os.close(output)
         limit = resource.prlimit(os.getppid(), resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, limit)
-        set_by_libraries = dict(os.environb.items() - self._first_variables.items())
+        first = _variables(Path("/proc/self/environ").read_bytes().split(b"\0"))
+        set_by_libraries = dict(os.environb.items() - first.items())
         os.environb.clear()
-        os.environb.update({**_variables(variables), **set_by_libraries})
+        os.environb.update({**_variables(_words(variables)), **set_by_libraries})
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.path_importer_cache.clear()
 
 
 def main(_folder: Path) -> None:
-    _Starter(Channel.from_input()).serve()
+    _Starter(Channel.from_input(), _generators).serve()
