@@ -23,13 +23,14 @@ _LIBC.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _NEIGHBOURS_BYTES = 2 << 20
 # `mallopt`'s parameters, and the most that the second one takes.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP = -1, -3, 32 << 20
+_TUNING_VARIABLES = "GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"
 _KEPT_HEAP_BYTES = 512 << 20
 
 
 def keep_heap() -> None:
     """glibc gives each large tensor back to the kernel, and the first touch of a new page costs
     more than all that a message does with it. A user's own settings stand."""
-    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    is_tuned = any(map(os.environ.get, _TUNING_VARIABLES))
     if not is_tuned and hasattr(_LIBC, "mallopt"):
         _LIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, _KEPT_HEAP_BYTES)
