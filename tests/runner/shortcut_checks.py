@@ -14,6 +14,7 @@ import flwr.common
 import numpy as np
 from flwr.common import Array, ArrayRecord, MetricRecord, Parameters, RecordDict
 from flwr.server.strategy import aggregate
+from umbel.runner.channel.grid import RunnerGrid
 from umbel.runner.compat import on_demand
 from umbel.runner.compat.shortcuts import arrays, batches, means, records
 
@@ -21,14 +22,11 @@ TYPES = ["?", "i1", "u1", ">i2", "i4", "i8", "u8", "f2", "f4", ">f4", "f8", "c8"
 OTHER_TYPES = ["S3", "U2", "M8[s]", "i4,f8"]
 SHAPES = [(), (0,), (1,), (5,), (1, 4), (3, 2), (2, 0, 3), (2, 3, 4), (70, 1001)]
 ORDERS = [lambda a: a, lambda a: a.T, lambda a: a[::-1] if a.ndim else a]
-STOCK_READS = []
 
 
 def install():
     for shortcuts in (arrays, records, means):
         shortcuts.install()
-    load = np.load
-    np.load = lambda *args, **options: STOCK_READS.append(1) or load(*args, **options)
 
 
 def facts(values):
@@ -66,9 +64,11 @@ def codec():
     install()
     assert list(outcomes()) == expected
 
-    STOCK_READS.clear()
+    called = set()
+    sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_name))
     data = flwr.common.ndarray_to_bytes(stored(Array(np.ones(5, "f4"))).numpy())
-    assert not STOCK_READS
+    sys.setprofile(None)
+    assert called.isdisjoint({"read_array", "write_array"})
     assert outcome(flwr.common.bytes_to_ndarray, data[:-1]) is ValueError
 
 
@@ -144,19 +144,24 @@ def stored_bytes():
     install()
     usual = Array(np.arange(4.0))
     for change in (copy.copy, copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))):
-        assert "data" not in vars(array := stored(usual))
+        assert type(vars(array := stored(usual))["data"]) is memoryview
         assert facts(change(array)) == facts(usual)
     assert stored(usual) == usual
     assert type(dataclasses.asdict(stored(usual))["data"]) is bytes
     (array := stored(usual)).data = Array(np.ones(4)).data
     assert array.numpy().tolist() == [1] * 4
 
+    for one, other in ((stored(usual), array), (Array(np.ones(4)), stored(usual))):
+        vars(one).update(vars(other))
+        assert one.numpy().tolist() == other.numpy().tolist()
+
     def parameters():
         (record := ArrayRecord())["0"] = stored(usual)
         module = sys.modules[on_demand.arrayrecord_to_parameters.__module__]
         return module.arrayrecord_to_parameters(record, keep_input=True)
 
-    assert "tensors" not in vars(parameters())
+    assert type(vars(parameters())["tensors"][0]) is memoryview
+    assert Parameters(**vars(parameters())).tensors == [usual.data]
     assert pickle.loads(pickle.dumps(parameters())) == Parameters([usual.data], usual.stype)
     (changed := parameters()).tensors[0] = array.data
     assert flwr.common.parameters_to_ndarrays(changed)[0].tolist() == [1] * 4
@@ -171,6 +176,9 @@ def replaced_by_the_app():
     module.bytes_to_ndarray, Array.numpy = load, lambda array: 3 * numpy(array)
     if mean_of_records in MEANS:
         assert numpy(mean_of_records(replies, stored)["layer 0"]).tolist() == [3, 3]
+    Array.numpy, save = numpy, np.save
+    np.save = lambda file, values, **options: save(file, values.astype("f2"), **options)
+    assert Array(np.ones(2)).numpy().dtype == "f2"
 
 
 def edited_in_flwr():
@@ -180,7 +188,7 @@ def edited_in_flwr():
     aggregate_inplace.__qualname__ = "aggregate_inplace"
     aggregate.aggregate_inplace, stock = aggregate_inplace, on_demand.server_module.fit_clients
     install()
-    batches.install(None)
+    batches.install(object.__new__(RunnerGrid))
     assert mean_of_results([(1, [np.ones(2)])]) == "edited"
     assert on_demand.server_module.fit_clients is not stock
 

@@ -31,8 +31,10 @@ class Bench(Cluster):
         draft.write_text("import os\nIMPORTED_BY = os.getpid()\n" + dedent(code))
         draft.rename(self.libraries / f"{name}.py")
 
-    def answers(self, client, **options):
+    def answers(self, client, *, preloads=True, **options):
         """Return each fact of four answers as a list, and the run's log."""
+        names = [path.stem for path in self.libraries.glob("*.py") if preloads]
+        options["tail"] = f"[tool.umbel]\npreload = {names}"
         log = self.train(write_app(self.sandbox, client, FOUR_TIMES, **options))
         answers = report_in(log)["answers"]
         return {key: [answer[key] for answer in answers] for key in answers[0]}, log
@@ -181,6 +183,36 @@ def test_a_library_that_a_fork_would_change_is_imported_each_time(
     assert facts["is_own"] == [True] * 4
     assert log.count("imports libraries anew for each worker") == 1
     assert cause in log
+
+
+def test_a_library_that_umbel_does_not_know_is_imported_in_its_run_and_after_the_apps_code(fresh):
+    fresh.install("stranger", "import numpy; numpy.seterr(over='raise'); HERE = os.getcwd()")
+    client = """
+        np.seterr(over="ignore")
+        import stranger
+
+        @client.query()
+        def query(message, context):
+            is_own = (stranger.IMPORTED_BY, stranger.HERE) == (os.getpid(), os.getcwd())
+            return answer(message, is_own=is_own, overflow=np.geterr()["over"])
+    """
+    facts, _ = fresh.answers(client, preloads=False)
+    assert facts == {"is_own": [True] * 4, "overflow": ["raise"] * 4}
+
+
+def test_the_folder_that_a_preloaded_library_notes_is_each_workers_own(fresh):
+    fresh.install("noting", "HERE = os.path.abspath('.')")
+    facts, _ = fresh.answers("""
+        import noting
+
+        @client.query()
+        def query(message, context):
+            if noting.IMPORTED_BY != os.getpid():
+                os.chdir(os.environ["UMBEL_RUN_DIR"])
+            is_own = os.path.samefile(noting.HERE, ".")
+            return answer(message, is_own=is_own, is_preloaded=noting.IMPORTED_BY == os.getppid())
+    """)
+    assert facts == {"is_own": [True] * 4, "is_preloaded": [False, True, True, True]}
 
 
 def test_a_library_never_keeps_the_folder_of_an_earlier_run(fresh):

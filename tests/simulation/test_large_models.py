@@ -92,6 +92,11 @@ OLDER_SERVER = """
             return None, {}
 
     def server_fn(context):
+        if context.run_config["counts"]:
+            compat = sys.modules["flwr.server.compat.grid_client_proxy"].compat
+            compat.fitins_to_recorddict = lambda *args, stock=compat.fitins_to_recorddict, **kw: (
+                seen.append("sent") or stock(*args, **kw)
+            )
         first = ndarrays_to_parameters([np.ones(100_000, "f4")])
         strategy = Noting(initial_parameters=first)
         own = Server(client_manager=SimpleClientManager(), strategy=strategy)
@@ -103,11 +108,13 @@ OLDER_SERVER = """
 
 
 def test_a_round_of_a_server_fn_app_is_one_batch_with_the_outcome_of_flowers_threads(sandbox):
-    def facts_with(threads):
-        app = write_app(sandbox, OLDER_CLIENT, OLDER_SERVER, config={"threads": threads})
+    def facts_with(threads, counts=False):
+        config = {"threads": threads, "counts": counts}
+        app = write_app(sandbox, OLDER_CLIENT, OLDER_SERVER, config=config)
         return report_in(simulate(sandbox, app, 5, "--node-cpus=1").expect(0).stdout)
 
     batched, threaded = facts_with(0), facts_with(3)
     assert batched["seen"] == threaded["seen"]
     assert "no data" in batched["seen"][0][1][0]
     assert batched["threads"] == 1 < threaded["threads"]
+    assert facts_with(0, counts=True)["seen"].count("sent") == 2 * 5

@@ -17,7 +17,16 @@ pub fn inert(text: &str) -> String {
 
 /// A log keeps its colours, and the carriage returns of progress bars. Any other sequence could
 /// retitle the terminal, write to the clipboard, or hide and rewrite earlier lines.
-pub fn inert_log(text: &str) -> Cow<'_, str> {
+pub fn inert_log(text: &str) -> String {
+    // Few lines of a long log have any, and looking for them is far quicker than the pattern.
+    let is_suspect = |letter: char| letter.is_control() && !matches!(letter, '\n' | '\t');
+    let lines = text.split_inclusive('\n');
+    lines
+        .map(|line| if line.contains(is_suspect) { inert_line(line) } else { line.into() })
+        .collect()
+}
+
+fn inert_line(text: &str) -> Cow<'_, str> {
     static SEQUENCE: LazyLock<Regex> = LazyLock::new(|| {
         let pattern = r"\x1b\[([0-?]*)[ -/]*([@-~])|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]";
         Regex::new(pattern).expect("the pattern is valid")

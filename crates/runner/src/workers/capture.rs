@@ -4,6 +4,7 @@ use std::{
     io::{self, ErrorKind, Write},
     os::fd::OwnedFd,
     sync::Arc,
+    time::Duration,
 };
 
 use encoding_rs::{Decoder, UTF_8};
@@ -13,6 +14,8 @@ use tokio::net::unix::pipe::Receiver;
 use super::sharing::Sharing;
 
 const READ_BYTES: usize = 16 << 10;
+/// A worker writes each line by itself, and would be slowed by waking this process each time.
+const PAUSE: Duration = Duration::from_millis(2);
 /// More than a pipe holds. With this bound, an app that prints without end cannot keep the node busy.
 const MOST_READS: usize = 80;
 
@@ -44,7 +47,8 @@ impl Capture {
     async fn read_to_end(self: Arc<Self>) {
         while self.pipe.readable().await.is_ok() {
             match self.pipe.try_io(|| self.read()) {
-                Ok(1..) => tokio::task::yield_now().await,
+                Ok(READ_BYTES) => tokio::task::yield_now().await,
+                Ok(1..) => tokio::time::sleep(PAUSE).await,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 Ok(0) | Err(_) => return,
             }

@@ -15,9 +15,10 @@ use umbel_host::channel::{contents, memory_file};
 
 /// How much of a run's `context.state` virtual nodes keep in memory, unless they are told otherwise.
 pub const STATE_MEMORY: u64 = 1 << 30;
-/// A context of this size stays in the file that it came in. Thousands of nodes with a file each
-/// would run out of descriptors.
-const LARGE_BYTES: u64 = 8 << 20;
+/// A context of this size stays in the file that it came in, which saves two copies. But thousands
+/// of nodes with a file each would run out of descriptors.
+const LARGE_BYTES: u64 = 256 << 10;
+const MOST_OPEN: usize = 128;
 
 enum Place {
     Open(File, u64),
@@ -37,6 +38,7 @@ enum Place {
 pub struct Contexts {
     places: HashMap<u64, Place>,
     free_memory: u64,
+    open_files: usize,
     /// It has no name, so nothing is left of it however this process ends.
     disk: Option<File>,
     disk_end: u64,
@@ -44,7 +46,7 @@ pub struct Contexts {
 
 impl Contexts {
     pub fn new(memory: u64) -> Self {
-        Self { places: HashMap::new(), free_memory: memory, disk: None, disk_end: 0 }
+        Self { places: HashMap::new(), free_memory: memory, open_files: 0, disk: None, disk_end: 0 }
     }
 
     /// A file for a worker. It is empty before the node's first reply.
@@ -64,6 +66,7 @@ impl Contexts {
 
     fn take_out(&mut self, node: u64) -> Option<Place> {
         let old = self.places.insert(node, Place::Lost);
+        self.open_files -= usize::from(matches!(old, Some(Place::Open(..))));
         self.free_memory += match &old {
             Some(Place::Memory(bytes)) => bytes.len() as u64,
             Some(Place::Open(_, len)) => *len,
@@ -86,7 +89,10 @@ impl Contexts {
             Some(Place::Disk { offset, room, .. }) if len <= room => (offset, room),
             _ if len <= self.free_memory => {
                 let place = match len {
-                    LARGE_BYTES.. => Place::Open(context, len),
+                    LARGE_BYTES.. if self.open_files < MOST_OPEN => {
+                        self.open_files += 1;
+                        Place::Open(context, len)
+                    }
                     _ => Place::Memory(contents(&context)?),
                 };
                 self.places.insert(node, place);

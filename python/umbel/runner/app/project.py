@@ -38,6 +38,8 @@ class Project:
         self._app = tools["flwr"]["app"]
         # Its ClientApp keeps nothing in `context.state`.
         self.is_stateless = bool(tools.get("umbel", {}).get("stateless"))
+        # Further libraries that may be imported before the app is.
+        self.preloaded = tools.get("umbel", {}).get("preload", [])
         if environments:
             dependencies.activate(self.folder, Path(environments))
 

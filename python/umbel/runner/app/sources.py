@@ -49,6 +49,14 @@ def is_known(module_name: object) -> bool:
     return str(module_name).partition(".")[0] in _STATELESS_PACKAGES
 
 
+def is_fit_to_preload(module_name: str) -> bool:
+    """Whether it is known to be the same when it is imported in advance, and outside any run.
+
+    Trackers note a run's folder and variables when they are imported.
+    """
+    return is_known(module_name) and module_name.partition(".")[0] not in CONNECTION_PACKAGES
+
+
 class Sources:
     def __init__(self, app_folder: Path) -> None:
         self._app = f"{app_folder}/"

@@ -112,7 +112,7 @@ class ForkServer:
             return "stale", fields.Nothing()
         if not self._opened:
             project = Project(**request["project"])
-            preloader = Preloader(project.folder, self._generators, is_on=request["preloads"])
+            preloader = Preloader(project, self._generators, is_on=request["preloads"])
             self._opened = _Opened(project, preloader)
             self._stamp = _environment_stamp()
             if request["wants_platform"]:

@@ -1,21 +1,24 @@
 """Learns which libraries a ClientApp imports, and imports them once for all later workers.
 
-Only what is installed in the environment counts as a library. The app's own modules, and a package
-that is installed as editable, run anew in each worker.
+Only Python's own modules, the packages that Umbel knows and those that the app names count. Any
+other may note a run's folder when it is imported, or change runs that never import it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import site
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..app import tree
+from ..app.project import Project
+from ..app.sources import is_fit_to_preload, is_standard
 from ..channel.fields import Import
 from ..files import undo
 from .generators import Generators, shared_state
@@ -65,12 +68,23 @@ def _root_logging() -> object:
     return logging.root.level, list(logging.root.handlers)
 
 
+@contextlib.contextmanager
+def _in_any_folder() -> Iterator[None]:
+    """A library that notes the working directory gets a path that leads to each process's own."""
+    stock, is_on = os.getcwd, True
+    os.getcwd = functools.wraps(stock)(lambda: "/proc/self/cwd" if is_on else stock())
+    try:
+        yield
+    finally:
+        os.getcwd, is_on = stock, False
+
+
 class ImportWatch:
     """Notes a worker's imports in the order in which they begin. It finds no module itself."""
 
-    def __init__(self, libraries: tuple[str, ...]) -> None:
+    def __init__(self, is_library: Callable[[str], bool]) -> None:
         self.is_loading = True
-        self._libraries = libraries
+        self._is_library = is_library
         self._variables = self._raw_variables().copy()
         self._seen: list[Import] = []
 
@@ -95,7 +109,7 @@ class ImportWatch:
         variables: dict[str, str] = {}
         for name, new, is_loading in seen:
             variables.update(new)
-            if _origin(name).startswith(self._libraries):
+            if self._is_library(name):
                 libraries.append((name, variables, is_loading))
                 variables = {}
         return libraries
@@ -124,15 +138,22 @@ def _threads() -> set[tuple[str, str]]:
 class Preloader:
     """Lives in the fork server."""
 
-    def __init__(self, app_folder: Path, generators: Generators, *, is_on: bool) -> None:
+    def __init__(self, project: Project, generators: Generators, *, is_on: bool) -> None:
         self._generators = generators
-        self._app_folder = app_folder
+        self._app_folder, self._named = project.folder, project.preloaded
         self._is_on = is_on
         self._libraries = _library_folders()
 
+    def _is_library(self, name: str) -> bool:
+        origin = _origin(name)
+        is_fit = is_fit_to_preload(name) or is_standard(origin)
+        return origin.startswith(self._libraries) and (
+            is_fit or name.partition(".")[0] in self._named
+        )
+
     def watch(self) -> ImportWatch:
         """Call this in a worker."""
-        watch = ImportWatch(self._libraries)
+        watch = ImportWatch(self._is_library)
         if self._is_on:
             sys.meta_path.insert(0, watch)
         return watch
@@ -144,7 +165,7 @@ class Preloader:
             return f"{min(unsafe)} is not known to be safe to fork"
         files, threads, state = _open_files(), _threads(), shared_state()
         modules, root_logging = set(sys.modules), _root_logging()
-        with self._generators.watching():
+        with self._generators.watching(), _in_any_folder():
             obstacle = self._import(imports)
 
         if unsafe := _UNSAFE.intersection(sys.modules):

@@ -51,6 +51,13 @@ def wrap(cls: type, name: str, hook: Hook) -> None:
     setattr(owner, name, hooked)
 
 
+def unhooked(method: Any) -> Any:
+    """Without the hooks that `wrap` has put around it."""
+    while hasattr(method, "_umbel_hook") and method._umbel_hook is method:
+        method = method.__wrapped__
+    return method
+
+
 def wrap_family(base: Any, hooks: dict[str, Hook]) -> None:
     """Hook these methods in a class and in all its subclasses, present and future."""
 

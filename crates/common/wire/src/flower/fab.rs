@@ -95,6 +95,8 @@ struct UmbelTable {
     /// The runner reads this.
     #[serde(rename = "stateless")]
     _stateless: bool,
+    #[serde(rename = "preload")]
+    _preload: Vec<String>,
 }
 
 #[derive(Deserialize)]

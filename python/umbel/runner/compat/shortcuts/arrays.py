@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from . import npy
 from .known import are_known, in_place_of, watch
 
 NUMPY = "numpy.ndarray"
-# An object has this attribute in the place of its bytes.
-_STORED = "_umbel_stored"
 # flwr gives this key to the one array that stands for a list of no tensors.
 _NO_TENSORS = "_empty"
 
@@ -27,54 +25,62 @@ _further_fields: dict[str, Any] | None = None
 _untouched: list[Callable[[], bool]] = []
 
 
+def _as_bytes(data: Any) -> Any:
+    return bytes(data) if type(data) is memoryview else data
+
+
+def _all_as_bytes(tensors: Any) -> Any:
+    """In place, since two objects may share the list."""
+    if type(tensors) is list and memoryview in map(type, tensors):
+        tensors[:] = map(_as_bytes, tensors)
+    return tensors
+
+
 class _CopiedOnFirstUse:
-    """Python asks this only for an object that has no such attribute of its own."""
+    """The views stand in the object's `__dict__` under the attribute's own name. So code that
+    copies one object's `__dict__` over another's still replaces the data."""
 
     def __init__(self, name: str, copy: Callable[[Any], Any]) -> None:
         self._name, self._copy = name, copy
 
     def __get__(self, owner: Any, _class: object = None) -> Any:
-        fields = {} if owner is None else vars(owner)
-        if (stored := fields.get(_STORED)) is not None:
-            fields.setdefault(self._name, self._copy(stored))
-            fields.pop(_STORED, None)
-        if self._name not in fields:
+        if owner is None or self._name not in (fields := vars(owner)):
             raise AttributeError(self._name)
-        return fields[self._name]
+        if (copy := self._copy(stored := fields[self._name])) is not stored:
+            fields[self._name] = copy
+        return copy
+
+    def __set__(self, owner: Any, value: object) -> None:
+        vars(owner)[self._name] = value
+
+    def __delete__(self, owner: Any) -> None:
+        del vars(owner)[self._name]
 
     def put_on(self, cls: Any) -> None:
         def state(owner: Any) -> dict[str, Any]:
             """For `pickle` and `copy`."""
             getattr(owner, self._name, None)
-            return {name: it for name, it in vars(owner).items() if name != _STORED}
+            return dict(vars(owner))
 
         setattr(cls, self._name, self)
         cls.__getstate__ = state
 
 
-def _stored(owner: Any, name: str) -> Any:
-    fields = vars(owner)
-    stored = None if name in fields else fields.get(_STORED)
-    return getattr(owner, name) if stored is None else stored
-
-
 def data_of(array: flower.Array) -> npy.Buffer:
-    data: npy.Buffer = _stored(array, "data") if type(array) is flower.Array else array.data
+    data: npy.Buffer = vars(array)["data"] if type(array) is flower.Array else array.data
     return data
 
 
 def tensors_of(parameters: on_demand.Parameters) -> list[npy.Buffer]:
     is_exact = type(parameters) is on_demand.Parameters
-    return list(_stored(parameters, "tensors") if is_exact else parameters.tensors)
+    return list(vars(parameters)["tensors"] if is_exact else parameters.tensors)
 
 
 def make(dtype: str, shape: Any, stype: str, data: npy.Buffer) -> flower.Array:
     if _further_fields is None:
         return flower.Array(dtype, flower.Shape(shape), stype, bytes(data))
-    array = object.__new__(flower.Array)
-    fields = vars(array)
-    fields.update(_further_fields, dtype=dtype, shape=flower.Shape(shape), stype=stype)
-    fields["data" if type(data) is bytes else _STORED] = data
+    array, shape = object.__new__(flower.Array), flower.Shape(shape)
+    vars(array).update(_further_fields, dtype=dtype, shape=shape, stype=stype, data=data)
     return array
 
 
@@ -106,7 +112,7 @@ def _install_array() -> None:
         return make(name_of(ndarray.dtype), ndarray.shape, NUMPY, data)
 
     _further_fields = {key: it for key, it in vars(cls(np.zeros(1))).items() if key[0] == "_"}
-    _CopiedOnFirstUse("data", bytes).put_on(cls)
+    _CopiedOnFirstUse("data", _as_bytes).put_on(cls)
     cls.numpy, cls.from_numpy_ndarray = numpy, classmethod(from_numpy_ndarray)
     is_made_as_usual = watch(cls, "__init__")
     _untouched.append(watch(cls, "__init__", "numpy", "from_numpy_ndarray"))
@@ -137,14 +143,12 @@ def _install_parameters(module: Any, stock_conversion: Any) -> None:
         tensors = [data_of(array) for array in record.values()]
         if _NO_TENSORS in record or not any(isinstance(it, memoryview) for it in tensors):
             return stock_conversion(record, keep_input)
-        parameters = object.__new__(on_demand.Parameters)
         kind = next(filter(None, (array.stype for array in record.values())), "")
-        vars(parameters).update({_STORED: tensors, "tensor_type": kind})
         for key in [] if keep_input else list(record):
             del record[key]
-        return parameters
+        return on_demand.Parameters(cast(Any, tensors), kind)
 
-    _CopiedOnFirstUse("tensors", lambda each: list(map(bytes, each))).put_on(on_demand.Parameters)
+    _CopiedOnFirstUse("tensors", _all_as_bytes).put_on(on_demand.Parameters)
     _untouched.append(watch(module, "bytes_to_ndarray"))
 
 

@@ -12,6 +12,7 @@ import sys
 from typing import Any
 
 from .. import flower, on_demand
+from ..wrapping import unhooked
 from .known import are_known, in_place_of, watch
 
 _ERROR = (
@@ -28,7 +29,12 @@ def _install(grid: flower.Grid, verb: str, message_type: str) -> None:
     needed = [getattr(server, it) for it in functions] + [getattr(proxy, it) for it in methods]
     if not are_known(stock, *needed):
         return
-    tests = watch(server, *functions), watch(proxy, *methods)
+    tests = [watch(server, *functions), watch(proxy, *methods)]
+    tests.append(watch(sys.modules[proxy.__module__], "Message", "compat"))
+    tests.append(
+        watch(conversions, *(name for name, it in vars(conversions).items() if callable(it)))
+    )
+    of_grid = {name: vars(type(grid))[name] for name in ("push_messages", "send_and_receive")}
     keeping = {"keep_input": False} if verb == "fit" else {}
 
     def is_usual(clients: list[Any]) -> bool:
@@ -37,7 +43,8 @@ def _install(grid: flower.Grid, verb: str, message_type: str) -> None:
             and all(type(it) is proxy and it.grid is grid for it in clients)
             and all(vars(it).keys().isdisjoint(methods) for it in clients)
             and len({it.node_id for it in clients}) == len(clients)
-            and "send_and_receive" not in vars(grid)
+            and vars(grid).keys().isdisjoint(of_grid)
+            and all(unhooked(vars(type(grid))[name]) is it for name, it in of_grid.items())
         )
 
     def compose(instructions: Any, ttl: float | None, group_id: int) -> list[flower.Message]:

@@ -32,10 +32,10 @@ class _Term(NamedTuple):
 
 
 def _terms(buffers: Sequence[npy.Buffer], factors: Sequence[Any]) -> list[_Term] | None:
-    """`None` unless all are plain arrays of one type and shape."""
+    """`None` unless all are plain arrays of one type and shape, in this machine's byte order."""
     views = list(map(npy.view, buffers))
     forms = {None if each is None else (each.dtype, each.shape) for each in views}
-    is_uniform = len(forms) == 1 and None not in forms
+    is_uniform = len(forms) == 1 and None not in forms and views[0].dtype.isnative
     return list(map(_Term, buffers, views, factors)) if is_uniform else None
 
 

@@ -1,7 +1,8 @@
 """Reads and writes NumPy's file format, in which flwr keeps each array.
 
 Parsing or printing a header takes longer than copying a small array, so each is done once. Only
-*plain* arrays are handled here: numbers in C order.
+*plain* arrays are handled here: numbers in C order. None is once the app has replaced `np.save` or
+`np.load`.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import numpy as np
 Buffer = Union[bytes, memoryview]
 
 _START = b"\x93NUMPY\x01\x00"
+_STOCK = np.save, np.load
 _KINDS = "biufc"
 # An app whose shapes keep changing gains nothing, and must not fill the memory.
 _MOST_HEADERS = 4096
@@ -46,7 +48,7 @@ def _header(descr: str, shape: tuple[int, ...]) -> bytes:
 
 def view(data: Buffer) -> Any:
     """The values where they are, or `None` unless they are a whole plain array."""
-    if type(data) not in (bytes, memoryview) or len(data) < 10:
+    if type(data) not in (bytes, memoryview) or len(data) < 10 or (np.save, np.load) != _STOCK:
         return None
     start = 10 + data[8] + 256 * data[9]
     form = _parsed(bytes(data[:start]))
@@ -75,6 +77,8 @@ def dump(values: Any) -> bytes | None:
     if type(values) is not np.ndarray or not (values.flags.c_contiguous and values.size):
         return None
     if values.dtype.kind not in _KINDS or values.dtype.metadata is not None:
+        return None
+    if (np.save, np.load) != _STOCK:
         return None
     return b"".join((_header(values.dtype.str, values.shape), values.data))
 
