@@ -95,7 +95,7 @@ def test_a_straggler_does_not_prevent_checkpoints(sandbox, state):
     before = """
         wait = grid.send_and_receive
         def wait_for_one(messages, timeout):
-            messages = sorted(messages, key=lambda it: grid.names[it.metadata.dst_node_id])
+            messages = sorted(messages, key=lambda it: grid.roster.name_of(it.metadata.dst_node_id))
             is_late = len(messages) > 1 and config["server-round"] > 1
             return wait(messages[:1]) + wait(messages[1:], timeout=0 if is_late else None)
         grid.send_and_receive = wait_for_one

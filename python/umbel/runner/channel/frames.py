@@ -7,9 +7,13 @@ import json
 import os
 import socket
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
-from ..compat.shortcuts.npy import Buffer
 from .fields import Received, Span
+
+# A process whose NumPy is broken must still be able to say so.
+if TYPE_CHECKING:
+    from ..compat.shortcuts.npy import Buffer
 
 LIBC = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
