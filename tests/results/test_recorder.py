@@ -202,3 +202,21 @@ def test_points_that_are_keyed_by_the_clock_are_numbered_in_their_order():
     ]
     series["loss"].append((2.5, 6))
     assert list(numbering.news(series)) == [(3, {"loss": 6, "clock": 2.5})]
+
+
+def test_text_under_a_key_that_was_a_number_is_warned_of_and_a_label_is_not(probe):
+    probe.append(round=1, split="test", accuracy=0.1)
+    probe.append(round=2, split="test", accuracy="91.5%")
+    assert probe.warnings().startswith("server.accuracy of round 2 was left out")
+
+
+def test_what_an_app_reuses_for_several_rounds_does_not_replace_their_figures(probe):
+    record, values = {}, [0]
+    with probe.training():
+        for number in (1, 2):
+            record["a"] = values[0] = number
+            probe.record("server", number, record)
+            probe.record("train", number, {"b": values, "c": 0})
+        probe.correct_all("server", {1: [record], 2: [record]})
+        probe.correct_all("train", {it: [{"b": values, "c": 5}] for it in (1, 2)})
+    assert [probe.last()[1, key] for key in "abc"] == [1, [1], 5]

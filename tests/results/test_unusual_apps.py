@@ -70,6 +70,29 @@ def test_exit_0_is_an_early_stop_with_figures_and_a_model(sandbox, flags):
         assert model["0"].tolist() == [3]
 
 
+def test_lines_that_are_buffered_or_written_at_exit_are_figures(sandbox):
+    server = """
+import atexit, threading
+
+def log(**line):
+    print(json.dumps({"round": 500, **line}), file=FILE)
+
+@server.main()
+def main(grid, context):
+    global FILE
+    FILE = open(Path(os.environ["UMBEL_RUN_DIR"], "metrics.jsonl"), "a")
+    for number in range(1, 501):
+        log(round=number, last=number)
+    atexit.register(log, handler=1)
+    threading.Thread(target=lambda: (threading.main_thread().join(), log(thread=2))).start()
+"""
+    study = Study(sandbox, f"import json\n{server}")
+    (row,) = study.run().expect(0).json()
+    assert (row["metrics"]["server.last"], row["metrics"]["server.handler"]) == (500, 1)
+    (row,) = study.campaign("results", "--format=json").expect(0).json()
+    assert row["metrics"]["server.thread"] == 2
+
+
 def test_another_status_fails_and_both_pull_and_a_new_policy_say_so(sandbox):
     saving = 'Path(os.environ["UMBEL_RUN_DIR"], "final_model.pt").write_text("untrained")'
     study = Study(sandbox, f"{stopping(3)}\n{saving}")

@@ -5,18 +5,16 @@ The real exit would also take apart every preloaded library, which takes longer 
 
 import atexit
 import gc
-import io
 import os
 import shutil
 import signal
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..channel.frames import LIBC
+from ..app import open_files
 
 _DESCRIPTORS = "/proc/self/fd"
 # A campaign puts a hook around `os.stat`.
@@ -53,28 +51,6 @@ def die_of_sigterm() -> None:
     signal.raise_signal(signal.SIGTERM)
 
 
-def _open_files() -> list[Any]:
-    """This sees only the objects that are newer than the fork."""
-    kinds = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
-    return [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
-
-
-def _flush(files: Iterable[Any]) -> bool:
-    """Return whether all were open."""
-    are_open = True
-    for file in files:
-        try:
-            file.flush()
-        except (AttributeError, OSError, RuntimeError, ValueError):
-            are_open = False
-    return are_open
-
-
-def flush_files() -> None:
-    _flush(_open_files())
-    LIBC.fflush(None)
-
-
 class KeptFiles:
     """The files that an app keeps open between messages.
 
@@ -90,8 +66,9 @@ class KeptFiles:
         """So many of the process's descriptors are the runner's, and come and go."""
         # From Linux 6.2 the folder's size is the number of its entries, and far quicker to get.
         count = _stat(_DESCRIPTORS).st_size or len(os.listdir(_DESCRIPTORS))  # noqa: PTH208
-        if not _flush(file() for file in self._files) or count - own_descriptors != self._count:
-            self._files = [weakref.ref(file) for file in _open_files() if _flush([file])]
+        are_open = open_files.flush(file() for file in self._files)
+        if not are_open or count - own_descriptors != self._count:
+            self._files = [weakref.ref(it) for it in open_files.find() if open_files.flush([it])]
             self._count = count - own_descriptors
 
 
@@ -106,4 +83,4 @@ def wind_down(app_folder: Path) -> None:
             for name in [name for name in reversed(names) if not name.startswith("__")]:
                 names[name] = None
     gc.collect()
-    flush_files()
+    open_files.flush_all()

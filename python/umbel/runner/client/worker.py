@@ -12,7 +12,7 @@ import sys
 import traceback
 from collections.abc import Mapping
 
-from ..app import tree
+from ..app import open_files, tree
 from ..app.project import Project
 from ..app.sources import RUNNER
 from ..channel import fields, records, regions
@@ -98,7 +98,7 @@ class Worker:
             self._serve()
         except exiting.Terminated:
             try:
-                exiting.flush_files()
+                open_files.flush_all()
                 exiting.wind_down(self._project.folder)
             finally:
                 self._tries.note_life()
@@ -145,7 +145,7 @@ class Worker:
 
         # The ServerApp may read the app's files, or take a checkpoint, as soon as it has the reply.
         if not self._is_warm:
-            exiting.flush_files()
+            open_files.flush_all()
         elif self._app and self._simulating and task["partition"] is not None:
             self._findings = self._simulating.end(
                 task["partition"], message.metadata.message_type, self._outbox.descriptors

@@ -6,7 +6,7 @@ import contextlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, Union
 
 # A number travels as its `repr`, which is exact and can be NaN.
@@ -56,7 +56,9 @@ def _number(value: Any) -> str | None:
     return None
 
 
-def _leaves(name: str, value: object, depth: int) -> Iterator[tuple[str, Figure | None]]:
+def _leaves(
+    name: str, value: object, numeric: Container[str], depth: int
+) -> Iterator[tuple[str, Figure | None]]:
     """`None` stands for a value that cannot be read. Labels and empty values yield nothing."""
     value = _plain(value)
     if isinstance(value, (list, tuple)):
@@ -67,20 +69,23 @@ def _leaves(name: str, value: object, depth: int) -> Iterator[tuple[str, Figure 
         value = dict(enumerate(value))
     if isinstance(value, Mapping) and depth < _DEEPEST:
         for key, inner in value.items():
-            yield from _leaves(f"{name}.{key}", inner, depth + 1)
+            yield from _leaves(f"{name}.{key}", inner, numeric, depth + 1)
     elif isinstance(value, str):
-        if _PRINTED_ARRAY.match(value):
+        if name in numeric or _PRINTED_ARRAY.match(value):
             yield name, None
     elif value is not None and not isinstance(value, bytes):
         yield name, _number(value)
 
 
-def read(metrics: Mapping[Any, Any]) -> tuple[Figures, list[str]]:
-    """Return the figures, and the names of the values that cannot be read or named."""
+def read(metrics: Mapping[Any, Any], numeric: Container[str]) -> tuple[Figures, list[str]]:
+    """Return the figures, and the names of the values that cannot be read or named.
+
+    Text under one of the `numeric` names is no label, since that name has had a number before.
+    """
     figures: Figures = {}
     lost = []
     for key, value in metrics.items():
-        for name, figure in _leaves(str(key), value, 0):
+        for name, figure in _leaves(str(key), value, numeric, 0):
             encoded = name.encode(errors="replace")
             if figure is None or len(encoded) > LONGEST_KEY or encoded.decode() in figures:
                 lost.append(encoded.decode()[:LONGEST_KEY])

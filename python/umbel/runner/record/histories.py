@@ -63,8 +63,7 @@ def _record_all(recorder: Recorder, history: on_demand.History) -> None:
         for column, points in series.items():
             for number, value in points:
                 rounds.setdefault(int(number), []).append({column: value})
-        for number, all_metrics in sorted(rounds.items()):
-            recorder.correct(source, number, *all_metrics)
+        recorder.correct_all(source, dict(sorted(rounds.items())))
 
 
 def install(recorder: Recorder) -> None:

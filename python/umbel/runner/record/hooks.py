@@ -4,19 +4,22 @@ From flwr 1.30 a ServerApp tries only once to tell the server how it ended, and 
 status 0 on a signal. So the runner notes whether the app's main function returned.
 """
 
+import atexit
 import os
 import time
 from pathlib import Path
 from typing import Any
 
-from ..app import platforms
+from ..app import open_files, platforms
 from ..channel.reports import Reports, record_signals, was_signalled
 from ..compat import on_demand, simulations
 from ..compat.wrapping import Method, wrap
 from ..files import usage
 from . import histories, model, replies, strategies, waiting
+from .exit_handlers import ExitHandlers
 from .recorder import LOST, Recorder
 
+_OWN_FILE = "metrics.jsonl"
 _EARLY = "the ServerApp may have started before all its simulated nodes"
 
 
@@ -31,14 +34,24 @@ def _watch_server_app(
     from ..compat.on_demand import ServerApp
 
     reports, pid, started = recorder.reports, os.getpid(), time.time()
-    is_running = False
+    own_file = outputs / _OWN_FILE
+    is_running = has_returned = False
+    exit_handlers = ExitHandlers()
+
+    # This runs after the app's threads have ended, and after the handlers that it has left.
+    @atexit.register
+    def read_last_lines() -> None:
+        if has_returned and own_file.exists():
+            open_files.flush_all()
+            recorder.read_own_file(to_the_end=True)
+
     wait_for_nodes = None
     if is_simulation:
         with reports.guard(_EARLY):
             wait_for_nodes = simulations.watch_registration()
 
     def call(method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal is_running
+        nonlocal is_running, has_returned
         # One ServerApp may call others.
         if is_running:
             return method(*args, **kwargs)
@@ -55,13 +68,17 @@ def _watch_server_app(
                 wait_for_nodes()
         try:
             answer = method(*args, **kwargs)
+            has_returned = os.getpid() == pid
         except SystemExit as ending:
             # An app's `sys.exit(0)` is an early stop. flwr's signal handlers exit in the same way.
             if ending.code not in (None, 0) or os.getpid() != pid or was_signalled(folder):
                 raise
-            answer = None
+            answer, has_returned = None, True
         finally:
-            used.note_packages()
+            if has_returned and own_file.exists():
+                exit_handlers.run()
+                open_files.flush_all()
+            used.finish()
             recorder.finish()
         if (arrays := recorder.latest.model) and model.is_numpy(arrays):
             with reports.guard("the final model was not kept"):
@@ -76,7 +93,7 @@ def install(folder: Path, *, is_simulation: bool) -> Recorder:
     """`folder` takes the files that the server reads."""
     outputs = Path(os.environ["UMBEL_RUN_DIR"])
     record_signals(folder)
-    recorder = Recorder(Reports(folder), outputs / "metrics.jsonl")
+    recorder = Recorder(Reports(folder), outputs / _OWN_FILE)
     _tell_platform(recorder.reports)
     used = usage.OfServerApp(folder / "scope", recorder.reports)
     _watch_server_app(recorder, used, folder, outputs, is_simulation=is_simulation)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,6 +34,7 @@ _NO_MESSAGES = (
 )
 # So much of what has been read of the app's file is compared, to notice a rewrite.
 _TAIL_BYTES = 4096
+_UNCHANGING = (int, float, str)
 
 
 @dataclass
@@ -76,6 +78,7 @@ class Recorder:
         self.latest = Training(0)
         self._lock = threading.RLock()
         self._calls: dict[int, Call] = {}
+        self._numeric_keys: dict[Source, set[str]] = {}
         self._messages = 0
         self._messages_at_last_figure = 0
         self._own_file = own_file
@@ -171,6 +174,17 @@ class Recorder:
                     self.begin(is_noticed_late=True)
                 self._add(source, int(number), self._read(source, number, metrics))
 
+    def correct_all(self, source: Source, rounds: dict[Any, list[Any]]) -> None:
+        """An object that the app has reused for several rounds has only the last one's values."""
+        records = [metrics for own in rounds.values() for metrics in own if metrics is not None]
+        values = [value for metrics in records for value in metrics.values()]
+        counts = Counter(id(it) for it in records + values if not isinstance(it, _UNCHANGING))
+        for number, own in rounds.items():
+            if (source, number) in self.current.told:
+                kept = (it.items() for it in own if it is not None and counts[id(it)] < 2)
+                own = [{key: it for key, it in items if counts[id(it)] < 2} for items in kept]
+            self.correct(source, number, *own)
+
     def correct(self, source: Source, number: Any, *all_metrics: object) -> None:
         """Record what a training returns for a round, which is what the app goes on with."""
         with self._lock, self.reports.guard(LOST):
@@ -193,7 +207,8 @@ class Recorder:
         return self.current if self.current.number else self.begin(is_noticed_late=True)
 
     def _read(self, source: Source, number: object, metrics: Any) -> Figures:
-        figures, lost = found.read(metrics)
+        figures, lost = found.read(metrics, numeric := self._numeric_keys.setdefault(source, set()))
+        numeric.update(figures)
         if lost:
             self.caveat(
                 "unreadable",

@@ -69,8 +69,8 @@ def install(recorder: Recorder) -> None:
                     if call.count > 1 and result is not getattr(inside, "result", None):
                         recorder.begin()
                     for source, name in _RESULTS.items():
-                        for number, metrics in getattr(result, name).items():
-                            recorder.correct(source, number, metrics)
+                        rounds = getattr(result, name).items()
+                        recorder.correct_all(source, {number: [it] for number, it in rounds})
                     call.training.model = arrays_of(result.arrays) or call.training.model
         inside.result = None if call else result
         return result
