@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import sqlite3
+import subprocess
 from textwrap import dedent, indent
 
 import pytest
@@ -332,6 +333,118 @@ def test_state_that_runs_hand_on_in_real_files_fails_a_run_and_a_cache_does_not(
     assert lab.pooled()[0] == [1]
 
 
+def test_state_is_noticed_however_it_is_read_and_what_is_only_opened_is_no_state(sandbox):
+    server = """
+        import contextlib, ctypes, shutil, sqlite3
+        mark = str(config["seed"])
+        Path(shutil.copy("data/copied", "work")).read_text()
+        Path("data/copied").write_text(mark)
+        with open("data/appended", "a") as file:
+            file.write(mark)
+        Path("data/appended").read_text()
+        for name in ("both", "_log"):
+            with open(f"data/{name}", "a+") as file:
+                file.write(mark)
+                file.seek(0)
+                name == "both" and file.read()
+        with contextlib.closing(sqlite3.connect("data/db")) as database, database:
+            database.execute("INSERT INTO t VALUES (1, 0)")
+        # No sample covers this byte.
+        table = bytearray(Path("data/table").read_bytes())
+        table[20_000] += 1
+        Path("data/table").write_bytes(table)
+        Path("data/_same").write_bytes(Path("data/_same").read_bytes())
+        # HDF5 does this to a file that is opened with mode "a".
+        os.pwrite(ctypes.CDLL(None).open(b"data/_h5", os.O_RDWR), b"1", 0)
+    """
+    client = """
+        for number in range(210):
+            Path(f"data/set/{number}").read_text()
+        Path("data/late").write_text(Path("data/late").read_text() + "1")
+    """
+    lab = Project(sandbox, server, client)
+    for name in (*(f"set/{it}" for it in range(210)), "copied", "appended", "both", "_log", "late"):
+        lab.put(f"data/{name}", "0")
+    for name, size in {"table": 2 << 20, "_same": 2 << 20, "_h5": 1}.items():
+        lab.put(f"data/{name}", "1" * size)
+    put_database(lab.path / "data/db", 0)
+    lab.begin("1,2").expect(Exit.FAILED)
+    first, second = lab.results()
+    assert (first["details"], first["fingerprint"]) == ("", second["fingerprint"])
+    # The files that are no state would come first.
+    names = "data/appended, data/both, data/copied, data/db, data/late, and 1 more"
+    assert f"it read {names} as another run left it" in second["details"]
+
+
+def test_a_run_that_reads_what_another_wrote_and_makes_a_file_like_it_says_so(sandbox):
+    server = """
+        for old in Path("data").glob("model*"):
+            old.read_text()
+        Path(f"data/model{config['seed']}").write_text("1")
+    """
+    lab = Project(sandbox, server)
+    lab.put("data/other", "")
+    lab.begin("1,2").expect(0)
+    first, second = (row["details"] for row in lab.results())
+    assert first == ""
+    assert "it read data/model1, which another run wrote, and made data/model2" in second
+
+
+@pytest.mark.parametrize("has_ended", [False, True], ids=["going on", "ended"])
+def test_a_run_fails_if_one_beside_it_wrote_over_a_file_that_it_reads_back(sandbox, has_ended):
+    server = """
+        desk, seed = Path(config["desk"]), config["seed"]
+        while seed == 2 and not (desk / "reached-1").exists():
+            time.sleep(0.05)
+        Path("data/part").write_text(str(seed))
+        Path("data/same").write_text("1")
+    """
+    client = "return Path('data/part').read_text() + Path('data/same').read_text()"
+    lab = Project(sandbox, server, client, "[policy]\nconcurrency = 2")
+    lab.put("data/part", "")
+    for seed in (1,) if has_ended else (1, 2):
+        lab.hold(seed)
+    driver = lab.begin("1,2")
+    driver.wait_for(lambda: lab.reached(2), "the second run's write")
+    apps = lab.path / ".umbel/campaigns/mia/apps"
+    driver.wait_for(lambda: len([*apps.glob("*/written")]) == 2 - has_ended, "its end")
+    lab.let_go(1)
+    driver.wait_for(lambda: len([*apps.glob("*/written")]) < 2, "the first run's end")
+    (lab.desk / "hold-2").unlink(missing_ok=True)
+    driver.expect(Exit.FAILED)
+    first, second = lab.results()
+    assert (first["status"], second["status"], second["details"]) == ("failed", "completed", "")
+    assert "it read data/part as another run left it" in first["details"]
+
+
+def test_data_and_a_compiled_library_that_are_replaced_before_a_run_reads_them_part_it(sandbox):
+    server = """
+        import ctypes
+        Path(config["desk"], f"began-{config['seed']}").touch()
+        while config["seed"] == 2 and not os.path.exists(Path(config["desk"], "replaced")):
+            time.sleep(0.05)
+        ctypes.CDLL("./own.so")
+        return open("data/large").read(1), open("data/mapped", "r+").read()
+    """
+    lab = Project(sandbox, server)
+
+    def put_all(mark):
+        lab.put("data/large", mark * (2 << 20))
+        lab.put("data/mapped", mark)
+        command = ["cc", "-shared", "-xc", "-", "-o", lab.path / "own.so"]
+        subprocess.run(command, input=f"int x = {mark};", text=True, check=True)
+
+    put_all("1")
+    driver = lab.begin("1,2")
+    driver.wait_for((lab.desk / "began-2").exists, "the second run")
+    put_all("2")
+    (lab.desk / "replaced").touch()
+    driver.expect(0)
+    counts, warning = lab.pooled()
+    assert counts == [1, 1]
+    assert "They differ in data/large, data/mapped, own.so;" in warning
+
+
 @pytest.mark.parametrize("policy", ['shared = ["data", "data/index"]', "chdir = false"])
 def test_a_file_that_runs_are_meant_to_hand_on_is_named_beside_the_table(sandbox, policy):
     server = 'Path("data/index").write_text(Path("data/index").read_text() + "1")'
@@ -547,7 +660,7 @@ def test_a_run_that_reads_more_files_than_are_hashed_says_so(sandbox):
     shutil.copytree(lab.path / "data", lab.path / "images")
     lab.begin("1", "note=data,images").expect(0)
     shared, other = (row["details"] for row in lab.results())
-    assert shared == ""
+    assert "more shared files than Umbel compares" in shared
     assert "it read more files than its fingerprint covers" in other
 
 

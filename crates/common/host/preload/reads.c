@@ -15,7 +15,7 @@ static pid_t watched;
 static char notes[MOST_BYTES];
 // An app may read the same files in each epoch. This has their hashes, and forgets some.
 static unsigned long remembered[MOST_REMEMBERED];
-static bool is_locked, has_lost_notes;
+static bool is_locked, has_lost_notes, watches_appended;
 static __thread bool holds_lock;
 // The hash of the path that Python is about to open.
 static __thread unsigned long announced;
@@ -39,6 +39,8 @@ static void unlock(void) {
 }
 
 EXPORT void umbel_watch_reads(void) { watched = getpid(); }
+
+EXPORT void umbel_watch_appended(void) { watches_appended = true; }
 
 EXPORT void umbel_announce(const char *path) { announced = hash_of(path); }
 
@@ -82,5 +84,25 @@ void note_read(int at, const char *given, const char *path, bool is_read) {
         }
         unlock();
     }
+    errno = error;
+}
+
+// Apps open logs and locks with `a+` and never read them, so such a file is noted at its read.
+static ssize_t note_appended(int file, ssize_t bytes) {
+    if (!watches_appended || bytes <= 0 || !(syscall(SYS_fcntl, file, F_GETFL) & O_APPEND)) return bytes;
+    char link[32], path[PATH_MAX];
+    sprintf(link, "/proc/self/fd/%d", file);
+    if (read_link(AT_FDCWD, link, path)) note_read(AT_FDCWD, link, path, true);
+    return bytes;
+}
+
+EXPORT ssize_t read(int file, void *buffer, size_t room) {
+    return note_appended(file, NEXT(read)(file, buffer, room));
+}
+
+// `dlsym` must not be called for the first time in a signal handler.
+__attribute__((constructor)) static void find_read(void) {
+    int error = errno;
+    (void)!read(-1, &error, 0);
     errno = error;
 }

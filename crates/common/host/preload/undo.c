@@ -120,6 +120,16 @@ static void keep_in(int folder, const char *path, enum use use, enum watch watch
     syscall(SYS_unlinkat, folder, draft, 0);
 }
 
+// The mark says that nothing of the earlier content is left, and its time says since when.
+static void mark_replaced(int folder, const char *path) {
+    char name[64];
+    name_record(path, name);
+    int file = raw_open(folder, strcat(name, ".replaced"), O_WRONLY | O_CREAT, 0600);
+    if (file < 0) return;
+    syscall(SYS_utimensat, file, NULL, NULL, 0);
+    syscall(SYS_close, file);
+}
+
 bool is_watched_link(const char *path) {
     char records[PATH_MAX], inside[strlen(path) + 2];
     strcat(strcpy(inside, path), "/");
@@ -144,6 +154,8 @@ bool keep_earlier(const char *path, enum use use, bool is_behind_link) {
         }
         if (folder < 0) continue;
         keep_in(folder, path, use, *order);
+        bool replaces = use == OVERWRITE || use == REMOVE || use == MOVE;
+        if (replaces && *order == SMALL_FILES) mark_replaced(folder, path);
         syscall(SYS_close, folder);
     }
     return is_covered;

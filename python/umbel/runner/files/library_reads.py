@@ -40,6 +40,10 @@ class LibraryReads:
         with contextlib.suppress(TypeError, ValueError):
             self._library.umbel_announce(os.fsencode(file))
 
+    def watch_appended(self) -> None:
+        """From now on, a read from a file that is open for appending is noted too."""
+        self._library.umbel_watch_appended()
+
     def are_due(self) -> bool:
         return self._bytes.value > 0
 

@@ -18,6 +18,8 @@ class Origin(NamedTuple):
     # It has changed since the run began, in a place where the run itself can write.
     is_recent: bool
     is_packed: bool
+    # For a real file, the use that a read of it is. A large one has nothing else.
+    finding: object = None
 
 
 class Origins:

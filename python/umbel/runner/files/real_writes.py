@@ -9,14 +9,17 @@ import contextlib
 import hashlib
 import itertools
 import os
+import shutil
 import stat
 from collections.abc import Callable
 from pathlib import Path
 
 from . import undo
-from .scope import Located, Scope, is_installed
+from .scope import Located, Place, Scope, is_installed
 
 _FOLDER = "written"
+# It has a folder for each run that has ended, with its records of files that both have written.
+_BESIDE = "written-beside"
 _MOST_TOLD = 1000
 # Of the new files, and again of the old ones. Each is looked at after every message.
 _MOST_FOLLOWED = 200
@@ -24,17 +27,22 @@ SMALL_BYTES = 1 << 20
 _SAMPLES, _SAMPLE_BYTES = 16, 1 << 14
 
 
-def sample_of(path: str) -> str:
+def sample_of(path: str, offset: int = 0) -> str:
     """A file's hash. That of a large one covers only its size and pieces from all over it."""
     with Path(path).open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
+        size = os.fstat(file.fileno()).st_size - file.seek(offset)
         if size <= SMALL_BYTES:
             return hashlib.sha256(file.read()).hexdigest()
         digest = hashlib.sha256(str(size).encode())
         for number in range(_SAMPLES):
-            file.seek((size - _SAMPLE_BYTES) * number // (_SAMPLES - 1))
+            file.seek(offset + (size - _SAMPLE_BYTES) * number // (_SAMPLES - 1))
             digest.update(file.read(_SAMPLE_BYTES))
         return digest.hexdigest()
+
+
+def _written_at(record: undo.Record) -> int:
+    """When the run last began to write the file anew, or else when it first opened it to write."""
+    return (record.mark() if record.mark().exists() else record.file).stat().st_mtime_ns
 
 
 class RealWrites:
@@ -65,13 +73,68 @@ class RealWrites:
                 return
         self._followed[path] = found.name, None
 
+    def record_of(self, found: Located) -> undo.Record | None:
+        """There is one if any process of this run has opened the real file to write it."""
+        file = self._folder / undo.record_name(os.path.realpath(found.real))
+        return undo.read(file) if found.place is not Place.MIRRORED and file.exists() else None
+
     def is_changed_by_run(self, found: Located) -> bool:
         """Whether any process of this run has written it. The server is told so."""
-        file = self._folder / undo.record_name(real := os.path.realpath(found.real))
-        if not file.exists() or (record := undo.read(file)).is_current():
+        if not (record := self.record_of(found)) or record.is_current():
             return False
-        self.follow(found, real, is_new=record.kind == undo.ABSENT)
+        self.follow(found, str(record.path), is_new=record.kind == undo.ABSENT)
         return True
+
+    def _of_other_runs(self, name: str) -> list[undo.Record]:
+        going_on = self._folder.parents[1].glob(f"*/{_FOLDER}/{name}")
+        records = []
+        for file in (*going_on, *self._folder.with_name(_BESIDE).glob(f"*/{name}")):
+            # That run may end at any time.
+            with contextlib.suppress(FileNotFoundError):
+                records += [undo.read(file)] * (file.parent != self._folder)
+        return records
+
+    def is_changed_by_other_run(self, found: Located) -> bool:
+        records = self._of_other_runs(undo.record_name(os.path.realpath(found.real)))
+        return not all(it.is_current() for it in records)
+
+    def is_overwritten(self, own: undo.Record) -> bool:
+        """Whether another run has put something else in the file since this one wrote it."""
+        own_ns = _written_at(own)
+        if own.path.stat().st_mtime_ns < own_ns:
+            return False
+        for other in self._of_other_runs(own.file.name):
+            with contextlib.suppress(FileNotFoundError):
+                # If its record is of what this run wrote, that shows whether anything is lost.
+                can_tell = other.modified_ns >= own_ns or own.is_current()
+                if _written_at(other) >= own_ns and not (can_tell and other.is_current()):
+                    return True
+        return False
+
+    def finish(self) -> None:
+        """Call this once for a run, whose records are removed when it has ended."""
+        others = [it for it in self._folder.parents[1].glob(f"*/{_FOLDER}") if it != self._folder]
+        for file in undo.files_in(self._folder):
+            with contextlib.suppress(OSError):
+                self._tell_whole(undo.read(file))
+            for other in others:
+                with contextlib.suppress(OSError):
+                    self._hand_over(undo.read(file), other)
+
+    def _tell_whole(self, record: undo.Record) -> None:
+        """Samples would miss a change to one row of a table."""
+        is_large = record.path.is_file() and record.path.stat().st_size > SMALL_BYTES
+        is_due = is_large and not (undo.is_of_tracker(record.path) or record.is_current())
+        if is_due and (found := self._locate(record.path)):
+            self._add({"left-whole": [found.name, undo.hash_of(record.path)]})
+
+    def _hand_over(self, record: undo.Record, other: Path) -> None:
+        if (other / record.file.name).exists():
+            folder = other.with_name(_BESIDE) / self._folder.parent.name
+            for each in (folder.parent, folder):
+                each.mkdir(exist_ok=True)
+            for file in filter(Path.exists, (record.mark(), record.file)):
+                Path(shutil.copy2(file, folder / "draft")).replace(folder / file.name)
 
     def is_changed_by_runs(self, found: Located) -> bool:
         return not all(it.is_current() for it in self._records_of(found))

@@ -67,6 +67,10 @@ class Record(NamedTuple):
         (content := self.file.open("rb")).seek(self.offset)
         return content
 
+    def mark(self) -> Path:
+        """Under `Watch.SMALL_FILES`, it is touched whenever the path loses all of its content."""
+        return self.file.with_suffix(".replaced")
+
     def target(self) -> str:
         with self.open_content() as content:
             return os.fsdecode(content.read())
@@ -172,7 +176,7 @@ def read(file: Path) -> Record:
 
 def files_in(records: Path) -> list[Path]:
     with contextlib.suppress(FileNotFoundError):
-        return [each for each in records.iterdir() if each.suffix != ".draft"]
+        return [each for each in records.iterdir() if not each.suffix]
     return []
 
 

@@ -3,7 +3,7 @@
 Each *use* is a line of JSON. `crates/server/run-state/src/campaign/usage.rs` has their schema.
 """
 
-# ruff: noqa: PTH100, PTH113, PTH116, PTH120, PTH123
+# ruff: noqa: PTH100, PTH112, PTH113, PTH116, PTH120, PTH123
 from __future__ import annotations
 
 import contextlib
@@ -27,7 +27,8 @@ from ..app.sources import RUNNER, file_of, is_standard
 from ..channel.reports import Reports
 from .library_reads import LibraryReads, Read
 from .origins import Origin, Origins
-from .real_writes import SMALL_BYTES, RealWrites, sample_of
+from .real_reads import RealReads
+from .real_writes import SMALL_BYTES, RealWrites
 from .scope import Located, Place, Scope, is_installed
 from .sightings import Sightings, watch_looks
 from .stored_modules import StoredModules
@@ -37,6 +38,7 @@ _LISTINGS, _PROGRAMS = {"os.listdir", "os.scandir"}, {"os.system", "subprocess.P
 _EVENTS = frozenset(
     [
         "open",
+        "ctypes.dlopen",
         "import",
         "os.remove",
         "os.rename",
@@ -46,7 +48,7 @@ _EVENTS = frozenset(
         *_PROGRAMS,
     ]
 )
-_MOST_FOUND = 200
+_REAL_PLACES = (Place.REAL, Place.SHARED)
 _COPYFILE = shutil.copyfile.__code__
 # The server takes a use that it does not know for code that could not be watched.
 _UNSEEN = '"unseen"'
@@ -107,7 +109,7 @@ def _is_runners_own(frame: types.FrameType | None) -> bool:
 
 
 def _is_trackers(found: Located) -> bool:
-    return found.place in (Place.REAL, Place.SHARED) and is_of_tracker(found.name)
+    return found.place in _REAL_PLACES and is_of_tracker(found.name)
 
 
 class Usage:
@@ -127,8 +129,9 @@ class Usage:
         self._stamps: dict[str, tuple[int, int, int]] = {}
         self._budget, self._shared_budget = _Budget(1000, 32 << 20), _Budget(100, 4 << 20)
         self._module_count = 0
-        # The real files whose first read has been dealt with.
-        self._found: set[str] = set()
+        self._real_reads = RealReads(scope, self._real_writes, self._add)
+        # The real files that were opened with `a+`, by their paths without links.
+        self._appended: dict[str, str] = {}
         for path, digest in _early_modules().items():
             if found := scope.locate(path):
                 self._add({"read": {"name": found.name, "hash": digest}})
@@ -213,6 +216,11 @@ class Usage:
             if args[1]:
                 self._load(args[0], os.fsdecode(args[1]))
             return
+        if event == "ctypes.dlopen":
+            # A bare name is searched for among the system's libraries.
+            if not (args[0] and "/" in os.fsdecode(args[0])):
+                return
+            event, args = "open", (args[0], None, os.O_RDONLY)
         caller = sys._getframe(3)
         if event in _LISTINGS:
             self._sightings.note_listing(args[0], caller)
@@ -247,6 +255,10 @@ class Usage:
             self._note_origin(args[0], path)
         # An app that saves a snapshot of its folder does not depend on all that is in it.
         is_read = flags & os.O_ACCMODE != os.O_WRONLY and not (flags & os.O_TRUNC or is_copying)
+        # Apps open logs and locks with `a+` and never read them, so the library tells of a read.
+        if is_read and flags & os.O_APPEND and args[1] and found and found.place in _REAL_PLACES:
+            is_read, self._appended[os.path.realpath(path)] = False, path
+            self._library_reads.watch_appended()
         if is_read:
             self._read_origin(path)
         if found and not _is_trackers(found):
@@ -255,7 +267,8 @@ class Usage:
                     self._sightings.note(path)
                 self._find(found, path)
                 self._read(found, path)
-            if flags & os.O_ACCMODE != os.O_RDONLY:
+            # `tempfile` announces the folder in which it makes a file.
+            if flags & os.O_ACCMODE != os.O_RDONLY and not os.path.isdir(path):
                 self._write(found, path)
 
     def _note_origin(self, source: Any, target: Any) -> None:
@@ -264,15 +277,18 @@ class Usage:
         if is_installed(source) or not os.access(source, os.R_OK):
             return
         found, origin = self._scope.locate(source), self._origins.get(source)
-        if not origin and found and (meta := self._unread(found, source)):
-            origin = self._origin(found, source, meta)
+        if not origin and found:
+            if meta := self._unread(found, source):
+                origin = self._origin(found, source, meta)
+            if self._is_compared(found, source):
+                origin = origin or Origin(found.name, "", 0, False, False, False)
+                origin = origin._replace(finding=self._real_reads.describe(found, source))
         if origin:
             try:
                 self._origins.put(target, origin)
             except OSError:
                 # No process would know what a read of the copy means, so the file counts now.
-                if self._admit(origin):
-                    self._count(origin)
+                self._use_origin(origin)
 
     def _note_library_reads(self) -> None:
         """These are hashed at the next chance, which may be long after they were opened."""
@@ -283,12 +299,17 @@ class Usage:
                 self._guarded(self._add, "too-many")
 
     def _note_library_read(self, read: Read) -> None:
-        path = read.path
-        if is_installed(path) or path in self._written:
+        path = self._appended.get(read.path, read.path)
+        if is_installed(path):
             return
         self._read_origin(path)
         found = self._scope.locate(path)
         if not found or _is_trackers(found) or not self._scope.covers(found):
+            return
+        # The record shows what a real file was before the run's write.
+        if path in self._written or self._real_writes.record_of(found):
+            self._find(found, path)
+            self._read(found, path)
             return
         # A library that opens a file for writing too has made the mirror copy it.
         for each in (found.real, path):
@@ -307,7 +328,13 @@ class Usage:
         return is_recent and not self._real_writes.is_changed_by_runs(found)
 
     def _read_origin(self, path: str) -> None:
-        if (origin := self._origins.take(path)) and self._admit(origin):
+        if origin := self._origins.take(path):
+            self._use_origin(origin)
+
+    def _use_origin(self, origin: Origin) -> None:
+        if origin.finding:
+            self._add(origin.finding)
+        if origin.digest and self._admit(origin):
             self._count(origin)
 
     def _unread(self, found: Located, path: str) -> os.stat_result | None:
@@ -322,7 +349,7 @@ class Usage:
 
     def _origin(self, found: Located, path: str | None, meta: os.stat_result) -> Origin:
         """It is hashed only with a `path`."""
-        is_packed, is_real = self._scope.is_packed(found), found.place in (Place.REAL, Place.SHARED)
+        is_packed, is_real = self._scope.is_packed(found), found.place in _REAL_PLACES
         is_recent = is_real and meta.st_mtime_ns > self._scope.began
         is_recent = is_recent and not self._real_writes.is_only_touched(found)
         is_shared = found.place is Place.SHARED and not is_packed
@@ -337,30 +364,21 @@ class Usage:
             self._add("too-many")
         return fits
 
-    def _find(self, found: Located, path: str) -> None:
-        """Tell what a real or a large file holds, unless that is the run's own work."""
-        if path in self._written or not self._scope.covers(found) or not os.path.isfile(path):
-            return
-        if found.place not in (Place.REAL, Place.SHARED):
-            self._find_in_mirror(found, path)
-        elif self._real_writes.is_changed_by_run(found):
-            self._written.add(path)
-        elif path not in self._found and len(self._found) < _MOST_FOUND:
-            self._found.add(path)
-            is_recent = os.stat(path).st_mtime_ns > self._scope.began
-            if self._scope.is_unshared(found):
-                return
-            if not is_recent or self._real_writes.is_changed_by_runs(found):
-                fields = {"name": found.name, "hash": sample_of(path), "is_recent": is_recent}
-                self._add({"found": fields})
-
-    def _find_in_mirror(self, found: Located, path: str) -> None:
+    def _is_compared(self, found: Located, path: str) -> bool:
+        """Whether it is a real file, or a large one that the mirror shows."""
+        if _is_trackers(found) or not self._scope.covers(found) or not os.path.isfile(path):
+            return False
+        if found.place in _REAL_PLACES:
+            return path not in self._written or bool(self._real_writes.record_of(found))
         meta = os.stat(path)
         is_large = meta.st_size > SMALL_BYTES and not self._scope.is_packed(found)
-        is_due = is_large and path not in self._found and len(self._found) < _MOST_FOUND
-        if is_due and not self._scope.is_own_work(found, path, meta):
-            self._found.add(path)
-            self._add({"found": {"name": found.name, "hash": sample_of(path), "is_recent": False}})
+        return is_large and not (
+            path in self._written or self._scope.is_own_work(found, path, meta)
+        )
+
+    def _find(self, found: Located, path: str) -> None:
+        if self._is_compared(found, path) and self._real_reads.note(found, path):
+            self._written.add(path)
 
     def _read(self, found: Located, path: str) -> None:
         if (meta := self._unread(found, path)) and self._admit(
@@ -376,7 +394,7 @@ class Usage:
     def _write(self, found: Located, path: str) -> None:
         is_first = path not in self._written
         self._written.add(path)
-        is_real = found.place in (Place.REAL, Place.SHARED)
+        is_real = found.place in _REAL_PLACES
         if is_real and (self._scope.covers(found) or found.name in self._scope.modules):
             is_old = os.path.isfile(path) and os.stat(path).st_mtime_ns <= self._scope.began
             self._real_writes.follow(found, path, is_new=not is_old)
@@ -386,6 +404,7 @@ class Usage:
     def note_packages(self) -> None:
         """And all else that no event announces."""
         self._note_library_reads()
+        self._guarded(self._real_reads.tell_postponed)
         self._guarded(self._real_writes.tell)
         if len(sys.modules) == self._module_count:
             return
@@ -394,6 +413,10 @@ class Usage:
         for package, version in platforms.versions_by_module().items():
             if package in sys.modules:
                 self._add({"imported": {"package": package, "version": version}})
+
+    def finish(self) -> None:
+        self.note_packages()
+        self._guarded(self._real_writes.finish)
 
 
 class OfServerApp:
@@ -409,6 +432,10 @@ class OfServerApp:
     def note_packages(self) -> None:
         if self._usage:
             self._usage.note_packages()
+
+    def finish(self) -> None:
+        if self._usage:
+            self._usage.finish()
 
 
 def prepare_workers() -> None:

@@ -3,6 +3,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::RunId;
+
 /// Processes that write one file side by side may report in any order, so more than the last counts.
 const MOST_LEFT: usize = 8;
 
@@ -14,6 +16,8 @@ pub struct RealFile {
     pub(super) found: Option<String>,
     /// What was written, with the latest last.
     pub(super) left: Vec<String>,
+    /// The hash of all that was last written to a large file. The others cover only samples of it.
+    pub(super) whole: Option<String>,
 }
 
 impl RealFile {
@@ -43,7 +47,9 @@ impl RealFile {
 pub(super) struct Handling {
     pub file: RealFile,
     pub source: Source,
-    pub is_written: bool,
+    pub is_read: bool,
+    /// The attempt that wrote it first.
+    pub writer: Option<RunId>,
 }
 
 /// Who had written what a run found.
@@ -58,10 +64,29 @@ pub(super) enum Source {
 }
 
 impl Handling {
+    /// The run's first read. `known` is what the runs of its fingerprint know.
+    pub fn find(&mut self, hash: String, known: Option<&RealFile>, is_recent: bool) {
+        if is_recent {
+            self.source = Source::RunBeside;
+        } else if known.is_some_and(|it| it.found.as_ref() == Some(&hash) || it.rules_out(&hash)) {
+            self.source = Source::User;
+        }
+        self.file.found = Some(hash);
+    }
+
+    pub fn is_from_other_run(&self) -> bool {
+        self.is_read && self.source != Source::User
+    }
+
     /// Whether the run has read another run's work and changed it.
-    pub fn carries_on(&self) -> bool {
-        let is_changed = self.is_written && self.file.left.last() != self.file.found.as_ref();
-        self.source != Source::User && is_changed
+    pub fn carries_on(&self, known: Option<&RealFile>) -> bool {
+        if let Some((own, earlier)) =
+            self.file.whole.as_ref().zip(known.and_then(|it| it.whole.as_ref()))
+        {
+            return self.is_read && own != earlier;
+        }
+        let is_changed = self.writer.is_some() && self.file.left.last() != self.file.found.as_ref();
+        self.is_from_other_run() && is_changed
     }
 
     pub fn conflicts_with(&self, known: &RealFile) -> bool {
@@ -71,7 +96,7 @@ impl Handling {
 
     /// For a run that has completed.
     pub fn add_to(&self, known: &mut RealFile) {
-        if self.is_written && self.file.left.is_empty() {
+        if self.writer.is_some() && self.file.left.is_empty() {
             // The file may hold anything now.
             *known = RealFile::default();
             return;
@@ -84,5 +109,6 @@ impl Handling {
             _ => {}
         }
         self.file.left.iter().for_each(|hash| known.leave(hash.clone()));
+        known.whole = self.file.whole.clone().or(known.whole.take());
     }
 }

@@ -23,11 +23,15 @@ const MOST_FILES: usize = 5000;
 /// A data set in a shared folder adds files only while the fingerprint has fewer than this.
 const MOST_FILES_WITH_SHARED: usize = 500;
 const MOST_WRITTEN: usize = 1000;
+const MOST_OVERWRITTEN: usize = 3;
 const MOST_PACKAGES: usize = 2000;
 const MOST_VERSIONS: usize = 8;
 const MOST_TEXT_BYTES: usize = 1000;
 const MOST_COPIED_BYTES: u64 = 64 << 20;
 const TOO_MANY: &str = "it read more files than its fingerprint covers; list their folders under `inputs`, or under `shared` if they hold data that never changes";
+const UNCOMPARED: &str = "it used more shared files than Umbel compares between runs; list the data set's folder under `inputs`";
+/// With the run's id, it is a hash that no other run has. So the run gets a fingerprint of its own.
+const SEVERAL: &str = "several in run";
 
 /// One thing that a process of a run has done. `usage.py` writes these.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -44,15 +48,22 @@ pub enum Use {
     },
     /// The real file, and not a copy in the run's mirror.
     Wrote(FileName, Writing),
-    /// A real file that the run has not written, as it was read.
+    /// A real file that the run has read, as it was before any write of the run.
     Found {
         name: FileName,
-        hash: String,
+        /// There is none for a large file that the run had changed before it could be hashed.
+        hash: Option<String>,
         /// Another run has written it since this one began.
         is_recent: bool,
     },
     /// What a real file holds since the run wrote it. There is no hash while the write goes on.
     Left(FileName, Option<String>),
+    /// The hash of all of a large real file that the run has written, at the run's end.
+    LeftWhole(FileName, String),
+    /// The run has read a real file of its own after another run wrote over it.
+    Overwritten(FileName),
+    /// The process has read more real files than it tells of.
+    Uncompared,
     /// The run has looked for a file that is there, but too far up for its mirror to show.
     Missed(FileName),
     Saw(Sighting),
@@ -94,7 +105,7 @@ pub struct Usage {
     files: BTreeMap<FileName, String>,
     inputs: BTreeMap<String, String>,
     real_files: BTreeMap<FileName, Handling>,
-    /// The real files that it has read as another run left them, and changed. Known once it completes.
+    /// The real files that it has read as another run left them, and changed.
     carried: BTreeSet<FileName>,
     /// A run may fail for lack of a file, so its fingerprint gets these only once it has completed.
     sightings: Sightings,
@@ -110,8 +121,6 @@ pub struct Usage {
 
 /// Returns whether the run has now used two versions, and was not known to have.
 fn note_hash<K: Ord>(hashes: &mut BTreeMap<K, String>, key: K, hash: String, run: RunId) -> bool {
-    // No other run has this, so the run gets a fingerprint of its own.
-    const SEVERAL: &str = "several in run";
     let known = hashes.entry(key).or_insert_with(|| hash.clone());
     let is_second = *known != hash && !known.starts_with(SEVERAL);
     if is_second {
@@ -136,7 +145,7 @@ impl Usage {
                 let count = own.files.len().max(self.files.len());
                 let is_sound = name.is_plain() && hash.len() == 64;
                 let is_left_out = is_recent || (is_shared && count >= MOST_FILES_WITH_SHARED);
-                let is_own_work = self.real_files.get(&name).is_some_and(|it| it.is_written);
+                let is_own_work = self.real_files.get(&name).is_some_and(|it| it.writer.is_some());
                 if !is_sound || is_own_work || (is_new && is_left_out) {
                     return None;
                 }
@@ -157,24 +166,40 @@ impl Usage {
                 }
                 None
             }
+            Use::Found { name, .. } | Use::Left(name, _)
+                if self.real_files.len() >= MOST_FILES && !self.real_files.contains_key(&name) =>
+            {
+                Some(UNCOMPARED.to_owned())
+            }
+            Use::Uncompared => Some(UNCOMPARED.to_owned()),
             Use::Found { name, hash, is_recent } => {
-                let known = own.real_files.get(&name);
-                let source = match known.and_then(|known| known.found.as_ref()) {
-                    _ if is_recent => Source::RunBeside,
-                    Some(first) if *first == hash => Source::User,
-                    _ if known.is_some_and(|known| known.rules_out(&hash)) => Source::User,
-                    _ if own.is_runs_work(&name) => Source::EarlierRun,
-                    _ => Source::User,
-                };
-                let handling = self.handling(name, Some(&hash))?;
-                if handling.file.found.is_none() && !handling.is_written {
-                    (handling.file.found, handling.source) = (Some(hash), source);
+                let handling = self.handling(name.clone(), hash.as_ref(), own)?;
+                // What a later attempt finds is the lineage's own work.
+                if handling.writer.is_some_and(|writer| writer != run) {
+                    return None;
                 }
+                handling.is_read = true;
+                let (hash, known) = (hash?, own.real_files.get(&name));
+                let Some(first) = &mut handling.file.found else {
+                    handling.find(hash, known, is_recent);
+                    return None;
+                };
+                let is_second = *first != hash && !is_recent && handling.writer.is_none();
+                is_second.then(|| *first = format!("{SEVERAL} {run}"))?;
+                Some(changed(name.to_string()))
+            }
+            Use::LeftWhole(name, hash) => {
+                self.handling(name, Some(&hash), own)?.file.whole = Some(hash.clone());
                 None
             }
+            Use::Overwritten(name) => {
+                let text = format!("a run beside it wrote over {name} before it read that back");
+                let fits = name.is_plain() && self.carried.len() < MOST_OVERWRITTEN;
+                (fits && self.carried.insert(name)).then_some(text)
+            }
             Use::Left(name, hash) => {
-                let handling = self.handling(name.clone(), hash.as_ref())?;
-                handling.is_written = true;
+                let handling = self.handling(name.clone(), hash.as_ref(), own)?;
+                handling.writer.get_or_insert(run);
                 hash.into_iter().for_each(|hash| handling.file.leave(hash));
                 // From here on it is compared with all that runs have read or left in it.
                 let (read, earlier) = (self.files.remove(&name), own.files.remove(&name));
@@ -231,16 +256,31 @@ impl Usage {
         })
     }
 
-    fn handling(&mut self, name: FileName, hash: Option<&String>) -> Option<&mut Handling> {
+    fn handling(
+        &mut self,
+        name: FileName,
+        hash: Option<&String>,
+        own: &Fingerprint,
+    ) -> Option<&mut Handling> {
         let has_room = self.real_files.len() < MOST_FILES || self.real_files.contains_key(&name);
         let is_sound = name.is_plain() && hash.is_none_or(|hash| hash.len() <= 64);
-        (has_room && is_sound).then(|| self.real_files.entry(name).or_default())
+        // This is asked before the run's own write makes the file the runs' work.
+        let source = if own.is_runs_work(&name) { Source::EarlierRun } else { Source::User };
+        let new = Handling { source, ..Handling::default() };
+        (has_room && is_sound).then(|| self.real_files.entry(name).or_insert(new))
     }
 
-    /// The run has completed. Returns a warning for it, if it has carried on from another run.
+    /// The run has completed. Returns a warning for it, if it may have carried on from another run.
     fn settle_real_files(&mut self, own: &mut Fingerprint) -> Option<String> {
+        let (mut taken, mut made) = (Vec::new(), Vec::new());
         for (name, handling) in &self.real_files {
-            self.carried.extend(handling.carries_on().then(|| name.clone()));
+            let known = own.real_files.get(name);
+            self.carried.extend(handling.carries_on(known).then(|| name.clone()));
+            if handling.is_from_other_run() {
+                taken.push(name);
+            } else if handling.writer.is_some() && known.is_none() {
+                made.push(name);
+            }
             // A file that is hashed whole and only read is compared as any other.
             let is_plain_input = self.files.contains_key(name) && !own.written.contains_key(name);
             let is_wanted = !is_plain_input && own.real_files.len() < MOST_WRITTEN;
@@ -249,9 +289,19 @@ impl Usage {
             }
         }
         let names = abridge(self.carried.iter().map(FileName::to_string).collect());
-        (!self.carried.is_empty()).then(|| {
-            format!("it may not be independent of other runs: it read {names} as another run left it, and changed it")
-        })
+        // Numbered checkpoints cannot be told from a cache that grows.
+        let kind = |name: &FileName| {
+            let (folder, file) = name.0.rsplit_once('/').unwrap_or(("", &name.0));
+            (folder.to_owned(), Path::new(file).extension().map(ToOwned::to_owned))
+        };
+        let made: BTreeMap<_, _> = made.into_iter().map(|name| (kind(name), name)).collect();
+        let deed = if !self.carried.is_empty() {
+            format!("{names} as another run left it, and changed it")
+        } else {
+            let (old, new) = taken.into_iter().find_map(|it| Some((it, made.get(&kind(it))?)))?;
+            format!("{old}, which another run wrote, and made {new}")
+        };
+        Some(format!("it may not be independent of other runs: it read {deed}"))
     }
 
     /// Why a completed run is no result: it has gone on from another run's state, and the policy does
@@ -264,7 +314,7 @@ impl Usage {
         let names: Vec<_> = names.filter(|name| !is_meant(name)).collect();
         (!names.is_empty()).then(|| {
             format!(
-                "it is not independent of other runs: it read {} as another run left it, and changed it. Keep such state in a folder that runs do not share. If it is a cache, name the file itself under `shared`",
+                "it is not independent of other runs: it read {} as another run left it, and changed it. Keep such state, and what each run writes for itself, in a folder that runs do not share. If it is a cache, name the file itself under `shared`",
                 abridge(names)
             )
         })
