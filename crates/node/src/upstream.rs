@@ -95,6 +95,8 @@ impl Upstream {
             is_native: matches!(joiner, Joiner::Native(_)),
             place_in_job: self.place_in_job,
             group_revision: GROUP_REVISION,
+            umbel_version: Some(env!("CARGO_PKG_VERSION").to_owned()),
+            ..AttachRequest::default()
         };
         let AttachResponse { node_id: id, group_revision } =
             self.noted(within(CALL_LIMIT, self.link.call_once(&ATTACH, request)).await)?;

@@ -58,6 +58,7 @@ impl Supervision for Service {
             is_native,
             place_in_job,
             group_revision,
+            ..
         } = request;
         if partitions.is_some() && group_revision != GROUP_REVISION {
             return Err(other_revision().into());
