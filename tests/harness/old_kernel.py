@@ -7,6 +7,8 @@ import struct
 import sys
 
 ON_OLD_KERNEL = [sys.executable, "-I", __file__]
+# Landlock stays, as in Docker or for a user of Ubuntu 24.04.
+WITHOUT_NAMESPACES = [*ON_OLD_KERNEL, "--landlock"]
 
 _LANDLOCK, _CLONE3 = 444, 435
 _UNSHARE, _CLONE = {"x86_64": (272, 56), "aarch64": (97, 220)}[platform.machine()]
@@ -27,10 +29,13 @@ _STEPS = [
 ]
 
 if __name__ == "__main__":
+    if has_landlock := sys.argv[1] == "--landlock":
+        del sys.argv[1], _STEPS[1]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in _STEPS))
     program = struct.pack("HP", len(_STEPS), ctypes.addressof(code))
     libc = ctypes.CDLL(None)
     assert libc.prctl(38, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
     assert libc.prctl(22, ctypes.c_ulong(2), program) == 0
-    assert libc.unshare(0) == libc.syscall(_LANDLOCK, None, 0, 1) == -1
+    assert libc.unshare(0) == -1
+    assert (libc.syscall(_LANDLOCK, None, 0, 1) > 0) == has_landlock
     os.execv(sys.argv[1], sys.argv[1:])

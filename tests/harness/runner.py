@@ -102,3 +102,17 @@ def write_app(sandbox, client="", server="", *, config=None, files=None, depende
         for name, text in contents.items():
             fab.writestr(zipfile.ZipInfo(name), text)
     return path
+
+
+def write_wheel(folder):
+    files = {
+        "declared.py": "ANSWER = 42",
+        "declared-1.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: declared\nVersion: 1.0\n",
+        "declared-1.0.dist-info/WHEEL": (
+            "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        ),
+        "declared-1.0.dist-info/RECORD": "",
+    }
+    with zipfile.ZipFile(folder / "declared-1.0-py3-none-any.whl", "w") as wheel:
+        for name, text in files.items():
+            wheel.writestr(name, text)

@@ -1,7 +1,6 @@
 """The runner with releases of flwr beyond those served, and with an app's dependencies."""
 
 import shutil
-import zipfile
 
 import pytest
 
@@ -19,6 +18,7 @@ from harness import (
     start_node,
     write_app,
 )
+from harness.runner import write_wheel
 
 NEWEST = RELEASES[-1]
 ASKING = """
@@ -86,20 +86,6 @@ def test_the_environment_behind_a_version_managers_shims_is_found(sandbox):
     app, env = write_app(sandbox, ANSWERING, ASKING), {"PATH": f"{shims}:/usr/bin:/bin"}
     log = run_locally(sandbox, None, app, env=env).expect(0).stdout
     assert report_in(log) == {"answers": [{"is_native": True}] * 2}
-
-
-def write_wheel(folder):
-    files = {
-        "declared.py": "ANSWER = 42",
-        "declared-1.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: declared\nVersion: 1.0\n",
-        "declared-1.0.dist-info/WHEEL": (
-            "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-        ),
-        "declared-1.0.dist-info/RECORD": "",
-    }
-    with zipfile.ZipFile(folder / "declared-1.0-py3-none-any.whl", "w") as wheel:
-        for name, text in files.items():
-            wheel.writestr(name, text)
 
 
 def test_dependencies_are_installed_once_for_each_app_where_that_is_allowed(sandbox):

@@ -10,6 +10,7 @@ import pytest
 from harness import RELEASES, SNIPPET, UMBEL, Exit, Flwr, Server, Umbel, report_in, write_app
 from harness.apps import run_config_flags
 from harness.old_kernel import ON_OLD_KERNEL
+from harness.runner import write_wheel
 from harness.wire import fab_bytes
 from storage.props import pulled
 
@@ -265,3 +266,44 @@ def test_a_host_that_cannot_confine_takes_code_only_from_admins(sandbox):
 def test_so_does_a_server_whose_arguments_show_its_password(sandbox, postgres_url):
     lab = Lab(sandbox, None, "--database", postgres_url)
     assert_only_admins_submit(lab, "--database-password-file")
+
+
+def test_a_denied_access_names_its_path_and_the_flag_that_would_allow_it(sandbox):
+    data, closed = sandbox.dir("data"), sandbox.dir("closed")
+    (closed / "set.csv").write_text("1,2")
+    lab = Lab(sandbox, NEWEST, "--app-readable", data)
+    for code, said in [
+        (
+            f"open('{closed}/set.csv')",
+            f"reading {closed}/set.csv; an admin can allow that with --app-readable",
+        ),
+        (
+            f"open('{data}/new', 'w')",
+            f"writing {data}/new; an admin can allow that with --app-writable",
+        ),
+    ]:
+        run = lab.as_student("run", lab.fab, *run_config_flags({"code": code})).stdout.strip()
+        assert said in lab.admin.wait(run, Exit.FAILED)["details"]
+
+
+def test_a_submitters_dependencies_are_installed_once_and_only_if_they_are_missing(sandbox):
+    write_wheel(wheels := sandbox.dir("wheels"))
+    no_network = {"UV_DEFAULT_INDEX": f"http://127.0.0.1:{sandbox.reserve_port()}/simple"}
+    lab = Lab(sandbox, NEWEST, "--app-readable", wheels, installs_dependencies=True, env=no_network)
+    server = """
+        @server.main()
+        def main(grid, context):
+            from importlib.metadata import distributions
+            found = [len(list(distributions(name=it))) for it in ("declared", "numpy", "flwr")]
+            report(found=found)
+    """
+
+    def run(*dependencies, tail=""):
+        app = write_app(sandbox, server=server, dependencies=dependencies, tail=tail)
+        log = lab.as_student("run", app, "--wait").expect(0).output
+        return report_in(log)["found"], log.count("installing the app's dependencies")
+
+    assert run("flwr") == run("flwr[simulation]>=1.20", "NumPy>=1.26") == ([0, 1, 1], 0)
+    tail = f'[tool.uv]\nno-index = true\nfind-links = ["{wheels}"]'
+    for installations in (1, 0):
+        assert run("flwr", "numpy", "declared", tail=tail) == ([1, 1, 1], installations)

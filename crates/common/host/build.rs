@@ -2,7 +2,8 @@
 
 use std::{env, error::Error, path::PathBuf};
 
-const SOURCES: &str = "borrowed crowded looks paths places programs reads undo unwatched writes";
+const SOURCES: &str =
+    "borrowed crowded denials looks paths places programs reads undo unwatched writes";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=preload");

@@ -13,7 +13,7 @@ use umbel_wire::{
     umbel::{runner::GROUP_REVISION, *},
 };
 
-use crate::Identity;
+use crate::{Identity, site::Site};
 
 const ATTACH: Rpc<AttachRequest, AttachResponse> = Rpc::new("/umbel.v1.Supervision/Attach");
 const WATCH: Rpc<WatchRequest, WatchResponse> = Rpc::new("/umbel.v1.Supervision/Watch");
@@ -31,6 +31,9 @@ pub struct NodeOptions {
     pub join_token: Option<String>,
     /// Its partition, if a job has started it.
     pub place_in_job: Option<u32>,
+    pub site: Option<Arc<Site>>,
+    /// Of the interpreter that calls its ClientApps.
+    pub python_version: Option<String>,
     pub locate: Locate,
     /// Changes when calls to the server begin to fail, and when they succeed again.
     pub in_touch: watch::Sender<bool>,
@@ -39,6 +42,8 @@ pub struct NodeOptions {
 pub(crate) struct Upstream {
     pub link: Arc<Link>,
     pub identity: Arc<Identity>,
+    pub site: Option<Arc<Site>>,
+    python_version: Option<String>,
     labels: BTreeMap<String, String>,
     join_token: Option<String>,
     place_in_job: Option<u32>,
@@ -56,7 +61,16 @@ pub(crate) enum Joiner {
 impl Upstream {
     /// Waits until it is known where the server is, but does not connect yet.
     pub async fn new(options: NodeOptions) -> anyhow::Result<Self> {
-        let NodeOptions { identity, labels, join_token, place_in_job, locate, in_touch } = options;
+        let NodeOptions {
+            identity,
+            labels,
+            join_token,
+            place_in_job,
+            site,
+            python_version,
+            locate,
+            in_touch,
+        } = options;
         first_address(&locate).await?;
         let identity = Arc::new(identity);
         let signing = identity.clone();
@@ -64,6 +78,8 @@ impl Upstream {
         Ok(Self {
             link: Link::new(locate, sign, in_touch).into(),
             identity,
+            site,
+            python_version,
             labels,
             join_token,
             place_in_job,
@@ -96,7 +112,9 @@ impl Upstream {
             place_in_job: self.place_in_job,
             group_revision: GROUP_REVISION,
             umbel_version: Some(env!("CARGO_PKG_VERSION").to_owned()),
-            ..AttachRequest::default()
+            python_version: self.python_version.clone(),
+            reviews_runs: self.site.as_ref().is_some_and(|site| site.reviews_runs()),
+            pause: self.site.as_ref().and_then(|site| site.desk.pause()),
         };
         let AttachResponse { node_id: id, group_revision } =
             self.noted(within(CALL_LIMIT, self.link.call_once(&ATTACH, request)).await)?;

@@ -13,6 +13,7 @@ use crate::{
     pack::Packed,
     payload::{Payload, Span},
     spool::Spool,
+    summary::RecordSummary,
     transfer::{Announced, Transfer, TransferError, blocking},
     unpack::Unpacker,
 };
@@ -20,6 +21,13 @@ use crate::{
 /// A message that needs less of the payload gets another. Otherwise the layers of earlier rounds would
 /// pile up beside those that never change.
 const LEAST_SHARE: f64 = 0.8;
+
+/// One message.
+pub struct Download {
+    pub batch: Batch,
+    pub payload: Payload,
+    pub records: Vec<RecordSummary>,
+}
 
 #[derive(Default)]
 pub struct ObjectCache {
@@ -45,9 +53,16 @@ impl ObjectCache {
         &self,
         transfer: Transfer<'_>,
         message: &Announced,
-    ) -> Result<(Batch, Payload), TransferError> {
+    ) -> Result<Download, TransferError> {
+        let root = &message.tree.object_id;
         if !message.is_large() {
-            return transfer.download(message, None).await;
+            let unpacker = Arc::new(Unpacker::new().map_err(anyhow::Error::from)?);
+            transfer.gather(message, &unpacker, None).await?;
+            let batch = unpacker.message(root)?;
+            let records = unpacker.summaries(root, &batch)?;
+            let Unpacker { payload, .. } =
+                Arc::into_inner(unpacker).expect("nothing is downloaded");
+            return Ok(Download { batch, payload, records });
         }
         let ids = message.object_ids().into_iter();
         let (small, large) = ids.partition(|id| message.inline.contains_key(id));
@@ -56,8 +71,13 @@ impl ObjectCache {
         let begin = move || begin(&small, &large, old, reply.as_deref(), spool.as_deref());
         let unpacker = latest.insert(blocking(begin).await?);
         transfer.gather(message, unpacker, self.spool.as_ref()).await?;
-        let batch = unpacker.message(&message.tree.object_id)?;
-        Ok((batch, unpacker.payload.lend().map_err(anyhow::Error::from)?))
+        let batch = unpacker.message(root)?;
+        let records = unpacker.summaries(root, &batch)?;
+        Ok(Download {
+            batch,
+            payload: unpacker.payload.lend().map_err(anyhow::Error::from)?,
+            records,
+        })
     }
 }
 

@@ -188,6 +188,14 @@ macro_rules! convert_metadata {
 convert_metadata!(flower::Metadata => Metadata);
 convert_metadata!(Metadata => flower::Metadata);
 
+/// The folder in flwr's home that has the dependencies of apps.
+pub(crate) const ENVIRONMENTS: &str = "umbel-envs";
+
+/// An app can change what it has installed, so each account's dependencies have a folder of their own.
+pub fn environments_of(run: &flower::Run, parent: &std::path::Path) -> PathBuf {
+    parent.join(hex::encode(&flower::object::digest(run.account_name.as_bytes())[..16]))
+}
+
 /// An app as it is installed on this host.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Project {
@@ -201,7 +209,7 @@ impl Project {
     pub fn new(home: &std::path::Path, run: &flower::Run, installs: bool) -> std::io::Result<Self> {
         // Apps that Flower's own programs call write into the folder that flwr installs.
         let folder = umbel_host::python::install::folder(&home.join("umbel-runner"), run)?;
-        let environments = std::path::absolute(home.join("umbel-envs"))?;
+        let environments = std::path::absolute(home.join(ENVIRONMENTS))?;
         Ok(Self { folder, environments: installs.then_some(environments) })
     }
 

@@ -19,6 +19,7 @@ pub mod pieces;
 mod receive;
 pub mod relay;
 pub mod spool;
+pub mod summary;
 pub mod transfer;
 pub mod unpack;
 mod values;

@@ -19,6 +19,7 @@ use umbel_wire::{
 use crate::{
     frames::{Array, Batch, Body, Content, Message, Record},
     payload::{PIECE_BYTES, Payload, Span},
+    summary::{RecordKind, RecordSummary},
     values,
 };
 
@@ -101,14 +102,16 @@ pub struct Packed {
     objects: HashMap<Digest, Object>,
     hashed: HashMap<Span, Digest>,
     pub(crate) payload: Payload,
+    /// Of all its contents.
+    pub records: Vec<RecordSummary>,
 }
 
 impl Packed {
     /// Blocks.
     pub fn new(batch: Batch, payload: Payload) -> anyhow::Result<Self> {
-        let (envelopes, trees, objects) = Default::default();
+        let (envelopes, trees, objects, records) = Default::default();
         let hashed = chunk_ids(&batch.contents, &payload)?;
-        let mut packed = Self { envelopes, trees, objects, hashed, payload };
+        let mut packed = Self { envelopes, trees, objects, hashed, payload, records };
         let contents = batch.contents.into_iter().map(|content| packed.add_content(content));
         let contents = contents.collect::<anyhow::Result<Vec<_>>>()?;
         batch
@@ -121,6 +124,17 @@ impl Packed {
     /// A message's id is the hash of its root object.
     pub fn message_ids(&self) -> Vec<String> {
         self.trees.iter().map(|tree| tree.object_id.clone()).collect()
+    }
+
+    /// All that the server learns from it. Equal arrays count as often as they occur.
+    pub fn size(&self) -> u64 {
+        let whole = self.objects.values().filter_map(|object| match object {
+            Object::Whole(bytes) => Some(bytes),
+            Object::Chunk(_) => None,
+        });
+        let arrays = self.records.iter().filter(|record| record.kind == RecordKind::Arrays);
+        let around = whole.chain(&self.envelopes).map(|bytes| bytes.len() as u64);
+        around.chain(arrays.map(|record| record.size)).sum()
     }
 
     pub fn arrays_ids(&self) -> Vec<String> {
@@ -191,16 +205,23 @@ impl Packed {
     }
 
     fn add_content(&mut self, content: Content) -> anyhow::Result<ObjectTree> {
-        self.add_map("RecordDict", content, |packed, record| {
-            let (kind, values) = match record {
+        self.add_map("RecordDict", content, |packed, name, record| {
+            let (object, kind, values) = match record {
                 Record::Arrays(arrays) => {
-                    return packed.add_map("ArrayRecord", arrays, Self::add_array);
+                    let chunks = |span: Span| {
+                        span.pieces(CHUNK_BYTES).map(|it| packed.hashed[&it]).collect()
+                    };
+                    packed.records.push(RecordSummary::of_arrays(name, &arrays, chunks));
+                    return packed
+                        .add_map("ArrayRecord", arrays, |packed, _, it| packed.add_array(it));
                 }
-                Record::Metrics(values) => ("MetricRecord", values),
-                Record::Config(values) => ("ConfigRecord", values),
+                Record::Metrics(values) => ("MetricRecord", RecordKind::Metrics, values),
+                Record::Config(values) => ("ConfigRecord", RecordKind::Config, values),
             };
             let body = values::encode(values, &packed.payload)?;
-            packed.add(kind, Vec::new(), &body)
+            let tree = packed.add(object, Vec::new(), &body)?;
+            packed.records.push(RecordSummary::of_values(name, kind, &tree.object_id, &body));
+            Ok(tree)
         })
     }
 
@@ -209,11 +230,11 @@ impl Packed {
         &mut self,
         kind: &str,
         entries: Vec<(String, T)>,
-        add_value: impl Fn(&mut Self, T) -> anyhow::Result<ObjectTree>,
+        add_value: impl Fn(&mut Self, &str, T) -> anyhow::Result<ObjectTree>,
     ) -> anyhow::Result<ObjectTree> {
         let (mut ids, mut children) = (IndexMap::new(), IndexMap::new());
         for (key, value) in entries {
-            let child = add_value(self, value)?;
+            let child = add_value(self, &key, value)?;
             ids.insert(key, child.object_id.clone());
             children.insert(child.object_id.clone(), child);
         }

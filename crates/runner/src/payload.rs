@@ -108,6 +108,12 @@ impl Payload {
         })
     }
 
+    /// A copy that the app which filled this one cannot change any more. Blocks.
+    pub fn snapshot(&self) -> io::Result<Self> {
+        let copy = Self::new()?;
+        copy.copy(self, Span(0, self.len())).map(|_| copy)
+    }
+
     /// Appends a span of another payload.
     pub(crate) fn copy(&self, other: &Self, span: Span) -> io::Result<Span> {
         let copy @ Span(mut offset, _) = self.reserve(span.1);

@@ -13,6 +13,7 @@ use crate::{
     frames::{Array, Batch, Body, Content, Message, Record},
     pack::{ArrayBody, chunk_id},
     payload::{Payload, Span},
+    summary::{RecordKind, RecordSummary},
     values,
 };
 
@@ -116,6 +117,35 @@ impl Unpacker {
             (None, None) => bail!("it has neither content nor an error"),
         };
         Ok(Batch { contents, messages: vec![Message::new(metadata, body)] })
+    }
+
+    /// `batch` is the message with this root.
+    pub(crate) fn summaries(
+        &self,
+        root: &str,
+        batch: &Batch,
+    ) -> anyhow::Result<Vec<RecordSummary>> {
+        let Some(records) = batch.contents.first() else { return Ok(Vec::new()) };
+        let content = self.expect(root, "Message")?.0.swap_remove(0);
+        let ids = self.map(&self.expect(&content, "RecordDict")?.1, |_, id| Ok(id.to_owned()))?;
+        let chunk = |(id, object): (&String, &Object)| match object {
+            Object::Chunk(span) => Some((*span, hex::FromHex::from_hex(id).ok()?)),
+            Object::Other { .. } => None,
+        };
+        let chunks: HashMap<_, _> = self.objects.lock().iter().filter_map(chunk).collect();
+        let summaries = ids.iter().zip(records).map(|((name, id), (_, record))| {
+            let Object::Other { body, .. } = self.get(id)? else { bail!("{id} is no record") };
+            Ok(match record {
+                Record::Arrays(arrays) => {
+                    RecordSummary::of_arrays(name, arrays, |span| vec![chunks[&span]])
+                }
+                Record::Metrics(_) => {
+                    RecordSummary::of_values(name, RecordKind::Metrics, id, &body)
+                }
+                Record::Config(_) => RecordSummary::of_values(name, RecordKind::Config, id, &body),
+            })
+        });
+        summaries.collect()
     }
 
     fn get(&self, id: &str) -> anyhow::Result<Object> {

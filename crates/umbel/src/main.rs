@@ -78,6 +78,8 @@ enum Command {
     Events(why::EventsArgs),
     /// Run a node, which calls ClientApps
     Node(Box<node::Args>),
+    /// On a node's host: approve apps, pause the node, and see what has left it
+    Site(site::Args),
     /// Run ServerApps for a server with --isolation process
     Executor(commands::executor::Args),
     /// Find out why a node or the CLI cannot connect
@@ -122,8 +124,7 @@ enum Command {
     },
     #[command(hide = true)]
     Confine {
-        dir: PathBuf,
-        run: u64,
+        order: String,
         #[arg(last = true)]
         command: Vec<OsString>,
     },
@@ -177,6 +178,7 @@ impl Command {
                 logging::start(logging::Stderr::Logged, None, args.log_format)?;
                 node::run(*args).await
             }
+            Self::Site(args) => site::run(args),
             Self::Executor(args) => {
                 logging::start(logging::Stderr::Logged, None, args.log_format)?;
                 commands::executor::run(args).await
@@ -194,8 +196,9 @@ impl Command {
             Self::Pin { part, parts, gpus, arguments } => {
                 Err(resources::exec_pinned(part, parts.get(), gpus, &arguments).into())
             }
-            Self::Confine { dir, run, command } => {
-                Err(umbel_runner::attend::confine::exec(&dir, run, &command).into())
+            Self::Confine { order, command } => {
+                umbel_host::confine::exec(&order, &command)?;
+                Ok(Status::Completed)
             }
             Self::Shim { dir, run, orphan_millis, log_limit, command } => {
                 let input = umbel_runner::exchange::serve(&AppFiles::new(&dir, run))?;

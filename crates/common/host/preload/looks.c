@@ -144,6 +144,7 @@ EXPORT DIR *opendir(const char *path) {
     if (goes_up(path)) prepare(AT_FDCWD, path, PASS, false);
     DIR *folder = NEXT(opendir)(path);
     if (folder) mark_if_borrowed(dirfd(folder), path);
+    if (!folder) note_denial(AT_FDCWD, path, PASS);
     return folder;
 }
 

@@ -115,6 +115,9 @@ int lend_late(char *path, bool with_neighbours);
 void lend_on_way(int at, const char *path);
 int lend_all_in(int at, const char *folder);
 
+// denials.c
+void note_denial(int at, const char *path, enum use use);
+
 // paths.c
 bool find_start(int folder, const char *path, char *resolved);
 bool resolve(int folder, const char *path, char *resolved);

@@ -12,11 +12,16 @@
 #define HERE AT_FDCWD
 #define FOLLOWS(flags) (!((flags) & AT_SYMLINK_NOFOLLOW))
 
+static int noted(int result, int at, const char *path) {
+    if (result < 0) note_denial(at, path, WRITE);
+    return result;
+}
+
 // Defines `name`, which prepares one path and then calls the C library's function.
 #define GUARD(name, parameters, arguments, at, path, ...)                                          \
     EXPORT int name parameters {                                                                   \
         REROUTE(at, path);                                                                         \
-        return prepare(at, path, __VA_ARGS__) < 0 ? -1 : NEXT(name) arguments;                     \
+        return noted(prepare(at, path, __VA_ARGS__) < 0 ? -1 : NEXT(name) arguments, at, path);    \
     }
 // The same for a call on an open file.
 #define GUARD_OPEN(name, parameters, arguments)                                                    \
@@ -47,6 +52,7 @@ static int open_file(int folder, const char *path, int flags, mode_t mode) {
     if (use == PASS && !follows && is_disguised(folder, path)) flags &= ~O_NOFOLLOW;
     int file = NEXT(openat)(folder, path, flags, mode);
     if (file < 0 && is_refused_thread_name(path)) return NEXT(openat)(HERE, "/dev/null", flags, mode);
+    if (file < 0) note_denial(folder, path, use);
     struct stat facts;
     if (file < 0 || use != PASS || syscall(SYS_fstat, file, &facts) || !S_ISDIR(facts.st_mode)) {
         return file;
@@ -101,7 +107,7 @@ static void hand_back(char *given, const char *path) {
         path = (char *)reroute(HERE, path, routed);                                                \
         int file = prepare(HERE, path, PASS, false) < 0 ? -1 : NEXT(name) arguments;               \
         if (file >= 0) prepare(HERE, path, MADE, false), hand_back(given, path);                   \
-        return file;                                                                               \
+        return noted(file, HERE, path);                                                            \
     }
 
 // Each of these has a second name for large files. Those with `_2` serve fortified programs.
@@ -126,8 +132,9 @@ static void hand_back(char *given, const char *path) {
         REROUTE(HERE, path);                                                                       \
         if (prepare_stream(given, path, mode, NULL) < 0) return NULL;                              \
         FILE *stream = NEXT(fopen##size)(path, mode);                                              \
-        if (stream || !is_refused_thread_name(path)) return stream;                                \
-        return NEXT(fopen##size)("/dev/null", mode);                                               \
+        if (!stream && is_refused_thread_name(path)) return NEXT(fopen##size)("/dev/null", mode);  \
+        if (!stream) note_denial(HERE, path, use_of_stream(mode));                                 \
+        return stream;                                                                             \
     }                                                                                              \
     EXPORT FILE *freopen##size(const char *path, const char *mode, FILE *stream) {                 \
         const char *given = path;                                                                  \
@@ -238,8 +245,8 @@ static int move_entry(int from_at, const char *from, int to_at, const char *to, 
     if (prepare(to_at, to, flags ? MOVE : REMOVE, false) < 0) return -1;
     prepare_renaming(from_at, from, to_at, to);
     if (flags) prepare_renaming(to_at, to, from_at, from);
-    if (!flags) return NEXT(renameat)(from_at, from, to_at, to);
-    return syscall(SYS_renameat2, from_at, from, to_at, to, flags);
+    if (!flags) return noted(NEXT(renameat)(from_at, from, to_at, to), to_at, to);
+    return noted(syscall(SYS_renameat2, from_at, from, to_at, to, flags), to_at, to);
 }
 
 // Older C libraries do not have this function.

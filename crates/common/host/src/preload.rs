@@ -12,7 +12,8 @@
 //!   was, so that the runner can undo the change. `undo.c` describes the variable.
 //! - `reads.c` notes the files that C libraries read, for a campaign's fingerprint.
 //!
-//! It also lets CUDA start in a confined worker, as `writes.c` explains.
+//! In a confined app, it also lets CUDA start, as `writes.c` explains, and `denials.c` notes what the
+//! app was denied.
 
 use std::{
     env,
@@ -42,7 +43,11 @@ pub const REST: &str = ".umbel-draft-rest";
 /// A file in memory that lasts as long as this process. A folder could be mounted `noexec`, or have a
 /// space in its path, which `LD_PRELOAD` cannot hold.
 pub fn in_memory(content: &[u8]) -> io::Result<String> {
-    let mut file = File::from(memfd_create("umbel-preload", MemfdFlags::CLOEXEC)?);
+    in_memory_with(content, MemfdFlags::CLOEXEC)
+}
+
+fn in_memory_with(content: &[u8], flags: MemfdFlags) -> io::Result<String> {
+    let mut file = File::from(memfd_create("umbel-preload", flags)?);
     file.write_all(content)?;
     Ok(format!("/proc/{}/fd/{}", fs::read_link("/proc/self")?.display(), file.into_raw_fd()))
 }
@@ -51,13 +56,22 @@ pub fn in_memory(content: &[u8]) -> io::Result<String> {
 pub fn variable() -> io::Result<(&'static str, OsString)> {
     static COPY: OnceLock<String> = OnceLock::new();
     let copy = COPY.get().map_or_else(|| in_memory(LIBRARY), |copy| Ok(copy.clone()))?;
+    Ok(naming(COPY.get_or_init(|| copy)))
+}
+
+/// The same for the program that this process is about to become.
+pub(crate) fn variable_for_exec() -> io::Result<(&'static str, OsString)> {
+    Ok(naming(&in_memory_with(LIBRARY, MemfdFlags::empty())?))
+}
+
+fn naming(copy: &str) -> (&'static str, OsString) {
     // The user's own libraries come first, and pass their calls on to this one.
     let mut list = env::var_os(VARIABLE).unwrap_or_default();
     if !list.is_empty() {
         list.push(":");
     }
-    list.push(COPY.get_or_init(|| copy));
-    Ok((VARIABLE, list))
+    list.push(copy);
+    (VARIABLE, list)
 }
 
 /// Makes a borrowed link to `real`, which is absolute.

@@ -10,6 +10,9 @@ pub const RUN_MARK: &str = ".umbel-run";
 /// Has a folder for each lineage, with the paths that are the same for all of its attempts.
 pub const LINEAGES: &str = "umbel.lineages";
 
+/// Has a folder for each account, with the dependencies that its confined ServerApps have installed.
+pub const ENVIRONMENTS: &str = "umbel.envs";
+
 const NAMES: &[&str] = &[
     "accounts",
     "admin.token",
@@ -18,6 +21,7 @@ const NAMES: &[&str] = &[
     "campaigns",
     checkpoints::FOLDER,
     "database",
+    ENVIRONMENTS,
     "join.token",
     LINEAGES,
     "local",
@@ -36,6 +40,11 @@ const NAMES: &[&str] = &[
     "umbel.job",
     "written",
 ];
+
+/// Whether the directory is that of a server with accounts.
+pub fn has_accounts(dir: &std::path::Path) -> bool {
+    dir.join("accounts").exists()
+}
 
 /// Whether an entry of a state directory is Umbel's own.
 pub fn is_own(name: &str) -> bool {

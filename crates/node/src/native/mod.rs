@@ -3,7 +3,8 @@
 //! `node` talks to the server, for one real node or for a group of virtual ones. It gives each message
 //! to the runner's workers, which know nothing of the server.
 
-mod apps;
+pub(crate) mod apps;
+mod gate;
 mod node;
 mod replies;
 mod runs;
@@ -25,6 +26,7 @@ use umbel_wire::umbel::Partitions;
 use self::{node::Node, runs::Runs};
 use crate::{
     NodeOptions,
+    site::{Site, review},
     upstream::{Joiner, Upstream},
 };
 
@@ -44,6 +46,15 @@ pub struct NativeOptions {
     pub spools: Option<PathBuf>,
 }
 
+impl NativeOptions {
+    fn site(&self) -> Option<&Arc<Site>> {
+        match &self.workplace {
+            Workplace::Own(site, _) => Some(site),
+            Workplace::WithServerApp(_) => None,
+        }
+    }
+}
+
 pub struct GroupOptions {
     /// One virtual node for each.
     pub partitions: Range<u32>,
@@ -58,8 +69,8 @@ pub struct GroupOptions {
 /// Where ClientApps work.
 #[derive(Clone)]
 pub enum Workplace {
-    /// In the node's working directory. Each run's `UMBEL_RUN_DIR` is below this folder.
-    Own(PathBuf, Arc<Archive>),
+    /// In the node's working directory. Each run's `UMBEL_RUN_DIR` is among the site's files.
+    Own(Arc<Site>, Arc<Archive>),
     /// Where their ServerApp does, which the server with this state directory has written down.
     WithServerApp(PathBuf),
 }
@@ -96,6 +107,7 @@ pub async fn serve(
                         Workplace::Own(_, archive) => tokio::select! {
                             refusal = serve => refusal,
                             never = archive.sweep(&upstream.link) => never,
+                            never = review::keep_up(&upstream, id) => match never {},
                         },
                         _ => serve.await,
                     }

@@ -16,6 +16,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use umbel_runner::{
+    cache::Download,
     link::Rpc,
     payload::Payload,
     spool::Spool,
@@ -28,10 +29,17 @@ use umbel_wire::{
 };
 
 use super::{
+    gate::Heading,
     replies::deliver,
     runs::{LiveRun, Runs},
 };
-use crate::upstream::Upstream;
+use crate::{
+    site::{
+        audit::{self, Event},
+        review::LOOK,
+    },
+    upstream::Upstream,
+};
 
 const TAKE: Rpc<TakeRequest, TakeResponse> = Rpc::new("/umbel.v1.runner.NodeRunner/Take");
 const CONFIRM: Rpc<ConfirmRequest, Empty> = Rpc::new("/umbel.v1.runner.NodeRunner/Confirm");
@@ -40,6 +48,8 @@ const WATCH: Rpc<WatchRequest, WatchResponse> = Rpc::new("/umbel.v1.runner.NodeR
 const PAUSE: Duration = Duration::from_millis(250);
 /// A small reply is spooled only if it took this long, so that the disk costs it next to nothing.
 const SLOW: Duration = Duration::from_secs(1);
+/// The node's own error replies quote the app, and no policy's `max-reply` applies to them.
+const REASON_LETTERS: usize = 4000;
 
 /// A real node, or a group.
 pub(super) struct Node<'a> {
@@ -79,7 +89,7 @@ impl<'a> Node<'a> {
                 () = self.runs.has_grown.notified() => continue,
             };
             for run in ended_runs {
-                self.runs.discard_spool(run);
+                self.runs.discard_kept(run);
                 self.runs.end(run);
             }
             for (_, given_up) in self.held.lock().values().filter(|(id, _)| overdue.contains(id)) {
@@ -91,8 +101,15 @@ impl<'a> Node<'a> {
         }
     }
 
+    fn is_paused(&self) -> bool {
+        self.upstream.site.as_ref().is_some_and(|site| site.desk.pause().is_some())
+    }
+
     async fn take_messages(&self, lane: usize) -> Result<Infallible, Status> {
         loop {
+            while self.is_paused() {
+                sleep(LOOK).await;
+            }
             let request = TakeRequest {
                 node: named(self.id),
                 known_runs: self.runs.ids(),
@@ -111,12 +128,23 @@ impl<'a> Node<'a> {
                 sleep(PAUSE).await;
                 continue;
             };
+            // A message that is not confirmed comes again with the next call.
+            if self.is_paused() {
+                continue;
+            }
             let partition = (partition.zip(self.runs.group.as_ref()))
                 .map(|(id, group)| Partition { id, count: group.all_partitions });
             let to = Addressee { id: message.metadata.dst_node_id, partition };
-            Turn { node: self, lane, to, message, spooled: OnceLock::new() }
-                .answer(runs.first())
-                .await;
+            Turn {
+                node: self,
+                lane,
+                to,
+                message,
+                round: OnceLock::new(),
+                spooled: OnceLock::new(),
+            }
+            .answer(runs.iter().find(|run| run.run_id == message.metadata.run_id))
+            .await;
         }
     }
 }
@@ -127,6 +155,7 @@ struct Turn<'a> {
     lane: usize,
     to: Addressee,
     message: &'a Announced,
+    round: OnceLock<u32>,
     /// Set once the reply may be in this spool.
     spooled: OnceLock<Arc<Spool>>,
 }
@@ -162,7 +191,11 @@ impl Turn<'_> {
             }
             Err(unanswered) => Err(unanswered),
         };
-        let Err(why) = outcome else { return };
+        let Err(mut why) = outcome else { return };
+        if let Unanswered::Error(_, reason) = &mut why {
+            reason
+                .truncate(reason.char_indices().nth(REASON_LETTERS).map_or(usize::MAX, |it| it.0));
+        }
         let name = match to.partition {
             Some(partition) => format!("virtual node {}", partition.id),
             None => format!("node {}", upstream.identity.name),
@@ -172,22 +205,35 @@ impl Turn<'_> {
             None => why.error_reply(&message.metadata, &name),
         };
         // If this fails too, the lane's next call makes the server answer in its place.
-        if let Some((batch, payload)) = batch.zip(Payload::new().ok())
-            && let Ok(reply) = transfer::pack(batch, payload).await
-        {
-            let _ = deliver(self.transfer(), reply).await;
+        let error = batch.as_ref().and_then(audit::error_of);
+        let Some((batch, payload)) = batch.zip(Payload::new().ok()) else { return };
+        let Ok(reply) = transfer::pack(batch, payload).await else { return };
+        let event = self.heading().reply(&reply.1, error);
+        match upstream.site.as_ref().map(|site| site.audit.record(event)) {
+            Some(Err(error)) => tracing::warn!("run {run_id}: {error:#}"),
+            Some(Ok(_)) | None => _ = deliver(self.transfer(), reply).await,
         }
+    }
+
+    fn heading(&self) -> Heading<'_> {
+        Heading { message: self.message, to: self.to, round: self.round.get().copied() }
     }
 
     async fn work(&self, live: &LiveRun) -> Result<(), Unanswered> {
         let Self { lane, to, message, .. } = *self;
-        let (batch, payload) = live.cache.download(self.transfer(), message).await?;
-        let request = ConfirmRequest {
-            node: named(to.id),
-            run_id: message.metadata.run_id,
-            message_id: message.metadata.message_id.clone(),
-            remarks: live.take_remarks(lane),
-        };
+        live.gate.as_ref().map(|gate| gate.admit()).transpose()?;
+        let download = live.cache.download(self.transfer(), message).await?;
+        audit::round_of(&download.batch).map(|round| self.round.set(round));
+        let (run_id, remarks) = (message.metadata.run_id, live.take_remarks(lane));
+        if let Some(gate) = &live.gate {
+            gate.record_message(self.heading(), &download)?;
+            if !remarks.is_empty() {
+                gate.record(Event::text(run_id, &remarks.concat())).await?;
+            }
+        }
+        let Download { batch, payload, .. } = download;
+        let message_id = message.metadata.message_id.clone();
+        let request = ConfirmRequest { node: named(to.id), run_id, message_id, remarks };
         let answer = async {
             let began = Instant::now();
             let answer = live.answer(lane, to, (message.annotate(batch), payload)).await;
@@ -212,7 +258,14 @@ impl Turn<'_> {
         let spool = live.cache.spool.as_ref().filter(|_| may_outlast);
         let spool = spool.filter(|_| payload.len() > INLINE_BYTES || took >= SLOW);
         let copy = spool.map(|spool| (spool, batch.clone()));
+        let (error, mut payload) = (audit::error_of(&batch), payload);
+        if let Some(gate) = &live.gate {
+            payload = gate.seal(payload).await?;
+        }
         let reply = transfer::pack(batch, payload).await.map_err(Unanswered::unsendable)?;
+        if let Some(gate) = &live.gate {
+            gate.release(self.heading(), &reply.1, error).await?;
+        }
         live.cache.note_reply(&reply.1);
         if let Some((spool, batch)) = copy {
             let spool = self.spooled.get_or_init(|| spool.clone());

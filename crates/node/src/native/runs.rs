@@ -1,16 +1,11 @@
 //! What a node or a group keeps for the runs that it works for.
 
-use std::{
-    collections::BTreeMap,
-    fs, mem,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, fs, mem, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use tempfile::TempDir;
 use tokio::{
     sync::Notify,
     time::{sleep, timeout},
@@ -26,16 +21,22 @@ use umbel_runner::{
     transfer::Announced,
     workers::{
         Addressee, Answer, Answerer, Archive, ForkServer, Forker, Lifetime, Line, RunFolders,
-        Unanswered, WorkerOptions,
+        Tries, Unanswered, WorkerOptions,
     },
 };
 use umbel_wire::flower;
 
-use super::{GroupOptions, NativeOptions, Workplace, apps::install_app, sharing::Sender};
-use crate::upstream::Upstream;
+use super::{
+    GroupOptions, NativeOptions, Workplace, apps::install_app, gate::Gate, sharing::Sender,
+};
+use crate::{
+    site::{Confiner, RunPaths, Site},
+    upstream::Upstream,
+};
 
 /// How long the end of a run waits for the server to take its ClientApps' last words.
 const LAST_WORDS: Duration = Duration::from_secs(2);
+const REMARK_LETTERS: usize = 500;
 
 pub(super) struct LiveRun {
     options: Arc<NativeOptions>,
@@ -45,6 +46,9 @@ pub(super) struct LiveRun {
     /// What calls the ClientApp, until the run's log has been told.
     introduction: Mutex<Option<String>>,
     pub ended: CancellationToken,
+    /// `None` on a job's node.
+    pub gate: Option<Gate>,
+    _temporary: Option<TempDir>,
 }
 
 /// What one lane has for one run.
@@ -55,8 +59,43 @@ struct LaneWorkers {
     sender: Option<Arc<Sender>>,
 }
 
-fn copy_of_app(runs: &Path, run: u64) -> PathBuf {
-    runs.join(format!("{run}.app"))
+fn copy_of_app(site: &Site, run: u64) -> PathBuf {
+    site.files.runs().join(format!("{run}.app"))
+}
+
+fn replaced_files(site: &Site, run: u64) -> PathBuf {
+    site.files.runs().join(format!("{run}.replaced"))
+}
+
+/// Those of a run at a site. Only a node that `keeps_tries` outlasts its restart.
+fn own_folders(
+    site: &Site,
+    run: u64,
+    project: &Project,
+    keeps_tries: bool,
+) -> anyhow::Result<RunFolders> {
+    let app = own_copy::make(&project.folder, &copy_of_app(site, run))
+        .context("cannot make the run's copy of the app")?;
+    let tries = Tries { folder: site.files.tries(run), left_out: site.files.folders().into() };
+    Ok(RunFolders {
+        run_dir: site.files.runs().join(run.to_string()),
+        app: Some(app),
+        replaced: replaced_files(site, run),
+        tries: keeps_tries.then_some(tries),
+        ..RunFolders::default()
+    })
+}
+
+fn run_paths(site: &Site, project: &Project, folders: &RunFolders) -> RunPaths {
+    let mut writable = vec![folders.run_dir.clone()];
+    writable.extend(folders.app.iter().map(|app| PathBuf::from(&app.folder)));
+    writable.extend(project.environments.clone());
+    if let Some(Tries { folder, .. }) = &folders.tries {
+        // Under a policy, the app must not see copies of what other nodes' policies have opened.
+        let shared = folder.parent().filter(|_| site.policy.is_none()).map(PathBuf::from);
+        writable.extend(shared.into_iter().chain([folder.clone(), folders.replaced.clone()]));
+    }
+    RunPaths { readable: vec![project.folder.clone()], writable }
 }
 
 impl LiveRun {
@@ -99,6 +138,8 @@ impl LiveRun {
     /// For the run's log. The first lane speaks for all, since they import the same libraries.
     pub fn take_remarks(&self, lane: usize) -> Vec<String> {
         let slowdown = self.lanes[lane].forker.take_slowdown().filter(|_| lane == 0);
+        // Its text is the fork server's, which may have run the app's installer.
+        let slowdown = slowdown.map(|text| text.chars().take(REMARK_LETTERS).collect());
         self.introduction.lock().take().into_iter().chain(slowdown).collect()
     }
 
@@ -151,18 +192,29 @@ pub(super) struct Runs {
 }
 
 impl Runs {
-    /// Starts Python for each seat.
-    pub fn new(options: NativeOptions, group: Option<GroupOptions>) -> Self {
+    /// Starts Python for each seat, unless its confinement would fit no run.
+    pub fn new(mut options: NativeOptions, group: Option<GroupOptions>) -> Self {
+        let confiner = options.site().and_then(|site| site.confiner.as_ref());
+        let confinement = confiner.map(Confiner::between_runs);
+        let is_per_run = matches!(confinement, Some(None));
+        options.recycle |= is_per_run;
+        options.workers.confinement = confinement.flatten().map(Arc::new);
         let seats = group.as_ref().map_or(vec![Seat::default()], |group| group.seats.clone());
         let stations = seats.into_iter().map(|seat| {
             let workers = Arc::new(WorkerOptions { seat, ..options.workers.clone() });
             // If Python cannot start, the first message tries again, and its reply says why.
-            Station { spare: Vec::from_iter(ForkServer::start(&workers).ok()).into(), workers }
+            let spare = (!is_per_run).then(|| ForkServer::start(&workers).ok()).flatten();
+            Station { spare: Vec::from_iter(spare).into(), workers }
         });
         let stations = stations.collect();
         let (live, beginning, endings, has_grown) = Default::default();
-        let spools = options.spools.as_deref().map(Spool::left_in).unwrap_or_default().into();
-        let options = options.into();
+        let mut spools = options.spools.as_deref().map(Spool::left_in).unwrap_or_default();
+        if let Some((site, parent)) = options.site().zip(options.spools.as_deref()) {
+            for run in site.files.runs_with_tries() {
+                spools.entry(run).or_insert_with(|| Spool::new(parent, run));
+            }
+        }
+        let (options, spools) = (options.into(), spools.into());
         Self { options, group, stations, live, spools, beginning, endings, has_grown }
     }
 
@@ -178,8 +230,13 @@ impl Runs {
         self.spools.lock().clone()
     }
 
-    pub fn discard_spool(&self, id: u64) {
+    /// Removes what the node has kept of an ended run for the case of a restart.
+    pub fn discard_kept(&self, id: u64) {
         self.spools.lock().remove(&id).inspect(|spool| spool.discard());
+        if let Some(tries) = self.options.site().map(|site| site.files.tries(id)) {
+            let _ = fs::remove_dir_all(&tries);
+            tries.parent().map(fs::remove_dir);
+        }
     }
 
     pub fn get(&self, id: u64) -> Option<Arc<LiveRun>> {
@@ -197,8 +254,16 @@ impl Runs {
         if let Some(live) = self.get(run.run_id) {
             return Ok(live);
         }
+        let gate = self.options.site().map(|site| Gate::new(site.clone(), run.clone()));
+        let approval = gate.as_ref().map(Gate::admit).transpose()?;
         let project = install_app(&self.options, run, &upstream.link, holder).await?;
-        let live = Arc::new(self.prepare(run, project, upstream)?);
+        match gate.as_ref().zip(approval) {
+            Some((gate, approval)) => gate.record_run(approval)?,
+            None => {
+                tracing::info!("run {}: working for {} {}", run.run_id, run.fab_id, run.fab_version)
+            }
+        }
+        let live = Arc::new(self.prepare(run, project, gate, upstream)?);
         self.live.lock().insert(run.run_id, live.clone());
         self.has_grown.notify_one();
         Ok(live)
@@ -208,20 +273,13 @@ impl Runs {
         &self,
         run: &flower::Run,
         project: Project,
+        gate: Option<Gate>,
         Upstream { identity, link, .. }: &Upstream,
     ) -> anyhow::Result<LiveRun> {
         let (options, id, group) = (self.options.clone(), run.run_id, self.group.as_ref());
         let (folders, archive) = match &options.workplace {
-            Workplace::Own(folder, archive) => {
-                let app = own_copy::make(&project.folder, &copy_of_app(folder, id))
-                    .context("cannot make the run's copy of the app")?;
-                let folders = RunFolders {
-                    run_dir: folder.join(id.to_string()),
-                    app: Some(app),
-                    replaced: folder.join(format!("{id}.replaced")),
-                    ..RunFolders::default()
-                };
-                (folders, archive.clone())
+            Workplace::Own(site, archive) => {
+                (own_folders(site, id, &project, options.spools.is_some())?, archive.clone())
             }
             Workplace::WithServerApp(state_dir) => {
                 let (mut folders, states) =
@@ -230,14 +288,25 @@ impl Runs {
                 (folders, Archive::with_checkpoints(states))
             }
         };
+        let confine = |site: &Arc<Site>| {
+            Some(
+                site.confiner
+                    .as_ref()?
+                    .for_run(&run.account_name, run_paths(site, &project, &folders)),
+            )
+        };
+        let confined = options.site().and_then(confine).transpose();
+        let (confinement, temporary) = confined.context("cannot make the run's folders")?.unzip();
+        let confinement = confinement.map(Arc::new);
         let config = options.node_config.clone();
         let state_memory = group.map_or(u64::MAX, |group| group.state_memory);
         let answerer = Answerer::new(run.clone().into(), folders, config, archive, state_memory)?;
         let ended = CancellationToken::new();
         let lanes = self.stations.iter().zip(0..).map(|(Station { workers, spare }, number)| {
-            let forker = Forker::new(workers.clone(), project.clone(), spare.lock().pop(), number);
-            let sender =
-                forker.sharing.clone().map(|sharing| Sender::new(link.clone(), id, sharing));
+            let workers = WorkerOptions { confinement: confinement.clone(), ..(**workers).clone() };
+            let forker = Forker::new(workers.into(), project.clone(), spare.lock().pop(), number);
+            let sender = forker.sharing.clone();
+            let sender = sender.map(|sharing| Sender::new(link.clone(), id, sharing, gate.clone()));
             if let Some(sender) = sender.clone() {
                 tokio::spawn(ended.clone().run_until_cancelled_owned(sender.keep_sending()));
             }
@@ -252,6 +321,8 @@ impl Runs {
             options,
             answerer,
             ended,
+            gate,
+            _temporary: temporary.flatten(),
         })
     }
 
@@ -279,8 +350,9 @@ impl Runs {
             };
             join_all(live.lanes.iter().map(end_line)).await;
             live.answerer.tidy();
-            if let Workplace::Own(folder, _) = &live.options.workplace {
-                let copy = copy_of_app(folder, id);
+            if let Some(site) = live.options.site() {
+                let _ = fs::remove_dir(replaced_files(site, id));
+                let copy = copy_of_app(site, id);
                 if own_copy::written(&copy).is_empty() {
                     let _ = fs::remove_dir_all(copy);
                 }

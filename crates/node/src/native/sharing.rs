@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{anyhow, bail};
+use anyhow::{anyhow, bail, ensure};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::time::sleep;
@@ -19,7 +19,10 @@ use umbel_runner::{
     pieces,
     workers::Sharing,
 };
-use umbel_wire::umbel::runner::*;
+use umbel_wire::{flower::object::digest, umbel::runner::*};
+
+use super::gate::Gate;
+use crate::site::audit::Event;
 
 const SHARE: Rpc<ShareRequest, ShareResponse> = Rpc::new("/umbel.v1.runner.NodeRunner/Share");
 const SHARE_FILE: Rpc<ShareFileRequest, ShareFileResponse> =
@@ -31,14 +34,27 @@ pub(super) struct Sender {
     link: Arc<Link>,
     run_id: u64,
     sharing: Arc<Sharing>,
+    gate: Option<Gate>,
     sending: tokio::sync::Mutex<()>,
     sent_files: Mutex<HashMap<PathBuf, FileVersion>>,
 }
 
 impl Sender {
-    pub fn new(link: Arc<Link>, run_id: u64, sharing: Arc<Sharing>) -> Arc<Self> {
+    pub fn new(
+        link: Arc<Link>,
+        run_id: u64,
+        sharing: Arc<Sharing>,
+        gate: Option<Gate>,
+    ) -> Arc<Self> {
         let (sending, sent_files) = Default::default();
-        Arc::new(Self { link, run_id, sharing, sending, sent_files })
+        Arc::new(Self { link, run_id, sharing, gate, sending, sent_files })
+    }
+
+    /// Says whether that may leave.
+    async fn record(&self, event: impl FnOnce() -> Event) -> anyhow::Result<()> {
+        let Some(gate) = &self.gate else { return Ok(()) };
+        ensure!(gate.is_open(), "the site refuses the run");
+        gate.record(event()).await
     }
 
     /// Never returns.
@@ -55,6 +71,14 @@ impl Sender {
         let last = self.sharing.position();
         let _sending = self.sending.lock().await;
         while let Some(request) = self.sharing.unsent(self.run_id, last) {
+            let ShareRequest { pieces, platform, uses, .. } = &request;
+            let texts = pieces.iter().map(|piece| &piece.text).chain(platform).chain(uses);
+            let event = || Event::text(self.run_id, &String::from_iter(texts.map(String::as_str)));
+            if let Err(error) = self.record(event).await {
+                tracing::warn!("run {}: its output stays here: {error:#}", self.run_id);
+                self.sharing.delivered(&request, ShareResponse::default());
+                continue;
+            }
             let answer = self.link.call(&SHARE, request.clone()).await;
             let answer = answer.inspect_err(|why| tracing::debug!("cannot share output: {why}"));
             self.sharing.delivered(&request, answer.unwrap_or_default());
@@ -89,6 +113,14 @@ impl Sender {
         for piece in pieces::read(folder, name)? {
             let Piece { name, size, offset, content } = piece?;
             let (run_id, end) = (self.run_id, size.min(offset + PIECE_BYTES));
+            self.record(|| Event::File {
+                run: run_id.to_string(),
+                name: String::from_utf8_lossy(&name).into_owned(),
+                offset,
+                size: content.len() as u64,
+                hash: hex::encode(digest(&content)),
+            })
+            .await?;
             let piece = ShareFileRequest { run_id, partition, name, offset, content, size };
             let stored = self.link.call(&SHARE_FILE, piece).await;
             if stored.map_err(|refusal| anyhow!("{}", refusal.message()))?.size != end {

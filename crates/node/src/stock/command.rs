@@ -14,6 +14,8 @@ use anyhow::{Context, bail, ensure};
 use umbel_host::{Exit, python::environments::AppEnv};
 use umbel_wire::flower::releases::Release;
 
+use crate::site::Confiner;
+
 /// Unlike the older flag for the same purpose, this one takes no host.
 const PORT_FLAG: &str = "--port";
 const SUPERNODE: &str = "flower-supernode";
@@ -63,6 +65,11 @@ impl SuperNodeCommand {
         Ok(command)
     }
 
+    /// Its Python environment, unless it is a wrapper.
+    pub fn env(&self) -> Option<AppEnv> {
+        AppEnv::of_program(&self.program).filter(|_| Path::new(&self.program).ends_with(SUPERNODE))
+    }
+
     fn value_of(&self, flag: &str) -> Option<&str> {
         let mut words = self.arguments.iter();
         while let Some(word) = words.next() {
@@ -75,9 +82,11 @@ impl SuperNodeCommand {
         None
     }
 
-    fn base(&self) -> Command {
-        let mut command = Command::new(&self.program);
-        command.args(&self.arguments).stdin(Stdio::null());
+    /// `before` are the words of a program that goes on to become the SuperNode.
+    fn base(&self, before: &[OsString]) -> Command {
+        let mut words = before.iter().cloned().chain([self.program.clone().into()]);
+        let mut command = Command::new(words.next().unwrap_or_default());
+        command.args(words).args(&self.arguments).stdin(Stdio::null());
         if let Some(path) = self.path_with_own_environment().or_else(|| env::var_os("PATH")) {
             let folders = self.stand_ins.clone().into_iter().chain(env::split_paths(&path));
             command.env("PATH", env::join_paths(folders).unwrap_or(path));
@@ -101,13 +110,10 @@ impl SuperNodeCommand {
     /// Finds out which flags the SuperNode takes. A wrapper does not show its release, so it is asked
     /// for its `--help`, which takes seconds.
     pub(crate) async fn probe(self) -> anyhow::Result<SuperNodeStart> {
-        let is_stock = Path::new(&self.program).ends_with(SUPERNODE);
-        if let Some(release) =
-            AppEnv::of_program(&self.program).filter(|_| is_stock).and_then(|env| env.release())
-        {
+        if let Some(release) = self.env().and_then(|env| env.release()) {
             return Ok(self.of_release(release));
         }
-        let mut help = tokio::process::Command::from(self.base());
+        let mut help = tokio::process::Command::from(self.base(&[]));
         let output =
             tokio::time::timeout(START_LIMIT, help.arg("--help").kill_on_drop(true).output())
                 .await
@@ -156,8 +162,13 @@ pub(crate) struct SuperNodeStart {
 }
 
 impl SuperNodeStart {
-    pub fn command(&self, relay: SocketAddr) -> std::io::Result<Command> {
-        let mut command = self.command.base();
+    pub fn command(
+        &self,
+        relay: SocketAddr,
+        confiner: Option<&Confiner>,
+    ) -> std::io::Result<Command> {
+        let mut command = self.command.base(&confiner.map_or(Ok(Vec::new()), Confiner::prefix)?);
+        confiner.iter().flat_map(|it| it.withheld()).for_each(|name| _ = command.env_remove(name));
         command.args(["--insecure", "--superlink", &relay.to_string()]);
         // If another process takes the port first, the SuperNode exits and is given a new one.
         let free = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr();
@@ -183,7 +194,7 @@ mod tests {
 
     fn arguments(line: &str, help: &str) -> String {
         let launch = parse(line).unwrap().with_help(help).unwrap();
-        let command = launch.command("127.0.0.1:7".parse().unwrap()).unwrap();
+        let command = launch.command("127.0.0.1:7".parse().unwrap(), None).unwrap();
         command.get_args().map(|word| word.to_str().unwrap()).collect::<Vec<_>>().join(" ")
     }
 

@@ -21,7 +21,7 @@ use super::{
     relay::{self, Membership, Rejection, Relay},
     tree::ProcessTree,
 };
-use crate::upstream::Upstream;
+use crate::{site::review, upstream::Upstream};
 
 const TICK: Duration = Duration::from_millis(500);
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
@@ -107,7 +107,9 @@ impl Supervisor {
     /// One process from start to end. Also tells whether it was given a message.
     async fn run_once(&mut self) -> (EndReason, bool) {
         let started = relay::bind().and_then(|(listener, address)| {
-            let tree = ProcessTree::start(self.launch.command(address)?)?;
+            let site = self.membership.upstream.site.as_ref();
+            let confiner = site.and_then(|site| site.confiner.as_ref());
+            let tree = ProcessTree::start(self.launch.command(address, confiner)?)?;
             Ok((listener, Relay::new(self.membership.clone(), address.port(), tree)))
         });
         let (listener, relay) = match started {
@@ -126,6 +128,7 @@ impl Supervisor {
             rejection = relay.rejection.wait() => EndReason::Rejected(rejection.clone()),
             cause = self.find_fault(&relay) => EndReason::Fault(cause),
             ending = self.await_order(&relay) => ending,
+            never = self.review(&relay) => match never {},
             never = lease::renew_while_starting(&relay.tree) => match never {},
         };
         relay.retired.cancel();
@@ -151,6 +154,15 @@ impl Supervisor {
         let mut tree = relay.tree.lock();
         tree.exit();
         (ending, tree.has_had_message())
+    }
+
+    async fn review(&self, relay: &Relay) -> std::convert::Infallible {
+        loop {
+            match relay.node_id.get() {
+                Some(&id) => return review::keep_up(&self.membership.upstream, id).await,
+                None => sleep(TICK).await,
+            }
+        }
     }
 
     async fn find_fault(&self, relay: &Relay) -> String {

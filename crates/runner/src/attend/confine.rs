@@ -4,22 +4,22 @@
 //! all that it starts, whatever the app has no need of, and then becomes the ServerApp.
 
 use std::{
-    ffi::{OsStr, OsString},
+    ffi::OsString,
     fs, io,
-    os::unix::{ffi::OsStrExt, fs::PermissionsExt, process::CommandExt},
-    path::{Path, PathBuf},
-    process::Stdio,
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{self, Path, PathBuf},
 };
 
 use serde::{Deserialize, Serialize};
-use tokio::process::Command;
-use umbel_host::{THIS_PROGRAM, confine::Boundary, python::flwr::python_of};
+use umbel_host::{
+    THIS_PROGRAM,
+    confine::{Boundary, Preload, Remedies},
+    python::{flwr::python_of, folders::PythonFolders},
+};
+use umbel_wire::{flower::Run, state_files};
 
 use super::files::{AppFile, AppFiles};
-
-const PRINT_PYTHON_PATHS: &str = "import os, site, sys
-paths = [site.getuserbase(), sys.prefix, sys.base_prefix, *filter(None, sys.path)]
-sys.stdout.buffer.write(b'\\0'.join(os.fsencode(os.path.abspath(path)) for path in paths))";
+use crate::frames::{ENVIRONMENTS, environments_of};
 
 /// The boundary of one ServerApp.
 #[derive(Serialize, Deserialize)]
@@ -37,32 +37,36 @@ impl AppFile for Confinement {
 pub async fn prepare(
     mut boundary: Boundary,
     program: &Path,
+    run: &Run,
     files: &AppFiles,
-) -> io::Result<Vec<(&'static str, PathBuf)>> {
-    let mut python = Command::new(python_of(program));
-    let answer = python.args(["-c", PRINT_PYTHON_PATHS]).stdin(Stdio::null()).output().await?;
-    let mut paths =
-        answer.stdout.split(|&byte| byte == 0).map(OsStr::from_bytes).map(PathBuf::from);
-    let Some(user_base) = paths.next().filter(|_| answer.status.success()) else {
-        let said = String::from_utf8_lossy(&answer.stderr);
-        return Err(io::Error::other(format!("cannot ask Python for its folders: {said}")));
-    };
-
+) -> io::Result<Vec<(&'static str, OsString)>> {
+    let PythonFolders { user_base, code } = PythonFolders::of(&python_of(program)).await?;
     let home = files.work.clone();
-    fs::create_dir_all(&home)?;
+    let environments = environments_of(run, &files.state_dir.join(state_files::ENVIRONMENTS));
+    umbel_host::make_private_dir(&environments)?;
+    fs::create_dir_all(home.join(".flwr"))?;
+    let _ = symlink(path::absolute(&environments)?, home.join(".flwr").join(ENVIRONMENTS));
     let private = fs::Permissions::from_mode(0o700);
     let temporary = tempfile::Builder::new().prefix("umbel-").permissions(private).tempdir()?;
-    boundary.readable.extend(paths.chain([program.to_owned(), files.token(), files.runner()]));
+    boundary.readable.extend(code);
+    boundary.readable.extend([program.to_owned(), files.token(), files.runner()]);
     // A simulation's workers are started by a process of this program.
     boundary.readable.push(THIS_PROGRAM.into());
     boundary.writable.extend([
         files.reports(),
         files.signals(),
         home.clone(),
+        environments,
         temporary.path().into(),
     ]);
+    let (name, explanation) = boundary.explanation(Remedies {
+        denier: "the confinement of submitters' apps".to_owned(),
+        read: "an admin can allow that with --app-readable".to_owned(),
+        write: "an admin can allow that with --app-writable".to_owned(),
+        network: None,
+    });
     files.write(&Confinement { boundary, temporary: temporary.path().to_owned() })?;
-    Ok(vec![
+    let folders = [
         ("FLWR_HOME", home.join(".flwr")),
         ("XDG_CACHE_HOME", home.join(".cache")),
         ("XDG_CONFIG_HOME", home.join(".config")),
@@ -71,38 +75,23 @@ pub async fn prepare(
         ("HOME", home),
         ("PYTHONUSERBASE", user_base),
         ("TMPDIR", temporary.keep()),
-    ])
+    ];
+    let folders = folders.into_iter().map(|(name, folder)| (name, folder.into()));
+    Ok(folders.chain([(name, explanation.into())]).collect())
 }
 
-/// The words to put before another command of the run, so that it is confined like the ServerApp.
-pub fn prefix(files: &AppFiles) -> Vec<OsString> {
-    let words = [
-        THIS_PROGRAM.into(),
-        "confine".into(),
-        files.state_dir.clone().into(),
-        files.run.to_string().into(),
-        "--".into(),
-    ];
-    files.read::<Confinement>().map_or(Vec::new(), |_| words.into())
+pub fn is_confined(files: &AppFiles) -> bool {
+    files.read::<Confinement>().is_some()
+}
+
+/// The words to put before a command of the run. There are none unless the run is confined.
+pub fn prefix(files: &AppFiles, preload: Preload) -> io::Result<Vec<OsString>> {
+    files.read().map_or(Ok(Vec::new()), |Confinement { boundary, .. }| boundary.prefix(preload))
 }
 
 /// Removes the folders that a confined ServerApp had to itself.
 pub fn clean_up(files: &AppFiles) {
     if let Some(Confinement { temporary, .. }) = files.read() {
         let _ = (fs::remove_dir_all(temporary), fs::remove_dir_all(&files.work));
-    }
-}
-
-/// Replaces this process with the command, confined. Returns only if that fails.
-pub fn exec(state_dir: &Path, run: u64, command: &[OsString]) -> io::Error {
-    let confined = || {
-        let recorded = AppFiles::new(state_dir, run).read();
-        let Confinement { boundary, .. } = recorded.ok_or(io::ErrorKind::NotFound)?;
-        boundary.enforce()?;
-        command.split_first().ok_or(io::Error::from(io::ErrorKind::InvalidInput))
-    };
-    match confined() {
-        Ok((program, arguments)) => std::process::Command::new(program).args(arguments).exec(),
-        Err(error) => io::Error::other(format!("cannot confine the ServerApp: {error}")),
     }
 }

@@ -122,7 +122,7 @@ fn import(app: &Forkable, withheld: &[OsString]) -> Stage {
             withheld.iter().for_each(|name| _ = command.env_remove(name));
             command.stdout(Stdio::null()).stderr(Stdio::null());
         };
-        let mut server = ForkServer::spawn(&python, &env, "server", adjust)?;
+        let mut server = ForkServer::spawn(&python, &env, "server", None, adjust)?;
         server.open(&project).await?;
         let preloaded = server.preload(&Vec::new(), Some(Component::ServerApp)).await?;
         preloaded.obstacle.map_or(Ok(server), |cause| Err(anyhow::Error::msg(cause)))

@@ -1,6 +1,6 @@
 //! A run's own copy of its app, on a host that has no mirror for it.
 //!
-//! The copy begins as one borrowed link to the installed app. So it costs nothing, and what the run
+//! The copy begins as a folder of borrowed links to the installed app. So it costs nothing, and what the run
 //! writes beside its code never reaches another run.
 
 use std::{
@@ -63,11 +63,16 @@ impl AppTree {
 
 /// Keeps a copy that is there, since a node may have restarted in the middle of the run.
 pub fn make(installed: &Path, copy: &Path) -> io::Result<AppTree> {
-    copy.parent().map_or(Ok(()), fs::create_dir_all)?;
-    match preload::borrow(installed, copy) {
-        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
-        _ => Ok(AppTree { folder: copy.into(), ..AppTree::default() }),
+    copy.parent().map_or(Ok(()), umbel_host::make_private_dir)?;
+    if !copy.exists() {
+        let draft = tempfile::TempDir::with_prefix_in(preload::DRAFT, copy.with_file_name(""))?;
+        for entry in fs::read_dir(installed)? {
+            let name = entry?.file_name();
+            preload::borrow(&installed.join(&name), &draft.path().join(name))?;
+        }
+        fs::rename(draft.path(), copy)?;
     }
+    Ok(AppTree { folder: copy.into(), ..AppTree::default() })
 }
 
 /// The files that the run has written there, relative to `copy`.

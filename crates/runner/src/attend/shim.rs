@@ -133,7 +133,7 @@ pub(crate) fn start(command: &[OsString], input: Stdio, output: &File) -> io::Re
     if program == THIS_PROGRAM {
         command.arg0("umbel");
     } else {
-        // A confined app starts as this program. It has no folder but its own, and needs no library.
+        // A confined app starts as this program, and then gets a copy of its own.
         command.envs([umbel_host::preload::variable()?]);
     }
     command.args(arguments).process_group(0).stdin(input);

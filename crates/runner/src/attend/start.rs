@@ -14,7 +14,7 @@ use bytes::Bytes;
 use tokio::process::Command;
 use umbel_host::{
     THIS_PROGRAM,
-    confine::Boundary,
+    confine::{Boundary, Preload},
     python::{
         flwr::{self, Installation},
         install,
@@ -95,8 +95,8 @@ impl Start<'_> {
             if let Trust::Authority(file) = &self.server.trust {
                 boundary.readable.push(file.into());
             }
-            shim.envs(confine::prepare(boundary, &program.stock, &files).await?);
-            shim.args(confine::prefix(&files));
+            shim.envs(confine::prepare(boundary, &program.stock, &self.run, &files).await?);
+            shim.args(confine::prefix(&files, Preload::Library)?);
             None
         } else {
             self.install().await;

@@ -49,6 +49,17 @@ pub struct RunFolders {
     pub writes: Option<PathBuf>,
     /// Takes the files outside `UMBEL_RUN_DIR` that the second try of a message replaces.
     pub replaced: PathBuf,
+    /// `None` for a node that keeps nothing for after a restart.
+    pub tries: Option<Tries>,
+}
+
+/// Where a node records what each message has written, in case it gets that again after a restart.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Tries {
+    /// The folders beside it are those of other nodes that may write to the same files.
+    pub folder: PathBuf,
+    /// Umbel's own files, which are never set back.
+    pub left_out: Vec<PathBuf>,
 }
 
 impl RunFolders {
@@ -64,6 +75,10 @@ impl RunFolders {
             scope: files.dir.join(SCOPE).canonicalize().ok(),
             writes: Some(attempt.folder().join(WRITES)),
             replaced: std::path::absolute(files.output.with_file_name("replaced"))?,
+            tries: Some(Tries {
+                folder: attempt.folder().join(TRIES).join("job"),
+                left_out: vec![std::path::absolute(&files.state_dir)?],
+            }),
         };
         Ok((folders, attempt.node_states()))
     }
@@ -160,13 +175,8 @@ impl Answerer {
             }
             self.versions.recall(turn, |context| self.contexts.lock().put(to.id, context)).await?;
         }
-        let RunFolders { working, scope, writes, replaced, .. } = &self.folders;
-        // A job's node restarts too, and keeps its tries beside the lineage's record of writes.
-        let jobs_holder = writes.as_deref().and_then(|writes| writes.parent()?.parent());
-        let holder = self.versions.archive.lineages_folder().or(jobs_holder);
-        let tries = holder.filter(|_| !is_simulated).zip(turn);
-        let tries =
-            tries.map(|(holder, turn)| holder.join(turn.note.lineage.to_string()).join(TRIES));
+        let RunFolders { working, scope, writes, replaced, tries, .. } = &self.folders;
+        let tries = tries.as_ref().filter(|_| turn.is_some() && !is_simulated);
         let task = Task {
             run: &self.run,
             node_id: to.id,
@@ -182,7 +192,8 @@ impl Answerer {
             needs_new_noise: turn.is_some_and(|turn| turn.note.needs_new_noise),
             undoing: Undoing {
                 writes: writes.as_deref(),
-                tries,
+                tries: tries.map(|tries| &*tries.folder),
+                left_out: tries.map_or(&[], |tries| &tries.left_out),
                 replaced,
                 process: self.versions.process,
             },

@@ -90,11 +90,6 @@ impl Archive {
         Self::at(Place::WithCheckpoints(folder))
     }
 
-    /// Holds a folder for each lineage, which goes when the lineage is spent.
-    pub(super) fn lineages_folder(&self) -> Option<&Path> {
-        if let Place::Disk(folder) = &self.place { Some(folder) } else { None }
-    }
-
     fn folder(&self, (lineage, node): Owner) -> PathBuf {
         match &self.place {
             Place::Disk(folder) => folder.join(format!("{lineage}/{node}")),

@@ -1,15 +1,22 @@
 //! The Python process that workers are forked from. `fork_server.py` is the other side.
 
-use std::{os::fd::BorrowedFd, path::Path, process::Stdio};
+use std::{
+    ffi::OsString,
+    os::fd::BorrowedFd,
+    path::{Path, PathBuf},
+    process::Stdio,
+    sync::Arc,
+};
 
-use crate::frames::Project;
+use crate::{frames::Project, transfer::blocking};
 use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 use umbel_host::{
-    Exit,
+    Exit, THIS_PROGRAM,
     channel::Channel,
+    confine::{Boundary, Preload},
     preload,
     python::{environments::AppEnv, runner},
 };
@@ -64,12 +71,36 @@ pub(crate) struct Preloaded {
     pub is_spoilt: bool,
 }
 
+/// What a fork server may do from its start, and so its imports, its installer and its workers.
+pub struct Confinement {
+    pub boundary: Boundary,
+    pub variables: Vec<(&'static str, OsString)>,
+    pub withheld: Vec<&'static str>,
+    /// Gets the runner's code. No other run's app can reach it.
+    pub private: PathBuf,
+    /// The account whose run it is for. `None` for a fork server that has served no run yet.
+    pub account: Option<String>,
+}
+
+impl Confinement {
+    fn command(&self, python: &Path, sources: &Path) -> std::io::Result<Command> {
+        let mut boundary = self.boundary.clone();
+        boundary.readable.push(sources.to_owned());
+        let mut command = Command::new(THIS_PROGRAM);
+        command.arg0("umbel").args(&boundary.prefix(Preload::Library)?[1..]).arg(python);
+        self.withheld.iter().for_each(|name| _ = command.env_remove(name));
+        command.envs(self.variables.clone());
+        Ok(command)
+    }
+}
+
 /// It ends its workers and itself when this is dropped, or this process dies.
 pub struct ForkServer {
     channel: Channel,
     process: Child,
     /// The runner's code, until Python has read it.
     sources: Option<TempDir>,
+    confinement: Option<Arc<Confinement>>,
     /// The app that it was opened for.
     pub project: Option<Project>,
     wants_platform: bool,
@@ -96,7 +127,8 @@ impl ForkServer {
     /// For workers. Returns at once, while Python goes on to import flwr.
     pub fn start(options: &WorkerOptions) -> anyhow::Result<Self> {
         let adjust = |command: &mut Command| _ = command.envs(options.seat.variables());
-        let mut server = Self::spawn(&options.python, &options.env, "client", adjust)?;
+        let WorkerOptions { python, env, confinement, .. } = options;
+        let mut server = Self::spawn(python, env, "client", confinement.clone(), adjust)?;
         server.wants_platform = options.shares_output;
         Ok(server)
     }
@@ -106,15 +138,27 @@ impl ForkServer {
         python: &Path,
         env: &AppEnv,
         side: &str,
+        confinement: Option<Arc<Confinement>>,
         adjust: impl FnOnce(&mut Command),
     ) -> anyhow::Result<Self> {
-        let sources = TempDir::with_prefix("umbel-").context("cannot make a temporary folder")?;
+        let parent =
+            confinement.as_ref().map_or_else(std::env::temp_dir, |own| own.private.clone());
+        let sources =
+            TempDir::with_prefix_in("umbel-", parent).context("cannot make a temporary folder")?;
         runner::write_sources(sources.path()).context("cannot write to a temporary folder")?;
         let (channel, other_end) = Channel::pair()?;
-        let mut command = Command::new(python);
+        let mut command = match &confinement {
+            Some(confinement) => confinement.command(python, sources.path())?,
+            None => {
+                let library =
+                    preload::variable().context("cannot copy the library that apps preload")?;
+                let mut command = Command::new(python);
+                command.envs([library]);
+                command
+            }
+        };
         command.arg("-u").arg(sources.path()).arg(format!("{side}.fork_server"));
         command.env("PATH", env.path()?).envs(runner::hash_seed());
-        command.envs([preload::variable().context("cannot copy the library that apps preload")?]);
         // In a group of its own, it gets no Ctrl-C, and is there to end its workers.
         command.env_remove("UMBEL_TOKEN").process_group(0).stdin(Stdio::from(other_end));
         adjust(&mut command);
@@ -124,6 +168,7 @@ impl ForkServer {
             channel,
             process,
             sources: Some(sources),
+            confinement,
             project: None,
             wants_platform: false,
             platform: None,
@@ -140,6 +185,21 @@ impl ForkServer {
 
     pub fn has_ended(&mut self) -> bool {
         !matches!(self.process.try_wait(), Ok(None))
+    }
+
+    /// Takes the last run's folders from it, and gives it those of another. Returns false if it cannot
+    /// serve that run. A process that an app has left behind moves along, so the account must stay.
+    pub(super) async fn move_to(&mut self, next: Option<&Arc<Confinement>>) -> bool {
+        let Some((last, next)) = self.confinement.clone().zip(next.cloned()) else { return true };
+        if Arc::ptr_eq(&last, &next) {
+            return true;
+        }
+        let may_move = last.boundary.can_become(&next.boundary)
+            && (last.account.is_none() || last.account == next.account);
+        let Some(pid) = self.process.id().filter(|_| may_move) else { return false };
+        self.confinement = Some(next.clone());
+        let moved = blocking(move || Ok(last.boundary.move_process(pid, &next.boundary)?)).await;
+        moved.inspect_err(|error| tracing::warn!("starting Python anew: {error:#}")).is_ok()
     }
 
     /// Makes it ready for a run, which may mean installing dependencies. Returns false if it is of

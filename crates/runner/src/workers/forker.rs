@@ -89,6 +89,7 @@ impl Forker {
         let was_open = mem::take(&mut servers.is_open);
         servers.current.take_if(|server| server.has_ended());
         if let Some(mut server) = servers.current.take()
+            && server.move_to(self.options.confinement.as_ref()).await
             && (was_open || server.open(&self.project).await?)
         {
             let imports = mem::take(&mut *self.imports.lock());

@@ -17,7 +17,7 @@ mod unanswered;
 mod versions;
 mod worker;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use umbel_host::{python::environments::AppEnv, resources::Seat};
@@ -25,10 +25,10 @@ use umbel_host::{python::environments::AppEnv, resources::Seat};
 pub(crate) use self::archive::require_room;
 pub(crate) use self::fork_server::Component;
 pub use self::{
-    answerer::{Addressee, Answer, Answerer, Partition, RunFolders},
+    answerer::{Addressee, Answer, Answerer, Partition, RunFolders, Tries},
     archive::{Archive, LIST_SPENT},
     contexts::STATE_MEMORY,
-    fork_server::ForkServer,
+    fork_server::{Confinement, ForkServer},
     forker::Forker,
     line::Line,
     sharing::Sharing,
@@ -64,4 +64,5 @@ pub struct WorkerOptions {
     /// Whether the server gets what ClientApps print, their files and tracebacks, and their platform.
     pub shares_output: bool,
     pub seat: Seat,
+    pub confinement: Option<Arc<Confinement>>,
 }

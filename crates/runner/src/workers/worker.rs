@@ -65,8 +65,9 @@ pub(super) struct Task<'a> {
 pub(super) struct Undoing<'a> {
     /// The lineage's record of writes, for a node that shares its ServerApp's files.
     pub writes: Option<&'a Path>,
-    /// `HOLDER/LINEAGE/tries`, for a node that may restart and get the message again.
-    pub tries: Option<PathBuf>,
+    /// These two are as in `Tries`, for a node that may restart and get the message again.
+    pub tries: Option<&'a Path>,
+    pub left_out: &'a [PathBuf],
     /// For the files outside `UMBEL_RUN_DIR` that a second try replaces.
     pub replaced: &'a Path,
     /// Drawn anew by a node that restarts.

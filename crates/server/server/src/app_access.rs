@@ -82,6 +82,7 @@ impl Instance<'_> {
             writable: config.apps.writable.clone(),
             protected: protected.iter().flat_map(path::absolute).collect(),
             closed_ports: storage.database.port().into_iter().chain(metadata).collect(),
+            ..Boundary::default()
         }
     }
 

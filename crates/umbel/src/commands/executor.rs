@@ -90,7 +90,7 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
             readable: args.app_readable.clone(),
             writable: args.app_writable.clone(),
             protected: protected.flat_map(path::absolute).collect(),
-            closed_ports: Vec::new(),
+            ..Boundary::default()
         },
     };
     let options = ExecutorOptions {

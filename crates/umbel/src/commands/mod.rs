@@ -20,6 +20,7 @@ mod run_report;
 pub mod runs;
 pub mod serve;
 pub mod show;
+pub mod site;
 mod token_install;
 pub mod tokens;
 mod waiting;

@@ -9,7 +9,8 @@ use umbel_client::{Status, run_config::Overrides};
 use umbel_host::{
     hostname,
     python::{
-        environments::AppEnv,
+        environments::{AppEnv, SERVER_APP},
+        flwr::{python_of, python_version},
         runner::{self, Runner},
     },
     resources::Seat,
@@ -17,15 +18,20 @@ use umbel_host::{
 };
 use umbel_net::ClientTls;
 use umbel_node::{
-    Identity, Name, NodeOptions,
+    Identity, Name, NodeFiles, NodeOptions,
     native::{self, GroupOptions, NativeOptions, Workplace},
+    site::{Confiner, Policy, Serves, Site},
     stock::{SuperNodeCommand, supervise, write_stand_in},
 };
 use umbel_runner::{
     link::{Locate, ServerLocation},
     workers::{Archive, Lifetime, WorkerOptions},
 };
-use umbel_server::state_dir::{secrets::read_token, server_file::ServerFile};
+use umbel_server::{
+    app_access::SECRET_VARIABLES,
+    state_dir::{secrets::read_token, server_file::ServerFile},
+};
+use umbel_wire::state_files;
 
 use super::{doctor, group_flags::GroupFlags};
 use crate::{labels::label, runner_flag};
@@ -62,6 +68,12 @@ pub struct Args {
     /// Send none of that, even with --virtual
     #[arg(long, conflicts_with = "share_output")]
     no_share_output: bool,
+    /// The site's rules: what ClientApps may read, write and send, and which apps may run
+    #[arg(long, value_name = "FILE", conflicts_with = "in_job")]
+    policy: Option<PathBuf>,
+    /// Let ClientApps do all that the node's user can, such as read its key and change its audit
+    #[arg(long, conflicts_with = "policy")]
+    no_confinement: bool,
     /// Start Python anew after each run that the node worked for, to free what it holds
     #[arg(long)]
     recycle: bool,
@@ -99,23 +111,36 @@ pub struct Args {
 
 /// What calls the node's ClientApps.
 enum Work {
-    Native(Box<NativeOptions>, Option<GroupOptions>),
+    Native(Box<WorkerOptions>, Option<GroupOptions>),
     Stock(SuperNodeCommand),
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Status> {
     let usage = |error| Status::Usage.because(format!("{error:#}"));
+    umbel_host::allow_most_open_files();
     let name = args.name().map_err(usage)?;
-    let key_file =
-        args.key_file.clone().unwrap_or_else(|| args.dir.join(format!("nodes/{name}.key")));
+    let policy = args.policy.as_deref().map(Policy::read).transpose().map_err(usage)?;
+    let files = args.key_file.clone();
+    let files = files.map_or_else(|| NodeFiles::in_dir(&args.dir, &name), NodeFiles::with_key);
+    let key_file = files.key().to_owned();
     let work = args.work(&key_file).await.map_err(usage)?;
     let locate = args.locate(&work).map_err(usage)?;
+    let identity = Identity::open(name, &key_file)?;
+    let files = files.created()?;
+    let site = args.site(&files, policy, &work).await.map_err(usage)?;
+    let env = match &work {
+        Work::Native(workers, _) => Some(workers.env.clone()),
+        Work::Stock(command) => command.env(),
+    };
+    let python = env.filter(|_| site.is_some()).map(|env| python_of(&env.bin.join(SERVER_APP)));
     let (in_touch, outages) = watch::channel(true);
     let options = NodeOptions {
-        identity: Identity::open(name, &key_file)?,
-        labels: args.labels.into_iter().collect(),
+        identity,
+        labels: args.labels.iter().cloned().collect(),
         join_token: args.join_token_file.as_deref().map(read_token).transpose()?,
         place_in_job: args.in_job,
+        site: site.clone(),
+        python_version: python.as_deref().and_then(python_version),
         locate: locate.clone(),
         in_touch,
     };
@@ -126,8 +151,9 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     let working = async {
         let _ended = ended.drop_guard_ref();
         match work {
-            Work::Native(native, group) => {
-                native::serve(options, *native, group, stop.clone()).await
+            Work::Native(workers, group) => {
+                let native = args.native(*workers, &files, site)?;
+                native::serve(options, native, group, stop.clone()).await
             }
             Work::Stock(command) => supervise(options, command, args.recycle, stop.clone()).await,
         }
@@ -145,7 +171,9 @@ impl Args {
     }
 
     async fn work(&self, key_file: &std::path::Path) -> anyhow::Result<Work> {
+        let not_stock = "a stock SuperNode cannot enforce a --policy";
         if !self.command.is_empty() {
+            ensure!(self.policy.is_none(), "{not_stock}; leave out the command after --");
             return SuperNodeCommand::parse(self.command.clone()).map(Work::Stock);
         }
         let node_config = Overrides::of_node(&self.node_config).map_err(anyhow::Error::msg)?;
@@ -165,7 +193,17 @@ impl Args {
                     "there can be no virtual nodes, because {obstacle}; try --engine ray"
                 )
             })?),
+            Runner::Stock if self.policy.is_some() => {
+                bail!("{not_stock}; leave out --runner stock")
+            }
             Runner::Stock => None,
+            _ if self.policy.is_some() => {
+                Some(runner::interpreter(&env).await.map_err(|obstacle| {
+                    anyhow::anyhow!(
+                        "{not_stock}, and the runner cannot be used, because {obstacle}"
+                    )
+                })?)
+            }
             Runner::Fresh | Runner::Warm => (runner::interpreter(&env).await)
                 .inspect_err(|obstacle| {
                     tracing::warn!("using flower-supernode, because {obstacle}")
@@ -187,28 +225,69 @@ impl Args {
             python,
             lifetime: if runner == Runner::Warm { Lifetime::Warm } else { Lifetime::Fresh },
             shares_output: !self.no_share_output
-                && (self.share_output || self.in_job.is_some() || group.is_some()),
+                && (self.share_output
+                    || self.in_job.is_some()
+                    || (group.is_some() && self.policy.is_none())),
             seat: Seat::default(),
+            confinement: None,
         };
-        let native = NativeOptions {
+        Ok(Work::Native(workers.into(), group))
+    }
+
+    async fn site(
+        &self,
+        files: &NodeFiles,
+        policy: Option<Policy>,
+        work: &Work,
+    ) -> anyhow::Result<Option<Arc<Site>>> {
+        if self.in_job.is_some() {
+            return Ok(None);
+        }
+        let secrets = Vec::from_iter(self.join_token_file.clone());
+        let confiner = || Confiner::new(files, &self.dir, secrets, &SECRET_VARIABLES);
+        let confiner = match (&policy, work) {
+            (Some(policy), Work::Native(workers, _)) => {
+                ensure!(
+                    policy.max_reply.is_none() || !self.share_output,
+                    "with --share-output, an app could send more than the policy's `max-reply`"
+                );
+                Some(confiner()?.by_policy(policy, &workers.python).await?)
+            }
+            _ if self.no_confinement => None,
+            _ => confiner()?.by_default(self.serves(work))?,
+        };
+        if let Work::Stock(_) = work {
+            tracing::info!("a stock SuperNode's runs and messages are not recorded in the audit");
+        }
+        Ok(Some(Site::new(files.clone(), policy, confiner).into()))
+    }
+
+    fn serves(&self, work: &Work) -> Serves {
+        let has_address =
+            self.server.is_some() || matches!(work, Work::Stock(it) if it.superlink.is_some());
+        let has_accounts = self.join_token_file.is_some() || state_files::has_accounts(&self.dir);
+        if has_address || has_accounts { Serves::OtherPeople } else { Serves::ItsOwnUser }
+    }
+
+    fn native(
+        &self,
+        workers: WorkerOptions,
+        files: &NodeFiles,
+        site: Option<Arc<Site>>,
+    ) -> anyhow::Result<NativeOptions> {
+        let node_config = Overrides::of_node(&self.node_config).map_err(anyhow::Error::msg)?;
+        Ok(NativeOptions {
             workers,
             recycle: self.recycle,
             installs_dependencies: self.allow_runtime_dependency_installation,
             node_config: node_config.into_iter().map(|(key, value)| (key, value.into())).collect(),
-            spools: (self.in_job.is_none() && !self.state_in_memory)
-                .then(|| key_file.with_extension("transfers")),
-            workplace: match self.in_job {
-                Some(_) => Workplace::WithServerApp(std::path::absolute(&self.dir)?),
-                None => Workplace::Own(
-                    std::path::absolute(key_file.with_extension("runs"))?,
-                    match self.state_in_memory {
-                        true => Archive::in_memory(),
-                        false => Archive::on_disk(key_file.with_extension("states")),
-                    },
-                ),
+            spools: (site.is_some() && !self.state_in_memory).then(|| files.transfers()),
+            workplace: match site {
+                None => Workplace::WithServerApp(std::path::absolute(&self.dir)?),
+                Some(site) if self.state_in_memory => Workplace::Own(site, Archive::in_memory()),
+                Some(site) => Workplace::Own(site, Archive::on_disk(files.states())),
             },
-        };
-        Ok(Work::Native(native.into(), group))
+        })
     }
 
     fn stock_command(&self) -> Vec<String> {

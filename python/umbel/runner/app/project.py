@@ -34,14 +34,17 @@ class Project:
         self.folder = Path(folder)
         self._has_entered = self._is_on_path = False
         text = (self.folder / "pyproject.toml").read_text(encoding="utf-8-sig")
-        tools = tomllib.loads(text)["tool"]
+        whole = tomllib.loads(text)
+        tools = whole["tool"]
         self._app = tools["flwr"]["app"]
         # Its ClientApp keeps nothing in `context.state`.
         self.is_stateless = bool(tools.get("umbel", {}).get("stateless"))
         # Further libraries that may be imported before the app is.
         self.preloaded = tools.get("umbel", {}).get("preload", [])
         if environments:
-            dependencies.activate(self.folder, Path(environments))
+            wanted = whole.get("project", {}).get("dependencies", [])
+            has_sources = any(map(tools.get("uv", {}).get, ("sources", "override-dependencies")))
+            dependencies.activate(self.folder, Path(environments), wanted, has_sources=has_sources)
 
     def enter_run(self) -> None:
         """From here on, `folder` is the run's own. A fork server leaves this to its workers."""

@@ -113,18 +113,13 @@ def enter() -> Path | None:
     return Path(folder)
 
 
-def explain_missing(error: BaseException) -> str:
-    """What to add to an error about a file beside the code, where the run has only the FAB."""
-    seen: list[BaseException] = []
-    cause: BaseException | None = error
-    while cause and cause not in seen:
-        seen.append(cause)
-        cause = cause.__cause__ or cause.__context__
+def explain_missing(chain: Sequence[BaseException]) -> str | None:
+    """Why a file beside the code is missing, where the run has only the FAB."""
     folder = os.environ.get(FOLDER)
-    missing = [str(each) for each in seen if isinstance(each, FileNotFoundError)]
+    missing = [str(each) for each in chain if isinstance(each, FileNotFoundError)]
     if not folder or os.environ.get(SOURCE) or not any(folder in text for text in missing):
-        return ""
+        return None
     return (
-        " (the file was not packed into the app's FAB, and the folder that the app was submitted"
-        " from is not at hand here)"
+        "the file was not packed into the app's FAB, and the folder that the app was submitted"
+        " from is not at hand here"
     )

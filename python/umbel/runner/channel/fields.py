@@ -262,6 +262,7 @@ ForkServerAnswer = Union[
 class Undoing(TypedDict):
     writes: str | None
     tries: str | None
+    left_out: list[str]
     replaced: str
     process: int
 

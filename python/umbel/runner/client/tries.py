@@ -54,7 +54,8 @@ class Tries:
                         _undo(earlier, Path(run_dir), Path(fields["replaced"]))
             finally:
                 shutil.rmtree(own, ignore_errors=True)
-        records, left_out = f"{own}/{name}.{fields['process']}", [tries.rsplit("/", 3)[0]]
+        records = f"{own}/{name}.{fields['process']}"
+        left_out = list(map(self._resolved, fields["left_out"]))
         others = task["working_dir"] or ".", *filter(None, [os.environ.get(tree.FOLDER)])
         for root in (run_dir, *map(self._resolved, others)):
             orders.append(undo.order(records, root, left_out, watch=undo.Watch.SPARING_LOGS))
@@ -76,9 +77,9 @@ def _undo(first_try: Path, run_dir: Path, replaced: Path) -> None:
         if not path.is_relative_to(run_dir):
             undo.set_aside(path, replaced / path.relative_to("/"))
 
-    # Those of all nodes that this one can see, as `HOLDER/LINEAGE/tries/NODE/TRY/RECORD`.
-    lineage, run_id = first_try.parents[2].name, first_try.name.partition("-")[0]
-    every = first_try.parents[4].glob(f"*/{lineage}/tries/*/{run_id}-*/*")
+    # Those of all nodes that this one can see, as `NAME/NODE/TRY/RECORD`.
+    run_id = first_try.name.partition("-")[0]
+    every = first_try.parents[2].glob(f"*/*/{run_id}-*/*")
     shared = {each.name for each in every if each.parent != first_try}
     due = []
     for record in map(undo.read, undo.files_in(first_try)):

@@ -12,7 +12,7 @@ import sys
 import traceback
 from collections.abc import Mapping
 
-from ..app import open_files, tree
+from ..app import denials, open_files
 from ..app.project import Project
 from ..app.sources import RUNNER
 from ..channel import fields, records, regions
@@ -40,7 +40,7 @@ _SECRET_RECORD = "secaggplus_state"
 
 def _error_reply(message: flower.Message, code: int, error: BaseException) -> flower.Message:
     """The reason starts as flwr's own does. It leaves out the errors that led to this one."""
-    reason = f"{type(error)}:<'{error}'>{tree.explain_missing(error)}"
+    reason = f"{type(error)}:<'{error}'>{denials.explain(error)}"
     if code == _NOT_LOADED:
         reason = f"the ClientApp could not be loaded: {reason}"
     frames = traceback.extract_tb(error.__traceback__)
@@ -151,6 +151,7 @@ class Worker:
                 task["partition"], message.metadata.message_type, self._outbox.descriptors
             )
         self._tries.note_life()
+        denials.log_unnoticed()
         # What C libraries have printed belongs to this node, and not to the worker's next one.
         LIBC.fflush(None)
         with last, contextlib.ExitStack() as stack:

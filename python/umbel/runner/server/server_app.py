@@ -10,7 +10,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from ..app import tree
+from ..app import denials
 from ..app.project import Project
 from ..channel import regions
 from ..channel.calls import RunOver, Server
@@ -113,7 +113,8 @@ def main(folder: Path) -> None:
         sys.exit(f"umbel: ending the ServerApp: {ending}")
     except Exception as error:
         traceback.print_exc()
-        failure = f"ServerApp failed with exception: {error}{tree.explain_missing(error)}"
+        failure = f"ServerApp failed with exception: {error}{denials.explain(error)}"
         failure = failure.encode(errors="replace").decode()
+    denials.log_unnoticed()
     server.call("finish", {"failure": failure})
     sys.exit(1 if failure else 0)

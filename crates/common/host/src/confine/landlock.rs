@@ -12,7 +12,7 @@ use landlock::{
     RulesetAttr, RulesetCreatedAttr, RulesetError, Scope, path_beneath_rules,
 };
 
-use super::Boundary;
+use super::{Boundary, Extent};
 
 /// The newest whose rights are all accounted for here.
 const KNOWN: ABI = ABI::V9;
@@ -64,13 +64,7 @@ fn grant(
 }
 
 pub(super) fn restrict(boundary: &Boundary) -> Result<(), RulesetError> {
-    // A protected file that does not exist yet, such as a database's log, has a folder that does.
-    let resolve = |path: &PathBuf| {
-        path.canonicalize()
-            .ok()
-            .or_else(|| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?)))
-    };
-    let protected: Vec<_> = boundary.protected.iter().filter_map(resolve).collect();
+    let protected = boundary.resolve_protected();
     let all = AccessFs::from_all(KNOWN);
     let write = all & !(AccessFs::MakeBlock | AccessFs::MakeChar);
     let mut grants = Vec::new();
@@ -82,7 +76,10 @@ pub(super) fn restrict(boundary: &Boundary) -> Result<(), RulesetError> {
         }
     }
 
-    let mut ruleset = Ruleset::default().handle_access(all)?.scope(Scope::from_all(KNOWN))?;
+    let mut ruleset = Ruleset::default().handle_access(all)?;
+    if boundary.extent == Extent::System {
+        ruleset = ruleset.scope(Scope::from_all(KNOWN))?;
+    }
     let closed = &boundary.closed_ports;
     if !closed.is_empty() {
         ruleset = ruleset.handle_access(AccessNet::ConnectTcp)?;

@@ -1,19 +1,25 @@
 //! Takes from a process all that lies outside a [`Boundary`], with Landlock and seccomp.
 
 mod boundary;
+mod command;
 mod landlock;
+mod mounts;
 mod seccomp;
 
 use std::{
     env, fs, io,
     os::unix::{ffi::OsStrExt, fs::PermissionsExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
+    process::Command,
 };
 
-use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
-pub use self::boundary::Boundary;
 use self::landlock::KernelSupport;
+pub use self::{
+    boundary::{Boundary, Extent, Hiding, Network, Remedies},
+    command::{Preload, exec},
+};
 
 /// Programs, libraries, and what they read about the host.
 const SYSTEM: &[&str] = &[
@@ -37,7 +43,26 @@ const PATH_VARIABLES: &[&str] =
     &["PATH", "LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE"];
 /// The starts of the names in `/dev` that an app may use. A disk would give every file away.
 const DEVICES: &[&str] =
-    &["dri", "full", "kfd", "null", "nvidia", "random", "shm", "urandom", "zero"];
+    &["dri", "dxg", "full", "kfd", "null", "nvidia", "random", "shm", "urandom", "zero"];
+/// What root needs to work with other users' files as it would anywhere. None undoes a mount.
+const HARMLESS: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::IPC_LOCK)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SYS_NICE);
+
+/// CUDA's first start on a host has a setuid program make its devices, which a confined app cannot.
+fn make_gpu_devices() {
+    if Path::new("/proc/driver/nvidia").exists() && !Path::new("/dev/nvidia-uvm").exists() {
+        let _ = Command::new("nvidia-modprobe").args(["-u", "-c=0"]).output();
+    }
+}
+
 impl Boundary {
     /// What this host lacks to enforce it, if anything.
     pub fn missing_support(&self) -> Option<&'static str> {
@@ -51,19 +76,36 @@ impl Boundary {
         }
     }
 
-    /// Confines this thread, and all that it starts from now on.
-    pub fn enforce(mut self) -> io::Result<()> {
+    /// Confines this process, which has one thread, and all that it starts from now on.
+    fn enforce(mut self) -> io::Result<()> {
         if let Some(missing) = self.missing_support() {
             return Err(io::Error::other(format!("that needs {missing}")));
         }
-        self.add_system();
-        let support = KernelSupport::of_kernel();
-        landlock::restrict(&self).map_err(io::Error::other)?;
-        seccomp::restrict(support, &self.closed_ports).map_err(io::Error::other)?;
-        // Landlock has made sure that not even root gets these back from running a program.
-        let none = CapabilitySet::empty();
-        let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
-        Ok(set_capabilities(None, sets)?)
+        make_gpu_devices();
+        let kept = match self.extent {
+            Extent::System => {
+                self.add_system();
+                landlock::restrict(&self).map_err(io::Error::other)?;
+                seccomp::restrict(KernelSupport::of_kernel(), &self).map_err(io::Error::other)?;
+                CapabilitySet::empty()
+            }
+            Extent::Everything(hiding) => {
+                let kept = capabilities(None)?.permitted & HARMLESS;
+                if hiding == Hiding::Mounts {
+                    mounts::cover(&self)?;
+                    self.protected.clear();
+                }
+                self.writable.push("/".into());
+                landlock::restrict(&self).map_err(io::Error::other)?;
+                kept
+            }
+        };
+        // Landlock has made sure that not even root gets the others back from running a program.
+        let inheritable = CapabilitySet::empty();
+        Ok(set_capabilities(
+            None,
+            CapabilitySets { effective: kept, permitted: kept, inheritable },
+        )?)
     }
 
     fn add_system(&mut self) {

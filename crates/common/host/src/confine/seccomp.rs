@@ -8,7 +8,7 @@ use seccompiler::{
     SeccompFilter, SeccompRule, apply_filter, sock_filter,
 };
 
-use super::landlock::KernelSupport;
+use super::{Boundary, Network, landlock::KernelSupport};
 
 // These are the same on every architecture, and newer than some C libraries.
 const FCHMODAT2: c_long = 452;
@@ -53,15 +53,23 @@ fn is_not(argument: u8, value: i32) -> Test {
     (argument, SeccompCmpOp::Ne, value as u64)
 }
 
-fn refused(support: KernelSupport, closed_ports: &[u16]) -> Vec<Match> {
+fn refused(support: KernelSupport, boundary: &Boundary) -> Vec<Match> {
     let own = std::process::id() as i32;
     let mut calls = vec![
         // It would make calls where this filter does not see them.
         (libc::SYS_io_uring_setup, vec![]),
         // A lowered limit would stop the server's writes.
         (libc::SYS_prlimit64, vec![is_not(0, 0), is_not(0, own)]),
+        // The user's keyring may hold Kerberos tickets.
+        (libc::SYS_keyctl, vec![]),
+        // This would type into the terminal that the app prints to.
+        (libc::SYS_ioctl, vec![is(1, libc::TIOCSTI as i32)]),
     ];
-    if !closed_ports.is_empty() {
+    if boundary.network == Network::Closed {
+        // Libraries ask netlink for the host's interfaces.
+        calls.push((libc::SYS_socket, vec![is_not(0, libc::AF_UNIX), is_not(0, libc::AF_NETLINK)]));
+    }
+    if !boundary.closed_ports.is_empty() {
         // These reach a TCP port without the call that Landlock checks.
         let fast_open = libc::MSG_FASTOPEN as u64;
         let has_fast_open =
@@ -94,9 +102,13 @@ fn refused(support: KernelSupport, closed_ports: &[u16]) -> Vec<Match> {
         calls.extend(directed.map(|call| (call, vec![is_not(0, own)])));
     }
     if !support.unix_sockets {
-        // Postgres, systemd and Docker all trust a local socket by its user.
+        // Postgres, systemd and Docker all trust a local socket by its user. CUDA does not start
+        // without a socket of packets, and none of those three has one.
         let has_type = |kind| (1, SeccompCmpOp::MaskedEq(SOCKET_TYPE_MASK), kind as u64);
-        calls.push((libc::SYS_socket, vec![is(0, libc::AF_UNIX)]));
+        let kinds = [libc::SOCK_STREAM, libc::SOCK_DGRAM, libc::SOCK_RAW];
+        calls.extend(
+            kinds.map(|kind| (libc::SYS_socket, vec![is(0, libc::AF_UNIX), has_type(kind)])),
+        );
         calls.extend(
             [libc::SOCK_DGRAM, libc::SOCK_RAW]
                 .map(|kind| (libc::SYS_socketpair, vec![has_type(kind)])),
@@ -136,10 +148,10 @@ fn refuse_x32() -> Result<(), Error> {
 }
 
 /// Applies to the calling thread and to all that it starts.
-pub(super) fn restrict(support: KernelSupport, closed_ports: &[u16]) -> Result<(), Error> {
+pub(super) fn restrict(support: KernelSupport, boundary: &Boundary) -> Result<(), Error> {
     refuse_x32()?;
     answer_with(0, IGNORED.iter().map(|&call| (call, Vec::new())).collect())?;
-    answer_with(libc::EPERM, refused(support, closed_ports))
+    answer_with(libc::EPERM, refused(support, boundary))
 }
 
 #[cfg(test)]
@@ -154,6 +166,8 @@ mod tests {
         process::{Command, Stdio},
     };
 
+    use rustix::net::{AddressFamily, SocketType, socket};
+
     use super::*;
 
     #[test]
@@ -163,10 +177,11 @@ mod tests {
         let confined = || {
             let old =
                 KernelSupport { files: true, ports: false, signals: false, unix_sockets: false };
-            restrict(old, &[]).unwrap();
+            restrict(old, &Boundary::default()).unwrap();
             assert_eq!(other.kill().unwrap_err().kind(), ErrorKind::PermissionDenied);
             assert_eq!(UnixStream::connect(&file).unwrap_err().kind(), ErrorKind::PermissionDenied);
             assert!(UnixDatagram::pair().is_err() && UnixStream::pair().is_ok());
+            assert!(socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).is_ok());
             fs::set_permissions(&file, Permissions::from_mode(0o666)).unwrap();
         };
         std::thread::scope(|scope| scope.spawn(confined).join()).unwrap();

@@ -26,6 +26,12 @@ pub fn python_of(program: &Path) -> PathBuf {
     candidates.find(is_python).unwrap_or("python3".into())
 }
 
+/// Such as `3.11.7`. Blocks.
+pub fn python_version(python: &Path) -> Option<String> {
+    let said = std::process::Command::new(python).arg("--version").output().ok()?.stdout;
+    Some(str::from_utf8(&said).ok()?.trim().strip_prefix("Python ")?.to_owned())
+}
+
 /// Whether ServerApps install the dependencies that their apps declare.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Installation {

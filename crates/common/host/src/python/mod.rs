@@ -2,6 +2,7 @@
 
 pub mod environments;
 pub mod flwr;
+pub mod folders;
 pub mod install;
 pub mod runner;
 

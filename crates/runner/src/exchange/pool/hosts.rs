@@ -102,7 +102,8 @@ impl Host {
         let (door, node_config) = (Door::Input, Vec::new());
         let settings = HostSettings { door, plan, seats: None, node_config, recycle: true };
         let own = [THIS_PROGRAM, "workers", &serde_json::to_string(&settings)?].map(Into::into);
-        let command = [confine::prefix(files), own.into()].concat();
+        let command =
+            [confine::prefix(files, umbel_host::confine::Preload::Nothing)?, own.into()].concat();
         let (channel, other_end) = Channel::pair()?;
         let output = File::options().create(true).append(true).open(&files.output)?;
         shim::start(&command, other_end.into(), &output)?;
@@ -116,7 +117,7 @@ pub(super) async fn find(
     files: &AppFiles,
     plan: SimulationPlan,
 ) -> anyhow::Result<(Vec<Host>, Option<File>)> {
-    let is_confined = !confine::prefix(files).is_empty();
+    let is_confined = confine::is_confined(files);
     let job = JobHosts::read(&files.state_dir).filter(|job| job.plan == plan && !is_confined);
     let (mut hosts, lock) = match &job {
         Some(job) => {

@@ -202,7 +202,11 @@ impl Pool {
         installs_dependencies: bool,
     ) -> anyhow::Result<()> {
         let ((folders, states), pool) = (RunFolders::with_server_app(files)?, self.clone());
-        let order = serde_json::to_vec(&Order::Begin { folders, states, installs_dependencies })?;
+        let order = serde_json::to_vec(&Order::Begin {
+            folders: folders.into(),
+            states,
+            installs_dependencies,
+        })?;
         let input = file_with(&input.encode_to_vec())?;
         tokio::spawn(async move {
             for host in pool.hosts.wait().await {

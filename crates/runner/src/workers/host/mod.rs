@@ -44,7 +44,7 @@ pub type Seq = u64;
 pub enum Order {
     /// With a file that holds the run and its FAB, as `PullTaskInputResponse`.
     Begin {
-        folders: RunFolders,
+        folders: Box<RunFolders>,
         states: PathBuf,
         installs_dependencies: bool,
     },
@@ -145,7 +145,14 @@ impl HostSettings {
                 continue;
             }
             let (env, python) = (env.clone(), python.clone());
-            let options = WorkerOptions { env, python, lifetime, shares_output: true, seat };
+            let options = WorkerOptions {
+                env,
+                python,
+                lifetime,
+                shares_output: true,
+                seat,
+                confinement: None,
+            };
             // If Python cannot start, the first message tries again, and its reply says why.
             let server = ForkServer::start(&options).ok();
             rows.push(Row { options: options.into(), seats: vec![place], server });
@@ -207,7 +214,7 @@ impl HostSettings {
             };
             let (run, project) = blocking(install).await.context("cannot install the app")?;
             let (config, archive) = (self.node_config.clone(), Archive::with_checkpoints(states));
-            let answerer = Answerer::new(run.into(), folders, config, archive, STATE_MEMORY)?;
+            let answerer = Answerer::new(run.into(), *folders, config, archive, STATE_MEMORY)?;
             let forkers = Vec::from_iter(seats.iter_mut().map(|Row { options, seats, server }| {
                 Forker::new(options.clone(), project.clone(), server.take(), seats[0] as u32)
             }));
