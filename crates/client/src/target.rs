@@ -8,7 +8,7 @@ use tonic::{Code, body::Body};
 use tower::{ServiceExt, util::BoxCloneSyncService};
 use umbel_control_api::Control;
 use umbel_coordinator::Coordinator;
-use umbel_net::{ClientTls, Connector, Ping};
+use umbel_net::{ClientTls, Connector, ForwardProxy, Ping};
 use umbel_server::state_dir::{
     secrets::{Secrets, read_token, with_password},
     server_file::ServerFile,
@@ -20,7 +20,7 @@ use umbel_wire::umbel::{GetServerRequest, REVISION, operator_client::OperatorCli
 use crate::{Status, usage};
 
 const PING: Ping = Ping { every: Duration::from_secs(20), timeout: Duration::from_secs(20) };
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Which server")]
@@ -162,17 +162,22 @@ impl Target {
         let connector = Connector {
             address: address.clone(),
             tls: tls.clone(),
+            // A server whose state directory is at hand is on this host or this cluster.
+            proxy: self.server.as_deref().and_then(ForwardProxy::for_address),
             ping: Some(PING),
             ..Connector::default()
         };
-        let asking = async {
-            question(connector.connect().await.map_err(|error| root_cause(&error))?).await
+        let unreachable = |rest| {
+            Status::Unreachable.because(format!("cannot reach the server at {address}{rest}"))
         };
-        let answer = tokio::time::timeout(CONNECT_TIMEOUT, asking).await;
-        answer.unwrap_or_else(|_| Err("it does not answer".to_owned())).map_err(|cause| {
-            let text = format!("cannot reach the server at {address}: {cause}{hint}");
-            Status::Unreachable.because(text)
-        })
+        let (stream, way) =
+            connector.dial().await.map_err(|error| unreachable(format!(": {error}")))?;
+        let asking = async {
+            question(connector.handshake(stream).await.map_err(|error| root_cause(&error))?).await
+        };
+        let answer = tokio::time::timeout(ANSWER_TIMEOUT, asking).await;
+        let answer = answer.unwrap_or_else(|_| Err("it does not answer".to_owned()));
+        answer.map_err(|cause| unreachable(format!("{way}: {cause}{hint}")))
     }
 
     pub async fn connect(&self) -> anyhow::Result<Session> {

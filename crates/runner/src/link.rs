@@ -2,6 +2,8 @@
 //!
 //! It is HTTP/2, whose pings expose a dead path even while a call is being held.
 
+mod outage;
+
 use std::{
     collections::HashSet,
     fmt, io,
@@ -16,6 +18,7 @@ use std::{
 use anyhow::Context;
 use backon::Retryable;
 use bytes::Bytes;
+use chrono::Utc;
 use futures_util::{Stream, StreamExt, stream};
 use http::{
     HeaderMap, HeaderValue, Method, StatusCode, Uri,
@@ -25,14 +28,18 @@ use http::{
 use http_body_util::BodyExt;
 use prost::Message;
 use tokio::{
-    net::TcpStream,
     sync::{Mutex, watch},
     time::{sleep, timeout},
 };
 use tonic::{Code, Status, client::Grpc, metadata::MetadataMap};
 use tonic_prost::ProstCodec;
-use umbel_net::{Client, ClientTls, Connector, Ping, chunks};
+use umbel_host::no_proxy;
+use umbel_net::{
+    Client, ClientTls, Connector, Expiry, ExpiryWarnings, ForwardProxy, Ping, Way, chunks,
+};
 use umbel_wire::{Fault, retry::pauses};
+
+use self::outage::Outage;
 
 pub const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 /// A dead path shows as silence long before a ping times out.
@@ -80,12 +87,13 @@ enum Connection {
     NotTried,
     Up(Client),
     /// The last attempt to connect failed, and the log has said so.
-    Down,
+    Down(Outage),
 }
 
 pub struct Link {
     connection: Mutex<Connection>,
     locate: Locate,
+    expiry_warnings: parking_lot::Mutex<ExpiryWarnings>,
     /// Makes the headers that show who calls.
     credential: Box<dyn Fn() -> HeaderMap + Send + Sync>,
     /// Changes when calls begin to fail, and when they succeed again.
@@ -105,6 +113,7 @@ impl Link {
         Self {
             connection: Mutex::new(Connection::NotTried),
             locate,
+            expiry_warnings: Default::default(),
             credential: Box::new(credential),
             in_touch,
             silence_seconds: FIRST_SILENCE_SECONDS.into(),
@@ -120,12 +129,27 @@ impl Link {
             return Ok(client.clone());
         }
         let silence = Duration::from_secs(self.silence_seconds.load(Ordering::Relaxed));
-        let connected = connect(self.locate.clone(), silence).await;
-        if let (Err(error), Connection::NotTried | Connection::Up(_)) = (&connected, &*connection) {
-            tracing::warn!("{error:#}; trying again until it answers");
+        match connect(self.locate.clone(), silence).await {
+            Ok((client, expiries)) => {
+                for warning in self.expiry_warnings.lock().due(&expiries, Utc::now()) {
+                    tracing::warn!("{warning}");
+                }
+                *connection = Connection::Up(client.clone());
+                Ok(client)
+            }
+            Err(error) => {
+                let (cause, now) = (format!("{error:#}"), Instant::now());
+                let mut outage = match std::mem::replace(&mut *connection, Connection::NotTried) {
+                    Connection::Down(outage) => outage,
+                    Connection::NotTried | Connection::Up(_) => Outage::new(now),
+                };
+                if outage.is_news(&cause, now) {
+                    tracing::warn!("{cause}; trying again until it answers");
+                }
+                *connection = Connection::Down(outage);
+                Err(error)
+            }
         }
-        *connection = connected.as_ref().map_or(Connection::Down, |up| Connection::Up(up.clone()));
-        connected
     }
 
     pub fn note_contact(&self, is_in_touch: bool) {
@@ -312,10 +336,11 @@ pub async fn first_address(locate: &Locate) -> anyhow::Result<String> {
     }
 }
 
-async fn connect(locate: Locate, silence_limit: Duration) -> anyhow::Result<Client> {
+async fn connect(locate: Locate, silence_limit: Duration) -> anyhow::Result<(Client, Vec<Expiry>)> {
     let ServerLocation { address, tls } =
         tokio::task::spawn_blocking(move || locate()).await?.context("cannot find the server")?;
     let connector = Connector {
+        proxy: ForwardProxy::for_address(&address),
         address,
         tls,
         ping: Some(PING),
@@ -323,14 +348,12 @@ async fn connect(locate: Locate, silence_limit: Duration) -> anyhow::Result<Clie
         ..Connector::default()
     };
     let address = &connector.address;
-    let stream = timeout(CONNECT_LIMIT, TcpStream::connect(address))
-        .await
-        .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
-        .with_context(|| format!("cannot reach the server at {address}"))?;
-    let client = connector
-        .handshake(stream)
-        .await
-        .with_context(|| format!("no TLS with the server at {address}"))?;
-    tracing::info!("connected to the server at {address}");
-    Ok(client)
+    let dialled = connector.dial().await;
+    let (stream, way) = dialled.with_context(|| format!("cannot reach the server at {address}"))?;
+    let client = connector.handshake(stream).await;
+    let client = client.with_context(|| format!("no TLS with the server at {address}{way}"))?;
+    tracing::info!("connected to the server at {address}{way}");
+    no_proxy::note_way(address, matches!(way, Way::Through(_)));
+    let expiries = connector.tls.iter().flat_map(|tls| tls.expiries(client.chain())).collect();
+    Ok((client, expiries))
 }

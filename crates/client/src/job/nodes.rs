@@ -137,6 +137,9 @@ impl JobNodes {
                     command.args([format!("--in-job={number}"), format!("--node-config={config}")]);
                 }
             }
+            // A job's hosts call one another directly, whatever proxy the shell has for the internet.
+            let server = access.server.iter();
+            command.envs(server.flat_map(|it| umbel_host::no_proxy::variables(&[&it.address])));
             command.envs(settings.path.iter().map(|path| ("PATH", path)));
             self.add(place.name.clone(), command, socket)?;
         }

@@ -1,12 +1,32 @@
-//! Keeps Flower's programs from sending their calls to Umbel through a forward proxy.
+//! Keeps the programs that Umbel starts from calling it through a forward proxy that they do not need.
 //!
 //! Clusters often set `http_proxy`, and both of Flower's transports obey it even on loopback.
 
-use std::env;
+use std::{
+    collections::BTreeSet,
+    env,
+    sync::{Mutex, MutexGuard},
+};
+
+/// The addresses that this process last reached through the proxy.
+fn proxied() -> MutexGuard<'static, BTreeSet<String>> {
+    static PROXIED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    PROXIED.lock().expect("nothing panics under the lock")
+}
+
+/// Records how this process has reached a server, so that the programs it starts go the same way.
+pub fn note_way(address: &str, is_through_proxy: bool) {
+    match is_through_proxy {
+        true => proxied().insert(address.to_owned()),
+        false => proxied().remove(address),
+    };
+}
 
 /// The variables that exempt the hosts of these `HOST:PORT` addresses, besides those exempt already.
+/// An address that this process itself reaches through the proxy is left out.
 pub fn variables(addresses: &[&str]) -> [(&'static str, String); 3] {
-    extend(addresses, |name| env::var(name).ok())
+    let direct: Vec<_> = addresses.iter().copied().filter(|it| !proxied().contains(*it)).collect();
+    extend(&direct, |name| env::var(name).ok())
 }
 
 fn extend(
@@ -21,6 +41,7 @@ fn extend(
         names.into_iter().find_map(|name| variable(name).filter(|list| !list.is_empty()))
     };
     let with_hosts = |list| match list {
+        Some(list) if hosts.is_empty() => list,
         Some(list) => format!("{hosts},{list}"),
         None => hosts.clone(),
     };

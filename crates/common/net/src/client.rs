@@ -17,16 +17,13 @@ use hyper::{
     rt::Executor,
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
-use socket2::SockRef;
-use tokio::{
-    net::{TcpStream, ToSocketAddrs},
-    sync::Mutex,
-};
+use rustls::pki_types::CertificateDer;
+use tokio::{net::ToSocketAddrs, sync::Mutex};
 use tokio_io_timeout::TimeoutStream;
 use tokio_util::{either::Either, sync::CancellationToken};
 use tower::{BoxError, Service};
 
-use crate::{Body, ClientTls};
+use crate::{Body, ClientTls, DialError, Dialler, ForwardProxy, Stream, Way};
 
 /// HTTP/2's default of 16 KiB makes a large download cost four times as many calls to the kernel.
 const FRAME_BYTES: u32 = 64 << 10;
@@ -37,6 +34,8 @@ pub struct Connector {
     /// The `HOST:PORT` that requests name and that the certificate must be for.
     pub address: String,
     pub tls: Option<ClientTls>,
+    /// Left out for calls that stay on this host or among replicas.
+    pub proxy: Option<ForwardProxy>,
     /// HTTP/2 is spoken unless this is set.
     pub http1: bool,
     pub ping: Option<Ping>,
@@ -68,6 +67,7 @@ pub struct Client {
     sender: Sender,
     scheme: &'static str,
     address: Arc<str>,
+    chain: Arc<[CertificateDer<'static>]>,
 }
 
 #[derive(Clone)]
@@ -88,28 +88,38 @@ impl<F: Future<Output: Send> + Send + 'static> Executor<F> for ConnectionTasks {
 
 impl Connector {
     pub async fn connect(&self) -> io::Result<Client> {
-        self.connect_to(&self.address).await
+        self.handshake(self.dial().await.map_err(io::Error::other)?.0).await
     }
 
-    /// Dials `peer` in the place of the address.
+    /// Dials `peer` directly, in the place of the address.
     pub async fn connect_to(&self, peer: impl ToSocketAddrs) -> io::Result<Client> {
-        self.handshake(TcpStream::connect(peer).await?).await
+        self.handshake(Stream::Left(self.dialler().tcp(peer).await?)).await
+    }
+
+    pub async fn dial(&self) -> Result<(Stream, Way), DialError> {
+        self.dialler().dial().await
+    }
+
+    fn dialler(&self) -> Dialler<'_> {
+        let short_queue = self.silence_limit.is_some();
+        Dialler { short_queue, ..Dialler::new(&self.address, self.proxy.as_ref()) }
     }
 
     /// For a caller that has dialled by itself.
-    pub async fn handshake(&self, stream: TcpStream) -> io::Result<Client> {
-        stream.set_nodelay(true)?;
-        if self.silence_limit.is_some() {
-            // This keeps pings from queueing behind megabytes of upload. Sandboxed kernels may lack it.
-            let _ = SockRef::from(&stream).set_tcp_notsent_lowat(256 << 10);
-        }
+    pub async fn handshake(&self, stream: Stream) -> io::Result<Client> {
         let mut stream = TimeoutStream::new(stream);
         stream.set_read_timeout(self.silence_limit);
         let (stream, protocol) = (Box::pin(stream), if self.http1 { "http/1.1" } else { "h2" });
-        let stream = TokioIo::new(match &self.tls {
-            Some(tls) => Either::Right(tls.handshake(stream, &self.address, protocol).await?),
-            None => Either::Left(stream),
-        });
+        let (stream, chain) = match &self.tls {
+            Some(tls) => {
+                let secured = tls.handshake(stream, &self.address, protocol).await;
+                let secured = secured.map_err(|error| tls.explain(error))?;
+                let chain = secured.get_ref().1.peer_certificates().unwrap_or_default().into();
+                (Either::Right(secured), chain)
+            }
+            None => (Either::Left(stream), Arc::default()),
+        };
+        let stream = TokioIo::new(stream);
 
         let tasks = ConnectionTasks(self.stop.clone());
         let sender = if self.http1 {
@@ -123,7 +133,7 @@ impl Connector {
             Sender::Http2(sender)
         };
         let scheme = if self.tls.is_some() { "https" } else { "http" };
-        Ok(Client { sender, scheme, address: self.address.as_str().into() })
+        Ok(Client { sender, scheme, address: self.address.as_str().into(), chain })
     }
 
     fn http2(&self, tasks: &ConnectionTasks) -> http2::Builder<ConnectionTasks> {
@@ -144,6 +154,11 @@ impl Connector {
 }
 
 impl Client {
+    /// The certificates that the server presented.
+    pub fn chain(&self) -> &[CertificateDer<'static>] {
+        &self.chain
+    }
+
     pub fn is_closed(&self) -> bool {
         match &self.sender {
             Sender::Http1(sender) => sender.try_lock().is_ok_and(|sender| sender.is_closed()),

@@ -6,6 +6,9 @@
 
 mod call;
 mod client;
+mod dial;
+mod expiry;
+mod forward_proxy;
 mod incoming;
 mod layers;
 mod listener;
@@ -20,6 +23,9 @@ mod tls;
 
 pub use call::{Call, Connection, Protocol, add_delay, delay};
 pub use client::{Client, Connector, Ping, Windows};
+pub use dial::{DialError, Dialler, Stream, Way};
+pub use expiry::{CertificateRole, Expiry, ExpiryWarnings, is_issued_by};
+pub use forward_proxy::{ForwardProxy, ProxyFault};
 pub use incoming::Incoming;
 pub use layers::{Api, Public, Revocation, until_revoked};
 pub use listener::{Handler, ListenerConfig, bind, serve};
@@ -28,4 +34,4 @@ pub use pace::Pause;
 pub use proxy::forward;
 pub use rate::HostRate;
 pub use router::{Router, Routes, Rpc, admitted};
-pub use tls::{ClientTls, ServerTls, TlsError};
+pub use tls::{ClientTls, ServerTls, TlsError, read_certificates};

@@ -1,10 +1,11 @@
-//! What listeners count about calls and traffic, for Prometheus. No label takes a value from a user.
+//! What listeners count about calls, traffic and certificates, for Prometheus. No label takes a value
+//! from a user.
 
 use std::sync::LazyLock;
 
 use prometheus::{
-    HistogramVec, IntCounter, IntCounterVec, register_histogram_vec, register_int_counter,
-    register_int_counter_vec,
+    HistogramVec, IntCounter, IntCounterVec, IntGaugeVec, register_histogram_vec,
+    register_int_counter, register_int_counter_vec, register_int_gauge_vec,
 };
 
 /// The last ones are for pulls, which are held on purpose.
@@ -18,6 +19,7 @@ pub(crate) struct CallMetrics {
     pub refusals: IntCounterVec,
     pub received_bytes: IntCounter,
     pub sent_bytes: IntCounter,
+    pub certificate_expiry: IntGaugeVec,
 }
 
 impl CallMetrics {
@@ -41,6 +43,11 @@ impl CallMetrics {
             sent_bytes: register_int_counter!(
                 "umbel_sent_bytes_total",
                 "Bytes written to connections"
+            )?,
+            certificate_expiry: register_int_gauge_vec!(
+                "umbel_certificate_expiry_timestamp_seconds",
+                "When a certificate that the server presents, or its CA's, expires",
+                &["certificate"]
             )?,
         })
     }

@@ -80,7 +80,7 @@ impl SecurityConfig {
         let certificate = self.certificate(&secrets)?;
         let root_certificates =
             certificate.iter().find_map(|own| own.ca.as_ref()).map(path::absolute).transpose()?;
-        let watch = |Certificate { chain, key, .. }| ServerTls::watch(chain, key);
+        let watch = |Certificate { chain, key, ca }| ServerTls::watch(chain, key, ca);
         let tls = certificate.map(watch).transpose()?;
         let runtime_tls = self.runtime_tls.clone().map(watch).transpose()?;
 

@@ -13,12 +13,14 @@ use serde::Serialize;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use umbel_client::{Status, usage};
-use umbel_net::ClientTls;
+use umbel_net::{ClientTls, ForwardProxy};
 use umbel_runner::link::{Locate, ServerLocation};
 use umbel_server::{probe::MAX_HOLD, state_dir::server_file::ServerFile};
 
 use crate::{
-    doctor::{Finding, Level, NodeKey, Step, Subject, Timeouts, Verdict, WantedApi, local},
+    doctor::{
+        Finding, Level, NodeKey, Step, Subject, Timeouts, Verdict, WantedApi, local, unused_proxy,
+    },
     durations::duration,
     output::{Format, Output},
 };
@@ -94,6 +96,7 @@ impl Args {
             password: Default::default(),
         };
         Ok(Subject {
+            proxy: self.address.as_deref().and_then(ForwardProxy::for_address),
             address,
             tls,
             apis,
@@ -178,7 +181,7 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     }
     report.add(targets.as_ref().err().cloned())?;
     for target in targets.iter().flatten() {
-        report.add(local::check_proxy_variables(&target.address, |name| env::var(name).ok()))?;
+        report.add(unused_proxy(target))?;
         let examination = target.examine().await;
         report.add(examination.findings.clone())?;
         if examination.has_reached_umbel() && report.format == Format::Table {
@@ -225,6 +228,7 @@ pub async fn explain_outages(
 /// The held call and the upload are left out: a whole fleet runs this when its server restarts.
 async fn explain_outage(server: ServerLocation, key_file: Option<&Path>) {
     let target = Subject {
+        proxy: ForwardProxy::for_address(&server.address),
         address: server.address,
         tls: server.tls,
         apis: vec![WantedApi::Fleet],

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use chrono::DateTime;
+use chrono::{DateTime, Utc};
 use futures_util::future::select_ok;
 use rustls::{CertificateError, pki_types::UnixTime};
 use tokio::{
@@ -14,9 +14,34 @@ use tokio::{
     net::{TcpStream, lookup_host},
     time::timeout,
 };
-use umbel_net::ClientTls;
+use umbel_net::{ClientTls, Dialler, Expiry, Stream};
 
 use crate::doctor::{Finding, Step, Subject, Verdict, finding::quote};
+
+/// Where the calls of an examination go.
+#[derive(Clone, Copy)]
+pub(crate) enum Peer {
+    Direct(SocketAddr),
+    /// Through the subject's proxy.
+    Tunnel,
+}
+
+impl Peer {
+    pub async fn open(self, target: &Subject) -> io::Result<Stream> {
+        let dialler = target.dialler();
+        match (self, &target.proxy) {
+            (Self::Direct(peer), _) => dialler.tcp(peer).await.map(Stream::Left),
+            (Self::Tunnel, Some(proxy)) => dialler.tunnel(proxy).await,
+            (Self::Tunnel, None) => Err(io::Error::other("there is no proxy")),
+        }
+    }
+}
+
+impl Subject {
+    pub(crate) fn dialler(&self) -> Dialler<'_> {
+        Dialler { limit: self.timeouts.connect, ..Dialler::new(&self.address, self.proxy.as_ref()) }
+    }
+}
 
 pub(crate) async fn within<T>(
     limit: Duration,
@@ -75,9 +100,10 @@ fn not_connected(address: &str, error: &io::Error) -> Finding {
     }
 }
 
-async fn shake_hands(target: &Subject, tls: &ClientTls, peer: SocketAddr) -> io::Result<()> {
+async fn shake_hands(target: &Subject, tls: &ClientTls, peer: Peer) -> io::Result<Vec<Expiry>> {
     let handshake = async {
-        tls.handshake(TcpStream::connect(peer).await?, &target.address, "http/1.1").await.map(drop)
+        let stream = tls.handshake(peer.open(target).await?, &target.address, "http/1.1").await?;
+        Ok(tls.expiries(stream.get_ref().1.peer_certificates().unwrap_or_default()))
     };
     within(target.timeouts.answer, handshake).await
 }
@@ -89,16 +115,19 @@ fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
 pub(crate) async fn check_tls(
     target: &Subject,
     tls: &ClientTls,
-    peer: SocketAddr,
-) -> Result<(), Finding> {
-    let Err(error) = shake_hands(target, tls, peer).await else { return Ok(()) };
+    peer: Peer,
+) -> Result<Vec<Expiry>, Finding> {
+    let error = match shake_hands(target, tls, peer).await {
+        Ok(expiries) => return Ok(expiries),
+        Err(error) => error,
+    };
     match tls_error(&error) {
         Some(rustls::Error::InvalidCertificate(fault)) => {
             return Err(bad_certificate(target, fault));
         }
         // A proxy for gRPC alone. The calls that follow will say so.
         Some(rustls::Error::AlertReceived(rustls::AlertDescription::NoApplicationProtocol)) => {
-            return Ok(());
+            return Ok(Vec::new());
         }
         Some(rustls::Error::InvalidMessage(_)) | None => {
             if let Some(words) = first_words(target, peer).await {
@@ -113,6 +142,18 @@ pub(crate) async fn check_tls(
         "If the server runs with --insecure, give the client --insecure too. Otherwise look for a \
          proxy or firewall that inspects TLS, or asks for a client certificate.",
     ))
+}
+
+/// Umbel's own clients accept a CA that has expired, and Flower's do not.
+pub(crate) fn check_expiry(expiry: &Expiry, now: DateTime<Utc>) -> Finding {
+    let (text, remedy) = (expiry.describe(now), expiry.role.remedy());
+    if expiry.at < now {
+        Step::Tls.problem(Verdict::CertificateExpired, text, remedy)
+    } else if expiry.is_near(now) {
+        Step::Tls.note(text, remedy)
+    } else {
+        Step::Tls.ok(text)
+    }
 }
 
 fn not_tls(target: &Subject, words: &str) -> Finding {
@@ -150,12 +191,13 @@ fn bad_certificate(target: &Subject, fault: &CertificateError) -> Finding {
         NotValidForNameContext { presented, .. } => (
             Verdict::WrongName,
             format!("is not for {}, but for {}", target.host(), quote(&names(presented))),
-            "Connect by one of those names, or run `umbel init` again with a --host for every name.",
+            "Connect by one of those names, or add this one with `umbel certificate renew --host`.",
         ),
         ExpiredContext { time, not_after } => (
             Verdict::CertificateExpired,
             format!("expired at {}; the time here is {}", date(not_after), date(time)),
-            "Renew it, with `umbel init` if that made it. The server needs no restart.",
+            "Renew it, with `umbel certificate renew` if `umbel init` made it. The server needs no \
+             restart.",
         ),
         NotValidYetContext { time, not_before } => (
             Verdict::CertificateNotYetValid,
@@ -180,7 +222,7 @@ fn names(presented: &[String]) -> String {
 }
 
 /// Whether a port that plaintext got nowhere with takes part in a handshake.
-pub(crate) async fn speaks_tls(target: &Subject, peer: SocketAddr) -> bool {
+pub(crate) async fn speaks_tls(target: &Subject, peer: Peer) -> bool {
     let Ok(tls) = ClientTls::trusting(None) else { return false };
     let Err(error) = shake_hands(target, &tls, peer).await else { return true };
     use rustls::Error::{AlertReceived, InvalidCertificate};
@@ -188,9 +230,9 @@ pub(crate) async fn speaks_tls(target: &Subject, peer: SocketAddr) -> bool {
 }
 
 /// What the port says to a plaintext request, in whatever protocol.
-pub(crate) async fn first_words(target: &Subject, peer: SocketAddr) -> Option<String> {
+pub(crate) async fn first_words(target: &Subject, peer: Peer) -> Option<String> {
     let listen = async {
-        let mut stream = TcpStream::connect(peer).await?;
+        let mut stream = peer.open(target).await?;
         let request = format!("GET /health HTTP/1.1\r\nhost: {}\r\n\r\n", target.address);
         stream.write_all(request.as_bytes()).await?;
         let mut words = Vec::with_capacity(1024);

@@ -2,12 +2,16 @@
 
 use std::time::Duration;
 
+use chrono::Utc;
 use futures_util::future::join_all;
 use umbel_net::Protocol;
 
 use crate::doctor::{
-    Finding, Step, Subject, WantedApi, admission, dial, endurance,
+    Finding, Step, Subject, WantedApi, admission,
+    dial::{self, Peer},
+    endurance,
     exchange::Transport,
+    forward_proxy,
     greeting::{self, ServerInfo},
 };
 
@@ -31,7 +35,15 @@ impl Subject {
 }
 
 impl<'a> Examination<'a> {
-    async fn reach(&mut self, target: &'a Subject) -> Result<ServerInfo, Finding> {
+    async fn find_way(&mut self, target: &Subject) -> Result<Peer, Finding> {
+        if target.proxy.is_some() {
+            let (finding, tunnel) = forward_proxy::check(target).await?;
+            self.findings.push(finding);
+            // Only the proxy need know the server's name.
+            if let Some(tunnel) = tunnel {
+                return Ok(tunnel);
+            }
+        }
         let found = dial::resolve(target).await?;
         let shown: Vec<_> = found.iter().map(|peer| peer.ip().to_string()).collect();
         if shown != [target.host().trim_matches(['[', ']'])] {
@@ -39,10 +51,16 @@ impl<'a> Examination<'a> {
         }
         let peer = dial::connect(target, &found).await?;
         self.findings.push(Step::Connect.ok(format!("{peer} accepts connections")));
+        Ok(Peer::Direct(peer))
+    }
+
+    async fn reach(&mut self, target: &'a Subject) -> Result<ServerInfo, Finding> {
+        let peer = self.find_way(target).await?;
         if let Some(tls) = &target.tls {
-            dial::check_tls(target, tls, peer).await?;
+            let expiries = dial::check_tls(target, tls, peer).await?;
             let text = format!("the certificate is trusted, and valid for {}", target.host());
             self.findings.push(Step::Tls.ok(text));
+            self.findings.extend(expiries.iter().map(|it| dial::check_expiry(it, Utc::now())));
         }
 
         let [http, grpc] =

@@ -1,6 +1,6 @@
 //! One call on a connection of its own, over HTTP/1.1 or gRPC, keeping whatever comes back.
 
-use std::{error::Error, fmt, io, net::SocketAddr, time::Duration};
+use std::{error::Error, fmt, io, time::Duration};
 
 use http::{
     HeaderMap, Request, Response, StatusCode,
@@ -12,7 +12,11 @@ use prost::Message;
 use tonic::Code;
 use umbel_net::{Body, Connector, Protocol, full};
 
-use crate::doctor::{Subject, dial::within, finding::quote};
+use crate::doctor::{
+    Subject,
+    dial::{Peer, within},
+    finding::quote,
+};
 
 const MAX_ANSWER_BYTES: usize = 64 << 10;
 const PROTOBUF: &str = "application/protobuf";
@@ -28,7 +32,7 @@ pub(crate) struct CallPaths {
 #[derive(Clone, Copy)]
 pub(crate) struct Transport<'a> {
     pub target: &'a Subject,
-    pub peer: SocketAddr,
+    pub peer: Peer,
     pub protocol: Protocol,
 }
 
@@ -78,7 +82,8 @@ impl Transport<'_> {
                 ..Connector::default()
             };
             let _closes = connector.stop.clone().drop_guard();
-            let response = connector.connect_to(self.peer).await?.send(request).await;
+            let client = connector.handshake(self.peer.open(self.target).await?).await?;
+            let response = client.send(request).await;
             RawAnswer::read(response.map_err(io::Error::other)?).await.map_err(io::Error::other)
         };
         let answer = within(limit, exchange).await.map_err(FailedCall::Broken)?;

@@ -1,4 +1,4 @@
-//! Checks of this machine: the installed `flwr`, the state directory and proxy settings.
+//! Checks of this machine: the installed `flwr` and the state directory.
 
 use std::{
     ffi::OsStr,
@@ -118,33 +118,6 @@ fn judge_directory(dir: &Path, free_bytes: io::Result<Option<u64>>) -> Finding {
     }
 }
 
-/// Stock clients obey proxy variables, while Umbel's own commands connect directly.
-pub fn check_proxy_variables(
-    address: &str,
-    variable: impl Fn(&str) -> Option<String>,
-) -> Option<Finding> {
-    let set = |name: &str| {
-        [name.to_owned(), name.to_uppercase()].into_iter().find_map(|name| {
-            variable(&name).filter(|value| !value.is_empty()).map(|value| (name, value))
-        })
-    };
-    // Only the name is shown: the value may hold a password.
-    let (name, _) =
-        ["grpc_proxy", "https_proxy", "http_proxy", "all_proxy"].into_iter().find_map(set)?;
-    let host = address.rsplit_once(':')?.0.trim_matches(['[', ']']);
-    let (_, exempt) = set("no_proxy").unwrap_or_default();
-    let covers = |entry: &str| {
-        let domain = entry.trim().trim_start_matches('.');
-        ["*", host, address].contains(&domain) || host.ends_with(&format!(".{domain}"))
-    };
-    (!exempt.split(',').any(covers)).then(|| {
-        Step::Proxy.note(
-            format!("{name} is set, so stock clients may use a proxy that these checks do not"),
-            format!("Add {host} to no_proxy, unless that proxy is the only way to the server."),
-        )
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use rustix::io::Errno;
@@ -175,20 +148,5 @@ mod tests {
         let file = dir.path().join("file");
         std::fs::write(&file, "").unwrap();
         assert_eq!(check_directory(&file).verdict, Some(Verdict::DirectoryUnusable));
-    }
-
-    #[test]
-    fn a_proxy_variable_is_named_unless_the_host_is_exempt() {
-        let check = |no_proxy: &str| {
-            check_proxy_variables("a.site.invalid:1", |name| match name {
-                "HTTPS_PROXY" => Some("http://me:secret@proxy.invalid".to_owned()),
-                "no_proxy" => Some(no_proxy.to_owned()),
-                _ => None,
-            })
-        };
-        let note = format!("{:?}", check("ite.invalid").unwrap());
-        assert!(note.contains("HTTPS_PROXY") && !note.contains("secret"), "{note}");
-        assert!(check("localhost, .site.invalid").is_none());
-        assert!(check_proxy_variables("a.invalid:1", |_| None).is_none());
     }
 }

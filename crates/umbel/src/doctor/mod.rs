@@ -9,6 +9,7 @@ mod endurance;
 mod examination;
 mod exchange;
 mod finding;
+mod forward_proxy;
 mod greeting;
 mod key;
 pub mod local;
@@ -17,5 +18,6 @@ mod subject;
 mod tests;
 
 pub use finding::{Finding, Level, Step, Verdict};
+pub use forward_proxy::unused_proxy;
 pub use key::NodeKey;
 pub use subject::{Subject, Timeouts, WantedApi};

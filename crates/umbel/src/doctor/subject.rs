@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use http::HeaderValue;
-use umbel_net::ClientTls;
+use umbel_net::{ClientTls, ForwardProxy};
 
 use crate::doctor::NodeKey;
 
@@ -55,6 +55,7 @@ pub struct Subject {
     pub address: String,
     /// `None` for plaintext.
     pub tls: Option<ClientTls>,
+    pub proxy: Option<ForwardProxy>,
     /// What the port must serve. If empty, Fleet or Control will do.
     pub apis: Vec<WantedApi>,
     /// Whether it is a problem to have no key where nodes need one.

@@ -138,6 +138,7 @@ pub fn target(address: impl ToString) -> Subject {
     Subject {
         address,
         tls: None,
+        proxy: None,
         apis: Vec::new(),
         is_node: false,
         key: None,
