@@ -2,7 +2,10 @@
 
 import pytest
 
+from campaigns.lab import Lab
+from campaigns.slurm import Slurm
 from harness import UMBEL, Exit, report_in, write_app
+from harness.connect_proxy import ConnectProxy
 from security.far_server import FarServer
 from security.server import NEWEST
 
@@ -105,4 +108,14 @@ def test_loopback_is_never_asked_of_the_proxy(sandbox):
         findings, _ = server.doctor(env, f"{host}:{server.port}")
         assert findings["upload"]["level"] == "ok"
         assert "stock clients may use" in findings["proxy"]["text"]
+    assert proxy.requests == []
+
+
+@pytest.mark.slurm
+def test_the_hosts_of_a_job_never_ask_the_proxy(sandbox):
+    lab, proxy = Lab(sandbox, NEWEST), sandbox.closing(ConnectProxy(routes={}))
+    lab.write("seed = 1")
+    command = f"https_proxy={proxy.url} no_proxy= exec umbel campaign run mia.toml --slurm"
+    with Slurm(sandbox, lab.release, lab.path) as slurm:
+        slurm.expect(slurm.submit("--nodes=3", "--wrap", command), "COMPLETED")
     assert proxy.requests == []

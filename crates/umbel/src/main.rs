@@ -41,6 +41,8 @@ enum Command {
     Serve(Box<serve::flags::Flags>),
     /// Set up TLS and accounts in the state directory
     Init(init::Args),
+    /// Renew the server's certificate, or replace its CA
+    Certificate(certificate::Args),
     /// Build and submit a Flower app
     Run(run::Args),
     /// Go on with a run that failed or was stopped, from its last checkpoint
@@ -143,6 +145,7 @@ impl Command {
         match self {
             Self::Serve(flags) => serve::run(*flags).await,
             Self::Init(args) => init::run(args),
+            Self::Certificate(args) => certificate::run(args),
             Self::Token(args) => tokens::run(args).await,
             Self::Login(args) => tokens::login(args).await,
             Self::Routes => serve::print_routes().await,

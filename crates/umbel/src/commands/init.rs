@@ -7,12 +7,15 @@ use std::{
 
 use umbel_client::Status;
 use umbel_host::hostname;
-use umbel_server::state_dir::{certificates::issue_certificate, secrets::Secrets};
+use umbel_server::state_dir::{
+    certificates::{Certificates, issue_certificate},
+    secrets::Secrets,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A name or IP address by which nodes reach the server; may be repeated. This host's name and
-    /// loopback are always included
+    /// loopback are always included [default: the names of the present certificate]
     #[arg(long = "host", value_name = "NAME", num_args = 1.., value_parser = host)]
     hosts: Vec<String>,
     /// The state directory
@@ -20,7 +23,7 @@ pub struct Args {
     dir: PathBuf,
 }
 
-fn host(text: &str) -> Result<String, &'static str> {
+pub(super) fn host(text: &str) -> Result<String, &'static str> {
     let is_name =
         !text.is_empty() && text.bytes().all(|b| b.is_ascii_alphanumeric() || b".-_*".contains(&b));
     if is_name || text.parse::<std::net::IpAddr>().is_ok() {
@@ -29,7 +32,10 @@ fn host(text: &str) -> Result<String, &'static str> {
     Err("give a host name or an IP address, without a scheme or a port")
 }
 
-pub fn run(Args { hosts, dir }: Args) -> anyhow::Result<Status> {
+pub fn run(Args { mut hosts, dir }: Args) -> anyhow::Result<Status> {
+    if hosts.is_empty() {
+        hosts = Certificates::open(&dir).and_then(|present| present.names()).unwrap_or_default();
+    }
     let first = hosts.first().cloned().unwrap_or_else(hostname);
     let first = if first.contains(':') { format!("[{first}]") } else { first };
     issue_certificate(&dir, hosts)?;

@@ -2,6 +2,7 @@
 
 pub mod backup;
 pub mod campaign;
+pub mod certificate;
 pub mod dashboard;
 pub mod doctor;
 pub mod executor;
