@@ -15,3 +15,9 @@ ALTER TABLE campaigns ADD COLUMN inputs TEXT NOT NULL DEFAULT '{}'; -- JSON
 DELETE FROM participants WHERE node IN (SELECT id FROM nodes WHERE only_run IS NOT NULL);
 UPDATE nodes SET state = 'unregistered', presence = 'unregistered' WHERE only_run IS NOT NULL;
 ALTER TABLE nodes DROP COLUMN only_run;
+
+-- What a node's site has decided, whether a run waits for that, and its submitter's signature.
+ALTER TABLE nodes ADD COLUMN site TEXT NOT NULL DEFAULT '{}'; -- JSON
+ALTER TABLE runs ADD COLUMN site_wait TEXT NOT NULL DEFAULT 'null'; -- JSON
+ALTER TABLE runs ADD COLUMN signature TEXT;
+ALTER TABLE campaigns ADD COLUMN signature TEXT;

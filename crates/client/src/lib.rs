@@ -13,6 +13,7 @@ pub mod pull;
 pub mod run;
 pub mod run_config;
 mod run_lookup;
+mod sign;
 pub mod simulation;
 mod status;
 mod target;

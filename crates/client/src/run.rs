@@ -9,7 +9,7 @@ use umbel_wire::{
     umbel::{ListRunsRequest, ResumeRunRequest, Run, RunRequest, SubmitRunRequest},
 };
 
-use crate::{Target, answer, build, checkout, run_config::Overrides, usage};
+use crate::{Target, answer, build, checkout, run_config::Overrides, sign, usage};
 
 /// What the user has asked of a new run.
 pub struct NewRun<'a> {
@@ -19,6 +19,8 @@ pub struct NewRun<'a> {
     pub placement: Placement,
     pub execution: Execution,
     pub no_resume: bool,
+    /// The SSH key to sign the app with.
+    pub signing_key: Option<&'a Path>,
 }
 
 impl NewRun<'_> {
@@ -26,9 +28,11 @@ impl NewRun<'_> {
     pub async fn prepare(self, state_dir: &Path) -> anyhow::Result<Submission> {
         let fab = build::fab(self.app, state_dir).await?;
         let config = self.config.conform(&Manifest::read(&fab).map_err(usage)?).map_err(usage)?;
+        let (fab, signature) = sign::with(self.signing_key, fab).await?;
         Ok(Submission::New(Box::new(SubmitRunRequest {
             checkout: checkout::of(self.app, &fab::file_names(&fab)?).await,
             fab,
+            signature,
             config: Some(config.to_proto()),
             placement: Some(self.placement.to_proto()),
             execution: Some(self.execution.to_proto()),

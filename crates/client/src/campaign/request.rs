@@ -11,7 +11,7 @@ use umbel_wire::{
     umbel::{StoredAppRequest, SubmitCampaignRequest},
 };
 
-use crate::{Status, Target, build, checkout, usage};
+use crate::{Status, Target, build, checkout, sign, usage};
 
 /// A campaign that has been checked against its app.
 pub struct Prepared {
@@ -54,13 +54,22 @@ fn command_files(campaign_file: &Path) -> Vec<String> {
 pub async fn prepare(
     mut file: CampaignFile,
     on_change: ChangedApp,
+    mut signing_key: Option<&Path>,
     state_dir: &Path,
     home: &Target,
 ) -> anyhow::Result<Prepared> {
     let app_origin = file.app_origin.clone();
     let at_app = |error: &dyn std::fmt::Display| usage(app_origin.mistake(error));
     let (fab, on_change) = match kept_app(&file.name, on_change, home).await? {
-        Some(fab) => (fab, ChangedApp::Keep),
+        Some(fab) => {
+            // Otherwise a server could have the key sign any code that it likes.
+            if signing_key.take().is_some() {
+                eprintln!(
+                    "nothing is signed: the stored app keeps the signature that it has, if any"
+                );
+            }
+            (fab, ChangedApp::Keep)
+        }
         None => {
             let built = build::fab(&file.app, state_dir).await.map_err(|error| {
                 if Status::of(&error) == Status::Usage { at_app(&error) } else { error }
@@ -81,9 +90,12 @@ pub async fn prepare(
     let Inputs { folder, hashes: inputs, stamps: input_stamps, kept: input_files } =
         file.read_inputs().map_err(usage)?;
 
+    let (fab, signature) = sign::with(signing_key, fab).await?;
+
     let request = SubmitCampaignRequest {
         checkout: checkout::of(&app, &packed).await,
         fab,
+        signature,
         configs: configs.iter().map(ToProto::to_proto).collect(),
         placement: Some(placement.to_proto()),
         policy: Some(file.policy.to_proto()),

@@ -1,6 +1,7 @@
 //! What travels between Umbel and its clients: messages, objects, app bundles, signatures and
 //! status codes. Nothing here holds state.
 
+pub mod app_signature;
 pub mod flower;
 pub mod lineage_paths;
 mod names;

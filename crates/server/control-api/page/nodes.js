@@ -2,6 +2,7 @@
 
 const NODE_ADVICE = 'Start one with `flower-supernode --superlink HOST:PORT`, or under `umbel node`. If it does not appear, run `umbel doctor` on its host.';
 const labelsOf = (node) => Object.entries(node.labels).map(([key, value]) => `${key}=${value}`).join(' ');
+const versionsOf = (node) => [node.umbel_version && `umbel ${node.umbel_version}`, node.python_version && `Python ${node.python_version}`].filter(Boolean).join(', ');
 const membersOf = (node) => {
   const counts = Object.entries(node.virtual_nodes);
   const all = counts.reduce((sum, [, count]) => sum + count, 0);
@@ -21,7 +22,7 @@ const nodesPage = {
       { name: 'Node', kind: 'name', cell: ({ node }) => [h('a', { href: `#/nodes/${node.id}`, title: node.id }, nodeName(node)), h('small', null, node.address, ' ', labelsOf(node))] },
       { name: 'State', cell: ({ node }) => [badge(node.state), h('small', null, `for ${age(node.since)}`)] },
       { name: `Last ${span(length)}`, cell: ({ history }) => strip(history, length) },
-      { name: 'Release', cell: ({ node }) => node.release ?? '–' },
+      { name: 'Release', cell: ({ node }) => [node.release ?? '–', versionsOf(node) ? h('small', null, versionsOf(node)) : null] },
       { name: 'Reason', kind: 'text', cell: ({ node }) => [node.reason, membersOf(node) && h('small', null, membersOf(node))] },
     ];
     return [
@@ -45,7 +46,7 @@ const nodePage = {
       heading(`Node ${nodeName(node)}`, badge(node.state)),
       h('div.card.notice', { 'data-tone': TONES[node.state] }, h('div', null, h('b', null, sentence(summary)), told.map((fact) => h('p.quiet', null, sentence(fact))), adviceList(advice))),
       facts([
-        ['Id', h('span.id', null, node.id)], ['Address', node.address], ['Release', node.release], ['Labels', labelsOf(node)],
+        ['Id', h('span.id', null, node.id)], ['Address', node.address], ['Release', node.release], ['Versions', versionsOf(node)], ['Labels', labelsOf(node)],
         ['Supervised', node.supervised ? 'yes' : 'no'], ['Works for', node.holding && runLink(node.holding.run)],
       ]),
       section(`Last ${span(length)}`, h('div.card.padded', null, strip(history, length))),

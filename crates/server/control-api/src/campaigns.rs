@@ -38,6 +38,7 @@ pub async fn submit(caller: Caller, request: SubmitCampaignRequest) -> Result<Ca
     let new = NewCampaign {
         name: name.clone(),
         fab: request.fab,
+        signature: request.signature,
         configs: request
             .configs
             .into_iter()

@@ -72,7 +72,7 @@ async fn start_run(caller: Caller, request: StartRunRequest) -> Result<StartRunR
     let execution = Execution { simulation: overrides.transpose()?, app_env: None };
     let options = RunOptions { placement, execution, ..RunOptions::default() };
     let fab = request.fab.unwrap_or_default().content;
-    let RunId(id) = caller.submit(fab, config, options, Checkpointing::On).await?;
+    let RunId(id) = caller.submit(fab, None, config, options, Checkpointing::On).await?;
     Ok(StartRunResponse {
         run_id: Some(id),
         series_id: Some(id),

@@ -37,13 +37,16 @@ impl Caller {
     pub(crate) async fn submit(
         &self,
         fab: bytes::Bytes,
+        signature: Option<String>,
         config: RunConfig,
         options: RunOptions,
         checkpointing: Checkpointing,
     ) -> Result<RunId, Fault> {
         self.check_environment(&options.execution)?;
         let options = RunOptions { confined: self.must_confine()?, ..options };
-        self.coordinator.submit_run(fab, config, options, checkpointing, self.name()).await
+        self.coordinator
+            .submit_run(fab, signature, config, options, checkpointing, self.name())
+            .await
     }
 
     /// Whether the caller's code is to be confined. It is refused if the server cannot do that.
@@ -87,7 +90,7 @@ pub async fn submit(caller: Caller, request: SubmitRunRequest) -> Result<Run, Fa
         ..RunOptions::default()
     };
     let checkpointing = if request.no_resume { Checkpointing::Off } else { Checkpointing::On };
-    let submitted = caller.submit(request.fab, config, options, checkpointing);
+    let submitted = caller.submit(request.fab, request.signature, config, options, checkpointing);
     describe(&caller, submitted.await?).await
 }
 

@@ -55,8 +55,13 @@ pub fn node(state: &State, node: &state::Node) -> Node {
     for member in state.nodes().virtual_nodes(node.record.id) {
         *virtual_nodes.entry(member.state.to_string()).or_default() += 1;
     }
+    let (site, explainer) = (state.nodes().site(node), state.explain());
+    let undecided = (explainer.undecided_runs(node).into_iter())
+        .map(|run| UndecidedRun { run: run.id.to_string(), fab_hash: run.app.fab.to_string() });
     Node {
         virtual_nodes,
+        undecided: undecided.collect(),
+        pause: site.pause.clone(),
         reason: state.explain().reason(node),
         last_heartbeat: liveness.last_heartbeat.map(Time::iso),
         last_pull: liveness.last_pull.map(Time::iso),
@@ -76,6 +81,8 @@ pub fn stored_node(record: &NodeRecord) -> Node {
         address: record.address.clone(),
         labels: record.labels.clone(),
         release: record.release.clone(),
+        umbel_version: record.site.umbel_version.clone(),
+        python_version: record.site.python_version.clone(),
         group: record.group().map(|group| group.to_string()),
         supervised: record.supervision != Supervision::None,
         holding: record.holding.as_ref().map(|hold| HeldMessage {

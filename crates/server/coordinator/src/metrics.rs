@@ -1,4 +1,5 @@
-//! What a server counts about itself, for Prometheus. No label takes a value from a user.
+//! What a server counts about itself, for Prometheus. No label takes a value from a user, except
+//! the names of a bounded number of nodes.
 
 use std::sync::LazyLock;
 
@@ -78,6 +79,13 @@ impl Scrape {
         let gauge = prometheus::Gauge::new(name, help).expect(VALID);
         gauge.set(value);
         self.0.extend(gauge.collect());
+    }
+
+    /// One gauge for each value of `label`.
+    pub fn gauges(&mut self, name: &str, help: &str, label: &str, values: &[(&str, i64)]) {
+        let gauges = prometheus::IntGaugeVec::new(Opts::new(name, help), &[label]).expect(VALID);
+        values.iter().for_each(|&(each, value)| gauges.with_label_values(&[each]).set(value));
+        self.0.extend(gauges.collect().into_iter().filter(|_| !values.is_empty()));
     }
 
     /// How many things are in each of `states`, which is 0 for a state that none is in.

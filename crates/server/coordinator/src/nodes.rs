@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use umbel_run_state::{
     Actor, Attachment, FederationChange, FederationId, KeyId, Labels, NewNode, NodeId, Orders,
-    Parting, Refusal, RunId, Simulation, State, Time, TokenHash, Topic,
+    Parting, Proposals, Refusal, Review, RunId, Simulation, State, Time, TokenHash, Topic,
 };
 use umbel_wire::Fault;
 
@@ -205,6 +205,24 @@ impl Coordinator {
             Ok((orders != Orders::default()).then_some(orders))
         });
         Ok(orders.await?.unwrap_or_default())
+    }
+
+    /// Stores what the node's site has decided, and waits up to `hold` for something to tell it.
+    pub async fn review(
+        &self,
+        caller: NodeCaller,
+        review: &Review,
+        hold: Duration,
+    ) -> Result<Proposals, Fault> {
+        let stored = self.as_node(caller, |state, id, now| Ok((id, state.review(id, review, now))));
+        let (id, has_counted) = stored.await?;
+        let news = self.hold(Topic::Proposals, self.now() + hold, |state, _| {
+            let news = state.proposals(id, review);
+            // A supervisor that has attached again meanwhile has to repeat its decisions.
+            let is_outdated = has_counted && !state.nodes().has_reviewed(id);
+            Ok((is_outdated || news != Proposals::default()).then_some(news))
+        });
+        Ok(news.await?.unwrap_or_default())
     }
 
     /// Why the node should be restarted, waited for up to `hold`.

@@ -2,7 +2,7 @@
 
 use strum::VariantArray;
 use umbel_run_state::{
-    CampaignStatus, Changes, Event, EventKind, Incident, NodeState, RunStatus, Subject,
+    CampaignStatus, Changes, Event, EventKind, Incident, NodeState, RunStatus, State, Subject,
 };
 
 use crate::{
@@ -59,8 +59,8 @@ impl Coordinator {
             _ if event.is_routine => log!(debug),
             EventKind::Run(RunStatus::Failed)
             | EventKind::Node(NodeState::Stalled)
-            | EventKind::Incident(Incident::Short | Incident::ClockSkew | Incident::DuplicateKey) =>
-            {
+            | EventKind::Incident(Incident::Short | Incident::ClockSkew | Incident::DuplicateKey)
+            | EventKind::Incident(Incident::Refused | Incident::OutOfTouch) => {
                 log!(warn)
             }
             _ => log!(info),
@@ -93,6 +93,8 @@ impl Coordinator {
             .filter(|node| !node.record.is_group())
             .map(|node| node.record.state);
         scrape.count_by_state("umbel_nodes", "Nodes", &states, nodes);
+        let help = "0 while a named node is offline, stalled or out of touch";
+        scrape.gauges("umbel_node_up", help, "node", &named_nodes(state));
         let runs = state.runs().iter().map(|run| run.status());
         scrape.count_by_state("umbel_runs", "Unfinished runs", &unfinished, runs);
         let campaigns = state.campaigns().iter().map(|campaign| campaign.status);
@@ -112,4 +114,27 @@ impl Coordinator {
         drop(live);
         scrape.text()
     }
+}
+
+/// Each of them is a series for Prometheus to keep.
+const MOST_NODE_SERIES: usize = 1000;
+
+/// The names of the nodes that should be up, each with 1 if it is. Those that are down come first.
+fn named_nodes(state: &State) -> Vec<(&str, i64)> {
+    // A job's nodes come and go with it.
+    let standing = state.nodes().listed().filter(|_| state.settings().job_nodes.is_none());
+    let each = standing.filter_map(|node| {
+        let is_up = match node.record.state {
+            NodeState::Registered | NodeState::Drained | NodeState::Unregistered => return None,
+            NodeState::Offline | NodeState::Stalled => false,
+            NodeState::Ready | NodeState::Busy | NodeState::Lingering | NodeState::Paused => {
+                node.liveness.outage.is_none()
+            }
+        };
+        Some((node.record.name.as_deref()?, i64::from(is_up)))
+    });
+    let mut nodes: Vec<_> = each.collect();
+    nodes.sort_unstable_by_key(|&(name, is_up)| (is_up, name));
+    nodes.truncate(MOST_NODE_SERIES);
+    nodes
 }

@@ -9,7 +9,7 @@ use umbel_run_state::{
     RunOptions, config_bytes,
 };
 use umbel_wire::{
-    Fault, FaultKind,
+    Fault, FaultKind, app_signature,
     flower::{
         fab::{self, Manifest},
         object::digest,
@@ -33,6 +33,7 @@ pub enum Checkpointing {
 pub struct NewCampaign {
     pub name: String,
     pub fab: Bytes,
+    pub signature: Option<String>,
     pub configs: Vec<RunConfig>,
     pub placement: Placement,
     pub execution: Execution,
@@ -76,25 +77,57 @@ async fn without_state(fab: Bytes) -> Result<Bytes, Fault> {
     tokio::task::spawn_blocking(clean).await.map_err(Fault::unavailable)?.map_err(bad_app)
 }
 
-fn examine(fab: &[u8], configs: &[RunConfig]) -> Result<(App, Manifest), Fault> {
+/// A signature that no site could accept is refused at once, and not by each site in turn.
+fn check_signature(fab: &[u8], signature: Option<&str>) -> Result<(), Fault> {
+    match signature.map(|signature| app_signature::signer(fab, signature)) {
+        Some(None) => Err(bad_app(
+            "the signature is not one of this app, in the namespace `umbel-app` and by an Ed25519, ECDSA or RSA key",
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// The signature of a campaign that goes on with its stored FAB. `submitted` is the FAB that came with
+/// `signature`, and may be packed differently.
+fn signature_to_keep(
+    (stored, old): (&[u8], Option<&str>),
+    (submitted, signature): (&[u8], Option<&str>),
+) -> Result<Option<String>, Fault> {
+    let signer = |fab, signature: Option<&str>| app_signature::signer(fab, signature?);
+    match signature {
+        Some(new) if stored == submitted => Ok(Some(new.to_owned())),
+        Some(_) if signer(stored, old) != signer(submitted, signature) => Err(bad_app(
+            "the campaign goes on with its stored app, which is packed differently and which this key has not signed; give the campaign a new name",
+        )),
+        _ => Ok(old.map(str::to_owned)),
+    }
+}
+
+fn examine(
+    fab: &[u8],
+    signature: Option<String>,
+    configs: &[RunConfig],
+) -> Result<(App, Manifest), Fault> {
     let manifest = Manifest::read(fab).map_err(bad_app)?;
     let mut keys = configs.iter().flat_map(RunConfig::keys);
     keys.try_for_each(|key| manifest.check_override(key)).map_err(bad_app)?;
     let (name, version) = (manifest.app.clone(), manifest.version.clone());
-    Ok((App { name, version, fab: FabHash(digest(fab)) }, manifest))
+    Ok((App { name, version, fab: FabHash(digest(fab)), signature }, manifest))
 }
 
 impl Coordinator {
     pub async fn submit_run(
         &self,
         fab: Bytes,
+        signature: Option<String>,
         config: RunConfig,
         asked: RunOptions,
         checkpointing: Checkpointing,
         account: Option<&str>,
     ) -> Result<RunId, Fault> {
         let fab = without_state(fab).await?;
-        let (app, manifest) = examine(&fab, std::slice::from_ref(&config))?;
+        check_signature(&fab, signature.as_deref())?;
+        let (app, manifest) = examine(&fab, signature, std::slice::from_ref(&config))?;
         let (id, hash) = (RunId(random_id()), app.fab);
         let options = RunOptions {
             attempt: (checkpointing == Checkpointing::On && !manifest.no_resume)
@@ -132,6 +165,8 @@ impl Coordinator {
         }
         let stored = old.as_ref().and_then(|old| old.fingerprints.last());
         let (mut fab, mut files) = (without_state(new.fab).await?, BTreeMap::new());
+        let mut signature = new.signature;
+        check_signature(&fab, signature.as_deref())?;
         let (mut changed_files, mut sightings) = Default::default();
         if let Some((old, stored)) = old.as_ref().zip(stored) {
             let stored_fab = self.fab(stored.fab).await?;
@@ -148,6 +183,8 @@ impl Coordinator {
             }
             // One that is only packed differently is not a changed app.
             if Vec::is_empty(&changed_files) {
+                let known = old.app.signature.as_deref().filter(|_| old.app.fab == stored.fab);
+                signature = signature_to_keep((&stored_fab, known), (&fab, signature.as_deref()))?;
                 fab = stored_fab;
             }
             let folder = source.app_folder.clone().map(Into::into);
@@ -164,7 +201,7 @@ impl Coordinator {
             .filter_map(|(pattern, content)| Some((new.inputs.get(&pattern)?.clone(), content)))
             .collect();
 
-        let (app, manifest) = examine(&fab, &new.configs)?;
+        let (app, manifest) = examine(&fab, signature, &new.configs)?;
         let (hash, execution) = (app.fab, execute(new.execution, &manifest)?);
         let packed = fab::read_files(&fab, [PYPROJECT]).map_err(bad_app)?;
         let fingerprint = Fingerprint {

@@ -4,6 +4,7 @@
 mod admission;
 mod membership;
 mod messages;
+mod review;
 mod runner;
 mod sharing;
 mod supervision;
@@ -19,6 +20,8 @@ use umbel_wire::umbel::{
 
 /// A reply's envelope and tree: room for about 200,000 objects.
 const REPLY_BYTES: usize = 16 << 20;
+/// Room for a thousand refusals, each with its reason.
+const REVIEW_BYTES: usize = 1 << 20;
 
 impl Fleet {
     pub fn router(self: &Arc<Self>) -> Router {
@@ -52,6 +55,7 @@ impl Fleet {
             .unary("Confirm", runner::confirm)
             .unary(Rpc::limited("Reply", REPLY_BYTES), runner::reply)
             .unary("Watch", runner::watch)
+            .unary(Rpc::limited("Review", REVIEW_BYTES), review::review)
             .unary("ListSpent", runner::list_spent)
             .unary(Rpc::limited("Share", 2 * INLINE_BYTES as usize), sharing::share)
             .unary(Rpc::limited("ShareFile", 2 * PIECE_BYTES as usize), sharing::share_file);

@@ -9,7 +9,7 @@ use umbel_wire::{Fault, flower::Empty, umbel::runner::*};
 
 use crate::{
     admission::SignedCaller,
-    supervision::{WATCH_HOLD, clipped},
+    supervision::{WATCH_HOLD, one_line},
 };
 
 /// Common proxies wait 60 s.
@@ -18,10 +18,8 @@ const TAKE_HOLD: Duration = Duration::from_secs(50);
 const MOST_LANES: u32 = 4096;
 const MOST_REMARKS: usize = 4;
 
-/// A line break would let a node write a line that does not bear its name.
 fn remarks(sent: &[String]) -> Vec<String> {
-    let kept = sent.iter().take(MOST_REMARKS);
-    kept.map(|text| clipped(text).replace(char::is_control, " ")).collect()
+    sent.iter().take(MOST_REMARKS).map(|text| one_line(text)).collect()
 }
 
 pub async fn take(caller: SignedCaller, request: TakeRequest) -> Result<TakeResponse, Fault> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tonic::{Request, Response, Status};
 use umbel_coordinator::{Admission, Token};
 use umbel_net::admitted;
-use umbel_run_state::{Attachment, NewNode, NodeId};
+use umbel_run_state::{Attachment, NewNode, NodeId, Site};
 use umbel_wire::{
     Fault, FaultKind, check_name,
     flower::{Empty, object::digest, releases::is_version},
@@ -17,8 +17,13 @@ use crate::{admission::SignedCaller, membership::introduce};
 pub(crate) const WATCH_HOLD: Duration = Duration::from_secs(20);
 const MAX_CAUSE_BYTES: usize = 1000;
 
-pub(crate) fn clipped(cause: &str) -> &str {
+fn clipped(cause: &str) -> &str {
     &cause[..cause.floor_char_boundary(MAX_CAUSE_BYTES)]
+}
+
+/// A line break would let a node write a line that does not bear its name.
+pub(crate) fn one_line(text: &str) -> String {
+    clipped(text).replace(char::is_control, " ")
 }
 
 /// Flower reserves the ids 0 and 1.
@@ -58,7 +63,10 @@ impl Supervision for Service {
             is_native,
             place_in_job,
             group_revision,
-            ..
+            reviews_runs,
+            pause,
+            umbel_version,
+            python_version,
         } = request;
         if partitions.is_some() && group_revision != GROUP_REVISION {
             return Err(other_revision().into());
@@ -83,7 +91,15 @@ impl Supervision for Service {
             (false, true) => umbel_run_state::Supervision::Recycling,
             (false, false) => umbel_run_state::Supervision::Supervised,
         };
-        let attachment = Attachment { name, labels, supervision, partitions };
+        let site = Site {
+            reviews_runs,
+            pause: pause.as_deref().map(one_line),
+            umbel_version: umbel_version.filter(|text| is_version(text)),
+            python_version: python_version.filter(|text| is_version(text)),
+            ..Site::default()
+        };
+        let signed_at = caller.by_key().signed_at;
+        let attachment = Attachment { name, labels, supervision, partitions, site, signed_at };
         let admission = Admission { join_token, is_listed: caller.lists(new.key) };
         let id = caller.coordinator.attach_node(&new, attachment, admission).await?;
         Ok(Response::new(AttachResponse { node_id: id.0, group_revision: GROUP_REVISION }))

@@ -55,10 +55,10 @@ enums! {
         Short, Restarted, ClockSkew, DuplicateKey, Enrolled, Labelled, Started, Stopping, Swept,
         Backup, Pruned, LoginApproved, TokenCreated, TokenRevoked, FederationCreated,
         FederationJoined, FederationLeft, FederationArchived, SimulationConfigured,
-        CampaignForgotten
+        CampaignForgotten, Undecided, Accepted, Refused, PauseChanged, OutOfTouch
     }
     NodeState as NodeState {
-        Registered, Ready, Busy, Lingering, Stalled, Offline, Drained, Unregistered
+        Registered, Ready, Busy, Lingering, Stalled, Offline, Drained, Paused, Unregistered
     }
     PointStatus as PointStatus { Queued, Running, Completed, Failed, Stopped }
     RunStatus as RunStatus { Pending, Starting, Running, Completed, Failed, Stopped }

@@ -13,6 +13,8 @@ use crate::{
 pub enum Topic {
     /// A run may be ready to claim.
     Queue,
+    /// A site may have a run to decide on, or one to forget.
+    Proposals,
     /// The node's pull may have an answer.
     Inbox(NodeId),
     /// The node may be due for a restart.

@@ -42,12 +42,21 @@ pub enum Incident {
     /// A run lost a node or a reply.
     Short,
 
+    // What a site says of a run.
+    Undecided,
+    Accepted,
+    Refused,
+
     // Of a node.
     Restarted,
     ClockSkew,
     DuplicateKey,
     Enrolled,
     Labelled,
+    /// Its site has changed its pause, and its state stays as it was.
+    PauseChanged,
+    /// It has missed its deadline for calling, and its runs wait for it.
+    OutOfTouch,
 
     // Of the server.
     Started,

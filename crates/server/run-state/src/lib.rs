@@ -43,7 +43,7 @@ pub use event::{Actor, Event, EventKind, Incident, Subject};
 pub use explain::{Explainer, NodeReport, Wait, abridge, abridge_to};
 pub use ids::*;
 pub use message::{Messages, collecting::*, metrics::*, objects::*, record::*};
-pub use node::{Nodes, federation::*, groups::*, membership::*, record::*};
+pub use node::{Nodes, federation::*, groups::*, membership::*, record::*, sites::*};
 pub use refusal::Refusal;
 pub use run::{NewRun, Runs, claims::AppProof, evidence::*, options::*, record::*, recovery::*};
 pub use settings::{Limits, Settings};
@@ -56,5 +56,6 @@ pub use state::{
     recovery::Gathering,
     reports::AppReport,
     sharing::{Printed, Share},
+    sites::Proposals,
 };
 pub use time::{ClockStep, HumanDuration, Time, Timeout};

@@ -10,6 +10,9 @@ pub struct Settings {
     pub node_timeout: Duration,
     /// The same, once its connection was seen to close.
     pub disconnect_grace: Duration,
+    /// In place of those two, a native node that takes part in a run may be silent for this long, and
+    /// for as long again as it had worked on the message that it holds. A job's own nodes may not.
+    pub outage_grace: Option<Duration>,
     /// An idle node that lives and does not pull for this long is stalled.
     pub pull_timeout: Option<Duration>,
     /// How long a node may linger on a finished run, and new runs wait for it.
@@ -59,6 +62,7 @@ impl Default for Settings {
         Self {
             node_timeout: Duration::from_secs(60),
             disconnect_grace: Duration::from_secs(15),
+            outage_grace: Some(Duration::from_mins(10)),
             pull_timeout: Some(Duration::from_secs(60)),
             linger_timeout: Duration::from_mins(5),
             claim_timeout: Some(Duration::from_hours(1)),

@@ -9,7 +9,19 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 const LONGEST: Duration = Duration::from_hours(24 * 3650);
 
 /// Microseconds since the Unix epoch. It is displayed as the time of day.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    derive_more::Display,
+    Serialize,
+    Deserialize,
+)]
 #[display("{}", self.utc().format("%H:%M:%S UTC"))]
 pub struct Time(pub i64);
 

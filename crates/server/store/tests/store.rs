@@ -84,7 +84,12 @@ fn submitted() -> State {
         ("it's \"quoted\"", ConfigValue::Text("a\n\0b".into())),
         ("flag", ConfigValue::Bool(true)),
     ];
-    let app = App { name: "lab/digits".into(), version: "1".into(), fab: FabHash([9; 32]) };
+    let app = App {
+        name: "lab/digits".into(),
+        version: "1".into(),
+        fab: FabHash([9; 32]),
+        signature: Some("a\nsignature\n".into()),
+    };
     let config = config.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
     state.submit(NewRun { id: RUN, app, config, options: Default::default() }, NOW).unwrap();
     state
@@ -129,6 +134,8 @@ async fn every_record_reads_back_as_it_was_written(database: &Database) {
                     labels,
                     supervision: if n == 9 { Supervision::Recycling } else { Supervision::Native },
                     partitions: (n == 8).then_some(3..5),
+                    site: Site { umbel_version: Some("0.1.0".into()), ..Site::default() },
+                    signed_at: NOW,
                 },
                 NOW,
             )

@@ -4,6 +4,7 @@ use std::{fs, path::PathBuf};
 
 use anyhow::Context;
 use umbel_client::{Status, Target, answer, usage};
+use umbel_run_state::abridge_to;
 use umbel_wire::umbel::{AddNodeRequest, LabelNodeRequest, ListNodesRequest, Node, NodeRequest};
 
 use crate::{
@@ -69,6 +70,7 @@ pub async fn run(Args { change, all, output, target }: Args) -> anyhow::Result<S
         let list = target.read(async |api| api.list_nodes(ListNodesRequest { all }).await).await?;
         return output.print(&list.nodes, |nodes| render(nodes)).map(|()| Status::Completed);
     };
+    let is_resume = matches!(change, Change::Resume { .. });
     let mut api = target.connect().await?.api;
     let node = answer(match change {
         Change::Add { public_key: file, name, labels } => {
@@ -93,7 +95,13 @@ pub async fn run(Args { change, all, output, target }: Args) -> anyhow::Result<S
             api.resume_node(NodeRequest { node, reason: String::new() }).await
         }
     })?;
-    output.print(&node, |node| render(std::slice::from_ref(node))).map(|()| Status::Completed)
+    output.print(&node, |node| render(std::slice::from_ref(node)))?;
+    if is_resume && node.pause.is_some() {
+        anyhow::bail!(
+            "the node is not drained, but its site has paused it. Only the site can end that, with `umbel site resume`"
+        );
+    }
+    Ok(Status::Completed)
 }
 
 /// As in "100 virtual nodes, 2 busy".
@@ -103,6 +111,13 @@ fn members(group: &Node) -> Option<String> {
     let others = group.virtual_nodes.iter().filter(|(state, _)| **state != own);
     let others = others.map(|(state, count)| format!(", {count} {state}"));
     (all > 0).then(|| others.fold(format!("{all} virtual nodes"), |text, more| text + &more))
+}
+
+/// What a node's site has yet to decide on, after the reason for its state.
+fn undecided(node: &Node) -> Option<String> {
+    let each = node.undecided.iter().map(|it| format!("run {} (hash {})", it.run, it.fab_hash));
+    let all = abridge_to(2, each);
+    (!all.is_empty()).then(|| format!("; its site has yet to decide on {all}"))
 }
 
 fn render(nodes: &[Node]) -> String {
@@ -120,10 +135,12 @@ fn render(nodes: &[Node]) -> String {
             elapsed(Some(&node.since), None),
             node.address.clone(),
             node.release.clone().unwrap_or("-".to_owned()),
+            node.umbel_version.clone().unwrap_or("-".to_owned()),
+            node.python_version.clone().unwrap_or("-".to_owned()),
             ago(&node.last_heartbeat),
             ago(&node.last_pull),
             holding.or_else(|| members(node)).unwrap_or("-".to_owned()),
-            node.reason.clone() + &skew.unwrap_or_default(),
+            node.reason.clone() + &skew.unwrap_or_default() + &undecided(node).unwrap_or_default(),
         ]
     });
     table(
@@ -134,6 +151,8 @@ fn render(nodes: &[Node]) -> String {
             "FOR",
             "ADDRESS",
             "RELEASE",
+            "UMBEL",
+            "PYTHON",
             "HEARTBEAT",
             "PULL",
             "HOLDS",

@@ -28,6 +28,10 @@ pub struct Args {
     /// Take no checkpoints, so that the run cannot be resumed
     #[arg(long)]
     no_resume: bool,
+    /// Sign the app with this SSH key, for sites that list it among their signers. Give the public
+    /// key if the private one is in an agent
+    #[arg(long, value_name = "KEY")]
+    sign: Option<PathBuf>,
     /// Start a server and N nodes for this run alone, with their state in DIR/local; implies --wait
     #[arg(long, group = "own-nodes", value_name = "N", conflicts_with = "server", value_parser = clap::value_parser!(u16).range(1..))]
     local: Option<u16>,
@@ -85,7 +89,14 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         },
     };
     let execution = Execution { app_env: args.app_env, simulation };
-    let run = NewRun { app: &args.app, config, placement, execution, no_resume: args.no_resume };
+    let run = NewRun {
+        app: &args.app,
+        config,
+        placement,
+        execution,
+        no_resume: args.no_resume,
+        signing_key: args.sign.as_deref(),
+    };
     let submission = run.prepare(&args.target.dir).await?;
     let target = match local {
         Some(_) => args.target.at(args.target.new_local_dir()?),

@@ -1,6 +1,7 @@
 //! Says in plain words what a run waits for and what is the matter with a node.
 
 mod placement;
+mod sites;
 
 use std::collections::BTreeMap;
 
@@ -8,11 +9,15 @@ use crate::{
     Claimant, HumanDuration, MessageRecord, Messages, Node, NodeId, NodeState, Nodes, Outcome,
     Phase, PoolWaits, Presence, RunId, RunRecord, Runs, SIMULATED, Stage, Supervision, Time,
     context::Context,
-    node::{SHARED_KEY, describe_skew},
+    node::{SHARED_KEY, describe_pause, describe_skew},
 };
 
 const MOST_NAMED: usize = 5;
 const MOST_MESSAGES_NAMED: usize = 3;
+const ASK_THE_SITE: &str =
+    "At a site that has yet to decide, `umbel site` shows the app and approves it by its hash.";
+const ONLY_THE_SITE: &str =
+    "Only the site can end its pause, with `umbel site resume` on its host.";
 const SUPERVISE: &str =
     "Start nodes with `umbel node`, which recovers from a stuck ClientApp by itself.";
 
@@ -47,6 +52,8 @@ impl Explainer<'_> {
         let caller = self.nodes.caller(node);
         match self.nodes.disconnected_at(caller.record.id) {
             _ if !node.record.takes_messages() => node.record.reason.clone(),
+            _ if let Some(outage) = &caller.liveness.outage => outage.to_string(),
+            _ if node.record.state == NodeState::Paused => node.record.reason.clone(),
             Some(at) => format!("its connection closed at {at}"),
             None if caller.liveness.last_call.is_none() => {
                 "it has not called since the server started".to_owned()
@@ -65,8 +72,17 @@ impl Explainer<'_> {
     pub fn wait(&self, id: RunId, now: Time) -> Option<Wait> {
         let run = self.runs.get(id)?;
         let placement = &run.options.placement;
+        let sites = self.nodes.sites_awaited(run, self.cx, now);
         let (since, what, advice): (_, _, &[&str]) = match &run.phase {
             Phase::Finished { .. } => return None,
+            Phase::Pending if !sites.is_empty() => {
+                let advice = &[
+                    ASK_THE_SITE,
+                    "No deadline ends this wait. A run with --min-nodes starts as soon as so many have accepted it.",
+                ];
+                let stances = self.name_stances(&sites, run);
+                (run.submitted_at, format!("its sites: {stances}"), advice)
+            }
             Phase::Pending
                 if !run.is_simulation()
                     && let Some(shortfall) = self.describe_lack(run, now) =>
@@ -83,7 +99,12 @@ impl Explainer<'_> {
                 let mut advice =
                     vec!["`umbel nodes drain NODE` lets the run start without a node."];
                 advice.extend(advise_supervision(awaited.iter().copied()));
-                return Some(waiting(run.submitted_at, &self.name_all(&awaited), &advice, now));
+                return Some(waiting(
+                    run.submitted_at,
+                    &self.name_all(&awaited, run),
+                    &advice,
+                    now,
+                ));
             }
             Phase::Pending => {
                 let advice = &[
@@ -120,6 +141,12 @@ impl Explainer<'_> {
             let is_virtual =
                 |id| self.nodes.get(id).is_some_and(|node| node.record.group().is_some());
             open.sort_by_key(|message| message.stage == Stage::Queued && is_virtual(message.node));
+            let withheld = || {
+                let queued = open.iter().filter(|message| message.stage == Stage::Queued);
+                queued.filter_map(|message| self.nodes.get(message.node))
+            };
+            let is_paused = withheld().any(|node| node.record.state == NodeState::Paused);
+            let is_undecided = withheld().any(|node| !self.nodes.has_accepted(node, id));
             let named = open.iter().take(MOST_MESSAGES_NAMED);
             let mut what: Vec<_> = named.map(|message| self.progress(message, now)).collect();
             if open.len() > what.len() {
@@ -129,6 +156,11 @@ impl Explainer<'_> {
                 "A slow trainer and a stuck one look alike from here: see the node's own log.",
                 "`umbel serve --answer-timeout` sets a deadline for answers.",
             ];
+            if is_paused || is_undecided {
+                advice = vec!["`umbel nodes drain NODE` lets the run go on short of a node."];
+                advice.extend(is_paused.then_some(ONLY_THE_SITE));
+                advice.extend(is_undecided.then_some(ASK_THE_SITE));
+            }
             advice.extend(advise_supervision(
                 open.iter().filter_map(|message| self.nodes.get(message.node)),
             ));
@@ -154,7 +186,7 @@ impl Explainer<'_> {
                     format!("the ServerApp, which keeps asking for nodes and is shown {shown}");
                 let absentees = self.nodes.absentees(run, now);
                 if !absentees.is_empty() {
-                    what += &format!("; not available: {}", self.name_all(&absentees));
+                    what += &format!("; not available: {}", self.name_all(&absentees, run));
                 }
                 let advice = [
                     "Start more SuperNodes, or lower the number of nodes that the strategy requires.",
@@ -208,6 +240,17 @@ impl Explainer<'_> {
         let taken = message.offered_at.unwrap_or(message.sent_at);
         let step = match (&message.stage, node.and_then(|node| node.record.holding.as_ref())) {
             (Stage::Uploading, _) => format!("the ServerApp is uploading its {kind} message"),
+            (Stage::Queued, _)
+                if let Some(paused) = node.filter(|it| it.record.state == NodeState::Paused) =>
+            {
+                format!("its {kind} message waits, because {}", paused.record.reason)
+            }
+            (Stage::Queued, _)
+                if let Some((node, run)) = node.zip(self.runs.get(message.run))
+                    && let Some(objection) = self.objection(node, run) =>
+            {
+                format!("its {kind} message waits, because its site {objection}")
+            }
             (Stage::Queued, Some(hold)) => format!(
                 "its {kind} message is queued behind the {} message of run {}, taken at {}",
                 hold.kind, hold.run, hold.since
@@ -222,9 +265,12 @@ impl Explainer<'_> {
             (Stage::Replying { .. }, _) => format!("is uploading its reply to the {kind} message"),
             _ => format!("took the {kind} message at {taken}"),
         };
-        let heartbeat =
-            ago(node.and_then(|node| self.nodes.caller(node).liveness.last_heartbeat), now);
-        format!("{}: {step}, heartbeat {heartbeat}", self.nodes.name(message.node))
+        let liveness = node.map(|node| &self.nodes.caller(node).liveness);
+        let contact = match liveness.and_then(|liveness| liveness.outage.as_ref()) {
+            Some(outage) => format!("and is out of touch: {outage}"),
+            None => format!("heartbeat {}", ago(liveness.and_then(|it| it.last_heartbeat), now)),
+        };
+        format!("{}: {step}, {contact}", self.nodes.name(message.node))
     }
 
     /// As in "it is 100 virtual nodes: 98 ready, 2 busy". `None` unless it is a group.
@@ -253,13 +299,22 @@ impl Explainer<'_> {
         }));
         facts.extend(record.group().map(|group| format!("it is in {}", self.nodes.name(group))));
         facts.extend(self.describe_members(record.id));
+        let pause = self.nodes.site(node).pause.as_deref();
+        facts.extend(pause.filter(|_| record.state != NodeState::Paused).map(describe_pause));
+        facts.extend(self.objections_of(node));
         facts.extend((liveness.skew.abs() >= 2.0).then(|| describe_skew(liveness.skew)));
 
         facts.extend(node.shares_its_key(now).then(|| SHARED_KEY.to_owned()));
 
         let is_plain = record.supervision == Supervision::None;
         let advice: &[&str] = match record.state {
+            _ if liveness.outage.is_some() => &[
+                "If it will not come back, `umbel nodes remove NODE` ends the wait.",
+                "`umbel serve --outage-grace` sets how long runs wait for it.",
+            ],
+            NodeState::Ready if !self.undecided_runs(node).is_empty() => &[ASK_THE_SITE],
             NodeState::Ready | NodeState::Unregistered => &[],
+            NodeState::Paused => &[ONLY_THE_SITE],
             NodeState::Busy => &["If this takes longer than it should, see the node's own log."],
             NodeState::Registered => &["Start its SuperNode."],
             NodeState::Drained => &["`umbel nodes resume NODE` puts it back in service."],

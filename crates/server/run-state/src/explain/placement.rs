@@ -8,11 +8,14 @@ use crate::{Node, NodeId, NodeState, Placement, RunRecord, Time};
 const MOST_NAMED: usize = 10;
 
 impl Explainer<'_> {
-    /// Names the nodes, each with its state and the reason for it.
-    pub(crate) fn name_all(&self, nodes: &[&Node]) -> String {
-        let named = nodes
-            .iter()
-            .map(|node| format!("{} ({}: {})", node.record, node.record.state, self.reason(node)));
+    /// Names the nodes, each with its site's objection to the run, or its state and the reason for it.
+    pub(crate) fn name_all(&self, nodes: &[&Node], run: &RunRecord) -> String {
+        let named = nodes.iter().map(|node| match self.objection(node, run) {
+            Some(objection) if node.record.state != NodeState::Paused => {
+                format!("{} (its site {objection})", node.record)
+            }
+            _ => format!("{} ({}: {})", node.record, node.record.state, self.reason(node)),
+        });
         abridge_to(MOST_NAMED, named)
     }
 
@@ -32,24 +35,24 @@ impl Explainer<'_> {
 
     /// Which nodes a pending run lacks, if it lacks any.
     pub(crate) fn describe_lack(&self, run: &RunRecord, now: Time) -> Option<String> {
-        let placement = &run.options.placement;
-        self.describe_shortfall(placement, now).or_else(|| {
-            let known = self.nodes.missed(placement, now, now);
+        self.describe_shortfall(run, now).or_else(|| {
+            let known = self.nodes.missed(run, now, now);
             let known = known.filter(|_| run.options.awaits_known_nodes);
             let missed = self.nodes.in_groups(known.chain(self.nodes.awaited_by(run, now)));
             (!missed.is_empty()).then(|| {
                 format!(
                     "{}; `umbel nodes remove NODE` ends the wait for one that is gone for good",
-                    self.name_all(&missed)
+                    self.name_all(&missed, run)
                 )
             })
         })
     }
 
     /// As in "3 of 5 ready; gpu-04 stalled, gpu-05 never seen".
-    fn describe_shortfall(&self, placement: &Placement, now: Time) -> Option<String> {
-        let (ready, needed) = self.nodes.shortfall(placement, now)?;
-        let obstacle = |node: &Node| self.obstacle(placement, node, now);
+    fn describe_shortfall(&self, run: &RunRecord, now: Time) -> Option<String> {
+        let placement = &run.options.placement;
+        let (ready, needed) = self.nodes.shortfall(run, now)?;
+        let obstacle = |node: &Node| self.obstacle(run, node, now);
         let absent: Vec<_> = match (&placement.nodes, self.nodes.members(placement)) {
             (Some(names), _) => (names.iter())
                 .filter_map(|name| match self.nodes.find(name) {
@@ -76,8 +79,8 @@ impl Explainer<'_> {
         Some(format!("{ready} of {needed} ready; {why}"))
     }
 
-    fn obstacle(&self, placement: &Placement, node: &Node, now: Time) -> Option<String> {
-        let record = &node.record;
+    fn obstacle(&self, run: &RunRecord, node: &Node, now: Time) -> Option<String> {
+        let (placement, record) = (&run.options.placement, &node.record);
         let what =
             match (placement.missing_label(&self.nodes.caller(node).record), &placement.federation)
             {
@@ -85,7 +88,10 @@ impl Explainer<'_> {
                 (None, Some(name)) if !self.nodes.meets(placement, record) => {
                     format!("is not in federation {name}")
                 }
+                _ if record.state == NodeState::Paused => format!("paused ({})", record.reason),
+                _ if let Some(objection) = self.objection(node, run) => objection,
                 _ if self.nodes.can_offer(node, now) => return None,
+                _ if self.nodes.caller(node).liveness.outage.is_some() => "out of touch".to_owned(),
                 _ if record.takes_messages() && node.liveness.last_call.is_none() => {
                     "not heard since the server started".to_owned()
                 }

@@ -49,11 +49,14 @@ impl Messages {
                     format!("the ServerApp's upload for {} stood still for {limit}", node());
                 Some((ErrorCode::MessageUnavailable, cause))
             }
-            // The clock stands while the node holds another message.
+            // The clock stands while the node holds another message, or its site keeps it from this one.
             Stage::Queued => {
                 let free =
                     nodes.get(message.node).filter(|n| n.record.state == NodeState::Ready)?;
                 free.liveness.last_call?;
+                if !nodes.has_accepted(free, message.run) || free.liveness.outage.is_some() {
+                    return None;
+                }
                 let since = free.liveness.free_since.max(live.queued_at);
                 let limit = cx.exceeded(since, cx.settings.take_timeout, now)?;
                 Some((

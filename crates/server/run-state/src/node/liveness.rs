@@ -5,7 +5,8 @@ use std::{collections::btree_map::Entry, time::Duration};
 use super::{Disconnection, NodeStep, Nodes};
 use crate::{
     Actor, ClockStep, HumanDuration, Incident, KeyId, Lane, NewNode, Node, NodeId, NodeKind,
-    NodeState, Parting, Presence, PullId, Time, Topic, context::Context,
+    NodeOutage, NodeState, Parting, Presence, PullId, Runs, Supervision, Time, Topic,
+    context::Context,
 };
 
 /// The heartbeat interval that stock nodes declare, for which the node timeout is meant.
@@ -19,14 +20,17 @@ const DISPLACED_PULLS: u32 = 3;
 const DISPLACED_GAP: Duration = Duration::from_secs(10);
 pub(crate) const SHARED_KEY: &str =
     "two live processes are pulling with its key; stop one, or give it a key of its own";
-/// A pull that seems older than this comes from a clock that was set back.
-const LONGEST_DELAY: Duration = Duration::from_mins(2);
+/// A call that seems older than this comes from a clock that was set back.
+pub(super) const LONGEST_DELAY: Duration = Duration::from_mins(2);
 
 impl Nodes {
     /// Any authenticated call counts as a sign of life. Returns the node if it was offline.
     pub(crate) fn note_call(&mut self, key: KeyId, now: Time) -> Option<NodeId> {
         let id = *self.keys.get(&key)?;
         self.disconnected.remove(&id);
+        if self.nodes.volatile(id).liveness.outage.take().is_some() {
+            self.restart_deadlines(id, now);
+        }
         let Node { record, liveness } = self.nodes.volatile(id);
         let was_offline = record.presence == Presence::Offline;
         let heartbeat = record.heartbeat_interval.max(USUAL_HEARTBEAT);
@@ -112,10 +116,11 @@ impl Nodes {
 
     pub(crate) fn end_pull(&mut self, lane: Lane, pull: PullId, how: Parting, now: Time) {
         if self.is_pulling(lane, pull) {
-            let liveness = &mut self.nodes.volatile(lane.caller).liveness;
+            let Node { record, liveness } = self.nodes.volatile(lane.caller);
             (liveness.pulls.entry(lane.number).or_default().held, liveness.idle_since) =
                 (None, now);
-            if how == Parting::HungUp {
+            // A node that is paused withdraws its pull.
+            if how == Parting::HungUp && record.site.pause.is_none() {
                 self.mark_disconnected(lane.caller, now);
             }
         }
@@ -204,6 +209,33 @@ impl Nodes {
         overdue.collect()
     }
 
+    /// For a node that has missed its deadline for calling: how long it may be silent in all, if that
+    /// is not over yet. Only Umbel's own node keeps its reply and its state through an outage.
+    pub(crate) fn patience_with(
+        &self,
+        id: NodeId,
+        runs: &Runs,
+        cx: &Context,
+        now: Time,
+    ) -> Option<Duration> {
+        let node @ Node { record, liveness } = &self.nodes[&id];
+        let grace = cx.settings.outage_grace.filter(|_| cx.settings.job_nodes.is_none())?;
+        let is_worth_it = record.supervision == Supervision::Native
+            && record.presence == Presence::Connected
+            && liveness.farewell.is_none()
+            && runs.iter().any(|run| self.has_part_in(id, run.id));
+        let holds = self.holders(id).filter_map(|holder| holder.holding.as_ref());
+        let began = holds.filter(|hold| runs.is_running(hold.run)).map(|hold| hold.since).min();
+        let last_heard = liveness.last_call.unwrap_or(cx.started_at);
+        let patience = grace + began.map_or(Duration::ZERO, |began| last_heard.since(began));
+        (is_worth_it && silence(node, cx, now) <= patience).then_some(patience)
+    }
+
+    /// Returns whether the outage is news.
+    pub(crate) fn set_outage(&mut self, id: NodeId, outage: Option<NodeOutage>) -> bool {
+        std::mem::replace(&mut self.nodes.volatile(id).liveness.outage, outage).is_none()
+    }
+
     /// It has missed a heartbeat, or lost its connection.
     fn is_quiet(&self, node: &Node, cx: &Context, now: Time) -> bool {
         self.disconnected.contains_key(&node.record.id)
@@ -239,7 +271,7 @@ impl Nodes {
             .then(|| format!("it has not called for {}", HumanDuration(silence)))
     }
 
-    fn stall_cause(&self, node: &Node, cx: &Context, now: Time) -> Option<String> {
+    pub(crate) fn stall_cause(&self, node: &Node, cx: &Context, now: Time) -> Option<String> {
         let Node { record, liveness } = node;
         // A group need not pull while all its workers are busy, and its nodes never do.
         let is_idle_member = record.kind != NodeKind::Real && record.holding.is_none();
@@ -260,6 +292,7 @@ impl Nodes {
                     "it took the {kind} message at {since} and did not answer within {limit}"
                 ))
             }
+            None if record.site.pause.is_some() => None,
             // Only a call after the deadline tells a stuck node from a dead one.
             None if liveness.pulls.values().all(|pull| pull.held.is_none()) => {
                 let limit = cx.settings.pull_timeout?;

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use super::{Nodes, liveness};
 use crate::{
     Actor, EventKind, Incident, KeyId, Labels, Liveness, Node, NodeId, NodeKind, NodeRecord,
-    NodeState, Presence, Refusal, Supervision, Time, Topic, context::Context, event::Cause,
+    NodeState, Presence, Refusal, Site, Supervision, Time, Topic, context::Context, event::Cause,
 };
 
 /// What a node says of itself when it registers or connects.
@@ -35,6 +35,9 @@ pub struct Attachment {
     pub supervision: Supervision,
     /// Makes it a group.
     pub partitions: Option<std::ops::Range<u32>>,
+    pub site: Site,
+    /// By the node's own clock.
+    pub signed_at: Time,
 }
 
 impl Nodes {
@@ -56,7 +59,9 @@ impl Nodes {
     ) -> Result<Option<NodeId>, Refusal> {
         let holder = self.names.get(name).map(|&id| self.record(id));
         let Some(holder) = holder.filter(|holder| holder.key != key) else { return Ok(None) };
-        if holder.presence == Presence::Offline && !holder.enrolled && !cx.settings.node_auth {
+        let is_gone = holder.presence == Presence::Offline
+            || self.nodes[&holder.id].liveness.outage.is_some();
+        if is_gone && !holder.enrolled && !cx.settings.node_auth {
             return Ok(Some(holder.id));
         }
         Err(Refusal::NameInUse { name: name.to_owned(), address: holder.address.clone() })
@@ -92,6 +97,7 @@ impl Nodes {
             registered_at: now,
             presence: Presence::Registered,
             drained: None,
+            site: Site::default(),
             holding: None,
             used: false,
             state: NodeState::Registered,
@@ -170,7 +176,7 @@ impl Nodes {
         record.address = new.address.clone();
         record.release = new.release.clone();
         record.heartbeat_interval = new.heartbeat_interval;
-        (liveness.process, liveness.farewell) = (None, None);
+        (liveness.process, liveness.farewell, liveness.outage) = (None, None, None);
         (liveness.last_call, liveness.idle_since) = (record.group().is_none().then_some(now), now);
     }
 
@@ -187,6 +193,7 @@ impl Nodes {
             self.keys.remove(&record.key);
             record.name.iter().for_each(|name| _ = self.names.remove(name));
             self.groups.remove(&record);
+            self.reviewers.remove(&id);
             self.unregistered.insert(id, record);
         }
     }

@@ -6,14 +6,19 @@ mod liveness;
 pub(crate) mod membership;
 mod participants;
 pub(crate) mod record;
+pub(crate) mod sites;
 mod steps;
 
-use std::{collections::BTreeMap, fmt::Debug, mem};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Debug,
+    mem,
+};
 
 use self::groups::Groups;
 pub(crate) use self::{
     liveness::{SHARED_KEY, describe_skew},
-    steps::NodeStep,
+    steps::{NodeStep, describe_pause},
 };
 use crate::{
     Changes, EventKind, Federations, Hold, HoldPhase, Incident, KeyId, Liveness, Node, NodeId,
@@ -31,6 +36,8 @@ pub struct Nodes {
     keys: BTreeMap<KeyId, NodeId>,
     names: BTreeMap<String, NodeId>,
     groups: Groups,
+    /// The nodes whose sites review runs.
+    reviewers: BTreeSet<NodeId>,
     /// These wait for the next commit.
     unregistered: BTreeMap<NodeId, NodeRecord>,
 
@@ -156,6 +163,9 @@ impl Nodes {
         records.iter().for_each(|record| groups.add(record));
         Self {
             groups,
+            reviewers: (records.iter().filter(|record| record.site.reviews_runs))
+                .map(|record| record.id)
+                .collect(),
             keys: records.iter().map(|record| (record.key, record.id)).collect(),
             names: records
                 .iter()
@@ -192,7 +202,7 @@ impl Nodes {
     }
 
     pub(crate) fn indexes(&self) -> impl Debug + PartialEq {
-        (&self.keys, &self.names, &self.groups)
+        (&self.keys, &self.names, &self.groups, &self.reviewers)
     }
 
     pub(crate) fn has_changes(&self) -> bool {

@@ -6,7 +6,7 @@
 
 use std::{collections::BTreeSet, ops::RangeInclusive, time::Duration};
 
-use super::Nodes;
+use super::{Nodes, record::RECENTLY};
 use crate::{
     Course, Node, NodeId, NodeRecord, NodeState, Participation, Phase, Placement, Presence, RunId,
     RunRecord, Supervision, Time, context::Context,
@@ -16,11 +16,9 @@ use crate::{
 /// at least every 20 s.
 const REJOIN_WAIT: Duration = Duration::from_secs(30);
 /// How long new runs wait for a node that its supervisor is restarting.
-const RESTART_WAIT: Duration = Duration::from_mins(2);
+pub(super) const RESTART_WAIT: Duration = Duration::from_mins(2);
 /// An HTTP client closes an old connection just before it opens the next.
 const RECONNECT: Duration = Duration::from_secs(1);
-/// A node that has been away for longer is taken to be gone, and no run waits for it unasked.
-const RECENTLY: Duration = Duration::from_hours(1);
 
 fn of_node(node: NodeId) -> RangeInclusive<(NodeId, RunId)> {
     (node, RunId(0))..=(node, RunId(u64::MAX))
@@ -75,7 +73,7 @@ impl Nodes {
         let is_away = |node: &&Node| {
             node.record.state != NodeState::Unregistered
                 && self.suits_run(run, &node.record)
-                && !self.can_offer(node, now)
+                && !self.can_join(node, run.id, now)
         };
         ids.filter_map(|&id| self.get(id)).filter(is_away).collect()
     }
@@ -106,12 +104,17 @@ impl Nodes {
     }
 
     /// How many suitable nodes are ready and how many are needed, while those are too few.
-    pub(crate) fn shortfall(&self, placement: &Placement, now: Time) -> Option<(usize, usize)> {
+    pub(crate) fn shortfall(&self, run: &RunRecord, now: Time) -> Option<(usize, usize)> {
+        let placement = &run.options.placement;
         let needed = self.minimum(placement).unwrap_or(usize::from(!placement.is_anywhere()));
         let is_ready =
-            |node: &&Node| self.can_offer(node, now) && self.suits(placement, &node.record);
+            |node: &&Node| self.can_join(node, run.id, now) && self.suits(placement, &node.record);
         let ready = self.iter().filter(is_ready).take(needed).count();
         (ready < needed).then_some((ready, needed))
+    }
+
+    pub(crate) fn can_join(&self, node: &Node, run: RunId, now: Time) -> bool {
+        self.can_offer(node, now) && self.has_accepted(node, run)
     }
 
     pub(crate) fn can_offer(&self, node: &Node, now: Time) -> bool {
@@ -119,6 +122,7 @@ impl Nodes {
         let closed = self.disconnected.get(&caller.record.id);
         matches!(node.record.state, NodeState::Ready | NodeState::Busy)
             && caller.liveness.last_call.is_some()
+            && caller.liveness.outage.is_none()
             && closed
                 .is_none_or(|closed| closed.successor.is_none() && now.since(closed.at) < RECONNECT)
     }
@@ -135,6 +139,7 @@ impl Nodes {
             let (record, Node { record: caller, liveness }) = (&node.record, self.caller(node));
             let closed = self.disconnected.get(&caller.id);
             match record.state {
+                _ if liveness.outage.is_some() => false,
                 NodeState::Ready | NodeState::Busy | NodeState::Lingering
                     if liveness.last_call.is_none() =>
                 {
@@ -148,23 +153,26 @@ impl Nodes {
                     will_restart && cx.uptime_since(record.since, now) < RESTART_WAIT
                 }
                 NodeState::Busy | NodeState::Registered | NodeState::Offline => false,
-                NodeState::Drained | NodeState::Unregistered => false,
+                NodeState::Drained | NodeState::Paused | NodeState::Unregistered => false,
             }
         })
     }
 
     /// The named nodes that suit the placement and cannot take part now, although they could shortly
-    /// before `since`. Those that an operator has drained are not missed.
+    /// before `since`. Those that an operator has drained are not missed, and waiting would not bring
+    /// those whose sites have refused the run.
     pub(crate) fn missed<'a>(
         &'a self,
-        placement: &'a Placement,
+        run: &'a RunRecord,
         since: Time,
         now: Time,
     ) -> impl Iterator<Item = &'a Node> {
-        let named = self
-            .iter()
-            .filter(|node| node.record.name.is_some() && self.suits(placement, &node.record));
+        let named = self.iter().filter(|node| {
+            node.record.name.is_some() && self.suits(&run.options.placement, &node.record)
+        });
         named.filter(move |node| match node.record.state {
+            _ if self.has_refused(node, run.id) => false,
+            NodeState::Paused => true,
             NodeState::Ready | NodeState::Busy => !self.can_offer(node, now),
             NodeState::Lingering | NodeState::Stalled | NodeState::Offline => {
                 node.record.drained.is_none() && since.since(node.record.since) < RECENTLY
@@ -183,13 +191,15 @@ impl Nodes {
         now: Time,
     ) -> bool {
         let placement = &run.options.placement;
-        let is_patient = cx.uptime_since(run.submitted_at, now) <= cx.settings.linger_timeout;
+        let is_patient =
+            cx.uptime_since(run.awaits_nodes_since(now), now) <= cx.settings.linger_timeout;
         let awaits = || self.awaited(placement, cx, now).next().is_some();
         match run.phase {
             _ if run.is_simulation() => false,
+            Phase::Pending if !self.sites_awaited(run, cx, now).is_empty() => true,
             Phase::Pending
                 if run.options.awaits_known_nodes
-                    && self.missed(placement, now, now).next().is_some() =>
+                    && self.missed(run, now, now).next().is_some() =>
             {
                 true
             }
@@ -200,7 +210,7 @@ impl Nodes {
             Phase::Pending if placement.is_anywhere() => {
                 is_patient && *awaits_any.get_or_insert_with(awaits)
             }
-            Phase::Pending if self.shortfall(placement, now).is_some() => true,
+            Phase::Pending if self.shortfall(run, now).is_some() => true,
             // A checkpoint may have more nodes than the placement asks for.
             Phase::Pending => {
                 (self.minimum(placement).is_none() || run.course().is_some())
@@ -231,7 +241,7 @@ impl Nodes {
             .filter_map(|(_, closed)| closed.successor)
             .collect();
         let is_available = |node: &Node| {
-            self.can_offer(node, now)
+            self.can_join(node, run.id, now)
                 && self.suits_run(run, &node.record)
                 && !successors.contains(&node.record.key)
         };
@@ -247,7 +257,7 @@ impl Nodes {
         all
     }
 
-    /// For nodes that have done no work for the run.
+    /// The caller says why the run has lost them.
     pub(crate) fn remove_participants(&mut self, run: RunId, nodes: &BTreeSet<NodeId>) {
         nodes.iter().for_each(|&node| _ = self.participants.remove((node, run)));
     }

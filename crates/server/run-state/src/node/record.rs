@@ -4,9 +4,13 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 
 use strum::{Display, EnumString, VariantArray};
 
-use crate::{KeyId, MessageId, NodeId, PullId, RunId, Time};
+use super::sites::ReviewOrder;
+use crate::{HumanDuration, KeyId, MessageId, NodeId, PullId, RunId, Site, Time};
 
-/// What operators see. It follows from presence, hold and drain.
+/// A node that has been away for longer is taken to be gone, and no run waits for it unasked.
+pub(super) const RECENTLY: Duration = Duration::from_hours(1);
+
+/// What operators see. It follows from presence, hold, drain and pause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString, VariantArray)]
 #[strum(serialize_all = "kebab-case")]
 pub enum NodeState {
@@ -17,6 +21,8 @@ pub enum NodeState {
     Stalled,
     Offline,
     Drained,
+    /// By its site. It is given no messages, and the runs that it takes part in wait for it.
+    Paused,
     Unregistered,
 }
 
@@ -98,6 +104,7 @@ pub struct NodeRecord {
     pub presence: Presence,
     /// The operator's reason.
     pub drained: Option<String>,
+    pub site: Site,
     pub holding: Option<Hold>,
     /// Its process has worked for a run, and keeps memory from it.
     pub used: bool,
@@ -135,6 +142,23 @@ pub struct Liveness {
     pub(crate) idle_since: Time,
     /// Since when it has been free to take a message.
     pub(crate) free_since: Time,
+    pub(crate) reviews: ReviewOrder,
+    /// Set while it would be offline, if its runs did not wait for it.
+    pub outage: Option<NodeOutage>,
+}
+
+#[derive(Clone, Debug)]
+pub struct NodeOutage {
+    pub(crate) cause: String,
+    /// How long it may be silent in all.
+    pub(crate) patience: Duration,
+}
+
+impl fmt::Display for NodeOutage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let patience = HumanDuration(self.patience);
+        write!(f, "{}, and is awaited until it has been silent for {patience}", self.cause)
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -197,7 +221,12 @@ impl NodeRecord {
 
     /// Whether a message to it has a chance of an answer.
     pub(crate) fn takes_messages(&self) -> bool {
-        matches!(self.state, NodeState::Ready | NodeState::Busy | NodeState::Lingering)
+        use NodeState::{Busy, Lingering, Paused, Ready};
+        matches!(self.state, Ready | Busy | Lingering | Paused)
+    }
+
+    pub(crate) fn has_left_lately(&self, now: Time) -> bool {
+        self.state == NodeState::Offline && now.since(self.since) < RECENTLY
     }
 }
 

@@ -63,7 +63,7 @@ impl Nodes {
         Some(presence)
     }
 
-    /// Derives the state that operators see from the node's presence, hold and drain. If the node
+    /// Derives the state that operators see from the node's presence, hold, drain and pause. If the node
     /// has entered a state in which it takes no messages, returns that as a sentence.
     pub(crate) fn refresh(
         &mut self,
@@ -74,12 +74,14 @@ impl Nodes {
         now: Time,
     ) -> Option<String> {
         let record = self.record(id);
+        let pause = self.site(&self.nodes[&id]).pause.as_deref();
         let state = match (record.presence, &record.holding) {
             (Presence::Unregistered, _) => NodeState::Unregistered,
             _ if record.drained.is_some() => NodeState::Drained,
             (Presence::Registered, _) => NodeState::Registered,
             (Presence::Offline, _) => NodeState::Offline,
             (Presence::Stalled | Presence::Restarting, _) => NodeState::Stalled,
+            (Presence::Connected, _) if pause.is_some() => NodeState::Paused,
             (Presence::Connected, Some(hold)) if runs.is_running(hold.run) => NodeState::Busy,
             (Presence::Connected, Some(_)) => NodeState::Lingering,
             (Presence::Connected, None) if self.is_due_for_recycling(record) => {
@@ -87,12 +89,17 @@ impl Nodes {
             }
             (Presence::Connected, None) => NodeState::Ready,
         };
+        let paused = pause.filter(|_| state == NodeState::Paused).map(describe_pause);
         if state == record.state {
+            if let Some(reason) = paused.filter(|reason| *reason != record.reason) {
+                self.edit(id).reason = reason;
+            }
             return None;
         }
         // A node lingers because of what it holds, not because of the call that brought that to light.
         let lingering = (state == NodeState::Lingering).then(|| why_it_lingers(record));
         let cause = lingering.as_deref().map_or(cause, |text| cause.actor.because(text));
+        let cause = paused.as_deref().map_or(cause, |text| Cause { text, ..cause });
         self.event(id, EventKind::Node(state), cause, cx, now);
         cx.wake(Topic::Inbox(id));
         let Node { record, liveness } = self.nodes.edit(id);
@@ -122,6 +129,13 @@ impl Nodes {
             && node.used
             && node.holding.is_none()
             && !self.works_for_a_run(node.id)
+    }
+}
+
+pub(crate) fn describe_pause(reason: &str) -> String {
+    match reason {
+        "" => "its site has paused it".to_owned(),
+        _ => format!("its site has paused it: {reason}"),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{LiveRun, Runs};
-use crate::{Claimant, ClockStep, HumanDuration, Phase, RunId, Time, context::Context};
+use crate::{Claimant, ClockStep, HumanDuration, Phase, RunId, SiteWait, Time, context::Context};
 
 /// How long a launched ServerApp gets to exit after it has reported a failure.
 const EXIT_WAIT: Duration = Duration::from_secs(10);
@@ -70,6 +70,9 @@ impl Runs {
         for id in self.runs.keys().copied().collect::<Vec<_>>() {
             let LiveRun { record, activity: app } = self.runs.edit(id);
             if let Phase::Failing { at, .. } | Phase::Finished { at, .. } = &mut record.phase {
+                step.apply([at]);
+            }
+            if let Some(SiteWait::EndedAt(at)) = &mut record.site_wait {
                 step.apply([at]);
             }
             step.apply(record.claim.iter_mut().map(|claim| &mut claim.at));

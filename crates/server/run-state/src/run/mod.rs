@@ -14,12 +14,14 @@ use std::{
     fmt::Debug,
     mem,
     num::NonZeroU32,
+    time::Duration,
 };
 
 pub(crate) use self::steps::RunStep;
 use crate::{
     Actor, App, Blame, Changes, Environment, EventKind, Incident, LogEntry, NodeId, Phase,
-    Placement, Refusal, RunConfig, RunId, RunOptions, RunRecord, Subject, Time, TokenHash, Topic,
+    Placement, Refusal, RunConfig, RunId, RunOptions, RunRecord, SiteWait, Subject, Time,
+    TokenHash, Topic,
     context::{About, Context},
     table::Table,
 };
@@ -48,6 +50,8 @@ pub(crate) struct AppActivity {
     pub last_poll: Option<Time>,
     /// When it was last kept pending by nodes that were not free.
     pub last_held_back: Time,
+    /// For how long its messages have waited for sites that were paused or had yet to decide.
+    pub held_up: Duration,
     /// When to look next whether its wait is worth a line in its log.
     pub report_at: Time,
     pub shared: evidence::SharedBytes,
@@ -129,6 +133,7 @@ impl Runs {
         self.runs.insert(id, LiveRun { record, activity });
         self.record_status(id, Actor::Operator, &cause, cx, now);
         cx.wake(Topic::Queue);
+        cx.wake(Topic::Proposals);
     }
 
     /// Whatever the run waits for next counts as a new wait.
@@ -210,6 +215,20 @@ impl Runs {
 
     pub(crate) fn set_absent(&mut self, id: RunId, names: Vec<String>) {
         self.edit(id).absent = names;
+    }
+
+    pub(crate) fn add_absent(&mut self, id: RunId, name: String) {
+        if !self.runs[&id].record.absent.contains(&name) {
+            self.edit(id).absent.push(name);
+        }
+    }
+
+    pub(crate) fn note_site_wait(&mut self, id: RunId, is_waiting: bool, now: Time) {
+        let was_waiting = self.runs[&id].record.site_wait == Some(SiteWait::Ongoing);
+        if is_waiting != was_waiting {
+            self.edit(id).site_wait =
+                Some(if is_waiting { SiteWait::Ongoing } else { SiteWait::EndedAt(now) });
+        }
     }
 
     pub(crate) fn expect_output(&mut self, id: RunId) {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
 use crate::{FabHash, Recovery, RunConfig, RunId, RunOptions, Time, TokenHash};
@@ -15,6 +16,16 @@ pub struct App {
     pub name: String,
     pub version: String,
     pub fab: FabHash,
+    /// The submitter's SSH signature of the FAB, which is for sites to check.
+    pub signature: Option<String>,
+}
+
+/// Whether a pending run waits for a site to decide on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum SiteWait {
+    Ongoing,
+    EndedAt(Time),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString)]
@@ -111,6 +122,7 @@ pub struct RunRecord {
     pub owner: Option<String>,
     pub claim: Option<Claim>,
     pub submitted_at: Time,
+    pub site_wait: Option<SiteWait>,
     pub started_at: Option<Time>,
     /// The first loss of a node or a reply.
     pub short: Option<String>,
@@ -119,7 +131,8 @@ pub struct RunRecord {
     /// How many replies were a ClientApp's error.
     pub error_replies: u64,
     pub has_usable_reply: bool,
-    /// The named nodes that were there lately, and that it started without.
+    /// The named nodes that it started without: they were there lately, or their sites had not
+    /// accepted it.
     pub absent: Vec<String>,
     /// Set when it has failed.
     pub blame: Option<Blame>,
@@ -153,6 +166,15 @@ impl RunRecord {
             .simulation
             .as_ref()
             .is_some_and(|it| it.engine() == crate::Engine::Ray)
+    }
+
+    /// Deadlines for its nodes count from here, so that a site's time to decide is held against nobody.
+    pub(crate) fn awaits_nodes_since(&self, now: Time) -> Time {
+        match self.site_wait {
+            None => self.submitted_at,
+            Some(SiteWait::Ongoing) => now,
+            Some(SiteWait::EndedAt(at)) => at,
+        }
     }
 
     pub fn is_simulation(&self) -> bool {

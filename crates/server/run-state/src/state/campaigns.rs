@@ -174,9 +174,9 @@ impl State {
             return;
         }
         let limit = self.campaigns.record(id).policy.run_timeout.and_then(|limit| limit.0);
-        if let Some(limit) =
-            record.claim.as_ref().and_then(|claim| self.cx.exceeded(claim.at, limit, now))
-        {
+        let held_up = self.runs.activity(run).held_up;
+        let began = record.claim.as_ref().map(|claim| claim.at.max(self.cx.resumed_at) + held_up);
+        if let Some(limit) = began.and_then(|began| self.cx.exceeded(began, limit, now)) {
             let wait = self.explain().wait(run, now).map(|wait| wait.text).unwrap_or_default();
             let details = format!("it passed its run-timeout of {limit}, {wait}");
             self.conclude(run, Outcome::Failed, details, now);

@@ -75,6 +75,7 @@ impl State {
             Some(node) if !is_placed(node) => {
                 format!("{} is outside the run's placement", node.record)
             }
+            Some(_) if let Some(refusal) = self.refusal_of(id, key.0) => refusal,
             Some(node) if node.record.takes_messages() => {
                 node.record.group().into_iter().for_each(|group| self.cx.wake(Topic::Inbox(group)));
                 self.messages.advance(key, MessageStep::Enqueue, &mut self.cx, now);
@@ -115,6 +116,9 @@ impl State {
         if let Some(key) = self.messages.held_by(id, &self.nodes) {
             let (node, message) = (self.nodes.record(id), self.messages.record(key));
             match message.stage {
+                Stage::Offered if let Some(refusal) = self.refusal_of(id, key.0) => {
+                    self.fail_message(key, ErrorCode::NodeUnavailable, &refusal, now);
+                }
                 Stage::Offered if message.offers < MOST_OFFERS => {
                     self.messages.advance(key, MessageStep::Requeue, &mut self.cx, now);
                 }
@@ -156,14 +160,18 @@ impl State {
             let node = self.nodes.get(id).map(|node| &node.record);
             node.is_some_and(|node| lane.serves(node) && node.state == NodeState::Ready)
         };
-        if !self.nodes.record(lane.caller).is_group() {
-            return self.messages.inbox(lane.caller).next().filter(|_| is_free(lane.caller));
+        let caller = self.nodes.get(lane.caller)?;
+        let is_accepted = |run: RunId| self.nodes.has_accepted(caller, run);
+        if !caller.record.is_group() {
+            let oldest = self.messages.inbox(lane.caller).find(|key| is_accepted(key.0));
+            return oldest.filter(|_| is_free(lane.caller));
         }
-        let first_of = |run: &RunRecord| {
-            let (_, message) = self.messages.queue(run.id).find(|&(id, _)| is_free(id))?;
-            Some((run.id, message))
+        let first_of = |run: RunId| {
+            let (_, message) = self.messages.queue(run).find(|&(id, _)| is_free(id))?;
+            Some((run, message))
         };
-        self.runs.iter().filter_map(first_of).min_by_key(|&key| self.messages.record(key).sent_at)
+        let accepted = self.runs.iter().map(|run| run.id).filter(|&run| is_accepted(run));
+        accepted.filter_map(first_of).min_by_key(|&key| self.messages.record(key).sent_at)
     }
 
     fn offer(&mut self, key @ (run, message): MessageKey, now: Time) -> Arc<Envelope> {
@@ -184,9 +192,13 @@ impl State {
         self.nodes.end_pull(lane.into(), pull, how, now);
     }
 
-    /// A run, for a node that holds one of its messages.
+    /// A run, for a node that holds one of its messages, or whose site is to decide on it.
     pub fn run_for_node(&self, id: NodeId, run: RunId) -> Result<&RunRecord, Refusal> {
-        let record = self.runs.running(run)?;
+        let record = self.runs.unfinished(run)?;
+        if self.nodes.get(id).is_some_and(|node| self.nodes.is_asked_about(node, record)) {
+            return Ok(record);
+        }
+        self.runs.running(run)?;
         let holds = self.nodes.hold(id).is_some_and(|hold| hold.run == run);
         if holds { Ok(record) } else { Err(Refusal::NotYourRun(run)) }
     }

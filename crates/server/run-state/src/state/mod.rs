@@ -16,6 +16,7 @@ pub(crate) mod recovery;
 pub(crate) mod reports;
 mod runs;
 pub(crate) mod sharing;
+pub(crate) mod sites;
 mod usage;
 
 use std::{collections::BTreeSet, fmt::Debug, mem, time::Duration};
@@ -71,8 +72,11 @@ impl State {
 
     /// Applies every deadline. To be called several times a second.
     pub fn tick(&mut self, now: Time) {
-        if now.since(self.last_tick) > FROZEN {
+        let elapsed = now.since(self.last_tick);
+        if elapsed > FROZEN {
             self.cx.resumed_at = now;
+        } else {
+            self.count_time_held_up(elapsed);
         }
         let minute = |Time(micros)| micros / 60_000_000;
         if minute(mem::replace(&mut self.last_tick, now)) != minute(now) {
@@ -80,7 +84,7 @@ impl State {
         }
 
         for (id, step, cause) in self.nodes.overdue(&self.cx, now) {
-            self.advance_node(id, step, Actor::Server.because(&cause), now);
+            self.miss_deadline(id, step, &cause, now);
         }
         for (key, (code, cause)) in self.messages.overdue(&self.nodes, &self.runs, &self.cx, now) {
             self.fail_message(key, code, &cause, now);

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use super::State;
 use crate::{
     Actor, Attachment, ErrorCode, FederationChange, FederationId, Grant, Incident, KeyId, Labels,
-    NewNode, NodeId, NodeKind, Parting, Placement, Presence, Refusal, Simulation, Supervision,
-    Time, TokenHash, Topic, event::Cause, node::NodeStep,
+    NewNode, NodeId, NodeKind, NodeOutage, Parting, Placement, Presence, Refusal, Simulation, Site,
+    Supervision, Time, TokenHash, Topic, event::Cause, node::NodeStep,
 };
 use crate::{MessageId, RunId, message::MessageStep, state::messages::MOST_OFFERS};
 
@@ -35,6 +35,7 @@ impl State {
         if self.nodes.record(id).presence == Presence::Registered {
             self.nodes.note_predecessor_of(new);
         }
+        self.nodes.set_site(id, Site::default(), Time::default());
         self.begin_process(id, new, Supervision::None, now);
         Ok(id)
     }
@@ -64,6 +65,7 @@ impl State {
             self.nodes.set_labels(id, with.labels);
         }
         self.set_members(id, new, with.partitions, now);
+        self.nodes.set_site(id, with.site, with.signed_at);
         self.begin_process(id, new, with.supervision, now);
         Ok(id)
     }
@@ -192,6 +194,7 @@ impl State {
     /// Sets some labels and keeps the rest. An empty value removes its key.
     pub fn label(&mut self, id: NodeId, changes: Labels, now: Time) {
         self.nodes.change_labels(id, changes, &mut self.cx, now);
+        self.cx.wake(Topic::Proposals);
     }
 
     /// A drained node finishes the message that it holds, and is given no other.
@@ -253,6 +256,7 @@ impl State {
         };
         if self.nodes.federations_mut().change(name, change)? {
             self.cx.audit(incident, &what, now);
+            self.cx.wake(Topic::Proposals);
         }
         Ok(())
     }
@@ -317,6 +321,7 @@ impl State {
             self.hand_over(id, now);
         }
         self.end_process(id, "restarted", now);
+        self.cx.wake(Topic::Proposals);
         for each in self.with_members(id) {
             self.nodes.begin_process(each, new, supervision, now);
         }
@@ -364,8 +369,33 @@ impl State {
     }
 
     /// The node, and its virtual nodes if it is a group.
-    fn with_members(&self, id: NodeId) -> Vec<NodeId> {
+    pub(super) fn with_members(&self, id: NodeId) -> Vec<NodeId> {
         [vec![id], self.nodes.virtual_ids(id)].concat()
+    }
+
+    /// A node that a run needs may be given longer to call again.
+    pub(super) fn miss_deadline(&mut self, id: NodeId, step: NodeStep, cause: &str, now: Time) {
+        let patience = match step {
+            NodeStep::Leave => self.nodes.patience_with(id, &self.runs, &self.cx, now),
+            _ => None,
+        };
+        let outage = patience.map(|patience| NodeOutage { cause: cause.to_owned(), patience });
+        let is_news = self.nodes.set_outage(id, outage.clone());
+        let Some(outage) = outage else {
+            return self.advance_node(id, step, Actor::Server.because(cause), now);
+        };
+        if is_news {
+            let text = outage.to_string();
+            let cause = Actor::Server.because(&text);
+            self.nodes.incident(id, Incident::OutOfTouch, cause, &mut self.cx, now);
+            let line = format!("{} is out of touch: {text}", self.nodes.name(id));
+            self.runs_with(id).into_iter().for_each(|run| self.remark(run, &line, now));
+        }
+        // A deadline for answers holds all the same.
+        let node = self.nodes.get(id).filter(|node| node.record.holding.is_some());
+        if let Some(cause) = node.and_then(|node| self.nodes.stall_cause(node, &self.cx, now)) {
+            self.advance_node(id, NodeStep::Stall, Actor::Server.because(&cause), now);
+        }
     }
 
     /// A node that is no longer connected after this step cannot answer the message that it holds.

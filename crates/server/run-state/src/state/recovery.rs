@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::State;
 use crate::{
     Attempt, Blame, Course, Losses, NewRun, NodeId, Outcome, RecoveryNews, Refusal, RunId,
-    RunOptions, RunRecord, Time,
+    RunOptions, RunRecord, Time, Topic,
 };
 
 /// Which nodes an attempt has, beside those of its checkpoint.
@@ -97,6 +97,7 @@ impl State {
         let is_refusable = run.options.campaign.is_none()
             && run.course() == Some(&Course::GoOn)
             && !run.is_simulation()
+            && self.nodes.sites_awaited(run, &self.cx, now).is_empty()
             && self.nodes.awaited(&run.options.placement, &self.cx, now).next().is_none();
         let lack = is_refusable.then(|| self.explain().describe_lack(run, now))??;
         Some(format!("not all of its nodes are there: {lack}"))
@@ -117,6 +118,7 @@ impl State {
         // The runner asks again if it has to go back to an earlier checkpoint.
         let recovery = self.runs.recovery_mut(id);
         (recovery.left_out, recovery.other_nodes) = (BTreeSet::new(), None);
+        self.cx.wake(Topic::Proposals);
         let present = BTreeSet::from_iter(self.add_participants(id, now));
         let (away, joined) = (wanted - &present, &present - wanted);
         let (without, with) = (self.explain().name_ids(&away), self.explain().name_ids(&joined));

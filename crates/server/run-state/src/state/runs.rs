@@ -4,8 +4,9 @@ use std::{ops::Range, time::Duration};
 
 use super::State;
 use crate::{
-    Actor, AppProof, Blame, Claimant, Environment, HumanDuration, NewRun, NodeId, Outcome, Phase,
-    Refusal, RunId, RunRecord, Runs, Showing, Supervision, Time, TokenHash, Topic, run::RunStep,
+    Actor, AppProof, Blame, Claimant, Environment, HumanDuration, NewRun, Node, NodeId, NodeState,
+    Outcome, Phase, Refusal, RunId, RunRecord, Runs, Showing, Supervision, Time, TokenHash, Topic,
+    run::RunStep,
 };
 
 /// How long a placed run waits for its nodes, unless its placement says otherwise.
@@ -55,9 +56,14 @@ impl State {
             self.add_participants(id, now);
             let absentees = self.nodes.absentees(self.runs.get(id)?, now);
             if !absentees.is_empty() {
-                let line = format!("starting without {}", self.explain().name_all(&absentees));
                 let run = self.runs.get(id)?;
-                let missed = self.nodes.missed(&run.options.placement, run.submitted_at, now);
+                let line = format!("starting without {}", self.explain().name_all(&absentees, run));
+                let objects = |node: &&Node| {
+                    node.record.state != NodeState::Drained
+                        && self.explain().objection(node, run).is_some()
+                };
+                let missed = self.nodes.missed(run, run.submitted_at, now);
+                let missed = missed.chain(absentees.iter().copied().filter(objects));
                 let missed = self.nodes.in_groups(missed).into_iter();
                 let names = missed.filter_map(|node| node.record.name.clone()).collect();
                 self.runs.set_absent(id, names);
@@ -166,6 +172,8 @@ impl State {
         if self.runs.advance(id, step, &mut self.cx, now) && self.runs.unfinished(id).is_err() {
             self.messages.abandon(id, &self.nodes, &self.runs, &mut self.cx, now);
             self.release_nodes(id, now);
+            self.nodes.forget_decisions_on(id);
+            self.cx.wake(Topic::Proposals);
         }
     }
 
@@ -260,6 +268,11 @@ impl State {
     pub(super) fn check_runs(&mut self, now: Time) {
         let mut awaits_any = None;
         for id in self.runs.iter().map(|run| run.id).collect::<Vec<_>>() {
+            if let Some(run) = self.runs.get(id).filter(|run| run.phase == Phase::Pending) {
+                let is_waiting = !self.nodes.sites_awaited(run, &self.cx, now).is_empty();
+                self.runs.note_site_wait(id, is_waiting, now);
+                self.fail_if_refused(id, now);
+            }
             if self
                 .runs
                 .get(id)
@@ -300,13 +313,14 @@ impl State {
         }
     }
 
-    /// The deadline counts from the submission, but nodes get time to find a restarted server.
+    /// The deadline counts from the submission or the sites' last decision, but nodes get time to
+    /// find a restarted server.
     fn placement_overdue(&self, run: &RunRecord, now: Time) -> Option<String> {
         let placement = &run.options.placement;
         let wait = placement.wait.map_or(Some(USUAL_WAIT), |limit| limit.0)?;
         let grace = wait.min(self.cx.settings.restart_grace);
         if run.is_simulation()
-            || now.since(run.submitted_at) <= wait
+            || now.since(run.awaits_nodes_since(now)) <= wait
             || self.cx.uptime_since(run.submitted_at, now) <= grace
         {
             return None;

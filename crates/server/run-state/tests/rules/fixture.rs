@@ -149,6 +149,8 @@ impl Story {
             labels: Default::default(),
             supervision,
             partitions: None,
+            site: Site::default(),
+            signed_at: Time::default(),
         };
         let id = self.state.attach(&new_node(id.0, "10.0.0.9"), with, self.now)?;
         Ok(self.come_alive(id))

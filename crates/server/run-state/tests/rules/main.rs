@@ -14,3 +14,4 @@ mod roster;
 mod runs;
 mod samples;
 mod simulation;
+mod sites;

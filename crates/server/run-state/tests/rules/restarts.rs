@@ -180,6 +180,8 @@ fn a_groups_new_process_gets_the_message_that_went_to_a_call_of_the_old_one() {
         labels: Default::default(),
         supervision: Supervision::Native,
         partitions: Some(0..1),
+        site: Site::default(),
+        signed_at: Time::default(),
     };
     let group = s.act(|state, now| state.attach(&new_node(1000, "10.0.0.9"), with, now)).unwrap();
     let run = s.running_run();

@@ -33,7 +33,7 @@ pub fn new_node(number: u64, address: &str) -> NewNode {
 }
 
 pub fn new_run(id: RunId) -> NewRun {
-    let app = App { name: "test/app".into(), version: "1.0.0".into(), fab: FabHash([0; 32]) };
+    let app = App { name: "test/app".into(), version: "1.0.0".into(), ..App::default() };
     NewRun { id, app, config: RunConfig::new(), options: Default::default() }
 }
 

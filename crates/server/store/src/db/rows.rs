@@ -21,7 +21,7 @@ records! {
     NodeRecord {
         id, key, kind as Flat, name, labels as Json, supervision, enrolled, address, release = "flwr",
         heartbeat_interval = "heartbeat_seconds" as Seconds, registered_at, presence, drained,
-        holding as Flat, used, state, since, reason,
+        site as Json, holding as Flat, used, state, since, reason,
     }
     ParticipantRecord { run, node, participation }
     FederationRecord {
@@ -32,9 +32,9 @@ records! {
         id, app as Flat, config as Toml, options as Flat, owner, phase as Flat, claim as Flat,
         environment as Flat, recovery as Json, job, submitted_at, started_at, short, client_error,
         blame, nodes, messages, batches as Json, logged_at, log_bytes, output_offset, report_offset,
-        error_replies, has_usable_reply, absent as Spaced, warning, retired,
+        error_replies, has_usable_reply, absent as Spaced, site_wait as Json, warning, retired,
     }
-    App { name = "app", version, fab }
+    App { name = "app", version, fab, signature }
     RunOptions {
         placement as TomlOrNull, execution as TomlOrNull, campaign, needs_all_nodes, working_folder,
         confined, awaits_known_nodes, fingerprint, attempt as Flat, checkout as Json,

@@ -31,6 +31,10 @@ pub struct Args {
     /// Take no checkpoints, as with `resume = false` under [policy]
     #[arg(long)]
     no_resume: bool,
+    /// Sign the app with this SSH key, for sites that list it among their signers. Give the public
+    /// key if the private one is in an agent
+    #[arg(long, value_name = "KEY")]
+    sign: Option<PathBuf>,
     /// Hand the campaign to the server, and do not wait for it
     #[arg(long, conflicts_with = "hosted")]
     detach: bool,
@@ -90,7 +94,8 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
 
 impl Args {
     async fn prepare(&self, file: CampaignFile, home: &Target) -> anyhow::Result<Prepared> {
-        campaign::prepare(file, self.changed_app, &self.target.dir, home).await
+        campaign::prepare(file, self.changed_app, self.sign.as_deref(), &self.target.dir, home)
+            .await
     }
 
     /// The server or the state directory that would have the campaign.

@@ -160,12 +160,16 @@ pub struct LimitFlags {
 
 #[derive(clap::Args)]
 pub struct Timing {
-    /// A node that makes no call for this long is offline
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = duration)]
-    node_timeout: Duration,
-    /// The same, once its connection was seen to close
-    #[arg(long, value_name = "TIME", default_value = "15s", value_parser = duration)]
-    disconnect_grace: Duration,
+    /// A node that makes no call for this long is offline [default: 60s]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    node_timeout: Option<Duration>,
+    /// The same, once its connection was seen to close [default: 15s]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    disconnect_grace: Option<Duration>,
+    /// How long a run waits for a native node that has gone silent, beyond the time that the node
+    /// had worked on its message [default: 10m, or off if one of those two is set]
+    #[arg(long, value_name = "LIMIT", value_parser = deadline)]
+    outage_grace: Option<Timeout>,
     /// An idle node that sends heartbeats and does not pull for this long is stalled
     #[arg(long, value_name = "LIMIT", default_value = "60s", value_parser = deadline)]
     pull_timeout: Timeout,
@@ -235,6 +239,8 @@ impl Flags {
     fn settings(&self) -> Settings {
         let Self { timing, limits, .. } = self;
         let restart = self.job_restarts.as_ref().map(|count| format!(" (restart {count})"));
+        let usual = Settings::default();
+        let has_own_deadline = timing.node_timeout.or(timing.disconnect_grace).is_some();
         Settings {
             node_auth: false,
             record_metrics: !self.no_record_metrics,
@@ -250,8 +256,10 @@ impl Flags {
                 log_bytes: limits.max_log_bytes.0,
                 object_bytes: limits.max_object_bytes.0,
             },
-            node_timeout: timing.node_timeout,
-            disconnect_grace: timing.disconnect_grace,
+            node_timeout: timing.node_timeout.unwrap_or(usual.node_timeout),
+            disconnect_grace: timing.disconnect_grace.unwrap_or(usual.disconnect_grace),
+            outage_grace: (timing.outage_grace)
+                .map_or(usual.outage_grace.filter(|_| !has_own_deadline), |limit| limit.0),
             pull_timeout: timing.pull_timeout.0,
             linger_timeout: timing.linger_timeout,
             claim_timeout: timing.claim_timeout.0,

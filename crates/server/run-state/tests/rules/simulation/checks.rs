@@ -19,6 +19,7 @@ pub fn check(server: &Server, now: Time) {
     let mut restored = State::restore(live.clone(), state.settings().clone(), now);
     assert_eq!(restored.indexes(), state.indexes(), "restored indexes differ from live ones");
     check_groups(state, &live);
+    check_sites(state, &live);
     check_lineages(&live);
     check_messages(state, &live);
     check_objects(state, &live, now);
@@ -33,6 +34,28 @@ fn check_groups(state: &State, live: &Snapshot) {
         let is_gone = |node: &NodeRecord| node.presence == Presence::Offline;
         assert_eq!((is_gone(node), &node.drained), (is_gone(group), &group.drained), "{node}");
     }
+}
+
+/// A site that has refused a run is not in it, and no message waits for it.
+fn check_sites(state: &State, live: &Snapshot) {
+    let queued = live.messages.iter().filter(|message| message.stage == Stage::Queued);
+    let parts = live.participants.iter().map(|part| (part.run, part.node));
+    for (run, id) in queued.map(|message| (message.run, message.node)).chain(parts) {
+        let decision = state.nodes().decision(state.nodes().get(id).unwrap(), run);
+        assert!(!matches!(decision, Some(Decision::Refused(_))), "run {run} keeps node {id}");
+    }
+    for run in live.nodes.iter().flat_map(|node| node.site.decisions.keys()) {
+        assert!(state.runs().unfinished(*run).is_ok(), "a decision has outlived run {run}");
+    }
+}
+
+/// The lane has just been offered the message.
+pub fn check_offer(state: &State, lane: Lane, message: MessageId) {
+    let mut holds = state.nodes().holders_in(lane).filter_map(|node| node.holding.as_ref());
+    let run = holds.find(|hold| hold.message == message).unwrap().run;
+    let site = &state.nodes().get(lane.caller).unwrap().record.site;
+    let has_accepted = !site.reviews_runs || site.decisions.get(&run) == Some(&Decision::Accepted);
+    assert!(has_accepted && site.pause.is_none(), "run {run} went to {site:?}");
 }
 
 /// Two attempts at once would write to the same checkpoints.
@@ -57,11 +80,11 @@ fn tree<'a>(live: &'a Snapshot, message: &MessageRecord, role: Role) -> Option<&
 /// An open message always has someone who can move it on.
 fn check_messages(state: &State, live: &Snapshot) {
     let is_usable = |node| {
-        use NodeState::{Busy, Lingering, Ready};
+        use NodeState::{Busy, Lingering, Paused, Ready};
         state
             .nodes()
             .get(node)
-            .is_some_and(|node| matches!(node.record.state, Ready | Busy | Lingering))
+            .is_some_and(|node| matches!(node.record.state, Ready | Busy | Lingering | Paused))
     };
     for message in &live.messages {
         assert!(state.runs().running(message.run).is_ok(), "outlived its run: {message:?}");

@@ -8,6 +8,7 @@ mod group;
 mod network;
 mod node;
 mod server;
+mod site;
 mod store;
 mod world;
 
@@ -18,7 +19,7 @@ use world::World;
 const QUICK_SEEDS: u64 = 48;
 
 /// A simulation that no longer gets this far has stopped testing much.
-const MUST_HAPPEN: [&str; 17] = [
+const MUST_HAPPEN: [&str; 22] = [
     "completed",
     "failed",
     "stopped",
@@ -27,6 +28,11 @@ const MUST_HAPPEN: [&str; 17] = [
     "stalled",
     "offline",
     "drained",
+    "paused",
+    "undecided",
+    "accepted",
+    "refused",
+    "out-of-touch",
     "restarted",
     "unregistered",
     "campaign-completed",
@@ -40,12 +46,13 @@ const MUST_HAPPEN: [&str; 17] = [
 ];
 
 /// The same, for what only a run's log tells.
-const MUST_BE_LOGGED: [&str; 5] = [
+const MUST_BE_LOGGED: [&str; 6] = [
     "resuming after round",
     "starting over from round 1",
     "cannot go on from its checkpoint",
     "resumed with other nodes",
     "has restarted, and goes on",
+    "it cannot have its nodes",
 ];
 
 fn number(variable: &str) -> Option<u64> {

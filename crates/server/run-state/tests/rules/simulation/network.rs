@@ -25,6 +25,7 @@ pub enum NodeRequest {
     AwaitOrder,
     ReportFault,
     Detach,
+    Review(Review),
     /// Only a group makes the following calls. `process` is a number that each has drawn.
     Watch(Vec<RunId>),
     Take {
@@ -77,6 +78,7 @@ pub enum Response {
     /// For each answered message, its answer and the objects to download.
     Answers(Vec<(MessageId, Answer, Tree)>),
     Orders(Orders),
+    Proposals(Proposals),
     Losses(Option<Losses>),
     Gathered(Gathering),
 }

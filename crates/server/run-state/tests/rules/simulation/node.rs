@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use umbel_run_state::*;
 
-use super::{group::Group, network::*, store::Store};
+use super::{group::Group, network::*, site::Reviewer, store::Store};
 use crate::samples::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +23,8 @@ pub struct SuperNode {
     pub supervisor: Option<Attachment>,
     pub id: Option<NodeId>,
     pub health: Health,
+    /// Of a node that has a supervisor.
+    pub reviewer: Reviewer,
     /// Takes the place of the main loop in a group of virtual nodes.
     group: Option<Group>,
     is_connected: bool,
@@ -41,6 +43,7 @@ impl SuperNode {
             supervisor,
             id: None,
             health: Health::Working,
+            reviewer: Reviewer::default(),
             group: None,
             is_connected: false,
             main: Line::default(),
@@ -59,9 +62,10 @@ impl SuperNode {
         for call in &mut net.in_flight {
             call.is_stray |= call.signer() == Some(key);
         }
-        let id = self.id;
+        let (id, mut reviewer) = (self.id, std::mem::take(&mut self.reviewer));
+        reviewer.restart();
         *self = match self.supervisor.take() {
-            Some(with) => Self { id, ..Self::new(self.identity.clone(), Some(with)) },
+            Some(with) => Self { id, reviewer, ..Self::new(self.identity.clone(), Some(with)) },
             None => Self::new(new_node(net.fresh(), &self.identity.address), None),
         };
         self.main.asleep_until = net.within(10);
@@ -86,6 +90,9 @@ impl SuperNode {
         if let Some(verdict) = self.heartbeats.call(net, || ask(&NodeRequest::Heartbeat)) {
             assert!(verdict.is_ok() || self.health == Health::Leaving, "{verdict:?}");
             self.heartbeats.asleep_until = net.within(5) + secs(17);
+        }
+        if self.supervisor.is_some() && self.health != Health::Leaving {
+            self.reviewer.step(key, self.orders.cut_off_until, net, store);
         }
         if let Some(group) = &mut self.group {
             let has_ended = match self.health {
@@ -131,6 +138,10 @@ impl SuperNode {
     }
 
     fn connect(&mut self, net: &mut Network, store: &Store) {
+        if let Some(Attachment { site, signed_at, .. }) = &mut self.supervisor {
+            let Reviewer { reviews_runs, pause, .. } = &self.reviewer;
+            (site.reviews_runs, site.pause, *signed_at) = (*reviews_runs, pause.clone(), net.now);
+        }
         let request = || Request::Connect(self.identity.clone(), self.supervisor.clone());
         let Some(verdict) = self.main.call(net, request) else { return };
         let Ok(Response::Node(id)) = verdict else { panic!("connecting gave {verdict:?}") };

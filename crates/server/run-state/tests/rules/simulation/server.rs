@@ -9,7 +9,7 @@ use std::{
 use bytes::Bytes;
 use umbel_run_state::*;
 
-use super::{network::*, store::Store};
+use super::{checks::check_offer, network::*, store::Store};
 use crate::samples::*;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,6 +26,7 @@ enum Held {
     Collect { run: RunId, ids: Vec<MessageId>, asked_at: Time },
     Order(NodeId),
     Watch(NodeId, Vec<RunId>),
+    Review(NodeId, Review),
 }
 
 struct Waiter {
@@ -161,6 +162,10 @@ impl Server {
             NodeRequest::Unregister => state.unregister(node, "it said goodbye", Actor::Node, now),
             NodeRequest::ReportFault => state.report_fault(node, "its ClientApp died", now),
             NodeRequest::Detach => state.detach(node, "it got SIGTERM", now),
+            NodeRequest::Review(review) => {
+                state.review(node, &review, now);
+                return self.hold(call, Held::Review(node, review), Topic::Proposals, now);
+            }
             NodeRequest::Watch(known) => {
                 return self.hold(call, Held::Watch(node, known), Topic::Orders(node), now);
             }
@@ -271,7 +276,10 @@ impl Server {
         let is_over = now >= waiter.until;
         Ok(match waiter.held {
             Held::Pull(lane, pull) => match self.state.poll_pull(lane, pull, now) {
-                Pulled::Message(envelope) => Some(Response::Message(envelope)),
+                Pulled::Message(envelope) => {
+                    check_offer(&self.state, lane, envelope.tree.root());
+                    Some(Response::Message(envelope))
+                }
                 Pulled::Nothing if !is_over => None,
                 Pulled::Nothing | Pulled::Superseded => {
                     self.state.end_pull(lane, pull, Parting::Routine, now);
@@ -285,6 +293,10 @@ impl Server {
             Held::Watch(group, ref known) => {
                 let orders = self.state.orders(group, known);
                 (is_over || orders != Orders::default()).then_some(Response::Orders(orders))
+            }
+            Held::Review(node, ref review) => {
+                let news = self.state.proposals(node, review);
+                (is_over || news != Proposals::default()).then_some(Response::Proposals(news))
             }
             Held::Collect { run, ref ids, asked_at } => {
                 let asked: Vec<_> = ids.iter().copied().map(Some).collect();

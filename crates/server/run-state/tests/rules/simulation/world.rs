@@ -12,6 +12,7 @@ use super::{
     network::Network,
     node::{Health, SuperNode},
     server::{Commit, Server},
+    site::Reviewer,
     store::lineage_of,
 };
 use crate::samples::*;
@@ -60,11 +61,14 @@ impl World {
                         false => Supervision::Supervised,
                     },
                     partitions,
+                    site: Site::default(),
+                    signed_at: net.now,
                 });
-                SuperNode::new(
-                    new_node(net.fresh() << 32, &format!("10.0.0.{}", index / 2)),
-                    supervisor,
-                )
+                let identity = new_node(net.fresh() << 32, &format!("10.0.0.{}", index / 2));
+                let mut node = SuperNode::new(identity, supervisor);
+                let reviews_runs = node.supervisor.is_some() && net.chance(0.5);
+                node.reviewer = Reviewer::new(reviews_runs, if is_gentle { 0.0 } else { 0.15 });
+                node
             })
             .collect();
         let limit = (!is_gentle).then_some(Timeout(Some(secs(200))));
@@ -181,6 +185,7 @@ impl World {
         if server.down_until.is_some_and(|until| net.now >= until) {
             server.restart(net.now);
         }
+        self.nodes.iter_mut().for_each(|node| node.reviewer.act(self.is_stormy, net));
         self.nodes.iter_mut().for_each(|node| node.step(net, &server.store));
         self.apps.iter_mut().for_each(|app| app.step(net, &server.store));
         for key in mem::take(&mut net.broken) {
@@ -220,6 +225,12 @@ impl World {
             *printed = server.store.events.len();
         }
         check(server, now);
+        for node in self.nodes.iter().filter(|node| node.reviewer.reviews_runs) {
+            let is_in = |run| node.id.is_some_and(|id| server.state.nodes().has_part_in(id, run));
+            for run in server.state.runs().iter().map(|run| run.id).filter(|&run| is_in(run)) {
+                assert!(node.reviewer.accepted.contains(&run), "run {run} was never accepted");
+            }
+        }
         self.owner.iter().for_each(|owner| owner.check(server));
         self.launch();
     }
