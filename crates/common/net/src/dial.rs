@@ -199,6 +199,7 @@ mod tests {
         let address = server.local_addr().unwrap().to_string();
         for (answer, cause) in [
             ("HTTP/1.1 403 No\r\n\r\n", "answered 403 Forbidden"),
+            ("HTTP/1.0 401 No\r\n\r\n", "wants a user name and a password (401"),
             ("SSH-2.0-Mock\r\n", "gave no HTTP answer"),
             ("", "opened no tunnel within 1s"),
         ] {

@@ -47,10 +47,10 @@ pub enum ProxyFault {
     Malformed(&'static str),
     #[error("cannot be reached: {0}")]
     Unreachable(io::Error),
-    #[error("wants a user name and a password (407 Proxy Authentication Required)")]
-    CredentialsMissing,
-    #[error("does not accept the user name and password (407 Proxy Authentication Required)")]
-    CredentialsRefused,
+    #[error("wants a user name and a password ({0})")]
+    CredentialsMissing(StatusCode),
+    #[error("does not accept the user name and password ({0})")]
+    CredentialsRefused(StatusCode),
     #[error("answered {0}")]
     Refused(StatusCode),
     #[error("gave no HTTP answer: {0}")]
@@ -112,19 +112,17 @@ impl ForwardProxy {
         let answer = timeout(dialler.limit, sender.send_request(request)).await;
         let answer = answer.map_err(|_| ProxyFault::Silent(dialler.limit))?;
         let answer = answer.map_err(ProxyFault::NotHttp)?;
-        match (answer.status(), authorization) {
-            (status, _) if status.is_success() => {
-                let tunnel = upgrade::on(answer).await.map_err(ProxyFault::NotHttp)?;
-                Ok(Stream::Right(TokioIo::new(tunnel)))
-            }
-            (StatusCode::PROXY_AUTHENTICATION_REQUIRED, None) => {
-                Err(ProxyFault::CredentialsMissing)
-            }
-            (StatusCode::PROXY_AUTHENTICATION_REQUIRED, Some(_)) => {
-                Err(ProxyFault::CredentialsRefused)
-            }
-            (status, _) => Err(ProxyFault::Refused(status)),
+        let status = answer.status();
+        if status.is_success() {
+            let tunnel = upgrade::on(answer).await.map_err(ProxyFault::NotHttp)?;
+            return Ok(Stream::Right(TokioIo::new(tunnel)));
         }
+        // Tinyproxy answers a wrong password with 401.
+        Err(match (status.as_u16(), authorization) {
+            (401 | 407, None) => ProxyFault::CredentialsMissing(status),
+            (401 | 407, Some(_)) => ProxyFault::CredentialsRefused(status),
+            _ => ProxyFault::Refused(status),
+        })
     }
 }
 

@@ -34,7 +34,7 @@ fn judge(error: &DialError) -> (Verdict, &'static str) {
         ProxyFault::Unreachable(_) | ProxyFault::NotHttp(_) => {
             (Verdict::ProxyUnreachable, "Check the proxy's host and port, and that it is running.")
         }
-        ProxyFault::CredentialsMissing | ProxyFault::CredentialsRefused => (
+        ProxyFault::CredentialsMissing(_) | ProxyFault::CredentialsRefused(_) => (
             Verdict::ProxyCredentials,
             "Set the variable to http://USER:PASSWORD@HOST:PORT, with %25 for a % in the password. \
              The proxy must accept Basic authentication.",
