@@ -30,6 +30,19 @@ groups:
         annotations:
           summary: Nodes have gone offline and not come back. See `umbel nodes`.
 
+      - alert: UmbelNodeDown
+        expr: umbel_node_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Node {{ $labels.node }} is down. `umbel why {{ $labels.node }}` says why."
+
+      - alert: UmbelCertificateExpires
+        expr: umbel_certificate_expiry_timestamp_seconds - time() < 30 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.certificate }} certificate has less than 30 days left. No node can connect once it has ended."
+
       - alert: UmbelRunWaitsLong
         expr: umbel_longest_wait_seconds > 3600
         labels: {severity: warning}

@@ -53,7 +53,7 @@ _TABLE = [
     ("Fleet", {Caller.NODE}, "Ping"),
     ("Supervision", {Caller.NODE, Caller.JOIN_TOKEN}, "Attach"),
     ("Supervision", {Caller.NODE}, "Watch ReportFault Detach"),
-    ("NodeRunner", {Caller.NODE}, "Take Confirm Reply Watch ListSpent Share ShareFile"),
+    ("NodeRunner", {Caller.NODE}, "Take Confirm Reply Watch Review ListSpent Share ShareFile"),
     # Its only answer is that the caller is too old.
     ("GroupRunner", {Caller.NODE}, "Watch"),
     ("AppRunner", {Caller.TASK_TOKEN}, "Send Await Collect Describe"),

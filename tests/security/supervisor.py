@@ -20,7 +20,9 @@ def group_request(name, count, revision=1):
 
 
 def node_runner_request(rpc, node_id):
-    """Watch is answered at once if it names a run that is not going on."""
+    """Watch and Review are answered at once if they name a run that is not going on."""
+    if rpc.endswith("Review"):
+        return bytes_field(2, number_field(1, 1))
     return bytes_field(1, number_field(1, node_id)) + (
         b"\x10\x01" if rpc.endswith("Watch") else b""
     )

@@ -7,6 +7,9 @@ tests:
       - {series: 'umbel_healthy', values: 1x40}
       - {series: 'umbel_nodes{state="stalled"}', values: 0x40}
       - {series: 'umbel_nodes{state="offline"}', values: 3x40}
+      - {series: 'umbel_node_up{node="north"}', values: 1x20 0x3 1x20}
+      # The test's clock starts at 0, and 2,592,000 s are 30 days.
+      - {series: 'umbel_certificate_expiry_timestamp_seconds{certificate="server"}', values: 2594000x40}
       - {series: 'umbel_longest_wait_seconds', values: 0+60x40}
       - {series: 'umbel_runs_ended_total{status="failed"}', values: 9x40}
       - {series: 'umbel_campaigns{state="suspended"}', values: 0x40}
@@ -24,6 +27,10 @@ tests:
       - {series: 'umbel_healthy', values: 0x40}
       - {series: 'umbel_nodes{state="stalled"}', values: 2x40}
       - {series: 'umbel_nodes{state="offline"}', values: 3x20 4x20}
+      - {series: 'umbel_node_up{node="north"}', values: 1x40}
+      - {series: 'umbel_node_up{node="south"}', values: 1x20 0x20}
+      - {series: 'umbel_certificate_expiry_timestamp_seconds{certificate="server"}', values: 99000000x40}
+      - {series: 'umbel_certificate_expiry_timestamp_seconds{certificate="ca"}', values: 2593000x40}
       - {series: 'umbel_longest_wait_seconds', values: 3000+60x40}
       - {series: 'umbel_runs_ended_total{status="failed"}', values: 0+1x40}
       - {series: 'umbel_campaigns{state="suspended"}', values: 1x40}
@@ -33,4 +40,16 @@ tests:
     promql_expr_test:
       - eval_time: 30m
         expr: count(ALERTS{alertstate="firing"})
-        exp_samples: [{labels: '{}', value: 8}]
+        exp_samples: [{labels: '{}', value: 10}]
+    alert_rule_test:
+      - eval_time: 30m
+        alertname: UmbelNodeDown
+        exp_alerts:
+          - exp_labels: {severity: warning, node: south}
+            exp_annotations: {summary: "Node south is down. `umbel why south` says why."}
+      - eval_time: 30m
+        alertname: UmbelCertificateExpires
+        exp_alerts:
+          - exp_labels: {severity: warning, certificate: ca}
+            exp_annotations:
+              summary: The ca certificate has less than 30 days left. No node can connect once it has ended.

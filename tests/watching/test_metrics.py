@@ -61,7 +61,9 @@ def test_the_figures_follow_a_run_and_no_label_comes_from_a_caller(sandbox):
     assert after["umbel_commit_seconds_count"] > during["umbel_commit_seconds_count"]
     assert min(after["umbel_received_bytes_total"], after["umbel_sent_bytes_total"]) > 100_000
     assert not re.search(f"(?i)invented|{run.id}|{run.node.id}", text)
-    assert set(re.findall(r"umbel_\w+", ALERTS.read_text())) <= set(re.findall(r"\w+", text))
+    lacking = set(re.findall(r"umbel_\w+", ALERTS.read_text())) - set(re.findall(r"\w+", text))
+    # This server has no named node and no certificate.
+    assert lacking == {"umbel_node_up", "umbel_certificate_expiry_timestamp_seconds"}
 
 
 def test_with_accounts_only_the_health_listener_gives_them_to_anyone(sandbox):

@@ -8,9 +8,11 @@ from harness.wire.node import WireNode
 from harness.wire.payload import Payload, object_id
 from harness.wire.run import WireRun
 from harness.wire.server_app import WireApp
+from harness.wire.site import Decision, WireSite
 from harness.wire.transport import Refused, Wire
 
 __all__ = [
+    "Decision",
     "Payload",
     "Refused",
     "Wire",
@@ -18,6 +20,7 @@ __all__ = [
     "WireControl",
     "WireNode",
     "WireRun",
+    "WireSite",
     "fab_bytes",
     "object_id",
 ]

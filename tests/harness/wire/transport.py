@@ -30,7 +30,10 @@ class Refused(Exception):
 
 
 class Wire:
-    """A connection of its own to `address`. Calls are named like Fleet/PullMessages."""
+    """A connection of its own to `address`. Calls are named like Fleet/PullMessages.
+
+    Over gRPC, `send` also takes the whole path of one of Umbel's own calls.
+    """
 
     def __init__(self, sandbox, release, address):
         self.release = release
@@ -61,7 +64,7 @@ class _Grpc:
             for key, value in headers.items()
         ]
         try:
-            method = self._channel.unary_unary(f"/flwr.proto.{rpc}")
+            method = self._channel.unary_unary(rpc if rpc[0] == "/" else f"/flwr.proto.{rpc}")
             return method(body, metadata=metadata, timeout=PATIENCE, wait_for_ready=True)
         except grpc.RpcError as error:
             raise Refused(error.code().name, error.details()) from None
