@@ -1,4 +1,4 @@
-"""What the server makes of a site's decisions, its pause and its outages. The test plays the node."""
+"""A site's decisions, its pause and its outages, with a node that the test plays."""
 
 import hashlib
 import re

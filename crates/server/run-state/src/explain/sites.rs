@@ -38,7 +38,8 @@ impl Explainer<'_> {
     /// The runs on which the site of this node is to decide, and has not.
     pub fn undecided_runs(&self, node: &Node) -> Vec<&RunRecord> {
         let is_open = |run: &&RunRecord| {
-            matches!(self.nodes.decision(node, run.id), None | Some(Decision::Undecided))
+            self.objection(node, run).is_some()
+                && !self.nodes.has_refused(node, run.id)
                 && self.nodes.is_asked_about(self.nodes.caller(node), run)
         };
         self.runs.iter().filter(is_open).collect()

@@ -152,23 +152,30 @@ impl Nodes {
         let has_enough = has_own_minimum
             && self.shortfall(run, now).is_none()
             && self.awaited_by(run, now).is_empty();
+        let patience = RESTART_WAIT.max(cx.settings.outage_grace.unwrap_or_default());
         let is_awaited = |node: &&Node| match (self.decision(node, run.id), node.record.state) {
             (Some(Decision::Accepted | Decision::Refused(_)), _) => false,
             (Some(Decision::Undecided), _) if has_enough => false,
             (_, NodeState::Ready | NodeState::Busy | NodeState::Lingering) => {
                 node.liveness.outage.is_none()
             }
-            // A site may restart its node to change the rules.
+            // A site may restart its node to change the rules, or be cut off for a while.
             (Some(Decision::Undecided), NodeState::Offline | NodeState::Stalled) => {
-                cx.uptime_since(node.record.since, now) < RESTART_WAIT
+                cx.uptime_since(node.record.since, now) < patience
             }
             _ => false,
         };
         self.reviewers().filter(is_awaited).filter(|node| self.is_asked_about(node, run)).collect()
     }
 
-    /// The sites that have refused the run, if it cannot have its nodes without them.
-    pub(crate) fn fatal_refusals(&self, run: &RunRecord, now: Time) -> Option<Vec<&Node>> {
+    /// The sites that have refused the run, if it cannot have its nodes without them. `wanted` is how
+    /// many nodes its strategy is known to wait for.
+    pub(crate) fn fatal_refusals(
+        &self,
+        run: &RunRecord,
+        wanted: Option<usize>,
+        now: Time,
+    ) -> Option<Vec<&Node>> {
         let refusers = self.reviewers().filter(|node| self.has_refused(node, run.id));
         let refusers: Vec<_> = refusers.filter(|node| self.is_asked_about(node, run)).collect();
         if refusers.is_empty() {
@@ -186,10 +193,13 @@ impl Nodes {
         let placement = &run.options.placement;
         let takes_any = run.course() == Some(&Course::GoOnWithOtherNodes);
         let all_named = self.minimum(&Placement { min_nodes: None, ..placement.clone() });
-        let lacks_nodes = match (self.minimum(placement).filter(|_| !takes_any), all_named) {
+        let needed = self.minimum(placement).filter(|_| !takes_any).max(wanted);
+        let lacks_nodes = match (needed, all_named) {
             (Some(needed), Some(all)) => all.saturating_sub(refused.len()) < needed,
             (Some(needed), None) => {
-                let may_come = |node: &&&Node| is_there(node) || node.record.name.is_some();
+                let may_come = |node: &&&Node| {
+                    node.record.state != NodeState::Offline || node.record.has_left_lately(now)
+                };
                 let left = others.iter().filter(may_come).count();
                 // A run that needs more nodes than have ever joined is waiting for new ones.
                 left < needed && (left == 0 || left + refused.len() >= needed)

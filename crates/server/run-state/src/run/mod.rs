@@ -44,6 +44,8 @@ pub(crate) struct AppActivity {
     pub last_call: Option<Time>,
     /// When the ServerApp last asked for nodes, and how many it was shown.
     pub last_listing: Option<(Time, usize)>,
+    /// How many nodes its strategy has last said that it waits for.
+    pub wanted_nodes: Option<usize>,
     /// When it last sent, uploaded or collected something.
     pub last_progress: Time,
     /// When it last showed that it polls for replies rather than waits for all of them.

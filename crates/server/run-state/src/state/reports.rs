@@ -79,7 +79,9 @@ impl State {
                 AppReport::Training(record) => self.messages.keep_training(record),
                 AppReport::Waits { nodes } => {
                     let wait = format!("its strategy waits for {nodes} nodes");
-                    self.end_hopeless_wait(run, nodes, &wait, now)
+                    self.end_hopeless_wait(run, nodes, &wait, now);
+                    self.runs.activity_mut(run).wanted_nodes = Some(nodes as usize);
+                    self.fail_if_refused(run, now);
                 }
                 AppReport::Polls { nodes } => {
                     let wait = "its ServerApp waits in a loop for more nodes";

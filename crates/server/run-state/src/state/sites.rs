@@ -132,7 +132,8 @@ impl State {
             matches!(run.phase, Phase::Pending | Phase::Starting | Phase::Running)
         };
         if let Some(run) = self.runs.get(id).filter(needs_nodes)
-            && let Some(sites) = self.nodes.fatal_refusals(run, now)
+            && let Some(sites) =
+                self.nodes.fatal_refusals(run, self.runs.activity(id).wanted_nodes, now)
         {
             let refusals = self.explain().name_stances(&sites, run);
             self.blame(id, Blame::Placement, format!("it cannot have its nodes: {refusals}"), now);

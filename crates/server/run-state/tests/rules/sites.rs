@@ -141,7 +141,7 @@ fn a_run_waits_for_an_undecided_site_that_restarts_its_node() {
     decide(&mut s, north, run, Decision::Undecided);
     s.beating.remove(&north);
     s.act(|state, now| state.detach(north, "it got SIGTERM", now));
-    s.pass(100);
+    s.pass(590);
     assert_eq!(s.claimable_ids(), []);
     s.pass(30);
     s.launch(run, Claimant::Launcher);
@@ -207,6 +207,23 @@ fn a_run_fails_at_once_if_a_refusal_leaves_it_too_few_nodes() {
         if fails {
             assert_says(s.failure(run), "node south refused the run: not our study");
         }
+    }
+}
+
+#[test]
+fn a_strategy_does_not_wait_for_ever_for_a_site_that_has_refused() {
+    for is_refused_first in [true, false] {
+        let mut s = Story::new();
+        let (_, south, run) =
+            (native(&mut s, "north"), site(&mut s, "south"), placed(&mut s, &[], 1));
+        decide(&mut s, south, run, if is_refused_first { refusal() } else { Decision::Undecided });
+        s.launch(run, Claimant::Launcher);
+        s.expect_reports(run);
+        let waits = vec![AppReport::Waits { nodes: 2 }];
+        s.act(|state, now| state.take_reports(run, 0..1, waits, now));
+        assert_eq!(s.runs().running(run).is_err(), is_refused_first);
+        decide(&mut s, south, run, refusal());
+        assert_says(s.failure(run), "node south refused the run: not our study");
     }
 }
 
