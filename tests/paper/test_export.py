@@ -99,6 +99,58 @@ def test_the_files_of_nodes_go_along_when_asked_for(study, tmp_path, tool):
     assert [run["node_files"] for run in found] == [2] * 6
 
 
+def test_a_deleted_experiment_gets_a_successor(study, tmp_path):
+    place = place_in(tmp_path, "mlflow")
+    study.python(f"""
+        from mlflow import MlflowClient
+        client = MlflowClient({place!r})
+        result = client.delete_experiment(client.create_experiment("study"))
+    """)
+    export = ["campaign", "export", "study.toml", "mlflow", "--to", place, "--no-outputs"]
+    for count in (6, 0):
+        told = study.umbel(*export, env=study.research_env()).expect(0).stderr
+        assert f"exported {count} runs to the MLflow experiment study-2" in told
+
+
+# W&B's service, as far as its ids go: it keeps those of deleted runs, and refuses them.
+ONLINE_WANDB = """
+import contextlib, os, pathlib, re, types
+
+HOME = pathlib.Path(__file__).parent
+errors, Settings = types.SimpleNamespace(CommError=ConnectionError), dict
+settings = types.SimpleNamespace(mode="online", wandb_dir=HOME, project=None, entity=None)
+setup = lambda: types.SimpleNamespace(settings=settings)
+
+class Api:
+    def runs(self, project, filters):
+        if not (HOME / project).exists():
+            raise ValueError(f"Could not find project {project}")
+        for file in (HOME / project).glob("*.whole"):
+            if re.search(filters["name"]["$regex"], file.stem):
+                yield types.SimpleNamespace(id=file.stem, summary={"umbel.exported": True})
+
+@contextlib.contextmanager
+def init(id, project, **_):
+    if (HOME / project / f"{id}.deleted").exists():
+        raise ConnectionError(f"run {id} was previously created and deleted")
+    (HOME / project).mkdir(exist_ok=True)
+    files = str(HOME / f"run-{id}/files")
+    yield types.SimpleNamespace(dir=files, summary={}, log=lambda *_: None)
+    (HOME / project / f"{id}.whole").touch()
+"""
+
+
+def test_a_run_that_was_deleted_in_wandb_is_exported_again(study, tmp_path):
+    (tmp_path / "wandb.py").write_text(ONLINE_WANDB)
+    env = study.research_env() | {"PYTHONPATH": str(tmp_path)}
+    export = ["campaign", "export", "study.toml", "wandb", "--no-outputs"]
+    assert "exported 6 runs" in study.umbel(*export, env=env).expect(0).stderr
+    copy = next(tmp_path.glob("study/*.whole"))
+    copy.rename(copy.with_suffix(".deleted"))
+    assert "exported 1 runs" in study.umbel(*export, env=env).expect(0).stderr
+    assert len(list(tmp_path.glob("study/*.whole"))) == 6
+
+
 def test_a_missing_library_is_named(study):
     refusal = study.umbel("campaign", "export", "study.toml", "mlflow").expect(Exit.FAILED)
     assert "pip install mlflow" in refusal.stderr

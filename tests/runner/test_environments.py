@@ -19,6 +19,7 @@ from harness import (
     start_node,
     write_app,
 )
+from harness.layout import ROOT
 
 NEWEST = RELEASES[-1]
 ASKING = """
@@ -76,6 +77,89 @@ def test_flowers_processes_are_used_if_it_does_not(sandbox):
     assert report_in(log) == {"answers": [{"is_native": False}]}
     assert "runner: stock, because flwr 1.99.0 fails the runner's self-check" in log
     assert "Grid has new methods: broadcast" in log
+
+
+@pytest.mark.parametrize("runner", ["fresh", pytest.param("stock", marks=pytest.mark.full)])
+def test_a_newer_release_may_drop_the_old_home_of_a_name(sandbox, runner):
+    change = "import flwr.server; del flwr.server._LAZY_EXPORTS['ServerApp']"
+    (sandbox.dir("changed") / "sitecustomize.py").write_text(change)
+    env = future_release(sandbox) | {"PYTHONPATH": str(sandbox.dir("changed"))}
+    server = "from flwr.serverapp import ServerApp\nserver = ServerApp()\n"
+    server += "server.main()(lambda grid, context: print('has run'))"
+    app = write_app(sandbox, files={"written/server.py": server})
+    log = run_locally(sandbox, None, app, f"--runner={runner}", env=env).expect(0).stdout
+    assert f"runner: {runner}" in log
+    assert "has run" in log
+
+
+def test_the_self_check_covers_each_name_that_is_imported_on_demand(sandbox):
+    script = """if True:
+        from umbel.runner.compat import on_demand
+        from umbel.runner.server import check
+
+        def refusal():
+            try:
+                check.main(None)
+            except ImportError as error:
+                return str(error)
+
+        assert refusal() is None
+        for name, places in list(on_demand._PLACES.items()):
+            on_demand._PLACES[name] = "flwr:moved"
+            del vars(on_demand)[name]
+            assert "moved" in refusal(), name
+            on_demand._PLACES[name] = places
+            getattr(on_demand, name)
+        del on_demand.History.add_loss_centralized
+        print(refusal())
+    """
+    command, env = [NEWEST.bin / "python", "-c", script], {"PYTHONPATH": str(ROOT / "python")}
+    told = sandbox.run("python", command, env=env).expect(0).stdout
+    assert "History has no add_loss_centralized" in told
+
+
+@pytest.mark.slow
+def test_a_training_that_should_stop_has_the_same_end_and_figures_when_resumed(sandbox):
+    client = """
+        @client.train()
+        def train(message, context):
+            (weights,) = message.content["arrays"].to_numpy_ndarrays()
+            metrics = MetricRecord({"num-examples": 1, "size": float(weights[0])})
+            content = RecordDict({"arrays": ArrayRecord([weights + 1]), "metrics": metrics})
+            return Message(content, reply_to=message)
+    """
+    server = """
+        from flwr.serverapp.strategy import FedAvg
+
+        class Patience:
+            left = 6
+
+            def __call__(self, number, result):
+                if number == 4 and os.environ["UMBEL_ATTEMPT"] == "1":
+                    os.kill(os.getpid(), 9)
+                self.left -= 1
+                return self.left == 0
+
+        @server.main()
+        def main(grid, context):
+            afford_every_checkpoint()
+            strategy, model = FedAvg(fraction_evaluate=0), ArrayRecord([np.zeros(1)])
+            result = strategy.start(grid, model, 50, should_stop=Patience())
+            (weights,) = result.arrays.to_numpy_ndarrays()
+            report(model=weights.tolist(), rounds=list(result.train_metrics_clientapp))
+    """
+    nightly = Release("nightly").installed()
+    command = [UMBEL, "run", write_app(sandbox, client, server), "--simulate", 2]
+    sandbox.run("umbel", command, release=nightly).expect(Exit.FAILED)
+    umbel = Umbel(sandbox, sandbox.path / ".umbel", nightly)
+    (first,) = umbel.runs()
+    log = umbel.call("resume", first).expect(0).stdout
+    assert "after round" in log
+    assert report_in(log) == {"model": [6.0], "rounds": [1, 2, 3, 4, 5, 6]}
+    (second,) = set(umbel.runs()) - {first}
+    figures = [row for row in umbel.json("metrics", second) if not row["node"]]
+    sizes = [(row["round"], row["values"]["size"]) for row in figures]
+    assert sizes == [(number, number - 1) for number in range(1, 7)]
 
 
 def test_the_environment_behind_a_version_managers_shims_is_found(sandbox):

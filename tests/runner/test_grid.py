@@ -1,5 +1,7 @@
 """What a ServerApp gets from Umbel's own grid."""
 
+from datetime import datetime
+
 import pytest
 
 from harness import RELEASES, Cluster, Exit, report_in, start_node, write_app
@@ -85,6 +87,20 @@ def test_the_app_knows_its_run_and_config(cluster):
         "run": [run, "umbel/written", {"z": 7}],
         "config": [["z", 7], ["model.depth", 2], ["a", 0.5]],
     }
+
+
+def test_the_run_has_the_fields_that_flower_fills(cluster):
+    server = """
+        @server.main()
+        def main(grid, context):
+            run = grid.run
+            times = [run.pending_at, run.starting_at, run.running_at]
+            report(times=times, status=run.status.status, end=run.finished_at)
+    """
+    facts = cluster.report(write_app(cluster.sandbox, server=server))
+    submitted, claimed, started = map(datetime.fromisoformat, facts["times"])
+    assert submitted <= claimed <= started
+    assert (facts["status"], facts["end"]) == ("running", "")
 
 
 def test_a_stop_runs_the_apps_finally_blocks(cluster, tmp_path):

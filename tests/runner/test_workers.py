@@ -181,8 +181,41 @@ def test_a_library_that_a_fork_would_change_is_imported_each_time(
             return answer(message, is_own={name}.IMPORTED_BY == os.getpid())
     """)
     assert facts["is_own"] == [True] * 4
-    assert log.count("imports libraries anew for each worker") == 1
+    assert log.count("anew for each worker") == 1
     assert cause in log
+
+
+def test_the_notice_names_what_a_variable_from_a_library_keeps_from_being_preloaded(fresh):
+    fresh.install("early", "")
+    fresh.install("setting", "def configure(): os.environ['MODE'] = 'quiet'")
+    fresh.install("late", "")
+    facts, log = fresh.answers("""
+        import early, setting
+
+        @client.query()
+        def query(message, context):
+            setting.configure()
+            import late
+            return answer(message, is_own=[it.IMPORTED_BY == os.getpid() for it in (early, late)])
+    """)
+    assert facts["is_own"][1:] == [[False, True]] * 3
+    assert "imports late and what follows anew" in log
+    assert "imports libraries anew" not in log
+
+
+def test_the_last_worker_has_let_go_of_its_device_before_the_next_message(fresh):
+    # A driver frees a GPU when the kernel closes its file, which comes after freeing the memory.
+    facts, _ = fresh.answers(f"""
+        import fcntl
+
+        @client.query()
+        def query(message, context):
+            device = os.open("{fresh.libraries.parent}/gpu", os.O_RDWR | os.O_CREAT)
+            fcntl.flock(device, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            sys.ballast = b"1" * (200 << 20)
+            return answer(message, is_free=True)
+    """)
+    assert facts["is_free"] == [True] * 4
 
 
 def test_a_library_that_umbel_does_not_know_is_imported_in_its_run_and_after_the_apps_code(fresh):

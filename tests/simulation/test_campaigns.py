@@ -24,9 +24,9 @@ class Study:
     def write(self, body=""):
         (self.path / "c.toml").write_text(f'name = "c"\napp = {json.dumps(str(self._app))}\n{body}')
 
-    def start(self, *flags):
+    def start(self, *flags, env=None):
         command = [UMBEL, "campaign", "run", "c.toml", *flags]
-        return self._sandbox.start("umbel", command, release=OLD, cwd=self.path)
+        return self._sandbox.start("umbel", command, release=OLD, cwd=self.path, env=env)
 
     def rows(self):
         return self.umbel.json("campaign", "results", "c")
@@ -84,6 +84,43 @@ def test_a_run_whose_worker_was_killed_is_done_again(study):
     assert "virtual node 3" in driver.expect(0).stderr
     assert [len(row["attempts"]) for row in study.rows()] == [2]
     assert column(study.answers()[0], "count") == [3] * 5
+
+
+# A job with two GPUs on one host. From SLURM 23.11, srun binds GPUs to tasks as this variable says.
+LATER_SLURM = {
+    "scontrol": """case "$*" in *hostnames*) echo n1;;
+        *) printf 'JobId=1\\n Nodes=n1 CPU_IDs=0-1 Mem=0 GRES=gpu:2(IDX:0-1)\\n';; esac""",
+    "squeue": "echo 1 UNLIMITED",
+    "srun": """while [ "${1#--}" != "$1" ]; do shift; done
+        export CUDA_VISIBLE_DEVICES=0,1 SLURM_NTASKS=1
+        [ -z "$SLURM_TRES_BIND$SLURM_OF_TOMORROW$SITE_BINDS" ] || CUDA_VISIBLE_DEVICES=0
+        exec "$@" """,
+}
+
+
+def start_in_later_slurm(sandbox, study, *flags, **variables):
+    for name, script in LATER_SLURM.items():
+        (program := sandbox.dir("slurm") / name).write_text(f"#!/bin/sh\n{script}\n")
+        program.chmod(0o755)
+    job = {"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "n1", "SLURMD_NODENAME": "n1"}
+    env = job | variables | {"PATH": f"{program.parent}:{OLD.bin}:{os.defpath}"}
+    return study.start("--slurm", "--interface=lo", *flags, env=env)
+
+
+def test_no_variable_narrows_a_step_and_apps_still_see_them_all(sandbox, study):
+    study.write()
+    asked = {"SLURM_TRES_BIND": "gres/gpu:per_task:1", "SLURM_OF_TOMORROW": "1"}
+    start_in_later_slurm(sandbox, study, "--node-gpus=1", SLURM_NTASKS="2", **asked).expect(0)
+    (answers,) = study.answers()
+    assert column(answers, "gpus") == ["0", "1"]
+    assert (asked | {"SLURM_NTASKS": "1"}).items() <= answers[0]["job"].items()
+    assert not any("WITHHELD" in name for name in answers[0]["job"])
+
+
+def test_a_step_that_sees_fewer_gpus_than_the_job_has_is_refused(sandbox, study):
+    study.write()
+    job = start_in_later_slurm(sandbox, study, "--node-gpus=1", SITE_BINDS="1")
+    assert "has 2 GPUs on n1, but its step there sees 1" in job.expect(Exit.FAILED).stderr
 
 
 @pytest.mark.slurm

@@ -41,6 +41,26 @@ def test_each_node_has_its_own_id_partition_and_state(sandbox, release):
     assert f"has 150 virtual nodes on {workers} warm worker" in process.stdout
 
 
+def test_the_grid_describes_the_run_and_its_nodes(sandbox):
+    server = """
+        @server.main()
+        def main(grid, context):
+            run, (_, node) = grid.run, grid.get_nodes()
+            owner = [node.owner_aid, node.owner_name] == [run.flwr_aid, run.account_name]
+            filled = [run.account_name, node.registered_at, node.heartbeat_interval, owner]
+            report(kind=run.primary_task_type, name=node.name, is_filled=all(filled))
+    """
+    log = simulate(sandbox, write_app(sandbox, server=server), 2, release=NEW).expect(0).stdout
+    assert report_in(log) == {"kind": "flwr-simulation", "name": "virtual:1", "is_filled": True}
+
+
+def test_a_worker_has_no_more_threads_than_its_host_has_cores(sandbox):
+    one_core = ["taskset", "--cpu-list", min(os.sched_getaffinity(0))]
+    process = simulate(sandbox, describing(sandbox), 1, "--node-cpus=64", before=one_core)
+    assert column(report_in(process.expect(0).stdout)["last"], "threads") == ["1"]
+    assert "asks for 64 cores, and gets the 1 that" in process.stdout
+
+
 def test_fresh_gives_each_message_a_process(sandbox):
     facts = report_in(simulate(sandbox, describing(sandbox), 4, "--runner=fresh").expect(0).stdout)
     assert len({answer["pid"] for answers in facts["rounds"] for answer in answers}) == 12

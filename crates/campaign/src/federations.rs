@@ -11,7 +11,7 @@ use std::{
 };
 
 use serde::Deserialize;
-use umbel_run_state::Simulation;
+use umbel_run_state::{GpuShare, Simulation};
 use umbel_wire::nesting;
 
 #[derive(Default, Deserialize)]
@@ -190,7 +190,7 @@ fn settings_of(options: &toml::Value) -> Result<Simulation, String> {
     let settings = Simulation {
         num_supernodes,
         client_resources_num_cpus: whole(client_resources.num_cpus).map(|count| count.max(1)),
-        client_resources_num_gpus: client_resources.num_gpus,
+        client_resources_num_gpus: client_resources.num_gpus.map(GpuShare::Fixed),
         init_args_num_cpus: whole(init_args.num_cpus),
         init_args_num_gpus: whole(init_args.num_gpus),
         ..Simulation::default()
@@ -245,7 +245,7 @@ mod tests {
         let text = "a.options.backend.client-resources = { num-cpus = 0.5, num_gpus = 1 }";
         let settings = flower(text, "").named("a").unwrap().unwrap().settings;
         assert_eq!(settings.client_resources_num_cpus, Some(1));
-        assert_eq!(settings.client_resources_num_gpus, Some(1.0));
+        assert_eq!(settings.client_resources_num_gpus, Some(GpuShare::Fixed(1.0)));
         let refusal = flower("a.options.num-supernodes = 'x'", "").named("a").unwrap_err();
         assert!(refusal.contains("num-supernodes"));
     }

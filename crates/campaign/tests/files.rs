@@ -114,6 +114,7 @@ fn each_mistake_is_told_with_its_line() {
         ("[placement]\nnodes = \"gpu-01\"", 4, "expected a sequence"),
         ("[placement]\nnodes = []", 3, "`nodes` is empty"),
         ("[placement]\nnodes = [\"x\"]\nmin-nodes = 2", 3, "names only 1"),
+        ("[simulation]\nclient-resources-num-gpus = \"all\"", 4, "a number of GPUs, or"),
         ("[config]\na = 1\nlr = 1", 5, "`lr` is not in the app's"),
         ("[config]\na = [1, 2]", 4, "go under [sweep]"),
         ("[config]\ntext = 2026-01-01", 4, "quoted text"),

@@ -112,6 +112,11 @@ enum Command {
     #[command(hide = true)]
     Capacity,
     #[command(hide = true)]
+    Step {
+        #[arg(last = true)]
+        arguments: Vec<OsString>,
+    },
+    #[command(hide = true)]
     Pin {
         part: usize,
         parts: std::num::NonZeroUsize,
@@ -191,6 +196,7 @@ impl Command {
                 writeln!(io::stdout(), "{capacity}")?;
                 Ok(Status::Completed)
             }
+            Self::Step { arguments } => Err(umbel_client::job::exec_in_step(&arguments).into()),
             Self::Pin { part, parts, gpus, arguments } => {
                 Err(resources::exec_pinned(part, parts.get(), gpus, &arguments).into())
             }

@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 
 use umbel_client::{simulation::Defaults, usage};
 use umbel_host::{python::runner::Runner, resources::gpu_share};
-use umbel_run_state::{Engine, Simulation};
+use umbel_run_state::{Engine, GpuShare, Simulation};
 
 use crate::runner_flag;
 
@@ -16,9 +16,16 @@ pub struct SimulationFlags {
     /// The cores that a virtual node has while it works [default: 2]
     #[arg(long, value_name = "N")]
     node_cpus: Option<NonZeroU32>,
-    /// The GPUs that each node has, such as 1 or 0.25
-    #[arg(long, value_name = "N", value_parser = gpu_share)]
-    pub node_gpus: Option<f32>,
+    /// The GPUs that each node has, such as 1 or 0.25; `auto` fills each GPU with a simulation's workers
+    #[arg(long, value_name = "N", value_parser = share_or_auto)]
+    node_gpus: Option<GpuShare>,
+}
+
+fn share_or_auto(text: &str) -> Result<GpuShare, String> {
+    match text {
+        "auto" => Ok(GpuShare::Auto),
+        _ => gpu_share(text).map(GpuShare::Fixed).map_err(|advice| format!("{advice}, or `auto`")),
+    }
 }
 
 impl SimulationFlags {
@@ -46,11 +53,19 @@ impl SimulationFlags {
         settings.check().map(|()| settings).map_err(usage)
     }
 
+    /// Of each real node that this command starts.
+    pub fn node_gpus(&self) -> Option<f32> {
+        self.node_gpus.map(GpuShare::number)
+    }
+
     /// For work on real nodes that this command starts.
     pub fn require_only_gpus(&self) -> anyhow::Result<()> {
         match self {
             Self { engine: Some(_), .. } => Err(usage("--engine is for a simulation")),
             Self { node_cpus: Some(_), .. } => Err(usage("--node-cpus is for a simulation")),
+            Self { node_gpus: Some(GpuShare::Auto), .. } => {
+                Err(usage("--node-gpus auto is for a simulation; give real nodes a number"))
+            }
             _ => Ok(()),
         }
     }

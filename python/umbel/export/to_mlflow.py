@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -19,8 +20,12 @@ _LONGEST_PARAM = 6000
 class Exporter:
     def __init__(self, campaign: str, to: str | None) -> None:
         self._client = MlflowClient(to)
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", campaign)
-        known = self._client.get_experiment_by_name(name)
+        wanted = os.environ.get("MLFLOW_EXPERIMENT_NAME", campaign)
+        # A deleted experiment keeps its name, and restoring it would bring back its runs.
+        for name in itertools.chain([wanted], (f"{wanted}-{it}" for it in itertools.count(2))):
+            known = self._client.get_experiment_by_name(name)
+            if not known or known.lifecycle_stage == "active":
+                break
         self._experiment = known.experiment_id if known else self._client.create_experiment(name)
         self.place = f"the MLflow experiment {name}"
 

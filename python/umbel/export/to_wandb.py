@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import glob
 import os
+import secrets
 import shutil
 from pathlib import Path
+from typing import Any
 
 import wandb
 
@@ -15,8 +17,8 @@ from .runs import Run, is_marked, mark
 _WHOLE = "umbel.exported"
 
 
-def _id(run_id: str) -> str:
-    """An app that calls W&B itself has the id `umbel-RUN`."""
+def _stem(run_id: str) -> str:
+    """The start of a copy's id. An app that calls W&B itself has the id `umbel-RUN`."""
     return f"umbel-export-{run_id}"
 
 
@@ -35,17 +37,31 @@ class Exporter:
         self.place = str(self._folder) if self._is_offline else f"the W&B project {self._project}"
 
     def _offline_copies(self, run_id: str) -> list[Path]:
-        return list(self._folder.glob(f"offline-run-*-{_id(run_id)}"))
+        return [
+            copy
+            for end in ("", "-*")
+            for copy in self._folder.glob(f"offline-run-*-{_stem(run_id)}{end}")
+        ]
+
+    def _online_copies(self, run_id: str) -> list[Any]:
+        project = "/".join(filter(None, [self._entity, self._project]))
+        try:
+            return list(wandb.Api().runs(project, {"name": {"$regex": f"^{_stem(run_id)}(-|$)"}}))
+        except (ValueError, wandb.errors.CommError) as error:
+            # Any other trouble must not pass for a missing copy, or the run would get a second.
+            if "Could not find project" not in str(error):
+                raise
+            return []
 
     def has(self, run_id: str) -> bool:
         if self._is_offline:
             return any(map(is_marked, self._offline_copies(run_id)))
-        path = "/".join(filter(None, [self._entity, self._project, _id(run_id)]))
-        try:
-            return bool(wandb.Api().run(path).summary.get(_WHOLE))
-        except wandb.errors.CommError:
-            # There is no such run. Any other trouble comes again when it is written.
-            return False
+        return any(copy.summary.get(_WHOLE) for copy in self._online_copies(run_id))
+
+    def _id(self, run_id: str) -> str:
+        """That of an unfinished copy, or a new one, since W&B never takes a deleted run's again."""
+        unfinished = [] if self._is_offline else self._online_copies(run_id)
+        return str(unfinished[0].id) if unfinished else f"{_stem(run_id)}-{secrets.token_hex(4)}"
 
     def write(self, run: Run) -> None:
         for unfinished in self._offline_copies(run.id) if self._is_offline else ():
@@ -60,7 +76,7 @@ class Exporter:
             x_save_requirements=False,
         )
         with wandb.init(
-            id=_id(run.id),
+            id=self._id(run.id),
             # Online, W&B drops the rounds that it has already.
             resume=None if self._is_offline else "allow",
             project=self._project,

@@ -2,6 +2,9 @@
 
 use std::collections::HashMap;
 
+use anyhow::ensure;
+use umbel_host::resources::Capacity;
+
 use super::slurm::ask;
 
 pub(super) struct Gpus {
@@ -22,6 +25,22 @@ impl Gpus {
         let is_total =
             |line: &str| field(line, "TresPerJob").is_some_and(|all| all.contains("gpu"));
         Ok(Self { by_host, are_for_the_job: own_lines(&shown, job).any(is_total) })
+    }
+
+    /// Refuses a host on which a step sees other GPUs than the job has there. A cluster that does
+    /// not count its GPUs leaves nothing to compare with.
+    pub fn compare(&self, host: &str, seen: &mut Capacity) -> anyhow::Result<()> {
+        match self.by_host.get(host) {
+            Some(&given) => ensure!(
+                seen.gpu_count() == given as usize,
+                "the job has {given} GPUs on {host}, but its step there sees {}; to use only those, name them, as in --srun-arg=--gres=gpu:N",
+                seen.gpu_count()
+            ),
+            // Any GPUs on that host are other jobs'.
+            None if !self.by_host.is_empty() => seen.gpus = Some(Vec::new()),
+            None => {}
+        }
+        Ok(())
     }
 }
 

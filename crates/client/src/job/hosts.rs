@@ -75,7 +75,10 @@ impl Job {
             role: Role::Real(None),
         };
         let places = match packing.is_given() {
-            true => packing.spread(&allocation.survey().await?)?,
+            true => {
+                let needs_gpus = packing.gpus.is_some_and(|share| share > 0.0);
+                packing.spread(&allocation.survey(needs_gpus).await?)?
+            }
             false => allocation.hosts.iter().map(whole).collect(),
         };
         Ok(Self { places, ..Self::without_nodes(Some(allocation)) })
@@ -89,7 +92,7 @@ impl Job {
     ) -> anyhow::Result<Self> {
         let hosts = match &allocation {
             Some(allocation) => {
-                let hosts = allocation.survey().await?.into_iter();
+                let hosts = allocation.survey(plan.gpus > 0.0).await?.into_iter();
                 hosts.map(|(host, capacity)| (Some(host), capacity)).collect()
             }
             None => vec![(None, Capacity::of_this_process())],

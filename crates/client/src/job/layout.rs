@@ -30,7 +30,8 @@ pub(super) enum Role {
     /// With the arguments for `umbel pin`, if it gets only a part of its host.
     Real(Option<Vec<String>>),
     /// With these of its host's seats, for one of the simulations that go on at once.
-    Workers { team: usize, seats: Range<usize> },
+    /// `most_cpus` is for the workers of all those together.
+    Workers { team: usize, seats: Range<usize>, most_cpus: Option<u32> },
 }
 
 impl Packing {
@@ -45,7 +46,7 @@ impl Packing {
     }
 
     fn refusal(self, count: usize, host: &str, capacity: &Capacity) -> anyhow::Error {
-        let (asked, found) = (self.gpus.unwrap_or_default(), capacity.gpus.len());
+        let (asked, found) = (self.gpus.unwrap_or_default(), capacity.gpu_count());
         usage(format!(
             "{count} nodes with {asked} GPUs each do not fit on the {found} GPUs of {host}"
         ))
@@ -104,16 +105,23 @@ pub(super) fn workers(
         workers_per_host.map(|count| u32::from(count.get()).saturating_mul(plan.cpus.max(1)));
     plan.most_cpus = plan.most_cpus.into_iter().chain(limit).min();
     if plan.gpus > 0.0 {
-        Capacity { cpus: 1, gpus: Vec::new() }.gpu_seats(plan.gpus).map_err(usage)?;
+        Capacity { cpus: 1, gpus: None }.gpu_seats(plan.gpus).map_err(usage)?;
     }
     let unbounded = SimulationPlan { nodes: u32::MAX, ..plan };
     let seats = hosts.iter().enumerate().flat_map(|(place, (_, capacity))| {
-        let count = capacity.clone().seats_for(&unbounded).map_or(0, |seats| seats.len());
+        let count = capacity.seats_for(&unbounded).map_or(0, |seats| seats.len());
         (0..count).map(move |seat| (place, seat))
     });
     let seats: Vec<_> = seats.collect();
     if seats.is_empty() {
         return Err(lack_of_gpus(plan.gpus));
+    }
+    // Neither run would know that the other's workers have taken the memory.
+    if plan.fills_gpus && seats.len() < teams {
+        return Err(usage(format!(
+            "--node-gpus auto needs a GPU for each of the {teams} runs that go on at once, and there is room for {}; lower `concurrency`, or give a fraction",
+            seats.len()
+        )));
     }
     let (mut places, nodes) = (Vec::new(), plan.nodes as usize);
     for team in 0..teams {
@@ -126,7 +134,11 @@ pub(super) fn workers(
             places.push(Place {
                 name,
                 host,
-                role: Role::Workers { team, seats: first..first + on_host.len() },
+                role: Role::Workers {
+                    team,
+                    seats: first..first + on_host.len(),
+                    most_cpus: plan.most_cpus,
+                },
             });
         }
     }
@@ -139,7 +151,7 @@ mod tests {
 
     fn hosts(sizes: &[(usize, usize)]) -> Vec<(Host, Capacity)> {
         let host = |(&(cpus, gpus), number)| {
-            let gpus = (0..gpus).map(|index: usize| index.to_string()).collect();
+            let gpus = Some((0..gpus).map(|index: usize| index.to_string()).collect());
             (Host { name: format!("h{number}"), component: None }, Capacity { cpus, gpus })
         };
         sizes.iter().zip(1..).map(host).collect()

@@ -11,6 +11,7 @@ mod local;
 mod nodes;
 mod server;
 mod slurm;
+mod step_variables;
 
 pub use campaign::{CampaignJob, JobOptions};
 pub use hosts::{Hosts, Job};
@@ -19,3 +20,4 @@ pub use local::LocalRun;
 pub(crate) use server::JobServer;
 pub use server::ServerSetup;
 pub use slurm::SlurmOptions;
+pub use step_variables::exec_in_step;

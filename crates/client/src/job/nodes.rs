@@ -103,7 +103,8 @@ impl JobNodes {
         for (place, number) in job.places.iter().zip(0..) {
             let (mut command, mut socket) = (job.node_command(place)?, None);
             match (&place.role, job.simulation) {
-                (Role::Workers { team, seats }, Some(plan)) => {
+                (Role::Workers { team, seats, most_cpus }, Some(mut plan)) => {
+                    plan.most_cpus = *most_cpus;
                     let path = socket.insert(socket_of(&access.sockets, number));
                     let door = match access
                         .server

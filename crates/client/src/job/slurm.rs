@@ -13,7 +13,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::process::Command;
 use umbel_host::{Exit, resources::Capacity};
 
-use super::gres::Gpus;
+use super::{gres::Gpus, step_variables};
 use crate::{follow::duration, usage};
 
 /// A busy controller can keep its clients waiting.
@@ -23,18 +23,6 @@ const USUAL_MARGIN: Duration = Duration::from_mins(3);
 /// A host may have to be woken first, or run a prolog.
 const SURVEY_LIMIT: Duration = Duration::from_mins(5);
 const SURVEYS_AT_ONCE: usize = 16;
-/// With these, a step would get only one task's share of its host's cores.
-const CORE_WISHES: [&str; 4] =
-    ["SLURM_CPUS_PER_GPU", "SLURM_CPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SRUN_CPUS_PER_TASK"];
-/// `srun` would add these to the GPUs that a step names.
-const GPU_WISHES: [&str; 6] = [
-    "SLURM_GPUS",
-    "SLURM_GPUS_PER_NODE",
-    "SLURM_GPUS_PER_SOCKET",
-    "SLURM_GPUS_PER_TASK",
-    "SLURM_GPU_BIND",
-    "SLURM_NTASKS_PER_GPU",
-];
 
 /// What a step gets of the job's share of its host.
 #[derive(Clone, Copy)]
@@ -152,8 +140,9 @@ impl Allocation {
         Ok(Self { gpus: Gpus::of_job(&job).await?, job, hosts, address, options })
     }
 
-    /// Asks each host what a step may use there.
-    pub(super) async fn survey(&self) -> anyhow::Result<Vec<(Host, Capacity)>> {
+    /// Asks each host what a step may use there. With `needs_gpus`, that must be all the GPUs that
+    /// the job has there, since their number decides how many nodes or workers there are.
+    pub(super) async fn survey(&self, needs_gpus: bool) -> anyhow::Result<Vec<(Host, Capacity)>> {
         let ask = async |host: &Host| {
             let mut step = self.step(host, "survey", Claim::WholeHost)?;
             let said =
@@ -161,9 +150,20 @@ impl Allocation {
                     .await?;
             // A task prolog may print lines of its own.
             let capacity = said.lines().find_map(|line| serde_json::from_str(line).ok());
-            Ok((host.clone(), capacity.with_context(|| format!("{} says `{said}`", host.name))?))
+            let mut capacity: Capacity =
+                capacity.with_context(|| format!("{} says `{said}`", host.name))?;
+            if needs_gpus && !self.has_flag(&["--gpu", "--gres", "--tres", "-G"]) {
+                self.gpus.compare(&host.name, &mut capacity)?;
+            }
+            Ok((host.clone(), capacity))
         };
         stream::iter(&self.hosts).map(ask).buffered(SURVEYS_AT_ONCE).try_collect().await
+    }
+
+    /// Whether the user has given `srun` a flag that starts in one of these ways.
+    fn has_flag(&self, starts: &[&str]) -> bool {
+        let mut words = self.options.srun_arg.iter().map(|word| word.as_encoded_bytes());
+        words.any(|word| starts.iter().any(|start| word.starts_with(start.as_bytes())))
     }
 
     /// The server listens on every interface, for the login host may not be on the fast network.
@@ -183,28 +183,18 @@ impl Allocation {
         command.args([format!("--nodelist={}", host.name), format!("--job-name=umbel-{name}")]);
         let is_whole = matches!(claim, Claim::WholeHost);
         command.args(is_whole.then_some("--cpu-bind=none"));
-        let mut unwanted = if is_whole { CORE_WISHES.to_vec() } else { Vec::new() };
         // Left to itself, a step asks its one host for all that `sbatch --gpus` has asked for.
         if is_whole || self.gpus.are_for_the_job {
-            let names_gpus = |word: &OsString| {
-                ["--gpus", "--gres", "-G"]
-                    .iter()
-                    .any(|flag| word.as_encoded_bytes().starts_with(flag.as_bytes()))
-            };
             match self.gpus.by_host.get(&host.name) {
-                _ if self.options.srun_arg.iter().any(names_gpus) => {}
+                _ if self.has_flag(&["--gpus", "--gres", "-G"]) => {}
                 Some(count) => _ = command.arg(format!("--gres=gpu:{count}")),
                 None => _ = command.args(self.gpus.are_for_the_job.then_some("--gres=none")),
             }
-            unwanted.extend(GPU_WISHES);
+            let is_withheld =
+                if is_whole { step_variables::may_narrow } else { step_variables::is_about_gpus };
+            step_variables::withhold(&mut command, is_withheld);
         }
-        for (variable, _) in env::vars_os() {
-            let name = variable.to_string_lossy();
-            if unwanted.contains(&name.split("_HET_GROUP_").next().unwrap_or_default()) {
-                command.env_remove(&variable);
-            }
-        }
-        command.args(&self.options.srun_arg).arg(env::current_exe()?);
+        command.args(&self.options.srun_arg).arg(env::current_exe()?).args(["step", "--"]);
         Ok(command)
     }
 

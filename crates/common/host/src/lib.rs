@@ -5,6 +5,7 @@ pub mod channel;
 pub mod confine;
 pub mod disk;
 mod file_version;
+mod gpus;
 pub mod inputs;
 pub mod locks;
 pub mod no_proxy;

@@ -9,17 +9,18 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 use umbel_wire::umbel::runner::SimulationPlan;
 
-use crate::THIS_PROGRAM;
+use crate::{THIS_PROGRAM, gpus};
 
-const VISIBLE_GPUS: &str = "CUDA_VISIBLE_DEVICES";
 /// PyTorch, OpenBLAS and MKL all size their pools by this.
 const THREADS: &str = "OMP_NUM_THREADS";
+const MOST_DECLARED_GPUS: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Capacity {
     pub cpus: usize,
-    /// As `CUDA_VISIBLE_DEVICES` names them.
-    pub gpus: Vec<String>,
+    /// As `CUDA_VISIBLE_DEVICES` names them. `None` if neither a variable nor a driver says
+    /// anything of GPUs.
+    pub gpus: Option<Vec<String>>,
 }
 
 /// What one worker gets.
@@ -34,10 +35,7 @@ impl Seat {
     pub fn variables(&self) -> Vec<(&'static str, OsString)> {
         let threads = self.threads.filter(|_| env::var_os(THREADS).is_none());
         let threads = threads.map(|count| (THREADS, count.to_string().into()));
-        threads
-            .into_iter()
-            .chain(self.gpus.iter().map(|gpus| (VISIBLE_GPUS, gpus.into())))
-            .collect()
+        threads.into_iter().chain(self.gpus.iter().flat_map(|list| gpus::variables(list))).collect()
     }
 }
 
@@ -52,13 +50,35 @@ fn is_gpu_share(share: f32) -> bool {
 }
 
 impl Capacity {
-    /// Follows this process's affinity, its cgroup's quota and `CUDA_VISIBLE_DEVICES`.
+    /// Follows this process's affinity, its cgroups and the variables that list GPUs.
     pub fn of_this_process() -> Self {
-        let gpus = match env::var(VISIBLE_GPUS) {
-            Ok(list) => visible(&list),
-            Err(_) => (0..device_count()).map(|index| index.to_string()).collect(),
-        };
-        Self { cpus: thread::available_parallelism().map_or(1, NonZeroUsize::get), gpus }
+        let cpus = thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        Self { cpus, gpus: gpus::find() }
+    }
+
+    pub fn gpu_count(&self) -> usize {
+        self.gpus.as_ref().map_or(0, Vec::len)
+    }
+
+    /// What a simulation's workers may use together. Its number of GPUs declares them if none can
+    /// be found.
+    fn allowed_by(&self, plan: &SimulationPlan) -> Self {
+        let cpus = plan.most_cpus.map_or(self.cpus, |most| self.cpus.min(most as usize));
+        let most = plan.most_gpus.map(|most| MOST_DECLARED_GPUS.min(most as usize));
+        let mut gpus = self.gpus.clone().unwrap_or_else(|| gpus::numbered(most.unwrap_or(0)));
+        gpus.truncate(most.unwrap_or(usize::MAX));
+        Self { cpus, gpus: Some(gpus) }
+    }
+
+    /// Of each worker. More threads than cores would only get in each other's way.
+    pub fn threads_for(&self, plan: &SimulationPlan) -> usize {
+        self.cpus.min(plan.cpus as usize).max(1)
+    }
+
+    /// How many workers the cores allow on each GPU.
+    pub fn workers_per_gpu(&self, plan: &SimulationPlan) -> usize {
+        let allowed = self.allowed_by(plan);
+        (allowed.cpus / self.threads_for(plan) / allowed.gpu_count().max(1)).max(1)
     }
 
     /// The `CUDA_VISIBLE_DEVICES` of each worker for which there are GPUs. Neighbours get different
@@ -67,27 +87,26 @@ impl Capacity {
         if !is_gpu_share(share) || share == 0.0 {
             return Err(format!("{share} is neither a fraction of one GPU nor a whole number"));
         }
+        let all = self.gpus.as_deref().unwrap_or_default();
         if share >= 1.0 {
-            return Ok(self.gpus.chunks_exact(share as usize).map(|gpus| gpus.join(",")).collect());
+            return Ok(all.chunks_exact(share as usize).map(|gpus| gpus.join(",")).collect());
         }
         // 0.1 is a little more than a tenth as a float.
         let on_each = ((1.0 / share + 1e-3) as usize).min(1000);
-        Ok(self.gpus.iter().cycle().take(on_each * self.gpus.len()).cloned().collect())
+        Ok(all.iter().cycle().take(on_each * all.len()).cloned().collect())
     }
 
     /// As many workers as fit. One that asks for more cores than there are still gets to work, and
     /// one that asks for no GPU sees none.
-    pub fn seats_for(mut self, plan: &SimulationPlan) -> Result<Vec<Seat>, String> {
-        self.cpus = plan.most_cpus.map_or(self.cpus, |most| self.cpus.min(most as usize));
-        self.gpus.truncate(plan.most_gpus.map_or(usize::MAX, |most| most as usize));
-        let threads = plan.cpus.max(1) as usize;
-        let count = (self.cpus / threads).min(plan.nodes as usize).max(1);
+    pub fn seats_for(&self, plan: &SimulationPlan) -> Result<Vec<Seat>, String> {
+        let (allowed, threads) = (self.allowed_by(plan), self.threads_for(plan));
+        let count = (allowed.cpus / threads).min(plan.nodes as usize).max(1);
         let gpus = match plan.gpus {
             0.0 => vec![String::new(); count],
-            share => self.gpu_seats(share)?,
+            share => allowed.gpu_seats(share)?,
         };
         if gpus.is_empty() {
-            let (asked, found) = (plan.gpus, self.gpus.len());
+            let (asked, found) = (plan.gpus, allowed.gpu_count());
             return Err(format!(
                 "each virtual node asks for {asked} GPUs, and {found} are there; change that with --node-gpus"
             ));
@@ -115,24 +134,6 @@ pub fn memory() -> u64 {
     limits.filter_map(read).chain(resident).chain(host).min().unwrap_or(u64::MAX)
 }
 
-/// CUDA stops at the first entry that names no device, such as `-1` or SLURM's `NoDevFiles`.
-fn visible(list: &str) -> Vec<String> {
-    let is_device = |entry: &&str| {
-        entry.parse::<u32>().is_ok() || entry.starts_with("GPU-") || entry.starts_with("MIG-")
-    };
-    list.split(',').map(str::trim).take_while(is_device).map(Into::into).collect()
-}
-
-fn device_count() -> usize {
-    let names = fs::read_dir("/dev").into_iter().flatten().flatten().map(|entry| entry.file_name());
-    let is_gpu = |name: &OsString| {
-        name.to_str()
-            .and_then(|name| name.strip_prefix("nvidia"))
-            .is_some_and(|n| n.parse::<u32>().is_ok())
-    };
-    names.filter(is_gpu).count()
-}
-
 /// The `number`th of `of` equal parts. Parts overlap if there is too little for all.
 pub fn part_of<T>(all: &[T], number: usize, of: usize) -> &[T] {
     let start = number * all.len() / of;
@@ -150,7 +151,7 @@ fn take_part(number: usize, of: usize, gpus: Option<f32>) -> io::Result<Seat> {
     let gpus = gpus.map(|share| match share {
         0.0 => Ok(String::new()),
         _ => capacity.gpu_seats(share)?.into_iter().nth(number).ok_or_else(|| {
-            format!("{of} nodes with {share} GPUs each do not fit on {} GPUs", capacity.gpus.len())
+            format!("{of} nodes with {share} GPUs each do not fit on {} GPUs", capacity.gpu_count())
         }),
     });
     let gpus = gpus.transpose().map_err(io::Error::other)?;
@@ -178,7 +179,7 @@ mod tests {
 
     fn seats(cpus: usize, list: &str, share: (u32, f32)) -> Result<Vec<String>, String> {
         let plan = SimulationPlan { nodes: 99, cpus: share.0, gpus: share.1, ..Default::default() };
-        let seats = Capacity { cpus, gpus: visible(list) }.seats_for(&plan)?;
+        let seats = Capacity { cpus, gpus: Some(gpus::visible(list)) }.seats_for(&plan)?;
         Ok(seats.into_iter().filter_map(|seat| seat.gpus).collect())
     }
 
@@ -198,6 +199,25 @@ mod tests {
             assert!(seats(8, list, (1, 0.5)).unwrap_err().contains("0 are there"), "{list}");
         }
         assert!(seats(8, "0,1,2", (1, 1.5)).unwrap_err().contains("whole number"));
+    }
+
+    #[test]
+    fn a_number_of_gpus_declares_them_only_where_nothing_tells_of_any() {
+        let plan = SimulationPlan { nodes: 9, gpus: 1.0, most_gpus: Some(2), ..Default::default() };
+        let count = |gpus| Capacity { cpus: 8, gpus }.seats_for(&plan).map(|seats| seats.len());
+        assert_eq!(count(None), Ok(2));
+        assert_eq!(count(Some(gpus::numbered(1))), Ok(1));
+        assert_eq!(count(Some(gpus::numbered(4))), Ok(2));
+        assert!(count(Some(Vec::new())).is_err());
+    }
+
+    #[test]
+    fn the_gpus_share_the_cores_that_workers_may_use() {
+        let on_each = |most_cpus| {
+            let plan = SimulationPlan { nodes: 99, cpus: 2, most_cpus, ..Default::default() };
+            Capacity { cpus: 26, gpus: Some(gpus::numbered(4)) }.workers_per_gpu(&plan)
+        };
+        assert_eq!([None, Some(16), Some(2)].map(on_each), [3, 2, 1]);
     }
 
     #[test]

@@ -5,6 +5,7 @@
 //! Each call of the app's grid is a frame that carries a channel of its own for the answers. So any
 //! number of the app's threads can wait at once.
 
+mod facts;
 mod pool;
 mod server;
 
@@ -37,8 +38,11 @@ use umbel_wire::{
 };
 
 pub(crate) use self::pool::DESCRIBE;
-use self::pool::Pool;
 pub use self::pool::hosts::JobHosts;
+use self::{
+    facts::{NodeFacts, RunFacts},
+    pool::Pool,
+};
 use crate::{
     attend::attempt::AttemptFolders,
     attend::files::{AppFiles, Contact, Native, Processes, Trust},
@@ -66,6 +70,7 @@ enum Request {
     Begin {},
     /// Of a run on real nodes.
     Nodes {},
+    NodeFacts {},
     /// With a payload.
     Send(Batch),
     /// Waits until all of these messages are answered, or for so many seconds.
@@ -87,13 +92,15 @@ enum Request {
 #[serde(rename_all = "snake_case")]
 enum Answer {
     Begun {
-        run: Run,
+        run: Box<Run>,
+        facts: Box<RunFacts>,
         project: Project,
         attempt: Option<Box<AttemptFields>>,
         simulation: Option<Simulation>,
     },
     /// Ids and names.
     Nodes(Vec<(u64, Option<String>)>),
+    NodeFacts(Vec<NodeFacts>),
     /// The ids of the messages, and those of their arrays.
     Sent(Vec<String>, Vec<String>),
     Gathered(Gathered),
@@ -243,6 +250,7 @@ impl ServerApp {
         Ok(match (request, &self.exchange) {
             (Request::Begin {}, _) => self.begin().await?,
             (Request::Nodes {}, _) => server::nodes(&self.link).await?,
+            (Request::NodeFacts {}, _) => server::node_facts(&self.link).await?,
             (Request::Send(batch), exchange) => {
                 let payload = Payload::of(payload.context("the frame has no payload")?);
                 let payload = payload.map_err(anyhow::Error::from)?;
@@ -368,7 +376,8 @@ impl ServerApp {
         let install = move || {
             let project =
                 Project::new(&flwr::home(release)?, &run, installs)?.install(&fab.content)?;
-            Ok(Answer::Begun { run: run.into(), project, attempt, simulation })
+            let facts = Box::new(RunFacts::of(&run));
+            Ok(Answer::Begun { run: Box::new(run.into()), facts, project, attempt, simulation })
         };
         Ok(transfer::blocking(install).await.context("cannot install the app")?)
     }

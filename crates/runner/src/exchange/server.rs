@@ -36,6 +36,11 @@ const MOST_SPARE_BYTES: u64 = 128 << 20;
 /// serves one run.
 static SPARE: Mutex<Vec<Payload>> = Mutex::new(Vec::new());
 
+pub(super) async fn node_facts(link: &Link) -> Result<Answer, TransferError> {
+    let nodes = link.call(&NODES, Empty {}).await?.nodes.into_iter();
+    Ok(Answer::NodeFacts(nodes.map(Into::into).collect()))
+}
+
 pub(super) async fn nodes(link: &Link) -> Result<Answer, TransferError> {
     let nodes = link.call(&NODES, Empty {}).await?.nodes.into_iter();
     Ok(Answer::Nodes(nodes.map(|node| (node.node_id, node.name)).collect()))

@@ -60,6 +60,8 @@ enum Answer {
 pub(crate) struct Preloaded {
     /// Why some libraries will be imported anew for each worker.
     pub obstacle: Option<String>,
+    /// Set if those that the app imports before this module have been preloaded all the same.
+    pub first_left: Option<String>,
     /// Workers that are forked from here on would differ from new processes.
     pub is_spoilt: bool,
 }

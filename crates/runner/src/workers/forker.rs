@@ -13,6 +13,7 @@ pub struct Forker {
     imports: parking_lot::Mutex<Imports>,
     /// Why libraries are not preloaded, until the run's log has been told.
     obstacle: parking_lot::Mutex<Option<String>>,
+    first_left: parking_lot::Mutex<Option<String>>,
     servers: tokio::sync::Mutex<Servers>,
 }
 
@@ -42,6 +43,7 @@ impl Forker {
                 .unwrap_or_default()
                 .into(),
             obstacle: server.as_ref().and_then(|server| server.obstacle.clone()).into(),
+            first_left: None.into(),
             servers: Servers { current: server, ..Servers::default() }.into(),
             options,
             project,
@@ -50,8 +52,10 @@ impl Forker {
 
     /// A remark on why workers start slowly, unless the run's log has been told.
     pub fn take_slowdown(&self) -> Option<String> {
-        let cause = self.obstacle.lock().take()?;
-        Some(format!("imports libraries anew for each worker, because {cause}"))
+        let (cause, first_left) = (self.obstacle.lock().take()?, self.first_left.lock().take());
+        let which =
+            first_left.map_or("libraries".to_owned(), |it| format!("{it} and what follows"));
+        Some(format!("imports {which} anew for each worker, because {cause}"))
     }
 
     pub(super) fn note_imports(&self, mut imports: Imports) {
@@ -96,7 +100,10 @@ impl Forker {
                 return Ok(server);
             }
             let (cause, is_unsafe_to_fork) = match server.preload(&imports, first_of).await {
-                Ok(preloaded) => (preloaded.obstacle, preloaded.is_spoilt),
+                Ok(preloaded) => {
+                    *self.first_left.lock() = preloaded.first_left;
+                    (preloaded.obstacle, preloaded.is_spoilt)
+                }
                 Err(error) => (Some(format!("{error:#}")), true),
             };
             self.obstacle.lock().clone_from(&cause);

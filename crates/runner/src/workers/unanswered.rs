@@ -49,6 +49,7 @@ impl From<Failure> for Unanswered {
             Failure::NotStarted(error) => {
                 error.context("the ClientApp could not be started").into()
             }
+            Failure::Rejected(cause) => Self::Error(CLIENT_APP_CRASHED, cause),
             Failure::Died(Death { exit: None, .. }) => Self::Error(
                 CLIENT_APP_CRASHED,
                 "the ClientApp's parent process was killed".to_owned(),

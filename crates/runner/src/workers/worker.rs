@@ -20,7 +20,7 @@ use anyhow::Context;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::time::timeout;
+use tokio::{sync::OnceCell, time::timeout};
 use umbel_host::{
     Exit, Process,
     channel::{Channel, contents, memory_file},
@@ -35,6 +35,8 @@ use super::{
 
 /// From SIGTERM to SIGKILL.
 const GRACE: Duration = Duration::from_secs(3);
+/// How long a driver may take to free the GPU of a process that has ended.
+const RELEASE_WAIT: Duration = Duration::from_mins(1);
 
 /// One message for one node. A payload and the node's context go with it.
 #[derive(Serialize)]
@@ -73,10 +75,26 @@ pub(super) struct Undoing<'a> {
     pub process: u64,
 }
 
+/// For a message that may be done again. `trial.py` reads this.
+#[derive(Serialize)]
+pub(super) struct TrialFiles {
+    /// Takes the records of what it writes.
+    pub records: PathBuf,
+    /// That folder has those of an earlier try.
+    pub is_repeat: bool,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub(super) struct Assignment<'a> {
+    #[serde(flatten)]
+    pub task: &'a Task<'a>,
+    pub trial: Option<&'a TrialFiles>,
+}
+
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Order<'a> {
-    Task(&'a Task<'a>),
+    Task(Assignment<'a>),
     Exit {},
 }
 
@@ -90,11 +108,15 @@ enum Frame {
         uses: Vec<String>,
         traceback: String,
         globals: Box<Globals>,
+        gpu: Box<GpuUse>,
     },
     /// A simulated node's worker has imported the app.
     Loaded {},
     /// The app's exit handlers have run. The kernel needs a while more to end the process.
-    Exited {},
+    Exited {
+        /// It has opened something that is still open, such as a GPU.
+        holds_files: bool,
+    },
 }
 
 pub(super) struct Reply {
@@ -107,6 +129,33 @@ pub(super) struct Reply {
     /// Empty unless the ClientApp has raised.
     pub traceback: String,
     pub globals: Globals,
+    pub gpu: GpuUse,
+}
+
+/// What a message has done with its worker's GPU. `gpu.py` finds that. All but `failure` is only
+/// for a trial.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct GpuUse {
+    /// Why the reply must not count.
+    pub failure: Option<String>,
+    /// Set if it has used PyTorch's own allocator.
+    pub memory: Option<GpuMemory>,
+    pub allocations: u64,
+    /// Also if the app or a library has caught the error.
+    pub has_run_out: bool,
+    /// A file whose change cannot be undone.
+    pub lasting_write: Option<String>,
+}
+
+/// In bytes, at the end of a message.
+#[derive(Clone, Copy, Deserialize)]
+pub(super) struct GpuMemory {
+    pub total: u64,
+    pub free: u64,
+    /// By this worker's PyTorch, and the most that it has been.
+    pub reserved: u64,
+    pub peak: u64,
 }
 
 /// What a simulated node's message has done to the app's global variables. `globals.py` finds that.
@@ -168,6 +217,7 @@ pub(super) struct Worker {
     channel: Channel,
     /// The fork server tells on this how the worker ended.
     exits: Channel,
+    exit: OnceCell<Option<Exit>>,
     traceback: File,
     process: Option<Process>,
     has_loaded: AtomicBool,
@@ -188,7 +238,7 @@ impl Worker {
         files.extend(output.as_ref().map(AsFd::as_fd));
         let pid = server.fork(lifetime, &files).await?;
         let (process, has_loaded) = (Process::find(pid), false.into());
-        Ok(Self { channel, exits, traceback, process, has_loaded, capture })
+        Ok(Self { channel, exits, exit: OnceCell::new(), traceback, process, has_loaded, capture })
     }
 
     /// Whether it runs, and its fork server does too.
@@ -199,13 +249,13 @@ impl Worker {
     /// The payload is let go as soon as the worker has it.
     pub async fn call(
         &self,
-        task: &Task<'_>,
+        assignment: Assignment<'_>,
         payload: Arc<Payload>,
         context: &File,
         meter: &Meter,
     ) -> Result<Reply, Death> {
-        self.capture.iter().for_each(|capture| capture.turn_to(task.partition));
-        let outcome = self.exchange(task, payload, context, meter).await;
+        self.capture.iter().for_each(|capture| capture.turn_to(assignment.task.partition));
+        let outcome = self.exchange(assignment, payload, context, meter).await;
         self.drain();
         outcome
     }
@@ -216,13 +266,15 @@ impl Worker {
 
     async fn exchange(
         &self,
-        task: &Task<'_>,
+        assignment: Assignment<'_>,
         payload: Arc<Payload>,
         context: &File,
         meter: &Meter,
     ) -> Result<Reply, Death> {
         let exchange = async {
-            self.channel.send(&Order::Task(task), &[payload.as_fd(), context.as_fd()]).await?;
+            self.channel
+                .send(&Order::Task(assignment), &[payload.as_fd(), context.as_fd()])
+                .await?;
             drop(payload);
             self.reply(meter).await
         };
@@ -257,8 +309,8 @@ impl Worker {
             }
             match self.channel.receive().await? {
                 (Frame::Loaded {}, _) => self.has_loaded.store(true, Ordering::Relaxed),
-                (Frame::Exited {}, _) => anyhow::bail!("the worker has exited"),
-                (Frame::Reply { batch, imports, uses, traceback, globals }, files) => {
+                (Frame::Exited { .. }, _) => anyhow::bail!("the worker has exited"),
+                (Frame::Reply { batch, imports, uses, traceback, globals, gpu }, files) => {
                     meter
                         .0
                         .lock()
@@ -277,6 +329,7 @@ impl Worker {
                         uses,
                         traceback,
                         globals: *globals,
+                        gpu: *gpu,
                     });
                 }
             }
@@ -284,18 +337,32 @@ impl Worker {
     }
 
     async fn exit(&self) -> Option<Exit> {
-        self.exits.receive().await.ok().map(|(exit, _)| exit)
+        let told = async || self.exits.receive().await.ok().map(|(exit, _)| exit);
+        *self.exit.get_or_init(told).await
     }
 
-    /// Returns once the app's threads and exit handlers are done.
-    pub async fn wind_down(&self) {
-        // A fresh worker that has replied is on its way already.
-        let _ = self.channel.send(&Order::Exit {}, &[]).await;
-        tokio::select! {
-            _ = self.channel.receive::<Frame>() => {}
-            _ = self.exit() => {}
+    /// Returns whether the app's threads and exit handlers were done in time. If so, it has also let
+    /// go of its GPU.
+    pub async fn wind_down(&self, limit: Duration) -> bool {
+        let handlers = async {
+            // A fresh worker that has replied is on its way already.
+            let _ = self.channel.send(&Order::Exit {}, &[]).await;
+            tokio::select! {
+                biased;
+                frame = self.channel.receive() => {
+                    !matches!(frame, Ok((Frame::Exited { holds_files: false }, _)))
+                }
+                _ = self.exit() => true,
+            }
+        };
+        let Ok(may_hold_files) = timeout(limit, handlers).await else { return false };
+        if may_hold_files {
+            // Only then has the kernel closed them. Its children have inherited them.
+            let _ = timeout(RELEASE_WAIT, self.exit()).await;
+            self.end().await;
         }
         self.drain();
+        true
     }
 
     /// Ends the process and all that it has started.
@@ -303,6 +370,8 @@ impl Worker {
         if let Some(process) = self.process {
             let end = move || umbel_host::process::end(|| process.tree(), GRACE);
             let _ = tokio::task::spawn_blocking(end).await;
+            // Its other threads may outlast the first, and keep its GPU until they have ended too.
+            let _ = timeout(GRACE, self.exit()).await;
         }
         self.drain();
     }

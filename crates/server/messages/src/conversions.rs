@@ -4,7 +4,7 @@ use std::{num::NonZeroU32, path::PathBuf};
 
 use umbel_run_state::{
     AccountRole, Actor, Blame, CampaignStatus, ChangedApp, ConfigValue, Engine, EventKind,
-    Execution, Incident, NodeState, Placement, PointStatus, Policy, RunConfig, RunStatus,
+    Execution, GpuShare, Incident, NodeState, Placement, PointStatus, Policy, RunConfig, RunStatus,
     Simulation, Subject, Timeout,
 };
 use umbel_wire::{
@@ -176,7 +176,8 @@ impl ToProto for Simulation {
             backend: self.backend.clone(),
             init_args_logging_level: self.init_args_logging_level.clone(),
             client_resources_num_cpus: self.client_resources_num_cpus,
-            client_resources_num_gpus: self.client_resources_num_gpus,
+            client_resources_num_gpus: self.client_resources_num_gpus.map(GpuShare::number),
+            fills_gpus: (self.client_resources_num_gpus == Some(GpuShare::Auto)).then_some(true),
             verbose: self.verbose,
             init_args_num_cpus: self.init_args_num_cpus,
             init_args_num_gpus: self.init_args_num_gpus,
@@ -195,7 +196,10 @@ impl FromProto<proto::Simulation> for Simulation {
             backend: settings.backend,
             init_args_logging_level: settings.init_args_logging_level,
             client_resources_num_cpus: settings.client_resources_num_cpus,
-            client_resources_num_gpus: settings.client_resources_num_gpus,
+            client_resources_num_gpus: match settings.fills_gpus {
+                Some(true) => Some(GpuShare::Auto),
+                _ => settings.client_resources_num_gpus.map(GpuShare::Fixed),
+            },
             verbose: settings.verbose,
             init_args_num_cpus: settings.init_args_num_cpus,
             init_args_num_gpus: settings.init_args_num_gpus,
@@ -288,6 +292,7 @@ mod tests {
             "num-supernodes = 3\nclient-resources-num-gpus = 0.1\nverbose = false",
             true,
         );
+        assert_survives::<Simulation>("client-resources-num-gpus = 'auto'", true);
         assert_survives::<Execution>("app-env = 'old'\n[simulation]", false);
         assert_survives::<Policy>(
             "retries = 0\nrun-timeout = 'off'\nresume = false\nchdir = false\nshared = []",

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use umbel_run_state::{Engine, Simulation};
+use umbel_run_state::{Engine, GpuShare, Simulation};
 use umbel_wire::{Fault, flower::SimulationConfig, umbel::runner::SimulationPlan};
 
 pub fn simulation(config: SimulationConfig) -> Result<Simulation, Fault> {
@@ -11,7 +11,7 @@ pub fn simulation(config: SimulationConfig) -> Result<Simulation, Fault> {
         num_supernodes: nodes
             .map_err(|_| Fault::malformed("`num-supernodes` must be 1 or more"))?,
         client_resources_num_cpus: config.client_resources_num_cpus,
-        client_resources_num_gpus: config.client_resources_num_gpus,
+        client_resources_num_gpus: config.client_resources_num_gpus.map(GpuShare::Fixed),
         backend: config.backend,
         verbose: config.verbose,
         init_args_num_cpus: config.init_args_num_cpus,
@@ -27,7 +27,7 @@ pub fn simulation_config(settings: Simulation) -> SimulationConfig {
     SimulationConfig {
         num_supernodes: settings.num_supernodes.map(NonZeroU32::get),
         client_resources_num_cpus: settings.client_resources_num_cpus,
-        client_resources_num_gpus: settings.client_resources_num_gpus,
+        client_resources_num_gpus: settings.client_resources_num_gpus.map(GpuShare::number),
         backend: settings.backend,
         verbose: settings.verbose,
         init_args_num_cpus: settings.init_args_num_cpus,
@@ -44,7 +44,8 @@ pub fn simulation_plan(settings: &Simulation) -> SimulationPlan {
         is_warm: settings.warm.unwrap_or(true),
         nodes: settings.num_supernodes.map_or(1, NonZeroU32::get),
         cpus: settings.client_resources_num_cpus.unwrap_or(1),
-        gpus: settings.client_resources_num_gpus.unwrap_or(0.0),
+        gpus: settings.client_resources_num_gpus.map_or(0.0, GpuShare::number),
+        fills_gpus: settings.client_resources_num_gpus == Some(GpuShare::Auto),
         most_cpus: settings.init_args_num_cpus,
         most_gpus: settings.init_args_num_gpus,
     }

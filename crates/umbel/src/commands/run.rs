@@ -73,7 +73,7 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         (None, None) => args.simulation.require_none()?,
     }
     // A missing server is told before the build, which takes a while.
-    let own_server = |nodes| LocalRun::new(nodes, args.simulation.node_gpus, args.runner);
+    let own_server = |nodes| LocalRun::new(nodes, args.simulation.node_gpus(), args.runner);
     let local = match args.local {
         Some(count) => Some(own_server(Some(count))?),
         None => match args.target.connect().await {

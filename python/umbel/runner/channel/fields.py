@@ -145,8 +145,30 @@ class Simulation(TypedDict):
     memory: int
 
 
+class RunFacts(TypedDict):
+    pending_at: str
+    starting_at: str
+    running_at: str
+    status: str
+    primary_task_type: str
+    account_name: str
+
+
+class NodeFacts(TypedDict):
+    node_id: int
+    name: str | None
+    status: str
+    owner_aid: str
+    owner_name: str
+    registered_at: str
+    last_activated_at: str | None
+    last_deactivated_at: str | None
+    heartbeat_interval: float
+
+
 class Begun(TypedDict):
     run: Run
+    facts: RunFacts
     project: Project
     attempt: Attempt | None
     simulation: Simulation | None
@@ -244,6 +266,7 @@ class Forked(TypedDict):
 
 class Preloaded(TypedDict):
     obstacle: str | None
+    first_left: str | None
     is_spoilt: bool
 
 
@@ -266,6 +289,11 @@ class Undoing(TypedDict):
     process: int
 
 
+class TrialFiles(TypedDict):
+    records: str
+    is_repeat: bool
+
+
 class Task(TypedDict):
     run: Run
     node_id: int
@@ -280,6 +308,7 @@ class Task(TypedDict):
     is_successor: bool
     needs_new_noise: bool
     undoing: Undoing
+    trial: TrialFiles | None
 
 
 class Globals(TypedDict, total=False):
@@ -291,18 +320,35 @@ class Globals(TypedDict, total=False):
     seeds_once: bool
 
 
+class GpuMemory(TypedDict):
+    total: int
+    free: int
+    reserved: int
+    peak: int
+
+
+class GpuUse(TypedDict, total=False):
+    failure: str | None
+    memory: GpuMemory
+    allocations: int
+    has_run_out: bool
+    lasting_write: str | None
+
+
 class Reply(TypedDict):
     batch: Batch
     imports: list[Import]
     uses: list[str]
     traceback: str
     globals: Globals
+    gpu: GpuUse
 
 
 # All that Rust sends: the frame's kind, its fields, and the descriptors of its files.
 Received = Union[
     tuple[Literal["begun"], Begun, list[int]],
     tuple[Literal["nodes"], Nodes, list[int]],
+    tuple[Literal["node_facts"], list[NodeFacts], list[int]],
     tuple[Literal["sent"], Sent, list[int]],
     tuple[Literal["gathered"], Gathered, list[int]],
     tuple[Literal["assessed"], Assessment, list[int]],

@@ -27,6 +27,8 @@ _MOST_KEPT_FOR_NODE = 4
 # Further replies of real nodes lie on the disk. A simulation's may take an eighth of the memory,
 # since it would spend most of its time on writing them.
 _REPLY_BYTES = 128 << 20
+# The interval of a node that sends no heartbeats, as in Flower's own simulations.
+_NO_HEARTBEATS = 1e300
 
 
 class Seeds(Protocol):
@@ -78,10 +80,16 @@ class Observer(Protocol):
     def collected(self, missing: list[str], *, is_given_up: bool) -> None: ...
 
 
-def describe_run(given: fields.Run) -> flower.Run:
+def describe_run(given: fields.Run, facts: fields.RunFacts) -> flower.Run:
     """flwr's `Run` has other fields in each release."""
     run = flower.Run.create_empty(given["run_id"])
-    known = {**given, "override_config": load_values(given["overrides"])}
+    run.status.status = facts["status"]
+    known = {
+        **given,
+        **facts,
+        "status": run.status,
+        "override_config": load_values(given["overrides"]),
+    }
     known.update(
         federation_id=known["federation"], series_id=run.run_id, primary_task_id=run.run_id
     )
@@ -152,8 +160,18 @@ class RunnerGrid(flower.Grid):
         """Only releases from 1.39 call this, and only they have this form of `NodeInfo`."""
         from ..compat.on_demand import NodeInfo
 
-        nodes = self._nodes()
-        return [NodeInfo(node_id=it, status="online", name=nodes.name_of(it)) for it in nodes.ids]
+        if not self.seeds:
+            return [NodeInfo(**facts) for facts in self._server.call("node_facts", {})]
+        run, nodes = self._run, self.roster
+        alike: dict[str, Any] = {
+            "status": "online",
+            "owner_aid": run.flwr_aid,
+            "owner_name": run.account_name,
+            "registered_at": run.running_at,
+            "last_activated_at": run.running_at,
+            "heartbeat_interval": _NO_HEARTBEATS,
+        }
+        return [NodeInfo(node_id=it, name=nodes.name_of(it), **alike) for it in nodes.ids]
 
     def _nodes(self) -> Roster:
         # A simulation's nodes never change.

@@ -4,6 +4,7 @@ The real exit would also take apart every preloaded library, which takes longer 
 """
 
 import atexit
+import contextlib
 import gc
 import os
 import shutil
@@ -49,6 +50,15 @@ def unwind_on_sigterm() -> None:
 def die_of_sigterm() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)
+
+
+def descriptors() -> dict[int, str]:
+    """Those of this process that lead to a path, such as that of a GPU."""
+    found = {}
+    for name in os.listdir(_DESCRIPTORS):  # noqa: PTH208
+        with contextlib.suppress(OSError):
+            found[int(name)] = os.readlink(f"{_DESCRIPTORS}/{name}")  # noqa: PTH115
+    return {key: it for key, it in found.items() if it[0] == "/" and not it.endswith(" (deleted)")}
 
 
 class KeptFiles:

@@ -104,8 +104,11 @@ class ForkServer:
         try:
             obstacle = preloader.preload([*((it, {}, True) for it in first), *frame[1]["imports"]])
         except Spoilt as spoilt:
-            return "preloaded", fields.Preloaded(obstacle=str(spoilt), is_spoilt=True)
-        return "preloaded", fields.Preloaded(obstacle=obstacle, is_spoilt=False)
+            return "preloaded", fields.Preloaded(
+                obstacle=str(spoilt), first_left=None, is_spoilt=True
+            )
+        cause, first_left = obstacle or (None, None)
+        return "preloaded", fields.Preloaded(obstacle=cause, first_left=first_left, is_spoilt=False)
 
     def _open(self, request: fields.Open) -> fields.ForkServerAnswer:
         if _environment_stamp() != self._stamp:

@@ -15,6 +15,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from ..app import tree
 from ..app.project import Project
@@ -41,6 +42,14 @@ _HARMLESS_FILES = {"/dev/null", "/dev/random", "/dev/urandom"}
 
 class Spoilt(Exception):
     """This process is no longer fit to fork workers from."""
+
+
+class Obstacle(NamedTuple):
+    """Why workers are left to import some libraries."""
+
+    cause: str
+    # The first of them. Those that the app imports before it have been preloaded.
+    first_left: str | None = None
 
 
 def _library_folders() -> tuple[str, ...]:
@@ -158,11 +167,11 @@ class Preloader:
             sys.meta_path.insert(0, watch)
         return watch
 
-    def preload(self, imports: list[Import]) -> str | None:
+    def preload(self, imports: list[Import]) -> Obstacle | None:
         """Return why some of them are left to the workers, if any are. Raise `Spoilt` otherwise."""
         if unsafe := _UNSAFE.intersection(name for name, _, _ in imports):
             self._is_on = False
-            return f"{min(unsafe)} is not known to be safe to fork"
+            return Obstacle(f"{min(unsafe)} is not known to be safe to fork")
         files, threads, state = _open_files(), _threads(), shared_state()
         modules, root_logging = set(sys.modules), _root_logging()
         with self._generators.watching(), _in_any_folder():
@@ -195,29 +204,29 @@ class Preloader:
         self._is_on = obstacle is None
         return obstacle
 
-    def _import(self, imports: list[Import]) -> str | None:
+    def _import(self, imports: list[Import]) -> Obstacle | None:
         # The app's own variables, such as KERAS_BACKEND, with the values that they had before.
         replaced: dict[str, str | None] = {}
         run_folders: set[str] = set()
         set_late = set_in_functions(self._app_folder) - _HARMLESS_VARIABLES
         try:
             for name, variables, is_loading in imports:
+                module, *names = name.split()
                 run_folders.update(filter(None, map(variables.get, _OWN_VARIABLES)))
                 if _DTYPE in variables:
-                    return f"the app sets {_DTYPE}, and imports {name} after that"
+                    return Obstacle(f"the app sets {_DTYPE} before that", module)
                 if set_late and not is_loading:
-                    return f"the app sets {min(set_late)} for a message, and imports {name} for one"
+                    return Obstacle(f"the app sets {min(set_late)} for a message", module)
                 for key, value in variables.items():
                     # A library that set it in the worker has done so here too.
                     if os.environ.get(key) == value or key in _HARMLESS_VARIABLES | _OWN_VARIABLES:
                         continue
                     # Module-level code knows no message or config, and only its run's folder.
                     if not is_loading or any(folder in value for folder in run_folders):
-                        return f"the app sets {key} for a message, and imports {name} after that"
+                        return Obstacle(f"the app or a library sets {key} for a message", module)
                     replaced.setdefault(key, os.environ.get(key))
                     os.environ[key] = value
                 try:
-                    module, *names = name.split()
                     __import__(module, fromlist=names)
                 except BaseException as error:
                     raise Spoilt(f"{name} cannot be imported without the app: {error!r}") from error

@@ -23,10 +23,11 @@ from ..checkpoint import renewal
 from ..checkpoint.noise import FreshNoise
 from ..compat import flower
 from ..files import usage
-from . import exiting
+from . import exiting, gpu
 from .preloading import ImportWatch
 from .seeding import Seeding
 from .simulating import Simulating
+from .trial import Trial
 from .tries import NotUndone, Tries
 
 # The codes of flwr's error replies.
@@ -86,6 +87,9 @@ class Worker:
         self._noise = FreshNoise()
         self._usage = usage.OfWorker(project.folder)
         self._tries = Tries()
+        self._gpu = gpu.Gpu()
+        self._gpu_use: fields.GpuUse = {}
+        self._inherited = exiting.descriptors()
         self._inbox = Inbox(sys.maxsize)
         self._outbox: Outbox | None = None
         self._empty_file = memory_file()
@@ -114,12 +118,14 @@ class Worker:
                 _, task, files = frame
                 self._answer(task, *files)
                 has_worked = True
-                self._free_gpu_memory()
+                if self._is_warm:
+                    gpu.free_memory()
         if has_worked:
             exiting.wind_down(self._project.folder)
             self._tries.note_life()
         with contextlib.suppress(OSError):
-            self._channel.send("exited", {})
+            holds_files = not exiting.descriptors().items() <= self._inherited.items()
+            self._channel.send("exited", {"holds_files": holds_files})
 
     def _answer(self, task: fields.Task, message_file: int, context_file: int) -> None:
         run_id, node_id = task["run"]["run_id"], task["node_id"]
@@ -134,6 +140,14 @@ class Worker:
         self._outbox = self._outbox or Outbox(task["simulation_memory"], keeps_files=self._is_warm)
         self._inbox.tidy()
         message = self._inbox.load(task["batch"], message_file)
+        trial = Trial(task, task["trial"]) if task["trial"] else None
+        if trial and trial.failure:
+            self._gpu_use = {"failure": trial.failure}
+            refusal = flower.Message(flower.Error(_CRASHED, trial.failure), reply_to=message)
+            self._send(refusal, [context_file])
+            os.close(context_file)
+            return
+        is_first = not self._app
         # A simulated node's context may hold objects of the app's classes, so the app comes first.
         reply, is_simulated = self._prepare(message, task), bool(_seed_of(task))
         last = PayloadReader(context_file)
@@ -141,6 +155,10 @@ class Worker:
         context = context or self._first_context(task)
         # An empty file stands for the first context, which the node then need not store.
         untouched = None if last.size else repr((context.node_config, context.run_config))
+        if trial:
+            if is_first:
+                open_files.flush_all()
+            trial.begin()
         reply = reply or self._call_app(message, context, task)
 
         # The ServerApp may read the app's files, or take a checkpoint, as soon as it has the reply.
@@ -150,9 +168,12 @@ class Worker:
             self._findings = self._simulating.end(
                 task["partition"], message.metadata.message_type, self._outbox.descriptors
             )
-        self._tries.note_life()
         # What C libraries have printed belongs to this node, and not to the worker's next one.
         LIBC.fflush(None)
+        self._gpu_use = {**self._gpu.measure(), "lasting_write": trial.end()} if trial else {}
+        if not reply.has_error():
+            self._gpu_use["failure"] = self._gpu.failure(is_trial=bool(trial))
+        self._tries.note_life()
         with last, contextlib.ExitStack() as stack:
             kept = None
             try:
@@ -263,14 +284,9 @@ class Worker:
                 "traceback": self._traceback,
                 "uses": self._usage.take(),
                 "globals": self._findings,
+                "gpu": self._gpu_use,
             }
             self._channel.send("reply", frame, file, *contexts)
         finally:
             os.close(file)
         self._traceback = ""
-
-    def _free_gpu_memory(self) -> None:
-        """A warm worker may share its GPU with other nodes, and with the ServerApp."""
-        torch = sys.modules.get("torch")
-        if self._is_warm and torch and torch.cuda.is_initialized():
-            torch.cuda.empty_cache()

@@ -7,10 +7,12 @@ releases in which the runner cannot call apps.
 
 import contextlib
 import importlib.util
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from flwr import __version__ as version
+    from flwr.clientapp import ClientApp
     from flwr.common import ArrayRecord, Code, Message, Parameters
     from flwr.compat.common.recorddict_compat import arrayrecord_to_parameters
     from flwr.proto.node_pb2 import NodeInfo
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
     __all__ = [
         "ArrayRecord",
+        "ClientApp",
         "Code",
         "DefaultWorkflow",
         "Grid",
@@ -44,6 +47,7 @@ if TYPE_CHECKING:
         "arrayrecord_to_parameters",
         "default_workflows",
         "has_message_strategies",
+        "require_all",
         "server_module",
         "strategy_utils",
         "version",
@@ -52,20 +56,21 @@ if TYPE_CHECKING:
 # A name that has moved has several places.
 _PLACES = {
     "version": "flwr:__version__",
-    "ArrayRecord": "flwr.common:ArrayRecord",
+    "ArrayRecord": "flwr.app:ArrayRecord flwr.common:ArrayRecord",
+    "ClientApp": "flwr.clientapp:ClientApp flwr.client:ClientApp",
     "Code": "flwr.common:Code",
-    "Message": "flwr.common:Message",
+    "Message": "flwr.app:Message flwr.common:Message",
     "Parameters": "flwr.common:Parameters",
     "arrayrecord_to_parameters": (
         "flwr.compat.common.recorddict_compat:arrayrecord_to_parameters"
         " flwr.common.recorddict_compat:arrayrecord_to_parameters"
     ),
     "NodeInfo": "flwr.proto.node_pb2:NodeInfo",
-    "Grid": "flwr.server:Grid",
+    "Grid": "flwr.serverapp:Grid flwr.server:Grid",
     "History": "flwr.server:History",
     "LegacyContext": "flwr.server:LegacyContext",
     "Server": "flwr.server:Server",
-    "ServerApp": "flwr.server:ServerApp",
+    "ServerApp": "flwr.serverapp:ServerApp flwr.server:ServerApp",
     "SimpleClientManager": "flwr.server:SimpleClientManager",
     "server_module": "flwr.server:server",
     "GridClientProxy": "flwr.server.compat.grid_client_proxy:GridClientProxy",
@@ -78,6 +83,34 @@ _PLACES = {
     "Strategy": "flwr.serverapp.strategy:Strategy",
     "strategy_utils": "flwr.serverapp.strategy:strategy_utils",
 }
+# What the runner hooks or calls in those. A hook on a method that is gone would do nothing.
+_MEMBERS = {
+    "ClientApp": "__call__",
+    "DefaultWorkflow": "__call__",
+    "History": (
+        "add_loss_centralized add_loss_distributed add_metrics_centralized"
+        " add_metrics_distributed add_metrics_distributed_fit"
+    ),
+    "LegacyStrategy": "configure_fit evaluate",
+    "SecAggPlusWorkflow": "unmask_stage",
+    "Server": "_get_initial_parameters client_manager evaluate_round fit fit_round",
+    "ServerApp": "__call__",
+    "SimpleClientManager": "__init__ wait_for",
+    "Strategy": "aggregate_evaluate aggregate_train configure_evaluate configure_train start",
+    "default_workflows": "default_centralized_evaluation_workflow default_init_params_workflow",
+    "server_module": "evaluate_clients fit_clients",
+    "strategy_utils": "sample_nodes",
+}
+
+
+def require_all() -> None:
+    """For a release that is newer than any known. Raises `ImportError` for a name that it lacks."""
+    for name in _PLACES:
+        found = getattr(sys.modules[__name__], name)
+        owners = getattr(found, "__mro__", [found, object])[:-1]
+        for member in _MEMBERS.get(name, "").split():
+            if not any(member in vars(owner) for owner in owners):
+                raise ImportError(f"flwr's {found.__name__} has no {member}")
 
 
 def has_message_strategies() -> bool:

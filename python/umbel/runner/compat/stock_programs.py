@@ -41,6 +41,6 @@ def run(program: str) -> None:
 
 
 def client_app_class() -> type:
-    from flwr.client import ClientApp
+    from .on_demand import ClientApp
 
     return ClientApp

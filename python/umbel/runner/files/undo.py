@@ -158,6 +158,15 @@ def watch_always(orders: Iterable[str]) -> None:
     os.environ[VARIABLE] = joined([_standing[-1], os.environ.get(VARIABLE, "")])
 
 
+def add(orders: str) -> None:
+    """Beside those that are in force, until `remove`."""
+    os.environ[VARIABLE] = joined([os.environ.get(VARIABLE, ""), orders])
+
+
+def remove(orders: str) -> None:
+    os.environ[VARIABLE] = joined(os.environ.get(VARIABLE, "").replace(orders, "").split("\x1e"))
+
+
 def record_name(path: str) -> str:
     """FNV-1a with 128 bits, as in `undo.c`."""
     value = 0x6C62272E07BB014262B821756295C58D

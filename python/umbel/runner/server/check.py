@@ -9,7 +9,7 @@ import numpy as np
 from ..channel import fields, records
 from ..channel.frames import PayloadReader, PayloadWriter, memory_file
 from ..channel.grid import RunnerGrid, describe_run
-from ..compat import flower
+from ..compat import flower, on_demand
 from . import ordering
 
 _RUN, _NODE = 7, 9
@@ -48,7 +48,16 @@ def main(_folder: Path) -> None:
         flwr_aid="",
         overrides=[],
     )
-    grid = RunnerGrid(None, describe_run(run))  # type: ignore[arg-type]
+    facts = fields.RunFacts(
+        pending_at="",
+        starting_at="",
+        running_at="",
+        status="running",
+        primary_task_type="",
+        account_name="",
+    )
+    on_demand.require_all()
+    grid = RunnerGrid(None, describe_run(run, facts))  # type: ignore[arg-type]
     ordering.install(grid)
     for name in _GRID_METHODS:
         own, theirs = (inspect.signature(getattr(cls, name)) for cls in (RunnerGrid, flower.Grid))

@@ -58,7 +58,7 @@ def _call_app(server: Server, folder: Path) -> None:
         shortcuts.install()
     recorder = hooks.install(folder, is_simulation=False)
     begun = server.call("begin", {})
-    run = describe_run(begun["run"])
+    run = describe_run(begun["run"], begun["facts"])
     seeds = NodeSeeds() if begun["simulation"] else None
     grid = RunnerGrid(server, run, begun["simulation"], seeds)
     if seeds:

@@ -8,6 +8,7 @@ pub mod hosts;
 mod ledger;
 
 use std::{
+    collections::HashSet,
     fs::File,
     future::pending,
     io,
@@ -68,6 +69,8 @@ const ARRIVAL_PAUSE: Duration = Duration::from_millis(5);
 
 pub(super) struct Pool {
     book: Mutex<Book>,
+    /// Several hosts may make the same one.
+    remarks: Mutex<HashSet<String>>,
     /// Set once the simulation's settings are in the book.
     is_described: SetOnce<()>,
     hosts: SetOnce<Vec<Host>>,
@@ -82,9 +85,10 @@ impl Pool {
     pub fn start(files: &AppFiles, link: Arc<Link>) -> io::Result<Arc<Self>> {
         umbel_host::process::allow_many_files();
         let ledger = Ledger::new(File::options().append(true).open(files.reports())?);
-        let (is_described, hosts, has_begun, is_closing, has_ended) = Default::default();
+        let (remarks, is_described, hosts, has_begun, is_closing, has_ended) = Default::default();
         let book = Book::new(ledger).into();
-        let pool = Arc::new(Self { book, is_described, hosts, has_begun, is_closing, has_ended });
+        let pool =
+            Arc::new(Self { book, remarks, is_described, hosts, has_begun, is_closing, has_ended });
         let (own, files) = (pool.clone(), files.clone());
         tokio::spawn(async move {
             tokio::select! {
@@ -143,6 +147,7 @@ impl Pool {
                     replies.into_iter().zip(payloads).for_each(|(it, file)| book.reply(it, file));
                 }
                 Event::Shared(shared) => self.book.lock().ledger.add_shared(name, shared),
+                Event::Remark(text) if !self.remarks.lock().insert(text.clone()) => {}
                 Event::Remark(text) => self.book.lock().ledger.add(&Report::Remark { text }),
                 Event::Warning(text) => self.book.lock().ledger.add(&Report::Warning { text }),
                 Event::Failed(cause) => {

@@ -2,8 +2,13 @@
 //!
 //! A seat is the cores and GPUs of one worker. Its first line of workers takes the messages of the
 //! nodes that are at home there. A seat whose worker sleeps or hangs goes on with another line.
+//!
+//! Under `--node-gpus auto`, *extra* seats follow those. No node is at home there or stays there.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
+
+/// An extra seat looks so far down a queue for a node that it has had before.
+const MOST_PASSED: usize = 256;
 
 /// A node, by its partition.
 pub(super) type Node = u32;
@@ -30,6 +35,8 @@ struct Line {
     owner: Option<Node>,
     /// The nodes that wait for this very line.
     queue: VecDeque<Node>,
+    /// Of an extra seat: the nodes whose data its worker may have in a cache.
+    served: HashSet<Node>,
 }
 
 pub(super) struct Dealer<Job> {
@@ -65,13 +72,17 @@ impl<Job> Dealer<Job> {
     }
 
     fn enqueue(&mut self, node: Node) {
+        self.queue_of(node).push_back(node);
+    }
+
+    fn queue_of(&mut self, node: Node) -> &mut VecDeque<Node> {
         let is_bound = |&&line: &&usize| {
             self.workers == Workers::Distinct || self.lines[line].owner == Some(node)
         };
         let seats = self.homes.len();
         match self.last_line.get(&node).filter(is_bound) {
-            Some(&line) => self.lines[line].queue.push_back(node),
-            None => self.homes[node as usize % seats].push_back(node),
+            Some(&line) => &mut self.lines[line].queue,
+            None => &mut self.homes[node as usize % seats],
         }
     }
 
@@ -81,6 +92,40 @@ impl<Job> Dealer<Job> {
         self.lines[line].busy = Some(node);
         self.last_line.insert(node, line);
         Some((line, node, self.jobs.get_mut(&node)?.pop_front()?))
+    }
+
+    /// The same for the extra seats among the first `seats`, which take only what `may_take` allows.
+    pub fn deal_extra(
+        &mut self,
+        seats: usize,
+        may_take: impl Fn(&Job) -> bool,
+    ) -> Option<(usize, Node, Job)> {
+        let is_busy = |seat| self.lines.iter().any(|line| line.seat == seat && line.busy.is_some());
+        let seat = (self.homes.len()..seats).find(|&seat| !is_busy(seat))?;
+        let place = self.lines.iter().position(|line| line.seat == seat).unwrap_or_else(|| {
+            self.lines.push(Line { seat, ..Line::default() });
+            self.lines.len() - 1
+        });
+        let mut served = std::mem::take(&mut self.lines[place].served);
+        let queues = self.homes.iter_mut().chain(self.lines.iter_mut().map(|line| &mut line.queue));
+        let node = queues.max_by_key(|queue| queue.len()).and_then(|queue| {
+            let near = queue.iter().enumerate().take(MOST_PASSED);
+            let allowed = near.filter(|(_, node)| self.jobs[node].front().is_some_and(&may_take));
+            let (at, _) = allowed.min_by_key(|(_, node)| !served.contains(node))?;
+            queue.remove(at)
+        });
+        served.extend(node);
+        (self.lines[place].served, self.lines[place].busy) = (served, node);
+        Some((place, node?, self.jobs.get_mut(&node?)?.pop_front()?))
+    }
+
+    /// The line's message is to be done again, before all that wait.
+    pub fn put_back(&mut self, place: usize, job: Job) {
+        let line = &mut self.lines[place];
+        let Some(node) = line.busy.take() else { return };
+        line.is_stalled = false;
+        self.jobs.entry(node).or_default().push_front(job);
+        self.queue_of(node).push_front(node);
     }
 
     fn choose(&mut self, seat: usize) -> Option<(usize, Node)> {
@@ -133,7 +178,7 @@ impl<Job> Dealer<Job> {
     pub fn holds_up_others(&self, line: usize) -> bool {
         let seat = self.lines[line].seat;
         let is_waited_for = |line: &Line| line.busy.is_none() && !line.queue.is_empty();
-        !self.homes[seat].is_empty()
+        self.homes.get(seat).is_some_and(|home| !home.is_empty())
             || self.lines.iter().any(|line| line.seat == seat && is_waited_for(line))
     }
 
@@ -189,6 +234,22 @@ mod tests {
         assert_eq!((dealt(&mut dealer), dealer.bound_to(0)), (vec![], vec![0]));
         dealer.finish(0, false);
         assert_eq!(dealt(&mut dealer), [(0, 0)]);
+    }
+
+    #[test]
+    fn no_node_stays_with_an_extra_seat() {
+        let mut dealer = dealer(1, &[0, 1, 1, 2]);
+        dealer.learn(Workers::Distinct);
+        assert_eq!(dealt(&mut dealer), [(0, 0)]);
+        assert_eq!(dealer.deal_extra(3, |()| false), None);
+        assert_eq!(dealer.deal_extra(3, |()| true), Some((1, 1, ())));
+        assert_eq!(dealer.deal_extra(2, |()| true), None);
+        dealer.put_back(1, ());
+        let order = std::iter::from_fn(|| {
+            dealer.finish(0, false);
+            dealt(&mut dealer).pop()
+        });
+        assert_eq!(Vec::from_iter(order), [(0, 1), (0, 1), (0, 2)]);
     }
 
     #[test]

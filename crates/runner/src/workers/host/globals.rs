@@ -8,7 +8,7 @@ use super::{Event, dealer::Workers};
 use crate::workers::Globals;
 
 /// So many messages of a type must leave the variables alone before nodes move between workers.
-const QUIET_MESSAGES: u32 = 3;
+pub(super) const QUIET_MESSAGES: u32 = 3;
 
 #[derive(Default)]
 pub(super) struct Findings {

@@ -5,9 +5,11 @@
 //! libraries that it has imported.
 
 mod dealer;
+mod filling;
 mod globals;
 mod outbox;
 mod stopwatch;
+mod trials;
 mod work;
 
 use std::{fs::File, future::pending, os::fd::AsFd, path::PathBuf, sync::Arc, time::Duration};
@@ -27,7 +29,10 @@ use umbel_wire::{
     umbel::runner::{ShareRequest, SimulationPlan},
 };
 
-use self::work::Work;
+use self::{
+    filling::Filling,
+    work::{Auto, Work},
+};
 use super::{
     Answerer, Archive, ForkServer, Forker, Lifetime, RunFolders, STATE_MEMORY, WorkerOptions,
 };
@@ -129,11 +134,11 @@ struct Row {
 
 impl HostSettings {
     /// Starts Python for them.
-    async fn seats(&self) -> anyhow::Result<Vec<Row>> {
+    async fn seats(&self, capacity: &Capacity) -> anyhow::Result<Vec<Row>> {
         let env = AppEnv::on_path().context("flwr is not on PATH")?;
         let python = runner::interpreter(&env).await.map_err(|obstacle| anyhow!(obstacle))?;
         let nodes = self.seats.as_ref().map_or(self.plan.nodes, |own| own.end as u32);
-        let seats = Capacity::of_this_process().seats_for(&SimulationPlan { nodes, ..self.plan });
+        let seats = capacity.seats_for(&SimulationPlan { nodes, ..self.plan });
         let mut seats = seats.map_err(|text| anyhow!(text))?;
         let first = self.seats.as_ref().map_or(0, |own| own.start);
         ensure!(first < seats.len(), "this host has less room than the job found");
@@ -153,20 +158,42 @@ impl HostSettings {
         Ok(rows)
     }
 
+    /// On settings that do not suit this host.
+    fn remarks(&self, capacity: &Capacity) -> impl Iterator<Item = String> {
+        let (asked, threads) = (self.plan.cpus as usize, capacity.threads_for(&self.plan));
+        let cores = (threads < asked).then(|| {
+            format!(
+                "each virtual node asks for {asked} cores, and gets the {threads} that its host has"
+            )
+        });
+        let gpus = (self.plan.gpus == 0.0 && capacity.gpu_count() > 0).then(|| {
+            "the simulation's workers get none of the GPUs; --node-gpus auto fills them".to_owned()
+        });
+        cores.into_iter().chain(gpus)
+    }
+
+    fn auto(&self, capacity: &Capacity, gpus: usize) -> std::io::Result<Option<Auto>> {
+        let by_nodes = (self.plan.nodes as usize).div_ceil(gpus);
+        let most = capacity.workers_per_gpu(&self.plan).min(by_nodes);
+        let auto = || Auto::new(Filling::new(gpus, most, self.plan.is_warm));
+        self.plan.fills_gpus.then(auto).transpose()
+    }
+
     /// Returns when `stop` is cancelled, or when its only run has ended.
     pub async fn serve(self, stop: CancellationToken) -> anyhow::Result<()> {
         umbel_host::process::allow_many_files();
-        let mut seats = self.seats().await;
+        let capacity = &Capacity::of_this_process();
+        let mut seats = self.seats(capacity).await;
         match &self.door {
             Door::Input => {
                 let pool = Channel::new(std::io::stdin().as_fd().try_clone_to_owned()?)?;
-                self.serve_run(pool, &mut seats, &stop).await;
+                self.serve_run(pool, capacity, &mut seats, &stop).await;
             }
             Door::Socket(path) => {
                 seats = Ok(seats?);
                 let listener = Listener::bind(path)?;
                 while let Some(pool) = stop.run_until_cancelled(listener.accept()).await {
-                    self.serve_run(pool?, &mut seats, &stop).await;
+                    self.serve_run(pool?, capacity, &mut seats, &stop).await;
                 }
             }
             Door::Relay(dialler) => {
@@ -174,7 +201,7 @@ impl HostSettings {
                 let link = dialler.link()?;
                 while let Some(joined) = stop.run_until_cancelled(dialler.join(&link)).await {
                     let (pool, carrying) = joined?;
-                    tokio::join!(self.serve_run(pool, &mut seats, &stop), carrying);
+                    tokio::join!(self.serve_run(pool, capacity, &mut seats, &stop), carrying);
                 }
             }
         }
@@ -186,6 +213,7 @@ impl HostSettings {
     async fn serve_run(
         &self,
         pool: Channel,
+        capacity: &Capacity,
         seats: &mut anyhow::Result<Vec<Row>>,
         stop: &CancellationToken,
     ) {
@@ -199,6 +227,10 @@ impl HostSettings {
             let (Order::Begin { folders, states, installs_dependencies }, files) = order? else {
                 return Ok(());
             };
+            for text in self.remarks(capacity) {
+                pool.send(&Event::Remark(text), &[]).await?;
+            }
+            let auto = self.auto(capacity, workers).context("cannot make a temporary folder")?;
             let release = seats[0].options.env.release();
             let install = move || {
                 let (run, fab) = read_input(files.first())?;
@@ -218,7 +250,7 @@ impl HostSettings {
             tokio::select! {
                 biased;
                 _ = warm_up.then(|_| pending::<()>()) => {}
-                () = Work::serve(&pool, answerer, &of_seats, self.plan, stop) => {}
+                () = Work::serve(&pool, answerer, &of_seats, self.plan, auto, stop) => {}
             }
             for (row, forker) in seats.iter_mut().zip(forkers) {
                 row.server = forker.end().await.filter(|_| !self.recycle);

@@ -16,6 +16,8 @@ const LOOK_AGAIN: Duration = Duration::from_millis(400);
 pub(super) struct Stopwatch {
     pub meter: Meter,
     pub timing: Timing,
+    /// So many workers take turns on its GPU by Umbel's choice, which must cost the node no time.
+    pub sharers: u32,
     /// The part of its own time that a worker has spent on it.
     worked: Duration,
     first: Option<Load>,
@@ -28,7 +30,7 @@ impl Stopwatch {
     pub fn new(meter: Meter, waited: Duration) -> Self {
         meter.reset();
         let timing = Timing { own: waited, ..Timing::default() };
-        Self { meter, timing, worked: Duration::ZERO, first: None, waiting: None }
+        Self { meter, timing, sharers: 1, worked: Duration::ZERO, first: None, waiting: None }
     }
 
     /// Returns by how much the node's own time has grown. Time in which other processes had the
@@ -45,6 +47,7 @@ impl Stopwatch {
         let held = ended.unwrap_or(now).saturating_duration_since(began);
         let growth = held.saturating_sub(core_wait).saturating_sub(self.worked);
         self.worked += growth;
+        let growth = if self.waiting.is_some() { growth } else { growth / self.sharers };
         (self.timing.own, self.timing.held) = (self.timing.own + growth, Some(held));
         growth
     }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use tokio::{
     sync::mpsc,
     task::JoinSet,
@@ -19,14 +20,21 @@ use umbel_wire::{flower, umbel::runner::*};
 use super::{
     Event, Order, Reply, Seq, Timing,
     dealer::{Dealer, Node, Workers},
+    filling::{Filling, Start},
     globals::Findings,
     outbox::{self, Outgoing},
     stopwatch::Stopwatch,
+    trials::TrialRecords,
 };
 use crate::{
     frames::{Batch, Message},
     payload::Payload,
-    workers::{Addressee, Answer, Answerer, Forker, Line, Partition, Unanswered, answerer::MEMORY},
+    workers::{
+        Addressee, Answer, Answerer, Forker, Line, Partition, Unanswered,
+        answerer::MEMORY,
+        line::{Trial, Verdict},
+        worker::TrialFiles,
+    },
 };
 
 const TICK: Duration = Duration::from_millis(25);
@@ -39,12 +47,14 @@ const HANG_WAIT: Duration = Duration::from_mins(1);
 /// How often a worker's memory is looked at.
 const WEIGH_EVERY: Duration = Duration::from_millis(100);
 
+#[derive(Clone)]
 struct Job {
     seq: Seq,
     batch: Arc<Batch>,
     place: usize,
     payload: Arc<Payload>,
     waited: Duration,
+    is_repeat: bool,
 }
 
 /// What the pool has said of a message that has no reply yet.
@@ -60,6 +70,31 @@ struct Busy {
     message: Message,
     stopwatch: Stopwatch,
     is_stalled: bool,
+    /// Of one that may have to be done again.
+    job: Option<Job>,
+}
+
+/// What a host has for `--node-gpus auto`.
+pub(super) struct Auto {
+    /// Each line asks it for a verdict.
+    filling: Arc<Mutex<Filling>>,
+    records: TrialRecords,
+    /// The extra workers that are being ended.
+    closing: JoinSet<()>,
+    /// What the run's log was told last.
+    choice: Option<String>,
+}
+
+impl Auto {
+    pub fn new(filling: Filling) -> std::io::Result<Self> {
+        let (filling, records) = (Arc::new(filling.into()), TrialRecords::new()?);
+        Ok(Self { filling, records, closing: JoinSet::new(), choice: None })
+    }
+
+    /// `None` while no worker is being ended.
+    async fn closed(this: &mut Option<Self>) -> Option<()> {
+        this.as_mut()?.closing.join_next().await.map(drop)
+    }
 }
 
 /// A line of workers while it has no message.
@@ -86,6 +121,7 @@ pub(super) struct Work<'a> {
     calls: JoinSet<Done>,
     /// The most memory that a worker has had after a message.
     heaviest: Option<u64>,
+    auto: Option<Auto>,
     outbox: mpsc::UnboundedSender<Outgoing>,
 }
 
@@ -96,6 +132,7 @@ impl<'a> Work<'a> {
         answerer: Answerer,
         forkers: &'a [Arc<Forker>],
         plan: SimulationPlan,
+        auto: Option<Auto>,
         stop: &CancellationToken,
     ) {
         let (outbox, outgoing) = mpsc::unbounded_channel();
@@ -110,6 +147,7 @@ impl<'a> Work<'a> {
             heaviest: None,
             forkers,
             plan,
+            auto,
             outbox,
         };
         tokio::join!(work.run(pool, stop), outbox::send_all(pool, outgoing));
@@ -127,6 +165,7 @@ impl<'a> Work<'a> {
                     Ok(done) => self.finish(done, Instant::now()),
                     Err(error) => break self.tell(Event::Failed(error.to_string())),
                 },
+                Some(()) = Auto::closed(&mut self.auto) => {}
                 order = pool.receive() => match order {
                     Ok((Order::Answer(batch, places), mut files)) => {
                         let Some(Ok(payload)) = files.pop().map(Payload::of) else { break };
@@ -137,7 +176,10 @@ impl<'a> Work<'a> {
                     Ok((Order::Begin { .. } | Order::End, _)) | Err(_) => break,
                 },
             }
-            while let Some((line, node, job)) = self.dealer.deal() {
+            if !self.make_room() {
+                continue;
+            }
+            while let Some((line, node, job)) = self.dealer.deal().or_else(|| self.deal_extra()) {
                 self.begin(line, node, job);
             }
         }
@@ -146,8 +188,37 @@ impl<'a> Work<'a> {
             self.idle.extend(done.map(|(line, idle, _)| (line, idle)));
         }
         join_all(self.idle.drain().map(|(_, idle)| idle.line.end())).await;
+        while Auto::closed(&mut self.auto).await.is_some() {}
         self.answerer.tidy();
         self.share();
+    }
+
+    /// The first ones are always open.
+    fn open_seats(&self) -> usize {
+        self.forkers.len() * self.auto.as_ref().map_or(1, |auto| auto.filling.lock().workers())
+    }
+
+    /// Ends the extra workers that have become too many. Returns whether they have all gone, since no
+    /// message may begin before that.
+    fn make_room(&mut self) -> bool {
+        let seats = self.open_seats();
+        let Some(auto) = &mut self.auto else { return true };
+        let is_surplus = |place: &usize| self.dealer.seat_of(*place) >= seats;
+        for (place, idle) in self.idle.extract_if(|place, _| is_surplus(place)) {
+            auto.filling.lock().forget(place);
+            auto.closing.spawn(idle.line.end());
+        }
+        // One that hangs must not hold up all other nodes.
+        let mut awaited = self.busy.iter().filter(|(_, busy)| !busy.is_stalled);
+        auto.closing.is_empty() && !awaited.any(|(place, _)| is_surplus(place))
+    }
+
+    fn deal_extra(&mut self) -> Option<(usize, Node, Job)> {
+        let seats = self.open_seats();
+        let filling = self.auto.as_ref()?.filling.lock();
+        let may_take =
+            |job: &Job| filling.may_share(&job.batch.messages[job.place].metadata.message_type);
+        self.dealer.deal_extra(seats, may_take)
     }
 
     fn tell(&self, event: Event) {
@@ -173,7 +244,8 @@ impl<'a> Work<'a> {
             self.dealer.learn(self.findings.workers(&message.metadata.message_type));
             self.wishes.insert(seq, Wish::default());
             let (batch, payload) = (batch.clone(), payload.clone());
-            self.dealer.add(node, Job { seq, batch, place, payload, waited: Duration::ZERO });
+            let (waited, is_repeat) = (Duration::ZERO, false);
+            self.dealer.add(node, Job { seq, batch, place, payload, waited, is_repeat });
         }
     }
 
@@ -192,8 +264,9 @@ impl<'a> Work<'a> {
     }
 
     fn begin(&mut self, place: usize, node: Node, job: Job) {
+        let seat = self.dealer.seat_of(place);
         let mut idle = self.idle.remove(&place).unwrap_or_else(|| Idle {
-            line: Line::new(self.forkers[self.dealer.seat_of(place)].clone()),
+            line: Line::new(self.forkers[seat % self.forkers.len()].clone()),
             weight: None,
             needs_new_worker: false,
         });
@@ -201,7 +274,21 @@ impl<'a> Work<'a> {
         let (message, stopwatch) =
             (batch.messages[0].clone(), Stopwatch::new(idle.line.meter.clone(), job.waited));
         let (answerer, to) = (self.answerer.clone(), self.addressee(node, &message));
-        self.busy.insert(place, Busy { seq, node, message, stopwatch, is_stalled: false });
+        idle.line.trial = self.auto.as_ref().map(|Auto { filling, records, .. }| {
+            let (message_type, unanswered) =
+                (message.metadata.message_type.clone(), self.wishes.len());
+            let (start, filling) =
+                (Start { seq, node, message_type, seat, unanswered }, filling.clone());
+            filling.lock().begin(place, start, Instant::now());
+            Trial {
+                files: TrialFiles { records: records.folder(node, seq), is_repeat: job.is_repeat },
+                judge: Box::new(move |it| filling.lock().judge(place, it, Instant::now())),
+            }
+        });
+        let kept = self.auto.is_some().then(|| job.clone());
+        let busy = Busy { seq, node, message, stopwatch, is_stalled: false, job: kept };
+        self.busy.insert(place, busy);
+        self.count_sharers();
         let withdrawn = self.wishes[&seq].withdrawn.clone();
         self.calls.spawn(async move {
             if std::mem::take(&mut idle.needs_new_worker) {
@@ -214,10 +301,62 @@ impl<'a> Work<'a> {
         });
     }
 
+    fn count_sharers(&mut self) {
+        if self.auto.is_some() {
+            let gpu_of = |place: &usize| self.dealer.seat_of(*place) % self.forkers.len();
+            let mut counts = vec![0; self.forkers.len()];
+            let working = self.busy.iter().filter(|(_, busy)| !busy.is_stalled);
+            working.for_each(|(place, _)| counts[gpu_of(place)] += 1);
+            for (place, busy) in &mut self.busy {
+                busy.stopwatch.sharers = counts[gpu_of(place)].max(1);
+            }
+        }
+    }
+
+    /// Under `--node-gpus auto`, after each try. `settled` is its message unless that is done again.
+    fn note_try(&mut self, place: usize, settled: Option<(Node, Seq)>, has_worker: bool) {
+        let Some(Auto { filling, records, choice, .. }) = &mut self.auto else { return };
+        let (mut filling, mut events) = (filling.lock(), Vec::new());
+        if let Some((node, seq)) = settled {
+            filling.settle(place, seq, Instant::now());
+            let failed = |error| Event::Failed(format!("cannot note what a node wrote: {error}"));
+            events.extend(records.settle(node, seq).err().map(failed));
+        }
+        if !has_worker {
+            filling.forget(place);
+        }
+        if let Some(bytes) = self.heaviest {
+            // The rest is for the ServerApp and the replies.
+            filling.limit_by_host_memory((*MEMORY / 4 * 3 / bytes.max(1)) as usize);
+        }
+        if let Some(new) = filling.choice().filter(|new| choice.as_ref() != Some(new)) {
+            let host = umbel_host::hostname();
+            events.push(Event::Remark(format!("--node-gpus auto gives {host} {new}")));
+            *choice = Some(new);
+        }
+        drop(filling);
+        events.into_iter().for_each(|event| self.tell(event));
+        self.count_sharers();
+    }
+
     fn finish(&mut self, (place, mut idle, outcome): Done, now: Instant) {
-        let Some(Busy { seq, node, message, mut stopwatch, .. }) = self.busy.remove(&place) else {
+        let Some(Busy { seq, node, message, mut stopwatch, job, .. }) = self.busy.remove(&place)
+        else {
             return;
         };
+        match (std::mem::take(&mut idle.line.verdict), job) {
+            (Verdict::Discard, Some(job)) => {
+                self.tell(Event::Remark(format!(
+                    "a message to virtual node {node} is done again, with fewer workers beside it"
+                )));
+                self.dealer.put_back(place, Job { is_repeat: true, ..job });
+                self.idle.insert(place, Idle { weight: None, ..idle });
+                return self.note_try(place, None, false);
+            }
+            (Verdict::Fail(cause), _) => self.tell(Event::Failed(cause)),
+            (Verdict::Keep | Verdict::Discard, _) => {}
+        }
+        let has_replied = matches!(outcome, Some(Ok(_)));
         let growth = stopwatch.advance(now, true);
         self.dealer.jobs_of(node).for_each(|job| job.waited += growth);
         self.wishes.remove(&seq);
@@ -249,6 +388,7 @@ impl<'a> Work<'a> {
         {
             (idle.needs_new_worker, idle.weight, binds) = (true, None, false);
         }
+        self.note_try(place, Some((node, seq)), has_replied && !idle.needs_new_worker);
         self.idle.insert(place, idle);
         self.dealer.finish(place, binds);
         self.share();
@@ -274,7 +414,7 @@ impl<'a> Work<'a> {
         let first = idle.weight.map_or(load.memory, |(first, _)| first);
         (idle.weight, self.heaviest) = (Some((first, now)), self.heaviest.max(Some(load.memory)));
         // The ServerApp has a share too.
-        load.memory > *MEMORY / (self.forkers.len() as u64 + 1) && load.memory > first / 4 * 5
+        load.memory > *MEMORY / (self.open_seats() as u64 + 1) && load.memory > first / 4 * 5
     }
 
     /// How many workers may sleep on each seat. Until a worker's size is known, those that wait for
@@ -285,6 +425,8 @@ impl<'a> Work<'a> {
                 let workers = *MEMORY / 2 / bytes.max(1) / self.forkers.len() as u64;
                 (workers.saturating_sub(1) as usize).clamp(1, MOST_ASLEEP)
             }
+            // A worker beside a sleeper might run out of memory, and could not be given more room.
+            _ if self.auto.is_some() => 0,
             _ => 1,
         }
     }

@@ -134,6 +134,26 @@ pub enum Engine {
     Ray,
 }
 
+/// The GPUs of each of a simulation's workers.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", expecting = "expected a number of GPUs, or \"auto\"")]
+pub enum GpuShare {
+    /// Each GPU gets as many workers as fit it and make rounds faster.
+    Auto,
+    #[serde(untagged)]
+    Fixed(f32),
+}
+
+impl GpuShare {
+    /// `auto` begins with a GPU for each worker.
+    pub fn number(self) -> f32 {
+        match self {
+            Self::Auto => 1.0,
+            Self::Fixed(share) => share,
+        }
+    }
+}
+
 /// All but the first two have the names that Flower gives them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -143,7 +163,7 @@ pub struct Simulation {
     pub warm: Option<bool>,
     pub num_supernodes: Option<NonZeroU32>,
     pub client_resources_num_cpus: Option<u32>,
-    pub client_resources_num_gpus: Option<f32>,
+    pub client_resources_num_gpus: Option<GpuShare>,
     pub backend: Option<String>,
     pub verbose: Option<bool>,
     pub init_args_num_cpus: Option<u32>,
@@ -158,7 +178,7 @@ impl Simulation {
         Self {
             num_supernodes: NonZeroU32::new(2),
             client_resources_num_cpus: Some(2),
-            client_resources_num_gpus: Some(0.0),
+            client_resources_num_gpus: Some(GpuShare::Fixed(0.0)),
             backend: Some("ray".to_owned()),
             verbose: Some(false),
             init_args_logging_level: Some("WARNING".to_owned()),
@@ -195,7 +215,10 @@ impl Simulation {
 
     pub fn check(&self) -> Result<(), &'static str> {
         match self.client_resources_num_gpus {
-            Some(share) if !(share.is_finite() && share >= 0.0) => {
+            Some(GpuShare::Auto) if self.engine == Some(Engine::Ray) => {
+                Err("Flower's Ray engine needs a number of GPUs, and cannot take `auto`")
+            }
+            Some(GpuShare::Fixed(share)) if !(share.is_finite() && share >= 0.0) => {
                 Err("`client-resources-num-gpus` must be a number from 0")
             }
             _ if self.num_supernodes.is_some_and(|count| count.get() > 1_000_000) => {

@@ -99,7 +99,7 @@ impl HostFlags {
             (None, false) => return Ok(None),
         };
         let nodes_per_host = self.nodes_per_host;
-        let packing = Packing { nodes_per_host, gpus: self.simulation.node_gpus };
+        let packing = Packing { nodes_per_host, gpus: self.simulation.node_gpus() };
         Job::plan(hosts, packing, file).await.map(Some)
     }
 

@@ -1,0 +1,220 @@
+"""Finding GPUs and filling them, with stand-ins for NVML and PyTorch."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import UMBEL, Exit, Umbel, report_in, write_app
+from simulation.apps import column, describing
+from simulation.test_one_command import OLD, simulate
+from storage.props import pulled
+
+
+@pytest.fixture(scope="module")
+def nvml(tmp_path_factory):
+    folder, source = tmp_path_factory.mktemp("nvml-"), Path(__file__).with_name("fake_nvml.c")
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True
+    )
+    return {"LD_LIBRARY_PATH": str(folder)}
+
+
+@pytest.fixture
+def gpu(sandbox):
+    """The variables of a host with PyTorch and one GPU."""
+    packages = sandbox.dir("site-packages")
+    shutil.copy(Path(__file__).with_name("fake_torch.py"), packages / "torch.py")
+    folder = str(sandbox.dir("gpu"))
+    return {"PYTHONPATH": str(packages), "CUDA_VISIBLE_DEVICES": "0", "FAKE_GPU": folder}
+
+
+@pytest.mark.parametrize(
+    ("variables", "found"),
+    [
+        ({"FAKE_CARDS": "gg"}, '["0","1"]'),
+        ({"FAKE_CARDS": "xxgx"}, '["0"]'),
+        ({"FAKE_CARDS": "gm"}, '["GPU-1","MIG-102","MIG-302"]'),
+        ({"FAKE_CARDS": "gg", "CUDA_VISIBLE_DEVICES": "GPU-2"}, '["GPU-2"]'),
+        ({"FAKE_CARDS": "gg", "CUDA_VISIBLE_DEVICES": ""}, "[]"),
+        ({"FAKE_CARDS": "g", "HIP_VISIBLE_DEVICES": "4,5"}, '["0"]'),
+        ({"FAKE_CARDS": "", "HIP_VISIBLE_DEVICES": "4", "CUDA_VISIBLE_DEVICES": "0,1"}, '["4"]'),
+        ({"FAKE_CARDS": "", "ROCR_VISIBLE_DEVICES": "6,GPU-ab"}, '["0","1"]'),
+    ],
+)
+def test_a_host_has_the_gpus_that_it_may_use(sandbox, nvml, variables, found):
+    said = sandbox.run("umbel", [UMBEL, "capacity"], env=nvml | variables).expect(0).stdout
+    assert f'"gpus":{found}' in said
+
+
+def test_workers_get_their_amd_gpus_or_none_and_idle_gpus_are_mentioned(sandbox, nvml):
+    env = nvml | {"FAKE_CARDS": "", "HIP_VISIBLE_DEVICES": "2,3"}
+    for share, seen, mentions in [(1, {("2", "2"), ("3", "3")}, 0), (0, {("", "-1")}, 1)]:
+        flags = "--node-cpus=1", f"--node-gpus={share}"
+        log = simulate(sandbox, describing(sandbox), 2, *flags, env=env).expect(0).stdout
+        answers = report_in(log)["rounds"][0]
+        assert set(zip(column(answers, "gpus"), column(answers, "hip"), strict=True)) == seen
+        assert log.count("get none of the GPUs") == mentions
+
+
+FALLING_BACK = """
+    import torch
+
+    @client.query()
+    def query(message, context):
+        return answer(message, device="cpu")
+"""
+ASKING = """
+    @server.main()
+    def main(grid, context):
+        report(answers=ask(grid))
+"""
+
+
+def test_a_worker_that_cannot_use_its_gpu_is_a_failure_with_a_cause(sandbox, gpu):
+    app = write_app(sandbox, FALLING_BACK, ASKING)
+    simulate(sandbox, app, 1, "--node-gpus=1", env=gpu).expect(0)
+    del gpu["FAKE_GPU"]
+    cause = "was given GPU 0, but torch cannot use it: Found no NVIDIA driver"
+    assert cause in simulate(sandbox, app, 1, "--node-gpus=1", env=gpu).expect(Exit.FAILED).stderr
+    command = [UMBEL, "run", app, "--local=1", "--node-gpus=1"]
+    (answer,) = report_in(sandbox.run("umbel", command, release=OLD, env=gpu).stdout)["answers"]
+    assert cause in answer["reason"]
+
+
+# Each answer follows from the node's seeds, its state and its files.
+TRAINING = """
+    import torch
+
+    random.seed(1)
+    cache = None
+
+    def is_crowded():
+        return len(torch.cuda.contexts()) > 1
+
+    @client.query()
+    def query(message, context):
+        global cache
+        if cache is None:
+            cache = np.arange(9)
+        partition = context.node_config["partition-id"]
+        count = context.state.get("seen", {"count": 0})["count"] + 1
+        context.state["seen"] = ConfigRecord({"count": count})
+        own = Path(os.environ["UMBEL_RUN_DIR"], "own")
+        own.write_text((own.read_text() if own.exists() else "") + f"{random.random()} ")
+        facts = {"count": count, "own": own.read_text()}
+        torch.cuda.allocate(context.run_config["gib"])
+        time.sleep(context.run_config["pause"])
+        HABIT
+        return answer(message, **facts)
+"""
+ROUNDS = """
+    @server.main()
+    def main(grid, context):
+        report(rounds=[ask(grid, round=number) for number in range(4)])
+"""
+
+
+def training(sandbox, habit="pass", gib=1):
+    client = TRAINING.replace("HABIT", habit.replace("\n", "\n" + " " * 8))
+    return write_app(sandbox, client, ROUNDS, config={"pause": 0.03, "gib": gib})
+
+
+def fill(sandbox, gpu, app, *flags):
+    return simulate(sandbox, app, 6, "--node-cpus=1", "--node-gpus=auto", *flags, env=gpu)
+
+
+def choices(log):
+    return re.findall(r"--node-gpus auto gives \S+ (.*)", log)
+
+
+SHORT_BESIDE_OTHERS = "if is_crowded(): torch.cuda.allocate(98)"
+
+
+@pytest.mark.parametrize(
+    ("habit", "runner", "cause"),
+    [
+        (SHORT_BESIDE_OTHERS, "warm", "has run out of memory with 2"),
+        (SHORT_BESIDE_OTHERS, "fresh", "has run out of memory with 2"),
+        (
+            f"try:\n    {SHORT_BESIDE_OTHERS}\nexcept RuntimeError:\n    facts['batch'] = 'half'",
+            "warm",
+            "has run out of memory with 2",
+        ),
+        ("if is_crowded(): os.kill(os.getpid(), 9)", "warm", "has failed with 2"),
+    ],
+    ids=["raised", "fresh", "caught", "killed"],
+)
+def test_a_message_that_fails_beside_others_is_done_again_to_the_same_end(
+    sandbox, gpu, habit, runner, cause
+):
+    app, runner = training(sandbox, habit), f"--runner={runner}"
+    alone = simulate(
+        sandbox, app, 6, "--node-cpus=2", "--node-gpus=1", runner, "-c", "pause=0.0", env=gpu
+    )
+    umbel = Umbel(sandbox, sandbox.path / ".umbel")
+    (first,) = umbel.runs()
+    log = fill(sandbox, gpu, app, runner).expect(0).stdout
+    assert "is done again" in log
+    assert cause in choices(log)[-1]
+    assert report_in(log) == report_in(alone.expect(0).stdout)
+    (second,) = set(umbel.runs()) - {first}
+    assert pulled(sandbox, umbel, second) == pulled(sandbox, umbel, first)
+    assert not umbel.runs()[second]["details"]
+
+
+def test_a_campaign_fills_the_gpu_with_workers_that_cache_each_nodes_data(sandbox, gpu):
+    habit = """if partition not in loaded:
+    loaded[partition] = np.arange(partition)
+facts["pid"] = os.getpid()"""
+    client = "    loaded = {}" + TRAINING.replace("HABIT", habit.replace("\n", "\n" + " " * 8))
+    app = write_app(sandbox, client, ROUNDS, config={"pause": 0.03, "gib": 1})
+    settings = 'num-supernodes = 6\nclient-resources-num-gpus = "auto"'
+    (sandbox.path / "c.toml").write_text(f'name = "c"\napp = "{app}"\n[simulation]\n{settings}')
+    command = [UMBEL, "campaign", "run", "c.toml", "--local=1", "--node-cpus=1"]
+    sandbox.run("umbel", command, release=OLD, env=gpu).expect(0)
+    umbel = Umbel(sandbox, sandbox.path / ".umbel")
+    (row,) = umbel.json("campaign", "results", "c")
+    log = umbel.logs(row["run"])
+    assert choices(log)[0] == "2 workers on each GPU, to see whether that is faster"
+    assert "is done again" not in log
+    assert len({pid for each in report_in(log)["rounds"] for pid in column(each, "pid")}) > 1
+
+
+@pytest.mark.parametrize(
+    ("habit", "gib", "cause"),
+    [
+        ("pass", 50, "as each takes up to 52224 MiB there"),
+        ("cache[0] += 1", 1, "as messages may keep state in the variable written.client.cache"),
+    ],
+    ids=["large", "stateful"],
+)
+def test_one_worker_stays_alone_if_it_must(sandbox, gpu, habit, gib, cause):
+    app = training(sandbox, f"{habit}\nassert not is_crowded()", gib)
+    log = fill(sandbox, gpu, app).expect(0).stdout
+    assert choices(log)[-1].startswith(f"1 worker on each GPU, {cause}")
+    assert "AssertionError" not in log
+
+
+@pytest.mark.parametrize(
+    ("writing", "cause"),
+    [
+        ("with open('all.csv', 'a') as file: file.write('1')", "all.csv, as other nodes do"),
+        ("sys.kept.write('1')", "all.csv, which was open before"),
+    ],
+    ids=["shared", "open"],
+)
+def test_a_try_whose_writes_cannot_be_undone_fails_the_run(sandbox, gpu, writing, cause):
+    habit = f"{writing}\n        {SHORT_BESIDE_OTHERS}"
+    opening = "    sys.kept = open('all.csv', 'a')"
+    client = opening + TRAINING.replace("HABIT", habit)
+    app = write_app(sandbox, client, ROUNDS, config={"pause": 0.03, "gib": 1})
+    assert cause in fill(sandbox, gpu, app).expect(Exit.FAILED).stderr
+
+
+@pytest.mark.parametrize("flags", [["--local=2"], ["--simulate=2", "--engine=ray"]])
+def test_only_umbels_own_simulations_take_auto(sandbox, flags):
+    command = [UMBEL, "run", describing(sandbox), "--node-gpus=auto", *flags]
+    assert "auto" in sandbox.run("umbel", command, release=OLD).expect(Exit.USAGE).stderr
