@@ -116,6 +116,11 @@ enum Command {
     #[command(hide = true)]
     Capacity,
     #[command(hide = true)]
+    Step {
+        #[arg(last = true)]
+        arguments: Vec<OsString>,
+    },
+    #[command(hide = true)]
     Pin {
         part: usize,
         parts: std::num::NonZeroUsize,
@@ -196,6 +201,7 @@ impl Command {
                 writeln!(io::stdout(), "{capacity}")?;
                 Ok(Status::Completed)
             }
+            Self::Step { arguments } => Err(umbel_client::job::exec_in_step(&arguments).into()),
             Self::Pin { part, parts, gpus, arguments } => {
                 Err(resources::exec_pinned(part, parts.get(), gpus, &arguments).into())
             }
