@@ -1,5 +1,6 @@
 """The files of deploy/compose, with stock Flower in containers beside them."""
 
+import json
 import shutil
 
 import pytest
@@ -7,9 +8,11 @@ import pytest
 from deploy.faults import cut_off, restarted
 from deploy.federation import AS_FLOWER, HTTP_RELEASE, RemoteUmbel, Training
 from deploy.replicated import Replicated
-from harness import RELEASES, SCRIPTED, SEEDED, Flwr, model_digest
+from harness import RELEASES, SCRIPTED, SEEDED, Flwr, model_digest, report_in, write_app
+from harness.apps import run_config_flags
 from harness.wire import Wire, WireNode
 from seeded.model import expected_digest
+from sites import hospital
 
 pytestmark = [pytest.mark.docker, pytest.mark.xdist_group("deploy")]
 
@@ -110,3 +113,17 @@ def test_the_node_file_joins_with_a_token_and_keeps_its_key(sandbox, engine, ima
 
     umbel.wait(run := umbel.submit(SEEDED))
     assert model_digest(umbel.logs(run)) == expected_digest()
+
+    own = "/var/lib/umbel/nodes/site-0"
+    attempts = {
+        "key": f"open('{own}.key').read()",
+        "token": "open('/run/secrets/join.token').read()",
+        "audit": f"open('{own}.audit.jsonl', 'a').write('x')",
+        "home": "(Path.home() / 'note').write_text('x')",
+        "work": "Path('note').write_text('x')",
+    }
+    app = write_app(sandbox, hospital.CLIENT, hospital.SERVER, config={"attempts": "{}"})
+    flags = run_config_flags({"attempts": json.dumps(attempts)})
+    umbel.wait(run := umbel.json("run", app, "--nodes", "site-0", *flags)["id"])
+    assert hospital.worked(report_in(umbel.logs(run))) == ["home", "work"]
+    assert "umbel/written" in sites[0]["node"].exec("umbel", "site", "audit")

@@ -15,6 +15,8 @@ services:
       - --root-certificates=/run/secrets/ca.pem
       - --join-token-file=/run/secrets/join.token
     secrets: [ca.pem, join.token]
+    # ClientApps cannot add files to the folder that holds the node's own.
+    environment: {HOME: /var/lib/umbel/home}
     # The node's key is in `state`. What ClientApps write to their working directory lands in `work`.
     volumes: [state:/var/lib/umbel, work:/app]
     healthcheck: {disable: true}
