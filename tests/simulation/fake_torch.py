@@ -25,14 +25,15 @@ class Generator:
         self.manual_seed(2**40)
 
     def manual_seed(self, number):
-        self.number = number
+        self.number, self.offset = number, 0
         return self
 
     def get_state(self):
-        return State([self.number])
+        return State([self.number, self.offset])
 
     def set_state(self, state):
-        return self.manual_seed(state[0])
+        self.number, self.offset = state
+        return self
 
 
 class State(list):
@@ -43,10 +44,25 @@ class State(list):
 class Cuda:
     def __init__(self):
         self._context = None
+        self._generator, self._queued = Generator(), []
+        self._lazy_seed_tracker = types.SimpleNamespace(get_calls=lambda: self._queued)
         self._reserved = self._peak = self._allocations = self._shortages = 0
 
-    def manual_seed_all(self, _seed):
-        pass
+    def manual_seed_all(self, seed):
+        self._queued = [(lambda: seed, None)]
+        self._generator.manual_seed(seed)
+
+    def get_rng_state_all(self):
+        self.init()
+        return [self._generator.get_state()]
+
+    def set_rng_state_all(self, states):
+        self._generator.set_state(*states)
+
+    def draw(self):
+        self.init()
+        self._generator.offset += 1
+        return str(self._generator.get_state())
 
     def get_allocator_backend(self):
         return "native"

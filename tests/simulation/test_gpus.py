@@ -1,5 +1,6 @@
 """Finding GPUs and filling them, with stand-ins for NVML and PyTorch."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -196,6 +197,77 @@ def test_one_worker_stays_alone_if_it_must(sandbox, gpu, habit, gib, cause):
     log = fill(sandbox, gpu, app).expect(0).stdout
     assert choices(log)[-1].startswith(f"1 worker on each GPU, {cause}")
     assert "AssertionError" not in log
+
+
+def test_a_cache_or_an_import_takes_none_of_its_messages_numbers_from_the_gpu(sandbox, gpu):
+    client = """
+        random.seed(1)
+        table, splits = None, {}
+
+        @client.query()
+        def query(message, context):
+            global table
+            from written.late import torch
+            own = context.node_config["partition-id"]
+            if table is None:
+                table = torch.cuda.draw()
+            first = torch.cuda.draw()
+            if own not in splits:
+                splits[own] = torch.cuda.draw()
+            return answer(message, cached=[table, splits[own]], draws=[first, torch.cuda.draw()])
+    """
+    server = "    random.seed(2)" + ROUNDS
+    app = write_app(sandbox, client, server, files={"written/late.py": "import torch"})
+    one, two = (
+        report_in(simulate(sandbox, app, 4, "--node-cpus=1", share, env=gpu).expect(0).stdout)
+        for share in ("--node-gpus=1", "--node-gpus=0.5")
+    )
+    assert one == two
+    draws = [list(map(json.loads, it["draws"])) for answers in one["rounds"] for it in answers]
+    assert {(first[1], second[1]) for first, second in draws} == {(1, 2)}
+    assert len({first[0] for first, _ in draws}) == 4 * 4
+
+
+def remembering(sandbox, habit):
+    habit = f'number = message.content["config"]["round"]\n{habit}'.replace("\n", "\n" + " " * 8)
+    client = "    kept = {}" + TRAINING.replace("HABIT", habit)
+    return write_app(sandbox, client, ROUNDS, config={"pause": 0.03, "gib": 1})
+
+
+@pytest.mark.parametrize("draw", ["np.random.rand()", "torch.cuda.draw()"])
+def test_an_entry_that_takes_numbers_from_the_apps_own_seed_is_state(sandbox, gpu, draw):
+    habit = f"""np.random.seed(number)
+if partition not in kept:
+    kept[partition] = {draw}
+assert not is_crowded()"""
+    log = fill(sandbox, gpu, remembering(sandbox, habit)).expect(0).stdout
+    (choice,) = choices(log)
+    assert choice.startswith("1 worker on each GPU, as messages may keep state in the variable")
+
+
+def test_a_variable_that_a_later_worker_would_fill_otherwise_keeps_the_first_alone(sandbox, gpu):
+    habit = """if "first" not in kept:
+    kept["first"] = 10 * number + partition
+facts["first"] = kept["first"]"""
+    log = fill(sandbox, gpu, remembering(sandbox, habit)).expect(0).stdout
+    assert {it for answers in report_in(log)["rounds"] for it in column(answers, "first")} == {0}
+    assert "state in the variable written.client.kept" in choices(log)[-1]
+
+
+def test_a_nodes_entry_from_its_first_message_is_never_replaced_in_silence(sandbox, gpu):
+    # Extra workers end in the last round, so that the first one gets their nodes.
+    habit = f"""if partition not in kept:
+    kept[partition] = np.full(3, number)
+facts["first"] = int(kept[partition][0])
+if number == 3:
+    {SHORT_BESIDE_OTHERS}"""
+    process = fill(sandbox, gpu, remembering(sandbox, habit))
+    if "filled the variable written.client.kept with different values" in process.stderr:
+        process.expect(Exit.FAILED)
+    else:
+        rounds = report_in(process.expect(0).stdout)["rounds"]
+        assert {it for answers in rounds for it in column(answers, "first")} == {0}
+        assert "state in the variable written.client.kept" in choices(process.stdout)[-1]
 
 
 @pytest.mark.parametrize(

@@ -166,6 +166,9 @@ pub struct Globals {
     /// The variables that it has set or changed, as a cache is filled, each with a checksum of the
     /// arrays in it, or with 0.
     pub filled: BTreeMap<String, u32>,
+    /// Only of a trial: a checksum of what it has put into each cache. The name of a node's entry is
+    /// its variable's, a space, and what tells it from the others.
+    pub contents: BTreeMap<String, u32>,
     /// A variable with an entry for each node.
     pub personal: Option<String>,
     /// Such a variable in which a node's entry has changed, so that it is no cache.

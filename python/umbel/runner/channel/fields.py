@@ -314,6 +314,7 @@ class Task(TypedDict):
 
 class Globals(TypedDict, total=False):
     filled: dict[str, int]
+    contents: dict[str, int]
     personal: str
     node_state: str
     shared: str

@@ -19,7 +19,7 @@ import types
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -88,11 +88,21 @@ def _are_same(things: list[Any], others: list[Any]) -> bool:
     return len(things) == len(others) and all(map(is_same, things, others))
 
 
+class Origin(NamedTuple):
+    """How a fill has made a node's entry."""
+
+    # The same text on every worker, or none.
+    site: str = ""
+    # It has taken numbers from its message. Made again in a later one, it would change that one's.
+    has_drawn: bool = False
+
+
 class _Variable:
     """What a variable leads to, as it was when this was made."""
 
     def __init__(self, root: Any, sources: Sources, seeded: set[int]) -> None:
         self.root = root
+        self.origin = Origin()
         self.holders: list[Any] = []
         self.probes: list[tuple[Callable[[Any], object], Any]] = []
         self.texts: list[str] = []
@@ -156,6 +166,12 @@ class _Variable:
                 total += _checksum(numbers) if isinstance(numbers, np.ndarray) else 0
         return total % 2**32
 
+    def digest(self) -> int:
+        """Also of the plain numbers that it is or holds itself, such as a round's."""
+        things = [self.root, *gc.get_referents(self.root)[:_MOST_SAMPLES]]
+        numbers = (repr(each).encode() for each in things if type(each) in (float, int))
+        return (self.checksum() + sum(map(zlib.crc32, numbers))) % 2**32
+
     def dict_of(self, served: set[object]) -> dict[Any, Any] | None:
         """One of its outer dicts whose keys all name nodes that this worker has served."""
         dicts = (each for each in self.holders[:20] if isinstance(each, dict) and each)
@@ -175,6 +191,10 @@ class _Entries:
         # An `lru_cache` drops entries and makes them again, and hides their values.
         self._is_function = hasattr(type(holder), "cache_info")
         self._seen: dict[int, dict[Any, _Variable]] = collections.defaultdict(dict)
+
+    def made_now(self, partition: int, made: dict[int, _Variable]) -> list[_Variable]:
+        """Comes after `holds_state`."""
+        return [it for it in self._seen[partition].values() if made.get(id(it.root)) is it]
 
     def holds_state(self, partition: int, node: set[object], made: dict[int, _Variable]) -> bool:
         """After a message to that node, whose fills have made these values."""
@@ -251,8 +271,9 @@ class Globals:
         self._imported, self._is_indexed = set(self._modules), False
         return found
 
-    def note_made(self, value: Any) -> None:
-        self._made[id(value)] = self._look(value)
+    def note_made(self, value: Any, origin: Origin) -> None:
+        made = self._made[id(value)] = self._look(value)
+        made.origin = origin
 
     def _look(self, root: Any) -> _Variable:
         return _Variable(root, self._sources, self._seeded)
@@ -295,12 +316,12 @@ class Globals:
         )
 
     def after_message(
-        self, partition: int, node: set[object], kind: str, *, is_seeded: bool
+        self, partition: int, node: set[object], kind: str, *, is_seeded: bool, is_trial: bool
     ) -> fields.Globals:
         """`is_seeded` says whether the app has seeded a shared generator in that message."""
         self._served |= node
         is_due = "shared" not in self._lasting and self._may_have_changed()
-        filled = {}
+        filled, contents = {}, {}
         for name in self._look_again() if is_due else []:
             variable = self._variables[name]
             self._fills[name] += 1
@@ -313,9 +334,16 @@ class Globals:
             if self._fills[name] >= _MOST_FILLS:
                 self._lasting.setdefault("shared", name)
             filled[name] = variable.checksum() if self._fills[name] == 1 else 0
+            if is_trial and self._fills[name] == 1:
+                contents[name] = variable.digest()
         for name, each in self._personal.items():
             if "node_state" not in self._lasting and each.holds_state(partition, node, self._made):
                 self._lasting["node_state"] = name
+            for entry in each.made_now(partition, self._made):
+                if entry.origin.has_drawn:
+                    self._lasting.setdefault("node_state", name)
+                if is_trial and entry.origin.site:
+                    contents[f"{name} {entry.origin.site}"] = entry.digest()
         self._made = {}
         if is_seeded and filled:
             self._seeded_in_a_fill.add(kind)
@@ -324,4 +352,4 @@ class Globals:
         if self._is_stateless:
             return {"binds_worker": self._lasting.get("binds_worker", False)}
         # What is too large to be looked through may have changed, for all that is known.
-        return {**self._lasting, "filled": {**self._too_large, **filled}}
+        return {**self._lasting, "filled": {**self._too_large, **filled}, "contents": contents}

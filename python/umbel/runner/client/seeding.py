@@ -21,6 +21,7 @@ import numpy as np
 import numpy.random
 
 from ..app.imports import ImportHook
+from ..checkpoint.objects.process_state import queued_seed
 from .generators import watch_seeds
 
 # `manual_seed` keeps only 32 bits, which two of a run's messages may well share. So the words of
@@ -99,11 +100,36 @@ def _seed(generator: Any, seed: bytes) -> None:
 SHARED: list[Any] = [random._inst, np.random.mtrand._rand]
 
 
+def _cuda() -> Any:
+    """`torch.cuda`, if it is there and the worker may have a GPU."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    return None if is_hidden else getattr(sys.modules.get("torch"), "cuda", None)
+
+
+def _seed_cuda(seed: bytes) -> None:
+    if cuda := _cuda():
+        cuda.manual_seed_all(_short(seed))
+
+
+def _cuda_state() -> list[Any] | int | None:
+    """Until CUDA has started, this is a seed. Asking for more would start it."""
+    if not (cuda := _cuda()):
+        return None
+    return list(cuda.get_rng_state_all()) if cuda.is_initialized() else queued_seed(cuda)
+
+
+def _has_cuda_moved(before: list[Any] | int) -> bool:
+    now = _cuda_state()
+    if not isinstance(now, list):
+        return now not in (None, before)
+    if isinstance(before, int):
+        before = [sys.modules["torch"].Generator("cuda").manual_seed(before).get_state()] * len(now)
+    return [bytes(each.numpy()) for each in now] != [bytes(each.numpy()) for each in before]
+
+
 def _seed_all_of_torch(seed: bytes) -> None:
-    torch = sys.modules["torch"]
-    _seed_torch(torch.default_generator, seed)
-    if os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-        torch.cuda.manual_seed_all(_short(seed))
+    _seed_torch(sys.modules["torch"].default_generator, seed)
+    _seed_cuda(seed)
 
 
 def _seed_tensorflow(seed: bytes) -> None:
@@ -194,6 +220,21 @@ class Seeding:
         of_torch = {torch.default_generator: self._libraries["torch"]} if torch else {}
         return {**self._generators, **of_torch}
 
+    def watch(self) -> Callable[[], bool]:
+        """The result tells whether anything has been drawn or seeded since this call."""
+        states, cuda = {each: state_of(each) for each in self._bases()}, _cuda_state()
+
+        def has_moved() -> bool:
+            # PyTorch may have been imported meanwhile.
+            return _has_cuda_moved(_short(self._seed_of("torch")) if cuda is None else cuda) or any(
+                state_of(each) != states[each]
+                if each in states
+                else not self._is_untouched(each, base)
+                for each, base in self._bases().items()
+            )
+
+        return has_moved
+
     @contextlib.contextmanager
     def apart(self, site: object, *, may_seed: bool) -> Iterator[None]:
         """For code that only some of a worker's messages run: a late import, or a cache's filling.
@@ -205,11 +246,13 @@ class Seeding:
         outer, given, bases = self._site, list(self._given), self._bases()
         is_seeded, saved = self.is_seeded_by_app(), {each: _copy(each) for each in bases}
         untouched = (self._is_untouched(each, base) for each, base in bases.items())
-        may_seed = may_seed and not (is_seeded or outer) and all(untouched)
+        may_seed, cuda = may_seed and not (is_seeded or outer) and all(untouched), _cuda_state()
+        may_seed = may_seed and not _has_cuda_moved(_short(self._seed_of("torch")))
         if not is_seeded:
             self._site = site
             for each, base in bases.items():
                 _seed(each, _digest(base, site))
+            _seed_cuda(self._seed_of("torch"))
         try:
             yield
         finally:
@@ -223,3 +266,9 @@ class Seeding:
                         _set_state(each, saved[each])
                     else:
                         _seed(each, _digest(base, outer or self._turn))
+                if cuda is None:
+                    _seed_cuda(self._seed_of("torch"))
+                elif isinstance(cuda, int):
+                    sys.modules["torch"].cuda.manual_seed_all(cuda)
+                else:
+                    sys.modules["torch"].cuda.set_rng_state_all(cuda)

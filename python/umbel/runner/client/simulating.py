@@ -11,7 +11,7 @@ from ..app.project import Project
 from ..app.sources import Sources
 from ..channel import fields
 from . import exiting, fills
-from .globals import Globals, names_a_node
+from .globals import Globals, Origin, names_a_node
 from .seeding import Seeding
 
 _PLAIN = (bool, bytes, float, int, str, type(None), PurePath)
@@ -55,26 +55,36 @@ class Simulating:
         site = f"{fill.site} {fill.key!r}" if _is_plain(fill.key) else ""
         parts = [it for key in fill.key for it in (key if isinstance(key, tuple) else [key])]
         # A node's own entry follows from the seed that the app has given for its message.
-        is_seeded = names_a_node(parts, self._node) and self._seeding.is_seeded_by_app()
+        is_own = names_a_node(parts, self._node)
+        is_seeded = is_own and self._seeding.is_seeded_by_app()
         # Code that runs again and again fills no cache, and must not repeat its numbers.
         is_repeated = site in self._filled and not fill.is_function
         self._filled.add(site)
+        origin = Origin(site if is_own and not is_repeated else "")
         if self._node and site and not (is_seeded or is_repeated):
             with self._seeding.apart(site, may_seed=not fill.key):
                 yield fill
+        elif is_own:
+            has_drawn = self._seeding.watch()
+            yield fill
+            origin = origin._replace(has_drawn=has_drawn())
         else:
             yield fill
         if fill.is_function and fill.key:
-            self._globals.note_made(fill.result)
+            self._globals.note_made(fill.result, origin)
         elif isinstance(fill.entries, dict):
-            self._globals.note_made(fill.entries.get(fill.key[0]))
+            self._globals.note_made(fill.entries.get(fill.key[0]), origin)
 
     def begin(self, turn: object, partition: int, node_id: int) -> None:
         self._node = {partition, node_id, str(partition), str(node_id)}
         self._seeding.begin(turn)
 
-    def end(self, partition: int, kind: str, own_descriptors: int) -> fields.Globals:
+    def end(
+        self, partition: int, kind: str, own_descriptors: int, *, is_trial: bool
+    ) -> fields.Globals:
         """The ServerApp may take a checkpoint of the app's files as soon as it has the reply."""
         self._files.flush(own_descriptors)
         is_seeded = self._seeding.is_seeded_by_app()
-        return self._globals.after_message(partition, self._node, kind, is_seeded=is_seeded)
+        return self._globals.after_message(
+            partition, self._node, kind, is_seeded=is_seeded, is_trial=is_trial
+        )

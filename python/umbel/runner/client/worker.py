@@ -166,7 +166,10 @@ class Worker:
             open_files.flush_all()
         elif self._app and self._simulating and task["partition"] is not None:
             self._findings = self._simulating.end(
-                task["partition"], message.metadata.message_type, self._outbox.descriptors
+                task["partition"],
+                message.metadata.message_type,
+                self._outbox.descriptors,
+                is_trial=bool(trial),
             )
         denials.log_unnoticed()
         # What C libraries have printed belongs to this node, and not to the worker's next one.

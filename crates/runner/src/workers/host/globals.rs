@@ -52,7 +52,8 @@ impl Findings {
 
     /// Returns what the run is to be told.
     pub fn take(&mut self, message_type: &str, globals: Globals) -> Vec<Event> {
-        let Globals { filled, personal, node_state, shared, binds_worker, seeds_once } = globals;
+        let Globals { filled, personal, node_state, shared, binds_worker, seeds_once, .. } =
+            globals;
         self.node_state = self.node_state.take().or(node_state);
         let mut events = Vec::new();
         if let Some(quiet) = self.quiet.get_mut(message_type) {

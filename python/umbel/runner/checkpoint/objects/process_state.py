@@ -129,8 +129,8 @@ def generators() -> dict[str, Any]:
             if (devices := getattr(torch, name, None)) and devices.is_initialized():
                 states[name] = devices.get_rng_state_all()
         # A round may have given a seed to a device that has not started yet.
-        if "cuda" not in states and (queued := torch.cuda._lazy_seed_tracker.get_calls()):
-            states["cuda seed"] = _queued_seed(queued)
+        if "cuda" not in states and (queued := queued_seed(torch.cuda)) is not None:
+            states["cuda seed"] = queued
     if _keras_state() and (own := _keras_state().get_global_attribute("global_seed_generator")):
         states["keras"] = np.asarray(own.state.numpy())
     if _tensorflow_state() and (own := _tensorflow_state().global_generator):
@@ -138,7 +138,9 @@ def generators() -> dict[str, Any]:
     return states
 
 
-def _queued_seed(calls: Any) -> int | None:
+def queued_seed(cuda: Any) -> int | None:
+    """What CUDA's generators will be seeded with when it starts."""
+    calls = cuda._lazy_seed_tracker.get_calls()
     held = [cell.cell_contents for call in calls if call for cell in call[0].__closure__ or ()]
     return next((each for each in reversed(held) if type(each) is int), None)
 

@@ -5,6 +5,7 @@
 //! holds state, so any worker can be ended and its message done again. A try counts only if the first
 //! worker would have given the same reply alone.
 
+mod contents;
 mod pace;
 mod room;
 
@@ -14,6 +15,7 @@ use std::{
 };
 
 use self::{
+    contents::Contents,
     pace::{Pace, Stage},
     room::Room,
 };
@@ -82,6 +84,7 @@ pub(super) struct Filling {
     clock: (f64, Option<Instant>),
     /// The most that a first worker has changed each variable. An extra one may do as much.
     caches: BTreeMap<String, u32>,
+    contents: Contents,
     /// By message type, how many in a row have left the first workers' variables alone.
     quiet: HashMap<String, u32>,
     /// The same of any type, since a variable last changed in a new way.
@@ -121,6 +124,7 @@ impl Filling {
             tries: HashMap::new(),
             clock: (0.0, None),
             caches: BTreeMap::new(),
+            contents: Contents::default(),
             quiet: HashMap::new(),
             calm: 0,
             doubts: HashMap::new(),
@@ -188,6 +192,9 @@ impl Filling {
         } else {
             self.note_variables(line, start, observed.globals)
         };
+        if verdict == Verdict::Discard {
+            self.contents.note_emptied(line);
+        }
         if verdict == Verdict::Keep
             && let Some((workers, began)) = *timed
             && workers == self.pace.workers
@@ -250,6 +257,15 @@ impl Filling {
                 self.caches.extend((!is_extra).then(|| (name.clone(), *count)));
             }
         }
+        if let Some(name) = self.contents.differing(line, is_extra, &globals.contents) {
+            // The worker that had the earlier values has replied with them, or is gone.
+            if !is_extra {
+                return Verdict::Fail(format!(
+                    "two workers have filled the variable {name} with different values, so the result would depend on their number; keep a node's state in context.state, or give --node-gpus a number"
+                ));
+            }
+            state = state.or_else(|| Some(keeps_changing(name)));
+        }
         is_new |= state.is_some();
         state.into_iter().for_each(|cause| self.lower(1, cause));
         if is_new {
@@ -260,6 +276,7 @@ impl Filling {
             self.doubts.insert(start.seq, Doubt::Variable);
             return Verdict::Discard;
         }
+        self.contents.keep(is_extra, &globals.contents);
         if !is_extra {
             let quiet = self.quiet.entry(start.message_type.clone()).or_default();
             let is_quiet = !is_new && globals.filled.is_empty();

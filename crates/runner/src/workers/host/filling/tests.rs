@@ -107,3 +107,25 @@ fn a_try_that_cannot_be_taken_back_fails_the_run() {
     let verdict = Host::with(2).answer(1, outcome);
     assert!(matches!(verdict, Verdict::Fail(cause) if cause.contains("written to all.csv")));
 }
+
+#[test]
+fn a_cache_must_get_the_same_values_on_every_worker() {
+    let making = |entry: &str, checksum| {
+        let contents = [(format!("models {entry}"), checksum)].into();
+        Outcome { globals: Globals { contents, ..Globals::default() }, ..Outcome::default() }
+    };
+    let mut host = Host::with(2);
+    for (line, entry) in [(0, "a"), (1, "a"), (1, "b")] {
+        assert_eq!(host.answer(line, making(entry, 1)), Verdict::Keep);
+    }
+    // An `lru_cache` would do this with one worker too.
+    assert_eq!(host.answer(0, making("a", 2)), Verdict::Keep);
+    assert_eq!((host.answer(1, making("a", 2)), host.filling.workers()), (Verdict::Discard, 1));
+    let verdict = host.answer(0, making("b", 2));
+    assert!(matches!(verdict, Verdict::Fail(cause) if cause.contains("variable models with")));
+
+    let mut host = Host::with(2);
+    assert_eq!(host.answer(0, making("a", 1)), Verdict::Keep);
+    assert_eq!(host.answer(0, Outcome { has_run_out: true, ..making("a", 1) }), Verdict::Discard);
+    assert!(matches!(host.answer(0, making("a", 2)), Verdict::Fail(_)));
+}
