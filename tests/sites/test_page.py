@@ -115,7 +115,7 @@ def test_the_page_leads_to_a_fine_tuned_model(sandbox):
     assert not run["short"]
     assert not run["absent"]
     for site, proxy in zip(sites, proxies, strict=True):
-        assert len(re.findall(r"out train\*, round \d\*, 29\d\.\d kB", site.run(AUDIT))) == 3
+        assert len(re.findall(r"out train\*, round \d\*, 30\d\.\d kB", site.run(AUDIT))) == 3
         assert "fl.example.org:8000 200" in proxy.stdout
 
     (adapter,) = lab.folder.rglob("adapter.npz")
@@ -124,5 +124,7 @@ def test_the_page_leads_to_a_fine_tuned_model(sandbox):
     env = {"HF_HOME": str(MODELS), "HF_HUB_OFFLINE": "1"}
     before, after = sandbox.run("check", command, cwd=lab.folder / "lora", env=env).expect(0).json()
     figures = json.loads(lab.run(". ./shell; umbel metrics $run $hub --format json"))
-    assert after < before - 0.05, figures
-    assert figures == after
+    assert after < before - 0.05
+    own = [row for row in figures if row["node"] is None and row["type"] == "evaluate"]
+    assert [row["round"] for row in own] == [1, 2, 3]
+    assert own[-1]["values"]["loss"] == pytest.approx(after, abs=1e-5)
