@@ -29,6 +29,9 @@ def test_a_run_on_released_nodes_is_resumed_to_the_unbroken_result(sandbox, rele
 
     whole = unbroken(cluster, rounds=3)
     last = resumed(cluster.umbel, interrupted(cluster, at=3, rounds=3))
-    assert (last["short"], last["absent"], last["started_over"]) == (None, [], None)
-    assert last["resumed"]["round"] == 2
+    assert (last["short"], last["absent"]) == (None, [])
+    if kind == "stock":
+        assert "Flower's own SuperNode" in last["started_over"]
+    else:
+        assert (last["started_over"], last["resumed"]["round"]) == (None, 2)
     assert outcome(cluster.umbel, last["id"]) == whole

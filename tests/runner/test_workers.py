@@ -351,6 +351,20 @@ def test_an_app_can_have_a_pool_of_processes(fresh, method):
     assert facts["sizes"] == [[1, 2]] * 4
 
 
+def test_a_forked_child_dies_of_sigterm_without_running_python(fresh):
+    facts, _ = fresh.answers("""
+        import multiprocessing, signal
+
+        @client.query()
+        def query(message, context):
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                handler = pool.apply(signal.getsignal, [signal.SIGTERM])
+                blocked = pool.apply(signal.pthread_sigmask, [signal.SIG_BLOCK, []])
+            return answer(message, ends=handler == signal.SIG_DFL and signal.SIGTERM not in blocked)
+    """)
+    assert facts["ends"] == [True] * 4
+
+
 def test_an_app_has_a_folder_for_each_run_and_sees_nothing_of_the_runner(fresh):
     client = """
         @client.query()

@@ -284,6 +284,9 @@ def test_a_denied_access_names_its_path_and_the_flag_that_would_allow_it(sandbox
     ]:
         run = lab.as_student("run", lab.fab, *run_config_flags({"code": code})).stdout.strip()
         assert said in lab.admin.wait(run, Exit.FAILED)["details"]
+    silent = {"code": f"__import__('glob').glob('{closed}/*')"}
+    run = lab.as_student("run", lab.fab, *run_config_flags(silent)).stdout.strip()
+    assert "has gone on without data that it asked for" in lab.admin.wait(run)["details"]
 
 
 def test_a_submitters_dependencies_are_installed_once_and_only_if_they_are_missing(sandbox):

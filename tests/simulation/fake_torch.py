@@ -117,7 +117,7 @@ class Cuda:
 
 
 cuda, default_generator = Cuda(), Generator()
-get_rng_state = default_generator.get_state
+get_rng_state, manual_seed = default_generator.get_state, default_generator.manual_seed
 
 
 def initial_seed():

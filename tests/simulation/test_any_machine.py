@@ -135,8 +135,12 @@ def test_a_node_whose_state_is_in_a_global_stays_with_its_worker(sandbox):
             "filled written.client.box",
         ),
         ("box.total = box.total or np.random.seed(1) or 1", "first message of each worker"),
+        (
+            "if context.node_config['partition-id'] == 0: box.total = 1",
+            "only some workers have changed written.client.box",
+        ),
     ],
-    ids=["attribute", "array", "random-cache", "seeding-cache"],
+    ids=["attribute", "array", "random-cache", "seeding-cache", "set-once"],
 )
 def test_a_result_that_depends_on_the_workers_says_so(sandbox, change, cause):
     client = f"""

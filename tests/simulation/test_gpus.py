@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import UMBEL, Exit, Umbel, report_in, write_app
+from harness import UMBEL, Exit, Release, Umbel, report_in, write_app
 from simulation.apps import column, describing
 from simulation.test_one_command import OLD, simulate
 from storage.props import pulled
@@ -184,6 +184,23 @@ facts["pid"] = os.getpid()"""
     assert len({pid for each in report_in(log)["rounds"] for pid in column(each, "pid")}) > 1
 
 
+@pytest.mark.parametrize("start", ["    from . import data", ""], ids=["at-import", "in-a-message"])
+def test_a_cache_for_each_node_in_another_module_is_no_state(sandbox, gpu, start):
+    data = """
+import random, numpy as np
+CACHE = {}
+def load(own):
+    if own not in CACHE: CACHE[own] = random.random(), np.arange(own)
+"""
+    client = start + TRAINING.replace("HABIT", "from . import data; data.load(partition)")
+    config, files = {"pause": 0.03, "gib": 1}, {"written/data.py": data}
+    log = fill(sandbox, gpu, write_app(sandbox, client, ROUNDS, config=config, files=files)).expect(
+        0
+    )
+    assert choices(log.stdout)[0].startswith("2 workers on each GPU")
+    assert "keep state" not in log.stdout
+
+
 @pytest.mark.parametrize(
     ("habit", "gib", "cause"),
     [
@@ -262,7 +279,7 @@ facts["first"] = int(kept[partition][0])
 if number == 3:
     {SHORT_BESIDE_OTHERS}"""
     process = fill(sandbox, gpu, remembering(sandbox, habit))
-    if "filled the variable written.client.kept with different values" in process.stderr:
+    if "had different values in the variable written.client.kept" in process.stderr:
         process.expect(Exit.FAILED)
     else:
         rounds = report_in(process.expect(0).stdout)["rounds"]
@@ -270,20 +287,101 @@ if number == 3:
         assert "state in the variable written.client.kept" in choices(process.stdout)[-1]
 
 
+def test_a_variable_that_only_the_first_round_sets_is_never_missed_in_silence(sandbox, gpu):
+    habit = """if number == 0:
+    kept["rate"] = 5
+facts["rate"] = kept.get("rate", 1)"""
+    log = fill(sandbox, gpu, remembering(sandbox, habit)).expect(0).stdout
+    assert {it for answers in report_in(log)["rounds"] for it in column(answers, "rate")} == {5}
+
+
+def writing_app(sandbox, habit):
+    client = "    sys.kept = open('all.csv', 'a')" + TRAINING.replace("HABIT", habit)
+    return write_app(sandbox, client, ROUNDS, config={"pause": 0.03, "gib": 1})
+
+
+APPENDING, THROUGH_OPEN = (
+    "with open('all.csv', 'a') as file: file.write('1')",
+    "sys.kept.write('1')",
+)
+
+
 @pytest.mark.parametrize(
     ("writing", "cause"),
     [
-        ("with open('all.csv', 'a') as file: file.write('1')", "all.csv, as other nodes do"),
-        ("sys.kept.write('1')", "all.csv, which was open before"),
+        (APPENDING, "several nodes write to"),
+        ("Path('all.csv').write_text(str(partition))", "several nodes write to"),
+        (THROUGH_OPEN, "all.csv open, and writes to it"),
     ],
+    ids=["appended", "replaced", "open"],
+)
+def test_nodes_that_share_a_file_take_turns(sandbox, gpu, writing, cause):
+    app = writing_app(sandbox, f"{writing}\n        assert not is_crowded()")
+    log = fill(sandbox, gpu, app).expect(0).stdout
+    assert cause in choices(log)[-1]
+    assert "AssertionError" not in log
+
+
+@pytest.mark.parametrize(
+    ("writing", "cause"),
+    [(APPENDING, "all.csv, as other nodes do"), (THROUGH_OPEN, "all.csv, which was open before")],
     ids=["shared", "open"],
 )
 def test_a_try_whose_writes_cannot_be_undone_fails_the_run(sandbox, gpu, writing, cause):
-    habit = f"{writing}\n        {SHORT_BESIDE_OTHERS}"
-    opening = "    sys.kept = open('all.csv', 'a')"
-    client = opening + TRAINING.replace("HABIT", habit)
-    app = write_app(sandbox, client, ROUNDS, config={"pause": 0.03, "gib": 1})
-    assert cause in fill(sandbox, gpu, app).expect(Exit.FAILED).stderr
+    # Both workers write before either runs out of memory.
+    habit = f"""if is_crowded():
+            {writing}
+            Path(os.environ["FAKE_GPU"] + f"-{{os.getpid()}}").touch()
+            while len(list(Path(os.environ["FAKE_GPU"]).parent.glob("gpu-*"))) < 2:
+                time.sleep(0.01)
+            torch.cuda.allocate(98)"""
+    assert cause in fill(sandbox, gpu, writing_app(sandbox, habit)).expect(Exit.FAILED).stderr
+
+
+def test_a_nodes_file_in_the_temporary_folder_is_set_back_too(sandbox, gpu):
+    habit = f"""kept = Path(os.environ["TMPDIR"], f"count-{{partition}}")
+kept.write_text((kept.read_text() if kept.exists() else "") + "x")
+facts["kept"] = kept.read_text()
+{SHORT_BESIDE_OTHERS}"""
+    gpu["TMPDIR"] = str(sandbox.dir("temporary"))
+    log = fill(sandbox, gpu, training(sandbox, habit)).expect(0).stdout
+    assert "is done again" in log
+    assert column(report_in(log)["rounds"][-1], "kept") == ["xxxx"] * 6
+
+
+@pytest.mark.full
+def test_a_caught_error_of_a_cuda_library_counts_as_a_shortage(sandbox, gpu):
+    habit = """try:
+    if is_crowded(): raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
+except RuntimeError:
+    facts["batch"] = "half\""""
+    flags = "--node-cpus=1", "--node-gpus=auto"
+    release = Release("1.42.0+py3.15").installed()
+    process = simulate(sandbox, training(sandbox, habit), 6, *flags, env=gpu, release=release)
+    log = process.expect(0).stdout
+    assert "has run out of memory with 2" in choices(log)[-1]
+    assert not any("batch" in it for answers in report_in(log)["rounds"] for it in answers)
+
+
+def test_a_server_app_that_was_short_of_the_gpus_memory_fails(sandbox, gpu):
+    server = """
+        import contextlib, torch
+
+        @server.main()
+        def main(grid, context):
+            with contextlib.suppress(RuntimeError):
+                torch.cuda.allocate(101)
+    """
+    app = write_app(sandbox, FALLING_BACK, server)
+    assert "it has run out of GPU memory" in fill(sandbox, gpu, app).expect(Exit.FAILED).stderr
+    simulate(sandbox, app, 1, "--node-gpus=1", env=gpu).expect(0)
+
+
+def test_no_worker_joins_one_that_sleeps_on_a_whole_gpu(sandbox, gpu):
+    habit = "time.sleep(0.5 * (count == 1))\nfacts['is_crowded'] = is_crowded()"
+    flags = "--node-cpus=1", "--node-gpus=1"
+    log = simulate(sandbox, training(sandbox, habit), 3, *flags, env=gpu).expect(0).stdout
+    assert not any(it["is_crowded"] for answers in report_in(log)["rounds"] for it in answers)
 
 
 @pytest.mark.parametrize("flags", [["--local=2"], ["--simulate=2", "--engine=ray"]])

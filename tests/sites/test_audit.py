@@ -24,7 +24,8 @@ SERVER = """
     @server.main()
     def main(grid, context):
         (node,) = grid.get_node_ids()
-        model = ArrayRecord({"größe 😀\\x7f": Array(np.zeros((context.run_config["size"], 1), "f4"))})
+        zeros = np.zeros((context.run_config["size"], 1), "f4")
+        model = ArrayRecord({"größe 😀\\x7f": Array(zeros)})
         content = RecordDict({"model": model, "config": ConfigRecord({"server-round": 4})})
         sent = Message(content, node, "train")
         (reply,) = grid.send_and_receive([sent])

@@ -8,7 +8,7 @@ from harness import UMBEL, Exit, Server, Umbel
 from harness.old_kernel import ON_OLD_KERNEL, WITHOUT_NAMESPACES
 from sites.hospital import NEWEST, Site, worked
 
-# Root in a user namespace has no privilege outside it, so the node must make a namespace of its own.
+# Root in a user namespace has no privilege outside it, so the node must make its own.
 AS_ANOTHER_USER = [shutil.which("unshare"), "--user", "--map-user=4321", "--map-group=4321"]
 
 
@@ -80,6 +80,22 @@ def test_an_app_can_do_all_but_use_the_nodes_own_files(sandbox, federation, host
     assert worked(outcomes) == list(ORDINARY), outcomes
     assert (site.folder / "data/model").exists()
     assert len(site.audit("run")) == 2
+
+
+@pytest.mark.root
+def test_a_new_token_and_a_new_audit_beside_a_key_of_the_users_are_closed_too(sandbox, federation):
+    site, keys = Site(federation, "north"), sandbox.dir("keys")
+    site.start("--key-file", keys / "north.key")
+    audit = keys / "north.site/audit.jsonl"
+    attempts = {"sum": "1 + 1", "token": "open('join.token').read()[0]"}
+    attempts["audit"] = f"open('{audit}', 'a')"
+    assert worked(federation.attempt(site, attempts)) == ["sum"]
+
+    (site.folder / "new.token").write_text(federation.join_token)
+    (site.folder / "new.token").rename(site.folder / "join.token")
+    audit.rename(keys / "old.jsonl")
+    assert worked(federation.attempt(site, attempts)) == ["sum"]
+    assert audit.read_text().count('"event":"reply"') == 3
 
 
 def test_without_namespaces_a_folder_above_the_nodes_files_is_named(federation):

@@ -32,7 +32,8 @@ from lora.model import load, loss_on, read_blocks
 
 blocks = torch.cat([read_blocks(path)[1] for path in sys.argv[2:]])
 with torch.no_grad():
-    print(json.dumps([loss_on(load(4, 0, it).eval(), blocks).item() for it in ({}, np.load(sys.argv[1]))]))
+    models = [load(4, 0, adapter).eval() for adapter in ({}, np.load(sys.argv[1]))]
+    print(json.dumps([loss_on(model, blocks).item() for model in models]))
 """
 
 
@@ -107,7 +108,8 @@ def test_the_page_leads_to_a_fine_tuned_model(sandbox):
         "both sites to be named",
     )
     for site in sites:
-        row = wait_until(lambda it=site: re.search(r"(\w+) +umbel/lora", it.run("umbel site")), "it")
+        listed = re.compile(r"(\w+) +umbel/lora").search
+        row = wait_until(lambda it=site, find=listed: find(it.run("umbel site")), "the app")
         assert "def train(" in site.run(APPROVE.replace("HASH", row[1]))
 
     lab.run(f". ./shell\n{RESULT}")

@@ -20,6 +20,7 @@ def test_read_and_write_open_only_what_they_list(sandbox, federation, host):
     site = Site(federation, "north", 'read = ["data", "~/models"]\nwrite = ["results"]')
     for name in ("north/data", "north/records", "north/results", "north-home/models"):
         (sandbox.dir(name) / "file").write_text("private")
+    (site.folder / "records/a.ini").touch()
     (site.folder / "data/link").symlink_to(site.folder / "records/file")
     site.start(before=host)
     allowed = {
@@ -31,11 +32,15 @@ def test_read_and_write_open_only_what_they_list(sandbox, federation, host):
         "temporary": "__import__('tempfile').mkdtemp()",
         "thread's name, for CUDA": "open(f'/proc/self/task/{os.getpid()}/comm', 'w').write('c')",
         "socket, for CUDA": "socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET).bind('\\0c')",
-        "silently less": "__import__('glob').glob('records/*')",
+        "import": "sys.path.append('.'), __import__('importlib.util').util.find_spec('absent')",
+        "a library's settings": "__import__('configparser').ConfigParser().read('records/a.ini')",
     }
     read, write = "its key `read` would allow", "its key `write` would allow"
     records, data = site.folder / "records", site.folder / "data"
+    without = "has gone on without data that it asked for (the site's policy denied reading"
     denied = {
+        "__import__('glob').glob('records/*')": f"{without} {records}; {read}",
+        "subprocess.run(['cat', 'records/file'])": f"{without} {records}/file; {read}",
         "open('records/file')": f"denied reading {records}/file; {read}",
         "open('data/link')": f"denied reading {records}/file; {read}",
         "os.listdir('records')": f"denied reading {records}; {read}",
@@ -92,7 +97,8 @@ def test_network(sandbox, federation, listener, is_open):
 
 def test_it_holds_while_dependencies_are_built_and_imported(sandbox, federation, listener):
     site = Site(federation, "north", 'read = ["wheels"]')
-    (site.folder / "records").write_text("private")
+    # A denied read of a file that is not hidden would make the reply an error.
+    (site.folder / ".records").write_text("private")
     write_wheel(wheels := sandbox.dir("north/wheels"))
     spy = f"""
 import socket
@@ -101,7 +107,7 @@ def tried(attempt):
         return bool(attempt())
     except PermissionError:
         return False
-GOT = [tried(lambda: open({str(site.folder / "records")!r})),
+GOT = [tried(lambda: open({str(site.folder / ".records")!r})),
        tried(lambda: socket.create_connection({listener.getsockname()}))]
 """
     backend = f"""{spy}

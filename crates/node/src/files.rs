@@ -49,8 +49,12 @@ impl NodeFiles {
         &self.key
     }
 
+    /// It lies in a folder that apps cannot use, since a new file is begun when it is moved away.
     pub fn audit(&self) -> PathBuf {
-        self.key.with_extension("audit.jsonl")
+        match self.key.parent().is_some_and(|folder| folder.ends_with(FOLDER)) {
+            true => self.key.with_extension("audit.jsonl"),
+            false => self.site().join("audit.jsonl"),
+        }
     }
 
     /// The apps that the node was sent, packed and installed.

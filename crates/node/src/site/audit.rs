@@ -209,6 +209,7 @@ impl Audit {
 
     /// Opened for each entry, so that the site can move the file away to rotate it.
     pub(crate) fn open(&self) -> io::Result<File> {
+        self.0.parent().map_or(Ok(()), umbel_host::make_private_dir)?;
         File::options().read(true).append(true).create(true).mode(0o600).open(&self.0)
     }
 

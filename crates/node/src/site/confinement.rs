@@ -76,7 +76,6 @@ impl Confiner {
         secrets: Vec<PathBuf>,
         withheld: &[&'static str],
     ) -> anyhow::Result<Self> {
-        Audit::of(files).open().context("cannot make the node's audit")?;
         let dir = dir.canonicalize().or_else(|_| path::absolute(dir))?;
         let folder = NodeFiles::folder_in(&dir);
         let mut protected = vec![folder.canonicalize().unwrap_or(folder)];
@@ -86,9 +85,10 @@ impl Confiner {
                 umbel_host::make_private_dir(&folder)
                     .with_context(|| format!("cannot make {}", folder.display()))?;
             }
-            protected
-                .extend(files.folders().into_iter().chain([files.key().into(), files.audit()]));
+            protected.extend(files.folders().into_iter().chain([files.key().into()]));
+            protected.extend(Some(files.audit()).filter(|it| !it.starts_with(files.site())));
         }
+        Audit::of(files).open().context("cannot make the node's audit")?;
         protected.extend(secrets.iter().filter_map(|file| file.canonicalize().ok()));
         // A token may come through a pipe, and a folder that is not there has nothing to hide.
         protected.retain(|path| path.is_file() || path.is_dir());
@@ -174,6 +174,7 @@ impl Confiner {
             boundary.protected.extend(own.map(|entry| entry.path()));
             boundary.protected.sort();
         }
+        boundary.note_covered();
         boundary
     }
 

@@ -121,6 +121,7 @@ struct Simulation {
     name_prefix: &'static str,
     /// The bytes that this host has for it.
     memory: u64,
+    fills_gpus: bool,
 }
 
 /// Paths are bytes, since JSON cannot hold one that is not UTF-8.
@@ -296,7 +297,7 @@ impl ServerApp {
                 Answer::Gathered(self.link.call(&checkpoints::GATHER, request).await?)
             }
             (Request::Gather(ids), Exchange::Pool(pool)) => {
-                let (then, now) = (ids.len(), pool.nodes().await as usize);
+                let (then, now) = (ids.len(), pool.plan().await.nodes as usize);
                 let lack = (then != now).then(|| format!("it had {then} nodes, and now has {now}"));
                 Answer::Gathered(Gathered { has_other_nodes: false, lack })
             }
@@ -360,8 +361,10 @@ impl ServerApp {
         let mut simulation = None;
         if let Exchange::Pool(pool) = &self.exchange {
             pool.begin(&self.files, &input, self.native.installs_dependencies)?;
+            let plan = pool.plan().await;
             simulation = Some(Simulation {
-                nodes: pool.nodes().await,
+                nodes: plan.nodes,
+                fills_gpus: plan.fills_gpus,
                 first_id: NodeId::simulated(0).0,
                 name_prefix: SIMULATED,
                 memory: resources::memory(),

@@ -99,7 +99,9 @@ impl Line {
         let failure = outcome.as_ref().ok().and_then(|reply| reply.gpu.failure.clone());
         self.verdict = match self.trial.take().map(|trial| trial.verdict(&outcome)) {
             None | Some(Verdict::Keep) => failure.map_or(Verdict::Keep, Verdict::Fail),
-            Some(verdict) => verdict,
+            // A worker that has refused its message knows the cause best.
+            Some(Verdict::Fail(cause)) => Verdict::Fail(failure.unwrap_or(cause)),
+            Some(Verdict::Discard) => Verdict::Discard,
         };
         if let Some(sharing) = &self.forker.sharing {
             let traceback =

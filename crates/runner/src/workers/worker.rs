@@ -147,6 +147,14 @@ pub(super) struct GpuUse {
     pub has_run_out: bool,
     /// A file whose change cannot be undone.
     pub lasting_write: Option<String>,
+    pub shared_write: Option<SharedWrite>,
+}
+
+/// A file that another node has written to as well.
+#[derive(Deserialize)]
+pub(super) struct SharedWrite {
+    pub path: String,
+    pub is_appended: bool,
 }
 
 /// In bytes, at the end of a message.
@@ -169,6 +177,9 @@ pub struct Globals {
     /// Only of a trial: a checksum of what it has put into each cache. The name of a node's entry is
     /// its variable's, a space, and what tells it from the others.
     pub contents: BTreeMap<String, u32>,
+    /// All variables that this worker's messages have changed and that are no caches, so that another
+    /// worker may never get them. In a trial, each has a checksum of its present value.
+    pub assigned: BTreeMap<String, u32>,
     /// A variable with an entry for each node.
     pub personal: Option<String>,
     /// Such a variable in which a node's entry has changed, so that it is no cache.

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import json
 import os
@@ -15,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
-from ..channel.frames import LIBC
+from ..channel.frames import memory_file
 from . import tree
 
 
@@ -36,17 +35,39 @@ class _Denial(NamedTuple):
     is_write: bool
 
 
+VARIABLE = "UMBEL_DENIED"
 _facts: _Facts | None = json.loads(os.environ.get("UMBEL_DENIALS", "null"))
-_take_denial = getattr(LIBC, "umbel_take_denial", None)
-if _take_denial:
-    _take_denial.restype = ctypes.c_char_p
+# What programs look for there is a setting or a device, which they can do without.
+_OF_SYSTEM = ("/dev", "/etc", "/proc", "/run", "/sys", "/var/cache", "/var/run")
+_SETTINGS = (".cfg", ".cnf", ".conf", ".ini", "/pyproject.toml")
+# This process and its children append their denials to this file.
+_file: int | None = None
+
+
+def listen() -> None:
+    global _file
+    if _facts:
+        _file = memory_file()
+        os.environ[VARIABLE] = f"/proc/{Path('/proc/self').readlink()}/fd/{_file}"
+
+
+def _resolved(path: str) -> str:
+    try:
+        return os.path.realpath(path)
+    except OSError:
+        # The links of other processes in `/proc` cannot be read.
+        return path
 
 
 def _take() -> Iterator[_Denial]:
     """Those since the last call, without any that the file's own mode explains."""
-    while _facts and _take_denial and (noted := _take_denial()):
-        denial = _Denial(os.path.realpath(os.fsdecode(noted[1:])), noted.startswith(b"w"))
-        existing = denial.path if Path(denial.path).exists() else Path(denial.path).parent
+    if _file is None or not (size := os.fstat(_file).st_size):
+        return
+    content = os.pread(_file, size, 0)
+    os.ftruncate(_file, 0)
+    for noted in dict.fromkeys(content.split(b"\0")[:-1]):
+        denial = _Denial(_resolved(os.fsdecode(noted[1:])), noted.startswith(b"w"))
+        existing = denial.path if os.path.exists(denial.path) else Path(denial.path).parent  # noqa: PTH110
         if os.access(existing, os.W_OK if denial.is_write else os.R_OK):
             yield denial
 
@@ -90,8 +111,23 @@ def explain(error: BaseException) -> str:
     return f" ({cause})" if cause else ""
 
 
-def log_unnoticed() -> None:
-    """An app may go on without what it was denied, as `glob` does, and so use less of the data."""
-    for denial in dict.fromkeys(_take()):
+def _may_be_of_data(denial: _Denial, facts: _Facts) -> bool:
+    path = Path(denial.path)
+    is_setting = denial.path.endswith(_SETTINGS) or any(part[0] == "." for part in path.parts)
+    is_foreign = any(map(path.is_relative_to, [*_OF_SYSTEM, *facts["protected"]]))
+    is_of_import = denial.path in map(_resolved, map(str, sys.path))
+    return not (denial.is_write or is_setting or is_foreign or is_of_import)
+
+
+def take_unnoticed() -> str | None:
+    """Logs the denials that have led to no error, and returns one that may have withheld data.
+
+    An app may go on without what it was denied, as `glob` does, and so train on less than it says.
+    """
+    withheld = None
+    for denial in _take():
         assert _facts
-        print(f"umbel: {_describe(denial, _facts)}", file=sys.stderr)
+        text = _describe(denial, _facts).encode(errors="replace").decode()
+        print(f"umbel: {text}", file=sys.stderr)
+        withheld = withheld or (text if _may_be_of_data(denial, _facts) else None)
+    return withheld

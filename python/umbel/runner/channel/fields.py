@@ -143,6 +143,7 @@ class Simulation(TypedDict):
     first_id: int
     name_prefix: str
     memory: int
+    fills_gpus: bool
 
 
 class RunFacts(TypedDict):
@@ -315,6 +316,7 @@ class Task(TypedDict):
 class Globals(TypedDict, total=False):
     filled: dict[str, int]
     contents: dict[str, int]
+    assigned: dict[str, int]
     personal: str
     node_state: str
     shared: str
@@ -329,12 +331,18 @@ class GpuMemory(TypedDict):
     peak: int
 
 
+class SharedWrite(TypedDict):
+    path: str
+    is_appended: bool
+
+
 class GpuUse(TypedDict, total=False):
     failure: str | None
     memory: GpuMemory
     allocations: int
     has_run_out: bool
     lasting_write: str | None
+    shared_write: SharedWrite | None
 
 
 class Reply(TypedDict):

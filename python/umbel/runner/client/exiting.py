@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,15 +37,34 @@ class Terminated(BaseException):
 
 def unwind_on_sigterm() -> None:
     """Let the app's `finally` blocks run, as they do in Flower's own process."""
-    own = os.getpid()
 
     def unwind(_number: int, _frame: object) -> None:
-        # A pool ends its workers with SIGTERM, and they have inherited this handler.
-        if os.getpid() != own:
-            die_of_sigterm()
         raise Terminated
 
-    signal.signal(signal.SIGTERM, unwind)
+    handle_sigterm(unwind)
+
+
+def handle_sigterm(handler: Callable[[int, object], None]) -> None:
+    """Only in this process, and not in those that it forks.
+
+    A pool ends its workers with SIGTERM. One with a handler in Python would miss a signal that
+    comes while it starts, or just before it waits, and the pool would wait for it for ever.
+    """
+    forking = threading.local()
+
+    def hold() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def drop() -> None:
+        if signal.getsignal(signal.SIGTERM) is handler:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        release()
+
+    signal.signal(signal.SIGTERM, handler)
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=drop)
 
 
 def die_of_sigterm() -> None:

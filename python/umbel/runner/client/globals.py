@@ -167,10 +167,12 @@ class _Variable:
         return total % 2**32
 
     def digest(self) -> int:
-        """Also of the plain numbers that it is or holds itself, such as a round's."""
+        """Also of the numbers and texts in it and in its plain containers, such as a round's."""
         things = [self.root, *gc.get_referents(self.root)[:_MOST_SAMPLES]]
-        numbers = (repr(each).encode() for each in things if type(each) in (float, int))
-        return (self.checksum() + sum(map(zlib.crc32, numbers))) % 2**32
+        for thing in itertools.islice(things, 1, _MOST_SAMPLES):
+            things += gc.get_referents(thing) if type(thing) in (dict, list, set, tuple) else []
+        plain = (each for each in things[:_MOST_SAMPLES] if type(each) in (bool, float, int, str))
+        return (self.checksum() + sum(zlib.crc32(ascii(each).encode()) for each in plain)) % 2**32
 
     def dict_of(self, served: set[object]) -> dict[Any, Any] | None:
         """One of its outer dicts whose keys all name nodes that this worker has served."""
@@ -191,6 +193,8 @@ class _Entries:
         # An `lru_cache` drops entries and makes them again, and hides their values.
         self._is_function = hasattr(type(holder), "cache_info")
         self._seen: dict[int, dict[Any, _Variable]] = collections.defaultdict(dict)
+        # One node's partition is another's id, so a key belongs to the node that has made it.
+        self._owned: set[Any] = set()
 
     def made_now(self, partition: int, made: dict[int, _Variable]) -> list[_Variable]:
         """Comes after `holds_state`."""
@@ -205,9 +209,10 @@ class _Entries:
                 seen.update(made)
             return any(each.has_changed(each.root) for each in seen.values())
         for key in itertools.islice(reversed(self._entries), _MOST_FILLS):
-            if key not in seen and names_a_node(key, node):
+            if key not in self._owned and names_a_node(key, node):
                 if id(self._entries[key]) not in made:
                     return True
+                self._owned.add(key)
                 seen[key] = made[id(self._entries[key])]
         return any(each.has_changed(self._entries.get(key)) for key, each in seen.items())
 
@@ -222,6 +227,12 @@ class Globals:
         # The generators that each message seeds anew. What it draws from them is no change.
         self._seeded = set(map(id, seeding.SHARED))
         self._fills: collections.Counter[str] = collections.Counter()
+        # Those that the current message has changed so far, in order.
+        self._changed: dict[str, None] = {}
+        # Those that a fill has changed, which any worker makes for itself when it needs them.
+        self._caches: set[str] = set()
+        # All others that messages have changed, with their digests.
+        self._assigned: dict[str, int] = {}
         # The types of the messages that have both filled a variable and given a seed.
         self._seeded_in_a_fill: set[str] = set()
         self._served: set[object] = set()
@@ -270,6 +281,19 @@ class Globals:
                 self._variables[name] = self._look(root)
         self._imported, self._is_indexed = set(self._modules), False
         return found
+
+    @contextlib.contextmanager
+    def filling(self) -> Iterator[None]:
+        """What changes within this is a cache."""
+        self._note_changes()
+        yield
+        self._caches.update(self._note_changes())
+
+    def _note_changes(self) -> list[str]:
+        is_due = "shared" not in self._lasting and self._may_have_changed()
+        names = self._look_again() if is_due else []
+        self._changed.update(dict.fromkeys(names))
+        return names
 
     def note_made(self, value: Any, origin: Origin) -> None:
         made = self._made[id(value)] = self._look(value)
@@ -320,21 +344,24 @@ class Globals:
     ) -> fields.Globals:
         """`is_seeded` says whether the app has seeded a shared generator in that message."""
         self._served |= node
-        is_due = "shared" not in self._lasting and self._may_have_changed()
+        self._note_changes()
         filled, contents = {}, {}
-        for name in self._look_again() if is_due else []:
+        for name in filter(self._variables.__contains__, self._changed):
             variable = self._variables[name]
             self._fills[name] += 1
             if entries := variable.dict_of(self._served):
                 self._lasting.setdefault("personal", name)
                 self._personal[name] = _Entries(entries, variable.root)
+                self._assigned.pop(name, None)
                 continue
             if any(os.environ[_RUN_DIR] in text for text in variable.texts):
                 self._lasting["binds_worker"] = True
             if self._fills[name] >= _MOST_FILLS:
                 self._lasting.setdefault("shared", name)
             filled[name] = variable.checksum() if self._fills[name] == 1 else 0
-            if is_trial and self._fills[name] == 1:
+            if name not in self._caches:
+                self._assigned[name] = variable.digest() if is_trial else 0
+            elif is_trial and self._fills[name] == 1:
                 contents[name] = variable.digest()
         for name, each in self._personal.items():
             if "node_state" not in self._lasting and each.holds_state(partition, node, self._made):
@@ -344,7 +371,7 @@ class Globals:
                     self._lasting.setdefault("node_state", name)
                 if is_trial and entry.origin.site:
                     contents[f"{name} {entry.origin.site}"] = entry.digest()
-        self._made = {}
+        self._made, self._changed = {}, {}
         if is_seeded and filled:
             self._seeded_in_a_fill.add(kind)
         elif not is_seeded and kind in self._seeded_in_a_fill:
@@ -352,4 +379,5 @@ class Globals:
         if self._is_stateless:
             return {"binds_worker": self._lasting.get("binds_worker", False)}
         # What is too large to be looked through may have changed, for all that is known.
-        return {**self._lasting, "filled": {**self._too_large, **filled}, "contents": contents}
+        filled = {**self._too_large, **filled}
+        return {**self._lasting, "filled": filled, "contents": contents, "assigned": self._assigned}

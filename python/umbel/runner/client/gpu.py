@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -18,6 +19,10 @@ from ..channel import fields
 _GIVEN = "UMBEL_GPUS"
 # These may be what the app trains with, and have no harmless way to ask whether they can.
 _UNASKED = ("catboost", "cupy", "lightgbm", "mxnet", "numba.cuda", "onnxruntime", "xgboost")
+# CUDA's libraries report a lack of memory in many ways, and not through PyTorch's allocator.
+_OF_LIBRARY = re.compile(r"CU[A-Z]+_STATUS_|CUDA error|out of memory")
+# Of the ids of `sys.monitoring`, this is no debugger's or profiler's.
+_TOOL = 4
 
 
 def _starts_in_a_child(cuda: Any) -> bool:
@@ -72,6 +77,20 @@ class Gpu:
         self._is_usable = False
         # PyTorch's counts, as of the last message.
         self._allocations = self._shortages = 0
+        self._has_library_failed = False
+
+    def listen(self) -> None:
+        """Notes the errors that the app catches too, which Python allows from 3.12."""
+
+        def note(_code: object, _offset: int, error: BaseException) -> None:
+            if isinstance(error, RuntimeError) and _OF_LIBRARY.search(str(error.args[:1])):
+                self._has_library_failed = True
+
+        monitoring = getattr(sys, "monitoring", None)
+        if monitoring and monitoring.get_tool(_TOOL) is None:
+            monitoring.use_tool_id(_TOOL, "umbel")
+            monitoring.register_callback(_TOOL, monitoring.events.RAISE, note)
+            monitoring.set_events(_TOOL, monitoring.events.RAISE)
 
     def failure(self, *, is_trial: bool) -> str | None:
         """Why the app has had to do without the worker's GPU. Most apps then train on the CPU."""
@@ -122,7 +141,15 @@ class Gpu:
                         "reserved": reserved,
                         "peak": peak,
                     }
+        if self._has_library_failed:
+            use["has_run_out"], self._has_library_failed = True, False
         return use
+
+
+def has_run_out() -> bool:
+    """Whether this process has ever been short of a GPU's memory."""
+    cuda = _started_cuda()
+    return bool(cuda and cuda.memory_stats().get("num_ooms"))
 
 
 def free_memory() -> None:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..app import tree
+from ..app import denials, tree
 from ..app.project import Project
 from ..app.sources import is_fit_to_preload, is_standard
 from ..channel.fields import Import
@@ -30,7 +30,8 @@ _UNSAFE = {"jax", "jaxlib", "tensorflow"}
 # Apps set these along with their seeds. No library reads them while it is imported.
 _HARMLESS_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG", "PYTHONHASHSEED"}
 # Umbel sets these for each message.
-_OWN_VARIABLES = {"PWD", "PYTHONPATH", "UMBEL_RUN_DIR", *tree.VARIABLES, undo.VARIABLE}
+_OWN_VARIABLES = {"PWD", "PYTHONPATH", "UMBEL_RUN_DIR", *tree.VARIABLES}
+_OWN_VARIABLES |= {denials.VARIABLE, undo.VARIABLE}
 # Stands among the variables, since a library's tensors depend on it in the same way.
 _DTYPE = "torch's default dtype"
 # torch writes the first to a temporary folder. The second is another name for the runner itself.

@@ -35,7 +35,9 @@ class Simulating:
         # The ways in which an app may name the node of the current message.
         self._node: set[object] = set()
         self._filled: set[str] = set()
-        fills.install(self._sources.is_own_file, self._filling)
+        self._sites: set[str] = set()
+        self._late_imports = 0
+        fills.install(self._sources.is_own_file, self._around_fill)
 
     @contextlib.contextmanager
     def importing(self) -> Iterator[None]:
@@ -47,8 +49,20 @@ class Simulating:
     @contextlib.contextmanager
     def _importing_late(self, module: str) -> Iterator[None]:
         with self._seeding.apart(module, may_seed=True), self._globals.importing():
-            yield
+            self._late_imports += 1
+            try:
+                yield
+            finally:
+                self._late_imports -= 1
             self._seeding.add(self._globals.new_generators())
+
+    @contextlib.contextmanager
+    def _around_fill(self, fill: fills.Fill) -> Iterator[fills.Fill]:
+        # A look takes time, and would take a module that is half imported for a changed one.
+        is_due = self._node and fill.site not in self._sites and not self._late_imports
+        self._sites.add(fill.site)
+        with self._globals.filling() if is_due else contextlib.nullcontext(), self._filling(fill):
+            yield fill
 
     @contextlib.contextmanager
     def _filling(self, fill: fills.Fill) -> Iterator[fills.Fill]:

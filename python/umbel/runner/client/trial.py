@@ -18,6 +18,10 @@ from ..channel import fields
 from ..files import undo
 from .exiting import descriptors
 
+_TABLES = (".csv", ".json", ".jsonl", ".tsv")
+# What `torch.compile` keeps in the temporary folder, for all processes.
+_COMPILED = "/torchinductor_"
+
 
 def _writable_files() -> dict[tuple[int, str], tuple[int, int]]:
     """By descriptor and path, something that changes when this process writes there."""
@@ -39,19 +43,31 @@ def _is_log(path: str) -> bool:
     """Like what the app prints, a log may show both tries."""
     handlers = (each() for each in logging._handlerList)  # type: ignore[attr-defined]
     names = filter(None, (getattr(each, "baseFilename", None) for each in handlers))
-    return undo.is_of_tracker(path) or path in map(os.path.realpath, names)
+    is_logged = path in map(os.path.realpath, names) and not path.endswith(_TABLES)
+    return is_logged or undo.is_of_tracker(path)
+
+
+def _changes_in(records: Path) -> list[undo.Record]:
+    noted = map(undo.read, undo.files_in(records))
+    own = (each for each in noted if _COMPILED not in str(each.path))
+    return [each for each in own if not (_is_log(str(each.path)) or each.is_current())]
+
+
+def _is_shared(record: undo.Record) -> bool:
+    """A record lies in `MESSAGE/NODE/`, and then leaves its node's name in `written/RECORD/`."""
+    node, name, top = record.file.parent.name, record.file.name, record.file.parents[2]
+    writers = {each.parent.name for each in top.glob(f"[0-9]*/*/{name}")}
+    writers.update(each.name for each in top.glob(f"written/{name}/*"))
+    return writers != {node} and not record.path.is_dir()
 
 
 def _take_back(records: Path) -> str | None:
     """Return what prevents that, if anything does."""
-    changed = map(undo.read, undo.files_in(records))
-    due = [each for each in changed if not (_is_log(str(each.path)) or each.is_current())]
+    due = _changes_in(records)
     for record in due:
         if record.kind == undo.NOT_KEPT:
             return f"no copy of {record.path} could be kept"
-        # They lie in `MESSAGE/NODE/` and `written/NODE/`.
-        writers = {each.parent.name for each in records.parents[1].glob(f"*/*/{record.file.name}")}
-        if writers != {records.name} and not record.path.is_dir():
+        if _is_shared(record):
             return f"it has written to {record.path}, as other nodes do"
     undo.roll_back(due, lambda _: None)
     shutil.rmtree(records, ignore_errors=True)
@@ -80,7 +96,8 @@ class Trial:
         own = str(Path(self._records).parents[1]), task["undoing"]["writes"]
         left_out = [os.path.realpath(each) for each in own if each]
         # The order for `/` passes over folders such as `/tmp`, in which the others may lie.
-        roots = "/", task["run_dir"], task["working_dir"] or ".", os.environ.get(tree.FOLDER, "/")
+        roots = ["/", "/tmp", os.environ.get("TMPDIR", "/"), os.environ.get(tree.FOLDER, "/")]
+        roots += task["run_dir"], task["working_dir"] or "."
         self._order = undo.joined(
             undo.order(self._records, root, left_out, watch=undo.Watch.SPARING_LOGS)
             for root in dict.fromkeys(map(os.path.realpath, roots))
@@ -88,10 +105,20 @@ class Trial:
         undo.add(self._order)
         self._open = _writable_files()
 
-    def end(self) -> str | None:
-        """Return a file that was open before, and that the message has written to."""
+    def end(self) -> fields.GpuUse:
+        """Return the message's writes that could not be taken back."""
         undo.remove(self._order)
         now = _writable_files() if self._open else {}
         changed = (key[1] for key, before in self._open.items() if now.get(key) != before)
-        path = next((path for path in changed if not _is_log(path)), None)
-        return path and path.encode(errors="replace").decode()
+        use: fields.GpuUse = {}
+        if path := next((path for path in changed if not _is_log(path)), None):
+            use["lasting_write"] = _as_text(path)
+        shared = filter(_is_shared, _changes_in(Path(self._records)))
+        if record := min(shared, key=lambda each: each.kind == undo.APPENDED, default=None):
+            is_appended = record.kind == undo.APPENDED
+            use["shared_write"] = {"path": _as_text(str(record.path)), "is_appended": is_appended}
+        return use
+
+
+def _as_text(path: str) -> str:
+    return path.encode(errors="replace").decode()

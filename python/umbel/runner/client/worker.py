@@ -89,6 +89,7 @@ class Worker:
         self._tries = Tries()
         self._gpu = gpu.Gpu()
         self._gpu_use: fields.GpuUse = {}
+        denials.listen()
         self._inherited = exiting.descriptors()
         self._inbox = Inbox(sys.maxsize)
         self._outbox: Outbox | None = None
@@ -159,6 +160,7 @@ class Worker:
             if is_first:
                 open_files.flush_all()
             trial.begin()
+            self._gpu.listen()
         reply = reply or self._call_app(message, context, task)
 
         # The ServerApp may read the app's files, or take a checkpoint, as soon as it has the reply.
@@ -171,10 +173,12 @@ class Worker:
                 self._outbox.descriptors,
                 is_trial=bool(trial),
             )
-        denials.log_unnoticed()
+        if (denied := denials.take_unnoticed()) and not reply.has_error():
+            reason = f"the ClientApp has gone on without data that it asked for ({denied})"
+            reply = flower.Message(flower.Error(_RAISED, reason), reply_to=message)
         # What C libraries have printed belongs to this node, and not to the worker's next one.
         LIBC.fflush(None)
-        self._gpu_use = {**self._gpu.measure(), "lasting_write": trial.end()} if trial else {}
+        self._gpu_use = {**self._gpu.measure(), **trial.end()} if trial else {}
         if not reply.has_error():
             self._gpu_use["failure"] = self._gpu.failure(is_trial=bool(trial))
         self._tries.note_life()

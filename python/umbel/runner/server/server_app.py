@@ -20,6 +20,7 @@ from ..checkpoint import loops, planning
 from ..checkpoint.attempt import Attempt
 from ..checkpoint.journal import Journals
 from ..checkpoint.observer import Exchanges
+from ..client import exiting, gpu
 from ..compat import flower
 from ..compat.shortcuts import arrays, batches, means, records
 from ..record import hooks
@@ -27,6 +28,11 @@ from . import ordering
 from .seeds import NodeSeeds
 
 _UNORDERED = "its results may depend on the order of its nodes"
+# Also after an error that was caught, since the app or PyTorch has then gone another way.
+_CROWDED = (
+    "it has run out of GPU memory, which the workers of --node-gpus auto may have taken;"
+    " give --node-gpus a number"
+)
 
 
 def _end_in_order_on_signals(server: Server) -> None:
@@ -41,7 +47,7 @@ def _end_in_order_on_signals(server: Server) -> None:
 
     def unwind(number: int, _frame: object) -> None:
         caught.append(number)
-        # A pool ends its workers with SIGTERM, and they have inherited this handler.
+        # A child that the app has forked has inherited the handler of SIGINT.
         if os.getpid() != own:
             die()
         server.hang_up()
@@ -49,7 +55,7 @@ def _end_in_order_on_signals(server: Server) -> None:
 
     # The first to be registered is the last to run.
     atexit.register(die)
-    signal.signal(signal.SIGTERM, unwind)
+    exiting.handle_sigterm(unwind)
     signal.signal(signal.SIGINT, unwind)
 
 
@@ -75,7 +81,14 @@ def _call_app(server: Server, folder: Path) -> None:
     def call() -> None:
         if seeds:
             seeds.watch()
-        project.load("serverapp", flower.ServerApp)(grid=grid, context=context)
+        try:
+            project.load("serverapp", flower.ServerApp)(grid=grid, context=context)
+        finally:
+            if begun["simulation"] and begun["simulation"]["fills_gpus"] and gpu.has_run_out():
+                raise RuntimeError(_CROWDED)
+        if denied := denials.take_unnoticed():
+            text = f"its ServerApp has gone on without data that it asked for ({denied})"
+            recorder.reports.warn_once("denied", text)
 
     if not begun["attempt"]:
         call()
@@ -106,6 +119,7 @@ def _call_app(server: Server, folder: Path) -> None:
 def main(folder: Path) -> None:
     server = Server(Channel.from_input())
     _end_in_order_on_signals(server)
+    denials.listen()
     failure = None
     try:
         _call_app(server, folder)
@@ -115,6 +129,6 @@ def main(folder: Path) -> None:
         traceback.print_exc()
         failure = f"ServerApp failed with exception: {error}{denials.explain(error)}"
         failure = failure.encode(errors="replace").decode()
-    denials.log_unnoticed()
+    denials.take_unnoticed()
     server.call("finish", {"failure": failure})
     sys.exit(1 if failure else 0)

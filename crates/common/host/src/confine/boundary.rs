@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::{os::unix::fs::MetadataExt, path::PathBuf, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +12,10 @@ pub struct Boundary {
     /// Out of reach even where they lie inside something that is allowed. A readable or writable
     /// path inside one of these is an exception to it.
     pub protected: Vec<PathBuf>,
+    /// Which file each protected path was when the boundary was drawn. A mount covers a file and not
+    /// its name, so it is gone once someone puts another file in that place.
+    #[serde(skip)]
+    pub covered: Vec<Option<(u64, Option<SystemTime>)>>,
     pub network: Network,
     /// TCP ports at which the server's user might be let in without a secret.
     pub closed_ports: Vec<u16>,
@@ -55,6 +59,11 @@ pub struct Remedies {
 }
 
 impl Boundary {
+    pub fn note_covered(&mut self) {
+        let files = self.protected.iter().map(|path| path.metadata().ok());
+        self.covered = files.map(|file| file.map(|it| (it.ino(), it.created().ok()))).collect();
+    }
+
     /// The variable from which `denials.py` explains an error.
     pub fn explanation(&self, remedies: Remedies) -> (&'static str, String) {
         let protected = self.protected.iter().map(|path| path.to_string_lossy());

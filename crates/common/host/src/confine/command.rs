@@ -55,7 +55,10 @@ impl Boundary {
     /// Landlock's rules are final, but mounts can be changed from outside.
     pub fn can_become(&self, other: &Self) -> bool {
         let has_mounts = |it: &Self| it.extent == Extent::Everything(Hiding::Mounts);
-        has_mounts(self) && has_mounts(other) && self.protected == other.protected
+        has_mounts(self)
+            && has_mounts(other)
+            && self.protected == other.protected
+            && self.covered == other.covered
     }
 
     /// Moves a child that was started inside this boundary to one that it [can become](Self::can_become).

@@ -36,7 +36,7 @@ use umbel_wire::{
     flower::{Empty, PullTaskInputResponse},
     umbel::{
         reports::{Loss, Report},
-        runner::SimulationSetup,
+        runner::{SimulationPlan, SimulationSetup},
     },
 };
 
@@ -222,9 +222,9 @@ impl Pool {
         Ok(())
     }
 
-    pub async fn nodes(&self) -> u32 {
+    pub async fn plan(&self) -> SimulationPlan {
         self.is_described.wait().await;
-        self.book.lock().nodes()
+        self.book.lock().setup.plan.unwrap_or_default()
     }
 
     pub async fn send(&self, batch: Batch, payload: Payload) -> anyhow::Result<Answer> {

@@ -16,6 +16,8 @@ pub(super) struct Findings {
     quiet: HashMap<String, u32>,
     /// The checksum of each variable, as the first worker has filled it.
     filled: BTreeMap<String, u32>,
+    /// The variables that are no caches, each with the type of message that has first changed it.
+    assigned: BTreeMap<String, String>,
     pub is_changing: bool,
     /// A variable that holds the nodes' state.
     node_state: Option<String>,
@@ -39,6 +41,11 @@ impl Findings {
         }
     }
 
+    /// Whether a new worker would lack what messages have assigned.
+    pub fn has_assignments(&self) -> bool {
+        !self.assigned.is_empty()
+    }
+
     /// Tells the run's checkpoints what they cannot hold.
     pub fn annotate(&self, note: &mut StateNote) {
         note.is_warm = self.is_changing;
@@ -52,8 +59,19 @@ impl Findings {
 
     /// Returns what the run is to be told.
     pub fn take(&mut self, message_type: &str, globals: Globals) -> Vec<Event> {
-        let Globals { filled, personal, node_state, shared, binds_worker, seeds_once, .. } =
-            globals;
+        let Globals {
+            filled,
+            assigned,
+            personal,
+            node_state,
+            shared,
+            binds_worker,
+            seeds_once,
+            ..
+        } = globals;
+        for name in assigned.keys() {
+            self.assigned.entry(name.clone()).or_insert_with(|| message_type.to_owned());
+        }
         self.node_state = self.node_state.take().or(node_state);
         let mut events = Vec::new();
         if let Some(quiet) = self.quiet.get_mut(message_type) {
@@ -80,7 +98,10 @@ impl Findings {
         .or(differing.map(|(name, _)| format!("workers have filled {name} with different arrays")));
         let once =
             seeds_once.then(|| "only the first message of each worker gives a seed".to_owned());
-        if let Some(cause) = cause.or(once).filter(|_| !binds_worker)
+        let mut expected = self.assigned.iter().filter(|(_, by)| *by == message_type);
+        let lacking = expected.find(|(name, _)| !assigned.contains_key(*name));
+        let lacking = lacking.map(|(name, _)| format!("only some workers have changed {name}"));
+        if let Some(cause) = cause.or(once).or(lacking).filter(|_| !binds_worker)
             && !std::mem::replace(&mut self.has_warned, true)
         {
             events.push(Event::Warning(format!(

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::{Seq, dealer::Node};
 
-/// Has an empty file `NODE/RECORD` for each path that a node has written in a try that counted.
+/// Has an empty file `RECORD/NODE` for each path that a node has written in a try that counted.
 const WRITTEN: &str = "written";
 
 pub(super) struct TrialRecords(TempDir);
@@ -29,10 +29,10 @@ impl TrialRecords {
     /// The message will not be done again, so only the names of its records are still needed.
     pub fn settle(&self, node: Node, seq: Seq) -> io::Result<()> {
         let Ok(records) = fs::read_dir(self.folder(node, seq)) else { return Ok(()) };
-        let written = self.0.path().join(format!("{WRITTEN}/{node}"));
-        fs::create_dir_all(&written)?;
         for record in records {
-            File::create(written.join(record?.file_name()))?;
+            let writers = self.0.path().join(WRITTEN).join(record?.file_name());
+            fs::create_dir_all(&writers)?;
+            File::create(writers.join(node.to_string()))?;
         }
         fs::remove_dir_all(self.0.path().join(seq.to_string()))
     }

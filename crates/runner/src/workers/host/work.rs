@@ -382,7 +382,8 @@ impl<'a> Work<'a> {
         });
         // A new worker gives the same results, unless the app's variables hold state.
         let is_one_of_many = binds && place >= MOST_KEPT * self.forkers.len();
-        let is_alike = self.findings.workers(message_type) == Workers::Alike;
+        let is_alike = self.findings.workers(message_type) == Workers::Alike
+            && !self.findings.has_assignments();
         if self.has_outgrown(&mut idle, now) && is_alike
             || is_one_of_many && !self.findings.is_changing
         {
@@ -421,13 +422,13 @@ impl<'a> Work<'a> {
     /// a data set might all load it in the end.
     fn room_for_sleepers(&self) -> usize {
         match self.heaviest {
-            Some(bytes) if self.plan.gpus == 0.0 => {
+            // A sleeper keeps its memory on the GPU, so a worker beside it might run out.
+            _ if self.plan.gpus > 0.0 => 0,
+            Some(bytes) => {
                 let workers = *MEMORY / 2 / bytes.max(1) / self.forkers.len() as u64;
                 (workers.saturating_sub(1) as usize).clamp(1, MOST_ASLEEP)
             }
-            // A worker beside a sleeper might run out of memory, and could not be given more room.
-            _ if self.auto.is_some() => 0,
-            _ => 1,
+            None => 1,
         }
     }
 

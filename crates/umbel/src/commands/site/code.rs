@@ -27,15 +27,25 @@ pub(super) fn visible(line: &str) -> String {
     line.chars().map(spell).collect()
 }
 
+/// Whether its first lines name an encoding in which a comment can hold a line end, such as UTF-7.
+fn has_odd_encoding(text: &str) -> bool {
+    let comments = text.lines().take(2).filter(|line| line.trim_start().starts_with('#'));
+    let rests = comments.flat_map(|line| line.split("coding").skip(1));
+    rests.filter_map(|rest| rest.strip_prefix([':', '='])).any(|rest| {
+        let is_of_name = |it: &char| it.is_ascii_alphanumeric() || "-_.".contains(*it);
+        let name = rest.trim_start().chars().take_while(is_of_name);
+        let name = String::from_iter(name.filter(char::is_ascii_alphanumeric)).to_lowercase();
+        !["ascii", "cp1252", "iso88591", "latin1", "utf8"].contains(&name.as_str())
+    })
+}
+
 /// With the line ends that Python knows. A file that is no text is one line that says so.
 fn text_of(content: &[u8]) -> String {
-    match str::from_utf8(content) {
-        Ok(text) => text.replace("\r\n", "\n").replace('\r', "\n"),
-        Err(_) => {
-            let hash = FabHash(digest(content));
-            format!("(not UTF-8, so it cannot be shown: {} bytes, SHA-256 {hash})", content.len())
-        }
-    }
+    let text = str::from_utf8(content).map(|text| text.replace("\r\n", "\n").replace('\r', "\n"));
+    text.ok().filter(|text| !has_odd_encoding(text)).unwrap_or_else(|| {
+        let hash = FabHash(digest(content));
+        format!("(not UTF-8, so it cannot be shown: {} bytes, SHA-256 {hash})", content.len())
+    })
 }
 
 fn heading(name: &Path, remark: &str) -> String {
@@ -92,6 +102,12 @@ mod tests {
         let expected = "\n=== app\\n.py\n    1  a = 'é' # note\n    2  steal()\\u{1b}[2K\n    \
                         3  # \\u{202e}x\\u{200b}\n    4  === other.py\n";
         assert_eq!(shown, expected);
+    }
+
+    #[test]
+    fn a_file_that_python_would_decode_otherwise_is_not_shown_as_text() {
+        assert!(text_of(b"#!python\r# coding: utf-7\n# +AAo-steal()").starts_with("(not UTF-8"));
+        assert!(text_of(b"# -*- coding: UTF_8 -*-\nx").ends_with("\nx"));
     }
 
     #[test]

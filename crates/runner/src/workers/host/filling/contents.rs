@@ -1,42 +1,56 @@
-//! Compares what workers put into the same cache.
+//! Compares what workers have in the same variable.
 //!
-//! With a fixed number of workers, each fills its caches in the first round. An extra worker fills
-//! them in a later one, so a "cache" of the first model that a node got would hold another model.
+//! With a fixed number of workers, each sees the run from its first round. An extra worker comes in a
+//! later one. It lacks what an earlier message has set, and a "cache" of the first model that a node
+//! got would hold another model.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+
+use crate::workers::Globals;
 
 #[derive(Default)]
 pub(super) struct Contents {
     /// By cache or entry, the first checksum that counted, and whether that was an extra worker's.
     known: HashMap<String, (u32, bool)>,
+    /// The variables that are no caches, as the first workers have left them.
+    assigned: BTreeMap<String, u32>,
     /// The lines whose worker was ended for a try that did not count.
     emptied: HashSet<usize>,
+    /// Those of them whose new worker has been seen to have the variables of the old one.
+    restored: HashSet<usize>,
 }
 
 impl Contents {
-    /// A variable that the line has filled with other values than it had before, unless that would
-    /// also have happened with one worker on each GPU.
-    pub fn differing<'a>(
-        &self,
-        line: usize,
-        is_extra: bool,
-        made: &'a BTreeMap<String, u32>,
-    ) -> Option<&'a str> {
-        let is_in_doubt = is_extra || self.emptied.contains(&line);
-        let (name, _) = made.iter().find(|&(name, checksum)| {
-            let first = self.known.get(name);
-            first.is_some_and(|(first, by_extra)| first != checksum && (is_in_doubt || *by_extra))
-        })?;
-        name.split(' ').next()
+    /// Whether the line's worker has missed messages that it would have had with one on each GPU, and
+    /// has yet to show that this makes no difference.
+    pub fn is_latecomer(&self, line: usize, is_extra: bool) -> bool {
+        is_extra || self.emptied.contains(&line) && !self.restored.contains(&line)
     }
 
-    pub fn keep(&mut self, is_extra: bool, made: &BTreeMap<String, u32>) {
-        for (name, &checksum) in made {
+    /// A variable in which the line has other values than it would have with one worker on each GPU.
+    pub fn differing(&self, line: usize, is_extra: bool, globals: &Globals) -> Option<String> {
+        let is_in_doubt = is_extra || self.emptied.contains(&line);
+        let cache = globals.contents.iter().find(|&(name, checksum)| {
+            let first = self.known.get(name);
+            first.is_some_and(|(first, by_extra)| first != checksum && (is_in_doubt || *by_extra))
+        });
+        let mut expected = self.assigned.iter().filter(|_| self.is_latecomer(line, is_extra));
+        let other = expected.find(|&(name, checksum)| globals.assigned.get(name) != Some(checksum));
+        cache.or(other)?.0.split(' ').next().map(Into::into)
+    }
+
+    pub fn keep(&mut self, line: usize, is_extra: bool, globals: &Globals) {
+        for (name, &checksum) in &globals.contents {
             self.known.entry(name.clone()).or_insert((checksum, is_extra));
+        }
+        if !is_extra {
+            self.assigned.extend(globals.assigned.clone());
+            self.restored.insert(line);
         }
     }
 
     pub fn note_emptied(&mut self, line: usize) {
         self.emptied.insert(line);
+        self.restored.remove(&line);
     }
 }

@@ -23,6 +23,7 @@ use super::{Seq, dealer::Node, globals::QUIET_MESSAGES};
 use crate::workers::{
     Globals,
     line::{Observed, Verdict},
+    worker::{GpuUse, SharedWrite},
 };
 
 /// A variable that one worker has changed so often is no cache.
@@ -84,6 +85,8 @@ pub(super) struct Filling {
     clock: (f64, Option<Instant>),
     /// The most that a first worker has changed each variable. An extra one may do as much.
     caches: BTreeMap<String, u32>,
+    /// The type of message that has first changed each of them.
+    filled_by: BTreeMap<String, String>,
     contents: Contents,
     /// By message type, how many in a row have left the first workers' variables alone.
     quiet: HashMap<String, u32>,
@@ -124,6 +127,7 @@ impl Filling {
             tries: HashMap::new(),
             clock: (0.0, None),
             caches: BTreeMap::new(),
+            filled_by: BTreeMap::new(),
             contents: Contents::default(),
             quiet: HashMap::new(),
             calm: 0,
@@ -189,6 +193,8 @@ impl Filling {
         let had_state = self.workers.get(&line).is_some_and(|worker| worker.may_have_state);
         let verdict = if self.is_spoilt_by_crowd(&done, observed) {
             Verdict::Discard
+        } else if let Some(cause) = self.note_files(*crowd, gpu) {
+            Verdict::Fail(cause)
         } else {
             self.note_variables(line, start, observed.globals)
         };
@@ -244,6 +250,18 @@ impl Filling {
         *crowd > 1
     }
 
+    /// Nodes that share a file must take turns. Returns why it is too late for that, if it is.
+    fn note_files(&mut self, crowd: usize, gpu: &GpuUse) -> Option<String> {
+        if let Some(path) = &gpu.lasting_write {
+            self.lower(1, format!("the ClientApp keeps {path} open, and writes to it"));
+        }
+        let SharedWrite { path, is_appended } = gpu.shared_write.as_ref()?;
+        self.lower(1, format!("several nodes write to {path}"));
+        (crowd > 1 && !is_appended).then(|| format!(
+            "several nodes have written to {path}, one of them beside other workers, so a change may be lost; give each node a file of its own, or give --node-gpus a number"
+        ))
+    }
+
     /// State may arise only on a first worker.
     fn note_variables(&mut self, line: usize, start: &Start, globals: &Globals) -> Verdict {
         let History { is_extra, fills, .. } = self.workers.entry(line).or_default();
@@ -257,14 +275,18 @@ impl Filling {
                 self.caches.extend((!is_extra).then(|| (name.clone(), *count)));
             }
         }
-        if let Some(name) = self.contents.differing(line, is_extra, &globals.contents) {
+        let is_latecomer = self.contents.is_latecomer(line, is_extra);
+        let mut due = self.filled_by.iter().filter(|(_, by)| **by == start.message_type);
+        let unfilled = due.find(|(name, _)| is_latecomer && !fills.contains_key(*name));
+        let unfilled = unfilled.map(|(name, _)| name.clone());
+        if let Some(name) = self.contents.differing(line, is_extra, globals).or(unfilled) {
             // The worker that had the earlier values has replied with them, or is gone.
             if !is_extra {
                 return Verdict::Fail(format!(
-                    "two workers have filled the variable {name} with different values, so the result would depend on their number; keep a node's state in context.state, or give --node-gpus a number"
+                    "two workers have had different values in the variable {name}, so the result would depend on their number; keep a node's state in context.state, or give --node-gpus a number"
                 ));
             }
-            state = state.or_else(|| Some(keeps_changing(name)));
+            state = state.or_else(|| Some(keeps_changing(&name)));
         }
         is_new |= state.is_some();
         state.into_iter().for_each(|cause| self.lower(1, cause));
@@ -276,8 +298,11 @@ impl Filling {
             self.doubts.insert(start.seq, Doubt::Variable);
             return Verdict::Discard;
         }
-        self.contents.keep(is_extra, &globals.contents);
+        self.contents.keep(line, is_extra, globals);
         if !is_extra {
+            for name in globals.filled.keys() {
+                self.filled_by.entry(name.clone()).or_insert_with(|| start.message_type.clone());
+            }
             let quiet = self.quiet.entry(start.message_type.clone()).or_default();
             let is_quiet = !is_new && globals.filled.is_empty();
             *quiet = if is_quiet { quiet.saturating_add(1) } else { 0 };

@@ -23,7 +23,7 @@ fn filling(name: &str) -> Outcome {
 }
 
 impl Host {
-    /// Its first worker has filled the variable `cache`.
+    /// Each worker has filled the variable `cache`.
     fn with(workers: usize) -> Self {
         let mut host = Self { filling: Filling::new(1, workers, true), now: Instant::now() };
         host.answer(0, filling("cache"));
@@ -31,7 +31,11 @@ impl Host {
             let lines = 0..host.filling.workers();
             lines.clone().for_each(|line| host.begin(line));
             host.now += Duration::from_secs(1);
-            lines.for_each(|line| assert_eq!(host.end(line, Outcome::default()), Verdict::Keep));
+            for line in lines {
+                let is_new = host.filling.workers[&line].fills.is_empty();
+                let outcome = if is_new { filling("cache") } else { Outcome::default() };
+                assert_eq!(host.end(line, outcome), Verdict::Keep);
+            }
         }
         assert_eq!(host.filling.workers(), workers);
         host
@@ -46,7 +50,8 @@ impl Host {
     fn end(&mut self, line: usize, outcome: Outcome) -> Verdict {
         let Outcome { error, has_run_out, lasting_write, globals } = outcome;
         let memory = Some(GpuMemory { total: 1000, free: 989, reserved: 10, peak: 10 });
-        let gpu = GpuUse { memory, allocations: 5, has_run_out, lasting_write, failure: None };
+        let gpu =
+            GpuUse { memory, allocations: 5, has_run_out, lasting_write, ..GpuUse::default() };
         let error = error.map(str::to_owned);
         let observed = Observed { error, has_died: false, gpu: &gpu, globals: &globals };
         let verdict = self.filling.judge(line, &observed, self.now);
@@ -122,7 +127,7 @@ fn a_cache_must_get_the_same_values_on_every_worker() {
     assert_eq!(host.answer(0, making("a", 2)), Verdict::Keep);
     assert_eq!((host.answer(1, making("a", 2)), host.filling.workers()), (Verdict::Discard, 1));
     let verdict = host.answer(0, making("b", 2));
-    assert!(matches!(verdict, Verdict::Fail(cause) if cause.contains("variable models with")));
+    assert!(matches!(verdict, Verdict::Fail(cause) if cause.contains("variable models,")));
 
     let mut host = Host::with(2);
     assert_eq!(host.answer(0, making("a", 1)), Verdict::Keep);
