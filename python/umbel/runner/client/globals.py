@@ -307,7 +307,8 @@ class Globals:
             self._modules, self._module_count = self._sources.own_modules(), len(sys.modules)
         for module_name, module in self._modules.items():
             for name, root in list(vars(module).items()):
-                if not name.startswith("__"):
+                # An import adds its module to the package's variables.
+                if not name.startswith("__") and type(root) is not types.ModuleType:
                     yield f"{module_name}.{name}", root
 
     def _look_again(self) -> list[str]:
