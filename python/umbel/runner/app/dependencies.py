@@ -87,7 +87,7 @@ def _install(project: Path, environment: Path, wanted: Sequence[str] | None) -> 
                 limits = [re.sub(r"\[.*?\]", "", each) for each in needs]
     (environment / "limits.txt").write_text("\n".join(limits))
     (environment / "without.txt").write_text("flwr; sys_platform == 'none'")
-    bounds = ["-c", environment / "limits.txt", "--override", environment / "without.txt"]
+    bounds = ["-c", f"{environment}/limits.txt", "--override", f"{environment}/without.txt"]
 
     offline = ["--offline", "--no-index", "--no-config", "--no-cache"]
     unconfigured = {name: it for name, it in os.environ.items() if not name.startswith("UV_")}
