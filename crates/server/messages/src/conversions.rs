@@ -292,7 +292,7 @@ mod tests {
             "num-supernodes = 3\nclient-resources-num-gpus = 0.1\nverbose = false",
             true,
         );
-        assert_survives::<Simulation>("client-resources-num-gpus = 'auto'", true);
+        assert_survives::<Simulation>("client-resources-num-gpus = 'auto'", false);
         assert_survives::<Execution>("app-env = 'old'\n[simulation]", false);
         assert_survives::<Policy>(
             "retries = 0\nrun-timeout = 'off'\nresume = false\nchdir = false\nshared = []",

@@ -15,6 +15,7 @@ struct Outcome {
     has_run_out: bool,
     lasting_write: Option<String>,
     globals: Globals,
+    skips_cache: bool,
 }
 
 fn filling(name: &str) -> Outcome {
@@ -23,7 +24,7 @@ fn filling(name: &str) -> Outcome {
 }
 
 impl Host {
-    /// Each worker has filled the variable `cache`.
+    /// Each worker's first message fills the variable `cache`.
     fn with(workers: usize) -> Self {
         let mut host = Self { filling: Filling::new(1, workers, true), now: Instant::now() };
         host.answer(0, filling("cache"));
@@ -31,11 +32,7 @@ impl Host {
             let lines = 0..host.filling.workers();
             lines.clone().for_each(|line| host.begin(line));
             host.now += Duration::from_secs(1);
-            for line in lines {
-                let is_new = host.filling.workers[&line].fills.is_empty();
-                let outcome = if is_new { filling("cache") } else { Outcome::default() };
-                assert_eq!(host.end(line, outcome), Verdict::Keep);
-            }
+            lines.for_each(|line| assert_eq!(host.end(line, Outcome::default()), Verdict::Keep));
         }
         assert_eq!(host.filling.workers(), workers);
         host
@@ -48,7 +45,10 @@ impl Host {
     }
 
     fn end(&mut self, line: usize, outcome: Outcome) -> Verdict {
-        let Outcome { error, has_run_out, lasting_write, globals } = outcome;
+        let Outcome { error, has_run_out, lasting_write, mut globals, skips_cache } = outcome;
+        if self.filling.workers[&line].fills.is_empty() && !skips_cache {
+            globals.filled.insert("cache".to_owned(), 0);
+        }
         let memory = Some(GpuMemory { total: 1000, free: 989, reserved: 10, peak: 10 });
         let gpu =
             GpuUse { memory, allocations: 5, has_run_out, lasting_write, ..GpuUse::default() };
@@ -94,8 +94,17 @@ fn an_error_is_the_apps_own_once_it_has_come_with_a_gpu_to_itself() {
 }
 
 #[test]
+fn an_extra_worker_must_fill_what_the_first_has_filled() {
+    let mut host = Host::with(2);
+    host.filling.forget(1);
+    let outcome = Outcome { skips_cache: true, ..Outcome::default() };
+    assert_eq!((host.answer(1, outcome), host.filling.workers()), (Verdict::Discard, 1));
+}
+
+#[test]
 fn an_extra_worker_may_fill_a_known_cache_and_change_nothing_else() {
     let mut host = Host::with(2);
+    host.filling.forget(1);
     assert_eq!((host.answer(1, filling("cache")), host.filling.workers()), (Verdict::Keep, 2));
     assert_eq!((host.answer(1, filling("cache")), host.filling.workers()), (Verdict::Discard, 1));
     for _ in 0..MOST_FILLS {
