@@ -32,6 +32,7 @@ OLDEST, NEWEST = RELEASES
 SLOW_RELEASE = {
     "test_alone": NEWEST,
     "test_example": NEWEST,
+    "test_files": NEWEST,
     "test_holding": OLDEST,
     "test_launch": OLDEST,
     "test_native": OLDEST,

@@ -1,21 +1,18 @@
 """A run that an earlier release has interrupted goes on to the unbroken result."""
 
-import tarfile
-
 import pytest
 
 from harness import Cluster
 from resuming.make_fixture import RELEASE
 from resuming.props import outcome, resumed
-from storage.props import FIXTURES
+from storage.props import FIXTURES, untar
 
 
 @pytest.mark.parametrize(
     "fixture", sorted(FIXTURES.glob("*/interrupted.tar.xz")), ids=lambda it: it.parent.name
 )
 def test_its_checkpoint_is_restored(sandbox, fixture):
-    with tarfile.open(fixture) as archive:
-        archive.extractall(sandbox.dir("server-state"), filter="data")
+    untar(fixture, sandbox.dir("server-state"))
     cluster = Cluster(sandbox, RELEASE.installed(), nodes=0)
     cut_short, whole = cluster.umbel.json("runs")
     last = resumed(cluster.umbel, cut_short)

@@ -54,10 +54,16 @@ def query(directory, database_flags, *statements):
         return cursor.fetchall() if cursor.description else None
 
 
+def untar(file, folder):
+    with tarfile.open(file) as archive:
+        # Debian 12's Python has no `filter` argument, and later ones warn without a filter.
+        archive.extraction_filter = lambda member, _: member
+        archive.extractall(folder)
+
+
 def unpack(sandbox, stored_format, database_flags):
     folder, kind = sandbox.dir("fixture"), "postgres" if database_flags else "sqlite"
-    with tarfile.open(FIXTURES / f"format-{stored_format}/{kind}.tar.xz") as archive:
-        archive.extractall(folder, filter="tar")
+    untar(FIXTURES / f"format-{stored_format}/{kind}.tar.xz", folder)
     if database_flags:
         query(None, database_flags, (folder / "dump.sql").read_text())
     return folder, json.loads((folder / "facts.json").read_text())
