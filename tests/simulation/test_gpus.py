@@ -118,9 +118,9 @@ ROUNDS = """
 """
 
 
-def training(sandbox, habit="pass", gib=1):
-    client = TRAINING.replace("HABIT", habit.replace("\n", "\n" + " " * 8))
-    return write_app(sandbox, client, ROUNDS, config={"pause": 0.03, "gib": gib})
+def training(sandbox, habit="pass", gib=1, start="", files=None):
+    client = f"    {start}" + TRAINING.replace("HABIT", habit.replace("\n", "\n" + " " * 8))
+    return write_app(sandbox, client, ROUNDS, config={"pause": 0.03, "gib": gib}, files=files)
 
 
 def fill(sandbox, gpu, app, *flags):
@@ -170,8 +170,7 @@ def test_a_campaign_fills_the_gpu_with_workers_that_cache_each_nodes_data(sandbo
     habit = """if partition not in loaded:
     loaded[partition] = np.arange(partition)
 facts["pid"] = os.getpid()"""
-    client = "    loaded = {}" + TRAINING.replace("HABIT", habit.replace("\n", "\n" + " " * 8))
-    app = write_app(sandbox, client, ROUNDS, config={"pause": 0.03, "gib": 1})
+    app = training(sandbox, habit, start="loaded = {}")
     settings = 'num-supernodes = 6\nclient-resources-num-gpus = "auto"'
     (sandbox.path / "c.toml").write_text(f'name = "c"\napp = "{app}"\n[simulation]\n{settings}')
     command = [UMBEL, "campaign", "run", "c.toml", "--local=1", "--node-cpus=1"]
@@ -184,7 +183,7 @@ facts["pid"] = os.getpid()"""
     assert len({pid for each in report_in(log)["rounds"] for pid in column(each, "pid")}) > 1
 
 
-@pytest.mark.parametrize("start", ["    from . import data", ""], ids=["at-import", "in-a-message"])
+@pytest.mark.parametrize("start", ["from . import data", ""], ids=["at-import", "in-a-message"])
 def test_a_cache_for_each_node_in_another_module_is_no_state(sandbox, gpu, start):
     data = """
 import random, numpy as np
@@ -192,13 +191,11 @@ CACHE = {}
 def load(own):
     if own not in CACHE: CACHE[own] = random.random(), np.arange(own)
 """
-    client = start + TRAINING.replace("HABIT", "from . import data; data.load(partition)")
-    config, files = {"pause": 0.03, "gib": 1}, {"written/data.py": data}
-    log = fill(sandbox, gpu, write_app(sandbox, client, ROUNDS, config=config, files=files)).expect(
-        0
-    )
-    assert choices(log.stdout)[0].startswith("2 workers on each GPU")
-    assert "keep state" not in log.stdout
+    habit = "from . import data; data.load(partition)"
+    app = training(sandbox, habit, start=start, files={"written/data.py": data})
+    log = fill(sandbox, gpu, app).expect(0).stdout
+    assert choices(log)[0].startswith("2 workers on each GPU")
+    assert "keep state" not in log
 
 
 @pytest.mark.parametrize(
@@ -246,9 +243,8 @@ def test_a_cache_or_an_import_takes_none_of_its_messages_numbers_from_the_gpu(sa
 
 
 def remembering(sandbox, habit):
-    habit = f'number = message.content["config"]["round"]\n{habit}'.replace("\n", "\n" + " " * 8)
-    client = "    kept = {}" + TRAINING.replace("HABIT", habit)
-    return write_app(sandbox, client, ROUNDS, config={"pause": 0.03, "gib": 1})
+    habit = f'number = message.content["config"]["round"]\n{habit}'
+    return training(sandbox, habit, start="kept = {}")
 
 
 @pytest.mark.parametrize("draw", ["np.random.rand()", "torch.cuda.draw()"])
@@ -296,8 +292,7 @@ facts["rate"] = kept.get("rate", 1)"""
 
 
 def writing_app(sandbox, habit):
-    client = "    sys.kept = open('all.csv', 'a')" + TRAINING.replace("HABIT", habit)
-    return write_app(sandbox, client, ROUNDS, config={"pause": 0.03, "gib": 1})
+    return training(sandbox, habit, start="sys.kept = open('all.csv', 'a')")
 
 
 APPENDING, THROUGH_OPEN = (
@@ -316,7 +311,7 @@ APPENDING, THROUGH_OPEN = (
     ids=["appended", "replaced", "open"],
 )
 def test_nodes_that_share_a_file_take_turns(sandbox, gpu, writing, cause):
-    app = writing_app(sandbox, f"{writing}\n        assert not is_crowded()")
+    app = writing_app(sandbox, f"{writing}\nassert not is_crowded()")
     log = fill(sandbox, gpu, app).expect(0).stdout
     assert cause in choices(log)[-1]
     assert "AssertionError" not in log
@@ -330,11 +325,11 @@ def test_nodes_that_share_a_file_take_turns(sandbox, gpu, writing, cause):
 def test_a_try_whose_writes_cannot_be_undone_fails_the_run(sandbox, gpu, writing, cause):
     # Both workers write before either runs out of memory.
     habit = f"""if is_crowded():
-            {writing}
-            Path(os.environ["FAKE_GPU"] + f"-{{os.getpid()}}").touch()
-            while len(list(Path(os.environ["FAKE_GPU"]).parent.glob("gpu-*"))) < 2:
-                time.sleep(0.01)
-            torch.cuda.allocate(98)"""
+    {writing}
+    Path(os.environ["FAKE_GPU"] + f"-{{os.getpid()}}").touch()
+    while len(list(Path(os.environ["FAKE_GPU"]).parent.glob("gpu-*"))) < 2:
+        time.sleep(0.01)
+    torch.cuda.allocate(98)"""
     assert cause in fill(sandbox, gpu, writing_app(sandbox, habit)).expect(Exit.FAILED).stderr
 
 

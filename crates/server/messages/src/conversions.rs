@@ -293,6 +293,9 @@ mod tests {
             true,
         );
         assert_survives::<Simulation>("client-resources-num-gpus = 'auto'", false);
+        let auto: Simulation = toml::from_str("client-resources-num-gpus = 'auto'").unwrap();
+        let shown = toml::to_string(&auto.to_proto()).unwrap();
+        assert_eq!(shown, "client-resources-num-gpus = 1.0\nfills-gpus = true\n");
         assert_survives::<Execution>("app-env = 'old'\n[simulation]", false);
         assert_survives::<Policy>(
             "retries = 0\nrun-timeout = 'off'\nresume = false\nchdir = false\nshared = []",

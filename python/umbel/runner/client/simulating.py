@@ -35,6 +35,7 @@ class Simulating:
         # The ways in which an app may name the node of the current message.
         self._node: set[object] = set()
         self._filled: set[str] = set()
+        # The fills that have run on this worker, whatever their keys.
         self._sites: set[str] = set()
         self._late_imports = 0
         fills.install(self._sources.is_own_file, self._around_fill)
@@ -58,7 +59,8 @@ class Simulating:
 
     @contextlib.contextmanager
     def _around_fill(self, fill: fills.Fill) -> Iterator[fills.Fill]:
-        # A look takes time, and would take a module that is half imported for a changed one.
+        # Finding out which variables a fill changes takes time, so that is done once for each.
+        # It is not done during an import, whose new variables would pass for changed ones.
         is_due = self._node and fill.site not in self._sites and not self._late_imports
         self._sites.add(fill.site)
         with self._globals.filling() if is_due else contextlib.nullcontext(), self._filling(fill):

@@ -16,15 +16,15 @@ pub(super) struct Contents {
     assigned: BTreeMap<String, u32>,
     /// The lines whose worker was ended for a try that did not count.
     emptied: HashSet<usize>,
-    /// Those of them whose new worker has been seen to have the variables of the old one.
-    restored: HashSet<usize>,
+    /// Those of them whose new worker has yet to show that it has the variables of the old one.
+    unchecked: HashSet<usize>,
 }
 
 impl Contents {
     /// Whether the line's worker has missed messages that it would have had with one on each GPU, and
     /// has yet to show that this makes no difference.
     pub fn is_latecomer(&self, line: usize, is_extra: bool) -> bool {
-        is_extra || self.emptied.contains(&line) && !self.restored.contains(&line)
+        is_extra || self.unchecked.contains(&line)
     }
 
     /// A variable in which the line has other values than it would have with one worker on each GPU.
@@ -45,12 +45,12 @@ impl Contents {
         }
         if !is_extra {
             self.assigned.extend(globals.assigned.clone());
-            self.restored.insert(line);
+            self.unchecked.remove(&line);
         }
     }
 
     pub fn note_emptied(&mut self, line: usize) {
         self.emptied.insert(line);
-        self.restored.remove(&line);
+        self.unchecked.insert(line);
     }
 }
