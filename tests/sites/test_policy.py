@@ -21,6 +21,7 @@ def test_read_and_write_open_only_what_they_list(sandbox, federation, host):
     for name in ("north/data", "north/records", "north/results", "north-home/models"):
         (sandbox.dir(name) / "file").write_text("private")
     (site.folder / "records/a.ini").touch()
+    cached = sandbox.dir("north-home/.cache/sets")
     (site.folder / "data/link").symlink_to(site.folder / "records/file")
     site.start(before=host)
     allowed = {
@@ -40,6 +41,7 @@ def test_read_and_write_open_only_what_they_list(sandbox, federation, host):
     without = "has gone on without data that it asked for (the site's policy denied reading"
     denied = {
         "__import__('glob').glob('records/*')": f"{without} {records}; {read}",
+        f"__import__('glob').glob('{cached}/*')": f"{without} {cached}; {read}",
         "subprocess.run(['cat', 'records/file'])": f"{without} {records}/file; {read}",
         "open('records/file')": f"denied reading {records}/file; {read}",
         "open('data/link')": f"denied reading {records}/file; {read}",

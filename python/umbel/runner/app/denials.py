@@ -40,6 +40,8 @@ _facts: _Facts | None = json.loads(os.environ.get("UMBEL_DENIALS", "null"))
 # What programs look for there is a setting or a device, which they can do without.
 _OF_SYSTEM = ("/dev", "/etc", "/proc", "/run", "/sys", "/var/cache", "/var/run")
 _SETTINGS = (".cfg", ".cnf", ".conf", ".ini", "/pyproject.toml")
+_SETTINGS_FOLDERS = {".config", ".fonts", ".git", "fonts"}
+_DRIVES = "/run/media"
 # This process and its children append their denials to this file.
 _file: int | None = None
 
@@ -113,8 +115,11 @@ def explain(error: BaseException) -> str:
 
 def _may_be_of_data(denial: _Denial, facts: _Facts) -> bool:
     path = Path(denial.path)
-    is_setting = denial.path.endswith(_SETTINGS) or any(part[0] == "." for part in path.parts)
-    is_foreign = any(map(path.is_relative_to, [*_OF_SYSTEM, *facts["protected"]]))
+    # Being in a hidden folder says nothing: most libraries keep their data sets in one.
+    is_dotfile = path.name.startswith(".") and not os.path.isdir(path)  # noqa: PTH112
+    is_setting = is_dotfile or denial.path.endswith(_SETTINGS) or _SETTINGS_FOLDERS & {*path.parts}
+    is_of_system = any(map(path.is_relative_to, _OF_SYSTEM)) and not path.is_relative_to(_DRIVES)
+    is_foreign = is_of_system or any(map(path.is_relative_to, facts["protected"]))
     is_of_import = denial.path in map(_resolved, map(str, sys.path))
     return not (denial.is_write or is_setting or is_foreign or is_of_import)
 
