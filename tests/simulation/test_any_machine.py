@@ -139,8 +139,12 @@ def test_a_node_whose_state_is_in_a_global_stays_with_its_worker(sandbox):
             "if context.node_config['partition-id'] == 0: box.total = 1",
             "only some workers have changed written.client.box",
         ),
+        (
+            "box.total = box.total or 1 + context.node_config['partition-id']",
+            "filled written.client.box with different values",
+        ),
     ],
-    ids=["attribute", "array", "random-cache", "seeding-cache", "set-once"],
+    ids=["attribute", "array", "random-cache", "seeding-cache", "set-once", "first-node"],
 )
 def test_a_result_that_depends_on_the_workers_says_so(sandbox, change, cause):
     client = f"""

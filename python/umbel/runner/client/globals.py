@@ -359,7 +359,10 @@ class Globals:
                 self._lasting["binds_worker"] = True
             if self._fills[name] >= _MOST_FILLS:
                 self._lasting.setdefault("shared", name)
-            filled[name] = variable.checksum() if self._fills[name] == 1 else 0
+            # The texts and counters inside a cached object may differ without any effect.
+            is_object = name in self._caches and type(variable.root) not in _PLAIN
+            summarise = variable.checksum if is_object else variable.digest
+            filled[name] = summarise() if self._fills[name] == 1 else 0
             if name not in self._caches:
                 self._assigned[name] = variable.digest() if is_trial else 0
             elif is_trial and self._fills[name] == 1:

@@ -95,7 +95,7 @@ impl Findings {
         let differing = filled.into_iter().filter(differs).last();
         let cause = (shared
             .map(|name| format!("the nodes of a worker share {name}, and keep changing it")))
-        .or(differing.map(|(name, _)| format!("workers have filled {name} with different arrays")));
+        .or(differing.map(|(name, _)| format!("workers have filled {name} with different values")));
         let once =
             seeds_once.then(|| "only the first message of each worker gives a seed".to_owned());
         let mut expected = self.assigned.iter().filter(|(_, by)| *by == message_type);
