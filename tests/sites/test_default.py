@@ -1,6 +1,7 @@
 """Without a policy, a ClientApp can do all that its user can, apart from using the node's files."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -96,6 +97,47 @@ def test_a_new_token_and_a_new_audit_beside_a_key_of_the_users_are_closed_too(sa
     audit.rename(keys / "old.jsonl")
     assert worked(federation.attempt(site, attempts)) == ["sum"]
     assert audit.read_text().count('"event":"reply"') == 3
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("host", [[], AS_ANOTHER_USER], ids=["root", "unprivileged"])
+def test_a_new_token_is_closed_to_a_message_that_is_under_way(federation, host):
+    site = Site(federation, "north").start(before=host)
+    attempts = {
+        "begin": "Path('pid').write_text(str(os.getppid()))",
+        "token": "([time.sleep(0.05) for _ in iter(Path('go').exists, True)],"
+        " open('join.token').read()[0])",
+    }
+    run = federation.submit(site, attempts)
+    site.node.wait_for(lambda: len(site.audit("message")) == 2, "the second message")
+    (site.folder / "new.token").write_text(federation.join_token)
+    (site.folder / "new.token").rename(site.folder / "join.token")
+    as_seen = Path(f"/proc/{(site.folder / 'pid').read_text()}/root{site.folder}/join.token")
+    site.node.wait_for(as_seen.is_char_device, "the new token to be covered")
+    (site.folder / "go").touch()
+    outcomes = federation.outcomes(run)
+    assert worked(outcomes) == ["begin"]
+    assert "join.token" in outcomes["token"]["reason"]
+
+
+@pytest.mark.parametrize(
+    "host",
+    [
+        pytest.param([], id="root", marks=pytest.mark.root),
+        pytest.param(WITHOUT_NAMESPACES, id="container"),
+    ],
+)
+def test_so_is_a_token_that_is_replaced_as_kubernetes_does_it(sandbox, federation, host):
+    site, secrets = Site(federation, "north"), sandbox.dir("secrets")
+    (site.folder / "join.token").rename(sandbox.dir("secrets/first") / "join.token")
+    (site.folder / "join.token").symlink_to(secrets / "data/join.token")
+    (secrets / "data").symlink_to("first")
+    site.start(before=host)
+    (sandbox.dir("secrets/second") / "join.token").write_text(federation.join_token)
+    (secrets / "next").symlink_to("second")
+    (secrets / "next").rename(secrets / "data")
+    attempts = {"sum": "1 + 1", "token": "open('join.token').read()[0]"}
+    assert worked(federation.attempt(site, attempts)) == ["sum"]
 
 
 def test_without_namespaces_a_folder_above_the_nodes_files_is_named(federation):

@@ -9,6 +9,8 @@ use std::{
     fs, io,
     os::unix::fs::PermissionsExt,
     path::{self, Path, PathBuf},
+    thread,
+    time::Duration,
 };
 
 use anyhow::{Context, bail, ensure};
@@ -43,6 +45,7 @@ const CACHE_VARIABLES: [&str; 6] = [
     "UV_CACHE_DIR",
 ];
 const HOME_FOLDERS: [&str; 4] = [".cache", ".config", ".flwr", ".local"];
+const LOOK_AT_COVERS_EVERY: Duration = Duration::from_millis(100);
 
 /// Whose apps a node gets.
 #[derive(Clone, Copy, PartialEq)]
@@ -52,11 +55,14 @@ pub enum Serves {
     OtherPeople,
 }
 
+#[derive(Clone)]
 pub struct Confiner {
     /// Without any run's own folders.
     boundary: Boundary,
     /// The directory that the node may share with a server that has accounts.
     dir: PathBuf,
+    /// As the operator has named them. A link among them may lead to another file later.
+    secrets: Vec<PathBuf>,
     withheld: Vec<&'static str>,
     private: PathBuf,
 }
@@ -93,14 +99,18 @@ impl Confiner {
         // A token may come through a pipe, and a folder that is not there has nothing to hide.
         protected.retain(|path| path.is_file() || path.is_dir());
         let boundary = Boundary { protected, ..Boundary::default() };
-        Ok(Self { boundary, dir, withheld: withheld.into(), private: files.runs() })
+        Ok(Self { boundary, dir, secrets, withheld: withheld.into(), private: files.runs() })
     }
 
     /// For a node without a policy. `None` if it works for its own user, on a host where confining
     /// those apps would get in their way.
     pub fn by_default(mut self, serves: Serves) -> anyhow::Result<Option<Self>> {
         self.boundary.extent = Extent::Everything(Hiding::Mounts);
-        let Err(obstacle) = self.boundary.try_out() else { return Ok(Some(self)) };
+        let Err(obstacle) = self.boundary.try_out() else {
+            let watcher = self.clone();
+            thread::spawn(move || watcher.keep_covered());
+            return Ok(Some(self));
+        };
         if serves == Serves::ItsOwnUser {
             tracing::info!("its user's own ClientApps run unconfined ({obstacle})");
             return Ok(None);
@@ -172,10 +182,31 @@ impl Confiner {
             let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten();
             let own = entries.filter(|it| it.file_name().to_str().is_some_and(state_files::is_own));
             boundary.protected.extend(own.map(|entry| entry.path()));
-            boundary.protected.sort();
         }
+        let secrets = self.secrets.iter().filter_map(|file| file.canonicalize().ok());
+        boundary.protected.extend(secrets.filter(|file| file.is_file()));
+        boundary.protected.sort();
+        boundary.protected.dedup();
         boundary.note_covered();
         boundary
+    }
+
+    /// Closes a new join token, or a new file of the server, to the apps that are already at work.
+    /// It asks again and again, because a network file system gives no notice of changes.
+    fn keep_covered(&self) -> ! {
+        let mut known = self.boundary_now();
+        loop {
+            thread::sleep(LOOK_AT_COVERS_EVERY);
+            let now = self.boundary_now();
+            if !known.can_become(&now) {
+                if let Err(error) = now.cover_again() {
+                    tracing::warn!(
+                        "ended an app from which a new secret could not be hidden: {error}"
+                    );
+                }
+                known = now;
+            }
+        }
     }
 
     /// The words to put before a SuperNode, which has no use for any of the node's files.

@@ -10,7 +10,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{Boundary, Extent, Hiding, mounts};
-use crate::{THIS_PROGRAM, preload};
+use crate::{THIS_PROGRAM, preload, process::Signal};
 
 /// Whether the confined program loads the library of [`preload`]. It cannot use its parent's copy.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -24,6 +24,7 @@ pub enum Preload {
 enum Order {
     Enter(Boundary, Preload),
     Move { pid: u32, from: Boundary, to: Boundary },
+    CoverAgain { pid: u32, boundary: Boundary },
 }
 
 impl Order {
@@ -66,6 +67,24 @@ impl Boundary {
     pub fn move_process(&self, pid: u32, to: &Self) -> io::Result<()> {
         Order::Move { pid, from: self.clone(), to: to.clone() }.carry_out()
     }
+
+    /// Covers the protected paths for all confined processes below this one, where another file has
+    /// taken the place of a covered one. A process for which that fails is killed. Blocks.
+    pub fn cover_again(&self) -> io::Result<()> {
+        let mut outcome = Ok(());
+        for process in mounts::covered_descendants() {
+            match (Order::CoverAgain { pid: process.pid, boundary: self.clone() }).carry_out() {
+                Ok(()) => {}
+                // Others may live on in its namespace.
+                Err(_) if !process.is_running() => return self.cover_again().and(outcome),
+                Err(error) => {
+                    process.tree().iter().for_each(|each| each.signal(Signal::KILL));
+                    outcome = Err(error);
+                }
+            }
+        }
+        outcome
+    }
 }
 
 /// Replaces this process with the command, confined. Returns if there is no command.
@@ -73,6 +92,7 @@ pub fn exec(order: &str, command: &[OsString]) -> io::Result<()> {
     let (boundary, preload) = match serde_json::from_str(order)? {
         Order::Enter(boundary, preload) => (boundary, preload),
         Order::Move { pid, from, to } => return mounts::replace_exceptions(pid, &from, &to),
+        Order::CoverAgain { pid, boundary } => return mounts::cover_again(pid, &boundary),
     };
     let failed = |error| io::Error::other(format!("cannot confine the app: {error}"));
     boundary.enforce().map_err(failed)?;

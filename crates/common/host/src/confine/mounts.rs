@@ -4,7 +4,7 @@
 //! another process's view of the files through `/proc`.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashSet},
     fs::{self, File},
     io,
     os::{
@@ -27,6 +27,7 @@ use rustix::{
 };
 
 use super::Boundary;
+use crate::process::{self, Process};
 
 #[expect(deprecated, reason = "only the flag for the table of open files is unsound")]
 fn enter_namespace() -> io::Result<()> {
@@ -117,7 +118,7 @@ fn attach_to_covers(exceptions: Vec<Exception>, folders: &[PathBuf]) -> io::Resu
 pub(super) fn cover(boundary: &Boundary) -> io::Result<()> {
     let protected = outermost(boundary);
     let ancestors = movable_ancestors(&protected);
-    let (folders, files): (Vec<_>, Vec<_>) = protected.iter().cloned().partition(|it| it.is_dir());
+    let folders = Vec::from_iter(protected.iter().filter(|it| it.is_dir()).cloned());
 
     enter_namespace()?;
     let exceptions = exceptions(boundary, &protected)?;
@@ -127,37 +128,72 @@ pub(super) fn cover(boundary: &Boundary) -> io::Result<()> {
     for (pin, place) in pins.into_iter().zip(folders.first().into_iter().cycle()) {
         attach(pin, place)?;
     }
-    for folder in &folders {
-        mount("tmpfs", folder, "tmpfs", MountFlags::empty(), c"mode=700")?;
-    }
-    for file in &files {
-        // A device on a mount that allows none cannot be opened, even by root.
-        mount_bind("/dev/null", file)?;
-        make_read_only(file)?;
-    }
+    protected.iter().try_for_each(|path| put_cover(path))?;
     attach_to_covers(exceptions, &folders)
+}
+
+/// That of a folder stays writable.
+fn put_cover(path: &Path) -> io::Result<()> {
+    if path.is_dir() {
+        return Ok(mount("tmpfs", path, "tmpfs", MountFlags::empty(), c"mode=700")?);
+    }
+    // A device on a mount that allows none cannot be opened, even by root.
+    mount_bind("/dev/null", path)?;
+    make_read_only(path)
+}
+
+fn identity(path: impl AsRef<Path>) -> io::Result<(u64, u64)> {
+    fs::metadata(path).map(|meta| (meta.dev(), meta.ino()))
+}
+
+fn is_shared_with(pid: u32, entry: &str) -> io::Result<bool> {
+    Ok(identity(format!("/proc/{pid}/{entry}"))? == identity(format!("/proc/self/{entry}"))?)
+}
+
+/// Gives this process the right to change that one's mounts, and returns their namespace.
+fn join_user_of(pid: u32) -> io::Result<File> {
+    // It has made its covers once it has become another program.
+    while is_shared_with(pid, "exe")? {
+        thread::sleep(Duration::from_millis(2));
+    }
+    if is_shared_with(pid, "ns/mnt")? {
+        return Err(io::Error::other("the process has no mounts of its own"));
+    }
+    let mounts = File::open(format!("/proc/{pid}/ns/mnt"))?;
+    if !is_shared_with(pid, "ns/user")? {
+        let users = File::open(format!("/proc/{pid}/ns/user"))?;
+        move_into_link_name_space(users.as_fd(), Some(LinkNameSpaceType::User))?;
+    }
+    Ok(mounts)
+}
+
+/// One process for each mount namespace below this process's own.
+pub(super) fn covered_descendants() -> Vec<Process> {
+    let mut seen = HashSet::<_>::from_iter(identity("/proc/self/ns/mnt"));
+    let mut found = process::descendants();
+    found.retain(|it| identity(format!("/proc/{}/ns/mnt", it.pid)).is_ok_and(|ns| seen.insert(ns)));
+    found
+}
+
+/// Covers each protected path that this other process sees as it really is. This process must have
+/// one thread.
+pub(super) fn cover_again(pid: u32, boundary: &Boundary) -> io::Result<()> {
+    let protected = outermost(boundary);
+    let real = Vec::from_iter(protected.iter().map(|path| identity(path).ok()));
+    move_into_link_name_space(join_user_of(pid)?.as_fd(), Some(LinkNameSpaceType::Mount))?;
+    for (path, real) in protected.iter().zip(real) {
+        if real.is_some() && identity(path).ok() == real {
+            put_cover(path)?;
+            make_read_only(path)?;
+        }
+    }
+    Ok(())
 }
 
 /// Gives a process that was covered with `old` the exceptions of `new` in the place of its own. Both
 /// protect the same paths, and no cover is lifted meanwhile. This process must have one thread.
 pub(super) fn replace_exceptions(pid: u32, old: &Boundary, new: &Boundary) -> io::Result<()> {
-    let identity = |process: &str, entry: &str| {
-        fs::metadata(format!("/proc/{process}/{entry}")).map(|meta| (meta.dev(), meta.ino()))
-    };
-    let is_shared =
-        |entry| Ok::<_, io::Error>(identity(&pid.to_string(), entry)? == identity("self", entry)?);
-    // It has made its covers once it has become another program.
-    while is_shared("exe")? {
-        thread::sleep(Duration::from_millis(2));
-    }
-    if is_shared("ns/mnt")? {
-        return Err(io::Error::other("the process has no mounts of its own"));
-    }
-    let mounts = File::open(format!("/proc/{pid}/ns/mnt"))?;
-    if !is_shared("ns/user")? {
-        let users = File::open(format!("/proc/{pid}/ns/user"))?;
-        move_into_link_name_space(users.as_fd(), Some(LinkNameSpaceType::User))?;
-    }
+    let mounts = join_user_of(pid)?;
     let mut protected = outermost(new);
     protected.retain(|path| path.is_dir());
     // A view can be taken only in a namespace that this user owns.
