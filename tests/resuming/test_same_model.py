@@ -35,7 +35,8 @@ def expect_same_after_kills(cluster, seed, **config):
     desk.release("server-12")
 
     last = umbel.wait(run)
-    assert last["resumed"]["round"] == ended["checkpoint"] > 0
+    # The kill may fall between the writing of a checkpoint and the news of it.
+    assert 0 < ended["checkpoint"] <= last["resumed"]["round"] <= ended["checkpoint"] + 1
     assert False not in (last["resumed"]["messages_matched"], last["resumed"]["replies_matched"])
     assert (last["details"], last["short"], last["started_over"]) == ("", None, None)
     assert outcome(umbel, run) == expected
