@@ -27,6 +27,7 @@ ROWS: dict[str, Row] = {
     "runner": runner.rounds,
     "campaign": runner.campaign,
     "node": runner.node,
+    "sites": runner.sites,
     "replies": runner.replies,
     "simulation": simulation.rounds,
     "habits": habits.rounds,

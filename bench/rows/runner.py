@@ -126,19 +126,48 @@ def _peak_mb(process: Process) -> float:
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
+def _start_nodes(
+    workspace: Workspace, release: Release, *flags: object
+) -> tuple[list[Process], list[object]]:
+    """Also return the command that runs the app on them, up to its config."""
+    state = ("--dir", workspace.path / "state")
+    node = [UMBEL, "node", *state, *flags, "--name"]
+    nodes = [
+        workspace.start(name, [*node, name, "--node-config", pair], release)
+        for name, pair in (("a", "partition-id=0"), ("b", "partition-id=1"))
+    ]
+    return nodes, [UMBEL, "run", copy_app(workspace), *state, "--wait", "-c"]
+
+
+def _on_sites(release: Release, config: str, flag: str | None) -> float:
+    with Workspace() as workspace:
+        Umbel(workspace, release, isolation="subprocess")
+        (policy := workspace.path / "site.toml").write_text("network = false")
+        flags = [flag, policy] if flag == "--policy" else filter(None, [flag])
+        _, run = _start_nodes(workspace, release, *flags)
+        return _ms(measurements(workspace.start("umbel", [*LIMIT, *run, config], release)))
+
+
+def sites(releases: list[Release]) -> Iterator[Figure]:
+    """what a site's audit, confinement and policy add to a round; one release"""
+    release = releases[-1]
+    for size, config in (
+        ("100 KB", f"rounds=200 numbers={_SMALL}"),
+        ("50 MB", f"rounds=20 numbers={_LARGE}"),
+    ):
+        local = _ms(on_runner("fresh", release, config))
+        yield Figure(f"Round, {size}, with --local", release.name, " ms", local)
+        for flag in ("--no-confinement", None, "--policy"):
+            measure = f"The same on `umbel node` {flag or 'by default'}"
+            yield Figure(measure, release.name, " ms", _on_sites(release, config, flag))
+
+
 def node(releases: list[Release]) -> Iterator[Figure]:
     """what a native node costs when idle, and while a 2 GB model passes; needs 20 GB of memory"""
     release = releases[-1]
     with Workspace() as workspace:
         server = Umbel(workspace, release, isolation="subprocess")
-        state = ("--dir", workspace.path / "state")
-        nodes = [
-            workspace.start(
-                name, [UMBEL, "node", *state, "--name", name, "--node-config", pair], release
-            )
-            for name, pair in (("a", "partition-id=0"), ("b", "partition-id=1"))
-        ]
-        run = [UMBEL, "run", copy_app(workspace), *state, "--wait", "-c"]
+        nodes, run = _start_nodes(workspace, release)
         measurements(workspace.start("umbel", [*run, "rounds=1"], release))
         time.sleep(2)
         before = _cpu_seconds(nodes[0].popen.pid)
