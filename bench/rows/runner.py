@@ -139,11 +139,10 @@ def _start_nodes(
     return nodes, [UMBEL, "run", copy_app(workspace), *state, "--wait", "-c"]
 
 
-def _on_sites(release: Release, config: str, flag: str | None) -> float:
+def _on_sites(release: Release, config: str, flags: list[str]) -> float:
     with Workspace() as workspace:
         Umbel(workspace, release, isolation="subprocess")
-        (policy := workspace.path / "site.toml").write_text("network = false")
-        flags = [flag, policy] if flag == "--policy" else filter(None, [flag])
+        (workspace.path / "site.toml").write_text("network = false")
         _, run = _start_nodes(workspace, release, *flags)
         return _ms(measurements(workspace.start("umbel", [*LIMIT, *run, config], release)))
 
@@ -157,9 +156,9 @@ def sites(releases: list[Release]) -> Iterator[Figure]:
     ):
         local = _ms(on_runner("fresh", release, config))
         yield Figure(f"Round, {size}, with --local", release.name, " ms", local)
-        for flag in ("--no-confinement", None, "--policy"):
-            measure = f"The same on `umbel node` {flag or 'by default'}"
-            yield Figure(measure, release.name, " ms", _on_sites(release, config, flag))
+        for flags in (["--no-confinement"], [], ["--policy", "site.toml"]):
+            measure = f"The same on `umbel node` {' '.join(flags) or 'by default'}"
+            yield Figure(measure, release.name, " ms", _on_sites(release, config, flags))
 
 
 def node(releases: list[Release]) -> Iterator[Figure]:

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
-from ..channel.frames import memory_file
+from ..channel.frames import encodable, memory_file
 from . import tree
 
 
@@ -132,7 +132,7 @@ def take_unnoticed() -> str | None:
     withheld = None
     for denial in _take():
         assert _facts
-        text = _describe(denial, _facts).encode(errors="replace").decode()
+        text = encodable(_describe(denial, _facts))
         print(f"umbel: {text}", file=sys.stderr)
         withheld = withheld or (text if _may_be_of_data(denial, _facts) else None)
     return withheld

@@ -30,6 +30,11 @@ _to_json = json.JSONEncoder(
 ).encode
 
 
+def encodable(text: str) -> str:
+    """Puts `?` for what UTF-8 cannot hold, such as the stray bytes in a file's name."""
+    return text.encode(errors="replace").decode()
+
+
 def memory_file() -> int:
     # Builds of Python for old systems, such as conda's, lack `os.memfd_create`.
     descriptor: int = LIBC.memfd_create(b"umbel", _MFD_CLOEXEC)

@@ -15,6 +15,7 @@ from ..app.project import Project
 from ..app.sources import Sources
 from ..channel import fields as frames
 from ..channel.calls import RunOver, Server
+from ..channel.frames import encodable
 from ..channel.grid import RunnerGrid
 from ..compat import on_demand
 from ..record.recorder import Recorder
@@ -135,31 +136,31 @@ class Attempt:
         self.files.writes.begin(self.grid.run.run_id, own)
 
     def warn(self, text: str) -> None:
-        self.tell(warning=text.encode(errors="replace").decode())
+        self.tell(warning=encodable(text))
 
     def say_once(self, topic: str, text: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            print(f"umbel: {text}".encode(errors="replace").decode(), flush=True)
+            print(encodable(f"umbel: {text}"), flush=True)
 
     def obstruct(self, cause: str) -> None:
         """Take no more checkpoints."""
         if not self.is_obstructed:
             self.is_obstructed = True
-            self.tell(obstacle=cause.encode(errors="replace").decode())
+            self.tell(obstacle=encodable(cause))
 
     def obstruct_for_now(self, cause: str) -> None:
         """The server forgets it when a known loop begins, or with the next checkpoint."""
         if self._passing_obstacle != cause:
             self._passing_obstacle = cause
-            self.tell(obstacle=cause.encode(errors="replace").decode())
+            self.tell(obstacle=encodable(cause))
 
     def name_of(self, node_id: int) -> str:
         return f"node {self.grid.roster.name_of(node_id) or node_id}"
 
     def refuse(self, cause: str) -> NoReturn:
         """Fail this attempt, which cannot go on from its checkpoint. The checkpoints are kept."""
-        cause = cause.encode(errors="replace").decode()
+        cause = encodable(cause)
         self.tell(refusal=cause)
         raise RunOver(cause)
 

@@ -10,6 +10,7 @@ import json
 from pathlib import Path
 
 from ..channel import fields
+from ..channel.frames import encodable
 from ..files import undo
 from .attempt import Attempt
 from .checkpoints import Checkpoint, File
@@ -29,7 +30,7 @@ def prepare(attempt: Attempt, given: fields.Attempt) -> None:
             _prepare(attempt, given["earlier_obstacle"])
     except Exception as error:
         # The app is not to blame, so the checkpoints stay for another attempt.
-        attempt.tell(loss=f"cannot resume: {error}".encode(errors="replace").decode())
+        attempt.tell(loss=encodable(f"cannot resume: {error}"))
         raise
 
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
 
 from ..channel.fields import Comparison, News
+from ..channel.frames import encodable
 from . import digests, renewal
 from .circumstances import names_a_measurement
 from .entropy import Entropy
@@ -246,7 +247,7 @@ class Repeats:
     def _warn_of(self, difference: str) -> None:
         causes = "it draws entropy in each round, follows the clock, or has state that was lost"
         warning = f"it was resumed, and {difference} than in the interrupted attempt: {causes}"
-        self._outlet.tell(warning=warning.encode(errors="replace").decode())
+        self._outlet.tell(warning=encodable(warning))
 
     def _find_loss(self, difference: str) -> None:
         if not self._is_strict:

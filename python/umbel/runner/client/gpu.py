@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..channel import fields
+from ..channel.frames import encodable
 
 # `crates/common/host/src/gpus.rs` sets this to the worker's `CUDA_VISIBLE_DEVICES`.
 _GIVEN = "UMBEL_GPUS"
@@ -111,7 +112,7 @@ class Gpu:
                 return None
         if not causes or (not _started_cuda() and any(map(sys.modules.get, _UNASKED))):
             return None
-        cause = "; ".join(causes).encode(errors="replace").decode()
+        cause = encodable("; ".join(causes))
         return f"the ClientApp was given GPU {self._given}, but {cause}"
 
     def measure(self) -> fields.GpuUse:

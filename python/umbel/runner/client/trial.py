@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ..app import tree
 from ..channel import fields
+from ..channel.frames import encodable
 from ..files import undo
 from .exiting import descriptors
 
@@ -85,9 +86,9 @@ class Trial:
             obstacle = _take_back(Path(self._records)) if trial["is_repeat"] else None
         except OSError as error:
             obstacle = f"its files cannot be set back: {error}"
-        self.failure = obstacle and (
+        self.failure = obstacle and encodable(
             f"a message to virtual node {task['partition']} must be done again with fewer workers,"
-            f" but {obstacle}; give --node-gpus a number".encode(errors="replace").decode()
+            f" but {obstacle}; give --node-gpus a number"
         )
 
     def begin(self) -> None:
@@ -112,13 +113,9 @@ class Trial:
         changed = (key[1] for key, before in self._open.items() if now.get(key) != before)
         use: fields.GpuUse = {}
         if path := next((path for path in changed if not _is_log(path)), None):
-            use["lasting_write"] = _as_text(path)
+            use["lasting_write"] = encodable(path)
         shared = filter(_is_shared, _changes_in(Path(self._records)))
         if record := min(shared, key=lambda each: each.kind == undo.APPENDED, default=None):
             is_appended = record.kind == undo.APPENDED
-            use["shared_write"] = {"path": _as_text(str(record.path)), "is_appended": is_appended}
+            use["shared_write"] = {"path": encodable(str(record.path)), "is_appended": is_appended}
         return use
-
-
-def _as_text(path: str) -> str:
-    return path.encode(errors="replace").decode()

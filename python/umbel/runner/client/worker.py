@@ -16,7 +16,7 @@ from ..app import denials, open_files
 from ..app.project import Project
 from ..app.sources import RUNNER
 from ..channel import fields, records, regions
-from ..channel.frames import LIBC, Channel, PayloadReader, PayloadWriter, memory_file
+from ..channel.frames import LIBC, Channel, PayloadReader, PayloadWriter, encodable, memory_file
 from ..channel.inbox import Inbox
 from ..channel.outbox import Outbox
 from ..checkpoint import renewal
@@ -49,7 +49,7 @@ def _error_reply(message: flower.Message, code: int, error: BaseException) -> fl
     if shown:
         lines = traceback.format_list(shown[-_MOST_FRAMES:])
         reason += f"\nTraceback (most recent call last):\n{''.join(lines).rstrip()}"
-    reason = reason.encode(errors="replace").decode()
+    reason = encodable(reason)
     return flower.Message(flower.Error(code, reason), reply_to=message)
 
 
@@ -227,7 +227,7 @@ class Worker:
             self._tries.begin(task, message.metadata.message_id)
         except (NotUndone, OSError) as error:
             reason = f"the files from before the node's restart cannot be set back: {error}"
-            reason = reason.encode(errors="replace").decode()
+            reason = encodable(reason)
             return flower.Message(flower.Error(_CRASHED, reason), reply_to=message)
         try:
             self._app = self._app or self._load(message, task)
@@ -276,7 +276,7 @@ class Worker:
         if os.getpid() != self._pid or isinstance(error, exiting.Terminated):
             raise error
         lines = traceback.format_exception(type(error), error, error.__traceback__)
-        self._traceback = "".join(lines).encode(errors="replace").decode()
+        self._traceback = encodable("".join(lines))
         with contextlib.suppress(OSError, ValueError):
             print(self._traceback, end="", file=sys.stderr)
         return _error_reply(message, code, error)

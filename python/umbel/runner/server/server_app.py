@@ -14,7 +14,7 @@ from ..app import denials
 from ..app.project import Project
 from ..channel import regions
 from ..channel.calls import RunOver, Server
-from ..channel.frames import Channel
+from ..channel.frames import Channel, encodable
 from ..channel.grid import RunnerGrid, describe_run
 from ..checkpoint import loops, planning
 from ..checkpoint.attempt import Attempt
@@ -128,7 +128,7 @@ def main(folder: Path) -> None:
     except Exception as error:
         traceback.print_exc()
         failure = f"ServerApp failed with exception: {error}{denials.explain(error)}"
-        failure = failure.encode(errors="replace").decode()
+        failure = encodable(failure)
     denials.take_unnoticed()
     server.call("finish", {"failure": failure})
     sys.exit(1 if failure else 0)

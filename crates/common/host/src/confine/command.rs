@@ -5,12 +5,13 @@ use std::{
     io,
     os::unix::process::CommandExt,
     process::{Command, Stdio},
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
 
 use super::{Boundary, Extent, Hiding, mounts};
-use crate::{THIS_PROGRAM, preload, process::Signal};
+use crate::{THIS_PROGRAM, preload, process};
 
 /// Whether the confined program loads the library of [`preload`]. It cannot use its parent's copy.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -78,7 +79,7 @@ impl Boundary {
                 // Others may live on in its namespace.
                 Err(_) if !process.is_running() => return self.cover_again().and(outcome),
                 Err(error) => {
-                    process.tree().iter().for_each(|each| each.signal(Signal::KILL));
+                    process::end(|| process.tree(), Duration::ZERO);
                     outcome = Err(error);
                 }
             }

@@ -99,8 +99,8 @@ fn exceptions(boundary: &Boundary, protected: &[PathBuf]) -> io::Result<Vec<Exce
     Ok(found)
 }
 
-/// The covers of these folders are writable before, and not afterwards.
-fn attach_to_covers(exceptions: Vec<Exception>, folders: &[PathBuf]) -> io::Result<()> {
+/// These covers are writable before, and not afterwards.
+fn attach_to_covers(exceptions: Vec<Exception>, covers: &[PathBuf]) -> io::Result<()> {
     for Exception { path, is_folder, is_writable, view } in exceptions {
         fs::create_dir_all(if is_folder { &path } else { path.parent().unwrap_or(&path) })?;
         if !path.exists() {
@@ -111,35 +111,34 @@ fn attach_to_covers(exceptions: Vec<Exception>, folders: &[PathBuf]) -> io::Resu
             make_read_only(&path)?;
         }
     }
-    folders.iter().try_for_each(|folder| make_read_only(folder))
+    covers.iter().try_for_each(|cover| make_read_only(cover))
 }
 
 /// This process must have one thread.
 pub(super) fn cover(boundary: &Boundary) -> io::Result<()> {
     let protected = outermost(boundary);
     let ancestors = movable_ancestors(&protected);
-    let folders = Vec::from_iter(protected.iter().filter(|it| it.is_dir()).cloned());
+    let first_folder = protected.iter().find(|path| path.is_dir());
 
     enter_namespace()?;
     let exceptions = exceptions(boundary, &protected)?;
     // The kernel renames no folder that has a mount on it anywhere in this namespace. So the views of
     // the ancestors are stacked under the first cover, where they do not get in the app's way.
     let pins = ancestors.into_iter().map(view).collect::<io::Result<Vec<_>>>()?;
-    for (pin, place) in pins.into_iter().zip(folders.first().into_iter().cycle()) {
+    for (pin, place) in pins.into_iter().zip(first_folder.into_iter().cycle()) {
         attach(pin, place)?;
     }
     protected.iter().try_for_each(|path| put_cover(path))?;
-    attach_to_covers(exceptions, &folders)
+    attach_to_covers(exceptions, &protected)
 }
 
-/// That of a folder stays writable.
+/// Hides a folder under an empty one, and a file under a device. `make_read_only` must follow.
 fn put_cover(path: &Path) -> io::Result<()> {
     if path.is_dir() {
         return Ok(mount("tmpfs", path, "tmpfs", MountFlags::empty(), c"mode=700")?);
     }
-    // A device on a mount that allows none cannot be opened, even by root.
-    mount_bind("/dev/null", path)?;
-    make_read_only(path)
+    // Once its mount allows no devices, not even root can open it.
+    Ok(mount_bind("/dev/null", path)?)
 }
 
 fn identity(path: impl AsRef<Path>) -> io::Result<(u64, u64)> {
@@ -150,7 +149,8 @@ fn is_shared_with(pid: u32, entry: &str) -> io::Result<bool> {
     Ok(identity(format!("/proc/{pid}/{entry}"))? == identity(format!("/proc/self/{entry}"))?)
 }
 
-/// Gives this process the right to change that one's mounts, and returns their namespace.
+/// Joins the user namespace of a confined process, which gives the right to change its mounts.
+/// Returns its mount namespace.
 fn join_user_of(pid: u32) -> io::Result<File> {
     // It has made its covers once it has become another program.
     while is_shared_with(pid, "exe")? {
