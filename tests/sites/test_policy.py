@@ -78,6 +78,20 @@ def test_a_listed_folder_does_not_open_the_nodes_files_inside_it(federation):
     assert worked(federation.attempt(site, attempts)) == ["notes"]
 
 
+def test_a_policy_that_is_replaced_through_a_link_stays_closed(sandbox, federation):
+    site = Site(federation, "north", 'read = ["settings"]')
+    link, settings = site.folder / "site.toml", sandbox.dir("north/settings")
+    link.rename(settings / "first.toml")
+    link.symlink_to(settings / "first.toml")
+    site.start()
+    for name in ("second.toml", "notes"):
+        (settings / name).write_text("network = false")
+    link.unlink()
+    link.symlink_to(settings / "second.toml")
+    attempts = {name: f"open('{settings / name}').read()" for name in ("second.toml", "notes")}
+    assert worked(federation.attempt(site, attempts)) == ["notes"]
+
+
 @pytest.mark.parametrize("is_open", [False, True])
 def test_network(sandbox, federation, listener, is_open):
     local = sandbox.closing(socket.create_server("", family=socket.AF_UNIX))

@@ -61,7 +61,8 @@ pub struct Confiner {
     boundary: Boundary,
     /// The directory that the node may share with a server that has accounts.
     dir: PathBuf,
-    /// As the operator has named them. A link among them may lead to another file later.
+    /// The join token and the policy's files, as the operator has named them. A link among them may
+    /// lead to another file later.
     secrets: Vec<PathBuf>,
     withheld: Vec<&'static str>,
     private: PathBuf,
@@ -95,8 +96,8 @@ impl Confiner {
             protected.extend(Some(files.audit()).filter(|it| !it.starts_with(files.site())));
         }
         Audit::of(files).open().context("cannot make the node's audit")?;
-        protected.extend(secrets.iter().filter_map(|file| file.canonicalize().ok()));
-        // A token may come through a pipe, and a folder that is not there has nothing to hide.
+        protected.extend(real_files(&secrets));
+        // A folder that is not there has nothing to hide.
         protected.retain(|path| path.is_file() || path.is_dir());
         let boundary = Boundary { protected, ..Boundary::default() };
         Ok(Self { boundary, dir, secrets, withheld: withheld.into(), private: files.runs() })
@@ -131,8 +132,9 @@ impl Confiner {
     }
 
     pub async fn by_policy(mut self, policy: &Policy, python: &Path) -> anyhow::Result<Self> {
+        self.secrets.extend(policy.files.iter().cloned());
         let boundary = &mut self.boundary;
-        boundary.protected.extend(policy.files.iter().filter_map(|file| file.canonicalize().ok()));
+        boundary.protected.extend(real_files(&policy.files));
         for path in policy.read.iter().chain(&policy.write) {
             let Ok(real) = path.canonicalize() else {
                 tracing::warn!("the policy lists {}, which does not exist", path.display());
@@ -183,8 +185,7 @@ impl Confiner {
             let own = entries.filter(|it| it.file_name().to_str().is_some_and(state_files::is_own));
             boundary.protected.extend(own.map(|entry| entry.path()));
         }
-        let secrets = self.secrets.iter().filter_map(|file| file.canonicalize().ok());
-        boundary.protected.extend(secrets.filter(|file| file.is_file()));
+        boundary.protected.extend(real_files(&self.secrets));
         boundary.protected.sort();
         boundary.protected.dedup();
         boundary.note_covered();
@@ -266,6 +267,11 @@ impl Confiner {
             temporary,
         ))
     }
+}
+
+/// The files that these paths lead to now. A token may come through a pipe, which is none.
+fn real_files(paths: &[PathBuf]) -> impl Iterator<Item = PathBuf> {
+    paths.iter().filter_map(|path| path.canonicalize().ok()).filter(|path| path.is_file())
 }
 
 fn remedies(boundary: &Boundary) -> Remedies {
