@@ -21,3 +21,15 @@ ALTER TABLE nodes ADD COLUMN site TEXT NOT NULL DEFAULT '{}'; -- JSON
 ALTER TABLE runs ADD COLUMN site_wait TEXT NOT NULL DEFAULT 'null'; -- JSON
 ALTER TABLE runs ADD COLUMN signature TEXT;
 ALTER TABLE campaigns ADD COLUMN signature TEXT;
+
+-- A campaign's search, and how each of its runs has fared in that.
+ALTER TABLE campaigns ADD COLUMN search TEXT NOT NULL DEFAULT 'null'; -- JSON
+ALTER TABLE points ADD COLUMN standing TEXT NOT NULL DEFAULT '{}'; -- JSON
+
+-- What a round has cost.
+ALTER TABLE messages ADD COLUMN given_up_at BIGINT;
+ALTER TABLE messages ADD COLUMN sent_bytes BIGINT;
+ALTER TABLE messages ADD COLUMN reply_bytes BIGINT;
+
+-- Of a script that has ended by itself.
+ALTER TABLE runs ADD COLUMN exit_status BIGINT;

@@ -1,11 +1,35 @@
-"""Reads the results of Umbel's campaigns into pandas frames.
+"""Runs Flower apps and campaigns with Umbel, and reads their results into pandas frames.
 
 import umbel
 
-umbel.results("mia.toml", over="seed")
-umbel.metrics("mia.toml")
+run = umbel.run("app", config={"lr": 0.1}, simulate=10).wait()
+umbel.campaign("mia.toml", local=10).wait().results(over="seed")
 """
 
-from .reading import UmbelError, UmbelWarning, metrics, results
+from .command import (
+    RunFailed,
+    RunStopped,
+    ServerUnreachable,
+    UmbelError,
+    UmbelWarning,
+    UsageError,
+    WaitTimedOut,
+)
+from .handles import Campaign, Run, campaign, run
+from .reading import metrics, results
 
-__all__ = ["UmbelError", "UmbelWarning", "metrics", "results"]
+__all__ = [
+    "Campaign",
+    "Run",
+    "RunFailed",
+    "RunStopped",
+    "ServerUnreachable",
+    "UmbelError",
+    "UmbelWarning",
+    "UsageError",
+    "WaitTimedOut",
+    "campaign",
+    "metrics",
+    "results",
+    "run",
+]

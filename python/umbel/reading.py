@@ -1,97 +1,62 @@
-"""Asks the `umbel` command, so a frame has just what the command would print."""
+"""Reads a campaign into pandas frames, which have just what the command would print."""
 
 from __future__ import annotations
 
-import contextlib
-import importlib.metadata
 import json
 import os
-import shutil
-import subprocess
-import warnings
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Union
+
+from .command import Command, flag_words
 
 if TYPE_CHECKING:
     import pandas
 
-_WARNING = "warning: "
-
-
-class UmbelError(RuntimeError):
-    """The command has refused, or has not found the campaign."""
-
-
-class UmbelWarning(UserWarning):
-    """Something that a reader of the results must know."""
+Place = Union[str, os.PathLike[str]]
 
 
 def results(
-    campaign: str | os.PathLike[str],
+    campaign: Place | Sequence[Place],
     *,
     over: str | Iterable[str] = (),
     metrics: str | Iterable[str] = (),
     best: str | None = None,
+    select: str | None = None,
+    among: str | Iterable[str] = (),
+    columns: str | None = None,
+    at_round: int | None = None,
+    reach: str | None = None,
+    per_node: bool = False,
     listed: bool = False,
     **where: object,
 ) -> pandas.DataFrame:
     """A row for each run, or with `over` for each group of runs: `umbel campaign results`.
 
-    `campaign` is its file or its name. `best` is `"max:METRIC"` or `"min:METRIC"`. Further
-    keywords are the command's flags that say where the campaign is, such as `dir` and `server`.
+    `campaign` is a file or a name, or a list of those. The keywords are that command's flags, and
+    further ones say where the campaign is, such as `dir` and `server`.
     """
-    flags = {"over": over, "metric": metrics, "best": best, "listed": listed, **where}
-    return _read("results", campaign, flags)
+    flags = {"over": over, "metric": metrics, "best": best, "select": select, "among": among}
+    more = {"columns": columns, "at_round": at_round, "reach": reach, "per_node": per_node}
+    words = flag_words({**flags, **more, "listed": listed, **where})
+    places = [campaign] if isinstance(campaign, (str, os.PathLike)) else campaign
+    return frame(["campaign", "results", *words], *places)
 
 
 def metrics(
-    campaign: str | os.PathLike[str], *, metrics: str | Iterable[str] = (), **where: object
+    campaign: Place, *, metrics: str | Iterable[str] = (), **where: object
 ) -> pandas.DataFrame:
     """A row for each round of each metric of each run: `umbel campaign metrics`."""
-    return _read("metrics", campaign, {"metric": metrics, **where})
+    return frame(["campaign", "metrics", *flag_words({"metric": metrics, **where})], campaign)
 
 
-def _program() -> str:
-    """A notebook's kernel often lacks its own environment on PATH."""
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        for file in importlib.metadata.files("umbel") or ():
-            if file.parts[-2:] == ("bin", "umbel"):
-                return str(file.locate())
-    if found := shutil.which("umbel"):
-        return found
-    raise UmbelError("the umbel command is not on PATH")
-
-
-def _words(flags: Mapping[str, object]) -> list[str]:
-    words = []
-    for name, value in flags.items():
-        flag = "--" + name.replace("_", "-")
-        if value is True:
-            words.append(flag)
-        elif isinstance(value, Iterable) and not isinstance(value, str):
-            words += [f"{flag}={each}" for each in value]
-        elif value is not None and value is not False:
-            words.append(f"{flag}={value}")
-    return words
-
-
-def _read(
-    command: str, campaign: str | os.PathLike[str], flags: Mapping[str, object]
-) -> pandas.DataFrame:
+def frame(words: list[str], *subjects: Place) -> pandas.DataFrame:
     try:
         import pandas
     except ImportError as error:
         raise ImportError("this needs pandas: pip install pandas") from error
 
-    words = [_program(), "campaign", command, *_words(flags), "--format=frame", "--", campaign]
-    done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-    said = done.stderr.decode(errors="replace")
-    if done.returncode:
-        raise UmbelError(said.strip().rpartition("error: ")[2] or f"exit status {done.returncode}")
-    for line in said.splitlines():
-        if line.startswith(_WARNING):
-            warnings.warn(line.removeprefix(_WARNING), UmbelWarning, stacklevel=3)
-    header, *rows = map(json.loads, done.stdout.splitlines())
+    lines = Command([*words, "--format=frame", "--", *subjects]).output().splitlines()
+    header, *rows = map(json.loads, lines)
     columns = {name: [row[at] for row in rows] for at, name in enumerate(header)}
     return pandas.DataFrame(
         {name: pandas.Series(values, dtype=_type(values)) for name, values in columns.items()}

@@ -7,6 +7,8 @@ pub mod inputs;
 mod origin;
 mod overrides;
 mod range;
+pub mod script;
+mod search;
 mod sweep;
 mod typing;
 

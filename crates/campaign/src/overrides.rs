@@ -4,12 +4,12 @@ use std::collections::HashSet;
 
 use serde::de::DeserializeOwned;
 use toml::de::DeValue;
-use umbel_run_state::ConfigValue;
+use umbel_run_state::{ConfigValue, RunConfig, call_of};
 
 use crate::{
     Mistake, Origin, Sweep,
     file::exactly,
-    range::{call_of, range},
+    range::range,
     sweep::{Axis, Setting},
 };
 
@@ -19,7 +19,7 @@ fn as_toml<T: DeserializeOwned>(text: &str) -> Option<T> {
 
 /// TOML values, or else bare words, which are text. The brackets of a list may be there. Each
 /// comes with its spelling.
-fn values(text: &str) -> Result<Vec<(ConfigValue, String)>, &'static str> {
+pub(crate) fn values(text: &str) -> Result<Vec<(ConfigValue, String)>, &'static str> {
     let text = call_of("choice", text).unwrap_or(text);
     let text = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
     let list = format!("[{text}]");
@@ -70,12 +70,16 @@ impl Sweep {
         };
 
         self.config.retain(|setting| setting.key != key);
-        if self.runs.iter().flat_map(|run| &run.settings).any(|setting| setting.key == key) {
+        self.search.iter_mut().for_each(|search| search.space.retain(|it| it.key != key));
+        if self.runs.iter().any(|run| run.keys().any(|own| own == key)) {
             // Runs that differed only in this key are now one.
             let mut seen = HashSet::new();
             self.runs.retain_mut(|run| {
                 run.settings.retain(|setting| setting.key != key);
-                let mut pairs: Vec<_> = run.settings.iter().map(|s| (&s.key, &s.value)).collect();
+                run.axes.retain(|axis| axis.key != key);
+                let swept = run.axes.iter().flat_map(|axis| &axis.values);
+                let mut pairs: Vec<_> =
+                    run.settings.iter().chain(swept).map(|s| (&s.key, &s.value)).collect();
                 pairs.sort_by_key(|&(key, _)| key);
                 seen.insert(format!("{pairs:?}"))
             });
@@ -84,6 +88,18 @@ impl Sweep {
             Some(old) => *old = axis,
             None => self.axes.push(axis),
         }
+        Ok(())
+    }
+
+    /// Adds configs that a program has chosen, from a JSON list of objects. Like a search's trials, each
+    /// is run with every combination of the rest.
+    pub fn add_trials(&mut self, json: &[u8]) -> Result<(), Mistake> {
+        let origin = Origin::File("the further configs".to_owned());
+        let configs: Vec<RunConfig> = serde_json::from_slice(json)
+            .map_err(|_| origin.mistake("each must be a dict of numbers, booleans and texts"))?;
+        let setting = |(key, value): (String, ConfigValue)| Setting::new(&key, value, &origin);
+        self.further
+            .extend(configs.into_iter().map(|config| config.into_iter().map(setting).collect()));
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! Hydra's `range(START, STOP, STEP)`, which leaves out STOP.
 
-use umbel_run_state::{ConfigValue, MOST_POINTS};
+use umbel_run_state::{ConfigValue, MOST_POINTS, call_of};
 
 const FORM: &str =
     "give range(STOP), range(START,STOP) or range(START,STOP,STEP), with plain numbers";
@@ -45,11 +45,6 @@ fn arguments(list: &str) -> Option<[Decimal; 3]> {
     }
     let integer = |digits| Decimal { digits, power: None };
     Some([given[0].unwrap_or(integer(0)), given[1]?, given[2].unwrap_or(integer(1))])
-}
-
-/// What stands between the brackets of `NAME(…)`.
-pub(crate) fn call_of<'a>(name: &str, text: &'a str) -> Option<&'a str> {
-    text.trim().strip_prefix(name)?.trim_start().strip_prefix('(')?.strip_suffix(')')
 }
 
 /// `None` if the text is no range.

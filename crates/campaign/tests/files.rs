@@ -29,25 +29,15 @@ fn parse(bytes: impl AsRef<[u8]>) -> Result<CampaignFile, Mistake> {
 }
 
 fn runs(body: &str, overrides: &[&str]) -> Result<Vec<String>, Mistake> {
-    let mut sweep = parse(format!("{HEAD}{body}"))?.sweep;
+    let CampaignFile { mut sweep, execution, .. } = parse(format!("{HEAD}{body}"))?;
     overrides.iter().try_for_each(|text| sweep.apply(text))?;
     let config = toml::toml! { a = 1
     b = 0.5
     text = ""
     flag = false };
-    sweep.conform(&Manifest {
-        app: String::new(),
-        version: String::new(),
-        config_keys: config.keys().cloned().collect(),
-        config,
-        app_env: None,
-        no_resume: false,
-        dependencies: Vec::new(),
-        flwr_target: None,
-        placement: toml::Table::new(),
-    })?;
+    let configs = sweep.configs_for(&Manifest { config, ..Manifest::default() }, &execution)?;
     let line = |config| toml::to_string(&config).unwrap().trim().replace('\n', ", ");
-    Ok(sweep.configs()?.into_iter().map(line).collect())
+    Ok(configs.into_iter().map(line).collect())
 }
 
 #[test]

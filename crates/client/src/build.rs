@@ -47,7 +47,7 @@ pub async fn fab(app: &Path, state_dir: &Path) -> anyhow::Result<Bytes> {
 }
 
 /// Whether a file or folder below the app's folder is no part of the app.
-fn is_foreign(app: &Path, name: &Path, state_dir: Option<&Path>) -> bool {
+pub(crate) fn is_foreign(app: &Path, name: &Path, state_dir: Option<&Path>) -> bool {
     let path = app.join(name);
     let in_state =
         state_dir.and_then(|dir| path.strip_prefix(dir).ok().filter(|_| dir.starts_with(app)));

@@ -6,6 +6,7 @@ use std::{
 };
 
 use umbel_coordinator::LogExtent;
+use umbel_host::breakpoints::Terminal;
 use umbel_run_state::HumanDuration;
 use umbel_wire::umbel::{ReadLogRequest, Run, RunRequest, RunStatus};
 
@@ -80,7 +81,10 @@ pub fn outcome(run: &Run) -> Option<Status> {
     run.finished_at.as_ref().map(|_| match run.status() {
         RunStatus::Completed => Status::Completed,
         RunStatus::Stopped => Status::Stopped,
-        _ => Status::Failed,
+        _ => run
+            .exit_status
+            .filter(|&code| code > 1)
+            .map_or(Status::Failed, |code| Status::Script(code as u8)),
     })
 }
 
@@ -111,6 +115,7 @@ impl<'a> Follower<'a> {
     /// The run when it has ended, or as it is at the timeout.
     pub async fn follow(mut self, limits: WaitLimits) -> anyhow::Result<Run> {
         let (target, request) = (self.target, RunRequest { run: self.id.to_owned() });
+        let _terminal = self.log.as_ref().and_then(|_| Terminal::lend(self.id.parse().ok()?));
         let following = self.until_end(limits);
         let Some(limit) = limits.timeout else { return following.await };
         if let Ok(ended) = tokio::time::timeout(limit, following).await {

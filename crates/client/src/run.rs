@@ -2,19 +2,21 @@
 
 use std::path::Path;
 
+use umbel_campaign::conform;
 use umbel_messages::ToProto;
-use umbel_run_state::{Execution, Placement, Refusal, RunId};
+use umbel_run_state::{ConfigValue, Execution, Placement, Refusal, RunId, SEED_KEY};
 use umbel_wire::{
-    flower::fab::{self, Manifest},
+    flower::fab::{self, Manifest, Script},
     umbel::{ListRunsRequest, ResumeRunRequest, Run, RunRequest, SubmitRunRequest},
 };
 
-use crate::{Target, answer, build, checkout, run_config::Overrides, sign, usage};
+use crate::{Target, answer, build, checkout, devices, run_config::Overrides, script, sign, usage};
 
 /// What the user has asked of a new run.
 pub struct NewRun<'a> {
-    /// A Flower app's folder, or a FAB.
+    /// A Flower app's folder, or a FAB. For a script, the working directory.
     pub app: &'a Path,
+    pub script: Option<Script>,
     pub config: Overrides,
     pub placement: Placement,
     pub execution: Execution,
@@ -26,11 +28,26 @@ pub struct NewRun<'a> {
 impl NewRun<'_> {
     /// Builds the app, leaving out `state_dir`, and checks the config against it.
     pub async fn prepare(self, state_dir: &Path) -> anyhow::Result<Submission> {
-        let fab = build::fab(self.app, state_dir).await?;
-        let config = self.config.conform(&Manifest::read(&fab).map_err(usage)?).map_err(usage)?;
+        let (fab, folder) = match &self.script {
+            Some(own) => {
+                script::pack(own, self.app, state_dir, true).map(|it| (it.fab, it.folder))?
+            }
+            None => (build::fab(self.app, state_dir).await?, self.app.to_owned()),
+        };
+        let manifest = Manifest::read(&fab).map_err(usage)?;
+        let mut config = self.config.conform(&manifest).map_err(usage)?;
+        if let Some((seed, default)) = self.execution.seed.zip(manifest.config.get(SEED_KEY)) {
+            let value =
+                conform(SEED_KEY, &ConfigValue::Integer(seed.into()), &seed.to_string(), default);
+            if config.insert(SEED_KEY.to_owned(), value.map_err(usage)?).is_some() {
+                return Err(usage("--seed sets the key `seed`, which --run-config sets too"));
+            }
+        }
+        let fab = devices::pack(fab, self.execution.simulation.as_slice(), Some(".".as_ref()))
+            .map_err(usage)?;
         let (fab, signature) = sign::with(self.signing_key, fab).await?;
         Ok(Submission::New(Box::new(SubmitRunRequest {
-            checkout: checkout::of(self.app, &fab::file_names(&fab)?).await,
+            checkout: checkout::of(&folder, &fab::file_names(&fab)?).await,
             fab,
             signature,
             config: Some(config.to_proto()),

@@ -18,12 +18,15 @@ use umbel_wire::{
 #[derive(Debug, Default, PartialEq)]
 pub struct Overrides(BTreeMap<String, (ConfigValue, String)>);
 
-/// Is displayed as the first word of the flag's name.
+/// Is displayed as the flag's name.
 #[derive(Clone, Copy, PartialEq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 enum Whose {
+    #[strum(serialize = "run-config")]
     Run,
+    #[strum(serialize = "node-config")]
     Node,
+    Devices,
 }
 
 impl Overrides {
@@ -34,8 +37,15 @@ impl Overrides {
 
     /// A node config has no defaults to give its values their types.
     pub fn of_node(arguments: &[String]) -> Result<RunConfig, String> {
-        let entries = Self::read(Whose::Node, arguments)?.0.into_iter();
-        Ok(entries.map(|(key, (value, _))| (key, value)).collect())
+        Self::read(Whose::Node, arguments).map(Self::values)
+    }
+
+    pub fn of_devices(pairs: &str) -> Result<RunConfig, String> {
+        Self::read(Whose::Devices, &[pairs.to_owned()]).map(Self::values)
+    }
+
+    fn values(self) -> RunConfig {
+        self.0.into_iter().map(|(key, (value, _))| (key, value)).collect()
     }
 
     fn read(whose: Whose, arguments: &[String]) -> Result<Self, String> {
@@ -57,8 +67,8 @@ impl Overrides {
             while !rest.is_empty() {
                 let found = pair
                     .captures(rest)
-                    .ok_or_else(|| format!("--{whose}-config: `{rest}` is not key=value"))?;
-                nesting::check(&found[0]).map_err(|deep| format!("--{whose}-config: {deep}"))?;
+                    .ok_or_else(|| format!("--{whose}: `{rest}` is not key=value"))?;
+                nesting::check(&found[0]).map_err(|deep| format!("--{whose}: {deep}"))?;
                 let (key, value) = (&found[1], &found[2]);
                 // Python's spelling is text to TOML, and becomes a boolean where the default is one.
                 let quote = if ["True", "False"].contains(&value) && whose == Whose::Run {
@@ -67,7 +77,7 @@ impl Overrides {
                     ""
                 };
                 overrides.add(&format!("{key} = {quote}{value}{quote}"), |_| {
-                    format!("--{whose}-config: `{key}={value}` is not a number, true, false or quoted text, as in {key}=\"text\"")
+                    format!("--{whose}: `{key}={value}` is not a number, true, false or quoted text, as in {key}=\"text\"")
                 })?;
                 rest = &rest[found[0].len()..];
             }
@@ -97,7 +107,9 @@ impl Overrides {
     pub fn conform(self, app: &Manifest) -> Result<RunConfig, String> {
         let entries = self.0.into_iter().map(|(key, (value, spelling))| {
             app.check_override(&key).map_err(|error| error.to_string())?;
-            conform(&key, &value, &spelling, &app.config[&key]).map(|value| (key, value))
+            let conformed =
+                app.config.get(&key).map(|default| conform(&key, &value, &spelling, default));
+            conformed.unwrap_or(Ok(value)).map(|value| (key, value))
         });
         entries.collect()
     }

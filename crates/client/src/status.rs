@@ -6,17 +6,19 @@ use umbel_host::UsageError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
-    Completed = 0,
-    Failed = 1,
-    Usage = 2,
-    Stopped = 3,
-    TimedOut = 4,
-    Unreachable = 5,
+    Completed,
+    Failed,
+    Usage,
+    Stopped,
+    TimedOut,
+    Unreachable,
+    /// The one that a script has ended with.
+    Script(u8),
 }
 
 impl From<Status> for ExitCode {
     fn from(status: Status) -> Self {
-        Self::from(status as u8)
+        Self::from(status.code())
     }
 }
 
@@ -29,6 +31,18 @@ struct Failure {
 }
 
 impl Status {
+    pub fn code(self) -> u8 {
+        match self {
+            Self::Completed => 0,
+            Self::Failed => 1,
+            Self::Usage => 2,
+            Self::Stopped => 3,
+            Self::TimedOut => 4,
+            Self::Unreachable => 5,
+            Self::Script(code) => code,
+        }
+    }
+
     pub fn because(self, message: impl std::fmt::Display) -> anyhow::Error {
         Failure { status: self, message: message.to_string() }.into()
     }

@@ -109,14 +109,29 @@ pub struct Message {
     /// Of one that was received: equal for messages with equal arrays.
     #[serde(default)]
     pub arrays_id: String,
-    /// Of one to a simulated node: what its generators follow from. Only Python reads it.
+    /// Of one to a node that Umbel seeds: the run's seed, and the message's number.
     #[serde(default)]
     pub seed: Option<(String, u64)>,
+    /// Of one from a script: the file with its ClientApp.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub program: Option<String>,
+    /// In simulated microseconds. For a worker, when the device begins to compute. From a worker,
+    /// how long the ClientApp has slept. For the ServerApp, when the reply has arrived.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub clock: Option<u64>,
 }
 
 impl Message {
     pub fn new(metadata: Metadata, body: Body) -> Self {
-        Self { metadata, body, note: None, arrays_id: String::new(), seed: None }
+        Self {
+            metadata,
+            body,
+            note: None,
+            arrays_id: String::new(),
+            seed: None,
+            program: None,
+            clock: None,
+        }
     }
 }
 
@@ -143,6 +158,29 @@ impl Batch {
         let contents = Vec::from_iter(error.is_none().then(Content::new));
         let body = error.map_or(Body::Content(0), |(code, reason)| Body::Error(code, reason));
         Self { contents, messages: vec![Message::new(metadata, body)] }
+    }
+
+    /// The size of what a message carries, apart from names and single numbers.
+    pub fn bytes_of(&self, message: &Message) -> u64 {
+        let spans = |all: &[Span]| all.iter().map(|span| span.1).sum::<u64>();
+        let of_value = |value: &Value| match value {
+            Value::Bool(_) | Value::Int(_) | Value::Float(_) => 0,
+            Value::Str(text) => text.len() as u64,
+            Value::Bytes(span) => spans(&[*span]),
+            Value::BoolList(all) => all.len() as u64,
+            Value::IntList(all) => 8 * all.len() as u64,
+            Value::FloatList(all) => 8 * all.len() as u64,
+            Value::StrList(all) => all.iter().map(|text| text.len() as u64).sum(),
+            Value::BytesList(all) => spans(all),
+        };
+        let of_record = |(_, record): &(String, Record)| match record {
+            Record::Arrays(all) => all.iter().map(|(_, array)| spans(&array.data)).sum::<u64>(),
+            Record::Metrics(all) | Record::Config(all) => {
+                all.iter().map(|(_, it)| of_value(it)).sum()
+            }
+        };
+        let Body::Content(place) = message.body else { return 0 };
+        self.contents.get(place).into_iter().flatten().map(of_record).sum()
     }
 
     /// A batch of that message alone.

@@ -13,7 +13,7 @@ use umbel_wire::{
         self, ObjectTree,
         object::{self, Digest, Hasher},
     },
-    umbel::runner::{EnvelopeNotes, Messages, inline},
+    umbel::runner::{EnvelopeNotes, MessageSeed, Messages, inline},
 };
 
 use crate::{
@@ -198,7 +198,8 @@ impl Packed {
             content: root.error.is_none().then(Bytes::new),
             ..root
         };
-        let notes = EnvelopeNotes { state: message.note }.encode_to_vec();
+        let seed = message.seed.map(|(run, number)| MessageSeed { run, number });
+        let notes = EnvelopeNotes { state: message.note, seed }.encode_to_vec();
         self.envelopes.push([envelope.encode_to_vec(), notes].concat().into());
         self.trees.push(tree);
         Ok(())

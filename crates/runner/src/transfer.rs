@@ -69,6 +69,7 @@ impl From<anyhow::Error> for TransferError {
 pub struct Announced {
     pub metadata: flower::Metadata,
     pub note: Option<StateNote>,
+    seed: Option<(String, u64)>,
     pub(crate) tree: ObjectTree,
     /// The objects that came with its envelope and others, by id.
     pub(crate) inline: Arc<HashMap<String, Bytes>>,
@@ -79,10 +80,11 @@ impl Announced {
         let by_id = objects.into_iter().map(|bytes| (hex::encode(digest(&bytes)), bytes));
         let inline = Arc::new(by_id.collect::<HashMap<_, _>>());
         let all = envelopes.into_iter().zip(trees).map(|(envelope, tree)| {
-            let note = EnvelopeNotes::decode(envelope.clone()).ok().and_then(|notes| notes.state);
+            let notes = EnvelopeNotes::decode(envelope.clone()).unwrap_or_default();
+            let (note, seed) = (notes.state, notes.seed.map(|seed| (seed.run, seed.number)));
             let metadata = flower::Message::decode(envelope)?.metadata;
             let metadata = metadata.context("an envelope has no metadata")?;
-            Ok(Self { metadata, note, tree, inline: inline.clone() })
+            Ok(Self { metadata, note, seed, tree, inline: inline.clone() })
         });
         all.collect()
     }
@@ -90,7 +92,9 @@ impl Announced {
     /// Adds to the downloaded message what only its envelope and its tree say.
     pub fn annotate(&self, mut batch: Batch) -> Batch {
         let id = pack::arrays_id(&self.tree);
-        batch.messages.iter_mut().for_each(|message| message.arrays_id = id.clone());
+        for message in &mut batch.messages {
+            (message.arrays_id, message.seed) = (id.clone(), self.seed.clone());
+        }
         batch.with_note(self.note.clone())
     }
 

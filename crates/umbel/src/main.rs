@@ -20,7 +20,10 @@ use std::{
     thread,
     time::Duration,
 };
-use umbel_client::Status;
+use umbel_client::{
+    Status,
+    notices::{self, Notice},
+};
 use umbel_host::resources;
 use umbel_runner::attend::{files::AppFiles, shim};
 
@@ -43,8 +46,8 @@ enum Command {
     Init(init::Args),
     /// Renew the server's certificate, or replace its CA
     Certificate(certificate::Args),
-    /// Build and submit a Flower app
-    Run(run::Args),
+    /// Build and submit a Flower app, or run a script that simulates
+    Run(Box<run::Args>),
     /// Go on with a run that failed or was stopped, from its last checkpoint
     Resume(resume::Args),
     /// Do many runs of an app from one file, here or under SLURM
@@ -114,6 +117,8 @@ enum Command {
         parent: Option<u32>,
     },
     #[command(hide = true)]
+    Pool { python: PathBuf, run: u64, folder: PathBuf },
+    #[command(hide = true)]
     Capacity,
     #[command(hide = true)]
     Step {
@@ -144,7 +149,20 @@ impl Command {
         if name.is_some_and(|name| name == "flower-superlink") {
             arguments.splice(1..1, ["serve".into(), "--as-superlink".into()]);
         }
-        Self::parse_from(arguments)
+        // The Python package puts these two words first.
+        if arguments.len() > 2 && arguments[1] == "--notices" {
+            let _ = notices::also_write_to(Path::new(&arguments[2]));
+            arguments.drain(1..3);
+        }
+        Self::try_parse_from(arguments).unwrap_or_else(|error| {
+            if error.use_stderr() {
+                let text = error.to_string();
+                let text =
+                    text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+                Notice::Error { text, status: Status::Usage.code() }.pass_on();
+            }
+            error.exit()
+        })
     }
 
     async fn execute(self) -> anyhow::Result<Status> {
@@ -155,7 +173,7 @@ impl Command {
             Self::Token(args) => tokens::run(args).await,
             Self::Login(args) => tokens::login(args).await,
             Self::Routes => serve::print_routes().await,
-            Self::Run(args) => run::run(args).await,
+            Self::Run(args) => run::run(*args).await,
             Self::Resume(args) => resume::run(args).await,
             Self::Campaign(command) => command.run().await,
             Self::Metrics(args) => metrics::run(args).await,
@@ -196,6 +214,11 @@ impl Command {
                 settings.serve(node::stop_signal(parent)?).await?;
                 Ok(Status::Completed)
             }
+            Self::Pool { python, run, folder } => {
+                let fab = umbel_client::script::without_code()?;
+                umbel_runner::exchange::standalone::serve(python, fab, run, &folder).await?;
+                Ok(Status::Completed)
+            }
             Self::Capacity => {
                 let capacity = serde_json::to_string(&resources::Capacity::of_this_process())?;
                 writeln!(io::stdout(), "{capacity}")?;
@@ -222,7 +245,7 @@ impl Command {
 fn report(error: anyhow::Error) -> Status {
     // A reader such as `head` has seen enough, and needs no word about it.
     if error.downcast_ref::<io::Error>().is_none_or(|e| e.kind() != io::ErrorKind::BrokenPipe) {
-        eprintln!("error: {error:#}");
+        Notice::Error { text: &format!("{error:#}"), status: Status::of(&error).code() }.give();
     }
     Status::of(&error)
 }

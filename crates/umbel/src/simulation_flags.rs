@@ -2,9 +2,9 @@
 
 use std::num::NonZeroU32;
 
-use umbel_client::{simulation::Defaults, usage};
+use umbel_client::{run_config::Overrides, simulation::Defaults, usage};
 use umbel_host::{python::runner::Runner, resources::gpu_share};
-use umbel_run_state::{Engine, GpuShare, Simulation};
+use umbel_run_state::{ConfigValue, Devices, Engine, GpuShare, Simulation};
 
 use crate::runner_flag;
 
@@ -19,6 +19,10 @@ pub struct SimulationFlags {
     /// The GPUs that each node has, such as 1 or 0.25; `auto` fills each GPU with a simulation's workers
     #[arg(long, value_name = "N", value_parser = share_or_auto)]
     node_gpus: Option<GpuShare>,
+    /// Turn on simulated time, with a CSV file of devices or pairs such as
+    /// 'seconds-per-example="lognormal(-3, 1)" dropout=0.1'; may be repeated
+    #[arg(long, value_name = "FILE|PAIRS")]
+    devices: Vec<String>,
 }
 
 fn share_or_auto(text: &str) -> Result<GpuShare, String> {
@@ -43,14 +47,43 @@ impl SimulationFlags {
             ));
         }
         let flags = Simulation {
+            devices: self.devices(given.devices.clone())?,
             engine: self.engine.or(is_stock.then_some(Engine::Ray)),
             warm: runner.filter(|_| !is_stock).map(|runner| runner == Runner::Warm),
             client_resources_num_cpus: self.node_cpus.map(NonZeroU32::get),
             client_resources_num_gpus: self.node_gpus,
             ..Simulation::default()
         };
-        let settings = defaults.complete(flags.over(given)).map_err(usage)?;
+        let settings = flags.over(given);
+        if settings.is_script() {
+            settings.check_for_script().map_err(usage)?;
+            // A job expects this until the script says what it wants.
+            let (num_supernodes, client_resources_num_cpus) = (Some(NonZeroU32::MIN), Some(1));
+            let engine = Some(Engine::Umbel);
+            return Ok(Simulation {
+                num_supernodes,
+                client_resources_num_cpus,
+                engine,
+                ..settings
+            });
+        }
+        let settings = defaults.complete(settings).map_err(usage)?;
         settings.check().map(|()| settings).map_err(usage)
+    }
+
+    fn devices(&self, mut given: Option<Devices>) -> anyhow::Result<Option<Devices>> {
+        for text in &self.devices {
+            let own = match text.contains('=') && !std::path::Path::new(text).is_file() {
+                true => Overrides::of_devices(text).map_err(usage)?,
+                false => {
+                    // A campaign's own names are from its file's folder.
+                    let path = std::path::absolute(text)?.display().to_string();
+                    [(Devices::FILE.to_owned(), ConfigValue::Text(path))].into()
+                }
+            };
+            given.get_or_insert_default().0.extend(own);
+        }
+        Ok(given)
     }
 
     /// Of each real node that this command starts.
@@ -62,6 +95,7 @@ impl SimulationFlags {
     pub fn require_only_gpus(&self) -> anyhow::Result<()> {
         match self {
             Self { engine: Some(_), .. } => Err(usage("--engine is for a simulation")),
+            _ if !self.devices.is_empty() => Err(usage("--devices is for a simulation")),
             Self { node_cpus: Some(_), .. } => Err(usage("--node-cpus is for a simulation")),
             Self { node_gpus: Some(GpuShare::Auto), .. } => {
                 Err(usage("--node-gpus auto is for a simulation; give real nodes a number"))

@@ -1,4 +1,4 @@
-"""`python FOLDER ROLE` calls `main` in the module of that name, with FOLDER's parent."""
+"""`python FOLDER ROLE` calls `main` in the module ROLE with FOLDER's parent."""
 
 import gc
 import importlib
@@ -12,7 +12,7 @@ PACKAGE = "_umbel_runner"
 if __name__ == "__main__":
     folder, role = Path(__file__).parent, sys.argv.pop(1)
     # The app must not find the runner's modules in the place of its own.
-    sys.path.remove(sys.argv[0])
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != folder.resolve()]
 
     spec = importlib.util.spec_from_file_location(PACKAGE, folder / "__init__.py")
     assert spec is not None

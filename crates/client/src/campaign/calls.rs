@@ -39,7 +39,7 @@ pub async fn list(target: &Target) -> anyhow::Result<Vec<Campaign>> {
             Err(error) if own.is_empty() => return Err(error),
             // The folder above the campaigns need never have had a server.
             Err(error) if each.dir == target.dir && Status::of(&error) == Status::Unreachable => {}
-            Err(error) => eprintln!("warning: {}: {error:#}", each.dir.display()),
+            Err(error) => crate::warning!("{}: {error:#}", each.dir.display()),
         }
     }
     campaigns.sort_by(|a, b| b.created_at.cmp(&a.created_at));

@@ -11,7 +11,7 @@ use umbel_wire::{
     umbel::{StoredAppRequest, SubmitCampaignRequest},
 };
 
-use crate::{Status, Target, build, checkout, sign, usage};
+use crate::{Status, Target, build, checkout, devices, script, sign, usage};
 
 /// A campaign that has been checked against its app.
 pub struct Prepared {
@@ -60,7 +60,13 @@ pub async fn prepare(
 ) -> anyhow::Result<Prepared> {
     let app_origin = file.app_origin.clone();
     let at_app = |error: &dyn std::fmt::Display| usage(app_origin.mistake(error));
-    let (fab, on_change) = match kept_app(&file.name, on_change, home).await? {
+    let packed_script =
+        file.script.as_ref().map(|own| script::pack(own, &file.app, state_dir, false));
+    let packed_script = packed_script.transpose().map_err(|error| at_app(&error))?;
+    packed_script.iter().for_each(|packed| file.app.clone_from(&packed.folder));
+    let kept = kept_app(&file.name, on_change, home).await?;
+    let devices_folder = kept.is_none().then_some(&*file.folder);
+    let (fab, on_change) = match kept {
         Some(fab) => {
             // Otherwise a server could have the key sign any code that it likes.
             if signing_key.take().is_some() {
@@ -70,6 +76,7 @@ pub async fn prepare(
             }
             (fab, ChangedApp::Keep)
         }
+        None if let Some(packed) = packed_script => (packed.fab, on_change),
         None => {
             let built = build::fab(&file.app, state_dir).await.map_err(|error| {
                 if Status::of(&error) == Status::Usage { at_app(&error) } else { error }
@@ -78,10 +85,14 @@ pub async fn prepare(
         }
     };
     let manifest = Manifest::read(&fab).map_err(|error| at_app(&error))?;
-    file.sweep.conform(&manifest).map_err(usage)?;
-    let configs = file.sweep.configs().map_err(usage)?;
-    umbel_coordinator::check_config_bytes(&umbel_coordinator::defaults_of(&manifest), &configs)
-        .map_err(|error| at_app(&error))?;
+    let configs = file.sweep.configs_for(&manifest, &file.execution).map_err(usage)?;
+    file.check_arguments(&configs).map_err(usage)?;
+    let defaults = umbel_coordinator::defaults_of(&manifest);
+    umbel_coordinator::check_config_bytes(&defaults, &configs).map_err(|error| at_app(&error))?;
+    let runs = configs.iter().flat_map(|config| file.execution.for_run(config, &defaults));
+    let simulations = Vec::from_iter(runs.filter_map(|(own, _)| own.simulation));
+    let fab = devices::pack(fab, &simulations, devices_folder)
+        .map_err(|text| usage(file.devices_origin.mistake(text)))?;
     let placement = umbel_coordinator::place(file.placement.clone(), &manifest)
         .map_err(|error| at_app(&error))?;
 
@@ -99,6 +110,7 @@ pub async fn prepare(
         configs: configs.iter().map(ToProto::to_proto).collect(),
         placement: Some(placement.to_proto()),
         policy: Some(file.policy.to_proto()),
+        search: file.sweep.search().as_ref().map(ToProto::to_proto),
         execution: Some(file.execution.to_proto()),
         changed_app: on_change.to_proto(),
         campaign_folder: folder.to_str().map(Into::into),

@@ -50,12 +50,15 @@ impl Job {
             (Some(plan), allocation) => {
                 let runs = file.sweep.configs().map_or(1, |all| all.len().max(1) as u32);
                 let teams = file.policy.concurrency.get().min(runs) as usize;
-                Self::simulation(allocation, plan, packing.nodes_per_host, teams).await?
+                let most =
+                    SimulationPlan { nodes: file.most_nodes().unwrap_or(plan.nodes), ..plan };
+                let job = Self::simulation(allocation, most, packing.nodes_per_host, teams).await?;
+                Self { simulation: Some(plan), ..job }
             }
             (None, Some(allocation)) => Self::slurm(allocation, packing).await?,
             (None, None) => Self::local(count, packing)?,
         };
-        require_flwr().map(|()| job)
+        file.script.as_ref().map_or_else(require_flwr, |_| Ok(())).map(|()| job)
     }
 
     /// For simulations that start their own workers.

@@ -26,6 +26,8 @@ pub struct LocalRun {
     gpus: Option<f32>,
     runner: Runner,
     working_dir: OsString,
+    #[serde(default)]
+    is_script: bool,
 }
 
 impl LocalRun {
@@ -36,8 +38,12 @@ impl LocalRun {
         runner: Option<Runner>,
     ) -> anyhow::Result<Self> {
         let (runner, working_dir) = (runner.unwrap_or_default(), env::current_dir()?.into());
-        let local = Self { nodes: nodes.unwrap_or(0), gpus, runner, working_dir };
+        let local = Self { nodes: nodes.unwrap_or(0), gpus, runner, working_dir, is_script: false };
         local.job().map(|_| local)
+    }
+
+    pub fn for_script(self) -> Self {
+        Self { is_script: true, ..self }
     }
 
     /// `None` unless the directory is that of a server for one run.
@@ -68,14 +74,21 @@ impl LocalRun {
         follow: impl AsyncFnOnce(&Run) -> anyhow::Result<Run>,
     ) -> anyhow::Result<Run> {
         let (signalled, job, dir) = (signals::termination_or_warning()?, self.job()?, &target.dir);
-        require_flwr()?;
+        if !self.is_script {
+            require_flwr()?;
+        }
         setup.follow_nodes(self.runner);
         let nodes = NodeSettings { runner: self.runner, ..NodeSettings::default() };
 
         JobServer::live(&job, target, setup, async |server| {
             if self.nodes == 0 {
                 let dir = dir.display();
-                eprintln!("no server is running, so this run has one of its own, in {dir}");
+                match self.is_script {
+                    true => eprintln!("the run's record and outputs are kept in {dir}"),
+                    false => {
+                        eprintln!("no server is running, so this run has one of its own, in {dir}")
+                    }
+                }
             }
             fs::write(dir.join(FILE), serde_json::to_vec(self)?)?;
             server.coordinator().interrupt_all("its command was killed").await?;
@@ -116,7 +129,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let text = r#"{"nodes":2,"gpus":0.5,"runner":"Warm","working_dir":{"Unix":[47,97]}}"#;
         fs::write(dir.path().join(FILE), text).unwrap();
-        let LocalRun { nodes, gpus, runner, working_dir } = LocalRun::of(dir.path()).unwrap();
+        let LocalRun { nodes, gpus, runner, working_dir, .. } = LocalRun::of(dir.path()).unwrap();
         assert_eq!((nodes, gpus, runner, working_dir), (2, Some(0.5), Runner::Warm, "/a".into()));
     }
 }

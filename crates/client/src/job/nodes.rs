@@ -122,7 +122,8 @@ impl JobNodes {
                     let node_config =
                         config.into_iter().map(|(key, it)| (key, it.into())).collect();
                     let (seats, recycle) = (Some(seats.clone()), settings.recycle);
-                    let own = HostSettings { door, plan, seats, node_config, recycle };
+                    let own =
+                        HostSettings { door, python: None, plan, seats, node_config, recycle };
                     command.arg(serde_json::to_string(&own)?);
                     teams.entry(team).or_default().push((number, place.name.clone()));
                 }
@@ -144,10 +145,9 @@ impl JobNodes {
             command.envs(settings.path.iter().map(|path| ("PATH", path)));
             self.add(place.name.clone(), command, socket)?;
         }
-        if let Some(plan) = job.simulation {
+        if job.simulation.is_some() {
             let (job, folder) = (Process::find(std::process::id()), access.sockets.clone());
-            JobHosts { job, plan, folder, teams: teams.into_values().collect() }
-                .publish(&self.dir)?;
+            JobHosts { job, folder, teams: teams.into_values().collect() }.publish(&self.dir)?;
         }
         self.ready().await
     }

@@ -5,12 +5,13 @@ use std::{
     net::SocketAddr,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
+    time::{Duration, Instant},
 };
 
 use anyhow::anyhow;
 use tempfile::TempDir;
 use umbel_coordinator::{Coordinator, Token};
-use umbel_host::{python::runner::Runner, signals::EndSignal};
+use umbel_host::{breakpoints, python::runner::Runner, signals::EndSignal};
 use umbel_runner::{
     attend::files::{Contact, Trust},
     relay::Relay,
@@ -35,6 +36,7 @@ use super::{
 use crate::Target;
 
 const JOIN_TOKEN: &str = "join.token";
+const BREAKPOINT_LOOK: Duration = Duration::from_millis(100);
 
 type StartLog = Box<dyn FnOnce(&Path) -> anyhow::Result<()>>;
 
@@ -143,6 +145,7 @@ impl<'a> JobServer<'a> {
             tokio::select! {
                 result = work => result,
                 failure = self.nodes.keep_running(say) => failure,
+                never = hold_deadlines_at_breakpoints(&self.server.coordinator) => never,
             }
         };
         let signal = tokio::select! {
@@ -159,7 +162,9 @@ impl<'a> JobServer<'a> {
 
     async fn start_nodes(&mut self, settings: NodeSettings) -> anyhow::Result<()> {
         let (count, dir) = (self.job.node_count(), self.target.dir.display());
-        if count > 0 {
+        if self.job.simulation.is_some_and(|plan| plan.is_for_script) {
+            eprintln!("starting workers; their logs and the server's are in {dir}");
+        } else if count > 0 {
             let kind = if self.job.simulation.is_some() { "virtual nodes" } else { "nodes" };
             eprintln!("starting {count} {kind}; their logs and the server's are in {dir}");
         }
@@ -167,6 +172,24 @@ impl<'a> JobServer<'a> {
         let (token_file, sockets) = (self.dir.join(JOIN_TOKEN), self.sockets.path().to_owned());
         let access = Access { server: server.transpose()?, token_file, sockets };
         self.nodes.start(self.job, &settings, &access).await
+    }
+}
+
+/// Never returns.
+async fn hold_deadlines_at_breakpoints<T>(coordinator: &Coordinator) -> T {
+    loop {
+        let before = Instant::now();
+        tokio::time::sleep(BREAKPOINT_LOOK).await;
+        let running = coordinator.peek(|state, _| {
+            Some(Vec::from_iter(
+                state.runs().iter().filter(|run| run.is_running()).map(|run| run.id),
+            ))
+        });
+        for run in
+            running.into_iter().flatten().flatten().filter(|run| breakpoints::is_at_prompt(run.0))
+        {
+            let _ = coordinator.hold_deadlines(run, before.elapsed()).await;
+        }
     }
 }
 

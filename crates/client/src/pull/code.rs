@@ -34,8 +34,8 @@ pub async fn pull_code(target: &Target, run: RunId, folder: &Path) -> anyhow::Re
         );
     }
     if code.is_forgotten {
-        eprintln!(
-            "warning: its campaign has forgotten or redone it, so its inputs and the files that flwr does not pack are gone"
+        crate::warning!(
+            "its campaign has forgotten or redone it, so its inputs and the files that flwr does not pack are gone"
         );
     }
     Ok(Pulled::new(

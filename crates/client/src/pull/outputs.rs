@@ -130,9 +130,9 @@ fn tell_unless_completed(run: &Run) {
             eprintln!("run {id} has not ended, so its files may be incomplete")
         }
         RunStatus::Failed => {
-            eprintln!("warning: run {id} failed, so its files are no result: {details}")
+            crate::warning!("run {id} failed, so its files are no result: {details}")
         }
-        RunStatus::Stopped => eprintln!("warning: run {id} was stopped before its end"),
+        RunStatus::Stopped => crate::warning!("run {id} was stopped before its end"),
         _ => {}
     }
 }

@@ -1,6 +1,7 @@
 //! What Umbel does with the host that it runs on. All that is particular to Linux is here.
 
 pub mod below;
+pub mod breakpoints;
 pub mod channel;
 pub mod confine;
 pub mod disk;
@@ -17,6 +18,7 @@ pub mod reaper;
 pub mod resources;
 pub mod signals;
 mod sockets;
+pub mod stacks;
 
 use std::{fs::DirBuilder, io, os::unix::fs::DirBuilderExt, path::Path};
 

@@ -49,11 +49,14 @@ fn is_gpu_share(share: f32) -> bool {
     (0.0..1.0).contains(&share) || (share >= 1.0 && share.fract() == 0.0)
 }
 
+pub fn cores() -> usize {
+    thread::available_parallelism().map_or(1, NonZeroUsize::get)
+}
+
 impl Capacity {
     /// Follows this process's affinity, its cgroups and the variables that list GPUs.
     pub fn of_this_process() -> Self {
-        let cpus = thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        Self { cpus, gpus: gpus::find() }
+        Self { cpus: cores(), gpus: gpus::find() }
     }
 
     pub fn gpu_count(&self) -> usize {

@@ -155,7 +155,6 @@ proptest! {
         let read = Manifest::read(&fab).unwrap();
         prop_assert_eq!((read.app, &*read.version), (format!("lab/{name}"), "1.0"));
         prop_assert!(read.config.keys().eq(&config_keys));
-        prop_assert_eq!(read.config_keys, config_keys);
     }
 
     #[test]

@@ -36,12 +36,16 @@ pub struct Program {
     kind: Kind,
     /// Names the choice, for the run's log.
     pub remark: String,
+    /// Under `--debug`, those that come before the runner's own.
+    pub python_arguments: Option<Vec<String>>,
 }
 
 enum Kind {
     Native,
     /// The same, with a pool of workers.
     Simulation,
+    /// A script, which starts simulations on such a pool. It has the interpreter.
+    Script(PathBuf),
     /// Flower's program, behind the runner's hooks.
     Hooked(ServerAppFlags),
     /// A wrapper around Flower's program, which is run as it is.
@@ -55,6 +59,11 @@ impl Program {
         asked: Runner,
         simulation: Option<SimulationPlan>,
     ) -> Result<Self, String> {
+        if simulation.is_some_and(|plan| plan.is_for_script) {
+            let kind = Kind::Script(runner::script_interpreter(&env).await?);
+            let remark = "the script's simulations use Umbel's workers".to_owned();
+            return Ok(Self::new(env.bin.join(SERVER_APP), env, kind, remark));
+        }
         let obstacle = match asked {
             _ if simulation.is_some_and(|plan| plan.is_for_ray) => {
                 Some("it is a simulation in Flower's engine".to_owned())
@@ -64,7 +73,7 @@ impl Program {
                 Ok(_) => {
                     let remark = format!("runner: {asked}, so Umbel calls the ServerApp itself");
                     let kind = simulation.map_or(Kind::Native, |_| Kind::Simulation);
-                    return Ok(Self { stock: env.bin.join(SERVER_APP), env, kind, remark });
+                    return Ok(Self::new(env.bin.join(SERVER_APP), env, kind, remark));
                 }
                 Err(obstacle) => Some(obstacle),
             },
@@ -97,7 +106,15 @@ impl Program {
                 (Kind::Wrapper(flags), why)
             }
         };
-        Ok(Self { env, stock, kind, remark: format!("runner: stock, because {why}") })
+        Ok(Self::new(stock, env, kind, format!("runner: stock, because {why}")))
+    }
+
+    fn new(stock: PathBuf, env: AppEnv, kind: Kind, remark: String) -> Self {
+        Self { env, stock, kind, remark, python_arguments: None }
+    }
+
+    fn python(&self) -> PathBuf {
+        if let Kind::Script(python) = &self.kind { python.clone() } else { python_of(&self.stock) }
     }
 
     pub fn env(&self) -> &AppEnv {
@@ -106,16 +123,16 @@ impl Program {
 
     /// `None` unless the runner calls the app.
     pub fn forkable(&self, run: &Run, fab: &Bytes, installation: Installation) -> Option<Forkable> {
-        let (python, env) = (python_of(&self.stock), self.env.clone());
+        let (python, env) = (self.python(), self.env.clone());
         let home = flwr::home(env.release()).ok()?;
         let project = Project::new(&home, run, self.installs_dependencies(installation)).ok()?;
-        let is_native = matches!(self.kind, Kind::Native | Kind::Simulation);
+        let is_native = matches!(self.kind, Kind::Native | Kind::Simulation | Kind::Script(_));
         is_native.then_some(Forkable { python, env, project, fab: fab.clone() })
     }
 
     fn installs_dependencies(&self, installation: Installation) -> bool {
         let stock = self.env.release().unwrap_or(Release::newest_known()).facts();
-        installation.applies(stock.installs_dependencies)
+        installation.applies(stock.installs_dependencies) && !matches!(self.kind, Kind::Script(_))
     }
 
     /// Whether the app's own figures will be recorded.
@@ -126,7 +143,7 @@ impl Program {
     /// Those that Flower's own program needs to reach the server directly, as Umbel does.
     pub fn variables(&self, server: &Contact) -> Vec<(&'static str, String)> {
         match self.kind {
-            Kind::Native | Kind::Simulation => Vec::new(),
+            Kind::Native | Kind::Simulation | Kind::Script(_) => Vec::new(),
             Kind::Hooked(_) | Kind::Wrapper(_) => {
                 umbel_host::no_proxy::variables(&[&server.address]).into()
             }
@@ -152,13 +169,16 @@ impl Program {
             // A confined ServerApp may write to these two files, and cannot create any beside them.
             File::create(files.reports())?;
             File::create(files.signals())?;
-            words.extend([python_of(&self.stock).into(), "-u".into(), files.runner().into()]);
+            words.extend([self.python().into(), "-u".into()]);
+            words.extend(self.python_arguments.iter().flatten().map(Into::into));
+            // A profiler takes a file, and no folder.
+            words.push(files.runner().join("__main__.py").into());
         }
         match &self.kind {
-            Kind::Native | Kind::Simulation => {
+            Kind::Native | Kind::Simulation | Kind::Script(_) => {
                 let installs_dependencies = self.installs_dependencies(installation);
                 let flwr_release = self.env.version();
-                let is_simulation = matches!(self.kind, Kind::Simulation);
+                let is_simulation = !matches!(self.kind, Kind::Native);
                 files.write(&Native {
                     server,
                     flwr_release,

@@ -89,7 +89,7 @@ async fn supervise(
             drop(input);
             pid
         }
-        None => start(app, input.into(), &output)?,
+        None => start(app, None, input.into(), &output)?,
     };
     if let (Some(shim), Some(app)) = (Process::find(std::process::id()), Process::find(pid)) {
         files.write(&Processes { shim, app })?;
@@ -127,7 +127,12 @@ fn is_watched(watch_lock: &File, files: &AppFiles) -> io::Result<bool> {
     }
 }
 
-pub(crate) fn start(command: &[OsString], input: Stdio, output: &File) -> io::Result<u32> {
+pub(crate) fn start(
+    command: &[OsString],
+    variable: Option<(&str, &str)>,
+    input: Stdio,
+    output: &File,
+) -> io::Result<u32> {
     let (program, arguments) = command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let mut command = Command::new(program);
     if program == THIS_PROGRAM {
@@ -136,7 +141,7 @@ pub(crate) fn start(command: &[OsString], input: Stdio, output: &File) -> io::Re
         // A confined app starts as this program, and then gets a copy of its own.
         command.envs([umbel_host::preload::variable()?]);
     }
-    command.args(arguments).process_group(0).stdin(input);
+    command.args(arguments).envs(variable).process_group(0).stdin(input);
     Ok(command.stdout(output.try_clone()?).stderr(output.try_clone()?).spawn()?.id())
 }
 

@@ -23,7 +23,10 @@ use umbel_host::{
 };
 use umbel_run_state::{Policy, SharedPath};
 use umbel_wire::{
-    flower::{Run, fab},
+    flower::{
+        Run,
+        fab::{self, Manifest},
+    },
     lineage_paths::LineagePaths,
     umbel::runner::{Workplace, path, workplace::Folder},
 };
@@ -147,7 +150,10 @@ impl Start<'_> {
             let source = match &campaign {
                 // The folder may be on another host.
                 Some(own) => own.app_folder.as_ref().map(PathBuf::from).filter(|it| it.is_dir()),
-                None => Some(real.clone()).filter(|real| holds_code_of(real, &fab)),
+                None => {
+                    let of_script = Manifest::read(&fab)?.script.and_then(|script| script.folder);
+                    Some(of_script.unwrap_or(real.clone())).filter(|it| holds_code_of(it, &fab))
+                }
             };
             let policy = campaign.map(|campaign| {
                 let shared = campaign.shared.iter();
@@ -170,6 +176,9 @@ impl Start<'_> {
 
 /// A run outside a campaign does not name its folder, so that is known by having the FAB's files.
 fn holds_code_of(folder: &Path, fab: &[u8]) -> bool {
-    let require = |name: &Path, _: &mut dyn io::Read| folder.join(name).metadata().map(drop);
+    let require = |name: &Path, _: &mut dyn io::Read| match name.starts_with(fab::ADDED_FOLDER) {
+        true => Ok(()),
+        false => folder.join(name).metadata().map(drop),
+    };
     fab::each_file(fab, require).is_ok()
 }

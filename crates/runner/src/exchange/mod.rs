@@ -5,55 +5,55 @@
 //! Each call of the app's grid is a frame that carries a channel of its own for the answers. So any
 //! number of the app's threads can wait at once.
 
+mod calls;
 mod facts;
 mod pool;
 mod server;
+pub mod standalone;
 
 use std::{
-    ffi::OsString,
     fs::File,
     io,
-    os::{fd::OwnedFd, unix::ffi::OsStringExt},
+    os::fd::OwnedFd,
     sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use anyhow::Context;
 use http::{HeaderMap, HeaderName, HeaderValue};
-use serde::{Deserialize, Serialize};
 use tokio::{
-    sync::{Mutex, watch},
+    sync::{Mutex, OnceCell, watch},
     time::{sleep, timeout},
 };
-use tonic::Code;
-use umbel_host::{channel::Channel, python::flwr, resources};
+use umbel_host::{channel::Channel, python::flwr};
 use umbel_net::ClientTls;
-use umbel_run_state::{NodeId, SIMULATED};
 use umbel_wire::{
     flower::{
         Empty, PullTaskInputResponse, PushTaskOutputRequest, SERVER_NODE_ID, SuccessResponse,
         TASK_TOKEN_HEADER,
     },
-    umbel::runner::{Assessment, Attempt, CheckpointNodes, Gathered, News},
+    umbel::runner::{Assessment, CheckpointNodes, Gathered, News, RunSetup},
 };
 
-pub(crate) use self::pool::DESCRIBE;
 pub use self::pool::hosts::JobHosts;
 use self::{
-    facts::{NodeFacts, RunFacts},
-    pool::Pool,
+    calls::{Answer, AttemptFields, Callee, Request, take_calls},
+    facts::RunFacts,
+    pool::{Pool, hosts::Owner},
 };
 use crate::{
     attend::attempt::AttemptFolders,
     attend::files::{AppFiles, Contact, Native, Processes, Trust},
     checkpoints::{self, Keeper},
-    frames::{Batch, Project, Run},
+    frames::Project,
     link::{Link, Locate, Rpc, ServerLocation, is_refusal},
     payload::Payload,
     transfer::{self, Transfer, TransferError},
+    workers::RunFolders,
 };
 
 const BEGIN: Rpc<Empty, PullTaskInputResponse> = Rpc::large("/flwr.proto.Runtime/PullTaskInput");
+pub(crate) const DESCRIBE: Rpc<Empty, RunSetup> = Rpc::new("/umbel.v1.runner.AppRunner/Describe");
 const HEARTBEAT: Rpc<Empty, SuccessResponse> = Rpc::new("/flwr.proto.Runtime/SendTaskHeartbeat");
 const FINISH: Rpc<PushTaskOutputRequest, Empty> = Rpc::new("/flwr.proto.Runtime/PushTaskOutput");
 
@@ -62,93 +62,6 @@ const HEARTBEAT_EVERY: Duration = Duration::from_secs(5);
 const FINISH_LIMIT: Duration = Duration::from_secs(2);
 /// For the server to read the reports that bear on a checkpoint.
 const CATCH_UP_PAUSE: Duration = Duration::from_millis(10);
-
-/// `calls.py` is the other side.
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Request {
-    Begin {},
-    /// Of a run on real nodes.
-    Nodes {},
-    NodeFacts {},
-    /// With a payload.
-    Send(Batch),
-    /// Waits until all of these messages are answered, or for so many seconds.
-    Collect {
-        ids: Vec<String>,
-        seconds: Option<f64>,
-    },
-    Finish {
-        failure: Option<String>,
-    },
-    Tell(News),
-    /// The ids of a checkpoint's nodes.
-    Gather(Vec<u64>),
-    Assess {},
-    Keep {},
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Answer {
-    Begun {
-        run: Box<Run>,
-        facts: Box<RunFacts>,
-        project: Project,
-        attempt: Option<Box<AttemptFields>>,
-        simulation: Option<Simulation>,
-    },
-    /// Ids and names.
-    Nodes(Vec<(u64, Option<String>)>),
-    NodeFacts(Vec<NodeFacts>),
-    /// The ids of the messages, and those of their arrays.
-    Sent(Vec<String>, Vec<String>),
-    Gathered(Gathered),
-    Assessed(Assessment),
-    /// Each with a payload. Any number of these come before `Done`.
-    Replies(Vec<Batch>),
-    Done {},
-    /// The run has ended.
-    Over(String),
-    Failed(String),
-}
-
-/// Its nodes have consecutive ids, and are named by their partitions.
-#[derive(Serialize)]
-struct Simulation {
-    nodes: u32,
-    first_id: u64,
-    name_prefix: &'static str,
-    /// The bytes that this host has for it.
-    memory: u64,
-    fills_gpus: bool,
-}
-
-/// Paths are bytes, since JSON cannot hold one that is not UTF-8.
-#[derive(Serialize)]
-struct AttemptFields {
-    #[serde(flatten)]
-    attempt: Attempt,
-    checkpoints: Vec<u8>,
-    is_copy: bool,
-    mirror: Option<Vec<u8>>,
-    shared: Vec<Vec<u8>>,
-}
-
-impl AttemptFields {
-    fn of(
-        AttemptFolders { attempt, checkpoints, is_copy, mirror }: AttemptFolders,
-    ) -> Option<Self> {
-        let (mirror, shared) = mirror.unzip();
-        Some(Self {
-            attempt: attempt?,
-            checkpoints: checkpoints.into_vec(),
-            is_copy,
-            mirror: mirror.map(OsString::into_vec),
-            shared: shared.into_iter().flatten().map(OsString::into_vec).collect(),
-        })
-    }
-}
 
 /// A link whose calls bear a run's token.
 pub fn link_with_token(locate: Locate, token: &str) -> io::Result<Link> {
@@ -192,6 +105,7 @@ struct ServerApp {
     keeper: Option<Keeper>,
     files: AppFiles,
     run_id: OnceLock<u64>,
+    setup: OnceCell<RunSetup>,
     /// Held while news is on its way.
     telling: Mutex<()>,
     /// The news that has not reached the server.
@@ -203,49 +117,48 @@ impl ServerApp {
         let (server, token) = (native.server.clone(), std::fs::read_to_string(files.token())?);
         let link = Arc::new(link_with_token(Arc::new(move || location(server.clone())), &token)?);
         let exchange = match native.is_simulation {
-            true => Exchange::Pool(Pool::start(files, link.clone())?),
+            true => Exchange::Pool(Pool::start(Owner::Run(files.clone()))?),
             false => Exchange::Server,
         };
         let keeper = files.read().filter(|own: &AttemptFolders| own.attempt.is_some());
         let (keeper, files) = (keeper.map(Keeper::new), files.clone());
-        let (run_id, telling, untold) = Default::default();
-        let app = Arc::new(Self { link, exchange, native, keeper, files, run_id, telling, untold });
+        let (run_id, setup, telling, untold) = Default::default();
+        let app = Arc::new(Self {
+            link,
+            exchange,
+            native,
+            keeper,
+            files,
+            run_id,
+            setup,
+            telling,
+            untold,
+        });
         let (calls, other_end) = Channel::pair()?;
-        tokio::spawn(app.clone().take_calls(calls));
+        tokio::spawn(take_calls(app.clone(), calls));
+        let own = app.clone();
+        tokio::spawn(async move { own.setup().await.map(drop) });
         Ok((app, other_end))
     }
 
-    async fn take_calls(self: Arc<Self>, calls: Channel) {
-        // A frame that cannot be read closes the channel, and the app's call fails with that.
-        while let Ok((request, files)) = calls.receive().await {
-            let mut files = files.into_iter();
-            let Some(Ok(answers)) = files.next().map(|file| Channel::new(file.into())) else {
-                return;
-            };
-            let app = self.clone();
-            tokio::spawn(async move {
-                let last = match app.answer(request, files.next(), &answers).await {
-                    Ok(answer) => answer,
-                    Err(TransferError::Refused(status))
-                        if status.code() == Code::Unauthenticated =>
-                    {
-                        Answer::Over(status.message().to_owned())
-                    }
-                    Err(TransferError::Refused(status)) => {
-                        Answer::Failed(format!("the server refused: {}", status.message()))
-                    }
-                    Err(TransferError::Unusable(error)) => Answer::Failed(format!("{error:#}")),
-                };
-                // The app may have stopped waiting.
-                let _ = answers.send(&last, &[]).await;
-            });
-        }
+    /// The first call lets a simulation's workers start.
+    async fn setup(&self) -> Result<&RunSetup, tonic::Status> {
+        let describe = async || {
+            let setup = self.link.call(&DESCRIBE, Empty {}).await?;
+            if let Exchange::Pool(pool) = &self.exchange {
+                pool.set_up(&setup);
+            }
+            Ok(setup)
+        };
+        self.setup.get_or_try_init(describe).await
     }
+}
 
+impl Callee for ServerApp {
     async fn answer(
         self: &Arc<Self>,
         request: Request,
-        payload: Option<File>,
+        payload: Option<Payload>,
         answers: &Channel,
     ) -> Result<Answer, TransferError> {
         Ok(match (request, &self.exchange) {
@@ -253,23 +166,26 @@ impl ServerApp {
             (Request::Nodes {}, _) => server::nodes(&self.link).await?,
             (Request::NodeFacts {}, _) => server::node_facts(&self.link).await?,
             (Request::Send(batch), exchange) => {
-                let payload = Payload::of(payload.context("the frame has no payload")?);
-                let payload = payload.map_err(anyhow::Error::from)?;
+                let payload = payload.context("the frame has no payload")?;
                 match exchange {
                     Exchange::Server => server::send(self.transfer(), batch, payload).await?,
                     Exchange::Pool(pool) => pool.send(batch, payload).await?,
                 }
             }
-            (Request::Collect { ids, seconds }, exchange) => {
-                let limit =
-                    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
-                match exchange {
-                    Exchange::Server => {
-                        server::collect(self.transfer(), ids, limit, answers).await?
-                    }
-                    Exchange::Pool(pool) => pool.collect(ids, limit, answers).await?,
-                }
+            (Request::Collect(wait), Exchange::Server) => {
+                let limit = wait.limit();
+                server::collect(self.transfer(), wait.ids, limit, answers).await?;
                 Answer::Done {}
+            }
+            (Request::Collect(wait), Exchange::Pool(pool)) => {
+                let limit = wait.limit();
+                pool.collect(wait.ids, limit, wait.now, answers).await?
+            }
+            (Request::Pool(request), Exchange::Pool(pool)) => {
+                pool.answer(request, payload, answers).await?
+            }
+            (Request::Pool(_), Exchange::Server) => {
+                Answer::Failed("the run is no simulation".to_owned())
             }
             (Request::Finish { failure }, _) => {
                 // A warning must not be lost with a server that is away.
@@ -281,7 +197,14 @@ impl ServerApp {
                 Answer::Done {}
             }
             (Request::Tell(news), exchange) => {
-                let ends_run = news.halt.is_some() || news.refusal.is_some();
+                let ends_run =
+                    news.halt.is_some() || news.refusal.is_some() || news.pause.is_some();
+                if news.pause.is_some() {
+                    // Its search reads the run's figures as soon as it has paused.
+                    self.news_end().await?;
+                    let end = self.files.reports().metadata().map_err(anyhow::Error::from)?.len();
+                    self.assess(end).await?;
+                }
                 self.untold.lock().push_back(news);
                 let app = self.clone();
                 match exchange {
@@ -297,7 +220,7 @@ impl ServerApp {
                 Answer::Gathered(self.link.call(&checkpoints::GATHER, request).await?)
             }
             (Request::Gather(ids), Exchange::Pool(pool)) => {
-                let (then, now) = (ids.len(), pool.plan().await.nodes as usize);
+                let (then, now) = (ids.len(), pool.nodes() as usize);
                 let lack = (then != now).then(|| format!("it had {then} nodes, and now has {now}"));
                 Answer::Gathered(Gathered { has_other_nodes: false, lack })
             }
@@ -306,7 +229,7 @@ impl ServerApp {
             {
                 Answer::Failed("the server is away".to_owned())
             }
-            (Request::Assess {}, _) => Answer::Assessed(self.assess().await?),
+            (Request::Assess {}, _) => Answer::Assessed(self.assess(self.news_end().await?).await?),
             (Request::Keep {}, _) => {
                 let keeper = self.keeper.as_ref().context("the run takes no checkpoints")?;
                 keeper.keep(&self.link).await?;
@@ -314,7 +237,9 @@ impl ServerApp {
             }
         })
     }
+}
 
+impl ServerApp {
     /// A simulation does without a checkpoint rather than wait for the server.
     async fn is_server_there(&self) -> bool {
         let beat = timeout(FINISH_LIMIT, self.link.call_once(&HEARTBEAT, Empty {})).await;
@@ -330,13 +255,17 @@ impl ServerApp {
         Ok(())
     }
 
-    /// The server must have read what the ledger says of lost and of usable replies.
-    async fn assess(&self) -> Result<Assessment, TransferError> {
+    /// Where the ledger's last word on lost and on usable replies ends.
+    async fn news_end(&self) -> anyhow::Result<u64> {
+        match &self.exchange {
+            Exchange::Server => Ok(0),
+            Exchange::Pool(pool) => pool.news_end().await,
+        }
+    }
+
+    /// Waits until the server has read so much of the run's reports.
+    async fn assess(&self, news_end: u64) -> Result<Assessment, TransferError> {
         self.tell().await?;
-        let news_end = match &self.exchange {
-            Exchange::Server => 0,
-            Exchange::Pool(pool) => pool.news_end().await?,
-        };
         loop {
             let assessment = self.link.call(&checkpoints::ASSESS, Empty {}).await?;
             if assessment.report_offset >= news_end {
@@ -358,21 +287,19 @@ impl ServerApp {
             self.link.call(&checkpoints::BEGIN, Empty {}).await?;
         }
         let input = self.link.call(&BEGIN, Empty {}).await?;
-        let mut simulation = None;
+        let (RunSetup { plan, seed, has_own_nodes, pause_after, .. }, mut simulation) =
+            (self.setup().await?.clone(), None);
         if let Exchange::Pool(pool) = &self.exchange {
-            pool.begin(&self.files, &input, self.native.installs_dependencies)?;
-            let plan = pool.plan().await;
-            simulation = Some(Simulation {
-                nodes: plan.nodes,
-                fills_gpus: plan.fills_gpus,
-                first_id: NodeId::simulated(0).0,
-                name_prefix: SIMULATED,
-                memory: resources::memory(),
-            });
+            let folders = RunFolders::with_server_app(&self.files)?;
+            pool.begin(folders, &input, self.native.installs_dependencies)?;
+            simulation = Some(pool.describe(plan.unwrap_or_default())?);
         }
         let (run, fab) = input.run.zip(input.fab).context("the server sent no run")?;
         if self.run_id.set(run.run_id).is_ok() {
             tokio::spawn(self.clone().beat());
+            if has_own_nodes && simulation.is_none() {
+                tokio::spawn(server::watch_breakpoints(run.run_id));
+            }
         }
         let release = self.native.flwr_release.as_ref().and_then(|version| version.parse().ok());
         let installs = self.native.installs_dependencies;
@@ -380,7 +307,16 @@ impl ServerApp {
             let project =
                 Project::new(&flwr::home(release)?, &run, installs)?.install(&fab.content)?;
             let facts = Box::new(RunFacts::of(&run));
-            Ok(Answer::Begun { run: Box::new(run.into()), facts, project, attempt, simulation })
+            Ok(Answer::Begun {
+                run: Box::new(run.into()),
+                facts,
+                project,
+                attempt,
+                simulation,
+                seed,
+                has_own_nodes,
+                pause_after,
+            })
         };
         Ok(transfer::blocking(install).await.context("cannot install the app")?)
     }

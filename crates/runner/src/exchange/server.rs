@@ -4,9 +4,10 @@ use super::Answer;
 use crate::{frames::Batch, payload::Payload};
 use std::{
     os::fd::AsFd,
+    sync::LazyLock,
     time::{Duration, Instant},
 };
-use umbel_host::channel::Channel;
+use umbel_host::{breakpoints, channel::Channel};
 
 use anyhow::Context;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -28,6 +29,7 @@ const AWAIT: Rpc<AwaitRequest, Messages> = Rpc::new("/umbel.v1.runner.AppRunner/
 const COLLECT: Rpc<CollectRequest, Empty> = Rpc::new("/umbel.v1.runner.AppRunner/Collect");
 
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
+const BREAKPOINT_LOOK: Duration = Duration::from_millis(100);
 /// Each reply takes its size in memory until the app has read it.
 const REPLIES_AT_ONCE: usize = 4;
 const MOST_SPARE_BYTES: u64 = 128 << 20;
@@ -35,6 +37,25 @@ const MOST_SPARE_BYTES: u64 = 128 << 20;
 /// The payloads of earlier replies, for later ones to take once the app has let go of them. A shim
 /// serves one run.
 static SPARE: Mutex<Vec<Payload>> = Mutex::new(Vec::new());
+
+/// When the shim started, moved on by the time that its run has stood at breakpoints.
+static ORIGIN: LazyLock<Mutex<Instant>> = LazyLock::new(|| Instant::now().into());
+
+fn running_time() -> Duration {
+    ORIGIN.lock().elapsed()
+}
+
+/// Keeps the ServerApp's timeouts from running while a ClientApp stands at a breakpoint.
+pub(super) async fn watch_breakpoints(run: u64) {
+    LazyLock::force(&ORIGIN);
+    loop {
+        let before = Instant::now();
+        tokio::time::sleep(BREAKPOINT_LOOK).await;
+        if breakpoints::is_at_prompt(run) {
+            *ORIGIN.lock() += before.elapsed();
+        }
+    }
+}
 
 pub(super) async fn node_facts(link: &Link) -> Result<Answer, TransferError> {
     let nodes = link.call(&NODES, Empty {}).await?.nodes.into_iter();
@@ -64,7 +85,7 @@ pub(super) async fn collect(
     limit: Option<Duration>,
     app: &Channel,
 ) -> Result<(), TransferError> {
-    let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
+    let deadline = limit.and_then(|limit| running_time().checked_add(limit));
     let waiting: IndexSet<_> = ids.into_iter().collect();
     let groups = stream::try_unfold(waiting, |mut waiting| async move {
         if waiting.is_empty() {
@@ -85,10 +106,10 @@ pub(super) async fn collect(
 async fn next_replies(
     link: &Link,
     waiting: &IndexSet<String>,
-    deadline: Option<Instant>,
+    deadline: Option<Duration>,
 ) -> Result<(Vec<Announced>, bool), TransferError> {
     loop {
-        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let left = deadline.map(|deadline| deadline.saturating_sub(running_time()));
         let hold_micros =
             left.and_then(|left| left.as_micros().try_into().ok()).unwrap_or(u64::MAX);
         let request = AwaitRequest { message_ids: waiting.iter().cloned().collect(), hold_micros };
@@ -136,7 +157,7 @@ async fn download(
         Err(refused) => return Err(refused),
     };
     let asked = IndexSet::from([reply_to_message_id.clone()]);
-    let (again, _) = next_replies(transfer.link, &asked, Some(Instant::now())).await?;
+    let (again, _) = next_replies(transfer.link, &asked, Some(running_time())).await?;
     let Some(other) = again.iter().find(|other| other.metadata.message_id != *message_id) else {
         return Err(error.context(format!("the reply of node {src_node_id} is unusable")).into());
     };

@@ -159,7 +159,8 @@ impl Answerer {
         });
         let node_config = &own.chain(self.node_config.clone()).collect();
         let message = batch.messages.first().context("a batch has no message")?;
-        let (note, is_simulated) = (message.note.clone(), message.seed.is_some());
+        let (note, is_simulated) =
+            (message.note.clone(), to.partition.is_some() && message.seed.is_some());
         let turn = note.as_ref().map(|note| Turn { node_id: to.id, node_config, note });
         if let Some(turn) = turn {
             if turn.note.is_probe {

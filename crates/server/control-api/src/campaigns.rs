@@ -6,7 +6,7 @@ use prost::Message;
 use umbel_coordinator::{Coordinator, NewCampaign};
 use umbel_messages::{FromProto, ToProto};
 use umbel_run_state::{
-    CampaignCommand, CampaignRecord, CampaignStatus, InputSource, MOST_POINTS, PlanSource,
+    CampaignCommand, CampaignRecord, CampaignStatus, Devices, InputSource, MOST_POINTS, PlanSource,
     PointRecord, PointStatus, State, Time, {self as state},
 };
 use umbel_wire::{
@@ -48,6 +48,7 @@ pub async fn submit(caller: Caller, request: SubmitCampaignRequest) -> Result<Ca
         execution,
         policy: FromProto::from_proto(request.policy.unwrap_or_default())?,
         on_change,
+        search: request.search.map(FromProto::from_proto).transpose()?,
         confined: caller.must_confine()?,
         source: PlanSource {
             app_folder: request.app_folder,
@@ -189,6 +190,16 @@ pub fn summary(
         completed: count(PointStatus::Completed),
         failed: count(PointStatus::Failed),
         stopped: count(PointStatus::Stopped),
+        paused: count(PointStatus::Paused),
+        pruned: count(PointStatus::Pruned),
+        search: record.search.as_ref().map(ToProto::to_proto),
+        has_seeds: record.execution.has_seeds,
+        has_simulated_time: record
+            .execution
+            .simulation
+            .as_ref()
+            .is_some_and(|it| it.devices.is_some())
+            || listed().flat_map(|point| point.config.keys()).any(|key| Devices::is_key(key)),
         seconds_left: time_left(state, record, now).filter(|_| is_running),
         runs: Vec::new(),
         cursor: now.0,
@@ -283,5 +294,8 @@ fn mixed(state: &State, record: &CampaignRecord) -> Vec<String> {
 
 /// What a failed, stopped or withdrawn attempt left behind is no result.
 fn has_figures(status: PointStatus) -> bool {
-    matches!(status, PointStatus::Completed | PointStatus::Running)
+    matches!(
+        status,
+        PointStatus::Completed | PointStatus::Running | PointStatus::Paused | PointStatus::Pruned
+    )
 }

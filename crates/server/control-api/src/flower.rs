@@ -69,7 +69,7 @@ async fn start_run(caller: Caller, request: StartRunRequest) -> Result<StartRunR
     });
     let overrides =
         simulates.await?.then(|| simulation_overrides(&request.override_federation_config));
-    let execution = Execution { simulation: overrides.transpose()?, app_env: None };
+    let execution = Execution { simulation: overrides.transpose()?, ..Execution::default() };
     let options = RunOptions { placement, execution, ..RunOptions::default() };
     let fab = request.fab.unwrap_or_default().content;
     let RunId(id) = caller.submit(fab, None, config, options, Checkpointing::On).await?;

@@ -25,6 +25,7 @@ use std::sync::Arc;
 
 pub use access::{Control, SignIn};
 pub use dashboard::metrics_page;
+pub use figures::scoring::keep_scoring;
 pub use links::LinkBase;
 pub use operator::identify;
 use umbel_net::Router;

@@ -14,6 +14,8 @@ pub fn run(RunView { record, details }: RunView) -> Run {
         id: record.id.to_string(),
         status: record.status().to_proto(),
         is_resuming: record.is_resuming(),
+        exit_status: record.exit_status,
+        seed: record.options.execution.seed,
         details,
         config: Some(record.config.to_proto()),
         submitted_at: record.submitted_at.iso(),

@@ -1,6 +1,10 @@
 //! Steering a campaign, and hosting one in a server that lasts as long as a batch job.
 
-use umbel_run_state::{Actor, CampaignCommand, CredentialRecord, Grant, Hosting, TokenHash};
+use std::{collections::BTreeMap, time::Duration};
+
+use umbel_run_state::{
+    Actor, AppProof, CampaignCommand, CredentialRecord, Grant, Hosting, RunId, TokenHash,
+};
 use umbel_wire::Fault;
 
 use crate::Coordinator;
@@ -8,6 +12,27 @@ use crate::Coordinator;
 const JOIN_TOKEN_NAME: &str = "the nodes of a job";
 
 impl Coordinator {
+    pub async fn score(
+        &self,
+        run: RunId,
+        figure: &str,
+        curve: &BTreeMap<u32, f64>,
+    ) -> Result<(), Fault> {
+        self.change(|state, now| state.score(run, figure, curve, now)).await
+    }
+
+    pub async fn pause(&self, proof: AppProof, round: u32) -> Result<(), Fault> {
+        self.as_app(proof, |state, run, now| {
+            state.pause(run, round, now);
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn hold_deadlines(&self, run: RunId, elapsed: Duration) -> Result<(), Fault> {
+        self.change(|state, now| state.hold_deadlines(run, elapsed, now)).await
+    }
+
     pub async fn steer_campaign(
         &self,
         name: &str,

@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, path::Path};
 
 use bytes::Bytes;
 use umbel_run_state::{
-    App, Attempt, CampaignId, ChangedApp, Coverage, Execution, FabHash, FileName, Fingerprint,
-    Forecast, MOST_POINT_BYTES, NewRun, Placement, Plan, PlanSource, Policy, RunConfig, RunId,
-    RunOptions, config_bytes,
+    App, Attempt, CampaignId, ChangedApp, Coverage, Engine, Execution, FabHash, FileName,
+    Fingerprint, Forecast, MOST_POINT_BYTES, NewRun, Placement, Plan, PlanSource, Policy,
+    RunConfig, RunId, RunOptions, Search, Simulation, config_bytes,
 };
 use umbel_wire::{
     Fault, FaultKind, app_signature,
@@ -19,7 +19,6 @@ use umbel_wire::{
 
 use crate::{Coordinator, hash_of, transaction::random_id, used_files::SubmittedApp};
 
-const PYPROJECT: &str = "pyproject.toml";
 /// Of a campaign's `inputs`, so much is kept. The rest is known only by its hash.
 pub const MOST_INPUT_BYTES: usize = 8 << 20;
 
@@ -38,6 +37,7 @@ pub struct NewCampaign {
     pub placement: Placement,
     pub execution: Execution,
     pub policy: Policy,
+    pub search: Option<Search>,
     pub on_change: ChangedApp,
     pub confined: bool,
     pub source: PlanSource,
@@ -67,8 +67,16 @@ pub fn place(asked: Placement, manifest: &Manifest) -> Result<Placement, Fault> 
 
 /// What is asked for, with the rest from the app's `[tool.umbel]`.
 fn execute(asked: Execution, manifest: &Manifest) -> Result<Execution, Fault> {
-    asked.simulation.iter().try_for_each(|settings| settings.check()).map_err(bad_app)?;
-    Ok(Execution { app_env: asked.app_env.or_else(|| manifest.app_env.clone()), ..asked })
+    let simulation = match (&manifest.script, asked.simulation) {
+        (Some(_), given) => {
+            let (given, engine) = (given.unwrap_or_default(), Some(Engine::Umbel));
+            Some(Simulation { script: Some(true), engine: given.engine.or(engine), ..given })
+        }
+        (None, given) => given.map(|given| Simulation { script: None, ..given }),
+    };
+    simulation.iter().try_for_each(|settings| settings.check()).map_err(bad_app)?;
+    let app_env = asked.app_env.or_else(|| manifest.app_env.clone());
+    Ok(Execution { app_env, simulation, ..asked })
 }
 
 /// `flwr run` packs a state directory that lies in the app's folder, and every node gets the FAB.
@@ -103,16 +111,14 @@ fn signature_to_keep(
     }
 }
 
-fn examine(
-    fab: &[u8],
-    signature: Option<String>,
-    configs: &[RunConfig],
-) -> Result<(App, Manifest), Fault> {
+fn examine(fab: &[u8], signature: Option<String>) -> Result<(App, Manifest), Fault> {
     let manifest = Manifest::read(fab).map_err(bad_app)?;
-    let mut keys = configs.iter().flat_map(RunConfig::keys);
-    keys.try_for_each(|key| manifest.check_override(key)).map_err(bad_app)?;
     let (name, version) = (manifest.app.clone(), manifest.version.clone());
     Ok((App { name, version, fab: FabHash(digest(fab)), signature }, manifest))
+}
+
+fn check_overrides(config: &RunConfig, manifest: &Manifest) -> Result<(), Fault> {
+    config.keys().try_for_each(|key| manifest.check_override(key)).map_err(bad_app)
 }
 
 impl Coordinator {
@@ -127,7 +133,8 @@ impl Coordinator {
     ) -> Result<RunId, Fault> {
         let fab = without_state(fab).await?;
         check_signature(&fab, signature.as_deref())?;
-        let (app, manifest) = examine(&fab, signature, std::slice::from_ref(&config))?;
+        let (app, manifest) = examine(&fab, signature)?;
+        check_overrides(&config, &manifest)?;
         let (id, hash) = (RunId(random_id()), app.fab);
         let options = RunOptions {
             attempt: (checkpointing == Checkpointing::On && !manifest.no_resume)
@@ -201,11 +208,14 @@ impl Coordinator {
             .filter_map(|(pattern, content)| Some((new.inputs.get(&pattern)?.clone(), content)))
             .collect();
 
-        let (app, manifest) = examine(&fab, signature, &new.configs)?;
+        let (app, manifest) = examine(&fab, signature)?;
         let (hash, execution) = (app.fab, execute(new.execution, &manifest)?);
-        let packed = fab::read_files(&fab, [PYPROJECT]).map_err(bad_app)?;
+        let device_files = fab::device_files(&fab).map_err(bad_app)?.into_iter();
         let fingerprint = Fingerprint {
-            manifest: packed.get(PYPROJECT).map(|content| hash_of(content)),
+            manifest: fab::manifest_file(&fab).map_err(bad_app)?.map(|content| hash_of(&content)),
+            device_files: device_files
+                .map(|(name, text)| (name, hash_of(text.as_bytes())))
+                .collect(),
             files,
             sightings,
             written: stored.map(|stored| stored.written.clone()).unwrap_or_default(),
@@ -218,6 +228,9 @@ impl Coordinator {
         };
         let defaults = defaults_of(&manifest);
         check_config_bytes(&defaults, &new.configs)?;
+        for config in &new.configs {
+            check_overrides(&execution.for_run(config, &defaults).map_err(bad_app)?.1, &manifest)?;
+        }
         let plan = Plan {
             name: new.name,
             app,
@@ -229,6 +242,7 @@ impl Coordinator {
             placement: place(new.placement, &manifest)?,
             execution,
             policy: Policy { resume: new.policy.resume && !manifest.no_resume, ..new.policy },
+            search: new.search,
             confined: new.confined,
         };
         if new.is_dry_run {

@@ -3,9 +3,9 @@
 use std::{num::NonZeroU32, path::PathBuf};
 
 use umbel_run_state::{
-    AccountRole, Actor, Blame, CampaignStatus, ChangedApp, ConfigValue, Engine, EventKind,
-    Execution, GpuShare, Incident, NodeState, Placement, PointStatus, Policy, RunConfig, RunStatus,
-    Simulation, Subject, Timeout,
+    AccountRole, Actor, Blame, CampaignStatus, ChangedApp, ConfigValue, Devices, Engine, EventKind,
+    Execution, GpuShare, Halving, Incident, NodeState, Placement, PointStatus, Policy, RunConfig,
+    RunStatus, Search, Simulation, Subject, Timeout,
 };
 use umbel_wire::{
     Fault,
@@ -60,7 +60,7 @@ enums! {
     NodeState as NodeState {
         Registered, Ready, Busy, Lingering, Stalled, Offline, Drained, Paused, Unregistered
     }
-    PointStatus as PointStatus { Queued, Running, Completed, Failed, Stopped }
+    PointStatus as PointStatus { Queued, Running, Completed, Failed, Stopped, Paused, Pruned }
     RunStatus as RunStatus { Pending, Starting, Running, Completed, Failed, Stopped }
     Subject as Subject { Run, Node, Server }
 }
@@ -149,19 +149,24 @@ impl ToProto for Execution {
     type Proto = proto::Execution;
 
     fn to_proto(&self) -> Self::Proto {
-        let Self { app_env, simulation } = self;
+        let Self { app_env, simulation, seed, has_seeds, debug, pause_after: _ } = self;
         proto::Execution {
             app_env: app_env.clone(),
             simulation: simulation.as_ref().map(ToProto::to_proto),
+            seed: *seed,
+            has_seeds: *has_seeds,
+            debug: debug.clone().map(|python| proto::Debugging { python }),
         }
     }
 }
 
 impl FromProto<proto::Execution> for Execution {
     fn from_proto(
-        proto::Execution { app_env, simulation }: proto::Execution,
+        proto::Execution { app_env, simulation, seed, has_seeds, debug }: proto::Execution,
     ) -> Result<Self, Fault> {
-        Ok(Self { app_env, simulation: simulation.map(Simulation::from_proto).transpose()? })
+        let (simulation, debug) =
+            (simulation.map(Simulation::from_proto).transpose()?, debug.map(|it| it.python));
+        Ok(Self { app_env, simulation, seed, has_seeds, debug, pause_after: None })
     }
 }
 
@@ -172,6 +177,8 @@ impl ToProto for Simulation {
         proto::Simulation {
             engine: self.engine.as_ref().map(ToProto::to_proto),
             warm: self.warm,
+            devices: self.devices.as_ref().map(|devices| devices.0.to_proto()),
+            script: self.script,
             num_supernodes: self.num_supernodes.map(NonZeroU32::get),
             backend: self.backend.clone(),
             init_args_logging_level: self.init_args_logging_level.clone(),
@@ -192,6 +199,8 @@ impl FromProto<proto::Simulation> for Simulation {
         Ok(Self {
             engine: settings.engine.map(|_| Engine::from_proto(settings.engine())).transpose()?,
             warm: settings.warm,
+            devices: settings.devices.map(RunConfig::from_proto).transpose()?.map(Devices),
+            script: settings.script,
             num_supernodes: nodes.transpose()?,
             backend: settings.backend,
             init_args_logging_level: settings.init_args_logging_level,
@@ -253,6 +262,31 @@ impl FromProto<proto::Policy> for Policy {
             resume: !policy.no_resume,
             chdir: policy.chdir,
             shared: shared.collect::<Result<_, _>>().map_err(Fault::malformed)?,
+        })
+    }
+}
+
+impl ToProto for Search {
+    type Proto = proto::Search;
+
+    fn to_proto(&self) -> Self::Proto {
+        proto::Search {
+            objective: self.objective.to_string(),
+            keys: self.keys.clone(),
+            halving: self.halving.map(|Halving { first, factor }| proto::Halving { first, factor }),
+        }
+    }
+}
+
+impl FromProto<proto::Search> for Search {
+    fn from_proto(
+        proto::Search { objective, keys, halving }: proto::Search,
+    ) -> Result<Self, Fault> {
+        let halving = halving.map(|it| Halving { first: it.first, factor: it.factor }.check());
+        Ok(Self {
+            objective: objective.parse().map_err(Fault::malformed)?,
+            keys,
+            halving: halving.transpose().map_err(Fault::malformed)?,
         })
     }
 }

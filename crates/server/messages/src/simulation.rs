@@ -48,5 +48,6 @@ pub fn simulation_plan(settings: &Simulation) -> SimulationPlan {
         fills_gpus: settings.client_resources_num_gpus == Some(GpuShare::Auto),
         most_cpus: settings.init_args_num_cpus,
         most_gpus: settings.init_args_num_gpus,
+        is_for_script: settings.is_script(),
     }
 }

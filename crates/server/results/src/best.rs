@@ -1,36 +1,19 @@
-//! Finds a run's best round.
+//! Takes a run's figures from its best round, or from a given one.
 
-use std::str::FromStr;
+use std::collections::BTreeMap;
 
+use umbel_run_state::Objective;
 use umbel_wire::umbel::{CampaignRun, CurveList};
 
-use crate::{curves::points, steps::join};
+use crate::{
+    costs::is_cost,
+    curves::points,
+    steps::{Joined, first_training, join},
+};
 
-/// Which round is a run's best. Nothing is guessed from a figure's name.
+/// Which round is a run's best.
 #[derive(Clone, Debug)]
-pub struct Best {
-    pub figure: String,
-    direction: Direction,
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Direction {
-    Highest,
-    Lowest,
-}
-
-impl FromStr for Best {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (direction, figure) = match text.split_once(':') {
-            Some(("max", figure)) => (Direction::Highest, figure),
-            Some(("min", figure)) => (Direction::Lowest, figure),
-            _ => return Err("give max:METRIC or min:METRIC, such as max:server.accuracy"),
-        };
-        Ok(Self { figure: figure.to_owned(), direction })
-    }
-}
+pub struct Best(pub Objective);
 
 /// What a reader must know about the round that was chosen.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,7 +22,7 @@ pub enum Caveat {
     NeverANumber,
     /// A better round was passed over, since it lacks a figure that was asked for.
     Narrowed,
-    /// The run has these figures, but not in its best round.
+    /// The run has these figures, but not in that round.
     Lacks(Vec<String>),
     /// The rounds are counted on through several trainings.
     Joined,
@@ -47,12 +30,53 @@ pub enum Caveat {
     BetterEarlier,
 }
 
+/// Gives the run the figures of a round, which the app calls `shown`. Returns those that the round lacks.
+fn fill(
+    run: &mut CampaignRun,
+    curves: &BTreeMap<&String, Joined>,
+    (round, shown): (u32, u32),
+    asked: &[String],
+) -> Vec<String> {
+    let mut lacking = Vec::new();
+    for (&name, curve) in curves.iter().filter(|(name, _)| !is_cost(name) || asked.contains(name)) {
+        if let Some(&value) = curve.values.get(&round) {
+            run.metrics.insert(name.clone(), value);
+            run.rounds.insert(name.clone(), shown);
+            run.umbel_means.extend(curve.is_umbel_mean.then(|| name.clone()));
+        } else if asked.is_empty() || asked.contains(name) {
+            lacking.push(name.clone());
+        }
+    }
+    lacking
+}
+
+/// Gives the run the figures of this round, and no others.
+pub fn take_round(
+    run: &mut CampaignRun,
+    all: &CurveList,
+    round: u32,
+    asked: &[String],
+) -> Vec<Caveat> {
+    (run.metrics, run.rounds, run.umbel_means) = Default::default();
+    let lacking = fill(run, &join(all), (round, round), asked);
+    let lacks = (!lacking.is_empty()).then_some(Caveat::Lacks(lacking));
+    lacks.into_iter().chain((all.continuations > 0).then_some(Caveat::Joined)).collect()
+}
+
+/// Adds the last round's value of each cost that is asked for.
+pub fn add_costs(run: &mut CampaignRun, all: &CurveList, asked: &[String]) {
+    let own = all.costs.iter().filter(|it| it.training == all.last_training);
+    for curve in own.filter(|curve| asked.contains(&curve.name)) {
+        if let Some((round, value)) = points(curve).last() {
+            run.metrics.insert(curve.name.clone(), value);
+            run.rounds.insert(curve.name.clone(), round);
+        }
+    }
+}
+
 impl Best {
     fn is_better(&self, new: f64, old: f64) -> bool {
-        match self.direction {
-            Direction::Highest => new > old,
-            Direction::Lowest => new < old,
-        }
+        !old.is_nan() && self.0.direction.rank(new, old).is_lt()
     }
 
     /// Ties go to the earliest round.
@@ -64,9 +88,8 @@ impl Best {
     /// Gives the run the figures of its best round, among those that have all the `asked` figures
     /// if there are any such. It looks at the last training and at those which that continues.
     pub fn apply(&self, run: &mut CampaignRun, all: &CurveList, asked: &[String]) -> Vec<Caveat> {
-        let first = all.last_training.saturating_sub(all.continuations);
-        let curves = join(all, first);
-        let own = curves.get(&self.figure).into_iter().flat_map(|curve| &curve.values);
+        let (first, curves) = (first_training(all), join(all));
+        let own = curves.get(&self.0.figure).into_iter().flat_map(|curve| &curve.values);
         let candidates = own.map(|(&round, &value)| (round, value));
         let is_whole = |(round, _): &(u32, f64)| {
             let mut wanted = asked.iter().filter_map(|name| curves.get(name));
@@ -78,18 +101,9 @@ impl Best {
         };
         let (round, value) = self.among(candidates.filter(is_whole)).unwrap_or(of_all);
 
-        let shown = curves[&self.figure].app_rounds.get(&round).copied().unwrap_or(round);
-        let mut lacking = Vec::new();
-        for (&name, curve) in &curves {
-            if let Some(&value) = curve.values.get(&round) {
-                run.metrics.insert(name.clone(), value);
-                run.rounds.insert(name.clone(), shown);
-                run.umbel_means.extend(curve.is_umbel_mean.then(|| name.clone()));
-            } else if asked.is_empty() || asked.contains(name) {
-                lacking.push(name.clone());
-            }
-        }
-        let earlier = all.curves.iter().filter(|c| c.training < first && c.name == self.figure);
+        let shown = curves[&self.0.figure].app_rounds.get(&round).copied().unwrap_or(round);
+        let lacking = fill(run, &curves, (round, shown), asked);
+        let earlier = all.curves.iter().filter(|c| c.training < first && c.name == self.0.figure);
         let is_beaten = earlier.flat_map(points).any(|(_, other)| self.is_better(other, value));
         let caveats = [
             self.is_better(of_all.1, value).then_some(Caveat::Narrowed),
@@ -120,7 +134,7 @@ mod tests {
     fn chosen(best: &str, all: &CurveList, asked: &[&str]) -> String {
         let mut run = CampaignRun::default();
         let asked: Vec<_> = asked.iter().map(ToString::to_string).collect();
-        let caveats = best.parse::<Best>().unwrap().apply(&mut run, all, &asked);
+        let caveats = Best(best.parse().unwrap()).apply(&mut run, all, &asked);
         format!("{:?} {:?} {caveats:?}", run.metrics, run.rounds.values().max())
     }
 
@@ -131,7 +145,7 @@ mod tests {
             curve(2, "a", 0, &[f64::NAN, 1.0, 5.0, 5.0, 0.5]),
             curve(2, "b", 1, &[10.0, 20.0, 30.0]),
         ];
-        let all = CurveList { curves, last_training: 2, continuations: 0 };
+        let all = CurveList { curves, last_training: 2, continuations: 0, costs: Vec::new() };
         assert_eq!(chosen("max:a", &all, &[]), r#"{"a": 5.0, "b": 20.0} Some(2) [BetterEarlier]"#);
         assert_eq!(chosen("min:a", &all, &[]), r#"{"a": 0.5} Some(4) [Lacks(["b"])]"#);
         assert_eq!(chosen("min:a", &all, &["b"]), r#"{"a": 1.0, "b": 10.0} Some(1) [Narrowed]"#);
@@ -147,7 +161,7 @@ mod tests {
             curve(3, "b", 1, &[7.0]),
             curve(4, "a", 0, &[0.9, 0.8]),
         ];
-        let all = CurveList { curves, last_training: 4, continuations: 2 };
+        let all = CurveList { curves, last_training: 4, continuations: 2, costs: Vec::new() };
         assert_eq!(chosen("max:a", &all, &[]), r#"{"a": 0.9, "b": 7.0} Some(2) [Joined]"#);
     }
 
@@ -162,7 +176,11 @@ mod tests {
             let own =
                 own.iter().map(|&(training, first, all)| curve(training, "server.a", first, all));
             let curves = (1..=3).map(counted).chain(own).collect();
-            chosen("max:server.a", &CurveList { curves, last_training: 3, continuations: 2 }, &[])
+            chosen(
+                "max:server.a",
+                &CurveList { curves, last_training: 3, continuations: 2, costs: Vec::new() },
+                &[],
+            )
         };
         let row = |at: u32, round: u32| {
             format!(r#"{{"server.a": 9.0, "train.at": {at}.0}} Some({round}) [Joined]"#)

@@ -2,16 +2,42 @@
 
 use std::collections::BTreeSet;
 
-use umbel_wire::umbel::{Campaign, CampaignRun, Curve};
+use umbel_wire::umbel::{Campaign, CampaignRun, Curve, CurveList};
 
 use crate::{
-    Cell, Readers,
+    Cell, Readers, Sheet,
     means::Computed,
     rows::{cells, config, config_header, keys, varying},
 };
 
 pub(crate) fn points(curve: &Curve) -> impl Iterator<Item = (u32, f64)> {
     curve.rounds.iter().copied().zip(curve.values.iter().copied())
+}
+
+/// All of a run's curves, with those of its costs that are asked for.
+pub fn with_costs(CurveList { mut curves, costs, .. }: CurveList, asked: &[String]) -> Vec<Curve> {
+    curves.extend(costs.into_iter().filter(|cost| asked.contains(&cost.name)));
+    curves
+}
+
+/// A row for each round of each of one run's curves.
+pub fn sheet(curves: &[Curve]) -> Sheet {
+    let header = LongForm::OWN[1..7].iter().map(ToString::to_string).collect();
+    Sheet { header, rows: curves.iter().flat_map(own_cells).map(Vec::from).collect() }
+}
+
+fn own_cells(curve: &Curve) -> impl Iterator<Item = [Cell; 6]> {
+    let computed = curve.is_umbel_mean.then(|| Computed::of(&curve.name));
+    points(curve).map(move |(round, value)| {
+        [
+            Cell::count(curve.training),
+            Cell::count(round),
+            Cell::Text(curve.name.clone()),
+            Cell::Measured(value),
+            Cell::Flag(computed == Some(Computed::Mean)),
+            Cell::Flag(computed == Some(Computed::Sum)),
+        ]
+    })
 }
 
 /// A row for each round of each figure of each run.
@@ -46,24 +72,14 @@ impl LongForm {
     }
 
     pub fn rows(&self, run: &CampaignRun, curve: &Curve) -> Vec<Vec<Cell>> {
-        let front: Vec<_> =
-            [Cell::count(run.number)].into_iter().chain(cells(&config(run), &self.keys)).collect();
-        let computed = curve.is_umbel_mean.then(|| Computed::of(&curve.name));
-        let row = |(round, value)| {
-            let own = [
-                Cell::word(run.status()),
-                Cell::count(curve.training),
-                Cell::count(round),
-                Cell::Text(curve.name.clone()),
-                Cell::Measured(value),
-                Cell::Flag(computed == Some(Computed::Mean)),
-                Cell::Flag(computed == Some(Computed::Sum)),
-                run.attempts.last().map_or(Cell::Empty, Cell::word),
-                run.fingerprint.as_ref().map_or(Cell::Empty, Cell::word),
-                Cell::Flag(run.listed),
-            ];
-            [&front[..], &own].concat()
-        };
-        points(curve).map(row).collect()
+        let (number, status) = ([Cell::count(run.number)], [Cell::word(run.status())]);
+        let front =
+            Vec::from_iter(number.into_iter().chain(cells(&config(run), &self.keys)).chain(status));
+        let back = [
+            run.attempts.last().map_or(Cell::Empty, Cell::word),
+            run.fingerprint.as_ref().map_or(Cell::Empty, Cell::word),
+            Cell::Flag(run.listed),
+        ];
+        own_cells(curve).map(|own| [&front[..], &own, &back].concat()).collect()
     }
 }

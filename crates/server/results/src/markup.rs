@@ -8,6 +8,9 @@ fn on_one_line(text: &str) -> impl Iterator<Item = char> {
 }
 
 fn markdown_cell(cell: &Cell) -> String {
+    if let Cell::Best(cell) = cell {
+        return format!("**{}**", markdown_cell(cell));
+    }
     let mut escaped = String::new();
     for letter in on_one_line(&cell.for_people()) {
         escaped.extend(r"\`*_[]<>|&~$".contains(letter).then_some('\\'));
@@ -50,6 +53,7 @@ fn latex_cell(cell: &Cell) -> String {
             let numbers: Vec<_> = [mean].into_iter().chain(std).map(|n| latex_number(n)).collect();
             format!("${}${}", numbers.join(r" \pm "), latex_text(remark))
         }
+        Cell::Best(cell) => format!(r"{{\bfseries\boldmath {}}}", latex_cell(cell)),
         number if number.is_number() => format!("${}$", latex_number(&number.for_people())),
         Cell::Empty => "--".to_owned(),
         text => latex_text(&text.for_people()),

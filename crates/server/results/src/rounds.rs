@@ -175,6 +175,7 @@ mod tests {
                 names_round: true,
                 is_alone: true,
                 collected: true,
+                trip: Default::default(),
             });
         }
         (0..sent.len() as u64).map(|seq| rounds.of(seq)).map(|it| (it.training, it.round)).collect()

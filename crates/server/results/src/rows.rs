@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use umbel_messages::FromProto;
-use umbel_run_state::{HumanDuration, RunConfig};
+use umbel_messages::{FromProto, ToProto};
+use umbel_run_state::{ConfigValue, HumanDuration, RunConfig};
 use umbel_wire::umbel::{Campaign, CampaignRun};
 
 use crate::{
@@ -31,6 +31,39 @@ const OWN: [&str; 14] = [
 
 pub fn config(run: &CampaignRun) -> RunConfig {
     run.config.clone().and_then(|config| RunConfig::from_proto(config).ok()).unwrap_or_default()
+}
+
+/// Several campaigns as one, in which each run has its campaign's name under the key `campaign`.
+pub fn joined(mut all: Vec<Campaign>) -> Result<Campaign, String> {
+    const KEY: &str = "campaign";
+    if all.len() == 1 {
+        return Ok(all.remove(0));
+    }
+    let (mut whole, mut names) = (Campaign::default(), BTreeSet::new());
+    for own in all {
+        if !names.insert(own.name.clone()) {
+            return Err(format!("campaign {} is given twice", own.name));
+        }
+        for mut run in own.runs {
+            let mut named = config(&run);
+            if named.insert(KEY.to_owned(), ConfigValue::Text(own.name.clone())).is_some() {
+                return Err(format!("campaign {} has a config key `{KEY}` of its own", own.name));
+            }
+            run.config = Some(named.to_proto());
+            whole.runs.push(run);
+        }
+        whole.mixed.extend(own.mixed);
+        whole.mixed_packages.extend(own.mixed_packages);
+        whole.carried_files =
+            Some(own.carried_files).filter(|it| !it.is_empty()).unwrap_or(whole.carried_files);
+        whole.has_seeds |= own.has_seeds;
+        whole.has_simulated_time |= own.has_simulated_time;
+        if let Some(search) = own.search {
+            let keys = &mut whole.search.get_or_insert_default().keys;
+            *keys = Vec::from_iter(BTreeSet::from_iter(keys.drain(..).chain(search.keys)));
+        }
+    }
+    Ok(whole)
 }
 
 /// The keys whose value is not the same in all.

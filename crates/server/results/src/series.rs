@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, HashSet};
 
 use umbel_run_state::{FiguresRecord, Metric, StoredMessage, TrainingRecord};
-use umbel_wire::umbel::CampaignRun;
+use umbel_wire::umbel::{CampaignRun, Curve, CurveList};
 
 use crate::{
+    costs::{self, Clock, Cost},
     means::{MetricSum, sums},
     rounds::{Position, Rounds, Stretch},
 };
@@ -50,6 +51,8 @@ pub struct Figures {
     pub earlier: BTreeMap<u32, Training>,
     /// The round after which this attempt was resumed.
     pub resumed_after: Option<u32>,
+    /// What the rounds of each training have cost.
+    costs: BTreeMap<u32, Training>,
 }
 
 /// The rounds of one attempt, and the sums of its replies in them.
@@ -67,6 +70,8 @@ pub struct Means {
     sums: BTreeMap<u32, BTreeMap<String, BTreeMap<u32, MetricSum>>>,
     /// The names of which only the last round is kept.
     without_curve: HashSet<String>,
+    /// By training and round.
+    costs: BTreeMap<u32, BTreeMap<u32, Cost>>,
 }
 
 impl Means {
@@ -84,6 +89,11 @@ impl Means {
     pub fn add(&mut self, reply: &StoredMessage) {
         let Position { training, round } = self.rounds.add(reply);
         self.next_seq = reply.metrics.seq + 1;
+        // With such a message, a resumed attempt only asks a node for its state.
+        if reply.metrics.kind != "resume" {
+            let (cost, rounds) = (Cost::of(reply), self.costs.entry(training).or_default());
+            rounds.entry(round).and_modify(|known| known.merge(cost)).or_insert(cost);
+        }
         if reply.metrics.values.is_empty() {
             return;
         }
@@ -110,6 +120,10 @@ impl Means {
 
     /// Takes the rounds of an earlier attempt in the place of its own.
     pub fn splice(&mut self, earlier: Self, stretch: &Stretch) {
+        for (training, mut by_round) in earlier.costs {
+            by_round.retain(|&round, _| stretch.has(Position { training, round }));
+            self.costs.entry(training).or_default().extend(by_round);
+        }
         for (training, by_name) in earlier.sums {
             for (name, mut by_round) in by_name {
                 by_round.retain(|&round, _| stretch.has(Position { training, round }));
@@ -123,11 +137,11 @@ impl Means {
 
     pub fn size(&self) -> usize {
         let sums = self.sums.values().flat_map(BTreeMap::values).map(BTreeMap::len);
-        1 + self.rounds.size() + sums.sum::<usize>()
+        1 + self.rounds.size() + sums.chain(self.costs.values().map(BTreeMap::len)).sum::<usize>()
     }
 
     /// `own` are the figures that the ServerApp has computed.
-    pub fn into_figures(self, own: Vec<FiguresRecord>) -> Figures {
+    pub fn into_figures(self, own: Vec<FiguresRecord>, clock: Clock) -> Figures {
         let last_training = self.trainings.last().map_or(0, |training| training.number);
         let series = |by_round: BTreeMap<u32, MetricSum>| Series {
             is_umbel_mean: true,
@@ -145,13 +159,38 @@ impl Means {
         let resumed_after = self.resumed.map(|from| from.round);
         let continuations = self.trainings.iter().rev().take_while(|each| each.continues).count();
         let continuations = continuations as u32;
-        let mut figures = Figures { last, last_number, continuations, earlier, resumed_after };
+        let costs =
+            self.costs.iter().map(|(&number, all)| (number, costs::curves(all, clock))).collect();
+        let mut figures =
+            Figures { last, last_number, continuations, earlier, resumed_after, costs };
         figures.prefer(own, last_training, self.extent);
         figures
     }
 }
 
 impl Figures {
+    /// The sum of these costs up to each round of the last training.
+    pub fn total(&self, names: &[&str]) -> Series {
+        let own = names.iter().filter_map(|&name| self.costs.get(&self.last_number)?.get(name));
+        Series { is_umbel_mean: false, values: costs::total(own.map(|series| &series.values)) }
+    }
+
+    pub fn into_curves(self) -> CurveList {
+        let curves = |(training, all): (u32, Training)| {
+            all.into_iter().map(move |(name, series)| {
+                let (rounds, values) = series.values.into_iter().unzip();
+                Curve { training, name, is_umbel_mean: series.is_umbel_mean, rounds, values }
+            })
+        };
+        let trainings = self.earlier.into_iter().chain([(self.last_number, self.last)]);
+        CurveList {
+            curves: trainings.flat_map(curves).collect(),
+            costs: self.costs.into_iter().flat_map(curves).collect(),
+            last_training: self.last_number,
+            continuations: self.continuations,
+        }
+    }
+
     /// Gives the run's row the last value of each figure of the last training.
     pub fn fill(&self, run: &mut CampaignRun) {
         run.resumed_after = self.resumed_after;

@@ -21,6 +21,8 @@ pub enum Cell {
         std: Option<String>,
         remark: String,
     },
+    /// The best of its column.
+    Best(Box<Cell>),
     Empty,
 }
 
@@ -45,7 +47,14 @@ impl Cell {
     }
 
     pub fn is_number(&self) -> bool {
-        matches!(self, Self::Integer(_) | Self::Float(_) | Self::Measured(_) | Self::Spread { .. })
+        matches!(
+            self,
+            Self::Integer(_)
+                | Self::Float(_)
+                | Self::Measured(_)
+                | Self::Spread { .. }
+                | Self::Best(_)
+        )
     }
 
     pub fn for_people(&self) -> String {
@@ -68,6 +77,7 @@ impl Cell {
             Self::Float(number) | Self::Measured(number) => format!("{number:?}"),
             Self::Spread { mean, std: Some(std), remark } => format!("{mean} ± {std}{remark}"),
             Self::Spread { mean, std: None, remark } => format!("{mean}{remark}"),
+            Self::Best(cell) => cell.in_full(),
             Self::Empty => String::new(),
         }
     }
@@ -100,7 +110,7 @@ impl Serialize for Cell {
             Self::Flag(flag) => serializer.serialize_bool(flag),
             Self::Integer(number) => serializer.serialize_i64(number),
             Self::Float(number) | Self::Measured(number) => serializer.serialize_f64(number),
-            Self::Text(_) | Self::Word(_) | Self::Spread { .. } => {
+            Self::Text(_) | Self::Word(_) | Self::Spread { .. } | Self::Best(_) => {
                 self.in_full().serialize(serializer)
             }
             Self::Empty => serializer.serialize_none(),

@@ -63,11 +63,28 @@ fn lengths_of<'a>(all: impl Iterator<Item = &'a Pieces>) -> BTreeMap<u32, u32> {
     lengths
 }
 
-/// The curves from the `first` training on.
-pub(crate) fn join(all: &CurveList, first: u32) -> BTreeMap<&String, Joined> {
+/// One figure's values in the last training and in those that it continues.
+pub fn through_trainings(all: &CurveList, figure: &str) -> BTreeMap<u32, f64> {
+    let own = join(all).into_iter().find(|(name, _)| *name == figure);
+    own.map(|(_, curve)| curve.values).unwrap_or_default()
+}
+
+/// The earliest of the trainings that continue one another up to the last.
+pub(crate) fn first_training(all: &CurveList) -> u32 {
+    all.last_training.saturating_sub(all.continuations)
+}
+
+/// The curves of those trainings, and their costs.
+pub(crate) fn join(all: &CurveList) -> BTreeMap<&String, Joined> {
+    let first = first_training(all);
     let (mut local, mut joined) = (BTreeMap::<_, Pieces>::new(), BTreeMap::<_, Joined>::new());
     let mut trainings = BTreeSet::new();
-    for curve in all.curves.iter().filter(|c| (first..=all.last_training).contains(&c.training)) {
+    for curve in all
+        .curves
+        .iter()
+        .chain(&all.costs)
+        .filter(|c| (first..=all.last_training).contains(&c.training))
+    {
         trainings.insert(curve.training);
         local
             .entry(&curve.name)

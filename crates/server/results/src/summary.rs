@@ -7,7 +7,8 @@ use umbel_wire::umbel::{Campaign, CampaignRun, PointStatus};
 
 use crate::{
     Cell, Sheet,
-    means::Computed,
+    costs::is_cost,
+    means::{Computed, is_count},
     rows::{cells, config, config_header, figure_names, keys, round, umbel_mark, varying},
     series::Series,
 };
@@ -15,7 +16,7 @@ use crate::{
 /// What is to be said of one figure in one group.
 #[derive(Debug, PartialEq)]
 pub struct Statistics {
-    count: usize,
+    pub(crate) count: usize,
     pub mean: f64,
     /// That of a sample, so one value has none.
     pub std: Option<f64>,
@@ -23,7 +24,7 @@ pub struct Statistics {
 
 impl Statistics {
     /// A value that is not finite is not skipped: a run that diverged is a result too.
-    fn of(values: &[f64]) -> Option<Self> {
+    pub(crate) fn of(values: &[f64]) -> Option<Self> {
         let (first, count) = (*values.first()?, values.len());
         // Measured from the first, equal values have exactly their own mean and no deviation.
         let origin = if first.is_finite() { first } else { 0.0 };
@@ -33,7 +34,7 @@ impl Statistics {
     }
 
     /// Without `digits`, a mean that three decimals would hide gets an exponent.
-    fn rounded(&self, digits: Option<usize>, remark: String) -> Cell {
+    pub(crate) fn rounded(&self, digits: Option<usize>, remark: String) -> Cell {
         let is_plain = self.mean == 0.0 || (0.01..1e6).contains(&self.mean.abs());
         let round = |number: f64| match digits {
             Some(digits) => format!("{number:.digits$}"),
@@ -56,15 +57,17 @@ pub fn mean_curve(curves: &[&Series]) -> Vec<(u32, Statistics)> {
 
 /// The completed runs of one experiment.
 pub struct Group<'a> {
-    config: RunConfig,
-    fingerprint: Option<&'a String>,
+    pub(crate) config: RunConfig,
+    pub(crate) fingerprint: Option<&'a String>,
     pub runs: Vec<&'a CampaignRun>,
+    /// Of the listed runs of its config that have not completed.
+    pub(crate) others: Vec<PointStatus>,
 }
 
 impl<'a> Group<'a> {
     /// Of runs that a reader has picked.
     pub fn of(runs: Vec<&'a CampaignRun>) -> Self {
-        Self { config: RunConfig::new(), fingerprint: None, runs }
+        Self { config: RunConfig::new(), fingerprint: None, runs, others: Vec::new() }
     }
 
     /// What follows a mean: whose figure it is, and which rounds and runs it is from.
@@ -75,11 +78,19 @@ impl<'a> Group<'a> {
             Some((first, last)) => remark += &format!(" (rounds {first}-{last})"),
             None => {}
         }
-        let count = self.runs.iter().filter(|run| run.metrics.contains_key(name)).count();
-        if count != self.runs.len() {
-            remark += &format!(" (n={count})");
+        if !self.is_whole(name) {
+            remark += &format!(" (n={})", self.count(name));
         }
         remark
+    }
+
+    fn count(&self, figure: &str) -> usize {
+        self.runs.iter().filter(|run| run.metrics.contains_key(figure)).count()
+    }
+
+    /// Whether all its completed runs have the figure.
+    pub(crate) fn is_whole(&self, figure: &str) -> bool {
+        self.count(figure) == self.runs.len()
     }
 
     pub fn statistics(&self, figure: &str) -> Option<Statistics> {
@@ -108,8 +119,10 @@ impl<'a> Group<'a> {
 pub struct Summary<'a> {
     pub groups: Vec<Group<'a>>,
     /// The keys that tell the groups apart.
-    keys: BTreeSet<String>,
-    figures: Vec<String>,
+    pub(crate) keys: BTreeSet<String>,
+    /// Those of the keys of which each group has the value that won a selection.
+    pub(crate) chosen: Vec<String>,
+    pub figures: Vec<String>,
 }
 
 impl<'a> Summary<'a> {
@@ -123,30 +136,57 @@ impl<'a> Summary<'a> {
         configs.iter_mut().for_each(|config| config.retain(|key, _| !over.contains(key)));
 
         // A config of which no run has completed keeps a row, so that it is missed by nobody.
-        let (mut places, mut by_config) = (HashMap::new(), Vec::<(_, Vec<Group>)>::new());
+        let (mut places, mut by_config) = (HashMap::new(), Vec::<(_, Vec<Group>, Vec<_>)>::new());
         for (run, config) in campaign.runs.iter().zip(&configs) {
             let place = *places.entry(format!("{config:?}")).or_insert_with(|| {
-                by_config.push((config, Vec::new()));
+                by_config.push((config, Vec::new(), Vec::new()));
                 by_config.len() - 1
             });
             if run.status() == PointStatus::Completed {
                 let (groups, fingerprint) = (&mut by_config[place].1, run.fingerprint.as_ref());
                 match groups.iter_mut().find(|group| group.fingerprint == fingerprint) {
                     Some(group) => group.runs.push(run),
-                    None => {
-                        groups.push(Group { config: config.clone(), fingerprint, runs: vec![run] })
-                    }
+                    None => groups.push(Group {
+                        config: config.clone(),
+                        fingerprint,
+                        ..Group::of(vec![run])
+                    }),
                 }
+            } else if run.listed {
+                by_config[place].2.push(run.status());
             }
         }
-        let groups = by_config.into_iter().flat_map(|(config, groups)| match groups.is_empty() {
-            true => vec![Group { config: config.clone(), fingerprint: None, runs: Vec::new() }],
-            false => groups,
+        let groups = by_config.into_iter().flat_map(|(config, mut groups, others)| {
+            groups.extend(
+                groups
+                    .is_empty()
+                    .then(|| Group { config: config.clone(), ..Group::of(Vec::new()) }),
+            );
+            groups.into_iter().map(move |group| Group { others: others.clone(), ..group })
         });
         let groups: Vec<_> = groups.collect();
         let figures =
             figure_names(groups.iter().flat_map(|group| group.runs.iter().copied()), chosen);
-        Ok(Self { groups, keys: varying(&configs), figures })
+        Ok(Self { groups, keys: varying(&configs), chosen: Vec::new(), figures })
+    }
+
+    /// The configs that a search has pruned have no mean, and would only fill the table.
+    pub fn drop_pruned(&mut self) {
+        self.groups.retain(|it| !it.runs.is_empty() || !it.others.contains(&PointStatus::Pruned));
+    }
+
+    /// Whether the runs of each row have the very same figures, where there are several.
+    pub fn has_only_repeats(&self) -> bool {
+        let mut pooled = self.groups.iter().filter(|group| group.runs.len() > 1).peekable();
+        pooled.peek().is_some()
+            && pooled.all(|group| {
+                let own = figure_names(group.runs.iter().copied(), &[]);
+                let mut own =
+                    own.iter().filter(|name| !is_count(name) && !is_cost(name)).peekable();
+                let is_same =
+                    |name: &String| group.statistics(name).is_some_and(|it| it.std == Some(0.0));
+                own.peek().is_some() && own.all(is_same)
+            })
     }
 
     /// The figures that are not from the same round in all runs of some group.

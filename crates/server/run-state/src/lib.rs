@@ -15,6 +15,7 @@ mod access;
 mod campaign;
 mod changes;
 mod context;
+mod distribution;
 mod event;
 mod explain;
 mod ids;
@@ -34,11 +35,13 @@ pub use campaign::{
     fingerprint::*,
     plan::{ChangedApp, Forecast, Plan},
     record::*,
+    search::{Direction, Halving, Objective, Search, Standing},
     sightings::{Sighting, Sightings},
     usage::{Usage, Use, Witness},
 };
 pub use changes::{Changes, Snapshot};
 pub use context::Topic;
+pub use distribution::{Distribution, call_of};
 pub use event::{Actor, Event, EventKind, Incident, Subject};
 pub use explain::{Explainer, NodeReport, Wait, abridge, abridge_to};
 pub use ids::*;

@@ -78,6 +78,9 @@ async fn tell(app: App, news: News) -> Result<Empty, Fault> {
     if let Some(cause) = news.refusal {
         coordinator.refuse_to_go_on(app.proof, &clipped(cause)).await?;
     }
+    if let Some(round) = news.pause {
+        coordinator.pause(app.proof, round).await?;
+    }
     if let Some(cause) = news.halt {
         coordinator.halt(app.proof, &clipped(cause)).await?;
     }

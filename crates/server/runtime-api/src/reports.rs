@@ -44,6 +44,7 @@ fn message(run: RunId, entry: Entry) -> Option<PoolReport> {
         Outcome::Abandoned => Stage::Abandoned,
     };
     let (began, ended) = (entry.began.map(Time), Time(entry.ended));
+    let is_answered = matches!(stage, Stage::Answered { .. });
     let record = MessageRecord {
         run,
         seq: entry.seq,
@@ -58,11 +59,14 @@ fn message(run: RunId, entry: Entry) -> Option<PoolReport> {
         sent_at: Time(entry.sent),
         expires_at: ended,
         offered_at: began,
-        confirmed_at: began,
-        replied_at: matches!(stage, Stage::Answered { .. }).then_some(ended),
+        confirmed_at: entry.computed.map(|(from, _)| Time(from)).or(began),
+        replied_at: is_answered.then(|| entry.computed.map_or(ended, |(_, until)| Time(until))),
+        given_up_at: entry.given_up.map(Time),
+        sent_bytes: Some(entry.bytes.0),
+        reply_bytes: is_answered.then_some(entry.bytes.1),
         settled_at: Some(ended),
         stage,
-        collected: true,
+        collected: entry.given_up.is_none(),
         awaited: false,
         closed: true,
     };
@@ -93,6 +97,8 @@ fn checked(run: RunId, report: Report) -> Option<AppReport> {
         }
         Report::Used { uses } => AppReport::Used(umbel_messages::uses(&uses)),
         Report::Returned => return None,
+        Report::Exited { status } => AppReport::Exited(status),
+        Report::Simulates { nodes } => AppReport::Simulates(nodes),
         Report::Message(entry) => AppReport::Pool(message(run, entry)?),
         Report::Missed(Missed { node, message_type, round }) => {
             AppReport::Pool(PoolReport::Missed {

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use umbel_coordinator::ObjectCaller;
-use umbel_messages::{announce_with_objects, outgoing_with_objects};
+use umbel_messages::{ToProto, announce_with_objects, outgoing_with_objects};
 use umbel_net::{Routes, Rpc};
 use umbel_run_state::Patience;
 use umbel_wire::{Fault, flower::Empty, umbel::runner::*};
@@ -25,18 +25,24 @@ pub fn routes(runtime: Runtime) -> Routes<Tasks> {
         .unary("Describe", describe)
 }
 
-async fn describe(app: App, _: Empty) -> Result<SimulationSetup, Fault> {
+async fn describe(app: App, _: Empty) -> Result<RunSetup, Fault> {
     let options = app.coordinator.run_of_app(app.proof).await?.options;
+    let simulation = options.execution.simulation.as_ref();
     app.coordinator
         .peek(|state, _| {
-            Some(SimulationSetup {
-                plan: options.execution.simulation.as_ref().map(umbel_messages::simulation_plan),
+            Some(RunSetup {
+                plan: simulation.map(umbel_messages::simulation_plan),
                 needs_all_nodes: options.needs_all_nodes,
                 answer_micros: state
                     .settings()
                     .answer_timeout
                     .map(|limit| limit.as_micros() as u64),
                 log_bytes: state.settings().limits.log_bytes,
+                devices: simulation.and_then(|it| it.devices.as_ref()).map(|it| it.0.to_proto()),
+                seed: options.execution.seed,
+                has_own_nodes: state.settings().job_nodes.is_some(),
+                pause_after: options.execution.pause_after,
+                is_inline: options.execution.debug.is_some(),
             })
         })
         .map(Option::unwrap_or_default)

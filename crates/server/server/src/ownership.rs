@@ -30,6 +30,7 @@ pub struct Ownership {
     pub coordinator: Coordinator,
     launcher: Arc<Launcher>,
     launching: AbortOnDropHandle<()>,
+    _scoring: AbortOnDropHandle<()>,
     committing: AbortOnDropHandle<Result<(), umbel_store::Error>>,
     stop_committing: DropGuard,
 }
@@ -106,10 +107,12 @@ impl Ownership {
         }
         let launcher = Launcher::new(coordinator.clone(), options);
         let launching = AbortOnDropHandle::new(tokio::spawn(launcher.clone().run()));
+        let scoring = tokio::spawn(umbel_control_api::keep_scoring(coordinator.clone()));
         Ok(Self {
             coordinator,
             launcher,
             launching,
+            _scoring: AbortOnDropHandle::new(scoring),
             committing,
             stop_committing: stop.drop_guard(),
         })

@@ -244,6 +244,11 @@ async fn campaigns_and_federations_read_back_as_they_were_written(database: &Dat
         .unwrap();
     let placement = "nodes = ['a']\nfederation = 'north'\nwait = 0.5\nlabels.site = 'a'";
     let plan = Plan {
+        search: Some(Search {
+            objective: "min:loss".parse().unwrap(),
+            keys: vec!["lr".into()],
+            halving: None,
+        }),
         name: "mia".into(),
         fingerprint: Fingerprint {
             is_warm: Some(true),

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use umbel_client::{Status, Target};
-use umbel_results::{Cell, Sheet};
+use umbel_results::{Cell, Sheet, curves};
 use umbel_wire::umbel::{RoundMetrics, RunRequest};
 
+use super::campaign::figures::require_known;
 use crate::sheet::SheetOutput;
 
 /// Stands in the place of a node for the ServerApp's own figures. No node can have this name.
@@ -15,14 +16,28 @@ pub const SERVER_APP: &str = "(ServerApp)";
 pub struct Args {
     /// The run's id, or its first digits
     run: String,
+    /// Give the run's curves in the place of each node's numbers
+    #[arg(long)]
+    curves: bool,
+    /// Give only this curve, such as server.accuracy or round.seconds; may be repeated
+    #[arg(long = "metric", requires = "curves", value_name = "METRIC")]
+    metrics: Vec<String>,
     #[command(flatten)]
     output: SheetOutput,
     #[command(flatten)]
     target: Target,
 }
 
-pub async fn run(Args { run, output, target }: Args) -> anyhow::Result<Status> {
+pub async fn run(Args { run, curves, metrics, output, target }: Args) -> anyhow::Result<Status> {
     let (target, run) = target.find_run(&run).await?;
+    if curves {
+        let all = target.read(async |api| api.list_curves(RunRequest { run }).await).await?;
+        let mut all = curves::with_costs(all, &metrics);
+        let known = BTreeSet::from_iter(all.iter().map(|curve| curve.name.clone()));
+        require_known(&Vec::from_iter(known), metrics.iter())?;
+        all.retain(|curve| metrics.is_empty() || metrics.contains(&curve.name));
+        return output.print_sheet(curves::sheet(&all)).map(|()| Status::Completed);
+    }
     let all = target.read(async |api| api.list_metrics(RunRequest { run }).await).await?.rows;
     if all.is_empty() {
         eprintln!("this run has no metrics, or the server has --no-record-metrics");

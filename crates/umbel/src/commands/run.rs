@@ -2,6 +2,7 @@
 
 use std::{num::NonZeroU32, path::PathBuf};
 
+use umbel_campaign::script::literal;
 use umbel_client::{
     Status, Target,
     job::LocalRun,
@@ -11,7 +12,8 @@ use umbel_client::{
     usage,
 };
 use umbel_host::python::runner::Runner;
-use umbel_run_state::{Execution, Simulation};
+use umbel_run_state::{Engine, Execution, Simulation};
+use umbel_wire::flower::fab::Script;
 
 use super::waiting::Waiting;
 use crate::{placement::PlacementFlags, runner_flag, simulation_flags::SimulationFlags};
@@ -19,9 +21,22 @@ use crate::{placement::PlacementFlags, runner_flag, simulation_flags::Simulation
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("own-nodes"))]
 pub struct Args {
-    /// A Flower app folder, or a .fab file
+    /// A Flower app folder, a .fab file, or a Python script that starts a simulation
     #[arg(default_value = ".")]
     app: PathBuf,
+    /// Run this module as a script, as `python -m` does
+    #[arg(short, long, value_name = "MODULE", conflicts_with = "app")]
+    module: Option<String>,
+    /// The arguments of the script
+    #[arg(last = true, value_name = "ARGS")]
+    arguments: Vec<String>,
+    /// Seed the generators of the ServerApp, and of the nodes that this command starts or simulates
+    #[arg(long, value_name = "N")]
+    seed: Option<u32>,
+    /// Simulate in one process, for a debugger or a profiler. Python gets the words after `=` first, as
+    /// in --debug='-m cProfile -o run.prof'
+    #[arg(long, value_name = "WORDS", num_args = 0..=1, require_equals = true, default_missing_value = "", allow_hyphen_values = true, conflicts_with_all = ["local", "server", "runner", "engine"])]
+    debug: Option<String>,
     /// Overrides such as 'rounds=3 name="a"', or a TOML file; may be repeated
     #[arg(long, short = 'c', value_name = "PAIRS|FILE")]
     run_config: Vec<String>,
@@ -57,7 +72,35 @@ pub struct Args {
     target: Target,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<Status> {
+impl Args {
+    fn script(&self) -> anyhow::Result<Option<Script>> {
+        let is_script = self.app.extension().is_some_and(|end| end == "py") && !self.app.is_dir();
+        let path = is_script.then(|| self.app.display().to_string());
+        if path.is_none() && self.module.is_none() {
+            let text = "arguments after -- are for a script; an app takes --run-config";
+            return if self.arguments.is_empty() { Ok(None) } else { Err(usage(text)) };
+        }
+        if self.local.is_some() || self.target.server.is_some() {
+            return Err(usage(
+                "a script simulates on this host, and takes neither --local nor --server",
+            ));
+        }
+        let args = self.arguments.iter().map(|argument| literal(argument)).collect();
+        Ok(Some(Script { path, module: self.module.clone(), args, folder: None }))
+    }
+}
+
+pub async fn run(mut args: Args) -> anyhow::Result<Status> {
+    let script = args.script()?;
+    let debug = args.debug.as_deref().map(shlex::split);
+    let debug =
+        debug.map(|words| words.ok_or_else(|| usage("--debug has an open quote"))).transpose()?;
+    if script.is_some() || debug.is_some() {
+        args.simulate.get_or_insert(None);
+    }
+    if script.is_some() {
+        args.app = ".".into();
+    }
     let config = Overrides::parse(&args.run_config).map_err(usage)?;
     let mut placement = args.placement.placement();
     let defaults =
@@ -67,7 +110,9 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
         placement.federation = None;
     }
     let simulation = args.simulate.zip(defaults.as_ref()).map(|(num_supernodes, defaults)| {
-        let given = Simulation { num_supernodes, ..Simulation::default() };
+        let (script, engine) =
+            (script.as_ref().map(|_| true), debug.as_ref().map(|_| Engine::Umbel));
+        let given = Simulation { num_supernodes, script, engine, ..Simulation::default() };
         args.simulation.settings(given, args.runner, defaults)
     });
     let simulation = simulation.transpose()?;
@@ -80,6 +125,8 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
     let own_server = |nodes| LocalRun::new(nodes, args.simulation.node_gpus(), args.runner);
     let local = match args.local {
         Some(count) => Some(own_server(Some(count))?),
+        None if script.is_some() => Some(own_server(None)?.for_script()),
+        None if debug.is_some() => Some(own_server(None)?),
         None => match args.target.connect().await {
             Err(error) if simulation.is_some() && args.target.may_read_instead(&error) => {
                 defaults.iter().try_for_each(Defaults::require_flowers)?;
@@ -88,13 +135,22 @@ pub async fn run(args: Args) -> anyhow::Result<Status> {
             connected => connected.map(|_| None)?,
         },
     };
-    let execution = Execution { app_env: args.app_env, simulation };
+    // Its nodes' states are in its own process, where no checkpoint has them.
+    let no_resume = args.no_resume || debug.is_some();
+    let execution = Execution {
+        app_env: args.app_env,
+        simulation,
+        seed: args.seed,
+        debug,
+        ..Execution::default()
+    };
     let run = NewRun {
         app: &args.app,
         config,
         placement,
         execution,
-        no_resume: args.no_resume,
+        no_resume,
+        script,
         signing_key: args.sign.as_deref(),
     };
     let submission = run.prepare(&args.target.dir).await?;

@@ -42,6 +42,8 @@ fn render(evidence: &Evidence) -> String {
         ("git commit", Some(commit)),
         ("campaign", run.campaign.clone()),
         ("fingerprint", run.fingerprint.clone()),
+        ("seed", run.seed.map(|seed| seed.to_string())),
+        ("devices", devices(&run)),
         ("nodes", Some(nodes(evidence, &run))),
         ("node config", node_config.filter(|pairs| !pairs.is_empty())),
         ("job", evidence.job.clone()),
@@ -67,6 +69,11 @@ fn render(evidence: &Evidence) -> String {
         sections.extend(packages(&evidence.platforms));
     }
     inert(&sections.join("\n\n"))
+}
+
+fn devices(run: &Run) -> Option<String> {
+    let settings = RunConfig::from_proto(run.simulation.as_ref()?.devices.clone()?).ok()?;
+    Some(Vec::from_iter(settings.iter().map(|(key, value)| format!("{key}={value}"))).join(" "))
 }
 
 fn nodes(evidence: &Evidence, run: &Run) -> String {

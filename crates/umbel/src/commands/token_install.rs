@@ -103,8 +103,8 @@ fn choose_federation(pyproject: &Path, wanted: Option<&str>) -> anyhow::Result<S
         .iter()
         .any(|key| settings.get(*key) == Some(&true.into()))
     {
-        eprintln!(
-            "warning: flwr 1.22 sends the token only once federation `{name}` has `enable-user-auth = true`"
+        umbel_client::warning!(
+            "flwr 1.22 sends the token only once federation `{name}` has `enable-user-auth = true`"
         );
     }
     Ok(name.to_owned())

@@ -9,6 +9,7 @@ use umbel_client::{
     Status, Target, answer,
     follow::{Follower, WaitLimits, outcome},
     job::LocalRun,
+    notices::Notice,
     run::Submission,
 };
 use umbel_wire::umbel::{Run, RunRequest, RunStatus};
@@ -87,6 +88,7 @@ impl Waiting {
 
     async fn follow(&self, target: &Target, run: &Run) -> anyhow::Result<Run> {
         eprintln!("run {} submitted", run.id);
+        Notice::Submitted { id: &run.id, dir: &target.dir }.give();
         let log: Box<dyn Write> = match self.output.format {
             Format::Table => Box::new(io::stdout()),
             Format::Json => Box::new(io::stderr()),

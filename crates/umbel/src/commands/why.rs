@@ -1,6 +1,7 @@
 //! `umbel why` and `umbel events`.
 
 use umbel_client::{Status, Target};
+use umbel_host::stacks::{self, Stacks};
 use umbel_run_state::abridge_to;
 use umbel_wire::umbel::{
     Event, ExplainRequest, Explanation, ListEventsRequest, MessageOutcome, Round, Subject,
@@ -17,17 +18,37 @@ pub struct Args {
     /// A run's id, or a node's id or name
     #[arg(value_name = "RUN|NODE")]
     subject: String,
+    /// Print where each of the run's Python processes on this host is
+    #[arg(long)]
+    stacks: bool,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
     target: Target,
 }
 
-pub async fn run(Args { subject, output, target }: Args) -> anyhow::Result<Status> {
+pub async fn run(Args { subject, stacks, output, target }: Args) -> anyhow::Result<Status> {
     let (target, subject) = target.find_run(&subject).await?;
+    if stacks {
+        return print_stacks(&subject, output).map(|()| Status::Completed);
+    }
     let explanation =
         target.read(async |api| api.explain(ExplainRequest { subject }).await).await?;
     output.print(&explanation, render).map(|()| Status::Completed)
+}
+
+fn print_stacks(run: &str, output: Output) -> anyhow::Result<()> {
+    let all = stacks::of_run(run);
+    anyhow::ensure!(
+        !all.is_empty(),
+        "run {run} has no Python process on {} that you may look into; it has ended, or `umbel show {run}` names its hosts",
+        umbel_host::hostname()
+    );
+    let describe = |Stacks { pid, role, text }: &Stacks| match text.trim_end() {
+        "" => format!("{role}, process {pid}: it does not answer, and may be stopped"),
+        text => format!("{role}, process {pid}:\n{text}"),
+    };
+    output.print(&all, |all| inert(&Vec::from_iter(all.iter().map(describe)).join("\n\n")))
 }
 
 fn render(explanation: &Explanation) -> String {

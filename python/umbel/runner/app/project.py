@@ -4,19 +4,33 @@ from __future__ import annotations
 
 import functools
 import importlib
+import json
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from typing import Any, TypedDict, TypeVar
 
 from . import dependencies, first_imports, tree
 
 _App = TypeVar("_App")
+_SCRIPT_MANIFEST = ".umbel-added/pyproject.json"
+
+
+class Script(TypedDict, total=False):
+    """`Script` in `crates/common/wire/src/flower/fab.rs` describes the fields."""
+
+    path: str
+    module: str
+    args: list[str]
+
+
+def _read_toml(folder: Path) -> Any:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    return tomllib.loads((folder / "pyproject.toml").read_text(encoding="utf-8-sig"))
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -33,14 +47,16 @@ class Project:
     def __init__(self, folder: str, environments: str | None) -> None:
         self.folder = Path(folder)
         self._has_entered = self._is_on_path = False
-        text = (self.folder / "pyproject.toml").read_text(encoding="utf-8-sig")
-        whole = tomllib.loads(text)
+        of_script = self.folder / _SCRIPT_MANIFEST
+        is_script = of_script.exists()
+        whole = json.loads(of_script.read_bytes()) if is_script else _read_toml(self.folder)
         tools = whole["tool"]
         self._app = tools["flwr"]["app"]
         # Its ClientApp keeps nothing in `context.state`.
         self.is_stateless = bool(tools.get("umbel", {}).get("stateless"))
         # Further libraries that may be imported before the app is.
         self.preloaded = tools.get("umbel", {}).get("preload", [])
+        self.script: Script | None = tools["umbel"]["script"] if is_script else None
         if environments:
             wanted = whole.get("project", {}).get("dependencies", [])
             has_sources = any(map(tools.get("uv", {}).get, ("sources", "override-dependencies")))
@@ -55,6 +71,10 @@ class Project:
         return {**dict(_flatten(self._app.get("config", {}))), **overrides}
 
     def first_imports(self, component: str) -> list[str]:
+        if self.script is not None:
+            path = Path(self.script.get("path", ""))
+            module = self.script.get("module", path.stem)
+            return first_imports.find(self.folder / path.parent, module) if module else []
         module = str(self._app.get("components", {}).get(component)).partition(":")[0]
         return first_imports.find(self.folder, module)
 

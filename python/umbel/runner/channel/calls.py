@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, overload
 
 from . import fields
@@ -43,19 +43,36 @@ class Server:
     def call(self, kind: Literal["assess"], request: fields.Nothing) -> fields.Assessment: ...
     @overload
     def call(self, kind: Literal["keep"], request: fields.Nothing) -> fields.Nothing: ...
+    @overload
+    def call(self, kind: Literal["pool"], request: fields.PoolRequest, *files: int) -> Any: ...
     def call(self, kind: str, request: object, *files: int) -> object:
-        ((answer, _),) = self._answers(kind, request, *files)
+        ((_, answer, _),) = self._answers(kind, request, *files)
         return answer
 
-    def collect(self, request: fields.Collect) -> Iterator[list[tuple[fields.Batch, int]]]:
-        """Yield the replies that have come together, each with the descriptor of its payload."""
-        for batches, files in self._answers("collect", request):
-            if len(batches) != len(files):
-                raise RuntimeError("the ServerApp has too many files open to take its replies")
-            yield list(zip(batches, files))
+    def collect(
+        self, request: fields.Collect, on_end: Callable[[fields.Waited], object] = lambda _: None
+    ) -> Iterator[list[tuple[fields.Batch, int]]]:
+        """Yield the replies that have come together, each with the descriptor of its payload.
 
-    def _answers(self, kind: str, request: object, *files: int) -> Iterator[tuple[Any, list[int]]]:
-        """Yield the fields and files of each answer. Only replies are followed by more."""
+        In simulated time, `on_end` then learns how the wait has ended.
+        """
+        for kind, answer, files in self._answers("collect", request):
+            if kind == "waited":
+                on_end(answer)
+            elif len(answer) != len(files):
+                raise RuntimeError("the ServerApp has too many files open to take its replies")
+            else:
+                yield list(zip(answer, files))
+
+    def tasks(self) -> Iterator[tuple[fields.InlineTask, int]]:
+        """The messages that wait for this process to answer them, each with its payload."""
+        answers = self._answers("pool", {"take": {}})
+        return ((task, files[0]) for kind, task, files in answers if kind == "task")
+
+    def _answers(
+        self, kind: str, request: object, *files: int
+    ) -> Iterator[tuple[str, Any, list[int]]]:
+        """Yield each answer's kind, fields and files. Only replies and tasks have more behind."""
         own, other = Channel.pair()
         with contextlib.closing(own) as answers:
             self._open.add(answers)
@@ -68,8 +85,8 @@ class Server:
                     kind, answer, received = answers.receive()
                     if kind in ("over", "failed"):
                         raise RunOver(answer) if kind == "over" else RuntimeError(answer)
-                    yield answer, received
-                    if kind != "replies":
+                    yield kind, answer, received
+                    if kind not in ("replies", "task"):
                         return
             finally:
                 self._open.discard(answers)

@@ -99,6 +99,8 @@ class Message(_BareMessage, total=False):
     note: StateNote | None
     arrays_id: str
     seed: Seed | None
+    program: str
+    clock: int | None
 
 
 class Batch(TypedDict):
@@ -121,7 +123,7 @@ class Run(TypedDict):
     overrides: Values
 
 
-# A ServerApp's calls and their answers: `crates/runner/src/exchange/mod.rs`, and `runner.proto`.
+# A ServerApp's calls and their answers: `crates/runner/src/exchange/calls.rs`, and `runner.proto`.
 
 # A path, as its bytes.
 PathBytes = list[int]
@@ -143,7 +145,11 @@ class Simulation(TypedDict):
     first_id: int
     name_prefix: str
     memory: int
+    threads: int
     fills_gpus: bool
+    is_inline: bool
+    has_devices: bool
+    has_availability: bool
 
 
 class RunFacts(TypedDict):
@@ -173,6 +179,9 @@ class Begun(TypedDict):
     project: Project
     attempt: Attempt | None
     simulation: Simulation | None
+    seed: int | None
+    has_own_nodes: bool
+    pause_after: int | None
 
 
 # Ids and names.
@@ -184,6 +193,54 @@ Sent = tuple[list[str], list[str]]
 class Collect(TypedDict):
     ids: list[str]
     seconds: float | None
+    now: int | None
+
+
+class Wish(TypedDict):
+    nodes: int
+    cpus: int
+    gpus: float
+    most_cpus: int | None
+    most_gpus: int | None
+    visible_gpus: str | None
+
+
+# Partitions, each with the time until which its device is busy.
+Backlog = list[tuple[int, int]]
+
+
+class StartClock(TypedDict):
+    seed: str
+    backlog: Backlog
+
+
+class InlineReply(TypedDict):
+    seq: int
+    seconds: float
+    batch: Batch
+
+
+class InlineTask(TypedDict):
+    seq: int
+    partition: int
+    batch: Batch
+
+
+class PoolRequest(TypedDict, total=False):
+    """Has exactly one of these."""
+
+    simulate: Wish
+    end_simulation: Nothing
+    start_clock: StartClock
+    online: int
+    backlog: Nothing
+    reply: InlineReply
+
+
+class Waited(TypedDict):
+    now: int
+    quiet_until: list[tuple[str, int]]
+    unanswered: list[tuple[str, StateNote | None]]
 
 
 class Finish(TypedDict):
@@ -222,6 +279,7 @@ class News(TypedDict, total=False):
     checkpoint: Reached
     refusal: str
     resumes_by_itself: bool
+    pause: int
 
 
 class Gathered(TypedDict):
@@ -369,4 +427,6 @@ Received = Union[
     tuple[Literal["fork"], Fork, list[int]],
     tuple[Literal["preload"], Preload, list[int]],
     tuple[Literal["task"], Task, list[int]],
+    tuple[Literal["simulation"], Simulation, list[int]],
+    tuple[Literal["waited"], Waited, list[int]],
 ]

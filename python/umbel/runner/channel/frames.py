@@ -35,9 +35,9 @@ def encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def memory_file() -> int:
+def memory_file(name: bytes = b"umbel") -> int:
     # Builds of Python for old systems, such as conda's, lack `os.memfd_create`.
-    descriptor: int = LIBC.memfd_create(b"umbel", _MFD_CLOEXEC)
+    descriptor: int = LIBC.memfd_create(name, _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor

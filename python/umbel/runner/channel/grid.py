@@ -9,12 +9,14 @@ import copy
 import math
 import os
 import threading
-from collections.abc import Iterable, Mapping
+import time as real_time
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, NamedTuple, Protocol
 
 from ..compat import flower, on_demand
 from . import fields
 from .calls import Server
+from .clock import EPOCH_SECONDS, Clock
 from .frames import PayloadWriter
 from .inbox import Inbox
 from .outbox import Outbox
@@ -32,7 +34,7 @@ _NO_HEARTBEATS = 1e300
 
 
 class Seeds(Protocol):
-    """Says what the generators of a simulation's nodes follow from. See `server/seeds.py`."""
+    """Says what the generators of the nodes follow from. See `server/seeds.py`."""
 
     seed: str
 
@@ -77,6 +79,8 @@ class Observer(Protocol):
 
     def received(self, replies: list[flower.Message], frames: list[fields.Message]) -> None: ...
 
+    def passed_over(self, notes: list[tuple[str, fields.StateNote | None]]) -> None: ...
+
     def collected(self, missing: list[str], *, is_given_up: bool) -> None: ...
 
 
@@ -111,6 +115,10 @@ def _draft_of(message: flower.Message) -> Draft:
     )
 
 
+def _date(message: flower.Message, time: int) -> None:
+    flower.set_metadata(message, created_at=EPOCH_SECONDS + time / 1e6)
+
+
 class RunnerGrid(flower.Grid):
     def __init__(
         self,
@@ -119,11 +127,15 @@ class RunnerGrid(flower.Grid):
         simulation: fields.Simulation | None = None,
         seeds: Seeds | None = None,
     ) -> None:
-        """Only a simulation has `seeds`."""
-        self.seeds = seeds
+        """A simulation has `seeds`, and so has a run with a seed on nodes of its own."""
+        self.seeds, self.simulation = seeds, simulation
+        # Set if the simulation has devices.
+        self.clock: Clock | None = None
+        # For a script: gives the file with its ClientApp as that is now.
+        self.program: Callable[[], str] | None = None
         memory = simulation["memory"] if simulation else None
         self._outbox, self._inbox = Outbox(memory), Inbox(memory // 8 if memory else _REPLY_BYTES)
-        self._server = server
+        self.server = server
         self._run = run
         self._unanswered: dict[str, None] = {}
         # As of the app's last question.
@@ -134,6 +146,20 @@ class RunnerGrid(flower.Grid):
         # The ids that the app knows such messages by, if a resumed attempt has sent them again.
         self._known_as: dict[str, str] = {}
         self._waiting = threading.local()
+        # When the messages that are being sent again were sent by the interrupted attempt.
+        self._first_sent: list[int] = []
+
+    def begin_simulation(self, simulation: fields.Simulation) -> None:
+        """For a script, whose nodes begin anew."""
+        self.simulation, self.roster = simulation, Roster.of_simulation(simulation)
+        for known in (self._unanswered, self._pushed, self._known_as):
+            known.clear()
+        if self.clock:
+            self.clock.begin_simulation()
+
+    @property
+    def has_open_messages(self) -> bool:
+        return bool(self._unanswered)
 
     def set_run(self, run: flower.Run | int) -> None:
         if getattr(run, "run_id", run) != self._run.run_id:
@@ -154,15 +180,20 @@ class RunnerGrid(flower.Grid):
         return flower.Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
-        return self._nodes().ids.copy()
+        ids = self.all_nodes().ids
+        if self.clock and self.simulation and self.simulation["has_availability"]:
+            ids = [ids[partition] for partition in self.clock.online(self.server)[0]]
+        if self.clock and self.clock.can_wait():
+            self.clock.read()
+        return ids.copy()
 
     def get_nodes(self) -> list[on_demand.NodeInfo]:
         """Only releases from 1.39 call this, and only they have this form of `NodeInfo`."""
         from ..compat.on_demand import NodeInfo
 
-        if not self.seeds:
-            return [NodeInfo(**facts) for facts in self._server.call("node_facts", {})]
-        run, nodes = self._run, self.roster
+        if not self.simulation:
+            return [NodeInfo(**facts) for facts in self.server.call("node_facts", {})]
+        run, nodes, online = self._run, self.roster, self.get_node_ids()
         alike: dict[str, Any] = {
             "status": "online",
             "owner_aid": run.flwr_aid,
@@ -171,12 +202,13 @@ class RunnerGrid(flower.Grid):
             "last_activated_at": run.running_at,
             "heartbeat_interval": _NO_HEARTBEATS,
         }
-        return [NodeInfo(node_id=it, name=nodes.name_of(it), **alike) for it in nodes.ids]
+        return [NodeInfo(node_id=it, name=nodes.name_of(it), **alike) for it in online]
 
-    def _nodes(self) -> Roster:
+    def all_nodes(self) -> Roster:
+        """With the devices that are offline."""
         # A simulation's nodes never change.
-        if not self.seeds:
-            self.roster = Roster.of_server(self._server.call("nodes", {}))
+        if not self.simulation:
+            self.roster = Roster.of_server(self.server.call("nodes", {}))
         return self.roster
 
     def push_messages(self, messages: Iterable[flower.Message]) -> list[str]:
@@ -185,6 +217,9 @@ class RunnerGrid(flower.Grid):
             return []
         for message in messages:
             flower.set_metadata(message, run_id=self._run.run_id, src_node_id=flower.SERVER_NODE_ID)
+            if self.clock:
+                # The ids of messages follow from this, and one may be sent twice at one time.
+                flower.set_metadata(message, created_at=real_time.time())
         self._inbox.tidy()
         batch, observer = dump_batch(messages, payload := PayloadWriter()), self.observer
         tickets = observer.before_sending(messages, batch["messages"]) if observer else []
@@ -192,7 +227,20 @@ class RunnerGrid(flower.Grid):
             for frame in batch["messages"]:
                 facts = frame["metadata"]
                 frame["seed"] = self.seeds.next_for(facts["dst_node_id"], facts["message_type"])
+        if self.program:
+            program = self.program()
+            for frame in batch["messages"]:
+                frame["program"] = program
+        if self.clock:
+            self.clock.start(self.server)
+            times = self._first_sent or [self.clock.now] * len(messages)
+            for frame, time in zip(batch["messages"], times):
+                frame["clock"] = time
         ids, arrays_ids = self._send(batch, payload)
+        if self.clock:
+            self.clock.sent(ids, times)
+            for message, time in zip(messages, times):
+                _date(message, time)
         if observer:
             observer.after_sending(messages, tickets, ids, arrays_ids)
             if not getattr(self._waiting, "is_set", False):
@@ -204,7 +252,7 @@ class RunnerGrid(flower.Grid):
 
     def _send(self, batch: fields.Batch, payload: PayloadWriter) -> fields.Sent:
         with self._outbox.sending(payload) as file:
-            return self._server.call("send", batch, file)
+            return self.server.call("send", batch, file)
 
     def _keep_pushed(self, messages: dict[str, flower.Message]) -> None:
         for message_id, message in messages.items():
@@ -217,9 +265,13 @@ class RunnerGrid(flower.Grid):
         drafts = [item for kept in self._pushed.values() for item in kept.items()]
         return {key: (self._known_as.get(key, key), draft) for key, draft in drafts}
 
-    def send_again(self, pushes: dict[str, tuple[str, Draft]]) -> None:
+    def send_again(
+        self, pushes: dict[str, tuple[str, Draft]], times: Mapping[str, int] | None = None
+    ) -> None:
         """The app goes on to ask for their replies by the ids of the interrupted attempt."""
+        self._first_sent = [times[key] for key in pushes] if times else []
         ids = self.push_messages(self.create_message(*draft) for _, draft in pushes.values())
+        self._first_sent = []
         self._known_as.update(zip(ids, (known for known, _ in pushes.values())))
 
     def pull_messages(
@@ -265,7 +317,7 @@ class RunnerGrid(flower.Grid):
                 frame["note"] = notes[node]
             ids, _ = self._send(batch, payload)
             asked = dict(zip(ids, part))
-            for group in self._server.collect({"ids": ids, "seconds": None}):
+            for group in self.server.collect({"ids": ids, "seconds": None, "now": None}):
                 for replies, file in group:
                     os.close(file)
                     (frame,) = replies["messages"]
@@ -282,18 +334,60 @@ class RunnerGrid(flower.Grid):
         request: fields.Collect = {
             "ids": [str(each) for each in ids],
             "seconds": seconds and float(seconds),
+            "now": None,
         }
-        for group in self._server.collect(request):
+        if self.clock:
+            return self._collect_by(self.clock, request, is_given_up=is_given_up)
+        for group in self.server.collect(request):
             loaded = [self._inbox.load(batch, file) for batch, file in group]
             replies.update({reply.metadata.reply_to_message_id: reply for reply in loaded})
             if self.observer:
                 self.observer.received(loaded, [batch["messages"][0] for batch, _ in group])
-        for answered in replies:
-            self._unanswered.pop(answered, None)
-        for kept in self._pushed.values():
-            for answered in kept.keys() & replies.keys():
-                del kept[answered]
+        self._forget(replies.keys())
         if self.observer:
             missing = [each for each in ids if each in self._unanswered]
             self.observer.collected(missing, is_given_up=is_given_up)
         return [replies[each] for each in dict.fromkeys(ids) if each in replies]
+
+    def _forget(self, answered: Set[str]) -> None:
+        for each in answered:
+            self._unanswered.pop(each, None)
+        for node, kept in list(self._pushed.items()) if answered else []:
+            for each in kept.keys() & answered:
+                del kept[each]
+            if not kept:
+                del self._pushed[node]
+
+    def _collect_by(
+        self, clock: Clock, request: fields.Collect, *, is_given_up: bool
+    ) -> list[flower.Message]:
+        """Replies that the app polls for are in the order of their arrival."""
+        ids, endings = request["ids"], list[fields.Waited]()
+        clock.before_moving()
+        if is_given_up:
+            # No time at all would mean that the app only looks.
+            request["seconds"] = (
+                None if request["seconds"] is None else max(request["seconds"], 1e-9)
+            )
+        else:
+            request["ids"] = clock.may_have_come(ids)
+        request["now"] = clock.now
+        groups = self.server.collect(request, endings.append) if request["ids"] else ()
+        loaded = [(self._inbox.load(b, file), b["messages"][0]) for it in groups for b, file in it]
+        found = {frame["metadata"]["reply_to_message_id"]: (it, frame) for it, frame in loaded}
+        for waited in endings:
+            clock.waited(waited, ids if is_given_up else found)
+            if self.observer:
+                self.observer.passed_over(waited["unanswered"])
+                self.observer.received([it for it, _ in loaded], [frame for _, frame in loaded])
+                self.observer.collected([], is_given_up=is_given_up)
+        self._forget(found.keys())
+        if not (found or is_given_up):
+            clock.asked_in_vain(tuple(ids))
+            return []
+        pairs = [found[each] for each in dict.fromkeys(ids) if each in found]
+        for reply, frame in pairs:
+            _date(reply, frame.get("clock") or clock.now)
+        if not is_given_up:
+            pairs.sort(key=lambda pair: pair[1].get("clock") or 0)
+        return [reply for reply, _ in pairs]

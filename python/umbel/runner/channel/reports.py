@@ -16,7 +16,7 @@ class Reports:
     """Appends a line of JSON for each report. `crates/common/host` has their schema."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "reports"
+        self.folder, self._path = folder, folder / "reports"
         # A signal handler may read a file, and so report, in the middle of a report.
         self._lock = threading.RLock()
         self._pid = os.getpid()

@@ -19,6 +19,7 @@ from ..channel.frames import encodable
 from ..channel.grid import RunnerGrid
 from ..compat import on_demand
 from ..record.recorder import Recorder
+from . import in_flight
 from .checkpoints import Checkpoint, Folder
 from .circumstances import Circumstances
 from .entropy import Entropy
@@ -51,6 +52,11 @@ def _path(name: frames.PathBytes) -> Path:
     return Path(os.fsdecode(bytes(name)))
 
 
+def pause(server: Server, number: int) -> NoReturn:
+    server.call("tell", {"pause": number})
+    raise RunOver(f"its search has paused it after round {number}")
+
+
 class Attempt:
     def __init__(
         self,
@@ -62,6 +68,7 @@ class Attempt:
         recorder: Recorder,
     ) -> None:
         self.server, self.grid, self.recorder = server, grid, recorder
+        self.is_script = project.script is not None
         sources, run_id = Sources(project.folder), self.grid.run.run_id
         scratch = Scratch(sources)
         self.folder = Folder(_path(fields["checkpoints"]))
@@ -104,6 +111,10 @@ class Attempt:
         self.is_in_loop = False
         self.is_obstructed = False
         self.has_given_up = False
+        # The round after which the run's search wants it to stop.
+        self.pause_after: int | None = None
+        self._app_round = 0
+        self._app_seconds = 0.0
         self._warning_file = own_folder / "warned"
         self.first_run = run_id
         self.software = _software()
@@ -168,6 +179,9 @@ class Attempt:
         self.tell(halt=cause)
         raise RunOver(cause)
 
+    def pause(self) -> NoReturn:
+        pause(self.server, self.pause_after or 0)
+
     def restore_seeds(self, checkpoint: Checkpoint | None) -> None:
         if seeds := self.grid.seeds:
             seed = checkpoint and checkpoint.node_seed
@@ -203,10 +217,10 @@ class Attempt:
         fields["hard_links"] = self.files.hard_links
         if seeds := self.grid.seeds:
             drafts = [draft for _, draft in self.grid.unanswered_pushes().values()]
-            resent = (
-                [(it.dst_node_id, it.message_type) for it in drafts] if "training" in fields else []
-            )
+            are_resent = "training" in fields or self.grid.clock
+            resent = [(it.dst_node_id, it.message_type) for it in drafts if are_resent]
             fields.update(node_seed=seeds.seed, message_counts=seeds.counts(resent))
+        fields["clock"] = self.grid.clock and self.grid.clock.save(self.server)
         return Checkpoint(run, self.first_run, self.software, files=files, seed=seed, **fields)
 
     def keep_draft(self) -> None:
@@ -236,14 +250,37 @@ class Attempt:
 
     def keep_app_files(self, next_round: int = 0) -> None:
         """If the app has saved its own state anew, keep the run's files with that."""
+        self._app_round = max(self._app_round, next_round)
         if (found := self._look_at_app_files()) == self.app_files:
             return
+        next_round = self._app_round if self.grid.clock else next_round
         self.app_files, done = found, 0 if self.is_in_loop else max(next_round - 1, 0)
         versions = {"any": "state"} if self.nodes.any_has_state() else {}
+        is_replayed = self.grid.clock and not self.is_in_loop
+        if is_replayed and self._app_seconds and not self.can_afford(self._app_seconds):
+            return
+        began = time.perf_counter()
         try:
             nodes = self.grid.roster.ids
             checkpoint = self.describe(round=done, progress=done, nodes=nodes, versions=versions)
-            self.folder.write(checkpoint, None)
+            if is_replayed:
+                self.folder.write(checkpoint, in_flight.content(self.folder.app, self.grid))
+                self.folder.draft = None
+            else:
+                self.folder.write(checkpoint, None)
             self._keep(checkpoint)
         except Exception as error:
             self.say_once("app files", f"cannot keep what is in UMBEL_CHECKPOINT_DIR: {error}")
+        if is_replayed:
+            self._app_seconds = time.perf_counter() - began
+            self._seconds_spent += self._app_seconds
+
+    def keep_app_files_by_itself(self) -> None:
+        """Before simulated time moves, where the app has a loop of its own."""
+        if not self.is_in_loop:
+            with self.lock:
+                self.keep_app_files()
+
+    def note_app_files(self) -> None:
+        """Umbel has changed them itself."""
+        self.app_files = self._look_at_app_files()

@@ -25,6 +25,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from ..channel import clock as clocks
 from ..record import model as models
 from .traces import START
 
@@ -79,6 +80,8 @@ class Checkpoint:
     files_at_start: list[str] = field(default_factory=list)
     # For each further name of a file, its first one.
     hard_links: dict[str, str] = field(default_factory=dict)
+    # Of a simulation with devices.
+    clock: clocks.Saved | None = None
 
     @property
     def name(self) -> str:

@@ -10,6 +10,8 @@ import time
 from pathlib import PurePath
 from typing import Any
 
+from ..app import timekeeping
+
 # A path, a date or a time of day, seconds since 1970, or a device.
 _TEXT = re.compile(
     r"/|20\d\d\D?[01]\d\D?[0-3]\d|\d\d:\d\d|(?<![\da-f])1[6-9]\d{8}(?![\da-f])|^(cpu|cuda|xpu)\b"
@@ -32,7 +34,8 @@ def names_a_measurement(name: str) -> bool:
 
 def is_clock_reading(value: object) -> bool:
     """Of the clock behind `time.monotonic` and `perf_counter`, which each host starts anew."""
-    return type(value) is float and _clock_at_start <= value <= time.perf_counter()
+    is_real = not timekeeping.keeper
+    return is_real and type(value) is float and _clock_at_start <= value <= time.perf_counter()
 
 
 class Circumstances:

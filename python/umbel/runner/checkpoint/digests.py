@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..compat import flower
+from ..compat.legacy_calls import PICKLED
 from .circumstances import Circumstances, names_a_measurement
 
 # Later versions of this format depend on how often an object is referred to.
@@ -26,7 +27,10 @@ def _checksum(value: Any) -> int:
 
 def _values(content: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
     for record_name, record in content.items():
-        if not isinstance(record, flower.ArrayRecord) and record_name != _MASKED_RECORD:
+        if not isinstance(record, flower.ArrayRecord) and record_name not in (
+            _MASKED_RECORD,
+            PICKLED,
+        ):
             yield from ((record_name, name, value) for name, value in record.items())
 
 

@@ -26,6 +26,8 @@ from ..app.sources import RUNNER, is_known, is_standard
 _SEED_BYTES = 32
 # They draw entropy on behalf of their callers.
 _AGENTS = ("numpy.", "scipy.", "sklearn.", "opacus.")
+# In a run that has a seed, the generators that the app makes without one follow from this.
+UNSEEDED = random.Random(0)
 
 
 def _is_for_app() -> bool:
@@ -58,6 +60,11 @@ class Entropy:
         self._is_repeatable = False
         self._count = 0
         self._owner = os.getpid(), threading.get_ident()
+        self._has_run_seed = self._has_hooks = False
+
+    def follow_run_seed(self) -> None:
+        self._has_run_seed = True
+        self._hook_sources()
 
     def install(self, seed: str) -> None:
         """Before the app is loaded. An empty seed asks for a new one."""
@@ -90,12 +97,17 @@ class Entropy:
     def _repeatable(self, bits: int) -> int | None:
         if not _is_for_app():
             return None
+        if self._has_run_seed and self._owner[0] == os.getpid():
+            return UNSEEDED.getrandbits(bits)
         if self._is_repeatable and self._owner == (os.getpid(), threading.get_ident()):
             return self._next(bits)
         self.is_drawn = True
         return None
 
     def _hook_sources(self) -> None:
+        if self._has_hooks:
+            return
+        self._has_hooks = True
         pythons: Any = random
         numpys: Any = np.random.bit_generator
         seed, randbits, urandom = random.Random.seed, numpys.randbits, os.urandom

@@ -51,6 +51,7 @@ class Loop:
     model: Callable[[], Mapping[str, bytes]] = dict
     # Those of its client manager, by their ids.
     clients: Mapping[str, Any] = field(default_factory=dict)
+    list_clients: Callable[[], object] = dict
 
 
 def _cause_of(error: Exception) -> str:
@@ -173,6 +174,12 @@ class Journal:
         attempt, loop = self._attempt, self._loop.name
         if checkpoint.loop != loop:
             raise UnsavableError(f"it is of {checkpoint.loop}, and the app now calls {loop}")
+        if attempt.is_script and (then := len(checkpoint.nodes)) != len(attempt.grid.roster.ids):
+            raise UnsavableError(f"it had {then} nodes, and now has {len(attempt.grid.roster.ids)}")
+        if attempt.grid.clock and checkpoint.clock:
+            attempt.grid.clock.restore(checkpoint.clock)
+            # Its client manager has only the nodes that are online.
+            self._loop.list_clients()
         with attempt.folder.content_of(checkpoint) as (state, model):
             loaded = snapshots.load(state, model, lambda: attempt.files.restore(checkpoint))
         if loaded.differing:
@@ -194,7 +201,8 @@ class Journal:
         attempt.tell(resumed=resumption)
         self._tell_of_gaps(checkpoint, loaded)
         if not attempt.plan:
-            attempt.grid.send_again(*unanswered or [{}])
+            times = checkpoint.clock["sent"] if checkpoint.clock else None
+            attempt.grid.send_again(unanswered[0] if unanswered else {}, times)
             attempt.resume_repeats(checkpoint)
             self._follows_a_checkpoint = True
 
@@ -217,7 +225,12 @@ class Journal:
         """Between two rounds, the strategy is waiting for no reply."""
         if self._journals.current is not self or self.skips(number):
             return
-        self._end_round(is_final=False)
+        goal = self._attempt.pause_after
+        is_pausing = goal is not None and self._journals.rounds_done + self._last_round >= goal
+        self._end_round(is_final=False, is_pausing=is_pausing)
+        if is_pausing:
+            self._keep_draft()
+            self._attempt.pause()
         self._round = self._last_round = number
         with self._attempt.lock:
             self._attempt.repeats.begin_round((self._journals.count, number))
@@ -274,7 +287,7 @@ class Journal:
         with self._tolerating_trouble():
             self._attempt.keep_draft()
 
-    def _end_round(self, *, is_final: bool) -> bool:
+    def _end_round(self, *, is_final: bool, is_pausing: bool = False) -> bool:
         """Return whether the state was saved."""
         attempt, number = self._attempt, self._last_round
         if self._round is not None:
@@ -299,10 +312,12 @@ class Journal:
                 self._measure(self._snapshots)
             if not attempt.is_obstructed:
                 with attempt.spending():
-                    is_saved = self._save(self._snapshots, number, is_final, is_warned)
+                    is_saved = self._save(
+                        self._snapshots, number, is_final, is_warned or is_pausing
+                    )
         if is_warned and is_saved:
             self._parting_round = number
-        elif is_warned:
+        elif is_warned and not is_pausing:
             self._halt(number)
         return is_saved
 
@@ -364,7 +379,7 @@ class Journal:
         attempt = self._attempt
         self._require_native_nodes()
         attempt.files.require_savable()
-        nodes = attempt.grid.get_node_ids()
+        nodes = attempt.grid.all_nodes().ids.copy()
         if attempt.has_given_up:
             attempt.tell(loss="the ServerApp stopped waiting for a reply")
         if (losses := attempt.server.call("assess", {})["losses"]) is None:

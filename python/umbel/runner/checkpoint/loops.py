@@ -118,9 +118,9 @@ def _fit(
     # Asking also registers the nodes, which must not happen after their manager is restored.
     clients = server.client_manager().all()
     name = f"Server.fit for {num_rounds} rounds"
-    with journals.open(
-        Loop(name, roots, lambda: tensors_of(server.parameters), clients)
-    ) as journal:
+    loop = Loop(name, roots, lambda: tensors_of(server.parameters), clients)
+    loop.list_clients = server.client_manager().all
+    with journals.open(loop) as journal:
 
         def remembered(source: str, number: int, call: Any, part: slice) -> tuple[Any, Any]:
             """Return the whole answer, or else `None`, and the part of it that holds figures."""
@@ -248,6 +248,7 @@ class _WorkflowRounds:
         roots = {"workflow": self._workflow, "legacy_context": context, "grid": grid}
         name = f"DefaultWorkflow for {context.config.num_rounds} rounds"
         loop = Loop(name, roots, lambda: workflow_model(context), context.client_manager.all())
+        loop.list_clients = context.client_manager.all
         self._journal = self._stack.enter_context(self._journals.open(loop))
         return self.is_skipped
 
@@ -303,5 +304,6 @@ def install(journals: Journals) -> None:
         _watch_overrides(journals, Strategy, "start")
     _replace(Server, "fit", functools.partial(_fit, journals))
     _watch_overrides(journals, Server, "fit")
-    _install_workflow(journals)
-    _install_unmasking(journals)
+    if flower.RELEASE >= 8:
+        _install_workflow(journals)
+        _install_unmasking(journals)

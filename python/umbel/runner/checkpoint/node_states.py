@@ -68,6 +68,18 @@ class NodeStates:
         if closed := self._close(message_id):
             closed[0].unsure_since = next(self._ticks)
 
+    def pass_over(self, message_id: str, note: StateNote | None) -> None:
+        """The devices have kept the reply from the ServerApp. Without a note, no worker had it."""
+        if note:
+            self.replied(message_id, note, is_error=False)
+        else:
+            self._close(message_id)
+
+    def forget(self) -> None:
+        """A script's next simulation has nodes without any state."""
+        self._open.clear()
+        self._nodes.clear()
+
     def _close(self, message_id: str) -> tuple[_Node, int] | None:
         if message_id not in self._open:
             return None

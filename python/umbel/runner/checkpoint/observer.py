@@ -14,7 +14,7 @@ _OWN_LOOP = (
 )
 
 
-def _round_named_by(message: flower.Message) -> int:
+def round_named_by(message: flower.Message) -> int:
     """0 if it names none."""
     configs = message.content.config_records.values() if message.has_content() else []
     names = [message.metadata.group_id, *(config.get("server-round") for config in configs)]
@@ -39,7 +39,7 @@ class Exchanges:
         with attempt.lock:
             later_names.show()
             attempt.tracking.watch()
-            attempt.keep_app_files(_round_named_by(messages[0]))
+            attempt.keep_app_files(round_named_by(messages[0]))
             if not (journal := self._journals.current):
                 self._note_sending_by_hand(is_training=is_training)
             elif not is_training and attempt.repeats.awaits_aggregation:
@@ -114,6 +114,13 @@ class Exchanges:
         is_training = facts["message_type"].startswith("train")
         self._has_trained_by_hand |= is_training and not self._journals.current
         attempt.repeats.has_warm_nodes |= bool(note and note["is_warm"])
+
+    def passed_over(self, notes: list[tuple[str, fields.StateNote | None]]) -> None:
+        """The devices have called for these losses, so every attempt has the same."""
+        with self._attempt.lock:
+            for message_id, note in notes:
+                self._attempt.nodes.pass_over(message_id, note)
+                self._keys.pop(message_id, None)
 
     def collected(self, missing: list[str], *, is_given_up: bool) -> None:
         """The app is about to get the replies. It has none to the messages in `missing`."""

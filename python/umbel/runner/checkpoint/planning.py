@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
+from typing import Any
 
 from ..channel import fields
 from ..channel.frames import encodable
 from ..files import undo
+from . import in_flight
 from .attempt import Attempt
 from .checkpoints import Checkpoint, File
 from .files import later_names
@@ -46,6 +48,15 @@ def _prepare(attempt: Attempt, earlier_obstacle: str | None) -> None:
     cause = "; ".join(dict.fromkeys(causes))
     if cause and not attempt.plan:
         attempt.refuse(cause)
+    clock, pushes = attempt.grid.clock, {}
+    if clock and not attempt.plan and attempt.app_files:
+        if of_app and of_app[0].clock:
+            pushes = in_flight.restore(folder, of_app[0])
+            clock.restore(of_app[0].clock)
+        else:
+            # Nothing says at what time the app has saved that.
+            in_flight.clear(folder.app)
+        attempt.note_app_files()
     if not attempt.plan and of_app and of_app[0].nodes:
         _gather_nodes(attempt, of_app[0])
 
@@ -69,6 +80,8 @@ def _prepare(attempt: Attempt, earlier_obstacle: str | None) -> None:
     elif attempt.app_files:
         attempt.tell(resumes_by_itself=True)
         attempt.restore_seeds(of_app[0] if of_app else None)
+        if pushes and of_app[0].clock:
+            attempt.grid.send_again(pushes, of_app[0].clock["sent"])
         if any(checkpoint.versions for checkpoint in of_app):
             attempt.tell(warning="it resumed by its own code, and its nodes' state began empty")
     elif resumable:
@@ -113,6 +126,8 @@ def _has_work(checkpoint: Checkpoint) -> bool:
 
 def _gather_nodes(attempt: Attempt, checkpoint: Checkpoint) -> None:
     """A node that is away may come back, so that is no reason to try an older checkpoint."""
+    if attempt.is_script:
+        return
     gathered = attempt.server.call("gather", checkpoint.nodes)
     if gathered["lack"]:
         attempt.refuse(gathered["lack"])
@@ -143,8 +158,16 @@ def _fault_of(attempt: Attempt, checkpoint: Checkpoint) -> str | None:
         return f"the checkpoint is of {checkpoint.software}, and this is {attempt.software}"
     if name := attempt.files.damaged(checkpoint.files):
         return f"the checkpoint's copy of {name} is damaged"
-    versions = {node: checkpoint.versions.get(str(node)) for node in attempt.grid.get_node_ids()}
+    nodes = checkpoint.nodes if attempt.is_script else attempt.grid.all_nodes().ids
+    versions = {node: checkpoint.versions.get(str(node)) for node in nodes}
     notes = {node: attempt.nodes.probe_for(it) for node, it in versions.items() if it}
+    if attempt.is_script:
+        # It has no workers yet, and any will do for this. An empty state cannot be lost.
+        notes = {node: note for node, note in notes.items() if "-" in note["version"]}
+        if notes:
+            limits = {"most_cpus": 1, "most_gpus": None, "visible_gpus": None}
+            wish: Any = {"nodes": len(nodes), "cpus": 1, "gpus": 0, **limits}
+            attempt.server.call("pool", {"simulate": wish})
     attempt.recorder.count_messages(len(notes))
     for node, note, error in attempt.grid.probe(notes, checkpoint.round):
         # That says nothing against the checkpoint.

@@ -22,6 +22,7 @@ import numpy.random
 HAND_MADE_SEEDS = range(2**32)
 # Fewer could equal a seed that was given by hand.
 _LEAST_ENTROPY_BYTES = 4
+_GIVEN = "given "
 
 
 class Generators:
@@ -88,20 +89,32 @@ def _is_torch_used() -> bool:
     return seed in HAND_MADE_SEEDS or not torch.equal(torch.get_rng_state(), untouched)
 
 
+def run_seed(number: int, simulation: int = 0) -> str:
+    """What the nodes' generators follow from in a run that has been given a seed."""
+    return f"{_GIVEN}{number} {simulation}"
+
+
+def is_run_seed(seed: str) -> bool:
+    return seed.startswith(_GIVEN)
+
+
+def noting(seed: Any, note: Callable[[Any], object]) -> Any:
+    """A function that seeds, and then calls `note` with the seed if it was given one."""
+
+    @functools.wraps(seed)
+    def hooked(*args: object, **kwargs: object) -> object:
+        answer = seed(*args, **kwargs)
+        if (given := next(iter([*args, *kwargs.values()]), None)) is not None:
+            note(given)
+        return answer
+
+    return hooked
+
+
 def watch_seeds(note: Callable[[Any], object]) -> None:
     """From now on, call `note` with each seed that is given to `random` or to NumPy."""
-
-    def noting(seed: Any) -> Any:
-        @functools.wraps(seed)
-        def hooked(*args: object, **kwargs: object) -> None:
-            seed(*args, **kwargs)
-            if (given := next(iter([*args, *kwargs.values()]), None)) is not None:
-                note(given)
-
-        return hooked
-
     for module in (random, np.random):
-        module.seed = noting(module.seed)  # type: ignore[attr-defined]
+        module.seed = noting(module.seed, note)  # type: ignore[attr-defined]
 
 
 def shared_state() -> object:

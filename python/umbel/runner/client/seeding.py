@@ -21,8 +21,9 @@ import numpy as np
 import numpy.random
 
 from ..app.imports import ImportHook
+from ..checkpoint.entropy import UNSEEDED, Entropy
 from ..checkpoint.objects.process_state import queued_seed
-from .generators import watch_seeds
+from .generators import is_run_seed, watch_seeds
 
 # `manual_seed` keeps only 32 bits, which two of a run's messages may well share. So the words of
 # torch's Mersenne Twister are written too. They lie here, if its state has this size.
@@ -154,10 +155,14 @@ _LIBRARIES: dict[str, tuple[Callable[[bytes], None], Callable[[bytes], object]]]
 
 
 class Seeding:
-    def __init__(self, seed: object) -> None:
-        """Comes right before the app's import."""
+    def __init__(self, run: str, *turn: object) -> None:
+        """Comes right before the app's import. A worker for one message gives its turn here."""
+        seed, shared = (run, *turn) if turn else run, SHARED.copy()
+        if is_run_seed(run):
+            Entropy().follow_run_seed()
+            shared.append(UNSEEDED)
         # What the seeds of each generator and library follow from.
-        self._generators = {each: _digest(seed, place) for place, each in enumerate(SHARED)}
+        self._generators = {each: _digest(seed, place) for place, each in enumerate(shared)}
         self._libraries = {name: _digest(seed, name) for name in _LIBRARIES}
         self._turn: object = None
         self._site: object = None

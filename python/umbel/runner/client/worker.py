@@ -10,18 +10,23 @@ import os
 import secrets
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
-from ..app import denials, open_files
+from ..app import denials, open_files, programs, timekeeping
+from ..app.debugging import Debugging
 from ..app.project import Project
-from ..app.sources import RUNNER
+from ..app.sources import RUNNER, Sources
 from ..channel import fields, records, regions
-from ..channel.frames import LIBC, Channel, PayloadReader, PayloadWriter, encodable, memory_file
+from ..channel.frames import LIBC, PayloadReader, PayloadWriter, encodable, memory_file
 from ..channel.inbox import Inbox
 from ..channel.outbox import Outbox
 from ..checkpoint import renewal
 from ..checkpoint.noise import FreshNoise
 from ..compat import flower
+
+# A script's pickles name this, and the runner's files are gone by the time that they are read.
+from ..compat import legacy_calls as legacy_calls
 from ..files import usage
 from . import exiting, gpu
 from .preloading import ImportWatch
@@ -54,8 +59,18 @@ def _error_reply(message: flower.Message, code: int, error: BaseException) -> fl
 
 
 def _seed_of(task: fields.Task) -> fields.Seed | None:
-    """The run's seed and the message's number, for a simulated node."""
+    """The run's seed and the message's number, for a node that Umbel seeds."""
     return task["batch"]["messages"][0]["seed"]
+
+
+def _is_simulated(task: fields.Task) -> bool:
+    return task["simulation_memory"] is not None
+
+
+def _partition_of(task: fields.Task) -> int:
+    """Of a node that Umbel seeds. A job's real node has it in its config."""
+    config = records.load_values(task["node_config"]) if task["partition"] is None else {}
+    return int(config.get("partition-id", task["partition"] or 0))
 
 
 def _turn_of(message: flower.Message, task: fields.Task) -> object:
@@ -64,16 +79,32 @@ def _turn_of(message: flower.Message, task: fields.Task) -> object:
         return secrets.token_bytes()
     kind = message.metadata.message_type
     # Flower picks a node at random to make the first model. Its choice must not decide the model.
-    partition = None if kind == "get_parameters" else task["partition"]
+    partition = None if kind == "get_parameters" else _partition_of(task)
     seed = _seed_of(task)
-    assert seed, "only a simulated node is seeded"
+    assert seed, "only some nodes are seeded"
     return partition, kind, seed[1]
+
+
+class Line(Protocol):
+    """Where a worker's tasks come from, and where its replies go."""
+
+    def send(self, kind: str, fields: Any, /, *descriptors: int) -> None: ...
+
+    def receive(self) -> fields.Received: ...
 
 
 class Worker:
     def __init__(
-        self, channel: Channel, project: Project, watch: ImportWatch, lifetime: fields.Lifetime
+        self,
+        channel: Line,
+        project: Project,
+        watch: ImportWatch,
+        lifetime: fields.Lifetime,
+        debugging: Debugging | None = None,
     ) -> None:
+        self._debugging = debugging or Debugging()
+        self._programs = programs.Receiver()
+        self._clock: timekeeping.DeviceClock | None = None
         self._channel = channel
         self._project = project
         self._watch = watch
@@ -81,7 +112,7 @@ class Worker:
         self._pid = os.getpid()
         # Of the error that the current message has led to.
         self._traceback = ""
-        self._app: flower.ClientApp | None = None
+        self._app: Callable[..., object] | None = None
         self._simulating: Simulating | None = None
         self._findings: fields.Globals = {}
         self._noise = FreshNoise()
@@ -117,7 +148,7 @@ class Worker:
                 if frame[0] != "task":
                     break
                 _, task, files = frame
-                self._answer(task, *files)
+                self.answer(task, *files)
                 has_worked = True
                 if self._is_warm:
                     gpu.free_memory()
@@ -128,9 +159,12 @@ class Worker:
             holds_files = not exiting.descriptors().items() <= self._inherited.items()
             self._channel.send("exited", {"holds_files": holds_files})
 
-    def _answer(self, task: fields.Task, message_file: int, context_file: int) -> None:
+    def answer(self, task: fields.Task, message_file: int, context_file: int) -> None:
         run_id, node_id = task["run"]["run_id"], task["node_id"]
         flower.identify(run_id, node_id)
+        self._debugging.begin(run_id, "a ClientApp's worker")
+        node = node_id if task["partition"] is None else task["partition"]
+        self._debugging.where = f"the ClientApp of node {node}"
         os.environ["UMBEL_RUN_DIR"] = task["run_dir"]
         for name, value in task["app_variables"].items():
             os.environ[name] = value
@@ -150,7 +184,7 @@ class Worker:
             return
         is_first = not self._app
         # A simulated node's context may hold objects of the app's classes, so the app comes first.
-        reply, is_simulated = self._prepare(message, task), bool(_seed_of(task))
+        reply, is_simulated = self._prepare(message, task), _is_simulated(task)
         last = PayloadReader(context_file)
         context = records.load_context(run_id, node_id, last) if last.size else None
         context = context or self._first_context(task)
@@ -235,20 +269,30 @@ class Worker:
             return self._fail(message, _NOT_LOADED, error)
         return None
 
-    def _load(self, message: flower.Message, task: fields.Task) -> flower.ClientApp:
-        seed = _seed_of(task)
-        if seed and self._is_warm:
+    def _load(self, message: flower.Message, task: fields.Task) -> Callable[..., object]:
+        seed, frame = _seed_of(task), task["batch"]["messages"][0]
+        if frame.get("clock") is not None:
+            self._project.enter_run()
+            timekeeping.install(Sources(self._project.folder))
+            # Which message imports the app depends on the host, so its time must not count.
+            timekeeping.keeper = timekeeping.DeviceClock(0)
+        if seed and (self._is_warm or not _is_simulated(task)):
             self._simulating = self._simulating or Simulating(self._project, seed[0])
         elif seed:
             # A fresh worker is seeded only here, so that the app's import has the last word.
-            Seeding((seed[0], _turn_of(message, task)))
+            Seeding(seed[0], _turn_of(message, task))
         with self._simulating.importing() if self._simulating else contextlib.nullcontext():
-            app = self._project.load("clientapp", flower.ClientApp)
+            self._project.enter_run()
+            app: Callable[..., object] = (
+                self._programs.load(frame["program"])
+                if "program" in frame
+                else self._project.load("clientapp", flower.ClientApp)
+            )
         self._watch.is_loading = False
         if self._is_warm and task["is_successor"] and not seed:
             # A seed that the app gives at import would repeat earlier noise on other data.
             renewal.renew(renewal.all_objects())
-        if seed:
+        if _is_simulated(task):
             self._channel.send("loaded", {})
         return app
 
@@ -259,10 +303,15 @@ class Worker:
         asked = message.metadata.message_id
         assert self._app is not None
         try:
-            if self._simulating and task["partition"] is not None:
-                self._simulating.begin(_turn_of(message, task), task["partition"], task["node_id"])
+            frame = task["batch"]["messages"][0]
+            if self._simulating and _seed_of(task):
+                partition = _partition_of(task)
+                self._simulating.begin(_turn_of(message, task), partition, task["node_id"])
+            app = self._programs.load(frame["program"]) if "program" in frame else self._app
+            if (began := frame.get("clock")) is not None:
+                timekeeping.keeper = self._clock = timekeeping.DeviceClock(began)
             self._noise.switch(is_on=task["needs_new_noise"])
-            reply = self._app(message=message, context=context)
+            reply = app(message=message, context=context)
             if not isinstance(reply, flower.Message) or reply.metadata.reply_to_message_id != asked:
                 raise TypeError(
                     f"a ClientApp must return Message(..., reply_to=message): {reply!r:.80}"
@@ -284,6 +333,8 @@ class Worker:
     def _send(self, reply: flower.Message, contexts: list[int]) -> None:
         assert self._outbox is not None
         batch = records.dump_batch([reply], payload := PayloadWriter())
+        if self._clock:
+            batch["messages"][0]["clock"], self._clock = self._clock.slept, None
         file = self._outbox.put(payload)
         try:
             frame: fields.Reply = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import inspect
+import sys
 from typing import TYPE_CHECKING, Any, Union
 
 import numpy as np
@@ -19,7 +20,11 @@ def _find(name: str, *modules: str) -> Any:
 
 
 # An environment that is broken should say so in its own words.
-importlib.import_module("flwr")
+_VERSION = str(importlib.import_module("flwr").__version__)
+# The second number of the version. A copy that pip has not installed counts as new.
+RELEASE = int(_VERSION.split(".")[1]) if _VERSION.startswith("1.") else sys.maxsize
+# Only scripts run on earlier releases, whose messages are of another kind, or which have none.
+HAS_MESSAGES = RELEASE >= 18
 
 if TYPE_CHECKING:
     from flwr.app import Array as Array
@@ -36,6 +41,12 @@ if TYPE_CHECKING:
     from flwr.serverapp import Grid as Grid
     from flwr.serverapp import ServerApp as ServerApp
     from flwr.supercore.run import Run as Run
+elif not HAS_MESSAGES:
+    from . import carriers
+
+    _NAMES = "Array ArrayRecord ConfigRecord Context Error Grid Message Metadata MetricRecord"
+    globals().update({it: getattr(carriers, it) for it in [*_NAMES.split(), "RecordDict", "Run"]})
+    ndarray_to_bytes = _find("ndarray_to_bytes", "common")
 else:
     Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict = (
         _find(name, "app", "common")
@@ -50,7 +61,7 @@ else:
     Run = _find("Run", "supercore.run", "common.typing")
 
 # A list in 1.18, and later a tuple.
-Shape = type(Array(np.zeros(1)).shape)
+Shape = type(Array(np.zeros(1)).shape) if HAS_MESSAGES else list
 SERVER_NODE_ID = 1
 # A node's or a run's.
 Config = dict[str, Union[bool, float, int, str]]

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from flwr.proto.node_pb2 import NodeInfo
     from flwr.server import Grid, History, LegacyContext, Server, ServerApp, SimpleClientManager
     from flwr.server import server as server_module
+    from flwr.server.client_proxy import ClientProxy
     from flwr.server.compat.grid_client_proxy import GridClientProxy
     from flwr.server.strategy import Strategy as LegacyStrategy
     from flwr.server.strategy import aggregate as aggregation
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     __all__ = [
         "ArrayRecord",
         "ClientApp",
+        "ClientProxy",
         "Code",
         "DefaultWorkflow",
         "Grid",
@@ -65,11 +67,12 @@ _PLACES = {
         "flwr.compat.common.recorddict_compat:arrayrecord_to_parameters"
         " flwr.common.recorddict_compat:arrayrecord_to_parameters"
     ),
+    "ClientProxy": "flwr.server.client_proxy:ClientProxy",
     "NodeInfo": "flwr.proto.node_pb2:NodeInfo",
     "Grid": "flwr.serverapp:Grid flwr.server:Grid",
-    "History": "flwr.server:History",
+    "History": "flwr.server:History flwr.server.history:History",
     "LegacyContext": "flwr.server:LegacyContext",
-    "Server": "flwr.server:Server",
+    "Server": "flwr.server:Server flwr.server.server:Server",
     "ServerApp": "flwr.serverapp:ServerApp flwr.server:ServerApp",
     "SimpleClientManager": "flwr.server:SimpleClientManager",
     "server_module": "flwr.server:server",

@@ -34,11 +34,16 @@ class StandIn:
         return self._original.__class__
 
 
-def wrap(cls: type, name: str, hook: Hook) -> None:
-    """Hook the method where it is defined, which may be in a mixin."""
+def wrap(cls: type, name: str, hook: Hook, *, again: bool = False) -> None:
+    """Hook the method where it is defined, which may be in a mixin.
+
+    One that has a hook is left alone, unless the new one comes `again`. Such a hook in turn keeps
+    no later one away.
+    """
     owner = next((each for each in cls.__mro__ if name in vars(each)), None)
     method = vars(owner)[name] if owner else None
-    if not inspect.isfunction(method) or getattr(method, "_umbel_hook", None) is method:
+    is_hooked = getattr(method, "_umbel_hook", None) is method
+    if not inspect.isfunction(method) or (is_hooked and not again and not _is_extra(method)):
         return
 
     @functools.wraps(method)
@@ -48,7 +53,12 @@ def wrap(cls: type, name: str, hook: Hook) -> None:
 
     # A decorator of the app's may copy this mark, so the mark names the function that it is on.
     hooked._umbel_hook = hooked  # type: ignore[attr-defined]
+    vars(hooked)["_umbel_extra"] = again and (not is_hooked or _is_extra(method))
     setattr(owner, name, hooked)
+
+
+def _is_extra(method: object) -> bool:
+    return bool(getattr(method, "_umbel_extra", False))
 
 
 def unhooked(method: Any) -> Any:

@@ -36,7 +36,7 @@ def _column(source: Source, key: str) -> str:
 def _series(history: on_demand.History, source: Source) -> dict[str, Any]:
     """The points of each column, as pairs of a round and a value."""
     losses = {"loss": getattr(history, _LOSSES[source])} if source in _LOSSES else {}
-    metrics = list(getattr(history, _METRICS[source]).items())
+    metrics = list(getattr(history, _METRICS[source], {}).items())
     return losses | {_column(source, key): points for key, points in metrics}
 
 
@@ -67,7 +67,7 @@ def _record_all(recorder: Recorder, history: on_demand.History) -> None:
 
 
 def install(recorder: Recorder) -> None:
-    from ..compat.on_demand import DefaultWorkflow, History, LegacyStrategy, Server
+    from ..compat.on_demand import History, LegacyStrategy, Server
 
     # By training. An asynchronous server adds points from many threads.
     numberings: dict[tuple[int, Source], Numbering] = {}
@@ -137,4 +137,6 @@ def install(recorder: Recorder) -> None:
         wrap(History, name, functools.partial(add, name))
     wrap_family(Server, {"fit": fit})
     wrap_family(LegacyStrategy, {"configure_fit": configure_fit})
-    wrap_family(DefaultWorkflow, {"__call__": workflow})
+    # This came with flwr 1.8.
+    with contextlib.suppress(ImportError):
+        wrap_family(on_demand.DefaultWorkflow, {"__call__": workflow})

@@ -4,6 +4,8 @@ From flwr 1.30 a ServerApp tries only once to tell the server how it ended, and 
 status 0 on a signal. So the runner notes whether the app's main function returned.
 """
 
+from __future__ import annotations
+
 import atexit
 import os
 import time
@@ -29,10 +31,14 @@ def _tell_platform(reports: Reports) -> None:
 
 
 def _watch_server_app(
-    recorder: Recorder, used: usage.OfServerApp, folder: Path, outputs: Path, *, is_simulation: bool
+    recorder: Recorder,
+    used: usage.OfServerApp,
+    folder: Path,
+    outputs: Path,
+    main: type,
+    *,
+    is_simulation: bool,
 ) -> None:
-    from ..compat.on_demand import ServerApp
-
     reports, pid, started = recorder.reports, os.getpid(), time.time()
     own_file = outputs / _OWN_FILE
     is_running = has_returned = False
@@ -86,17 +92,18 @@ def _watch_server_app(
         reports.tell("returned")
         return answer
 
-    wrap(ServerApp, "__call__", call)
+    wrap(main, "__call__", call)
 
 
-def install(folder: Path, *, is_simulation: bool) -> Recorder:
-    """`folder` takes the files that the server reads."""
+def install(folder: Path, *, is_simulation: bool, main: type | None = None) -> Recorder:
+    """`folder` takes the files that the server reads. `main` stands for `ServerApp` in a script."""
     outputs = Path(os.environ["UMBEL_RUN_DIR"])
     record_signals(folder)
     recorder = Recorder(Reports(folder), outputs / _OWN_FILE)
     _tell_platform(recorder.reports)
     used = usage.OfServerApp(folder / "scope", recorder.reports)
-    _watch_server_app(recorder, used, folder, outputs, is_simulation=is_simulation)
+    main = main or on_demand.ServerApp
+    _watch_server_app(recorder, used, folder, outputs, main, is_simulation=is_simulation)
     with recorder.reports.guard(LOST):
         if on_demand.has_message_strategies():
             strategies.install(recorder)

@@ -21,11 +21,15 @@ def arrays_of(record: Mapping[str, Any]) -> dict[str, bytes]:
 
 
 def tensors_of(parameters: on_demand.Parameters) -> dict[str, bytes]:
-    return {str(index): tensor for index, tensor in enumerate(parameters.tensors)}
+    """A script may have put anything in the place of its parameters, and then has no model."""
+    tensors = getattr(parameters, "tensors", ())
+    is_plain = isinstance(tensors, (list, tuple)) and all(isinstance(it, bytes) for it in tensors)
+    return {str(index): tensor for index, tensor in enumerate(tensors)} if is_plain else {}
 
 
 def workflow_model(context: on_demand.LegacyContext) -> dict[str, bytes]:
-    return arrays_of(context.state.array_records.get("parameters", {}))
+    name = "array_records" if hasattr(context.state, "array_records") else "parameters_records"
+    return arrays_of(getattr(context.state, name).get("parameters", {}))
 
 
 def is_numpy(model: Mapping[str, bytes]) -> bool:

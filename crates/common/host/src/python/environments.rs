@@ -47,6 +47,11 @@ impl AppEnv {
         Self::of_program(SERVER_APP)
     }
 
+    /// That of the `python` on `PATH`, since flwr has had programs of its own only from release 1.13.
+    pub fn for_scripts() -> Option<Self> {
+        Self::of_program("python").or_else(|| Self::of_program("python3"))
+    }
+
     /// The environment that has this program, which is looked up as a shell would.
     pub fn of_program(program: &str) -> Option<Self> {
         let bin = path::absolute(which::which(program).ok()?.parent()?).ok()?;
@@ -118,7 +123,11 @@ impl AppEnvs {
         asked: Option<&str>,
         app: &Manifest,
     ) -> Result<(AppEnv, Option<String>), String> {
-        let all = self.all();
+        let mut all = self.all();
+        if app.script.is_some() && self.0.iter().all(|env| env.name != DEFAULT) {
+            all.retain(|env| env.name != DEFAULT);
+            all.insert(0, AppEnv::for_scripts().ok_or("python is not on the server's PATH")?);
+        }
         let listed = || {
             let each = all
                 .iter()

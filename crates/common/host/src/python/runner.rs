@@ -120,6 +120,22 @@ pub async fn interpreter(env: &AppEnv) -> Result<PathBuf, String> {
     checks[&key].clone().map(|()| python).map_err(failed)
 }
 
+/// The same for a script, which may have a release from before the runner's oldest.
+pub async fn script_interpreter(env: &AppEnv) -> Result<PathBuf, String> {
+    let oldest = Release::OLDEST_FOR_SCRIPTS;
+    match env.release() {
+        Some(release) if release < oldest => {
+            return Err(format!("a script needs flwr {oldest} or newer, and this is {release}"));
+        }
+        Some(release) if release > Release::newest_tested() => _ = interpreter(env).await?,
+        _ => {}
+    }
+    let mut programs = ["python", "python3"].into_iter().map(|name| env.bin.join(name));
+    programs
+        .find(|path| path.is_file())
+        .ok_or_else(|| format!("{} has no python", env.bin.display()))
+}
+
 async fn self_check(python: &Path) -> Result<(), String> {
     let run = async {
         let folder = tempfile::TempDir::with_prefix("umbel-")?;

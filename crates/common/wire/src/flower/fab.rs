@@ -4,10 +4,10 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs::{self, File},
     io::{self, Cursor, Read},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::zip_directory;
 use crate::nesting::{self, TooDeep};
@@ -19,14 +19,32 @@ const MAX_UNPACKED_BYTES: u128 = 256 << 20;
 const MAX_FILES: usize = 50_000;
 const MAX_PYPROJECT_BYTES: u64 = 1 << 20;
 
+/// A folder in a FAB with files that Umbel has added. They are not among the app's own.
+pub const ADDED_FOLDER: &str = ".umbel-added";
+/// Describes a script. It leaves the name `pyproject.toml` to the script's own project.
+pub const SCRIPT_MANIFEST: &str = ".umbel-added/pyproject.toml";
+/// The texts of a simulation's files of devices, as a JSON object by their names.
+pub const DEVICE_FILES: &str = ".umbel-added/devices.json";
+
+/// `[tool.umbel.script]`, which only Umbel writes. `server/script.py` reads it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Script {
+    /// From the FAB's top. A script has either this or a `module`.
+    pub path: Option<String>,
+    pub module: Option<String>,
+    /// `{KEY}` stands for a value of the run's config, and `{{` and `}}` for braces.
+    pub args: Vec<String>,
+    /// Where the FAB was packed from, for a run outside a campaign.
+    pub folder: Option<PathBuf>,
+}
+
 #[derive(Debug, Default, PartialEq)]
 pub struct Manifest {
     /// `publisher/name`
     pub app: String,
     pub version: String,
-    /// The keys of `[tool.flwr.app.config]`, nested ones joined with dots.
-    pub config_keys: BTreeSet<String>,
-    /// The same, with their values.
+    /// `[tool.flwr.app.config]`, with nested keys joined by dots.
     pub config: toml::Table,
     /// `[tool.umbel.placement]`
     pub placement: toml::Table,
@@ -38,6 +56,7 @@ pub struct Manifest {
     pub dependencies: Vec<String>,
     /// `flwr-version-target`
     pub flwr_target: Option<String>,
+    pub script: Option<Script>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -92,6 +111,7 @@ struct UmbelTable {
     app_env: Option<String>,
     placement: toml::Table,
     resume: Option<bool>,
+    script: Option<Script>,
     /// The runner reads this.
     #[serde(rename = "stateless")]
     _stateless: bool,
@@ -158,10 +178,27 @@ pub fn check_size(fab: &[u8]) -> Result<(), FabError> {
     Ok(())
 }
 
+fn manifest_name(zip: &zip::ZipArchive<Cursor<&[u8]>>) -> &'static str {
+    zip.index_for_name(SCRIPT_MANIFEST).map_or("pyproject.toml", |_| SCRIPT_MANIFEST)
+}
+
+/// The content of the file that [`Manifest::read`] reads.
+pub fn manifest_file(fab: &[u8]) -> io::Result<Option<Vec<u8>>> {
+    let name = manifest_name(&zip::ZipArchive::new(Cursor::new(fab))?);
+    Ok(read_files(fab, [name])?.remove(name))
+}
+
+/// By their names.
+pub fn device_files(fab: &[u8]) -> io::Result<BTreeMap<String, String>> {
+    let file = read_files(fab, [DEVICE_FILES])?.remove(DEVICE_FILES);
+    Ok(file.map(|json| serde_json::from_slice(&json)).transpose()?.unwrap_or_default())
+}
+
 impl Manifest {
     pub fn read(fab: &[u8]) -> Result<Self, FabError> {
         let mut zip = open(fab)?;
-        let file = zip.by_name("pyproject.toml").map_err(|e| FabError::Unreadable(e.into()))?;
+        let name = manifest_name(&zip);
+        let file = zip.by_name(name).map_err(|e| FabError::Unreadable(e.into()))?;
         let mut text = String::new();
         file.take(MAX_PYPROJECT_BYTES + 1)
             .read_to_string(&mut text)
@@ -176,21 +213,22 @@ impl Manifest {
         Ok(Self {
             app: format!("{}/{}", app.publisher, project.name),
             version: project.version,
-            config_keys: config.keys().cloned().collect(),
             config,
             placement: tool.umbel.placement,
             app_env: tool.umbel.app_env,
             no_resume: tool.umbel.resume == Some(false),
             dependencies: project.dependencies,
             flwr_target: app.flwr_target,
+            script: tool.umbel.script.filter(|_| name == SCRIPT_MANIFEST),
         })
     }
 
+    /// A script declares no keys, and so takes any.
     pub fn check_override(&self, key: &str) -> Result<(), FabError> {
-        if self.config_keys.contains(key) {
+        if self.script.is_some() || self.config.contains_key(key) {
             return Ok(());
         }
-        let known: Vec<_> = self.config_keys.iter().map(String::as_str).collect();
+        let known: Vec<_> = self.config.keys().map(String::as_str).collect();
         let known = if known.is_empty() { "no keys".to_owned() } else { known.join(", ") };
         Err(FabError::UnknownKey { key: key.to_owned(), known })
     }
@@ -283,7 +321,10 @@ pub fn is_packed_form_of(packed: &[u8], live: &[u8]) -> bool {
 /// Such a file may lie in an app's folder, and is no part of the app.
 pub fn is_campaign_file(file: &[u8]) -> bool {
     let has_text = |table: &toml::Table, key| table.get(key).is_some_and(toml::Value::is_str);
-    table_of(file).is_some_and(|table| has_text(&table, "name") && has_text(&table, "app"))
+    table_of(file).is_some_and(|table| {
+        has_text(&table, "name")
+            && ["app", "script", "module"].iter().any(|key| has_text(&table, key))
+    })
 }
 
 /// Joins the keys of nested tables with dots, as Flower does for run configs.

@@ -96,6 +96,8 @@ pub enum Listings {
 impl Release {
     /// Umbel's runner also takes some releases whose own programs are too old to be served.
     pub const OLDEST_ON_RUNNER: Self = Self(18);
+    /// Of a script that calls `start_simulation`.
+    pub const OLDEST_FOR_SCRIPTS: Self = Self(3);
 
     pub fn oldest() -> Self {
         TABLE[0].release

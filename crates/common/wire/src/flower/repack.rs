@@ -1,7 +1,7 @@
-//! Takes Umbel's own files out of a FAB.
+//! Takes Umbel's own files out of a FAB, and adds those that a run needs.
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeMap, HashSet},
     io::{Cursor, Read, Write},
 };
 
@@ -94,6 +94,29 @@ pub fn without(fab: Bytes, is_unwanted: impl Fn(&str) -> bool) -> Result<Bytes, 
         Ok(packed.finish()?.into_inner().into())
     };
     repack().map_err(FabError::NotZip)
+}
+
+/// A FAB with these files beside those of `base`. Equal files give equal bytes.
+pub fn with(base: Option<&[u8]>, files: &BTreeMap<String, Vec<u8>>) -> Result<Bytes, FabError> {
+    let pack = || {
+        let mut packed = ZipWriter::new(Cursor::new(Vec::new()));
+        if let Some(base) = base {
+            let mut zip = ZipArchive::new(Cursor::new(base))?;
+            for index in 0..zip.len() {
+                let file = zip.by_index_raw(index)?;
+                if !files.contains_key(file.name()) {
+                    packed.raw_copy_file(file)?;
+                }
+            }
+        }
+        let options = SimpleFileOptions::default().last_modified_time(zip::DateTime::default());
+        for (name, content) in files {
+            packed.start_file(name, options)?;
+            packed.write_all(content)?;
+        }
+        Ok(packed.finish()?.into_inner().into())
+    };
+    pack().map_err(FabError::NotZip)
 }
 
 #[cfg(test)]

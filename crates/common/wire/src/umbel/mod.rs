@@ -9,7 +9,7 @@ use std::fmt;
 tonic::include_proto!("umbel.v1");
 
 /// Raise it when a field of the Operator service changes its type or its meaning.
-pub const REVISION: u32 = 3;
+pub const REVISION: u32 = 4;
 
 impl fmt::Display for event::Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -58,7 +58,15 @@ pub enum Report {
     },
     /// The ServerApp's main function has returned.
     Returned,
+    /// A script has ended by itself.
+    Exited {
+        status: u8,
+    },
 
+    /// A script begins a simulation.
+    Simulates {
+        nodes: u32,
+    },
     /// A message to a simulated node has ended.
     Message(Entry),
     /// The ServerApp has gone on without a reply, because its node was late.
@@ -89,7 +97,8 @@ pub enum Report {
     },
 }
 
-/// A line of a simulation's ledger. Times are in microseconds since 1970.
+/// A line of a simulation's ledger. Times are in microseconds since 1970, by the simulated clock
+/// if the run has devices.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub seq: u64,
@@ -104,7 +113,16 @@ pub struct Entry {
     pub sent: i64,
     /// When a worker began it.
     pub began: Option<i64>,
+    /// When a device's download ended, and when its upload began.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub computed: Option<(i64, i64)>,
     pub ended: i64,
+    /// When the ServerApp stopped waiting for the reply.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub given_up: Option<i64>,
+    /// Of the message and of its reply.
+    #[serde(default)]
+    pub bytes: (u64, u64),
     pub outcome: Outcome,
 }
 

@@ -201,7 +201,7 @@ impl Mirror {
         let time = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.into());
         fab::each_file(code.fab, |name, content| {
             let (path, inside) = (join(folder, name), name.with_file_name(""));
-            if self.is_shared(&path) {
+            if self.is_shared(&path) || name.starts_with(fab::ADDED_FOLDER) {
                 return Ok(());
             }
             if name == Path::new("pyproject.toml") {

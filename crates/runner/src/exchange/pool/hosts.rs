@@ -1,15 +1,19 @@
 //! Finds the hosts that have a simulation's workers.
 
 use std::{
+    ffi::OsString,
     fs::{self, File},
     io,
     ops::Range,
+    os::fd::AsFd,
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
 use anyhow::Context;
 use futures_util::future::try_join_all;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 use umbel_host::{Process, THIS_PROGRAM, channel::Channel, usage_error};
@@ -18,7 +22,7 @@ use umbel_wire::umbel::runner::SimulationPlan;
 use crate::{
     attend::{confine, files::AppFiles, shim},
     relay::socket_of,
-    workers::host::{Door, Event, HostSettings},
+    workers::host::{Door, Event, HostSettings, Order},
 };
 
 /// In a job's state directory.
@@ -32,7 +36,6 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 pub struct JobHosts {
     /// The file is of no use once this process has gone.
     pub job: Option<Process>,
-    pub plan: SimulationPlan,
     /// Has their sockets.
     pub folder: PathBuf,
     /// One for each run that may go on at once, with each of its hosts' place in the job and name.
@@ -62,11 +65,15 @@ impl JobHosts {
         }
     }
 
-    async fn connect(&self, (place, name): &(u32, String)) -> anyhow::Result<Host> {
+    async fn connect(
+        &self,
+        (place, name): &(u32, String),
+        plan: SimulationPlan,
+    ) -> anyhow::Result<Host> {
         let connect = async {
             loop {
                 if let Ok(channel) = Channel::connect(&socket_of(&self.folder, *place))
-                    && let Some(host) = Host::greet(name, channel).await?
+                    && let Some(host) = Host::greet(name, channel.into(), plan).await?
                 {
                     return anyhow::Ok(host);
                 }
@@ -79,7 +86,7 @@ impl JobHosts {
 
 pub(super) struct Host {
     pub name: String,
-    pub channel: Channel,
+    pub channel: Arc<Channel>,
     pub workers: usize,
     /// As large a share of the partitions as it has of the workers.
     pub partitions: Range<u32>,
@@ -87,7 +94,12 @@ pub(super) struct Host {
 
 impl Host {
     /// `None` if the host has hung up.
-    async fn greet(name: &str, channel: Channel) -> anyhow::Result<Option<Self>> {
+    async fn greet(
+        name: &str,
+        channel: Arc<Channel>,
+        plan: SimulationPlan,
+    ) -> anyhow::Result<Option<Self>> {
+        let _ = channel.send(&Order::Plan(plan), &[]).await;
         match channel.receive().await {
             Ok((Event::Ready { workers }, _)) => {
                 Ok(Some(Self { name: name.to_owned(), channel, workers, partitions: 0..0 }))
@@ -96,35 +108,71 @@ impl Host {
             _ => Ok(None),
         }
     }
+}
 
-    /// Starts one beside the ServerApp, and as confined as that is.
-    async fn start(files: &AppFiles, plan: SimulationPlan) -> anyhow::Result<Self> {
-        let (door, node_config) = (Door::Input, Vec::new());
-        let settings = HostSettings { door, plan, seats: None, node_config, recycle: true };
-        let own = [THIS_PROGRAM, "workers", &serde_json::to_string(&settings)?].map(Into::into);
-        let command =
-            [confine::prefix(files, umbel_host::confine::Preload::Nothing)?, own.into()].concat();
+/// Whose simulations a pool has.
+pub enum Owner {
+    Run(AppFiles),
+    /// A Python process that no server has started, with its interpreter.
+    Process(PathBuf),
+}
+
+impl Owner {
+    /// Starts a host beside the ServerApp, and as confined as that is. A script may have chosen
+    /// `visible_gpus` for itself.
+    fn start_host(
+        &self,
+        plan: SimulationPlan,
+        visible_gpus: Option<&str>,
+    ) -> anyhow::Result<Channel> {
+        let (prefix, output, python) = match self {
+            Self::Run(files) => (
+                confine::prefix(files, umbel_host::confine::Preload::Nothing)?,
+                File::options().create(true).append(true).open(&files.output)?,
+                None,
+            ),
+            Self::Process(python) => (
+                Vec::new(),
+                io::stderr().as_fd().try_clone_to_owned()?.into(),
+                Some(python.clone()),
+            ),
+        };
+        let (door, node_config, recycle) = (Door::Input, Vec::new(), !plan.is_for_script);
+        let settings = HostSettings { door, python, plan, seats: None, node_config, recycle };
+        let own = [THIS_PROGRAM, "workers", &serde_json::to_string(&settings)?].map(OsString::from);
         let (channel, other_end) = Channel::pair()?;
-        let output = File::options().create(true).append(true).open(&files.output)?;
-        shim::start(&command, other_end.into(), &output)?;
-        Self::greet("local", channel).await?.context("the process of its workers did not start")
+        let variables = visible_gpus.map(|list| ("CUDA_VISIBLE_DEVICES", list));
+        shim::start(&[prefix, own.into()].concat(), variables, other_end.into(), &output)?;
+        Ok(channel)
+    }
+
+    fn job(&self) -> Option<JobHosts> {
+        let Self::Run(files) = self else { return None };
+        JobHosts::read(&files.state_dir).filter(|_| !confine::is_confined(files))
     }
 }
 
-/// Those of the job if it has any for this plan, and otherwise one of the run's own. Also returns
-/// what keeps other runs away from them.
+/// Those of the job if it has any, and otherwise one of the owner's own, which `own` keeps for its
+/// next simulation. Also returns what keeps other runs away from them.
 pub(super) async fn find(
-    files: &AppFiles,
+    owner: &Owner,
+    own: &Mutex<Option<Arc<Channel>>>,
     plan: SimulationPlan,
+    visible_gpus: Option<&str>,
 ) -> anyhow::Result<(Vec<Host>, Option<File>)> {
-    let is_confined = confine::is_confined(files);
-    let job = JobHosts::read(&files.state_dir).filter(|job| job.plan == plan && !is_confined);
-    let (mut hosts, lock) = match &job {
+    let (mut hosts, lock) = match &owner.job() {
         Some(job) => {
             let (lock, team) = job.take_team().await?;
-            (try_join_all(team.iter().map(|host| job.connect(host))).await?, Some(lock))
+            (try_join_all(team.iter().map(|host| job.connect(host, plan))).await?, Some(lock))
         }
-        None => (vec![Host::start(files, plan).await?], None),
+        None => {
+            let kept = own.lock().take().filter(|_| visible_gpus.is_none());
+            let start = || owner.start_host(plan, visible_gpus).map(Arc::new);
+            let channel = kept.map_or_else(start, Ok)?;
+            *own.lock() = Some(channel.clone()).filter(|_| visible_gpus.is_none());
+            let host = Host::greet("local", channel, plan).await?;
+            (vec![host.context("the process of its workers did not start")?], None)
+        }
     };
     let (all, mut passed) = (hosts.iter().map(|host| host.workers).sum::<usize>(), 0);
     for host in &mut hosts {

@@ -20,7 +20,8 @@ use crate::frames::{Content, Record, Value, Values};
 const LAST_OUTPUT_BYTES: u64 = 256 << 10;
 
 pub(super) struct Ledger {
-    file: File,
+    /// Without a server there is none, and what a person must know is printed.
+    file: Option<File>,
     unwritten: Vec<u8>,
     /// For what ClientApps print.
     output_room: u64,
@@ -33,7 +34,7 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(file: File) -> Self {
+    pub fn new(file: Option<File>) -> Self {
         let (unwritten, answered) = Default::default();
         Self { file, unwritten, output_room: 0, answered, has_news: false, news_end: 0 }
     }
@@ -48,6 +49,12 @@ impl Ledger {
     }
 
     pub fn add(&mut self, report: &Report) {
+        if self.file.is_none() {
+            if let Report::Warning { text } = report {
+                eprintln!("umbel: warning: {text}");
+            }
+            return;
+        }
         self.has_news |= match report {
             Report::Message(Entry { message_type, outcome: Outcome::Replied { .. }, .. }) => {
                 !self.answered.contains(message_type) && self.answered.insert(message_type.clone())
@@ -77,13 +84,14 @@ impl Ledger {
 
     /// One write, so that the lines of the ServerApp's hooks come before or after it.
     pub fn flush(&mut self) -> io::Result<()> {
+        let Some(file) = &mut self.file else { return Ok(()) };
         while !self.unwritten.is_empty() {
             // What a full disk has not taken stays, so that no line is lost in silence.
-            let written = self.file.write(&self.unwritten)?;
+            let written = file.write(&self.unwritten)?;
             self.unwritten.drain(..written);
         }
         if std::mem::take(&mut self.has_news) {
-            self.news_end = self.file.stream_position()?;
+            self.news_end = file.stream_position()?;
         }
         Ok(())
     }
@@ -135,4 +143,16 @@ pub(super) fn named_round(content: &Content) -> Option<u32> {
         Value::Int(number) if key == "server-round" => (*number).try_into().ok(),
         _ => None,
     })
+}
+
+/// The number of examples that a reply with this outcome names.
+pub(super) fn examples(outcome: &Outcome) -> Option<f64> {
+    let Outcome::Replied { metrics, .. } = outcome else { return None };
+    // Where two records of a reply share a key, all keys have their record's name in front.
+    let is_count = |key: &str| key.ends_with(".num-examples") || key.ends_with(".num_examples");
+    let plain = metrics.get("num-examples").or(metrics.get("num_examples"));
+    match plain.or_else(|| Some(metrics.iter().find(|(key, _)| is_count(key))?.1))? {
+        Figure::One(text) => text.parse().ok().filter(|count: &f64| count.is_finite()),
+        Figure::Many(_) => None,
+    }
 }

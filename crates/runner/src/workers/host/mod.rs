@@ -1,7 +1,7 @@
 //! The workers that one host has for simulations: `umbel workers`.
 //!
 //! A run's [pool](crate::exchange) connects, sends [`Order`]s and gets [`Event`]s. A host that a run has
-//! started for itself ends with that run. A job's host serves one run after another, and keeps the
+//! started for itself ends with that run. A host serves one simulation after another, and keeps the
 //! libraries that it has imported.
 
 mod dealer;
@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use umbel_host::{
     channel::{Channel, Listener, contents},
     python::{environments::AppEnv, flwr, runner},
-    resources::Capacity,
+    resources::{Capacity, Seat},
 };
 use umbel_wire::{
     flower::PullTaskInputResponse,
@@ -47,6 +47,8 @@ pub type Seq = u64;
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
+    /// Comes first in each simulation, and is answered with `Ready`.
+    Plan(SimulationPlan),
     /// With a file that holds the run and its FAB, as `PullTaskInputResponse`.
     Begin {
         folders: Box<RunFolders>,
@@ -114,8 +116,11 @@ pub enum Door {
 #[derive(Serialize, Deserialize)]
 pub struct HostSettings {
     pub door: Door,
+    /// By default, that of the environment on `PATH`.
+    pub python: Option<PathBuf>,
+    /// What it expects its simulations to ask for.
     pub plan: SimulationPlan,
-    /// Which of the host's seats it has. By default all.
+    /// Which of the host's seats it has under that plan. By default all.
     pub seats: Option<std::ops::Range<usize>>,
     /// Beside `partition-id` and `num-partitions`.
     pub node_config: Values,
@@ -132,19 +137,59 @@ struct Row {
     server: Option<ForkServer>,
 }
 
+/// The rows of a host, and the plan that they were made for.
+type Rows = Option<(SimulationPlan, Vec<Row>)>;
+
 impl HostSettings {
-    /// Starts Python for them.
-    async fn seats(&self, capacity: &Capacity) -> anyhow::Result<Vec<Row>> {
-        let env = AppEnv::on_path().context("flwr is not on PATH")?;
-        let python = runner::interpreter(&env).await.map_err(|obstacle| anyhow!(obstacle))?;
-        let nodes = self.seats.as_ref().map_or(self.plan.nodes, |own| own.end as u32);
-        let seats = capacity.seats_for(&SimulationPlan { nodes, ..self.plan });
-        let mut seats = seats.map_err(|text| anyhow!(text))?;
-        let first = self.seats.as_ref().map_or(0, |own| own.start);
-        ensure!(first < seats.len(), "this host has less room than the job found");
-        let lifetime = if self.plan.is_warm { Lifetime::Warm } else { Lifetime::Fresh };
+    async fn interpreter(&self) -> anyhow::Result<(AppEnv, PathBuf)> {
+        if let Some(python) = &self.python {
+            let bin = python.parent().context("the interpreter is in no folder")?.to_owned();
+            return Ok((AppEnv { name: String::new(), bin }, python.clone()));
+        }
+        let is_for_script = self.plan.is_for_script;
+        let env = if is_for_script { AppEnv::for_scripts() } else { AppEnv::on_path() };
+        let env = env.context("flwr is not on PATH")?;
+        let python = match is_for_script {
+            true => runner::script_interpreter(&env).await,
+            false => runner::interpreter(&env).await,
+        };
+        Ok((env, python.map_err(|obstacle| anyhow!(obstacle))?))
+    }
+
+    /// A job's host takes as large a part of the machine as the job has given it, whatever the size
+    /// of the workers.
+    fn seats(&self, capacity: &Capacity, plan: SimulationPlan) -> anyhow::Result<Vec<Seat>> {
+        let seats_for = |plan| capacity.seats_for(&plan).map_err(|text| anyhow!(text));
+        let Some(own) = &self.seats else { return seats_for(plan) };
+        let expected = seats_for(SimulationPlan { nodes: u32::MAX, ..self.plan })?.len();
+        ensure!(own.start < expected, "this host has less room than the job found");
+        let most_cpus = plan.most_cpus.into_iter().chain(self.plan.most_cpus).min();
+        let all = seats_for(SimulationPlan { nodes: u32::MAX, most_cpus, ..plan })?;
+        let first = own.start * all.len() / expected;
+        let end = (own.end.min(expected) * all.len() / expected).max(first + 1);
+        Ok(all[first..end].to_vec())
+    }
+
+    /// Keeps the rows if they suit the plan. Otherwise it starts Python for new ones.
+    async fn prepare<'r>(
+        &self,
+        rows: &'r mut Rows,
+        capacity: &Capacity,
+        plan: SimulationPlan,
+    ) -> anyhow::Result<&'r mut Vec<Row>> {
+        let plan = SimulationPlan { nodes: self.seats.as_ref().map_or(plan.nodes, |_| 0), ..plan };
+        let suited = match rows.take().filter(|(known, _)| *known == plan) {
+            Some((_, known)) => known,
+            None => self.rows(capacity, plan).await?,
+        };
+        Ok(&mut rows.insert((plan, suited)).1)
+    }
+
+    async fn rows(&self, capacity: &Capacity, plan: SimulationPlan) -> anyhow::Result<Vec<Row>> {
+        let (env, python) = self.interpreter().await?;
+        let lifetime = if plan.is_warm { Lifetime::Warm } else { Lifetime::Fresh };
         let mut rows: Vec<Row> = Vec::new();
-        for (place, seat) in seats.drain(first..).enumerate() {
+        for (place, seat) in self.seats(capacity, plan)?.into_iter().enumerate() {
             if let Some(row) = rows.iter_mut().find(|row| row.options.seat == seat) {
                 row.seats.push(place);
                 continue;
@@ -166,66 +211,79 @@ impl HostSettings {
     }
 
     /// On settings that do not suit this host.
-    fn remarks(&self, capacity: &Capacity) -> impl Iterator<Item = String> {
-        let (asked, threads) = (self.plan.cpus as usize, capacity.threads_for(&self.plan));
+    fn remarks(plan: SimulationPlan, capacity: &Capacity) -> impl Iterator<Item = String> {
+        let (asked, threads) = (plan.cpus as usize, capacity.threads_for(&plan));
         let cores = (threads < asked).then(|| {
             format!(
                 "each virtual node asks for {asked} cores, and gets the {threads} that its host has"
             )
         });
-        let gpus = (self.plan.gpus == 0.0 && capacity.gpu_count() > 0).then(|| {
+        let gpus = (plan.gpus == 0.0 && capacity.gpu_count() > 0).then(|| {
             "the simulation's workers get none of the GPUs; --node-gpus auto fills them".to_owned()
         });
         cores.into_iter().chain(gpus)
     }
 
-    fn auto(&self, capacity: &Capacity, gpus: usize) -> std::io::Result<Option<Auto>> {
-        let by_nodes = (self.plan.nodes as usize).div_ceil(gpus);
-        let most = capacity.workers_per_gpu(&self.plan).min(by_nodes);
-        let auto = || Auto::new(Filling::new(gpus, most, self.plan.is_warm));
-        self.plan.fills_gpus.then(auto).transpose()
+    fn auto(
+        plan: SimulationPlan,
+        capacity: &Capacity,
+        gpus: usize,
+    ) -> std::io::Result<Option<Auto>> {
+        let by_nodes = (plan.nodes as usize).div_ceil(gpus);
+        let most = capacity.workers_per_gpu(&plan).min(by_nodes);
+        let auto = || Auto::new(Filling::new(gpus, most, plan.is_warm));
+        plan.fills_gpus.then(auto).transpose()
     }
 
     /// Returns when `stop` is cancelled, or when its only run has ended.
     pub async fn serve(self, stop: CancellationToken) -> anyhow::Result<()> {
         umbel_host::process::allow_many_files();
         let capacity = &Capacity::of_this_process();
-        let mut seats = self.seats(capacity).await;
+        let mut seats = None;
+        if !matches!(self.door, Door::Input) {
+            self.prepare(&mut seats, capacity, self.plan).await?;
+        }
         match &self.door {
             Door::Input => {
                 let pool = Channel::new(std::io::stdin().as_fd().try_clone_to_owned()?)?;
-                self.serve_run(pool, capacity, &mut seats, &stop).await;
+                while self.serve_run(&pool, capacity, &mut seats, &stop).await {}
             }
             Door::Socket(path) => {
-                seats = Ok(seats?);
                 let listener = Listener::bind(path)?;
                 while let Some(pool) = stop.run_until_cancelled(listener.accept()).await {
-                    self.serve_run(pool?, capacity, &mut seats, &stop).await;
+                    self.serve_run(&pool?, capacity, &mut seats, &stop).await;
                 }
             }
             Door::Relay(dialler) => {
-                seats = Ok(seats?);
                 let link = dialler.link()?;
                 while let Some(joined) = stop.run_until_cancelled(dialler.join(&link)).await {
                     let (pool, carrying) = joined?;
-                    tokio::join!(self.serve_run(pool, capacity, &mut seats, &stop), carrying);
+                    // The relay goes on until the channel is closed.
+                    let (own, seats, stop) = (&self, &mut seats, &stop);
+                    let serving = async move { own.serve_run(&pool, capacity, seats, stop).await };
+                    tokio::join!(serving, carrying);
                 }
             }
         }
-        let servers = seats.into_iter().flatten().filter_map(|row| row.server);
+        let servers = seats.into_iter().flat_map(|(_, rows)| rows).filter_map(|row| row.server);
         join_all(servers.map(ForkServer::kill)).await;
         Ok(())
     }
 
+    /// Returns whether the pool may ask for another simulation.
     async fn serve_run(
         &self,
-        pool: Channel,
+        pool: &Channel,
         capacity: &Capacity,
-        seats: &mut anyhow::Result<Vec<Row>>,
+        rows: &mut Rows,
         stop: &CancellationToken,
-    ) {
+    ) -> bool {
+        let Some(Ok((Order::Plan(plan), _))) = stop.run_until_cancelled(pool.receive()).await
+        else {
+            return false;
+        };
         let serve = async {
-            let seats = seats.as_mut().map_err(|error| anyhow!("{error:#}"))?;
+            let seats = self.prepare(rows, capacity, plan).await?;
             let workers = seats.iter().map(|row| row.seats.len()).sum();
             pool.send(&Event::Ready { workers }, &[]).await?;
             let Some(order) = stop.run_until_cancelled(pool.receive()).await else {
@@ -234,10 +292,11 @@ impl HostSettings {
             let (Order::Begin { folders, states, installs_dependencies }, files) = order? else {
                 return Ok(());
             };
-            for text in self.remarks(capacity) {
+            for text in Self::remarks(plan, capacity) {
                 pool.send(&Event::Remark(text), &[]).await?;
             }
-            let auto = self.auto(capacity, workers).context("cannot make a temporary folder")?;
+            let auto =
+                Self::auto(plan, capacity, workers).context("cannot make a temporary folder")?;
             let release = seats[0].options.env.release();
             let install = move || {
                 let (run, fab) = read_input(files.first())?;
@@ -257,7 +316,7 @@ impl HostSettings {
             tokio::select! {
                 biased;
                 _ = warm_up.then(|_| pending::<()>()) => {}
-                () = Work::serve(&pool, answerer, &of_seats, self.plan, auto, stop) => {}
+                () = Work::serve(pool, answerer, &of_seats, plan, auto, stop) => {}
             }
             for (row, forker) in seats.iter_mut().zip(forkers) {
                 row.server = forker.end().await.filter(|_| !self.recycle);
@@ -266,7 +325,7 @@ impl HostSettings {
         };
         let last =
             serve.await.map_or_else(|why| Event::Failed(format!("{why:#}")), |()| Event::Ended);
-        let _ = pool.send(&last, &[]).await;
+        pool.send(&last, &[]).await.is_ok() && !stop.is_cancelled()
     }
 }
 

@@ -18,6 +18,8 @@ pub(super) struct Stopwatch {
     pub timing: Timing,
     /// So many workers take turns on its GPU by Umbel's choice, which must cost the node no time.
     pub sharers: u32,
+    /// The run stands at a breakpoint, so no time counts.
+    pub is_halted: bool,
     /// The part of its own time that a worker has spent on it.
     worked: Duration,
     first: Option<Load>,
@@ -30,7 +32,15 @@ impl Stopwatch {
     pub fn new(meter: Meter, waited: Duration) -> Self {
         meter.reset();
         let timing = Timing { own: waited, ..Timing::default() };
-        Self { meter, timing, sharers: 1, worked: Duration::ZERO, first: None, waiting: None }
+        Self {
+            meter,
+            timing,
+            sharers: 1,
+            is_halted: false,
+            worked: Duration::ZERO,
+            first: None,
+            waiting: None,
+        }
     }
 
     /// Returns by how much the node's own time has grown. Time in which other processes had the
@@ -47,7 +57,11 @@ impl Stopwatch {
         let held = ended.unwrap_or(now).saturating_duration_since(began);
         let growth = held.saturating_sub(core_wait).saturating_sub(self.worked);
         self.worked += growth;
-        let growth = if self.waiting.is_some() { growth } else { growth / self.sharers };
+        let growth = match self.waiting {
+            _ if self.is_halted => Duration::ZERO,
+            Some(_) => growth,
+            None => growth / self.sharers,
+        };
         (self.timing.own, self.timing.held) = (self.timing.own + growth, Some(held));
         growth
     }

@@ -14,7 +14,7 @@ use tokio::{
     time::{MissedTickBehavior, interval},
 };
 use tokio_util::sync::CancellationToken;
-use umbel_host::channel::Channel;
+use umbel_host::{breakpoints, channel::Channel};
 use umbel_wire::{flower, umbel::runner::*};
 
 use super::{
@@ -173,7 +173,7 @@ impl<'a> Work<'a> {
                     }
                     Ok((Order::GiveUp(seq), _)) => self.give_up(seq, false),
                     Ok((Order::Withdraw(seq), _)) => self.give_up(seq, true),
-                    Ok((Order::Begin { .. } | Order::End, _)) | Err(_) => break,
+                    Ok((Order::Plan(_) | Order::Begin { .. } | Order::End, _)) | Err(_) => break,
                 },
             }
             if !self.make_room() {
@@ -434,7 +434,9 @@ impl<'a> Work<'a> {
 
     fn tick(&mut self, now: Instant) {
         let (mut progress, room) = (Vec::new(), self.room_for_sleepers());
+        let is_halted = breakpoints::is_at_prompt(self.answerer.run.run_id);
         for (&place, busy) in &mut self.busy {
+            busy.stopwatch.is_halted = is_halted;
             let growth = busy.stopwatch.advance(now, false);
             progress.push((busy.seq, busy.stopwatch.timing));
             let given_up_at = self.wishes[&busy.seq].given_up_at;

@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 use umbel_coordinator::Coordinator;
-use umbel_results::series::Series;
+use umbel_results::{
+    costs::{BYTES, SECONDS},
+    series::Series,
+    summary::mean_curve,
+};
 use umbel_wire::Fault;
 
 use crate::{
@@ -40,11 +44,24 @@ pub fn thinned<T>(points: impl ExactSizeIterator<Item = T>) -> impl Iterator<Ite
 
 /// A point is a round, a value, and whether Umbel has computed that.
 fn curves(figures: Figures) -> Value {
+    let axes = axes(&[&figures]);
     let points = |series: Series| -> Value {
         let point = |(round, value)| json!([round, value, series.is_umbel_mean]);
         thinned(series.values.iter()).map(point).collect()
     };
-    named(figures).into_iter().map(|(name, series)| (name, points(series))).collect()
+    named(figures).into_iter().map(|(name, series)| (name, points(series))).chain(axes).collect()
+}
+
+/// The seconds and bytes up to each round of the last training, as the mean over some runs. They
+/// stand among the curves under names that no figure can have, and the page draws the others over them.
+pub fn axes(runs: &[&Figures]) -> impl Iterator<Item = (String, Value)> + use<> {
+    let axis = |name: &str, costs: &[&str]| {
+        let totals = Vec::from_iter(runs.iter().map(|figures| figures.total(costs)));
+        let mean = mean_curve(&Vec::from_iter(&totals));
+        let points = thinned(mean.into_iter()).map(|(round, it)| json!([round, it.mean]));
+        Some((name.to_owned(), Value::from_iter(points))).filter(|(_, all)| all[0].is_array())
+    };
+    [axis("#seconds", &[SECONDS]), axis("#bytes", &BYTES)].into_iter().flatten()
 }
 
 /// By run, and then by figure.

@@ -13,7 +13,7 @@ use umbel_wire::{
     umbel::{Campaign, CampaignRun, PointStatus},
 };
 
-use super::curves::{named, thinned};
+use super::curves::{axes, named, thinned};
 use crate::{
     figures::{self, Extent},
     runs::run_id,
@@ -22,13 +22,15 @@ use crate::{
 const MOST_GROUPS: usize = 1000;
 
 async fn mean(coordinator: &Coordinator, mut runs: Vec<CampaignRun>) -> Result<Value, Fault> {
-    let mut all_curves = Vec::new();
+    let mut all = Vec::new();
     for run in &mut runs {
         let id = run_id(run.attempts.last().map_or("", String::as_str))?;
         let figures = figures::read(coordinator, id, Extent::Bounded).await?;
         figures.fill(run);
-        all_curves.push(named(figures));
+        all.push(figures);
     }
+    let axes = axes(&Vec::from_iter(&all));
+    let all_curves = Vec::from_iter(all.into_iter().map(named));
     let group = Group::of(runs.iter().collect());
     let metrics = figure_names(runs.iter(), &[]).into_iter().filter_map(|name| {
         let (Statistics { mean, std, .. }, remark) =
@@ -41,9 +43,11 @@ async fn mean(coordinator: &Coordinator, mut runs: Vec<CampaignRun>) -> Result<V
         let is_computed = own.iter().any(|series| series.is_umbel_mean);
         let points = thinned(mean_curve(&own).into_iter());
         let points = points.map(|(round, it)| json!([round, it.mean, is_computed, it.std]));
-        Some((name, Value::from_iter(points)))
+        Some((name.clone(), Value::from_iter(points)))
     });
-    Ok(json!({ "metrics": Value::from_iter(metrics), "curves": Value::from_iter(curves) }))
+    Ok(
+        json!({ "metrics": Value::from_iter(metrics), "curves": Value::from_iter(curves.chain(axes)) }),
+    )
 }
 
 /// It leaves out a group that has a run which is not completed, as after a retry.

@@ -83,8 +83,10 @@ pub async fn view(coordinator: &Coordinator, query: ViewQuery) -> Result<Value, 
         json!({ "id": id.to_string(), "name": name_of(*id), "took": took, "bars": bars })
     });
     let earlier = messages.first().map(|first| first.seq).filter(|&seq| seq > 0);
+    let has_devices =
+        run.options.execution.simulation.as_ref().is_some_and(|it| it.devices.is_some());
     let rows: Vec<_> = rows.collect();
     Ok(
-        json!({ "rows": rows, "nodes": nodes.len(), "median": median, "earlier": earlier, "simulated": run.is_simulation() }),
+        json!({ "rows": rows, "nodes": nodes.len(), "median": median, "earlier": earlier, "simulated": run.is_simulation(), "has_devices": has_devices }),
     )
 }

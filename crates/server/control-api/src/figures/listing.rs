@@ -7,10 +7,10 @@ use umbel_results::rounds::Rounds;
 use umbel_run_state::{Metric, Metrics};
 use umbel_wire::{
     Fault,
-    umbel::{Curve, CurveList, MetricList, Numbers, RoundMetrics, RunRequest},
+    umbel::{CurveList, MetricList, Numbers, RoundMetrics, RunRequest},
 };
 
-use super::{Extent, Figures, attempts::stretches, reading::ROWS_AT_ONCE};
+use super::{Extent, attempts::stretches, reading::ROWS_AT_ONCE};
 use crate::{access::Caller, runs::run_id, why::node_names};
 
 fn fill(row: &mut RoundMetrics, values: Metrics) {
@@ -75,13 +75,5 @@ pub async fn list(caller: Caller, request: RunRequest) -> Result<MetricList, Fau
 
 pub async fn curves(caller: Caller, request: RunRequest) -> Result<CurveList, Fault> {
     let run = caller.coordinator.run(run_id(&request.run)?).await?.record.id;
-    let Figures { last, last_number, continuations, earlier, .. } =
-        super::read(&caller.coordinator, run, Extent::Whole).await?;
-    let curves = earlier.into_iter().chain([(last_number, last)]).flat_map(|(training, all)| {
-        all.into_iter().map(move |(name, series)| {
-            let (rounds, values) = series.values.into_iter().unzip();
-            Curve { training, name, is_umbel_mean: series.is_umbel_mean, rounds, values }
-        })
-    });
-    Ok(CurveList { curves: curves.collect(), last_training: last_number, continuations })
+    Ok(super::read(&caller.coordinator, run, Extent::Whole).await?.into_curves())
 }

@@ -3,6 +3,7 @@
 mod attempts;
 pub mod listing;
 mod reading;
+pub mod scoring;
 
 pub use reading::{read, rounds};
 pub use umbel_results::series::{Extent, Figures};

@@ -5,6 +5,7 @@ use std::{collections::HashMap, sync::LazyLock};
 use parking_lot::Mutex;
 use umbel_coordinator::{Coordinator, store_fault};
 use umbel_results::{
+    costs::Clock,
     rounds::{Position, Rounds, Stretch},
     series::{Extent, Figures, Means},
 };
@@ -30,7 +31,10 @@ pub async fn read(coordinator: &Coordinator, run: RunId, extent: Extent) -> Resu
     for stretch in &stretches {
         means.splice(means_of(coordinator, stretch, extent).await?, stretch);
     }
-    Ok(means.into_figures(own))
+    let record = history.run(run).await.map_err(store_fault)?;
+    let settings = record.and_then(|record| record.options.execution.simulation);
+    let clock = settings.and_then(|it| it.devices).map_or(Clock::Real, |_| Clock::Simulated);
+    Ok(means.into_figures(own, clock))
 }
 
 /// The rounds of all messages that the run has sent so far.

@@ -4,8 +4,8 @@ use std::num::NonZeroU32;
 
 use super::{CampaignStep, Campaigns, PointKey, PointStep};
 use crate::{
-    Attempt, Blame, CampaignId, Course, Hosting, HumanDuration, NewRun, Nodes, Outcome, Phase,
-    PointRecord, PointStatus, RunId, RunOptions, RunRecord, Time, Usage, WorkingFolder,
+    Attempt, Blame, CampaignId, Course, Execution, Hosting, HumanDuration, NewRun, Nodes, Outcome,
+    Phase, PointRecord, PointStatus, RunId, RunOptions, RunRecord, Time, Usage, WorkingFolder,
     context::Context,
 };
 
@@ -61,11 +61,13 @@ impl Campaigns {
 
     /// How the campaign has ended, once it has nothing left to do.
     pub(crate) fn ending(&self, id: CampaignId) -> Option<(CampaignStep, String)> {
-        if self.points(id).any(|point| is_due(point) || point.status == PointStatus::Running) {
+        let waits = |point: &PointRecord| point.listed && point.status == PointStatus::Paused;
+        if self.points(id).any(|it| is_due(it) || waits(it) || it.status == PointStatus::Running) {
             return None;
         }
         let listed = || self.points(id).filter(|point| point.listed);
-        Some(match listed().filter(|point| point.status != PointStatus::Completed).count() {
+        let is_done = |status| matches!(status, PointStatus::Completed | PointStatus::Pruned);
+        Some(match listed().filter(|point| !is_done(point.status)).count() {
             0 => (CampaignStep::Complete, String::new()),
             count => (
                 CampaignStep::Fail,
@@ -140,10 +142,13 @@ impl Campaigns {
         (point.fab, point.took) = (Some(campaign.app.fab), None);
         let line =
             format!("run {number} of campaign {}, attempt {}", campaign.name, point.attempts.len());
-        let (config, fingerprint) = (point.config.clone(), point.fingerprint.clone());
+        let (fingerprint, pause_after) = (point.fingerprint.clone(), point.standing.goal);
+        // The submission has checked each config.
+        let (execution, config) =
+            campaign.execution.for_run(&point.config, &campaign.defaults).ok()?;
         let options = RunOptions {
             placement,
-            execution: campaign.execution,
+            execution: Execution { pause_after, ..execution },
             campaign: Some(campaign.name),
             needs_all_nodes: campaign.policy.require_all_nodes,
             awaits_known_nodes,
@@ -203,6 +208,10 @@ impl Campaigns {
                 campaign.failures += 1;
                 PointStep::Fail
             }
+            (Some(Outcome::Stopped), _) if let Some(round) = record.recovery.paused_after => {
+                point.standing.reached = point.standing.reached.max(round);
+                PointStep::Pause
+            }
             (Some(Outcome::Stopped), _) => PointStep::Stop,
             (_, Some(Blame::Interruption)) => PointStep::PutBack,
             (_, Some(Blame::Infrastructure | Blame::Placement)) if may_retry => {
@@ -224,6 +233,9 @@ impl Campaigns {
         self.end_attempt(key, step, Some(record), now);
         if let Some(reason) = dependence {
             self.edit_point(key, now).reason = reason;
+        }
+        if matches!(step, PointStep::Fail | PointStep::Stop) {
+            self.halve(id, cx, now);
         }
     }
 

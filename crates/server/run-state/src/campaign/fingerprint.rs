@@ -128,6 +128,15 @@ pub struct Fingerprint {
     pub node_config: Option<String>,
     /// Whether those nodes keep one process for a run, in which the app's globals and seeds carry on.
     pub is_warm: Option<bool>,
+    /// Whether Umbel seeds its runs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_seeds: bool,
+    /// The `devices` under `[simulation]`, as JSON.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub devices: Option<String>,
+    /// The SHA-256 of each file that those or a sweep over them names.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub device_files: BTreeMap<String, String>,
 }
 
 impl Fingerprint {
@@ -156,9 +165,13 @@ impl Fingerprint {
     /// Equal for equal contents on any server, unless one of `others` has that id already.
     pub(super) fn digest(&self, others: &[Self]) -> String {
         let setup = (&self.flwr, self.nodes, self.engine, &self.node_config, self.is_warm);
-        let contents = (self.fab, &self.files, &self.inputs, setup);
+        let mut contents = serde_json::json!((self.fab, &self.files, &self.inputs, setup));
+        if self.has_seeds || self.devices.is_some() {
+            contents = serde_json::json!((contents, self.has_seeds, &self.devices));
+        }
         let id_of = |salt: usize| {
-            let json = serde_json::to_vec(&(contents, salt)).expect("maps with text keys are JSON");
+            let json =
+                serde_json::to_vec(&(&contents, salt)).expect("maps with text keys are JSON");
             hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &json).as_ref()[..8])
         };
         let is_free = |id: &String| !others.iter().any(|other| other.has_id(id));
@@ -213,7 +226,10 @@ impl Fingerprint {
             change("the number of nodes", self.nodes, new.nodes),
             change("--node-config", quoted(self), quoted(new)),
             change("--runner", self.is_warm.map(warmth), new.is_warm.map(warmth)),
+            (self.has_seeds != new.has_seeds).then(|| "whether it has `seeds`".to_owned()),
+            (self.devices != new.devices).then(|| "the devices".to_owned()),
         ];
+        files.extend(disagreements(&self.device_files, &new.device_files).cloned());
         others.into_iter().flatten().chain(inputs).chain(files).collect()
     }
 
@@ -232,6 +248,7 @@ impl Fingerprint {
         let inputs = new.inputs.keys().filter(|&pattern| !self.inputs.contains_key(pattern));
         self.added_at.extend(inputs.map(|name| (name.clone(), now.0)));
         self.inputs.extend(new.inputs);
+        self.device_files.extend(new.device_files);
         self.fab = new.fab;
         self.manifest = self.manifest.take().or(new.manifest);
         self.flwr = self.flwr.take().or(new.flwr);

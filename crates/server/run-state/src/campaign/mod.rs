@@ -5,6 +5,7 @@ pub(crate) mod fingerprint;
 pub(crate) mod plan;
 mod real_files;
 pub(crate) mod record;
+pub(crate) mod search;
 pub(crate) mod sightings;
 pub(crate) mod usage;
 
@@ -12,8 +13,8 @@ use std::{mem, time::Duration};
 
 use crate::{
     Actor, CampaignId, CampaignRecord, CampaignStatus, Changes, EventKind, Fingerprint, Incident,
-    Placement, PointRecord, PointStatus, Refusal, RunRecord, Snapshot, Time, context::Context,
-    table::Table,
+    Placement, PointRecord, PointStatus, Refusal, RunRecord, Snapshot, Standing, Time,
+    context::Context, table::Table,
 };
 
 /// This server was started for a campaign, together with its nodes.
@@ -69,6 +70,11 @@ enum PointStep {
     Stop,
     /// An operator asks for it again, or it is redone with a changed app.
     Requeue,
+    /// Its attempt has stopped at the round that its search asked for.
+    Pause,
+    /// Its search lets it go on.
+    Promote,
+    Prune,
 }
 
 impl PointStatus {
@@ -83,6 +89,12 @@ impl PointStatus {
             PointStep::Fail => is_running.then_some(Self::Failed),
             PointStep::Stop => is_running.then_some(Self::Stopped),
             PointStep::Requeue => (!is_running).then_some(Self::Queued),
+            PointStep::Pause => is_running.then_some(Self::Paused),
+            // With more trials, one that had lost may be among the best.
+            PointStep::Promote => {
+                matches!(self, Self::Paused | Self::Pruned).then_some(Self::Queued)
+            }
+            PointStep::Prune => matches!(self, Self::Paused | Self::Queued).then_some(Self::Pruned),
         }
     }
 }
@@ -192,6 +204,7 @@ impl Campaigns {
             true => self.suspend(id, "it waits for its next job", cx, now),
             false => self.advance(id, CampaignStep::Start, "", cx, now),
         }
+        self.halve(id, cx, now);
     }
 
     /// A campaign with nothing left to do ends instead.
@@ -228,8 +241,12 @@ impl Campaigns {
         now: Time,
     ) {
         for number in self.numbers(id, wanted) {
+            let was_paused = self.points[&(id, number)].status == PointStatus::Paused;
             if let Some(point) = self.advance_point((id, number), PointStep::Requeue, now) {
-                point.faults = 0;
+                (point.faults, point.standing) = (0, Standing::default());
+                if was_paused {
+                    point.next_attempt = None;
+                }
             }
         }
     }

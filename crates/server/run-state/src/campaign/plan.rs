@@ -10,8 +10,8 @@ use strum::{Display, EnumString};
 use super::Campaigns;
 use crate::{
     App, CampaignId, CampaignRecord, CampaignStatus, Execution, Fingerprint, MOST_POINTS,
-    Placement, PlanSource, PointRecord, PointStatus, Policy, Refusal, RunConfig, Time, abridge,
-    context::Context,
+    Placement, PlanSource, PointRecord, PointStatus, Policy, Refusal, RunConfig, Search, Time,
+    abridge, context::Context,
 };
 
 const MOST_CAMPAIGNS: usize = 10_000;
@@ -31,6 +31,7 @@ pub struct Plan {
     pub placement: Placement,
     pub execution: Execution,
     pub policy: Policy,
+    pub search: Option<Search>,
     pub confined: bool,
 }
 
@@ -130,7 +131,10 @@ impl Campaigns {
         let has_ended = |point: &&PointRecord| {
             let is_redone = on_change == ChangedApp::Redo
                 && point.fingerprint.as_ref() != same.map(|same| &same.id);
-            !matches!(point.status, PointStatus::Queued | PointStatus::Running) && !is_redone
+            !matches!(
+                point.status,
+                PointStatus::Queued | PointStatus::Running | PointStatus::Paused
+            ) && !is_redone
         };
         let ended = self.points(*id).filter(|point| listed.contains_key(&point.number));
         let runs = listed.len() as u32;
@@ -173,6 +177,7 @@ impl Campaigns {
             placement: plan.placement,
             execution: plan.execution,
             policy: plan.policy,
+            search: plan.search,
             hosted: self.hosting.is_some(),
             // An admin who changes the sweep does not thereby vouch for the app.
             confined: plan.confined || old.is_some_and(|old| old.confined),
@@ -183,6 +188,10 @@ impl Campaigns {
             failures: 0,
             most_nodes: 0,
         };
+        let measure = |it: &CampaignRecord| it.search.clone().map(|it| (it.objective, it.halving));
+        if old.is_some_and(|old| measure(old) != measure(&record)) {
+            self.forget_scores(id, now);
+        }
         self.campaigns.insert(id, record);
         self.list_points(id, listed, now);
         (id, fingerprint)

@@ -12,7 +12,7 @@ use strum::{Display, EnumString, VariantArray};
 
 use crate::{
     App, Attempt, CampaignId, Checkout, ConfigValue, Execution, FabHash, Fingerprint, Placement,
-    RunConfig, RunId, Time, Timeout, Usage,
+    RunConfig, RunId, Search, Standing, Time, Timeout, Usage,
 };
 
 pub const MOST_POINTS: usize = 10_000;
@@ -135,6 +135,7 @@ pub struct CampaignRecord {
     pub placement: Placement,
     pub execution: Execution,
     pub policy: Policy,
+    pub search: Option<Search>,
     /// It runs only in a server that was started for it, together with its nodes.
     pub hosted: bool,
     /// An account that is not an admin has submitted it at some time.
@@ -159,6 +160,10 @@ pub enum PointStatus {
     Failed,
     /// An operator stopped its run.
     Stopped,
+    /// Under halving, it waits until the others of its search have come as far.
+    Paused,
+    /// Under halving, others were better.
+    Pruned,
 }
 
 /// One configuration of a campaign. Each attempt at it is a run.
@@ -184,6 +189,7 @@ pub struct PointRecord {
     pub next_attempt: Option<Attempt>,
     /// The most rounds that a checkpoint has covered, since an attempt last began a lineage.
     pub progress: u32,
+    pub standing: Standing,
     /// Of the latest attempt: its app, why it did not complete, how long its lineage took, and its
     /// nodes.
     pub fab: Option<FabHash>,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{LiveMessage, MessageKey, Messages, inbox_key};
 use crate::{
-    ClockStep, ErrorCode, HumanDuration, NodeState, Nodes, Role, Runs, Stage, Time,
+    ClockStep, ErrorCode, HumanDuration, NodeState, Nodes, Role, RunId, Runs, Stage, Time,
     context::Context,
 };
 
@@ -68,6 +68,14 @@ impl Messages {
         }
     }
 
+    pub(crate) fn extend_ttls(&mut self, run: RunId, extra: Duration) {
+        let open = self.of_run(run).filter(|record| record.stage.is_open());
+        for id in open.map(|record| record.id).collect::<Vec<_>>() {
+            let record = &mut self.messages.edit((run, id)).record;
+            record.expires_at = record.expires_at + extra;
+        }
+    }
+
     pub(crate) fn follow_clock(&mut self, step: ClockStep) {
         self.inboxes.clear();
         for key in self.messages.keys().copied().collect::<Vec<_>>() {
@@ -79,6 +87,7 @@ impl Messages {
                 &mut record.confirmed_at,
                 &mut record.replied_at,
                 &mut record.settled_at,
+                &mut record.given_up_at,
                 &mut live.last_unanswered,
                 &mut live.last_answered,
             ];

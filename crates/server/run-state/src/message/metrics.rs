@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{NodeId, RunId};
+use crate::{ErrorCode, NodeId, RunId, Time};
 
 /// For one reply or one report.
 const MOST_KEYS: usize = 1000;
@@ -69,6 +69,18 @@ pub struct StoredMessage {
     pub is_alone: bool,
     pub names_round: bool,
     pub collected: bool,
+    pub trip: StoredTrip,
+}
+
+/// The times and sizes in a message's row, as [`MessageRecord`](crate::MessageRecord) has them.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct StoredTrip {
+    pub sent_at: Time,
+    pub settled_at: Option<Time>,
+    pub given_up_at: Option<Time>,
+    pub sent_bytes: Option<u64>,
+    pub reply_bytes: Option<u64>,
+    pub error_code: Option<ErrorCode>,
 }
 
 /// Figures that the ServerApp has computed itself.

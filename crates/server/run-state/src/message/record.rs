@@ -14,6 +14,8 @@ pub enum ErrorCode {
     MessageUnavailable,
     ReplyUnavailable,
     NodeUnavailable,
+    /// A simulated device has dropped out or gone offline.
+    DroppedOut,
 }
 
 impl ErrorCode {
@@ -24,7 +26,7 @@ impl ErrorCode {
     /// As Flower numbers it.
     pub fn number(self) -> i64 {
         match self {
-            Self::MessageUnavailable => 3,
+            Self::MessageUnavailable | Self::DroppedOut => 3,
             Self::ReplyUnavailable => 4,
             Self::NodeUnavailable => 5,
         }
@@ -90,6 +92,11 @@ pub struct MessageRecord {
     /// When its node announced the reply.
     pub replied_at: Option<Time>,
     pub settled_at: Option<Time>,
+    /// When the ServerApp stopped waiting for the reply.
+    pub given_up_at: Option<Time>,
+    /// The sizes of the message and of its reply. Formats 4 and 5 have neither.
+    pub sent_bytes: Option<u64>,
+    pub reply_bytes: Option<u64>,
     /// The ServerApp has confirmed the answer.
     pub collected: bool,
     /// The ServerApp last asked for its reply in vain, and in the manner of `send_and_receive`.

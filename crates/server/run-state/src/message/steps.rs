@@ -3,7 +3,7 @@
 use std::mem;
 
 use super::{LiveMessage, MessageKey, Messages, inbox_key};
-use crate::{ErrorCode, Stage, Time, Topic, context::Context};
+use crate::{ErrorCode, Role, Stage, Time, Topic, context::Context};
 
 /// What can happen to a message.
 pub(crate) enum MessageStep {
@@ -78,6 +78,18 @@ impl Stage {
 }
 
 impl Messages {
+    /// For an envelope whose objects are all there. One that it has twice counts twice.
+    fn bytes_of(&self, key: MessageKey, role: Role) -> Option<u64> {
+        let objects = self.envelope(key, role)?.tree.preorder().iter();
+        Some(objects.filter_map(|&(id, _)| self.object(key.0, id)).map(|object| object.size).sum())
+    }
+
+    pub(crate) fn note_given_up(&mut self, key: MessageKey, now: Time) {
+        if self.get(key).is_some() {
+            self.messages.edit(key).record.given_up_at.get_or_insert(now);
+        }
+    }
+
     /// Makes the move if it is legal, and returns whether it was. [`Self::tidy`] must follow a move
     /// after which the message needs fewer objects.
     pub(crate) fn advance(
@@ -90,9 +102,16 @@ impl Messages {
         let Some(stage) = self.get(key).and_then(|record| record.stage.after(step)) else {
             return false;
         };
+        let (sent_bytes, reply_bytes) = match stage {
+            Stage::Queued => (self.bytes_of(key, Role::Instruction), None),
+            Stage::Answered { .. } => (None, self.bytes_of(key, Role::Reply)),
+            _ => (None, None),
+        };
         let LiveMessage { record, queued_at, missing, broken_uploads, .. } =
             self.messages.edit(key);
         broken_uploads.clear();
+        record.sent_bytes = record.sent_bytes.or(sent_bytes);
+        record.reply_bytes = record.reply_bytes.or(reply_bytes);
         match mem::replace(&mut record.stage, stage) {
             Stage::Uploading => *queued_at = now,
             Stage::Queued => {

@@ -301,3 +301,19 @@ impl Runs {
             .extend(self.runs.take_dirty().filter_map(|(_, run)| Some(run?.record.clone())));
     }
 }
+
+/// What a script tells of itself.
+impl Runs {
+    /// Its record has the nodes of its latest simulation.
+    pub(crate) fn note_simulation(&mut self, id: RunId, nodes: u32) {
+        let record = self.edit(id);
+        record.nodes = nodes;
+        if let Some(settings) = &mut record.options.execution.simulation {
+            settings.num_supernodes = nodes.try_into().ok();
+        }
+    }
+
+    pub(crate) fn note_exit_status(&mut self, id: RunId, status: u8) {
+        self.edit(id).exit_status = Some(status.into());
+    }
+}

@@ -118,6 +118,98 @@ pub struct Execution {
     /// The name of one of the server's environments.
     pub app_env: Option<String>,
     pub simulation: Option<Simulation>,
+    /// Of a run: what Umbel seeds its generators with.
+    pub seed: Option<u32>,
+    /// Of a campaign: each run has its seed under the config key [`SEED_KEY`].
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_seeds: bool,
+    /// Of an attempt under halving: the round after which it stops.
+    pub pause_after: Option<u32>,
+    /// The ServerApp's process calls the ClientApps too, and its Python gets these arguments.
+    pub debug: Option<Vec<String>>,
+}
+
+pub const SEED_KEY: &str = "seed";
+const NODES_KEY: &str = "simulation.num-supernodes";
+const DEVICES_KEY: &str = "simulation.devices";
+
+impl Execution {
+    /// Whether a campaign's config key is a setting of Umbel's, unless the app has that key itself.
+    pub fn is_setting(&self, key: &str) -> bool {
+        key == NODES_KEY || Devices::is_key(key) || (key == SEED_KEY && self.has_seeds)
+    }
+
+    /// Parts the config of a campaign's run into the run's settings and the app's own overrides.
+    /// `defaults` has the keys of the app.
+    pub fn for_run(
+        &self,
+        config: &RunConfig,
+        defaults: &RunConfig,
+    ) -> Result<(Self, RunConfig), String> {
+        let (mut own, mut overrides) = (Self { has_seeds: false, ..self.clone() }, config.clone());
+        overrides.retain(|key, _| defaults.contains_key(key) || !self.is_setting(key));
+        for (key, value) in config {
+            // The app's own key for a seed is set too.
+            if self.is_setting(key) && (key == SEED_KEY || !defaults.contains_key(key)) {
+                own.set(key, value)?;
+            }
+        }
+        Ok((own, overrides))
+    }
+
+    fn set(&mut self, key: &str, value: &ConfigValue) -> Result<(), String> {
+        let number = value.to_string().parse::<u32>().ok();
+        if key == SEED_KEY {
+            self.seed = Some(number.ok_or("a seed is a whole number from 0 to 4,294,967,295")?);
+            return Ok(());
+        }
+        let simulation = (self.simulation.as_mut())
+            .ok_or_else(|| format!("`{key}` is for a campaign with a [simulation] table"))?;
+        match key.strip_prefix(DEVICES_KEY) {
+            Some(column) => {
+                let column = column.strip_prefix('.').unwrap_or(Devices::FILE).to_owned();
+                simulation.devices.get_or_insert_default().0.insert(column, value.clone());
+            }
+            None if simulation.is_script() => return Err(Simulation::FOR_SCRIPT.to_owned()),
+            None => {
+                let count = number.and_then(NonZeroU32::new);
+                let rule = || format!("`{key}` must be a whole number from 1");
+                simulation.num_supernodes = Some(count.ok_or_else(rule)?);
+            }
+        }
+        Ok(simulation.check()?)
+    }
+}
+
+/// The settings of simulated devices, by their columns. The crate `umbel-devices` reads them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "GivenDevices")]
+pub struct Devices(pub RunConfig);
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected the name of a CSV file, or a table of single values")]
+enum GivenDevices {
+    File(String),
+    Table(RunConfig),
+}
+
+impl From<GivenDevices> for Devices {
+    fn from(given: GivenDevices) -> Self {
+        match given {
+            GivenDevices::File(name) => Self([(Self::FILE.into(), ConfigValue::Text(name))].into()),
+            GivenDevices::Table(table) => Self(table),
+        }
+    }
+}
+
+impl Devices {
+    /// The key of the file that has a row for each node.
+    pub const FILE: &str = "file";
+
+    /// Whether a campaign's config key varies the devices.
+    pub fn is_key(key: &str) -> bool {
+        key.strip_prefix(DEVICES_KEY).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+    }
 }
 
 /// What plays the nodes of a simulation.
@@ -154,13 +246,17 @@ impl GpuShare {
     }
 }
 
-/// All but the first two have the names that Flower gives them.
+/// All but the first four have the names that Flower gives them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Simulation {
     pub engine: Option<Engine>,
     /// Whether a worker lasts for the run, as it does unless this says otherwise.
     pub warm: Option<bool>,
+    /// Turns on simulated time.
+    pub devices: Option<Devices>,
+    /// The server sets this from the app. A script says itself how many nodes it wants.
+    pub script: Option<bool>,
     pub num_supernodes: Option<NonZeroU32>,
     pub client_resources_num_cpus: Option<u32>,
     pub client_resources_num_gpus: Option<GpuShare>,
@@ -173,6 +269,19 @@ pub struct Simulation {
 }
 
 impl Simulation {
+    const FOR_SCRIPT: &str = "a script says itself how many clients it has, and what each gets; pass it a key or an argument for that";
+
+    pub fn is_script(&self) -> bool {
+        self.script == Some(true)
+    }
+
+    /// Refuses settings that a script would overrule.
+    pub fn check_for_script(&self) -> Result<(), &'static str> {
+        let has_share = matches!(self.client_resources_num_gpus, Some(GpuShare::Fixed(_)));
+        let has_size = self.num_supernodes.is_some() || self.client_resources_num_cpus.is_some();
+        if has_share || has_size { Err(Self::FOR_SCRIPT) } else { self.check() }
+    }
+
     /// Those of a stock server.
     pub fn usual() -> Self {
         Self {
@@ -197,6 +306,8 @@ impl Simulation {
         Self {
             engine: self.engine.or(base.engine),
             warm: self.warm.or(base.warm),
+            devices: self.devices.or(base.devices),
+            script: self.script.or(base.script),
             num_supernodes: self.num_supernodes.or(base.num_supernodes),
             client_resources_num_cpus: self
                 .client_resources_num_cpus
@@ -223,6 +334,12 @@ impl Simulation {
             }
             _ if self.num_supernodes.is_some_and(|count| count.get() > 1_000_000) => {
                 Err("a simulation has at most 1,000,000 nodes")
+            }
+            _ if self.devices.is_some() && self.engine == Some(Engine::Ray) => {
+                Err("Flower's Ray engine has no simulated time, and so no `devices`")
+            }
+            _ if self.is_script() && self.engine == Some(Engine::Ray) => {
+                Err("to run a script on Ray, start it with `python`")
             }
             _ if self.warm == Some(false) && self.engine == Some(Engine::Ray) => {
                 Err("Flower's Ray engine has only warm workers")

@@ -136,6 +136,8 @@ pub struct RunRecord {
     pub absent: Vec<String>,
     /// Set when it has failed.
     pub blame: Option<Blame>,
+    /// Of a script that has ended by itself.
+    pub exit_status: Option<u32>,
     /// The most nodes that it has been shown.
     pub nodes: u32,
     /// How many messages it has sent.

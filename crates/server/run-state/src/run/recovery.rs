@@ -96,6 +96,8 @@ pub struct Recovery {
     pub left_out: BTreeSet<NodeId>,
     /// How its nodes differ from its checkpoint's, if it went on in spite of that.
     pub other_nodes: Option<String>,
+    /// It has stopped after this round, as its search had asked.
+    pub paused_after: Option<u32>,
 }
 
 /// The checkpoint that a run went on from.

@@ -1,6 +1,9 @@
 //! Campaigns are submitted and steered, and they start and end runs.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use super::State;
 use crate::{
@@ -75,6 +78,9 @@ impl State {
         let (fingerprint, simulation) = (&mut plan.fingerprint, plan.execution.simulation.as_ref());
         fingerprint.is_simulation = Some(simulation.is_some());
         fingerprint.engine = simulation.map(Simulation::engine);
+        fingerprint.has_seeds = plan.execution.has_seeds;
+        let devices = simulation.and_then(|settings| settings.devices.as_ref());
+        fingerprint.devices = devices.and_then(|devices| serde_json::to_string(devices).ok());
         if let Some(settings) = simulation {
             fingerprint.is_warm = Some(settings.warm.unwrap_or(true));
         }
@@ -129,6 +135,15 @@ impl State {
             }
         }
         Ok(())
+    }
+
+    /// Gives a run under halving the values of its search's objective, by round. `run` is one that
+    /// [`Campaigns::unscored`](crate::Campaigns::unscored) has named.
+    pub fn score(&mut self, run: RunId, figure: &str, curve: &BTreeMap<u32, f64>, now: Time) {
+        if let Some(id) = self.campaigns.score(run, figure, curve, now) {
+            self.campaigns.halve(id, &mut self.cx, now);
+            self.advance_campaign(id, now);
+        }
     }
 
     fn start_campaign(&mut self, id: CampaignId, now: Time) {
@@ -189,14 +204,17 @@ impl State {
         });
     }
 
-    /// Ends the attempts in progress through `end`. Only those that had completed count, and the
+    /// Ends the attempts in progress through `end`. Only those that had completed or paused count, and the
     /// others go back into the queue.
     fn withdraw_attempts(&mut self, id: CampaignId, now: Time, end: impl Fn(&mut Self, RunId)) {
         for (point, run) in self.campaigns.attempts_in_progress(id) {
             end(self, run);
             self.close_usage(point, run, now);
             match self.runs.get(run) {
-                Some(record) if record.outcome() == Some(Outcome::Completed) => {
+                Some(record)
+                    if record.outcome() == Some(Outcome::Completed)
+                        || record.recovery.paused_after.is_some() =>
+                {
                     self.campaigns.judge(point, record, &mut self.cx, now)
                 }
                 record => self.campaigns.put_back(point, record, now),

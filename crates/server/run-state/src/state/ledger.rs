@@ -4,8 +4,8 @@ use std::fmt;
 
 use super::State;
 use crate::{
-    Blame, MessageRecord, Metrics, NodeId, NodeLogRecord, Platform, PlatformRecord, RunId, Stage,
-    Time, Use, Witness,
+    Blame, ErrorCode, MessageRecord, Metrics, NodeId, NodeLogRecord, Platform, PlatformRecord,
+    RunId, Stage, Time, Use, Witness,
 };
 
 /// Stands for all of a simulation's workers among the witnesses of what a run has used.
@@ -108,6 +108,8 @@ impl State {
             Stage::Answered { app_error: Some(error) } => {
                 self.note_client_error(record, &name(record.node), error, has_crashed, now);
             }
+            // The devices have called for it, so it is part of the experiment.
+            Stage::Failed { code: ErrorCode::DroppedOut, .. } => {}
             Stage::Failed { reason, .. } => self.note_failure(record, reason, now),
             _ => {}
         }

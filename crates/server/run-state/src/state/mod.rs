@@ -23,7 +23,7 @@ use std::{collections::BTreeSet, fmt::Debug, mem, time::Duration};
 
 use crate::{
     Actor, Campaigns, Changes, Claimant, CredentialRecord, Credentials, EventKind, Explainer,
-    Incident, Messages, Nodes, Refusal, Runs, Settings, Snapshot, Time, Topic, UsedClaim,
+    Incident, Messages, Nodes, Refusal, RunId, Runs, Settings, Snapshot, Time, Topic, UsedClaim,
     access::claims::UsedClaims, context::Context, outage::LONGEST_GAP,
 };
 
@@ -93,6 +93,13 @@ impl State {
         // This comes before finished runs are retired, since a campaign has to see how each ended.
         self.advance_campaigns(now);
         self.check_runs(now);
+    }
+
+    /// The run has stood at a breakpoint for `elapsed`. This is for a job's server, since the
+    /// deadlines of all nodes start again.
+    pub fn hold_deadlines(&mut self, run: RunId, elapsed: Duration, now: Time) {
+        self.messages.extend_ttls(run, elapsed);
+        self.cx.resumed_at = now;
     }
 
     /// Carries out an operator's command. Its events, and a run that it submits, bear the account.

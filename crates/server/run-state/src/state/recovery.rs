@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::State;
 use crate::{
-    Attempt, Blame, Course, Losses, NewRun, NodeId, Outcome, RecoveryNews, Refusal, RunId,
-    RunOptions, RunRecord, Time, Topic,
+    Attempt, Blame, Course, Losses, NewRun, NodeId, Outcome, PointStatus, RecoveryNews, Refusal,
+    RunId, RunOptions, RunRecord, Time, Topic,
 };
 
 /// Which nodes an attempt has, beside those of its checkpoint.
@@ -196,9 +196,11 @@ impl State {
         let lineage = last.options.attempt.as_ref().map(|attempt| attempt.lineage);
         let points = self.campaigns.named(name).map(|campaign| self.campaigns.points(campaign.id));
         last.outcome() != Some(Outcome::Completed)
-            && points.into_iter().flatten().any(|point| {
-                point.attempts.last() == Some(&last.id)
-                    || point.next_attempt.as_ref().map(|attempt| attempt.lineage) == lineage
-            })
+            && points.into_iter().flatten().filter(|it| it.status != PointStatus::Pruned).any(
+                |point| {
+                    point.attempts.last() == Some(&last.id)
+                        || point.next_attempt.as_ref().map(|attempt| attempt.lineage) == lineage
+                },
+            )
     }
 }

@@ -38,6 +38,10 @@ pub enum AppReport {
     Warning(String),
     Platform(Platform),
     Used(Vec<Use>),
+    /// A script begins a simulation with so many nodes.
+    Simulates(u32),
+    /// A script has ended with this status.
+    Exited(u8),
     Pool(crate::PoolReport),
 }
 
@@ -117,6 +121,8 @@ impl State {
                         platform,
                     });
                 }
+                AppReport::Simulates(nodes) => self.runs.note_simulation(run, nodes),
+                AppReport::Exited(status) => self.runs.note_exit_status(run, status),
                 AppReport::Used(uses) => all_uses.extend(uses),
                 AppReport::Warning(text) => self.warn(run, &text, now),
                 AppReport::Pool(report) if has_pool => self.take_pool_report(run, report, now),
@@ -146,6 +152,7 @@ impl State {
     /// The ServerApp has gone on without `count` replies, which makes the run short.
     pub(super) fn give_up(&mut self, run: RunId, messages: &[MessageId], count: u64, now: Time) {
         let mut unnamed = count;
+        messages.iter().for_each(|&id| self.messages.note_given_up((run, id), now));
         for record in messages.iter().filter_map(|&id| self.messages.get((run, id))) {
             unnamed = unnamed.saturating_sub(1);
             // The loss of a failed message has been told already.

@@ -159,6 +159,15 @@ impl State {
         self.blame(id, Blame::Interruption, format!("interrupted: {cause}"), now);
     }
 
+    /// The run has done the rounds that its search has asked for so far.
+    pub fn pause(&mut self, id: RunId, round: u32, now: Time) {
+        let is_asked = |run: &RunRecord| run.options.execution.pause_after == Some(round);
+        if self.runs.unfinished(id).is_ok_and(is_asked) {
+            self.runs.recovery_mut(id).paused_after = Some(round);
+            self.advance_run(id, RunStep::Stop(format!("it paused after round {round}")), now);
+        }
+    }
+
     pub fn stop(&mut self, id: RunId, now: Time) -> Result<(), Refusal> {
         if let Some(outcome) = self.runs.get(id).ok_or(Refusal::NotRunning(id))?.outcome() {
             return Err(Refusal::AlreadyFinished(id, outcome));

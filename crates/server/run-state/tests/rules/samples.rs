@@ -89,6 +89,7 @@ pub fn plan(seeds: &[i64], policy: Policy) -> Plan {
         configs: seeds.iter().map(|&seed| config(&[("seed", seed)])).collect(),
         placement: Placement::default(),
         policy,
+        search: None,
         execution: Execution::default(),
     }
 }

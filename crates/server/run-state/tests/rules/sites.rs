@@ -86,7 +86,7 @@ fn a_site_hears_only_of_the_runs_that_may_use_it() {
     let mut s = Story::new();
     let (north, other) = (site(&mut s, "north"), native(&mut s, "other"));
     let (own, elsewhere) = (placed(&mut s, &["north"], 0), placed(&mut s, &["other"], 0));
-    let execution = Execution { simulation: Some(Simulation::usual()), app_env: None };
+    let execution = Execution { simulation: Some(Simulation::usual()), ..Execution::default() };
     submit(&mut s, RunOptions { execution, ..RunOptions::default() });
     assert_eq!((proposed(&s, north), proposed(&s, other)), (vec![own], vec![]));
     assert!(s.run_for_node(north, own).is_ok());

@@ -33,7 +33,8 @@ impl Launcher {
         self.insist(|| self.coordinator.note_environment(run.id, &used, reason.as_deref())).await;
         let plan = run.options.execution.simulation.as_ref().map(umbel_messages::simulation_plan);
         let program = Program::choose(env, self.options.start.runner, plan).await;
-        let program = program.map_err(Error::msg)?;
+        let mut program = program.map_err(Error::msg)?;
+        program.python_arguments.clone_from(&run.options.execution.debug);
         let remark = [program.remark.clone()];
         self.insist(|| self.coordinator.annotate(run.id, &remark, None)).await;
         if program.has_reports() {

@@ -15,7 +15,7 @@ use crate::{
 
 words!(String, FabHash, KeyId, ObjectId, TokenHash);
 words!(Actor, EventKind, Subject, Role, Blame, WorkingFolder, CampaignStatus, PointStatus);
-words!(NodeState, Participation, Presence, Supervision);
+words!(NodeState, Participation, Presence, Supervision, ErrorCode);
 
 records! {
     NodeRecord {
@@ -32,7 +32,7 @@ records! {
         id, app as Flat, config as Toml, options as Flat, owner, phase as Flat, claim as Flat,
         environment as Flat, recovery as Json, job, submitted_at, started_at, short, client_error,
         blame, nodes, messages, batches as Json, logged_at, log_bytes, output_offset, report_offset,
-        error_replies, has_usable_reply, absent as Spaced, site_wait as Json, warning, retired,
+        error_replies, has_usable_reply, absent as Spaced, site_wait as Json, warning, retired, exit_status,
     }
     App { name = "app", version, fab, signature }
     RunOptions {
@@ -43,7 +43,7 @@ records! {
     MessageRecord {
         run, seq, id, node, kind = "type", group = "group_id", round, batch, stage as Flat, offers,
         sent_at, expires_at, offered_at, confirmed_at, replied_at, settled_at, collected,
-        names_round, awaited, closed,
+        names_round, awaited, closed, given_up_at, sent_bytes, reply_bytes,
     }
     EnvelopeRecord { run, seq, role, envelope as Flat }
     ObjectRecord { run, id, size, round, place as Flat, summary as Flat }
@@ -52,17 +52,18 @@ records! {
     CampaignRecord {
         id, name, owner, app as Flat, defaults as Toml, fingerprints as Json, source as Flat,
         placement as Toml, execution as TomlOrNull, policy as Toml, hosted, confined, status, reason,
-        created_at, attempts, failures, most_nodes,
+        created_at, attempts, failures, most_nodes, search as Json,
     }
     PlanSource { app_folder, job, checkout as Json, inputs as Json }
     PointRecord {
         campaign, number, config as Toml, ran_with as TomlOrNull, fingerprint, usage as Json, listed,
         status, attempts as Spaced, faults, next_attempt as Json, progress, fab, reason,
-        took = "took_millis" as Millis, nodes, changed_at,
+        took = "took_millis" as Millis, nodes, changed_at, standing as Json,
     }
 
     MetricsRecord { run, seq, node, kind = "type", round, values = "numbers" as Toml }
-    StoredMessage { metrics as Flat, batch, is_alone, names_round, collected }
+    StoredMessage { metrics as Flat, batch, is_alone, names_round, collected, trip as Flat }
+    StoredTrip { sent_at, settled_at, given_up_at, sent_bytes, reply_bytes, error_code }
     FiguresRecord { run, position, training, source, round, values = "numbers" as Toml }
     TrainingRecord { run, number, first_message, continues }
 

@@ -76,7 +76,10 @@ impl HostFlags {
                 false => self.simulation.require_none(),
             };
         };
-        let count = self.local.and_then(|count| NonZeroU32::new(count.into()));
+        let count = self
+            .local
+            .and_then(|count| NonZeroU32::new(count.into()))
+            .filter(|_| !given.is_script());
         let given = Simulation { num_supernodes: given.num_supernodes.or(count), ..given };
         let mut defaults = Defaults::find(&file.app, self.federation.as_deref())?;
         defaults.require_flowers()?;

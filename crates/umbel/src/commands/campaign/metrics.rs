@@ -3,10 +3,13 @@
 use std::{collections::BTreeSet, path::PathBuf};
 
 use umbel_client::{ApiClient, Status, Target, answer, campaign::Located};
-use umbel_results::curves::LongForm;
+use umbel_results::{
+    costs::SECONDS,
+    curves::{LongForm, with_costs},
+};
 use umbel_wire::umbel::{CampaignRequest, PointStatus};
 
-use super::{results, table::require_known};
+use super::{figures::require_known, results};
 use crate::sheet::SheetOutput;
 
 #[derive(clap::Args)]
@@ -36,7 +39,8 @@ impl Args {
         let (mut printer, mut unfinished) = (self.output.printer(form.header())?, 0);
         // A queued run has the config of its next attempt, which need not be that of its last.
         for run in campaign.runs.iter().filter(|run| run.status() != PointStatus::Queued) {
-            let mut curves = answer(api.list_curves(results::attempt_of(run)).await)?.curves;
+            let all = answer(api.list_curves(results::attempt_of(run)).await)?;
+            let mut curves = with_costs(all, &self.metrics);
             known.extend(curves.iter().map(|curve| curve.name.clone()));
             curves.retain(|curve| self.metrics.is_empty() || self.metrics.contains(&curve.name));
             unfinished += usize::from(run.status() != PointStatus::Completed && !curves.is_empty());
@@ -45,11 +49,12 @@ impl Args {
         require_known(&Vec::from_iter(known), self.metrics.iter())?;
         printer.finish()?;
         if unfinished > 0 {
-            eprintln!(
-                "warning: {unfinished} of these runs have not completed; `status` tells which"
+            umbel_client::warning!(
+                "{unfinished} of these runs have not completed; `status` tells which"
             );
         }
         results::warn_if_mixed(&campaign);
+        results::say_if_simulated(&campaign, self.metrics.iter().any(|name| name == SECONDS));
         Ok(())
     }
 }

@@ -1,6 +1,7 @@
 //! `umbel campaign`: many runs of one app, from one file.
 
 mod export;
+pub mod figures;
 mod host_flags;
 mod metrics;
 mod progress;

@@ -11,11 +11,13 @@ use umbel_client::{
     ApiClient, Status, Target, answer,
     campaign::outcome,
     follow::{Absence, WaitLimits},
+    notices::Notice,
 };
+use umbel_host::breakpoints::{self, Terminal};
 use umbel_results::rows;
 use umbel_run_state::HumanDuration;
 use umbel_wire::umbel::{
-    Campaign, CampaignRequest, CampaignRun, CampaignStatus, PointStatus, RunRequest,
+    Campaign, CampaignRequest, CampaignRun, CampaignStatus, PointStatus, RunRequest, RunStatus,
 };
 
 use super::results;
@@ -52,6 +54,8 @@ struct Told {
     status: CampaignStatus,
     runs: HashMap<u32, Seen>,
     absence: Absence,
+    /// For the breakpoints of the attempts in progress.
+    terminals: HashMap<u64, Option<Terminal>>,
 }
 
 fn human(seconds: f64) -> HumanDuration {
@@ -59,7 +63,7 @@ fn human(seconds: f64) -> HumanDuration {
 }
 
 fn ended(campaign: &Campaign) -> u32 {
-    campaign.completed + campaign.failed + campaign.stopped
+    campaign.completed + campaign.failed + campaign.stopped + campaign.pruned
 }
 
 fn time_left(campaign: &Campaign) -> String {
@@ -84,6 +88,7 @@ impl Screen {
             .with_finish(ProgressFinish::AndClear);
         let keys = rows::varying(&Vec::from_iter(first.runs.iter().map(rows::config)));
         let Campaign { name, total, .. } = first;
+        Notice::Submitted { id: name, dir: &target.dir }.give();
         self.say(&format!("campaign {name}: {total} runs, {} ended before", ended(first)));
         Progress { screen: self, bar: self.0.add(bar), first, keys }.follow(target, limits).await
     }
@@ -98,8 +103,13 @@ impl Progress<'_> {
             (run.number, Seen { status, attempts, wait: None })
         });
         let (status, runs) = (self.first.status(), earlier.collect());
-        let mut told =
-            Told { cursor: self.first.cursor, status, runs, absence: Absence::default() };
+        let mut told = Told {
+            cursor: self.first.cursor,
+            status,
+            runs,
+            absence: Absence::default(),
+            terminals: HashMap::new(),
+        };
         let following = async {
             loop {
                 match self.watch(target, &mut told).await {
@@ -126,6 +136,13 @@ impl Progress<'_> {
                 let seen = told.runs.entry(run.number).or_default();
                 self.tell(&mut api, &campaign, run, seen).await?;
             }
+            let running = campaign.runs.iter().filter(|run| run.status() == PointStatus::Running);
+            let running =
+                Vec::from_iter(running.filter_map(|run| run.attempts.last()?.parse().ok()));
+            told.terminals.retain(|run, _| running.contains(run));
+            for &run in &running {
+                told.terminals.entry(run).or_insert_with(|| Terminal::lend(run));
+            }
             told.cursor = campaign.cursor;
             told.absence.end();
             if let Some(status) = outcome(&campaign) {
@@ -134,6 +151,11 @@ impl Progress<'_> {
             if told.status != campaign.status() {
                 self.screen.say(&results::verdict(&campaign));
                 told.status = campaign.status();
+            }
+            // Drawing the bar would wipe out what is being typed.
+            if running.into_iter().any(breakpoints::is_at_prompt) {
+                tokio::time::sleep(POLL).await;
+                continue;
             }
             self.bar.set_length(campaign.total.into());
             self.bar.set_position(ended(&campaign).into());
@@ -167,7 +189,10 @@ impl Progress<'_> {
             if let Some(last) = index.checked_sub(1).filter(|_| seen.status == PointStatus::Running)
             {
                 let request = RunRequest { run: run.attempts[last].clone() };
-                say(format!("is tried again: {}", answer(api.get_run(request).await)?.details));
+                let last = answer(api.get_run(request).await)?;
+                let verb =
+                    if last.status() == RunStatus::Stopped { "goes on" } else { "is tried again" };
+                say(format!("{verb}: {}", last.details));
             }
             let attempt =
                 if index > 0 { format!(", attempt {}", index + 1) } else { String::new() };

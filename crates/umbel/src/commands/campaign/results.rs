@@ -5,10 +5,13 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use umbel_results::{
     Readers,
+    costs::SECONDS,
     means::{Computed, is_count},
-    rows::{config, round, sheet},
+    reach,
+    rows::{config, figure_names, round, sheet},
+    summary::Summary,
 };
-use umbel_run_state::RunConfig;
+use umbel_run_state::{RunConfig, SEED_KEY};
 use umbel_wire::umbel::{Campaign, CampaignRun, PointStatus, RunRequest};
 
 use crate::{output::inert, sheet::SheetOutput};
@@ -42,6 +45,8 @@ pub fn verdict(campaign: &Campaign) -> String {
     let others = [
         (campaign.failed, "failed"),
         (campaign.stopped, "stopped"),
+        (campaign.pruned, "pruned"),
+        (campaign.paused, "paused"),
         (campaign.running, "running"),
         (campaign.queued, "queued"),
     ];
@@ -78,35 +83,54 @@ pub fn print(campaign: &Campaign, chosen: &[String], output: SheetOutput) -> any
         })
         .collect();
     output.print(&rows, || sheet(campaign, output.readers(), chosen))?;
-    print_footnotes(campaign, output);
+    print_footnotes(campaign, &figure_names(campaign.runs.iter(), chosen), output);
     Ok(())
 }
 
-pub fn print_footnotes(campaign: &Campaign, output: SheetOutput) {
+/// For a table that has these figures.
+pub fn print_footnotes(campaign: &Campaign, figures: &[String], output: SheetOutput) {
     let mut computed = campaign.runs.iter().flat_map(|run| &run.umbel_means);
-    if output.readers() == Readers::People && computed.any(|name| !is_count(name)) {
+    if output.readers() == Readers::People
+        && computed.any(|name| !is_count(name) && figures.contains(name))
+    {
         eprintln!("{UMBEL_MEANS}");
     }
     warn_if_mixed(campaign);
+    let by_seed = Summary::new(campaign, &[SEED_KEY.to_owned()], &[]);
+    if campaign.has_seeds && by_seed.is_ok_and(|summary| summary.has_only_repeats()) {
+        umbel_client::warning!(
+            "all seeds gave the very same figures, so the app overrides them with seeds of its own, or draws nothing"
+        );
+    }
+    say_if_simulated(
+        campaign,
+        figures.iter().any(|name| [SECONDS, reach::FIGURES[1]].contains(&&**name)),
+    );
+}
+
+pub fn say_if_simulated(campaign: &Campaign, has_seconds: bool) {
+    if campaign.has_simulated_time && has_seconds {
+        eprintln!("the seconds of runs with devices are those of the simulated clock");
+    }
 }
 
 pub fn warn_if_mixed(campaign: &Campaign) {
     if !campaign.mixed.is_empty() {
         let differences = inert(&campaign.mixed.join(", "));
-        eprintln!(
-            "warning: not all runs used the same app and setup. They differ in {differences}; `fingerprint` tells them apart"
+        umbel_client::warning!(
+            "not all runs used the same app and setup. They differ in {differences}; `fingerprint` tells them apart"
         );
     }
     if !campaign.carried_files.is_empty() {
         let files = inert(&campaign.carried_files);
-        eprintln!(
-            "warning: the runs may not be independent: some read {files} as another run left it, and changed it"
+        umbel_client::warning!(
+            "the runs may not be independent: some read {files} as another run left it, and changed it"
         );
     }
     if !campaign.mixed_packages.is_empty() {
         let packages = inert(&campaign.mixed_packages.join(", "));
-        eprintln!(
-            "warning: runs of one fingerprint imported different versions of {packages}; `umbel show RUN` lists a run's packages"
+        umbel_client::warning!(
+            "runs of one fingerprint imported different versions of {packages}; `umbel show RUN` lists a run's packages"
         );
     }
 }
@@ -116,10 +140,12 @@ pub fn completed(campaign: &Campaign) -> Vec<&CampaignRun> {
     let (completed, others): (Vec<_>, Vec<_>) =
         campaign.runs.iter().partition(|run| run.status() == PointStatus::Completed);
     let mut counts = BTreeMap::new();
-    others.iter().for_each(|run| *counts.entry(run.status()).or_insert(0) += 1);
+    // A search is meant to leave those out.
+    let others = others.iter().filter(|run| run.status() != PointStatus::Pruned);
+    others.for_each(|run| *counts.entry(run.status()).or_insert(0) += 1);
     let counts: Vec<_> = counts.iter().map(|(status, count)| format!("{count} {status}")).collect();
     if !counts.is_empty() {
-        eprintln!("warning: runs that have not completed are left out: {}", counts.join(", "));
+        umbel_client::warning!("runs that have not completed are left out: {}", counts.join(", "));
     }
     completed
 }

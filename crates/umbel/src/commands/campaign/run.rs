@@ -25,6 +25,12 @@ pub struct Args {
     /// 'seed=range(1,6)', sweep it
     #[arg(value_name = "KEY=VALUES")]
     overrides: Vec<String>,
+    /// For the Python package: a JSON file with further configs.
+    #[arg(long, hide = true)]
+    further: Option<PathBuf>,
+    /// For the Python package: the file stands for a dict, and its paths are from this folder.
+    #[arg(long, hide = true)]
+    paths_from: Option<PathBuf>,
     /// Make every check of the real command, list the runs, say how long they may take, and start nothing
     #[arg(long)]
     dry_run: bool,
@@ -69,6 +75,13 @@ fn changed_app(word: &str) -> Result<ChangedApp, &'static str> {
 pub async fn run(args: Args) -> anyhow::Result<Status> {
     let mut file = read_file(&args.file)?;
     args.overrides.iter().try_for_each(|text| file.sweep.apply(text)).map_err(usage)?;
+    if let Some(further) = &args.further {
+        file.sweep.add_trials(&std::fs::read(further)?).map_err(usage)?;
+    }
+    if let Some(folder) = &args.paths_from {
+        file.app = folder.join(file.app.strip_prefix(&file.folder).unwrap_or(&file.app));
+        file.folder.clone_from(folder);
+    }
     file.policy.resume &= !args.no_resume;
     // These mistakes are told before the build, which takes a while.
     file.sweep.configs().map_err(usage)?;

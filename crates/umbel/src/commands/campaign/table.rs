@@ -1,40 +1,46 @@
 //! `umbel campaign results`.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::path::PathBuf;
 
 use umbel_client::{ApiClient, Status, Target, answer, campaign::Located};
-use umbel_results::{
-    Readers,
-    best::{Best, Caveat},
-    means::is_count,
-    rows::figure_names,
-    summary::Summary,
-};
-use umbel_wire::umbel::{Campaign, CampaignRequest, CampaignRun};
+use umbel_results::{Readers, direction::Directions, means::is_count, rows, summary::Summary};
+use umbel_run_state::Objective;
+use umbel_wire::umbel::{Campaign, CampaignRequest, CampaignRun, PointStatus};
 
-use super::results;
-use crate::{output::one_line, sheet::SheetOutput};
+use super::{
+    figures::{FigureFlags, require_known},
+    results,
+};
+use crate::{
+    output::one_line,
+    sheet::{SheetFormat, SheetOutput},
+};
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("pooled").multiple(true))]
 pub struct Args {
-    /// The campaign's file or name
-    campaign: PathBuf,
+    /// The campaign's file or name. Several share the table, which then has the key `campaign`
+    #[arg(required = true, value_name = "CAMPAIGN")]
+    campaigns: Vec<PathBuf>,
     /// Pool the completed runs that differ only in this config key; may be repeated
-    #[arg(long, value_name = "KEY", value_delimiter = ',')]
+    #[arg(long, group = "pooled", value_name = "KEY", value_delimiter = ',')]
     over: Vec<String>,
-    /// Give only this metric, such as server.accuracy; may be repeated
-    #[arg(long = "metric", value_name = "METRIC")]
-    metrics: Vec<String>,
-    /// Take each run's figures from the round in which this metric was highest or lowest, among
-    /// those that have each --metric
-    /// [default: the last round]
-    #[arg(long, value_name = "max:METRIC|min:METRIC")]
-    best: Option<Best>,
+    /// Of the rows that differ only in the keys of --among, keep the one with the best mean of this metric
+    #[arg(long, group = "pooled", value_name = "max:METRIC|min:METRIC")]
+    select: Option<Objective>,
+    /// The keys that --select chooses; may be repeated [default: those of the campaign's search]
+    #[arg(long, requires = "select", value_name = "KEY", value_delimiter = ',')]
+    among: Vec<String>,
+    /// Spread this config key across the table, with the best of each column in bold
+    #[arg(long, group = "pooled", value_name = "KEY")]
+    columns: Option<String>,
+    #[command(flatten)]
+    figures: FigureFlags,
     /// Leave out the runs that the campaign's file no longer lists
     #[arg(long)]
     listed: bool,
     /// The decimals in `0.912 ± 0.004` [default: 3, or an exponent for very small means]
-    #[arg(long, requires = "over", value_name = "N", value_parser = clap::value_parser!(u8).range(..=17))]
+    #[arg(long, requires = "pooled", value_name = "N", value_parser = clap::value_parser!(u8).range(..=17))]
     digits: Option<u8>,
     #[command(flatten)]
     output: SheetOutput,
@@ -42,125 +48,114 @@ pub struct Args {
     target: Target,
 }
 
+fn refusal(text: String) -> anyhow::Error {
+    Status::Usage.because(one_line(&text))
+}
+
 pub async fn run(mut args: Args) -> anyhow::Result<Status> {
-    let Located { name, target, .. } = Located::by_file_or_name(&args.campaign, &args.target)?;
-    let mut seen = std::collections::HashSet::new();
-    args.metrics.retain(|name| seen.insert(name.clone()));
-    let campaign = target.read_with(async |api| args.fetch(api, name).await).await?;
-    if args.over.is_empty() {
-        return results::print(&campaign, &args.metrics, args.output).map(|()| Status::Completed);
+    let mut directions = args.figures.directions();
+    directions.0.extend(args.select.clone());
+    let mut all = Vec::new();
+    for campaign in &args.campaigns {
+        let Located { name, target, .. } = Located::by_file_or_name(campaign, &args.target)?;
+        all.push(target.read_with(async |api| args.fetch(api, name, &mut directions).await).await?);
     }
-    let summary = Summary::new(&campaign, &args.over, &args.metrics)
-        .map_err(|text| Status::Usage.because(one_line(&text)))?;
-    args.output.print_sheet(match args.output.readers() {
-        Readers::People => summary.for_people(args.digits.map(Into::into)),
-        Readers::Programs => summary.for_programs(),
-    })?;
-    results::print_footnotes(&campaign, args.output);
-    let uneven = one_line(&summary.of_uneven_rounds().join(", "));
-    if !uneven.is_empty() && args.best.is_none() {
-        eprintln!("warning: the runs of a row have their last {uneven} from different rounds");
+    let mut campaign = rows::joined(all).map_err(refusal)?;
+    let columns = args.figures.columns(&campaign);
+    if args.over.is_empty() && args.select.is_none() && args.columns.is_none() {
+        let completed = campaign.runs.iter().filter(|run| run.status() == PointStatus::Completed);
+        args.figures.warn_of_unreached(&Vec::from_iter(completed));
+        for run in campaign.runs.iter_mut().filter(|_| !columns.is_empty()) {
+            run.metrics.retain(|name, _| columns.contains(name));
+            run.rounds.retain(|name, _| columns.contains(name));
+            run.umbel_means.retain(|name| columns.contains(name));
+        }
+        results::print(&campaign, &columns, args.output)?;
+    } else {
+        args.print_means(&campaign, &columns, &directions)?;
     }
-    warn_of_pooled(&results::completed(&campaign));
     Ok(Status::Completed)
 }
 
-/// Refuses a name that no run has, unless no run has any figure yet.
-pub fn require_known<'a>(
-    known: &[String],
-    mut asked: impl Iterator<Item = &'a String>,
-) -> anyhow::Result<()> {
-    match asked.find(|name| !known.is_empty() && !known.contains(name)) {
-        Some(name) => Err(Status::Usage.because(one_line(&format!(
-            "no run has a metric `{name}`; they have {}",
-            known.join(", ")
-        )))),
-        None => Ok(()),
-    }
-}
-
 impl Args {
-    fn is_chosen(&self, name: &String) -> bool {
-        // Nobody wants the mean number of examples in a paper's table.
-        match self.metrics.is_empty() {
-            true => {
-                !(is_count(name)
-                    && !self.over.is_empty()
-                    && self.output.readers() == Readers::People)
-            }
-            false => self.metrics.contains(name),
-        }
-    }
-
-    async fn fetch(&self, api: &mut ApiClient, name: String) -> anyhow::Result<Campaign> {
+    async fn fetch(
+        &self,
+        api: &mut ApiClient,
+        name: String,
+        directions: &mut Directions,
+    ) -> anyhow::Result<Campaign> {
         let request = CampaignRequest { name, after: 0, metrics: true };
         let mut campaign = answer(api.get_campaign(request).await)?;
         campaign.runs.retain(|run| run.listed || !self.listed);
-        let known = figure_names(campaign.runs.iter(), &[]);
-        require_known(&known, self.metrics.iter().chain(self.best.iter().map(|b| &b.figure)))?;
-        let mut caveats = BTreeMap::<_, Vec<_>>::new();
-        for run in campaign.runs.iter_mut().filter(|run| !run.metrics.is_empty()) {
-            if let Some(best) = &self.best {
-                let curves = answer(api.list_curves(results::attempt_of(run)).await)?;
-                for caveat in best.apply(run, &curves, &self.metrics) {
-                    caveats.entry(caveat).or_default().push(run.number);
-                }
-            }
-            let is_chosen = |name: &String| self.is_chosen(name);
-            run.metrics.retain(|name, _| is_chosen(name));
-            // A mean must tell whether its figure is from the last round, whatever else is shown.
-            run.rounds.retain(|name, _| is_chosen(name) || !self.over.is_empty());
-            run.umbel_means.retain(is_chosen);
-        }
-        if let Some(best) = &self.best {
-            caveats.iter().for_each(|(caveat, runs)| warn_of_best(&best.figure, caveat, runs));
-        }
-        Ok(campaign)
+        directions.0.extend(campaign.search.iter().flat_map(|search| search.objective.parse()));
+        let known = rows::figure_names(campaign.runs.iter(), &[]);
+        self.figures.apply(api, &mut campaign, directions).await?;
+        let known = [known, rows::figure_names(campaign.runs.iter(), &[])].concat();
+        let known = Vec::from_iter(std::collections::BTreeSet::from_iter(known));
+        require_known(&known, self.select.iter().map(|it| &it.figure)).map(|()| campaign)
     }
-}
 
-fn first_few(all: &[impl ToString]) -> String {
-    let shown: Vec<_> = all.iter().take(5).map(ToString::to_string).collect();
-    match all.len() - shown.len() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
-    }
-}
-
-fn warn_of_best(figure: &str, caveat: &Caveat, runs: &[u32]) {
-    let text = match caveat {
-        Caveat::NeverANumber => format!("{figure} is never a number, so the row has no figures"),
-        Caveat::Narrowed => format!(
-            "a round with a better {figure} is passed over, since it lacks a metric that you asked for"
-        ),
-        Caveat::Lacks(names) => format!(
-            "the best round has no {}; with --metric, only the rounds that have it count",
-            first_few(names)
-        ),
-        Caveat::Joined => {
-            "rounds are counted on through several trainings, since each went on with the model of the one before".to_owned()
+    fn print_means(
+        &self,
+        campaign: &Campaign,
+        columns: &[String],
+        directions: &Directions,
+    ) -> anyhow::Result<()> {
+        let (readers, digits) = (self.output.readers(), self.digits.map(Into::into));
+        let mut summary = Summary::new(campaign, &self.over, columns).map_err(refusal)?;
+        // Nobody wants the mean number of examples in a paper's table.
+        summary
+            .figures
+            .retain(|name| !(is_count(name) && columns.is_empty() && readers == Readers::People));
+        let mut warnings = Vec::new();
+        if let Some(objective) = &self.select {
+            let drawn = campaign.search.as_ref().map(|search| &search.keys);
+            let among = Some(&self.among).filter(|keys| !keys.is_empty()).or(drawn);
+            let among = among
+                .ok_or_else(|| refusal("--select needs --among, with the keys to choose".into()))?;
+            warnings = summary.select(objective, among).map_err(refusal)?;
         }
-        Caveat::BetterEarlier => format!(
-            "an earlier training had a better {figure}, but the last one is not known to go on with its model"
-        ),
-    };
-    let noun = if runs.len() == 1 { "run" } else { "runs" };
-    eprintln!("warning: in {noun} {}, {}", first_few(runs), one_line(&text));
+        summary.drop_pruned();
+        self.output.print_sheet(match (&self.columns, readers) {
+            (Some(key), _) => summary.spread(key, readers, digits, directions).map_err(refusal)?,
+            (None, Readers::People) => summary.for_people(digits),
+            (None, Readers::Programs) => summary.for_programs(),
+        })?;
+
+        let has_bold = matches!(self.output.format, SheetFormat::Markdown | SheetFormat::Latex);
+        let unknown = summary.figures.iter().find(|name| directions.of(name).is_none());
+        warnings.extend(unknown.filter(|_| has_bold && self.columns.is_some()).map(|name| {
+            format!("no value of {name} is in bold; say which is the best with --metric max:{name} or min:{name}")
+        }));
+        let uneven = summary.of_uneven_rounds().join(", ");
+        if !uneven.is_empty() && self.figures.best.is_none() {
+            warnings
+                .push(format!("the runs of a row have their last {uneven} from different rounds"));
+        }
+        results::print_footnotes(campaign, &summary.figures, self.output);
+        warnings.iter().for_each(|text| umbel_client::warning!("{}", one_line(text)));
+        results::completed(campaign);
+        let pooled =
+            Vec::from_iter(summary.groups.iter().flat_map(|group| group.runs.iter().copied()));
+        self.figures.warn_of_unreached(&pooled);
+        warn_of_pooled(&pooled);
+        Ok(())
+    }
 }
 
 /// A mean has no room for what each run's own row would say.
 fn warn_of_pooled(runs: &[&CampaignRun]) {
     let unlisted = runs.iter().filter(|run| !run.listed).count();
     if unlisted > 0 {
-        eprintln!(
-            "warning: this counts {unlisted} of the runs that the campaign no longer lists; --listed leaves them out"
+        umbel_client::warning!(
+            "this counts {unlisted} of the runs that the campaign no longer lists; --listed leaves them out"
         );
     }
     let with_caveats: Vec<_> = runs.iter().filter(|run| !run.details.is_empty()).collect();
     if let Some(first) = with_caveats.first() {
         let (count, number, details) = (with_caveats.len(), first.number, one_line(&first.details));
-        eprintln!(
-            "warning: {count} of the runs completed with a caveat, such as run {number}: {details}"
+        umbel_client::warning!(
+            "{count} of the runs completed with a caveat, such as run {number}: {details}"
         );
     }
 }

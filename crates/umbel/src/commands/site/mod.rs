@@ -195,7 +195,7 @@ impl SiteFiles {
             match self.app(hash) {
                 Ok(app) if app.decision.is_none() && app.waiting.is_empty() => {}
                 Ok(app) => apps.push(app),
-                Err(error) => eprintln!("warning: app {hash}: {error:#}"),
+                Err(error) => umbel_client::warning!("app {hash}: {error:#}"),
             }
         }
         apps.sort_by_key(|app| (app.waiting.is_empty(), std::cmp::Reverse(app.time().to_owned())));

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...app.sources import RUNNER_PACKAGE
 from .attributes import INSTANCE, read_attributes, write_attributes
 from .kind import (
     COPIED,
@@ -228,6 +229,7 @@ _BY_NAME = {
     "flwr.Array": COPIED,
     "flwr.Parameters": COPIED,
     "flwr.GridClientProxy": VALUE,
+    f"{RUNNER_PACKAGE}.ScriptProxy": VALUE,
     "torch.Tensor": TENSOR,
     "torch.Generator": Kind(
         read=lambda own: own.get_state(), write=lambda own, state: own.set_state(state)

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from ...app.sources import RUNNER
+from ...app.sources import RUNNER, RUNNER_PACKAGE
 from .kind import Children, Kind, attribute_dict, cached, names_of
 
 # These attributes belong to the new attempt, or are caches.
@@ -18,6 +18,7 @@ _NOT_RESTORED = {
     "flwr.Context": {"run_id", "node_id", "series_id", "_run_id"},
     "flwr.ClientManager": {"clients", "num_available", "all", "sample"},
     "flwr.GridClientProxy": {"cid", "grid", "node_id", "run_id"},
+    f"{RUNNER_PACKAGE}.ScriptProxy": {"cid", "grid", "node_id", "partition_id", "run_id"},
     "lightning.LightningModule": {"_trainer"},
     "pytorch_lightning.LightningModule": {"_trainer"},
     "torch.DataLoader": {"_iterator"},

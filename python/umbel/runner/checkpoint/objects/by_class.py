@@ -65,7 +65,8 @@ def kind_of_class(cls: type) -> Kind | None:
         return adapted
     names, package = names_of(cls), package_of(cls)
     # The app may keep its grid in a class of its own, and its state beside it.
-    is_grid = "flwr.Grid" in names and package in ("flwr", RUNNER_PACKAGE)
+    is_grid = "flwr.Grid" in names or f"{RUNNER_PACKAGE}.Grid" in names
+    is_grid &= package in ("flwr", RUNNER_PACKAGE)
     # A class of the app's may derive from `typing.Generic`, or from a handle.
     if is_grid or package in _HANDLE_PACKAGES or "logging.Logger" in names:
         return HANDLE

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..entropy import UNSEEDED
 from .kind import UnsavableError
 
 # With these, a tracker's library finds a process or a run of the attempt that has set them.
@@ -121,7 +122,7 @@ def _tensorflow_state() -> Any:
 
 
 def generators() -> dict[str, Any]:
-    states: dict[str, Any] = {"random": random.getstate()}
+    states: dict[str, Any] = {"random": random.getstate(), "unseeded": UNSEEDED.getstate()}
     states["numpy"] = np.random.get_state(legacy=False)
     if torch := sys.modules.get("torch"):
         states["torch"] = torch.get_rng_state()
@@ -160,6 +161,7 @@ def set_generators(states: dict[str, Any]) -> None:
         for name in states.keys() & _ACCELERATORS:
             _set_devices(getattr(torch, name), name, states[name])
     random.setstate(states["random"])
+    UNSEEDED.setstate(states.get("unseeded") or UNSEEDED.getstate())
     np.random.set_state(states["numpy"])
 
 

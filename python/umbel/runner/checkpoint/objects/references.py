@@ -28,7 +28,9 @@ _MOVED_SINCE_FORMAT_5 = {
 
 
 def is_client(thing: object) -> bool:
-    return "flwr.GridClientProxy" in names_of(type(thing))
+    return not {"flwr.GridClientProxy", f"{RUNNER_PACKAGE}.ScriptProxy"}.isdisjoint(
+        names_of(type(thing))
+    )
 
 
 def _has_name(handle: object) -> bool:

@@ -131,6 +131,8 @@ impl Owner {
             }
             (PointStatus::Stopped, outcome, _) => outcome == Some(Outcome::Stopped),
             (PointStatus::Queued | PointStatus::Running, ..) => true,
+            // These campaigns have no search.
+            (PointStatus::Paused | PointStatus::Pruned, ..) => false,
         };
         assert!(is_right, "{point:#?} after {last:#?}");
         if !self.was_steered {

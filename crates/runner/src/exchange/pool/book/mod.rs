@@ -2,24 +2,29 @@
 //!
 //! A node's time is its own, so waiting for a worker counts against no deadline. A node that sleeps
 //! is made to arrive when it would have if each node had a machine of its own. `lag` is how far that
-//! clock is behind the real one.
+//! clock is behind the real one. With devices, the [`schedule`] says instead when replies arrive.
+
+pub(super) mod schedule;
 
 use std::{
     collections::{BTreeMap, HashMap},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use chrono::Utc;
 use tokio::sync::watch;
+use umbel_devices::Micros;
 use umbel_run_state::{ErrorCode, HumanDuration, NodeId};
 use umbel_wire::{
     flower::{self, CLIENT_APP_CRASHED, SERVER_NODE_ID},
     umbel::{
         reports::{Entry, Missed, Outcome, Report, Working},
-        runner::SimulationSetup,
+        runner::RunSetup,
     },
 };
 
+use self::schedule::{Schedule, Trip};
 use super::ledger::{self, Ledger};
 use crate::{
     frames::{Batch, Body},
@@ -46,6 +51,19 @@ struct Sent {
     is_given_up: bool,
     reply: Option<(Batch, Payload)>,
     news: watch::Sender<()>,
+    /// Of a message to a device.
+    trip: Option<Trip>,
+}
+
+/// A message that a worker is to answer.
+pub(super) struct Dispatch {
+    pub batch: Arc<Batch>,
+    pub payload: Arc<Payload>,
+    pub place: usize,
+    pub seq: Seq,
+    pub partition: u32,
+    /// When its device begins to compute.
+    pub clock: Option<Micros>,
 }
 
 /// How long the ServerApp waits for a reply.
@@ -67,7 +85,11 @@ pub(super) enum Collected {
 
 pub(super) struct Book {
     pub ledger: Ledger,
-    pub setup: SimulationSetup,
+    pub setup: RunSetup,
+    /// Of the simulation that goes on.
+    pub nodes: u32,
+    pub schedule: Option<Schedule>,
+    pub dispatches: Vec<Dispatch>,
     /// For the hosts, each with the partition that it is about.
     pub orders: Vec<(u32, Order)>,
     /// The run is about to fail, and its ServerApp must not train on without a node.
@@ -100,6 +122,9 @@ impl Book {
         Self {
             ledger,
             setup,
+            nodes: 0,
+            schedule: None,
+            dispatches: Vec::new(),
             orders,
             is_halted: false,
             messages,
@@ -111,14 +136,9 @@ impl Book {
         }
     }
 
-    pub fn nodes(&self) -> u32 {
-        self.setup.plan.map_or(0, |plan| plan.nodes)
-    }
-
-    /// Returns the messages to be answered, each with its place in the batch, its `seq` and its
-    /// partition. One that is known already is left as it is.
-    pub fn send(&mut self, batch: &Batch, now: Instant) -> Vec<(usize, Seq, u32)> {
-        let (first_seq, mut ordinals, mut due) = (self.count, HashMap::new(), Vec::new());
+    /// A message that is known already is left as it is.
+    pub fn send(&mut self, batch: &Arc<Batch>, payload: &Arc<Payload>, now: Instant) {
+        let (first_seq, mut ordinals) = (self.count, HashMap::new());
         let rounds: Vec<_> = batch.contents.iter().map(ledger::named_round).collect();
         for (place, message) in batch.messages.iter().enumerate() {
             let metadata = flower::Metadata::from(message.metadata.clone());
@@ -145,17 +165,29 @@ impl Book {
                 batch: first_seq,
                 sent: micros(),
                 began: None,
+                computed: None,
                 ended: 0,
+                given_up: None,
+                bytes: (batch.bytes_of(message), 0),
                 outcome: Outcome::Abandoned,
             };
             let (node, sent_at) = (NodeId(entry.node), now - self.lag);
-            let (timing, delay, is_given_up, reply, news) = Default::default();
-            let sent = Sent { entry, metadata, sent_at, timing, delay, is_given_up, reply, news };
+            let (timing, delay, is_given_up, reply, news, trip) = Default::default();
+            let sent =
+                Sent { entry, metadata, sent_at, timing, delay, is_given_up, reply, news, trip };
             self.messages.insert(id.clone(), sent);
             self.open.insert(seq, id);
             self.count += 1;
-            match node.simulated_partition().filter(|&partition| partition < self.nodes()) {
-                Some(partition) => due.push((place, seq, partition)),
+            match node.simulated_partition().filter(|&partition| partition < self.nodes) {
+                Some(partition) => {
+                    let (batch, payload) = (batch.clone(), payload.clone());
+                    let dispatch =
+                        Dispatch { batch, payload, place, seq, partition, clock: message.clock };
+                    match self.schedule {
+                        Some(_) => self.set_off(dispatch),
+                        None => self.dispatches.push(dispatch),
+                    }
+                }
                 None => self.fail(
                     seq,
                     ErrorCode::NodeUnavailable,
@@ -163,24 +195,37 @@ impl Book {
                 ),
             }
         }
-        due
     }
 
     fn settle(&mut self, seq: Seq, outcome: Outcome, reply: Option<(Batch, Payload)>) {
         let Some(sent) = self.open.remove(&seq).and_then(|id| self.messages.get_mut(&id)) else {
             return;
         };
-        let ended = sent.entry.sent.max(micros() - sent.delay.as_micros() as i64);
         let is_usable = matches!(outcome, Outcome::Replied { .. });
+        self.is_halted |= self.setup.needs_all_nodes && !is_usable;
+        if let Some((batch, _)) = &reply {
+            sent.entry.bytes.1 = batch.messages.iter().map(|reply| batch.bytes_of(reply)).sum();
+        }
+        (sent.reply, sent.entry.outcome) = (reply, outcome);
+        sent.news.send_replace(());
+        let id = sent.entry.id.clone();
+        if sent.trip.is_some() {
+            return self.time_reply(&id);
+        }
+        let ended = sent.entry.sent.max(micros() - sent.delay.as_micros() as i64);
         let began =
             sent.timing.held.map(|held| sent.entry.sent.max(ended - held.as_micros() as i64));
-        self.ledger.add(&Report::Message(Entry { began, ended, outcome, ..sent.entry.clone() }));
-        self.is_halted |= self.setup.needs_all_nodes && !is_usable;
-        sent.reply = reply;
-        sent.news.send_replace(());
-        // The ServerApp seldom asks for these, and each may be as large as the model.
-        if sent.is_given_up
-            && let Some(older) = self.late.insert(sent.entry.node, sent.entry.id.clone())
+        self.ledger.add(&Report::Message(Entry { began, ended, ..sent.entry.clone() }));
+        if sent.is_given_up {
+            self.keep_late(&id);
+        }
+    }
+
+    /// Keeps only a node's latest reply that came too late. The ServerApp seldom asks for these, and
+    /// each may be as large as the model.
+    fn keep_late(&mut self, id: &str) {
+        let Entry { node, seq, .. } = self.messages[id].entry;
+        if let Some(older) = self.late.insert(node, id.to_owned())
             && self.messages.get(&older).is_some_and(|it| it.is_given_up && it.entry.seq < seq)
         {
             self.messages.remove(&older);
@@ -207,7 +252,7 @@ impl Book {
             Some(limit) => {
                 (Order::Withdraw(seq), ErrorCode::NodeUnavailable, HumanDuration(limit).to_string())
             }
-            None if timing.own > ttl => {
+            None if timing.own > ttl && sent.trip.is_none() => {
                 let order = timing.held.map_or(Order::Withdraw(seq), |_| Order::GiveUp(seq));
                 (
                     order,
@@ -261,7 +306,7 @@ impl Book {
         };
         let Entry { seq, node, round, .. } = sent.entry;
         if matches!(patience, Patience::UpTo(limit) if sent.timing.own > limit) {
-            sent.is_given_up = true;
+            (sent.is_given_up, sent.entry.given_up) = (true, Some(micros()));
             let message_type = sent.entry.message_type.clone();
             self.ledger.add(&Report::Missed(Missed { node, message_type, round }));
             self.orders
@@ -297,10 +342,13 @@ impl Book {
         }
     }
 
-    /// The ServerApp has ended.
+    /// The simulation has ended.
     pub fn abandon(&mut self) {
+        self.dispatches.clear();
+        self.abandon_trips();
         for seq in Vec::from_iter(self.open.keys().copied()) {
             self.settle(seq, Outcome::Abandoned, None);
         }
+        self.messages.clear();
     }
 }

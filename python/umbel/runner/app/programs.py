@@ -1,0 +1,162 @@
+"""Takes a script's ClientApp to the workers, with all that it has captured.
+
+Ray pickles it for each message. So each message gets its own copy of the state that the script has
+when it sends the message, and scripts count on that. Here it is pickled for each batch, and its
+arrays lie in files. Those are written only when the arrays change, and each message maps them anew.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import mmap
+import os
+import pickle
+import shutil
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..channel.frames import ALIGNMENT, LIBC
+from ..compat import by_value
+
+_LEAST_MAPPED_BYTES = 4096
+# A worker has its own.
+_OWN_VARIABLES = ("UMBEL_", "LD_PRELOAD", "PWD", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+
+
+class _Place(NamedTuple):
+    file: str
+    offset: int
+    size: int
+
+
+class _Surroundings(NamedTuple):
+    """What Ray's workers inherit from a script."""
+
+    path: list[str]
+    folder: str
+    variables: dict[str, str]
+    # Pickled. Called once in each worker.
+    first_call: bytes
+
+
+def _address(buffer: Any) -> ctypes.c_void_p:
+    return ctypes.c_void_p(np.frombuffer(buffer, np.uint8).ctypes.data)
+
+
+def _map(path: Path, access: int) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=access)
+
+
+class Sender:
+    def __init__(
+        self,
+        folder: Path,
+        app: object,
+        inherited: dict[str, str],
+        first_call: Callable[[], object] | None,
+    ) -> None:
+        """`inherited` are the variables that the script began with. `folder` is made here."""
+        self._folder, self._app = folder, app
+        changed = os.environ.items() - inherited.items()
+        variables = {name: it for name, it in changed if not name.startswith(_OWN_VARIABLES)}
+        paths = [str(Path(entry).absolute()) for entry in sys.path if isinstance(entry, str)]
+        self._around = tuple(
+            _Surroundings(paths, str(Path.cwd()), variables, by_value.dumps(first_call))
+        )
+        self._lock = threading.Lock()
+        self._names = map(str, itertools.count())
+        self._ticks = itertools.count()
+        self._name, self._stream, self._pickled_at = "", b"", -1
+        self._places: list[_Place] = []
+        self._maps: dict[str, mmap.mmap] = {}
+        folder.mkdir(mode=0o700, parents=True)
+
+    def current(self, *, keeps_old: bool) -> str:
+        """The path of a file that has the app as it is now."""
+        asked_at = next(self._ticks)
+        with self._lock:
+            # Threads that ask together need only one look.
+            if self._pickled_at < asked_at:
+                self._pickled_at = next(self._ticks)
+                self._update(keeps_old=keeps_old)
+            return str(self._folder / self._name)
+
+    def _update(self, *, keeps_old: bool) -> None:
+        buffers: list[memoryview] = []
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            buffers.extend([buffer.raw()] if buffer.raw().nbytes >= _LEAST_MAPPED_BYTES else [])
+            return buffer.raw().nbytes < _LEAST_MAPPED_BYTES
+
+        stream = by_value.dumps(self._app, stays_inside)
+        known = itertools.chain(self._places, itertools.repeat(None))
+        places = self._store([(it, self._unchanged(it, old)) for it, old in zip(buffers, known)])
+        if (stream, places) == (self._stream, self._places):
+            return
+        self._name, self._stream, self._places = next(self._names), stream, places
+        whole = self._around, list(map(tuple, places)), stream
+        (self._folder / self._name).write_bytes(pickle.dumps(whole))
+        needed = {self._name, *(place.file for place in places)}
+        for path in [] if keeps_old else self._folder.iterdir():
+            if path.name not in needed:
+                self._maps.pop(path.name, None)
+                path.unlink()
+
+    def _unchanged(self, buffer: memoryview, old: _Place | None) -> _Place | None:
+        if not old or old.size != buffer.nbytes:
+            return None
+        stored = memoryview(self._maps[old.file])[old.offset :]
+        differs = LIBC.memcmp(_address(buffer), _address(stored), ctypes.c_size_t(old.size))
+        return None if differs else old
+
+    def _store(self, buffers: list[tuple[memoryview, _Place | None]]) -> list[_Place]:
+        """Gives a place to each buffer that has none."""
+        if all(place for _, place in buffers):
+            return [place for _, place in buffers if place]
+        path, places = self._folder / next(self._names), []
+        with path.open("wb") as file:
+            for buffer, place in buffers:
+                if not place:
+                    place = _Place(path.name, file.seek(-file.tell() % ALIGNMENT, 1), buffer.nbytes)
+                    file.write(buffer)
+                places.append(place)
+        self._maps[path.name] = _map(path, mmap.ACCESS_READ)
+        return places
+
+    def close(self) -> None:
+        self._maps.clear()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class Receiver:
+    def __init__(self) -> None:
+        self._path = Path()
+        self._places: list[_Place] = []
+        self._stream = b""
+
+    def load(self, name: str) -> Any:
+        """A new copy of the app. What it writes to its arrays reaches no other."""
+        if (path := Path(name)) != self._path:
+            around, places, self._stream = pickle.loads(path.read_bytes())
+            if path.parent != self._path.parent:
+                self._enter(_Surroundings(*around))
+            self._path, self._places = path, [_Place(*each) for each in places]
+        files = {place.file for place in self._places}
+        maps = {it: memoryview(_map(path.with_name(it), mmap.ACCESS_COPY)) for it in files}
+        buffers = (maps[file][offset : offset + size] for file, offset, size in self._places)
+        return by_value.loads(self._stream, buffers)
+
+    @staticmethod
+    def _enter(around: _Surroundings) -> None:
+        sys.path[:] = dict.fromkeys([*around.path, *sys.path])
+        os.chdir(around.folder)
+        os.environ.update(around.variables)
+        if first_call := by_value.loads(around.first_call):
+            first_call()
