@@ -13,6 +13,9 @@ use crate::{
     series::Series,
 };
 
+/// Runs whose figures differ by less than this share have only added their replies in another order.
+const ROUNDING: f64 = 1e-6;
+
 /// What is to be said of one figure in one group.
 #[derive(Debug, PartialEq)]
 pub struct Statistics {
@@ -175,7 +178,7 @@ impl<'a> Summary<'a> {
         self.groups.retain(|it| !it.runs.is_empty() || !it.others.contains(&PointStatus::Pruned));
     }
 
-    /// Whether the runs of each row have the very same figures, where there are several.
+    /// Whether the runs of each row have the same figures, where there are several.
     pub fn has_only_repeats(&self) -> bool {
         let mut pooled = self.groups.iter().filter(|group| group.runs.len() > 1).peekable();
         pooled.peek().is_some()
@@ -183,8 +186,11 @@ impl<'a> Summary<'a> {
                 let own = figure_names(group.runs.iter().copied(), &[]);
                 let mut own =
                     own.iter().filter(|name| !is_count(name) && !is_cost(name)).peekable();
-                let is_same =
-                    |name: &String| group.statistics(name).is_some_and(|it| it.std == Some(0.0));
+                let is_same = |name: &String| {
+                    group
+                        .statistics(name)
+                        .is_some_and(|it| it.std.is_some_and(|std| std <= ROUNDING * it.mean.abs()))
+                };
                 own.peek().is_some() && own.all(is_same)
             })
     }

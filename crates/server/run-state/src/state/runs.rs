@@ -163,8 +163,16 @@ impl State {
     pub fn pause(&mut self, id: RunId, round: u32, now: Time) {
         let is_asked = |run: &RunRecord| run.options.execution.pause_after == Some(round);
         if self.runs.unfinished(id).is_ok_and(is_asked) {
-            self.runs.recovery_mut(id).paused_after = Some(round);
-            self.advance_run(id, RunStep::Stop(format!("it paused after round {round}")), now);
+            let recovery = self.runs.recovery_mut(id);
+            recovery.paused_after = Some(round);
+            let mut details = format!("it paused after round {round}");
+            if recovery.progress < round {
+                let cause =
+                    recovery.obstacle.as_ref().map(|it| format!(" ({it})")).unwrap_or_default();
+                details +=
+                    &format!("; it takes no checkpoints{cause}, so going on repeats its rounds");
+            }
+            self.advance_run(id, RunStep::Stop(details), now);
         }
     }
 

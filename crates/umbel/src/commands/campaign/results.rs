@@ -99,7 +99,7 @@ pub fn print_footnotes(campaign: &Campaign, figures: &[String], output: SheetOut
     let by_seed = Summary::new(campaign, &[SEED_KEY.to_owned()], &[]);
     if campaign.has_seeds && by_seed.is_ok_and(|summary| summary.has_only_repeats()) {
         umbel_client::warning!(
-            "all seeds gave the very same figures, so the app overrides them with seeds of its own, or draws nothing"
+            "all seeds gave the same figures, so the app overrides them with seeds of its own, or draws nothing"
         );
     }
     say_if_simulated(
