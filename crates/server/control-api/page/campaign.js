@@ -11,14 +11,14 @@ const GREY = COLOURS - 1;
 /** A queued run has the config of its next attempt, which need not be that of its last. */
 const attemptOf = (row) => row.status !== 'queued' && row.attempts.at(-1);
 
-/** Adds the curves of these runs to those that are known, by run. Only those of an ended run stay true. */
+/** Adds the curves of these runs to those that are known, by run. Only those of an ended attempt stay true. */
 async function loadCurves(rows, known = new Map()) {
   const wanted = rows.filter((row) => attemptOf(row) && !known.get(attemptOf(row))?.isFinal);
   for (let at = 0; at < wanted.length; at += CURVES_AT_ONCE) {
     const some = wanted.slice(at, at + CURVES_AT_ONCE);
     const loaded = await server.get('curves', { id: some.map(attemptOf).join() });
     for (const row of some.filter((each) => attemptOf(each) in loaded)) {
-      known.set(attemptOf(row), { isFinal: hasEnded(row), curves: mapValues(loaded[attemptOf(row)], pointsOf) });
+      known.set(attemptOf(row), { isFinal: hasAttemptEnded(row), curves: mapValues(loaded[attemptOf(row)], pointsOf) });
     }
   }
   return known;
@@ -40,14 +40,14 @@ async function loadMeans(id, groups, known = []) {
 }
 
 /** What the address asks for of all the rows. */
-function arrange(all, query) {
+function arrange(campaign, all, query) {
   const swept = sweptKeys(all);
   const rows = filtered(all.filter((row) => row.listed || !query.listed), swept, query.search);
   const over = averagedKeys(swept, query.over);
   const apart = [...swept.keys()].filter((key) => !over.includes(key));
   const metrics = [...new Set(all.flatMap((row) => Object.keys(row.metrics)))].sort(naturally);
   const chosen = listed('metrics').filter((key) => metrics.includes(key));
-  const columns = resultColumns(all, swept, chosen.length ? chosen : metrics);
+  const columns = resultColumns(all, swept, chosen.length ? chosen : metrics, campaign.has_simulated_time);
   const [sound, unsound] = [rows.filter((row) => !isUnsound(row)), rows.filter(isUnsound)];
   sortBy(columns, sound, query);
   const paged = (list, key, size) => {
@@ -55,7 +55,10 @@ function arrange(all, query) {
     return { shown: list.slice(skip, skip + size), pager: () => numberedPager(skip, size, list.length, key), total: list.length };
   };
   return {
-    swept, over, apart, metrics, chosen, columns, hasUnlisted: all.some((row) => !row.listed),
+    rows, swept, over, apart, metrics, chosen, columns, hasUnlisted: all.some((row) => !row.listed),
+    drawn: campaign.search?.keys ?? [],
+    // A chosen status stays on offer when its last run has moved on, so that it can be taken off.
+    statuses: STATUSES.filter((status) => listed('status').includes(status) || all.some((row) => row.status === status)),
     runs: paged(sound, 'skip', RUNS_ON_PAGE),
     unsound: paged(unsound, 'failed-skip', RUNS_ON_PAGE),
     groups: paged(over.length ? groupsOf(sound, apart) : [], 'group', GROUPS_ON_PAGE),
@@ -63,8 +66,12 @@ function arrange(all, query) {
 }
 
 /** Colours tell the values of one key apart, and dashes those of the others. The seed comes last. */
-function styling({ swept, over, apart }, things, chosen) {
-  const colourable = apart.filter((key) => swept.get(key).length <= COLOURS);
+function styling({ swept, over, apart, drawn }, all, chosen) {
+  // The colours go to what tells searches apart, as in the charts of the objective.
+  const rank = (key) => (isSeed(key) ? 2 : Number(drawn.includes(key)));
+  const colourable = apart.filter((key) => swept.get(key).length <= COLOURS).sort((a, b) => rank(a) - rank(b));
+  // Most runs of a search are pruned, and they would use up the dashes.
+  const things = all.filter((thing) => !isHalted(thing));
   const isMixed = new Set(things.map((thing) => thing.fingerprint)).size > 1;
   const kindOf = (thing, key) => {
     const others = apart.filter((other) => other !== key && (over.length || !isSeed(other)));
@@ -77,30 +84,31 @@ function styling({ swept, over, apart }, things, chosen) {
   const kinds = key ? kindsBy(key) : [];
   const dashes = kinds.length > 1 && kinds.length <= DASHES.length ? kinds : [];
   const styleOf = (thing) => {
+    if (isHalted(thing)) return { colour: key ? swept.get(key).indexOf(setting(thing, key)) : GREY };
     if (key) return { colour: swept.get(key).indexOf(setting(thing, key)), dash: Math.max(0, dashes.indexOf(kindOf(thing, key))) };
     return thing.rows ? { colour: things.indexOf(thing), dash: Math.floor(things.indexOf(thing) / COLOURS) } : { colour: thing.number - 1 };
   };
   const legend = [
-    key && swept.get(key).map((value, at) => things.some((thing) => setting(thing, key) === value) && h('span', null, swatch(at), `${key} = ${value ?? 'none'}`)),
+    key && swept.get(key).map((value, at) => all.some((thing) => setting(thing, key) === value) && h('span', null, swatch(at), `${key} = ${value ?? 'none'}`)),
     dashes.map((label, dash) => h('span', null, h('svg.dash', { viewBox: '0 0 28 10' }, h('path', { ...lineStyle({ colour: GREY, dash }, ON_PAGE), d: 'M1 5h26' })), label)),
   ];
   return { colourable, key, styleOf, legend };
 }
 
 const swatch = (index) => h('i.swatch', { style: { background: colour(index) } });
-const labelled = (label, control) => h('div.legend', null, h('span.quiet', null, label), control);
 
-function filters({ swept, metrics, hasUnlisted }, query) {
+function filters({ swept, metrics, statuses, hasUnlisted }, query) {
   const search = ({ target }) => location.replace(linkWith({ search: target.value, skip: null, group: null }));
   return (swept.size > 0 || metrics.length > 1) && section('Show', h('div.filters', null,
     [...swept].filter(([, values]) => values.length <= MOST_CHIPS).map(([key, values]) => labelled(key, toggles(`only.${key}`, values))),
     [...swept.values()].some((values) => values.length > MOST_CHIPS) && h('input', { type: 'search', value: query.search, placeholder: 'KEY=VALUE  ( / )', 'aria-label': 'Find runs', oninput: search }),
+    (statuses.length > 1 || listed('status').length > 0) && labelled('Status', toggles('status', statuses)),
     hasUnlisted && labelled('Unlisted runs', chips('listed', [[null, 'show'], ['1', 'hide']])),
     metrics.length > 1 && h('details', { open: metrics.length <= MOST_CHIPS ? '' : null }, h('summary.quiet', null, 'Metrics'), toggles('metrics', metrics))));
 }
 
 function overview(campaign) {
-  const counts = ['running', 'queued', 'failed', 'stopped'].filter((status) => campaign[status]).map((status) => `${count(campaign[status])} ${status}`);
+  const counts = STATUSES.filter((status) => status !== 'completed' && campaign[status]).map((status) => `${count(campaign[status])} ${status}`);
   return [
     heading(`Campaign ${campaign.name}`, badge(campaign.status)),
     h('div.card.padded', null, progress(campaign),
@@ -124,35 +132,41 @@ const campaignPage = {
     // A changed file can take runs away, which no list of changes shows.
     if (known && ['total', 'created_at'].some((key) => known.campaign[key] !== campaign[key])) return this.load({ id, query });
     const rows = new Map([...(known?.rows ?? []), ...changes.rows.map((row) => [row.number, row])]);
-    const view = arrange([...rows.values()], query);
-    // Until a run has completed there is no mean, and a run in progress is in none.
-    const alone = view.runs.shown.filter((row) => !view.over.length || row.status === 'running');
+    const view = arrange(campaign, [...rows.values()], query);
+    // Until a run has completed there is no mean, and a run that is in progress, paused or pruned is in none.
+    const alone = view.runs.shown.filter((row) => !view.over.length || row.status === 'running' || isHalted(row));
     const unsound = query.failed ? view.unsound.shown : [];
     await loadMeans(id, view.groups.shown, known?.view.groups.shown);
     const curves = await loadCurves([...alone, ...unsound], known?.curves);
     return { campaign, rows, curves, view, alone, unsound };
   },
 
-  lines({ curves, view: { swept, over, apart, groups }, alone, unsound, campaign }, styleOf) {
+  lines({ curves, view: { swept, over, apart, groups }, alone, unsound, campaign }, { styleOf, key }) {
     const curvesOf = (row) => curves.get(attemptOf(row))?.curves;
     const isFaint = (...ids) => this.pointedAt !== null && !ids.includes(this.pointedAt);
     const ofRun = (row) => ({ curves: curvesOf(row), label: `#${row.number} ${labelOf(row, [...swept.keys()])}`, isFaint: isFaint(row.number) });
     return [
       unsound.filter(curvesOf).map((row) => ({ ...ofRun(row), label: `${ofRun(row).label} (${row.status})`, colour: GREY, dash: 2, isThin: true })),
+      alone.filter(isHalted).filter(curvesOf).map((row) => ({
+        ...ofRun(row), ...styleOf(row), isThin: true, isPale: this.pointedAt !== row.number,
+        label: `${ofRun(row).label} (${row.status})`,
+        legend: key ? `${labelOf(row, [key])} (${row.status} runs)` : `${row.status} runs`,
+      })),
       groups.shown.filter((group) => group.mean).map((group) => ({
         ...styleOf(group),
         curves: mapValues(group.mean.curves, pointsOf),
         label: [labelOf(group, apart), campaign.mixed.length > 0 && group.fingerprint?.slice(0, 8), `(n=${group.rows.length})`].filter(Boolean).join(' '),
         isFaint: isFaint(group.id, ...group.rows.map((row) => row.number)),
       })),
-      alone.filter(curvesOf).map((row) => ({ ...ofRun(row), ...styleOf(row), isThin: over.length > 0 })),
+      alone.filter((row) => !isHalted(row) && curvesOf(row)).map((row) => ({ ...ofRun(row), ...styleOf(row), isThin: over.length > 0 })),
     ].flat();
   },
 
   draw(data, { query }) {
     const { campaign, view, view: { swept, over, apart, chosen, columns, runs, groups, unsound } } = data;
     const { colourable, key, styleOf, legend } = styling(view, [...groups.shown, ...data.alone], query.colour);
-    const lines = this.lines(data, styleOf);
+    const lines = this.lines(data, { styleOf, key });
+    const { measure, chooser } = chooseMeasure(lines, campaign.has_simulated_time);
     const pointing = (idOf) => (thing) => mapValues({ onmouseenter: idOf(thing), onmouseleave: null }, (id) => () => {
       this.pointedAt = id;
       redraw();
@@ -163,16 +177,21 @@ const campaignPage = {
     return [
       overview(campaign),
       filters(view, query),
+      campaign.search && searchSection(campaign.search, [...data.rows.values()], view, query),
       section('Curves',
         h('div.toolbar.controls', null,
           swept.size > 0 && labelled('Mean over', chips('over', [...[...swept.keys()].map((each) => [each, each]), ['#', 'nothing']], over[0] ?? '#')),
           colourable.length > 0 && labelled('Colour by', chips('colour', [...colourable.map((each) => [each, each]), ['#', over.length ? 'row' : 'run']], key ?? '#')),
+          chooser,
           scaleChips(),
           unsound.total > 0 && labelled('Failed runs', chips('failed', [[null, 'hide'], ['1', 'show']]))),
         h('div.legend.series', null, legend),
-        charts(lines, 'The app\'s figures appear here, round by round.', (all) => (chosen.length ? all.filter((each) => chosen.includes(each)) : usualMetrics(all))),
+        charts(lines, measure, 'The app\'s figures appear here, round by round.', (all) => (chosen.length ? all.filter((each) => chosen.includes(each)) : usualMetrics(all))),
         over.length > 0 && h('p.quiet', null, `A line is the mean of completed runs over ${over.join(' and ')}, in the rounds that they all have, and its band is one sample standard deviation.`,
+          measure !== BY_ROUND && ` Each round stands at the runs' mean ${measure.name}.`,
           lines.some((line) => line.isThin) && ' A thin line is a single run that has not completed.'),
+        data.alone.some(isHalted) && h('p.quiet', null, 'Paused and pruned runs are pale, and are in no mean.',
+          runs.total > runs.shown.length && ' Only those on this page of the results are drawn.'),
         isCut && h('p.quiet', null, prose('The report has no room for some of these curves and means. `umbel dashboard` shows all.'))),
       groups.total > 0 && section('Means',
         table(withSwatch(meanColumns(groups.shown, apart, chosen.length ? chosen : usualMetrics(view.metrics))), groups.shown, pointing((group) => group.id), '.wide'),

@@ -5,7 +5,7 @@ function campaignTable(campaigns) {
     { name: 'Campaign', cell: (campaign) => campaignLink(campaign.name) },
     { name: 'Status', cell: (campaign) => badge(campaign.status) },
     { name: 'Progress', cell: progress },
-    { name: 'Completed', kind: 'number', cell: (campaign) => `${count(campaign.completed)} of ${count(campaign.total)}` },
+    { name: 'Completed', kind: 'number', cell: (campaign) => [`${count(campaign.completed)} of ${count(campaign.total)}`, campaign.pruned > 0 && h('span.quiet', null, `, ${count(campaign.pruned)} pruned`)] },
     { name: 'Began', cell: (campaign) => ago(campaign.created_at) },
     { name: 'Details', kind: 'text', cell: (campaign) => campaign.reason || timeLeft(campaign) },
   ], campaigns);

@@ -10,25 +10,37 @@ function save(name, type, content) {
   h('a', { href: URL.createObjectURL(new Blob([content], { type })), download: name }).click();
 }
 
-function chart(key, lines) {
-  const isLog = Boolean(route().query.log);
-  const drawn = plot(key, lines, { isLog, width: innerWidth < 700 ? 340 : 400 });
-  const isMarked = !isWeight(key) && lines.some((line) => line.points.some((point) => point.isUmbelMean));
-  const saveSvg = () => {
-    const svg = plot(isMarked ? `${key} (Umbel's mean)` : key, lines.map((line) => ({ ...line, isFaint: false })), { isLog, width: 520, isForPaper: true });
-    save(`${key}.svg`, 'image/svg+xml', new XMLSerializer().serializeToString(svg));
-  };
-  const gaps = lines.some((line) => line.points.some(({ value }) => value === null || (isLog && value <= 0)));
+/** `draw` gives the SVG for a `width`, and perhaps `isForPaper`, or null. */
+function chartCard(name, caption, draw, { last, notes } = {}) {
+  const drawn = draw({ width: innerWidth < 700 ? 340 : 400 });
+  const saveSvg = () => save(`${name}.svg`, 'image/svg+xml', new XMLSerializer().serializeToString(draw({ width: 520, isForPaper: true })));
   return h('figure.chart', null,
     h('figcaption', null,
-      h('span', null, key, isWeight(key) && lines.some((line) => line.points.some((point) => point.isUmbelMean)) && ' (sum)', isMarked && h('span.quiet', { title: UMBEL_MEAN }, ' *')),
-      lines.length === 1 && h('b', null, figure(lines[0].points.at(-1).value)),
-      drawn && h('button.button', { type: 'button', onclick: saveSvg, 'aria-label': `Save ${key} as SVG` }, 'SVG')),
+      h('span', null, caption),
+      last && h('b', null, last),
+      drawn && h('button.button', { type: 'button', onclick: saveSvg, 'aria-label': `Save ${name} as SVG` }, 'SVG')),
     drawn,
-    gaps && h('p.quiet', null, `Values that are not ${isLog ? 'finite and positive' : 'finite'} are left out.`));
+    notes?.filter(Boolean).map((note) => h('p.quiet', null, note)));
 }
 
-const scaleChips = () => h('div.legend', null, h('span.quiet', null, 'Scale'), chips('log', [[null, 'linear'], ['1', 'log']]));
+function chart(key, lines, measure) {
+  const isLog = Boolean(route().query.log);
+  const has = (isSuch) => lines.some((line) => line.points.some(isSuch));
+  const isComputed = has((point) => point.isUmbelMean);
+  const isMarked = isComputed && !isWeight(key);
+  const draw = (size) => (size.isForPaper
+    ? plot(isMarked ? `${key} (Umbel's mean)` : key, lines.map((line) => ({ ...line, isFaint: false })), { measure, isLog, ...size })
+    : plot(key, lines, { measure, isLog, ...size }));
+  return chartCard(key, [key, isComputed && (isMarked ? h('span.quiet', { title: UMBEL_MEAN }, ' *') : ' (sum)')], draw, {
+    last: lines.length === 1 && figure(lines[0].points.at(-1).value),
+    notes: [
+      has(({ value }) => !canDraw(value, isLog)) && `Values that are not ${isLog ? 'finite and positive' : 'finite'} are left out.`,
+      has(({ place }) => isMissing(place)) && `Rounds with no record of their ${measure.name} are left out.`,
+    ],
+  });
+}
+
+const scaleChips = (setting = 'log') => labelled('Scale', chips(setting, [[null, 'linear'], ['1', 'log']]));
 
 /** Without a choice, counts of examples are left out. */
 function usualMetrics(all) {
@@ -36,11 +48,11 @@ function usualMetrics(all) {
 }
 
 /** One chart for each metric. Each line has `curves` by metric, beside what `plot` needs. */
-function charts(all, whenNone, choose = usualMetrics) {
-  const keys = choose([...new Set(all.flatMap((line) => Object.keys(line.curves)))].sort(naturally));
+function charts(all, measure, whenNone, choose = usualMetrics) {
+  const keys = choose([...new Set(all.flatMap((line) => Object.keys(line.curves)))].filter((key) => !isTotal(key)).sort(naturally));
   if (!keys.length) return empty('No metrics yet', whenNone);
-  const lines = (key) => all.filter((line) => line.curves[key]?.length).map((line) => ({ ...line, points: line.curves[key] }));
-  return h('div.charts', null, keys.map((key) => chart(key, lines(key))));
+  const lines = (key) => all.filter((line) => line.curves[key]?.length).map((line) => ({ ...line, points: placed(line.curves, key, measure) }));
+  return h('div.charts', null, keys.map((key) => chart(key, lines(key), measure)));
 }
 
 const isDown = (state) => state === 'offline' || state === 'stalled';

@@ -7,7 +7,12 @@ const TONES = {
   offline: 'bad', failed: 'bad',
 };
 
+/** In a search. Neither status calls for attention, as a paused campaign does, so they are pale shades of their neighbours. */
+const PALE_TONES = { pruned: 'good', paused: 'active' };
+
 const badge = (state) => h('span.badge', { 'data-tone': TONES[state] }, state);
+const runBadge = (status) => (status in PALE_TONES ? h('span.badge', null, status) : badge(status));
+const labelled = (label, control) => h('div.legend', null, h('span.quiet', null, label), control);
 const heading = (title, ...rest) => h('div.heading', null, h('h1', null, title), rest);
 const section = (title, ...content) => h('section', { 'aria-label': title }, h('h2', null, title), content);
 const empty = (title, advice) => h('div.card.empty', null, h('b', null, title), h('p', null, prose(advice)));
@@ -58,9 +63,11 @@ function toggles(setting, values) {
 }
 
 function progress(campaign) {
-  const shares = ['completed', 'failed', 'stopped', 'running'].filter((status) => campaign[status]);
-  return h('div.progress', { role: 'img', 'aria-label': `${campaign.completed} of ${campaign.total} runs completed` },
-    shares.map((status) => h('i', { 'data-tone': TONES[status], title: `${campaign[status]} ${status}`, style: { width: percent(campaign[status] / campaign.total) } })));
+  const shares = ['completed', 'pruned', 'failed', 'stopped', 'running', 'paused'].filter((status) => campaign[status]);
+  return h('div.progress', { role: 'img', 'aria-label': `${campaign.completed} of ${campaign.total} runs completed${campaign.pruned ? `, ${campaign.pruned} pruned` : ''}` },
+    shares.map((status) => h(status in PALE_TONES ? 'i.pale' : 'i', {
+      'data-tone': PALE_TONES[status] ?? TONES[status], title: `${campaign[status]} ${status}`, style: { width: percent(campaign[status] / campaign.total) },
+    })));
 }
 
 function eventTable(events) {

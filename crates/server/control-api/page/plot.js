@@ -36,11 +36,14 @@ function logTicks(low, high) {
   return all.slice(from, Math.max(from + 1, all.findIndex((value) => value >= high)) + 1);
 }
 
+const extent = (values) => [Math.min, Math.max].map((pick) => values.reduce((best, value) => pick(best, value)));
+const canDraw = (value, isLog) => value !== null && (!isLog || value > 0);
+
 /** Splits a curve at the points that cannot be drawn, so that no line bridges them. */
-function stretches(points, canDraw) {
+function stretches(points, isDrawn) {
   const all = [[]];
   for (const point of points) {
-    if (canDraw(point.value)) all.at(-1).push(point);
+    if (isDrawn(point)) all.at(-1).push(point);
     else all.push([]);
   }
   return all.filter((stretch) => stretch.length);
@@ -54,57 +57,76 @@ function lineStyle({ colour: index, dash, isThin }, palette) {
 }
 
 /**
- * Each line has a `label`, the number of its `colour`, and `points` with a `round`, a `value` and perhaps a `spread`.
- * It may have the number of a `dash`, and be `isThin` or `isFaint`. Gives null if nothing can be drawn.
+ * The axes of a chart that has room for these values. `x` and `y` give coordinates, and `draw` gives the SVG.
+ * Its legend, which only paper has, is a list of symbols with their labels.
  */
-function plot(name, lines, { isLog, width, isForPaper }) {
-  const canDraw = (value) => value !== null && (!isLog || value > 0);
-  const points = lines.flatMap((line) => line.points).filter(({ value }) => canDraw(value));
-  if (!points.length) return null;
-  const extent = (values) => [Math.min, Math.max].map((pick) => values.reduce((best, value) => pick(best, value)));
-  const [firstRound, lastRound] = extent(points.map(({ round }) => round));
-  const rows = (isLog ? logTicks : ticks)(...extent(points.flatMap(({ value, spread = 0 }) => [value - spread, value, value + spread]).filter(canDraw)));
-  const columns = ticks(firstRound, lastRound, 1).filter((round) => round >= firstRound && round <= lastRound);
-
+function frame(name, values, axis, { isLog, width, isForPaper }) {
+  const rows = (isLog ? logTicks : ticks)(...extent(values));
   const palette = isForPaper ? ON_PAPER : ON_PAGE;
   const left = (isForPaper ? 30 : 12) + LETTER_WIDTH * Math.max(...rows.map((value) => tickLabel(value).length));
   const [top, right, bottom] = [10, width - 14, Math.round(width * 0.46) + 10];
   const scaled = (value) => (isLog ? Math.log10(Math.max(value, rows[0])) : value);
-  const x = (round) => (left + (right - left) * (lastRound > firstRound ? (round - firstRound) / (lastRound - firstRound) : 0.5)).toFixed(1);
+  const x = (place) => (left + (right - left) * axis.shareOf(place)).toFixed(1);
   const y = (value) => (bottom - ((bottom - top) * (scaled(value) - scaled(rows[0]))) / (scaled(rows.at(-1)) - scaled(rows[0]))).toFixed(1);
-  const path = (stretch, side = 0) => stretch.map(({ round, value, spread = 0 }) => `${x(round)} ${y(value + side * spread)}`);
   const text = (attributes, words) => h('text', { fill: palette.ink, ...attributes }, String(words));
 
-  const bands = lines.map((line) => stretches(line.points, canDraw).filter(([first]) => 'spread' in first).map((stretch) => h('path.band', {
+  const draw = (description, content, legend) => {
+    const legendTop = bottom + 54;
+    const forPaper = isForPaper && [
+      text({ transform: `translate(14 ${(top + bottom) / 2}) rotate(-90)`, 'text-anchor': 'middle' }, name),
+      legend.map(([symbol, label], at) => h('g', { transform: `translate(${left} ${legendTop + at * LEGEND_ROW})` }, symbol, text({ x: 36 }, label))),
+    ];
+    const height = isForPaper ? legendTop + legend.length * LEGEND_ROW : bottom + 36;
+    const fullWidth = isForPaper ? Math.max(width, ...legend.map(([, label]) => left + 40 + LETTER_WIDTH * label.length)) : width;
+    return h('svg', {
+      viewBox: `0 0 ${fullWidth} ${height}`, ...(isForPaper && { width: fullWidth, height }),
+      'font-family': 'Helvetica, Arial, sans-serif', 'font-size': 12, role: 'img', 'aria-label': description,
+    },
+    rows.map((value) => [
+      h('path', { d: `M${left} ${y(value)}H${right}`, stroke: palette.rule }),
+      text({ class: 'tick', x: left - 7, y: Number(y(value)) + 4, 'text-anchor': 'end' }, tickLabel(value)),
+    ]),
+    axis.marks.map(([place, label]) => [
+      h('path', { d: `M${x(place)} ${bottom}v4`, stroke: palette.ink, 'stroke-opacity': 0.4 }),
+      text({ class: 'x-tick', x: x(place), y: bottom + 17, 'text-anchor': 'middle' }, label),
+    ]),
+    text({ x: (left + right) / 2, y: bottom + 33, 'text-anchor': 'middle' }, axis.title),
+    content, forPaper);
+  };
+  return { x, y, palette, draw };
+}
+
+/**
+ * Each line has a `label`, the number of its `colour`, and `points` with a `round`, a `place` in the `measure`, a `value`
+ * and perhaps a `spread`. It may have the number of a `dash`, be `isThin`, `isPale` or `isFaint`, and share its `legend`
+ * with other lines. Gives null if nothing can be drawn.
+ */
+function plot(name, lines, { measure, isLog, width, isForPaper }) {
+  const isDrawn = ({ place, value }) => !isMissing(place) && canDraw(value, isLog);
+  const points = lines.flatMap((line) => line.points).filter(isDrawn);
+  if (!points.length) return null;
+  const values = points.flatMap(({ value, spread = 0 }) => [value - spread, value, value + spread]).filter((value) => canDraw(value, isLog));
+  const axis = measure.axis(...extent(points.map(({ place }) => place)));
+  const { x, y, palette, draw } = frame(name, values, axis, { isLog, width, isForPaper });
+  const path = (stretch, side = 0) => stretch.map(({ place, value, spread = 0 }) => `${x(place)} ${y(value + side * spread)}`);
+  const opacity = (line) => (line.isFaint ? 0.12 : line.isPale ? 0.5 : null);
+
+  const visible = lines.filter((line) => line.points.some(isDrawn));
+  const bands = visible.map((line) => stretches(line.points, isDrawn).filter(([first]) => 'spread' in first).map((stretch) => h('path.band', {
     d: `M${[...path(stretch, 1), ...path(stretch, -1).reverse()].join('L')}Z`,
     fill: palette.series[line.colour % COLOURS], 'fill-opacity': line.isFaint ? 0.03 : 0.18,
   })));
-  const curves = lines.map((line) => {
-    const parts = stretches(line.points, canDraw);
-    const { round, value, spread } = line.points.at(-1);
+  const curves = visible.map((line) => {
+    const parts = stretches(line.points, isDrawn);
+    const { round, place, value, spread } = line.points.at(-1);
+    const cost = measure.describe && !isMissing(place) ? `, after ${measure.describe(place)}` : '';
     const dots = lines.length === 1 && line.points.length < 30 ? parts.flat() : parts.map((stretch) => stretch.at(-1));
-    return parts.length > 0 && h('g', { opacity: line.isFaint ? 0.12 : null },
-      h('title', null, `${line.label}: ${figure(value)}${spread ? ` ± ${figure(spread)}` : ''} in round ${round}`),
+    return h('g', { opacity: opacity(line) },
+      h('title', null, `${line.label}: ${figure(value)}${spread ? ` ± ${figure(spread)}` : ''} in round ${round}${cost}`),
       h('path.curve', { ...lineStyle(line, palette), d: parts.map((stretch) => `M${path(stretch).join('L')}`).join('') }),
-      dots.map((point) => h('circle', { cx: x(point.round), cy: y(point.value), r: line.isThin ? 2 : 3, fill: palette.series[line.colour % COLOURS] })));
+      dots.map((point) => h('circle', { cx: x(point.place), cy: y(point.value), r: line.isThin ? 2 : 3, fill: palette.series[line.colour % COLOURS] })));
   });
-  const legendTop = bottom + 54;
-  const forPaper = isForPaper && [
-    text({ transform: `translate(14 ${(top + bottom) / 2}) rotate(-90)`, 'text-anchor': 'middle' }, name),
-    lines.map((line, at) => h('g', { transform: `translate(${left} ${legendTop + at * LEGEND_ROW})` },
-      h('path', { ...lineStyle(line, palette), d: 'M0 -4h28' }), text({ x: 36 }, line.label))),
-  ];
-  const height = isForPaper ? legendTop + lines.length * LEGEND_ROW : bottom + 36;
-  const fullWidth = isForPaper ? Math.max(width, ...lines.map((line) => left + 40 + LETTER_WIDTH * line.label.length)) : width;
-  return h('svg', {
-    viewBox: `0 0 ${fullWidth} ${height}`, ...(isForPaper && { width: fullWidth, height }),
-    'font-family': 'Helvetica, Arial, sans-serif', 'font-size': 12, role: 'img', 'aria-label': `${name} by round`,
-  },
-  rows.map((value) => [
-    h('path', { d: `M${left} ${y(value)}H${right}`, stroke: palette.rule }),
-    text({ class: 'tick', x: left - 7, y: Number(y(value)) + 4, 'text-anchor': 'end' }, tickLabel(value)),
-  ]),
-  columns.map((round) => text({ x: x(round), y: bottom + 17, 'text-anchor': 'middle' }, round)),
-  text({ x: (left + right) / 2, y: bottom + 33, 'text-anchor': 'middle' }, 'round'),
-  bands, curves, forPaper);
+  const legend = [...new Map(lines.map((line, at) => [line.legend ?? at, line])).values()]
+    .map((line) => [h('path', { ...lineStyle(line, palette), opacity: opacity(line), d: 'M0 -4h28' }), line.legend ?? line.label]);
+  return draw(`${name} by ${measure.name}`, [bands, curves], legend);
 }

@@ -6,16 +6,16 @@ const umbelMark = (key) => (isWeight(key) ? ' (sum)' : ' *');
 const earlierRound = ({ rounds }, key) => rounds[key] < Math.max(...Object.values(rounds)) && ` (round ${rounds[key]})`;
 
 /** Beside what a table needs, each has an `id` and a `value` to sort by. */
-function resultColumns(rows, swept, metrics) {
+function resultColumns(rows, swept, metrics, hasSimulatedTime) {
   const column = (id, name, kind, value, show = (known) => known ?? '–') => ({ id, name, kind, value, cell: (row) => show(value(row), row) });
   return [
     column('number', '#', 'number', (row) => row.number),
     ...[...swept.keys()].map((key) => column(`config:${key}`, key, 'name', (row) => setting(row, key))),
-    column('status', 'Status', null, (row) => row.status, (status, row) => [badge(status), !row.listed && h('span.quiet', { title: 'The campaign\'s file no longer lists this run' }, ' unlisted')]),
+    column('status', 'Status', null, (row) => row.status, (status, row) => [runBadge(status), !row.listed && h('span.quiet', { title: 'The campaign\'s file no longer lists this run' }, ' unlisted')]),
     column('round', 'Round', 'number', (row) => (Object.keys(row.rounds).length ? Math.max(...Object.values(row.rounds)) : null)),
     ...metrics.map((key) => column(`metric:${key}`, key, 'number', (row) => row.metrics[key], (value, row) => h('span', { title: key in row.rounds ? `Round ${row.rounds[key]}` : null }, figure(value), row.umbel_means.includes(key) && umbelMark(key), earlierRound(row, key)))),
     ...(new Set(rows.map((row) => row.fingerprint).filter(Boolean)).size > 1 ? [column('fingerprint', 'Fingerprint', 'name', (row) => row.fingerprint?.slice(0, 8))] : []),
-    column('time', 'Time', 'number', (row) => row.seconds, (seconds) => (isMissing(seconds) ? '–' : span(seconds * 1000))),
+    column('time', hasSimulatedTime ? 'Real time' : 'Time', 'number', (row) => row.seconds, (seconds) => (isMissing(seconds) ? '–' : span(seconds * 1000))),
     column('attempts', 'Attempts', 'number', (row) => row.attempts.length),
     ...(rows.some((row) => !isMissing(row.resumed_after)) ? [column('resumed', 'Resumed after', 'number', (row) => row.resumed_after)] : []),
     column('run', 'Run', null, (row) => row.attempts.at(-1), (id) => (id ? runLink(id) : '–')),

@@ -75,6 +75,9 @@ const runPage = {
 
   draw({ why: { run, summary, advice, events }, config, rounds, curves, log, outputs }) {
     const simulated = run.simulation && 'A simulation keeps its messages to itself, so Umbel sees only its figures, log and outputs.';
+    const lines = [{ curves: mapValues(curves, pointsOf), label: `run ${run.id}`, colour: 0 }];
+    const { measure, chooser } = chooseMeasure(lines, rounds.has_devices);
+    const hasMetrics = Object.keys(curves).some((key) => !isTotal(key));
     return [
       heading(['Run ', h('span.id', null, run.id)], badge(runState(run))),
       h('div.card.notice', { 'data-tone': TONES[runState(run)] }, h('div', null,
@@ -83,11 +86,11 @@ const runPage = {
         beginning(run) && h('p', null, beginning(run)), adviceList(advice))),
       facts([
         ['App', `${run.app} ${run.version}`], ['Campaign', campaignLink(run.campaign)], ['Owner', run.owner],
-        ['Submitted', clock(run.submitted_at)], ['Time', runTime(run)], ['ServerApp', run.flwr && `flwr ${run.flwr} (${run.app_env})`],
+        ['Submitted', clock(run.submitted_at)], [rounds.has_devices ? 'Real time' : 'Time', runTime(run)], ['Seed', run.seed?.toString()], ['ServerApp', run.flwr && `flwr ${run.flwr} (${run.app_env})`],
         ...config.map(([key, value]) => [h('code', null, key), value]),
       ]),
       section('Rounds', timeline(rounds, simulated || 'They appear when the ServerApp sends its first message.')),
-      section('Metrics', Object.keys(curves).length > 0 && h('div.toolbar', null, scaleChips()), charts([{ curves: mapValues(curves, pointsOf), label: `run ${run.id}`, colour: 0 }], 'What the strategy and `evaluate_fn` compute appears here, round by round.')),
+      section('Metrics', hasMetrics && h('div.toolbar.controls', null, chooser, scaleChips()), charts(lines, measure, 'What the strategy and `evaluate_fn` compute appears here, round by round.')),
       section('Log', h('div.card.log', { tabindex: 0 }, h('pre', null, log.text || 'Nothing has been printed yet.')),
         log.isCut && h('p.quiet', null, prose(`This is its end; \`umbel logs ${run.id}\` prints all of it.`))),
       section('Outputs', outputList(outputs)),

@@ -17,16 +17,21 @@ function byValue(a, b) {
 }
 
 const isSeed = (key) => /seed/i.test(key);
-const hasEnded = (row) => ['completed', 'failed', 'stopped'].includes(row.status);
+const STATUSES = ['completed', 'running', 'paused', 'queued', 'pruned', 'failed', 'stopped'];
+/** A paused run goes on in a new attempt, if at all. */
+const hasAttemptEnded = (row) => !['queued', 'running'].includes(row.status);
+const isHalted = (row) => ['paused', 'pruned'].includes(row.status);
 const isUnsound = (row) => ['failed', 'stopped'].includes(row.status);
 const labelOf = (row, keys) => keys.map((key) => `${key}=${setting(row, key)}`).join(' ');
 
-/** The runs that have one of the chosen values of each key, and each `KEY=VALUE` of the search. */
+/** The runs that have one of the chosen statuses, one of the chosen values of each key, and each `KEY=VALUE` of the search. */
 function filtered(rows, swept, search = '') {
   const chosen = [...swept.keys()].map((key) => [key, listed(`only.${key}`)]).filter(([, values]) => values.length);
   const terms = search.split(/\s+/).filter(Boolean);
   const has = (row, term) => [...swept.keys()].some((key) => (term.includes('=') ? labelOf(row, [key]) === term : labelOf(row, [key]).includes(term)));
-  return rows.filter((row) => chosen.every(([key, values]) => values.includes(setting(row, key))) && terms.every((term) => has(row, term)));
+  const statuses = listed('status');
+  return rows.filter((row) => (!statuses.length || statuses.includes(row.status))
+    && chosen.every(([key, values]) => values.includes(setting(row, key))) && terms.every((term) => has(row, term)));
 }
 
 /** The keys to average over: the chosen one, or else the seeds. */
@@ -35,13 +40,20 @@ function averagedKeys(swept, chosen) {
   return swept.has(chosen) ? [chosen] : [...swept.keys()].filter(isSeed);
 }
 
-/** The completed runs that agree in these keys and in their fingerprint. */
-function groupsOf(rows, keys) {
+/** Lists of the rows for which `idOf` gives equal JSON. */
+function groupBy(rows, idOf) {
   const groups = new Map();
-  for (const row of rows.filter(({ status }) => status === 'completed').sort((a, b) => a.number - b.number)) {
-    const id = JSON.stringify([row.fingerprint, keys.map((key) => setting(row, key))]);
-    if (!groups.has(id)) groups.set(id, { id, config: row.config, fingerprint: row.fingerprint, rows: [] });
-    groups.get(id).rows.push(row);
+  for (const row of rows) {
+    const id = JSON.stringify(idOf(row));
+    if (!groups.has(id)) groups.set(id, []);
+    groups.get(id).push(row);
   }
   return [...groups.values()];
+}
+
+/** The completed runs that agree in these keys and in their fingerprint. */
+function groupsOf(rows, keys) {
+  const idOf = (row) => [row.fingerprint, keys.map((key) => setting(row, key))];
+  const completed = rows.filter(({ status }) => status === 'completed').sort((a, b) => a.number - b.number);
+  return groupBy(completed, idOf).map((own) => ({ id: JSON.stringify(idOf(own[0])), config: own[0].config, fingerprint: own[0].fingerprint, rows: own }));
 }

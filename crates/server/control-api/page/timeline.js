@@ -9,7 +9,7 @@ function phasesOf(bar) {
   return begun.map((phase, at) => ({ ...phase, end: begun[at + 1]?.start ?? bar.end }));
 }
 
-function timeline({ rows, nodes, median, earlier, simulated }, whenNone) {
+function timeline({ rows, nodes, median, earlier, simulated, has_devices: hasDevices }, whenNone) {
   const { before } = route().query;
   if (!rows.length) return empty('No rounds yet', whenNone);
   const bars = rows.flatMap((row) => row.bars);
@@ -31,6 +31,7 @@ function timeline({ rows, nodes, median, earlier, simulated }, whenNone) {
     const hasFailed = ['failed', 'app-error'].includes(bar.outcome);
     return [
       phases.map((phase) => h('i', { 'data-phase': phase.name, 'data-outcome': bar.outcome, title, style: between(phase.start, phase.end) })),
+      bar.outcome === 'dropped-out' && h('i', { 'data-phase': 'dropout', title, style: between(bar.end, bar.end) }),
       hasFailed && h('i', { 'data-phase': 'error', title, style: between(bar.end, bar.end) }),
     ];
   };
@@ -44,10 +45,10 @@ function timeline({ rows, nodes, median, earlier, simulated }, whenNone) {
   };
   const shown = nodes > rows.length ? `The ${rows.length} slowest of ${count(nodes)} nodes` : 'Slowest node first';
   return h('div.card.timeline', null,
-    h('div.lane', null, h('span.quiet', null, 'Round'), h('div.marks', null, marks), h('span.quiet.took', null, 'Total')),
+    h('div.lane', null, h('span.quiet', null, 'Round'), h('div.marks', null, marks), h('span.quiet.took', null, hasDevices ? 'Total, simulated' : 'Total')),
     rows.map(drawRow),
     h('footer', null,
-      h('div.legend', null, [...PHASES, 'error'].map((name) => h('span', null, h('i', { 'data-phase': name }), name))),
-      h('span.quiet', null, `${shown}, over ${span(length)}`),
+      h('div.legend', null, [...PHASES, ...(hasDevices ? ['dropout'] : []), 'error'].map((name) => h('span', null, h('i', { 'data-phase': name }), name))),
+      h('span.quiet', null, `${shown}, over ${span(length)}${hasDevices ? ' of simulated time' : ''}`),
       pager(earlier !== null && ['Earlier rounds', { before: earlier }], before && ['Latest', { before: null }])));
 }

@@ -1,13 +1,13 @@
 //! A run's figures as curves.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Map, Value, json};
 use umbel_coordinator::Coordinator;
 use umbel_results::{
     costs::{BYTES, SECONDS},
     series::Series,
-    summary::mean_curve,
+    summary::{Statistics, mean_curve},
 };
 use umbel_wire::Fault;
 
@@ -44,24 +44,40 @@ pub fn thinned<T>(points: impl ExactSizeIterator<Item = T>) -> impl Iterator<Ite
 
 /// A point is a round, a value, and whether Umbel has computed that.
 fn curves(figures: Figures) -> Value {
-    let axes = axes(&[&figures]);
+    let totals = Totals::of(&[&figures]);
     let points = |series: Series| -> Value {
         let point = |(round, value)| json!([round, value, series.is_umbel_mean]);
         thinned(series.values.iter()).map(point).collect()
     };
-    named(figures).into_iter().map(|(name, series)| (name, points(series))).chain(axes).collect()
+    totals.add_to(named(figures).into_iter().map(|(name, it)| (name, points(it))).collect())
 }
 
-/// The seconds and bytes up to each round of the last training, as the mean over some runs. They
-/// stand among the curves under names that no figure can have, and the page draws the others over them.
-pub fn axes(runs: &[&Figures]) -> impl Iterator<Item = (String, Value)> + use<> {
-    let axis = |name: &str, costs: &[&str]| {
-        let totals = Vec::from_iter(runs.iter().map(|figures| figures.total(costs)));
-        let mean = mean_curve(&Vec::from_iter(&totals));
-        let points = thinned(mean.into_iter()).map(|(round, it)| json!([round, it.mean]));
-        Some((name.to_owned(), Value::from_iter(points))).filter(|(_, all)| all[0].is_array())
-    };
-    [axis("#seconds", &[SECONDS]), axis("#bytes", &BYTES)].into_iter().flatten()
+/// The seconds and bytes up to each round of the last training, as the mean over some runs. The page
+/// can draw curves over them, and finds them among the curves under names that no figure can have.
+pub struct Totals([(&'static str, Vec<(u32, Statistics)>); 2]);
+
+impl Totals {
+    pub fn of(runs: &[&Figures]) -> Self {
+        let mean = |costs: &[&str]| {
+            let totals = Vec::from_iter(runs.iter().map(|figures| figures.total(costs)));
+            mean_curve(&Vec::from_iter(&totals))
+        };
+        Self([("#seconds", mean(&[SECONDS])), ("#bytes", mean(&BYTES))])
+    }
+
+    /// Keeps the rounds that the thinned curves have, so that the page never has to interpolate.
+    pub fn add_to(self, mut curves: Map<String, Value>) -> Value {
+        let points = curves.values().filter_map(Value::as_array).flatten();
+        let rounds = BTreeSet::from_iter(points.filter_map(|point| point[0].as_u64()));
+        for (name, totals) in self.0 {
+            let kept = totals.into_iter().filter(|&(round, _)| rounds.contains(&round.into()));
+            let kept = Vec::from_iter(kept.map(|(round, it)| json!([round, it.mean])));
+            if !kept.is_empty() {
+                curves.insert(name.to_owned(), kept.into());
+            }
+        }
+        curves.into()
+    }
 }
 
 /// By run, and then by figure.
@@ -74,4 +90,22 @@ pub async fn view(coordinator: &Coordinator, runs: Vec<&str>) -> Result<Value, F
         );
     }
     Ok(all.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_round_of_a_thinned_curve_has_its_total() {
+        let values = (0..=1000_u32).map(|round| (round, f64::from(round).powi(2))).collect();
+        let seconds = mean_curve(&[&Series { is_umbel_mean: false, values }]);
+        let rounds = Vec::from_iter(thinned(1..1001_u32));
+        let curve: Value = rounds.iter().map(|round| json!([round, 0.5])).collect();
+        let all = Totals([("#seconds", seconds), ("#bytes", Vec::new())])
+            .add_to(Map::from_iter([("train.loss".to_owned(), curve)]));
+        let expected = rounds.iter().map(|&round| json!([round, f64::from(round).powi(2)]));
+        assert_eq!(all["#seconds"], Value::from_iter(expected));
+        assert_eq!(all.get("#bytes"), None);
+    }
 }

@@ -13,7 +13,7 @@ use umbel_wire::{
     umbel::{Campaign, CampaignRun, PointStatus},
 };
 
-use super::curves::{axes, named, thinned};
+use super::curves::{Totals, named, thinned};
 use crate::{
     figures::{self, Extent},
     runs::run_id,
@@ -29,7 +29,7 @@ async fn mean(coordinator: &Coordinator, mut runs: Vec<CampaignRun>) -> Result<V
         figures.fill(run);
         all.push(figures);
     }
-    let axes = axes(&Vec::from_iter(&all));
+    let totals = Totals::of(&Vec::from_iter(&all));
     let all_curves = Vec::from_iter(all.into_iter().map(named));
     let group = Group::of(runs.iter().collect());
     let metrics = figure_names(runs.iter(), &[]).into_iter().filter_map(|name| {
@@ -45,9 +45,7 @@ async fn mean(coordinator: &Coordinator, mut runs: Vec<CampaignRun>) -> Result<V
         let points = points.map(|(round, it)| json!([round, it.mean, is_computed, it.std]));
         Some((name.clone(), Value::from_iter(points)))
     });
-    Ok(
-        json!({ "metrics": Value::from_iter(metrics), "curves": Value::from_iter(curves.chain(axes)) }),
-    )
+    Ok(json!({ "metrics": Value::from_iter(metrics), "curves": totals.add_to(curves.collect()) }))
 }
 
 /// It leaves out a group that has a run which is not completed, as after a retry.

@@ -12,6 +12,7 @@ const SCRIPT: &str = concat!(
     include_str!("../../page/format.js"),
     include_str!("../../page/api.js"),
     include_str!("../../page/plot.js"),
+    include_str!("../../page/axes.js"),
     include_str!("../../page/charts.js"),
     include_str!("../../page/timeline.js"),
     include_str!("../../page/parts.js"),
@@ -21,6 +22,7 @@ const SCRIPT: &str = concat!(
     include_str!("../../page/campaigns.js"),
     include_str!("../../page/sweep.js"),
     include_str!("../../page/results.js"),
+    include_str!("../../page/search.js"),
     include_str!("../../page/campaign.js"),
     include_str!("../../page/main.js"),
 );

@@ -9,7 +9,7 @@ use std::{
 use serde_json::{Value, json};
 use umbel_coordinator::{Coordinator, store_fault};
 use umbel_results::rounds::{Position, Rounds};
-use umbel_run_state::{MessageRecord, NodeId, RunRecord, Time};
+use umbel_run_state::{ErrorCode, MessageRecord, NodeId, RunRecord, Stage, Time};
 use umbel_wire::Fault;
 
 use super::query::{ViewQuery, millis};
@@ -46,6 +46,11 @@ async fn window(
 
 fn bar(message: &MessageRecord, Position { training, round }: Position, end: Time) -> Value {
     let (outcome, cause) = why::outcome(message.stage.clone());
+    // A dropout is part of the experiment, and the page must not draw it as an error.
+    let outcome = match message.stage {
+        Stage::Failed { code: ErrorCode::DroppedOut, .. } => ErrorCode::DroppedOut.to_string(),
+        _ => outcome.to_string(),
+    };
     // The starts of waiting, download, compute and upload, as far as it got.
     let starts =
         [Some(message.sent_at), message.offered_at, message.confirmed_at, message.replied_at];
@@ -53,7 +58,7 @@ fn bar(message: &MessageRecord, Position { training, round }: Position, end: Tim
         "training": training,
         "round": round,
         "type": message.kind,
-        "outcome": outcome.to_string(),
+        "outcome": outcome,
         "cause": cause,
         "starts": starts.map(|start| start.map(millis)),
         "end": millis(message.settled_at.unwrap_or(end)),
@@ -63,7 +68,16 @@ fn bar(message: &MessageRecord, Position { training, round }: Position, end: Tim
 /// Of many nodes, it shows those that took longest.
 pub async fn view(coordinator: &Coordinator, query: ViewQuery) -> Result<Value, Fault> {
     let run = coordinator.run(run_id(&query.id)?).await?.record;
-    let (messages, rounds) = window(coordinator, &run, &query).await?;
+    let (mut messages, rounds) = window(coordinator, &run, &query).await?;
+    let mut earlier = messages.first().map(|first| first.seq).filter(|&seq| seq > 0);
+    let has_devices =
+        run.options.execution.simulation.as_ref().is_some_and(|it| it.devices.is_some());
+    if has_devices {
+        // A resumed attempt first asks the nodes for their state, and does so by the real clock.
+        messages.retain(|message| message.kind != "resume");
+        let resumed = run.recovery.resumed.map(Position::from);
+        earlier = earlier.filter(|seq| Some(rounds.of(seq - 1)) != resumed);
+    }
     let end = run.finished_at().unwrap_or(coordinator.now());
     let mut by_node = BTreeMap::<NodeId, (Duration, Vec<_>)>::new();
     for message in &messages {
@@ -82,9 +96,6 @@ pub async fn view(coordinator: &Coordinator, query: ViewQuery) -> Result<Value, 
         let took = took.as_millis() as u64;
         json!({ "id": id.to_string(), "name": name_of(*id), "took": took, "bars": bars })
     });
-    let earlier = messages.first().map(|first| first.seq).filter(|&seq| seq > 0);
-    let has_devices =
-        run.options.execution.simulation.as_ref().is_some_and(|it| it.devices.is_some());
     let rows: Vec<_> = rows.collect();
     Ok(
         json!({ "rows": rows, "nodes": nodes.len(), "median": median, "earlier": earlier, "simulated": run.is_simulation(), "has_devices": has_devices }),
