@@ -1,13 +1,11 @@
 """Whole campaigns of simulations."""
 
-import itertools
 import json
 import os
 import re
 import shutil
 import signal
 import time
-import tomllib
 from collections.abc import Iterator
 
 from bench.apps import CUT_OFF, LIMIT
@@ -18,11 +16,21 @@ from bench.rows.simulation import CROWD, TWO_CORES
 from bench.workspace import Workspace
 
 _THESIS = ROOT / "examples" / "thesis"
+_STRATEGIES, _SEEDS, _NODES = ["fedavg", "fedprox", "fedadam"], 3, 10
+# Ray has no search, so this is the example's app without one.
+_NINE_RUNS = f"""
+name = "nine"
+app = "app"
+seeds = {_SEEDS}
+sweep.strategy = {_STRATEGIES}
+simulation.client-resources-num-cpus = 1
+"""
 
 
 def _seconds_for(commands: list[list[object]]) -> float:
     with Workspace() as workspace:
         shutil.copytree(_THESIS, workspace.path, dirs_exist_ok=True)
+        (workspace.path / "nine.toml").write_text(_NINE_RUNS)
         began = time.monotonic()
         for command in commands:
             process = workspace.start("thesis", [*LIMIT, *TWO_CORES, *command], WITH_RAY_AND_TORCH)
@@ -32,15 +40,13 @@ def _seconds_for(commands: list[list[object]]) -> float:
 
 
 def thesis(_releases: list[Release]) -> Iterator[Figure]:
-    """examples/thesis from the command to the table, against nine runs on Ray; flwr 1.42"""
-    study = tomllib.loads((_THESIS / "thesis.toml").read_text())
-    sweep, nodes = study["sweep"], study["simulation"]["num-supernodes"]
-    configs = (dict(zip(sweep, it, strict=True)) for it in itertools.product(*sweep.values()))
+    """nine runs of examples/thesis from the command to the table, against Ray; flwr 1.42"""
+    configs = [{"strategy": each} for each in _STRATEGIES] * _SEEDS
     ray = [*CUT_OFF, "env", "RAY_USAGE_STATS_ENABLED=0", "PYTHONPATH=app", "python", "-P"]
     ray_runs = [
-        [*ray, ROOT / "bench" / "on_ray.py", "app", nodes, json.dumps(it)] for it in configs
+        [*ray, ROOT / "bench" / "on_ray.py", "app", _NODES, json.dumps(it)] for it in configs
     ]
-    campaign = [UMBEL, "campaign", "run", "thesis.toml", "--local", nodes]
+    campaign = [UMBEL, "campaign", "run", "nine.toml", "--local", _NODES]
     own = min(_seconds_for([campaign]) for _ in range(2))
     yield less("examples/thesis, against Ray", NEW.name, " s", own, _seconds_for(ray_runs), 10)
 

@@ -103,6 +103,14 @@ def test_runs_side_by_side_keep_what_each_wrote_and_read_what_is_there(sandbox):
     )
 
 
+def test_a_run_removes_a_tree_of_many_folders_from_its_mirror(sandbox):
+    folder = Folder(sandbox, {f"splits/{a}/{b}/x": b"x" for a in range(4) for b in range(3)})
+    real = folder.facts()
+    code = "import shutil; shutil.rmtree('splits'); assert not Path('splits').exists()"
+    folder.start(code, [1]).expect(0)
+    assert folder.facts() == real
+
+
 def test_a_download_is_shared_and_is_no_change_of_the_app(sandbox):
     folder = Folder(sandbox, {})
     code = """

@@ -11,10 +11,14 @@ from pathlib import Path
 
 from harness import ROOT, Release, Sandbox
 from releases.exercise import MODES, STEPS, exercise
+from scripts.test_scripts import check_server_app, check_two_simulations
 
 TABLE = (ROOT / "crates/common/wire/src/flower/releases.csv").read_text().splitlines()
 SERVED = [Release(row["version"]) for row in csv.DictReader(TABLE) if row["support"] == "tested"]
 NIGHTLY = Release("nightly")
+# The last of each earlier series, on which only scripts run.
+EARLY = "3.0 4.0 5.0 6.0 7.0 8.0 9.0 10.0 11.1 12.0 13.1 14.0 15.2 16.0 17.0 18.0 19.0 20.0"
+ONLY_FOR_SCRIPTS = [Release(f"1.{each}") for each in EARLY.split()]
 
 
 def passed_steps(release, mode):
@@ -33,9 +37,27 @@ def passed_steps(release, mode):
     return passed
 
 
+def runs_scripts(release):
+    path = Path(tempfile.mkdtemp(prefix=f"matrix-{release}-scripts-"))
+    try:
+        with Sandbox(path) as sandbox:
+            check_two_simulations(sandbox, release)
+            # `run_simulation` came with this one.
+            if release.minor >= 8:
+                check_server_app(sandbox, release)
+    except Exception:
+        print(f"{release} failed with a script; see {path}", file=sys.stderr)
+        traceback.print_exc()
+        return False
+    shutil.rmtree(path)
+    return True
+
+
 def row(release, outcomes):
     def cell(step):
-        modes = [mode for mode in MODES if step in outcomes[release, mode]]
+        modes = [mode for mode in MODES if step in outcomes.get((release, mode), ())]
+        if release in ONLY_FOR_SCRIPTS:
+            return ""
         return "all" if len(modes) == len(MODES) else f"**{', '.join(modes) or 'none'}**"
 
     name = release.version
@@ -47,15 +69,20 @@ def row(release, outcomes):
 
 def main(versions):
     releases = [release.installed() for release in map(Release, versions)]
-    releases = releases or [release.installed() for release in (*SERVED, NIGHTLY)]
-    cases = [(release, mode) for release in releases for mode in MODES]
+    releases = releases or [
+        release.installed() for release in (*ONLY_FOR_SCRIPTS, *SERVED, NIGHTLY)
+    ]
+    cases = [(it, mode) for it in releases if it not in ONLY_FOR_SCRIPTS for mode in MODES]
     with ThreadPoolExecutor(3) as pool:
-        outcomes = dict(zip(cases, pool.map(passed_steps, *zip(*cases, strict=True)), strict=True))
+        scripts = list(pool.map(runs_scripts, releases))
+        outcomes = dict(zip(cases, pool.map(lambda it: passed_steps(*it), cases), strict=True))
 
-    rows = [["flwr", *STEPS], ["---"] * (1 + len(STEPS)), *(row(r, outcomes) for r in releases)]
+    rows = [["flwr", *STEPS, "scripts"], ["---"] * (2 + len(STEPS))]
+    for release, has_passed in zip(releases, scripts, strict=True):
+        rows.append([*row(release, outcomes), "yes" if has_passed else "**no**"])
     table = "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
     print(table)
-    return any(len(passed) < len(STEPS) for passed in outcomes.values())
+    return not all(scripts) or any(len(passed) < len(STEPS) for passed in outcomes.values())
 
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ import pytest
 from harness import RELEASES, UMBEL, Umbel, report_in, write_app
 from simulation.test_one_command import simulate
 
-# Runs a command on a terminal, and answers each prompt with the next of its lines. Before the first,
-# it lets the app's timeout pass.
+# Runs a command on a terminal, and answers each prompt with the next of its lines. Before the
+# first, it lets the app's timeout pass.
 TYPIST = """
 import os, pty, sys, time
 lines, (pid, terminal) = sys.argv[1].split(";"), pty.fork()

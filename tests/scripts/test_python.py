@@ -11,15 +11,16 @@ from harness import ROOT, UMBEL, Release, report_in
 from scripts.samples import HEAD, step
 from studies.bowl import Bowl
 
-# Executes cells in a kernel, interrupts the one that says so, and prints what each has shown.
+# Executes cells in a kernel, and prints what each has shown.
 EXECUTE = """
 import json, sys
 import nbclient, nbformat
 
 cells = [nbformat.v4.new_code_cell(source) for source in json.loads(sys.argv[1])]
 notebook = nbformat.v4.new_notebook(cells=cells)
-nbclient.NotebookClient(notebook, allow_errors=True, resources={"metadata": {"path": "."}}).execute()
-print(json.dumps(["".join(it.get("text") or it.get("ename", "") for it in cell.outputs) for cell in cells]))
+nbclient.NotebookClient(notebook, allow_errors=True).execute()
+shown = [[it.get("text") or it.get("ename", "") for it in cell.outputs] for cell in cells]
+print(json.dumps(list(map("".join, shown))))
 """
 
 
@@ -103,9 +104,20 @@ def test_a_campaign_from_a_dict_takes_further_configs(sandbox, lab):
         campaign = umbel.campaign(plan, local=3, start=False)
         campaign.add([{"lr": 0.1}]).wait()
         table = campaign.add([{"lr": 0.9}]).wait().results(over="seed")
-        assert (campaign.status, list(table["lr"]), list(table["n"])) == ("completed", [.1, .9], [2, 2])
+        assert campaign.status == "completed"
+        assert table[["lr", "n"]].values.tolist() == [[0.1, 2], [0.9, 2]]
         (model,) = campaign.model(3).values()
         assert campaign.results()["server.loss"][2] == ((model - 1) ** 2).mean()
         print("done")
     """
     assert python(sandbox, lab, code, Bowl(sandbox).app) == "done\n"
+
+
+def test_the_manuals_optuna_example_finds_its_best_mean(sandbox, lab):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/search.md").read_text(), re.S)[1]
+    bowl = Bowl(sandbox)
+    code = code.replace('"app": "app"', f'"app": "{bowl.app}"')
+    found = tuple(map(float, python(sandbox, lab, code, cwd=bowl.path).split()))
+    rows = bowl.json("campaign", "results", "tuning", "--over=seed")
+    assert [row["n"] for row in rows] == [2] * 4
+    assert found[::-1] == min((row["server.loss.mean"], row["lr"]) for row in rows)

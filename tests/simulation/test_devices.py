@@ -35,7 +35,7 @@ def main(grid, context):
         if str(number) == os.environ.get("KILLED_IN"):
             os.kill(os.getpid(), 9)
         return MetricRecord({"time": time.monotonic(), "model": arrays["0"].numpy()[0]})
-    FedAvg(fraction_evaluate=0, train_metrics_aggr_fn=note, min_available_nodes=config["least"]).start(
+    FedAvg(fraction_evaluate=0, train_metrics_aggr_fn=note).start(
         grid, ArrayRecord([np.zeros(12_484)]), config["rounds"], config["timeout"],
         evaluate_fn=evaluate)
     report(seen=seen)
@@ -66,7 +66,7 @@ DRAWN = 'seconds-per-example="lognormal(-2, 1)" upload-mbps="uniform(0.1, 1)"'
 
 
 def app(sandbox, server=STRATEGY):
-    config = {"nap": 0.0, "rounds": 3, "timeout": 3600.0, "least": 2}
+    config = {"nap": 0.0, "rounds": 3, "timeout": 3600.0}
     return write_app(sandbox, CLIENT, server, config=config)
 
 
@@ -125,7 +125,8 @@ def test_dropouts_are_counted_and_neither_workers_nor_a_resume_change_anything(s
     done = simulate(sandbox, app(sandbox), 8, *flags, ONE_WORKER).expect(0)
     _, seconds, dropouts, _ = unbroken = curves(sandbox, *names)
     times, seen = drawn_times(sandbox), report_in(done.stdout)["seen"]
-    assert max(times) < 60 and 0 < sum(dropouts) < 25
+    assert max(times) < 60
+    assert 0 < sum(dropouts) < 25
     assert dropouts == [8 - len(each) for each in seen]
     assert seconds == pytest.approx([60 if lost else max(times) for lost in dropouts])
     assert "warning" not in done.stderr
@@ -148,7 +149,7 @@ def test_a_strategy_waits_for_nodes_to_come_online(sandbox):
 
 def test_a_real_fault_is_no_dropout(sandbox):
     client = CLIENT.replace("    began =", "    assert own != 1\n    began =")
-    config = {"nap": 0.0, "rounds": 1, "timeout": 3600.0, "least": 2}
+    config = {"nap": 0.0, "rounds": 1, "timeout": 3600.0}
     faulty = write_app(sandbox, client, STRATEGY, config=config)
     assert "AssertionError" in simulate(sandbox, faulty, 3, devices(sandbox)).expect(0).stderr
     assert curves(sandbox, "round.dropouts") == [[0]]

@@ -17,9 +17,12 @@ from twins.judge import report
 from twins.lab import TwinSandbox, write_standalone
 from twins.pairs import Repeated, Resumed
 from twins.play import play
-from twins.simulated import Virtual, Workers
+from twins.simulated import Devices, Script, Virtual, Workers
 
-PAIRS = {each.__name__.lower(): each for each in (Resumed, Repeated, Fifth, Workers, Virtual)}
+PAIRS = {
+    each.__name__.lower(): each
+    for each in (Resumed, Repeated, Fifth, Workers, Script, Devices, Virtual)
+}
 CACHE = UMBEL.parents[1] / "twins"
 
 

@@ -6,6 +6,7 @@ from twins.pairs import Repeated, Resumed
 SEVERAL_WORKERS = ["--simulate", NODES, "--node-cpus=1"]
 # A worker that asks for more cores than there are is the only one.
 ONE_WORKER = ["--simulate", NODES, "--node-cpus=9999"]
+DEVICES = 'seconds-per-example="lognormal(1, 1)" upload-mbps="uniform(0.001, 0.01)"'
 
 
 class _Simulating:
@@ -30,11 +31,42 @@ class _Simulating:
         return Result(figures, result.files)
 
 
+class _Scripting(_Simulating):
+    def submit(self, app, *flags, **config):
+        cpus = 9999 if "--no-resume" in flags else 1
+        return super().submit(app, *flags, as_script=True, cpus=cpus, **config)
+
+
+class _Timing(_Simulating):
+    def submit(self, app, *flags, **config):
+        return super().submit(app, *flags, "--seed=1", f"--devices={DEVICES}", **config)
+
+    def result(self, run):
+        result = super().result(run)
+        rows = self.umbel.json("metrics", run, "--curves", "--metric=round.seconds")
+        times = {(it["training"], it["round"], "round", "", "lasts"): it["value"] for it in rows}
+        return Result(result.figures | times, result.files)
+
+
 class Workers(Resumed):
     """An unbroken simulation on one worker, and one on several whose ServerApp is killed."""
 
     def __init__(self, lab, app, cache=None):
         super().__init__(_Simulating(lab, ONE_WORKER), app)
+
+
+class Script(Resumed):
+    """The same for a script that hands the two apps to `run_simulation`."""
+
+    def __init__(self, lab, app, cache=None):
+        super().__init__(_Scripting(lab, ONE_WORKER), app)
+
+
+class Devices(Resumed):
+    """The same in simulated time, where the rounds must also last equally long."""
+
+    def __init__(self, lab, app, cache=None):
+        super().__init__(_Timing(lab, ONE_WORKER), app)
 
 
 class Virtual(Repeated):

@@ -6,12 +6,17 @@ from harness import RELEASES
 from twins.compose import compose
 from twins.lab import TwinSandbox
 from twins.play import play
-from twins.simulated import Virtual, Workers
+from twins.simulated import Devices, Script, Virtual, Workers
 
 
 @pytest.mark.parametrize(
     ("pair", "client"),
-    [(Workers, "client_seeded_at_import"), (Virtual, "client_seeded_per_message")],
+    [
+        (Workers, "client_seeded_at_import"),
+        (Script, "client_seeded_at_import"),
+        (Devices, "client_seeded_per_message"),
+        (Virtual, "client_seeded_per_message"),
+    ],
 )
 def test_a_simulation_equals_its_twin(tmp_path, pair, client):
     def has_client(app):

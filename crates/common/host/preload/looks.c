@@ -16,6 +16,12 @@ static unsigned identities_made;
 
 // `shutil.rmtree` and `rm -r` check that the folder they have opened is the one they looked at.
 void keep_identity(const struct stat *real, const struct stat *own) {
+    // A new folder often gets the inode of one that has just been removed.
+    for (unsigned at = 0; at < MOST_IDENTITIES; at++) {
+        if (identities[at].inode == own->st_ino && identities[at].device == own->st_dev) {
+            identities[at].inode = 0;
+        }
+    }
     unsigned at = __atomic_fetch_add(&identities_made, 1, __ATOMIC_RELAXED) % MOST_IDENTITIES;
     identities[at] = (__typeof__(*identities)){own->st_dev, real->st_dev, own->st_ino, real->st_ino};
 }

@@ -21,9 +21,7 @@ def train(message: Message, context: Context) -> Message:
     server_round = cast(int, sent["server-round"])
     # Only FedProx sends this key.
     mu = cast(float, sent.get("proximal-mu", 0.0))
-    # Seeding for each message gives the same model however the clients share processes.
-    torch.manual_seed(hash((config["seed"], client, server_round)))
-    data = partition(client, clients, float(config["alpha"]), int(config["seed"]))
+    data = partition(client, clients)
 
     model = network()
     model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())

@@ -1,7 +1,6 @@
-"""Runs the chosen strategy, and tests the global model after every round."""
+"""Runs the chosen strategy, and validates and tests the global model after every round."""
 
 import json
-import random
 from pathlib import Path
 
 import torch
@@ -27,18 +26,18 @@ def choose_strategy(context: Context) -> Strategy:
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    # Flower samples nodes with `random`, and their order is the order of the sum.
-    random.seed(int(context.run_config["seed"]))
-    torch.manual_seed(int(context.run_config["seed"]))
-    model, (images, labels) = network(), digits(for_test=True)
+    model = network()
 
     def evaluate(_server_round: int, arrays: ArrayRecord) -> MetricRecord:
         model.load_state_dict(arrays.to_torch_state_dict())
-        with torch.no_grad():
-            scores = model(images)
-        accuracy = (scores.argmax(dim=1) == labels).double().mean().item()
-        loss = torch.nn.functional.cross_entropy(scores, labels).item()
-        return MetricRecord({"accuracy": accuracy, "loss": loss})
+        figures = MetricRecord()
+        for split in ("validation", "test"):
+            images, labels = digits(split)
+            with torch.no_grad():
+                scores = model(images)
+            figures[f"{split}-accuracy"] = (scores.argmax(dim=1) == labels).double().mean().item()
+            figures[f"{split}-loss"] = torch.nn.functional.cross_entropy(scores, labels).item()
+        return figures
 
     result = choose_strategy(context).start(
         grid,

@@ -8,8 +8,9 @@ from sklearn.datasets import load_digits
 from torch.utils.data import TensorDataset
 
 CLASSES = 10
-# Every fifth image is kept for the central test.
-TEST_EVERY = 5
+# Of every five images in a row, these go to each split.
+SPLITS = {"test": [0], "validation": [1], "train": [2, 3, 4]}
+SHARDS_PER_CLIENT = 3
 
 # The sum in a matrix product has the same order with any number of cores.
 torch.set_num_threads(1)
@@ -22,20 +23,15 @@ def network() -> torch.nn.Module:
 
 
 @functools.cache
-def digits(*, for_test: bool) -> tuple[torch.Tensor, torch.Tensor]:
+def digits(split: str) -> tuple[torch.Tensor, torch.Tensor]:
     images, labels = load_digits(return_X_y=True)
-    chosen = (np.arange(len(labels)) % TEST_EVERY == 0) == for_test
+    chosen = np.isin(np.arange(len(labels)) % 5, SPLITS[split])
     return torch.tensor(images[chosen] / 16, dtype=torch.float32), torch.tensor(labels[chosen])
 
 
-def partition(client: int, clients: int, alpha: float, seed: int) -> TensorDataset:
-    """Deals each class out in shares that are drawn from a Dirichlet distribution."""
-    images, labels = digits(for_test=False)
-    generator = np.random.default_rng(seed)
-    shares = generator.dirichlet([alpha] * clients, size=CLASSES)
-    draws = generator.random((len(labels), 1))
-    owners = (shares.cumsum(axis=1)[labels.numpy(), :-1] < draws).sum(axis=1)
-    # No client is left without an image.
-    owners[:clients] = np.arange(clients)
-    own = torch.tensor(owners == client)
+def partition(client: int, clients: int) -> TensorDataset:
+    """Sorts the images by digit and deals them out in shards, so a client has only a few digits."""
+    images, labels = digits("train")
+    shards = labels.argsort(stable=True).tensor_split(clients * SHARDS_PER_CLIENT)
+    own = torch.cat(shards[client::clients])
     return TensorDataset(images[own], labels[own])

@@ -30,6 +30,8 @@ _STATELESS_PACKAGES = CONNECTION_PACKAGES | {
     *("PIL", "cv2", "matplotlib", "plotly", "seaborn"),
     *("hydra", "omegaconf", "pydantic", "toml", "tomli", "typing_extensions", "yaml"),
 }
+# It writes such a module for each function that it traces.
+_OF_TENSORFLOW = "/__autograph_generated_file"
 _IMPORTS = re.compile(rb"^\s*(?:from +(\w+)|import +([\w., ]+))", re.MULTILINE)
 _ASSIGNMENTS = re.compile(rb"(?<!\bself)\.([A-Za-z]\w*) *[-+*/|]?=(?!=)")
 
@@ -68,6 +70,7 @@ class Sources:
     def is_own_file(self, file: str) -> bool:
         """A package that is installed as editable is the user's own too."""
         is_foreign = "-packages/" in file or file.startswith(RUNNER) or is_standard(file)
+        is_foreign |= _OF_TENSORFLOW in file
         return file.endswith(".py") and (file.startswith(self._app) or not is_foreign)
 
     def is_own(self, module: object) -> bool:

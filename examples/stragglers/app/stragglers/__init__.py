@@ -1,0 +1,1 @@
+"""Three ways to deal with slow devices."""
