@@ -31,6 +31,8 @@ ROWS: dict[str, Row] = {
     "replies": runner.replies,
     "simulation": simulation.rounds,
     "habits": habits.rounds,
+    "scripts": simulation.scripts,
+    "devices": simulation.devices,
     "million": simulation.million,
     "thesis": studies.thesis,
     "gigabyte": studies.gigabyte,

@@ -47,8 +47,8 @@ def _measure(command: list[object], release: Release, *, is_legacy: bool = False
     return {"ms": 1000 * measured["seconds_per_round"], "first": first_round, "mb": peak.mb}
 
 
-def _on_umbel(work: _Work, *, is_legacy: bool = False) -> Measured:
-    command = [UMBEL, "run", ".", "--simulate", work.nodes, "--node-cpus=1"]
+def _on_umbel(work: _Work, *flags: str, is_legacy: bool = False) -> Measured:
+    command = [UMBEL, "run", ".", "--simulate", work.nodes, "--node-cpus=1", *flags]
     return _measure(
         [*command, "-c", f"work='{work.name}'"], WITH_RAY_AND_TORCH, is_legacy=is_legacy
     )
@@ -89,6 +89,24 @@ def rounds(_releases: list[Release]) -> Iterator[Figure]:
     """four works with PyTorch against Ray and pfl, in both of Flower's APIs; flwr 1.42"""
     for work in _WORKS:
         yield from _of_work(work)
+
+
+def scripts(_releases: list[Release]) -> Iterator[Figure]:
+    """the four works as scripts, against `server_fn` apps; flwr 1.42"""
+    for work in _WORKS:
+        command: list[object] = [UMBEL, "run", "-m", "crowd.script", "--", work.name]
+        own, app = _best(
+            partial(_measure, command, WITH_RAY_AND_TORCH), partial(_on_umbel, work, is_legacy=True)
+        )
+        yield relative(f"{work.title}, as a script", NEW.name, " ms", own["ms"], app["ms"], 1.3)
+
+
+def devices(_releases: list[Release]) -> Iterator[Figure]:
+    """the four works with devices and without; flwr 1.42"""
+    flag = '--devices=seconds-per-example="lognormal(-3, 1)" upload-mbps="uniform(1, 10)"'
+    for work in _WORKS:
+        own, plain = _best(partial(_on_umbel, work, flag), partial(_on_umbel, work))
+        yield relative(f"{work.title}, with devices", NEW.name, " ms", own["ms"], plain["ms"], 1.2)
 
 
 def million(_releases: list[Release]) -> Iterator[Figure]:

@@ -2,10 +2,11 @@
 
 import pytest
 
-from harness import RELEASES, Exit, Release, report_in
+from harness import RELEASES, ROOT, Exit, Release, report_in
 from scripts.samples import SERVER_APP, TWO_SIMULATIONS, step, umbel, write
 
 OLD, NEW = RELEASES
+OTHER_PYTHONS = "1.22.0+py3.9", "1.42.0+py3.15"
 NOISY = """
 random.seed(1)
 def evaluate(number, parameters, config):
@@ -42,6 +43,17 @@ def test_a_script_keeps_its_live_objects_and_simulates_twice(sandbox, release):
 @pytest.mark.parametrize("release", [Release("1.9.0"), OLD], ids=str)
 def test_a_script_sees_what_its_server_app_has_changed(sandbox, release):
     check_server_app(sandbox, release.installed())
+
+
+@pytest.mark.parametrize(
+    "release",
+    [NEW, *(pytest.param(Release(it), marks=pytest.mark.full) for it in OTHER_PYTHONS)],
+    ids=str,
+)
+def test_a_message_copies_only_its_own_shards_and_cannot_tell(sandbox, release):
+    command = [release.installed().bin / "python", ROOT / "tests/scripts/copy_checks.py"]
+    done = sandbox.run("python", command, env={"PYTHONPATH": str(ROOT / "python")})
+    assert "checked" in done.expect(0).stdout
 
 
 def test_a_module_has_its_folder_and_its_exit_status(sandbox):

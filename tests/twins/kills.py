@@ -13,7 +13,7 @@ from pathlib import Path
 def begin(context):
     """The ServerApp's first call. It signs the order with its process id."""
     # Checkpoints get a share of the run's time, so the run is made to seem an hour old.
-    time.monotonic = lambda real=time.monotonic: real() + 3600
+    time.monotonic = lambda: time.clock_gettime(time.CLOCK_MONOTONIC) + 3600
     if orders := context.run_config["orders"]:
         for order in Path(orders).iterdir():
             order.write_text(str(os.getpid()))

@@ -16,8 +16,8 @@ def weights_of(model: Any) -> list[Any]:
 
 
 class Trainer(NumPyClient):
-    def __init__(self, work: task.Work, partition: int) -> None:
-        self.work, self.model, self.data = work, work.model(), task.load_data(work, partition)
+    def __init__(self, work: task.Work, data: tuple[Any, Any]) -> None:
+        self.work, self.model, self.data = work, work.model(), data
 
     def fit(self, parameters: list[Any], config: Any) -> Any:
         tensors = zip(self.model.state_dict(), map(torch.tensor, parameters), strict=True)
@@ -28,12 +28,11 @@ class Trainer(NumPyClient):
 
 def client_fn(context: Context) -> Client:
     work = task.config_work(context.run_config.get("work"))
-    return Trainer(work, int(context.node_config["partition-id"])).to_client()
+    return Trainer(work, task.load_data(work, int(context.node_config["partition-id"]))).to_client()
 
 
-def server_fn(context: Context) -> ServerAppComponents:
-    work, stopwatch = task.config_work(context.run_config.get("work")), task.Stopwatch()
-    rounds = task.WARM_UP_ROUNDS + work.rounds
+def components(work: task.Work) -> ServerAppComponents:
+    rounds, stopwatch = task.WARM_UP_ROUNDS + work.rounds, task.Stopwatch()
 
     def mean_of_all(replies: list[tuple[int, Any]]) -> dict[str, Any]:
         if len(replies) != work.sampled:
@@ -58,6 +57,10 @@ def server_fn(context: Context) -> ServerAppComponents:
         fit_metrics_aggregation_fn=mean_of_all,
     )
     return ServerAppComponents(strategy=strategy, config=ServerConfig(rounds))
+
+
+def server_fn(context: Context) -> ServerAppComponents:
+    return components(task.config_work(context.run_config.get("work")))
 
 
 client_app = ClientApp(client_fn)

@@ -82,7 +82,8 @@ class Stopwatch:
         self._ends: list[float] = []
 
     def end_round(self) -> None:
-        self._ends.append(time.monotonic())
+        # This is the real time also in a run with devices.
+        self._ends.append(time.clock_gettime(time.CLOCK_MONOTONIC))
 
     def report(self) -> None:
         rounds = pairwise(self._ends[WARM_UP_ROUNDS - 1 :])

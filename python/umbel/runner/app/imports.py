@@ -31,7 +31,7 @@ class ImportHook:
     def __init__(
         self,
         is_wanted: Callable[[str, str], bool],
-        then: Callable[[str], None] = lambda _: None,
+        then: Callable[[str], object] = lambda _: None,
         around: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         self._is_wanted, self._then, self._around = is_wanted, then, around

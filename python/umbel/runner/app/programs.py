@@ -15,7 +15,7 @@ import pickle
 import shutil
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ import numpy as np
 
 from ..channel.frames import ALIGNMENT, LIBC
 from ..compat import by_value
+from . import shards
 
 _LEAST_MAPPED_BYTES = 4096
 # A worker has its own.
@@ -52,6 +53,10 @@ def _address(buffer: Any) -> ctypes.c_void_p:
 def _map(path: Path, access: int) -> mmap.mmap:
     with path.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=access)
+
+
+def _buffers(maps: dict[str, memoryview], places: list[_Place]) -> Iterator[memoryview]:
+    return (maps[file][offset : offset + size] for file, offset, size in places)
 
 
 class Sender:
@@ -135,11 +140,38 @@ class Sender:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
+class _Template:
+    """A program that has been unpickled once, so that a message copies only its own shards."""
+
+    def __init__(self, stream: bytes, maps: dict[str, memoryview], places: list[_Place]) -> None:
+        functions: list[Any] = []
+        self._app = by_value.loads(stream, _buffers(maps, places), functions=functions)
+        self.shards = shards.take_out(functions)
+        self._spans = {name: (_address(it).value or 0, it.nbytes) for name, it in maps.items()}
+
+    def copy(self, maps: dict[str, memoryview]) -> Any:
+        def in_new_map(buffer: pickle.PickleBuffer) -> memoryview | None:
+            raw = buffer.raw()
+            address = raw.nbytes >= _LEAST_MAPPED_BYTES and (_address(raw).value or 0)
+            for name, (start, size) in self._spans.items():
+                if start <= address < start + size:
+                    return maps[name][address - start :][: raw.nbytes]
+            return None
+
+        copier = by_value.Copier(in_new_map)
+        app, stand_ins = copier.copy((self._app, [each for each, _ in self.shards]))
+        for stand_in, (_, entries) in zip(stand_ins, self.shards):
+            stand_in.fetch = lambda key, entries=entries: copier.copy(entries[key])
+        return app
+
+
 class Receiver:
     def __init__(self) -> None:
         self._path = Path()
         self._places: list[_Place] = []
+        self._files: set[str] = set()
         self._stream = b""
+        self._template: _Template | None = None
 
     def load(self, name: str) -> Any:
         """A new copy of the app. What it writes to its arrays reaches no other."""
@@ -147,11 +179,16 @@ class Receiver:
             around, places, self._stream = pickle.loads(path.read_bytes())
             if path.parent != self._path.parent:
                 self._enter(_Surroundings(*around))
-            self._path, self._places = path, [_Place(*each) for each in places]
-        files = {place.file for place in self._places}
-        maps = {it: memoryview(_map(path.with_name(it), mmap.ACCESS_COPY)) for it in files}
-        buffers = (maps[file][offset : offset + size] for file, offset, size in self._places)
-        return by_value.loads(self._stream, buffers)
+            self._places = [_Place(*each) for each in places]
+            self._files = {place.file for place in self._places}
+            template = _Template(self._stream, self._maps(path), self._places)
+            self._path, self._template = path, template if template.shards else None
+        if self._template:
+            return self._template.copy(self._maps(path))
+        return by_value.loads(self._stream, _buffers(self._maps(path), self._places))
+
+    def _maps(self, path: Path) -> dict[str, memoryview]:
+        return {it: memoryview(_map(path.with_name(it), mmap.ACCESS_COPY)) for it in self._files}
 
     @staticmethod
     def _enter(around: _Surroundings) -> None:

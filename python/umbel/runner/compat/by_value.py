@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import abc
 import builtins
+import collections
 import ctypes
 import dataclasses
 import dis
@@ -20,6 +21,7 @@ import marshal
 import pickle
 import secrets
 import sys
+import threading
 import types
 import typing
 import weakref
@@ -99,6 +101,11 @@ def _fill_function(function: Any, state: tuple[Any, ...]) -> None:
         function.__closure__[place].cell_contents = value
 
 
+def _fill_and_note(functions: list[Any], function: Any, state: tuple[Any, ...]) -> None:
+    _fill_function(function, state)
+    functions.append(function)
+
+
 def _make_class(token: str, name: str, bases: Any, meta: type, first: dict[str, Any]) -> type:
     cls = types.new_class(name, bases, {"metaclass": meta}, lambda it: _put_all(it, first))
     _tokens[cls] = token
@@ -115,7 +122,7 @@ def _fill_class(cls: type, attributes: dict[str, Any]) -> None:
     if _originals.get(_tokens[cls]) is not cls:
         for name, value in attributes.items():
             setattr(cls, name, value)
-        if isinstance(cls, abc.ABCMeta) and hasattr(abc, "update_abstractmethods"):
+        if issubclass(type(cls), abc.ABCMeta) and hasattr(abc, "update_abstractmethods"):
             abc.update_abstractmethods(cls)
 
 
@@ -273,6 +280,7 @@ _REDUCERS: dict[type, Callable[[Any], Any]] = {
 
 class _Unpickler(pickle.Unpickler):
     wants_originals = False
+    functions: list[Any] | None = None
 
     def find_class(self, module: str, name: str) -> Any:
         for package in _PACKAGES:
@@ -281,6 +289,8 @@ class _Unpickler(pickle.Unpickler):
         found = super().find_class(module, name)
         if found is _make_class and self.wants_originals:
             return lambda token, *rest: _originals.get(token) or found(token, *rest)
+        if found is _fill_function and (functions := self.functions) is not None:
+            return functools.partial(_fill_and_note, functions)
         return found
 
 
@@ -290,8 +300,41 @@ def dumps(thing: object, in_band: Callable[[Any], object] | None = None) -> byte
     return file.getvalue()
 
 
-def loads(data: bytes, buffers: Iterable[Any] = (), *, wants_originals: bool = False) -> Any:
-    """With `wants_originals`, a class that this process has sent is not made again."""
+def loads(
+    data: bytes,
+    buffers: Iterable[Any] = (),
+    *,
+    wants_originals: bool = False,
+    functions: list[Any] | None = None,
+) -> Any:
+    """With `wants_originals`, a class that this process has sent is not made again.
+
+    `functions` gets those that have come with their code.
+    """
     unpickler = _Unpickler(io.BytesIO(data), buffers=buffers)
-    unpickler.wants_originals = wants_originals
+    unpickler.wants_originals, unpickler.functions = wants_originals, functions
     return unpickler.load()
+
+
+class Copier:
+    """Copies things one after another, and what they share stays shared."""
+
+    def __init__(self, replacement: Callable[[Any], Any]) -> None:
+        """`replacement` gives a buffer to use in the place of a copy of another, or `None`."""
+        buffers: collections.deque[Any] = collections.deque()
+
+        def in_band(buffer: Any) -> bool:
+            other = replacement(buffer)
+            buffers.extend([] if other is None else [other])
+            return other is None
+
+        self._file, self._lock = io.BytesIO(), threading.Lock()
+        self._pickler = _Pickler(self._file, in_band)
+        self._unpickler = _Unpickler(self._file, buffers=iter(buffers.popleft, None))
+
+    def copy(self, thing: object) -> Any:
+        with self._lock:
+            start = self._file.seek(0, io.SEEK_END)
+            self._pickler.dump(thing)
+            self._file.seek(start)
+            return self._unpickler.load()

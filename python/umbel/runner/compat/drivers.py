@@ -29,6 +29,7 @@ _KINDS = {
 _PLACES = ("parameters_records", "metrics_records", "configs_records")
 _SAME_NAME = "\0"
 _STATE = "state"
+_STARTER = "start_update_client_manager_thread"
 
 
 @functools.cache
@@ -201,7 +202,7 @@ def _proxy_class() -> Any:
 
 def serve_client_managers() -> None:
     """flwr registers nodes from a thread, so a round could begin with only some of them."""
-    stock = find("start_update_client_manager_thread", "server.compat.app_utils")
+    stock = find(_STARTER, "server.compat.app_utils")
     events = 2 if "c_done" in stock.__code__.co_varnames else 1
 
     def register(driver: Driver, client_manager: Any) -> tuple[Any, ...]:
@@ -212,5 +213,5 @@ def serve_client_managers() -> None:
         return idle, *[done] * events
 
     for name, module in list(sys.modules.items()):
-        if name.startswith("flwr.") and vars(module).get(stock.__name__) is stock:
-            setattr(module, stock.__name__, register)
+        if name.startswith("flwr.") and vars(module).get(_STARTER) is stock:
+            setattr(module, _STARTER, register)

@@ -61,7 +61,7 @@ else:
     Run = _find("Run", "supercore.run", "common.typing")
 
 # A list in 1.18, and later a tuple.
-Shape = type(Array(np.zeros(1)).shape) if HAS_MESSAGES else list
+Shape: Any = type(Array(np.zeros(1)).shape) if HAS_MESSAGES else list
 SERVER_NODE_ID = 1
 # A node's or a run's.
 Config = dict[str, Union[bool, float, int, str]]
