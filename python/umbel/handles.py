@@ -282,13 +282,15 @@ def run(
     *,
     config: Mapping[str, Any] | None = None,
     simulate: int | bool | None = None,
-    args: Sequence[str] = (),
+    args: Sequence[object] = (),
     **flags: object,
 ) -> Run:
     """Starts a run of an app or a script, and returns once it is submitted: `umbel run`.
 
     `args` are a script's. Further keywords are the command's flags, such as `local` and `seed`.
     """
+    if isinstance(args, str):
+        raise UsageError("`args` must be a list, with a word in each place")
     handle = Run(flags)
     with tempfile.TemporaryDirectory(prefix="umbel-") as folder:
         (file := Path(folder, "config.toml")).write_text(_document(config or {}), "utf-8")
@@ -296,7 +298,7 @@ def run(
             flags["devices"] = [f"{key}={_toml(value)}" for key, value in devices.items()]
         words = flag_words({**flags, "simulate": simulate, "run_config": file, "wait": True})
         place = [] if "module" in flags else [Path.cwd() / app]
-        handle.id = handle._begin(["run", *place, *words, "--", *args])
+        handle.id = handle._begin(["run", *place, *words, "--", *map(str, args)])
     return handle
 
 

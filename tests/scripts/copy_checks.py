@@ -47,7 +47,10 @@ def uses():
         ("data[at] += 1; return data[at]", False),
         ("return {(): 1}[tuple(data)[:0]]", False),
     ]:
-        exec(f"data = list(range(9))\ndef use(at): {body!r}; {body}", names := {"__name__": "__main__"})
+        exec(
+            f"data = list(range(9))\ndef use(at): {body!r}; {body}",
+            names := {"__name__": "__main__"},
+        )
         yield names["use"], is_indexed
 
 

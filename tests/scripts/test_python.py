@@ -58,6 +58,7 @@ def test_a_notebook_simulates_is_interrupted_and_simulates_again(sandbox, lab):
             umbel.simulation.run_simulation(server, client, num_supernodes=4)
             report(models=models)
         """,
+        "simulate(load(1))",
     ]
     shown = json.loads(python(sandbox, lab, EXECUTE, json.dumps(list(map(dedent, cells)))))
     assert report_in(shown[1]) == {"losses": pytest.approx([step(3), 2 * step(3)])}, shown
@@ -65,6 +66,7 @@ def test_a_notebook_simulates_is_interrupted_and_simulates_again(sandbox, lab):
     assert shown[2].endswith("KeyboardInterrupt")
     assert report_in(shown[3]) == {"children": 0}
     assert report_in(shown[4]) == {"models": pytest.approx([0, step(4)])}
+    assert shown[5].endswith("ValueError")
 
 
 def test_a_runs_handle_has_its_figures_its_model_and_typed_errors(sandbox, lab):

@@ -8,13 +8,17 @@ from scripts.samples import SERVER_APP, TWO_SIMULATIONS, step, umbel, write
 OLD, NEW = RELEASES
 OTHER_PYTHONS = "1.22.0+py3.9", "1.42.0+py3.15"
 NOISY = """
+import helper
 random.seed(1)
+Client.evaluate = lambda self, model, _: (float(helper.mean(model[0])), 1, {})
+own, drawn = np.random.default_rng(1), []
 def evaluate(number, parameters, config):
+    drawn.append(own.random())
     if str(number) == os.environ.get("KILLED_IN"):
         os.kill(os.getpid(), 9)
 strategy = fl.server.strategy.FedAvg(
     fraction_fit=0.5, evaluate_fn=evaluate, on_fit_config_fn=lambda _: {"noise": 1})
-report(losses=simulate(load(6), 5, strategy))
+report(losses=simulate(load(6), 5, strategy), drawn=drawn, again=simulate(load(2), 1))
 """
 
 
@@ -68,6 +72,34 @@ def test_a_module_has_its_folder_and_its_exit_status(sandbox):
     assert facts == {"data": "here", "name": "__main__", "package": "lab"}
 
 
+def test_a_script_runs_from_its_real_files_and_its_workers_have_its_arguments(sandbox):
+    body = """
+        import options
+        Path(__file__).with_name("split.txt").write_text("fresh")
+        Client.fit = lambda self, *_: ([np.full(2, options.LR)], 1, {})
+        letters = lambda: len(Path("split.txt").read_text())
+        Client.evaluate = lambda self, model, _: (model[0][0] * letters(), 1, {})
+        report(losses=simulate(load(2), 1), file=__file__)
+    """
+    script, folder = write(sandbox, body), sandbox.dir("project")
+    (folder / "options.py").write_text("import sys\nLR = float(sys.argv[-1])")
+    facts = report_in(umbel(sandbox, "run", script, "--", "3").expect(0).stdout)
+    assert facts == {"losses": [15], "file": str(folder / script)}
+
+
+def test_a_simulation_that_the_script_has_given_up_is_a_caveat(sandbox):
+    body = """
+        def evaluate(number, *_):
+            assert number < 2
+        try:
+            simulate(load(2), 3, fl.server.strategy.FedAvg(evaluate_fn=evaluate))
+        except AssertionError:
+            pass
+    """
+    done = umbel(sandbox, "run", write(sandbox, body)).expect(0)
+    assert "simulation 1 has ended early, with AssertionError" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -81,11 +113,16 @@ def test_what_cannot_be_simulated_is_said_plainly(sandbox, body, cause):
 
 
 def test_neither_workers_nor_a_resume_nor_debugging_change_a_scripts_figures(sandbox):
+    (sandbox.dir("project") / "helper.py").write_text("def mean(data): return data.mean()")
     script, one_core = write(sandbox, NOISY), ["taskset", "--cpu-list", "0"]
     unbroken = report_in(umbel(sandbox, "run", script, before=one_core).expect(0).stdout)
     assert report_in(umbel(sandbox, "run", script, "--debug").expect(0).stdout) == unbroken
     killed = umbel(sandbox, "run", script, "--format=json", env={"KILLED_IN": "4"})
-    resumed = umbel(sandbox, "resume", killed.expect(Exit.FAILED).json()["id"], "--wait").expect(0)
+    resume = ["resume", killed.expect(Exit.FAILED).json()["id"], "--wait"]
+    write(sandbox, NOISY + "# An edit.")
+    assert "main.py has been edited" in umbel(sandbox, *resume).expect(Exit.FAILED).stderr
+    write(sandbox, NOISY)
+    resumed = umbel(sandbox, *resume).expect(0)
     assert "resumed after round" in resumed.stderr
     assert report_in(resumed.stdout) == unbroken
 

@@ -139,12 +139,112 @@ def test_dropouts_are_counted_and_neither_workers_nor_a_resume_change_anything(s
     assert curves(sandbox, *names) == unbroken
 
 
+THREADS = """
+import concurrent.futures as futures, queue, threading
+
+@server.main()
+def main(grid, context):
+    content, nodes = RecordDict({"arrays": ArrayRecord([np.zeros(1)])}), grid.get_node_ids()
+    lock, events, seen = threading.Lock(), queue.Queue(), {}
+    def train(own):
+        grid.send_and_receive([Message(content, nodes[own], "train")])
+        return since()
+    def scene(name):
+        nonlocal began
+        began, seen[name] = time.monotonic(), []
+        return seen[name].append
+    since, began = lambda: time.monotonic() - began, 0
+
+    note = scene("shared state")
+    def work(own, count):
+        for _ in range(count):
+            train(own)
+            with lock:
+                note([own, since()])
+                time.sleep(own)
+    threads = [threading.Thread(target=work, args=each) for each in [(0, 4), (1, 2), (2, 1)]]
+    [each.start() for each in threads], [each.join() for each in threads]
+
+    note = scene("two workers")
+    with futures.ThreadPoolExecutor(2) as pool:
+        [note(each) for each in pool.map(train, [1, 0, 2])]
+
+    note = scene("waits")
+    with futures.ThreadPoolExecutor() as pool:
+        fast, middle, slow = tasks = [pool.submit(train, own) for own in range(3)]
+        slow.add_done_callback(events.put)
+        while not fast.done():
+            time.sleep(4)
+        note(since())
+        for wait in (lambda: middle.result(timeout=1.5), lambda: events.get(timeout=2),
+                     lambda: list(futures.as_completed(tasks, timeout=10)), events.get):
+            try:
+                wait()
+            except (futures.TimeoutError, queue.Empty):
+                pass
+            note(since())
+    report(**seen)
+"""
+TEN_TWENTY_FIFTY = "partition,seconds-per-message\n0,10\n1,20\n2,50\n"
+
+
+@pytest.mark.parametrize("flag", [SEVERAL, "--debug"])
+def test_threads_take_turns_in_the_order_of_simulated_time(sandbox, flag):
+    done = simulate(sandbox, app(sandbox, THREADS), 3, devices(sandbox, TEN_TWENTY_FIFTY), flag)
+    assert report_in(done.expect(0).stdout) == {
+        # At 20 s, the thread that has waited longer comes first, and holds the lock for a second.
+        "shared state": [[0, 10], [1, 20], [0, 21], [0, 31], [1, 41], [0, 42], [2, 50]],
+        "two workers": [20, 10, 60],
+        "waits": [12, 13.5, 15.5, 25.5, 50],
+    }
+    assert "warning" not in done.stderr
+
+
+OWN_LOOP = """
+import pickle
+
+@server.main()
+def main(grid, context):
+    saved = Path(os.environ["UMBEL_CHECKPOINT_DIR"], "state")
+    model, number, waiting = pickle.loads(saved.read_bytes()) if saved.exists() else (0, 0, None)
+    def send(node):
+        content = RecordDict({"arrays": ArrayRecord([np.full(12_484, model, float)])})
+        return grid.push_messages([Message(content, node, "train")])[0]
+    waiting = waiting or [send(node) for node in grid.get_node_ids()]
+    while number < 6:
+        time.sleep(1)
+        for reply in grid.pull_messages(waiting):
+            waiting.remove(reply.metadata.reply_to_message_id)
+            model, number = (model + reply.content["arrays"]["0"].numpy()[0]) / 2, number + 1
+            waiting.append(send(reply.metadata.src_node_id))
+            with Path(os.environ["UMBEL_RUN_DIR"], "metrics.jsonl").open("a") as file:
+                print(json.dumps({"round": number, "model": model}), file=file)
+            saved.write_bytes(pickle.dumps((model, number, waiting)))
+            if str(number) == os.environ.get("KILLED_IN"):
+                os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_loop_that_saves_itself_has_its_own_rounds_costs_and_goes_on_alike(sandbox):
+    names = "server.model", "round.seconds", "round.bytes-received"
+    words = [app(sandbox, OWN_LOOP), 3, devices(sandbox, TEN_TWENTY_FIFTY), "--seed=1"]
+    simulate(sandbox, *words).expect(0)
+    unbroken = curves(sandbox, *names)
+    # Two replies arrive at 20 s, and two at 40 s.
+    assert unbroken[1:] == [[10, 10, 0, 10, 10, 0], [100_000 * it for it in (1, 2, 0, 1, 2, 0)]]
+    simulate(sandbox, *words, env={"KILLED_IN": "4"}).expect(Exit.FAILED)
+    umbel = Umbel(sandbox, sandbox.path / ".umbel", RELEASES[0])
+    assert "over" not in umbel.call("resume", next(iter(umbel.runs())), "--wait").expect(0).stderr
+    assert curves(sandbox, *names) == unbroken
+
+
 def test_a_strategy_waits_for_nodes_to_come_online(sandbox):
     file = "partition,seconds-per-message,availability\n0,600,01:00-03:00\n1,60,02:00-02:15\n"
     simulate(sandbox, app(sandbox), 2, devices(sandbox, file), "-c", "rounds=3").expect(0)
     hour, (times, counts) = 3600, curves(sandbox, "server.time", "train.count")
     assert times == [0, 2 * hour + 600, 2 * hour + 1200, 26 * hour + 600]
     assert counts == [2, 2, 2]
+    assert curves(sandbox, "round.seconds") == [[2 * hour + 600, 600, 24 * hour - 600]]
 
 
 def test_a_real_fault_is_no_dropout(sandbox):
@@ -153,6 +253,12 @@ def test_a_real_fault_is_no_dropout(sandbox):
     faulty = write_app(sandbox, client, STRATEGY, config=config)
     assert "AssertionError" in simulate(sandbox, faulty, 3, devices(sandbox)).expect(0).stderr
     assert curves(sandbox, "round.dropouts") == [[0]]
+
+
+def test_a_client_that_times_its_own_work_is_warned_of(sandbox):
+    client = CLIENT.replace('"began": began', '"train-time": time.monotonic() - began')
+    timing = write_app(sandbox, client, STRATEGY, config={"nap": 0, "rounds": 1, "timeout": 3600})
+    assert "`train-time` is next to" in simulate(sandbox, timing, 3, devices(sandbox)).stderr
 
 
 def test_slowdown_marks_a_run_as_not_repeatable(sandbox):

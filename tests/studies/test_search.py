@@ -6,7 +6,7 @@ import statistics
 import pytest
 
 from harness import Exit, Sandbox
-from studies.bowl import Bowl
+from studies.bowl import SERVER, Bowl
 
 SEARCH = """
 seeds = 2
@@ -81,6 +81,46 @@ def test_without_checkpoints_it_says_so_and_runs_promoted_configs_again(sandbox,
     assert "takes no checkpoints" in bowl.run().stderr
     expect_halved(bowl, full)
     assert bowl.rounds_trained == 2 * (4 * 1 + 2 * 2 + 5)
+
+
+OWN_LOOP = """
+import pickle
+
+@server.main()
+def main(grid, context):
+    saved = Path(os.environ["UMBEL_CHECKPOINT_DIR"], "state")
+    done, model = pickle.loads(saved.read_bytes()) if saved.exists() else (0, np.zeros(100))
+    for number in range(done + 1, context.run_config["rounds"] + 1):
+        content = RecordDict({"arrays": ArrayRecord([model])})
+        message = Message(content, random.choice(grid.get_node_ids()), "train")
+        (reply,) = grid.send_and_receive([message])
+        model = reply.content["arrays"]["0"].numpy()
+        with Path(os.environ["UMBEL_RUN_DIR"], "metrics.jsonl").open("a") as file:
+            print(json.dumps({"round": number, "loss": ((model - 1) ** 2).mean()}), file=file)
+        saved.write_bytes(pickle.dumps((number, model)))
+"""
+
+
+def test_an_app_that_saves_itself_starts_over_and_so_equals_an_unbroken_one(sandbox):
+    bowl, search = (
+        Bowl(sandbox, server=OWN_LOOP),
+        SEARCH.format(trials=2).replace("= 2\nc", "= 1\nc"),
+    )
+    bowl.write(search, name="full").run(name="full")
+    assert "takes no checkpoints" in bowl.write(search + HALVING).run().stderr
+    full, halved = (bowl.curves("server.loss", "lr", name=name) for name in ("full", "c"))
+    assert max(halved.values(), key=len) in full.values()
+
+
+def test_configs_that_a_round_cannot_tell_apart_all_go_on(sandbox):
+    late = SERVER.replace(
+        "        return Metric", "        loss = loss if number > 1 else 1.0\n        return Metric"
+    )
+    bowl = Bowl(sandbox, server=late).write(
+        SEARCH.format(trials=2).replace("seeds = 2", "") + HALVING
+    )
+    bowl.run()
+    assert sorted(map(max, bowl.curves("server.loss", "lr").values())) == [2, 5]
 
 
 def test_more_trials_begin_with_the_same_ones(sandbox):

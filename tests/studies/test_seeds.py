@@ -2,7 +2,8 @@
 
 import pytest
 
-from harness import Exit
+from harness import Exit, report_in, write_app
+from simulation.test_one_command import simulate
 from studies.bowl import CLIENT, SERVER, Bowl
 
 
@@ -17,8 +18,29 @@ def test_a_seed_gives_the_same_figures_in_a_campaign_alone_and_on_real_nodes(san
         assert curve[-1]["value"] == second
 
 
+@pytest.mark.parametrize("runner", ["warm", "fresh"])
+def test_what_both_sides_draw_at_import_is_the_same_everywhere(sandbox, runner):
+    split = "SPLIT = [np.random.random(), random.random(), np.random.default_rng().random()]\n"
+    client = "client.query()(lambda it, _: answer(it, split=SPLIT, drawn=np.random.random()))"
+    server = "server.main()(lambda grid, _: report(split=SPLIT, all=ask(grid) + ask(grid)))"
+    app = write_app(sandbox, split + client, split + server)
+    done = simulate(sandbox, app, 2, "--seed=5", f"--runner={runner}").expect(0)
+    facts = report_in(done.stdout)
+    assert [each["split"] for each in facts["all"]] == [facts["split"]] * 4
+    assert len({each["drawn"] for each in facts["all"]}) == 4
+    assert "warning" not in done.stderr
+
+
+def test_a_run_that_cannot_be_seeded_is_refused(sandbox):
+    refused = (bowl := Bowl(sandbox)).umbel(
+        "run", bowl.app, "--local=1", "--seed=1", "--runner=stock"
+    )
+    assert "only Umbel's own runner can seed an app" in refused.expect(Exit.FAILED).stderr
+
+
 def test_the_table_says_when_the_app_overrides_the_seeds(sandbox):
     client = CLIENT.replace("    noise =", "    noise = 0  #")
+    client = client.replace("10 + own}", '10 + own, "took": time.time() % 1}')
     bowl = Bowl(sandbox, client, f"np.random.seed(0)\n{SERVER}").write("seeds = [7, 9]")
     bowl.run()
     table = bowl.umbel("campaign", "results", "c.toml", "--over=seed").expect(0)

@@ -299,6 +299,8 @@ mod tests {
             let refusal = read(&format!("partition,upload-mbps\n{rows}")).err().unwrap();
             assert!(refusal.starts_with(&format!("d.csv, {expected}")), "{refusal}");
         }
+        let points = read("partition;dropout;upload-mbps\n0;0.5;1,200").err().unwrap();
+        assert!(points.contains("line 2: `1,200` may have a separator"), "{points}");
         let mixed = read("partition;upload-mbps\n0;0,5\n1;1.000").err().unwrap();
         assert!(mixed.contains("line 3: `1.000` may have a separator"), "{mixed}");
         assert!(

@@ -57,10 +57,14 @@ impl Spreadsheet {
         }
         let top = rows.remove(0);
         let header = top.cells.iter().map(|name| name.to_lowercase().replace([' ', '_'], "-"));
+        let has_point = |cell: &str| {
+            cell.contains('.') && cell.parse::<f64>().is_ok() && !may_group_thousands(cell, '.')
+        };
+        let has_points = rows.iter().flat_map(|row| &row.cells).any(has_point);
         let is_decimal = |cell: &str| {
             cell.contains(',')
                 && cell.replace(',', ".").parse::<f64>().is_ok()
-                && (separator == Some(b';') || !may_group_thousands(cell, ','))
+                && (separator == Some(b';') && !has_points || !may_group_thousands(cell, ','))
         };
         let sheet = Self {
             name: name.to_owned(),

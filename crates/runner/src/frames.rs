@@ -119,6 +119,9 @@ pub struct Message {
     /// how long the ClientApp has slept. For the ServerApp, when the reply has arrived.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub clock: Option<u64>,
+    /// For the ServerApp, the size of a reply.
+    #[serde(default)]
+    pub bytes: u64,
 }
 
 impl Message {
@@ -131,6 +134,7 @@ impl Message {
             seed: None,
             program: None,
             clock: None,
+            bytes: 0,
         }
     }
 }
@@ -181,6 +185,17 @@ impl Batch {
         };
         let Body::Content(place) = message.body else { return 0 };
         self.contents.get(place).into_iter().flatten().map(of_record).sum()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.messages.iter().map(|message| self.bytes_of(message)).sum()
+    }
+
+    /// For a batch of one reply.
+    pub fn with_bytes(mut self) -> Self {
+        let bytes = self.bytes();
+        self.messages.iter_mut().for_each(|reply| reply.bytes = bytes);
+        self
     }
 
     /// A batch of that message alone.

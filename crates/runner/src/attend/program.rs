@@ -113,6 +113,17 @@ impl Program {
         Self { env, stock, kind, remark, python_arguments: None }
     }
 
+    /// Refuses a run with a seed, unless Umbel calls its app.
+    pub fn fit_for(self, seed: Option<u32>) -> Result<Self, String> {
+        match self.kind {
+            Kind::Hooked(_) | Kind::Wrapper(_) if seed.is_some() => Err(format!(
+                "only Umbel's own runner can seed an app ({}); give the app a key for its seed instead",
+                self.remark
+            )),
+            _ => Ok(self),
+        }
+    }
+
     fn python(&self) -> PathBuf {
         if let Kind::Script(python) = &self.kind { python.clone() } else { python_of(&self.stock) }
     }

@@ -23,10 +23,7 @@ use umbel_host::{
 };
 use umbel_run_state::{Policy, SharedPath};
 use umbel_wire::{
-    flower::{
-        Run,
-        fab::{self, Manifest},
-    },
+    flower::{Run, fab},
     lineage_paths::LineagePaths,
     umbel::runner::{Workplace, path, workplace::Folder},
 };
@@ -150,10 +147,7 @@ impl Start<'_> {
             let source = match &campaign {
                 // The folder may be on another host.
                 Some(own) => own.app_folder.as_ref().map(PathBuf::from).filter(|it| it.is_dir()),
-                None => {
-                    let of_script = Manifest::read(&fab)?.script.and_then(|script| script.folder);
-                    Some(of_script.unwrap_or(real.clone())).filter(|it| holds_code_of(it, &fab))
-                }
+                None => Some(real.clone()).filter(|real| holds_code_of(real, &fab)),
             };
             let policy = campaign.map(|campaign| {
                 let shared = campaign.shared.iter();

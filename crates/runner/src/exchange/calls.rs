@@ -71,8 +71,8 @@ pub(super) enum Answer {
     /// Ids and names.
     Nodes(Vec<(u64, Option<String>)>),
     NodeFacts(Vec<NodeFacts>),
-    /// The ids of the messages, and those of their arrays.
-    Sent(Vec<String>, Vec<String>),
+    /// The ids of the messages, those of their arrays, and their bytes in all.
+    Sent(Vec<String>, Vec<String>, u64),
     Gathered(Gathered),
     Assessed(Assessment),
     /// Each with a payload. Any number of these come before `Done`.

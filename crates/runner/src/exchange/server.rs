@@ -72,10 +72,11 @@ pub(super) async fn send(
     batch: Batch,
     payload: Payload,
 ) -> Result<Answer, TransferError> {
+    let bytes = batch.bytes();
     let (messages, packed) = transfer::pack(batch, payload).await?;
     let missing = transfer.link.call(&SEND, messages).await?;
     transfer.upload(&packed, missing.ids).await?;
-    Ok(Answer::Sent(packed.message_ids(), packed.arrays_ids()))
+    Ok(Answer::Sent(packed.message_ids(), packed.arrays_ids(), bytes))
 }
 
 /// Hands over each reply that reaches the server within `limit`, even if its download ends later.
@@ -133,7 +134,7 @@ async fn deliver(
 ) -> Result<(), TransferError> {
     let deliver = |reply| async move {
         let (id, batch, payload) = download(transfer, reply).await?;
-        let handed = app.send(&Answer::Replies(vec![batch]), &[payload.as_fd()]).await;
+        let handed = app.send(&Answer::Replies(vec![batch.with_bytes()]), &[payload.as_fd()]).await;
         Ok::<_, TransferError>(handed.context("the app stopped waiting").map(|()| id)?)
     };
     let delivered = stream::iter(replies).map(deliver).buffer_unordered(REPLIES_AT_ONCE);

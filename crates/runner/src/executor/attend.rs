@@ -19,7 +19,7 @@ use umbel_wire::{
     },
 };
 
-use super::{ExecutorOptions, SIMULATION_TASK, folder::LineageFolder, outputs};
+use super::{ExecutorOptions, folder::LineageFolder, outputs};
 use crate::{
     attend::{
         attempt::AttemptFolders,
@@ -129,11 +129,9 @@ impl Executed<'_> {
 
     async fn execute(&self, task: &Task) -> anyhow::Result<()> {
         let (link, options, id) = (&self.link, self.options, task.run_id);
-        let plan = match task.r#type == SIMULATION_TASK {
-            true => link.call(&crate::exchange::DESCRIBE, Empty {}).await.map_err(refused)?.plan,
-            false => None,
-        };
-        let program = Program::choose(options.env.clone(), options.start.runner, plan).await;
+        let setup = link.call(&crate::exchange::DESCRIBE, Empty {}).await.map_err(refused)?;
+        let program = Program::choose(options.env.clone(), options.start.runner, setup.plan).await;
+        let program = program.and_then(|program| program.fit_for(setup.seed));
         let request = AdoptRequest {
             flwr_release: options.env.version(),
             has_reports: program.as_ref().is_ok_and(Program::has_reports),

@@ -6,6 +6,8 @@ use umbel_run_state::{ErrorCode, RunId, StoredMessage, StoredTrip, Time};
 
 use crate::series::{Series, Training};
 
+/// Of the figures in which a hand-written loop has the costs of its own rounds.
+pub const SOURCE: &str = "round";
 pub const SECONDS: &str = "round.seconds";
 /// From the ServerApp, and to it.
 pub const BYTES: [&str; 2] = ["round.bytes-sent", "round.bytes-received"];
@@ -27,7 +29,8 @@ pub enum Clock {
 #[derive(Clone, Copy)]
 pub(crate) struct Cost {
     attempt: RunId,
-    first_sent: Time,
+    /// When a node first took up a message. A simulation's workers have imported the app by then.
+    began: Time,
     /// When the ServerApp got the last reply that it waited for, or stopped waiting.
     last_awaited: Time,
     /// `None` for messages that an earlier release has stored.
@@ -39,12 +42,19 @@ pub(crate) struct Cost {
 
 impl Cost {
     pub fn of(message: &StoredMessage) -> Self {
-        let StoredTrip { sent_at, settled_at, given_up_at, sent_bytes, reply_bytes, error_code } =
-            message.trip;
+        let StoredTrip {
+            sent_at,
+            offered_at,
+            settled_at,
+            given_up_at,
+            sent_bytes,
+            reply_bytes,
+            error_code,
+        } = message.trip;
         let has_dropped_out = error_code == Some(ErrorCode::DroppedOut);
         Self {
             attempt: message.metrics.run,
-            first_sent: sent_at,
+            began: offered_at.unwrap_or(sent_at),
             last_awaited: (settled_at.filter(|_| message.collected).or(given_up_at))
                 .unwrap_or(sent_at),
             sent: sent_bytes,
@@ -55,7 +65,7 @@ impl Cost {
     }
 
     pub fn merge(&mut self, other: Self) {
-        self.first_sent = self.first_sent.min(other.first_sent);
+        self.began = self.began.min(other.began);
         self.last_awaited = self.last_awaited.max(other.last_awaited);
         self.sent = self.sent.into_iter().chain(other.sent).reduce(|one, other| one + other);
         self.received += other.received;
@@ -64,15 +74,27 @@ impl Cost {
     }
 }
 
-/// A round lasts from its first message to the next round's, so that the rounds add up to the whole
-/// time also where they overlap. The last one ends with the last reply that the ServerApp waited for.
-pub(crate) fn curves(rounds: &BTreeMap<u32, Cost>, clock: Clock) -> Training {
-    let (mut all, mut reached) = (Training::new(), Time::default());
+/// The rounds add up to the whole time, also where they overlap. A real one lasts until the next begins,
+/// which takes in the ServerApp's own work. That takes no simulated time, so a simulated round ends
+/// with its last reply, and a wait for nodes belongs to the next.
+///
+/// `reached` is when the earlier trainings ended, and is moved on to the end of this one.
+pub(crate) fn curves(
+    rounds: &BTreeMap<u32, Cost>,
+    clock: Clock,
+    reached: &mut Option<Time>,
+) -> Training {
+    let mut all = Training::new();
     let following = rounds.values().skip(1).map(Some).chain([None]);
     for ((&round, cost), next) in rounds.iter().zip(following) {
-        reached = reached.max(cost.last_awaited);
-        let next = next.filter(|next| next.attempt == cost.attempt || clock == Clock::Simulated);
-        let seconds = next.map_or(reached, |next| next.first_sent).since(cost.first_sent);
+        let before = reached.unwrap_or(if round == 1 { Time::SIMULATED_START } else { cost.began });
+        let end =
+            *reached.insert(reached.map_or(cost.last_awaited, |it| it.max(cost.last_awaited)));
+        let next = next.filter(|next| next.attempt == cost.attempt);
+        let seconds = match clock {
+            Clock::Real => next.map_or(end, |next| next.began).since(cost.began),
+            Clock::Simulated => end.since(before),
+        };
         let values = [
             (SECONDS, Some(seconds.as_secs_f64())),
             (BYTES[0], cost.sent.map(|bytes| bytes as f64)),
@@ -86,6 +108,13 @@ pub(crate) fn curves(rounds: &BTreeMap<u32, Cost>, clock: Clock) -> Training {
         }
     }
     all
+}
+
+/// Takes the costs that the runner has measured for a hand-written loop, unless it has withdrawn them.
+pub(crate) fn prefer(of_messages: &mut Training, measured: Training) {
+    if !measured.contains_key("round.withdrawn") {
+        of_messages.extend(measured);
+    }
 }
 
 /// The sum of some costs up to each round, from round 0.

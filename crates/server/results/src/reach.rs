@@ -44,7 +44,14 @@ impl Reach {
         let mut values = curve(&self.figure).into_iter().flatten();
         let first = values.find(|&(_, &value)| self.direction.rank(value, self.target).is_le());
         let Some((&round, _)) = first else { return };
+        let first_round =
+            curve(&self.figure).and_then(|own| own.keys().copied().find(|&it| it > 0));
         let until_then = |names: &[&str]| {
+            // An app that has resumed by its own code has no costs of the rounds before that.
+            let is_whole = |name: &&str| {
+                curve(name).is_some_and(|own| own.keys().next() <= first_round.as_ref())
+            };
+            names.iter().all(is_whole).then_some(())?;
             let totals = total(names.iter().filter_map(|name| curve(name)));
             totals.range(..=round).next_back().map(|(_, &total)| total)
         };

@@ -159,8 +159,9 @@ impl Means {
         let resumed_after = self.resumed.map(|from| from.round);
         let continuations = self.trainings.iter().rev().take_while(|each| each.continues).count();
         let continuations = continuations as u32;
-        let costs =
-            self.costs.iter().map(|(&number, all)| (number, costs::curves(all, clock))).collect();
+        let mut reached = None;
+        let curves = |(&number, all)| (number, costs::curves(all, clock, &mut reached));
+        let costs = self.costs.iter().map(curves).collect();
         let mut figures =
             Figures { last, last_number, continuations, earlier, resumed_after, costs };
         figures.prefer(own, last_training, self.extent);
@@ -205,8 +206,10 @@ impl Figures {
 
     /// The app's own figures take the place of Umbel's means of the same name.
     fn prefer(&mut self, own: Vec<FiguresRecord>, last_training: u32, extent: Extent) {
+        let mut measured = BTreeMap::<_, Training>::new();
         for FiguresRecord { training, source, round, values, .. } in own {
             let target = match last_training.saturating_sub(training) {
+                _ if source == costs::SOURCE => measured.entry(training).or_default(),
                 0 => &mut self.last,
                 age if age < extent.limit(MOST_TRAININGS, u32::MAX) => {
                     self.earlier.entry(training).or_default()
@@ -222,6 +225,9 @@ impl Figures {
                 }
                 series.values.insert(round, value);
             }
+        }
+        for (training, own) in measured {
+            costs::prefer(self.costs.entry(training).or_default(), own);
         }
     }
 }

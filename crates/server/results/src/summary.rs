@@ -178,21 +178,23 @@ impl<'a> Summary<'a> {
         self.groups.retain(|it| !it.runs.is_empty() || !it.others.contains(&PointStatus::Pruned));
     }
 
-    /// Whether the runs of each row have the same figures, where there are several.
-    pub fn has_only_repeats(&self) -> bool {
-        let mut pooled = self.groups.iter().filter(|group| group.runs.len() > 1).peekable();
-        pooled.peek().is_some()
-            && pooled.all(|group| {
-                let own = figure_names(group.runs.iter().copied(), &[]);
-                let mut own =
-                    own.iter().filter(|name| !is_count(name) && !is_cost(name)).peekable();
-                let is_same = |name: &String| {
-                    group
-                        .statistics(name)
-                        .is_some_and(|it| it.std.is_some_and(|std| std <= ROUNDING * it.mean.abs()))
-                };
-                own.peek().is_some() && own.all(is_same)
-            })
+    /// How many rows have several runs with the same figures. One equal loss shows that, since a timing
+    /// beside it differs all the same.
+    pub fn count_of_repeats(&self) -> usize {
+        let is_repeat = |group: &&Group| {
+            let own = figure_names(group.runs.iter().copied(), &[]);
+            let own = Vec::from_iter(own.iter().filter(|name| !is_count(name) && !is_cost(name)));
+            let is_same = |name: &&String| {
+                let spread = group.statistics(name).and_then(|it| Some((it.std?, it.mean.abs())));
+                spread.is_some_and(|(std, size)| std <= ROUNDING * size)
+            };
+            let is_loss = |name: &&String| {
+                name.ends_with("loss") && group.statistics(name).is_some_and(|it| it.mean != 0.0)
+            };
+            !own.is_empty()
+                && (own.iter().all(is_same) || own.iter().any(|it| is_loss(it) && is_same(it)))
+        };
+        self.groups.iter().filter(is_repeat).count()
     }
 
     /// The figures that are not from the same round in all runs of some group.

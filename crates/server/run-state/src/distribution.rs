@@ -49,6 +49,10 @@ impl std::str::FromStr for Distribution {
             }
             ("randint", [_, _]) => "LOW and HIGH must be whole numbers, in that order",
             ("normal", &[mean, std]) if std >= 0.0 => return Ok(Self::Normal(mean, std)),
+            // No draw is further than nine deviations from the mean.
+            ("lognormal", &[mu, sigma]) if mu.abs() + 9.0 * sigma > 700.0 => {
+                "MU and SIGMA are those of the logarithm, and too large"
+            }
             ("lognormal", &[mu, sigma]) if sigma >= 0.0 => return Ok(Self::LogNormal(mu, sigma)),
             ("normal" | "lognormal", [_, _]) => "the deviation cannot be negative",
             _ => return Err(unknown()),

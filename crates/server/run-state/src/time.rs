@@ -26,6 +26,9 @@ const LONGEST: Duration = Duration::from_hours(24 * 3650);
 pub struct Time(pub i64);
 
 impl Time {
+    /// Where a simulated clock begins: midnight of 1 January 2030. `clock.py` has it too.
+    pub const SIMULATED_START: Self = Self(1_893_456_000_000_000);
+
     /// Zero if `earlier` is later.
     pub fn since(self, earlier: Time) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0).max(0) as u64)

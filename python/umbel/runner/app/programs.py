@@ -8,6 +8,8 @@ arrays lie in files. Those are written only when the arrays change, and each mes
 from __future__ import annotations
 
 import ctypes
+import importlib.machinery
+import importlib.util
 import itertools
 import mmap
 import os
@@ -24,6 +26,7 @@ import numpy as np
 from ..channel.frames import ALIGNMENT, LIBC
 from ..compat import by_value
 from . import shards
+from .sources import Sources, file_of
 
 _LEAST_MAPPED_BYTES = 4096
 # A worker has its own.
@@ -40,10 +43,29 @@ class _Surroundings(NamedTuple):
     """What Ray's workers inherit from a script."""
 
     path: list[str]
+    arguments: list[str]
+    # The files of its own modules, by their names.
+    modules: dict[str, str]
     folder: str
     variables: dict[str, str]
     # Pickled. Called once in each worker.
     first_call: bytes
+
+
+class _ModulesByFile:
+    """A script may have loaded a module from a file that its name does not lead to."""
+
+    def __init__(self, files: dict[str, str]) -> None:
+        self._files = files
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
+        if not (file := self._files.get(name)):
+            return None
+        usual = importlib.machinery.PathFinder.find_spec(name)
+        is_same = (
+            usual and usual.origin and os.path.realpath(usual.origin) == os.path.realpath(file)
+        )
+        return None if is_same else importlib.util.spec_from_file_location(name, file)
 
 
 def _address(buffer: Any) -> ctypes.c_void_p:
@@ -72,8 +94,12 @@ class Sender:
         changed = os.environ.items() - inherited.items()
         variables = {name: it for name, it in changed if not name.startswith(_OWN_VARIABLES)}
         paths = [str(Path(entry).absolute()) for entry in sys.path if isinstance(entry, str)]
+        own = Sources(Path.cwd()).own_modules().items()
+        modules = {name: str(Path(file_of(it)).absolute()) for name, it in own if "." not in name}
         self._around = tuple(
-            _Surroundings(paths, str(Path.cwd()), variables, by_value.dumps(first_call))
+            _Surroundings(
+                paths, sys.argv[:], modules, str(Path.cwd()), variables, by_value.dumps(first_call)
+            )
         )
         self._lock = threading.Lock()
         self._names = map(str, itertools.count())
@@ -193,6 +219,9 @@ class Receiver:
     @staticmethod
     def _enter(around: _Surroundings) -> None:
         sys.path[:] = dict.fromkeys([*around.path, *sys.path])
+        # A module may parse them when it is imported.
+        sys.argv[:] = around.arguments
+        sys.meta_path.insert(0, _ModulesByFile(around.modules))
         os.chdir(around.folder)
         os.environ.update(around.variables)
         if first_call := by_value.loads(around.first_call):

@@ -22,6 +22,7 @@ class Script(TypedDict, total=False):
     path: str
     module: str
     args: list[str]
+    folder: str
 
 
 def _read_toml(folder: Path) -> Any:
@@ -57,6 +58,10 @@ class Project:
         # Further libraries that may be imported before the app is.
         self.preloaded = tools.get("umbel", {}).get("preload", [])
         self.script: Script | None = tools["umbel"]["script"] if is_script else None
+        # Outside a campaign, a script runs from its real files, as it does under `python`.
+        self.is_live = "folder" in (self.script or {})
+        if self.script and self.is_live:
+            self.folder, self._has_entered = Path(self.script["folder"]), True
         if environments:
             wanted = whole.get("project", {}).get("dependencies", [])
             has_sources = any(map(tools.get("uv", {}).get, ("sources", "override-dependencies")))

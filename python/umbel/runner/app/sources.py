@@ -69,9 +69,11 @@ class Sources:
 
     def is_own_file(self, file: str) -> bool:
         """A package that is installed as editable is the user's own too."""
-        is_foreign = "-packages/" in file or file.startswith(RUNNER) or is_standard(file)
-        is_foreign |= _OF_TENSORFLOW in file
-        return file.endswith(".py") and (file.startswith(self._app) or not is_foreign)
+        # A script's folder may hold its Python environment, and the runner in a state directory.
+        below, is_inside = file.removeprefix(self._app), file.startswith(self._app)
+        may_be_standard = not is_inside or f"{sys.base_prefix}/".startswith(self._app)
+        is_foreign = "-packages/" in below or file.startswith(RUNNER) or _OF_TENSORFLOW in file
+        return file.endswith(".py") and not (is_foreign or (may_be_standard and is_standard(file)))
 
     def is_own(self, module: object) -> bool:
         if not self.is_own_file(file := file_of(module)):
@@ -108,11 +110,15 @@ class Sources:
             self.assigned = sorted({*self.assigned, *assigned})
         return own
 
+    def texts(self) -> dict[str, bytes]:
+        """Of the app's modules that are loaded, by their files, as they were at the first look."""
+        self.own_modules()
+        return self._texts
+
     def watched_modules(self) -> dict[str, Any]:
         modules = dict(sys.modules)
         return {name: modules[name] for name in sorted(filter(self.is_watched, modules))}
 
     def mention(self, word: str) -> bool:
         """Whether any of the app's modules that are loaded has it in its text."""
-        self.own_modules()
-        return any(word.encode() in text for text in self._texts.values())
+        return any(word.encode() in text for text in self.texts().values())

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import threading
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -29,10 +31,12 @@ class DeviceClock:
 
     def __init__(self, began: int) -> None:
         self._began, self.slept = began, 0
+        self._readings = itertools.count()
         self._thread = threading.get_ident()
 
     def read(self) -> int:
-        return self._began + self.slept
+        """No two readings are equal, since apps divide by their difference."""
+        return self._began + self.slept + next(self._readings)
 
     def can_wait(self) -> bool:
         return threading.get_ident() == self._thread
@@ -72,6 +76,7 @@ def install(sources: Sources) -> None:
         reading(name, start, lambda micros: micros / 1e6)
         reading(f"{name}_ns", start, lambda micros: micros * 1000)
     vars(time)["sleep"] = _Function(real_sleep, sleep)
+    vars(timeit)["default_timer"] = time.perf_counter
 
 
 class _Function:

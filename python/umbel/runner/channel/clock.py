@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from . import fields
 from .calls import Server
+from .turns import Turns
 
 # What `time.time` gives when a simulation begins: midnight of 1 January 2030, in UTC.
 EPOCH_SECONDS = 1_893_456_000
@@ -19,8 +20,8 @@ NEVER = 1 << 58
 _STEP = 100_000
 _MOST_IDLE_READINGS = 100_000
 _STRAY_THREAD = (
-    "a thread of its own exchanges messages, so its simulated time depends on this host's timing;"
-    " use push_messages and pull_messages, or the tasks of a ThreadPoolExecutor"
+    "a library's thread exchanges messages, or one that has waited for something real, so its"
+    " simulated time depends on this host's timing"
 )
 
 
@@ -35,10 +36,7 @@ class Clock:
     def __init__(self, seed: Callable[[], str]) -> None:
         """`seed` gives what the devices are drawn from."""
         self._seed = seed
-        self._now = 0
-        # A task of a thread pool has a time of its own, as if each had a machine.
-        self._task = threading.local()
-        self._main = threading.current_thread()
+        self.turns = Turns()
         self._lock = threading.RLock()
         self._has_started = False
         self._backlog: fields.Backlog = []
@@ -46,50 +44,60 @@ class Clock:
         self._quiet_until: dict[str, int] = {}
         # The questions that have had no answer at this very time, and how often it has been read.
         self._asked: set[object] = set()
-        self._readings = 0
+        self._asked_at = self._readings = 0
         self._online: tuple[range, list[int]] = range(0), []
-        self.before_moving: Callable[[], object] = lambda: None
+        self.before_moving: list[Callable[[], object]] = []
         self.on_drawn: Callable[[str], object] = lambda _: None
+        self.on_reply: Callable[[Any], object] = lambda _: None
         self.warn: Callable[[str], object] = lambda _: None
 
     @property
     def now(self) -> int:
-        return getattr(self._task, "now", self._now)
+        return self.turns.now
 
     def can_wait(self) -> bool:
-        """Any other thread, such as one that logs, reads the time and does not move it."""
-        return threading.current_thread() is self._main or hasattr(self._task, "now")
+        """A library's thread reads the time, and does not move it."""
+        return self.turns.mine() is not None
 
-    def move_to(self, time: int) -> None:
-        if hasattr(self._task, "now"):
-            self._task.now = max(self._task.now, time)
-        elif time > self._now:
-            self._now, self._readings = min(time, NEVER), 0
+    def _move_to(self, time: int) -> None:
+        time = min(time, NEVER)
+        while self.now < time and (turn := self.turns.mine()):
+            self.turns.wait(turn, time)
+        self.turns.now = max(self.now, time)
+
+    def _forget_the_past(self) -> None:
+        if self._asked_at != self.now:
+            self._asked_at, self._readings = self.now, 0
             self._asked.clear()
 
-    def begin_task(self, time: int) -> None:
-        self._task.now = time
-
-    def end_task(self) -> int:
-        end: int = vars(self._task).pop("now")
-        return end
-
     def read(self) -> int:
-        if threading.current_thread() is self._main:
+        if self.can_wait():
+            self._forget_the_past()
             self._readings += 1
             if self._readings > _MOST_IDLE_READINGS:
-                self.move_to(self._now + _STEP)
-                self._readings = _MOST_IDLE_READINGS // 2
+                self.sleep(_STEP)
+                self._asked_at, self._readings = self.now, _MOST_IDLE_READINGS // 2
         return self.now
 
+    def prepare_to_wait(self) -> None:
+        for tell in self.before_moving:
+            tell()
+
+    def let_others_send(self) -> None:
+        """So that the workers have the messages of all threads before one waits for its reply."""
+        if self.turns.has_several and (turn := self.turns.mine()):
+            self.turns.wait(turn, self.now)
+
     def sleep(self, micros: int) -> None:
-        self.before_moving()
-        self.move_to(self.now + micros)
+        self.prepare_to_wait()
+        self._move_to(self.now + micros)
 
     def asked_in_vain(self, question: object) -> None:
         """The same question twice at one time is a loop that waits."""
-        if hasattr(self._task, "now") or question in self._asked:
-            self.move_to(self.now + _STEP)
+        self._forget_the_past()
+        if (question := (threading.get_ident(), question)) in self._asked:
+            self._move_to(self.now + _STEP)
+            self._forget_the_past()
         self._asked.add(question)
 
     def begin_simulation(self) -> None:
@@ -130,7 +138,7 @@ class Clock:
             self._quiet_until.pop(each, None)
             self._sent.pop(each, None)
             self._asked.clear()
-        self.move_to(waited["now"])
+        self._move_to(waited["now"])
 
     def save(self, server: Server) -> Saved:
         backlog = server.call("pool", {"backlog": {}}) if self._has_started else self._backlog
@@ -138,4 +146,4 @@ class Clock:
 
     def restore(self, saved: Saved) -> None:
         self.begin_simulation()
-        self._now, self._backlog = saved["now"], saved["backlog"]
+        self.turns.now, self._backlog = saved["now"], saved["backlog"]

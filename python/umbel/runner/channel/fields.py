@@ -101,6 +101,7 @@ class Message(_BareMessage, total=False):
     seed: Seed | None
     program: str
     clock: int | None
+    bytes: int
 
 
 class Batch(TypedDict):
@@ -186,8 +187,8 @@ class Begun(TypedDict):
 
 # Ids and names.
 Nodes = list[tuple[int, Union[str, None]]]
-# The ids of the messages, and those of their arrays.
-Sent = tuple[list[str], list[str]]
+# The ids of the messages, those of their arrays, and their bytes in all.
+Sent = tuple[list[str], list[str], int]
 
 
 class Collect(TypedDict):

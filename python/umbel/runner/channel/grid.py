@@ -6,6 +6,7 @@ It has no threads and never sleeps, so it draws nothing from the app's `random`.
 from __future__ import annotations
 
 import copy
+import dataclasses
 import math
 import os
 import threading
@@ -119,6 +120,21 @@ def _date(message: flower.Message, time: int) -> None:
     flower.set_metadata(message, created_at=EPOCH_SECONDS + time / 1e6)
 
 
+@dataclasses.dataclass
+class Spent:
+    """What the messages have cost so far."""
+
+    batches: int = 0
+    sent: int = 0
+    received: int = 0
+    # By `time.monotonic`.
+    first_sent_at: float | None = None
+
+    def note_sending(self, size: int) -> None:
+        self.batches, self.sent = self.batches + 1, self.sent + size
+        self.first_sent_at = self.first_sent_at or real_time.monotonic()
+
+
 class RunnerGrid(flower.Grid):
     def __init__(
         self,
@@ -136,6 +152,7 @@ class RunnerGrid(flower.Grid):
         memory = simulation["memory"] if simulation else None
         self._outbox, self._inbox = Outbox(memory), Inbox(memory // 8 if memory else _REPLY_BYTES)
         self.server = server
+        self.spent = Spent()
         self._run = run
         self._unanswered: dict[str, None] = {}
         # As of the app's last question.
@@ -236,7 +253,8 @@ class RunnerGrid(flower.Grid):
             times = self._first_sent or [self.clock.now] * len(messages)
             for frame, time in zip(batch["messages"], times):
                 frame["clock"] = time
-        ids, arrays_ids = self._send(batch, payload)
+        ids, arrays_ids, size = self._send(batch, payload)
+        self.spent.note_sending(size)
         if self.clock:
             self.clock.sent(ids, times)
             for message, time in zip(messages, times):
@@ -315,7 +333,7 @@ class RunnerGrid(flower.Grid):
             batch = dump_batch(messages, payload := PayloadWriter())
             for frame, node in zip(batch["messages"], part):
                 frame["note"] = notes[node]
-            ids, _ = self._send(batch, payload)
+            ids, *_ = self._send(batch, payload)
             asked = dict(zip(ids, part))
             for group in self.server.collect({"ids": ids, "seconds": None, "now": None}):
                 for replies, file in group:
@@ -341,6 +359,7 @@ class RunnerGrid(flower.Grid):
         for group in self.server.collect(request):
             loaded = [self._inbox.load(batch, file) for batch, file in group]
             replies.update({reply.metadata.reply_to_message_id: reply for reply in loaded})
+            self.spent.received += sum(batch["messages"][0].get("bytes", 0) for batch, _ in group)
             if self.observer:
                 self.observer.received(loaded, [batch["messages"][0] for batch, _ in group])
         self._forget(replies.keys())
@@ -363,7 +382,8 @@ class RunnerGrid(flower.Grid):
     ) -> list[flower.Message]:
         """Replies that the app polls for are in the order of their arrival."""
         ids, endings = request["ids"], list[fields.Waited]()
-        clock.before_moving()
+        clock.prepare_to_wait()
+        clock.let_others_send()
         if is_given_up:
             # No time at all would mean that the app only looks.
             request["seconds"] = (
@@ -388,6 +408,8 @@ class RunnerGrid(flower.Grid):
         pairs = [found[each] for each in dict.fromkeys(ids) if each in found]
         for reply, frame in pairs:
             _date(reply, frame.get("clock") or clock.now)
+            self.spent.received += frame.get("bytes", 0)
+            clock.on_reply(reply)
         if not is_given_up:
             pairs.sort(key=lambda pair: pair[1].get("clock") or 0)
         return [reply for reply, _ in pairs]

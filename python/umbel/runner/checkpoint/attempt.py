@@ -20,7 +20,7 @@ from ..channel.grid import RunnerGrid
 from ..compat import on_demand
 from ..record.recorder import Recorder
 from . import in_flight
-from .checkpoints import Checkpoint, Folder
+from .checkpoints import Checkpoint, Folder, module_hash
 from .circumstances import Circumstances
 from .entropy import Entropy
 from .files.run_files import RunFiles
@@ -71,6 +71,7 @@ class Attempt:
         self.is_script = project.script is not None
         sources, run_id = Sources(project.folder), self.grid.run.run_id
         scratch = Scratch(sources)
+        self._live_sources = sources if project.is_live else None
         self.folder = Folder(_path(fields["checkpoints"]))
         self.nodes = NodeStates(fields["lineage"], is_stateless=project.is_stateless)
         outputs, self._state_dir = Path(os.environ["UMBEL_RUN_DIR"]), own_folder.parents[1]
@@ -179,7 +180,12 @@ class Attempt:
         self.tell(halt=cause)
         raise RunOver(cause)
 
-    def pause(self) -> NoReturn:
+    def pause(self, *, has_checkpoint: bool) -> NoReturn:
+        """An app that goes on by its own code need not equal an unbroken run, so it starts over."""
+        if not has_checkpoint and self._look_at_app_files():
+            in_flight.clear(self.folder.app)
+            self.tell(obstacle="it saves its own state, which need not give the unbroken result")
+            self.server.call("keep", {})
         pause(self.server, self.pause_after or 0)
 
     def restore_seeds(self, checkpoint: Checkpoint | None) -> None:
@@ -220,6 +226,9 @@ class Attempt:
             are_resent = "training" in fields or self.grid.clock
             resent = [(it.dst_node_id, it.message_type) for it in drafts if are_resent]
             fields.update(node_seed=seeds.seed, message_counts=seeds.counts(resent))
+        if self._live_sources:
+            texts = self._live_sources.texts().items()
+            fields["modules"] = {path: module_hash(path, text) for path, text in texts if text}
         fields["clock"] = self.grid.clock and self.grid.clock.save(self.server)
         return Checkpoint(run, self.first_run, self.software, files=files, seed=seed, **fields)
 
@@ -264,7 +273,9 @@ class Attempt:
             nodes = self.grid.roster.ids
             checkpoint = self.describe(round=done, progress=done, nodes=nodes, versions=versions)
             if is_replayed:
-                self.folder.write(checkpoint, in_flight.content(self.folder.app, self.grid))
+                self.folder.write(
+                    checkpoint, in_flight.content(self.folder.app, self.grid, self.recorder.costs)
+                )
                 self.folder.draft = None
             else:
                 self.folder.write(checkpoint, None)
@@ -277,7 +288,7 @@ class Attempt:
 
     def keep_app_files_by_itself(self) -> None:
         """Before simulated time moves, where the app has a loop of its own."""
-        if not self.is_in_loop:
+        if not (self.is_in_loop or (self.grid.clock and self.grid.clock.turns.has_several)):
             with self.lock:
                 self.keep_app_files()
 

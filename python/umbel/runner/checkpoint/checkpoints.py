@@ -15,6 +15,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -82,6 +83,8 @@ class Checkpoint:
     hard_links: dict[str, str] = field(default_factory=dict)
     # Of a simulation with devices.
     clock: clocks.Saved | None = None
+    # Of a script that runs from its real files: the hashes of its modules, by their paths.
+    modules: dict[str, str] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -213,3 +216,10 @@ class Folder:
             for path in folder.iterdir():
                 if path.stem not in names:
                     path.unlink(missing_ok=True)
+
+
+def module_hash(path: str, text: bytes | None = None) -> str:
+    """Of `text`, or else of the file as it is now."""
+    with contextlib.suppress(OSError):
+        text = Path(path).read_bytes() if text is None else text
+    return hashlib.sha256(text or b"").hexdigest()

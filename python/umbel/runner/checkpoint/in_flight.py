@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from ..channel.grid import RunnerGrid
+from ..record.costs import Costs, Saved
 from .checkpoints import Checkpoint, Content, Folder
 
 
-def content(app_folder: Path, grid: RunnerGrid) -> Content:
+def content(app_folder: Path, grid: RunnerGrid, costs: Costs | None) -> Content:
     paths = sorted(app_folder.rglob("*"))
     files = {str(it.relative_to(app_folder)): it.is_file() and it.read_bytes() for it in paths}
-    state = pickle.dumps((files, grid.unanswered_pushes()))
+    state = pickle.dumps((files, grid.unanswered_pushes(), costs and costs.save()))
     return Content(len(state), lambda file: file.write(state), {})
 
 
@@ -27,11 +28,11 @@ def clear(app_folder: Path) -> None:
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
 
-def restore(folder: Folder, checkpoint: Checkpoint) -> dict[str, Any]:
-    """Returns the messages to send again."""
+def restore(folder: Folder, checkpoint: Checkpoint) -> tuple[dict[str, Any], Saved | None]:
+    """Returns the messages to send again, and the costs so far."""
     with folder.content_of(checkpoint) as (state, _):
-        files, pushes = pickle.load(state)
+        files, pushes, costs = pickle.load(state)
     clear(folder.app)
     for name, data in files.items():
         (folder.app / name).mkdir() if data is False else (folder.app / name).write_bytes(data)
-    return dict(pushes)
+    return dict(pushes), costs

@@ -227,10 +227,10 @@ class Journal:
             return
         goal = self._attempt.pause_after
         is_pausing = goal is not None and self._journals.rounds_done + self._last_round >= goal
-        self._end_round(is_final=False, is_pausing=is_pausing)
+        is_saved = self._end_round(is_final=False, is_pausing=is_pausing)
         if is_pausing:
             self._keep_draft()
-            self._attempt.pause()
+            self._attempt.pause(has_checkpoint=is_saved)
         self._round = self._last_round = number
         with self._attempt.lock:
             self._attempt.repeats.begin_round((self._journals.count, number))

@@ -15,9 +15,11 @@ from ..channel.frames import encodable
 from ..files import undo
 from . import in_flight
 from .attempt import Attempt
-from .checkpoints import Checkpoint, File
+from .checkpoints import Checkpoint, File, module_hash
 from .files import later_names
 from .objects.kind import UnsavableError
+
+_STATES_LOST = "its nodes keep state, which is not in what the app has saved"
 
 
 def prepare(attempt: Attempt, given: fields.Attempt) -> None:
@@ -48,14 +50,17 @@ def _prepare(attempt: Attempt, earlier_obstacle: str | None) -> None:
     cause = "; ".join(dict.fromkeys(causes))
     if cause and not attempt.plan:
         attempt.refuse(cause)
-    clock, pushes = attempt.grid.clock, {}
+    clock, pushes, costs = attempt.grid.clock, dict[str, Any](), None
     if clock and not attempt.plan and attempt.app_files:
-        if of_app and of_app[0].clock:
-            pushes = in_flight.restore(folder, of_app[0])
+        if of_app and of_app[0].clock and not of_app[0].versions:
+            pushes, costs = in_flight.restore(folder, of_app[0])
             clock.restore(of_app[0].clock)
         else:
-            # Nothing says at what time the app has saved that.
+            # Nothing says at what time the app has saved that, or what its nodes held then.
+            has_states = of_app and of_app[0].versions
+            earlier_obstacle = _STATES_LOST if has_states else earlier_obstacle
             in_flight.clear(folder.app)
+            of_app = []
         attempt.note_app_files()
     if not attempt.plan and of_app and of_app[0].nodes:
         _gather_nodes(attempt, of_app[0])
@@ -82,6 +87,8 @@ def _prepare(attempt: Attempt, earlier_obstacle: str | None) -> None:
         attempt.restore_seeds(of_app[0] if of_app else None)
         if pushes and of_app[0].clock:
             attempt.grid.send_again(pushes, of_app[0].clock["sent"])
+        if costs and attempt.recorder.costs:
+            attempt.recorder.costs.restore(costs)
         if any(checkpoint.versions for checkpoint in of_app):
             attempt.tell(warning="it resumed by its own code, and its nodes' state began empty")
     elif resumable:
@@ -156,6 +163,8 @@ def _fault_of(attempt: Attempt, checkpoint: Checkpoint) -> str | None:
     """Why the run cannot go on from it."""
     if checkpoint.software != attempt.software:
         return f"the checkpoint is of {checkpoint.software}, and this is {attempt.software}"
+    if changed := [it for it, own in checkpoint.modules.items() if module_hash(it) != own]:
+        return f"{changed[0]} has been edited since the checkpoint"
     if name := attempt.files.damaged(checkpoint.files):
         return f"the checkpoint's copy of {name} is damaged"
     nodes = checkpoint.nodes if attempt.is_script else attempt.grid.all_nodes().ids

@@ -179,7 +179,8 @@ def install(
     """For the app's modules that are imported from now on. No compiled file gets this code."""
     vars(builtins)[_ENTER] = lambda *fields: around(Fill(*fields))
     cls: Any = importlib.machinery.SourceFileLoader
-    usual = cls.get_code
+    # Under `--debug`, each of a script's simulations comes here in the same process.
+    usual = getattr(cls.get_code, "_umbel_usual", cls.get_code)
 
     def get_code(loader: Any, fullname: str) -> Any:
         if not is_own_file(str(loader.path)):
@@ -200,4 +201,5 @@ def install(
         (marker := _Marker(fullname)).visit(tree)
         return compile(tree, loader.path, "exec", dont_inherit=True) if marker.has_found else code
 
+    vars(get_code)["_umbel_usual"] = usual
     cls.get_code = get_code

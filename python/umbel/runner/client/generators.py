@@ -18,6 +18,8 @@ from typing import Any
 import numpy as np
 import numpy.random
 
+from ..checkpoint.entropy import UNSEEDED
+
 # torch draws 53 bits for its seed. One with at most 32 was almost surely given by hand.
 HAND_MADE_SEEDS = range(2**32)
 # Fewer could equal a seed that was given by hand.
@@ -94,8 +96,16 @@ def run_seed(number: int, simulation: int = 0) -> str:
     return f"{_GIVEN}{number} {simulation}"
 
 
-def is_run_seed(seed: str) -> bool:
-    return seed.startswith(_GIVEN)
+def number_in(seed: str) -> int | None:
+    """The run's own seed, if it has been given one."""
+    return int(seed.split()[1]) if seed.startswith(_GIVEN) else None
+
+
+def give(seed: int) -> None:
+    """To the generators that every process has."""
+    random.seed(seed)
+    np.random.seed(seed)
+    UNSEEDED.seed(f"unseeded {seed}")
 
 
 def noting(seed: Any, note: Callable[[Any], object]) -> Any:

@@ -28,7 +28,7 @@ from .variables import set_in_functions
 # These start threads or open devices once used, and forking them has not been shown to be safe.
 _UNSAFE = {"jax", "jaxlib", "tensorflow"}
 # Apps set these along with their seeds. No library reads them while it is imported.
-_HARMLESS_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG", "PYTHONHASHSEED"}
+_HARMLESS_VARIABLES = {"CUBLAS_WORKSPACE_CONFIG", "PYTHONHASHSEED", "RAY_ENABLE_UV_RUN_RUNTIME_ENV"}
 # Umbel sets these for each message.
 _OWN_VARIABLES = {"PWD", "PYTHONPATH", "UMBEL_RUN_DIR", *tree.VARIABLES}
 _OWN_VARIABLES |= {denials.VARIABLE, undo.VARIABLE}

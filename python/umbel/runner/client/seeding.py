@@ -23,7 +23,7 @@ import numpy.random
 from ..app.imports import ImportHook
 from ..checkpoint.entropy import UNSEEDED, Entropy
 from ..checkpoint.objects.process_state import queued_seed
-from .generators import is_run_seed, watch_seeds
+from .generators import give, number_in, watch_seeds
 
 # `manual_seed` keeps only 32 bits, which two of a run's messages may well share. So the words of
 # torch's Mersenne Twister are written too. They lie here, if its state has this size.
@@ -158,7 +158,8 @@ class Seeding:
     def __init__(self, run: str, *turn: object) -> None:
         """Comes right before the app's import. A worker for one message gives its turn here."""
         seed, shared = (run, *turn) if turn else run, SHARED.copy()
-        if is_run_seed(run):
+        self._number = number_in(run)
+        if self._number is not None:
             Entropy().follow_run_seed()
             shared.append(UNSEEDED)
         # What the seeds of each generator and library follow from.
@@ -166,12 +167,19 @@ class Seeding:
         self._libraries = {name: _digest(seed, name) for name in _LIBRARIES}
         self._turn: object = None
         self._site: object = None
+        self._is_importing = False
         self._given: list[object] = []
         watch_seeds(self._given.append)
         for name in _LIBRARIES:
             # Each has a hook of its own, since one library may import the other.
             ImportHook(lambda other, _, name=name: other == name, self._seed_library)  # type: ignore[misc]
         self.begin(None)
+        # What the app draws at import, such as a split of its data, must equal the ServerApp's.
+        if self._number is not None:
+            self._is_importing = True
+            give(self._number)
+            for name in _LIBRARIES.keys() & sys.modules.keys():
+                self._seed_library(name)
 
     def _seed_of(self, name: str) -> bytes:
         """Code that runs apart leaves TensorFlow's generators alone."""
@@ -179,7 +187,12 @@ class Seeding:
         return _digest(self._libraries[name], self._site if is_apart else self._turn)
 
     def _seed_library(self, name: str) -> None:
-        _LIBRARIES[name][0](self._seed_of(name))
+        if not self._is_importing:
+            _LIBRARIES[name][0](self._seed_of(name))
+        elif name == "torch":
+            sys.modules[name].manual_seed(self._number)
+        else:
+            sys.modules[name].random.set_seed(self._number)
 
     def _given_to_libraries(self) -> dict[str, object]:
         given = {
@@ -191,6 +204,11 @@ class Seeding:
 
     def adopt(self, own_generators: list[Any]) -> None:
         """Comes right after an import, with the generators in the app's globals."""
+        if self._is_importing:
+            # The run's seed decides each message's numbers, also if the import has given another.
+            self._is_importing = False
+            self.add(own_generators)
+            return
         for each in SHARED:
             if not self._is_untouched(each, self._generators[each]):
                 self._generators[each] = _digest(state_of(each))

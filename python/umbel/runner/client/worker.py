@@ -29,6 +29,7 @@ from ..compat import flower
 from ..compat import legacy_calls as legacy_calls
 from ..files import usage
 from . import exiting, gpu
+from .generators import number_in
 from .preloading import ImportWatch
 from .seeding import Seeding
 from .simulating import Simulating
@@ -200,7 +201,7 @@ class Worker:
         # The ServerApp may read the app's files, or take a checkpoint, as soon as it has the reply.
         if not self._is_warm:
             open_files.flush_all()
-        elif self._app and self._simulating and task["partition"] is not None:
+        elif self._app and self._simulating and self._is_warm and task["partition"] is not None:
             self._findings = self._simulating.end(
                 task["partition"],
                 message.metadata.message_type,
@@ -276,7 +277,7 @@ class Worker:
             timekeeping.install(Sources(self._project.folder))
             # Which message imports the app depends on the host, so its time must not count.
             timekeeping.keeper = timekeeping.DeviceClock(0)
-        if seed and (self._is_warm or not _is_simulated(task)):
+        if seed and (self._is_warm or number_in(seed[0]) is not None):
             self._simulating = self._simulating or Simulating(self._project, seed[0])
         elif seed:
             # A fresh worker is seeded only here, so that the app's import has the last word.

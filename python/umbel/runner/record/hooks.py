@@ -110,5 +110,5 @@ def install(folder: Path, *, is_simulation: bool, main: type | None = None) -> R
     with recorder.reports.guard(LOST):
         histories.install(recorder)
     with recorder.reports.guard(waiting.UNWATCHED):
-        waiting.install(recorder.reports)
+        waiting.install(waiting.reporter(recorder.reports))
     return recorder

@@ -13,6 +13,7 @@ from typing import Any, Literal, Union
 
 from ..channel.reports import Reports
 from . import figures as found
+from .costs import Costs
 from .figures import Figures
 
 Source = Literal["train", "evaluate", "server"]
@@ -76,6 +77,9 @@ class Recorder:
     def __init__(self, reports: Reports, own_file: Path) -> None:
         self.reports = reports
         self.latest = Training(0)
+        # Only where the grid is Umbel's.
+        self.costs: Costs | None = None
+        self._own_rounds: dict[int, list[int]] = {}
         self._lock = threading.RLock()
         self._calls: dict[int, Call] = {}
         self._numeric_keys: dict[Source, set[str]] = {}
@@ -160,6 +164,8 @@ class Recorder:
             with self._lock:
                 self.read_own_file()
                 self.current.has_returned = True
+                if self.costs:
+                    self.costs.pass_over()
                 if outermost:
                     del self._calls[threading.get_ident()]
 
@@ -321,6 +327,10 @@ class Recorder:
                     self._own_tail = (self._own_tail + line)[-_TAIL_BYTES:]
                     self._own_lines += 1
                     self._read_own_line(line)
+            read, self._own_rounds = self._own_rounds, {}
+            for training, rounds in read.items():
+                if self.costs:
+                    self.costs.note(training, rounds)
 
     def _record_own(self, number: int, figures: Figures) -> None:
         before, rounds = self.current, self.current.last_rounds_of_server_keys
@@ -336,6 +346,8 @@ class Recorder:
             self._tell("server", number, figures)
         else:
             self._add("server", number, figures)
+        if not (self._calls or self.current.has_returned or self.current.history):
+            self._own_rounds.setdefault(self.current.number, []).append(number)
         # A training by hand may still follow, and is known by a round before the strategy's last.
         if is_about_strategy:
             rounds.update(later)

@@ -31,6 +31,7 @@ def install(recorder: Recorder, grid: on_demand.Grid, *, is_simulation: bool) ->
             recorder.note_train_reply()
 
     def pull(method: Method, /, *args: object, **kwargs: object) -> object:
+        recorder.read_own_file()
         replies = list(method(*args, **kwargs))
         with reports.guard(_UNWATCHED):
             note_training(replies)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from ..channel.reports import Reports
@@ -37,9 +38,7 @@ def watch_polls(reports: Reports, grid: on_demand.Grid) -> None:
         wrap(type(grid), name, poll)
 
 
-def install(reports: Reports) -> None:
-    from ..compat.on_demand import SimpleClientManager
-
+def reporter(reports: Reports) -> Callable[[int], None]:
     most = 0
 
     def note(count: int) -> None:
@@ -48,6 +47,13 @@ def install(reports: Reports) -> None:
             if count > most:
                 most = count
                 reports.tell("waits", nodes=int(min(count, 2**32 - 1)))
+
+    return note
+
+
+def install(note: Callable[[int], None]) -> None:
+    """`note` learns for how many nodes the app is about to wait without end."""
+    from ..compat.on_demand import SimpleClientManager
 
     def wait_for(
         method: Method,

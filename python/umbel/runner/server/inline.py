@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 import time
+import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -50,7 +51,11 @@ class Inline:
     def begin_simulation(self, simulation: fields.Simulation) -> None:
         self._simulation = simulation
         self._contexts: dict[int, bytes] = {}
-        self._modules: dict[str, Any] = {}
+        # A worker has none of the script's own variables.
+        self._modules: dict[str, Any] = {"__main__": types.ModuleType("__main__")}
+        self._torch: dict[str, Any] = {"gradients": True}
+        if "OMP_NUM_THREADS" not in os.environ:
+            self._torch["threads"] = simulation["threads"]
         self._worker: Worker | None = None
 
     def _collect(self, method: Method, /, *args: Any) -> Any:
@@ -63,31 +68,27 @@ class Inline:
                     self._answer(task, payload)
         return method(*args)
 
-    def _swap_modules(self) -> None:
-        own = {name: it for name, it in self._sources.own_modules().items() if name != "__main__"}
+    def _swap(self) -> None:
+        """Exchanges the ServerApp's modules and PyTorch's settings with the ClientApp's."""
+        own = {**self._sources.own_modules(), "__main__": sys.modules["__main__"]}
         for name in own:
             del sys.modules[name]
         sys.modules.update(self._modules)
         self._modules = own
+        if torch := sys.modules.get("torch"):
+            now, wanted = process_state.settings(), {"dtype": torch.float32, **self._torch}
+            process_state.Changes(wanted, {}).apply()
+            self._torch = {name: now[name] for name in wanted}
 
     @contextlib.contextmanager
     def _as_client(self) -> Iterator[bool]:
-        states, keeper, where = (
-            process_state.generators(),
-            timekeeping.keeper,
-            self._debugging.where,
-        )
-        torch = None if "OMP_NUM_THREADS" in os.environ else sys.modules.get("torch")
-        if torch:
-            threads = torch.get_num_threads()
-            torch.set_num_threads(self._simulation["threads"])
-        self._swap_modules()
+        states = process_state.generators()
+        keeper, where = timekeeping.keeper, self._debugging.where
+        self._swap()
         try:
             yield True
         finally:
-            self._swap_modules()
-            if torch:
-                torch.set_num_threads(threads)
+            self._swap()
             process_state.set_generators(states)
             timekeeping.keeper, self._debugging.where = keeper, where
             os.environ["UMBEL_RUN_DIR"] = str(self._outputs)

@@ -31,9 +31,9 @@ def install(grid: RunnerGrid, recorder: Recorder, journals: Journals | None, goa
         messages = list(messages)
         is_training = messages and messages[0].metadata.message_type.startswith("train")
         if is_training and not (journals and journals.current) and is_past_goal(messages):
-            if journals:
-                journals.attempt.keep_app_files(goal + 1)
             recorder.read_own_file()
+            if journals:
+                journals.attempt.pause(has_checkpoint=False)
             attempts.pause(grid.server, goal)
         return method(own, messages)
 

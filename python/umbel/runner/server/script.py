@@ -20,7 +20,9 @@ from . import proxies
 from .simulations import Simulations
 
 _ARGUMENT = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
-_NO_SIMULATION = "the script has ended without calling start_simulation or run_simulation"
+_NO_SIMULATION = (
+    "the script has ended without calling start_simulation or run_simulation in its own process"
+)
 _REAL_SERVERS = ("start_server", "start_client", "start_numpy_client")
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import hashlib
-import random
 import secrets
 import sys
 import threading
@@ -15,7 +14,8 @@ import numpy as np
 import numpy.random
 
 from ..app.imports import ImportHook
-from ..checkpoint.entropy import UNSEEDED, Entropy
+from ..checkpoint.entropy import Entropy
+from ..client import generators
 from ..client.generators import HAND_MADE_SEEDS, noting, run_seed, watch_seeds
 
 # Among the counts: where all of them start.
@@ -31,9 +31,7 @@ def _once_imported(name: str, use: Callable[[Any], object]) -> None:
 
 def give(seed: int, entropy: Entropy) -> None:
     """As if the app began by seeding each library with this number."""
-    random.seed(seed)
-    np.random.seed(seed)
-    UNSEEDED.seed(f"unseeded {seed}")
+    generators.give(seed)
     entropy.follow_run_seed()
     _once_imported("torch", lambda torch: torch.manual_seed(seed))
     _once_imported("tensorflow", lambda tensorflow: tensorflow.random.set_seed(seed))

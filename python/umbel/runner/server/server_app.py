@@ -20,7 +20,6 @@ from ..channel.calls import RunOver, Server
 from ..channel.clock import Clock
 from ..channel.frames import Channel, encodable
 from ..channel.grid import RunnerGrid, describe_run
-from ..channel.reports import Reports
 from ..checkpoint import loops, planning
 from ..checkpoint.attempt import Attempt
 from ..checkpoint.entropy import Entropy
@@ -30,7 +29,9 @@ from ..client import exiting, gpu
 from ..compat import flower
 from ..compat.shortcuts import arrays, batches, means, records
 from ..record import hooks
-from . import ordering, pausing, script, timing
+from ..record.costs import Costs
+from ..record.recorder import Recorder
+from . import ordering, pausing, script, threads, timing
 from . import seeds as seeding
 from .inline import Inline
 from .simulations import Simulations
@@ -69,12 +70,14 @@ def _end_in_order_on_signals(server: Server) -> None:
 
 
 def _keep_simulated_time(
-    grid: RunnerGrid, seeds: seeding.NodeSeeds, project: Project, reports: Reports
+    grid: RunnerGrid, seeds: seeding.NodeSeeds, project: Project, recorder: Recorder
 ) -> None:
     timekeeping.keeper = grid.clock = clock = Clock(seeds.settled)
-    clock.warn = lambda text: reports.warn_once(text, text)
+    clock.warn = lambda text: recorder.reports.warn_once(text, text)
     clock.on_drawn = Path(os.environ["UMBEL_RUN_DIR"], _DRAWN_DEVICES).write_text
-    timekeeping.install(Sources(project.folder))
+    clock.before_moving.append(recorder.read_own_file)
+    timekeeping.install(sources := Sources(project.folder))
+    threads.install(clock, sources.is_own_file)
     timing.install(grid, clock)
 
 
@@ -91,6 +94,7 @@ def _call_app(server: Server, folder: Path) -> None:
     seeds = seeding.NodeSeeds(seed)
     seeds_nodes = simulation or (seed is not None and begun["has_own_nodes"])
     grid = RunnerGrid(server, run, simulation, seeds if seeds_nodes else None)
+    recorder.costs = Costs(grid, recorder.reports)
     if simulation:
         regions.keep_heap()
         batches.install(grid)
@@ -103,8 +107,9 @@ def _call_app(server: Server, folder: Path) -> None:
     config = project.run_config(run.override_config)
     context = flower.context(run.run_id, flower.SERVER_NODE_ID, {}, flower.RecordDict(), config)
     if simulation and simulation["has_devices"]:
-        _keep_simulated_time(grid, seeds, project, recorder.reports)
+        _keep_simulated_time(grid, seeds, project, recorder)
     simulations = Simulations(grid, seeds, context, folder)
+    simulations.warn = lambda text: recorder.reports.warn_once(text, text)
     if simulation and simulation["is_inline"]:
         print(f"umbel: the ServerApp and all ClientApps are in process {os.getpid()}", flush=True)
         simulations.on_begin.append(Inline(server, begun, project, debugging).begin_simulation)
@@ -130,6 +135,8 @@ def _call_app(server: Server, folder: Path) -> None:
             recorder.reports.tell("exited", status=ending.status)
             raise
         finally:
+            if grid.clock:
+                grid.clock.turns.stop()
             if simulation and simulation["fills_gpus"] and gpu.has_run_out():
                 raise RuntimeError(_CROWDED)
         if denied := denials.take_unnoticed():
@@ -143,7 +150,7 @@ def _call_app(server: Server, folder: Path) -> None:
     attempt.pause_after = begun["pause_after"]
     simulations.on_begin.append(lambda _: attempt.nodes.forget())
     if grid.clock:
-        grid.clock.before_moving = attempt.keep_app_files_by_itself
+        grid.clock.before_moving.append(attempt.keep_app_files_by_itself)
     journals = Journals(attempt, context)
     grid.observer = Exchanges(journals)
     if begun["attempt"]["number"] > 1:

@@ -20,6 +20,10 @@ from .proxies import ScriptProxy
 from .seeds import NodeSeeds
 
 _GPUS = "CUDA_VISIBLE_DEVICES"
+_IN_CHILD = (
+    "a child process of the script cannot simulate; let the script do one simulation after another,"
+    " or make it a campaign with `concurrency`"
+)
 _STOCK_ACTORS = ("ClientAppActor", "DefaultActor")
 
 
@@ -64,6 +68,8 @@ class Simulations:
         self.count = 0
         self._numbers = itertools.count()
         self._is_running = False
+        self._pid = os.getpid()
+        self.warn: Callable[[str], object] = lambda _: None
         self.on_begin: list[Callable[[fields.Simulation], object]] = []
 
     @contextlib.contextmanager
@@ -77,6 +83,9 @@ class Simulations:
     ) -> Iterator[None]:
         """`each` has a client's resources, and `whole` the arguments for `ray.init`."""
         grid = self._grid
+        if os.getpid() != self._pid:
+            self.warn(_IN_CHILD)
+            raise RuntimeError(_IN_CHILD)
         if self._is_running:
             raise RuntimeError("a script can have only one simulation at a time")
         if not 1 <= nodes <= 1_000_000:
@@ -108,7 +117,9 @@ class Simulations:
             grid.program = lambda: sender.current(keeps_old=grid.has_open_messages)
             try:
                 yield
-            except Exception:
+            except Exception as error:
+                # If the script goes on, its figures must not pass for those of a whole simulation.
+                self.warn(f"simulation {self.count} has ended early, with {error!r:.200}")
                 self._end_workers()
                 raise
             self._end_workers()

@@ -23,6 +23,7 @@ from ..channel.frames import Channel
 from ..channel.grid import RunnerGrid
 from ..compat import flower
 from ..compat.shortcuts import arrays, batches, means, records
+from ..record import waiting
 from . import ordering, script
 from .seeds import NodeSeeds
 from .simulations import Simulations
@@ -99,10 +100,15 @@ class Standalone:
         batches.install(self._grid)
         script.install_hooks()
         ordering.install(self._grid)
+        waiting.install(self._refuse_to_wait)
         node = flower.SERVER_NODE_ID
         context = flower.context(self._run.run_id, node, {}, flower.RecordDict(), {})
         self._simulations = Simulations(self._grid, seeds, context, Path())
         self._lock = threading.Lock()
+
+    def _refuse_to_wait(self, count: int) -> None:
+        if self._lock.locked() and count > (nodes := len(self._grid.roster.ids)):
+            raise ValueError(f"the strategy waits for {count} clients, and there are only {nodes}")
 
     @contextlib.contextmanager
     def open(self, program: str, variables: dict[str, str]) -> Iterator[Simulations]:

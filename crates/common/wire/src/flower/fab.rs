@@ -35,7 +35,7 @@ pub struct Script {
     pub module: Option<String>,
     /// `{KEY}` stands for a value of the run's config, and `{{` and `}}` for braces.
     pub args: Vec<String>,
-    /// Where the FAB was packed from, for a run outside a campaign.
+    /// Where the FAB was packed from. A run outside a campaign executes the real files there.
     pub folder: Option<PathBuf>,
 }
 

@@ -200,7 +200,7 @@ impl Pool {
         let ids =
             batch.messages.iter().map(|it| (it.metadata.message_id.clone(), it.arrays_id.clone()));
         let (ids, arrays_ids) = ids.unzip();
-        Ok(Answer::Sent(ids, arrays_ids))
+        Ok(Answer::Sent(ids, arrays_ids, batch.bytes()))
     }
 
     /// Hands over each reply for which its node has needed at most `limit`. `now` is the ServerApp's
@@ -309,7 +309,8 @@ impl Pool {
 }
 
 async fn hand_over(replies: Vec<(Batch, Payload)>, app: &Channel) -> anyhow::Result<()> {
-    let (batches, payloads): (Vec<_>, Vec<_>) = replies.into_iter().unzip();
+    let (batches, payloads): (Vec<_>, Vec<_>) =
+        replies.into_iter().map(|(batch, payload)| (batch.with_bytes(), payload)).unzip();
     if !batches.is_empty() {
         let files = Vec::from_iter(payloads.iter().map(AsFd::as_fd));
         app.send(&Answer::Replies(batches), &files).await.context("the app stopped waiting")?;

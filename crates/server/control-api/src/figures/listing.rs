@@ -56,7 +56,8 @@ pub async fn list(caller: Caller, request: RunRequest) -> Result<MetricList, Fau
     }
     // A resumed run reports the app's own figures of all rounds.
     let mut places = BTreeMap::new();
-    for record in history.figures(run).await.map_err(store_fault)? {
+    let own = history.figures(run).await.map_err(store_fault)?;
+    for record in own.into_iter().filter(|record| record.source != umbel_results::costs::SOURCE) {
         let (training, round) = (record.training, record.round);
         let place = *places.entry((training, round, record.source.clone())).or_insert_with(|| {
             rows.push(RoundMetrics {

@@ -263,7 +263,13 @@ impl Campaigns {
             };
             trials.sort_by(|one, other| objective.direction.rank(mean(one), mean(other)));
             let count = trials.len();
-            let losers = trials.split_off((count / halving.factor as usize).max(1));
+            // A round that cannot tell two trials apart must not choose between them.
+            let least = mean(&trials[(count / halving.factor as usize).max(1) - 1]);
+            let kept =
+                trials.partition_point(|it| objective.direction.rank(mean(it), least).is_le());
+            let kept =
+                if least.is_finite() { kept } else { (count / halving.factor as usize).max(1) };
+            let losers = trials.split_off(kept);
             for (trial, place) in losers.iter().zip(trials.len() + 1..) {
                 let reason = format!("it came {place} of {count} after round {rung}");
                 for &key in trial {

@@ -76,6 +76,7 @@ pub struct StoredMessage {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct StoredTrip {
     pub sent_at: Time,
+    pub offered_at: Option<Time>,
     pub settled_at: Option<Time>,
     pub given_up_at: Option<Time>,
     pub sent_bytes: Option<u64>,

@@ -166,7 +166,7 @@ impl State {
             let recovery = self.runs.recovery_mut(id);
             recovery.paused_after = Some(round);
             let mut details = format!("it paused after round {round}");
-            if recovery.progress < round {
+            if recovery.progress < round || recovery.obstacle.is_some() {
                 let cause =
                     recovery.obstacle.as_ref().map(|it| format!(" ({it})")).unwrap_or_default();
                 details +=

@@ -33,6 +33,7 @@ impl Launcher {
         self.insist(|| self.coordinator.note_environment(run.id, &used, reason.as_deref())).await;
         let plan = run.options.execution.simulation.as_ref().map(umbel_messages::simulation_plan);
         let program = Program::choose(env, self.options.start.runner, plan).await;
+        let program = program.and_then(|program| program.fit_for(run.options.execution.seed));
         let mut program = program.map_err(Error::msg)?;
         program.python_arguments.clone_from(&run.options.execution.debug);
         let remark = [program.remark.clone()];

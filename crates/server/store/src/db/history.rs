@@ -206,8 +206,9 @@ impl History {
         count: u64,
     ) -> Result<Vec<StoredMessage>, Error> {
         let sql = "SELECT own.run, own.seq, own.node, own.type, own.round, own.batch, \
-                   own.names_round, own.collected, own.sent_at, own.settled_at, own.given_up_at, \
-            own.sent_bytes, own.reply_bytes, own.error_code, COALESCE(m.numbers, '') AS numbers, \
+                   own.names_round, own.collected, own.sent_at, own.offered_at, own.settled_at, \
+                   own.given_up_at, own.sent_bytes, own.reply_bytes, own.error_code, \
+                   COALESCE(m.numbers, '') AS numbers, \
                    CAST(CASE WHEN sibling.batch = own.batch THEN 0 ELSE 1 END AS BIGINT) AS is_alone \
                    FROM messages own LEFT JOIN metrics m ON m.run = own.run AND m.seq = own.seq \
                    LEFT JOIN messages sibling ON sibling.run = own.run AND sibling.seq = own.batch + 1 \

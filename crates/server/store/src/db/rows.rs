@@ -63,7 +63,7 @@ records! {
 
     MetricsRecord { run, seq, node, kind = "type", round, values = "numbers" as Toml }
     StoredMessage { metrics as Flat, batch, is_alone, names_round, collected, trip as Flat }
-    StoredTrip { sent_at, settled_at, given_up_at, sent_bytes, reply_bytes, error_code }
+    StoredTrip { sent_at, offered_at, settled_at, given_up_at, sent_bytes, reply_bytes, error_code }
     FiguresRecord { run, position, training, source, round, values = "numbers" as Toml }
     TrainingRecord { run, number, first_message, continues }
 

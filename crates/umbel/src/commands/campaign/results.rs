@@ -97,9 +97,11 @@ pub fn print_footnotes(campaign: &Campaign, figures: &[String], output: SheetOut
     }
     warn_if_mixed(campaign);
     let by_seed = Summary::new(campaign, &[SEED_KEY.to_owned()], &[]);
-    if campaign.has_seeds && by_seed.is_ok_and(|summary| summary.has_only_repeats()) {
+    if campaign.has_seeds
+        && let Ok(count @ 1..) = by_seed.map(|summary| summary.count_of_repeats())
+    {
         umbel_client::warning!(
-            "all seeds gave the same figures, so the app overrides them with seeds of its own, or draws nothing"
+            "for {count} of the configs, all seeds gave the same figures, so the app overrides them with seeds of its own, or draws nothing"
         );
     }
     say_if_simulated(

@@ -34,6 +34,7 @@ _VIEWS = (
     *(collections.abc.MappingView, type(csv.writer(io.StringIO()))),
 )
 _HANDLE_PACKAGES = {*CONNECTION_PACKAGES, "typing", "typing_extensions", "__future__"}
+_OWN_HANDLES = {f"{RUNNER_PACKAGE}.{it}" for it in ("Simulations", "_Pool")}
 # Their objects look like plain ones, and stand for memory or processes that Python cannot see.
 _OPAQUE_PACKAGES = {"ctypes", "multiprocessing", "subprocess"}
 
@@ -68,7 +69,8 @@ def kind_of_class(cls: type) -> Kind | None:
     is_grid = "flwr.Grid" in names or f"{RUNNER_PACKAGE}.Grid" in names
     is_grid &= package in ("flwr", RUNNER_PACKAGE)
     # A class of the app's may derive from `typing.Generic`, or from a handle.
-    if is_grid or package in _HANDLE_PACKAGES or "logging.Logger" in names:
+    is_handle = is_grid or not _OWN_HANDLES.isdisjoint(names)
+    if is_handle or package in _HANDLE_PACKAGES or "logging.Logger" in names:
         return HANDLE
     if package in _OPAQUE_PACKAGES:
         return OPAQUE

@@ -166,7 +166,8 @@ class Pickler(pickle.Pickler):
         if (key := storage_key(tensor)) in self._tensors:
             return self._tensors[key]
         storage, start = tensor.untyped_storage(), key[1]
-        is_borrowed = tensor.device.type == "cpu" and not storage.resizable()
+        # Before PyTorch 2.2, a storage does not say whether it has memory of its own.
+        is_borrowed = tensor.device.type == "cpu" and not getattr(storage, "resizable", bool)()
         for array in self._arrays if is_borrowed else []:
             is_whole = array.flags.c_contiguous or array.flags.f_contiguous
             if (

@@ -85,7 +85,7 @@ class Changes(NamedTuple):
             _SETTINGS[name].write(importlib.import_module(_SETTINGS[name].module), value)
 
 
-def _settings() -> dict[str, Any]:
+def settings() -> dict[str, Any]:
     modules = {name: sys.modules.get(it.module) for name, it in _SETTINGS.items()}
     return {name: _SETTINGS[name].read(module) for name, module in modules.items() if module}
 
@@ -94,14 +94,14 @@ class Settings:
     """Made when a training begins. The code before that sets the same again in each attempt."""
 
     def __init__(self) -> None:
-        self._settings, self._variables = _settings(), dict(os.environ)
+        self._settings, self._variables = settings(), dict(os.environ)
 
     def changes(self) -> Changes:
         before = self._settings
         # The number of threads follows the host, unless the app has been seen to change it.
-        settings = {
+        changed = {
             name: value
-            for name, value in _settings().items()
+            for name, value in settings().items()
             if before.get(name, value if name == "threads" else not value) != value
         }
         variables = {
@@ -110,7 +110,7 @@ class Settings:
             if os.environ.get(name) != self._variables.get(name)
             and not name.startswith(_TRACKERS_VARIABLES)
         }
-        return Changes(settings, variables)
+        return Changes(changed, variables)
 
 
 def _keras_state() -> Any:

@@ -35,6 +35,8 @@ from typing import Any
 
 import numpy as np
 
+from ...app import timekeeping
+from ...channel import locks
 from ...compat.wrapping import StandIn
 from . import attributes, streams
 from .attributes import CELL, FUNCTION, INSTANCE
@@ -137,6 +139,15 @@ def _new_lock(is_locked: bool) -> _thread.LockType:
     return lock
 
 
+def _new_simulated_lock(is_locked: bool | None) -> Any:
+    """`None` stands for a reentrant one."""
+    clock: Any = timekeeping.keeper
+    lock: Any = locks.reentrant(clock) if is_locked is None else locks.SimulatedLock(clock)
+    if is_locked:
+        lock.acquire()
+    return lock
+
+
 def _target_of(proxy: object) -> object:
     with contextlib.suppress(ReferenceError):
         return getattr(proxy.__sizeof__, "__self__", None)
@@ -222,6 +233,12 @@ BY_CLASS: dict[Any, Kind] = {
         write=_write_lock,
         reduce=lambda lock: (_new_lock, (lock.locked(),)),
     ),
+    locks.SimulatedLock: Kind(
+        read=lambda lock: lock.locked(),
+        write=_write_lock,
+        reduce=lambda lock: (_new_simulated_lock, (lock.locked(),)),
+    ),
+    locks.Reentrant: Kind(reduce=lambda _: (_new_simulated_lock, (None,))),
     type(threading.RLock()): Kind(reduce=lambda _: (threading.RLock, ())),
     threading.Condition: Kind(reduce=lambda condition: (threading.Condition, (condition._lock,))),
     weakref.ref: Kind(

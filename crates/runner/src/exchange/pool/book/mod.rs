@@ -204,7 +204,7 @@ impl Book {
         let is_usable = matches!(outcome, Outcome::Replied { .. });
         self.is_halted |= self.setup.needs_all_nodes && !is_usable;
         if let Some((batch, _)) = &reply {
-            sent.entry.bytes.1 = batch.messages.iter().map(|reply| batch.bytes_of(reply)).sum();
+            sent.entry.bytes.1 = batch.bytes();
         }
         (sent.reply, sent.entry.outcome) = (reply, outcome);
         sent.news.send_replace(());

@@ -9,17 +9,18 @@ use std::collections::{HashMap, VecDeque};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use umbel_devices::{Column, Fleet, Micros, NEVER, micros};
-use umbel_run_state::{ErrorCode, HumanDuration, NodeId};
+use umbel_run_state::{ErrorCode, HumanDuration, NodeId, Time};
 use umbel_wire::umbel::{
     reports::{Entry, Outcome, Report},
     runner::StateNote,
 };
 
 use super::{Book, Collected, Dispatch, Patience, Sent, ledger, made_up};
-use crate::{frames::Batch, payload::Payload};
+use crate::{
+    frames::{Batch, Record},
+    payload::Payload,
+};
 
-/// The ledger's time at which a simulation begins: midnight of 1 January 2030. So is the app's.
-const EPOCH: i64 = 1_893_456_000_000_000;
 const NO_EXAMPLES: &str = "some replies to training have no `num-examples`, so `seconds-per-example` has cost their devices no time";
 
 pub(crate) struct Schedule {
@@ -81,6 +82,12 @@ pub(crate) enum Outlook {
     /// A reply that could matter is still being computed.
     NotYet(watch::Receiver<()>),
     Known(Vec<(Batch, Payload)>, Waited),
+}
+
+/// The stages of secure aggregation that only exchange keys have none.
+fn has_arrays(batch: &Batch) -> bool {
+    let mut records = batch.contents.iter().flatten();
+    records.any(|(_, record)| matches!(record, Record::Arrays(all) if !all.is_empty()))
 }
 
 impl Trip {
@@ -205,7 +212,7 @@ impl Book {
             _ => Fate::Arrives { at, computed },
         });
         if examples.is_none()
-            && matches!(outcome, Outcome::Replied { metrics, .. } if !metrics.is_empty() || sent.entry.bytes.1 > 0)
+            && sent.reply.iter().any(|(batch, _)| has_arrays(batch))
             && sent.entry.message_type.starts_with("train")
             && schedule.fleet.has(Column::SecondsPerExample)
             && !std::mem::replace(&mut schedule.has_warned, true)
@@ -227,7 +234,7 @@ impl Book {
         if std::mem::replace(&mut trip.is_written, true) {
             return;
         }
-        let time = |time: Micros| EPOCH + time.min(NEVER) as i64;
+        let time = |time: Micros| Time::SIMULATED_START.0 + time.min(NEVER) as i64;
         let is_fault = matches!(entry.outcome, Outcome::Error { .. } | Outcome::Failed { .. });
         let (own, name) = (entry.outcome.clone(), NodeId(entry.node).simulated_name());
         let (ended, computed, outcome) = match trip.fate {
