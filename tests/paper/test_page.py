@@ -19,29 +19,35 @@ INSTALL, ON_A_LAPTOP, *AFTERWARDS, ON_A_CLUSTER = re.findall(r"```sh\n(.*?)```",
 PATIENCE = 1800
 
 COMPARE = """
-import json, pandas as pd
+import json, pandas as pd, umbel
 from pathlib import Path
 
 rows = []
 for file in Path("models").glob("*/history.json"):
     assert (file.parent / "model.pt").exists()
     rows.append({"strategy": file.parent.name.split("-")[0], **json.loads(file.read_text())[-1]})
-own = pd.DataFrame(rows).groupby("strategy")[["accuracy", "loss"]].agg(["mean", "std"])
+names = ["test-accuracy", "test-loss", "validation-loss"]
+own = pd.DataFrame(rows).groupby("strategy")[names].agg(["mean", "std"])
 own.columns = [f"server.{name}.{kind}" for name, kind in own.columns]
 table = pd.read_csv("table.csv", index_col="strategy", float_precision="round_trip").sort_index()
 pd.testing.assert_frame_equal(table[own.columns], own, rtol=1e-12, atol=0)
-assert len(rows) == 9 and (table["n"] == 3).all()
-assert (own["server.accuracy.mean"] > 0.8).all() and (own["server.loss.std"] > 0).all()
+assert len(rows) == 15 and (table["n"] == 5).all()
+assert (own["server.test-accuracy.mean"] > 0.8).all() and (own["server.test-loss.std"] > 0).all()
 for row in own.itertuples():
-    assert f"{row[0]} & $3$ & ${row[1]:.3f} \\\\pm {row[2]:.3f}$" in Path("table.tex").read_text()
+    assert f"& $5$ & ${row[1]:.3f} \\\\pm {row[2]:.3f}$" in Path("table.tex").read_text()
+
+losses = umbel.metrics("thesis.toml", metrics="server.validation-loss").query("round > 0")
+assert len(losses) == 840
+means = losses.query("round == 9").groupby(["strategy", "learning-rate"])["value"].mean()
+assert [rate for _, rate in means.groupby("strategy").idxmin()] == list(table["learning-rate"])
 """
 
 
-def test_the_page_shows_the_examples_file_and_that_has_nine_runs(sandbox):
+def test_the_page_shows_the_examples_file_and_that_has_135_runs(sandbox):
     assert f"```toml\n{(EXAMPLE / 'thesis.toml').read_text()}```" in PAGE
     command = [UMBEL, *ON_A_LAPTOP.split()[1:], "--dry-run", "--dir", sandbox.path / "state"]
     done = sandbox.run("umbel", command, release=RELEASES[1], cwd=EXAMPLE)
-    assert "has 9 runs" in done.expect(0).stderr
+    assert "has 135 runs" in done.expect(0).stderr
 
 
 @pytest.fixture(scope="module")
@@ -69,8 +75,8 @@ def follow_the_rest(sandbox, home, folder):
     printed = shell(sandbox, home, folder, "".join(AFTERWARDS))
     shell(sandbox, home, folder, f"python - <<'END'\n{COMPARE}\nEND")
     assert (folder / "accuracy.pdf").read_bytes().startswith(b"%PDF")
-    assert "server.accuracy" in (folder / "thesis.html").read_text()
-    assert len(re.findall(r"^round \d+: loss", printed, re.M)) == 20
+    assert "server.test-accuracy" in (folder / "thesis.html").read_text()
+    assert len(re.findall(r"^round \d+: loss", printed, re.M)) == 11
     assert "torch==" in printed
     code = "app/thesis/client_app.py"
     assert (folder / "as-it-ran" / code).read_text() == (EXAMPLE / code).read_text()

@@ -238,6 +238,25 @@ def test_a_loop_that_saves_itself_has_its_own_rounds_costs_and_goes_on_alike(san
     assert curves(sandbox, *names) == unbroken
 
 
+@pytest.mark.parametrize(("exchanges", "seconds"), [(1, [50, 50, 50]), (2, [])])
+def test_lines_that_are_written_at_the_end_give_no_round_a_wrong_time(sandbox, exchanges, seconds):
+    server = f"""
+        @server.main()
+        def main(grid, context):
+            content = RecordDict({{"arrays": ArrayRecord([np.zeros(1)])}})
+            for _ in range(3 * {exchanges}):
+                grid.send_and_receive([Message(content, it, "train") for it in grid.get_node_ids()])
+            lines = [json.dumps({{"round": at, "loss": 1}}) + "\\n" for at in (1, 2, 3)]
+            Path(os.environ["UMBEL_RUN_DIR"], "metrics.jsonl").write_text("".join(lines))
+    """
+    simulate(sandbox, app(sandbox, server), 3, devices(sandbox, TEN_TWENTY_FIFTY)).expect(0)
+    if seconds:
+        assert curves(sandbox, "round.seconds") == [seconds]
+    else:
+        with pytest.raises(AssertionError, match="no run has a metric"):
+            curves(sandbox, "round.seconds")
+
+
 def test_a_strategy_waits_for_nodes_to_come_online(sandbox):
     file = "partition,seconds-per-message,availability\n0,600,01:00-03:00\n1,60,02:00-02:15\n"
     simulate(sandbox, app(sandbox), 2, devices(sandbox, file), "-c", "rounds=3").expect(0)

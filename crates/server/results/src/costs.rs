@@ -110,9 +110,19 @@ pub(crate) fn curves(
     all
 }
 
-/// Takes the costs that the runner has measured for a hand-written loop, unless it has withdrawn them.
-pub(crate) fn prefer(of_messages: &mut Training, measured: Training) {
-    if !measured.contains_key("round.withdrawn") {
+/// Takes the costs that the runner has measured for a hand-written loop. If it has withdrawn them,
+/// those of the messages stay only if they have as many rounds as the loop's own figures.
+pub(crate) fn prefer(of_messages: &mut Training, measured: Training, figures: Option<&Training>) {
+    let last_round = |all: &Training| {
+        let own = all.values().filter(|series| !series.is_umbel_mean);
+        own.filter_map(|series| series.values.keys().next_back().copied()).max()
+    };
+    let is_withdrawn = measured.contains_key("round.withdrawn");
+    if measured.contains_key("round.unknown")
+        || is_withdrawn && last_round(of_messages) != figures.and_then(last_round)
+    {
+        of_messages.clear();
+    } else if !is_withdrawn {
         of_messages.extend(measured);
     }
 }

@@ -227,7 +227,12 @@ impl Figures {
             }
         }
         for (training, own) in measured {
-            costs::prefer(self.costs.entry(training).or_default(), own);
+            let figures = if training == last_training {
+                Some(&self.last)
+            } else {
+                self.earlier.get(&training)
+            };
+            costs::prefer(self.costs.entry(training).or_default(), own, figures);
         }
     }
 }

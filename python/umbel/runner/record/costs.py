@@ -26,7 +26,7 @@ Saved = tuple[tuple[float, int, int, int], tuple[int, int, int], dict[int, dict[
 class Costs:
     def __init__(self, grid: RunnerGrid, reports: Reports) -> None:
         self._grid, self._reports = grid, reports
-        self._mark, self._training = _Mark(), 0
+        self._mark, self._training, self._disowned = _Mark(), 0, 0
         self._told: dict[int, dict[str, str]] = {}
         self._restored: dict[int, dict[str, str]] = {}
         self._is_withdrawn = False
@@ -39,6 +39,13 @@ class Costs:
     def pass_over(self) -> None:
         """A strategy has trained, whose messages say what its rounds have cost."""
         self._mark = self._now()
+
+    def disown(self, training: int) -> None:
+        """Neither its messages nor the time of its figures say when its rounds ended."""
+        if training != self._disowned:
+            self._disowned = training
+            values = {"unknown": "1"}
+            self._reports.tell("figures", training=training, source="round", round=1, values=values)
 
     def note(self, training: int, rounds: list[int]) -> None:
         """Lines of these rounds have just been read."""

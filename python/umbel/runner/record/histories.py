@@ -50,6 +50,8 @@ def _record_by_clock(
     )
     for number, metrics in numbering.news(_series(history, source)):
         recorder.correct(source, number, metrics)
+    if recorder.costs:
+        recorder.costs.disown(recorder.current.number)
 
 
 def _record_all(recorder: Recorder, history: on_demand.History) -> None:
