@@ -38,7 +38,7 @@ class Clock:
         self._seed = seed
         self.turns = Turns()
         self._lock = threading.RLock()
-        self._has_started = False
+        self._has_started = self.is_resumed = False
         self._backlog: fields.Backlog = []
         self._sent: dict[str, int] = {}
         self._quiet_until: dict[str, int] = {}
@@ -146,4 +146,5 @@ class Clock:
 
     def restore(self, saved: Saved) -> None:
         self.begin_simulation()
+        self.is_resumed = True
         self.turns.now, self._backlog = saved["now"], saved["backlog"]

@@ -34,6 +34,12 @@ _REPLY_BYTES = 128 << 20
 _NO_HEARTBEATS = 1e300
 
 
+_HAS_HAD_REPLY = (
+    "after it was resumed, it asked for a reply that it has had; save its state only when it has"
+    " dealt with all replies of a `pull_messages`"
+)
+
+
 class Seeds(Protocol):
     """Says what the generators of the nodes follow from. See `server/seeds.py`."""
 
@@ -153,6 +159,8 @@ class RunnerGrid(flower.Grid):
         self._outbox, self._inbox = Outbox(memory), Inbox(memory // 8 if memory else _REPLY_BYTES)
         self.server = server
         self.spent = Spent()
+        # In simulated time, the ids that the latest replies have answered.
+        self.last_pulled: list[str] = []
         self._run = run
         self._unanswered: dict[str, None] = {}
         # As of the app's last question.
@@ -306,6 +314,8 @@ class RunnerGrid(flower.Grid):
         for reply in replies if actual else []:
             sent = reply.metadata.reply_to_message_id
             flower.set_metadata(reply, reply_to_message_id=self._known_as.pop(sent, sent))
+        if self.clock and replies:
+            self.last_pulled = [reply.metadata.reply_to_message_id for reply in replies]
         return replies
 
     def send_and_receive(
@@ -391,6 +401,8 @@ class RunnerGrid(flower.Grid):
             )
         else:
             request["ids"] = clock.may_have_come(ids)
+            if clock.is_resumed and any(it not in self._unanswered for it in request["ids"]):
+                clock.warn(_HAS_HAD_REPLY)
         request["now"] = clock.now
         groups = self.server.collect(request, endings.append) if request["ids"] else ()
         loaded = [(self._inbox.load(b, file), b["messages"][0]) for it in groups for b, file in it]

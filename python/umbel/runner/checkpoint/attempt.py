@@ -270,15 +270,16 @@ class Attempt:
             return
         began = time.perf_counter()
         try:
+            costs, content = self.recorder.costs, None
+            if is_replayed and not (
+                content := in_flight.content(self.folder.app, self.grid, costs)
+            ):
+                return
             nodes = self.grid.roster.ids
             checkpoint = self.describe(round=done, progress=done, nodes=nodes, versions=versions)
+            self.folder.write(checkpoint, content)
             if is_replayed:
-                self.folder.write(
-                    checkpoint, in_flight.content(self.folder.app, self.grid, self.recorder.costs)
-                )
                 self.folder.draft = None
-            else:
-                self.folder.write(checkpoint, None)
             self._keep(checkpoint)
         except Exception as error:
             self.say_once("app files", f"cannot keep what is in UMBEL_CHECKPOINT_DIR: {error}")

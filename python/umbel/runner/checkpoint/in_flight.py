@@ -16,9 +16,12 @@ from ..record.costs import Costs, Saved
 from .checkpoints import Checkpoint, Content, Folder
 
 
-def content(app_folder: Path, grid: RunnerGrid, costs: Costs | None) -> Content:
+def content(app_folder: Path, grid: RunnerGrid, costs: Costs | None) -> Content | None:
+    """`None` if the app has saved before it had dealt with all the replies that it has."""
     paths = sorted(app_folder.rglob("*"))
     files = {str(it.relative_to(app_folder)): it.is_file() and it.read_bytes() for it in paths}
+    if any(each.encode() in (it or b"") for it in files.values() for each in grid.last_pulled):
+        return None
     state = pickle.dumps((files, grid.unanswered_pushes(), costs and costs.save()))
     return Content(len(state), lambda file: file.write(state), {})
 

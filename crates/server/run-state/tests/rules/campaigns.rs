@@ -383,3 +383,54 @@ fn an_unused_file_of_the_app_counts_only_after_a_run_that_could_not_be_watched()
         assert!(fingerprints(&s).windows(2).all(|pair| pair[0] == pair[1]));
     }
 }
+
+/// Nine trials with two seeds, whose attempts end in the order that `shuffle` gives. Returns each
+/// trial's status and attempts.
+fn halved(shuffle: usize, loss: impl Fn(i64, i64, u32) -> f64) -> Vec<(PointStatus, usize)> {
+    let concurrency = NonZeroU32::new(4).unwrap();
+    let mut plan = plan(&[], Policy { concurrency, ..Policy::default() });
+    plan.configs = (0..18).map(|at| config(&[("epochs", at / 2), ("seed", at % 2)])).collect();
+    let (objective, halving) = ("min:loss".parse().unwrap(), Some(Halving { first: 1, factor: 3 }));
+    plan.search = Some(Search { objective, keys: vec!["epochs".into()], halving });
+    let (mut s, mut turn) = (Story::new(), shuffle);
+    s.plan(plan);
+    while s.standing().0 == CampaignStatus::Running {
+        turn = turn * 31 % 1009 + shuffle;
+        let (waiting, unscored) =
+            (s.claimable_ids(), s.campaigns().unscored().next().map(|it| it.0));
+        if let Some(run) = unscored.filter(|_| waiting.is_empty() || turn % 2 == 0) {
+            let point = s.campaigns().points(ID).find(|point| point.attempts.contains(&run));
+            let at = i64::from(point.unwrap().number) - 1;
+            let curve = (1..=9).map(|round| (round, loss(at / 2, at % 2, round))).collect();
+            s.act(|state, now| state.score(run, "loss", &curve, now));
+        } else {
+            let run = waiting[turn % waiting.len()];
+            s.launch(run, Claimant::Executor);
+            match s.runs().get(run).unwrap().options.execution.pause_after {
+                Some(round) => s.act(|state, now| state.pause(run, round, now)),
+                None => s.complete(run),
+            }
+        }
+        s.pass(3);
+    }
+    assert_eq!(s.standing().0, CampaignStatus::Completed);
+    let tally = s.tally();
+    assert!(tally.chunks(2).all(|seeds| seeds[0] == seeds[1]), "{tally:?}");
+    tally.into_iter().step_by(2).collect()
+}
+
+#[test]
+fn halving_promotes_by_the_mean_over_seeds_in_whatever_order_runs_end() {
+    // Trial 0 diverges with one seed, and trial 1 is good only with one. Trial 4 overtakes later.
+    let loss = |trial, seed, round| match (trial, seed, round) {
+        (0, 1, _) => f64::NAN,
+        (1, 1, _) => 100.0,
+        (4, _, 3..) => 0.0,
+        _ => trial as f64,
+    };
+    let (out, late) = ((Pruned, 1), (Pruned, 2));
+    for shuffle in 1..=8 {
+        let expected = [out, out, late, late, (Completed, 3), out, out, out, out];
+        assert_eq!(halved(shuffle, loss), expected);
+    }
+}
