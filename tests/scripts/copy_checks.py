@@ -62,11 +62,16 @@ def copies(function):
 
 indexes, changes = closures()
 for copy in copies(indexes):
-    assert sum(isinstance(cell.cell_contents, Shards) for cell in copy.__closure__) == 3
+    assert sum(isinstance(cell.cell_contents, Shards) for cell in copy.func.__closure__) == 3
     assert copy(2) == ([2], 1, 1, 2)
 assert [copy(1) for copy in copies(changes)] == [5, 5]
 for use, is_indexed in uses():
     first, second = copies(use)
-    assert isinstance(first.__globals__["data"], Shards) == is_indexed, use.__doc__
+    assert isinstance(getattr(first, "func", first).__globals__["data"], Shards) == is_indexed, (
+        use.__doc__
+    )
     assert first(3) == second(3) == use(3)
+# More descriptors would make a worker look through all its objects for open files.
+before, kept = len([*Path("/proc/self/fd").iterdir()]), copies(indexes)
+assert len([*Path("/proc/self/fd").iterdir()]) == before
 print("checked on", sys.version_info[:2])

@@ -1,5 +1,6 @@
 """Runs `flwr build --app APP`, and has it write to FAB. Umbel starts this as `python -c`."""
 
+import contextlib
 import importlib
 import os
 import re
@@ -35,6 +36,15 @@ def skip_unwanted_files(build: Any, utils: Any) -> None:
     build.collect_files = collect_files
 
 
+def build_in_spite_of_changes(build: Any, app: Path) -> None:
+    """flwr lists the files and then reads them. A run that is just ending removes its own."""
+    for _ in range(3):
+        with contextlib.suppress(FileNotFoundError):
+            build.build(app)
+            return
+    build.build(app)
+
+
 def main(app: str, fab: str) -> None:
     # The `flwr` command does not import from the working directory, as `python -c` would.
     sys.path = [entry for entry in sys.path if entry]
@@ -54,7 +64,7 @@ def main(app: str, fab: str) -> None:
 
     # Not through flwr's command line, which fails in older releases with today's click.
     try:
-        build.build(Path(app))
+        build_in_spite_of_changes(build, Path(app))
     except Exception as error:
         if not hasattr(error, "exit_code"):
             raise

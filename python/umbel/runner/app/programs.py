@@ -8,15 +8,16 @@ arrays lie in files. Those are written only when the arrays change, and each mes
 from __future__ import annotations
 
 import ctypes
+import functools
 import importlib.machinery
 import importlib.util
 import itertools
-import mmap
 import os
 import pickle
 import shutil
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..channel.frames import ALIGNMENT, LIBC
+from ..channel.regions import Mapping
 from ..compat import by_value
 from . import shards
 from .sources import Sources, file_of
@@ -72,9 +74,10 @@ def _address(buffer: Any) -> ctypes.c_void_p:
     return ctypes.c_void_p(np.frombuffer(buffer, np.uint8).ctypes.data)
 
 
-def _map(path: Path, access: int) -> mmap.mmap:
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=access)
+def _map(path: Path) -> memoryview:
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        return Mapping(file.fileno(), size, is_writable=True, is_copy=True).view()
 
 
 def _buffers(maps: dict[str, memoryview], places: list[_Place]) -> Iterator[memoryview]:
@@ -106,7 +109,7 @@ class Sender:
         self._ticks = itertools.count()
         self._name, self._stream, self._pickled_at = "", b"", -1
         self._places: list[_Place] = []
-        self._maps: dict[str, mmap.mmap] = {}
+        self._maps: dict[str, memoryview] = {}
         folder.mkdir(mode=0o700, parents=True)
 
     def current(self, *, keeps_old: bool) -> str:
@@ -143,7 +146,7 @@ class Sender:
     def _unchanged(self, buffer: memoryview, old: _Place | None) -> _Place | None:
         if not old or old.size != buffer.nbytes:
             return None
-        stored = memoryview(self._maps[old.file])[old.offset :]
+        stored = self._maps[old.file][old.offset :]
         differs = LIBC.memcmp(_address(buffer), _address(stored), ctypes.c_size_t(old.size))
         return None if differs else old
 
@@ -158,7 +161,7 @@ class Sender:
                     place = _Place(path.name, file.seek(-file.tell() % ALIGNMENT, 1), buffer.nbytes)
                     file.write(buffer)
                 places.append(place)
-        self._maps[path.name] = _map(path, mmap.ACCESS_READ)
+        self._maps[path.name] = _map(path)
         return places
 
     def close(self) -> None:
@@ -186,9 +189,11 @@ class _Template:
 
         copier = by_value.Copier(in_new_map)
         app, stand_ins = copier.copy((self._app, [each for each, _ in self.shards]))
+        # The copier holds the stand-ins. A cycle would keep the copy's memory after its message.
+        vars(owner := functools.partial(app))["copier"], copier = copier, weakref.proxy(copier)
         for stand_in, (_, entries) in zip(stand_ins, self.shards):
             stand_in.fetch = lambda key, entries=entries: copier.copy(entries[key])
-        return app
+        return owner
 
 
 class Receiver:
@@ -214,7 +219,7 @@ class Receiver:
         return by_value.loads(self._stream, _buffers(self._maps(path), self._places))
 
     def _maps(self, path: Path) -> dict[str, memoryview]:
-        return {it: memoryview(_map(path.with_name(it), mmap.ACCESS_COPY)) for it in self._files}
+        return {it: _map(path.with_name(it)) for it in self._files}
 
     @staticmethod
     def _enter(around: _Surroundings) -> None:

@@ -61,9 +61,13 @@ class Region:
 class Mapping(Region):
     """It keeps its file open, with the locks that the descriptor has."""
 
-    def __init__(self, descriptor: int, size: int, *, is_writable: bool = False) -> None:
+    def __init__(
+        self, descriptor: int, size: int, *, is_writable: bool = False, is_copy: bool = False
+    ) -> None:
+        """What is written to a copy does not reach the file."""
+        sharing = mmap.MAP_PRIVATE if is_copy else mmap.MAP_SHARED
         access = mmap.PROT_READ | (mmap.PROT_WRITE if is_writable else 0)
-        address = _LIBC.mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
+        address = _LIBC.mmap(None, size, access, sharing, descriptor, 0)
         if address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         super().__init__(address, size, is_writable=is_writable)

@@ -9,12 +9,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Union
+from typing import TYPE_CHECKING, Any, Literal, Union
 
 from ..channel.reports import Reports
 from . import figures as found
-from .costs import Costs
 from .figures import Figures
+
+if TYPE_CHECKING:
+    from .costs import Costs
 
 Source = Literal["train", "evaluate", "server"]
 # All that a resumed attempt must report again: the figures by source and round, and under

@@ -44,6 +44,7 @@ class Inline:
         self._lock = threading.RLock()
         self._task = fields.InlineTask(seq=0, partition=0, batch={"contents": [], "messages": []})
         self._began = 0.0
+        self._modules_seen, self._keeps_folders = 0, False
         assert begun["simulation"]
         self.begin_simulation(begun["simulation"])
         wrap(Server, "collect", self._collect)
@@ -119,8 +120,11 @@ class Inline:
         self._task, self._began = task, time.perf_counter()
         self._worker.answer(whole, payload, file_with(self._contexts.get(partition, b"")))
         # An app that has kept the path may write there later.
+        if self._modules_seen != len(sys.modules):
+            self._modules_seen = len(sys.modules)
+            self._keeps_folders = self._sources.mention("UMBEL_RUN_DIR")
         with contextlib.suppress(OSError):
-            if not self._sources.mention("UMBEL_RUN_DIR"):
+            if not self._keeps_folders:
                 folder.rmdir()
                 folder.parent.rmdir()
 
